@@ -1,0 +1,130 @@
+//! `${var.NAME}` in any string, and `${NAME}` in commands and the environment.
+
+use std::collections::BTreeMap;
+
+use super::{MAX_FILE_SIZE, Vars};
+use crate::invalid;
+use crate::service::MAX_LAUNCH_BYTES;
+use crate::template::{Template, Variable};
+use crate::text::{Invalid, nearest, quoted};
+
+/// A service's `env` entries as written, which `${NAME}` may refer to.
+pub type Names<'a> = BTreeMap<&'a str, &'a str>;
+
+/// Bounds the work for entries that refer to each other, and ends cycles.
+const MAX_REFERENCES: usize = 1000;
+const MAX_DEPTH: usize = 16;
+
+enum Piece<'a> {
+    Text(&'a str),
+    Name(&'a str),
+}
+
+/// Splits `text`; `--var` values come back as text, so they are never expanded again.
+fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<Piece<'a>>, Invalid> {
+    let mut pieces = Vec::new();
+    while let Some((before, after)) = text.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            pieces.extend([Piece::Text(before), Piece::Text("${")]);
+            text = after;
+            continue;
+        }
+        let (name, rest) = after.split_once('}').ok_or_else(|| {
+            invalid!("a \"${{\" is never closed; write \"$${{\" for the text itself")
+        })?;
+        pieces.push(Piece::Text(before));
+        pieces.push(match name.strip_prefix("var.") {
+            Some(var) => Piece::Text(vars.get(var).ok_or_else(|| {
+                invalid!(
+                    "{} has no value; pass --var {}=VALUE",
+                    reference(name),
+                    var.escape_debug()
+                )
+            })?),
+            None => Piece::Name(name),
+        });
+        text = rest;
+    }
+    pieces.push(Piece::Text(text));
+    Ok(pieces)
+}
+
+fn reference(name: &str) -> String {
+    quoted(&format!("${{{name}}}"))
+}
+
+pub fn plain(text: &str, vars: &Vars) -> Result<String, Invalid> {
+    let mut filled = String::new();
+    for piece in pieces(text, vars)? {
+        match piece {
+            Piece::Text(text) => filled.push_str(text),
+            Piece::Name(name) => {
+                return Err(invalid!(
+                    "{} is unknown here: only ${{var.NAME}} works outside `command` and `env`; \
+                     write \"$${{\" for the text itself",
+                    reference(name)
+                ));
+            }
+        }
+        if filled.len() as u64 > MAX_FILE_SIZE.0 {
+            return Err(invalid!("with its variables, it is over the limit of {MAX_FILE_SIZE}"));
+        }
+    }
+    Ok(filled)
+}
+
+pub fn template(text: &str, vars: &Vars, names: &Names) -> Result<Template, Invalid> {
+    let mut expansion = Expansion { vars, names, template: Template::default(), references: 0 };
+    expansion.expand(text, 0)?;
+    Ok(expansion.template)
+}
+
+struct Expansion<'a> {
+    vars: &'a Vars,
+    names: &'a Names<'a>,
+    template: Template,
+    references: usize,
+}
+
+impl Expansion<'_> {
+    fn expand(&mut self, text: &str, depth: usize) -> Result<(), Invalid> {
+        for piece in pieces(text, self.vars)? {
+            match piece {
+                Piece::Text(text) => self.template.push_text(text),
+                Piece::Name(name) => self.refer(name, depth)?,
+            }
+            if self.template.size() > MAX_LAUNCH_BYTES {
+                return Err(invalid!("it is over the limit of 128KiB"));
+            }
+        }
+        Ok(())
+    }
+
+    fn refer(&mut self, name: &str, depth: usize) -> Result<(), Invalid> {
+        self.references += 1;
+        if self.references > MAX_REFERENCES {
+            return Err(invalid!("it refers to variables more than {MAX_REFERENCES} times"));
+        }
+        if let Some(variable) = Variable::named(name) {
+            self.template.push_variable(variable);
+            return Ok(());
+        }
+        match self.names.get(name) {
+            Some(_) if depth == MAX_DEPTH => Err(invalid!(
+                "{} is defined in terms of itself; the node's own variables cannot be referred to",
+                reference(name)
+            )),
+            Some(text) => self.expand(text, depth + 1),
+            None => {
+                let known = Variable::ALL.map(Variable::name).into_iter();
+                let nearest = nearest(name, known.chain(self.names.keys().copied()));
+                Err(invalid!(
+                    "{} is not one of the replica's variables; the nearest is {}. Write \"$${{\" \
+                     to pass \"${{\" to the program",
+                    reference(name),
+                    reference(nearest.unwrap_or_default())
+                ))
+            }
+        }
+    }
+}

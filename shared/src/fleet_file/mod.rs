@@ -1,0 +1,121 @@
+//! Reads a fleet file into the model, or says exactly where it is wrong.
+
+mod decode;
+mod health;
+mod interpolate;
+mod proxy;
+mod service;
+mod settings;
+mod source;
+mod traffic;
+mod value;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use toml::de::DeTable;
+
+pub use source::FileError;
+use source::{Located, Source};
+use value::{Table, Value};
+
+use crate::edge::{Certificate, ProxySpec};
+use crate::ids::ProjectName;
+use crate::service::{Artifact, ServiceSpec};
+use crate::settings::FleetSpec;
+use crate::text::Invalid;
+use crate::traffic::CaBundle;
+use crate::units::Size;
+
+pub const MAX_FILE_SIZE: Size = Size(4 << 20);
+
+/// The values given with `--var`.
+pub type Vars = BTreeMap<String, String>;
+
+/// A fleet file with its variables filled in and its artifacts resolved to digests.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FleetFile {
+    pub project: ProjectName,
+    pub fleet: Option<FleetSpec>,
+    pub proxy: Option<Arc<ProxySpec>>,
+    /// In order of name.
+    pub services: Vec<Arc<ServiceSpec>>,
+}
+
+/// The files that a fleet file names. The caller does the I/O.
+pub trait Attachments {
+    fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid>;
+
+    /// With no `key` file, the key is in the chain's.
+    fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid>;
+
+    fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid>;
+
+    fn file(&mut self, path: &str, limit: Size) -> Result<Vec<u8>, Invalid>;
+}
+
+/// For a fleet file that has no files beside it. Naming one is an error.
+pub struct NoAttachments;
+
+fn unattached<T>(path: &str) -> Result<T, Invalid> {
+    Err(crate::invalid!("{path} cannot be read here"))
+}
+
+impl Attachments for NoAttachments {
+    fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
+        unattached(path)
+    }
+
+    fn certificate(&mut self, chain: &str, _key: Option<&str>) -> Result<Certificate, Invalid> {
+        unattached(chain)
+    }
+
+    fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid> {
+        unattached(path)
+    }
+
+    fn file(&mut self, path: &str, _limit: Size) -> Result<Vec<u8>, Invalid> {
+        unattached(path)
+    }
+}
+
+pub fn read(
+    name: &str,
+    bytes: &[u8],
+    vars: &Vars,
+    attachments: &mut dyn Attachments,
+) -> Result<FleetFile, FileError> {
+    let text = decode::to_text(name, bytes)?;
+    let source = Source { name, text: &text, vars };
+    let document = DeTable::parse(&text).map_err(|error| source.syntax_error(&error))?;
+    read_root(Table::root(&source, document.get_ref()), attachments)
+        .map_err(|located| source.error(located))
+}
+
+fn read_root(root: Table, attachments: &mut dyn Attachments) -> Result<FleetFile, Located> {
+    root.allow(&["project", "fleet", "proxy", "service"], &["group", "job"])?;
+    let mut file = FleetFile {
+        project: root.read("project", Value::parsed)?.unwrap_or_default(),
+        fleet: root.read("fleet", settings::fleet)?,
+        proxy: root.read("proxy", |value| proxy::read(value, attachments))?.map(Arc::new),
+        services: Vec::new(),
+    };
+    let mut owners = BTreeMap::new();
+    for value in root.read("service", Value::table)?.iter().flat_map(Table::values) {
+        let spec = service::read(&value, attachments)?;
+        for route in &spec.routes {
+            if let Some(objection) = file.proxy.as_ref().and_then(|proxy| proxy.objection_to(route))
+            {
+                return Err(value.table()?.blame("route", format_args!("the service {objection}")));
+            }
+            if let Some(owner) = owners.insert(route.claim(), spec.name.clone()) {
+                let problem = format!("{} is already a route of service {owner}", route.claim());
+                return Err(value.table()?.blame("route", problem));
+            }
+        }
+        file.services.push(Arc::new(spec));
+    }
+    file.services.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(file)
+}

@@ -1,0 +1,260 @@
+//! A render: the whole file set of one proxy, and the record of what those files say.
+//!
+//! The record travels as JSON files beside the configuration, so a render can be rebuilt from its
+//! files alone and nothing ever parses HAProxy configuration.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{EDGE_MAP, FileKind, FileName, Token, map};
+use crate::digest::{Digest, Hasher};
+use crate::edge::Snippets;
+use crate::invalid;
+use crate::service::Artifact;
+use crate::text::Invalid;
+use crate::traffic::Snippet;
+use crate::units::Period;
+
+pub const RENDER_FORMAT: u32 = 1;
+/// Backends are spread over this many files, so that a small change writes little.
+pub const SHARDS: usize = 32;
+/// Sorts before the shards, which is the order in which HAProxy reads a folder.
+pub const CORE_STEM: &str = "00-main";
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct File {
+    digest: Digest,
+    size: usize,
+    text: Arc<str>,
+}
+
+impl File {
+    pub fn new(text: impl Into<Arc<str>>) -> Self {
+        let text = text.into();
+        Self { digest: Digest::of(&*text), size: text.len(), text }
+    }
+
+    /// A file whose content is not at hand. It can be compared, but no agent would take it.
+    pub fn stand_in(content: Artifact) -> Self {
+        Self { digest: content.digest, size: content.size.0 as usize, text: "".into() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub fn text(&self) -> &Arc<str> {
+        &self.text
+    }
+}
+
+/// Files may hold private keys.
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.digest.fmt(f)
+    }
+}
+
+pub type Files = BTreeMap<FileName, File>;
+
+/// Everything in the configuration but the backends of services.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Core {
+    pub format: u32,
+    /// In order, each with the digest of its text.
+    pub sections: Vec<(String, Digest)>,
+    /// Named `defaults` sections that backends inherit from.
+    pub profiles: BTreeMap<Token, Digest>,
+    pub binds: BTreeSet<SocketAddr>,
+    /// Maps in which the first match wins, so that their order is part of their meaning.
+    pub ordered_maps: BTreeSet<FileName>,
+    #[serde(default)]
+    pub snippets: Snippets,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Http,
+    Tcp,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Http => "http",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backend {
+    pub profile: Token,
+    pub mode: Mode,
+    /// The operator's own lines. A backend that has any cannot be created at run time.
+    pub snippet: Option<Snippet>,
+    pub servers: BTreeMap<Token, Server>,
+}
+
+impl Backend {
+    /// Whether the two differ in their servers at most.
+    pub fn same_shape(&self, other: &Self) -> bool {
+        (&self.profile, self.mode, &self.snippet) == (&other.profile, other.mode, &other.snippet)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub address: SocketAddr,
+    pub weight: u16,
+    pub enabled: bool,
+    /// Further keywords and their arguments, the same in the file and on `add server`.
+    pub options: Arc<[Token]>,
+}
+
+/// What follows the server's name, in the file and on `add server`, apart from `disabled`.
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} weight {}", self.address, self.weight)?;
+        self.options.iter().try_for_each(|word| write!(f, " {word}"))
+    }
+}
+
+pub type Shard = BTreeMap<Token, Arc<Backend>>;
+
+pub fn shard_of(backend: &str) -> usize {
+    usize::from(Digest::of(backend).as_bytes()[0]) % SHARDS
+}
+
+pub fn shard_stem(index: usize) -> String {
+    format!("backends-{index:02}")
+}
+
+#[derive(Debug, Clone)]
+pub struct Render {
+    id: Digest,
+    files: Files,
+    core: Arc<Core>,
+    shards: [Arc<Shard>; SHARDS],
+}
+
+impl Render {
+    pub fn new(files: Files, core: Arc<Core>, shards: [Arc<Shard>; SHARDS]) -> Self {
+        let mut id = Hasher::default();
+        for (name, file) in &files {
+            id.update(name.as_str());
+            id.update([0]);
+            id.update(file.digest.as_bytes());
+        }
+        Self { id: id.finish(), files, core, shards }
+    }
+
+    /// Reads the structure back, taking from `known` the parts whose files are the same.
+    pub fn from_files(files: Files, known: Option<&Self>) -> Result<Self, Invalid> {
+        fn record<T: serde::de::DeserializeOwned>(
+            name: &str,
+            files: &Files,
+            known: Option<(&Files, &Arc<T>)>,
+        ) -> Result<Option<Arc<T>>, Invalid> {
+            let Some(file) = files.get(name) else { return Ok(None) };
+            match known {
+                Some((known, part)) if known.get(name).map(File::digest) == Some(file.digest) => {
+                    Ok(Some(part.clone()))
+                }
+                _ => serde_json::from_str(&file.text).map_err(|error| invalid!("{name}: {error}")),
+            }
+        }
+
+        let name = format!("{CORE_STEM}.json");
+        let core = record(&name, &files, known.map(|known| (&known.files, &known.core)))?
+            .ok_or_else(|| invalid!("the render has no {name}"))?;
+        let mut shards: [Arc<Shard>; SHARDS] = Default::default();
+        for (index, shard) in shards.iter_mut().enumerate() {
+            let name = format!("{}.json", shard_stem(index));
+            let known = known.map(|known| (&known.files, &known.shards[index]));
+            *shard = record(&name, &files, known)?.unwrap_or_default();
+        }
+        Ok(Self::new(files, core, shards))
+    }
+
+    pub fn id(&self) -> Digest {
+        self.id
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub fn files_of(&self, kind: FileKind) -> impl Iterator<Item = (&FileName, &File)> {
+        self.files.iter().filter(move |(name, _)| name.kind() == kind)
+    }
+
+    pub fn core(&self) -> &Arc<Core> {
+        &self.core
+    }
+
+    pub fn shards(&self) -> &[Arc<Shard>; SHARDS] {
+        &self.shards
+    }
+
+    pub fn backends(&self) -> impl Iterator<Item = (&Token, &Arc<Backend>)> {
+        self.shards.iter().flat_map(|shard| shard.iter())
+    }
+
+    pub fn backend(&self, name: &str) -> Option<&Arc<Backend>> {
+        self.shards[shard_of(name)].get(name)
+    }
+
+    fn snippets(&self) -> impl Iterator<Item = &str> {
+        let own = self.backends().filter_map(|(_, backend)| backend.snippet.as_ref());
+        self.core.snippets.named().map(|(_, snippet)| snippet).chain(own).map(Snippet::as_str)
+    }
+
+    /// Whether any snippet has `name` as a whole word.
+    pub fn mentions(&self, name: &str) -> bool {
+        let goes_on =
+            |rest: &str| rest.starts_with(|c: char| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        self.snippets().any(|snippet| {
+            snippet.match_indices(name).any(|(at, _)| !goes_on(&snippet[at + name.len()..]))
+        })
+    }
+
+    /// What a worker started from these files would have loaded.
+    pub fn inventory(&self) -> Inventory {
+        let loaded = |name: &&FileName| match name.kind() {
+            // Only as a converter's argument is it loaded as a map.
+            FileKind::Map if name.is_operators_map() => self.mentions(&format!("({}", name.path())),
+            FileKind::Map | FileKind::Certificate | FileKind::CaFile | FileKind::CrtList => true,
+            FileKind::Config | FileKind::Structure | FileKind::Other => false,
+        };
+        self.files.keys().filter(loaded).cloned().collect()
+    }
+
+    /// For an edge that is out of service: how long it must be quiet for its traffic to have ceased.
+    pub fn out_of_service(&self) -> Option<Period> {
+        map::entries(self.files.get(EDGE_MAP)?.text())
+            .find(|(key, _)| *key == "quiet")?
+            .1
+            .parse()
+            .ok()
+    }
+}
+
+/// The content of [`EDGE_MAP`], which [`Render::out_of_service`] reads back.
+pub fn edge_map(out_of_service: Option<Period>) -> File {
+    File::new(
+        out_of_service.map_or("state in\n".into(), |quiet| format!("quiet {quiet}\nstate out\n")),
+    )
+}
+
+/// The files that a worker holds in memory, and can therefore change at run time.
+pub type Inventory = BTreeSet<FileName>;

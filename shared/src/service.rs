@@ -1,0 +1,324 @@
+//! What an operator wants of one service.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::ids::ServiceName;
+use crate::invalid;
+use crate::route::{Host, RequestPath, Route};
+use crate::template::{Template, Variable};
+use crate::text::{Invalid, checked_text, quoted};
+use crate::traffic::{BackendTls, Traffic};
+use crate::units::{Period, Resources, Size};
+
+pub const MAX_REPLICAS: u32 = 10_000;
+pub const MAX_ROUTES: usize = 10_000;
+/// For commands and environment together; Linux allows a single argument no more.
+pub const MAX_LAUNCH_BYTES: usize = 128 * 1024;
+pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
+pub const MAX_ARTIFACT_ENTRIES: usize = 500_000;
+pub const MAX_WAIT: Period = Period::seconds(24 * 3600);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceSpec {
+    pub name: ServiceName,
+    pub run: Arc<RunSpec>,
+    pub count: Count,
+    pub routes: Vec<Route>,
+    #[serde(default)]
+    pub traffic: Traffic,
+    /// The longest wait for requests in flight.
+    pub drain: Period,
+    pub update: UpdatePolicy,
+}
+
+/// The part of a service that cannot change without replacing its replicas.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunSpec {
+    /// Empty for a service that has only external servers.
+    pub command: Vec<Template>,
+    pub artifact: Option<Artifact>,
+    pub env: BTreeMap<EnvName, Template>,
+    pub role: Role,
+    pub health: Health,
+    pub reserve: Resources,
+    pub stop_grace: Period,
+    #[serde(default)]
+    pub tls: Option<BackendTls>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Server,
+    /// Listens on nothing, so it gets no port.
+    Worker,
+}
+
+/// A tar file that becomes the replica's working folder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Artifact {
+    pub digest: Digest,
+    pub size: Size,
+}
+
+checked_text!(EnvName, |text| {
+    let valid = text.len() <= 255
+        && !text.is_empty()
+        && !text.contains(|c: char| c == '=' || c.is_control() || c.is_whitespace());
+    if !valid {
+        Err(invalid!("{} is not a valid variable name", quoted(text)))
+    } else if Variable::named(text).is_some() {
+        Err(invalid!("{text} is set by Tidewall for each replica; read it as ${{{text}}}"))
+    } else {
+        Ok(text.to_owned())
+    }
+});
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Count {
+    Fixed(u32),
+    /// One on every worker node.
+    Global,
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(count) => count.fmt(f),
+            Self::Global => f.write_str("global"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub probe: Probe,
+    pub interval: Period,
+    pub timeout: Period,
+    pub min_uptime: Period,
+}
+
+impl Health {
+    pub fn default_for(role: Role) -> Self {
+        Self {
+            probe: Probe::Implicit,
+            interval: Period::seconds(2),
+            timeout: Period::seconds(5),
+            min_uptime: match role {
+                Role::Server => Period::ZERO,
+                Role::Worker => Period::seconds(10),
+            },
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Probe {
+    /// A server's socket accepts; a worker is running.
+    Implicit,
+    Http {
+        path: RequestPath,
+        host: Option<Host>,
+        status: StatusRange,
+    },
+    Command {
+        command: Vec<Template>,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StatusRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl StatusRange {
+    pub const SUCCESS: Self = Self { first: 200, last: 299 };
+
+    pub fn contains(self, status: u16) -> bool {
+        (self.first..=self.last).contains(&status)
+    }
+}
+
+impl fmt::Display for StatusRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.first == self.last {
+            write!(f, "{}", self.first)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
+    }
+}
+
+/// The disruption budget, shared by every cause of change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UpdatePolicy {
+    pub surge: u32,
+    pub unavailable: u32,
+    /// For each step, not for the whole roll-out.
+    pub deadline: Period,
+}
+
+impl Default for UpdatePolicy {
+    fn default() -> Self {
+        Self { surge: 1, unavailable: 0, deadline: Period::seconds(300) }
+    }
+}
+
+/// A rule that a table breaks, with the fleet file key to blame.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{key}: {problem}")]
+pub struct Flaw {
+    pub key: &'static str,
+    pub problem: Invalid,
+}
+
+pub(crate) fn require(
+    holds: bool,
+    key: &'static str,
+    problem: impl fmt::Display,
+) -> Result<(), Flaw> {
+    if holds { Ok(()) } else { Err(Flaw { key, problem: invalid!("{problem}") }) }
+}
+
+pub(crate) fn require_period(key: &'static str, period: Period, least_ms: u64) -> Result<(), Flaw> {
+    let checked = period.within(Period::milliseconds(least_ms), MAX_WAIT);
+    checked.map(drop).map_err(|problem| Flaw { key, problem })
+}
+
+impl ServiceSpec {
+    /// The rules that the types do not hold. The reader and the coordinator both apply them.
+    pub fn check(&self) -> Result<(), Flaw> {
+        self.run.check()?;
+        self.check_traffic()?;
+        if let Count::Fixed(count) = self.count {
+            require(
+                count <= MAX_REPLICAS,
+                "replicas",
+                format_args!("the limit is {MAX_REPLICAS}"),
+            )?;
+        }
+        require(
+            self.routes.len() <= MAX_ROUTES,
+            "route",
+            format_args!("the limit is {MAX_ROUTES}"),
+        )?;
+        require(
+            self.routes.is_empty() || self.run.role == Role::Server,
+            "route",
+            "a service with `port = false` listens on nothing, so it cannot have a route",
+        )?;
+        let mut claims = BTreeSet::new();
+        for route in &self.routes {
+            require(
+                claims.insert(route.claim()),
+                "route",
+                format_args!("{route} is listed twice"),
+            )?;
+        }
+        require(
+            self.update.surge > 0 || self.update.unavailable > 0,
+            "update",
+            "with `surge` and `unavailable` both 0, no replica could ever be replaced",
+        )?;
+        require_period("drain", self.drain, 0)?;
+        require_period("update.deadline", self.update.deadline, 100)
+    }
+
+    fn check_traffic(&self) -> Result<(), Flaw> {
+        self.traffic.check()?;
+        let (externals, runs) = (&self.traffic.externals, !self.run.command.is_empty());
+        let only_external = !externals.is_empty() && self.count == Count::Fixed(0);
+        require(runs || only_external, "command", "it must name a program")?;
+        require(externals.is_empty() || !self.routes.is_empty(), "external", "it needs a `route`")?;
+        require(
+            externals.is_empty() || !matches!(self.run.health.probe, Probe::Command { .. }),
+            "health.command",
+            "an external server cannot be checked by a command",
+        )?;
+        let tcp = self.routes.iter().filter(|route| route.tcp().is_some()).count();
+        require(
+            tcp == 0 || tcp == self.routes.len(),
+            "route",
+            "a service has HTTP routes or `tcp` routes, not both",
+        )?;
+        require(
+            tcp == 0 || self.traffic.tuning.balance != crate::traffic::Balance::Uri,
+            "balance",
+            "a `tcp` route has no URI",
+        )?;
+        let weighted = (runs && self.traffic.weight > 0)
+            || externals.iter().any(|external| external.weight > 0);
+        require(
+            weighted,
+            if runs { "weight" } else { "external" },
+            "with every weight 0, no server would get a request",
+        )
+    }
+}
+
+impl RunSpec {
+    fn check(&self) -> Result<(), Flaw> {
+        let no_command = Vec::new();
+        let probe_command = match &self.health.probe {
+            Probe::Command { command } => {
+                require(!command.is_empty(), "health.command", "it must name a program")?;
+                command
+            }
+            Probe::Http { status, .. } => {
+                require(
+                    self.role == Role::Server,
+                    "health",
+                    "a service with `port = false` cannot have an HTTP check; use `command`",
+                )?;
+                let sound = 100 <= status.first && status.first <= status.last && status.last < 600;
+                require(sound, "health.status", "use a status from 100 to 599")?;
+                &no_command
+            }
+            Probe::Implicit => &no_command,
+        };
+        let program = self.command.first().map(Template::to_string).unwrap_or_default();
+        require(
+            self.command.is_empty() || !program.is_empty(),
+            "command",
+            "it must name a program",
+        )?;
+        require(
+            self.artifact.is_some() || program.starts_with(['/', '$']) || !program.contains('/'),
+            "command",
+            format_args!(
+                "{} is relative to the replica's working folder, which is empty without an `artifact`",
+                quoted(&program)
+            ),
+        )?;
+        let mut bytes: usize = self.env.keys().map(|name| name.as_str().len()).sum();
+        let texts = (self.command.iter().map(|text| ("command", text)))
+            .chain(self.env.values().map(|text| ("env", text)))
+            .chain(probe_command.iter().map(|text| ("health.command", text)));
+        for (key, text) in texts {
+            bytes += text.size() + 1;
+            require(
+                bytes <= MAX_LAUNCH_BYTES,
+                key,
+                "commands and environment together are over the limit of 128KiB",
+            )?;
+            require(!text.to_string().contains('\0'), key, "it holds a NUL character")?;
+            require(
+                self.role == Role::Server || !text.uses(Variable::Port),
+                key,
+                "a service with `port = false` has no ${PORT}",
+            )?;
+        }
+        require_period("stop_grace", self.stop_grace, 0)?;
+        require_period("health.interval", self.health.interval, 10)?;
+        require_period("health.timeout", self.health.timeout, 10)?;
+        require_period("health.min_uptime", self.health.min_uptime, 0)
+    }
+}

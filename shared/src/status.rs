@@ -1,0 +1,205 @@
+//! The fleet and its operations, as the coordinator shows them.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::ids::{
+    EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId, Revision,
+    ServiceName, Slot,
+};
+use crate::plan::Mode;
+use crate::proxy::decision::{Reason, Verdict};
+use crate::units::{Resources, Timestamp};
+use crate::wire::node::NodeRole;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub fleet: FleetId,
+    /// No operation runs, every slot has one serving replica, and every proxy is in sync.
+    pub converged: bool,
+    pub services: Vec<ServiceStatus>,
+    pub nodes: Vec<NodeStatus>,
+    pub proxies: Vec<ProxyStatus>,
+    /// Those still running.
+    pub operations: Vec<OperationStatus>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub name: ServiceName,
+    pub project: ProjectName,
+    pub revision: Revision,
+    pub wanted: usize,
+    pub routes: Vec<String>,
+    pub replicas: Vec<ReplicaStatus>,
+    pub externals: Vec<ExternalStatus>,
+    pub waits: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ExternalStatus {
+    pub address: SocketAddr,
+    pub weight: u16,
+    /// Why some proxy sends it no traffic.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ReplicaStatus {
+    pub id: ReplicaId,
+    pub slot: Slot,
+    pub node: NodeName,
+    /// The revision that last changed what it runs.
+    pub revision: Revision,
+    pub pid: Option<u32>,
+    pub state: ReplicaState,
+    pub address: Option<SocketAddr>,
+    pub failure_count: u32,
+    /// Why it last failed, or is not ready.
+    pub reason: Option<String>,
+    pub output: Vec<String>,
+}
+
+macro_rules! shown_as_json_name {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(serde_json::json!(self).as_str().unwrap_or_default())
+            }
+        }
+    )*};
+}
+shown_as_json_name!(ReplicaState, NodeState, OperationState, NodeRole);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplicaState {
+    Pending,
+    Starting,
+    Serving,
+    Draining,
+    Stopping,
+    Failed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: NodeName,
+    pub id: NodeId,
+    pub state: NodeState,
+    pub address: SocketAddr,
+    pub roles: Vec<NodeRole>,
+    pub group: GroupName,
+    /// Each as `key=value`.
+    pub labels: Vec<String>,
+    pub capacity: Resources,
+    pub reserved: Resources,
+    pub replica_count: usize,
+    pub agent_version: Option<String>,
+    /// Why the last call to its agent failed.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Joining,
+    Ready,
+    Cordoned,
+    Draining,
+    Lost,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProxyStatus {
+    pub name: NodeName,
+    pub in_sync: bool,
+    /// False once `proxy drain` has taken it out.
+    pub in_service: bool,
+    /// A count since it joined.
+    pub reloads: u64,
+    /// Of its last apply.
+    pub verdict: Option<Verdict>,
+    pub reasons: Vec<Reason>,
+    pub listeners: Vec<SocketAddr>,
+    pub haproxy_version: Option<String>,
+    pub master_pid: Option<u32>,
+    pub worker_pid: Option<u32>,
+    pub old_worker_pids: Vec<u32>,
+    pub render: Option<Digest>,
+    pub reload_pending: bool,
+    pub drift_count: u64,
+    pub last_drift: Vec<String>,
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OperationStatus {
+    pub id: OperationId,
+    pub mode: Mode,
+    pub plan_id: Digest,
+    pub targets: Vec<String>,
+    pub state: OperationState,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    /// Slots that are as the operation wants them, out of `slot_count`.
+    pub done_count: usize,
+    pub slot_count: usize,
+    pub waits: Vec<String>,
+    pub failure: Option<Failure>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OperationState {
+    Running,
+    RollingBack,
+    Succeeded,
+    Failed,
+}
+
+impl OperationState {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub reason: String,
+    /// The failing program's last lines.
+    pub output: Vec<String>,
+    /// What the roll-back still waited for when the operation ended. It goes on by itself.
+    pub leftovers: Vec<String>,
+}
+
+impl Failure {
+    pub fn because(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), output: Vec::new(), leftovers: Vec::new() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub id: EventId,
+    pub at: Timestamp,
+    pub operation: Option<OperationId>,
+    pub message: String,
+}
+
+/// What a proxy still lacks of the render that it should have.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProxyDiff {
+    pub name: NodeName,
+    pub applied: Option<Digest>,
+    pub wanted: Digest,
+    #[serde(flatten)]
+    pub ruling: crate::proxy::decision::Ruling,
+    pub ops: Vec<crate::proxy::op::Op>,
+    pub changed_files: Vec<crate::proxy::FileName>,
+}

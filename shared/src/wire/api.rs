@@ -1,0 +1,53 @@
+//! Requests and answers of the coordinator's API, other than plans and status.
+
+use serde::{Deserialize, Serialize};
+
+use super::node::Grant;
+use super::replica::LogLine;
+use crate::ids::{EventId, NodeName, ReplicaId, RequestId, Slot};
+use crate::units::{Period, Timestamp};
+
+/// The body of `POST /v1/operations`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Submission {
+    pub request: RequestId,
+    /// The plan exactly as it was reviewed; its id is checked against this JSON.
+    pub plan: serde_json::Value,
+}
+
+/// `GET /v1/operations/{id}` waits up to `wait` for an event later than `after`, or the end.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct WatchQuery {
+    pub after: Option<EventId>,
+    pub wait: Option<Period>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TokenRequest {
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub valid_for: Period,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct IssuedToken {
+    pub token: String,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ServiceLog {
+    /// Oldest first.
+    pub lines: Vec<ServiceLogLine>,
+    /// Replicas whose node did not answer.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ServiceLogLine {
+    pub replica: ReplicaId,
+    pub slot: Slot,
+    pub node: NodeName,
+    #[serde(flatten)]
+    pub line: LogLine,
+}

@@ -1,0 +1,98 @@
+//! What the daemons and the CLI send each other. Unknown fields are tolerated, so versions can mix.
+
+pub mod api;
+pub mod node;
+pub mod proxy;
+pub mod replica;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Epoch, FleetId, Generation};
+
+/// Orders the coordinator's commands. An agent refuses any that is older than one it has taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fence {
+    pub fleet: FleetId,
+    pub epoch: Epoch,
+    pub generation: Generation,
+}
+
+impl Fence {
+    /// Whether this is `other` or a later order in the same fleet.
+    pub fn covers(self, other: Self) -> bool {
+        self.fleet == other.fleet
+            && (self.epoch, self.generation) >= (other.epoch, other.generation)
+    }
+
+    pub fn admit(self, highest: Option<Self>) -> Result<(), Problem> {
+        match highest {
+            Some(highest) if !self.covers(highest) => Err(Problem::new(
+                ProblemCode::StaleFence,
+                format_args!(
+                    "the node has taken orders from fleet {}, epoch {}, generation {}",
+                    highest.fleet, highest.epoch, highest.generation
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemCode {
+    BadRequest,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    TooLarge,
+    Conflict,
+    StaleFence,
+    StaleBaseline,
+    StalePlan,
+    EditedPlan,
+    Blocked,
+    /// No answer came, so the request may or may not have taken effect.
+    Unavailable,
+    Storage,
+    #[serde(other)]
+    Internal,
+}
+
+impl ProblemCode {
+    fn status_and_title(self) -> (u16, &'static str) {
+        match self {
+            Self::BadRequest => (400, "Bad request"),
+            Self::Unauthenticated => (401, "Credential required"),
+            Self::Forbidden => (403, "Not allowed"),
+            Self::NotFound => (404, "Not found"),
+            Self::TooLarge => (413, "Too large"),
+            Self::Conflict => (409, "Conflict"),
+            Self::StaleFence => (409, "Stale fence"),
+            Self::StaleBaseline => (409, "Stale baseline"),
+            Self::StalePlan => (409, "Stale plan"),
+            Self::EditedPlan => (422, "Edited plan"),
+            Self::Blocked => (409, "Plan blocked"),
+            Self::Unavailable => (503, "Unavailable"),
+            Self::Storage => (507, "Cannot store"),
+            Self::Internal => (500, "Internal error"),
+        }
+    }
+}
+
+/// An HTTP error, as RFC 9457 problem details.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    pub code: ProblemCode,
+    pub status: u16,
+    pub title: String,
+    pub detail: String,
+}
+
+impl Problem {
+    pub fn new(code: ProblemCode, detail: impl std::fmt::Display) -> Self {
+        let (status, title) = code.status_and_title();
+        Self { code, status, title: title.to_owned(), detail: format!("{detail:#}") }
+    }
+}

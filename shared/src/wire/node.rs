@@ -1,0 +1,115 @@
+//! Joining a fleet, and what a node reports about itself.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fence;
+use super::proxy::ProxyReport;
+use super::replica::ReplicaReport;
+use crate::digest::Digest;
+use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName};
+use crate::invalid;
+use crate::settings::ListenOverride;
+use crate::text::{checked_text, quoted};
+use crate::units::{Period, PortRange, Resources};
+
+checked_text!(
+    /// The key or the value of a node's label.
+    Label,
+    |text| {
+        let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_./".contains(&b);
+        if (1..=63).contains(&text.len()) && text.bytes().all(plain) {
+            Ok(text.to_owned())
+        } else {
+            Err(invalid!("{} is not a valid label: use up to 63 of A-Z, a-z, 0-9 and \"-_./\"", quoted(text)))
+        }
+    }
+);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeRole {
+    Worker,
+    Edge,
+}
+
+/// What a join token fixes about the nodes that use it. A node cannot change these itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub roles: Vec<NodeRole>,
+    pub group: GroupName,
+    pub labels: BTreeMap<Label, Label>,
+}
+
+/// What a node says about its host, at joining and at each start.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostFacts {
+    /// Where the agent listens. Replicas listen on the same IP address.
+    pub address: SocketAddr,
+    pub capacity: Resources,
+    pub port_range: PortRange,
+    pub listen: ListenOverride,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JoinRequest {
+    pub secret: String,
+    pub name: NodeName,
+    /// A certificate signing request in PEM. Only its public key is used.
+    pub csr: String,
+    /// Why it could not be an edge. Only the coordinator knows whether the token makes it one.
+    #[serde(default)]
+    pub haproxy_problem: Option<String>,
+    pub host: HostFacts,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Joined {
+    pub fleet: FleetId,
+    pub node: NodeId,
+    pub roles: Vec<NodeRole>,
+    pub certificate: String,
+    pub ca: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReportVersion {
+    pub boot: BootId,
+    pub sequence: u64,
+}
+
+/// `GET /v1/state` waits up to `wait` for a report other than the one named, then answers 304.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct StateQuery {
+    pub boot: Option<BootId>,
+    pub sequence: Option<u64>,
+    pub wait: Option<Period>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub version: ReportVersion,
+    pub agent_version: String,
+    #[serde(flatten)]
+    pub workloads: Workloads,
+    pub proxy: Option<ProxyReport>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workloads {
+    /// That of the wanted set in force.
+    pub fence: Option<Fence>,
+    /// In order of id. One is listed until its last process is gone.
+    pub replicas: Vec<ReplicaReport>,
+    pub blobs: Vec<Digest>,
+    pub missing_blobs: Vec<Digest>,
+}
+
+impl Workloads {
+    pub fn replica(&self, id: crate::ids::ReplicaId) -> Option<&ReplicaReport> {
+        let index = self.replicas.binary_search_by_key(&id, |replica| replica.id).ok()?;
+        self.replicas.get(index)
+    }
+}

@@ -1,0 +1,228 @@
+//! Applying a render to a proxy, and what the proxy then holds.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fence;
+use super::node::NodeReport;
+use crate::digest::Digest;
+use crate::invalid;
+use crate::proxy::decision::Ruling;
+use crate::proxy::op::{Capabilities, Op, ServerRef};
+use crate::proxy::render::{File, Files, Inventory, Render};
+use crate::proxy::window::Window;
+use crate::proxy::{FileName, Token};
+use crate::text::Invalid;
+
+/// Pids repeat, so a worker is known by its start time too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerId {
+    pub pid: u32,
+    pub started: String,
+}
+
+/// What a diff was made against. The agent refuses an apply once any of it has moved.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Basis {
+    /// The render whose files are on disk.
+    pub applied: Option<Digest>,
+    /// The render that the worker holds now. It trails `applied` while a reload is pending.
+    pub worker_ops: Option<Digest>,
+    pub worker: Option<WorkerId>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApplyMode {
+    Auto,
+    Reload,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WireFile {
+    pub name: FileName,
+    pub digest: Digest,
+    /// Left out when the receiver's applied render has the same file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<Arc<str>>,
+    /// With this, `text` is only the middle: the receiver's file of that name has the two ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub splice: Option<Splice>,
+}
+
+/// The bytes to keep at each end of a file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Splice {
+    pub head: usize,
+    pub tail: usize,
+}
+
+impl Splice {
+    fn apply(self, old: &str, middle: &str) -> Option<File> {
+        let (head, rest) = old.split_at_checked(self.head)?;
+        Some(File::new([head, middle, rest.get(rest.len().checked_sub(self.tail)?..)?].concat()))
+    }
+}
+
+/// A render's complete file list.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WireRender {
+    pub id: Digest,
+    pub files: Vec<WireFile>,
+}
+
+impl WireRender {
+    pub fn new(render: &Render, receiver_has: Option<&Render>) -> Self {
+        let file = |(name, file): (&FileName, &File)| {
+            let (text, splice) = match receiver_has.and_then(|held| held.files().get(name)) {
+                None => (Some(file.text().clone()), None),
+                Some(old) if old.digest() == file.digest() => (None, None),
+                Some(old) => {
+                    let Window { new, head, tail, .. } = Window::between(old.text(), file.text());
+                    (Some(new.into()), Some(Splice { head, tail }))
+                }
+            };
+            WireFile { name: name.clone(), digest: file.digest(), text, splice }
+        };
+        Self { id: render.id(), files: render.files().iter().map(file).collect() }
+    }
+
+    /// Checks every digest, and takes the files that were left out from `held`.
+    pub fn receive(self, held: Option<&Render>) -> Result<Render, Invalid> {
+        let mut files = Files::new();
+        for WireFile { name, digest, text, splice } in self.files {
+            let old = held.and_then(|held| held.files().get(&name));
+            let file = match (text, splice) {
+                (None, _) => old.cloned(),
+                (Some(text), None) => Some(File::new(text)),
+                (Some(middle), Some(splice)) => {
+                    old.and_then(|old| splice.apply(old.text(), &middle))
+                }
+            };
+            let file = (file.filter(|file| file.digest() == digest))
+                .ok_or_else(|| invalid!("the content of {name} is missing or is not {digest}"))?;
+            files.insert(name, file);
+        }
+        let render = Render::from_files(files, held)?;
+        if render.id() != self.id {
+            return Err(invalid!("these files are render {}, not {}", render.id(), self.id));
+        }
+        Ok(render)
+    }
+}
+
+/// Ops that keep the outgoing worker useful while a reload waits its turn.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InPlaceOps {
+    pub ops: Vec<Op>,
+    /// The render that the worker holds after them.
+    pub worker_ops: Digest,
+}
+
+/// The body of `POST /v1/apply`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApplyRequest {
+    pub fence: Fence,
+    pub basis: Basis,
+    pub render: WireRender,
+    pub mode: ApplyMode,
+    pub chunks: Vec<Vec<Op>>,
+    pub in_place: Option<InPlaceOps>,
+    pub ruling: Ruling,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Outcome {
+    Unchanged,
+    FileOnly,
+    Runtime,
+    Reloaded,
+    /// The files are in place, and the reload waits its turn.
+    Scheduled,
+    /// The proxy serves what it served before.
+    Rejected {
+        message: String,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApplyAck {
+    pub outcome: Outcome,
+    pub report: NodeReport,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProxyReport {
+    #[serde(flatten)]
+    pub basis: Basis,
+    /// The render that the worker was started from.
+    pub running: Option<Digest>,
+    /// The fence of the applied render. Absent while the worker's state is not known, because
+    /// `unrouted` and `lingering` are facts relative to it.
+    pub acknowledged: Option<Fence>,
+    pub haproxy_version: Option<String>,
+    pub listeners: Vec<std::net::SocketAddr>,
+    pub master_pid: Option<u32>,
+    pub old_worker_pids: Vec<u32>,
+    pub capabilities: Capabilities,
+    pub inventory: Inventory,
+    pub reload_pending: bool,
+    pub reload_count: u64,
+    /// Servers that the applied render enables and the worker does not send traffic to.
+    pub unrouted: Vec<Unrouted>,
+    /// Servers that the applied render lacks and some worker can still reach.
+    pub lingering: Vec<Lingering>,
+    pub pending_backend_deletes: Vec<Token>,
+    pub last_ruling: Option<Ruling>,
+    /// The last render that HAProxy would not take, until another is applied.
+    pub rejection: Option<Rejection>,
+    /// Why HAProxy is not running or not answering.
+    pub problem: Option<String>,
+    /// Only while the edge is out of service.
+    pub traffic: Option<Traffic>,
+    pub drift_count: u64,
+    pub last_drift: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub fence: Fence,
+    pub render: Digest,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unrouted {
+    #[serde(flatten)]
+    pub at: ServerRef,
+    pub why: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lingering {
+    #[serde(flatten)]
+    pub at: ServerRef,
+    pub hold: Hold,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Hold {
+    /// It gets no new request, but these have not ended.
+    InFlight { count: u32 },
+    /// A worker from before a reload knows it, and cannot be told to drain.
+    OldWorker { pid: u32 },
+    /// The live worker still sends it new requests.
+    #[serde(other)]
+    StillRouted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Traffic {
+    Flowing { in_flight: u32 },
+    Ceased,
+}

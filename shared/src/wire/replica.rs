@@ -1,0 +1,194 @@
+//! The replicas that a node must run, and how they are doing.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fence;
+use crate::digest::Digest;
+use crate::ids::{ReplicaId, ServiceName, Slot};
+use crate::route::{Host, RequestPath};
+use crate::service::StatusRange;
+use crate::units::{Period, Timestamp};
+
+/// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WantedSet {
+    pub fence: Fence,
+    pub replicas: Vec<WantedReplica>,
+}
+
+/// Complete: the agent chooses nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WantedReplica {
+    pub id: ReplicaId,
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub listen: Option<SocketAddr>,
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub artifact: Option<Digest>,
+    pub check: Check,
+    pub stop_grace: Period,
+    #[serde(default)]
+    pub restart: Restart,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    #[default]
+    Always,
+    /// A task: it is started at most once.
+    Never,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    pub method: Method,
+    pub interval: Period,
+    pub timeout: Period,
+    pub min_uptime: Period,
+    /// A start that has passed no check by then is tried afresh.
+    pub ready_within: Period,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Method {
+    Running,
+    Connect,
+    Http {
+        path: RequestPath,
+        origin: Origin,
+        status: StatusRange,
+        #[serde(default)]
+        over: Scheme,
+    },
+    Command {
+        command: Vec<String>,
+    },
+}
+
+/// How an HTTP check presents itself, so that it looks like a routed request.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub host: Option<Host>,
+    pub scheme: Scheme,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scheme {
+    #[default]
+    Http,
+    Https,
+}
+
+impl Scheme {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Http => "http",
+            Self::Https => "https",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaReport {
+    pub id: ReplicaId,
+    pub state: RunState,
+    pub pid: Option<u32>,
+    /// How often it has crashed, failed to start or been found unhealthy.
+    pub failure_count: u32,
+    pub last_failure: Option<Trouble>,
+    /// Why it is not ready yet, while it starts.
+    pub unready: Option<Trouble>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    AwaitingArtifact,
+    Launching,
+    Starting,
+    Ready,
+    /// Down, or being stopped for being unhealthy. It will be started again.
+    Failed,
+    Stopping,
+    /// A task that has ended. `last_failure` says how, also for status 0.
+    Finished,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trouble {
+    pub cause: Cause,
+    /// The program's last lines.
+    pub output: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Cause {
+    Exited {
+        code: i32,
+    },
+    Killed {
+        signal: String,
+    },
+    CannotStart {
+        message: String,
+    },
+    PortTaken {
+        port: u16,
+    },
+    CheckFailed {
+        message: String,
+    },
+    KeeperLost,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { code } => write!(f, "exited with status {code}"),
+            Self::Killed { signal } => write!(f, "was killed by {signal}"),
+            Self::CannotStart { message } => write!(f, "could not start: {message}"),
+            Self::PortTaken { port } => write!(f, "could not start: port {port} is in use"),
+            Self::CheckFailed { message } => write!(f, "failed its health check: {message}"),
+            Self::KeeperLost => f.write_str("lost its keeper process"),
+            Self::Unknown => f.write_str("failed"),
+        }
+    }
+}
+
+pub const MAX_LOG_LINES: usize = 10_000;
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct LogQuery {
+    pub tail: Option<usize>,
+    pub slot: Option<Slot>,
+}
+
+impl LogQuery {
+    pub fn line_count(self) -> usize {
+        self.tail.unwrap_or(100).min(MAX_LOG_LINES)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogLine {
+    pub at: Timestamp,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaLog {
+    pub lines: Vec<LogLine>,
+}

@@ -1,0 +1,270 @@
+//! The fleet file reader: what it accepts, what it makes of it, and how it refuses.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tidewall_shared::digest::Digest;
+use tidewall_shared::edge::Certificate;
+use tidewall_shared::fleet_file::{self, Attachments, FileError, FleetFile, NoAttachments, Vars};
+use tidewall_shared::service::{Artifact, Count, Probe, Role, ServiceSpec};
+use tidewall_shared::text::Invalid;
+use tidewall_shared::traffic::CaBundle;
+use tidewall_shared::units::{Cpu, Period, Size};
+
+struct AnyFile;
+
+impl Attachments for AnyFile {
+    fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
+        Ok(Artifact { digest: Digest::of(path), size: Size(1) })
+    }
+
+    fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {
+        NoAttachments.certificate(chain, key)
+    }
+
+    fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid> {
+        NoAttachments.ca_bundle(path)
+    }
+
+    /// Its content is its name.
+    fn file(&mut self, path: &str, _limit: Size) -> Result<Vec<u8>, Invalid> {
+        Ok(path.into())
+    }
+}
+
+fn read(bytes: impl AsRef<[u8]>) -> Result<FleetFile, FileError> {
+    let vars = Vars::from([("n".into(), "3".into()), ("tricky".into(), "${PORT}$".into())]);
+    fleet_file::read("fleet.toml", bytes.as_ref(), &vars, &mut AnyFile)
+}
+
+fn web(lines: &str) -> String {
+    format!("[service.web]\ncommand = [\"server\"]\n{lines}\n")
+}
+
+fn spec(lines: &str) -> ServiceSpec {
+    ServiceSpec::clone(&read(web(lines)).unwrap().services[0])
+}
+
+#[test]
+fn only_the_command_is_required() {
+    let spec = spec("");
+    assert_eq!(
+        (spec.count, spec.drain, spec.run.stop_grace),
+        (Count::Fixed(1), Period::seconds(30), Period::seconds(10))
+    );
+    assert_eq!(
+        (spec.update.surge, spec.update.unavailable, spec.update.deadline),
+        (1, 0, Period::seconds(300))
+    );
+    assert_eq!(
+        (&spec.run.health.probe, spec.run.health.min_uptime),
+        (&Probe::Implicit, Period::ZERO)
+    );
+    assert_eq!(read("").unwrap().project.as_str(), "default");
+
+    let worker = self::spec("port = false");
+    assert_eq!(
+        (worker.run.role, worker.run.health.min_uptime),
+        (Role::Worker, Period::seconds(10))
+    );
+}
+
+#[test]
+fn every_way_of_saving_gives_the_same_file() {
+    let text = web("env.TEXT = \"\"\"\ngrüß\n世界\"\"\"");
+    let utf16 = |order: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{text}").encode_utf16().flat_map(order).collect()
+    };
+    let saved: [Vec<u8>; 6] = [
+        format!("\u{feff}{text}").into(),
+        text.replace('\n', "\r\n").into(),
+        text.replace('\n', "\r").into(),
+        text.trim_end().into(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+    ];
+    for bytes in saved {
+        assert_eq!(read(bytes), read(&text));
+    }
+    assert_eq!(read(&text).unwrap().services[0].run.env["TEXT"].to_string(), "grüß\n世界");
+    assert_eq!(
+        read(b"\n# caf\xe9").unwrap_err().to_string(),
+        "fleet.toml:2: this is not UTF-8 text; save it as UTF-8"
+    );
+}
+
+#[test]
+fn amounts_read_as_people_mean_them() {
+    for text in ["512M", "512m", "512 MiB", "512MB", "512Mi", "0.5G", " 524288 KiB "] {
+        assert_eq!(
+            spec(&format!("memory = {text:?}")).run.reserve.memory,
+            Size(512 << 20),
+            "{text}"
+        );
+    }
+    for text in ["90s", "1m30s", "1m 30s", "1.5m", "90 seconds", "90000ms", "PT1M30S"] {
+        assert_eq!(spec(&format!("drain = {text:?}")).drain, Period::seconds(90), "{text}");
+    }
+    for text in ["0.25", "\"0.25\"", "\"250m\""] {
+        assert_eq!(spec(&format!("cpu = {text}")).run.reserve.cpu, Cpu(250), "{text}");
+    }
+    assert_eq!(spec("replicas = \"${var.n}\"").count, Count::Fixed(3));
+    assert_eq!(spec("replicas = \"global\"").count, Count::Global);
+    assert_eq!("30d".parse(), Ok(Period::seconds(30 * 86_400)));
+}
+
+#[test]
+fn env_values_keep_their_text() {
+    for (written, meant) in [
+        ("10", "10"),
+        ("1_000", "1000"),
+        ("1.10", "1.10"),
+        ("0o644", "0o644"),
+        ("true", "true"),
+        ("2026-01-02", "2026-01-02"),
+        ("\"$HOME $1 $$ $\"", "$HOME $1 $$ $"),
+        ("\"$${PORT}\"", "${PORT}"),
+        ("\"${HOST}:${PORT}\"", "<HOST>:<PORT>"),
+        ("\"${var.tricky}${PORT}\"", "${PORT}$<PORT>"),
+        ("\"${OTHER}!\"", "<TIDEWALL_SLOT>3!"),
+    ] {
+        let spec =
+            spec(&format!("env.VALUE = {written}\nenv.OTHER = \"${{TIDEWALL_SLOT}}${{var.n}}\""));
+        assert_eq!(spec.run.env["VALUE"].fill(|variable| format!("<{}>", variable.name())), meant);
+    }
+}
+
+#[test]
+fn routes_are_normalised() {
+    for (written, claim) in [
+        ("\"Shop.Example.COM.\"", "shop.example.com"),
+        ("\"a.test/api/\"", "a.test/api"),
+        ("\"*.a.test/\"", "*.a.test"),
+        ("\"bücher.test/größe x\"", "xn--bcher-kva.test/gr%C3%B6%C3%9Fe%20x"),
+        ("{ host = \"a.test\", path = \"/v1\" }", "a.test/v1"),
+    ] {
+        assert_eq!(spec(&format!("route = {written}")).routes[0].claim(), claim);
+    }
+}
+
+#[test]
+fn refusals_name_the_place_and_the_cause() {
+    for (lines, expected) in [
+        ("helth = \"/\"", "3:1: service.web.helth: unknown key; the nearest valid key is `health`"),
+        (
+            "update = { serge = 1 }",
+            "3:12: service.web.update.serge: unknown key; the nearest valid key is `surge`",
+        ),
+        (
+            "volumes = {}",
+            "3:1: service.web.volumes: this version of Tidewall does not support this key",
+        ),
+        ("[group.dev]", "3:2: group: this version of Tidewall does not support this key"),
+        (
+            "replicas = -1",
+            "3:12: service.web.replicas: expected a whole number from 0 to 10000, found \"-1\"",
+        ),
+        ("replicas = 1.5", "expected a whole number"),
+        ("drain = 30", "3:9: service.web.drain: \"30\" is not a duration"),
+        ("drain = \"-1s\"", "is not a duration"),
+        ("drain = \"2d\"", "2d is out of range: use 0s to 1d"),
+        ("memory = 512", "\"512\" is not a size"),
+        ("memory = \"1,5G\"", "is not a size"),
+        ("cpu = nan", "is not a CPU amount"),
+        ("port = 8080", "listen on ${PORT}"),
+        (
+            "env = { A = [1] }",
+            "service.web.env.A: expected a string, number or boolean, found a list",
+        ),
+        ("env = { PORT = 1 }", "PORT is set by Tidewall"),
+        ("env = { A = \"${PROT}\" }", "the nearest is \"${PORT}\""),
+        ("env = { A = \"${B}\", B = \"${A}\" }", "is defined in terms of itself"),
+        ("env = { A = \"${var.tag}\" }", "pass --var tag=VALUE"),
+        ("env = { A = \"${PORT\" }", "is never closed"),
+        ("env = { A = \"\\u0000\" }", "NUL"),
+        ("route = \"${HOST}\"", "only ${var.NAME} works"),
+        ("route = \"https://a.test\"", "write \"a.test\""),
+        ("route = \"a.test:8080\"", "leave out the port"),
+        ("route = \"a.*.test\"", "whole first label"),
+        ("route = \"a.test/x;shutdown\"", "';' is not allowed"),
+        ("route = \"a.test/x\\nb\"", "'\\n' is not allowed"),
+        ("route = [\"a.test\", \"A.test/\"]", "a.test is listed twice"),
+        ("route = \"a.test\"\nport = false", "cannot have a route"),
+        ("route = { host = \"a.test\", redirect = true }", "this needs `tls = true`"),
+        ("route = { tcp = 5432, host = \"a.test\" }", "has no other key"),
+        ("route = [\"a.test\", { tcp = 5432 }]", "not both"),
+        ("balance = \"static-rr\"", "is not one of roundrobin, leastconn"),
+        ("weight = 0", "no server would get a request"),
+        ("weight = 257", "from 0 to 256"),
+        ("backend_tls = {}", "give either a `ca` file"),
+        ("external = \"db.lan:80\"", "names are not resolved"),
+        ("external = \"10.0.0.1:80\"", "it needs a `route`"),
+        (
+            "[service.old]\nexternal = \"10.0.0.1:80\"\nreplicas = 2",
+            "5:12: service.old.replicas: this needs a `command`",
+        ),
+        ("[proxy]\ntrusted_proxies = [\"10.0.0.0/33\"]", "is not an IP address or a network"),
+        ("[proxy]\nhttps = 80", "another port"),
+        ("[proxy]\nready_path = \"/\"", "cannot be \"/\""),
+        ("[proxy.maps]\nroutes = { entries = {} }", "the name routes.map is taken"),
+        ("[proxy.maps]\nm = \"a 1\\n# note\\na 2\"", "line 3 repeats the key \"a\" of line 1"),
+        ("[proxy.maps]\nm = { entries = { a.test = 1 } }", "put quotes around a key with dots"),
+        ("health = \"healthz\"", "must start with \"/\""),
+        ("health = { path = \"/\", command = [\"true\"] }", "not both"),
+        (
+            "health = { path = \"/\", status = 99 }",
+            "3:33: service.web.health.status: use a status from 100 to 599",
+        ),
+        ("update = { surge = 0 }", "no replica could ever be replaced"),
+        ("command = [\"again\"]", "3:1: not valid TOML: duplicate key"),
+        ("route = “a.test”", "typographic quotes"),
+        (
+            "[service.Web]\ncommand = [\"x\"]",
+            "3:10: service.Web: \"Web\" is not a valid service name",
+        ),
+        ("[service.api]", "3:10: service.api: `command` is missing"),
+        ("[service.api]\ncommand = [\"./api\"]", "empty without an `artifact`"),
+    ] {
+        let error = read(web(lines)).expect_err(lines).to_string();
+        assert!(error.contains(expected), "{lines}: {error}");
+    }
+}
+
+#[test]
+fn maps_are_cleaned_and_snippets_are_not() {
+    let file = read("[proxy]\nmaps.m = \"\\uFEFF# note\\r\\n\\r\\n b\\t two  words \\r\\na 1\"\nsnippets.global = '\t a  \\ #b '").unwrap();
+    let proxy = file.proxy.unwrap();
+    assert_eq!(proxy.maps[0].text.as_str(), "b two  words\na 1\n");
+    assert_eq!(proxy.snippets.global.as_ref().unwrap().as_str(), "\t a  \\ #b ");
+}
+
+#[test]
+fn variables_cannot_blow_a_file_up() {
+    let doubling: String = (1..15)
+        .map(|n| format!("env.V{n} = \"{}\"\n", format!("${{V{}}}", n - 1).repeat(9)))
+        .collect();
+    for seed in ["", "x"] {
+        assert!(
+            read(web(&format!("env.V0 = {seed:?}\n{doubling}")))
+                .unwrap_err()
+                .message
+                .contains("more than 1000")
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// What is accepted must also survive the trip to the coordinator and its store.
+    #[test]
+    fn any_value_gives_an_error_or_a_file_that_round_trips(
+        key in prop::sample::select(&["route", "health", "drain", "memory", "cpu", "replicas", "env.A", "artifact"][..]),
+        value in "[ -~ü世\\n]{0,12}|[0-9.]{1,22}[a-zA-Z ]{0,4}|/?[a-z*.]{1,6}(/[ -~]{0,5})?|(\\$\\{?[A-Za-z.]{0,4}\\}?){1,3}",
+        quoted in any::<bool>(),
+    ) {
+        let value = if quoted { format!("{value:?}") } else { value };
+        if let Ok(file) = read(web(&format!("{key} = {value}"))) {
+            prop_assert_eq!(serde_json::from_value::<FleetFile>(serde_json::json!(file)).unwrap(), file);
+        }
+    }
+}
