@@ -1,0 +1,84 @@
+//! Revisions, ended operations and events, each kept up to a bound.
+
+use std::collections::BTreeSet;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use shared::digest::Digest;
+use shared::ids::{EventId, OperationId, Revision, ServiceName};
+use shared::status::Event;
+
+use super::{Counters, Fleet, Key, PastRevision, Record, Service, Stage};
+use crate::Now;
+
+const KEPT_EVENTS: usize = 5000;
+const KEPT_OPERATIONS: usize = 200;
+const KEPT_REVISIONS_PER_SERVICE: usize = 10;
+
+impl Fleet {
+    pub fn log(&mut self, now: Now, operation: Option<OperationId>, message: String) {
+        let id = self.counters.event.next();
+        self.put(Record::Counters(Counters { event: id, ..self.counters }));
+        self.put(Record::Event(Event { id, at: now.wall, operation, message }));
+        if self.events.len() > KEPT_EVENTS
+            && let Some(oldest) = self.events.keys().next()
+        {
+            self.delete(Key::Event(*oldest));
+        }
+    }
+
+    pub fn events_after(&self, id: EventId) -> impl Iterator<Item = &Event> {
+        self.events.range((Excluded(id), Unbounded)).map(|(_, event)| event)
+    }
+
+    pub(crate) fn next_revision(&mut self) -> Revision {
+        let revision = self.counters.revision.next();
+        self.put(Record::Counters(Counters { revision, ..self.counters }));
+        revision
+    }
+
+    pub(crate) fn next_operation(&mut self) -> OperationId {
+        let operation = self.counters.operation.next();
+        self.put(Record::Counters(Counters { operation, ..self.counters }));
+        let ended = self.operations().filter(|operation| operation.stage == Stage::Ended);
+        let expired: Vec<_> = ended.rev().skip(KEPT_OPERATIONS).map(|old| old.id).collect();
+        for id in expired {
+            self.delete(Key::Operation(id));
+            self.delete(Key::Plan(id));
+        }
+        operation
+    }
+
+    /// Stores a new revision of a service.
+    pub(crate) fn revise(&mut self, service: Service, operation: OperationId) {
+        let Service { revision, count, .. } = service;
+        let spec = service.spec.clone();
+        self.put(Record::Service(Arc::new(service)));
+        self.forget_revisions(&spec.name, KEPT_REVISIONS_PER_SERVICE - 1);
+        self.put(Record::Revision(PastRevision { revision, operation, spec, count }));
+    }
+
+    pub(crate) fn delete_service(&mut self, name: &ServiceName) {
+        self.delete(Key::Service(name.clone()));
+        self.forget_revisions(name, 0);
+    }
+
+    fn forget_revisions(&mut self, name: &ServiceName, kept: usize) {
+        let all =
+            self.revisions.range((name.clone(), Revision(0))..=(name.clone(), Revision(u64::MAX)));
+        let expired: Vec<_> = all.rev().skip(kept).map(|((_, revision), _)| *revision).collect();
+        for revision in expired {
+            self.delete(Key::Revision(name.clone(), revision));
+        }
+    }
+
+    /// The artifacts of every service and of every revision that is kept.
+    pub fn artifacts_in_use(&self) -> BTreeSet<Digest> {
+        let previous = self.running_operations().flat_map(|op| op.previous.services.values());
+        let runs = self.services().chain(previous).flat_map(|service| {
+            service.older_runs.iter().map(|(_, run)| run).chain([&service.spec.run])
+        });
+        let runs = runs.chain(self.revisions.values().map(|past| &past.spec.run));
+        runs.filter_map(|run| Some(run.artifact?.digest)).collect()
+    }
+}

@@ -1,0 +1,98 @@
+//! Look-ups derived from the records, so that the work for a change follows its size.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shared::ids::{NodeId, NodeName, OperationId, ReplicaId, ServiceName};
+use shared::units::Resources;
+use shared::wire::node::NodeRole;
+
+use super::records::{Phase, Record, Stage, Target};
+
+/// What is on a node now.
+#[derive(Debug, Clone, Default)]
+pub struct Tenancy {
+    pub replicas: BTreeSet<ReplicaId>,
+    pub ports: BTreeSet<u16>,
+    pub reserved: Resources,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Index {
+    pub replicas_of: BTreeMap<ServiceName, BTreeSet<ReplicaId>>,
+    pub tenancy: BTreeMap<NodeId, Tenancy>,
+    pub edges: BTreeSet<(NodeName, NodeId)>,
+    /// A route that is changing hands has two services.
+    pub route_claims: BTreeMap<String, BTreeSet<ServiceName>>,
+    pub held_by: BTreeMap<Target, OperationId>,
+    pub running: BTreeSet<OperationId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Added,
+    Removed,
+}
+
+impl Presence {
+    fn mark<T: Ord>(self, set: &mut BTreeSet<T>, item: T) {
+        match self {
+            Self::Added => set.insert(item),
+            Self::Removed => set.remove(&item),
+        };
+    }
+
+    fn mark_under<K: Ord + Clone, T: Ord>(
+        self,
+        sets: &mut BTreeMap<K, BTreeSet<T>>,
+        key: K,
+        item: T,
+    ) {
+        let set = sets.entry(key.clone()).or_default();
+        self.mark(set, item);
+        if set.is_empty() {
+            sets.remove(&key);
+        }
+    }
+}
+
+impl Index {
+    pub fn update(&mut self, record: &Record, presence: Presence) {
+        match record {
+            Record::Node(node) if node.has_role(NodeRole::Edge) => {
+                presence.mark(&mut self.edges, (node.name.clone(), node.id));
+            }
+            Record::Service(service) => {
+                for route in service.spec.routes.iter().chain(&service.published) {
+                    presence.mark_under(
+                        &mut self.route_claims,
+                        route.claim(),
+                        service.name().clone(),
+                    );
+                }
+            }
+            Record::Replica(replica) => {
+                presence.mark_under(&mut self.replicas_of, replica.service.clone(), replica.id);
+                let tenancy = self.tenancy.entry(replica.node).or_default();
+                presence.mark(&mut tenancy.replicas, replica.id);
+                if let Some(port) = replica.port {
+                    presence.mark(&mut tenancy.ports, port);
+                }
+                tenancy.reserved = match presence {
+                    _ if replica.phase == Phase::Gone => tenancy.reserved,
+                    Presence::Added => tenancy.reserved + replica.reserve,
+                    Presence::Removed => tenancy.reserved - replica.reserve,
+                };
+            }
+            Record::Operation(operation) if operation.stage != Stage::Ended => {
+                presence.mark(&mut self.running, operation.id);
+                for target in &operation.targets {
+                    match presence {
+                        Presence::Added => self.held_by.insert(target.clone(), operation.id),
+                        Presence::Removed => self.held_by.remove(target),
+                    };
+                }
+            }
+            _ => {}
+        }
+    }
+}

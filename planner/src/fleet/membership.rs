@@ -1,0 +1,124 @@
+//! Who may join the fleet, and what a member may change about itself.
+
+use std::sync::Arc;
+
+use shared::digest::Digest;
+use shared::ids::{NodeId, NodeName};
+use shared::wire::node::{HostFacts, NodeRole};
+use shared::wire::{Problem, ProblemCode};
+
+use super::{Fleet, JoinToken, Key, Lifecycle, Node, Record};
+use crate::Now;
+
+const MAX_NODES: usize = 10_000;
+const MAX_JOIN_TOKENS: usize = 1000;
+
+pub struct Applicant {
+    pub secret: Digest,
+    /// The id that it gets if it is new.
+    pub id: NodeId,
+    pub name: NodeName,
+    pub key: Digest,
+    pub host: HostFacts,
+    pub haproxy_problem: Option<String>,
+}
+
+fn conflict(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::Conflict, detail)
+}
+
+impl Fleet {
+    pub fn add_join_token(&mut self, token: JoinToken, now: Now) -> Result<(), Problem> {
+        let expired = self.tokens.values().filter(|token| token.expires_at <= now.wall);
+        for secret in expired.map(|token| token.secret).collect::<Vec<_>>() {
+            self.delete(Key::JoinToken(secret));
+        }
+        if self.tokens.len() >= MAX_JOIN_TOKENS {
+            return Err(conflict(format_args!("{MAX_JOIN_TOKENS} join tokens are valid already")));
+        }
+        self.put(Record::JoinToken(token));
+        Ok(())
+    }
+
+    /// Joining twice with the same key gives the same node, so a lost answer does no harm.
+    pub fn admit(&mut self, applicant: Applicant, now: Now) -> Result<Arc<Node>, Problem> {
+        let Applicant { secret, id, name, key, host, haproxy_problem } = applicant;
+        let token = self.tokens.get(&secret).filter(|token| token.expires_at > now.wall);
+        let grant = token.map(|token| token.grant.clone()).ok_or_else(|| {
+            Problem::new(ProblemCode::Unauthenticated, "the join token is unknown or has expired")
+        })?;
+        if let Some(problem) = haproxy_problem.filter(|_| grant.roles.contains(&NodeRole::Edge)) {
+            return Err(conflict(format_args!("the token is for an edge, but {problem}")));
+        }
+        match self.nodes().find(|node| node.name == name) {
+            Some(node) if node.key == key => return Ok(node.clone()),
+            Some(_) => return Err(conflict(format_args!("another node is already named {name}"))),
+            None if self.nodes.len() >= MAX_NODES => {
+                return Err(conflict(format_args!(
+                    "the fleet is at its limit of {MAX_NODES} nodes"
+                )));
+            }
+            None => self.check_host(id, &host)?,
+        }
+        self.log(now, None, format!("{name} joined from {}", host.address));
+        let lifecycle = Lifecycle::Joining;
+        let node = Arc::new(Node {
+            id,
+            name,
+            key,
+            grant,
+            host,
+            lifecycle,
+            duty: Default::default(),
+            joined_at: now.wall,
+        });
+        self.put(Record::Node(node.clone()));
+        Ok(node)
+    }
+
+    /// Records what an agent says of its host when it starts.
+    pub fn update_host(&mut self, id: NodeId, host: HostFacts) -> Result<(), Problem> {
+        let node = self.node(id).ok_or_else(|| {
+            Problem::new(ProblemCode::Forbidden, format_args!("node {id} is not in this fleet"))
+        })?;
+        let (old, new) = (node.host.address.ip(), host.address.ip());
+        if old != new {
+            return Err(conflict(format_args!(
+                "{} joined with the address {old}, which its certificate names, not with {new}",
+                node.name
+            )));
+        }
+        if node.host != host {
+            self.check_host(id, &host)?;
+            self.put(Record::Node(Arc::new(Node { host, ..Node::clone(node) })));
+        }
+        Ok(())
+    }
+
+    /// Notes that a node's agent has answered.
+    pub fn welcome(&mut self, id: NodeId) {
+        if let Some(node) = self.node(id).filter(|node| node.lifecycle == Lifecycle::Joining) {
+            self.put(Record::Node(Arc::new(Node {
+                lifecycle: Lifecycle::Ready,
+                ..Node::clone(node)
+            })));
+        }
+    }
+
+    /// Nodes that share an address must not share ports.
+    fn check_host(&self, id: NodeId, host: &HostFacts) -> Result<(), Problem> {
+        let ports = host.port_range.ports();
+        let neighbours = self.nodes().filter(|other| other.host.address.ip() == host.address.ip());
+        for other in neighbours.filter(|other| other.id != id) {
+            let theirs = other.host.port_range.ports();
+            let overlap = ports.start() <= theirs.end() && theirs.start() <= ports.end();
+            if overlap || other.host.address == host.address {
+                return Err(conflict(format_args!(
+                    "{} already has the address {} and the ports {}",
+                    other.name, other.host.address, other.host.port_range
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! The fleet's durable state, with a journal of the changes that are not committed yet.
+
+mod history;
+mod index;
+mod membership;
+mod records;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use index::Tenancy;
+use index::{Index, Presence};
+pub use membership::Applicant;
+pub use records::*;
+use shared::digest::Digest;
+use shared::ids::{EventId, FleetId, NodeId, OperationId, ReplicaId, Revision, ServiceName};
+use shared::status::Event;
+
+use crate::placement::Claims;
+
+/// A record to write, or with `None` to delete.
+pub type Write = (Key, Option<Record>);
+
+/// What has changed since the planner last looked.
+#[derive(Debug, Clone, Default)]
+pub struct Touched {
+    pub services: BTreeSet<ServiceName>,
+    /// Nodes whose wanted set may differ.
+    pub wanted_sets: BTreeSet<NodeId>,
+    pub nodes: BTreeSet<NodeId>,
+}
+
+#[derive(Debug, Clone)]
+struct Journalled {
+    before: Option<Record>,
+    after: Option<Record>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Fleet {
+    counters: Counters,
+    settings: Settings,
+    nodes: BTreeMap<NodeId, Arc<Node>>,
+    services: BTreeMap<ServiceName, Arc<Service>>,
+    replicas: BTreeMap<ReplicaId, Replica>,
+    operations: BTreeMap<OperationId, Arc<Operation>>,
+    events: BTreeMap<EventId, Event>,
+    tokens: BTreeMap<Digest, JoinToken>,
+    revisions: BTreeMap<(ServiceName, Revision), PastRevision>,
+    index: Index,
+    claims: Claims,
+    journal: BTreeMap<Key, Journalled>,
+    pub touched: Touched,
+}
+
+impl Fleet {
+    /// Takes charge of the stored records under a new epoch, which the caller must commit.
+    /// `id` is used only when there are none.
+    pub fn open(id: FleetId, records: impl IntoIterator<Item = Record>) -> Self {
+        let mut fleet = Self {
+            counters: Counters {
+                fleet: id,
+                epoch: Default::default(),
+                revision: Default::default(),
+                operation: Default::default(),
+                event: Default::default(),
+            },
+            settings: Default::default(),
+            nodes: Default::default(),
+            services: Default::default(),
+            replicas: Default::default(),
+            operations: Default::default(),
+            events: Default::default(),
+            tokens: Default::default(),
+            revisions: Default::default(),
+            index: Default::default(),
+            claims: Default::default(),
+            journal: Default::default(),
+            touched: Default::default(),
+        };
+        for record in records {
+            fleet.swap(&record.key(), Some(record));
+        }
+        fleet.put(Record::Counters(Counters {
+            epoch: fleet.counters.epoch.next(),
+            ..fleet.counters
+        }));
+        fleet.refresh_claims();
+        fleet
+    }
+
+    pub fn put(&mut self, record: Record) {
+        self.write(record.key(), Some(record));
+    }
+
+    pub fn delete(&mut self, key: Key) {
+        self.write(key, None);
+    }
+
+    fn write(&mut self, key: Key, after: Option<Record>) {
+        let before = self.swap(&key, after.clone());
+        self.journal.entry(key).or_insert(Journalled { before, after: None }).after = after;
+    }
+
+    pub fn uncommitted(&self) -> Vec<Write> {
+        self.journal.iter().map(|(key, entry)| (key.clone(), entry.after.clone())).collect()
+    }
+
+    pub fn confirm(&mut self) {
+        self.journal.clear();
+        self.refresh_claims();
+    }
+
+    /// Returns to the last committed state.
+    pub fn undo(&mut self) {
+        for (key, entry) in std::mem::take(&mut self.journal) {
+            self.swap(&key, entry.before);
+        }
+        self.refresh_claims();
+    }
+
+    pub(crate) fn refresh_claims(&mut self) {
+        let mut claims = std::mem::take(&mut self.claims);
+        claims.refresh(self);
+        self.claims = claims;
+    }
+
+    fn swap(&mut self, key: &Key, new: Option<Record>) -> Option<Record> {
+        let old = self.take(key);
+        for (record, presence) in [(&old, Presence::Removed), (&new, Presence::Added)] {
+            if let Some(record) = record {
+                self.index.update(record, presence);
+            }
+        }
+        self.touch(key, old.as_ref(), new.as_ref());
+        match new {
+            Some(Record::Counters(counters)) => self.counters = counters,
+            Some(Record::Settings(settings)) => self.settings = settings,
+            Some(Record::Node(node)) => drop(self.nodes.insert(node.id, node)),
+            Some(Record::Service(service)) => {
+                drop(self.services.insert(service.name().clone(), service))
+            }
+            Some(Record::Replica(replica)) => drop(self.replicas.insert(replica.id, replica)),
+            Some(Record::Operation(operation)) => {
+                drop(self.operations.insert(operation.id, operation))
+            }
+            Some(Record::Event(event)) => drop(self.events.insert(event.id, event)),
+            Some(Record::JoinToken(token)) => drop(self.tokens.insert(token.secret, token)),
+            Some(Record::Revision(past)) => {
+                self.revisions.insert((past.spec.name.clone(), past.revision), past);
+            }
+            Some(Record::Plan(..)) | None => {}
+        }
+        old
+    }
+
+    fn take(&mut self, key: &Key) -> Option<Record> {
+        match key {
+            Key::Counters => Some(Record::Counters(self.counters)),
+            Key::Settings => Some(Record::Settings(self.settings.clone())),
+            Key::Node(id) => self.nodes.remove(id).map(Record::Node),
+            Key::Service(name) => self.services.remove(name).map(Record::Service),
+            Key::Replica(id) => self.replicas.remove(id).map(Record::Replica),
+            Key::Operation(id) => self.operations.remove(id).map(Record::Operation),
+            Key::Event(id) => self.events.remove(id).map(Record::Event),
+            Key::JoinToken(secret) => self.tokens.remove(secret).map(Record::JoinToken),
+            Key::Revision(name, revision) => {
+                self.revisions.remove(&(name.clone(), *revision)).map(Record::Revision)
+            }
+            Key::Plan(_) => None,
+        }
+    }
+
+    fn touch(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
+        let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
+        let service = match (key, new.or(old)) {
+            (Key::Service(name), _) => name,
+            (_, Some(Record::Replica(replica))) => {
+                if wanted(old) != wanted(new) || replica.phase == Phase::Stopping {
+                    self.touched.wanted_sets.insert(replica.node);
+                }
+                &replica.service
+            }
+            (_, Some(Record::Operation(operation))) => {
+                return operation.services().for_each(|name| self.claims.invalidate(name));
+            }
+            (Key::Node(id), _) => {
+                self.touched.nodes.insert(*id);
+                self.touched.wanted_sets.insert(*id);
+                let services: Vec<_> = self.replicas_on(*id).map(|r| r.service.clone()).collect();
+                return self.touched.services.extend(services);
+            }
+            _ => return,
+        };
+        self.claims.invalidate(service);
+        self.touched.services.insert(service.clone());
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn claims(&self) -> &Claims {
+        &self.claims
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Arc<Node>> {
+        self.nodes.get(&id)
+    }
+
+    /// For messages: the name, or the id of a node that is no longer known.
+    pub fn node_name(&self, id: NodeId) -> String {
+        self.node(id).map_or_else(|| id.to_string(), |node| node.name.to_string())
+    }
+
+    /// The proxies that take part in handovers, by name. One that has never answered has no render.
+    pub fn edges(&self) -> impl Iterator<Item = &Arc<Node>> {
+        let edges = self.index.edges.iter().filter_map(|(_, id)| self.nodes.get(id));
+        edges.filter(|node| node.lifecycle != Lifecycle::Joining)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Arc<Service>> {
+        self.services.values()
+    }
+
+    pub fn service(&self, name: &ServiceName) -> Option<&Arc<Service>> {
+        self.services.get(name)
+    }
+
+    pub fn replica(&self, id: ReplicaId) -> Option<&Replica> {
+        self.replicas.get(&id)
+    }
+
+    pub fn replicas_of(&self, service: &ServiceName) -> impl Iterator<Item = &Replica> {
+        let ids = self.index.replicas_of.get(service).into_iter().flatten();
+        ids.filter_map(|id| self.replicas.get(id))
+    }
+
+    pub fn replicas_on(&self, node: NodeId) -> impl Iterator<Item = &Replica> {
+        let ids = self.tenancy(node).into_iter().flat_map(|tenancy| &tenancy.replicas);
+        ids.filter_map(|id| self.replicas.get(id))
+    }
+
+    pub fn tenancy(&self, node: NodeId) -> Option<&Tenancy> {
+        self.index.tenancy.get(&node)
+    }
+
+    /// The services that have the route, or are getting or giving it up.
+    pub fn claimants(&self, claim: &str) -> impl Iterator<Item = &ServiceName> {
+        self.index.route_claims.get(claim).into_iter().flatten()
+    }
+
+    pub fn operation(&self, id: OperationId) -> Option<&Arc<Operation>> {
+        self.operations.get(&id)
+    }
+
+    pub fn operations(&self) -> impl DoubleEndedIterator<Item = &Arc<Operation>> {
+        self.operations.values()
+    }
+
+    pub fn running_operations(&self) -> impl Iterator<Item = &Arc<Operation>> {
+        self.index.running.iter().filter_map(|id| self.operations.get(id))
+    }
+
+    pub fn operation_holding(&self, target: &Target) -> Option<&Arc<Operation>> {
+        self.operations.get(self.index.held_by.get(target)?)
+    }
+}

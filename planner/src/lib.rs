@@ -1,0 +1,20 @@
+//! Every decision that Tidewall makes. Equal inputs give equal results: there is no I/O, no clock
+//! and no unseeded randomness here.
+
+pub mod deploy;
+pub mod fleet;
+pub mod observed;
+pub mod placement;
+pub mod proposal;
+pub mod render;
+pub mod rollout;
+pub mod status;
+
+use shared::units::{Moment, Timestamp};
+
+/// The time, as the caller read it. Deadlines use `moment` alone.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Now {
+    pub moment: Moment,
+    pub wall: Timestamp,
+}

@@ -1,0 +1,122 @@
+//! What the agents have reported. It may be stale, and it is lost when the coordinator restarts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use shared::ids::{NodeId, ReplicaId};
+use shared::units::Moment;
+use shared::wire::Fence;
+use shared::wire::node::NodeReport;
+use shared::wire::proxy::{Hold, ProxyReport};
+use shared::wire::replica::{Cause, ReplicaReport, RunState};
+
+use crate::fleet::Replica;
+
+#[derive(Debug, Clone, Default)]
+pub struct NodeView {
+    report: Option<Arc<NodeReport>>,
+    /// When it last answered, or when this coordinator began to ask.
+    pub heard: Moment,
+    /// Why it does not answer.
+    pub silence: Option<String>,
+    /// Why it answers, yet did not take the last order.
+    pub refusal: Option<String>,
+    pub lost: bool,
+    /// Ports that something outside the fleet was found to hold.
+    pub taken_ports: BTreeSet<u16>,
+    unrouted: BTreeMap<ReplicaId, String>,
+    lingering: BTreeMap<ReplicaId, Hold>,
+}
+
+impl NodeView {
+    pub fn new(now: Moment) -> Self {
+        Self { heard: now, ..Self::default() }
+    }
+
+    pub fn report(&self) -> Option<&Arc<NodeReport>> {
+        self.report.as_ref()
+    }
+
+    pub fn proxy(&self) -> Option<&ProxyReport> {
+        self.report.as_ref()?.proxy.as_ref()
+    }
+
+    /// Why orders are not getting through to the node, which is called `name`.
+    pub fn trouble(&self, name: &str) -> Option<String> {
+        let silence = self.silence.as_ref().map(|why| format!("{name} is silent: {why}"));
+        silence.or_else(|| self.refusal.as_ref().map(|why| format!("{name} says: {why}")))
+    }
+
+    pub fn set_report(&mut self, report: Arc<NodeReport>) {
+        self.taken_ports.extend(report.workloads.replicas.iter().filter_map(taken_port));
+        let (unrouted, lingering) = (&mut self.unrouted, &mut self.lingering);
+        unrouted.clear();
+        lingering.clear();
+        if let Some(proxy) = &report.proxy {
+            let id = |server: &shared::proxy::op::ServerRef| server.server.as_str().parse().ok();
+            unrouted
+                .extend(proxy.unrouted.iter().filter_map(|s| Some((id(&s.at)?, s.why.clone()))));
+            lingering.extend(proxy.lingering.iter().filter_map(|s| Some((id(&s.at)?, s.hold))));
+        }
+        self.report = Some(report);
+    }
+
+    /// Whether its proxy has taken the render of `fence`, or a later one.
+    pub fn has_acknowledged(&self, fence: Fence) -> bool {
+        self.proxy().and_then(|proxy| proxy.acknowledged).is_some_and(|acked| acked.covers(fence))
+    }
+
+    /// Whether its live worker holds all of the render of `fence`, or of a later one.
+    pub fn holds(&self, fence: Fence) -> bool {
+        self.has_acknowledged(fence) && self.proxy().is_some_and(|proxy| !proxy.reload_pending)
+    }
+
+    pub fn why_unrouted(&self, replica: ReplicaId) -> Option<&str> {
+        self.unrouted.get(&replica).map(String::as_str)
+    }
+
+    pub fn hold_on(&self, replica: ReplicaId) -> Option<Hold> {
+        self.lingering.get(&replica).copied()
+    }
+}
+
+/// The port that keeps a replica from starting, if that is why it is down.
+pub fn taken_port(report: &ReplicaReport) -> Option<u16> {
+    match report.last_failure.as_ref()?.cause {
+        Cause::PortTaken { port } if report.state == RunState::Failed => Some(port),
+        _ => None,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Condition {
+    Ready,
+    Unready,
+    /// Its node has not been heard from, which never counts as "stopped".
+    Unknown,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Observed {
+    pub nodes: BTreeMap<NodeId, NodeView>,
+    unheard: NodeView,
+}
+
+impl Observed {
+    pub fn node(&self, id: NodeId) -> &NodeView {
+        self.nodes.get(&id).unwrap_or(&self.unheard)
+    }
+
+    pub fn replica(&self, replica: &Replica) -> Option<&ReplicaReport> {
+        self.node(replica.node).report.as_ref()?.workloads.replica(replica.id)
+    }
+
+    pub fn condition(&self, replica: &Replica) -> Condition {
+        let node = self.node(replica.node);
+        match self.replica(replica) {
+            _ if node.lost || node.report.is_none() => Condition::Unknown,
+            Some(report) if report.state == RunState::Ready => Condition::Ready,
+            _ => Condition::Unready,
+        }
+    }
+}

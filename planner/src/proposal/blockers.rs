@@ -1,0 +1,155 @@
+//! What stands in a plan's way, other than room, and what its reviewer should know.
+
+use std::collections::BTreeMap;
+
+use shared::plan::{Blocker, BlockerCode};
+use shared::units::Period;
+
+use super::drafts::Drafts;
+use crate::Now;
+use crate::fleet::{Duty, Fleet, Operation, Target};
+use crate::observed::Observed;
+
+pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blocker {
+    Blocker { code, target: target.to_string(), message }
+}
+
+fn in_progress(first: &Operation, target: &Target) -> String {
+    let (id, mode) = (first.id, first.mode);
+    format!(
+        "operation {id} ({mode}) is still changing {target}; `tidewall op abort {id}` rolls it back"
+    )
+}
+
+pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
+    let mut blockers = Vec::new();
+    for target in drafts.targets() {
+        if let Some(first) = fleet.operation_holding(&target) {
+            let message = in_progress(first, &target);
+            blockers.push(blocker(BlockerCode::OperationInProgress, target, message));
+        }
+    }
+    for draft in &drafts.services {
+        if let Some(old) = draft.old.as_ref().filter(|old| old.project != draft.new.project) {
+            let message = format!(
+                "service {} belongs to project {}, not {}",
+                old.name(),
+                old.project,
+                draft.new.project
+            );
+            blockers.push(blocker(BlockerCode::OwnedByAnotherProject, old.name(), message));
+        }
+    }
+    blockers.extend(taken_routes(fleet, drafts));
+    blockers.extend(unservable_routes(fleet, drafts));
+    blockers.extend(edge_conflict(fleet, drafts));
+    blockers
+}
+
+/// Routes that the `[proxy]` table, as it will be, cannot serve.
+fn unservable_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
+    let proxy = drafts.proxy.as_ref().unwrap_or(&fleet.settings().proxy);
+    let others = drafts.proxy.iter().flat_map(|_| fleet.services()).map(|service| &**service);
+    let others = others.filter(|service| drafts.service(service.name()).is_none());
+    let mut blockers = Vec::new();
+    for service in
+        drafts.services.iter().map(|draft| &draft.new).chain(others).filter(|s| !s.leaving)
+    {
+        let name = service.name();
+        blockers.extend(service.spec.routes.iter().find_map(|route| {
+            let code = if route.tcp().is_some() {
+                BlockerCode::RouteTaken
+            } else {
+                BlockerCode::NoCertificate
+            };
+            proxy
+                .objection_to(route)
+                .map(|objection| blocker(code, name, format!("{name} {objection}")))
+        }));
+    }
+    blockers
+}
+
+fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
+    // A hook must stay the same from an edge's plan to the end of its operation.
+    let opposed = |target: &Target| match target {
+        Target::Edge(_) => drafts.proxy.is_some(),
+        Target::ProxyTable => drafts.edge.is_some(),
+        Target::FleetTable | Target::Service(_) => false,
+    };
+    if let Some((first, target)) = fleet
+        .running_operations()
+        .find_map(|op| Some((op, op.targets.iter().find(|t| opposed(t))?)))
+    {
+        let message = in_progress(first, target);
+        return Some(blocker(BlockerCode::OperationInProgress, target, message));
+    }
+    let edge = drafts.edge.as_ref().filter(|edge| edge.duty == Duty::OutOfService)?;
+    let alone = !fleet.edges().any(|other| other.id != edge.id && other.duty == Duty::InService);
+    let message = format!("{} is the last proxy in service", edge.name);
+    alone.then(|| blocker(BlockerCode::LastProxy, &edge.name, message))
+}
+
+fn taken_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
+    // A roll-back takes its old routes back, so they are not free until the operation ends.
+    let previous = fleet.running_operations().flat_map(|op| op.previous.services.values());
+    let mut promised: BTreeMap<_, _> = (previous
+        .filter(|old| drafts.service(old.name()).is_none()))
+    .flat_map(|old| old.spec.routes.iter().map(|route| (route.claim(), old.name())))
+    .collect();
+    let mut blockers = Vec::new();
+    for new in drafts.services.iter().map(|draft| &draft.new).filter(|new| !new.leaving) {
+        for claim in new.spec.routes.iter().map(|route| route.claim()) {
+            let holder = fleet.claimants(&claim).find(|holder| drafts.service(holder).is_none());
+            if let Some(holder) = holder.or(promised.insert(claim.clone(), new.name())) {
+                let message =
+                    format!("{} wants {claim}, which is a route of service {holder}", new.name());
+                blockers.push(blocker(BlockerCode::RouteTaken, new.name(), message));
+            }
+        }
+    }
+    blockers
+}
+
+pub fn warnings(fleet: &Fleet, observed: &Observed, drafts: &Drafts, now: Now) -> Vec<String> {
+    const SOON: Period = Period::seconds(14 * 24 * 3600);
+    let mut warnings = Vec::new();
+    let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates);
+    for certificate in certificates.filter(|certificate| certificate.expires_at < now.wall + SOON) {
+        let (name, at) =
+            (shared::text::joined(certificate.names.first(), ""), certificate.expires_at);
+        warnings.push(format!(
+            "the certificate for {name} {} at {at}",
+            if at < now.wall { "expired" } else { "expires" }
+        ));
+    }
+    let proxy = &fleet.settings().proxy;
+    if drafts.edge.is_some() && proxy.ready_path.is_none() && proxy.before_drain.is_empty() {
+        warnings.push("[proxy] has no `ready_path` or `before_drain`, so nothing steers traffic between edges".into());
+    }
+    if drafts.reach_the_edge() {
+        if fleet.edges().next().is_none() {
+            warnings.push("the fleet has no edge proxy, so no route is served".into());
+        }
+        for edge in fleet.edges().filter(|edge| observed.node(edge.id).silence.is_some()) {
+            let name = &edge.name;
+            warnings
+                .push(format!("{name} is silent; no routed replica is stopped until it answers"));
+        }
+    }
+    for draft in drafts.services.iter().filter(|draft| draft.old.is_some() && !draft.new.leaving) {
+        let (new, name) = (&draft.new, draft.new.name());
+        let replaced = draft.old.as_ref().is_some_and(|old| old.run_revision != new.run_revision);
+        let all_at_once = new.spec.update.unavailable as usize >= new.slots.len();
+        if !new.spec.traffic.externals.is_empty() {
+            continue;
+        } else if new.has_backend() && new.slots.is_empty() {
+            warnings.push(format!("{name} will have no replica, so its routes will answer 503"));
+        } else if new.has_backend() && replaced && all_at_once {
+            warnings.push(format!(
+                "update.unavailable lets every replica of {name} be down at once; requests fail then"
+            ));
+        }
+    }
+    warnings
+}

@@ -1,0 +1,209 @@
+//! Definitions spelled out key by key, so that a plan can show what differs.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use shared::digest::Digest;
+use shared::edge::ProxySpec;
+use shared::plan::Edit;
+use shared::proxy::map;
+use shared::service::{Probe, Role};
+use shared::settings::FleetSpec;
+use shared::template::Template;
+use shared::text::joined;
+use shared::traffic::{Snippet, Traffic};
+
+use crate::fleet::{Duty, Service};
+
+/// For one target. The digest of its new definition covers the rest.
+const MAX_EDITS: usize = 200;
+
+/// A value is empty where the key says it all, as for one route of several.
+#[derive(Default)]
+pub struct Keys(Vec<(String, String)>);
+
+impl Keys {
+    fn add(&mut self, key: impl Into<String>, value: impl ToString) {
+        self.0.push((key.into(), value.to_string()));
+    }
+
+    /// A key that is at its default is left out, as it would be in the file.
+    fn add_unless<T: PartialEq + ToString>(&mut self, key: &str, value: T, default: T) {
+        if value != default {
+            self.add(key, value);
+        }
+    }
+
+    /// Line by line, so that a plan shows the lines that change. The digest tells of a reordering.
+    fn add_snippet(&mut self, key: &str, snippet: &Snippet) {
+        self.add(key, Digest::of(snippet.as_str()).short());
+        for line in snippet.as_str().lines().map(str::trim).filter(|line| !line.is_empty()) {
+            self.add(format!("{key} | {line}"), "");
+        }
+    }
+}
+
+pub fn between(before: Keys, after: Keys) -> Vec<Edit> {
+    let mut before: BTreeMap<_, _> = before.0.into_iter().collect();
+    let (mut edits, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
+    for (key, value) in after.0.into_iter().filter(|(key, _)| seen.insert(key.clone())) {
+        let (from, to) = (before.remove(&key), Some(value));
+        if from != to {
+            edits.push(Edit { key, from, to });
+        }
+    }
+    edits.extend(before.into_iter().map(|(key, from)| Edit { key, from: Some(from), to: None }));
+    if edits.len() > MAX_EDITS {
+        let more = edits.split_off(MAX_EDITS).len();
+        edits.push(Edit { key: format!("and {more} more"), from: None, to: Some(String::new()) });
+    }
+    edits
+}
+
+/// For a new service, the tuning keys would bury what it is.
+pub fn is_notable(edit: &Edit) -> bool {
+    let tuning = ["health.", "update.", "drain", "stop_grace"];
+    !tuning.iter().any(|prefix| edit.key.starts_with(prefix))
+}
+
+fn text(template: &Template) -> String {
+    serde_json::Value::from(template.to_string()).to_string()
+}
+
+fn words(command: &[Template]) -> String {
+    format!("[{}]", joined(command.iter().map(text), ", "))
+}
+
+pub fn of_service(service: &Service) -> Keys {
+    let (spec, run) = (&service.spec, &service.spec.run);
+    let mut keys = Keys::default();
+    if !run.command.is_empty() {
+        keys.add("command", words(&run.command));
+    }
+    if let Some(artifact) = run.artifact {
+        keys.add("artifact", format_args!("{} ({})", artifact.digest.short(), artifact.size));
+    }
+    if !run.command.is_empty() {
+        keys.add("replicas", service.count);
+    }
+    if run.role == Role::Worker {
+        keys.add("port", false);
+    }
+    if run.reserve.cpu.0 > 0 {
+        keys.add("cpu", run.reserve.cpu);
+    }
+    if run.reserve.memory.0 > 0 {
+        keys.add("memory", run.reserve.memory);
+    }
+    for (name, value) in &run.env {
+        keys.add(format!("env.{name}"), text(value));
+    }
+    match &run.health.probe {
+        Probe::Implicit => {}
+        Probe::Command { command } => keys.add("health", words(command)),
+        Probe::Http { path, host, status } => {
+            keys.add("health", path);
+            host.iter().for_each(|host| keys.add("health.host", host));
+            keys.add("health.status", status);
+        }
+    }
+    keys.add("health.interval", run.health.interval);
+    keys.add("health.timeout", run.health.timeout);
+    keys.add("health.min_uptime", run.health.min_uptime);
+    spec.routes.iter().for_each(|route| keys.add(format!("route {route}"), ""));
+    if let Some(tls) = &run.tls {
+        keys.add(
+            "backend_tls",
+            tls.ca.as_ref().map_or("not verified".into(), |ca| {
+                format!("CA {}", Digest::of(ca.as_str()).short())
+            }),
+        );
+        tls.name.iter().for_each(|name| keys.add("backend_tls.name", name));
+    }
+    add_traffic(&mut keys, &spec.traffic);
+    keys.add("drain", spec.drain);
+    keys.add("stop_grace", run.stop_grace);
+    keys.add("update.surge", spec.update.surge);
+    keys.add("update.unavailable", spec.update.unavailable);
+    keys.add("update.deadline", spec.update.deadline);
+    keys
+}
+
+pub fn of_fleet(spec: &FleetSpec) -> Keys {
+    let mut keys = Keys::default();
+    keys.add("lost_after", spec.lost_after);
+    keys
+}
+
+pub fn of_proxy(spec: &ProxySpec) -> Keys {
+    let mut keys = Keys::default();
+    let default = ProxySpec::default();
+    keys.add("http", spec.http);
+    spec.https.iter().for_each(|https| keys.add("https", https));
+    for certificate in &spec.certificates {
+        let (names, kind) = (joined(&certificate.names, ", "), json!(certificate.key));
+        keys.add(
+            format!("certificate {names} ({})", kind.as_str().unwrap_or_default()),
+            format_args!("{} until {}", certificate.pem.digest.short(), certificate.expires_at),
+        );
+    }
+    spec.trusted_proxies
+        .iter()
+        .for_each(|network| keys.add(format!("trusted_proxies {network}"), ""));
+    keys.add_unless("timeouts.client", spec.client_timeout, default.client_timeout);
+    keys.add_unless("timeouts.request", spec.request_timeout, default.request_timeout);
+    keys.add_unless("timeouts.keep_alive", spec.keep_alive_timeout, default.keep_alive_timeout);
+    spec.snippets
+        .named()
+        .for_each(|(name, snippet)| keys.add_snippet(&format!("snippets.{name}"), snippet));
+    for own in &spec.maps {
+        let order = if own.ordered { "ordered" } else { "unordered" };
+        keys.add(
+            own.file.as_str(),
+            format_args!("{} ({order})", Digest::of(own.text.as_str()).short()),
+        );
+        map::entries(own.text.as_str())
+            .for_each(|(key, value)| keys.add(format!("{} | {key}", own.file), value));
+    }
+    spec.ready_path.iter().for_each(|path| keys.add("ready_path", path));
+    keys.add_unless("before_drain", json!(spec.before_drain), json!([]));
+    keys.add_unless("after_return", json!(spec.after_return), json!([]));
+    keys.add_unless("drain.quiet", spec.drain_quiet, default.drain_quiet);
+    keys.add_unless("drain.deadline", spec.drain_deadline, default.drain_deadline);
+    keys
+}
+
+fn add_traffic(keys: &mut Keys, traffic: &Traffic) {
+    let (tuning, default) = (traffic.tuning, Traffic::default());
+    for external in &traffic.externals {
+        keys.add(
+            format!("external {}", external.address),
+            format_args!("weight {}", external.weight),
+        );
+    }
+    keys.add_unless("weight", traffic.weight, default.weight);
+    keys.add_unless("balance", tuning.balance, default.tuning.balance);
+    keys.add_unless("timeouts.connect", tuning.connect_timeout, default.tuning.connect_timeout);
+    keys.add_unless("timeouts.response", tuning.response_timeout, default.tuning.response_timeout);
+    keys.add_unless("timeouts.tunnel", tuning.tunnel_timeout, default.tuning.tunnel_timeout);
+    keys.add_unless("retries", tuning.retry_count, default.tuning.retry_count);
+    traffic.snippet.iter().for_each(|snippet| keys.add_snippet("snippet", snippet));
+}
+
+/// The steps that give an edge its `duty`.
+pub fn of_duty(spec: &ProxySpec, duty: Duty) -> Keys {
+    let mut keys = Keys::default();
+    let (state, status, hook) = match duty {
+        Duty::InService => ("in service", 200, &spec.after_return),
+        Duty::OutOfService => ("out of service", 503, &spec.before_drain),
+    };
+    keys.add("state", state);
+    spec.ready_path.iter().for_each(|path| keys.add(format!("answer {status} on {path}"), ""));
+    if !hook.is_empty() {
+        keys.add(format!("run {}", json!(hook)), "");
+    }
+    if duty == Duty::OutOfService {
+        keys.add(format!("wait until it has had no request for {}", spec.drain_quiet), "");
+    }
+    keys
+}

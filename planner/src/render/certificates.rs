@@ -1,0 +1,49 @@
+//! The files for the `[proxy]` table: certificates, their list, and its maps.
+
+use std::collections::BTreeSet;
+
+use shared::digest::Digest;
+use shared::edge::{Certificate, Keyring, ProxySpec};
+use shared::proxy::TRUSTED_MAP;
+use shared::proxy::render::{File, Files};
+use shared::text::joined;
+
+use super::file_name;
+
+pub const CRT_LIST: &str = "https.crtlist";
+
+/// `outgoing` certificates are served for the names that the table's own do not have.
+pub fn files(spec: &ProxySpec, outgoing: &[Certificate], keyring: &Keyring) -> Files {
+    let networks: BTreeSet<_> =
+        spec.trusted_proxies.iter().map(|network| format!("{network} yes\n")).collect();
+    let mut files = Files::from([(file_name(TRUSTED_MAP), File::new(joined(networks, "")))]);
+    files.extend(spec.maps.iter().map(|map| (map.file.clone(), File::new(map.text.as_str()))));
+    if spec.https.is_none() {
+        return files;
+    }
+    // Each name goes to one certificate of each kind, so the order of the list cannot matter. A
+    // file is named after its names: a renewal changes one file, and no entry is ever edited.
+    let (mut served, mut list) = (BTreeSet::new(), BTreeSet::new());
+    for certificate in spec.certificates.iter().chain(outgoing) {
+        let names: Vec<_> = certificate
+            .names
+            .iter()
+            .filter(|name| served.insert((*name, certificate.key)))
+            .collect();
+        let Some(first) = names.first() else { continue };
+        let stem: String = first.as_str().replace('*', "_").chars().take(100).collect();
+        let name = file_name(format!(
+            "{stem}-{}.pem",
+            Digest::of_json(&(&names, certificate.key)).short()
+        ));
+        list.insert(format!("{} {}\n", name.path(), joined(names, " ")));
+        let file = match keyring.get(&certificate.pem.digest) {
+            Some(pem) => File::new(pem.0.clone()),
+            // A plan is made before its certificates are uploaded.
+            None => File::stand_in(certificate.pem),
+        };
+        files.insert(name, file);
+    }
+    files.insert(file_name(CRT_LIST), File::new(joined(list, "")));
+    files
+}

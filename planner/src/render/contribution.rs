@@ -1,0 +1,166 @@
+//! One service's share of a render: its backend, its routes, its check targets and its files.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use shared::digest::Digest;
+use shared::ids::ServiceName;
+use shared::proxy::render::{Backend, File, Files, Mode, Server};
+use shared::proxy::{BACKEND_PREFIX, FileName, Token};
+use shared::route::{HttpRoute, Prefix, Route, Tls};
+use shared::service::{Health, Probe, RunSpec, ServiceSpec};
+use shared::settings::Listen;
+use shared::traffic::CaBundle;
+use shared::units::Period;
+use shared::wire::replica::Origin;
+
+use super::member::{Member, Standing, origin_of};
+use super::profile::Profile;
+use super::{file_name, token};
+use crate::fleet::Fleet;
+
+pub fn backend_name(service: &ServiceName) -> Token {
+    token(format!("{BACKEND_PREFIX}{service}"))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Contribution {
+    pub(super) backend: Arc<Backend>,
+    pub(super) needs: Needs,
+    pub(super) routes: Vec<(Token, Token)>,
+    pub(super) checks: Vec<(Token, Token)>,
+}
+
+/// What a backend needs in the rest of the render.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Needs {
+    pub profiles: BTreeSet<Profile>,
+    pub tcp: BTreeSet<TcpPort>,
+    pub files: Files,
+}
+
+/// Of two addresses for one port, the one that is published sorts first, and stays.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TcpPort {
+    pub number: u16,
+    upcoming: bool,
+    pub listen: Listen,
+}
+
+impl Needs {
+    pub fn include(&mut self, other: &Self) {
+        self.profiles.extend(other.profiles.iter().cloned());
+        self.tcp.extend(&other.tcp);
+        self.files.extend(other.files.iter().map(|(name, file)| (name.clone(), file.clone())));
+    }
+}
+
+impl Contribution {
+    pub fn of(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
+        let service = fleet.service(name).filter(|service| service.has_backend())?;
+        let exposed = fleet.replicas_of(name).filter(|replica| replica.exposed);
+        let mut members: Vec<_> = exposed.filter_map(|r| Member::of(fleet, service, r)).collect();
+        members.extend(Member::externals_in_transit(service));
+        Self::new(&service.spec, &service.published, &members)
+    }
+
+    /// `None` for a service that no proxy serves.
+    pub fn new(spec: &ServiceSpec, published: &[Route], members: &[Member]) -> Option<Self> {
+        let mode = if published.first().or(spec.routes.first())?.tcp().is_some() {
+            Mode::Tcp
+        } else {
+            Mode::Http
+        };
+        let name = backend_name(&spec.name);
+        let checks = members.iter().map(|member| &member.run.health);
+        let profile = Profile::new(mode, spec.traffic.tuning, &spec.run.health, checks);
+        let rendered = || members.iter().filter(|member| member.standing != Standing::Draining);
+
+        // A server that was added with another check keeps it, under its own name.
+        let usual = check_target(&spec.run.health, &origin_of(spec), "localhost");
+        let mut checks: Vec<_> = usual.iter().map(|usual| (name.clone(), usual.clone())).collect();
+        for member in rendered() {
+            let target = check_target(&member.run.health, &member.origin, member.address);
+            checks.extend(
+                target
+                    .filter(|target| Some(target) != usual.as_ref())
+                    .map(|target| (member.name.clone(), target)),
+            );
+        }
+        let server = |member: &Member| Server {
+            address: member.address,
+            weight: member.weight,
+            enabled: member.standing == Standing::Enabled,
+            options: options(&member.run),
+        };
+        let backend = Backend {
+            profile: profile.name(),
+            mode,
+            snippet: spec.traffic.snippet.clone(),
+            servers: rendered().map(|member| (member.name.clone(), server(member))).collect(),
+        };
+        let bundles = rendered().filter_map(|member| member.run.tls.as_ref()?.ca.as_ref());
+        // A port is bound from the start of an operation, so that a conflict shows before any
+        // replica is replaced.
+        let port = |route: &Route, upcoming| {
+            route.tcp().map(|listen| TcpPort { number: listen.0.port(), upcoming, listen })
+        };
+        let tcp = published
+            .iter()
+            .filter_map(|route| port(route, false))
+            .chain(spec.routes.iter().filter_map(|route| port(route, true)));
+        let needs = Needs {
+            profiles: [profile].into(),
+            tcp: tcp.collect(),
+            files: bundles.map(|ca| (ca_file(ca), File::new(ca.as_str()))).collect(),
+        };
+        let routes = published.iter().map(|route| route_entry(route, &name)).collect();
+        Some(Self { backend: Arc::new(backend), needs, routes, checks })
+    }
+}
+
+/// The key's final slash makes a prefix match end on a segment boundary.
+fn route_entry(route: &Route, backend: &Token) -> (Token, Token) {
+    let key = token(format!("{}/", route.claim()));
+    let Some(HttpRoute { path, prefix, tls, .. }) = route.http() else {
+        return (key, backend.clone());
+    };
+    let redirect = if *tls == Tls::Required { "https" } else { "" };
+    match (redirect, if *prefix == Prefix::Stripped { path.as_str() } else { "" }) {
+        ("", "") => (key, backend.clone()),
+        (redirect, stripped) => (key, token(format!("{backend}|{redirect}|{stripped}"))),
+    }
+}
+
+/// `scheme:host/path`, which the profile's `http-check` lines take apart.
+fn check_target(health: &Health, origin: &Origin, hostless: impl ToString) -> Option<Token> {
+    let Probe::Http { path, .. } = &health.probe else { return None };
+    let host = origin.host.as_ref().map_or_else(|| hostless.to_string(), ToString::to_string);
+    Some(token(format!("{}:{host}{path}", origin.scheme.as_str())))
+}
+
+/// Named after its content: servers under a new CA are new servers, which must pass a check before
+/// the old ones go. Changing a CA under running servers could fail them all at once.
+fn ca_file(bundle: &CaBundle) -> FileName {
+    file_name(format!("{}.ca", Digest::of(bundle.as_str()).short()))
+}
+
+/// One passing check is enough, because the agent has already found the replica ready.
+fn options(run: &RunSpec) -> Arc<[Token]> {
+    // HAProxy also takes `inter` as the check's connect timeout.
+    let inter = run.health.interval.max(Period::seconds(1)).as_millis();
+    let mut options =
+        format!("check inter {inter}ms fastinter 250ms downinter 250ms rise 1 fall 3");
+    if let Some(tls) = &run.tls {
+        // Only a server from the file infers this from `ssl`; one added at run time does not.
+        options += " check-ssl";
+        options += &match &tls.ca {
+            Some(ca) => format!(" ssl verify required ca-file {}", ca_file(ca).path()),
+            None => " ssl verify none".into(),
+        };
+        if let Some(name) = tls.name.as_ref().map(|name| name.example()) {
+            options += &format!(" sni str({name}) check-sni {name} verifyhost {name}");
+        }
+    }
+    options.split(' ').map(token).collect()
+}

@@ -1,0 +1,126 @@
+//! The servers of a service, as far as a proxy cares: its replicas and its external addresses.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shared::digest::Digest;
+use shared::ids::ReplicaId;
+use shared::proxy::{EXTERNAL_PREFIX, Token};
+use shared::route::{Route, Tls};
+use shared::service::{Probe, RunSpec, ServiceSpec};
+use shared::traffic::External;
+use shared::wire::replica::{Origin, Scheme};
+
+use super::token;
+use crate::fleet::{Fleet, Phase, Replica, Service};
+
+/// How the checks of a server that is added now present themselves.
+pub fn origin_of(spec: &ServiceSpec) -> Origin {
+    let own = match &spec.run.health.probe {
+        Probe::Http { host, .. } => host.as_ref(),
+        Probe::Implicit | Probe::Command { .. } => None,
+    };
+    let first = spec.routes.first().and_then(Route::http);
+    let scheme =
+        if first.is_some_and(|route| route.tls != Tls::Off) { Scheme::Https } else { Scheme::Http };
+    Origin { host: own.or(first.map(|route| &route.host)).map(|host| host.example()), scheme }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Enabled,
+    Disabled,
+    /// Not in the render. It still keeps the backend's kind of check from changing, since the
+    /// reload would leave it in an old worker that cannot be drained.
+    Draining,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: Token,
+    pub address: SocketAddr,
+    pub weight: u16,
+    pub run: Arc<RunSpec>,
+    pub origin: Origin,
+    pub standing: Standing,
+}
+
+impl Member {
+    pub fn new(id: ReplicaId, address: SocketAddr, spec: &ServiceSpec) -> Self {
+        let (weight, run, origin) = (spec.traffic.weight, spec.run.clone(), origin_of(spec));
+        Self {
+            name: token(id.to_string()),
+            address,
+            weight,
+            run,
+            origin,
+            standing: Standing::Enabled,
+        }
+    }
+
+    pub fn of(fleet: &Fleet, service: &Service, replica: &Replica) -> Option<Self> {
+        Some(Self {
+            name: token(replica.id.to_string()),
+            address: replica.listen(fleet.node(replica.node)?)?,
+            // No weight goes to 0 before the servers that take over are there.
+            weight: if service.spec.traffic.weight == 0 {
+                service.published_weight
+            } else {
+                service.spec.traffic.weight
+            },
+            run: service.run_of(replica.revision).clone(),
+            origin: replica.origin.clone(),
+            standing: match replica.phase {
+                Phase::Routing | Phase::Serving => Standing::Enabled,
+                Phase::Benched => Standing::Disabled,
+                Phase::Withdrawn => Standing::Draining,
+                Phase::Starting | Phase::Stopping | Phase::Gone => return None,
+            },
+        })
+    }
+
+    /// The spec's external servers. Each is named after its address and how it is checked and
+    /// spoken to, so that a change of either replaces it like a replica. Those that are in `known`
+    /// keep the origin that they have been passing their checks with.
+    pub fn externals(spec: &ServiceSpec, known: &[Self]) -> Vec<Self> {
+        if spec.traffic.externals.is_empty() {
+            return Vec::new();
+        }
+        let treatment = Digest::of_json(&(&spec.name, &spec.run.health, &spec.run.tls));
+        let member = |&External { address, weight }: &External| {
+            let name = token(format!(
+                "{EXTERNAL_PREFIX}{}",
+                Digest::of(format!("{treatment}{address}")).short()
+            ));
+            let origin = known
+                .iter()
+                .find(|known| known.name == name)
+                .map_or_else(|| origin_of(spec), |known| known.origin.clone());
+            Self {
+                name,
+                address,
+                weight,
+                run: spec.run.clone(),
+                origin,
+                standing: Standing::Enabled,
+            }
+        };
+        spec.traffic.externals.iter().map(member).collect()
+    }
+
+    /// The external servers while an operation runs: those that are wanted, beside those that have
+    /// been serving, none of which loses its weight yet.
+    pub fn externals_in_transit(service: &Service) -> Vec<Self> {
+        let mut members = Self::externals(&service.spec, &service.published_externals);
+        for old in &service.published_externals {
+            match members.iter_mut().find(|member| member.name == old.name) {
+                Some(member) if member.weight == 0 => member.weight = old.weight,
+                Some(_) => {}
+                None => members.push(old.clone()),
+            }
+        }
+        members
+    }
+}

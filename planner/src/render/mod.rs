@@ -1,0 +1,215 @@
+//! Writes HAProxy's files and records their structure. Unchanged parts are shared between renders.
+
+mod certificates;
+mod contribution;
+mod core;
+mod member;
+mod profile;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use contribution::Needs;
+pub use contribution::{Contribution, backend_name};
+pub use member::{Member, Standing, origin_of};
+use profile::Profile;
+use shared::ids::ServiceName;
+use shared::proxy::render::{
+    CORE_STEM, File, Files, Render, SHARDS, Shard, edge_map, shard_of, shard_stem,
+};
+use shared::proxy::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP, Token};
+use shared::settings::ListenOverride;
+
+use crate::fleet::{Duty, Node, Settings};
+
+/// What makes one edge's render differ from another's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Site {
+    pub listen: ListenOverride,
+    pub out_of_service: bool,
+}
+
+impl Site {
+    pub fn of(edge: &Node) -> Self {
+        Self { listen: edge.host.listen, out_of_service: edge.duty == Duty::OutOfService }
+    }
+}
+
+/// Only for text built from checked values.
+fn token(text: impl AsRef<str>) -> Token {
+    text.as_ref().parse().expect("built from checked values")
+}
+
+pub(crate) fn file_name(text: impl AsRef<str>) -> FileName {
+    text.as_ref().parse().expect("built from checked values")
+}
+
+pub(crate) fn record_file(record: &impl serde::Serialize) -> File {
+    File::new(serde_json::to_string(record).expect("our types have string keys"))
+}
+
+#[derive(Debug, Clone, Default)]
+struct MapPart {
+    entries: Arc<BTreeMap<Token, Token>>,
+    file: Option<File>,
+}
+
+impl MapPart {
+    fn swap(&mut self, old: &[(Token, Token)], new: &[(Token, Token)]) {
+        if old == new {
+            return;
+        }
+        let entries = Arc::make_mut(&mut self.entries);
+        for (key, value) in old {
+            // Another service may have taken the key over already.
+            if entries.get(key) == Some(value) {
+                entries.remove(key);
+            }
+        }
+        entries.extend(new.iter().cloned());
+        self.file = None;
+    }
+
+    fn file(&mut self) -> File {
+        let write = || {
+            let lines = self
+                .entries
+                .iter()
+                .flat_map(|(key, value)| [key.as_str(), " ", value.as_str(), "\n"]);
+            File::new(lines.collect::<String>())
+        };
+        self.file.get_or_insert_with(write).clone()
+    }
+}
+
+#[derive(Debug, Clone)]
+struct WrittenShard {
+    shard: Arc<Shard>,
+    needs: Needs,
+}
+
+#[derive(Debug, Clone, Default)]
+struct ShardPart {
+    services: Arc<BTreeMap<Token, Arc<Contribution>>>,
+    written: Option<WrittenShard>,
+}
+
+impl ShardPart {
+    fn written(&mut self, index: usize) -> &WrittenShard {
+        self.written.get_or_insert_with(|| {
+            let backends =
+                self.services.iter().map(|(name, part)| (name.clone(), part.backend.clone()));
+            let shard: Arc<Shard> = Arc::new(backends.collect());
+            let mut needs = Needs::default();
+            self.services.values().for_each(|part| needs.include(&part.needs));
+            let files = &mut needs.files;
+            if !shard.is_empty() {
+                let stem = shard_stem(index);
+                files.insert(file_name(format!("{stem}.cfg")), File::new(shard_text(&shard)));
+                files.insert(file_name(format!("{stem}.json")), record_file(&shard));
+            }
+            WrittenShard { shard, needs }
+        })
+    }
+}
+
+/// Written from the record alone, so the two cannot disagree.
+fn shard_text(shard: &Shard) -> String {
+    let mut text = String::new();
+    for (name, backend) in shard {
+        let _ = writeln!(text, "backend {name} from {}", backend.profile);
+        text.push_str(&core::lines(backend.snippet.as_ref()));
+        for (name, server) in &backend.servers {
+            let state = if server.enabled { "" } else { " disabled" };
+            let _ = writeln!(text, "  server {name} {server}{state}");
+        }
+        text.push('\n');
+    }
+    text
+}
+
+/// Cheap to clone, so that a plan can try a change on a copy.
+#[derive(Debug, Clone, Default)]
+pub struct Renderer {
+    settings: Arc<Settings>,
+    /// The files that follow from `settings`.
+    table_files: Option<Arc<Files>>,
+    shards: [ShardPart; SHARDS],
+    routes: MapPart,
+    checks: MapPart,
+    renders: BTreeMap<Site, Arc<Render>>,
+}
+
+impl Renderer {
+    /// Returns whether that changed anything.
+    pub fn set_proxy(&mut self, settings: &Settings) -> bool {
+        let old = &self.settings;
+        let changed = (old.proxy_revision, &old.proxy, &old.outgoing_certificates)
+            != (settings.proxy_revision, &settings.proxy, &settings.outgoing_certificates);
+        if changed {
+            (self.settings, self.table_files) = (Arc::new(settings.clone()), None);
+            self.renders.clear();
+        }
+        changed
+    }
+
+    /// Returns whether that changed anything.
+    pub fn set_service(&mut self, service: &ServiceName, new: Option<Contribution>) -> bool {
+        let name = backend_name(service);
+        let part = &mut self.shards[shard_of(name.as_str())];
+        let old = part.services.get(&name).cloned();
+        let (old, borrowed) = (old.as_deref(), new.as_ref());
+        if old == borrowed {
+            return false;
+        }
+        self.routes
+            .swap(old.map_or(&[], |old| &old.routes), borrowed.map_or(&[], |new| &new.routes));
+        self.checks
+            .swap(old.map_or(&[], |old| &old.checks), borrowed.map_or(&[], |new| &new.checks));
+        if old.map(|old| (&old.backend, &old.needs))
+            != borrowed.map(|new| (&new.backend, &new.needs))
+        {
+            part.written = None;
+        }
+        let services = Arc::make_mut(&mut part.services);
+        match new {
+            Some(new) => services.insert(name, Arc::new(new)),
+            None => services.remove(&name),
+        };
+        self.renders.clear();
+        true
+    }
+
+    pub fn render(&mut self, site: Site) -> Arc<Render> {
+        if let Some(render) = self.renders.get(&site) {
+            return render.clone();
+        }
+        let Settings { proxy, outgoing_certificates, keyring, .. } = &*self.settings;
+        let table_files = self.table_files.get_or_insert_with(|| {
+            Arc::new(certificates::files(proxy, outgoing_certificates, keyring))
+        });
+        let mut needs = Needs {
+            profiles: Profile::standard(),
+            files: Files::clone(table_files),
+            ..Needs::default()
+        };
+        let shards = std::array::from_fn(|index| {
+            let written = self.shards[index].written(index);
+            needs.include(&written.needs);
+            written.shard.clone()
+        });
+        let Needs { profiles, tcp, mut files } = needs;
+        let (core, text) = core::write(proxy, site.listen, &profiles, &tcp);
+        files.extend([
+            (file_name(format!("{CORE_STEM}.cfg")), File::new(text)),
+            (file_name(format!("{CORE_STEM}.json")), record_file(&core)),
+            (file_name(EDGE_MAP), edge_map(site.out_of_service.then_some(proxy.drain_quiet))),
+            (file_name(ROUTES_MAP), self.routes.file()),
+            (file_name(CHECKS_MAP), self.checks.file()),
+        ]);
+        let render = Arc::new(Render::new(files, Arc::new(core), shards));
+        self.renders.insert(site, render.clone());
+        render
+    }
+}

@@ -1,0 +1,122 @@
+//! Backend settings, as the named `defaults` sections that like backends share.
+
+use std::collections::BTreeSet;
+
+use shared::digest::Digest;
+use shared::proxy::render::Mode;
+use shared::proxy::{CHECKS_MAP, CURRENT, Token};
+use shared::service::{Health, Probe, StatusRange};
+use shared::traffic::{Balance, Tuning};
+use shared::units::Period;
+
+use super::token;
+
+const CHECK_TIMEOUT: Period = Period::seconds(5);
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Profile {
+    pub mode: Mode,
+    tuning: Tuning,
+    /// What an HTTP check expects; without it, a check only connects.
+    status: Option<StatusRange>,
+    check_timeout: Period,
+}
+
+impl Profile {
+    /// Always loaded, so that HAProxy 3.4 can add an ordinary service at run time.
+    pub fn standard() -> BTreeSet<Self> {
+        let profiles = [Balance::RoundRobin, Balance::LeastConn].map(|balance| {
+            let tuning = Tuning { balance, ..Tuning::default() };
+            [None, Some(StatusRange::SUCCESS)].map(|status| Self {
+                mode: Mode::Http,
+                tuning,
+                status,
+                check_timeout: CHECK_TIMEOUT,
+            })
+        });
+        profiles.into_iter().flatten().collect()
+    }
+
+    /// A backend has one kind of check, so while its servers differ in theirs it only connects.
+    pub fn new<'a>(
+        mode: Mode,
+        tuning: Tuning,
+        wanted: &Health,
+        running: impl Iterator<Item = &'a Health>,
+    ) -> Self {
+        let status = |health: &Health| match health.probe {
+            Probe::Http { status, .. } => Some(status),
+            Probe::Implicit | Probe::Command { .. } => None,
+        };
+        let mut profile = Self {
+            mode,
+            tuning,
+            status: status(wanted),
+            check_timeout: CHECK_TIMEOUT.max(wanted.timeout),
+        };
+        for health in running {
+            profile.status = profile.status.filter(|agreed| status(health) == Some(*agreed));
+            profile.check_timeout = profile.check_timeout.max(health.timeout);
+        }
+        if profile.status.is_none() {
+            profile.check_timeout = CHECK_TIMEOUT;
+        }
+        profile
+    }
+
+    pub fn is_http(&self) -> bool {
+        self.mode == Mode::Http
+    }
+
+    pub fn name(&self) -> Token {
+        token(format!("profile-{}", Digest::of(self.body()).short()))
+    }
+
+    pub fn body(&self) -> String {
+        let Tuning { balance, connect_timeout, response_timeout, tunnel_timeout, retry_count } =
+            self.tuning;
+        let [connect, response, tunnel, check] =
+            [connect_timeout, response_timeout, tunnel_timeout, self.check_timeout]
+                .map(Period::as_millis);
+        let mut body = format!(
+            "  mode {mode}
+  balance {balance}
+  load-server-state-from-file global
+  timeout connect {connect}ms
+  timeout queue 30s
+  timeout server {response}ms
+  timeout tunnel {tunnel}ms
+  timeout check {check}ms
+  retries {retry_count}
+  option redispatch 1
+",
+            mode = self.mode,
+        );
+        if matches!(balance, Balance::Source | Balance::Uri) {
+            // HAProxy's other way of hashing takes no servers at run time.
+            body.push_str("  hash-type consistent\n");
+        }
+        if self.is_http() {
+            body.push_str(
+                "  retry-on conn-failure empty-response junk-response
+  http-request disable-l7-retry unless { method GET HEAD OPTIONS PUT DELETE }
+",
+            );
+        }
+        if let Some(status) = self.status {
+            // Path and host come from a map, so changing them needs no reload and no flag day.
+            body.push_str(&format!(
+                "  option httpchk
+  http-check set-var(check.target) be_name,map_str({CURRENT}/{CHECKS_MAP})
+  http-check set-var(check.target) srv_name,map_str({CURRENT}/{CHECKS_MAP})
+  http-check connect default linger
+  http-check send meth GET ver HTTP/1.1 uri-lf '%[var(check.target),regsub(\"^[^/]*\",\"\")]' \
+hdr host %[var(check.target),field(1,/),field(2,:,0)] \
+hdr x-forwarded-proto %[var(check.target),field(1,:)]
+  http-check expect status {status}
+"
+            ));
+        }
+        body
+    }
+}

@@ -1,0 +1,198 @@
+//! Taking an edge proxy out of service, and putting it back:
+//!
+//! `ready_path` turns → the operator's hook runs on the edge → (going out) its traffic ceases
+//!
+//! The proxy serves whatever still comes, so no step can fail a request.
+
+use std::sync::Arc;
+
+use rand::Rng;
+use shared::ids::{ReplicaId, Slot};
+use shared::status::Failure;
+use shared::text::counted;
+use shared::units::Period;
+use shared::wire::proxy::Traffic;
+use shared::wire::replica::{Cause, Check, Method, Restart, RunState, WantedReplica};
+
+use super::operation::Clock;
+use super::wait::proxy_trouble;
+use super::{Rollout, Step};
+use crate::fleet::{Duty, Fleet, Node, Operation, Record, Stage, Target};
+use crate::observed::Observed;
+
+pub fn edge_of<'a>(fleet: &'a Fleet, operation: &Operation) -> Option<&'a Arc<Node>> {
+    let [Target::Edge(name)] = &operation.targets[..] else { return None };
+    fleet.edges().find(|edge| edge.name == *name)
+}
+
+/// The key and the command of the hook for where the edge is going.
+fn hook<'a>(fleet: &'a Fleet, edge: &Node) -> (&'static str, &'a [String]) {
+    match edge.duty {
+        Duty::OutOfService => ("before_drain", &fleet.settings().proxy.before_drain),
+        Duty::InService => ("after_return", &fleet.settings().proxy.after_return),
+    }
+}
+
+/// The hook that a running operation wants run on the edge, as an entry of its wanted set.
+pub fn hook_task(fleet: &Fleet, edge: &Node) -> Option<WantedReplica> {
+    let Stage::Hook(id) = fleet.operation_holding(&Target::Edge(edge.name.clone()))?.stage else {
+        return None;
+    };
+    let env =
+        [("HOST", edge.host.address.ip().to_string()), ("TIDEWALL_NODE", edge.name.to_string())];
+    let (once, never) = (Period::seconds(1), Period::ZERO);
+    Some(WantedReplica {
+        id,
+        service: "proxy-hook".parse().ok()?,
+        slot: Slot(1),
+        listen: None,
+        command: hook(fleet, edge).1.to_vec(),
+        env: env.map(|(name, value)| (name.to_owned(), value)).into(),
+        artifact: None,
+        check: Check {
+            method: Method::Running,
+            interval: once,
+            timeout: once,
+            min_uptime: never,
+            ready_within: once,
+        },
+        stop_grace: Period::seconds(10),
+        restart: Restart::Never,
+    })
+}
+
+pub fn describe_wait(fleet: &Fleet, observed: &Observed, operation: &Operation) -> Option<String> {
+    let edge = edge_of(fleet, operation)?;
+    let (name, view) = (&edge.name, observed.node(edge.id));
+    let (what, detail) = match operation.stage {
+        Stage::Hook(_) => (format!("`{}` to finish on {name}", hook(fleet, edge).0), None),
+        Stage::Quieting => {
+            let detail = match view.proxy().and_then(|proxy| proxy.traffic) {
+                Some(Traffic::Flowing { in_flight: count @ 1.. }) => {
+                    format!("{} in flight", counted(count as usize, "request"))
+                }
+                _ => format!("it must have none for {}", fleet.settings().proxy.drain_quiet),
+            };
+            (format!("the traffic of {name} to cease"), Some(detail))
+        }
+        _ => (format!("{name} to turn its ready path"), proxy_trouble(observed, edge.id)),
+    };
+    Some(
+        view.trouble(name.as_str())
+            .or(detail)
+            .map_or(what.clone(), |detail| format!("{what} ({detail})")),
+    )
+}
+
+impl Rollout {
+    /// Returns whether the operation changed.
+    pub(super) fn advance_edge(
+        &mut self,
+        step: &mut Step,
+        operation: &Operation,
+        mut clock: Clock,
+    ) -> bool {
+        let Some(edge) = edge_of(step.fleet, operation).cloned() else {
+            enter(step, operation.clone(), Stage::Ended, None);
+            return true;
+        };
+        let (view, spec) = (step.observed.node(edge.id), &step.fleet.settings().proxy);
+        let (key, command) = hook(step.fleet, &edge);
+        let after_hook =
+            if edge.duty == Duty::OutOfService { Stage::Quieting } else { Stage::Ended };
+        let quiet =
+            if operation.stage == Stage::Quieting { spec.drain_quiet } else { Period::ZERO };
+        // The quiet time counts from the end of the hook, which may have only just changed DNS.
+        let earliest = clock.active_at + quiet;
+        let deadline = earliest + spec.drain_deadline;
+        let failure = |reason, output| Failure { reason, output, leftovers: Vec::new() };
+
+        let next = match operation.stage {
+            Stage::Hook(id) => {
+                let task = view.report().and_then(|report| report.workloads.replica(id));
+                match task
+                    .filter(|task| task.state == RunState::Finished)
+                    .map(|task| &task.last_failure)
+                {
+                    None => Ok(None),
+                    Some(Some(end)) if end.cause == (Cause::Exited { code: 0 }) => {
+                        Ok(Some(after_hook))
+                    }
+                    Some(Some(end)) => Err(failure(
+                        format!("`{key}` on {} {}", edge.name, end.cause),
+                        end.output.clone(),
+                    )),
+                    Some(None) => Err(failure(
+                        format!("`{key}` on {} was interrupted", edge.name),
+                        Vec::new(),
+                    )),
+                }
+            }
+            Stage::Quieting => {
+                let ceased =
+                    view.proxy().is_some_and(|proxy| proxy.traffic == Some(Traffic::Ceased));
+                Ok((ceased && view.silence.is_none() && step.now.moment >= earliest)
+                    .then_some(Stage::Ended))
+            }
+            _ if !view.holds(clock.render) => Ok(None),
+            _ if command.is_empty() => Ok(Some(after_hook)),
+            _ => Ok(Some(Stage::Hook(ReplicaId::from_bits(self.rng.random())))),
+        };
+        let wait = || describe_wait(step.fleet, step.observed, operation).unwrap_or_default();
+        let next = match next {
+            Ok(None) if step.now.moment >= deadline => Err(failure(
+                format!("gave up after {} of waiting for {}", spec.drain_deadline, wait()),
+                Vec::new(),
+            )),
+            next => next,
+        };
+        match next {
+            Ok(None) => {
+                clock.wake_at = Some(if step.now.moment < earliest { earliest } else { deadline });
+                self.operations.insert(operation.id, clock);
+                return false;
+            }
+            Ok(Some(stage)) => enter(step, operation.clone(), stage, Some(&edge)),
+            Err(failure) => fail(step, operation, &edge, failure),
+        }
+        true
+    }
+}
+
+fn enter(step: &mut Step, operation: Operation, stage: Stage, edge: Option<&Node>) {
+    if let Some(edge) = edge {
+        let what = match (stage, edge.duty) {
+            (Stage::Hook(_), _) => format!("running `{}`", hook(step.fleet, edge).0),
+            (Stage::Quieting, _) => "waiting for its traffic to cease".into(),
+            (_, Duty::OutOfService) => "out of service, with no traffic".into(),
+            (_, Duty::InService) => "in service".into(),
+        };
+        step.fleet.log(step.now, Some(operation.id), format!("{}: {what}", edge.name));
+        step.fleet.touched.wanted_sets.insert(edge.id);
+    }
+    let ended_at = (stage == Stage::Ended).then_some(step.now.wall);
+    step.fleet.put(Record::Operation(Arc::new(Operation { stage, ended_at, ..operation })));
+}
+
+/// An edge that could not be taken out is put back, hook and all. One that could not be put back
+/// stays in service, where it does no harm.
+pub fn fail(step: &mut Step, operation: &Operation, edge: &Node, failure: Failure) {
+    let edge_in_service = Node { duty: Duty::InService, ..edge.clone() };
+    let failed = |failure| Operation { failure: Some(failure), ..operation.clone() };
+    match &operation.failure {
+        None if edge.duty == Duty::OutOfService => {
+            step.fleet.log(
+                step.now,
+                Some(operation.id),
+                format!("rolling back: {}", failure.reason),
+            );
+            step.fleet.put(Record::Node(Arc::new(edge_in_service)));
+            enter(step, failed(failure), Stage::Rolling, None);
+        }
+        None => enter(step, failed(failure), Stage::Ended, Some(edge)),
+        Some(first) => {
+            let failure = Failure { leftovers: vec![failure.reason], ..first.clone() };
+            enter(step, failed(failure), Stage::Ended, Some(edge));
+        }
+    }
+}

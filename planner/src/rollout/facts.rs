@@ -1,0 +1,85 @@
+//! The facts that a handover waits for. Each is true only once every proxy concerned has said so.
+
+use shared::ids::{NodeId, ServiceName};
+use shared::proxy::EXTERNAL_PREFIX;
+use shared::wire::Fence;
+use shared::wire::proxy::Hold;
+
+use super::Step;
+use crate::fleet::{Phase, Replica, Service};
+use crate::observed::Condition;
+use crate::render::{Member, backend_name};
+
+impl Step<'_> {
+    fn find_edge(&self, found: impl Fn(&crate::observed::NodeView) -> bool) -> Option<NodeId> {
+        self.fleet.edges().map(|edge| edge.id).find(|edge| found(self.observed.node(*edge)))
+    }
+
+    /// A proxy whose live worker does not yet send traffic to the replica.
+    pub(super) fn edge_not_routing(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
+        self.find_edge(|edge| {
+            !edge.has_acknowledged(since) || edge.why_unrouted(replica.id).is_some()
+        })
+    }
+
+    /// A proxy whose live worker may still send it new requests. A silent one always may.
+    pub(super) fn edge_not_withdrawn(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
+        self.find_edge(|edge| {
+            !edge.has_acknowledged(since) || edge.hold_on(replica.id) == Some(Hold::StillRouted)
+        })
+    }
+
+    /// A proxy that can still reach a replica that it has withdrawn.
+    pub(super) fn edge_not_drained(&self, replica: &Replica) -> Option<(NodeId, Hold)> {
+        let hold = |edge: NodeId| Some((edge, self.observed.node(edge).hold_on(replica.id)?));
+        self.fleet.edges().find_map(|edge| hold(edge.id))
+    }
+
+    /// A proxy whose check of a new external server has not passed, and what it has yet to do.
+    pub(super) fn external_not_routed(&self, service: &Service) -> Option<(NodeId, String)> {
+        let mut new = Member::externals(&service.spec, &[]);
+        new.retain(|member| service.published_externals.iter().all(|old| old.name != member.name));
+        self.fleet.edges().find_map(|edge| {
+            self.observed.node(edge.id).proxy()?.unrouted.iter().find_map(|unrouted| {
+                let member = new.iter().find(|member| member.name == unrouted.at.server)?;
+                Some((
+                    edge.id,
+                    format!("route {} to {} ({})", service.name(), member.address, unrouted.why),
+                ))
+            })
+        })
+    }
+
+    pub(super) fn external_not_drained(&self, service: &ServiceName) -> Option<NodeId> {
+        let backend = backend_name(service);
+        self.find_edge(|edge| {
+            let mut lingering = edge.proxy().into_iter().flat_map(|proxy| &proxy.lingering);
+            lingering.any(|server| {
+                server.at.backend == backend
+                    && server.at.server.as_str().starts_with(EXTERNAL_PREFIX)
+            })
+        })
+    }
+
+    pub(super) fn edge_not_holding(&self, render: Fence) -> Option<NodeId> {
+        self.find_edge(|edge| !edge.holds(render))
+    }
+
+    /// Whether its node has taken the order to stop it, and has no process of it left.
+    pub(super) fn has_stopped(&self, replica: &Replica, since: Fence) -> bool {
+        self.observed.node(replica.node).report().is_some_and(|report| {
+            report.workloads.fence.is_some_and(|fence| fence.covers(since))
+                && report.workloads.replica(replica.id).is_none()
+        })
+    }
+
+    pub(super) fn is_healthy(&self, replica: &Replica) -> bool {
+        replica.phase == Phase::Serving && self.observed.condition(replica) == Condition::Ready
+    }
+
+    /// Whether it can be counted on to take the traffic of a replica that leaves.
+    pub(super) fn is_available(&self, replica: &Replica) -> bool {
+        self.is_healthy(replica)
+            && self.find_edge(|edge| edge.why_unrouted(replica.id).is_some()).is_none()
+    }
+}

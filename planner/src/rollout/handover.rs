@@ -1,0 +1,285 @@
+//! The handover, replica by replica. Every planned change goes through these steps and no others:
+//!
+//! ready → routed by every proxy → old one withdrawn by every proxy → drained → stopped → port free
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use rand::rngs::SmallRng;
+use shared::ids::{NodeId, OperationId, ReplicaId, ServiceName};
+use shared::status::Failure;
+use shared::units::{Moment, Period};
+use shared::wire::Fence;
+
+use super::{Progress, Step, Wait, WaitKind};
+use crate::fleet::{Key, Operation, Phase, Record, Replica, Service, Target};
+use crate::observed::{Condition, taken_port};
+
+/// How often a new replica may fail to come up before its operation gives up on the version.
+const START_ATTEMPTS: u32 = 3;
+
+/// When a replica was first seen in its phase, and the first orders that told of it.
+#[derive(Debug, Clone, Copy)]
+pub struct Stamp {
+    phase: Phase,
+    since: Moment,
+    fence: Fence,
+    withdrawn_at: Option<Moment>,
+}
+
+pub type Stamps = BTreeMap<ReplicaId, Stamp>;
+
+/// One pass over one service.
+pub struct Handover<'a, 'b> {
+    pub(super) step: &'a mut Step<'b>,
+    pub(super) rng: &'a mut SmallRng,
+    pub(super) operation: Option<Arc<Operation>>,
+    pub(super) progress: Progress,
+    stamps: &'a mut Stamps,
+    name: &'a ServiceName,
+    asks_proxies: bool,
+}
+
+impl<'a, 'b> Handover<'a, 'b> {
+    pub fn new(
+        step: &'a mut Step<'b>,
+        stamps: &'a mut Stamps,
+        rng: &'a mut SmallRng,
+        name: &'a ServiceName,
+    ) -> Self {
+        let operation = step.fleet.operation_holding(&Target::Service(name.clone())).cloned();
+        Self {
+            step,
+            stamps,
+            rng,
+            name,
+            operation,
+            progress: Progress::default(),
+            asks_proxies: false,
+        }
+    }
+
+    pub fn run(&mut self) {
+        let service = self.step.fleet.service(self.name).cloned();
+        let replicas = self.replicas();
+        let any_healthy = replicas.iter().any(|replica| self.step.is_healthy(replica));
+        for replica in replicas {
+            self.watch_for_failure(&replica);
+            match &service {
+                Some(service) if !replica.phase.is_retiring() => {
+                    self.route(service, replica, any_healthy)
+                }
+                _ => self.retire_further(
+                    replica,
+                    service.as_ref().map_or(Period::ZERO, |s| s.spec.drain),
+                ),
+            }
+        }
+        if let Some(service) = service {
+            self.fill_slots(&service);
+            self.tidy(&service);
+        }
+    }
+
+    /// Also says whether a step now waits for an answer that the proxies have not been asked for.
+    pub fn finish(self) -> (Progress, bool) {
+        (self.progress, self.asks_proxies)
+    }
+
+    pub(super) fn replicas(&self) -> Vec<Replica> {
+        self.step.fleet.replicas_of(self.name).cloned().collect()
+    }
+
+    pub(super) fn operation_id(&self) -> Option<OperationId> {
+        self.operation.as_ref().map(|operation| operation.id)
+    }
+
+    pub(super) fn log(&mut self, replica: &Replica, what: impl Display) {
+        let node = self.step.fleet.node_name(replica.node);
+        let message =
+            format!("{}/{} {} on {node}: {what}", replica.service, replica.slot, replica.id);
+        self.step.fleet.log(self.step.now, self.operation_id(), message);
+    }
+
+    pub(super) fn enter(&mut self, replica: Replica, phase: Phase) {
+        self.stamps.remove(&replica.id);
+        self.step.fleet.put(Record::Replica(Replica { phase, ..replica }));
+    }
+
+    fn forget(&mut self, replica: &Replica) {
+        self.stamps.remove(&replica.id);
+        self.step.fleet.delete(Key::Replica(replica.id));
+    }
+
+    fn stamp(&mut self, replica: &Replica) -> Stamp {
+        if let Some(stamp) =
+            self.stamps.get(&replica.id).filter(|stamp| stamp.phase == replica.phase)
+        {
+            return *stamp;
+        }
+        let Step { now, fence, .. } = *self.step;
+        let stamp = Stamp { phase: replica.phase, since: now.moment, fence, withdrawn_at: None };
+        self.asks_proxies |=
+            matches!(replica.phase, Phase::Routing | Phase::Withdrawn | Phase::Gone);
+        if replica.phase == Phase::Stopping {
+            self.step.fleet.touched.wanted_sets.insert(replica.node);
+        }
+        self.stamps.insert(replica.id, stamp);
+        stamp
+    }
+
+    fn wait(&mut self, replica: &Replica, kind: WaitKind, on: NodeId) {
+        let since = self.stamp(replica).since;
+        self.progress.waits.push(Wait {
+            slot: replica.slot,
+            replica: Some(replica.id),
+            on,
+            kind,
+            since,
+        });
+    }
+
+    /// Puts a ready replica in the render, if its service has a backend.
+    pub(super) fn offer(&mut self, service: &Service, replica: Replica) {
+        if service.has_backend() && replica.port.is_some() {
+            self.enter(Replica { exposed: true, ..replica }, Phase::Routing);
+        } else {
+            self.log(&replica, "ready");
+            self.enter(replica, Phase::Serving);
+        }
+    }
+
+    /// The first step out. A replica that no proxy knows has nothing to drain.
+    pub(super) fn retire(&mut self, replica: Replica) {
+        let (phase, what) = if replica.exposed {
+            (Phase::Withdrawn, "draining")
+        } else {
+            (Phase::Stopping, "stopping")
+        };
+        self.log(&replica, what);
+        self.enter(replica, phase);
+    }
+
+    fn route(&mut self, service: &Service, replica: Replica, any_healthy: bool) {
+        let report = self.step.observed.replica(&replica);
+        if let Some(port) = report.and_then(taken_port) {
+            self.log(&replica, format_args!("port {port} is in use, so the slot gets another"));
+            return self.retire(replica);
+        }
+        let unlisted = service.has_backend() && replica.port.is_some() && !replica.exposed;
+        match (replica.phase, self.step.observed.condition(&replica)) {
+            (Phase::Starting, Condition::Ready) => {
+                let failed_starts = report.map_or(0, |report| report.failure_count);
+                self.offer(service, Replica { failed_starts, ..replica });
+            }
+            (Phase::Benched, Condition::Ready) => self.offer(service, replica),
+            (Phase::Starting, _) => self.wait(&replica, WaitKind::Ready, replica.node),
+            (Phase::Serving, _) if unlisted => self.offer(service, replica),
+            // With no healthy sibling it stays enabled, so that HAProxy's own check can bring it
+            // back even if the coordinator is down by then.
+            (Phase::Benched, _) if !any_healthy => self.offer(service, replica),
+            (Phase::Routing | Phase::Serving, Condition::Unready)
+                if any_healthy && replica.exposed =>
+            {
+                let cause = report.and_then(|report| report.last_failure.as_ref());
+                let cause =
+                    cause.map_or("is not ready".into(), |trouble| trouble.cause.to_string());
+                self.log(&replica, format_args!("unrouted, because it {cause}"));
+                self.enter(replica, Phase::Benched);
+            }
+            (Phase::Routing, Condition::Ready) => {
+                let since = self.stamp(&replica).fence;
+                match self.step.edge_not_routing(&replica, since) {
+                    Some(edge) => self.wait(&replica, WaitKind::Routing, edge),
+                    None => {
+                        self.log(&replica, "serving");
+                        self.enter(replica, Phase::Serving);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn retire_further(&mut self, replica: Replica, drain: Period) {
+        if !replica.phase.is_retiring() {
+            return self.retire(replica);
+        }
+        let stamp = self.stamp(&replica);
+        if replica.phase == Phase::Stopping {
+            if !self.step.has_stopped(&replica, stamp.fence) {
+                return self.wait(&replica, WaitKind::Stop, replica.node);
+            }
+            self.log(&replica, "stopped");
+            return if replica.exposed {
+                self.enter(replica, Phase::Gone)
+            } else {
+                self.forget(&replica)
+            };
+        }
+        let unconfirmed = self.step.edge_not_withdrawn(&replica, stamp.fence);
+        let undrained = self.step.edge_not_drained(&replica);
+        if replica.phase == Phase::Gone {
+            return match unconfirmed.or(undrained.map(|(edge, _)| edge)) {
+                Some(edge) => self.wait(&replica, WaitKind::Quarantine, edge),
+                None => self.forget(&replica),
+            };
+        }
+        if let Some(edge) = unconfirmed {
+            return self.wait(&replica, WaitKind::Withdrawal, edge);
+        }
+        let Some((edge, hold)) = undrained else {
+            return self.enter(Replica { exposed: false, ..replica }, Phase::Stopping);
+        };
+        let withdrawn_at = stamp.withdrawn_at.unwrap_or(self.step.now.moment);
+        self.stamps.insert(replica.id, Stamp { withdrawn_at: Some(withdrawn_at), ..stamp });
+        let until = withdrawn_at + drain;
+        if self.step.now.moment < until {
+            return self.wait(&replica, WaitKind::Drain { hold, until }, edge);
+        }
+        let edge = self.step.fleet.node_name(edge);
+        self.log(
+            &replica,
+            format_args!("stopping after {drain} of drain, though {edge} still holds it"),
+        );
+        self.enter(replica, Phase::Stopping);
+    }
+
+    fn watch_for_failure(&mut self, replica: &Replica) {
+        let ours = replica.operation.is_some() && replica.operation == self.operation_id();
+        let Some(report) = self.step.observed.replica(replica).filter(|_| ours) else { return };
+        let allowed = if replica.phase == Phase::Starting {
+            START_ATTEMPTS
+        } else {
+            replica.failed_starts.saturating_add(1)
+        };
+        if let Some(trouble) = &report.last_failure
+            && report.failure_count >= allowed
+            && !replica.phase.is_retiring()
+            && taken_port(report).is_none()
+        {
+            let node = self.step.fleet.node_name(replica.node);
+            self.progress.casualty.get_or_insert(Failure {
+                reason: format!("{}/{} on {node} {}", replica.service, replica.slot, trouble.cause),
+                output: trouble.output.clone(),
+                leftovers: Vec::new(),
+            });
+        }
+    }
+
+    /// Forgets what no replica runs any more, and a service whose abandoned removal has finished.
+    fn tidy(&mut self, service: &Service) {
+        let empty = service.slots.is_empty() && self.progress.replicas_to_retire == 0;
+        if service.leaving && empty && self.operation.is_none() {
+            return self.step.fleet.delete_service(self.name);
+        }
+        let used =
+            |revision| self.step.fleet.replicas_of(self.name).any(|r| r.revision == revision);
+        if service.older_runs.iter().any(|(revision, _)| !used(*revision)) {
+            let mut service = service.clone();
+            service.older_runs.retain(|(revision, _)| used(*revision));
+            self.step.fleet.put(Record::Service(Arc::new(service)));
+        }
+    }
+}

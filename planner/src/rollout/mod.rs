@@ -1,0 +1,193 @@
+//! Moves the fleet towards what is wanted, one handover step at a time.
+
+mod edge_service;
+mod facts;
+mod handover;
+mod operation;
+mod slots;
+mod stages;
+mod wait;
+mod wanted;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use handover::{Handover, Stamps};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use shared::ids::{NodeId, OperationId, ServiceName};
+use shared::service::Count;
+use shared::status::Failure;
+use shared::units::Moment;
+use shared::wire::Fence;
+pub use wait::{Wait, WaitKind};
+pub use wanted::wanted_replicas;
+
+use crate::Now;
+use crate::fleet::{Fleet, Record, Service};
+use crate::observed::Observed;
+use crate::placement::{self, Room};
+use crate::render::{Contribution, Renderer};
+
+/// Where one service stands. Kept only while it has something to wait for.
+#[derive(Debug, Clone, Default)]
+pub struct Progress {
+    pub waits: Vec<Wait>,
+    /// Slots that have no serving replica of the wanted revision yet.
+    pub slots_to_go: usize,
+    /// Replicas that are not wanted and have not gone yet.
+    pub replicas_to_retire: usize,
+    /// A replica that failed the operation that started it.
+    casualty: Option<Failure>,
+}
+
+/// What one step of the planner works with.
+pub struct Step<'a> {
+    pub fleet: &'a mut Fleet,
+    pub observed: &'a Observed,
+    pub now: Now,
+    /// The fence of the orders that will follow this step's commit.
+    pub fence: Fence,
+}
+
+/// The planner's memory between steps. Nothing here is stored: losing it only restarts timers.
+pub struct Rollout {
+    renderer: Renderer,
+    /// The fence at which the render last changed, or a fresh answer was last needed.
+    routing: Fence,
+    stamps: Stamps,
+    progress: BTreeMap<ServiceName, Progress>,
+    operations: BTreeMap<OperationId, operation::Clock>,
+    rng: SmallRng,
+}
+
+impl Rollout {
+    pub fn new(first: Fence, seed: u64) -> Self {
+        Self {
+            renderer: Renderer::default(),
+            routing: first,
+            stamps: Stamps::new(),
+            progress: BTreeMap::new(),
+            operations: BTreeMap::new(),
+            rng: SmallRng::seed_from_u64(seed),
+        }
+    }
+
+    pub fn renderer(&self) -> &Renderer {
+        &self.renderer
+    }
+
+    pub fn render(&mut self, site: crate::render::Site) -> Arc<shared::proxy::render::Render> {
+        self.renderer.render(site)
+    }
+
+    /// A proxy is in sync once it holds this fence.
+    pub fn routing(&self) -> Fence {
+        self.routing
+    }
+
+    pub fn progress(&self, service: &ServiceName) -> Option<&Progress> {
+        self.progress.get(service)
+    }
+
+    /// The services that a proxy's report could move on.
+    pub fn awaiting_proxies(&self) -> impl Iterator<Item = &ServiceName> {
+        self.waiting(|wait| wait.kind.is_on_a_proxy())
+    }
+
+    fn waiting(&self, on: impl Fn(&Wait) -> bool) -> impl Iterator<Item = &ServiceName> {
+        self.progress.iter().filter(move |(_, p)| p.waits.iter().any(&on)).map(|(name, _)| name)
+    }
+
+    /// When a step is next needed even if nothing is reported.
+    pub fn wake_at(&self) -> Option<Moment> {
+        let drains = self.progress.values().flat_map(|progress| &progress.waits);
+        let drains = drains.filter_map(Wait::ends_at);
+        drains.chain(self.operations.values().filter_map(|clock| clock.wake_at)).min()
+    }
+
+    /// Takes every step that the facts allow. The changes are left in the fleet's journal.
+    pub fn advance(&mut self, step: &mut Step) {
+        let now = step.now.moment;
+        let drained = self.waiting(|wait| wait.ends_at().is_some_and(|end| end <= now));
+        step.fleet.touched.services.extend(drained.cloned().collect::<Vec<_>>());
+        loop {
+            while !step.fleet.touched.services.is_empty() {
+                let touched = std::mem::take(&mut step.fleet.touched.services);
+                // Whatever the others free may be the room that these wait for.
+                let short_of_room: BTreeSet<_> =
+                    self.waiting(|wait| wait.kind == WaitKind::Room).cloned().collect();
+                for name in touched.iter().chain(short_of_room.difference(&touched)) {
+                    self.hand_over(step, name);
+                }
+            }
+            let is_edge = |node: &NodeId| step.fleet.edges().any(|edge| edge.id == *node);
+            // An edge's own record is part of its render.
+            if self.renderer.set_proxy(step.fleet.settings())
+                | step.fleet.touched.nodes.iter().any(is_edge)
+            {
+                self.routing = step.fence;
+            }
+            if !self.advance_operations(step) {
+                return;
+            }
+        }
+    }
+
+    fn hand_over(&mut self, step: &mut Step, name: &ServiceName) {
+        let mut handover = Handover::new(step, &mut self.stamps, &mut self.rng, name);
+        handover.run();
+        let (progress, asks_proxies) = handover.finish();
+        if self.renderer.set_service(name, Contribution::of(step.fleet, name)) || asks_proxies {
+            self.routing = step.fence;
+        }
+        if progress.waits.is_empty() && progress.casualty.is_none() {
+            self.progress.remove(name);
+        } else {
+            self.progress.insert(name.clone(), progress);
+        }
+    }
+
+    /// Brings the render back in line with a fleet whose journal was undone, and takes no step.
+    pub fn revert(&mut self, fleet: &Fleet, fence: Fence) {
+        for name in &fleet.touched.services {
+            self.renderer.set_service(name, Contribution::of(fleet, name));
+        }
+        self.renderer.set_proxy(fleet.settings());
+        self.stamps.retain(|id, _| fleet.replica(*id).is_some());
+        self.operations.retain(|id, clock| fleet.operation(*id).is_some_and(|op| clock.is_for(op)));
+        self.routing = fence;
+    }
+}
+
+/// Gives every global service a slot on a node that has become eligible, room permitting.
+pub fn cover_node(fleet: &mut Fleet, observed: &Observed, node: NodeId, now: Now) {
+    let global = |service: &&Arc<Service>| service.count == Count::Global && !service.leaving;
+    let uncovered = |service: &&Arc<Service>| service.slots.iter().all(|slot| slot.node != node);
+    let services: Vec<_> = fleet.services().filter(global).filter(uncovered).cloned().collect();
+    if services.is_empty()
+        || !fleet.node(node).is_some_and(|node| placement::is_eligible(node, observed))
+    {
+        return;
+    }
+    let mut room = Room::new(fleet, observed);
+    let claims: Vec<_> =
+        services.iter().map(|service| room.claim_on(node, service.spec.run.reserve)).collect();
+    for (service, claim) in services.iter().zip(claims) {
+        match (claim, placement::global([node], &service.slots)) {
+            (Ok(()), Ok(slots)) => {
+                fleet.put(Record::Service(Arc::new(Service { slots, ..Service::clone(service) })));
+            }
+            (Err(shortage), _) => {
+                fleet.log(
+                    now,
+                    None,
+                    format!("no room for global service {}: {shortage}", service.name()),
+                );
+            }
+            // The handover shows this fault, and holds the service.
+            (_, Err(_)) => {}
+        }
+    }
+    fleet.refresh_claims();
+}

@@ -1,0 +1,246 @@
+//! The handover, slot by slot: what starts and what leaves, within the disruption budget.
+
+use std::collections::BTreeMap;
+
+use rand::Rng;
+use shared::ids::{NodeId, ReplicaId, Slot};
+use shared::service::Role;
+
+use super::handover::Handover;
+use super::{Wait, WaitKind};
+use crate::fleet::{Phase, Record, Replica, Service};
+use crate::observed::Condition;
+use crate::placement::{self, Assignment};
+use crate::render::origin_of;
+
+struct Budget {
+    /// Slots that may still run a second replica.
+    surge: usize,
+    /// Available replicas that may still be taken away.
+    spare: isize,
+}
+
+/// The replicas of one slot that have a process, or are about to.
+#[derive(Default)]
+struct Occupants {
+    /// Of the wanted revision, on the wanted node.
+    current: Option<Replica>,
+    outdated: Vec<Replica>,
+    leaving: Vec<Replica>,
+}
+
+impl Occupants {
+    fn len(&self) -> usize {
+        usize::from(self.current.is_some()) + self.outdated.len() + self.leaving.len()
+    }
+
+    fn staying(&self) -> impl Iterator<Item = &Replica> {
+        self.current.iter().chain(&self.outdated)
+    }
+}
+
+impl Handover<'_, '_> {
+    pub(super) fn fill_slots(&mut self, service: &Service) {
+        let fleet = &*self.step.fleet;
+        if let Err(fault) = placement::validate(&service.slots, |node| fleet.node(node).is_some()) {
+            self.progress.slots_to_go = service.slots.len();
+            return service
+                .slots
+                .iter()
+                .take(1)
+                .for_each(|slot| self.queue(*slot, WaitKind::Repair(fault)));
+        }
+        let homes: BTreeMap<_, _> =
+            service.slots.iter().map(|slot| (slot.slot, slot.node)).collect();
+        let is_wanted = |replica: &Replica| {
+            replica.revision == service.run_revision
+                && homes.get(&replica.slot) == Some(&replica.node)
+        };
+        let mut slots = BTreeMap::<Slot, Occupants>::new();
+        for replica in self.replicas().into_iter().filter(|replica| replica.phase != Phase::Gone) {
+            let slot = slots.entry(replica.slot).or_default();
+            if replica.phase.is_retiring() {
+                slot.leaving.push(replica);
+            } else if is_wanted(&replica) && slot.current.is_none() {
+                slot.current = Some(replica);
+            } else {
+                slot.outdated.push(replica);
+            }
+        }
+        self.progress.replicas_to_retire =
+            slots.values().map(|slot| slot.outdated.len() + slot.leaving.len()).sum();
+
+        let update = service.spec.update;
+        let available =
+            slots.values().filter(|slot| slot.staying().any(|r| self.step.is_available(r))).count();
+        let mut budget = Budget {
+            surge: (update.surge as usize)
+                .saturating_sub(slots.values().filter(|slot| slot.len() > 1).count()),
+            spare: available as isize + update.unavailable as isize - homes.len() as isize,
+        };
+        // External servers, or another service, that take over its traffic must be there first.
+        let hands_on_routes = homes.is_empty()
+            && self.operation.is_some()
+            && !service.leaving
+            && service.published != service.spec.routes;
+        let relieved = !(service.awaits_externals() || hands_on_routes);
+        // Slots that are scaled away go first, highest first, since they free room.
+        let (kept, dropped): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            slots.into_iter().partition(|(slot, _)| homes.contains_key(slot));
+        for replica in dropped.into_values().rev().flat_map(|slot| slot.outdated) {
+            if relieved && (homes.is_empty() || self.may_take(&replica, &mut budget)) {
+                self.retire(replica);
+            } else {
+                self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Cover);
+            }
+        }
+        let mut kept = kept;
+        for &assignment in &service.slots {
+            let mut slot = kept.remove(&assignment.slot).unwrap_or_default();
+            // One that never got as far as serving has nothing to hand over.
+            for unused in
+                slot.outdated.extract_if(.., |old| old.phase == Phase::Starting).collect::<Vec<_>>()
+            {
+                slot.leaving.push(unused.clone());
+                self.retire(unused);
+            }
+            let returning = |r: &&Replica| {
+                r.phase == Phase::Withdrawn
+                    && is_wanted(r)
+                    && self.step.observed.condition(r) == Condition::Ready
+            };
+            if let Some(current) = slot.current.take() {
+                self.succeed(assignment, &current, slot.outdated);
+            } else if let Some(withdrawn) = slot.leaving.iter().find(returning) {
+                self.offer(service, withdrawn.clone());
+            } else {
+                self.progress.slots_to_go += 1;
+                self.begin(service, assignment, slot, &mut budget);
+            }
+        }
+    }
+
+    /// Whether a replica can go without leaving too few; if so, the budget pays for it.
+    fn may_take(&self, replica: &Replica, budget: &mut Budget) -> bool {
+        if self.step.observed.condition(replica) == Condition::Unready {
+            return true;
+        }
+        // One that has not been serving was never counted.
+        if replica.phase != Phase::Serving {
+            return budget.spare >= 0;
+        }
+        let allowed = budget.spare > 0;
+        budget.spare -= isize::from(allowed);
+        allowed
+    }
+
+    /// Retires a slot's other replicas once `current` can take their traffic.
+    fn succeed(&mut self, assignment: Assignment, current: &Replica, outdated: Vec<Replica>) {
+        let condition = self.step.observed.condition(current);
+        let arriving = match current.phase {
+            Phase::Starting => true,
+            Phase::Routing => condition == Condition::Ready,
+            _ => false,
+        };
+        // A replica that was sick before the operation began is not the operation's to mend.
+        let owed = current.operation.is_some() && current.operation == self.operation_id();
+        let available = self.step.is_available(current);
+        if available {
+            return outdated.into_iter().for_each(|old| self.retire(old));
+        } else if arriving {
+            self.progress.slots_to_go += 1;
+        } else if owed || !outdated.is_empty() {
+            self.progress.slots_to_go += 1;
+            self.queue(assignment, WaitKind::Cover);
+        }
+        for old in outdated {
+            if condition == Condition::Unready && !arriving && !self.step.is_healthy(&old) {
+                self.retire(old);
+            }
+        }
+    }
+
+    /// Starts the slot's successor, or makes way for it.
+    fn begin(
+        &mut self,
+        service: &Service,
+        assignment: Assignment,
+        slot: Occupants,
+        budget: &mut Budget,
+    ) {
+        let observed = self.step.observed;
+        let unready = |replica: &Replica| observed.condition(replica) == Condition::Unready;
+        // Replacing a replica that serves nobody spends no budget, unless it is still on its way
+        // out: waiting for that is what `surge = 0` asks for.
+        let free = slot.outdated.iter().all(unready) && slot.leaving.is_empty();
+        let within_budget = free || budget.surge > 0;
+        if within_budget && self.start(service, assignment) {
+            budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
+            return;
+        }
+        self.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
+        for old in slot.outdated {
+            if (unready(&old) || service.spec.update.unavailable > 0) && self.may_take(&old, budget)
+            {
+                self.retire(old);
+            }
+        }
+    }
+
+    fn queue(&mut self, Assignment { slot, node }: Assignment, kind: WaitKind) {
+        self.progress.waits.push(Wait {
+            slot,
+            replica: None,
+            on: node,
+            kind,
+            since: self.step.now.moment,
+        });
+    }
+
+    /// Returns false if the node has no room for it now.
+    fn start(&mut self, service: &Service, Assignment { slot, node }: Assignment) -> bool {
+        let (fleet, run) = (&*self.step.fleet, &service.spec.run);
+        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
+        if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
+        {
+            return false;
+        }
+        let port = match run.role {
+            Role::Worker => None,
+            Role::Server => match self.free_port(node) {
+                None => return false,
+                port => port,
+            },
+        };
+        let mut ids = std::iter::repeat_with(|| ReplicaId::from_bits(self.rng.random()));
+        let Some(id) = ids.find(|id| self.step.fleet.replica(*id).is_none()) else { return false };
+        let replica = Replica {
+            id,
+            service: service.name().clone(),
+            slot,
+            node,
+            port,
+            revision: service.run_revision,
+            reserve: run.reserve,
+            origin: origin_of(&service.spec),
+            phase: Phase::Starting,
+            exposed: false,
+            failed_starts: 0,
+            operation: self.operation_id(),
+        };
+        self.log(&replica, "starting");
+        self.step.fleet.put(Record::Replica(replica));
+        true
+    }
+
+    /// Searches from a random place, so that a port is rarely reused while it is in TIME_WAIT.
+    fn free_port(&mut self, node: NodeId) -> Option<u16> {
+        let ports = self.step.fleet.node(node)?.host.port_range.ports();
+        let from = self.rng.random_range(ports.clone());
+        let given = self.step.fleet.tenancy(node).map(|tenancy| &tenancy.ports);
+        let taken = &self.step.observed.node(node).taken_ports;
+        let mut search = (from..=*ports.end()).chain(*ports.start()..from);
+        search
+            .find(|port| !taken.contains(port) && !given.is_some_and(|given| given.contains(port)))
+    }
+}

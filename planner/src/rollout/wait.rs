@@ -1,0 +1,138 @@
+//! Whatever waits says what for.
+
+use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::text::counted;
+use shared::units::Moment;
+use shared::wire::proxy::Hold;
+use shared::wire::replica::{RunState, Trouble};
+
+use crate::fleet::Fleet;
+use crate::observed::Observed;
+use crate::placement::AssignmentError;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wait {
+    pub slot: Slot,
+    pub replica: Option<ReplicaId>,
+    /// The node or proxy whose word is awaited.
+    pub on: NodeId,
+    pub kind: WaitKind,
+    pub since: Moment,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WaitKind {
+    Ready,
+    Routing,
+    Withdrawal,
+    /// The replica is stopped at `until` even if it has not drained.
+    Drain {
+        hold: Hold,
+        until: Moment,
+    },
+    Stop,
+    /// The replica is gone; only its port is held back.
+    Quarantine,
+    Room,
+    /// For the disruption budget, which other slots are using.
+    Turn,
+    /// A replica that is to go is kept until enough others serve.
+    Cover,
+    Repair(AssignmentError),
+}
+
+impl WaitKind {
+    /// Queued steps are among them, because the budget counts only what the proxies route.
+    pub fn is_on_a_proxy(self) -> bool {
+        !matches!(self, Self::Ready | Self::Stop | Self::Repair(_))
+    }
+
+    /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
+    pub fn is_queued(self) -> bool {
+        matches!(self, Self::Room | Self::Turn | Self::Cover)
+    }
+}
+
+impl Wait {
+    pub fn ends_at(&self) -> Option<Moment> {
+        match self.kind {
+            WaitKind::Drain { until, .. } => Some(until),
+            _ => None,
+        }
+    }
+
+    /// Why its replica is not ready, with what it last printed.
+    pub fn trouble<'a>(&self, fleet: &Fleet, observed: &'a Observed) -> Option<&'a Trouble> {
+        let report = observed.replica(fleet.replica(self.replica?)?)?;
+        report
+            .unready
+            .as_ref()
+            .or(report.last_failure.as_ref())
+            .filter(|_| report.state != RunState::Ready)
+    }
+
+    pub fn describe(&self, service: &ServiceName, fleet: &Fleet, observed: &Observed) -> String {
+        let (slot, on) = (format!("{service}/{}", self.slot), fleet.node_name(self.on));
+        let view = observed.node(self.on);
+        let report = self.replica.and_then(|id| observed.replica(fleet.replica(id)?));
+        let (what, detail) = match self.kind {
+            WaitKind::Ready if report.is_some_and(|r| r.state == RunState::AwaitingArtifact) => {
+                (format!("the artifact of {slot} to reach {on}"), None)
+            }
+            WaitKind::Ready => {
+                let trouble = self.trouble(fleet, observed);
+                let uptime =
+                    fleet.service(service).map(|service| service.spec.run.health.min_uptime);
+                let uptime = uptime
+                    .filter(|uptime| uptime.as_millis() > 0)
+                    .map(|uptime| format!("`min_uptime` is {uptime}"));
+                (
+                    format!("{slot} to be ready on {on}"),
+                    trouble.map(|t| format!("it {}", t.cause)).or(uptime),
+                )
+            }
+            WaitKind::Routing => {
+                let why = self.replica.and_then(|id| view.why_unrouted(id)).map(str::to_owned);
+                (
+                    format!("{on} to route to {slot}"),
+                    why.or_else(|| proxy_trouble(observed, self.on)),
+                )
+            }
+            WaitKind::Withdrawal => {
+                (format!("{on} to withdraw the old {slot}"), proxy_trouble(observed, self.on))
+            }
+            WaitKind::Drain { hold, .. } => {
+                (format!("the old {slot} to drain on {on}"), Some(describe_hold(hold)))
+            }
+            WaitKind::Stop => (format!("the old {slot} to stop on {on}"), None),
+            WaitKind::Quarantine => (format!("{on} to forget the port of the old {slot}"), None),
+            WaitKind::Room => return format!("room for {slot} on {on}"),
+            WaitKind::Turn => return format!("the turn of {slot}"),
+            WaitKind::Cover => {
+                return format!("enough other replicas to serve before {slot} stops");
+            }
+            WaitKind::Repair(fault) => {
+                return format!("{service} to be removed and applied again, because {fault}");
+            }
+        };
+        match view.trouble(&on).or(detail) {
+            Some(detail) => format!("{what} ({detail})"),
+            None => what,
+        }
+    }
+}
+
+/// Why a proxy is not taking renders.
+pub fn proxy_trouble(observed: &Observed, edge: NodeId) -> Option<String> {
+    let proxy = observed.node(edge).proxy()?;
+    let rejection = proxy.rejection.as_ref().map(|rejection| rejection.message.clone());
+    rejection.or(proxy.problem.clone())
+}
+
+fn describe_hold(hold: Hold) -> String {
+    match hold {
+        Hold::InFlight { count } => format!("{} in flight", counted(count as usize, "request")),
+        Hold::OldWorker { pid } => format!("HAProxy's old worker {pid} still has connections"),
+        Hold::StillRouted => "it is still routed".into(),
+    }
+}

@@ -1,0 +1,210 @@
+//! What is wanted and what was seen, put together for people.
+
+use shared::ids::EventId;
+use shared::status::{
+    ExternalStatus, NodeState, NodeStatus, OperationStatus, ProxyStatus, ReplicaState,
+    ReplicaStatus, ServiceStatus, Status,
+};
+use shared::wire::node::NodeRole;
+use shared::wire::replica::RunState;
+
+use crate::fleet::{Fleet, Lifecycle, Node, Operation, Phase, Replica, Service, Stage};
+use crate::observed::{Condition, Observed};
+use crate::render::Member;
+use crate::rollout::{Rollout, WaitKind};
+
+pub struct View<'a> {
+    pub fleet: &'a Fleet,
+    pub observed: &'a Observed,
+    pub rollout: &'a Rollout,
+}
+
+impl View<'_> {
+    pub fn status(&self, warnings: Vec<String>) -> Status {
+        let mut members: Vec<_> = self.fleet.nodes().collect();
+        members.sort_by(|a, b| a.name.cmp(&b.name));
+        let edges = members.iter().filter(|node| node.has_role(NodeRole::Edge));
+        let proxies: Vec<_> = edges.map(|node| self.proxy(node)).collect();
+        let services: Vec<_> = self.fleet.services().map(|service| self.service(service)).collect();
+        let operations: Vec<_> =
+            self.fleet.running_operations().map(|op| self.operation(op, None)).collect();
+        let settled = |service: &ServiceStatus| {
+            let answering = |r: &Replica| self.observed.node(r.node).silence.is_none();
+            service.replicas.len() == service.wanted
+                && service.waits.is_empty()
+                && service.replicas.iter().all(|replica| replica.state == ReplicaState::Serving)
+                && self.fleet.replicas_of(&service.name).all(answering)
+        };
+        Status {
+            fleet: self.fleet.counters().fleet,
+            converged: operations.is_empty()
+                && warnings.is_empty()
+                && services.iter().all(settled)
+                && proxies.iter().all(|proxy| proxy.in_sync),
+            nodes: members.iter().map(|node| self.node(node)).collect(),
+            services,
+            proxies,
+            operations,
+            warnings,
+        }
+    }
+
+    fn service(&self, service: &Service) -> ServiceStatus {
+        let name = service.name();
+        let mut replicas: Vec<_> =
+            self.fleet.replicas_of(name).filter_map(|r| self.replica(r)).collect();
+        replicas.sort_by_key(|replica| (replica.slot, replica.revision));
+        let waits = self.rollout.progress(name).into_iter().flat_map(|progress| &progress.waits);
+        let waits =
+            waits.filter(|wait| !matches!(wait.kind, WaitKind::Turn | WaitKind::Quarantine));
+        ServiceStatus {
+            name: name.clone(),
+            project: service.project.clone(),
+            revision: service.revision,
+            wanted: service.slots.len(),
+            routes: service.published.iter().map(ToString::to_string).collect(),
+            replicas,
+            externals: Member::externals_in_transit(service)
+                .iter()
+                .map(|member| self.external(member))
+                .collect(),
+            waits: waits
+                .take(10)
+                .map(|wait| wait.describe(name, self.fleet, self.observed))
+                .collect(),
+        }
+    }
+
+    fn external(&self, member: &Member) -> ExternalStatus {
+        let problem = self.fleet.edges().find_map(|edge| {
+            let mut unrouted = self.observed.node(edge.id).proxy()?.unrouted.iter();
+            unrouted
+                .find(|server| server.at.server == member.name)
+                .map(|server| format!("on {}, {}", edge.name, server.why))
+        });
+        ExternalStatus { address: member.address, weight: member.weight, problem }
+    }
+
+    fn replica(&self, replica: &Replica) -> Option<ReplicaStatus> {
+        let node = self.fleet.node(replica.node)?;
+        let report = self.observed.replica(replica);
+        let unknown = self.observed.condition(replica) == Condition::Unknown;
+        let routed = || {
+            self.fleet.edges().all(|e| self.observed.node(e.id).why_unrouted(replica.id).is_none())
+        };
+        let state = match (replica.phase, report.map(|report| report.state)) {
+            (Phase::Gone, _) => return None,
+            (Phase::Stopping, _) | (_, Some(RunState::Stopping)) => ReplicaState::Stopping,
+            (Phase::Withdrawn, _) => ReplicaState::Draining,
+            _ if unknown => ReplicaState::Pending,
+            (Phase::Serving, Some(RunState::Ready)) if routed() => ReplicaState::Serving,
+            (_, Some(RunState::Ready | RunState::Starting | RunState::Launching)) => {
+                ReplicaState::Starting
+            }
+            (_, Some(RunState::Failed | RunState::Finished)) => ReplicaState::Failed,
+            (_, Some(RunState::AwaitingArtifact | RunState::Unknown) | None) => {
+                ReplicaState::Pending
+            }
+        };
+        let trouble =
+            report.and_then(|report| report.last_failure.as_ref().or(report.unready.as_ref()));
+        let unheard =
+            unknown.then(|| format!("may be running, but there is no report from {}", node.name));
+        Some(ReplicaStatus {
+            id: replica.id,
+            slot: replica.slot,
+            node: node.name.clone(),
+            revision: replica.revision,
+            pid: report.and_then(|report| report.pid),
+            state,
+            address: replica.listen(node),
+            failure_count: report.map_or(0, |report| report.failure_count),
+            reason: unheard.or(trouble.map(|trouble| trouble.cause.to_string())),
+            output: trouble.map(|trouble| trouble.output.clone()).unwrap_or_default(),
+        })
+    }
+
+    fn node(&self, node: &Node) -> NodeStatus {
+        let view = self.observed.node(node.id);
+        NodeStatus {
+            name: node.name.clone(),
+            id: node.id,
+            state: match node.lifecycle {
+                Lifecycle::Joining => NodeState::Joining,
+                _ if view.lost => NodeState::Lost,
+                Lifecycle::Ready => NodeState::Ready,
+            },
+            address: node.host.address,
+            roles: node.grant.roles.clone(),
+            group: node.grant.group.clone(),
+            labels: node.grant.labels.iter().map(|(key, value)| format!("{key}={value}")).collect(),
+            capacity: node.host.capacity,
+            reserved: self
+                .fleet
+                .tenancy(node.id)
+                .map(|tenancy| tenancy.reserved)
+                .unwrap_or_default(),
+            replica_count: self
+                .fleet
+                .replicas_on(node.id)
+                .filter(|r| r.phase != Phase::Gone)
+                .count(),
+            agent_version: view.report().map(|report| report.agent_version.clone()),
+            problem: view.silence.clone().or(view.refusal.clone()),
+        }
+    }
+
+    fn proxy(&self, node: &Node) -> ProxyStatus {
+        let view = self.observed.node(node.id);
+        let report = view.proxy().cloned().unwrap_or_default();
+        let problem =
+            view.silence.clone().or(report.rejection.map(|r| r.message)).or(report.problem);
+        ProxyStatus {
+            name: node.name.clone(),
+            in_sync: view.holds(self.rollout.routing()) && problem.is_none(),
+            in_service: node.duty == crate::fleet::Duty::InService,
+            reloads: report.reload_count,
+            verdict: report.last_ruling.as_ref().map(|ruling| ruling.verdict),
+            reasons: report.last_ruling.map(|ruling| ruling.reasons).unwrap_or_default(),
+            listeners: report.listeners,
+            haproxy_version: report.haproxy_version,
+            master_pid: report.master_pid,
+            worker_pid: report.basis.worker.map(|worker| worker.pid),
+            old_worker_pids: report.old_worker_pids,
+            render: report.basis.applied,
+            reload_pending: report.reload_pending,
+            drift_count: report.drift_count,
+            last_drift: report.last_drift,
+            problem,
+        }
+    }
+
+    /// With `after`, it also lists the operation's later events.
+    pub fn operation(&self, operation: &Operation, after: Option<EventId>) -> OperationStatus {
+        let ended = operation.stage == Stage::Ended;
+        let services = || operation.services().filter_map(|name| self.fleet.service(name));
+        let slot_count =
+            services().filter(|service| !service.leaving).map(|s| s.slots.len()).sum::<usize>();
+        let to_go =
+            services().filter_map(|s| self.rollout.progress(s.name())).map(|p| p.slots_to_go).sum();
+        let events = after.into_iter().flat_map(|after| self.fleet.events_after(after));
+        OperationStatus {
+            id: operation.id,
+            mode: operation.mode,
+            plan_id: operation.plan_id,
+            targets: operation.targets.iter().map(ToString::to_string).collect(),
+            state: operation.state(),
+            started_at: operation.started_at,
+            ended_at: operation.ended_at,
+            done_count: slot_count.saturating_sub(to_go),
+            slot_count,
+            waits: if ended {
+                Vec::new()
+            } else {
+                self.rollout.operation_waits(operation, self.fleet, self.observed)
+            },
+            failure: operation.failure.clone(),
+            events: events.filter(|event| event.operation == Some(operation.id)).cloned().collect(),
+        }
+    }
+}
