@@ -1,0 +1,151 @@
+//! Calls to a daemon. Every failure comes back as a [`Problem`].
+
+use std::error::Error;
+use std::fmt::Display;
+use std::path::Path;
+use std::time::Duration;
+
+use reqwest::{Body, Method, RequestBuilder, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use shared::digest::Digest;
+use shared::wire::{Problem, ProblemCode};
+use tokio::io::AsyncReadExt;
+
+use crate::identity::{Credential, Identity};
+use crate::tls;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// An upload slower than this on average is given up.
+const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    address: String,
+}
+
+impl Client {
+    /// `address` is `host:port`.
+    pub fn new(
+        address: impl Display,
+        server: &Identity,
+        credential: &Credential,
+    ) -> anyhow::Result<Self> {
+        Self::with(
+            address,
+            tls::client_config(tls::fingerprint(&credential.ca)?, server, Some(credential))?,
+        )
+    }
+
+    /// For a node that has no certificate yet.
+    pub fn for_joining(address: impl Display, ca: Digest) -> anyhow::Result<Self> {
+        Self::with(address, tls::client_config(ca, &Identity::Coordinator, None)?)
+    }
+
+    fn with(address: impl Display, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls)
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .timeout(CALL_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .build()?;
+        Ok(Self { http, address: address.to_string() })
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("https://{}{path}", self.address))
+    }
+
+    /// Any answer but an error status is passed on.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Problem> {
+        let response = request.send().await.map_err(|error| self.unanswered(&error))?;
+        let status = response.status();
+        if !(status.is_client_error() || status.is_server_error()) {
+            return Ok(response);
+        }
+        let code = if status == 404 { ProblemCode::NotFound } else { ProblemCode::Internal };
+        let plain = |_| Problem::new(code, format_args!("{} answered {status}", self.address));
+        Err(response.json().await.unwrap_or_else(plain))
+    }
+
+    pub async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Problem> {
+        let body = response.bytes().await.map_err(|error| self.unanswered(&error))?;
+        serde_json::from_slice(&body).map_err(|error| {
+            Problem::new(
+                ProblemCode::Internal,
+                format_args!("cannot read the answer of {}: {error}", self.address),
+            )
+        })
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Problem> {
+        self.decode(self.send(request).await?).await
+    }
+
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &impl Serialize,
+    ) -> Result<T, Problem> {
+        self.call(self.request(Method::GET, path).query(query)).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Problem> {
+        self.call(self.request(Method::POST, path).json(body)).await
+    }
+
+    pub async fn upload(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
+        let unreadable = |error: std::io::Error| {
+            Problem::new(
+                ProblemCode::Storage,
+                format_args!("cannot read artifact {}: {error}", digest.short()),
+            )
+        };
+        let file = tokio::fs::File::open(file).await.map_err(unreadable)?;
+        let size = file.metadata().await.map_err(unreadable)?.len();
+        let chunks = futures_util::stream::try_unfold(file, async |mut file| {
+            let mut chunk = Vec::with_capacity(256 << 10);
+            let read = file.read_buf(&mut chunk).await?;
+            std::io::Result::Ok((read > 0).then_some((chunk, file)))
+        });
+        let request = self
+            .request(Method::PUT, &format!("/v1/blobs/{}", digest.hex()))
+            .timeout(CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND))
+            .body(Body::wrap_stream(chunks));
+        self.send(request).await.map(drop)
+    }
+
+    fn unanswered(&self, error: &reqwest::Error) -> Problem {
+        let cause = root_cause(error);
+        // rustls errors reach here only as text inside I/O errors.
+        if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
+            let detail = format_args!(
+                "{} does not belong to this credential's fleet: {cause}",
+                self.address
+            );
+            return Problem::new(ProblemCode::Unauthenticated, detail);
+        }
+        Problem::new(
+            ProblemCode::Unavailable,
+            format_args!("no answer from {}: {cause}", self.address),
+        )
+    }
+}
+
+pub fn root_cause(error: &reqwest::Error) -> String {
+    if error.is_timeout() {
+        return "timed out".into();
+    }
+    let chain = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
+    chain.last().map(ToString::to_string).unwrap_or_default()
+}

@@ -1,0 +1,132 @@
+//! State folders: private, locked by one process, and changed only by whole files.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The version of every JSON file that a daemon keeps.
+const FORMAT: u32 = 1;
+
+pub fn create_private_dir(dir: &Path) -> anyhow::Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    created.with_context(|| format!("cannot create {}", dir.display()))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Survives {
+    /// Enough for facts about processes, which do not outlive the kernel either.
+    Crash,
+    PowerLoss,
+}
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+/// Replaces a file as a whole. Only its owner can read it.
+pub fn replace(path: &Path, bytes: &[u8], survives: Survives) -> anyhow::Result<()> {
+    let write = || -> io::Result<()> {
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        // A fixed name, so that a crash leaves at most one stray file.
+        let mut draft = path.as_os_str().to_owned();
+        draft.push(".new");
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(bytes)?;
+        if survives == Survives::Crash {
+            return fs::rename(&draft, path);
+        }
+        file.sync_data()?;
+        fs::rename(&draft, path)?;
+        sync_dir(dir)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    content: T,
+}
+
+pub fn encode(content: &impl Serialize) -> anyhow::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { format: FORMAT, content })?)
+}
+
+pub fn save(path: &Path, content: &impl Serialize, survives: Survives) -> anyhow::Result<()> {
+    replace(path, &encode(content)?, survives)
+}
+
+/// `None` if there is no such file.
+pub fn load<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
+    let context = || format!("cannot read {}", path.display());
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.with_context(context)?,
+    };
+    let header: Versioned<serde::de::IgnoredAny> =
+        serde_json::from_slice(&bytes).with_context(context)?;
+    if header.format > FORMAT {
+        bail!("{} has format {}, from a newer Tidewall", path.display(), header.format);
+    }
+    Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(context)?.content))
+}
+
+/// An exclusive lock on a folder, held until it is dropped or the process ends.
+///
+/// It is a POSIX record lock, because those tell others who holds them. Closing any descriptor of
+/// the file releases one, so its holder must never call [`lock_holder`] on the same folder.
+pub struct Lock {
+    _file: File,
+}
+
+const LOCK_FILE: &str = "lock";
+
+fn whole_file() -> libc::flock {
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 }
+}
+
+impl Lock {
+    /// `None` if another process holds it.
+    pub fn try_take(dir: &Path) -> io::Result<Option<Self>> {
+        let file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(dir.join(LOCK_FILE))?;
+        match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
+            Ok(_) => Ok(Some(Self { _file: file })),
+            Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Creates the state folder if need be, and takes it.
+    pub fn on_state_dir(dir: &Path) -> anyhow::Result<Self> {
+        create_private_dir(dir)?;
+        let lock = Self::try_take(dir).with_context(|| format!("cannot lock {}", dir.display()))?;
+        lock.with_context(|| {
+            let holder =
+                lock_holder(dir).map_or("another process".into(), |pid| format!("process {pid}"));
+            format!("{} is in use by {holder}", dir.display())
+        })
+    }
+}
+
+pub fn lock_holder(dir: &Path) -> Option<u32> {
+    let file = File::open(dir.join(LOCK_FILE)).ok()?;
+    let mut lock = whole_file();
+    fcntl(&file, FcntlArg::F_GETLK(&mut lock)).ok()?;
+    u32::try_from(lock.l_pid)
+        .ok()
+        .filter(|pid| *pid > 0 && lock.l_type != libc::F_UNLCK as libc::c_short)
+}

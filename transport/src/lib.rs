@@ -1,0 +1,23 @@
+//! What the daemons and the CLI need to reach and trust each other, and to keep what they receive.
+
+pub mod address;
+pub mod blobs;
+pub mod ca;
+pub mod client;
+pub mod disk;
+pub mod identity;
+pub mod server;
+pub mod site_certificate;
+pub mod tls;
+pub mod token;
+
+/// Bytes from the operating system's generator.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("Linux always has a random number generator");
+    bytes
+}
+
+pub fn random_bits() -> u64 {
+    u64::from_le_bytes(random_bytes())
+}
