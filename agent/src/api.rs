@@ -1,0 +1,180 @@
+//! The agent's HTTP routes, and who may call them.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use actix::{Addr, MailboxError};
+use actix_web::HttpResponse;
+use actix_web::http::Method;
+use actix_web::web::{self, Data, Json, Path, Payload, Query, ServiceConfig};
+use shared::digest::Digest;
+use shared::ids::{FleetId, ReplicaId};
+use shared::units::Period;
+use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
+use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
+use shared::wire::replica::{LogQuery, ReplicaLog, RunState, WantedSet};
+use shared::wire::{Fence, Problem, ProblemCode};
+use transport::blobs::Blobs;
+use transport::identity::Identity;
+use transport::server::Answer;
+
+use crate::proxy::{Apply, GetRender, Proxy};
+use crate::replicas::{BlobStored, Replicas, Want, replica_dir};
+use crate::reports::Reporter;
+
+const LONGEST_WAIT: Period = Period::seconds(60);
+
+#[derive(Clone)]
+pub struct Shared {
+    pub reporter: Reporter,
+    pub replicas: Addr<Replicas>,
+    pub proxy: Option<Addr<Proxy>>,
+    pub blobs: Blobs,
+    pub dir: PathBuf,
+    pub fleet: FleetId,
+}
+
+pub fn allows(caller: Option<&Identity>, method: &Method, _path: &str) -> bool {
+    match caller {
+        Some(Identity::Coordinator) => true,
+        Some(Identity::Admin(_)) => method == Method::GET,
+        Some(Identity::Node(_)) | None => false,
+    }
+}
+
+pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
+    routes
+        .app_data(Data::new(shared.clone()))
+        .route("/healthz", web::get().to(async || "ok\n"))
+        .route("/metrics", web::get().to(metrics))
+        .route("/v1/state", web::get().to(state))
+        .route("/v1/replicas", web::put().to(put_replicas))
+        .route("/v1/replicas/{id}/logs", web::get().to(logs))
+        .route("/v1/blobs/{digest}", web::put().to(put_blob))
+        .route("/v1/apply", web::post().to(apply))
+        .route("/v1/render", web::get().to(render));
+}
+
+fn stopping(error: MailboxError) -> Problem {
+    Problem::new(ProblemCode::Unavailable, error)
+}
+
+impl Shared {
+    fn proxy(&self) -> Result<&Addr<Proxy>, Problem> {
+        self.proxy
+            .as_ref()
+            .ok_or_else(|| Problem::new(ProblemCode::NotFound, "this node runs no proxy"))
+    }
+
+    fn check_fleet(&self, fence: Fence) -> Result<(), Problem> {
+        if fence.fleet == self.fleet {
+            return Ok(());
+        }
+        let detail = format_args!("the node is in fleet {}, not {}", self.fleet, fence.fleet);
+        Err(Problem::new(ProblemCode::StaleFence, detail))
+    }
+}
+
+async fn state(shared: Data<Shared>, Query(query): Query<StateQuery>) -> HttpResponse {
+    let Some((boot, sequence)) = query.boot.zip(query.sequence) else {
+        return HttpResponse::Ok().json(shared.reporter.current());
+    };
+    let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
+    match tokio::time::timeout(wait, shared.reporter.next_after(ReportVersion { boot, sequence }))
+        .await
+    {
+        Ok(report) => HttpResponse::Ok().json(report),
+        Err(_) => HttpResponse::NotModified().finish(),
+    }
+}
+
+async fn put_replicas(
+    shared: Data<Shared>,
+    Json(wanted): Json<WantedSet>,
+) -> Answer<Json<NodeReport>> {
+    shared.check_fleet(wanted.fence)?;
+    shared.replicas.send(Want(wanted)).await.map_err(stopping)??;
+    Ok(Json(shared.reporter.current()))
+}
+
+async fn put_blob(
+    shared: Data<Shared>,
+    digest: Path<Digest>,
+    body: Payload,
+) -> Answer<HttpResponse> {
+    shared.blobs.receive(*digest, body).await?;
+    shared.replicas.send(BlobStored).await.map_err(stopping)?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+async fn logs(
+    shared: Data<Shared>,
+    id: Path<ReplicaId>,
+    Query(query): Query<LogQuery>,
+) -> Answer<Json<ReplicaLog>> {
+    if shared.reporter.current().workloads.replica(*id).is_none() {
+        return Err(Problem::new(
+            ProblemCode::NotFound,
+            format_args!("the node has no replica {id}"),
+        )
+        .into());
+    }
+    let dir = replica_dir(&shared.dir, *id);
+    let lines = web::block(move || crate::keeper::log::tail(&dir, query.line_count())).await;
+    Ok(Json(ReplicaLog {
+        lines: lines.map_err(|error| Problem::new(ProblemCode::Internal, error))?,
+    }))
+}
+
+async fn apply(shared: Data<Shared>, Json(request): Json<ApplyRequest>) -> Answer<Json<ApplyAck>> {
+    shared.check_fleet(request.fence)?;
+    let outcome = shared.proxy()?.send(Apply(request)).await.map_err(stopping)??;
+    Ok(Json(ApplyAck { outcome, report: shared.reporter.current() }))
+}
+
+async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {
+    let render = shared.proxy()?.send(GetRender).await.map_err(stopping)?;
+    let render =
+        render.ok_or_else(|| Problem::new(ProblemCode::NotFound, "the proxy has no render yet"))?;
+    Ok(Json(WireRender::new(&render, None)))
+}
+
+/// In Prometheus's text format.
+async fn metrics(shared: Data<Shared>) -> HttpResponse {
+    let report = shared.reporter.current();
+    let replicas = &report.workloads.replicas;
+    let ready = replicas.iter().filter(|replica| replica.state == RunState::Ready).count();
+    let mut series = vec![
+        ("replicas", "gauge", "Replicas on this node.", replicas.len() as u64),
+        ("replicas_ready", "gauge", "Replicas that pass their check.", ready as u64),
+    ];
+    if let Some(proxy) = &report.proxy {
+        series.extend([
+            (
+                "proxy_up",
+                "gauge",
+                "Whether HAProxy has a worker that answers.",
+                proxy.basis.worker.is_some().into(),
+            ),
+            (
+                "proxy_reloads_total",
+                "counter",
+                "Reloads since the node joined.",
+                proxy.reload_count,
+            ),
+            ("proxy_drift_total", "counter", "Times that drift was found.", proxy.drift_count),
+            (
+                "proxy_lingering_servers",
+                "gauge",
+                "Removed servers still reachable.",
+                proxy.lingering.len() as u64,
+            ),
+        ]);
+    }
+    let mut text = String::new();
+    for (name, kind, help, value) in series {
+        let name = format!("tidewall_{name}");
+        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+    }
+    HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(text)
+}

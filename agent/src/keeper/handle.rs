@@ -1,0 +1,125 @@
+//! The agent's side of a keeper: starting one, finding one, and learning how it ended.
+
+use std::fs;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use shared::wire::replica::Cause;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
+use transport::disk::{self, Survives};
+
+use super::{
+    COMMAND, ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env,
+};
+
+/// A process that need not be our child. Unlike a pid, it can never come to mean another.
+#[derive(Debug, Clone)]
+pub struct ProcessHandle {
+    pid: u32,
+    /// A pidfd, which turns readable when the process ends. It is polled as a pipe and never read.
+    fd: Arc<Receiver>,
+}
+
+impl ProcessHandle {
+    /// The process that holds the folder's lock.
+    pub fn holding(dir: &Path) -> Option<Self> {
+        let pid = disk::lock_holder(dir)?;
+        let fd = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
+        let fd = Arc::new(Receiver::from_owned_fd_unchecked(fd).ok()?);
+        (disk::lock_holder(dir) == Some(pid)).then_some(Self { pid, fd })
+    }
+
+    pub fn terminate(&self) {
+        // It fails only if the process has ended.
+        let _ = pidfd_send_signal(&*self.fd, Signal::TERM);
+    }
+
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(&*self.fd, Signal::KILL);
+    }
+
+    pub async fn ended(&self) {
+        let _ = self.fd.readable().await;
+    }
+}
+
+/// A program that runs under a keeper.
+#[derive(Debug, Clone)]
+pub struct Kept {
+    pub pid: u32,
+    keeper: ProcessHandle,
+}
+
+impl Kept {
+    pub async fn find(dir: &Path) -> Option<Self> {
+        let keeper = ProcessHandle::holding(dir)?;
+        // A keeper takes the lock first, and writes the pid a moment later.
+        loop {
+            let started = disk::load::<Started>(&dir.join(STARTED_FILE)).ok().flatten();
+            if let Some(started) = started.filter(|started| started.keeper.pid == keeper.pid) {
+                return Some(Self { pid: started.program, keeper });
+            }
+            tokio::time::timeout(Duration::from_millis(1), keeper.ended()).await.err()?;
+        }
+    }
+
+    /// SIGTERM now, and SIGKILL for the whole tree after the grace time.
+    pub fn terminate(&self) {
+        self.keeper.terminate();
+    }
+
+    pub async fn ended(&self) {
+        self.keeper.ended().await;
+    }
+}
+
+/// `None` if the program has ended already, in which case [`collect`] says how.
+pub async fn start(dir: &Path, launch: &Launch) -> anyhow::Result<Option<Kept>> {
+    disk::save(&dir.join(LAUNCH_FILE), launch, Survives::Crash)?;
+    // This path still works when an upgrade has replaced the binary.
+    let mut keeper = tokio::process::Command::new("/proc/self/exe")
+        .arg0("tidewall")
+        .arg(COMMAND)
+        .arg(dir)
+        .current_dir("/")
+        .env_clear()
+        .envs(inherited_env())
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("cannot start a keeper")?;
+    let mut complaint = String::new();
+    if let Some(mut stderr) = keeper.stderr.take() {
+        stderr.read_to_string(&mut complaint).await?;
+    }
+    tokio::spawn(async move { keeper.wait().await });
+    ensure!(complaint.is_empty(), "the keeper failed: {}", complaint.trim());
+    Ok(Kept::find(dir).await)
+}
+
+/// Takes the account of a keeper that has ended, and makes sure that nothing of it runs on.
+pub async fn collect(dir: &Path) -> Ending {
+    let (started_file, ending_file) = (dir.join(STARTED_FILE), dir.join(ENDING_FILE));
+    let started = disk::load::<Started>(&started_file).ok().flatten();
+    let ending = match (disk::load(&ending_file).ok().flatten(), started) {
+        (Some(ending), _) => ending,
+        (None, Some(started)) if started.keeper.is_from_this_boot() => {
+            while started.keeper.kill_orphans(started.program) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            Ending::Failed(Cause::KeeperLost)
+        }
+        (None, _) => Ending::Stopped,
+    };
+    // A keeper that has taken the folder over meanwhile owns these files.
+    if disk::lock_holder(dir).is_none() {
+        let _ = (fs::remove_file(started_file), fs::remove_file(ending_file));
+    }
+    ending
+}

@@ -1,0 +1,120 @@
+//! A program's output: time-stamped lines in two files of bounded size.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use shared::units::Timestamp;
+use shared::wire::replica::LogLine;
+
+const CURRENT_FILE: &str = "output.log";
+const PREVIOUS_FILE: &str = "output.log.1";
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// Longer lines are split.
+const MAX_LINE_BYTES: usize = 16 << 10;
+const LAST_OUTPUT_LINES: usize = 20;
+const LAST_OUTPUT_CHARS: usize = 400;
+
+pub struct Writer {
+    dir: PathBuf,
+    file: Option<File>,
+    size: u64,
+    partial: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), file: None, size: 0, partial: Vec::new() }
+    }
+
+    pub fn has_partial_line(&self) -> bool {
+        !self.partial.is_empty()
+    }
+
+    pub fn end_line(&mut self) {
+        if self.has_partial_line() {
+            self.write(b"\n");
+        }
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) {
+        let stamp = format!("{} ", Timestamp::from(SystemTime::now()));
+        let mut lines = Vec::new();
+        for &byte in bytes {
+            // A split never falls inside a UTF-8 character, unless the bytes are not text at all.
+            let limit = MAX_LINE_BYTES + if byte & 0xC0 == 0x80 { 3 } else { 0 };
+            if byte == b'\n' || self.partial.len() >= limit {
+                lines.extend_from_slice(stamp.as_bytes());
+                lines.append(&mut self.partial);
+                lines.push(b'\n');
+            }
+            if byte != b'\n' {
+                self.partial.push(byte);
+            }
+        }
+        // On a full disk the output is lost; the program must not block or die of it.
+        if !lines.is_empty() && self.append(&lines).is_err() {
+            self.file = None;
+        }
+    }
+
+    fn append(&mut self, lines: &[u8]) -> std::io::Result<()> {
+        let current = self.dir.join(CURRENT_FILE);
+        if self.file.is_none() {
+            self.size = fs::metadata(&current).map_or(0, |file| file.len());
+        }
+        if self.size > 0 && self.size + lines.len() as u64 > MAX_FILE_BYTES {
+            fs::rename(&current, self.dir.join(PREVIOUS_FILE))?;
+            (self.file, self.size) = (None, 0);
+        }
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => self.file.insert(OpenOptions::new().append(true).create(true).open(current)?),
+        };
+        self.size += lines.len() as u64;
+        file.write_all(lines)
+    }
+}
+
+/// The last `count` lines, oldest first.
+pub fn tail(dir: &Path, count: usize) -> Vec<LogLine> {
+    let mut lines = tail_of(&dir.join(CURRENT_FILE), count).unwrap_or_default();
+    if lines.len() < count {
+        lines.splice(
+            ..0,
+            tail_of(&dir.join(PREVIOUS_FILE), count - lines.len()).unwrap_or_default(),
+        );
+    }
+    lines
+}
+
+/// What a report shows of the output since `since`.
+pub fn last_output(dir: &Path, since: Timestamp) -> Vec<String> {
+    let lines = tail(dir, LAST_OUTPUT_LINES).into_iter().filter(|line| line.at >= since);
+    lines.map(|line| line.text.chars().take(LAST_OUTPUT_CHARS).collect()).collect()
+}
+
+fn tail_of(path: &Path, count: usize) -> std::io::Result<Vec<LogLine>> {
+    let mut file = File::open(path)?;
+    let size = file.metadata()?.len();
+    let mut window = 8 << 10;
+    loop {
+        let start = size.saturating_sub(window);
+        let mut bytes = Vec::new();
+        file.seek(SeekFrom::Start(start))?;
+        Read::take(&file, size - start).read_to_end(&mut bytes)?;
+        if start > 0 && bytes.iter().filter(|byte| **byte == b'\n').count() <= count {
+            window *= 4;
+            continue;
+        }
+        let parse = |line: &str| {
+            let (at, text) = line.split_once(' ')?;
+            Some(LogLine { at: at.parse().ok()?, text: text.to_owned() })
+        };
+        let mut lines: Vec<_> =
+            String::from_utf8_lossy(&bytes).lines().rev().take(count).filter_map(parse).collect();
+        lines.reverse();
+        return Ok(lines);
+    }
+}

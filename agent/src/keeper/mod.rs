@@ -1,0 +1,57 @@
+//! A keeper is a small process that runs one program and outlives the agent.
+//!
+//! The two share a folder. The keeper holds its lock for as long as any process of the program's
+//! tree lives, which is how a new agent finds it.
+
+mod handle;
+pub mod log;
+mod process;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub use handle::{Kept, ProcessHandle, collect, start};
+pub use process::main;
+use serde::{Deserialize, Serialize};
+use shared::units::Period;
+use shared::wire::replica::Cause;
+pub use tree::boot_id;
+
+/// The hidden command of the `tidewall` binary that runs a keeper.
+pub const COMMAND: &str = "keeper";
+
+const LAUNCH_FILE: &str = "launch.json";
+const STARTED_FILE: &str = "started.json";
+const ENDING_FILE: &str = "ending.json";
+
+/// What to run. Written by the agent.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<String>,
+    /// Added to the few variables that [`inherited_env`] passes on.
+    pub env: BTreeMap<String, String>,
+    pub folder: PathBuf,
+    pub stop_grace: Period,
+}
+
+/// Written by the keeper once the program runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Started {
+    keeper: tree::Stamp,
+    program: u32,
+}
+
+/// Written by the keeper once the whole tree is gone.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// It was asked to stop, or the host went down.
+    Stopped,
+    Failed(Cause),
+}
+
+/// The agent's own environment may hold its join token, so programs get only these.
+pub fn inherited_env() -> impl Iterator<Item = (&'static str, std::ffi::OsString)> {
+    let names = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR"];
+    names.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)))
+}

@@ -1,0 +1,216 @@
+//! The keeper process itself: one thread, no runtime.
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use shared::text::quoted;
+use shared::wire::replica::Cause;
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
+use transport::disk::{self, Lock, Survives};
+
+use super::tree::{self, MARKER, Stamp};
+use super::{ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env, log};
+
+/// An unfinished line is logged after this long, so that a hanging program's last words show.
+const PARTIAL_LINE_WAIT: Duration = Duration::from_secs(1);
+/// SIGKILL is repeated, because a process may fork while the tree is being read.
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub fn main(dir: &Path) -> anyhow::Result<()> {
+    let _ = nix::unistd::setsid();
+    nix::sys::prctl::set_name(c"tidewall-keeper")?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let signals = Signals::catch()?;
+    // Another keeper was quicker; the agent will find that one.
+    let Some(_lock) = Lock::try_take(dir)? else { return Ok(()) };
+    for stale in [STARTED_FILE, ENDING_FILE] {
+        let _ = fs::remove_file(dir.join(stale));
+    }
+    let launch: Launch = disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")?;
+    let keeper = Stamp::own();
+    let ending = match spawn(&launch, &keeper) {
+        Err(message) => Ending::Failed(Cause::CannotStart { message }),
+        Ok((program, output)) => {
+            let started = Started { keeper, program: program.as_raw() as u32 };
+            if disk::save(&dir.join(STARTED_FILE), &started, Survives::Crash).is_err() {
+                signals.stop.store(true, Ordering::Relaxed);
+            }
+            // The agent takes the end of this pipe as the word that the program has started.
+            let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
+            let log = log::Writer::new(dir);
+            Keeper {
+                program,
+                output: Some(output),
+                log,
+                signals,
+                grace: launch.stop_grace.duration(),
+            }
+            .keep()
+        }
+    };
+    disk::save(&dir.join(ENDING_FILE), &ending, Survives::Crash)
+}
+
+fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
+    let (program, arguments) = launch.command.split_first().ok_or("the command is empty")?;
+    let attempt = || -> io::Result<(Pid, PipeReader)> {
+        let (output, input) = io::pipe()?;
+        let child = Command::new(program)
+            .args(arguments)
+            .current_dir(&launch.folder)
+            .env_clear()
+            .envs(inherited_env())
+            .envs(&launch.env)
+            .env(MARKER, keeper.marker())
+            .stdin(Stdio::null())
+            .stdout(input.try_clone()?)
+            .stderr(input)
+            .process_group(0)
+            .spawn()?;
+        Ok((Pid::from_raw(child.id() as i32), output))
+    };
+    let mut result = attempt();
+    // A process that the agent forked while it unpacked the program holds it open for a moment.
+    for _ in 0..50 {
+        if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ExecutableFileBusy) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+        result = attempt();
+    }
+    result.map_err(|error| {
+        let in_artifact = !program.contains('/') && launch.folder.join(program).is_file();
+        let hint = match error.kind() {
+            io::ErrorKind::NotFound if in_artifact => {
+                format!("; to run the artifact's file, write \"./{program}\"")
+            }
+            io::ErrorKind::NotFound if program.contains(' ') => {
+                "; give each argument a string of its own".into()
+            }
+            io::ErrorKind::PermissionDenied => "; is the file executable?".into(),
+            _ => String::new(),
+        };
+        format!("cannot run {}: {error}{hint}", quoted(program))
+    })
+}
+
+struct Signals {
+    stop: Arc<AtomicBool>,
+    /// Readable after any signal.
+    wake: UnixStream,
+}
+
+impl Signals {
+    fn catch() -> io::Result<Self> {
+        let stop = Arc::new(AtomicBool::new(false));
+        let (wake, waker) = UnixStream::pair()?;
+        wake.set_nonblocking(true)?;
+        for signal in [SIGTERM, SIGINT] {
+            signal_hook::flag::register(signal, stop.clone())?;
+        }
+        for signal in [SIGTERM, SIGINT, SIGCHLD] {
+            signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
+        }
+        Ok(Self { stop, wake })
+    }
+}
+
+struct Keeper {
+    program: Pid,
+    output: Option<PipeReader>,
+    log: log::Writer,
+    signals: Signals,
+    grace: Duration,
+}
+
+impl Keeper {
+    /// Returns once no process of the tree is left. As a subreaper it is the parent of them all.
+    fn keep(mut self) -> Ending {
+        let (mut cause, mut kill_at, mut asked) = (None, None, false);
+        loop {
+            let had_exited = cause.is_some();
+            if !self.reap(&mut cause) {
+                break;
+            }
+            if cause.is_some() && !had_exited {
+                tree::signal_descendants(Signal::SIGTERM);
+                kill_at.get_or_insert(Instant::now() + self.grace);
+            } else if kill_at.is_none() && self.signals.stop.load(Ordering::Relaxed) {
+                asked = true;
+                let _ = killpg(self.program, Signal::SIGTERM);
+                kill_at = Some(Instant::now() + self.grace);
+            }
+            if kill_at.is_some_and(|at| at <= Instant::now()) {
+                tree::signal_descendants(Signal::SIGKILL);
+                kill_at = Some(Instant::now() + KILL_INTERVAL);
+            }
+            self.wait(kill_at.map(|at| at.saturating_duration_since(Instant::now())));
+        }
+        while self.wait(Some(Duration::ZERO)) {}
+        self.log.end_line();
+        cause.filter(|_| !asked).map_or(Ending::Stopped, Ending::Failed)
+    }
+
+    /// Returns whether any child is left.
+    fn reap(&self, cause: &mut Option<Cause>) -> bool {
+        loop {
+            match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, code)) if pid == self.program => {
+                    *cause = Some(Cause::Exited { code })
+                }
+                Ok(WaitStatus::Signaled(pid, signal, _)) if pid == self.program => {
+                    *cause = Some(Cause::Killed { signal: signal.to_string() });
+                }
+                Ok(WaitStatus::StillAlive) => return true,
+                Err(Errno::ECHILD) => {
+                    // nix cannot name a real-time signal, and fails after it has reaped the child.
+                    cause.get_or_insert(Cause::Unknown);
+                    return false;
+                }
+                Ok(_) | Err(_) => {}
+            }
+        }
+    }
+
+    /// Sleeps until there is output or a signal. Returns whether it logged any output.
+    fn wait(&mut self, limit: Option<Duration>) -> bool {
+        let limit =
+            limit.into_iter().chain(self.log.has_partial_line().then_some(PARTIAL_LINE_WAIT)).min();
+        let millis = limit.map(|limit| limit.as_micros().div_ceil(1000));
+        let timeout = millis
+            .map_or(PollTimeout::NONE, |millis| millis.try_into().unwrap_or(PollTimeout::MAX));
+        let sources = [Some(self.signals.wake.as_fd()), self.output.as_ref().map(AsFd::as_fd)];
+        let mut sources: Vec<_> =
+            sources.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let events = poll(&mut sources, timeout);
+        let readable = sources.get(1).and_then(PollFd::any).unwrap_or(false);
+        if events == Ok(0) {
+            self.log.end_line();
+        }
+        let mut buffer = [0; 16 << 10];
+        let _ = (&self.signals.wake).read(&mut buffer);
+        match self.output.as_mut().filter(|_| readable).map(|output| output.read(&mut buffer)) {
+            Some(Ok(0)) => self.output = None,
+            Some(Ok(count)) => {
+                self.log.write(&buffer[..count]);
+                return true;
+            }
+            Some(Err(_)) | None => {}
+        }
+        false
+    }
+}

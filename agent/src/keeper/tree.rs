@@ -1,0 +1,111 @@
+//! Finds the processes of a tree in /proc.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+struct Entry {
+    pid: i32,
+    parent: i32,
+    session: i32,
+    started: u64,
+    zombie: bool,
+}
+
+fn entry(pid: i32) -> Option<Entry> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name before the last ")" may hold anything.
+    let after_name = &stat[stat.iter().rposition(|byte| *byte == b')')? + 1..];
+    let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
+    Some(Entry {
+        pid,
+        zombie: *fields.first()? == "Z",
+        parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        started: fields.get(19)?.parse().ok()?,
+    })
+}
+
+/// The living processes that `is_root` picks, and all their descendants.
+fn trees(is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let all: Vec<_> =
+        names.filter_map(|name| entry(name.file_name().to_str()?.parse().ok()?)).collect();
+    let mut found: BTreeSet<_> =
+        all.iter().filter(|entry| is_root(entry)).map(|entry| entry.pid).collect();
+    loop {
+        let children = all.iter().filter(|e| found.contains(&e.parent) && !found.contains(&e.pid));
+        let children: Vec<_> = children.map(|entry| entry.pid).collect();
+        if children.is_empty() {
+            return all
+                .iter()
+                .filter(|e| !e.zombie && found.contains(&e.pid))
+                .map(|e| e.pid)
+                .collect();
+        }
+        found.extend(children);
+    }
+}
+
+fn signal_all(pids: &BTreeSet<i32>, signal: Signal) {
+    for pid in pids {
+        // It may have just ended.
+        let _ = kill(Pid::from_raw(*pid), signal);
+    }
+}
+
+pub fn signal_descendants(signal: Signal) {
+    let me = Pid::this().as_raw();
+    signal_all(&trees(|entry| entry.parent == me), signal);
+}
+
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// Names a keeper beyond doubt: pids come round again, and start afresh at each boot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Stamp {
+    pub pid: u32,
+    started: u64,
+    boot: String,
+}
+
+/// Set for a keeper's program, so that its processes can be told from strangers.
+pub const MARKER: &str = "TIDEWALL_KEEPER";
+
+impl Stamp {
+    pub fn own() -> Self {
+        let started = entry(Pid::this().as_raw()).map_or(0, |entry| entry.started);
+        Self { pid: std::process::id(), started, boot: boot_id() }
+    }
+
+    pub fn is_from_this_boot(&self) -> bool {
+        self.boot == boot_id()
+    }
+
+    pub fn marker(&self) -> String {
+        format!("{}.{}", self.pid, self.started)
+    }
+
+    /// Kills what a keeper left when it was killed itself. Returns whether there was anything.
+    ///
+    /// A program may overwrite its environment, and with it the marker. It is then still in the
+    /// keeper's session, whose id no new process can take while the session has a member.
+    pub fn kill_orphans(&self, program: u32) -> bool {
+        let marker = format!("{MARKER}={}", self.marker());
+        let marked = |pid: i32| {
+            let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|byte| *byte == 0).any(|variable| variable == marker.as_bytes())
+        };
+        let orphans = trees(|entry| {
+            let is_program = (entry.pid as u32, entry.session as u32) == (program, self.pid);
+            entry.started >= self.started && (is_program || marked(entry.pid))
+        });
+        signal_all(&orphans, Signal::SIGKILL);
+        !orphans.is_empty()
+    }
+}

@@ -1,0 +1,202 @@
+//! Keeps one HAProxy running and equal to its applied render, and reports what it holds.
+
+mod apply;
+mod health_state;
+mod reload;
+mod upkeep;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use shared::digest::Digest;
+use shared::proxy::op::ServerRef;
+use shared::proxy::render::Render;
+use shared::wire::Fence;
+use shared::wire::proxy::{Basis, ProxyReport, Rejection, WorkerId};
+use transport::disk;
+
+use super::KEEPER_DIR;
+use super::binary::Haproxy;
+use super::old_workers::OldWorkers;
+use super::renders::{Renders, Stored};
+use super::session::Sockets;
+use super::traffic::TrafficWatch;
+use super::worker::Worker;
+use crate::Settings;
+use crate::keeper::Kept;
+
+const LINEAGE_FILE: &str = "lineage.json";
+/// How soon a reload by someone else is noticed.
+const IDLE_PAUSE: Duration = Duration::from_millis(500);
+
+/// What is known of the last worker that was seen.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct Lineage {
+    worker: Option<WorkerId>,
+    master: Option<u32>,
+    running: Option<Digest>,
+    listeners: BTreeSet<SocketAddr>,
+    reload_count: u64,
+}
+
+pub struct Driver {
+    dir: PathBuf,
+    haproxy: Haproxy,
+    sockets: Sockets,
+    renders: Renders,
+    reload_interval: Duration,
+    drift_interval: Duration,
+
+    applied: Option<Stored>,
+    highest_fence: Option<Fence>,
+    lineage: Lineage,
+    master: Option<Kept>,
+    worker: Option<Worker>,
+    old_workers: OldWorkers,
+    traffic: TrafficWatch,
+    /// What the worker holds while a reload is owed, if that is known.
+    worker_ops: Option<Digest>,
+    /// Whether the worker has been read since anything last went wrong.
+    surveyed: bool,
+    /// The servers that the health state file holds down.
+    held_down: Option<Vec<ServerRef>>,
+    /// Applies whose old folders are still on disk. Removing them waits for a quiet moment.
+    unpruned: usize,
+
+    next_reload: Instant,
+    next_start: Instant,
+    start_pause: Duration,
+    next_drift_check: Instant,
+    /// Polling starts fast after a change, and slows as the wait goes on.
+    changed_at: Instant,
+
+    rejection: Option<Rejection>,
+    problem: Option<String>,
+    drift_count: u64,
+    last_drift: Vec<String>,
+}
+
+impl Driver {
+    pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
+        let haproxy = Haproxy::locate(settings.haproxy.as_deref())?;
+        disk::create_private_dir(&dir.join(KEEPER_DIR))?;
+        let renders = Renders::open(&dir)?;
+        let applied = renders.current_folder().and_then(|folder| {
+            let complain =
+                |error: &_| tracing::error!("the stored render is not usable: {error:#}");
+            renders.load(folder).inspect_err(complain).ok()
+        });
+        let now = Instant::now();
+        Ok(Self {
+            haproxy,
+            sockets: Sockets::new(&dir)?,
+            renders,
+            reload_interval: settings.reload_interval.duration(),
+            drift_interval: settings.drift_interval.duration().max(Duration::from_millis(50)),
+            highest_fence: applied.as_ref().map(|applied| applied.note.fence),
+            applied,
+            lineage: disk::load(&dir.join(LINEAGE_FILE)).ok().flatten().unwrap_or_default(),
+            master: Kept::find(&dir.join(KEEPER_DIR)).await,
+            worker: None,
+            old_workers: OldWorkers::default(),
+            traffic: TrafficWatch::default(),
+            worker_ops: None,
+            surveyed: false,
+            held_down: None,
+            unpruned: 1,
+            next_reload: now,
+            next_start: now,
+            start_pause: Duration::ZERO,
+            next_drift_check: now,
+            changed_at: now,
+            rejection: None,
+            problem: None,
+            drift_count: 0,
+            last_drift: Vec::new(),
+            dir,
+        })
+    }
+
+    pub fn master(&self) -> Option<&Kept> {
+        self.master.as_ref()
+    }
+
+    pub fn render(&self) -> Option<&Arc<Render>> {
+        self.applied.as_ref().map(|applied| &applied.render)
+    }
+
+    fn reload_owed(&self) -> bool {
+        let outgrown = self.applied.as_ref().and_then(|applied| applied.note.outgrown.as_ref());
+        outgrown.is_some() && outgrown == self.worker.as_ref().map(|worker| &worker.id)
+    }
+
+    fn basis(&self) -> Basis {
+        let applied = self.render().map(|render| render.id());
+        Basis {
+            applied,
+            worker_ops: if self.reload_owed() {
+                self.worker_ops
+            } else {
+                applied.filter(|_| self.worker.is_some())
+            },
+            worker: self.worker.as_ref().map(|worker| worker.id.clone()),
+        }
+    }
+
+    /// How long until [`Self::tend`] is next needed.
+    pub fn pause(&self) -> Duration {
+        let until = |at: Instant| at.saturating_duration_since(Instant::now());
+        if self.applied.is_none() {
+            return IDLE_PAUSE;
+        } else if self.master.is_none() {
+            return until(self.next_start);
+        }
+        let awaited = !self.surveyed
+            || matches!(self.traffic.state, Some(shared::wire::proxy::Traffic::Flowing { .. }))
+            || self.worker.as_ref().is_some_and(Worker::is_busy)
+            || self.old_workers.lingering().next().is_some();
+        let poll =
+            awaited.then(|| (self.changed_at.elapsed() / 16).max(Duration::from_micros(500)));
+        let timer = match self.reload_owed() {
+            true => self.next_reload,
+            false => self.next_drift_check,
+        };
+        let timer = self.surveyed.then(|| until(timer));
+        poll.into_iter().chain(timer).fold(IDLE_PAUSE, Duration::min)
+    }
+
+    pub fn report(&self) -> ProxyReport {
+        let note = self.applied.as_ref().map(|applied| &applied.note);
+        let mut report = ProxyReport {
+            basis: self.basis(),
+            master_pid: self.master.as_ref().map(|master| master.pid),
+            reload_pending: self.reload_owed(),
+            reload_count: self.lineage.reload_count,
+            last_ruling: note.map(|note| note.ruling.clone()),
+            rejection: self.rejection.clone(),
+            problem: self.problem.clone(),
+            drift_count: self.drift_count,
+            last_drift: self.last_drift.clone(),
+            ..ProxyReport::default()
+        };
+        if let Some(worker) = &self.worker {
+            report.running = self.lineage.running;
+            report.acknowledged = note.map(|note| note.fence).filter(|_| self.surveyed);
+            report.haproxy_version = Some(worker.version.clone());
+            report.listeners = self.lineage.listeners.iter().copied().collect();
+            report.old_worker_pids = self.old_workers.pids();
+            report.capabilities = worker.capabilities.clone();
+            report.inventory = worker.inventory.clone();
+            report.traffic = self.traffic.state.filter(|_| self.surveyed);
+            report.unrouted = worker.unrouted();
+            // The coordinator keeps the last hold on a server, and the live worker's say more.
+            report.lingering = self.old_workers.lingering().chain(worker.lingering()).collect();
+            report.pending_backend_deletes = worker.doomed_backends.iter().cloned().collect();
+        }
+        report
+    }
+}

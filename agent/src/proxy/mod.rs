@@ -1,0 +1,126 @@
+//! The Proxy actor: it gives the driver one job at a time, and wakes it when it asks.
+
+mod binary;
+mod certificates;
+mod driver;
+mod master;
+mod old_workers;
+mod ops;
+mod renders;
+mod session;
+mod survey;
+mod traffic;
+mod worker;
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::prelude::*;
+pub use binary::Haproxy;
+use driver::Driver;
+use shared::proxy::render::Render;
+use shared::wire::Problem;
+use shared::wire::proxy::{ApplyRequest, Outcome};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+
+use crate::Settings;
+use crate::reports::Reporter;
+
+/// Within the proxy's folder, that of the keeper of HAProxy's master process.
+pub const KEEPER_DIR: &str = "haproxy";
+
+pub struct Proxy {
+    /// Jobs queue for it, in order. The actor's own `wait` would not do: actix can deliver a
+    /// timer's message after a handler has asked to wait, and before the wait begins.
+    driver: Rc<Mutex<Driver>>,
+    reporter: Reporter,
+    alarm: Option<JoinHandle<()>>,
+}
+
+impl Proxy {
+    /// Takes over a running HAProxy by reading it, or starts one from the stored render.
+    pub(crate) async fn adopt(
+        dir: PathBuf,
+        settings: &Settings,
+        reporter: Reporter,
+    ) -> anyhow::Result<Self> {
+        let mut driver = Driver::open(dir, settings).await?;
+        driver.tend().await;
+        reporter.set_proxy(driver.report());
+        Ok(Self { driver: Rc::new(Mutex::new(driver)), reporter, alarm: None })
+    }
+
+    /// After each job, the report is published and the next wake-up is set.
+    fn with_driver<T: 'static>(
+        &self,
+        job: impl AsyncFnOnce(&mut Driver) -> T + 'static,
+    ) -> ResponseActFuture<Self, T> {
+        let (driver, reporter) = (self.driver.clone(), self.reporter.clone());
+        let job = async move {
+            let mut driver = driver.lock().await;
+            let answer = job(&mut driver).await;
+            reporter.set_proxy(driver.report());
+            (answer, driver.pause(), driver.master().cloned())
+        };
+        Box::pin(job.into_actor(self).map(|(answer, pause, master), proxy, ctx| {
+            let address = ctx.address();
+            let alarm = actix::spawn(async move {
+                match master {
+                    Some(master) => drop(tokio::time::timeout(pause, master.ended()).await),
+                    None => tokio::time::sleep(pause).await,
+                }
+                address.do_send(Tend);
+            });
+            if let Some(earlier) = proxy.alarm.replace(alarm) {
+                earlier.abort();
+            }
+            answer
+        }))
+    }
+}
+
+impl Actor for Proxy {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.notify(Tend);
+    }
+}
+
+#[derive(Message)]
+#[rtype("()")]
+struct Tend;
+
+impl Handler<Tend> for Proxy {
+    type Result = ResponseActFuture<Self, ()>;
+
+    fn handle(&mut self, _: Tend, _: &mut Context<Self>) -> Self::Result {
+        self.with_driver(async |driver| driver.tend().await)
+    }
+}
+
+#[derive(Message)]
+#[rtype("Result<Outcome, Problem>")]
+pub struct Apply(pub ApplyRequest);
+
+impl Handler<Apply> for Proxy {
+    type Result = ResponseActFuture<Self, Result<Outcome, Problem>>;
+
+    fn handle(&mut self, Apply(request): Apply, _: &mut Context<Self>) -> Self::Result {
+        self.with_driver(async |driver| driver.apply(request).await)
+    }
+}
+
+#[derive(Message)]
+#[rtype("Option<Arc<Render>>")]
+pub struct GetRender;
+
+impl Handler<GetRender> for Proxy {
+    type Result = ResponseActFuture<Self, Option<Arc<Render>>>;
+
+    fn handle(&mut self, _: GetRender, _: &mut Context<Self>) -> Self::Result {
+        self.with_driver(async |driver| driver.render().cloned())
+    }
+}

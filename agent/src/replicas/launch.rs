@@ -1,0 +1,110 @@
+//! Prepares a replica's folder and starts its keeper.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use shared::service::MAX_ARTIFACT_ENTRIES;
+use shared::wire::replica::{Cause, Restart, WantedReplica};
+use transport::blobs::Blobs;
+use transport::disk;
+
+use super::supervisor::History;
+use crate::keeper::{self, Ending, Kept, Launch};
+
+/// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
+/// reboot they are unpacked again.
+const UNPACKED_FILE: &str = "unpacked";
+
+pub fn working_folder(dir: &Path) -> PathBuf {
+    dir.join("work")
+}
+
+pub async fn launch(replica: Arc<WantedReplica>, dir: &Path, blobs: Blobs) -> Result<Kept, Ending> {
+    let cannot_start =
+        |error: anyhow::Error| Ending::Failed(Cause::CannotStart { message: format!("{error:#}") });
+    let (own_dir, artifact) = (dir.to_owned(), replica.artifact.map(|digest| blobs.path(digest)));
+    let prepared =
+        tokio::task::spawn_blocking(move || prepare(&own_dir, artifact.as_deref())).await;
+    prepared.map_err(Into::into).and_then(|prepared| prepared).map_err(cannot_start)?;
+
+    if replica.restart == Restart::Never {
+        let spent = History { spent: true, ..History::default() };
+        disk::save(&dir.join(super::HISTORY_FILE), &spent, disk::Survives::PowerLoss)
+            .map_err(cannot_start)?;
+    }
+
+    // A stranger on the port would pass the replica's check and get its traffic.
+    if let Some(address) = replica.listen
+        && TcpListener::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    {
+        // The last agent may have started a keeper in the instant before it died.
+        return Kept::find(dir)
+            .await
+            .ok_or(Ending::Failed(Cause::PortTaken { port: address.port() }));
+    }
+    let launch = Launch {
+        command: replica.command.clone(),
+        env: replica.env.clone(),
+        folder: working_folder(dir),
+        stop_grace: replica.stop_grace,
+    };
+    match keeper::start(dir, &launch).await.map_err(cannot_start)? {
+        Some(kept) => Ok(kept),
+        None => Err(keeper::collect(dir).await),
+    }
+}
+
+/// Each replica gets its own copy, so that what one writes no other sees.
+fn prepare(dir: &Path, artifact: Option<&Path>) -> anyhow::Result<()> {
+    let (folder, marker, boot) = (working_folder(dir), dir.join(UNPACKED_FILE), keeper::boot_id());
+    if fs::read_to_string(&marker).is_ok_and(|unpacked| unpacked == boot) && folder.is_dir() {
+        return Ok(());
+    }
+    disk::create_private_dir(dir)?;
+    remove(&folder);
+    fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    if let Some(artifact) = artifact {
+        unpack(artifact, &folder).context("cannot unpack the artifact")?;
+    }
+    fs::write(&marker, boot).with_context(|| format!("cannot write {}", marker.display()))
+}
+
+fn unpack(artifact: &Path, folder: &Path) -> anyhow::Result<()> {
+    let mut archive = tar::Archive::new(BufReader::with_capacity(128 << 10, File::open(artifact)?));
+    // Artifacts carry one fixed time. Kept, it would make a new version's files look unchanged to
+    // HTTP caches.
+    archive.set_preserve_mtime(false);
+    for (count, entry) in archive.entries()?.enumerate() {
+        let mut entry = entry?;
+        let (kind, name) = (entry.header().entry_type(), entry.path()?.display().to_string());
+        ensure!(count < MAX_ARTIFACT_ENTRIES, "it has more than {MAX_ARTIFACT_ENTRIES} entries");
+        ensure!(
+            kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_hard_link(),
+            "{name:?} is not a file, a folder or a link"
+        );
+        ensure!(entry.unpack_in(folder)?, "{name:?} would land outside the working folder");
+    }
+    Ok(())
+}
+
+/// Also removes folders that the program made read-only.
+pub fn remove(dir: &Path) {
+    fn unlock(dir: &Path) {
+        let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .for_each(|e| unlock(&e.path()));
+    }
+    if fs::remove_dir_all(dir).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+        unlock(dir);
+        if let Err(error) = fs::remove_dir_all(dir) {
+            tracing::warn!("cannot remove {}: {error}", dir.display());
+        }
+    }
+}

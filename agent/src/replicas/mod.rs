@@ -1,0 +1,251 @@
+//! The Replicas actor: the shell that carries out the supervisor's effects.
+
+mod launch;
+mod probe;
+pub mod supervisor;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use actix::prelude::*;
+use probe::Prober;
+use shared::ids::ReplicaId;
+use shared::units::{Moment, Timestamp};
+use shared::wire::replica::{Cause, Trouble, WantedReplica, WantedSet};
+use shared::wire::{Problem, ProblemCode};
+use supervisor::{Attempt, Effect, Event, History, Supervisor};
+use transport::blobs::Blobs;
+use transport::disk::{self, Survives};
+
+use crate::keeper::{self, Ending, Kept, log};
+use crate::reports::Reporter;
+
+const WANTED_FILE: &str = "wanted.json";
+const HISTORY_FILE: &str = "history.json";
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+/// How long an artifact stays once no replica uses it, in case of a roll-back.
+const UNUSED_ARTIFACT_AGE: Duration = Duration::from_secs(600);
+
+pub fn replica_dir(state_dir: &Path, id: ReplicaId) -> PathBuf {
+    state_dir.join(crate::REPLICAS_DIR).join(id.to_string())
+}
+
+/// A replica's process, and since when its output counts as this run's.
+struct Run {
+    kept: Kept,
+    since: Timestamp,
+}
+
+pub struct Replicas {
+    supervisor: Supervisor,
+    runs: BTreeMap<ReplicaId, Run>,
+    dir: PathBuf,
+    blobs: Blobs,
+    prober: Prober,
+    reporter: Reporter,
+    started: Instant,
+}
+
+fn trouble(ending: Ending, dir: &Path, since: Timestamp) -> Option<Trouble> {
+    match ending {
+        Ending::Stopped => None,
+        Ending::Failed(cause) => Some(Trouble { cause, output: log::last_output(dir, since) }),
+    }
+}
+
+fn remember(dir: &Path, history: &History) {
+    let survives = if history.spent { Survives::PowerLoss } else { Survives::Crash };
+    if let Err(error) = disk::save(&dir.join(HISTORY_FILE), history, survives) {
+        tracing::warn!("{error:#}");
+    }
+}
+
+impl Replicas {
+    /// Starts the actor with whatever the last agent left, and its stored wanted set.
+    pub async fn adopt(dir: &Path, blobs: Blobs, reporter: Reporter) -> anyhow::Result<Addr<Self>> {
+        let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
+        disk::create_private_dir(&dir.join(crate::REPLICAS_DIR))?;
+        for entry in fs::read_dir(dir.join(crate::REPLICAS_DIR))?.flatten() {
+            let Ok(id) = entry.file_name().to_string_lossy().parse() else { continue };
+            let dir = entry.path();
+            let history = disk::load(&dir.join(HISTORY_FILE)).ok().flatten().unwrap_or_default();
+            let since = Timestamp::default();
+            match Kept::find(&dir).await {
+                Some(kept) => {
+                    supervisor.adopt(id, history, Some(kept.pid), None);
+                    runs.insert(id, Run { kept, since });
+                }
+                None => {
+                    let history = supervisor.adopt(
+                        id,
+                        history,
+                        None,
+                        trouble(keeper::collect(&dir).await, &dir, since),
+                    );
+                    remember(&dir, history);
+                }
+            }
+        }
+        let wanted = disk::load(&dir.join(WANTED_FILE)).unwrap_or_else(|error| {
+            tracing::error!(
+                "{error:#}; replicas are left as they are until the coordinator is heard"
+            );
+            None
+        });
+        let (prober, started) = (Prober::new()?, Instant::now());
+        let mut actor =
+            Self { supervisor, runs, dir: dir.to_owned(), blobs, prober, reporter, started };
+        Ok(Self::create(|ctx| {
+            for id in actor.runs.keys() {
+                actor.await_end(*id, ctx);
+            }
+            actor.feed(Event::Blobs(actor.blobs.list()), ctx);
+            if let Some(wanted) = wanted {
+                actor.feed(Event::Wanted(wanted), ctx);
+            }
+            actor.sweep_artifacts(ctx);
+            actor
+        }))
+    }
+
+    fn feed(&mut self, event: Event, ctx: &mut Context<Self>) {
+        if let Event::Ended { id, trouble: Some(trouble) } = &event {
+            tracing::info!("replica {id} {}", trouble.cause);
+        }
+        for effect in self.supervisor.handle(event, Moment(self.started.elapsed())) {
+            self.perform(effect, ctx);
+        }
+        self.reporter.set_workloads(self.supervisor.report());
+    }
+
+    fn later(&self, event: impl Future<Output = Event> + 'static, ctx: &mut Context<Self>) {
+        ctx.spawn(event.into_actor(self).map(|event, actor, ctx| actor.feed(event, ctx)));
+    }
+
+    fn perform(&mut self, effect: Effect, ctx: &mut Context<Self>) {
+        match effect {
+            Effect::Launch(replica) => self.launch(replica, ctx),
+            Effect::Probe { replica, attempt, after } => self.probe(replica, attempt, after, ctx),
+            Effect::Terminate(id) => self.runs.get(&id).iter().for_each(|run| run.kept.terminate()),
+            Effect::Rest { id, attempt, time } => {
+                ctx.run_later(time, move |actor, ctx| {
+                    actor.feed(Event::Rested { id, attempt }, ctx)
+                });
+            }
+            Effect::Remember(id, history) => remember(&replica_dir(&self.dir, id), &history),
+            Effect::Remove(id) => {
+                let dir = replica_dir(&self.dir, id);
+                let removal = async move {
+                    let _ = tokio::task::spawn_blocking(move || launch::remove(&dir)).await;
+                    Event::Removed { id }
+                };
+                self.later(removal, ctx);
+            }
+        }
+    }
+
+    fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
+        let (id, dir, blobs) = (replica.id, replica_dir(&self.dir, replica.id), self.blobs.clone());
+        // Log lines are stamped to the millisecond, rounded down.
+        let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
+        let launch = async move {
+            launch::launch(replica, &dir, blobs).await.map_err(|end| trouble(end, &dir, since))
+        };
+        ctx.spawn(launch.into_actor(self).map(move |launched, actor, ctx| match launched {
+            Ok(kept) => {
+                let pid = kept.pid;
+                actor.runs.insert(id, Run { kept, since });
+                actor.await_end(id, ctx);
+                actor.feed(Event::Launched { id, pid }, ctx);
+            }
+            Err(trouble) => actor.feed(Event::Ended { id, trouble }, ctx),
+        }));
+    }
+
+    fn await_end(&self, id: ReplicaId, ctx: &mut Context<Self>) {
+        let Some(Run { kept, since }) = self.runs.get(&id) else { return };
+        let (kept, since, dir) = (kept.clone(), *since, replica_dir(&self.dir, id));
+        let end = async move {
+            kept.ended().await;
+            trouble(keeper::collect(&dir).await, &dir, since)
+        };
+        ctx.spawn(end.into_actor(self).map(move |trouble, actor, ctx| {
+            actor.runs.remove(&id);
+            actor.feed(Event::Ended { id, trouble }, ctx);
+        }));
+    }
+
+    fn probe(
+        &self,
+        replica: Arc<WantedReplica>,
+        attempt: Attempt,
+        after: Duration,
+        ctx: &mut Context<Self>,
+    ) {
+        let (id, prober, dir) =
+            (replica.id, self.prober.clone(), replica_dir(&self.dir, replica.id));
+        let since = self.runs.get(&id).map(|run| run.since).unwrap_or_default();
+        let probe = async move {
+            if !after.is_zero() {
+                tokio::time::sleep(after).await;
+            }
+            let result =
+                prober.probe(&replica, &launch::working_folder(&dir)).await.map_err(|message| {
+                    Trouble {
+                        cause: Cause::CheckFailed { message },
+                        output: log::last_output(&dir, since),
+                    }
+                });
+            Event::Probed { id, attempt, result }
+        };
+        self.later(probe, ctx);
+    }
+
+    fn sweep_artifacts(&mut self, ctx: &mut Context<Self>) {
+        if self.supervisor.fence().is_some() {
+            let in_use = self.supervisor.artifacts_in_use();
+            for digest in &in_use {
+                self.blobs.touch(*digest);
+            }
+            self.blobs.sweep(&in_use, UNUSED_ARTIFACT_AGE);
+            self.feed(Event::Blobs(self.blobs.list()), ctx);
+        }
+        ctx.run_later(SWEEP_INTERVAL, Self::sweep_artifacts);
+    }
+}
+
+impl Actor for Replicas {
+    type Context = Context<Self>;
+}
+
+#[derive(Message)]
+#[rtype("Result<(), Problem>")]
+pub struct Want(pub WantedSet);
+
+impl Handler<Want> for Replicas {
+    type Result = Result<(), Problem>;
+
+    /// The set is on disk before it is acted on, so that a reboot brings back exactly these.
+    fn handle(&mut self, Want(set): Want, ctx: &mut Context<Self>) -> Self::Result {
+        set.fence.admit(self.supervisor.fence())?;
+        let stored = disk::save(&self.dir.join(WANTED_FILE), &set, Survives::PowerLoss);
+        stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
+        self.feed(Event::Wanted(set), ctx);
+        Ok(())
+    }
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct BlobStored;
+
+impl Handler<BlobStored> for Replicas {
+    type Result = ();
+
+    fn handle(&mut self, _: BlobStored, ctx: &mut Context<Self>) {
+        self.feed(Event::Blobs(self.blobs.list()), ctx);
+    }
+}

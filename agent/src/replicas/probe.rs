@@ -1,0 +1,138 @@
+//! One health check of one replica.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Stdio;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use shared::route::RequestPath;
+use shared::service::StatusRange;
+use shared::text::quoted;
+use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
+use tokio::net::TcpStream;
+use transport::client::root_cause;
+
+use crate::keeper::inherited_env;
+
+const MAX_BODY_BYTES: usize = 64 << 10;
+const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
+
+#[derive(Clone)]
+pub struct Prober {
+    http: reqwest::Client,
+}
+
+impl Prober {
+    pub fn new() -> anyhow::Result<Self> {
+        transport::tls::provider();
+        // A fresh connection each time, as a new client would have. The replica is on this host,
+        // and judging its certificate is the proxies' job.
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .pool_max_idle_per_host(0)
+            .tls_danger_accept_invalid_certs(true)
+            .user_agent("tidewall-health-check")
+            .build()?;
+        Ok(Self { http })
+    }
+
+    pub async fn probe(&self, replica: &WantedReplica, folder: &Path) -> Result<(), String> {
+        let address = || replica.listen.ok_or("it has no port to check");
+        let check = async {
+            match &replica.check.method {
+                Method::Running => Ok(()),
+                Method::Connect => {
+                    let address = address()?;
+                    TcpStream::connect(address).await.map(drop).map_err(|error| {
+                        not_listening(
+                            address,
+                            format_args!(
+                                "{error}; a service that listens on nothing needs `port = false`"
+                            ),
+                        )
+                    })
+                }
+                Method::Http { path, origin, status, over } => {
+                    self.request(*over, address()?, path, origin, *status).await
+                }
+                Method::Command { command } => run(command, replica, folder).await,
+            }
+        };
+        let timeout = replica.check.timeout;
+        (tokio::time::timeout(timeout.duration(), check).await)
+            .unwrap_or_else(|_| Err(format!("no answer within {timeout}")))
+    }
+
+    async fn request(
+        &self,
+        over: Scheme,
+        address: SocketAddr,
+        path: &RequestPath,
+        origin: &Origin,
+        expected: StatusRange,
+    ) -> Result<(), String> {
+        let mut request = self
+            .http
+            .get(format!("{}://{address}{path}", over.as_str()))
+            .header("x-forwarded-proto", origin.scheme.as_str());
+        if let Some(host) = &origin.host {
+            request = request.header("host", host.as_str());
+        }
+        match request.send().await {
+            Ok(mut response) => {
+                // Hanging up on an answer that is being written fills some programs' logs with errors.
+                let mut left = MAX_BODY_BYTES;
+                while left > 0
+                    && let Ok(Ok(Some(chunk))) =
+                        tokio::time::timeout(BODY_PATIENCE, response.chunk()).await
+                {
+                    left = left.saturating_sub(chunk.len().max(1024));
+                }
+                let status = response.status();
+                expected
+                    .contains(status.as_u16())
+                    .then_some(())
+                    .ok_or(format!("GET {path} answered {status}, not {expected}"))
+            }
+            Err(error) if error.is_connect() => Err(not_listening(address, root_cause(&error))),
+            Err(error) => Err(format!("GET {path} failed: {}", root_cause(&error))),
+        }
+    }
+}
+
+fn not_listening(address: SocketAddr, why: impl std::fmt::Display) -> String {
+    format!("cannot connect to its HOST and PORT, {address}: {why}")
+}
+
+/// Ends a check's whole process group, also when the check is dropped at its timeout.
+struct Group(Option<u32>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = killpg(Pid::from_raw(leader as i32), Signal::SIGKILL);
+        }
+    }
+}
+
+async fn run(command: &[String], replica: &WantedReplica, folder: &Path) -> Result<(), String> {
+    let (program, arguments) = command.split_first().ok_or("the check's command is empty")?;
+    let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
+    let mut child = tokio::process::Command::new(program)
+        .args(arguments)
+        .current_dir(folder)
+        .env_clear()
+        .envs(inherited_env())
+        .envs(&replica.env)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn()
+        .map_err(cannot_run)?;
+    let _group = Group(child.id());
+    let status = child.wait().await.map_err(cannot_run)?;
+    if status.success() { Ok(()) } else { Err(format!("{} ended with {status}", quoted(program))) }
+}

@@ -1,0 +1,346 @@
+//! What to do about each replica, free of I/O: `handle(event, now)` returns the effects.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shared::digest::Digest;
+use shared::ids::ReplicaId;
+use shared::units::Moment;
+use shared::wire::Fence;
+use shared::wire::node::Workloads;
+use shared::wire::replica::{
+    Method, ReplicaReport, Restart, RunState, Trouble, WantedReplica, WantedSet,
+};
+
+/// Failed checks in a row that make a ready replica unhealthy.
+const MISSES_ALLOWED: u32 = 3;
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+/// A replica that has run this long starts its back-off afresh.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
+/// Refused connections are normal while a program starts, and not worth a report before this.
+const QUIET_START: Duration = Duration::from_millis(80);
+
+/// One launch of a replica. An answer that belongs to an earlier one is ignored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Attempt(u64);
+
+/// What the next agent needs to know of a replica.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub failure_count: u32,
+    pub last_failure: Option<Trouble>,
+    /// The process that has passed its check.
+    pub ready_pid: Option<u32>,
+    /// For a task: it has been started, and never is again.
+    #[serde(default)]
+    pub spent: bool,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Wanted(WantedSet),
+    Blobs(BTreeSet<Digest>),
+    Launched {
+        id: ReplicaId,
+        pid: u32,
+    },
+    /// Its last process is gone. There is no trouble if it was asked to stop.
+    Ended {
+        id: ReplicaId,
+        trouble: Option<Trouble>,
+    },
+    Probed {
+        id: ReplicaId,
+        attempt: Attempt,
+        result: Result<(), Trouble>,
+    },
+    Rested {
+        id: ReplicaId,
+        attempt: Attempt,
+    },
+    Removed {
+        id: ReplicaId,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Effect {
+    Launch(Arc<WantedReplica>),
+    Probe { replica: Arc<WantedReplica>, attempt: Attempt, after: Duration },
+    Terminate(ReplicaId),
+    Rest { id: ReplicaId, attempt: Attempt, time: Duration },
+    Remember(ReplicaId, History),
+    Remove(ReplicaId),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    /// No process; it is launched once its artifact is here.
+    #[default]
+    Idle,
+    Launching,
+    /// Adopted, before a wanted set has said how to check it.
+    Unchecked {
+        pid: u32,
+    },
+    Starting {
+        pid: u32,
+    },
+    Ready {
+        pid: u32,
+        misses: u32,
+    },
+    Terminating {
+        pid: u32,
+    },
+    Resting,
+    Removing,
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    stage: Stage,
+    attempt: Attempt,
+    launched_at: Moment,
+    back_off: Duration,
+    history: History,
+    unready: Option<Trouble>,
+}
+
+#[derive(Debug, Default)]
+pub struct Supervisor {
+    /// `None` until the first wanted set. Nothing is stopped before that.
+    fence: Option<Fence>,
+    wanted: BTreeMap<ReplicaId, Arc<WantedReplica>>,
+    entries: BTreeMap<ReplicaId, Entry>,
+    blobs: BTreeSet<Digest>,
+}
+
+impl Supervisor {
+    /// Takes over a replica of the last agent, before any event. If `pid` is `None`, it has ended.
+    pub fn adopt(
+        &mut self,
+        id: ReplicaId,
+        mut history: History,
+        pid: Option<u32>,
+        trouble: Option<Trouble>,
+    ) -> &History {
+        if trouble.is_some() {
+            history.failure_count = history.failure_count.saturating_add(1);
+            history.last_failure = trouble;
+        }
+        history.ready_pid = history.ready_pid.filter(|ready| Some(*ready) == pid);
+        let stage = pid.map_or(Stage::Idle, |pid| Stage::Unchecked { pid });
+        &self.entries.entry(id).or_insert(Entry { stage, history, ..Entry::default() }).history
+    }
+
+    pub fn fence(&self) -> Option<Fence> {
+        self.fence
+    }
+
+    pub fn artifacts_in_use(&self) -> BTreeSet<Digest> {
+        self.wanted.values().filter_map(|replica| replica.artifact).collect()
+    }
+
+    pub fn handle(&mut self, event: Event, now: Moment) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        let id = match event {
+            Event::Wanted(set) => {
+                self.fence = Some(set.fence);
+                self.wanted = set
+                    .replicas
+                    .into_iter()
+                    .map(|replica| (replica.id, Arc::new(replica)))
+                    .collect();
+                None
+            }
+            Event::Blobs(blobs) => {
+                self.blobs = blobs;
+                None
+            }
+            Event::Removed { id } => self.entries.remove(&id).map(|_| id),
+            Event::Launched { id, .. }
+            | Event::Ended { id, .. }
+            | Event::Probed { id, .. }
+            | Event::Rested { id, .. } => {
+                if let Some(entry) = self.entries.get_mut(&id) {
+                    let before = entry.history.clone();
+                    effects.extend(entry.note(id, self.wanted.get(&id), event, now));
+                    if entry.history != before {
+                        effects.insert(0, Effect::Remember(id, entry.history.clone()));
+                    }
+                }
+                Some(id)
+            }
+        };
+        let all = || self.wanted.keys().chain(self.entries.keys()).copied().collect();
+        let ids: BTreeSet<_> = id.map_or_else(all, |id| [id].into());
+        effects.extend(ids.into_iter().filter_map(|id| self.pursue(id, now)));
+        effects
+    }
+
+    /// The step that brings a replica closer to being as wanted.
+    fn pursue(&mut self, id: ReplicaId, now: Moment) -> Option<Effect> {
+        let Some(replica) = self.wanted.get(&id).cloned() else {
+            let entry = self.entries.get_mut(&id).filter(|_| self.fence.is_some())?;
+            let (stage, effect) = match entry.stage {
+                Stage::Idle | Stage::Resting => (Stage::Removing, Effect::Remove(id)),
+                Stage::Unchecked { pid } | Stage::Starting { pid } | Stage::Ready { pid, .. } => {
+                    (Stage::Terminating { pid }, Effect::Terminate(id))
+                }
+                Stage::Launching | Stage::Terminating { .. } | Stage::Removing => return None,
+            };
+            entry.stage = stage;
+            return Some(effect);
+        };
+        let entry = self.entries.entry(id).or_default();
+        match entry.stage {
+            Stage::Idle if entry.history.spent => None,
+            Stage::Idle if replica.artifact.is_none_or(|digest| self.blobs.contains(&digest)) => {
+                (entry.stage, entry.attempt) = (Stage::Launching, Attempt(entry.attempt.0 + 1));
+                entry.launched_at = now;
+                entry.history.spent = replica.restart == Restart::Never;
+                Some(Effect::Launch(replica))
+            }
+            Stage::Unchecked { pid } => {
+                let was_ready = entry.history.ready_pid == Some(pid);
+                entry.stage = if was_ready {
+                    Stage::Ready { pid, misses: 0 }
+                } else {
+                    Stage::Starting { pid }
+                };
+                entry.launched_at = now;
+                Some(Effect::Probe { replica, attempt: entry.attempt, after: Duration::ZERO })
+            }
+            _ => None,
+        }
+    }
+
+    pub fn report(&self) -> Workloads {
+        let report = |(id, entry): (&ReplicaId, &Entry)| {
+            let wanted = self.wanted.contains_key(id) || self.fence.is_none();
+            let (state, pid) = match entry.stage {
+                Stage::Removing => return None,
+                Stage::Idle | Stage::Resting if entry.history.spent => (RunState::Finished, None),
+                Stage::Idle => (RunState::AwaitingArtifact, None),
+                Stage::Launching => (RunState::Launching, None),
+                Stage::Unchecked { pid } if entry.history.ready_pid == Some(pid) => {
+                    (RunState::Ready, Some(pid))
+                }
+                Stage::Unchecked { pid } | Stage::Starting { pid } => {
+                    (RunState::Starting, Some(pid))
+                }
+                Stage::Ready { pid, .. } => (RunState::Ready, Some(pid)),
+                Stage::Terminating { pid } => (RunState::Failed, Some(pid)),
+                Stage::Resting => (RunState::Failed, None),
+            };
+            Some(ReplicaReport {
+                id: *id,
+                state: if wanted { state } else { RunState::Stopping },
+                pid,
+                failure_count: entry.history.failure_count,
+                last_failure: entry.history.last_failure.clone(),
+                unready: entry.unready.clone(),
+            })
+        };
+        Workloads {
+            fence: self.fence,
+            replicas: self.entries.iter().filter_map(report).collect(),
+            blobs: self.blobs.iter().copied().collect(),
+            missing_blobs: self.artifacts_in_use().difference(&self.blobs).copied().collect(),
+        }
+    }
+}
+
+impl Entry {
+    fn note(
+        &mut self,
+        id: ReplicaId,
+        wanted: Option<&Arc<WantedReplica>>,
+        event: Event,
+        now: Moment,
+    ) -> Option<Effect> {
+        match event {
+            Event::Launched { pid, .. } => self.stage = Stage::Unchecked { pid },
+            Event::Ended { trouble, .. } => {
+                // The cause of a stop that was ordered is already on record.
+                if let Some(trouble) =
+                    trouble.filter(|_| !matches!(self.stage, Stage::Terminating { .. }))
+                {
+                    self.fail(trouble);
+                }
+                (self.stage, self.unready, self.history.ready_pid) = (Stage::Resting, None, None);
+                if now - self.launched_at >= STABLE_AFTER {
+                    self.back_off = Duration::ZERO;
+                }
+                self.back_off = (self.back_off * 2).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+                return wanted.map(|_| Effect::Rest {
+                    id,
+                    attempt: self.attempt,
+                    time: self.back_off,
+                });
+            }
+            Event::Rested { attempt, .. }
+                if attempt == self.attempt && self.stage == Stage::Resting =>
+            {
+                self.stage = Stage::Idle;
+            }
+            Event::Probed { attempt, result, .. } if attempt == self.attempt => {
+                return self.probed(wanted?, result, now - self.launched_at);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn fail(&mut self, trouble: Trouble) {
+        self.history.failure_count = self.history.failure_count.saturating_add(1);
+        self.history.last_failure = Some(trouble);
+        self.history.ready_pid = None;
+    }
+
+    fn probed(
+        &mut self,
+        replica: &Arc<WantedReplica>,
+        result: Result<(), Trouble>,
+        uptime: Duration,
+    ) -> Option<Effect> {
+        let check = &replica.check;
+        let interval = check.interval.duration();
+        let after = match (self.stage, result) {
+            (Stage::Starting { .. }, Ok(())) if uptime < check.min_uptime.duration() => {
+                self.unready = None;
+                check.min_uptime.duration() - uptime
+            }
+            (Stage::Starting { pid } | Stage::Ready { pid, .. }, Ok(())) => {
+                (self.stage, self.unready) = (Stage::Ready { pid, misses: 0 }, None);
+                self.history.ready_pid = Some(pid);
+                Some(interval).filter(|_| check.method != Method::Running)?
+            }
+            (Stage::Starting { .. }, Err(trouble))
+                if uptime < check.ready_within.duration() + check.min_uptime.duration() =>
+            {
+                self.unready = Some(trouble).filter(|_| uptime >= QUIET_START);
+                // Probing at an eighth of the uptime adds at most an eighth to any start.
+                let least = if matches!(check.method, Method::Command { .. }) { 10 } else { 1 };
+                (uptime / 8)
+                    .min(interval)
+                    .clamp(Duration::from_millis(least), Duration::from_millis(500))
+            }
+            (Stage::Ready { pid, misses }, Err(_)) if misses + 1 < MISSES_ALLOWED => {
+                self.stage = Stage::Ready { pid, misses: misses + 1 };
+                interval
+            }
+            (Stage::Starting { pid } | Stage::Ready { pid, .. }, Err(trouble)) => {
+                self.fail(trouble);
+                self.stage = Stage::Terminating { pid };
+                return Some(Effect::Terminate(replica.id));
+            }
+            _ => return None,
+        };
+        Some(Effect::Probe { replica: replica.clone(), attempt: self.attempt, after })
+    }
+}

@@ -1,0 +1,52 @@
+//! The node's latest report. Each actor owns one part of it, and the API waits on changes.
+
+use shared::ids::BootId;
+use shared::wire::node::{NodeReport, ReportVersion, Workloads};
+use shared::wire::proxy::ProxyReport;
+use tokio::sync::watch;
+
+#[derive(Clone)]
+pub struct Reporter(watch::Sender<NodeReport>);
+
+impl Reporter {
+    pub fn new() -> Self {
+        Self(watch::Sender::new(NodeReport {
+            version: ReportVersion {
+                boot: BootId::from_bits(transport::random_bits()),
+                sequence: 0,
+            },
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            workloads: Workloads::default(),
+            proxy: None,
+        }))
+    }
+
+    pub fn set_workloads(&self, workloads: Workloads) {
+        self.set(workloads, |report| &mut report.workloads);
+    }
+
+    pub fn set_proxy(&self, proxy: ProxyReport) {
+        self.set(Some(proxy), |report| &mut report.proxy);
+    }
+
+    fn set<T: PartialEq>(&self, new: T, part: fn(&mut NodeReport) -> &mut T) {
+        self.0.send_if_modified(|report| {
+            let changed = *part(report) != new;
+            if changed {
+                *part(report) = new;
+                report.version.sequence += 1;
+            }
+            changed
+        });
+    }
+
+    pub fn current(&self) -> NodeReport {
+        self.0.borrow().clone()
+    }
+
+    pub async fn next_after(&self, seen: ReportVersion) -> NodeReport {
+        // The sender is in `self`, so the channel cannot close.
+        let _ = self.0.subscribe().wait_for(|report| report.version != seen).await;
+        self.current()
+    }
+}
