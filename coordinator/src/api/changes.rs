@@ -1,0 +1,152 @@
+//! Plans, their artifacts, and the operations that carry them out.
+
+use std::sync::Arc;
+
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Json, Path, Payload, Query};
+use planner::fleet::{Key, Record};
+use shared::digest::Digest;
+use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
+use shared::ids::{EventId, OperationId};
+use shared::plan::{Intent, Plan};
+use shared::status::{Event, OperationStatus};
+use shared::units::Period;
+use shared::wire::api::{Submission, WatchQuery};
+use shared::wire::{Problem, ProblemCode};
+use tokio::time::{Instant, timeout_at};
+use transport::server::Answer;
+
+use super::Shared;
+
+const LONGEST_WAIT: Period = Period::seconds(20);
+
+pub async fn plan(shared: Data<Shared>, Json(intent): Json<Intent>) -> Answer<Json<Plan>> {
+    Ok(Json(shared.fleet.read(|engine, now| engine.preview(intent, now)).await?))
+}
+
+/// Says whether a saved plan would be accepted, and changes nothing.
+pub async fn check(
+    shared: Data<Shared>,
+    Json(plan): Json<serde_json::Value>,
+) -> Answer<HttpResponse> {
+    let plan = runnable(&shared, &plan)?;
+    shared.fleet.read(move |engine, now| engine.replan(&plan, now).map(drop)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+fn runnable(shared: &Shared, json: &serde_json::Value) -> Result<Plan, Problem> {
+    let plan = Plan::verified(json)?;
+    if let Some(missing) =
+        plan.artifacts.iter().find(|artifact| !shared.blobs.touch(artifact.digest))
+    {
+        let detail =
+            format_args!("the coordinator does not have artifact {}. Plan again", missing.digest);
+        return Err(Problem::new(ProblemCode::StalePlan, detail));
+    }
+    Ok(plan)
+}
+
+/// The content of the plan's new certificates, checked to be what the plan says of them.
+fn uploaded_keys(shared: &Shared, plan: &Plan) -> Result<Keyring, Problem> {
+    let Intent::Apply { file, .. } = &plan.intent else { return Ok(Keyring::new()) };
+    let load = |claimed: &Certificate| {
+        let path = shared.blobs.path(claimed.pem.digest);
+        anyhow::ensure!(
+            std::fs::metadata(&path)?.len() <= MAX_CERTIFICATE_SIZE.0,
+            "it is too large"
+        );
+        let bytes = std::fs::read(path)?;
+        let (actual, pem) = transport::site_certificate::read(&bytes, &bytes)?;
+        anyhow::ensure!(actual == *claimed, "it is not what the plan says");
+        Ok((claimed.pem.digest, pem))
+    };
+    let certificates = file.proxy.iter().flat_map(|spec| &spec.certificates);
+    let keys = certificates
+        .filter(|certificate| plan.artifacts.contains(&certificate.pem))
+        .map(load)
+        .collect::<anyhow::Result<_>>();
+    keys.map_err(|error| Problem::new(ProblemCode::BadRequest, error.context("bad certificate")))
+}
+
+/// Answers `null` for a plan that changes nothing.
+pub async fn submit(
+    shared: Data<Shared>,
+    Json(submission): Json<Submission>,
+) -> Answer<Json<Option<OperationStatus>>> {
+    let plan = runnable(&shared, &submission.plan)?;
+    let keys = uploaded_keys(&shared, &plan)?;
+    let started =
+        shared.fleet.command(move |engine, now| engine.submit(plan, keys, submission.request, now));
+    let Some(id) = started.await? else { return Ok(Json(None)) };
+    Ok(Json(Some(shared.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?)))
+}
+
+pub async fn watch(
+    shared: Data<Shared>,
+    id: Path<OperationId>,
+    query: Query<WatchQuery>,
+) -> Answer<Json<OperationStatus>> {
+    let (id, after) = (*id, query.after.unwrap_or_default());
+    let deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
+    let mut commits = shared.fleet.commits();
+    loop {
+        let operation = shared.fleet.read(move |engine, _| engine.operation(id, after)).await?;
+        if operation.state.has_ended() || !operation.events.is_empty() || Instant::now() >= deadline
+        {
+            return Ok(Json(operation));
+        }
+        if let Ok(Err(_ending)) = timeout_at(deadline, commits.changed()).await {
+            return Ok(Json(operation));
+        }
+    }
+}
+
+pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<OperationStatus>>> {
+    let list = shared.fleet.read(|engine, _| {
+        Ok(engine
+            .fleet()
+            .operations()
+            .map(|operation| engine.view().operation(operation, None))
+            .collect())
+    });
+    Ok(Json(list.await?))
+}
+
+pub async fn abort(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
+    let id = *id;
+    shared.fleet.command(move |engine, now| engine.abort(id, now)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn events(shared: Data<Shared>, query: Query<WatchQuery>) -> Answer<Json<Vec<Event>>> {
+    let after = query.after.unwrap_or_default();
+    Ok(Json(
+        shared
+            .fleet
+            .read(move |engine, _| Ok(engine.fleet().events_after(after).cloned().collect()))
+            .await?,
+    ))
+}
+
+pub async fn stored_plan(shared: Data<Shared>, id: Path<OperationId>) -> Answer<Json<Arc<Plan>>> {
+    match shared.fleet.stored(Key::Plan(*id)).await? {
+        Some(Record::Plan(_, plan)) => Ok(Json(plan)),
+        _ => {
+            Err(Problem::new(ProblemCode::NotFound, format_args!("there is no operation {id}"))
+                .into())
+        }
+    }
+}
+
+pub async fn has_blob(shared: Data<Shared>, digest: Path<Digest>) -> HttpResponse {
+    if shared.blobs.touch(*digest) { HttpResponse::Ok() } else { HttpResponse::NotFound() }.finish()
+}
+
+pub async fn put_blob(
+    shared: Data<Shared>,
+    digest: Path<Digest>,
+    body: Payload,
+) -> Answer<HttpResponse> {
+    shared.blobs.receive(*digest, body).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

@@ -1,0 +1,77 @@
+//! Join tokens, joining, and an agent's greeting when it starts.
+
+use actix_web::web::{Data, Json};
+use actix_web::{HttpRequest, HttpResponse};
+use planner::fleet::{self, Applicant};
+use shared::digest::Digest;
+use shared::ids::NodeId;
+use shared::units::Period;
+use shared::wire::api::{IssuedToken, TokenRequest};
+use shared::wire::node::{HostFacts, JoinRequest, Joined};
+use shared::wire::{Problem, ProblemCode};
+use transport::ca::SigningRequest;
+use transport::identity::Identity;
+use transport::server::Answer;
+use transport::token::JoinToken;
+
+use super::Shared;
+
+const LONGEST_VALIDITY: Period = Period::seconds(365 * 24 * 3600);
+
+fn bad_request(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::BadRequest, detail)
+}
+
+pub async fn create_token(
+    shared: Data<Shared>,
+    Json(request): Json<TokenRequest>,
+) -> Answer<Json<IssuedToken>> {
+    let valid_for =
+        request.valid_for.within(Period::milliseconds(1), LONGEST_VALIDITY).map_err(bad_request)?;
+    if request.grant.roles.is_empty() {
+        return Err(bad_request("a token needs at least one role").into());
+    }
+    let token = JoinToken::generate(shared.authority.fingerprint());
+    let secret = Digest::of(&token.secret);
+    let stored = shared.fleet.command(move |engine, now| {
+        let expires_at = now.wall + valid_for;
+        engine
+            .add_join_token(fleet::JoinToken { secret, grant: request.grant, expires_at }, now)?;
+        Ok(expires_at)
+    });
+    Ok(Json(IssuedToken { expires_at: stored.await?, token: token.to_string() }))
+}
+
+pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Answer<Json<Joined>> {
+    let signing = SigningRequest::parse(&request.csr).map_err(bad_request)?;
+    let applicant = Applicant {
+        secret: Digest::of(&request.secret),
+        id: NodeId::from_bits(transport::random_bits()),
+        name: request.name,
+        key: signing.key_digest(),
+        host: request.host,
+        haproxy_problem: request.haproxy_problem,
+    };
+    let admitted = shared
+        .fleet
+        .command(|engine, now| Ok((engine.join(applicant, now)?, engine.fleet().counters().fleet)));
+    let (node, fleet) = admitted.await?;
+    let certificate =
+        (shared.authority.sign(&Identity::Node(node.id), node.host.address.ip(), &signing))
+            .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
+    let (roles, ca) = (node.grant.roles.clone(), shared.authority.pem().to_owned());
+    Ok(Json(Joined { fleet, node: node.id, roles, certificate, ca }))
+}
+
+/// The node is the one that the certificate names, so none can speak for another.
+pub async fn hello(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(host): Json<HostFacts>,
+) -> Answer<HttpResponse> {
+    let Some(&Identity::Node(node)) = request.conn_data() else {
+        return Err(Problem::new(ProblemCode::Forbidden, "only a node can say hello").into());
+    };
+    shared.fleet.command(move |engine, _| engine.hello(node, host)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

@@ -1,0 +1,84 @@
+//! The coordinator's HTTP routes, and who may call them.
+
+mod changes;
+mod joining;
+mod logs;
+
+use std::sync::Arc;
+
+use actix_web::http::Method;
+use actix_web::web::{self, Data, Json, ServiceConfig};
+use shared::ids::NodeName;
+use shared::proxy::FileKind;
+use shared::status::{ProxyDiff, Status};
+use shared::units::Size;
+use shared::wire::proxy::WireRender;
+use transport::blobs::Blobs;
+use transport::ca::Authority;
+use transport::identity::{Credential, Identity};
+use transport::server::{Answer, json_limit};
+
+use crate::fleet_actor::FleetHandle;
+
+/// For the routes that nodes, and would-be nodes, call.
+const SMALL_BODY: Size = Size(16 << 10);
+
+#[derive(Clone)]
+pub struct Shared {
+    pub fleet: FleetHandle,
+    pub authority: Arc<Authority>,
+    pub credential: Arc<Credential>,
+    pub blobs: Blobs,
+}
+
+pub fn allows(caller: Option<&Identity>, method: &Method, path: &str) -> bool {
+    match caller {
+        // The token in the body is this route's credential.
+        None => method == Method::POST && path == "/v1/join",
+        Some(Identity::Node(_)) => method == Method::POST && path == "/v1/hello",
+        Some(Identity::Admin(_)) => true,
+        Some(Identity::Coordinator) => false,
+    }
+}
+
+pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
+    let small = |path| web::resource(path).app_data(json_limit(SMALL_BODY));
+    routes
+        .app_data(Data::new(shared.clone()))
+        .route("/healthz", web::get().to(async || "ok\n"))
+        .route("/v1/status", web::get().to(status))
+        .route("/v1/plans", web::post().to(changes::plan))
+        .route("/v1/plans/check", web::post().to(changes::check))
+        .route("/v1/operations", web::post().to(changes::submit))
+        .route("/v1/operations", web::get().to(changes::list))
+        .route("/v1/operations/{id}/abort", web::post().to(changes::abort))
+        .route("/v1/events", web::get().to(changes::events))
+        .route("/v1/operations/{id}", web::get().to(changes::watch))
+        .route("/v1/operations/{id}/plan", web::get().to(changes::stored_plan))
+        .route("/v1/blobs/{digest}", web::head().to(changes::has_blob))
+        .route("/v1/blobs/{digest}", web::put().to(changes::put_blob))
+        .route("/v1/services/{name}/logs", web::get().to(logs::of_service))
+        .route("/v1/proxies/diff", web::get().to(proxy_diffs))
+        .route("/v1/proxies/{name}/config", web::get().to(proxy_config))
+        .service(small("/v1/tokens").post(joining::create_token))
+        .service(small("/v1/join").post(joining::join))
+        .service(small("/v1/hello").post(joining::hello));
+}
+
+async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
+    Ok(Json(shared.fleet.read(|engine, _| Ok(engine.status())).await?))
+}
+
+async fn proxy_diffs(shared: Data<Shared>) -> Answer<Json<Vec<ProxyDiff>>> {
+    Ok(Json(shared.fleet.read(|engine, _| Ok(engine.proxy_diffs())).await?))
+}
+
+/// Without the text of certificates, which holds their keys.
+async fn proxy_config(shared: Data<Shared>, name: web::Path<NodeName>) -> Answer<Json<WireRender>> {
+    let render = shared.fleet.read(move |engine, _| engine.applied_render(&name)).await?;
+    let mut files = WireRender::new(&render, None);
+    for file in files.files.iter_mut().filter(|file| file.name.kind() == FileKind::Certificate) {
+        file.text = None;
+    }
+    Ok(Json(files))
+}

@@ -1,0 +1,90 @@
+//! The orders that follow a commit: whom to watch, and which wanted sets and artifacts to send.
+
+use std::mem::take;
+
+use planner::Now;
+use planner::observed::NodeView;
+use planner::rollout::wanted_replicas;
+use shared::ids::NodeId;
+use shared::units::Period;
+use shared::wire::replica::WantedSet;
+
+use super::lane::Lane;
+use super::{Engine, Order, Peer};
+
+const LONGEST_HEARTBEAT: Period = Period::seconds(10);
+
+impl Engine {
+    pub(super) fn dispatch(&mut self, now: Now) -> Vec<(NodeId, Order)> {
+        let mut orders = self.watches(now);
+        for node in take(&mut self.fleet.touched.wanted_sets) {
+            if let Some(peer) = self.peers.get_mut(&node) {
+                peer.wanted = self.fence;
+                peer.replicas.hurry();
+                self.due.insert(node);
+            }
+        }
+        for node in take(&mut self.due) {
+            orders.extend(self.workload_orders(node, now).into_iter().map(|order| (node, order)));
+        }
+        orders.extend(self.proxy_orders(now));
+        orders
+    }
+
+    fn watches(&mut self, now: Now) -> Vec<(NodeId, Order)> {
+        // A call times out after two heartbeats, which leaves a second try before a node is lost.
+        let quarter = self.fleet.settings().fleet.lost_after.duration() / 4;
+        let heartbeat = Period::from(quarter).min(LONGEST_HEARTBEAT);
+        let mut nodes = take(&mut self.fleet.touched.nodes);
+        if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
+            nodes.extend(self.fleet.nodes().map(|node| node.id));
+        }
+        let mut orders = Vec::new();
+        for node in nodes.into_iter().filter_map(|id| self.fleet.node(id)) {
+            self.observed.nodes.entry(node.id).or_insert_with(|| NodeView::new(now.moment));
+            self.peers.entry(node.id).or_insert_with(|| Peer {
+                replicas: Lane::default(),
+                blobs: Lane::default(),
+                proxy: Lane::default(),
+                wanted: self.fence,
+                renders: Vec::new(),
+                attempted: None,
+                unreadable: None,
+                ahead: false,
+            });
+            orders.push((node.id, Order::Watch { address: node.host.address, heartbeat }));
+        }
+        orders
+    }
+
+    fn workload_orders(&mut self, node: NodeId, now: Now) -> Vec<Order> {
+        let view = self.observed.node(node);
+        let report = view.report().filter(|_| view.silence.is_none());
+        let (Some(peer), Some(report)) = (self.peers.get_mut(&node), report) else {
+            return Vec::new();
+        };
+        let mut orders = Vec::new();
+        let behind = !report.workloads.fence.is_some_and(|taken| taken.covers(peer.wanted));
+        if behind && peer.replicas.is_open(now.moment) {
+            peer.replicas.begin();
+            let replicas = wanted_replicas(&self.fleet, node);
+            orders.push(Order::PutReplicas(WantedSet { fence: self.fence, replicas }));
+        }
+        // A node gets only the artifacts of its own replicas, whatever it asks for.
+        let is_its_own = |digest: &&_| {
+            wanted_replicas(&self.fleet, node)
+                .iter()
+                .any(|replica| replica.artifact == Some(**digest))
+        };
+        if peer.blobs.is_open(now.moment)
+            && let Some(digest) = report.workloads.missing_blobs.iter().find(is_its_own)
+        {
+            peer.blobs.begin();
+            orders.push(Order::ShipBlob(*digest));
+        }
+        if [&peer.replicas, &peer.blobs].iter().any(|lane| lane.rests_until(now.moment).is_some()) {
+            self.due.insert(node);
+        }
+        orders
+    }
+}

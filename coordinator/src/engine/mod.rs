@@ -1,0 +1,195 @@
+//! The coordinator's logic, free of I/O. A round goes:
+//!
+//! 1. any number of [`Engine::handle`] calls, or one command;
+//! 2. [`Engine::plan`], whose writes the caller commits;
+//! 3. [`Engine::act`] with the outcome, whose orders the caller sends.
+//!
+//! So no order ever tells of a state that is not on disk.
+
+mod commands;
+mod contact;
+mod dispatch;
+mod lane;
+mod proxies;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lane::Lane;
+use planner::Now;
+use planner::fleet::{Fleet, Record, Write};
+use planner::observed::Observed;
+use planner::rollout::{Rollout, Step};
+use planner::status::View;
+use shared::digest::Digest;
+use shared::ids::{FleetId, Generation, NodeId};
+use shared::proxy::render::Render;
+use shared::status::Status;
+use shared::units::{Moment, Period};
+use shared::wire::node::NodeReport;
+use shared::wire::proxy::{ApplyAck, ApplyRequest};
+use shared::wire::replica::WantedSet;
+use shared::wire::{Fence, Problem};
+
+/// After a failed commit, how long the planner rests before it tries again by itself.
+const STORE_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub enum Order {
+    /// Watch this node's agent from now on, and try it at once.
+    Watch {
+        address: SocketAddr,
+        heartbeat: Period,
+    },
+    PutReplicas(WantedSet),
+    ShipBlob(Digest),
+    Apply(Box<ApplyRequest>),
+    FetchRender,
+}
+
+#[derive(Debug)]
+pub enum News {
+    /// A heartbeat, with a report if anything has changed.
+    Heard(Option<Arc<NodeReport>>),
+    Silent(Problem),
+    ReplicasPut(Result<Arc<NodeReport>, Problem>),
+    BlobShipped(Result<Arc<NodeReport>, Problem>),
+    Applied(Result<Box<ApplyAck>, Problem>),
+    RenderFetched(Result<Arc<Render>, Problem>),
+}
+
+/// The calls to one node: one of each kind at a time, always towards the newest target.
+struct Peer {
+    replicas: Lane,
+    blobs: Lane,
+    proxy: Lane,
+    /// The fence at which its wanted set last changed.
+    wanted: Fence,
+    /// Renders that it may name as its baseline.
+    renders: Vec<Arc<Render>>,
+    /// The routing fence that its last apply was for.
+    attempted: Option<Fence>,
+    /// An applied render that it could not hand over.
+    unreadable: Option<Digest>,
+    /// It has taken orders that this coordinator's store knows nothing of.
+    ahead: bool,
+}
+
+pub struct Engine {
+    fleet: Fleet,
+    observed: Observed,
+    rollout: Rollout,
+    /// For the orders of the present round.
+    fence: Fence,
+    peers: BTreeMap<NodeId, Peer>,
+    /// Nodes that may be owed a call.
+    due: BTreeSet<NodeId>,
+    /// Nodes that are silent and not yet lost.
+    fading: BTreeSet<NodeId>,
+    /// Nodes that have become eligible, and so may lack their global services.
+    arrived: BTreeSet<NodeId>,
+    heartbeat: Period,
+    dispatched_at: Moment,
+    store_failure: Option<StoreFailure>,
+}
+
+struct StoreFailure {
+    cause: String,
+    retry_at: Moment,
+}
+
+impl Engine {
+    /// `seed` gives a new fleet its id, and every replica its id and port.
+    pub fn new(records: Vec<Record>, seed: u64) -> Self {
+        let fleet = Fleet::open(FleetId::from_bits(seed.rotate_left(32)), records);
+        let counters = fleet.counters();
+        let fence =
+            Fence { fleet: counters.fleet, epoch: counters.epoch, generation: Generation(1) };
+        Self {
+            fleet,
+            observed: Observed::default(),
+            rollout: Rollout::new(fence, seed),
+            fence,
+            peers: BTreeMap::new(),
+            due: BTreeSet::new(),
+            fading: BTreeSet::new(),
+            arrived: BTreeSet::new(),
+            heartbeat: Period::ZERO,
+            dispatched_at: Moment::default(),
+            store_failure: None,
+        }
+    }
+
+    /// The caller has stored the new epoch, so no failure of a later commit can take it back.
+    #[must_use]
+    pub fn with_epoch_committed(mut self) -> Self {
+        self.fleet.confirm();
+        self
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View { fleet: &self.fleet, observed: &self.observed, rollout: &self.rollout }
+    }
+
+    pub fn status(&self) -> Status {
+        let warning =
+            |failure: &StoreFailure| format!("no change can be stored: {}", failure.cause);
+        self.view().status(self.store_failure.iter().map(warning).collect())
+    }
+
+    /// Takes every step that is possible now, and returns what must be committed for them.
+    pub fn plan(&mut self, now: Now) -> Vec<Write> {
+        let resting =
+            self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
+        if !resting {
+            self.review_contacts(now);
+            let Self { fleet, observed, fence, .. } = self;
+            self.rollout.advance(&mut Step { fleet, observed, now, fence: *fence });
+        }
+        let writes = self.fleet.uncommitted();
+        if !resting || !writes.is_empty() {
+            self.store_failure = None;
+        }
+        writes
+    }
+
+    /// Ends the round. If the commit failed, everything since the last one is taken back.
+    pub fn act(&mut self, commit: Result<(), String>, now: Now) -> Vec<(NodeId, Order)> {
+        match commit {
+            Ok(()) => {
+                self.fleet.confirm();
+                if self.store_failure.is_none() {
+                    self.arrived.clear();
+                }
+            }
+            Err(cause) => {
+                self.fleet.undo();
+                self.rollout.revert(&self.fleet, self.fence);
+                self.store_failure =
+                    Some(StoreFailure { cause, retry_at: now.moment + STORE_RETRY });
+            }
+        }
+        let orders = self.dispatch(now);
+        self.dispatched_at = now.moment;
+        self.fence.generation = self.fence.generation.next();
+        orders
+    }
+
+    /// When a round is next needed even if no news comes.
+    pub fn wake_at(&self) -> Option<Moment> {
+        let planning = match &self.store_failure {
+            Some(failure) => Some(failure.retry_at),
+            None => self.rollout.wake_at().into_iter().chain(self.next_loss()).min(),
+        };
+        let edges = self.fleet.edges().map(|edge| &edge.id);
+        let peers = self.due.iter().chain(edges).filter_map(|node| self.peers.get(node));
+        let lanes = peers.flat_map(|peer| [&peer.replicas, &peer.blobs, &peer.proxy]);
+        lanes.filter_map(|lane| lane.rests_until(self.dispatched_at)).chain(planning).min()
+    }
+}

@@ -1,0 +1,241 @@
+//! The Fleet actor: the shell that gives the engine a clock, a store and Links.
+//!
+//! It has a thread to itself, so a commit or a long plan delays no heartbeat. News that arrives
+//! meanwhile is planned together in the next round.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use actix::prelude::*;
+use anyhow::Context as _;
+use planner::Now;
+use planner::fleet::{Key, Record, Write};
+use shared::ids::NodeId;
+use shared::units::Moment;
+use shared::wire::{Problem, ProblemCode};
+use tokio::sync::{Semaphore, watch};
+use transport::blobs::Blobs;
+use transport::identity::Credential;
+
+use crate::engine::{Engine, News};
+use crate::link::{Link, LinkOrder, LinkParts};
+use crate::store::Store;
+
+const MAX_QUEUED_REQUESTS: usize = 256;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+/// How long an artifact that no kept revision uses stays for a saved plan.
+const UNUSED_ARTIFACT_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct FleetActor {
+    engine: Engine,
+    store: Box<dyn Store>,
+    started: Instant,
+    links: BTreeMap<NodeId, Addr<Link>>,
+    link_arbiter: ArbiterHandle,
+    credential: Arc<Credential>,
+    blobs: Blobs,
+    commits: watch::Sender<()>,
+    round_queued: bool,
+    alarm: Option<SpawnHandle>,
+}
+
+impl FleetActor {
+    /// Commits the new epoch before anything else happens. Links run on the caller's thread.
+    pub fn launch(
+        mut store: Box<dyn Store>,
+        records: Vec<Record>,
+        credential: Arc<Credential>,
+        blobs: Blobs,
+    ) -> anyhow::Result<FleetHandle> {
+        let engine = Engine::new(records, transport::random_bits());
+        store.commit(&engine.fleet().uncommitted()).context("cannot store a new epoch")?;
+        let (commits, committed) = watch::channel(());
+        let actor = Self {
+            engine: engine.with_epoch_committed(),
+            store,
+            started: Instant::now(),
+            links: BTreeMap::new(),
+            link_arbiter: Arbiter::current(),
+            credential,
+            blobs,
+            commits,
+            round_queued: false,
+            alarm: None,
+        };
+        let actor = Self::start_in_arbiter(&Arbiter::new().handle(), |_| actor);
+        Ok(FleetHandle {
+            actor,
+            committed,
+            admission: Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS)),
+        })
+    }
+
+    fn now(&self) -> Now {
+        Now { moment: Moment(self.started.elapsed()), wall: SystemTime::now().into() }
+    }
+
+    fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
+        let writes = self.engine.plan(self.now());
+        let commit = self.commit(&writes);
+        for (node, order) in self.engine.act(commit.clone(), self.now()) {
+            let link = self.links.entry(node).or_insert_with(|| {
+                let (credential, blobs) = (self.credential.clone(), self.blobs.clone());
+                let parts = LinkParts { node, credential, blobs, fleet: ctx.address().downgrade() };
+                Link::start_in_arbiter(&self.link_arbiter, |_| Link::new(parts))
+            });
+            link.do_send(LinkOrder(order));
+        }
+        if let Some(alarm) = self.alarm.take() {
+            ctx.cancel_future(alarm);
+        }
+        let now = self.now();
+        self.alarm =
+            self.engine.wake_at().map(|at| ctx.run_later(at - now.moment, Self::queue_round));
+        commit.map_err(|cause| {
+            Problem::new(
+                ProblemCode::Storage,
+                format_args!("the coordinator cannot store the change: {cause}"),
+            )
+        })
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> Result<(), String> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        if let Err(error) = self.store.commit(writes) {
+            tracing::error!("cannot commit: {error:#}");
+            return Err(error.to_string());
+        }
+        for (_, record) in writes {
+            if let Some(Record::Event(event)) = record {
+                tracing::info!(operation = event.operation.map(|id| id.0), "{}", event.message);
+            }
+        }
+        self.commits.send_replace(());
+        Ok(())
+    }
+
+    fn queue_round(&mut self, ctx: &mut Context<Self>) {
+        if !std::mem::replace(&mut self.round_queued, true) {
+            ctx.notify(Round);
+        }
+    }
+
+    fn sweep_artifacts(&mut self, ctx: &mut Context<Self>) {
+        self.blobs.sweep(&self.engine.fleet().artifacts_in_use(), UNUSED_ARTIFACT_AGE);
+        ctx.run_later(SWEEP_INTERVAL, Self::sweep_artifacts);
+    }
+}
+
+impl Actor for FleetActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        // A failure is logged, shown in `status`, and tried again by the round's own alarm.
+        let _ = self.round(ctx);
+        self.sweep_artifacts(ctx);
+    }
+}
+
+#[derive(Message)]
+#[rtype("()")]
+struct Round;
+
+impl Handler<Round> for FleetActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Round, ctx: &mut Context<Self>) {
+        self.round_queued = false;
+        let _ = self.round(ctx);
+    }
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct FromLink(pub NodeId, pub News);
+
+impl Handler<FromLink> for FleetActor {
+    type Result = ();
+
+    fn handle(&mut self, FromLink(node, news): FromLink, ctx: &mut Context<Self>) {
+        self.engine.handle(node, news, self.now());
+        self.queue_round(ctx);
+    }
+}
+
+type Work<T> =
+    Box<dyn FnOnce(&mut FleetActor, &mut Context<FleetActor>) -> Result<T, Problem> + Send>;
+
+struct Request<T>(Work<T>);
+
+impl<T: 'static> Message for Request<T> {
+    type Result = Result<T, Problem>;
+}
+
+impl<T: 'static> Handler<Request<T>> for FleetActor {
+    type Result = Result<T, Problem>;
+
+    fn handle(&mut self, Request(work): Request<T>, ctx: &mut Context<Self>) -> Self::Result {
+        work(self, ctx)
+    }
+}
+
+/// How the API reaches the Fleet actor.
+#[derive(Clone)]
+pub struct FleetHandle {
+    actor: Addr<FleetActor>,
+    committed: watch::Receiver<()>,
+    admission: Arc<Semaphore>,
+}
+
+impl FleetHandle {
+    async fn request<T: Send + 'static>(&self, work: Work<T>) -> Result<T, Problem> {
+        let busy = |why: &dyn std::fmt::Display| {
+            Problem::new(
+                ProblemCode::Unavailable,
+                format_args!("the coordinator is too busy: {why}"),
+            )
+        };
+        let _permit = self.admission.try_acquire().map_err(|error| busy(&error))?;
+        self.actor
+            .send(Request(work))
+            .timeout(REQUEST_TIMEOUT)
+            .await
+            .map_err(|error| busy(&error))?
+    }
+
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Engine, Now) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
+        self.request(Box::new(|actor, _| read(&actor.engine, actor.now()))).await
+    }
+
+    /// Answers once the command is on disk.
+    pub async fn command<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Engine, Now) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let work: Work<T> = Box::new(|actor, ctx| {
+            let now = actor.now();
+            let answer = command(&mut actor.engine, now)?;
+            actor.round(ctx).map(|()| answer)
+        });
+        self.request(work).await
+    }
+
+    pub async fn stored(&self, key: Key) -> Result<Option<Record>, Problem> {
+        let unreadable = |error| Problem::new(ProblemCode::Storage, error);
+        self.request(Box::new(move |actor, _| actor.store.get(&key).map_err(unreadable))).await
+    }
+
+    /// Changes at each commit from now on.
+    pub fn commits(&self) -> watch::Receiver<()> {
+        let mut commits = self.committed.clone();
+        commits.mark_unchanged();
+        commits
+    }
+}
