@@ -1,0 +1,328 @@
+//! The command line. The doc comments here are its help text.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use serde::Serialize;
+use shared::ids::{GroupName, NodeName, ServiceName};
+use shared::proxy::op::HaproxyVersion;
+use shared::service::MAX_REPLICAS;
+use shared::units::Period;
+use shared::wire::node::Label;
+use shared::wire::replica::MAX_LOG_LINES;
+
+/// Runs services on plain Linux hosts behind HAProxy. Every change is planned first, and no
+/// planned change drops a request.
+#[derive(Parser)]
+#[command(name = "tidewall", version, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON document, also for an error
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+    /// The client's settings file [default: .tidewall/client.toml, then
+    /// ~/.config/tidewall/client.toml]
+    #[arg(long, global = true, env = "TIDEWALL_CONFIG", value_name = "FILE", display_order = 101)]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a whole fleet on this machine, until Ctrl-C
+    Dev(DevFlags),
+    /// Check a fleet file, without a fleet
+    Validate(FileFlags),
+    /// Say what a proxy would do between two fleet files, without a fleet
+    Diff(DiffFlags),
+    /// Show what applying a fleet file would do
+    Plan {
+        #[command(flatten)]
+        file: FileFlags,
+        /// Also remove the project's services that the file no longer names
+        #[arg(long)]
+        prune: bool,
+        /// Save the plan, and upload its artifacts, for `apply PLAN`
+        #[arg(long, value_name = "PLAN")]
+        out: Option<PathBuf>,
+    },
+    /// Carry out a fleet file or a saved plan
+    Apply {
+        #[command(flatten)]
+        file: FileFlags,
+        /// Also remove the project's services that the file no longer names
+        #[arg(long)]
+        prune: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Show services, replicas, nodes and proxies
+    Status,
+    /// Show what a service's replicas have printed
+    Logs(LogFlags),
+    /// Set a service's number of replicas
+    Scale {
+        service: ServiceName,
+        #[arg(value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MAX_REPLICAS)))]
+        count: u32,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Replace every replica of a service with a fresh one
+    Restart {
+        service: ServiceName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Remove a service, once its requests have finished
+    Rm {
+        service: ServiceName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// List, follow or abort operations
+    #[command(subcommand)]
+    Op(OpCommand),
+    /// Show what has happened in the fleet
+    Events {
+        /// How many of the last events to show
+        #[arg(long, short = 'n', default_value_t = 50, value_name = "N")]
+        tail: usize,
+    },
+    /// Look at the edge proxies, or take one out of service
+    #[command(subcommand)]
+    Proxy(ProxyCommand),
+    /// Make tokens with which nodes join
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Run the daemon that plans and directs
+    Coordinator(CoordinatorFlags),
+    /// Run the daemon that keeps one node's replicas and proxy
+    Agent(AgentFlags),
+}
+
+fn pair<K: std::str::FromStr<Err: ToString>, V: std::str::FromStr<Err: ToString>>(
+    text: &str,
+) -> Result<(K, V), String> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected NAME=VALUE")?;
+    Ok((
+        key.parse().map_err(|why: K::Err| why.to_string())?,
+        value.parse().map_err(|why: V::Err| why.to_string())?,
+    ))
+}
+
+#[derive(Args, Clone)]
+pub struct Vars {
+    /// A value for ${var.NAME} in the fleet file; may be repeated
+    #[arg(long = "var", value_name = "NAME=VALUE", value_parser = pair::<String, String>)]
+    pub vars: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct FileFlags {
+    #[arg(default_value = "fleet.toml")]
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub vars: Vars,
+}
+
+#[derive(Args, Default)]
+pub struct ChangeFlags {
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Stop after the plan
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Save the plan, and upload its artifacts, for `apply PLAN`. Nothing is changed, unless --yes
+    /// is given too
+    #[arg(long, value_name = "PLAN")]
+    pub out: Option<PathBuf>,
+    /// Print the operation's id instead of following it
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+#[derive(Args)]
+pub struct LogFlags {
+    pub service: ServiceName,
+    /// How many of the last lines to show
+    #[arg(long, short = 'n', default_value_t = 100, value_name = "N")]
+    #[arg(value_parser = value_parser!(u32).range(..=MAX_LOG_LINES as i64))]
+    pub tail: u32,
+    /// Only this slot's replicas
+    #[arg(long)]
+    pub slot: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct DiffFlags {
+    pub old: PathBuf,
+    pub new: PathBuf,
+    /// The default is the oldest that is supported, which can do the least at run time
+    #[arg(long, value_name = "X.Y", default_value_t = HaproxyVersion::OLDEST_SUPPORTED)]
+    pub haproxy_version: HaproxyVersion,
+    #[command(flatten)]
+    pub vars: Vars,
+}
+
+#[derive(Subcommand)]
+pub enum OpCommand {
+    /// List the running and the recent operations
+    Ls,
+    /// Follow an operation to its end, and exit as the command that began it would
+    Watch { id: u64 },
+    /// Roll a running operation back
+    Abort {
+        id: u64,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ProxyCommand {
+    /// List the proxies, each with the verdict and reasons of its last apply
+    Ls,
+    /// Print the files that a proxy runs, without private keys
+    Config {
+        /// [default: the first]
+        proxy: Option<NodeName>,
+        /// Only this file, as it is
+        #[arg(long, value_name = "NAME")]
+        file: Option<String>,
+    },
+    /// Say what each proxy still lacks of the files that it should have
+    Diff { proxy: Option<NodeName> },
+    /// Take a proxy out of service: turn its ready path, run `before_drain`, await its last request
+    Drain {
+        proxy: NodeName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Put a proxy back in service: turn its ready path, and run `after_return`
+    Return {
+        proxy: NodeName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Print a join token. It fixes the roles, group and labels of every node that uses it
+    Create {
+        /// The nodes run services (the default, unless --edge is given)
+        #[arg(long)]
+        worker: bool,
+        /// The nodes run a proxy that faces users
+        #[arg(long)]
+        edge: bool,
+        /// The group that the nodes belong to
+        #[arg(long, default_value = "default")]
+        group: GroupName,
+        /// A label for the nodes; may be repeated
+        #[arg(long = "label", value_name = "NAME=VALUE", value_parser = pair::<Label, Label>)]
+        labels: Vec<(Label, Label)>,
+        /// How long nodes can join with it
+        #[arg(long, default_value = "1h", value_name = "TIME")]
+        valid_for: Period,
+    },
+}
+
+#[derive(Args)]
+pub struct DevFlags {
+    /// A fleet file to apply once the fleet is up
+    pub file: Option<PathBuf>,
+    /// Worker nodes [default: 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=48))]
+    pub nodes: Option<u16>,
+    /// Edge proxies [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=16))]
+    pub proxies: Option<u16>,
+    /// Where the fleet keeps its state. Run again with the same, it resumes
+    #[arg(long, default_value = ".tidewall")]
+    pub dir: PathBuf,
+    /// The first proxy's port on 127.0.0.1; the others follow it [default: 8080]
+    #[arg(long, value_name = "P", value_parser = value_parser!(u16).range(1..=65_519))]
+    pub port: Option<u16>,
+    /// The HAProxy program. Repeat it to give each proxy its own
+    #[arg(long, value_name = "PATH")]
+    pub haproxy: Vec<PathBuf>,
+    #[command(flatten)]
+    pub vars: Vars,
+}
+
+/// Each flag overrides the setting of the same name.
+#[derive(Args, Serialize)]
+pub struct CoordinatorFlags {
+    /// A TOML file of settings. TIDEWALL_COORDINATOR_* variables override it, and flags those
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub settings: Option<PathBuf>,
+    /// [default: /var/lib/tidewall/coordinator]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// The fleet address to listen on [default: 127.0.0.1]
+    #[arg(long)]
+    pub address: Option<IpAddr>,
+    /// [default: 7400]
+    #[arg(long)]
+    pub port: Option<u16>,
+}
+
+/// Each flag overrides the setting of the same name.
+#[derive(Args, Serialize)]
+pub struct AgentFlags {
+    /// A TOML file of settings. TIDEWALL_AGENT_* variables override it, and flags those
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub settings: Option<PathBuf>,
+    /// [default: /var/lib/tidewall/agent]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// The coordinator, as HOST or HOST:PORT
+    #[arg(long, value_name = "HOST")]
+    pub coordinator: Option<String>,
+    /// A join token; needed only the first time
+    #[arg(long)]
+    pub token: Option<String>,
+    /// The node's name [default: the host's]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// The fleet address, on which the agent and its replicas listen [default: the one from which
+    /// it reaches the coordinator]
+    #[arg(long)]
+    pub address: Option<IpAddr>,
+    /// [default: 7401]
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// The ports for replicas [default: 20000-29999]
+    #[arg(long, value_name = "FIRST-LAST")]
+    pub replica_ports: Option<String>,
+    /// The CPUs that replicas may reserve [default: all]
+    #[arg(long)]
+    pub cpu: Option<String>,
+    /// The memory that replicas may reserve [default: all]
+    #[arg(long)]
+    pub memory: Option<String>,
+    /// The HAProxy program, for an edge node [default: haproxy]
+    #[arg(long, value_name = "PATH")]
+    pub haproxy: Option<PathBuf>,
+    /// Where this node's proxy listens, instead of the fleet's `[proxy] http`
+    #[arg(long, value_name = "ADDRESS")]
+    pub http: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

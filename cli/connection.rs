@@ -1,0 +1,102 @@
+//! Finds the client's settings, and reaches the coordinator that they name.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use coordinator::CLIENT_FILE;
+use serde::Deserialize;
+use shared::status::Status;
+use shared::wire::{Problem, ProblemCode};
+use transport::client::Client;
+use transport::identity::{Credential, Identity};
+
+use crate::failure::Failure;
+
+/// Long enough for a coordinator that has died to be started again.
+pub const BRIEFLY: Duration = Duration::from_secs(2);
+const MAX_SETTINGS_BYTES: u64 = 64 << 10;
+
+/// Paths are relative to the settings file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ClientSettings {
+    coordinator: String,
+    ca: PathBuf,
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+pub struct Connection {
+    pub client: Client,
+}
+
+fn default_settings() -> Option<PathBuf> {
+    let home = std::env::home_dir().map(|home| home.join(".config"));
+    let own = std::env::var_os("XDG_CONFIG_HOME")
+        .map(PathBuf::from)
+        .or(home)
+        .map(|dir| dir.join("tidewall"));
+    let dirs = [Some(".tidewall".into()), own, Some(coordinator::Settings::default().state_dir)];
+    dirs.into_iter().flatten().map(|dir: PathBuf| dir.join(CLIENT_FILE)).find(|file| file.exists())
+}
+
+impl Connection {
+    pub fn open(settings: Option<&Path>) -> Result<Self, Failure> {
+        let path = settings.map(Path::to_owned).or_else(default_settings).ok_or_else(|| {
+            Failure::bad_input("no fleet is known: start one with `tidewall dev`, or set TIDEWALL_CONFIG to the client.toml in its coordinator's state folder")
+        })?;
+        let open = || -> anyhow::Result<Self> {
+            let bytes = crate::input::read_up_to(&path, MAX_SETTINGS_BYTES)?;
+            let settings: ClientSettings =
+                toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
+            let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
+            let credential = Credential::read(
+                &beside(&settings.ca),
+                &beside(&settings.certificate),
+                &beside(&settings.key),
+            )?;
+            Ok(Self {
+                client: Client::new(settings.coordinator, &Identity::Coordinator, &credential)?,
+            })
+        };
+        open()
+            .with_context(|| format!("cannot use the client settings {}", path.display()))
+            .map_err(Failure::bad_input)
+    }
+
+    /// Repeats a call for as long as `patience` while no answer comes. It must be safe to repeat.
+    pub async fn insist<T>(
+        &self,
+        patience: Duration,
+        call: impl AsyncFn(&Client) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        let began = Instant::now();
+        loop {
+            match call(&self.client).await {
+                Err(problem)
+                    if problem.code == ProblemCode::Unavailable && began.elapsed() < patience =>
+                {
+                    tokio::time::sleep(
+                        (began.elapsed() / 8)
+                            .clamp(Duration::from_millis(5), Duration::from_secs(1)),
+                    )
+                    .await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    pub async fn get<T: serde::de::DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &impl serde::Serialize,
+    ) -> Result<T, Problem> {
+        self.insist(BRIEFLY, async |client| client.get(path, query).await).await
+    }
+
+    pub async fn status(&self) -> Result<Status, Problem> {
+        self.get("/v1/status", &()).await
+    }
+}

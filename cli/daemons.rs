@@ -1,0 +1,83 @@
+//! Starts a daemon with its settings: defaults, then a file, the environment and flags.
+
+use std::io::IsTerminal;
+use std::path::Path;
+
+use config::{Config, Environment, File, FileFormat};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tracing::Level;
+
+use crate::args::{AgentFlags, CoordinatorFlags};
+use crate::failure::Failure;
+
+pub async fn coordinator(flags: CoordinatorFlags) -> Result<(), Failure> {
+    let settings = settings(flags.settings.as_deref(), "TIDEWALL_COORDINATOR", &flags)?;
+    prepare_process();
+    Ok(coordinator::run(settings).await?)
+}
+
+pub async fn agent(flags: AgentFlags) -> Result<(), Failure> {
+    let settings = settings(flags.settings.as_deref(), "TIDEWALL_AGENT", &flags)?;
+    prepare_process();
+    Ok(agent::run(settings).await?)
+}
+
+fn settings<T: DeserializeOwned>(
+    file: Option<&Path>,
+    prefix: &str,
+    flags: &impl Serialize,
+) -> Result<T, Failure> {
+    let layer = || -> anyhow::Result<T> {
+        let mut layers = Config::builder();
+        if let Some(file) = file {
+            layers = layers.add_source(File::from(file).format(FileFormat::Toml));
+        }
+        layers = layers.add_source(Environment::with_prefix(prefix));
+        for (key, value) in serde_json::to_value(flags)?.as_object().into_iter().flatten() {
+            layers = match value {
+                Value::Null => layers,
+                Value::String(text) => layers.set_override(key, text.as_str())?,
+                other => layers.set_override(key, other.to_string())?,
+            };
+        }
+        Ok(layers.build()?.try_deserialize()?)
+    };
+    layer().map_err(|error| Failure::bad_input(format_args!("bad settings: {error}")))
+}
+
+fn prepare_process() {
+    // Started by `dev` through /proc/self/exe, it would be listed as "exe".
+    let _ = nix::sys::prctl::set_name(c"tidewall");
+
+    let level = std::env::var("TIDEWALL_LOG").ok().and_then(|level| level.parse().ok());
+    let ours = tracing_subscriber::filter::Targets::new()
+        .with_target("tidewall", level.unwrap_or(Level::INFO))
+        .with_default(Level::WARN);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    use tracing_subscriber::prelude::*;
+    let registry = tracing_subscriber::registry().with(ours);
+    // The journal and `dev` stamp lines themselves.
+    if std::io::stderr().is_terminal() {
+        registry.with(lines).init();
+    } else {
+        registry.with(lines.without_time()).init();
+    }
+
+    // Each replica and each node takes descriptors, and the usual soft limit is 1,024.
+    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+    if let Ok((soft, hard)) = getrlimit(RLIMIT_NOFILE) {
+        let _ = setrlimit(RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
+    }
+
+    // A panic would end only its actor, and leave a daemon that looks alive.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+}

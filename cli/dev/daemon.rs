@@ -1,0 +1,176 @@
+//! Runs a `dev` fleet's daemons as systemd would: each is started again when it dies.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::{Duration, Instant, SystemTime};
+
+use agent::keeper::{ProcessHandle, log};
+use anyhow::Context;
+use futures_util::future::join_all;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use transport::disk::{self, Survives};
+
+use super::layout::{COORDINATOR, Layout};
+use crate::failure::Failure;
+use crate::output::Output;
+
+const SETTINGS_FILE: &str = "settings.toml";
+const PID_FILE: &str = "pid";
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+enum Policy {
+    /// While the fleet starts, a death is an error to show.
+    Report,
+    Restart(Output),
+    Stop,
+}
+
+pub struct Daemons {
+    dir: PathBuf,
+    names: Vec<String>,
+    tasks: JoinSet<()>,
+    policy: watch::Sender<Policy>,
+    deaths: (mpsc::UnboundedSender<Failure>, mpsc::UnboundedReceiver<Failure>),
+}
+
+impl Daemons {
+    /// Ends the daemons that a `dev` which was killed left in the folder. Their workloads stay.
+    pub async fn take_over(dir: &Path, layout: &Layout) -> Self {
+        let names: Vec<_> =
+            layout.nodes.iter().map(|node| node.name.clone()).chain([COORDINATOR.into()]).collect();
+        for daemon in names.iter().filter_map(|name| ProcessHandle::holding(&dir.join(name))) {
+            daemon.kill();
+            daemon.ended().await;
+        }
+        let (policy, deaths) = (watch::Sender::new(Policy::Report), mpsc::unbounded_channel());
+        Self { dir: dir.to_owned(), names, tasks: JoinSet::new(), policy, deaths }
+    }
+
+    pub fn start(
+        &mut self,
+        command: &'static str,
+        name: &str,
+        settings: &toml::Table,
+    ) -> anyhow::Result<()> {
+        let dir = self.dir.join(name);
+        disk::create_private_dir(&dir)?;
+        disk::replace(&dir.join(SETTINGS_FILE), settings.to_string().as_bytes(), Survives::Crash)?;
+        let daemon = Daemon { command, name: name.to_owned(), dir };
+        self.tasks.spawn(daemon.supervise(self.policy.subscribe(), self.deaths.0.clone()));
+        Ok(())
+    }
+
+    pub async fn unless_one_dies<T>(
+        &mut self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        tokio::select! {
+            done = work => done,
+            Some(death) = self.deaths.1.recv() => Err(death),
+        }
+    }
+
+    pub fn restart_from_now_on(&self, output: Output) {
+        self.policy.send_replace(Policy::Restart(output));
+    }
+
+    /// The daemons go first, or they would start the workloads again.
+    pub async fn stop_everything(mut self) {
+        self.policy.send_replace(Policy::Stop);
+        while self.tasks.join_next().await.is_some() {}
+        join_all(
+            self.names.iter().map(async |name| agent::stop_workloads(&self.dir.join(name)).await),
+        )
+        .await;
+    }
+}
+
+struct Daemon {
+    command: &'static str,
+    name: String,
+    dir: PathBuf,
+}
+
+impl Daemon {
+    async fn supervise(
+        self,
+        mut policy: watch::Receiver<Policy>,
+        deaths: mpsc::UnboundedSender<Failure>,
+    ) {
+        let mut pause = RESTART_PAUSE;
+        loop {
+            let (began, since) = (Instant::now(), SystemTime::now().into());
+            let ending = self.run(&mut policy).await.unwrap_or_else(|error| format!("{error:#}"));
+            let _ = std::fs::remove_file(self.dir.join(PID_FILE));
+            let policy_now = *policy.borrow();
+            match policy_now {
+                Policy::Stop => return,
+                Policy::Report => {
+                    let failure = Failure::new(
+                        "failed",
+                        format_args!("{} did not start: {ending}", self.name),
+                    );
+                    let _ = deaths
+                        .send(failure.with_details(log::last_output(&self.dir, since).join("\n")));
+                }
+                Policy::Restart(output) => {
+                    output.say(format_args!("{} ended ({ending}); starting it again", self.name));
+                    output.document(
+                        &json!({ "event": "restart", "name": self.name, "reason": ending }),
+                    );
+                }
+            }
+            // One that was killed comes straight back; one that fails by itself slows down.
+            let failing = !ending.starts_with("signal") && began.elapsed() < LONGEST_RESTART_PAUSE;
+            pause = if failing { (pause * 2).min(LONGEST_RESTART_PAUSE) } else { RESTART_PAUSE };
+            if tokio::time::timeout(pause, stop_ordered(&mut policy)).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    /// Returns how it ended.
+    async fn run(&self, policy: &mut watch::Receiver<Policy>) -> anyhow::Result<String> {
+        // In a group of its own, so that Ctrl-C reaches only `dev`, which stops things in order.
+        let mut child = Command::new("/proc/self/exe")
+            .arg0("tidewall")
+            .args([self.command, "--settings"])
+            .arg(self.dir.join(SETTINGS_FILE))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()
+            .context("cannot run it")?;
+        let pid = child.id().context("it ended at once")?;
+        disk::replace(&self.dir.join(PID_FILE), format!("{pid}\n").as_bytes(), Survives::Crash)?;
+        tokio::select! {
+            () = self.copy_output(&mut child) => {}
+            // A daemon has nothing to flush, and this ends one that is paused too.
+            () = stop_ordered(policy) => child.start_kill()?,
+        }
+        Ok(child.wait().await?.to_string())
+    }
+
+    async fn copy_output(&self, child: &mut Child) {
+        let (Some(mut stderr), mut log) = (child.stderr.take(), log::Writer::new(&self.dir)) else {
+            return;
+        };
+        let mut buffer = vec![0; 8192];
+        while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
+            log.write(&buffer[..count]);
+        }
+        log.end_line();
+    }
+}
+
+async fn stop_ordered(policy: &mut watch::Receiver<Policy>) {
+    let _ = policy.wait_for(|policy| matches!(policy, Policy::Stop)).await;
+}

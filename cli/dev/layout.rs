@@ -1,0 +1,174 @@
+//! Which daemons a `dev` fleet has, where each listens, and the settings that follow.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::Path;
+
+use agent::proxy::Haproxy;
+use anyhow::{Context, bail, ensure};
+use coordinator::CLIENT_FILE;
+use serde::{Deserialize, Serialize};
+use shared::wire::node::NodeRole;
+use toml::{Table, Value};
+use transport::disk::{self, Survives};
+
+use super::ports::{Block, Claim};
+use crate::args::DevFlags;
+
+pub const COORDINATOR: &str = "coordinator";
+const LAYOUT_FILE: &str = "dev-fleet.json";
+
+pub fn is_fleet_dir(dir: &Path) -> bool {
+    dir.join(LAYOUT_FILE).exists()
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DevNode {
+    pub name: String,
+    pub role: NodeRole,
+    block: Block,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Layout {
+    first_proxy_port: u16,
+    coordinator: Block,
+    pub nodes: Vec<DevNode>,
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, port))
+}
+
+fn table<const N: usize>(entries: [(&str, Value); N]) -> Table {
+    entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+impl Layout {
+    /// The stored layout, grown to what the flags ask for, or a new one.
+    pub fn plan(dir: &Path, flags: &DevFlags) -> anyhow::Result<Self> {
+        ensure!(dir.to_str().is_some(), "the path of {} is not UTF-8", dir.display());
+        if let Some(pid) = disk::lock_holder(dir) {
+            bail!("the fleet in {} is already running, under process {pid}", dir.display());
+        }
+        let stored: Option<Self> = disk::load(&dir.join(LAYOUT_FILE))?;
+        let (nodes, proxies) = if stored.is_some() { (None, None) } else { (Some(3), Some(1)) };
+        let fresh =
+            || Self { first_proxy_port: 8080, coordinator: Block::random(), nodes: Vec::new() };
+        let mut layout = stored.unwrap_or_else(fresh);
+        layout.first_proxy_port = flags.port.unwrap_or(layout.first_proxy_port);
+        let wanted = [
+            (NodeRole::Worker, "node", "--nodes", flags.nodes.or(nodes)),
+            (NodeRole::Edge, "edge", "--proxies", flags.proxies.or(proxies)),
+        ];
+        for (role, stem, flag, count) in wanted {
+            let present = layout.nodes.iter().filter(|node| node.role == role).count();
+            let count = count.map_or(present, usize::from);
+            ensure!(
+                count >= present,
+                "{flag} {count} is fewer than the {present} that the fleet in {} has; use another --dir",
+                dir.display()
+            );
+            let node =
+                |number| DevNode { name: format!("{stem}-{number}"), role, block: Block::random() };
+            layout.nodes.extend((present + 1..=count).map(node));
+        }
+        Ok(layout)
+    }
+
+    pub fn save(&self, dir: &Path) -> anyhow::Result<()> {
+        // The folder holds private keys, and is often inside a checkout.
+        if !is_fleet_dir(dir) && std::fs::read_dir(dir)?.count() <= 1 {
+            disk::replace(&dir.join(".gitignore"), b"*\n", Survives::Crash)?;
+        }
+        disk::save(&dir.join(LAYOUT_FILE), self, Survives::PowerLoss)
+    }
+
+    pub fn edges(&self) -> impl Iterator<Item = (&DevNode, SocketAddr)> {
+        let edges = self.nodes.iter().filter(|node| node.role == NodeRole::Edge);
+        edges.zip((self.first_proxy_port..=u16::MAX).map(loopback))
+    }
+
+    pub fn check_proxy_ports(&self, dir: &Path) -> anyhow::Result<()> {
+        for (edge, address) in
+            self.edges().filter(|(edge, _)| !agent::proxy_is_running(&dir.join(&edge.name)))
+        {
+            let context = || {
+                format!(
+                    "{} cannot listen on port {} (choose another with --port)",
+                    edge.name,
+                    address.port()
+                )
+            };
+            TcpListener::bind(address).with_context(context)?;
+        }
+        Ok(())
+    }
+
+    /// Each daemon keeps its block of ports if that is still free.
+    pub fn claim_ports(&mut self) -> anyhow::Result<Vec<Claim>> {
+        let proxies: Vec<_> = self.edges().map(|(_, address)| address.port()).collect();
+        let mut blocks: Vec<_> = self
+            .nodes
+            .iter_mut()
+            .map(|node| &mut node.block)
+            .chain([&mut self.coordinator])
+            .collect();
+        let kept: Vec<_> = blocks.iter().map(|block| block.claim(&proxies)).collect();
+        let known: Vec<Block> = blocks.iter().map(|block| **block).collect();
+        let claim = |(block, kept): (&mut &mut Block, Option<Claim>)| {
+            let mut others = block.successors().filter(|other| !known.contains(other));
+            let claim = kept.or_else(|| others.find_map(|other| other.claim(&proxies)));
+            let claim =
+                claim.context("no block of ports is free; too many `dev` fleets are running")?;
+            **block = claim.block;
+            Ok(claim)
+        };
+        blocks.iter_mut().zip(kept).map(claim).collect()
+    }
+
+    pub fn write_client_settings(&self, dir: &Path) -> anyhow::Result<()> {
+        let address = loopback(self.coordinator.daemon_port());
+        let settings = coordinator::client_settings(address, &dir.join(COORDINATOR));
+        disk::replace(&dir.join(CLIENT_FILE), settings.as_bytes(), Survives::Crash)
+    }
+
+    pub fn coordinator_settings(&self, dir: &Path) -> Table {
+        common_settings(dir, COORDINATOR, self.coordinator)
+    }
+
+    pub fn agent_settings(
+        &self,
+        dir: &Path,
+        node: &DevNode,
+        token: &str,
+        haproxy: Option<&Haproxy>,
+    ) -> Table {
+        let mut settings = common_settings(dir, &node.name, node.block);
+        settings.extend(table([
+            ("name", node.name.as_str().into()),
+            ("coordinator", loopback(self.coordinator.daemon_port()).to_string().into()),
+            ("token", token.into()),
+            ("replica_ports", node.block.replica_ports().into()),
+            ("cpu", "4".into()),
+            ("memory", "4GiB".into()),
+        ]));
+        if let Some(((_, http), haproxy)) =
+            self.edges().find(|(edge, _)| edge.name == node.name).zip(haproxy)
+        {
+            settings.extend(table([
+                ("http", http.to_string().into()),
+                ("loopback_offset", i64::from(http.port() - self.first_proxy_port).into()),
+                ("haproxy", haproxy.path().to_string_lossy().as_ref().into()),
+            ]));
+        }
+        settings
+    }
+}
+
+fn common_settings(dir: &Path, name: &str, block: Block) -> Table {
+    table([
+        ("state_dir", dir.join(name).to_string_lossy().as_ref().into()),
+        ("address", Ipv4Addr::LOCALHOST.to_string().into()),
+        ("port", i64::from(block.daemon_port()).into()),
+    ])
+}

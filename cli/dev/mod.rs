@@ -1,0 +1,204 @@
+//! `tidewall dev`: the real daemons, as separate processes on loopback.
+
+mod daemon;
+mod layout;
+mod ports;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use agent::proxy::Haproxy;
+use anyhow::Context;
+use coordinator::CLIENT_FILE;
+use daemon::Daemons;
+use layout::Layout;
+pub use layout::is_fleet_dir;
+use serde_json::json;
+use shared::plan::Intent;
+use shared::status::{NodeState, ReplicaState, Status};
+use shared::text::{counted, joined};
+use shared::units::Period;
+use shared::wire::node::{Grant, NodeRole};
+use transport::disk::Lock;
+
+use crate::args::{ChangeFlags, DevFlags};
+use crate::change::{self, Request};
+use crate::connection::Connection;
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::{input, token};
+
+const JOIN_DEADLINE: Duration = Duration::from_secs(60);
+/// How long a resumed fleet gets to come back in full, before `dev` goes on without all of it.
+const RESUME_PATIENCE: Duration = Duration::from_secs(15);
+
+pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
+    let terminated = transport::server::termination().map_err(anyhow::Error::from)?;
+    let hung_up = hang_up()?;
+    // All that can be refused is, before anything is created.
+    let file = flags.file.as_ref().map(|file| input::load(file, &flags.vars)).transpose()?;
+    let dir = std::path::absolute(&flags.dir).map_err(Failure::bad_input)?;
+    let mut layout = Layout::plan(&dir, &flags).map_err(Failure::bad_input)?;
+    let haproxies = locate_haproxies(&flags, layout.edges().count()).map_err(Failure::bad_input)?;
+    layout.check_proxy_ports(&dir).map_err(Failure::bad_input)?;
+
+    let _lock = Lock::on_state_dir(&dir)?;
+    let mut daemons = Daemons::take_over(&dir, &layout).await;
+    let _claims = layout.claim_ports()?;
+    layout.save(&dir)?;
+    let request =
+        file.map(|(file, bundle)| Request::Fresh(Intent::Apply { file, prune: false }, bundle));
+    let serve = async {
+        bring_up(&mut daemons, &dir, &layout, &haproxies, request, output).await?;
+        announce(&flags, &layout, output);
+        std::future::pending().await
+    };
+    let result = tokio::select! {
+        failed = serve => failed,
+        () = terminated => Ok(()),
+        () = hung_up => Ok(()),
+    };
+    daemons.stop_everything().await;
+    if result.is_ok() {
+        output.say("stopped; run the same command again to resume");
+    }
+    result
+}
+
+/// Closing the terminal stops the fleet too, unless `nohup` has asked to ignore that.
+fn hang_up() -> anyhow::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let on_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
+    let mut hang_up = signal(SignalKind::hangup())?;
+    Ok(async move { while hang_up.recv().await.is_some() && !on_terminal {} })
+}
+
+/// One for each proxy; the last that is given serves for the rest.
+fn locate_haproxies(flags: &DevFlags, proxies: usize) -> anyhow::Result<Vec<Haproxy>> {
+    let given = |index: usize| flags.haproxy.get(index).or(flags.haproxy.last());
+    (0..proxies).map(|index| Haproxy::locate(given(index).map(|path| path.as_path()))).collect()
+}
+
+async fn bring_up(
+    daemons: &mut Daemons,
+    dir: &Path,
+    layout: &Layout,
+    haproxies: &[Haproxy],
+    request: Option<Request>,
+    output: Output,
+) -> Result<(), Failure> {
+    let (nodes, proxies) = (layout.nodes.len() - haproxies.len(), haproxies.len());
+    let noun = if proxies == 1 { "proxy" } else { "proxies" };
+    output.say(format_args!(
+        "starting a coordinator, {} and {proxies} {noun} in {}",
+        counted(nodes, "node"),
+        dir.display()
+    ));
+    layout.write_client_settings(dir)?;
+    daemons.start("coordinator", layout::COORDINATOR, &layout.coordinator_settings(dir))?;
+    let connection = daemons.unless_one_dies(connect(&dir.join(CLIENT_FILE))).await?;
+
+    let mut haproxies = haproxies.iter();
+    for (role, group) in [(NodeRole::Worker, "dev"), (NodeRole::Edge, "edge")] {
+        let grant = Grant {
+            roles: vec![role],
+            group: group.parse().context("bad group")?,
+            labels: Default::default(),
+        };
+        let token = token::create(&connection, grant, Period::seconds(600)).await?.token;
+        for node in layout.nodes.iter().filter(|node| node.role == role) {
+            let haproxy = if role == NodeRole::Edge { haproxies.next() } else { None };
+            daemons.start(
+                "agent",
+                &node.name,
+                &layout.agent_settings(dir, node, &token, haproxy),
+            )?;
+        }
+    }
+    let joined = |status: &Status| {
+        let ready = status
+            .nodes
+            .iter()
+            .filter(|node| node.state == NodeState::Ready && node.agent_version.is_some());
+        ready.count() >= layout.nodes.len() && status.proxies.iter().all(|proxy| proxy.in_sync)
+    };
+    daemons.unless_one_dies(await_status(&connection, JOIN_DEADLINE, joined)).await?;
+    daemons.restart_from_now_on(output);
+
+    // A service that is broken must not keep its fleet from starting, or it could never be mended.
+    if !connection.status().await?.converged {
+        output.say("waiting for its services to come back");
+    }
+    let _ = await_status(&connection, RESUME_PATIENCE, |status| status.converged).await;
+    let Some(request) = request else { return Ok(()) };
+    let names: Vec<_> = match &request {
+        Request::Fresh(Intent::Apply { file, .. }, _) => {
+            file.services.iter().map(|spec| spec.name.clone()).collect()
+        }
+        _ => Vec::new(),
+    };
+    change::run(&connection, request, &ChangeFlags { yes: true, ..ChangeFlags::default() }, output)
+        .await?;
+    let served = |status: &Status| {
+        let own = status.services.iter().filter(|service| names.contains(&service.name));
+        own.flat_map(|service| &service.replicas)
+            .all(|replica| replica.state == ReplicaState::Serving)
+    };
+    await_status(&connection, JOIN_DEADLINE, served).await
+}
+
+/// The coordinator writes the credential when it first starts.
+async fn connect(settings: &Path) -> Result<Connection, Failure> {
+    let began = Instant::now();
+    loop {
+        match Connection::open(Some(settings)) {
+            Ok(connection) => {
+                connection
+                    .insist(JOIN_DEADLINE, async |client| {
+                        client.get::<Status>("/v1/status", &()).await
+                    })
+                    .await?;
+                return Ok(connection);
+            }
+            Err(failure) if began.elapsed() > JOIN_DEADLINE => return Err(failure),
+            Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+        }
+    }
+}
+
+async fn await_status(
+    connection: &Connection,
+    deadline: Duration,
+    holds: impl Fn(&Status) -> bool,
+) -> Result<(), Failure> {
+    let began = Instant::now();
+    loop {
+        let status = connection.status().await?;
+        if holds(&status) {
+            return Ok(());
+        } else if began.elapsed() > deadline {
+            let failure = Failure::new(
+                "failed",
+                format_args!("the fleet was not up after {}", Period::from(deadline)),
+            );
+            return Err(failure.with_details(crate::show::status(&status)));
+        }
+        tokio::time::sleep(
+            (began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(250)),
+        )
+        .await;
+    }
+}
+
+fn announce(flags: &DevFlags, layout: &Layout, output: Output) {
+    let urls: Vec<_> = layout.edges().map(|(_, address)| format!("http://{address}")).collect();
+    let settings = flags.dir.join(CLIENT_FILE);
+    let hint = match flags.dir == Path::new(".tidewall") {
+        true => "run `tidewall status` in this folder".into(),
+        false => format!("run `TIDEWALL_CONFIG={} tidewall status`", settings.display()),
+    };
+    let listening = if urls.is_empty() { "no proxy".into() } else { joined(&urls, " ") };
+    output.say(format_args!("ready: {listening} ({hint}; Ctrl-C stops the fleet)"));
+    output
+        .document(&json!({ "event": "ready", "urls": urls, "config": settings.to_string_lossy() }));
+}

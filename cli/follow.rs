@@ -1,0 +1,150 @@
+//! Follows an operation to its end: a live bar on a terminal, plain lines elsewhere.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use console::style;
+use indicatif::{ProgressBar, ProgressStyle};
+use shared::ids::EventId;
+use shared::status::{Failure as OperationFailure, OperationState, OperationStatus};
+use shared::text::{joined, printable};
+use shared::units::Period;
+use shared::wire::api::WatchQuery;
+
+use crate::connection::Connection;
+use crate::failure::Failure;
+use crate::output::{Output, print};
+
+/// The operation is durable, so a coordinator that restarts is worth waiting for.
+const PATIENCE: Duration = Duration::from_secs(120);
+const REFRESH: Period = Period::milliseconds(500);
+/// Without a terminal, a wait is mentioned once it has lasted this long, and then ever more rarely.
+const FIRST_REMINDER: Duration = Duration::from_secs(2);
+
+struct Display {
+    bar: Option<ProgressBar>,
+    began: Instant,
+    last_line: Instant,
+    reminder: Duration,
+}
+
+impl Display {
+    fn new() -> Self {
+        let bar = (std::io::stdout().is_terminal() && std::io::stderr().is_terminal()).then(|| {
+            let look = ProgressStyle::with_template(
+                "{spinner:.cyan} {bar:20.green/dim} {pos}/{len} {wide_msg}",
+            );
+            let bar = ProgressBar::new(0)
+                .with_style(look.expect("the template is valid").progress_chars("━━─"));
+            bar.enable_steady_tick(Duration::from_millis(100));
+            bar
+        });
+        Self { bar, began: Instant::now(), last_line: Instant::now(), reminder: FIRST_REMINDER }
+    }
+
+    fn line(&mut self, text: &str) {
+        let time = format!("{:>7.2}s", self.began.elapsed().as_secs_f64());
+        let line = format!("{}  {}", style(time).dim(), printable(text));
+        match &self.bar {
+            Some(bar) => bar.suspend(|| print(line)),
+            None => print(line),
+        }
+        self.last_line = Instant::now();
+    }
+
+    fn update(&mut self, operation: &OperationStatus) {
+        for event in &operation.events {
+            self.line(&event.message);
+            self.reminder = FIRST_REMINDER;
+        }
+        let waiting = operation.waits.first().map(|wait| format!("waiting for {wait}"));
+        if let Some(bar) = &self.bar {
+            bar.set_length(operation.slot_count as u64);
+            bar.set_position(operation.done_count as u64);
+            bar.set_message(printable(&waiting.unwrap_or_default()));
+        } else if let Some(waiting) = waiting.filter(|_| self.last_line.elapsed() >= self.reminder)
+        {
+            self.line(&waiting);
+            self.reminder = (self.reminder * 2).min(Duration::from_secs(60));
+        }
+    }
+}
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+/// Leaves the last known state, with all its events, in `operation`.
+pub async fn watch(
+    connection: &Connection,
+    operation: &mut OperationStatus,
+    output: Output,
+) -> Result<(), Failure> {
+    let id = operation.id;
+    let mut display = (output == Output::Text).then(Display::new);
+    display.iter_mut().for_each(|display| display.update(operation));
+    while !operation.state.has_ended() {
+        let after = operation.events.last().map_or(EventId(0), |event| event.id);
+        let (path, query) = (
+            format!("/v1/operations/{id}"),
+            WatchQuery { after: Some(after), wait: Some(REFRESH) },
+        );
+        let news = connection
+            .insist(PATIENCE, async |client| client.get::<OperationStatus>(&path, &query).await)
+            .await;
+        let news = news.map_err(|problem| {
+            Failure::new("unavailable", format_args!("lost sight of operation {id}: {problem}"))
+        })?;
+        display.iter_mut().for_each(|display| display.update(&news));
+        let mut events = std::mem::take(&mut operation.events);
+        events.extend_from_slice(&news.events);
+        *operation = OperationStatus { events, ..news };
+    }
+    Ok(())
+}
+
+/// Follows it, and ends as it did.
+pub async fn to_the_end(
+    connection: &Connection,
+    operation: &mut OperationStatus,
+    output: Output,
+) -> Result<(), Failure> {
+    let began = Instant::now();
+    watch(connection, operation, output).await?;
+    match (operation.state, &operation.failure) {
+        (OperationState::Failed, Some(failure)) => Err(explain(operation, failure)),
+        _ => {
+            output.say(format_args!(
+                "{} in {:.2}s.",
+                style("Done").green().bold(),
+                began.elapsed().as_secs_f64()
+            ));
+            Ok(())
+        }
+    }
+}
+
+fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
+    let mut details = Vec::new();
+    if !failure.output.is_empty() {
+        details.push("Its last output:".to_owned());
+        details.extend(failure.output.iter().map(|line| format!("  | {}", printable(line))));
+    }
+    details.push(aftermath(operation));
+    let message = format_args!("operation {} failed: {}", operation.id, failure.reason);
+    Failure::new("operation_failed", message).with_details(details.join("\n"))
+}
+
+/// How far the roll-back of an operation that has failed got.
+pub fn aftermath(operation: &OperationStatus) -> String {
+    let targets = joined(&operation.targets, ", ");
+    match operation.failure.as_ref().map_or(&[][..], |failure| &failure.leftovers) {
+        [] => format!("Rolled back: {targets}."),
+        waits => {
+            let waits = joined(waits.iter().map(|wait| format!("\n  {}", printable(wait))), "");
+            format!("The roll-back of {targets} has not finished. What is left:{waits}")
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Reads a fleet file from disk, with the files that it names.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use shared::digest::Digest;
+use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
+use shared::fleet_file::{self, Attachments, FileError, FleetFile, MAX_FILE_SIZE};
+use shared::invalid;
+use shared::service::Artifact;
+use shared::text::{Invalid, counted, joined};
+use shared::traffic::CaBundle;
+use shared::units::Size;
+use transport::site_certificate;
+
+use crate::args::{FileFlags, Vars};
+use crate::artifact::{self, Packed};
+use crate::failure::Failure;
+use crate::output::Output;
+
+/// Reads one byte past `limit`, so that the caller can tell a file that is too long.
+pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn read_named(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
+    read_up_to(path, limit).map_err(|error| {
+        FileError::whole(&path.to_string_lossy(), format!("cannot read it: {error}"))
+    })
+}
+
+/// The artifacts that a fleet file names, packed and waiting to be uploaded.
+#[derive(Default)]
+pub struct Bundle {
+    base: PathBuf,
+    packed: BTreeMap<PathBuf, Packed>,
+    keys: Keyring,
+}
+
+impl Bundle {
+    pub fn key_of(&self, digest: Digest) -> Option<&SecretPem> {
+        self.keys.get(&digest)
+    }
+
+    pub fn file_of(&self, digest: Digest) -> Option<&Path> {
+        self.packed
+            .values()
+            .find(|packed| packed.artifact.digest == digest)
+            .map(|packed| &*packed.file)
+    }
+}
+
+impl Attachments for Bundle {
+    fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
+        if path.is_empty() {
+            return Err(invalid!("the path is empty; \".\" is the fleet file's own folder"));
+        }
+        let path = self.base.join(path);
+        if !self.packed.contains_key(&path) {
+            let packed = artifact::pack(&path).map_err(|error| invalid!("{error:#}"))?;
+            self.packed.insert(path.clone(), packed);
+        }
+        Ok(self.packed[&path].artifact)
+    }
+
+    fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {
+        let chain_file = self.file(chain, MAX_CERTIFICATE_SIZE)?;
+        let key_file = key.map(|key| self.file(key, MAX_CERTIFICATE_SIZE)).transpose()?;
+        let read = site_certificate::read(&chain_file, key_file.as_ref().unwrap_or(&chain_file));
+        let (certificate, pem) = read.map_err(|error| invalid!("{chain}: {error:#}"))?;
+        self.keys.insert(certificate.pem.digest, pem);
+        Ok(certificate)
+    }
+
+    fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid> {
+        site_certificate::ca_bundle(&self.file(path, MAX_FILE_SIZE)?)
+            .map_err(|error| invalid!("{path}: {error:#}"))
+    }
+
+    fn file(&mut self, path: &str, limit: Size) -> Result<Vec<u8>, Invalid> {
+        let path = self.base.join(path);
+        match read_up_to(&path, limit.0) {
+            Ok(bytes) if bytes.len() as u64 <= limit.0 => Ok(bytes),
+            Ok(_) => Err(invalid!("{} is over the limit of {limit}", path.display())),
+            Err(error) => Err(invalid!("cannot read {}: {error}", path.display())),
+        }
+    }
+}
+
+pub fn parse(path: &Path, bytes: &[u8], vars: &Vars) -> Result<(FleetFile, Bundle), FileError> {
+    let mut bundle =
+        Bundle { base: path.parent().unwrap_or(Path::new("")).to_owned(), ..Bundle::default() };
+    let file = fleet_file::read(
+        &path.to_string_lossy(),
+        bytes,
+        &vars.vars.iter().cloned().collect(),
+        &mut bundle,
+    )?;
+    Ok((file, bundle))
+}
+
+pub fn load(path: &Path, vars: &Vars) -> Result<(FleetFile, Bundle), FileError> {
+    parse(path, &read_named(path, MAX_FILE_SIZE.0)?, vars)
+}
+
+pub fn validate(flags: &FileFlags, output: Output) -> Result<(), Failure> {
+    let (file, _) = load(&flags.file, &flags.vars)?;
+    let names = match file.services.len() {
+        1..=10 => format!(" ({})", joined(file.services.iter().map(|spec| &spec.name), ", ")),
+        _ => String::new(),
+    };
+    let services = counted(file.services.len(), "service");
+    output.say(format_args!(
+        "{} is valid: project {}, {services}{names}",
+        flags.file.display(),
+        file.project
+    ));
+    let mut document = json!(file);
+    document["valid"] = json!(true);
+    output.document(&document);
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The commands that only look.
+
+use console::style;
+use serde_json::json;
+use shared::ids::Slot;
+use shared::status::Event;
+use shared::text::printable;
+use shared::wire::api::ServiceLog;
+use shared::wire::replica::LogQuery;
+
+use crate::args::LogFlags;
+use crate::connection::Connection;
+use crate::failure::Failure;
+use crate::output::{Output, complain};
+use crate::show;
+
+pub async fn status(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let status = connection.status().await?;
+    output.say(show::status(&status));
+    output.document(&status);
+    Ok(())
+}
+
+pub async fn logs(connection: &Connection, flags: LogFlags, output: Output) -> Result<(), Failure> {
+    let path = format!("/v1/services/{}/logs", flags.service);
+    let query = LogQuery { tail: Some(flags.tail as usize), slot: flags.slot.map(Slot) };
+    let log: ServiceLog = connection.get(&path, &query).await?;
+    for entry in &log.lines {
+        let source = format!("{} {}/{}", entry.line.at, flags.service, entry.slot);
+        output.say(format_args!(
+            "{} {}",
+            style(source).dim(),
+            printable(&console::strip_ansi_codes(&entry.line.text))
+        ));
+    }
+    if output == Output::Text {
+        log.warnings
+            .iter()
+            .for_each(|warning| complain(format_args!("warning: no log from {warning}")));
+    }
+    output.document(
+        &json!({ "service": flags.service, "lines": log.lines, "warnings": log.warnings }),
+    );
+    Ok(())
+}
+
+pub async fn events(connection: &Connection, tail: usize, output: Output) -> Result<(), Failure> {
+    let events: Vec<Event> = connection.get("/v1/events", &()).await?;
+    let events = &events[events.len().saturating_sub(tail)..];
+    for event in events {
+        let operation = event.operation.map(|id| format!(" op {id}")).unwrap_or_default();
+        output.say(format_args!(
+            "{} {}",
+            style(format!("{}{operation}", event.at)).dim(),
+            printable(&event.message)
+        ));
+    }
+    output.document(&json!({ "events": events }));
+    Ok(())
+}

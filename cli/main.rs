@@ -1,0 +1,94 @@
+//! The `tidewall` binary: both daemons, a local fleet, and the commands that talk to a fleet.
+
+mod args;
+mod artifact;
+mod change;
+mod connection;
+mod daemons;
+mod dev;
+mod failure;
+mod follow;
+mod input;
+mod look;
+mod op;
+mod output;
+mod proxy;
+mod show;
+mod token;
+
+use std::process::ExitCode;
+
+use args::{Cli, Command, ProxyCommand};
+use change::Request;
+use clap::Parser;
+use connection::Connection;
+use failure::Failure;
+use output::Output;
+use shared::plan::Intent;
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    // There is one keeper for each replica, so it skips all that the other commands set up.
+    if let [_, command, dir] = &arguments[..]
+        && command == agent::keeper::COMMAND
+    {
+        return finish(Output::Text, agent::keeper::main(dir.as_ref()).map_err(Failure::from));
+    }
+    match Cli::try_parse_from(&arguments) {
+        Ok(cli) => {
+            let output = if cli.json { Output::Json } else { Output::Text };
+            finish(output, actix::System::new().block_on(run(cli, output)))
+        }
+        Err(error)
+            if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") =>
+        {
+            finish(
+                Output::Json,
+                Err(Failure::bad_input(error.to_string().trim_start_matches("error: ").trim())),
+            )
+        }
+        Err(error) => error.exit(),
+    }
+}
+
+fn finish(output: Output, result: Result<(), Failure>) -> ExitCode {
+    result.map_or_else(|failure| failure.report(output), |()| ExitCode::SUCCESS)
+}
+
+async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
+    let connect = || Connection::open(cli.config.as_deref());
+    let (request, flags) = match cli.command {
+        Command::Coordinator(flags) => return daemons::coordinator(flags).await,
+        Command::Agent(flags) => return daemons::agent(flags).await,
+        Command::Dev(flags) => return dev::run(flags, output).await,
+        Command::Validate(file) => return input::validate(&file, output),
+        Command::Status => return look::status(&connect()?, output).await,
+        Command::Logs(flags) => return look::logs(&connect()?, flags, output).await,
+        Command::Token(command) => return token::run(&connect()?, command, output).await,
+        Command::Op(command) => return op::run(&connect()?, command, output).await,
+        Command::Events { tail } => return look::events(&connect()?, tail, output).await,
+        Command::Diff(flags) => return proxy::offline_diff(&flags, output),
+        Command::Proxy(command) => match command {
+            ProxyCommand::Ls => return proxy::list(&connect()?, output).await,
+            ProxyCommand::Config { proxy, file } => {
+                return proxy::config(&connect()?, proxy, file, output).await;
+            }
+            ProxyCommand::Diff { proxy } => {
+                return proxy::live_diff(&connect()?, proxy, output).await;
+            }
+            ProxyCommand::Drain { proxy, flags } => (Intent::DrainProxy { proxy }.into(), flags),
+            ProxyCommand::Return { proxy, flags } => (Intent::ReturnProxy { proxy }.into(), flags),
+        },
+        Command::Plan { file, prune, out } => {
+            let flags = args::ChangeFlags { dry_run: true, out, ..Default::default() };
+            (Request::from_file(&file, prune)?, flags)
+        }
+        Command::Apply { file, prune, flags } => (Request::from_file(&file, prune)?, flags),
+        Command::Scale { service, count, flags } => {
+            (Intent::Scale { service, count }.into(), flags)
+        }
+        Command::Restart { service, flags } => (Intent::Restart { service }.into(), flags),
+        Command::Rm { service, flags } => (Intent::Remove { service }.into(), flags),
+    };
+    change::run(&connect()?, request, &flags, output).await
+}

@@ -1,0 +1,73 @@
+//! Operations: listing, following and aborting them.
+
+use reqwest::Method;
+use serde_json::json;
+use shared::status::OperationStatus;
+use shared::text::{joined, printable};
+
+use crate::args::OpCommand;
+use crate::connection::{BRIEFLY, Connection};
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::{change, follow, show};
+
+pub async fn run(
+    connection: &Connection,
+    command: OpCommand,
+    output: Output,
+) -> Result<(), Failure> {
+    let fetch = async |id: u64| {
+        connection.get::<OperationStatus>(&format!("/v1/operations/{id}"), &()).await
+    };
+    let operation = match command {
+        OpCommand::Ls => return list(connection, output).await,
+        OpCommand::Watch { id } => {
+            let mut operation = fetch(id).await?;
+            let outcome = follow::to_the_end(connection, &mut operation, output).await;
+            outcome.map_err(|failure| failure.within(json!({ "operation": operation })))?;
+            operation
+        }
+        OpCommand::Abort { id, yes } => {
+            let mut operation = fetch(id).await?;
+            if !yes && !operation.state.has_ended() {
+                change::ask(
+                    &format!("Return {} to how it was?", joined(&operation.targets, ", ")),
+                    output,
+                )?;
+            }
+            let path = format!("/v1/operations/{id}/abort");
+            connection
+                .insist(BRIEFLY, async |client| {
+                    client.send(client.request(Method::POST, &path)).await
+                })
+                .await?;
+            follow::watch(connection, &mut operation, output).await?;
+            output.say(follow::aftermath(&operation));
+            operation
+        }
+    };
+    output.document(&json!({ "operation": operation }));
+    Ok(())
+}
+
+async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let operations: Vec<OperationStatus> = connection.get("/v1/operations", &()).await?;
+    let row = |operation: &OperationStatus| {
+        let waiting = operation.waits.first().map(|wait| format!("waiting for {wait}"));
+        let note = waiting.or(operation.failure.as_ref().map(|failure| failure.reason.clone()));
+        let more = if operation.targets.len() > 3 { ", …" } else { "" };
+        vec![
+            operation.id.to_string(),
+            operation.started_at.to_string(),
+            format!("{} {}{more}", operation.mode, joined(operation.targets.iter().take(3), ", ")),
+            operation.state.to_string(),
+            printable(&note.unwrap_or_default()),
+        ]
+    };
+    output.say(show::table(
+        &["ID", "STARTED", "CHANGE", "STATE", "NOTE"],
+        operations.iter().map(row).collect(),
+    ));
+    output.document(&json!({ "operations": operations }));
+    Ok(())
+}

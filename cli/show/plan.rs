@@ -1,0 +1,149 @@
+//! A plan, as a diff.
+
+use std::collections::BTreeMap;
+
+use console::{StyledObject, style};
+use shared::plan::{Action, ActionKind, Change, ChangeKind, Edit, Plan, ProxyForecast};
+use shared::proxy::decision::{Ruling, Verdict};
+use shared::text::{counted, joined, printable};
+
+/// Beyond this many, a service's actions are summed up by node.
+const MAX_ACTION_LINES: usize = 24;
+const MAX_VALUE_CHARS: usize = 200;
+
+fn added<T>(text: T) -> StyledObject<T> {
+    style(text).green()
+}
+
+fn changed<T>(text: T) -> StyledObject<T> {
+    style(text).yellow()
+}
+
+fn removed<T>(text: T) -> StyledObject<T> {
+    style(text).red()
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let mut blocks: Vec<Vec<String>> =
+        plan.changes.iter().map(|change| change_lines(plan, change)).collect();
+    blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
+    let mut notes: Vec<_> =
+        plan.warnings.iter().map(|text| format!("{} {text}", changed("warning:"))).collect();
+    if !plan.unnamed_services.is_empty() {
+        let names = joined(&plan.unnamed_services, ", ");
+        let more = plan.unnamed_service_count.saturating_sub(plan.unnamed_services.len());
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        notes.push(format!("Not in the file, and kept unless you pass --prune: {names}{more}"));
+    }
+    notes.extend(
+        plan.blockers
+            .iter()
+            .map(|blocker| format!("{} {}", removed("blocked:").bold(), blocker.message)),
+    );
+    blocks.push(notes);
+    if plan.executable {
+        blocks.push(vec![summary(plan)]);
+    }
+    joined(blocks.iter().filter(|block| !block.is_empty()).map(|block| block.join("\n")), "\n\n")
+}
+
+fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
+    let target = &change.target;
+    let heading = match change.kind {
+        ChangeKind::Create => added(format!("+ {target} (new)")),
+        ChangeKind::Update => changed(format!("~ {target}")),
+        ChangeKind::Restart => changed(format!("~ {target} (restart)")),
+        ChangeKind::Remove => removed(format!("- {target} (remove)")),
+    };
+    let mut lines = vec![heading.bold().to_string()];
+    lines.extend(change.edits.iter().flat_map(edit_lines));
+    if change.actions.len() <= MAX_ACTION_LINES {
+        lines.extend(change.actions.iter().map(|action| {
+            let moved = plan
+                .moves
+                .iter()
+                .find(|moved| moved.service.as_str() == target && moved.slot == action.slot);
+            let from =
+                moved.map(|moved| format!(", moving from {}", moved.from)).unwrap_or_default();
+            format!("    {} {target}/{} on {}{from}", verb(action), action.slot, action.node)
+        }));
+        return lines;
+    }
+    let mut counts = BTreeMap::<_, usize>::new();
+    change
+        .actions
+        .iter()
+        .for_each(|action| *counts.entry((verb(action), &action.node)).or_default() += 1);
+    lines.extend(counts.iter().map(|((verb, node), count)| {
+        format!("    {verb} {} on {node}", counted(*count, "replica"))
+    }));
+    let moves = plan.moves.iter().filter(|moved| moved.service.as_str() == target);
+    lines.extend(moves.map(|moved| {
+        format!("    {target}/{} moves from {} to {}", moved.slot, moved.from, moved.to)
+    }));
+    lines
+}
+
+fn verb(action: &Action) -> String {
+    match action.kind {
+        ActionKind::Start => added("start  "),
+        ActionKind::Replace => changed("replace"),
+        ActionKind::Stop => removed("stop   "),
+    }
+    .to_string()
+}
+
+fn edit_lines(edit: &Edit) -> impl Iterator<Item = String> {
+    // Long values are shown from where they start to differ.
+    let (from, to) =
+        (edit.from.as_deref().unwrap_or_default(), edit.to.as_deref().unwrap_or_default());
+    let same = from.chars().zip(to.chars()).take_while(|(a, b)| a == b).count();
+    let skipped = if same > MAX_VALUE_CHARS / 2 { same - MAX_VALUE_CHARS / 4 } else { 0 };
+    let line = |sign: char, value: &str| {
+        let shown: String = value.chars().skip(skipped).take(MAX_VALUE_CHARS).collect();
+        let before = if skipped > 0 { "…" } else { "" };
+        let after = if value.chars().count() > skipped + MAX_VALUE_CHARS { "…" } else { "" };
+        let equals = if value.is_empty() { "" } else { " = " };
+        printable(&format!("    {sign} {}{equals}{before}{shown}{after}", edit.key))
+    };
+    let from = edit.from.as_ref().map(|value| removed(line('-', value)).to_string());
+    from.into_iter().chain(edit.to.as_ref().map(|value| added(line('+', value)).to_string()))
+}
+
+fn proxy_lines(proxy: &ProxyForecast) -> Vec<String> {
+    let ops = joined(proxy.ops.iter().map(|op| format!("{} {}", op.count, op.kind)), ", ");
+    let what = match proxy.ruling.verdict {
+        Verdict::Reload => changed("reloads, without dropping a connection".to_owned()).to_string(),
+        Verdict::Runtime => format!("no reload; at run time: {ops}"),
+        Verdict::FileOnly => "no reload, and nothing to do at run time".into(),
+    };
+    [format!("{}: {what}", style(&proxy.name).bold())]
+        .into_iter()
+        .chain(reason_lines(&proxy.ruling))
+        .collect()
+}
+
+pub fn reason_lines(ruling: &Ruling) -> impl Iterator<Item = String> {
+    let more = Some(ruling.omitted_reason_count).filter(|count| *count > 0);
+    let more = more.map(|count| format!("    and {count} more"));
+    ruling.reasons.iter().map(|reason| format!("    {}", printable(&reason.message))).chain(more)
+}
+
+fn summary(plan: &Plan) -> String {
+    if plan.changes_nothing() {
+        return "No changes: the fleet is already as asked.".into();
+    }
+    let count = |kind| {
+        plan.changes.iter().flat_map(|change| &change.actions).filter(|a| a.kind == kind).count()
+    };
+    let reloads =
+        plan.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload).count();
+    format!(
+        "Plan {}: {} to start, {} to replace, {} to stop; {}.",
+        plan.plan_id.short(),
+        count(ActionKind::Start),
+        count(ActionKind::Replace),
+        count(ActionKind::Stop),
+        counted(reloads, "proxy reload"),
+    )
+}
