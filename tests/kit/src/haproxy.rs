@@ -1,0 +1,49 @@
+//! The HAProxy builds that `make test` unpacks, and a way to ask a running one.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+/// That build of HAProxy. If it is not to be had, this says so by name, past the output capture.
+pub fn branch(branch: &str) -> Option<PathBuf> {
+    let program = crate::repository().join("target/haproxy").join(branch).join("haproxy");
+    if !program.exists() {
+        let test = std::thread::current().name().unwrap_or("this run").to_owned();
+        let _ = writeln!(
+            io::stderr(),
+            "SKIPPED: {test} needs HAProxy {branch}; `make haproxies` gets it"
+        );
+        return None;
+    }
+    Some(program)
+}
+
+/// One line to `socket` in `dir`.
+pub fn ask(dir: &Path, socket: &str, command: &str) -> io::Result<String> {
+    let dir = File::open(dir)?;
+    let mut stream = UnixStream::connect(format!("/proc/self/fd/{}/{socket}", dir.as_raw_fd()))?;
+    stream.set_read_timeout(Some(crate::PATIENCE))?;
+    stream.write_all(format!("{command}\n").as_bytes())?;
+    stream.shutdown(std::net::Shutdown::Write)?;
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply)?;
+    Ok(reply)
+}
+
+#[track_caller]
+pub fn admin(dir: &Path, command: &str) -> String {
+    ask(dir, "admin.sock", command).unwrap()
+}
+
+/// Each as `backend/server`, sorted.
+#[track_caller]
+pub fn servers(dir: &Path) -> Vec<String> {
+    let listing = admin(dir, "show servers state");
+    let rows = listing.lines().skip(2).map(|line| line.split(' ').collect::<Vec<_>>());
+    let mut servers: Vec<_> =
+        rows.filter(|row| row.len() > 3).map(|row| format!("{}/{}", row[1], row[3])).collect();
+    servers.sort();
+    servers
+}

@@ -1,0 +1,114 @@
+//! The service that tests and benchmarks deploy. It has no signal handler, so SIGTERM kills it at
+//! once, with whatever requests it holds. It uses only the standard library.
+//!
+//! Environment: `VERSION` starts each answer. `CRASH` is printed before an exit with status 3.
+//! While the file named by `GATE` does not exist, `/healthz` answers 503.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+static SICK: AtomicBool = AtomicBool::new(false);
+
+fn var(name: &str) -> String {
+    env::var(name).unwrap_or_default()
+}
+
+fn main() -> io::Result<()> {
+    println!("{} is starting", var("VERSION"));
+    if let Ok(last_words) = env::var("CRASH") {
+        eprintln!("{last_words}");
+        process::exit(3);
+    }
+    for stream in TcpListener::bind(format!("{}:{}", var("HOST"), var("PORT")))?.incoming() {
+        let stream = stream?;
+        thread::spawn(move || serve(&stream));
+    }
+    Ok(())
+}
+
+fn serve(mut stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut reader = BufReader::new(stream);
+    loop {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            if reader.read_line(&mut head)? == 0 {
+                return Ok(());
+            }
+        }
+        let header = |name: &str| {
+            let mut headers = head.lines().filter_map(|line| line.split_once(": "));
+            headers.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        };
+        let length = header("content-length").and_then(|length| length.parse().ok()).unwrap_or(0);
+        io::copy(&mut reader.by_ref().take(length), &mut io::sink())?;
+        if header("upgrade").is_some() {
+            // The answer to the key in the example of RFC 6455.
+            stream.write_all(
+                b"HTTP/1.1 101 Switching Protocols\r\nupgrade: websocket\r\nconnection: upgrade\r\n\
+                  sec-websocket-accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n\r\n",
+            )?;
+            return io::copy(&mut reader, &mut stream).map(drop);
+        }
+        // The headers go now, and the body once the caller has removed the file.
+        if let Some(file) =
+            head.split(' ').nth(1).and_then(|target| target.strip_prefix("/late-body?"))
+        {
+            let body = format!("{} {}", var("VERSION"), var("TIDEWALL_SERVICE"));
+            stream.write_all(
+                format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(),
+            )?;
+            await_removal(file);
+            stream.write_all(body.as_bytes())?;
+            continue;
+        }
+        let Some((status, body)) = answer(&head)? else { return Ok(()) };
+        let answer = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(answer.as_bytes())?;
+    }
+}
+
+fn await_removal(file: &str) {
+    while Path::new(file).exists() {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// `None` hangs up without an answer.
+fn answer(head: &str) -> io::Result<Option<(&'static str, String)>> {
+    let target = head.split(' ').nth(1).unwrap_or("/");
+    let (path, argument) = target.split_once('?').unwrap_or((target, ""));
+    let identity = || {
+        let (version, service, slot) =
+            (var("VERSION"), var("TIDEWALL_SERVICE"), var("TIDEWALL_SLOT"));
+        format!("{version} {service} {slot} {}", process::id())
+    };
+    match path {
+        "/healthz" => {
+            let closed = env::var("GATE").is_ok_and(|gate| !Path::new(&gate).exists());
+            if closed || SICK.load(Ordering::Relaxed) {
+                return Ok(Some(("503 Service Unavailable", String::new())));
+            }
+        }
+        "/slow" => thread::sleep(Duration::from_millis(argument.parse().unwrap_or(1000))),
+        // Makes the file, and answers once the caller has removed it.
+        "/hold" => {
+            fs::write(argument, process::id().to_string())?;
+            await_removal(argument);
+        }
+        "/hang-up" => {
+            fs::OpenOptions::new().create(true).append(true).open(argument)?.write_all(b"x")?;
+            return Ok(None);
+        }
+        "/sick" => SICK.store(true, Ordering::Relaxed),
+        "/flood" => (0..200_000).for_each(|line| println!("{line:0100}")),
+        "/env" => return Ok(Some(("200 OK", var(argument)))),
+        _ if argument == "echo" => return Ok(Some(("200 OK", format!("{}\n{head}", identity())))),
+        _ => {}
+    }
+    Ok(Some(("200 OK", identity())))
+}
