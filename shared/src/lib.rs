@@ -5,6 +5,7 @@ pub mod edge;
 pub mod fleet_file;
 pub mod ids;
 pub mod plan;
+pub mod provider;
 pub mod proxy;
 pub mod route;
 pub mod service;
