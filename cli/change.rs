@@ -68,9 +68,7 @@ pub async fn run(
     let (mut document, bundle) = match request {
         Request::Saved(json) => (json, None),
         Request::Fresh(intent, bundle) => {
-            let plan =
-                connection.insist(BRIEFLY, async |client| client.post("/v1/plans", &intent).await);
-            (plan.await?, Some(bundle))
+            (connection.post("/v1/plans", &intent).await?, Some(bundle))
         }
     };
     let plan = Plan::verified(&document)?;
@@ -109,7 +107,10 @@ async fn review_and_run(
         output.say(format_args!("Saved. Carry it out with: tidewall apply {}", path.display()));
     }
     if !plan.executable {
+        // On a terminal the reasons stand just above. Standard error alone must have them too.
+        let seen = output == Output::Text && std::io::stdout().is_terminal();
         let reasons = joined(plan.blockers.iter().map(|blocker| &blocker.message), "; ");
+        let reasons = if seen { "nothing was changed" } else { &reasons };
         return Err(Failure::new("blocked", format_args!("the plan is blocked: {reasons}")));
     }
     if plan.changes_nothing() || flags.dry_run || (flags.out.is_some() && !flags.yes) {

@@ -96,6 +96,15 @@ impl Connection {
         self.insist(BRIEFLY, async |client| client.get(path, query).await).await
     }
 
+    /// The call must be safe to repeat.
+    pub async fn post<T: serde::de::DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl serde::Serialize,
+    ) -> Result<T, Problem> {
+        self.insist(BRIEFLY, async |client| client.post(path, body).await).await
+    }
+
     pub async fn status(&self) -> Result<Status, Problem> {
         self.get("/v1/status", &()).await
     }

@@ -18,10 +18,16 @@ pub async fn coordinator(flags: CoordinatorFlags) -> Result<(), Failure> {
     Ok(coordinator::run(settings).await?)
 }
 
-pub async fn agent(flags: AgentFlags) -> Result<(), Failure> {
-    let settings = settings(flags.settings.as_deref(), "TIDEWALL_AGENT", &flags)?;
+/// Has runtimes of its own: workloads can be stopped only once the actors that restart them are gone.
+pub fn agent(flags: &AgentFlags) -> Result<(), Failure> {
+    let settings: agent::Settings = settings(flags.settings.as_deref(), "TIDEWALL_AGENT", flags)?;
     prepare_process();
-    Ok(agent::run(settings).await?)
+    let dir = settings.state_dir.clone();
+    let exit = actix::System::new().block_on(agent::run(settings))?;
+    if exit == agent::Exit::StopWorkloads {
+        actix::System::new().block_on(agent::stop_workloads(&dir));
+    }
+    Ok(())
 }
 
 fn settings<T: DeserializeOwned>(

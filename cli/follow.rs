@@ -139,6 +139,9 @@ fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
 
 /// How far the roll-back of an operation that has failed got.
 pub fn aftermath(operation: &OperationStatus) -> String {
+    if operation.failure.as_ref().is_some_and(|failure| !failure.rolled_back) {
+        return "Nothing was rolled back; see `tidewall status`.".into();
+    }
     let targets = joined(&operation.targets, ", ");
     match operation.failure.as_ref().map_or(&[][..], |failure| &failure.leftovers) {
         [] => format!("Rolled back: {targets}."),

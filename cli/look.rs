@@ -58,3 +58,10 @@ pub async fn events(connection: &Connection, tail: usize, output: Output) -> Res
     output.document(&json!({ "events": events }));
     Ok(())
 }
+
+pub async fn volumes(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let volumes = connection.status().await?.volumes;
+    output.say(if volumes.is_empty() { "No volumes.".into() } else { show::volumes(&volumes) });
+    output.document(&json!({ "volumes": volumes }));
+    Ok(())
+}

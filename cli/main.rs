@@ -6,10 +6,12 @@ mod change;
 mod connection;
 mod daemons;
 mod dev;
+mod explain;
 mod failure;
 mod follow;
 mod input;
 mod look;
+mod node;
 mod op;
 mod output;
 mod proxy;
@@ -18,7 +20,7 @@ mod token;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command, ProxyCommand};
+use args::{Cli, Command, ProxyCommand, VolumeCommand};
 use change::Request;
 use clap::Parser;
 use connection::Connection;
@@ -37,7 +39,10 @@ fn main() -> ExitCode {
     match Cli::try_parse_from(&arguments) {
         Ok(cli) => {
             let output = if cli.json { Output::Json } else { Output::Text };
-            finish(output, actix::System::new().block_on(run(cli, output)))
+            match &cli.command {
+                Command::Agent(flags) => finish(output, daemons::agent(flags)),
+                _ => finish(output, actix::System::new().block_on(run(cli, output))),
+            }
         }
         Err(error)
             if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") =>
@@ -59,7 +64,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
     let connect = || Connection::open(cli.config.as_deref());
     let (request, flags) = match cli.command {
         Command::Coordinator(flags) => return daemons::coordinator(flags).await,
-        Command::Agent(flags) => return daemons::agent(flags).await,
+        Command::Agent(_) => unreachable!("it is started without a runtime"),
         Command::Dev(flags) => return dev::run(flags, output).await,
         Command::Validate(file) => return input::validate(&file, output),
         Command::Status => return look::status(&connect()?, output).await,
@@ -79,7 +84,21 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
             ProxyCommand::Drain { proxy, flags } => (Intent::DrainProxy { proxy }.into(), flags),
             ProxyCommand::Return { proxy, flags } => (Intent::ReturnProxy { proxy }.into(), flags),
         },
-        Command::Plan { file, prune, out } => {
+        Command::Why { name } => return explain::why(&connect()?, name, output).await,
+        Command::Resume { .. } => return op::lift_brake(&connect()?, output).await,
+        Command::Node(command) => match node::change(command) {
+            Some((intent, flags)) => (intent.into(), flags),
+            None => return node::list(&connect()?, output).await,
+        },
+        Command::Rebalance { max_moves, flags } => (Intent::Rebalance { max_moves }.into(), flags),
+        Command::Volume(VolumeCommand::Ls) => return look::volumes(&connect()?, output).await,
+        Command::Volume(VolumeCommand::Purge { volumes, flags }) => {
+            (Intent::PurgeVolumes { volumes }.into(), flags)
+        }
+        Command::Plan { lose, .. } if !lose.is_empty() => {
+            return explain::loss(&connect()?, lose, output).await;
+        }
+        Command::Plan { file, prune, out, .. } => {
             let flags = args::ChangeFlags { dry_run: true, out, ..Default::default() };
             (Request::from_file(&file, prune)?, flags)
         }

@@ -1,9 +1,11 @@
-//! Operations: listing, following and aborting them.
+//! Operations: listing, following, pausing and aborting them. And the brake.
 
 use reqwest::Method;
 use serde_json::json;
 use shared::status::OperationStatus;
 use shared::text::{joined, printable};
+use shared::wire::Problem;
+use shared::wire::api::Resumed;
 
 use crate::args::OpCommand;
 use crate::connection::{BRIEFLY, Connection};
@@ -27,6 +29,18 @@ pub async fn run(
             outcome.map_err(|failure| failure.within(json!({ "operation": operation })))?;
             operation
         }
+        OpCommand::Pause { id, .. } => {
+            post(connection, id, "pause").await?;
+            output.say(format_args!(
+                "Paused. Handovers under way finish; `tidewall op resume {id}` goes on."
+            ));
+            fetch(id).await?
+        }
+        OpCommand::Resume { id, .. } => {
+            post(connection, id, "resume").await?;
+            output.say(format_args!("Resumed. `tidewall op watch {id}` follows it."));
+            fetch(id).await?
+        }
         OpCommand::Abort { id, yes } => {
             let mut operation = fetch(id).await?;
             if !yes && !operation.state.has_ended() {
@@ -35,18 +49,32 @@ pub async fn run(
                     output,
                 )?;
             }
-            let path = format!("/v1/operations/{id}/abort");
-            connection
-                .insist(BRIEFLY, async |client| {
-                    client.send(client.request(Method::POST, &path)).await
-                })
-                .await?;
+            post(connection, id, "abort").await?;
             follow::watch(connection, &mut operation, output).await?;
             output.say(follow::aftermath(&operation));
             operation
         }
     };
     output.document(&json!({ "operation": operation }));
+    Ok(())
+}
+
+async fn post(connection: &Connection, id: u64, action: &str) -> Result<(), Problem> {
+    let path = format!("/v1/operations/{id}/{action}");
+    connection
+        .insist(BRIEFLY, async |client| {
+            client.send(client.request(Method::POST, &path)).await.map(drop)
+        })
+        .await
+}
+
+pub async fn lift_brake(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let resumed: Resumed = connection.post("/v1/resume", &()).await?;
+    output.say(match &resumed.brake {
+        Some(cause) => format!("The brake is lifted. It was engaged because {cause}."),
+        None => "The brake was not engaged.".into(),
+    });
+    output.document(&resumed);
     Ok(())
 }
 

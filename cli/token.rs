@@ -6,7 +6,7 @@ use shared::wire::api::{IssuedToken, TokenRequest};
 use shared::wire::node::{Grant, NodeRole};
 
 use crate::args::TokenCommand;
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
 
@@ -16,7 +16,7 @@ pub async fn create(
     valid_for: Period,
 ) -> Result<IssuedToken, Problem> {
     let request = TokenRequest { grant, valid_for };
-    connection.insist(BRIEFLY, async |client| client.post("/v1/tokens", &request).await).await
+    connection.post("/v1/tokens", &request).await
 }
 
 pub async fn run(

@@ -4,9 +4,9 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use actix::{Addr, MailboxError};
-use actix_web::HttpResponse;
 use actix_web::http::Method;
 use actix_web::web::{self, Data, Json, Path, Payload, Query, ServiceConfig};
+use actix_web::{HttpRequest, HttpResponse};
 use shared::digest::Digest;
 use shared::ids::{FleetId, ReplicaId};
 use shared::units::Period;
@@ -14,6 +14,8 @@ use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
 use shared::wire::replica::{LogQuery, ReplicaLog, RunState, WantedSet};
 use shared::wire::{Fence, Problem, ProblemCode};
+use tokio::sync::watch;
+use tokio::time::Instant;
 use transport::blobs::Blobs;
 use transport::identity::Identity;
 use transport::server::Answer;
@@ -32,6 +34,8 @@ pub struct Shared {
     pub blobs: Blobs,
     pub dir: PathBuf,
     pub fleet: FleetId,
+    /// By when the coordinator will have asked for the state again, if it still watches this node.
+    pub next_call: watch::Sender<Instant>,
 }
 
 pub fn allows(caller: Option<&Identity>, method: &Method, _path: &str) -> bool {
@@ -75,11 +79,18 @@ impl Shared {
     }
 }
 
-async fn state(shared: Data<Shared>, Query(query): Query<StateQuery>) -> HttpResponse {
+async fn state(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Query(query): Query<StateQuery>,
+) -> HttpResponse {
+    let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
+    if request.conn_data() == Some(&Identity::Coordinator) && !wait.is_zero() {
+        shared.next_call.send_replace(Instant::now() + wait + wait / 2);
+    }
     let Some((boot, sequence)) = query.boot.zip(query.sequence) else {
         return HttpResponse::Ok().json(shared.reporter.current());
     };
-    let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
     match tokio::time::timeout(wait, shared.reporter.next_after(ReportVersion { boot, sequence }))
         .await
     {

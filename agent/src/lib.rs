@@ -1,12 +1,14 @@
 //! The agent: it runs one node's replicas and its HAProxy, as it is told. It never plans.
 
 mod api;
+mod cgroups;
 pub mod keeper;
 mod membership;
 pub mod proxy;
 mod replicas;
 mod reports;
 mod settings;
+mod volumes;
 
 use std::path::Path;
 
@@ -25,24 +27,45 @@ use transport::{address, server};
 const REPLICAS_DIR: &str = "replicas";
 const PROXY_DIR: &str = "proxy";
 
-/// Runs until SIGTERM or SIGINT, which leave the replicas and HAProxy running.
-pub async fn run(settings: Settings) -> anyhow::Result<()> {
-    let terminated = server::termination()?;
-    tokio::select! {
-        ended = serve(settings) => ended,
-        () = terminated => {
-            tracing::info!("stopping; replicas and the proxy keep running");
-            Ok(())
-        }
-    }
+/// Why an agent has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    /// SIGTERM or SIGINT. The replicas and HAProxy are to run on.
+    Stopped,
+    /// The caller must end the runtime, so that nothing is restarted, and then [`stop_workloads`].
+    StopWorkloads,
 }
 
-async fn serve(settings: Settings) -> anyhow::Result<()> {
+pub async fn run(settings: Settings) -> anyhow::Result<Exit> {
+    let terminated = server::termination()?;
+    tokio::select! {
+            ended = serve(settings) => ended,
+            () = terminated => {
+                tracing::info!("stopping; replicas and the proxy keep running");
+    Ok(Exit::Stopped)
+            }
+        }
+}
+
+async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let dir = std::path::absolute(&settings.state_dir).context("bad state_dir")?;
     let _lock = Lock::on_state_dir(&dir)?;
-    let known = Membership::load(&dir)?;
+    let mut known = Membership::load(&dir)?;
     let host = settings.host_facts(known.as_ref().map(|known| known.address))?;
-    let listener = address::listen(host.address)?;
+    if let Some(known) = &mut known {
+        if known.removed {
+            stop_workloads(&dir).await;
+            anyhow::bail!(
+                "this node was removed from its fleet. To join as a new one, give it an empty state folder instead of {}",
+                dir.display()
+            );
+        }
+        known.confirm_address(&dir, &settings, &host).await?;
+    }
+    let listener = address::listen(host.address).map_err(|error| match &known {
+Some(_) if !address::is_own(host.address.ip()) => error.context(format!("{} holds the identity of a node at an address that this host does not have. Give a cloned host an empty state folder and a join token", dir.display())),
+_ => error,
+})?;
     let membership = match known {
         Some(membership) => membership,
         None => Membership::join(&dir, &settings, &host).await?,
@@ -51,7 +74,9 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
     // The first report already tells of everything that outlived the last agent.
     let reporter = Reporter::new();
     let blobs = Blobs::open(dir.join("blobs"))?;
-    let replicas = replicas::Replicas::adopt(&dir, blobs.clone(), reporter.clone()).await?;
+    let cgroups = cgroups::Cgroups::detect(settings.cgroup.as_deref());
+    let replicas =
+        replicas::Replicas::adopt(&dir, blobs.clone(), cgroups, reporter.clone()).await?;
     let proxy = match membership.roles.contains(&NodeRole::Edge) {
         true => Some(
             proxy::Proxy::adopt(dir.join(PROXY_DIR), &settings, reporter.clone()).await?.start(),
@@ -59,16 +84,32 @@ async fn serve(settings: Settings) -> anyhow::Result<()> {
         false => None,
     };
 
-    let shared =
-        api::Shared { reporter, replicas, proxy, blobs, dir: dir.clone(), fleet: membership.fleet };
+    let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
+    let shared = api::Shared {
+        next_call,
+        reporter,
+        replicas,
+        proxy,
+        blobs,
+        dir: dir.clone(),
+        fleet: membership.fleet,
+    };
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
     let server =
         server::serve(listener, tls, api::allows, move |routes| api::routes(routes, &shared))?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
-    let coordinator =
-        settings.coordinator_address().unwrap_or_else(|_| membership.coordinator.clone());
-    actix::spawn(membership.greet(coordinator, host));
-    Ok(server.await?)
+    let removal = tokio::select! {
+    ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
+    removal = membership.until_removed(&settings, &host, awaited_call) => removal,
+    };
+    tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
+    membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
+    Ok(Exit::StopWorkloads)
+}
+
+/// Whether the node has learnt that it was removed from its fleet.
+pub fn was_removed(state_dir: &Path) -> bool {
+    Membership::load(state_dir).is_ok_and(|known| known.is_some_and(|known| known.removed))
 }
 
 /// Whether the node's HAProxy is running, with or without its agent.

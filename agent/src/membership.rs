@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use shared::ids::{FleetId, NodeId};
 use shared::wire::node::{HostFacts, JoinRequest, Joined, NodeRole};
 use shared::wire::{Problem, ProblemCode};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 use transport::ca;
 use transport::client::Client;
 use transport::disk::{self, Survives};
@@ -17,6 +19,8 @@ use transport::token::JoinToken;
 
 use crate::Settings;
 
+/// While the coordinator answers greetings and yet does not call.
+const GREETING_INTERVAL: Duration = Duration::from_secs(10);
 const MEMBERSHIP_FILE: &str = "membership.json";
 /// Stored before the first attempt, so that the coordinator recognises a repeated one.
 const JOINING_KEY_FILE: &str = "joining-key.json";
@@ -27,6 +31,10 @@ pub struct Membership {
     pub node: NodeId,
     pub roles: Vec<NodeRole>,
     pub address: IpAddr,
+    #[serde(default)]
+    port: u16,
+    #[serde(default)]
+    pub removed: bool,
     pub coordinator: String,
     pub credential: Credential,
 }
@@ -58,23 +66,83 @@ impl Membership {
         let joined = until_answered(async || client.post("/v1/join", &request).await).await;
         let Joined { fleet, node, roles, certificate, ca } = joined.context("cannot join")?;
         let credential = Credential { ca, certificate, key };
-        let membership =
-            Self { fleet, node, roles, address: host.address.ip(), coordinator, credential };
+        let membership = Self {
+            fleet,
+            node,
+            roles,
+            address: host.address.ip(),
+            port: host.address.port(),
+            removed: false,
+            coordinator,
+            credential,
+        };
         disk::save(&dir.join(MEMBERSHIP_FILE), &membership, Survives::PowerLoss)?;
         std::fs::remove_file(key_file)?;
         Ok(membership)
     }
 
-    /// The node works on whatever comes of this.
-    pub async fn greet(self, coordinator: String, host: HostFacts) {
-        let greet = async || -> anyhow::Result<()> {
-            let client = Client::new(coordinator, &Identity::Coordinator, &self.credential)?;
-            let hello = || client.request(reqwest::Method::POST, "/v1/hello").json(&host);
-            Ok(until_answered(async || client.send(hello()).await.map(drop)).await?)
-        };
-        if let Err(error) = greet().await {
-            tracing::error!("the coordinator refused this node: {error:#}");
+    /// Returns the coordinator's answer, whenever that comes.
+    async fn greet(&self, settings: &Settings, host: &HostFacts) -> Result<(), Problem> {
+        let coordinator =
+            settings.coordinator_address().unwrap_or_else(|_| self.coordinator.clone());
+        let client = Client::new(coordinator, &Identity::Coordinator, &self.credential)
+            .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
+        let hello = || client.request(reqwest::Method::POST, "/v1/hello").json(host);
+        until_answered(async || client.send(hello()).await.map(drop)).await
+    }
+
+    /// An agent that is not where this identity last was may be a copy. It starts nothing until the
+    /// coordinator has said that the original is not running.
+    pub async fn confirm_address(
+        &mut self,
+        dir: &Path,
+        settings: &Settings,
+        host: &HostFacts,
+    ) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            host.address.ip() == self.address,
+            "{} holds the identity of a node at {}, not {}. Give a cloned host an empty state folder and a join token",
+            dir.display(),
+            self.address,
+            host.address.ip()
+        );
+        if host.address.port() == self.port {
+            return Ok(());
         }
+        match self.greet(settings, host).await {
+            Err(problem) if problem.code == ProblemCode::Removed => Ok(()),
+            answer => {
+                answer.context("the coordinator refused this node")?;
+                self.port = host.address.port();
+                disk::save(&dir.join(MEMBERSHIP_FILE), self, Survives::PowerLoss)
+            }
+        }
+    }
+
+    /// Greets the coordinator now, and again whenever it stops calling. Returns only on the word that
+    /// the node has been removed; after any other answer the node works on.
+    pub async fn until_removed(
+        &self,
+        settings: &Settings,
+        host: &HostFacts,
+        mut next_call: watch::Receiver<Instant>,
+    ) -> Problem {
+        loop {
+            match self.greet(settings, host).await {
+                Err(problem) if problem.code == ProblemCode::Removed => return problem,
+                Err(problem) => tracing::error!("the coordinator refused this node: {problem}"),
+                Ok(()) => {}
+            }
+            let mut overdue = Instant::now() + GREETING_INTERVAL;
+            while let Ok(Ok(())) = timeout_at(overdue, next_call.changed()).await {
+                overdue = *next_call.borrow();
+            }
+        }
+    }
+
+    pub fn note_removal(mut self, dir: &Path) -> anyhow::Result<()> {
+        self.removed = true;
+        disk::save(&dir.join(MEMBERSHIP_FILE), &self, Survives::PowerLoss)
     }
 }
 

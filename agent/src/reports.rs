@@ -1,7 +1,7 @@
 //! The node's latest report. Each actor owns one part of it, and the API waits on changes.
 
 use shared::ids::BootId;
-use shared::wire::node::{NodeReport, ReportVersion, Workloads};
+use shared::wire::node::{HostReport, NodeReport, ReportVersion, Workloads};
 use shared::wire::proxy::ProxyReport;
 use tokio::sync::watch;
 
@@ -18,6 +18,7 @@ impl Reporter {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             workloads: Workloads::default(),
             proxy: None,
+            host: HostReport::default(),
         }))
     }
 
@@ -27,6 +28,12 @@ impl Reporter {
 
     pub fn set_proxy(&self, proxy: ProxyReport) {
         self.set(Some(proxy), |report| &mut report.proxy);
+    }
+
+    pub fn edit_host(&self, edit: impl FnOnce(&mut HostReport)) {
+        let mut host = self.0.borrow().host.clone();
+        edit(&mut host);
+        self.set(host, |report| &mut report.host);
     }
 
     fn set<T: PartialEq>(&self, new: T, part: fn(&mut NodeReport) -> &mut T) {

@@ -28,6 +28,8 @@ pub struct Settings {
     pub cpu: Option<Cpu>,
     #[serde(deserialize_with = "parsed")]
     pub memory: Option<Size>,
+    /// A version 2 control group that is delegated to the agent's user.
+    pub cgroup: Option<PathBuf>,
     pub haproxy: Option<PathBuf>,
     /// Replaces the fleet's `[proxy] http` on this node.
     pub http: Option<Listen>,
@@ -57,6 +59,7 @@ impl Default for Settings {
             replica_ports: None,
             cpu: None,
             memory: None,
+            cgroup: None,
             haproxy: None,
             http: None,
             loopback_offset: None,

@@ -111,6 +111,7 @@ impl Daemon {
             let policy_now = *policy.borrow();
             match policy_now {
                 Policy::Stop => return,
+                _ if agent::was_removed(&self.dir) => return,
                 Policy::Report => {
                     let failure = Failure::new(
                         "failed",

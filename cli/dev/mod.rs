@@ -119,8 +119,10 @@ async fn bring_up(
         let ready = status
             .nodes
             .iter()
-            .filter(|node| node.state == NodeState::Ready && node.agent_version.is_some());
-        ready.count() >= layout.nodes.len() && status.proxies.iter().all(|proxy| proxy.in_sync)
+            .filter(|node| node.state != NodeState::Joining && node.agent_version.is_some());
+        let expected =
+            layout.nodes.iter().filter(|node| !agent::was_removed(&dir.join(&node.name)));
+        ready.count() >= expected.count() && status.proxies.iter().all(|proxy| proxy.in_sync)
     };
     daemons.unless_one_dies(await_status(&connection, JOIN_DEADLINE, joined)).await?;
     daemons.restart_from_now_on(output);

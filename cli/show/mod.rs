@@ -1,9 +1,11 @@
 //! Documents laid out for people.
 
+mod nodes;
 mod plan;
 mod status;
 
 use console::{measure_text_width, style};
+pub use nodes::{node_details, volumes};
 pub use plan::{plan, reason_lines};
 pub use status::{proxies, status};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use console::{StyledObject, style};
-use shared::plan::{Action, ActionKind, Change, ChangeKind, Edit, Plan, ProxyForecast};
+use shared::plan::{Action, ActionKind, Change, ChangeKind, Edit, Plan, PlanKind, ProxyForecast};
 use shared::proxy::decision::{Ruling, Verdict};
 use shared::text::{counted, joined, printable};
 
@@ -26,6 +26,7 @@ fn removed<T>(text: T) -> StyledObject<T> {
 pub fn plan(plan: &Plan) -> String {
     let mut blocks: Vec<Vec<String>> =
         plan.changes.iter().map(|change| change_lines(plan, change)).collect();
+    blocks.push(staying_lines(plan));
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
     let mut notes: Vec<_> =
         plan.warnings.iter().map(|text| format!("{} {text}", changed("warning:"))).collect();
@@ -47,11 +48,34 @@ pub fn plan(plan: &Plan) -> String {
     joined(blocks.iter().filter(|block| !block.is_empty()).map(|block| block.join("\n")), "\n\n")
 }
 
+/// Replicas that a cordon leaves where they are, and moves that are held.
+fn staying_lines(plan: &Plan) -> Vec<String> {
+    let impacts = plan.impacts.chunk_by(|a, b| a.service == b.service).map(|impacts| {
+        let slots = impacts
+            .iter()
+            .take(MAX_ACTION_LINES)
+            .map(|stays| format!("{}/{} on {}", stays.service, stays.slot, stays.node));
+        let more = if impacts.len() > MAX_ACTION_LINES { ", …" } else { "" };
+        format!("stays: {}{more}", joined(slots, ", "))
+    });
+    let held = plan.moves.iter().filter(|moved| moved.to.is_none()).take(MAX_ACTION_LINES);
+    let held = held.map(|held| {
+        format!(
+            "{} {}/{} on {} needs a volume migration",
+            changed("held:"),
+            held.service,
+            held.slot,
+            held.from
+        )
+    });
+    impacts.chain(held).collect()
+}
+
 fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
     let target = &change.target;
     let heading = match change.kind {
         ChangeKind::Create => added(format!("+ {target} (new)")),
-        ChangeKind::Update => changed(format!("~ {target}")),
+        ChangeKind::Update | ChangeKind::Move => changed(format!("~ {target}")),
         ChangeKind::Restart => changed(format!("~ {target} (restart)")),
         ChangeKind::Remove => removed(format!("- {target} (remove)")),
     };
@@ -59,10 +83,9 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
     lines.extend(change.edits.iter().flat_map(edit_lines));
     if change.actions.len() <= MAX_ACTION_LINES {
         lines.extend(change.actions.iter().map(|action| {
-            let moved = plan
-                .moves
-                .iter()
-                .find(|moved| moved.service.as_str() == target && moved.slot == action.slot);
+            let moved = plan.moves.iter().find(|moved| {
+                moved.service.as_str() == target && moved.slot == action.slot && moved.to.is_some()
+            });
             let from =
                 moved.map(|moved| format!(", moving from {}", moved.from)).unwrap_or_default();
             format!("    {} {target}/{} on {}{from}", verb(action), action.slot, action.node)
@@ -78,8 +101,13 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
         format!("    {verb} {} on {node}", counted(*count, "replica"))
     }));
     let moves = plan.moves.iter().filter(|moved| moved.service.as_str() == target);
-    lines.extend(moves.map(|moved| {
-        format!("    {target}/{} moves from {} to {}", moved.slot, moved.from, moved.to)
+    lines.extend(moves.filter_map(|moved| {
+        Some(format!(
+            "    {target}/{} moves from {} to {}",
+            moved.slot,
+            moved.from,
+            moved.to.as_ref()?
+        ))
     }));
     lines
 }
@@ -136,13 +164,18 @@ fn summary(plan: &Plan) -> String {
     let count = |kind| {
         plan.changes.iter().flat_map(|change| &change.actions).filter(|a| a.kind == kind).count()
     };
+    let moves = plan.moves.iter().filter(|moved| moved.to.is_some()).count();
+    let (verb, replaced) = if plan.kind == PlanKind::Movement {
+        ("move", moves)
+    } else {
+        ("replace", count(ActionKind::Replace))
+    };
     let reloads =
         plan.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload).count();
     format!(
-        "Plan {}: {} to start, {} to replace, {} to stop; {}.",
+        "Plan {}: {} to start, {replaced} to {verb}, {} to stop; {}.",
         plan.plan_id.short(),
         count(ActionKind::Start),
-        count(ActionKind::Replace),
         count(ActionKind::Stop),
         counted(reloads, "proxy reload"),
     )

@@ -1,9 +1,10 @@
 //! The fleet's status, as tables.
 
 use console::style;
-use shared::status::{NodeState, NodeStatus, ProxyStatus, ReplicaState, ServiceStatus, Status};
+use shared::status::{ProxyStatus, ReplicaState, ServiceStatus, Status};
 use shared::text::{counted, joined, printable};
 
+use super::nodes::{nodes, volumes};
 use super::table;
 
 const OUTPUT_LINES: usize = 3;
@@ -14,6 +15,9 @@ pub fn status(status: &Status) -> String {
         blocks.push("No services yet. Deploy one with: tidewall apply fleet.toml".into());
     }
     blocks.push(nodes(&status.nodes));
+    if !status.volumes.is_empty() {
+        blocks.push(volumes(&status.volumes));
+    }
     if !status.proxies.is_empty() {
         blocks.push(proxies(&status.proxies));
     }
@@ -52,7 +56,7 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
-fn note(text: impl AsRef<str>) -> Vec<String> {
+pub fn note(text: impl AsRef<str>) -> Vec<String> {
     vec![style(format!("  {}", printable(text.as_ref()))).yellow().to_string()]
 }
 
@@ -108,33 +112,12 @@ fn service(service: &ServiceStatus) -> String {
         rows.extend(external.problem.iter().map(note));
     }
     rows.extend(service.waits.iter().map(|wait| note(format!("waiting for {wait}"))));
+    rows.extend(service.notes.iter().map(note));
     if rows.is_empty() {
         return heading;
     }
     let table = table(&["SLOT", "REPLICA", "STATE", "NODE", "ADDRESS", "PID", "REVISION"], rows);
     format!("{heading}\n  {}", table.replace('\n', "\n  "))
-}
-
-fn nodes(nodes: &[NodeStatus]) -> String {
-    let mut rows = Vec::new();
-    for node in nodes {
-        let state = if node.state == NodeState::Ready {
-            style(node.state).green()
-        } else {
-            style(node.state).yellow()
-        };
-        rows.push(vec![
-            node.name.to_string(),
-            state.to_string(),
-            joined(&node.roles, ","),
-            node.address.to_string(),
-            format!("{}/{}", node.reserved.cpu, node.capacity.cpu),
-            format!("{}/{}", node.reserved.memory, node.capacity.memory),
-            node.replica_count.to_string(),
-        ]);
-        rows.extend(node.problem.iter().map(note));
-    }
-    table(&["NODE", "STATE", "ROLES", "ADDRESS", "CPU", "MEMORY", "REPLICAS"], rows)
 }
 
 pub fn proxies(proxies: &[ProxyStatus]) -> String {

@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use transport::blobs::Blobs;
 use transport::identity::Credential;
 
-use crate::engine::{Engine, News};
+use crate::engine::{Engine, News, Order};
 use crate::link::{Link, LinkOrder, LinkParts};
 use crate::store::Store;
 
@@ -85,7 +85,11 @@ impl FleetActor {
                 let parts = LinkParts { node, credential, blobs, fleet: ctx.address().downgrade() };
                 Link::start_in_arbiter(&self.link_arbiter, |_| Link::new(parts))
             });
+            let is_last = matches!(order, Order::Forget);
             link.do_send(LinkOrder(order));
+            if is_last {
+                self.links.remove(&node);
+            }
         }
         if let Some(alarm) = self.alarm.take() {
             ctx.cancel_future(alarm);

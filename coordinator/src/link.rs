@@ -73,15 +73,17 @@ impl Handler<LinkOrder> for Link {
     type Result = ();
 
     fn handle(&mut self, LinkOrder(order): LinkOrder, ctx: &mut Context<Self>) {
-        if let Order::Watch { address, heartbeat } = order {
-            return self.watch(address, heartbeat, ctx);
+        match order {
+            Order::Watch { address, heartbeat } => return self.watch(address, heartbeat, ctx),
+            Order::Forget => return ctx.stop(),
+            _ => {}
         }
         let (parts, Some((address, agent))) = (self.parts.clone(), self.agent.clone()) else {
             return;
         };
         let call = async move {
             let news = match order {
-                Order::Watch { .. } => return,
+                Order::Watch { .. } | Order::Forget => return,
                 Order::PutReplicas(set) => News::ReplicasPut(
                     agent.call(agent.request(Method::PUT, "/v1/replicas").json(&set)).await,
                 ),

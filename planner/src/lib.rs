@@ -2,7 +2,9 @@
 //! and no unseeded randomness here.
 
 pub mod deploy;
+pub mod explain;
 pub mod fleet;
+pub mod movement;
 pub mod observed;
 pub mod placement;
 pub mod proposal;

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shared::ids::{NodeId, ReplicaId};
+use shared::ids::{NodeId, NodeName, ReplicaId};
+use shared::service::Count;
 use shared::units::Moment;
 use shared::wire::Fence;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{Hold, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
 
-use crate::fleet::Replica;
+use crate::fleet::{Fleet, Replica, Service};
+use crate::movement::Brake;
 
 #[derive(Debug, Clone, Default)]
 pub struct NodeView {
@@ -41,8 +43,13 @@ impl NodeView {
         self.report.as_ref()?.proxy.as_ref()
     }
 
+    /// One that has not been asked yet is taken to.
+    pub fn answers(&self) -> bool {
+        self.silence.is_none() && !self.lost
+    }
+
     /// Why orders are not getting through to the node, which is called `name`.
-    pub fn trouble(&self, name: &str) -> Option<String> {
+    pub fn trouble(&self, name: &NodeName) -> Option<String> {
         let silence = self.silence.as_ref().map(|why| format!("{name} is silent: {why}"));
         silence.or_else(|| self.refusal.as_ref().map(|why| format!("{name} says: {why}")))
     }
@@ -99,6 +106,7 @@ pub enum Condition {
 #[derive(Debug, Clone, Default)]
 pub struct Observed {
     pub nodes: BTreeMap<NodeId, NodeView>,
+    pub brake: Brake,
     unheard: NodeView,
 }
 
@@ -109,6 +117,18 @@ impl Observed {
 
     pub fn replica(&self, replica: &Replica) -> Option<&ReplicaReport> {
         self.node(replica.node).report.as_ref()?.workloads.replica(replica.id)
+    }
+
+    /// Whether the service's slots on the node are meant to run nothing for now: a drain has stopped
+    /// them, or they are global and so cannot leave a node that is gone.
+    pub fn is_dormant(&self, fleet: &Fleet, service: &Service, node: NodeId) -> bool {
+        fleet.node(node).is_some_and(|node| node.admission.stops(service))
+            || (service.count == Count::Global && self.is_absent(fleet, node))
+    }
+
+    /// Lost, or removed.
+    pub fn is_absent(&self, fleet: &Fleet, node: NodeId) -> bool {
+        self.node(node).lost || fleet.node(node).is_none()
     }
 
     pub fn condition(&self, replica: &Replica) -> Condition {

@@ -3,15 +3,19 @@
 use shared::ids::EventId;
 use shared::status::{
     ExternalStatus, NodeState, NodeStatus, OperationStatus, ProxyStatus, ReplicaState,
-    ReplicaStatus, ServiceStatus, Status,
+    ReplicaStatus, ServiceStatus, Status, VolumeStatus,
 };
 use shared::wire::node::NodeRole;
 use shared::wire::replica::RunState;
 
-use crate::fleet::{Fleet, Lifecycle, Node, Operation, Phase, Replica, Service, Stage};
+use crate::fleet::{
+    Admission, Fleet, Lifecycle, Node, Operation, Phase, Replica, Service, Stage, Target,
+};
 use crate::observed::{Condition, Observed};
 use crate::render::Member;
 use crate::rollout::{Rollout, WaitKind};
+use shared::plan::Mode;
+use shared::service::Limits;
 
 pub struct View<'a> {
     pub fleet: &'a Fleet,
@@ -20,27 +24,39 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    pub fn status(&self, warnings: Vec<String>) -> Status {
-        let mut members: Vec<_> = self.fleet.nodes().collect();
-        members.sort_by(|a, b| a.name.cmp(&b.name));
+    pub fn status(&self, mut warnings: Vec<String>) -> Status {
+        let members: Vec<_> = self.fleet.nodes_by_name().collect();
         let edges = members.iter().filter(|node| node.has_role(NodeRole::Edge));
         let proxies: Vec<_> = edges.map(|node| self.proxy(node)).collect();
         let services: Vec<_> = self.fleet.services().map(|service| self.service(service)).collect();
         let operations: Vec<_> =
             self.fleet.running_operations().map(|op| self.operation(op, None)).collect();
         let settled = |service: &ServiceStatus| {
-            let answering = |r: &Replica| self.observed.node(r.node).silence.is_none();
+            let answering = |r: &Replica| {
+                self.observed.node(r.node).silence.is_none() || self.is_written_off(r)
+            };
             service.replicas.len() == service.wanted
                 && service.waits.is_empty()
                 && service.replicas.iter().all(|replica| replica.state == ReplicaState::Serving)
                 && self.fleet.replicas_of(&service.name).all(answering)
         };
+        let converged = operations.is_empty()
+            && warnings.is_empty()
+            && services.iter().all(settled)
+            && proxies.iter().all(|proxy| proxy.in_sync);
+        let brake = self.observed.brake.cause().map(|cause| cause.to_string());
+        warnings.extend(brake.iter().map(|cause| format!("the brake holds all automatic moves, because {cause}. It lifts by itself, or with `tidewall resume`")));
+        let volume = |volume: &crate::fleet::Volume| VolumeStatus {
+            name: volume.id.clone(),
+            node: self.fleet.node_name(volume.node),
+            state: self.fleet.volume_state(volume),
+            host_path: volume.host_path.clone(),
+        };
         Status {
             fleet: self.fleet.counters().fleet,
-            converged: operations.is_empty()
-                && warnings.is_empty()
-                && services.iter().all(settled)
-                && proxies.iter().all(|proxy| proxy.in_sync),
+            converged,
+            brake,
+            volumes: self.fleet.volumes().map(volume).collect(),
             nodes: members.iter().map(|node| self.node(node)).collect(),
             services,
             proxies,
@@ -49,19 +65,68 @@ impl View<'_> {
         }
     }
 
-    fn service(&self, service: &Service) -> ServiceStatus {
+    /// It is on a lost node, and the service does without it.
+    fn is_written_off(&self, replica: &Replica) -> bool {
+        self.observed.node(replica.node).lost
+            && self.fleet.service(&replica.service).is_some_and(|service| {
+                let replaced = replica.phase == Phase::Stopping
+                    && !service.run_of(replica.revision).persistent;
+                replaced || self.observed.is_dormant(self.fleet, service, replica.node)
+            })
+    }
+
+    fn notes(&self, service: &Service) -> Vec<String> {
+        const SHOWN: usize = 10;
+        let (fleet, name) = (self.fleet, service.name());
+        let dormant =
+            service.slots.iter().filter(|slot| self.observed.is_dormant(fleet, service, slot.node));
+        let dormant = dormant.map(|slot| {
+            let (number, node) = (slot.slot, fleet.node_name(slot.node));
+            match fleet.node(slot.node) {
+                None => format!("{name}/{number} had its data on {node}, which has been removed"),
+                Some(_) if self.observed.node(slot.node).lost => {
+                    format!("{name}/{number} is not counted while {node} is lost")
+                }
+                Some(_) => format!("{name}/{number} is stopped until {node} is uncordoned"),
+            }
+        });
+        let shortage = self.rollout.progress(name).and_then(|progress| progress.shortage.as_ref());
+        let shortage = shortage.map(|why| format!("a slot cannot move: {why}"));
+        let limits = service.spec.run.limits;
+        let limited = service.slots.iter().filter(|_| limits != Limits::default());
+        let nodes: std::collections::BTreeSet<_> = limited.map(|slot| slot.node).collect();
+        let unenforced = nodes.into_iter().flat_map(|node| {
+            limits.kinds().filter_map(move |kind| {
+                let why = self.observed.node(node).report()?.host.unenforced.get(&kind)?;
+                Some(format!("limits.{kind} is not enforced on {}: {why}", fleet.node_name(node)))
+            })
+        });
+        shortage.into_iter().chain(dormant.take(SHOWN)).chain(unenforced.take(SHOWN)).collect()
+    }
+
+    pub(crate) fn service(&self, service: &Service) -> ServiceStatus {
         let name = service.name();
-        let mut replicas: Vec<_> =
-            self.fleet.replicas_of(name).filter_map(|r| self.replica(r)).collect();
+        let mut replicas: Vec<_> = self
+            .fleet
+            .replicas_of(name)
+            .filter(|r| !self.is_written_off(r))
+            .filter_map(|r| self.replica(r))
+            .collect();
         replicas.sort_by_key(|replica| (replica.slot, replica.revision));
         let waits = self.rollout.progress(name).into_iter().flat_map(|progress| &progress.waits);
-        let waits =
-            waits.filter(|wait| !matches!(wait.kind, WaitKind::Turn | WaitKind::Quarantine));
+        let waits = waits.filter(|wait| {
+            !matches!(wait.kind, WaitKind::Turn | WaitKind::Quarantine | WaitKind::Stranded)
+        });
         ServiceStatus {
             name: name.clone(),
             project: service.project.clone(),
             revision: service.revision,
-            wanted: service.slots.len(),
+            wanted: service
+                .slots
+                .iter()
+                .filter(|slot| !self.observed.is_dormant(self.fleet, service, slot.node))
+                .count(),
+            notes: self.notes(service),
             routes: service.published.iter().map(ToString::to_string).collect(),
             replicas,
             externals: Member::externals_in_transit(service)
@@ -85,7 +150,7 @@ impl View<'_> {
         ExternalStatus { address: member.address, weight: member.weight, problem }
     }
 
-    fn replica(&self, replica: &Replica) -> Option<ReplicaStatus> {
+    pub(crate) fn replica(&self, replica: &Replica) -> Option<ReplicaStatus> {
         let node = self.fleet.node(replica.node)?;
         let report = self.observed.replica(replica);
         let unknown = self.observed.condition(replica) == Condition::Unknown;
@@ -124,7 +189,8 @@ impl View<'_> {
         })
     }
 
-    fn node(&self, node: &Node) -> NodeStatus {
+    pub(crate) fn node(&self, node: &Node) -> NodeStatus {
+        let operation = self.fleet.operation_holding(&Target::Node(node.name.clone()));
         let view = self.observed.node(node.id);
         NodeStatus {
             name: node.name.clone(),
@@ -132,12 +198,16 @@ impl View<'_> {
             state: match node.lifecycle {
                 Lifecycle::Joining => NodeState::Joining,
                 _ if view.lost => NodeState::Lost,
-                Lifecycle::Ready => NodeState::Ready,
+                _ if node.admission == Admission::Open => NodeState::Ready,
+                _ if operation.is_some_and(|operation| operation.mode == Mode::Drain) => {
+                    NodeState::Draining
+                }
+                Lifecycle::Ready => NodeState::Cordoned,
             },
             address: node.host.address,
             roles: node.grant.roles.clone(),
             group: node.grant.group.clone(),
-            labels: node.grant.labels.iter().map(|(key, value)| format!("{key}={value}")).collect(),
+            labels: shared::placement::shown_labels(&node.grant.labels),
             capacity: node.host.capacity,
             reserved: self
                 .fleet
@@ -192,7 +262,8 @@ impl View<'_> {
             id: operation.id,
             mode: operation.mode,
             plan_id: operation.plan_id,
-            targets: operation.targets.iter().map(ToString::to_string).collect(),
+            targets: operation.subjects(),
+            approver: operation.approver.clone(),
             state: operation.state(),
             started_at: operation.started_at,
             ended_at: operation.ended_at,

@@ -28,6 +28,7 @@ fn name(kind: &str, text: &str, punctuation: &str) -> Result<String, Invalid> {
 checked_text!(ServiceName, |text| name("service", text, "-_"));
 checked_text!(ProjectName, |text| name("project", text, "-_"));
 checked_text!(GroupName, |text| name("group", text, "-_"));
+checked_text!(VolumeName, |text| name("volume", text, "-_"));
 checked_text!(NodeName, |text| name("node", text, "-_."));
 
 impl Default for ProjectName {
@@ -87,6 +88,13 @@ random_id!(
     /// Permanent: a rebuilt host that reuses a name gets another.
     NodeId, 16
 );
+
+impl From<NodeId> for NodeName {
+    fn from(id: NodeId) -> Self {
+        Self(id.to_string().into())
+    }
+}
+
 random_id!(ReplicaId, 12);
 random_id!(
     /// Chosen by a client, so that a request repeated after a timeout takes effect once.

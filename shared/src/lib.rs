@@ -2,8 +2,10 @@
 
 pub mod digest;
 pub mod edge;
+pub mod explanation;
 pub mod fleet_file;
 pub mod ids;
+pub mod placement;
 pub mod plan;
 pub mod provider;
 pub mod proxy;
@@ -15,4 +17,5 @@ pub mod template;
 pub mod text;
 pub mod traffic;
 pub mod units;
+pub mod volume;
 pub mod wire;

@@ -1,5 +1,6 @@
 //! A plan: what a change would do, for a person to review. This is also the saved file's format.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ use crate::ids::{FleetId, NodeId, NodeName, Revision, ServiceName, Slot};
 use crate::proxy::decision::Ruling;
 use crate::service::Artifact;
 use crate::units::{Size, Timestamp};
+use crate::volume::VolumeId;
+use crate::wire::node::Label;
 use crate::wire::{Problem, ProblemCode};
 
 pub const PLAN_FORMAT: u32 = 1;
@@ -21,12 +24,55 @@ pub const MAX_PLAN_SIZE: Size = Size(64 << 20);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "mode", rename_all = "snake_case")]
 pub enum Intent {
-    Apply { file: FleetFile, prune: bool },
-    Scale { service: ServiceName, count: u32 },
-    Restart { service: ServiceName },
-    Remove { service: ServiceName },
-    DrainProxy { proxy: NodeName },
-    ReturnProxy { proxy: NodeName },
+    Apply {
+        file: FleetFile,
+        prune: bool,
+    },
+    Scale {
+        service: ServiceName,
+        count: u32,
+    },
+    Restart {
+        service: ServiceName,
+    },
+    Remove {
+        service: ServiceName,
+    },
+    DrainProxy {
+        proxy: NodeName,
+    },
+    ReturnProxy {
+        proxy: NodeName,
+    },
+    Cordon {
+        nodes: Vec<NodeName>,
+    },
+    Uncordon {
+        nodes: Vec<NodeName>,
+    },
+    Drain {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        stop_persistent: bool,
+    },
+    Rebalance {
+        #[serde(default)]
+        max_moves: Option<u32>,
+    },
+    /// A label without a value is taken off.
+    Label {
+        nodes: Vec<NodeName>,
+        labels: BTreeMap<Label, Option<Label>>,
+    },
+    RemoveNodes {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        force: bool,
+    },
+    /// Each is `SERVICE/SLOT/NAME`, or its first one or two parts.
+    PurgeVolumes {
+        volumes: Vec<String>,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +84,13 @@ pub enum Mode {
     Remove,
     DrainProxy,
     ReturnProxy,
+    Cordon,
+    Uncordon,
+    Drain,
+    Rebalance,
+    Label,
+    RemoveNodes,
+    PurgeVolumes,
 }
 
 impl fmt::Display for Mode {
@@ -49,6 +102,13 @@ impl fmt::Display for Mode {
             Self::Remove => "remove",
             Self::DrainProxy => "proxy drain",
             Self::ReturnProxy => "proxy return",
+            Self::Cordon => "node cordon",
+            Self::Uncordon => "node uncordon",
+            Self::Drain => "node drain",
+            Self::Rebalance => "rebalance",
+            Self::Label => "node label",
+            Self::RemoveNodes => "node rm",
+            Self::PurgeVolumes => "volume purge",
         })
     }
 }
@@ -62,6 +122,13 @@ impl Intent {
             Self::Remove { .. } => Mode::Remove,
             Self::DrainProxy { .. } => Mode::DrainProxy,
             Self::ReturnProxy { .. } => Mode::ReturnProxy,
+            Self::Cordon { .. } => Mode::Cordon,
+            Self::Uncordon { .. } => Mode::Uncordon,
+            Self::Drain { .. } => Mode::Drain,
+            Self::Rebalance { .. } => Mode::Rebalance,
+            Self::Label { .. } => Mode::Label,
+            Self::RemoveNodes { .. } => Mode::RemoveNodes,
+            Self::PurgeVolumes { .. } => Mode::PurgeVolumes,
         }
     }
 }
@@ -70,6 +137,33 @@ impl Intent {
 #[serde(rename_all = "snake_case")]
 pub enum PlanKind {
     Deployment,
+    /// It changes nodes, or where slots are, and no definition.
+    Movement,
+}
+
+impl Mode {
+    /// Whether a failure or an abort takes it back. The others do their part at once, and then only wait.
+    pub fn is_reversible(self) -> bool {
+        self.kind() == PlanKind::Deployment || matches!(self, Self::Drain | Self::Rebalance)
+    }
+
+    pub fn kind(self) -> PlanKind {
+        match self {
+            Self::Apply
+            | Self::Scale
+            | Self::Restart
+            | Self::Remove
+            | Self::DrainProxy
+            | Self::ReturnProxy => PlanKind::Deployment,
+            Self::Cordon
+            | Self::Uncordon
+            | Self::Drain
+            | Self::Rebalance
+            | Self::Label
+            | Self::RemoveNodes
+            | Self::PurgeVolumes => PlanKind::Movement,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,12 +175,24 @@ pub struct Plan {
     pub plan_id: Digest,
     pub created_at: Timestamp,
     pub fleet: FleetId,
-    /// What changes: services, the tables `[fleet]` and `[proxy]`, or one proxy.
+    /// The newest revision among the services that it concerns.
+    #[serde(default)]
+    pub input_revision: Revision,
+    /// What it is about: services, tables such as `[proxy]`, nodes or volumes.
     pub targets: Vec<String>,
     pub executable: bool,
+    /// False only for a plan that changes nothing.
+    #[serde(default)]
+    pub requires_review: bool,
     pub blockers: Vec<Blocker>,
     pub changes: Vec<Change>,
     pub moves: Vec<Move>,
+    /// For a movement: every service that it concerns, also if it stays as it is.
+    #[serde(default)]
+    pub services: Vec<Assignments>,
+    /// Replicas that stay on a node that takes no new ones.
+    #[serde(default)]
+    pub impacts: Vec<Impact>,
     pub proxies: Vec<ProxyForecast>,
     /// The project's services that the file no longer names, up to [`MAX_UNNAMED_SERVICES`].
     /// Only `--prune` removes them.
@@ -118,6 +224,8 @@ pub enum ChangeKind {
     Update,
     Restart,
     Remove,
+    /// Its definition stays, and its slots move, stop or start.
+    Move,
 }
 
 /// One key of the fleet file, before and after.
@@ -149,7 +257,37 @@ pub struct Move {
     pub service: ServiceName,
     pub slot: Slot,
     pub from: NodeName,
-    pub to: NodeName,
+    pub from_id: NodeId,
+    /// Absent from a held move, which does not happen.
+    pub to: Option<NodeName>,
+    pub to_id: Option<NodeId>,
+    /// It is held, because the service is persistent.
+    #[serde(default)]
+    pub needs_volume_migration: bool,
+    #[serde(default)]
+    pub volumes: Vec<VolumeId>,
+}
+
+/// Where a service's replicas run, in order of slot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignments {
+    pub service: ServiceName,
+    pub current: Vec<Placed>,
+    pub proposed: Vec<Placed>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placed {
+    pub slot: Slot,
+    pub node: NodeName,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Impact {
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub node: NodeName,
+    pub node_id: NodeId,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,6 +309,14 @@ pub enum BlockerCode {
     BadAssignment,
     NoCertificate,
     LastProxy,
+    NoDestination,
+    NeedsVolumeMigration,
+    LastReplica,
+    NodeLost,
+    NodeInUse,
+    NeedsForce,
+    VolumeInUse,
+    VolumeUnavailable,
     #[serde(other)]
     Other,
 }

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
-use crate::ids::ServiceName;
+use crate::ids::{ServiceName, VolumeName};
 use crate::invalid;
+use crate::placement::Placement;
 use crate::route::{Host, RequestPath, Route};
 use crate::template::{Template, Variable};
 use crate::text::{Invalid, checked_text, quoted};
 use crate::traffic::{BackendTls, Traffic};
-use crate::units::{Period, Resources, Size};
+use crate::units::{Cpu, Period, Resources, Size};
+use crate::volume::{self, Mount};
 
 pub const MAX_REPLICAS: u32 = 10_000;
 pub const MAX_ROUTES: usize = 10_000;
@@ -34,6 +36,8 @@ pub struct ServiceSpec {
     /// The longest wait for requests in flight.
     pub drain: Period,
     pub update: UpdatePolicy,
+    #[serde(default)]
+    pub placement: Placement,
 }
 
 /// The part of a service that cannot change without replacing its replicas.
@@ -49,6 +53,68 @@ pub struct RunSpec {
     pub stop_grace: Period,
     #[serde(default)]
     pub tls: Option<BackendTls>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub volumes: BTreeMap<VolumeName, Mount>,
+    /// A slot never runs twice, and never leaves its node. Any volume makes it so.
+    #[serde(default)]
+    pub persistent: bool,
+}
+
+/// Caps on a replica's whole process tree.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    #[serde(rename = "millicpu")]
+    pub cpu: Option<Cpu>,
+    pub memory: Option<Size>,
+    /// Processes and threads.
+    pub pids: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitKind {
+    Cpu,
+    Memory,
+    Pids,
+}
+
+impl Limits {
+    pub const MAX_PIDS: u32 = 4_194_304;
+
+    pub fn kinds(self) -> impl Iterator<Item = LimitKind> {
+        let kinds = [
+            self.cpu.and(Some(LimitKind::Cpu)),
+            self.memory.and(Some(LimitKind::Memory)),
+            self.pids.and(Some(LimitKind::Pids)),
+        ];
+        kinds.into_iter().flatten()
+    }
+
+    fn check(self, reserve: Resources) -> Result<(), Flaw> {
+        if let Some(cpu) = self.cpu {
+            // The kernel's least quota is 1 ms in each 100.
+            require(cpu >= Cpu(10), "limits.cpu", "the least is 0.01")?;
+            require(
+                cpu >= reserve.cpu,
+                "limits.cpu",
+                format_args!("it is below the {} that `cpu` reserves", reserve.cpu),
+            )?;
+        }
+        if let Some(memory) = self.memory {
+            require(memory >= Size(4 << 20), "limits.memory", "the least is 4MiB")?;
+            require(
+                memory >= reserve.memory,
+                "limits.memory",
+                format_args!("it is below the {} that `memory` reserves", reserve.memory),
+            )?;
+        }
+        // The keeper is counted for the instant in which it starts the program.
+        let sound = self.pids.is_none_or(|pids| (2..=Self::MAX_PIDS).contains(&pids));
+        require(sound, "limits.pids", format_args!("use 2 to {}", Self::MAX_PIDS))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -198,13 +264,9 @@ impl ServiceSpec {
     pub fn check(&self) -> Result<(), Flaw> {
         self.run.check()?;
         self.check_traffic()?;
-        if let Count::Fixed(count) = self.count {
-            require(
-                count <= MAX_REPLICAS,
-                "replicas",
-                format_args!("the limit is {MAX_REPLICAS}"),
-            )?;
-        }
+        self.placement.check()?;
+        self.check_count(self.count)?;
+
         require(
             self.routes.len() <= MAX_ROUTES,
             "route",
@@ -230,6 +292,16 @@ impl ServiceSpec {
         )?;
         require_period("drain", self.drain, 0)?;
         require_period("update.deadline", self.update.deadline, 100)
+    }
+
+    pub fn check_count(&self, count: Count) -> Result<(), Flaw> {
+        let Count::Fixed(count) = count else { return Ok(()) };
+        require(count <= MAX_REPLICAS, "replicas", format_args!("the limit is {MAX_REPLICAS}"))?;
+        require(
+            count <= 1 || self.run.volumes.values().all(|mount| mount.host_path.is_none()),
+            "replicas",
+            "two replicas on one node would share their `host_path`; use 1, or \"global\" with `placement`",
+        )
     }
 
     fn check_traffic(&self) -> Result<(), Flaw> {
@@ -266,6 +338,13 @@ impl ServiceSpec {
 
 impl RunSpec {
     fn check(&self) -> Result<(), Flaw> {
+        self.limits.check(self.reserve)?;
+        volume::check(&self.volumes)?;
+        require(
+            self.persistent || self.volumes.is_empty(),
+            "persistent",
+            "a service with a volume is always persistent",
+        )?;
         let no_command = Vec::new();
         let probe_command = match &self.health.probe {
             Probe::Command { command } => {

@@ -13,6 +13,7 @@ use crate::ids::{
 use crate::plan::Mode;
 use crate::proxy::decision::{Reason, Verdict};
 use crate::units::{Resources, Timestamp};
+use crate::volume::{HostPath, VolumeId};
 use crate::wire::node::NodeRole;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,6 +27,28 @@ pub struct Status {
     /// Those still running.
     pub operations: Vec<OperationStatus>,
     pub warnings: Vec<String>,
+    /// Why no slot is moved off a lost node now.
+    pub brake: Option<String>,
+    pub volumes: Vec<VolumeStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    pub name: VolumeId,
+    pub node: NodeName,
+    pub state: VolumeState,
+    pub host_path: Option<HostPath>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeState {
+    InUse,
+    /// No slot uses it. Its data is kept until it is purged.
+    Unused,
+    /// Its node has been removed.
+    Lost,
+    Purging,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,6 +61,8 @@ pub struct ServiceStatus {
     pub replicas: Vec<ReplicaStatus>,
     pub externals: Vec<ExternalStatus>,
     pub waits: Vec<String>,
+    /// What is not as the fleet file says and is no fault, such as a slot that a drain has stopped.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,7 +98,14 @@ macro_rules! shown_as_json_name {
         }
     )*};
 }
-shown_as_json_name!(ReplicaState, NodeState, OperationState, NodeRole);
+shown_as_json_name!(
+    ReplicaState,
+    NodeState,
+    OperationState,
+    NodeRole,
+    VolumeState,
+    crate::service::LimitKind
+);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -142,6 +174,8 @@ pub struct OperationStatus {
     pub id: OperationId,
     pub mode: Mode,
     pub plan_id: Digest,
+    /// Who approved the plan.
+    pub approver: String,
     pub targets: Vec<String>,
     pub state: OperationState,
     pub started_at: Timestamp,
@@ -158,6 +192,7 @@ pub struct OperationStatus {
 #[serde(rename_all = "snake_case")]
 pub enum OperationState {
     Running,
+    Paused,
     RollingBack,
     Succeeded,
     Failed,
@@ -176,11 +211,13 @@ pub struct Failure {
     pub output: Vec<String>,
     /// What the roll-back still waited for when the operation ended. It goes on by itself.
     pub leftovers: Vec<String>,
+    /// False if the operation had nothing to take back, or could not.
+    pub rolled_back: bool,
 }
 
 impl Failure {
     pub fn because(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), output: Vec::new(), leftovers: Vec::new() }
+        Self { reason: reason.into(), output: Vec::new(), leftovers: Vec::new(), rolled_back: true }
     }
 }
 

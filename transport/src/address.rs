@@ -23,3 +23,8 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     );
     TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
 }
+
+/// Whether this host has the address.
+pub fn is_own(address: IpAddr) -> bool {
+    std::net::UdpSocket::bind((address, 0)).is_ok()
+}

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, bail};
@@ -18,6 +18,26 @@ const FORMAT: u32 = 1;
 pub fn create_private_dir(dir: &Path) -> anyhow::Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
     created.with_context(|| format!("cannot create {}", dir.display()))
+}
+
+/// Follows no link, and also removes folders that a program made read-only.
+pub fn remove_tree(dir: &Path) -> anyhow::Result<()> {
+    fn unlock(dir: &Path) {
+        let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .for_each(|entry| unlock(&entry.path()));
+    }
+    let remove = || match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    };
+    let removed = remove().or_else(|_| {
+        unlock(dir);
+        remove()
+    });
+    removed.with_context(|| format!("cannot remove {}", dir.display()))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -123,3 +123,10 @@ pub async fn collect(dir: &Path) -> Ending {
     }
     ending
 }
+
+/// Removes the control groups that a keeper which was killed has left.
+pub fn release(dir: &Path) {
+    if let Ok(Some(launch)) = disk::load::<Launch>(&dir.join(LAUNCH_FILE)) {
+        launch.confinement.remove();
+    }
+}

@@ -11,7 +11,7 @@ mod tree;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use handle::{Kept, ProcessHandle, collect, start};
+pub use handle::{Kept, ProcessHandle, collect, release, start};
 pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::units::Period;
@@ -33,6 +33,8 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     pub folder: PathBuf,
     pub stop_grace: Period,
+    #[serde(default)]
+    pub confinement: crate::cgroups::Confinement,
 }
 
 /// Written by the keeper once the program runs.

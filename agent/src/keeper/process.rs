@@ -42,26 +42,41 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
     }
     let launch: Launch = disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")?;
     let keeper = Stamp::own();
-    let ending = match spawn(&launch, &keeper) {
-        Err(message) => Ending::Failed(Cause::CannotStart { message }),
-        Ok((program, output)) => {
-            let started = Started { keeper, program: program.as_raw() as u32 };
-            if disk::save(&dir.join(STARTED_FILE), &started, Survives::Crash).is_err() {
-                signals.stop.store(true, Ordering::Relaxed);
+    let spawned = launch.confinement.around(|| spawn(&launch, &keeper));
+    let ending =
+        match spawned.unwrap_or_else(|error| Err(format!("its limits cannot be set: {error:#}"))) {
+            Err(message) => Ending::Failed(Cause::CannotStart { message }),
+            Ok((program, output)) => {
+                let started = Started { keeper, program: program.as_raw() as u32 };
+                if disk::save(&dir.join(STARTED_FILE), &started, Survives::Crash).is_err() {
+                    signals.stop.store(true, Ordering::Relaxed);
+                }
+                // The agent takes the end of this pipe as the word that the program has started.
+                let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
+                let log = log::Writer::new(dir);
+                Keeper {
+                    program,
+                    output: Some(output),
+                    log,
+                    signals,
+                    grace: launch.stop_grace.duration(),
+                }
+                .keep()
             }
-            // The agent takes the end of this pipe as the word that the program has started.
-            let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
-            let log = log::Writer::new(dir);
-            Keeper {
-                program,
-                output: Some(output),
-                log,
-                signals,
-                grace: launch.stop_grace.duration(),
-            }
-            .keep()
+        };
+    let ending = match (ending, launch.confinement.exceeded_memory()) {
+        (Ending::Failed(Cause::Killed { signal }), Some(limit))
+            if signal == Signal::SIGKILL.as_str() =>
+        {
+            Ending::Failed(Cause::OutOfMemory { limit })
         }
+        // This is how a shell tells that its child got SIGKILL.
+        (Ending::Failed(Cause::Exited { code: 137 }), Some(limit)) => {
+            Ending::Failed(Cause::OutOfMemory { limit })
+        }
+        (ending, _) => ending,
     };
+    launch.confinement.remove();
     disk::save(&dir.join(ENDING_FILE), &ending, Survives::Crash)
 }
 

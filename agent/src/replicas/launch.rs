@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use transport::blobs::Blobs;
 use transport::disk;
 
 use super::supervisor::History;
+use crate::cgroups::Cgroups;
 use crate::keeper::{self, Ending, Kept, Launch};
 
 /// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
@@ -24,12 +25,28 @@ pub fn working_folder(dir: &Path) -> PathBuf {
     dir.join("work")
 }
 
-pub async fn launch(replica: Arc<WantedReplica>, dir: &Path, blobs: Blobs) -> Result<Kept, Ending> {
+/// What the node has for its replicas.
+#[derive(Clone)]
+pub struct Facilities {
+    pub state_dir: PathBuf,
+    pub blobs: Blobs,
+    pub cgroups: Cgroups,
+}
+
+pub async fn launch(
+    replica: Arc<WantedReplica>,
+    dir: &Path,
+    Facilities { state_dir, blobs, cgroups }: Facilities,
+) -> Result<Kept, Ending> {
     let cannot_start =
         |error: anyhow::Error| Ending::Failed(Cause::CannotStart { message: format!("{error:#}") });
     let (own_dir, artifact) = (dir.to_owned(), replica.artifact.map(|digest| blobs.path(digest)));
-    let prepared =
-        tokio::task::spawn_blocking(move || prepare(&own_dir, artifact.as_deref())).await;
+    let wanted = replica.clone();
+    let prepare = move || {
+        prepare(&own_dir, artifact.as_deref())?;
+        crate::volumes::mount(&state_dir, &wanted, &working_folder(&own_dir))
+    };
+    let prepared = tokio::task::spawn_blocking(prepare).await;
     prepared.map_err(Into::into).and_then(|prepared| prepared).map_err(cannot_start)?;
 
     if replica.restart == Restart::Never {
@@ -52,6 +69,7 @@ pub async fn launch(replica: Arc<WantedReplica>, dir: &Path, blobs: Blobs) -> Re
         env: replica.env.clone(),
         folder: working_folder(dir),
         stop_grace: replica.stop_grace,
+        confinement: cgroups.confine(replica.id, replica.limits),
     };
     match keeper::start(dir, &launch).await.map_err(cannot_start)? {
         Some(kept) => Ok(kept),
@@ -66,7 +84,7 @@ fn prepare(dir: &Path, artifact: Option<&Path>) -> anyhow::Result<()> {
         return Ok(());
     }
     disk::create_private_dir(dir)?;
-    remove(&folder);
+    disk::remove_tree(&folder)?;
     fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     if let Some(artifact) = artifact {
         unpack(artifact, &folder).context("cannot unpack the artifact")?;
@@ -92,19 +110,9 @@ fn unpack(artifact: &Path, folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Also removes folders that the program made read-only.
 pub fn remove(dir: &Path) {
-    fn unlock(dir: &Path) {
-        let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
-        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-            .for_each(|e| unlock(&e.path()));
-    }
-    if fs::remove_dir_all(dir).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
-        unlock(dir);
-        if let Err(error) = fs::remove_dir_all(dir) {
-            tracing::warn!("cannot remove {}: {error}", dir.display());
-        }
+    keeper::release(dir);
+    if let Err(error) = disk::remove_tree(dir) {
+        tracing::warn!("{error:#}");
     }
 }

@@ -14,14 +14,17 @@ use actix::prelude::*;
 use probe::Prober;
 use shared::ids::ReplicaId;
 use shared::units::{Moment, Timestamp};
+use shared::volume::VolumeId;
 use shared::wire::replica::{Cause, Trouble, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, History, Supervisor};
 use transport::blobs::Blobs;
 use transport::disk::{self, Survives};
 
+use crate::cgroups::Cgroups;
 use crate::keeper::{self, Ending, Kept, log};
 use crate::reports::Reporter;
+use crate::volumes;
 
 const WANTED_FILE: &str = "wanted.json";
 const HISTORY_FILE: &str = "history.json";
@@ -44,6 +47,9 @@ pub struct Replicas {
     runs: BTreeMap<ReplicaId, Run>,
     dir: PathBuf,
     blobs: Blobs,
+    cgroups: Cgroups,
+    /// Those of the wanted set in force.
+    purges: Vec<VolumeId>,
     prober: Prober,
     reporter: Reporter,
     started: Instant,
@@ -65,7 +71,13 @@ fn remember(dir: &Path, history: &History) {
 
 impl Replicas {
     /// Starts the actor with whatever the last agent left, and its stored wanted set.
-    pub async fn adopt(dir: &Path, blobs: Blobs, reporter: Reporter) -> anyhow::Result<Addr<Self>> {
+    pub async fn adopt(
+        dir: &Path,
+        blobs: Blobs,
+        cgroups: Cgroups,
+        reporter: Reporter,
+    ) -> anyhow::Result<Addr<Self>> {
+        reporter.edit_host(|host| host.unenforced = cgroups.unenforced());
         let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
         disk::create_private_dir(&dir.join(crate::REPLICAS_DIR))?;
         for entry in fs::read_dir(dir.join(crate::REPLICAS_DIR))?.flatten() {
@@ -96,19 +108,52 @@ impl Replicas {
             None
         });
         let (prober, started) = (Prober::new()?, Instant::now());
-        let mut actor =
-            Self { supervisor, runs, dir: dir.to_owned(), blobs, prober, reporter, started };
+        let mut actor = Self {
+            supervisor,
+            runs,
+            dir: dir.to_owned(),
+            blobs,
+            cgroups,
+            purges: Vec::new(),
+            prober,
+            reporter,
+            started,
+        };
         Ok(Self::create(|ctx| {
             for id in actor.runs.keys() {
                 actor.await_end(*id, ctx);
             }
             actor.feed(Event::Blobs(actor.blobs.list()), ctx);
             if let Some(wanted) = wanted {
-                actor.feed(Event::Wanted(wanted), ctx);
+                actor.want(wanted, ctx);
             }
             actor.sweep_artifacts(ctx);
             actor
         }))
+    }
+
+    fn want(&mut self, set: WantedSet, ctx: &mut Context<Self>) {
+        self.purges.clone_from(&set.purge);
+        self.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
+        if !self.purges.is_empty() {
+            self.purge(ctx);
+        }
+        self.feed(Event::Wanted(set), ctx);
+    }
+
+    /// A volume is reported as purged once its last file is gone.
+    fn purge(&mut self, ctx: &mut Context<Self>) {
+        let ((mut gone, problem), dir) =
+            (volumes::discard(&self.dir, &self.purges), self.dir.clone());
+        let emptied = tokio::task::spawn_blocking(move || volumes::empty_trash(&dir));
+        ctx.spawn(emptied.into_actor(self).map(move |emptied, actor, _| {
+            let failure = emptied.unwrap_or_else(|error| Err(error.into())).err();
+            gone.retain(|id| failure.is_none() && actor.purges.contains(id));
+            actor.reporter.edit_host(|host| {
+                host.purged = gone;
+                host.purge_problem = problem.or(failure.map(|error| format!("{error:#}")));
+            });
+        }));
     }
 
     fn feed(&mut self, event: Event, ctx: &mut Context<Self>) {
@@ -148,11 +193,16 @@ impl Replicas {
     }
 
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
-        let (id, dir, blobs) = (replica.id, replica_dir(&self.dir, replica.id), self.blobs.clone());
+        let (id, dir) = (replica.id, replica_dir(&self.dir, replica.id));
+        let facilities = launch::Facilities {
+            state_dir: self.dir.clone(),
+            blobs: self.blobs.clone(),
+            cgroups: self.cgroups.clone(),
+        };
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
         let launch = async move {
-            launch::launch(replica, &dir, blobs).await.map_err(|end| trouble(end, &dir, since))
+            launch::launch(replica, &dir, facilities).await.map_err(|end| trouble(end, &dir, since))
         };
         ctx.spawn(launch.into_actor(self).map(move |launched, actor, ctx| match launched {
             Ok(kept) => {
@@ -213,6 +263,9 @@ impl Replicas {
             self.blobs.sweep(&in_use, UNUSED_ARTIFACT_AGE);
             self.feed(Event::Blobs(self.blobs.list()), ctx);
         }
+        if self.reporter.current().host.purge_problem.is_some() {
+            self.purge(ctx);
+        }
         ctx.run_later(SWEEP_INTERVAL, Self::sweep_artifacts);
     }
 }
@@ -233,7 +286,7 @@ impl Handler<Want> for Replicas {
         set.fence.admit(self.supervisor.fence())?;
         let stored = disk::save(&self.dir.join(WANTED_FILE), &set, Survives::PowerLoss);
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
-        self.feed(Event::Wanted(set), ctx);
+        self.want(set, ctx);
         Ok(())
     }
 }

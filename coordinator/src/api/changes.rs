@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Payload, Query};
+use actix_web::{HttpRequest, HttpResponse};
 use planner::fleet::{Key, Record};
+use planner::proposal::Approval;
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
 use shared::ids::{EventId, OperationId};
@@ -14,6 +15,7 @@ use shared::units::Period;
 use shared::wire::api::{Submission, WatchQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::time::{Instant, timeout_at};
+use transport::identity::Identity;
 use transport::server::Answer;
 
 use super::Shared;
@@ -71,12 +73,14 @@ fn uploaded_keys(shared: &Shared, plan: &Plan) -> Result<Keyring, Problem> {
 /// Answers `null` for a plan that changes nothing.
 pub async fn submit(
     shared: Data<Shared>,
+    request: HttpRequest,
     Json(submission): Json<Submission>,
 ) -> Answer<Json<Option<OperationStatus>>> {
     let plan = runnable(&shared, &submission.plan)?;
     let keys = uploaded_keys(&shared, &plan)?;
-    let started =
-        shared.fleet.command(move |engine, now| engine.submit(plan, keys, submission.request, now));
+    let approver = request.conn_data().map(Identity::to_string).unwrap_or_default();
+    let approval = Approval { approver, request: submission.request };
+    let started = shared.fleet.command(move |engine, now| engine.submit(plan, keys, approval, now));
     let Some(id) = started.await? else { return Ok(Json(None)) };
     Ok(Json(Some(shared.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?)))
 }
@@ -115,6 +119,19 @@ pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<OperationStatus>>> {
 pub async fn abort(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
     let id = *id;
     shared.fleet.command(move |engine, now| engine.abort(id, now)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn pause(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
+    set_paused(&shared, *id, true).await
+}
+
+pub async fn resume(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
+    set_paused(&shared, *id, false).await
+}
+
+async fn set_paused(shared: &Shared, id: OperationId, paused: bool) -> Answer<HttpResponse> {
+    shared.fleet.command(move |engine, now| engine.set_paused(id, paused, now)).await?;
     Ok(HttpResponse::NoContent().finish())
 }
 

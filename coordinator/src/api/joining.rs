@@ -5,6 +5,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use planner::fleet::{self, Applicant};
 use shared::digest::Digest;
 use shared::ids::NodeId;
+use shared::placement::MAX_LABELS;
 use shared::units::Period;
 use shared::wire::api::{IssuedToken, TokenRequest};
 use shared::wire::node::{HostFacts, JoinRequest, Joined};
@@ -28,6 +29,9 @@ pub async fn create_token(
 ) -> Answer<Json<IssuedToken>> {
     let valid_for =
         request.valid_for.within(Period::milliseconds(1), LONGEST_VALIDITY).map_err(bad_request)?;
+    if request.grant.labels.len() > MAX_LABELS {
+        return Err(bad_request(format_args!("a node can have at most {MAX_LABELS} labels")).into());
+    }
     if request.grant.roles.is_empty() {
         return Err(bad_request("a token needs at least one role").into());
     }

@@ -1,6 +1,7 @@
 //! The coordinator's HTTP routes, and who may call them.
 
 mod changes;
+mod explaining;
 mod joining;
 mod logs;
 
@@ -12,6 +13,7 @@ use shared::ids::NodeName;
 use shared::proxy::FileKind;
 use shared::status::{ProxyDiff, Status};
 use shared::units::Size;
+use shared::wire::api::Resumed;
 use shared::wire::proxy::WireRender;
 use transport::blobs::Blobs;
 use transport::ca::Authority;
@@ -52,6 +54,11 @@ pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
         .route("/v1/operations", web::post().to(changes::submit))
         .route("/v1/operations", web::get().to(changes::list))
         .route("/v1/operations/{id}/abort", web::post().to(changes::abort))
+        .route("/v1/operations/{id}/pause", web::post().to(changes::pause))
+        .route("/v1/operations/{id}/resume", web::post().to(changes::resume))
+        .route("/v1/resume", web::post().to(resume))
+        .route("/v1/why", web::get().to(explaining::why))
+        .route("/v1/plans/loss", web::post().to(explaining::loss))
         .route("/v1/events", web::get().to(changes::events))
         .route("/v1/operations/{id}", web::get().to(changes::watch))
         .route("/v1/operations/{id}/plan", web::get().to(changes::stored_plan))
@@ -67,6 +74,10 @@ pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
 
 async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
     Ok(Json(shared.fleet.read(|engine, _| Ok(engine.status())).await?))
+}
+
+async fn resume(shared: Data<Shared>) -> Answer<Json<Resumed>> {
+    Ok(Json(Resumed { brake: shared.fleet.command(|engine, _| Ok(engine.lift_brake())).await? }))
 }
 
 async fn proxy_diffs(shared: Data<Shared>) -> Answer<Json<Vec<ProxyDiff>>> {

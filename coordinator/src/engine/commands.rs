@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use planner::Now;
-use planner::fleet::{Applicant, JoinToken, Node, Operation};
-use planner::proposal::{self, Proposal};
+use planner::fleet::{Applicant, JoinToken, Node, Operation, Record};
+use planner::proposal::{self, Approval, Proposal};
 use planner::rollout::Step;
-use shared::ids::{EventId, NodeId, OperationId, RequestId};
+use shared::explanation::LossForecast;
+use shared::ids::{EventId, NodeId, OperationId};
+use shared::placement::NodeSelector;
 use shared::plan::{Intent, Plan};
 use shared::status::{Failure, OperationState, OperationStatus};
 use shared::wire::node::HostFacts;
@@ -35,11 +37,11 @@ impl Engine {
         &mut self,
         reviewed: Plan,
         keys: shared::edge::Keyring,
-        request: RequestId,
+        approval: Approval,
         now: Now,
     ) -> Result<Option<OperationId>, Problem> {
         if let Some(earlier) =
-            self.fleet.operations().find(|operation| operation.request == request)
+            self.fleet.operations().find(|operation| operation.request == approval.request)
         {
             return Ok(Some(earlier.id));
         }
@@ -49,7 +51,7 @@ impl Engine {
         }
         // Someone is waiting for this one, so it is tried at once even on a disk that was full.
         self.store_failure = None;
-        Ok(Some(proposal::accept(&mut self.fleet, fresh, reviewed, keys, request, now)))
+        Ok(Some(proposal::accept(&mut self.fleet, fresh, reviewed, keys, approval, now)))
     }
 
     fn existing_operation(&self, id: OperationId) -> Result<&Arc<Operation>, Problem> {
@@ -66,7 +68,7 @@ impl Engine {
     pub fn abort(&mut self, id: OperationId, now: Now) -> Result<(), Problem> {
         let operation = self.existing_operation(id)?.clone();
         match operation.state() {
-            OperationState::Running => {
+            OperationState::Running | OperationState::Paused => {
                 let failure = Failure::because("it was aborted");
                 let Self { fleet, observed, fence, .. } = self;
                 self.rollout.give_up(
@@ -85,6 +87,30 @@ impl Engine {
         }
     }
 
+    /// Repeating it changes nothing.
+    pub fn set_paused(&mut self, id: OperationId, paused: bool, now: Now) -> Result<(), Problem> {
+        let operation = self.existing_operation(id)?.clone();
+        let refuse =
+            |why| Err(Problem::new(ProblemCode::Conflict, format_args!("operation {id} {why}")));
+        match operation.state() {
+            OperationState::Succeeded | OperationState::Failed => return refuse("has ended"),
+            OperationState::RollingBack => {
+                return refuse("is rolling back, which cannot be paused");
+            }
+            _ if operation.paused == paused => return Ok(()),
+            OperationState::Running | OperationState::Paused => {}
+        }
+        self.fleet.log(now, Some(id), if paused { "paused" } else { "resumed" }.into());
+        self.fleet.touched.services.extend(operation.services().cloned());
+        self.fleet
+            .put(Record::Operation(Arc::new(Operation { paused, ..Operation::clone(&operation) })));
+        Ok(())
+    }
+
+    pub fn forecast_loss(&self, nodes: &[NodeSelector]) -> Result<LossForecast, Problem> {
+        planner::movement::forecast_loss(&self.fleet, &self.observed, nodes)
+    }
+
     pub fn add_join_token(&mut self, token: JoinToken, now: Now) -> Result<(), Problem> {
         self.fleet.add_join_token(token, now)
     }
@@ -95,6 +121,22 @@ impl Engine {
 
     /// An agent has started, so its Link need not wait out a back-off.
     pub fn hello(&mut self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
+        let (known, view) = (self.fleet.member(node)?, self.observed.node(node));
+        if known.host.address != host.address && view.silence.is_none() {
+            let (name, address) = (&known.name, known.host.address);
+            return Err(match view.report() {
+                Some(_) => Problem::new(
+                    ProblemCode::Conflict,
+                    format_args!(
+                        "{name} is running at {address}, so this is a copy of it. Give a cloned host an empty state folder and a join token"
+                    ),
+                ),
+                None => Problem::new(
+                    ProblemCode::Unavailable,
+                    format_args!("it is not known yet whether {name} still runs at {address}"),
+                ),
+            });
+        }
         self.fleet.update_host(node, host)?;
         self.fleet.touched.nodes.insert(node);
         Ok(())

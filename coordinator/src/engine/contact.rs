@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use planner::Now;
+use planner::fleet::Lifecycle;
 use planner::observed::NodeView;
 use shared::ids::NodeId;
 use shared::units::Moment;
@@ -89,6 +90,7 @@ impl Engine {
             [&mut peer.replicas, &mut peer.blobs, &mut peer.proxy]
                 .into_iter()
                 .for_each(Lane::hurry);
+            self.silent.remove(&node);
             self.fading.remove(&node);
             self.arrived.insert(node);
         }
@@ -99,7 +101,10 @@ impl Engine {
 
     fn silent(&mut self, node: NodeId, why: String) {
         let Some(view) = self.observed.nodes.get_mut(&node) else { return };
-        if view.silence.replace(why).is_none() && !view.lost {
+        let is_member =
+            self.fleet.node(node).is_some_and(|node| node.lifecycle == Lifecycle::Ready);
+        view.silence = Some(why);
+        if is_member && self.silent.insert(node) && !view.lost {
             self.fading.insert(node);
         }
     }
@@ -135,7 +140,50 @@ impl Engine {
         self.fading.iter().map(|node| self.lost_at(self.observed.node(*node))).min()
     }
 
+    pub(super) fn next_pulse(&self) -> Option<Moment> {
+        let pulse = self.fleet.settings().fleet.lost_after.duration() / 4;
+        self.planned_at.map(|at| at + pulse)
+    }
+
+    /// Time that passed while this process did not run counts against no node and no operation.
+    pub(super) fn watch_for_pause(&mut self, now: Now) {
+        let lost_after = self.fleet.settings().fleet.lost_after;
+        let gap = now.moment - self.planned_at.replace(now.moment).unwrap_or(now.moment);
+        if gap <= std::mem::replace(&mut self.longest_gap, lost_after.duration() / 2) {
+            return;
+        }
+        self.observed.nodes.values_mut().for_each(|view| view.heard = now.moment);
+        self.observed.brake.note_pause(gap.into(), now.moment + lost_after);
+        self.rollout.forget_timers(&mut self.fleet);
+    }
+
+    /// Returns why it was engaged. The nodes that are silent now no longer count towards it.
+    pub fn lift_brake(&mut self) -> Option<String> {
+        let cause = self.observed.brake.cause()?;
+        self.observed.brake.lift(&self.silent);
+        Some(cause.to_string())
+    }
+
+    fn review_brake(&mut self, now: Now) {
+        let lost_after = self.fleet.settings().fleet.lost_after;
+        self.observed.brake.review(
+            &self.silent,
+            || self.fleet.members().count(),
+            now.moment,
+            lost_after,
+        );
+        let cause = self.observed.brake.cause();
+        if std::mem::replace(&mut self.was_braking, cause.is_some()) != cause.is_some() {
+            let message = cause.map_or("the brake is lifted".into(), |cause| {
+                format!("the brake holds all automatic moves, because {cause}")
+            });
+            self.fleet.log(now, None, message);
+            self.rollout.reconsider();
+        }
+    }
+
     pub(super) fn review_contacts(&mut self, now: Now) {
+        self.review_brake(now);
         let overdue = |node: &&NodeId| self.lost_at(self.observed.node(**node)) <= now.moment;
         for node in self.fading.iter().filter(overdue).copied().collect::<Vec<_>>() {
             self.fading.remove(&node);
@@ -145,7 +193,8 @@ impl Engine {
             if self.observed.node(node).silence.is_none() {
                 self.set_lost(node, false, now);
                 self.fleet.welcome(node);
-                planner::rollout::cover_node(&mut self.fleet, &self.observed, node, now);
+                planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
+                self.rollout.reconsider();
             }
         }
     }
@@ -157,7 +206,6 @@ impl Engine {
         view.lost = lost;
         let what = if lost { "is lost" } else { "is back" };
         self.fleet.log(now, None, format!("{} {what}", self.fleet.node_name(node)));
-        let services: Vec<_> = self.fleet.replicas_on(node).map(|r| r.service.clone()).collect();
-        self.fleet.touched.services.extend(services);
+        self.fleet.touch_tenants(node);
     }
 }

@@ -4,10 +4,9 @@ use std::mem::take;
 
 use planner::Now;
 use planner::observed::NodeView;
-use planner::rollout::wanted_replicas;
+use planner::rollout::{wanted_replicas, wanted_set};
 use shared::ids::NodeId;
 use shared::units::Period;
-use shared::wire::replica::WantedSet;
 
 use super::lane::Lane;
 use super::{Engine, Order, Peer};
@@ -40,7 +39,11 @@ impl Engine {
             nodes.extend(self.fleet.nodes().map(|node| node.id));
         }
         let mut orders = Vec::new();
-        for node in nodes.into_iter().filter_map(|id| self.fleet.node(id)) {
+        for id in nodes {
+            let Some(node) = self.fleet.node(id) else {
+                orders.extend(self.forget(id));
+                continue;
+            };
             self.observed.nodes.entry(node.id).or_insert_with(|| NodeView::new(now.moment));
             self.peers.entry(node.id).or_insert_with(|| Peer {
                 replicas: Lane::default(),
@@ -57,6 +60,13 @@ impl Engine {
         orders
     }
 
+    fn forget(&mut self, node: NodeId) -> Option<(NodeId, Order)> {
+        self.observed.nodes.remove(&node);
+        self.silent.remove(&node);
+        self.fading.remove(&node);
+        self.peers.remove(&node).map(|_| (node, Order::Forget))
+    }
+
     fn workload_orders(&mut self, node: NodeId, now: Now) -> Vec<Order> {
         let view = self.observed.node(node);
         let report = view.report().filter(|_| view.silence.is_none());
@@ -67,8 +77,7 @@ impl Engine {
         let behind = !report.workloads.fence.is_some_and(|taken| taken.covers(peer.wanted));
         if behind && peer.replicas.is_open(now.moment) {
             peer.replicas.begin();
-            let replicas = wanted_replicas(&self.fleet, node);
-            orders.push(Order::PutReplicas(WantedSet { fence: self.fence, replicas }));
+            orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
         }
         // A node gets only the artifacts of its own replicas, whatever it asks for.
         let is_its_own = |digest: &&_| {

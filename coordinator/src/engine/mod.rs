@@ -43,6 +43,8 @@ pub enum Order {
         address: SocketAddr,
         heartbeat: Period,
     },
+    /// The node has been removed.
+    Forget,
     PutReplicas(WantedSet),
     ShipBlob(Digest),
     Apply(Box<ApplyRequest>),
@@ -86,11 +88,17 @@ pub struct Engine {
     peers: BTreeMap<NodeId, Peer>,
     /// Nodes that may be owed a call.
     due: BTreeSet<NodeId>,
-    /// Nodes that are silent and not yet lost.
+    /// Members whose last call failed.
+    silent: BTreeSet<NodeId>,
+    /// Those of them that are not yet lost.
     fading: BTreeSet<NodeId>,
     /// Nodes that have become eligible, and so may lack their global services.
     arrived: BTreeSet<NodeId>,
     heartbeat: Period,
+    /// A round that comes long after it shows that this process was paused.
+    planned_at: Option<Moment>,
+    longest_gap: Duration,
+    was_braking: bool,
     dispatched_at: Moment,
     store_failure: Option<StoreFailure>,
 }
@@ -114,6 +122,10 @@ impl Engine {
             fence,
             peers: BTreeMap::new(),
             due: BTreeSet::new(),
+            silent: BTreeSet::new(),
+            planned_at: None,
+            longest_gap: Duration::MAX,
+            was_braking: false,
             fading: BTreeSet::new(),
             arrived: BTreeSet::new(),
             heartbeat: Period::ZERO,
@@ -145,6 +157,7 @@ impl Engine {
 
     /// Takes every step that is possible now, and returns what must be committed for them.
     pub fn plan(&mut self, now: Now) -> Vec<Write> {
+        self.watch_for_pause(now);
         let resting =
             self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
         if !resting {
@@ -185,11 +198,18 @@ impl Engine {
     pub fn wake_at(&self) -> Option<Moment> {
         let planning = match &self.store_failure {
             Some(failure) => Some(failure.retry_at),
-            None => self.rollout.wake_at().into_iter().chain(self.next_loss()).min(),
+            None => [self.rollout.wake_at(), self.next_loss(), self.observed.brake.lifts_at()]
+                .into_iter()
+                .flatten()
+                .min(),
         };
         let edges = self.fleet.edges().map(|edge| &edge.id);
         let peers = self.due.iter().chain(edges).filter_map(|node| self.peers.get(node));
         let lanes = peers.flat_map(|peer| [&peer.replicas, &peer.blobs, &peer.proxy]);
-        lanes.filter_map(|lane| lane.rests_until(self.dispatched_at)).chain(planning).min()
+        lanes
+            .filter_map(|lane| lane.rests_until(self.dispatched_at))
+            .chain(planning)
+            .chain(self.next_pulse())
+            .min()
     }
 }

@@ -1,12 +1,14 @@
 //! Look-ups derived from the records, so that the work for a change follows its size.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use shared::ids::{NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::units::Resources;
+use shared::volume::VolumeId;
 use shared::wire::node::NodeRole;
 
-use super::records::{Phase, Record, Stage, Target};
+use super::records::{Node, Phase, Record, Stage, Target};
 
 /// What is on a node now.
 #[derive(Debug, Clone, Default)]
@@ -14,12 +16,15 @@ pub struct Tenancy {
     pub replicas: BTreeSet<ReplicaId>,
     pub ports: BTreeSet<u16>,
     pub reserved: Resources,
+    pub volumes: BTreeSet<VolumeId>,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Index {
     pub replicas_of: BTreeMap<ServiceName, BTreeSet<ReplicaId>>,
     pub tenancy: BTreeMap<NodeId, Tenancy>,
+    pub by_name: BTreeMap<NodeName, Arc<Node>>,
+    pub purging: BTreeSet<VolumeId>,
     pub edges: BTreeSet<(NodeName, NodeId)>,
     /// A route that is changing hands has two services.
     pub route_claims: BTreeMap<String, BTreeSet<ServiceName>>,
@@ -58,8 +63,23 @@ impl Presence {
 impl Index {
     pub fn update(&mut self, record: &Record, presence: Presence) {
         match record {
-            Record::Node(node) if node.has_role(NodeRole::Edge) => {
-                presence.mark(&mut self.edges, (node.name.clone(), node.id));
+            Record::Node(node) => {
+                if node.has_role(NodeRole::Edge) {
+                    presence.mark(&mut self.edges, (node.name.clone(), node.id));
+                }
+                match presence {
+                    Presence::Added => self.by_name.insert(node.name.clone(), node.clone()),
+                    Presence::Removed => self.by_name.remove(&node.name),
+                };
+            }
+            Record::Volume(volume) => {
+                presence.mark(
+                    &mut self.tenancy.entry(volume.node).or_default().volumes,
+                    volume.id.clone(),
+                );
+                if volume.purging {
+                    presence.mark(&mut self.purging, volume.id.clone());
+                }
             }
             Record::Service(service) => {
                 for route in service.spec.routes.iter().chain(&service.published) {

@@ -7,10 +7,12 @@ use shared::ids::{NodeId, NodeName};
 use shared::wire::node::{HostFacts, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 
-use super::{Fleet, JoinToken, Key, Lifecycle, Node, Record};
+use super::{Admission, Departure, Fleet, JoinToken, Key, Lifecycle, Node, Record};
 use crate::Now;
 
 const MAX_NODES: usize = 10_000;
+/// The latest are kept, and every one that a slot or a volume still refers to.
+const KEPT_DEPARTURES: usize = 10_000;
 const MAX_JOIN_TOKENS: usize = 1000;
 
 pub struct Applicant {
@@ -50,7 +52,7 @@ impl Fleet {
         if let Some(problem) = haproxy_problem.filter(|_| grant.roles.contains(&NodeRole::Edge)) {
             return Err(conflict(format_args!("the token is for an edge, but {problem}")));
         }
-        match self.nodes().find(|node| node.name == name) {
+        match self.node_named(name.as_str()) {
             Some(node) if node.key == key => return Ok(node.clone()),
             Some(_) => return Err(conflict(format_args!("another node is already named {name}"))),
             None if self.nodes.len() >= MAX_NODES => {
@@ -70,17 +72,54 @@ impl Fleet {
             host,
             lifecycle,
             duty: Default::default(),
+            admission: Default::default(),
             joined_at: now.wall,
         });
         self.put(Record::Node(node.clone()));
         Ok(node)
     }
 
+    /// The node that a certificate names, or the answer for its holder.
+    pub fn member(&self, id: NodeId) -> Result<&Arc<Node>, Problem> {
+        self.node(id).ok_or_else(|| match self.departure(id) {
+            Some(Departure { name, at, .. }) => Problem::new(
+                ProblemCode::Removed,
+                format_args!("{name} was removed from the fleet at {at}"),
+            ),
+            None => {
+                Problem::new(ProblemCode::Forbidden, format_args!("node {id} is not in this fleet"))
+            }
+        })
+    }
+
+    pub(crate) fn set_admission(&mut self, id: NodeId, admission: Admission) {
+        if let Some(node) = self.node(id).filter(|node| node.admission != admission) {
+            self.put(Record::Node(Arc::new(Node { admission, ..Node::clone(node) })));
+        }
+    }
+
+    /// Forgets the node's replicas. Its slots and volumes stay bound to it until they are dealt with.
+    pub(crate) fn remove_node(&mut self, id: NodeId, now: Now) {
+        let Some(name) = self.node(id).map(|node| node.name.clone()) else { return };
+        for replica in self.replicas_on(id).map(|replica| replica.id).collect::<Vec<_>>() {
+            self.delete(Key::Replica(replica));
+        }
+        self.delete(Key::Node(id));
+        if self.departures.len() >= KEPT_DEPARTURES {
+            let unused = |old: &&Departure| {
+                self.claims.services_on(old.id).next().is_none()
+                    && self.volumes_on(old.id).next().is_none()
+            };
+            if let Some(oldest) = self.departures.values().filter(unused).min_by_key(|old| old.at) {
+                self.delete(Key::Departure(oldest.id));
+            }
+        }
+        self.put(Record::Departure(Departure { id, name, at: now.wall }));
+    }
+
     /// Records what an agent says of its host when it starts.
     pub fn update_host(&mut self, id: NodeId, host: HostFacts) -> Result<(), Problem> {
-        let node = self.node(id).ok_or_else(|| {
-            Problem::new(ProblemCode::Forbidden, format_args!("node {id} is not in this fleet"))
-        })?;
+        let node = self.member(id)?;
         let (old, new) = (node.host.address.ip(), host.address.ip());
         if old != new {
             return Err(conflict(format_args!(

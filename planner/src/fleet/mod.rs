@@ -4,6 +4,7 @@ mod history;
 mod index;
 mod membership;
 mod records;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,8 +14,11 @@ use index::{Index, Presence};
 pub use membership::Applicant;
 pub use records::*;
 use shared::digest::Digest;
-use shared::ids::{EventId, FleetId, NodeId, OperationId, ReplicaId, Revision, ServiceName};
+use shared::ids::{
+    EventId, FleetId, NodeId, NodeName, OperationId, ReplicaId, Revision, ServiceName,
+};
 use shared::status::Event;
+use shared::volume::VolumeId;
 
 use crate::placement::Claims;
 
@@ -41,6 +45,8 @@ pub struct Fleet {
     counters: Counters,
     settings: Settings,
     nodes: BTreeMap<NodeId, Arc<Node>>,
+    departures: BTreeMap<NodeId, Departure>,
+    volumes: BTreeMap<VolumeId, Volume>,
     services: BTreeMap<ServiceName, Arc<Service>>,
     replicas: BTreeMap<ReplicaId, Replica>,
     operations: BTreeMap<OperationId, Arc<Operation>>,
@@ -67,6 +73,8 @@ impl Fleet {
             },
             settings: Default::default(),
             nodes: Default::default(),
+            departures: Default::default(),
+            volumes: Default::default(),
             services: Default::default(),
             replicas: Default::default(),
             operations: Default::default(),
@@ -137,6 +145,10 @@ impl Fleet {
             Some(Record::Counters(counters)) => self.counters = counters,
             Some(Record::Settings(settings)) => self.settings = settings,
             Some(Record::Node(node)) => drop(self.nodes.insert(node.id, node)),
+            Some(Record::Departure(departure)) => {
+                drop(self.departures.insert(departure.id, departure))
+            }
+            Some(Record::Volume(volume)) => drop(self.volumes.insert(volume.id.clone(), volume)),
             Some(Record::Service(service)) => {
                 drop(self.services.insert(service.name().clone(), service))
             }
@@ -159,6 +171,8 @@ impl Fleet {
             Key::Counters => Some(Record::Counters(self.counters)),
             Key::Settings => Some(Record::Settings(self.settings.clone())),
             Key::Node(id) => self.nodes.remove(id).map(Record::Node),
+            Key::Departure(id) => self.departures.remove(id).map(Record::Departure),
+            Key::Volume(id) => self.volumes.remove(id).map(Record::Volume),
             Key::Service(name) => self.services.remove(name).map(Record::Service),
             Key::Replica(id) => self.replicas.remove(id).map(Record::Replica),
             Key::Operation(id) => self.operations.remove(id).map(Record::Operation),
@@ -187,13 +201,28 @@ impl Fleet {
             (Key::Node(id), _) => {
                 self.touched.nodes.insert(*id);
                 self.touched.wanted_sets.insert(*id);
-                let services: Vec<_> = self.replicas_on(*id).map(|r| r.service.clone()).collect();
-                return self.touched.services.extend(services);
+                return self.touch_tenants(*id);
+            }
+            (_, Some(Record::Volume(volume))) => {
+                self.touched.wanted_sets.insert(volume.node);
+                &volume.id.service
             }
             _ => return,
         };
         self.claims.invalidate(service);
         self.touched.services.insert(service.clone());
+    }
+
+    /// The services with a slot or a replica on the node, or a slot that a roll-back would bring back.
+    pub fn tenants(&self, node: NodeId) -> BTreeSet<&ServiceName> {
+        let running = self.replicas_on(node).map(|replica| &replica.service);
+        running.chain(self.claims.services_on(node)).collect()
+    }
+
+    /// Has the planner look at each of them again.
+    pub fn touch_tenants(&mut self, node: NodeId) {
+        let services: Vec<_> = self.tenants(node).into_iter().cloned().collect();
+        self.touched.services.extend(services);
     }
 
     pub fn counters(&self) -> Counters {
@@ -216,9 +245,33 @@ impl Fleet {
         self.nodes.get(&id)
     }
 
-    /// For messages: the name, or the id of a node that is no longer known.
-    pub fn node_name(&self, id: NodeId) -> String {
-        self.node(id).map_or_else(|| id.to_string(), |node| node.name.to_string())
+    /// Those whose agent has ever answered.
+    pub fn members(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.nodes().filter(|node| node.lifecycle == Lifecycle::Ready)
+    }
+
+    pub fn nodes_by_name(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.index.by_name.values()
+    }
+
+    pub fn node_named(&self, name: &str) -> Option<&Arc<Node>> {
+        self.index.by_name.get(name)
+    }
+
+    pub fn departure(&self, id: NodeId) -> Option<&Departure> {
+        self.departures.get(&id)
+    }
+
+    /// Whether a slot can be bound to it. One stays bound to a removed node until it can move.
+    pub fn knows_node(&self, id: NodeId) -> bool {
+        self.nodes.contains_key(&id) || self.departures.contains_key(&id)
+    }
+
+    /// Also for a node that has been removed; the id, for one that is not known.
+    pub fn node_name(&self, id: NodeId) -> NodeName {
+        let known =
+            self.node(id).map(|node| &node.name).or_else(|| Some(&self.departure(id)?.name));
+        known.cloned().unwrap_or_else(|| id.into())
     }
 
     /// The proxies that take part in handovers, by name. One that has never answered has no render.
@@ -268,6 +321,10 @@ impl Fleet {
 
     pub fn running_operations(&self) -> impl Iterator<Item = &Arc<Operation>> {
         self.index.running.iter().filter_map(|id| self.operations.get(id))
+    }
+
+    pub fn operation_on_service(&self, name: &ServiceName) -> Option<&Arc<Operation>> {
+        self.operation_holding(&Target::Service(name.clone()))
     }
 
     pub fn operation_holding(&self, target: &Target) -> Option<&Arc<Operation>> {

@@ -62,19 +62,25 @@ pub fn sticky<E>(
     (1..=count).map(Slot).map(assign).collect()
 }
 
-/// Keeps every prior slot, and gives each eligible node without one the next number.
+/// Keeps every prior slot, and gives each eligible node without one the next number. A node that
+/// has the data of an earlier slot gets that number back, and no other node does.
 pub fn global(
     eligible: impl IntoIterator<Item = NodeId>,
     prior: &[Assignment],
+    with_data: &[Assignment],
 ) -> Result<Vec<Assignment>, AssignmentError> {
-    let mut slots = kept(u32::MAX, prior);
     let mut covered = BTreeSet::new();
-    if let Some(twice) = slots.iter().find(|kept| !covered.insert(kept.node)) {
+    if let Some(twice) = prior.iter().find(|kept| !covered.insert(kept.node)) {
         return Err(AssignmentError::DuplicateNode(twice.node));
     }
+    let mut slots: BTreeMap<_, _> = prior.iter().map(|kept| (kept.slot, kept.node)).collect();
+    let mut highest = prior.iter().chain(with_data).map(|old| old.slot).max().unwrap_or_default();
+    let with_data: BTreeMap<_, _> = with_data.iter().map(|old| (old.node, old.slot)).collect();
     for node in eligible.into_iter().filter(|node| covered.insert(*node)) {
-        let slot = slots.last().map_or(Slot(1), |last| last.slot.next());
-        slots.push(Assignment { slot, node });
+        let earlier = with_data.get(&node).filter(|slot| !slots.contains_key(slot));
+        let slot = earlier.copied().unwrap_or_else(|| highest.next());
+        highest = highest.max(slot);
+        slots.insert(slot, node);
     }
-    Ok(slots)
+    Ok(slots.into_iter().map(|(slot, node)| Assignment { slot, node }).collect())
 }

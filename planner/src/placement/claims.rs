@@ -6,7 +6,7 @@ use std::ops::{Add, Sub};
 use shared::ids::{NodeId, ServiceName};
 use shared::units::Resources;
 
-use crate::fleet::{Fleet, Phase, Target};
+use crate::fleet::{Fleet, Phase};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Claim {
@@ -44,6 +44,7 @@ impl Sub for Claim {
 pub struct Claims {
     by_service: BTreeMap<ServiceName, Vec<(NodeId, Claim)>>,
     by_node: BTreeMap<NodeId, Claim>,
+    services_on: BTreeMap<NodeId, BTreeSet<ServiceName>>,
     stale: BTreeSet<ServiceName>,
 }
 
@@ -56,6 +57,11 @@ impl Claims {
         self.by_service.get(service).map_or(&[], Vec::as_slice)
     }
 
+    /// Those with a slot or a replica there, or a slot that a roll-back would bring back.
+    pub fn services_on(&self, node: NodeId) -> impl Iterator<Item = &ServiceName> {
+        self.services_on.get(&node).into_iter().flatten()
+    }
+
     pub fn invalidate(&mut self, service: &ServiceName) {
         self.stale.insert(service.clone());
     }
@@ -64,10 +70,17 @@ impl Claims {
         for name in std::mem::take(&mut self.stale) {
             for (node, claim) in self.by_service.remove(&name).unwrap_or_default() {
                 self.by_node.insert(node, self.on(node) - claim);
+                let services = self.services_on.entry(node).or_default();
+                services.remove(&name);
+                if services.is_empty() {
+                    self.services_on.remove(&node);
+                    self.by_node.remove(&node);
+                }
             }
             let claims = claims_of(fleet, &name);
             for (node, claim) in &claims {
                 self.by_node.insert(*node, self.on(*node) + *claim);
+                self.services_on.entry(*node).or_default().insert(name.clone());
             }
             if !claims.is_empty() {
                 self.by_service.insert(name, claims);
@@ -80,10 +93,12 @@ impl Claims {
 /// keeps room for one such slot to run both. Until its operation ends, a service also keeps
 /// the room that it had. So another plan can starve neither a roll-out nor a roll-back.
 fn claims_of(fleet: &Fleet, name: &ServiceName) -> Vec<(NodeId, Claim)> {
-    let operation = fleet.operation_holding(&Target::Service(name.clone()));
+    let operation = fleet.operation_on_service(name);
     let previous = operation.and_then(|operation| operation.previous.services.get(name));
     let Some(service) = fleet.service(name).or(previous) else { return Vec::new() };
     let wanted = service.spec.run.reserve;
+    // A persistent slot never runs both.
+    let overlaps = !service.spec.run.persistent;
     let mut places: BTreeMap<_, _> =
         service.slots.iter().map(|slot| ((slot.node, slot.slot), wanted)).collect();
     let mut nodes = BTreeMap::<NodeId, (Claim, Resources)>::new();
@@ -112,7 +127,8 @@ fn claims_of(fleet: &Fleet, name: &ServiceName) -> Vec<(NodeId, Claim)> {
         *claim = *claim + Claim::one(resources);
     }
     let total = |(node, (claim, overlap)): (NodeId, (Claim, Resources))| {
-        (node, claim + Claim { resources: overlap, replicas: 0 })
+        let resources = if overlaps { overlap } else { Resources::default() };
+        (node, claim + Claim { resources, replicas: 0 })
     };
     nodes.into_iter().map(total).collect()
 }

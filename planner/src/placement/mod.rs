@@ -2,8 +2,14 @@
 
 mod assignment;
 mod claims;
+mod global;
+mod pool;
 mod room;
+mod shortage;
 
 pub use assignment::{Assignment, AssignmentError, global, kept, sticky, validate};
 pub use claims::{Claim, Claims};
-pub use room::{Load, Room, Shortage, is_eligible};
+pub use global::{cover, cover_node};
+pub use pool::Load;
+pub use room::{Room, Space, is_eligible, share};
+pub use shortage::Shortage;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use shared::plan::{Blocker, BlockerCode};
+use shared::plan::{ActionKind, Blocker, BlockerCode};
 use shared::units::Period;
 
-use super::drafts::Drafts;
+use super::drafts::{Draft, Drafts};
 use crate::Now;
 use crate::fleet::{Duty, Fleet, Operation, Target};
 use crate::observed::Observed;
@@ -14,7 +14,7 @@ pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blo
     Blocker { code, target: target.to_string(), message }
 }
 
-fn in_progress(first: &Operation, target: &Target) -> String {
+pub fn in_progress(first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
     format!(
         "operation {id} ({mode}) is still changing {target}; `tidewall op abort {id}` rolls it back"
@@ -75,7 +75,7 @@ fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
     let opposed = |target: &Target| match target {
         Target::Edge(_) => drafts.proxy.is_some(),
         Target::ProxyTable => drafts.edge.is_some(),
-        Target::FleetTable | Target::Service(_) => false,
+        _ => false,
     };
     if let Some((first, target)) = fleet
         .running_operations()
@@ -111,7 +111,36 @@ fn taken_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     blockers
 }
 
-pub fn warnings(fleet: &Fleet, observed: &Observed, drafts: &Drafts, now: Now) -> Vec<String> {
+/// A persistent replica is never taken to have stopped while its node is lost.
+pub fn unreachable_data(fleet: &Fleet, observed: &Observed, running: &[Draft]) -> Vec<Blocker> {
+    let persistent = running
+        .iter()
+        .filter(|draft| draft.old.as_ref().is_some_and(|old| old.spec.run.persistent));
+    let held = |draft: &Draft| {
+        let (slot, _) = draft
+            .steps()
+            .into_iter()
+            .find(|(slot, kind)| *kind != ActionKind::Start && observed.node(slot.node).lost)?;
+        let (name, node) = (draft.new.name(), fleet.node_name(slot.node));
+        let message = format!(
+            "{name}/{} is persistent and may still run on {node}, which is lost; wait for it, or `tidewall node rm --force {node}`",
+            slot.slot
+        );
+        Some(blocker(BlockerCode::NodeLost, name, message))
+    };
+    persistent
+        .filter(|draft| draft.kind != shared::plan::ChangeKind::Move)
+        .filter_map(held)
+        .collect()
+}
+
+pub fn warnings(
+    fleet: &Fleet,
+    observed: &Observed,
+    drafts: &Drafts,
+    running: &[Draft],
+    now: Now,
+) -> Vec<String> {
     const SOON: Period = Period::seconds(14 * 24 * 3600);
     let mut warnings = Vec::new();
     let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates);
@@ -127,7 +156,7 @@ pub fn warnings(fleet: &Fleet, observed: &Observed, drafts: &Drafts, now: Now) -
     if drafts.edge.is_some() && proxy.ready_path.is_none() && proxy.before_drain.is_empty() {
         warnings.push("[proxy] has no `ready_path` or `before_drain`, so nothing steers traffic between edges".into());
     }
-    if drafts.reach_the_edge() {
+    if drafts.reach_the_edge(running) {
         if fleet.edges().next().is_none() {
             warnings.push("the fleet has no edge proxy, so no route is served".into());
         }
@@ -137,19 +166,33 @@ pub fn warnings(fleet: &Fleet, observed: &Observed, drafts: &Drafts, now: Now) -
                 .push(format!("{name} is silent; no routed replica is stopped until it answers"));
         }
     }
-    for draft in drafts.services.iter().filter(|draft| draft.old.is_some() && !draft.new.leaving) {
-        let (new, name) = (&draft.new, draft.new.name());
-        let replaced = draft.old.as_ref().is_some_and(|old| old.run_revision != new.run_revision);
-        let all_at_once = new.spec.update.unavailable as usize >= new.slots.len();
-        if !new.spec.traffic.externals.is_empty() {
-            continue;
-        } else if new.has_backend() && new.slots.is_empty() {
-            warnings.push(format!("{name} will have no replica, so its routes will answer 503"));
-        } else if new.has_backend() && replaced && all_at_once {
-            warnings.push(format!(
-                "update.unavailable lets every replica of {name} be down at once; requests fail then"
-            ));
-        }
-    }
+    warnings.extend(
+        running.iter().filter(|draft| draft.old.is_some() && !draft.new.leaving).filter_map(outage),
+    );
     warnings
+}
+
+/// How the plan would leave a routed service without a replica.
+fn outage(draft: &Draft) -> Option<String> {
+    let (new, name) = (&draft.new, draft.new.name());
+    if !new.has_backend() || !new.spec.traffic.externals.is_empty() || !draft.changes_anything() {
+        return None;
+    }
+    let replaced = draft.steps().iter().filter(|(_, kind)| *kind == ActionKind::Replace).count();
+    let persistent = new.spec.run.persistent || draft.old.as_ref()?.spec.run.persistent;
+    if new.slots.is_empty() {
+        Some(format!("{name} will have no replica, so its routes will answer 503"))
+    } else if replaced < new.slots.len() {
+        None
+    } else if new.spec.update.unavailable as usize >= new.slots.len() {
+        Some(format!(
+            "update.unavailable lets every replica of {name} be down at once; requests fail then"
+        ))
+    } else {
+        (persistent && new.slots.len() == 1).then(|| {
+            format!(
+                "{name} is persistent, so it stops before it starts again; requests fail in between"
+            )
+        })
+    }
 }

@@ -1,21 +1,17 @@
 //! The definitions that an intent leads to, before any slot is placed.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shared::digest::Digest;
 use shared::edge::ProxySpec;
 use shared::fleet_file::FleetFile;
-use shared::ids::NodeName;
-use shared::ids::{ProjectName, Revision, ServiceName};
-use shared::plan::{Action, ActionKind, Change, ChangeKind, Intent};
-use shared::service::{Count, Flaw, MAX_REPLICAS, ServiceSpec};
+use shared::ids::{NodeId, NodeName, ProjectName, Revision, ServiceName};
+use shared::plan::ChangeKind;
+use shared::service::{Count, Flaw, ServiceSpec};
 use shared::settings::FleetSpec;
-use shared::text::{nearest, resembles};
-use shared::wire::{Problem, ProblemCode};
+use shared::wire::Problem;
 
-use super::edits;
-use crate::fleet::{Duty, Fleet, Node, Service, Target};
+use super::lookup::bad_request;
+use crate::fleet::{Admission, Duty, Fleet, Node, Service, Target, Volume};
 use crate::placement::Assignment;
 
 pub struct Draft {
@@ -33,69 +29,61 @@ pub struct Drafts {
     pub proxy: Option<Arc<ProxySpec>>,
     /// An edge with the duty that it is to have.
     pub edge: Option<Node>,
+    /// In order of name.
+    pub nodes: Vec<NodeDraft>,
+    pub purges: Vec<Volume>,
+    /// Services that a change to nodes concerns, and that its operation does not hold. Their slots are
+    /// written as they are here, and a roll-back leaves them so.
+    pub bystanders: Vec<Draft>,
 }
 
-fn bad_request(detail: impl std::fmt::Display) -> Problem {
-    Problem::new(ProblemCode::BadRequest, detail)
-}
-
-impl Fleet {
-    pub fn existing_edge(&self, name: &NodeName) -> Result<&Arc<Node>, Problem> {
-        let edge = self.edges().find(|edge| edge.name == *name);
-        edge.ok_or_else(|| {
-            not_found("proxy", name.as_str(), self.edges().map(|edge| edge.name.as_str()))
-        })
-    }
-
-    pub fn existing_service(&self, name: &ServiceName) -> Result<&Arc<Service>, Problem> {
-        let names = || self.services().map(|service| service.name().as_str());
-        self.service(name).ok_or_else(|| not_found("service", name.as_str(), names()))
-    }
-}
-
-fn not_found<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Problem {
-    let hint = nearest(name, known)
-        .filter(|near| resembles(name, near))
-        .map(|near| format!("; the nearest is {near}"))
-        .unwrap_or_default();
-    Problem::new(ProblemCode::NotFound, format_args!("there is no {kind} {name}{hint}"))
+pub struct NodeDraft {
+    pub old: Arc<Node>,
+    /// As it is once the operation has ended; `None` if it is removed.
+    pub new: Option<Node>,
 }
 
 impl Drafts {
-    pub fn new(fleet: &Fleet, intent: &Intent) -> Result<Self, Problem> {
-        let revision = fleet.counters().revision.next();
-        let draft = match intent {
-            Intent::Apply { file, prune } => return Self::of_file(fleet, file, *prune, revision),
-            Intent::Scale { service, count } => {
-                Draft::scaled(fleet.existing_service(service)?, *count, revision)?
-            }
-            Intent::DrainProxy { proxy } => return Self::of_edge(fleet, proxy, Duty::OutOfService),
-            Intent::ReturnProxy { proxy } => return Self::of_edge(fleet, proxy, Duty::InService),
-            Intent::Restart { service } => {
-                let old = fleet.existing_service(service)?;
-                let new = Service {
-                    revision,
-                    run_revision: revision,
-                    leaving: false,
-                    ..Service::clone(old)
-                };
-                Draft::after(old, ChangeKind::Restart, new)
-            }
-            Intent::Remove { service } => {
-                Draft::removed(fleet.existing_service(service)?, revision)
-            }
-        };
+    fn of_one(fleet: &Fleet, draft: Draft) -> Self {
         let services = if draft.is_redundant(fleet) { Vec::new() } else { vec![draft] };
-        Ok(Self { services, ..Self::default() })
+        Self { services, ..Self::default() }
+    }
+
+    pub fn scaling(
+        fleet: &Fleet,
+        name: &ServiceName,
+        count: u32,
+        revision: Revision,
+    ) -> Result<Self, Problem> {
+        Ok(Self::of_one(fleet, Draft::scaled(fleet.existing_service(name)?, count, revision)?))
+    }
+
+    pub fn restarting(
+        fleet: &Fleet,
+        name: &ServiceName,
+        revision: Revision,
+    ) -> Result<Self, Problem> {
+        let old = fleet.existing_service(name)?;
+        let new =
+            Service { revision, run_revision: revision, leaving: false, ..Service::clone(old) };
+        Ok(Self::of_one(fleet, Draft::after(old, ChangeKind::Restart, new)))
+    }
+
+    pub fn removing(
+        fleet: &Fleet,
+        name: &ServiceName,
+        revision: Revision,
+    ) -> Result<Self, Problem> {
+        Ok(Self::of_one(fleet, Draft::removed(fleet.existing_service(name)?, revision)))
     }
 
     /// Asking for the duty that it has runs the steps again, which is how a failed hook is retried.
-    fn of_edge(fleet: &Fleet, name: &NodeName, duty: Duty) -> Result<Self, Problem> {
+    pub fn of_edge(fleet: &Fleet, name: &NodeName, duty: Duty) -> Result<Self, Problem> {
         let edge = Node { duty, ..Node::clone(fleet.existing_edge(name)?) };
         Ok(Self { edge: Some(edge), ..Self::default() })
     }
 
-    fn of_file(
+    pub fn of_file(
         fleet: &Fleet,
         file: &FleetFile,
         prune: bool,
@@ -115,7 +103,7 @@ impl Drafts {
         let busy = |target| fleet.operation_holding(&target).is_some();
         Ok(Self {
             services,
-            edge: None,
+
             fleet: file
                 .fleet
                 .clone()
@@ -124,6 +112,7 @@ impl Drafts {
                 .proxy
                 .clone()
                 .filter(|new| *new != settings.proxy || busy(Target::ProxyTable)),
+            ..Self::default()
         })
     }
 
@@ -132,7 +121,21 @@ impl Drafts {
         let proxy = self.proxy.as_ref().map(|_| Target::ProxyTable);
         let services = self.services.iter().map(|draft| Target::Service(draft.new.name().clone()));
         let edge = self.edge.as_ref().map(|edge| Target::Edge(edge.name.clone()));
-        fleet.into_iter().chain(proxy).chain(services).chain(edge).collect()
+        let nodes = self.nodes.iter().map(|node| Target::Node(node.old.name.clone()));
+        let volumes = self.purges.iter().map(|volume| Target::Volume(volume.id.clone()));
+        fleet
+            .into_iter()
+            .chain(proxy)
+            .chain(nodes)
+            .chain(services)
+            .chain(edge)
+            .chain(volumes)
+            .collect()
+    }
+
+    /// For a node that the plan changes and keeps.
+    pub fn admission_of(&self, node: NodeId) -> Option<Admission> {
+        self.nodes.iter().find(|draft| draft.old.id == node)?.new.as_ref().map(|new| new.admission)
     }
 
     pub fn service(&self, name: &ServiceName) -> Option<&Draft> {
@@ -140,8 +143,9 @@ impl Drafts {
         self.services.get(at)
     }
 
-    pub fn reach_the_edge(&self) -> bool {
-        self.proxy.is_some() || self.services.iter().any(|draft| draft.new.has_backend())
+    pub fn reach_the_edge(&self, running: &[Draft]) -> bool {
+        self.proxy.is_some()
+            || running.iter().any(|draft| draft.new.has_backend() && draft.changes_anything())
     }
 }
 
@@ -164,6 +168,19 @@ impl Draft {
         Self { kind, old: Some(old.clone()), new: new.succeeding(old) }
     }
 
+    /// With its definition as it is.
+    pub fn moving(old: &Arc<Service>) -> Self {
+        Self { kind: ChangeKind::Move, old: Some(old.clone()), new: Service::clone(old) }
+    }
+
+    pub fn replaces_replicas(&self) -> bool {
+        self.old.as_ref().is_some_and(|old| old.run_revision != self.new.run_revision)
+    }
+
+    pub fn old_slots(&self) -> &[Assignment] {
+        self.old.as_ref().map_or(&[], |old| &old.slots)
+    }
+
     fn removed(old: &Arc<Service>, revision: Revision) -> Self {
         Self::after(
             old,
@@ -173,9 +190,11 @@ impl Draft {
     }
 
     fn scaled(old: &Arc<Service>, count: u32, revision: Revision) -> Result<Self, Problem> {
-        if count > MAX_REPLICAS {
+        if let Err(flaw) = old.spec.check_count(Count::Fixed(count)) {
             return Err(bad_request(format_args!(
-                "a service can have at most {MAX_REPLICAS} replicas"
+                "{} cannot have {count} replicas: {}",
+                old.name(),
+                flaw.problem
             )));
         } else if old.spec.run.command.is_empty() {
             return Err(bad_request(format_args!(
@@ -210,12 +229,16 @@ impl Draft {
             published: Vec::new(),
             published_externals: Vec::new(),
             published_weight: 0,
+            arrivals: Default::default(),
             leaving: false,
         };
         let Some(old) = fleet.service(&spec.name) else {
             return Self { kind: ChangeKind::Create, old: None, new };
         };
-        if old.spec.count == spec.count && !spec.run.command.is_empty() {
+        if old.spec.count == spec.count
+            && !spec.run.command.is_empty()
+            && spec.check_count(old.count).is_ok()
+        {
             new.count = old.count;
         }
         if old.spec.run == spec.run {
@@ -239,51 +262,11 @@ impl Draft {
                     &new.spec.routes,
                 )
         };
-        self.old.as_ref().is_some_and(same)
-            && fleet.operation_holding(&Target::Service(new.name().clone())).is_none()
+        self.old.as_ref().is_some_and(same) && fleet.operation_on_service(new.name()).is_none()
     }
 
     /// The slots once the operation has ended.
     pub fn final_slots(&self) -> &[Assignment] {
         if self.new.leaving { &[] } else { &self.new.slots }
-    }
-
-    pub fn change(&self, fleet: &Fleet) -> Change {
-        let new = &self.new;
-        let before = self.old.as_deref().map(edits::of_service).unwrap_or_default();
-        let mut edits = edits::between(before, edits::of_service(new));
-        if self.old.is_none() {
-            edits.retain(edits::is_notable);
-        }
-        Change {
-            target: new.name().to_string(),
-            kind: self.kind,
-            input_revision: self.old.as_ref().map(|old| old.revision).unwrap_or_default(),
-            result: (!new.leaving).then(|| Digest::of_json(&(&new.project, &new.spec, new.count))),
-            edits,
-            actions: self.actions(fleet),
-        }
-    }
-
-    fn actions(&self, fleet: &Fleet) -> Vec<Action> {
-        let old_slots = self.old.iter().flat_map(|old| &old.slots);
-        let mut before: BTreeMap<_, _> = old_slots.map(|old| (old.slot, old.node)).collect();
-        let outdated =
-            self.old.as_ref().is_some_and(|old| old.run_revision != self.new.run_revision);
-        let mut steps = Vec::new();
-        for &Assignment { slot, node } in self.final_slots() {
-            match before.remove(&slot) {
-                None => steps.push((slot, ActionKind::Start, node)),
-                Some(was) if was != node || outdated => {
-                    steps.push((slot, ActionKind::Replace, node))
-                }
-                Some(_) => {}
-            }
-        }
-        steps.extend(before.into_iter().map(|(slot, node)| (slot, ActionKind::Stop, node)));
-        let action = |(slot, kind, node_id)| {
-            Some(Action { slot, kind, node: fleet.node(node_id)?.name.clone(), node_id })
-        };
-        steps.into_iter().filter_map(action).collect()
     }
 }

@@ -7,13 +7,13 @@ use shared::digest::Digest;
 use shared::edge::ProxySpec;
 use shared::plan::Edit;
 use shared::proxy::map;
-use shared::service::{Probe, Role};
+use shared::service::{Probe, Role, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::template::Template;
 use shared::text::joined;
 use shared::traffic::{Snippet, Traffic};
 
-use crate::fleet::{Duty, Service};
+use crate::fleet::{Admission, Duty, Fleet, Node, Service, Volume};
 
 /// For one target. The digest of its new definition covers the rest.
 const MAX_EDITS: usize = 200;
@@ -95,6 +95,7 @@ pub fn of_service(service: &Service) -> Keys {
     if run.reserve.memory.0 > 0 {
         keys.add("memory", run.reserve.memory);
     }
+    add_placement(&mut keys, spec);
     for (name, value) in &run.env {
         keys.add(format!("env.{name}"), text(value));
     }
@@ -126,6 +127,51 @@ pub fn of_service(service: &Service) -> Keys {
     keys.add("update.surge", spec.update.surge);
     keys.add("update.unavailable", spec.update.unavailable);
     keys.add("update.deadline", spec.update.deadline);
+    keys
+}
+
+fn add_placement(keys: &mut Keys, spec: &ServiceSpec) {
+    let (rule, run) = (&spec.placement, &spec.run);
+    run.limits.cpu.iter().for_each(|cpu| keys.add("limits.cpu", cpu));
+    run.limits.memory.iter().for_each(|memory| keys.add("limits.memory", memory));
+    run.limits.pids.iter().for_each(|pids| keys.add("limits.pids", pids));
+    rule.labels.iter().for_each(|(key, value)| keys.add(format!("placement.labels.{key}"), value));
+    rule.nodes.iter().for_each(|node| keys.add(format!("placement.nodes {node}"), ""));
+    rule.spread.iter().for_each(|label| keys.add("placement.spread", label));
+    keys.add_unless("persistent", run.persistent, false);
+    for (name, mount) in &run.volumes {
+        let host = mount.host_path.as_ref().map(|path| format!(" (the host's {path})"));
+        keys.add(
+            format!("volumes.{name}"),
+            format_args!("{}{}", mount.at, host.unwrap_or_default()),
+        );
+    }
+}
+
+pub fn of_node(node: &Node) -> Keys {
+    let mut keys = Keys::default();
+    keys.add(
+        "state",
+        match node.admission {
+            Admission::Open => "open to new replicas",
+            Admission::Cordoned | Admission::PersistentStopped => "cordoned",
+            Admission::Emptied => "cordoned and drained",
+        },
+    );
+    node.grant.labels.iter().for_each(|(key, value)| keys.add(format!("label {key}"), value));
+    keys
+}
+
+pub fn of_volume(fleet: &Fleet, volume: &Volume) -> Keys {
+    let (mut keys, node) = (Keys::default(), fleet.node_name(volume.node));
+    let what = match &volume.host_path {
+        _ if fleet.node(volume.node).is_none() => {
+            format!("its tie to {node}, which has been removed")
+        }
+        Some(path) => format!("its tie to {node}; the data in {path} stays"),
+        None => format!("its data on {node}, for good"),
+    };
+    keys.add(what, "");
     keys
 }
 

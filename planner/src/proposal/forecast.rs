@@ -23,8 +23,9 @@ pub fn per_proxy(
     observed: &Observed,
     renderer: &Renderer,
     drafts: &Drafts,
+    running: &[Draft],
 ) -> Vec<ProxyForecast> {
-    if !drafts.reach_the_edge() && drafts.edge.is_none() {
+    if !drafts.reach_the_edge(running) && drafts.edge.is_none() {
         return Vec::new();
     }
     let (mut before, mut after) = (renderer.clone(), renderer.clone());
@@ -35,7 +36,7 @@ pub fn per_proxy(
             ..fleet.settings().clone()
         });
     }
-    for draft in &drafts.services {
+    for draft in running.iter().filter(|draft| draft.changes_anything()) {
         after.set_service(draft.new.name(), final_contribution(fleet, draft));
     }
     let forecast = |edge: &Arc<crate::fleet::Node>| {

@@ -1,20 +1,27 @@
 //! Turns what an operator asks for into a plan, and a reviewed plan into an operation.
 
 mod blockers;
+mod changes;
 mod drafts;
 mod edits;
 mod forecast;
+mod lookup;
+mod moves;
+mod nodes;
 mod review;
 mod slots;
+mod volumes;
 
 use std::collections::BTreeMap;
 
 use drafts::Drafts;
 pub use forecast::offline;
-pub use review::{accept, confirm};
+pub use review::{Approval, accept, confirm};
 use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
-use shared::plan::{Change, ChangeKind, Intent, MAX_UNNAMED_SERVICES, PLAN_FORMAT, Plan, PlanKind};
+use shared::plan::{
+    Blocker, BlockerCode, Impact, Intent, MAX_UNNAMED_SERVICES, Move, PLAN_FORMAT, Plan, PlanKind,
+};
 use shared::service::Artifact;
 use shared::wire::Problem;
 
@@ -29,6 +36,48 @@ pub struct Proposal {
     drafts: Drafts,
 }
 
+/// A plan in the making.
+struct Proposer<'a> {
+    fleet: &'a Fleet,
+    observed: &'a Observed,
+    drafts: Drafts,
+    moves: Vec<Move>,
+    impacts: Vec<Impact>,
+    blockers: Vec<Blocker>,
+    warnings: Vec<String>,
+}
+
+impl Proposer<'_> {
+    fn block(&mut self, code: BlockerCode, target: impl ToString, message: String) {
+        self.blockers.push(blockers::blocker(code, target, message));
+    }
+
+    fn draft(&mut self, intent: &Intent) -> Result<(), Problem> {
+        let (fleet, revision) = (self.fleet, self.fleet.counters().revision.next());
+        self.drafts = match intent {
+            Intent::Apply { file, prune } => Drafts::of_file(fleet, file, *prune, revision)?,
+            Intent::Scale { service, count } => Drafts::scaling(fleet, service, *count, revision)?,
+            Intent::Restart { service } => Drafts::restarting(fleet, service, revision)?,
+            Intent::Remove { service } => Drafts::removing(fleet, service, revision)?,
+            Intent::DrainProxy { proxy } => {
+                Drafts::of_edge(fleet, proxy, crate::fleet::Duty::OutOfService)?
+            }
+            Intent::ReturnProxy { proxy } => {
+                Drafts::of_edge(fleet, proxy, crate::fleet::Duty::InService)?
+            }
+            Intent::Cordon { nodes } => return self.cordon(nodes),
+            Intent::Uncordon { nodes } => return self.uncordon(nodes),
+            Intent::Drain { nodes, stop_persistent } => return self.drain(nodes, *stop_persistent),
+            Intent::Rebalance { max_moves } => return self.rebalance(*max_moves),
+            Intent::Label { nodes, labels } => return self.label(nodes, labels),
+            Intent::RemoveNodes { nodes, force } => return self.remove(nodes, *force),
+            Intent::PurgeVolumes { volumes } => return self.purge(volumes),
+        };
+        self.assign_slots();
+        Ok(())
+    }
+}
+
 pub fn propose(
     fleet: &Fleet,
     observed: &Observed,
@@ -36,42 +85,77 @@ pub fn propose(
     intent: Intent,
     now: Now,
 ) -> Result<Proposal, Problem> {
-    let mut drafts = Drafts::new(fleet, &intent)?;
+    let mut proposer = Proposer {
+        fleet,
+        observed,
+        drafts: Drafts::default(),
+        moves: Vec::new(),
+        impacts: Vec::new(),
+        blockers: Vec::new(),
+        warnings: Vec::new(),
+    };
+    proposer.draft(&intent)?;
+    let Proposer { drafts, mut moves, impacts, blockers: found, mut warnings, .. } = proposer;
+    let (mode, kind) = (intent.mode(), intent.mode().kind());
+    let running = changes::as_they_run(fleet, observed, &drafts);
+    let changes = changes::of(fleet, &drafts, &running);
     let mut blockers = blockers::conflicts(fleet, &drafts);
-    let moves = slots::assign(fleet, observed, &mut drafts.services, &mut blockers);
-    let mut changes = table_changes(fleet, &drafts);
-    changes.extend(drafts.services.iter().map(|draft| draft.change(fleet)));
-    let artifacts = drafts.services.iter().filter(|draft| !draft.new.leaving);
-    let artifacts = artifacts.filter_map(|draft| draft.new.spec.run.artifact);
-    let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates).map(|c| c.pem);
-    let certificates =
-        certificates.filter(|pem| !fleet.settings().keyring.contains_key(&pem.digest));
-    let artifacts: BTreeMap<Digest, Artifact> =
-        artifacts.chain(certificates).map(|a| (a.digest, a)).collect();
+    blockers.extend(found);
+    blockers.extend(blockers::unreachable_data(fleet, observed, &running));
+    warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
+    moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
+
     let kept: Vec<_> = match &intent {
         Intent::Apply { file, prune: false } => unnamed(fleet, file).collect(),
         _ => Vec::new(),
     };
     let plan = Plan {
         version: PLAN_FORMAT,
-        kind: PlanKind::Deployment,
-        mode: intent.mode(),
+        kind,
+        mode,
         plan_id: Digest::of([]),
         created_at: now.wall,
         fleet: fleet.counters().fleet,
-        targets: drafts.targets().iter().map(Target::to_string).collect(),
+        input_revision: running
+            .iter()
+            .filter_map(|draft| Some(draft.old.as_ref()?.revision))
+            .max()
+            .unwrap_or_default(),
+        targets: Target::subjects(&drafts.targets()),
         executable: blockers.is_empty(),
+        requires_review: !(blockers.is_empty() && changes.is_empty()),
         blockers,
         changes,
         moves,
-        proxies: forecast::per_proxy(fleet, observed, renderer, &drafts),
+        services: match kind {
+            PlanKind::Movement => {
+                running.iter().map(|draft| changes::assignments(fleet, draft)).collect()
+            }
+            PlanKind::Deployment => Vec::new(),
+        },
+        impacts,
+        proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
         unnamed_service_count: kept.len(),
         unnamed_services: kept.into_iter().take(MAX_UNNAMED_SERVICES).cloned().collect(),
-        warnings: blockers::warnings(fleet, observed, &drafts, now),
-        artifacts: artifacts.into_values().collect(),
+        warnings,
+        artifacts: if kind == PlanKind::Deployment {
+            artifacts(fleet, &drafts)
+        } else {
+            Vec::new()
+        },
         intent,
     };
     Ok(Proposal { plan: plan.sealed(), drafts })
+}
+
+fn artifacts(fleet: &Fleet, drafts: &Drafts) -> Vec<Artifact> {
+    let artifacts = drafts.services.iter().filter(|draft| !draft.new.leaving);
+    let artifacts = artifacts.filter_map(|draft| draft.new.spec.run.artifact);
+    let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates).map(|c| c.pem);
+    let certificates =
+        certificates.filter(|pem| !fleet.settings().keyring.contains_key(&pem.digest));
+    let artifacts: BTreeMap<_, _> = artifacts.chain(certificates).map(|a| (a.digest, a)).collect();
+    artifacts.into_values().collect()
 }
 
 /// The project's services that the file does not name.
@@ -82,34 +166,4 @@ fn unnamed<'a>(
     let own = fleet.services().filter(|service| service.project == file.project);
     own.map(|service| service.name())
         .filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
-}
-
-fn table_changes(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
-    let settings = fleet.settings();
-    let change = |target: Target, input_revision, result, edits| Change {
-        target: target.to_string(),
-        kind: ChangeKind::Update,
-        input_revision,
-        result: Some(result),
-        edits,
-        actions: Vec::new(),
-    };
-    let fleet_table = drafts.fleet.as_ref().map(|spec| {
-        let edits = edits::between(edits::of_fleet(&settings.fleet), edits::of_fleet(spec));
-        change(Target::FleetTable, settings.fleet_revision, Digest::of_json(spec), edits)
-    });
-    let proxy_table = drafts.proxy.as_ref().map(|spec| {
-        let edits = edits::between(edits::of_proxy(&settings.proxy), edits::of_proxy(spec));
-        change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(spec), edits)
-    });
-    let edge = drafts.edge.as_ref().map(|edge| {
-        let edits = edits::between(Default::default(), edits::of_duty(&settings.proxy, edge.duty));
-        change(
-            Target::Edge(edge.name.clone()),
-            settings.proxy_revision,
-            Digest::of_json(&edge.duty),
-            edits,
-        )
-    });
-    fleet_table.into_iter().chain(proxy_table).chain(edge).collect()
 }

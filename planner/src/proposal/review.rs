@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use shared::ids::{OperationId, RequestId};
-use shared::plan::Plan;
+use shared::plan::{ChangeKind, Mode, Plan, PlanKind};
 use shared::proxy::decision::Verdict;
 use shared::text::joined;
 use shared::wire::{Problem, ProblemCode};
 
 use super::Proposal;
+use super::drafts::{Draft, NodeDraft};
 use crate::Now;
-use crate::fleet::{EdgeImpact, Fleet, Operation, Previous, Record, Stage};
+use crate::fleet::{Admission, EdgeImpact, Fleet, Key, Operation, Previous, Record, Stage, Volume};
+use crate::movement;
 
 /// Refuses unless `fresh`, made just now from the same intent, is what `reviewed` promised.
 pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
@@ -22,6 +24,14 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     };
     if reviewed.fleet != fresh.fleet {
         return Err(Problem::new(ProblemCode::StalePlan, "the plan was made for another fleet"));
+    }
+    if reviewed.intent.mode().kind() == PlanKind::Movement
+        && let Err(fault) = movement::validate(reviewed)
+    {
+        return Err(Problem::new(
+            ProblemCode::EditedPlan,
+            format_args!("the plan was edited after it was made: {fault}"),
+        ));
     }
     if let Some(plan) = [fresh, reviewed].into_iter().find(|plan| !plan.blockers.is_empty()) {
         let reasons = joined(plan.blockers.iter().map(|blocker| &blocker.message), "; ");
@@ -39,6 +49,7 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
                 return stale(format!("the actions for {target} would differ now"));
             }
             Some(_) => return stale(format!("{target} has a newer revision")),
+            None if fresh.kind == PlanKind::Movement => break,
             None if fresh.targets.contains(target) => break,
             None => return stale(format!("{target} has a newer revision")),
         }
@@ -48,7 +59,19 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
         != (&fresh.changes, &fresh.targets, &fresh.moves, &fresh.artifacts)
         || summary(reviewed) != summary(fresh)
     {
-        return stale(format!("it would now change {}", joined(&fresh.targets, ", ")));
+        return stale(match fresh.changes_nothing() {
+            true => "it would now change nothing".into(),
+            false => format!(
+                "it would now change {}",
+                joined(fresh.changes.iter().map(|change| &change.target), ", ")
+            ),
+        });
+    }
+    let Plan { plan_id, created_at, .. } = *reviewed;
+    if fresh.kind == PlanKind::Movement
+        && *reviewed != (Plan { plan_id, created_at, ..fresh.clone() })
+    {
+        return stale("it no longer says what a new plan would".into());
     }
     for proxy in fresh.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload) {
         let promised = reviewed.proxies.iter().find(|promised| promised.name == proxy.name);
@@ -59,20 +82,27 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     Ok(())
 }
 
+/// Who has approved a plan, and in which request.
+pub struct Approval {
+    pub approver: String,
+    pub request: RequestId,
+}
+
 /// Writes the proposal's revision and the operation that carries it out.
 pub fn accept(
     fleet: &mut Fleet,
     proposal: Proposal,
     reviewed: Plan,
     keys: shared::edge::Keyring,
-    request: RequestId,
+    Approval { approver, request }: Approval,
     now: Now,
 ) -> OperationId {
     let Proposal { plan, drafts } = proposal;
     let (id, revision) = (fleet.next_operation(), fleet.next_revision());
     let targets = drafts.targets();
     let refusable = plan.proxies.iter().any(|proxy| proxy.ruling.verdict == Verdict::Reload);
-    let impact = match drafts.reach_the_edge() {
+    let impact = match drafts.reach_the_edge(&drafts.services) {
+        true if plan.kind == PlanKind::Movement => EdgeImpact::Runtime,
         true if refusable
             || drafts.proxy.is_some()
             || drafts.services.iter().any(|draft| draft.new.spec.run.tls.is_some()) =>
@@ -99,15 +129,31 @@ pub fn accept(
     if settings != *fleet.settings() {
         fleet.put(Record::Settings(settings));
     }
-    for draft in drafts.services {
-        previous.services.extend(draft.old.map(|old| (old.name().clone(), old)));
-        fleet.revise(draft.new, id);
+    for draft in &drafts.services {
+        previous.services.extend(draft.old.clone().map(|old| (old.name().clone(), old)));
+    }
+    for draft in
+        drafts.services.into_iter().chain(drafts.bystanders).filter(Draft::changes_anything)
+    {
+        write_service(fleet, draft, &plan, id);
+    }
+    for draft in drafts.nodes {
+        previous.nodes.insert(draft.old.id, draft.old.admission);
+        write_node(fleet, draft, plan.mode, id, now);
+    }
+    for volume in drafts.purges {
+        match volume.host_path.is_some() || fleet.node(volume.node).is_none() {
+            true => fleet.delete(Key::Volume(volume.id)),
+            false => fleet.put(Record::Volume(Volume { purging: true, ..volume })),
+        }
     }
     fleet.put(Record::Operation(Arc::new(Operation {
         id,
         request,
         mode: plan.mode,
         plan_id: reviewed.plan_id,
+        approver,
+        paused: false,
         targets,
         stage: Stage::Rolling,
         impact,
@@ -118,4 +164,49 @@ pub fn accept(
     })));
     fleet.put(Record::Plan(id, Arc::new(reviewed)));
     id
+}
+
+/// A move makes no revision: the definition is the same.
+fn write_service(
+    fleet: &mut Fleet,
+    Draft { kind, mut new, .. }: Draft,
+    plan: &Plan,
+    id: OperationId,
+) {
+    let first = plan.moves.partition_point(|moved| moved.service < *new.name());
+    let spec = new.spec.clone();
+    for moved in plan.moves[first..].iter().take_while(|moved| moved.service == spec.name) {
+        new.take_move(moved, Some((id, plan.mode)));
+    }
+    let mut arrivals = std::mem::take(&mut new.arrivals);
+    arrivals.retain(|slot, arrival| new.home_of(*slot) == Some(arrival.to));
+    new.arrivals = arrivals;
+    match kind {
+        ChangeKind::Move => fleet.put(Record::Service(Arc::new(new))),
+        _ => fleet.revise(new, id),
+    }
+}
+
+fn write_node(
+    fleet: &mut Fleet,
+    NodeDraft { old, new }: NodeDraft,
+    mode: Mode,
+    id: OperationId,
+    now: Now,
+) {
+    let Some(mut new) = new else {
+        fleet.log(now, Some(id), format!("{} is removed", old.name));
+        return fleet.remove_node(old.id, now);
+    };
+    // A drain only cordons at first. Its stages stop the rest.
+    if mode == Mode::Drain {
+        new.admission = old.admission.max(Admission::Cordoned);
+    }
+    let what = match (old.admission, new.admission) {
+        (before, after) if before == after => None,
+        (_, Admission::Open) => Some("open to new replicas"),
+        _ => Some("cordoned"),
+    };
+    what.into_iter().for_each(|what| fleet.log(now, Some(id), format!("{} is {what}", old.name)));
+    fleet.put(Record::Node(Arc::new(new)));
 }

@@ -1,4 +1,4 @@
-//! Places a plan's slots, leaving the room that its handovers will need.
+//! Places a deployment's slots, leaving the room that its handovers will need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,32 +7,41 @@ use shared::plan::{Blocker, BlockerCode, Move};
 use shared::service::Count;
 use shared::units::Resources;
 
+use super::Proposer;
 use super::blockers::blocker;
 use super::drafts::Draft;
 use crate::fleet::{Fleet, Phase, Service};
+use crate::movement::{anchor_of, move_of};
 use crate::observed::Observed;
-use crate::placement::{self, Assignment, Claim, Load, Room, Shortage};
+use crate::placement::{self, Assignment, Claim, Room, Shortage};
 
-pub fn assign(
-    fleet: &Fleet,
-    observed: &Observed,
-    drafts: &mut [Draft],
-    blockers: &mut Vec<Blocker>,
-) -> Vec<Move> {
-    // A service that is leaving keeps its room until the others serve.
-    let mut staying: Vec<_> = drafts.iter_mut().filter(|draft| !draft.new.leaving).collect();
-    let mut placer = Placer { fleet, room: Room::new(fleet, observed), moves: Vec::new() };
-    // What runs has first call on the room, then its replacements, then new slots.
-    for step in [Placer::keep, Placer::replace, Placer::add] {
-        staying
-            .retain_mut(|draft| step(&mut placer, draft).map_err(|why| blockers.push(why)).is_ok());
+impl Proposer<'_> {
+    pub(super) fn assign_slots(&mut self) {
+        let Self { fleet, observed, drafts, blockers, .. } = self;
+        // A service that is leaving keeps its room until the others serve.
+        let mut staying: Vec<_> =
+            drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
+        if staying.is_empty() {
+            return;
+        }
+        let mut placer =
+            Placer { fleet, observed, room: Room::new(fleet, observed), moves: Vec::new() };
+        // What runs has first call on the room, then its replacements, then new slots: first those
+        // that have no choice of node.
+        for step in [Placer::keep, Placer::replace, Placer::add_tied, Placer::add] {
+            staying.retain_mut(|draft| {
+                step(&mut placer, draft).map_err(|why| blockers.push(why)).is_ok()
+            });
+        }
+        self.warnings.extend(staying.iter().filter_map(|draft| placer.skew(draft)));
+        self.moves = placer.moves;
     }
-    placer.moves
 }
 
 struct Placer<'a> {
     fleet: &'a Fleet,
-    room: Room<'a>,
+    observed: &'a Observed,
+    room: Room,
     moves: Vec<Move>,
 }
 
@@ -57,99 +66,200 @@ impl Placer<'_> {
     /// Drops the slots that go, and counts the rest at what they reserve now.
     fn keep(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
         let new = &mut draft.new;
-        placement::validate(&new.slots, |node| self.fleet.node(node).is_some()).map_err(
-            |fault| {
-                let message = format!("the stored slots of {} are not valid: {fault}", new.name());
-                blocker(BlockerCode::BadAssignment, new.name(), message)
-            },
-        )?;
-        match new.count {
-            Count::Fixed(count) => new.slots = placement::kept(count, &new.slots),
+        placement::validate(&new.slots, |node| self.fleet.knows_node(node)).map_err(|fault| {
+            let message = format!("the stored slots of {} are not valid: {fault}", new.name());
+            blocker(BlockerCode::BadAssignment, new.name(), message)
+        })?;
+        new.slots = match new.count {
+            Count::Fixed(count) => placement::kept(count, &new.slots),
             Count::Global => {
                 let mut covered = BTreeSet::new();
-                new.slots.retain(|kept| covered.insert(kept.node));
+                let permitted = |kept: &Assignment| {
+                    self.fleet.node(kept.node).is_some_and(|node| new.permits(node))
+                };
+                new.slots
+                    .iter()
+                    .copied()
+                    .filter(|kept| permitted(kept) && covered.insert(kept.node))
+                    .collect()
             }
-        }
+        };
         for (node, claim) in self.fleet.claims().of(new.name()) {
             self.room.release(*node, *claim);
         }
         let tenants = self.tenants(new);
         for kept in &new.slots {
+            self.check_data(new, *kept)?;
             let reserve = reserved_now(&tenants, *kept, draft.old.as_deref());
             self.room.claim(kept.node, Claim::one(reserve));
         }
         Ok(())
     }
 
-    /// Finds room for each successor: on its slot's node, else on another.
-    fn replace(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
-        let Some(old) = draft.old.as_ref().filter(|old| old.run_revision != draft.new.run_revision)
-        else {
-            return Ok(());
-        };
-        let tenants = self.tenants(old);
-        let (spec, count) = (draft.new.spec.clone(), draft.new.count);
-        let need = spec.run.reserve;
-        let mut load = Load::of(&draft.new.slots);
-        for kept in &mut draft.new.slots {
-            let now = reserved_now(&tenants, *kept, Some(old));
-            let serving = tenants.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
-            let must_overlap = serving && spec.update.unavailable == 0;
-            let overlap = if must_overlap { now.min(need) } else { Resources::default() };
-            let Err(shortage) = self.room.grow(kept.node, need - now, overlap) else {
-                self.room.vacate(kept.node, now - need);
+    /// A slot runs only where all its data is.
+    fn check_data(
+        &self,
+        service: &Service,
+        Assignment { slot, node }: Assignment,
+    ) -> Result<(), Blocker> {
+        for volume in self.fleet.data_of(service, slot) {
+            let (id, holder) = (&volume.id, self.fleet.node_name(volume.node));
+            let afresh = format!("`tidewall volume purge {id}` lets the slot start empty");
+            let message = if volume.purging {
+                format!("the volume {id} is still being purged on {holder}")
+            } else if self.fleet.node(volume.node).is_none() {
+                format!("the volume {id} was on {holder}, which has been removed; {afresh}")
+            } else if volume.node != node {
+                format!(
+                    "the volume {id} is on {holder}, and its slot on {}; {afresh}",
+                    self.fleet.node_name(node)
+                )
+            } else {
                 continue;
             };
-            let elsewhere = match count {
-                Count::Fixed(_) => self.room.place(&mut load, need, Some(kept.node)).ok(),
-                Count::Global => None,
-            };
-            let Some(to) = elsewhere else {
-                return Err(no_room_to_replace(old, kept.slot, &shortage, must_overlap));
-            };
-            load.leave(kept.node);
-            self.room.vacate(kept.node, now);
-            if let (Some(from), Some(to)) = (self.fleet.node(kept.node), self.fleet.node(to)) {
-                let (from, to) = (from.name.clone(), to.name.clone());
-                self.moves.push(Move { service: spec.name.clone(), slot: kept.slot, from, to });
-            }
-            kept.node = to;
+            return Err(blocker(BlockerCode::VolumeUnavailable, service.name(), message));
         }
+        Ok(())
+    }
+
+    /// Why a slot cannot stay on its node, whatever room there is.
+    fn eviction(&self, draft: &Draft, node: NodeId) -> Option<&'static str> {
+        match self.fleet.node(node) {
+            None => Some("has been removed"),
+            Some(node) if !draft.new.permits(node) => Some("is no longer permitted"),
+            Some(_) => {
+                let movable = draft.replaces_replicas()
+                    && draft.new.can_move()
+                    && draft.old.as_ref()?.can_move();
+                (movable && self.observed.node(node).lost).then_some("is lost")
+            }
+        }
+    }
+
+    /// Finds room for each successor: on its slot's node, else on another.
+    fn replace(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
+        let Some(old) = draft.old.clone() else { return Ok(()) };
+        let (tenants, spec) = (self.tenants(&old), draft.new.spec.clone());
+        let (name, need) = (&spec.name, spec.run.reserve);
+        let may_overlap = !(spec.run.persistent || old.spec.run.persistent);
+        let pinned = draft.new.count == Count::Global || old.spec.run.persistent;
+        let (mut staying, mut leaving) = (Vec::new(), Vec::new());
+        for &kept in &draft.new.slots {
+            let now = reserved_now(&tenants, kept, Some(&old));
+            let serving = tenants.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
+            let must_overlap = serving && may_overlap && spec.update.unavailable == 0;
+            let overlap = if must_overlap { now.min(need) } else { Resources::default() };
+            let slot = format_args!("{name}/{}", kept.slot);
+            if let Some(why) = self.eviction(draft, kept.node) {
+                let what = format!("{slot} is on {}, which {why}", self.fleet.node_name(kept.node));
+                if pinned && self.fleet.node(kept.node).is_some() {
+                    let held = move_of(self.fleet, &self.room, &old, kept, None);
+                    let message = format!("{what}, and it cannot move: {}", anchor_of(&held));
+                    self.moves.push(held);
+                    return Err(blocker(BlockerCode::NeedsVolumeMigration, name, message));
+                }
+                leaving.push((kept, now, Err(what)));
+            } else if draft.replaces_replicas()
+                && let Err(shortage) = self.room.grow(kept.node, need - now, overlap)
+            {
+                let refusal = no_room_to_replace(&old, kept.slot, &shortage, must_overlap);
+                if pinned || self.fleet.data_of(&draft.new, kept.slot).next().is_some() {
+                    return Err(refusal);
+                }
+                leaving.push((kept, now, Ok(refusal)));
+            } else {
+                self.room.vacate(kept.node, now - need);
+                staying.push(kept);
+            }
+        }
+        if leaving.is_empty() {
+            return Ok(());
+        }
+        let mut load = self.room.load(&spec, &staying);
+        for (kept, now, cause) in leaving {
+            let to = self.room.place(&mut load).map_err(|shortage| {
+                cause.unwrap_or_else(|what| {
+                    blocker(
+                        BlockerCode::NoDestination,
+                        name,
+                        format!("{what}, and it has nowhere to go: {shortage}"),
+                    )
+                })
+            })?;
+            self.room.vacate(kept.node, now);
+            self.moves.push(move_of(self.fleet, &self.room, &draft.new, kept, Some(to)));
+            draft.new.rehome(kept.slot, to);
+        }
+        Ok(())
+    }
+
+    /// The new slots of a global service, and those whose data is on a node already.
+    fn add_tied(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
+        let new = &mut draft.new;
+        let (rule, with_data) = (&new.spec.placement, self.fleet.slots_with_data(new));
+        let slots = match new.count {
+            Count::Global => {
+                let eligible = self.room.candidates(rule).map(|space| space.node.id);
+                placement::global(eligible, &new.slots, &with_data).map_err(|fault| {
+                    blocker(BlockerCode::BadAssignment, new.name(), fault.to_string())
+                })?
+            }
+            Count::Fixed(count) => {
+                let all: BTreeMap<_, _> =
+                    with_data.iter().chain(&new.slots).map(|slot| (slot.slot, *slot)).collect();
+                placement::kept(count, &all.into_values().collect::<Vec<_>>())
+            }
+        };
+        if slots.is_empty() && new.count == Count::Global {
+            return Err(no_room(new, Slot(1), self.room.shortage(rule, new.spec.run.reserve)));
+        }
+        for added in slots.iter().filter(|slot| new.home_of(slot.slot).is_none()) {
+            self.check_data(new, *added)?;
+            if !self
+                .room
+                .space(added.node)
+                .is_some_and(|space| space.eligible && space.is_permitted(rule))
+            {
+                let (name, node) = (new.name(), self.fleet.node_name(added.node));
+                let message = format!(
+                    "the data of {name}/{} is on {node}, which is cordoned, silent or not permitted",
+                    added.slot
+                );
+                return Err(blocker(BlockerCode::VolumeUnavailable, name, message));
+            }
+            self.room
+                .claim_on(added.node, new.spec.run.reserve)
+                .map_err(|why| no_room(new, added.slot, why))?;
+        }
+        new.slots = slots;
         Ok(())
     }
 
     fn add(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
         let new = &mut draft.new;
-        let need = new.spec.run.reserve;
-        let refuse = |slot: Slot, shortage: Shortage| {
-            let code = match shortage {
-                Shortage::NoEligibleNode => BlockerCode::NoEligibleNode,
-                _ => BlockerCode::NoRoom,
-            };
-            blocker(code, new.name(), format!("no room for {}/{slot}: {shortage}", new.name()))
-        };
-        new.slots = match new.count {
-            Count::Fixed(count) => {
-                let mut load = Load::of(&new.slots);
-                placement::sticky(count, &new.slots, |slot| {
-                    self.room.place(&mut load, need, None).map_err(|why| refuse(slot, why))
-                })?
-            }
-            Count::Global => {
-                let slots =
-                    placement::global(self.room.eligible(), &new.slots).map_err(|fault| {
-                        blocker(BlockerCode::BadAssignment, new.name(), fault.to_string())
-                    })?;
-                if slots.is_empty() {
-                    return Err(refuse(Slot(1), Shortage::NoEligibleNode));
-                }
-                for added in &slots[new.slots.len()..] {
-                    self.room.claim_on(added.node, need).map_err(|why| refuse(added.slot, why))?;
-                }
-                slots
-            }
-        };
+        if let Count::Fixed(count) = new.count
+            && new.slots.len() < count as usize
+        {
+            let mut load = self.room.load(&new.spec, &new.slots);
+            let place = |slot| self.room.place(&mut load).map_err(|why| no_room(new, slot, why));
+            new.slots = placement::sticky(count, &new.slots, place)?;
+        }
         Ok(())
+    }
+
+    /// Scaling in drops the highest slots, wherever they are.
+    fn skew(&self, draft: &Draft) -> Option<String> {
+        let new = &draft.new;
+        if !new.can_move() || new.slots.len() >= draft.old_slots().len() {
+            return None;
+        }
+        let mut counts: BTreeMap<_, usize> =
+            self.room.candidates(&new.spec.placement).map(|space| (space.node.id, 0)).collect();
+        new.slots
+            .iter()
+            .for_each(|slot| drop(counts.entry(slot.node).and_modify(|count| *count += 1)));
+        let (most, fewest) = (counts.values().max()?, counts.values().min()?);
+        (most - fewest > 1).then(|| format!("{} will have {most} replicas on one node and {fewest} on another; `tidewall rebalance` evens that out", new.name()))
     }
 }
 
@@ -160,6 +270,14 @@ fn reserved_now(
 ) -> Resources {
     let running = tenants.get(&(kept.slot, kept.node)).map(|tenant| tenant.reserve);
     running.or(old.map(|old| old.spec.run.reserve)).unwrap_or_default()
+}
+
+fn no_room(service: &Service, slot: Slot, shortage: Shortage) -> Blocker {
+    let code = match shortage {
+        Shortage::NoEligibleNode | Shortage::NotPermitted { .. } => BlockerCode::NoEligibleNode,
+        Shortage::Ports | Shortage::Resources { .. } => BlockerCode::NoRoom,
+    };
+    blocker(code, service.name(), format!("no room for {}/{slot}: {shortage}", service.name()))
 }
 
 fn no_room_to_replace(

@@ -58,6 +58,8 @@ pub fn hook_task(fleet: &Fleet, edge: &Node) -> Option<WantedReplica> {
         },
         stop_grace: Period::seconds(10),
         restart: Restart::Never,
+        limits: Default::default(),
+        volumes: Default::default(),
     })
 }
 
@@ -77,11 +79,7 @@ pub fn describe_wait(fleet: &Fleet, observed: &Observed, operation: &Operation) 
         }
         _ => (format!("{name} to turn its ready path"), proxy_trouble(observed, edge.id)),
     };
-    Some(
-        view.trouble(name.as_str())
-            .or(detail)
-            .map_or(what.clone(), |detail| format!("{what} ({detail})")),
-    )
+    Some(view.trouble(name).or(detail).map_or(what.clone(), |detail| format!("{what} ({detail})")))
 }
 
 impl Rollout {
@@ -105,7 +103,7 @@ impl Rollout {
         // The quiet time counts from the end of the hook, which may have only just changed DNS.
         let earliest = clock.active_at + quiet;
         let deadline = earliest + spec.drain_deadline;
-        let failure = |reason, output| Failure { reason, output, leftovers: Vec::new() };
+        let failure = |reason: String, output| Failure { output, ..Failure::because(reason) };
 
         let next = match operation.stage {
             Stage::Hook(id) => {

@@ -73,6 +73,20 @@ impl Step<'_> {
         })
     }
 
+    /// Whether nothing is lost by stopping it: it is not ready, or its node is lost.
+    pub(super) fn is_out_of_action(&self, replica: &Replica) -> bool {
+        self.observed.condition(replica) == Condition::Unready
+            || self.observed.node(replica.node).lost
+    }
+
+    /// It has been told to stop, and its node is lost. Only a persistent one is worth waiting for.
+    pub(super) fn is_stranded(&self, replica: &Replica) -> bool {
+        let service = || self.fleet.service(&replica.service);
+        replica.phase == Phase::Stopping
+            && self.observed.node(replica.node).lost
+            && service().is_none_or(|service| !service.run_of(replica.revision).persistent)
+    }
+
     pub(super) fn is_healthy(&self, replica: &Replica) -> bool {
         replica.phase == Phase::Serving && self.observed.condition(replica) == Condition::Ready
     }

@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ReplicaId, ServiceName};
+use shared::service::Count;
 use shared::status::Failure;
 use shared::units::{Moment, Period};
 use shared::wire::Fence;
 
 use super::{Progress, Step, Wait, WaitKind};
-use crate::fleet::{Key, Operation, Phase, Record, Replica, Service, Target};
+use crate::fleet::{Key, Operation, Phase, Record, Replica, Service};
 use crate::observed::{Condition, taken_port};
 
 /// How often a new replica may fail to come up before its operation gives up on the version.
@@ -48,7 +49,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         rng: &'a mut SmallRng,
         name: &'a ServiceName,
     ) -> Self {
-        let operation = step.fleet.operation_holding(&Target::Service(name.clone())).cloned();
+        let operation = step.fleet.operation_on_service(name).cloned();
         Self {
             step,
             stamps,
@@ -99,7 +100,11 @@ impl<'a, 'b> Handover<'a, 'b> {
         let node = self.step.fleet.node_name(replica.node);
         let message =
             format!("{}/{} {} on {node}: {what}", replica.service, replica.slot, replica.id);
-        self.step.fleet.log(self.step.now, self.operation_id(), message);
+        // What a drain or an uncordon stops or starts belongs in its account too.
+        let operation = self.operation_id().or_else(|| {
+            Some(self.step.fleet.operation_holding(&crate::fleet::Target::Node(node))?.id)
+        });
+        self.step.fleet.log(self.step.now, operation, message);
     }
 
     pub(super) fn enter(&mut self, replica: Replica, phase: Phase) {
@@ -134,6 +139,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         self.progress.waits.push(Wait {
             slot: replica.slot,
             replica: Some(replica.id),
+            home: replica.node,
             on,
             kind,
             since,
@@ -209,7 +215,12 @@ impl<'a, 'b> Handover<'a, 'b> {
         let stamp = self.stamp(&replica);
         if replica.phase == Phase::Stopping {
             if !self.step.has_stopped(&replica, stamp.fence) {
-                return self.wait(&replica, WaitKind::Stop, replica.node);
+                let kind = if self.step.is_stranded(&replica) {
+                    WaitKind::Stranded
+                } else {
+                    WaitKind::Stop
+                };
+                return self.wait(&replica, kind, replica.node);
             }
             self.log(&replica, "stopped");
             return if replica.exposed {
@@ -260,25 +271,35 @@ impl<'a, 'b> Handover<'a, 'b> {
             && taken_port(report).is_none()
         {
             let node = self.step.fleet.node_name(replica.node);
+            let reason =
+                format!("{}/{} on {node} {}", replica.service, replica.slot, trouble.cause);
             self.progress.casualty.get_or_insert(Failure {
-                reason: format!("{}/{} on {node} {}", replica.service, replica.slot, trouble.cause),
                 output: trouble.output.clone(),
-                leftovers: Vec::new(),
+                ..Failure::because(reason)
             });
         }
     }
 
-    /// Forgets what no replica runs any more, and a service whose abandoned removal has finished.
+    /// Forgets what no replica runs any more, global slots whose node has been removed, and a
+    /// service whose abandoned removal has finished.
     fn tidy(&mut self, service: &Service) {
         let empty = service.slots.is_empty() && self.progress.replicas_to_retire == 0;
         if service.leaving && empty && self.operation.is_none() {
             return self.step.fleet.delete_service(self.name);
         }
-        let used =
-            |revision| self.step.fleet.replicas_of(self.name).any(|r| r.revision == revision);
-        if service.older_runs.iter().any(|(revision, _)| !used(*revision)) {
+        let fleet = &*self.step.fleet;
+        let used = |revision| fleet.replicas_of(self.name).any(|r| r.revision == revision);
+        let obsolete = |slot: &crate::placement::Assignment| {
+            service.count == Count::Global
+                && fleet.departure(slot.node).is_some()
+                && fleet.data_of(service, slot.slot).next().is_none()
+        };
+        if service.older_runs.iter().any(|(revision, _)| !used(*revision))
+            || service.slots.iter().any(obsolete)
+        {
             let mut service = service.clone();
             service.older_runs.retain(|(revision, _)| used(*revision));
+            service.slots.retain(|slot| !obsolete(slot));
             self.step.fleet.put(Record::Service(Arc::new(service)));
         }
     }

@@ -2,7 +2,9 @@
 
 mod edge_service;
 mod facts;
+mod failover;
 mod handover;
+mod node_steps;
 mod operation;
 mod slots;
 mod stages;
@@ -16,17 +18,17 @@ use handover::{Handover, Stamps};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ServiceName};
-use shared::service::Count;
+
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
 pub use wait::{Wait, WaitKind};
-pub use wanted::wanted_replicas;
+pub use wanted::{wanted_replicas, wanted_set};
 
 use crate::Now;
-use crate::fleet::{Fleet, Record, Service};
+use crate::fleet::Fleet;
 use crate::observed::Observed;
-use crate::placement::{self, Room};
+use crate::placement::Shortage;
 use crate::render::{Contribution, Renderer};
 
 /// Where one service stands. Kept only while it has something to wait for.
@@ -39,6 +41,8 @@ pub struct Progress {
     pub replicas_to_retire: usize,
     /// A replica that failed the operation that started it.
     casualty: Option<Failure>,
+    /// Why a slot cannot leave a node that is lost or removed.
+    pub shortage: Option<Shortage>,
 }
 
 /// What one step of the planner works with.
@@ -59,6 +63,8 @@ pub struct Rollout {
     progress: BTreeMap<ServiceName, Progress>,
     operations: BTreeMap<OperationId, operation::Clock>,
     rng: SmallRng,
+    /// Whether a slot that had nowhere to go may have somewhere now.
+    room_changed: bool,
 }
 
 impl Rollout {
@@ -70,6 +76,7 @@ impl Rollout {
             progress: BTreeMap::new(),
             operations: BTreeMap::new(),
             rng: SmallRng::seed_from_u64(seed),
+            room_changed: false,
         }
     }
 
@@ -106,13 +113,28 @@ impl Rollout {
         drains.chain(self.operations.values().filter_map(|clock| clock.wake_at)).min()
     }
 
+    /// A node has become eligible, or the brake has lifted.
+    pub fn reconsider(&mut self) {
+        self.room_changed = true;
+    }
+
+    /// Every deadline and drain starts afresh, as after a restart of the coordinator.
+    pub fn forget_timers(&mut self, fleet: &mut Fleet) {
+        self.stamps.clear();
+        self.operations.clear();
+        fleet.touched.services.extend(self.progress.keys().cloned());
+    }
+
     /// Takes every step that the facts allow. The changes are left in the fleet's journal.
     pub fn advance(&mut self, step: &mut Step) {
         let now = step.now.moment;
         let drained = self.waiting(|wait| wait.ends_at().is_some_and(|end| end <= now));
         step.fleet.touched.services.extend(drained.cloned().collect::<Vec<_>>());
+        self.room_changed |= !step.fleet.touched.nodes.is_empty();
+        node_steps::confirm_purges(step);
         loop {
             while !step.fleet.touched.services.is_empty() {
+                self.room_changed = true;
                 let touched = std::mem::take(&mut step.fleet.touched.services);
                 // Whatever the others free may be the room that these wait for.
                 let short_of_room: BTreeSet<_> =
@@ -120,6 +142,9 @@ impl Rollout {
                 for name in touched.iter().chain(short_of_room.difference(&touched)) {
                     self.hand_over(step, name);
                 }
+            }
+            if std::mem::take(&mut self.room_changed) && self.fail_over(step) {
+                continue;
             }
             let is_edge = |node: &NodeId| step.fleet.edges().any(|edge| edge.id == *node);
             // An edge's own record is part of its render.
@@ -158,36 +183,4 @@ impl Rollout {
         self.operations.retain(|id, clock| fleet.operation(*id).is_some_and(|op| clock.is_for(op)));
         self.routing = fence;
     }
-}
-
-/// Gives every global service a slot on a node that has become eligible, room permitting.
-pub fn cover_node(fleet: &mut Fleet, observed: &Observed, node: NodeId, now: Now) {
-    let global = |service: &&Arc<Service>| service.count == Count::Global && !service.leaving;
-    let uncovered = |service: &&Arc<Service>| service.slots.iter().all(|slot| slot.node != node);
-    let services: Vec<_> = fleet.services().filter(global).filter(uncovered).cloned().collect();
-    if services.is_empty()
-        || !fleet.node(node).is_some_and(|node| placement::is_eligible(node, observed))
-    {
-        return;
-    }
-    let mut room = Room::new(fleet, observed);
-    let claims: Vec<_> =
-        services.iter().map(|service| room.claim_on(node, service.spec.run.reserve)).collect();
-    for (service, claim) in services.iter().zip(claims) {
-        match (claim, placement::global([node], &service.slots)) {
-            (Ok(()), Ok(slots)) => {
-                fleet.put(Record::Service(Arc::new(Service { slots, ..Service::clone(service) })));
-            }
-            (Err(shortage), _) => {
-                fleet.log(
-                    now,
-                    None,
-                    format!("no room for global service {}: {shortage}", service.name()),
-                );
-            }
-            // The handover shows this fault, and holds the service.
-            (_, Err(_)) => {}
-        }
-    }
-    fleet.refresh_claims();
 }

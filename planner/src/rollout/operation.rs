@@ -6,12 +6,13 @@ use shared::status::Failure;
 use shared::units::{Moment, Period};
 use shared::wire::Fence;
 
-use super::edge_service;
-use super::stages::{abandon, enter, roll_back, services_of};
+use super::stages::{abandon, end_unfinished, enter, roll_back, services_of};
 use super::wait::proxy_trouble;
 use super::{Progress, Rollout, Step, Wait, WaitKind};
-use crate::fleet::{EdgeImpact, Fleet, Operation, Service, Stage, Target};
+use super::{edge_service, node_steps};
+use crate::fleet::{Admission, EdgeImpact, Fleet, Operation, Service, Stage, Target};
 use crate::observed::Observed;
+use shared::plan::Mode;
 
 /// The timers of one running operation.
 #[derive(Debug, Clone)]
@@ -41,15 +42,20 @@ impl Clock {
         let deadline = service.spec.update.deadline;
         let plain = wait.since.max(self.began) + deadline;
         match wait.kind {
-            WaitKind::Drain { .. } | WaitKind::Quarantine => None,
+            WaitKind::Drain { .. }
+            | WaitKind::Quarantine
+            | WaitKind::Stranded
+            | WaitKind::Return => None,
             WaitKind::Ready => Some(plain + service.spec.run.health.min_uptime),
             WaitKind::Stop => {
                 Some(plain + service.run_of(fleet.replica(wait.replica?)?.revision).stop_grace)
             }
             WaitKind::Routing | WaitKind::Withdrawal => Some(plain),
             WaitKind::Repair(_) => Some(self.began).filter(|_| !service.leaving),
-            WaitKind::Room | WaitKind::Turn | WaitKind::Cover => Some(self.active_at + deadline)
-                .filter(|_| !self.had_steps && self.awaited_edge.is_none()),
+            WaitKind::Room | WaitKind::Turn | WaitKind::Cover | WaitKind::Node => {
+                Some(self.active_at + deadline)
+                    .filter(|_| !self.had_steps && self.awaited_edge.is_none())
+            }
         }
     }
 
@@ -68,6 +74,15 @@ impl Rollout {
     }
 
     fn advance_operation(&mut self, step: &mut Step, operation: &Operation) -> bool {
+        if operation.paused {
+            self.operations.remove(&operation.id);
+            let casualty = self.progress_of(operation).find_map(|(_, p)| p.casualty.clone());
+            return casualty.map(|failure| self.give_up(step, operation, failure)).is_some();
+        }
+        if let Some(failure) = node_steps::lost_node(step, operation) {
+            end_unfinished(step, operation, failure);
+            return true;
+        }
         let mut clock = self.clock(step, operation);
         if matches!(operation.targets[..], [Target::Edge(_)]) {
             return self.advance_edge(step, operation, clock);
@@ -91,7 +106,8 @@ impl Rollout {
             return edge_service::fail(step, operation, &edge, failure);
         }
         match &operation.failure {
-            None => roll_back(step, operation, failure),
+            None if operation.mode.is_reversible() => roll_back(step, operation, failure),
+            None => end_unfinished(step, operation, failure),
             Some(first) => {
                 let leftovers = self.operation_waits(operation, step.fleet, step.observed);
                 let failure = Some(Failure { leftovers, ..first.clone() });
@@ -131,12 +147,28 @@ impl Rollout {
 
     fn waits_of<'a>(
         &'a self,
+        fleet: &'a Fleet,
         operation: &'a Operation,
     ) -> impl Iterator<Item = (&'a ServiceName, &'a Wait)> {
         let waits = self
             .progress_of(operation)
             .flat_map(|(name, p)| p.waits.iter().map(move |wait| (name, wait)));
-        waits.filter(|(_, wait)| wait.kind != WaitKind::Quarantine)
+        waits.chain(self.watched_waits(fleet, operation)).filter(|(_, wait)| wait.kind.is_owed())
+    }
+
+    fn watched_waits<'a>(
+        &'a self,
+        fleet: &'a Fleet,
+        operation: &'a Operation,
+    ) -> impl Iterator<Item = (&'a ServiceName, &'a Wait)> {
+        let watched = node_steps::watched(fleet, operation)
+            .into_iter()
+            .filter_map(|name| Some((name, self.progress.get(name)?)));
+        let waits = watched
+            .flat_map(|(name, progress)| progress.waits.iter().map(move |wait| (name, wait)));
+        waits.filter(|(_, wait)| {
+            wait.kind.is_owed() && operation.previous.nodes.contains_key(&wait.home)
+        })
     }
 
     fn next_stage(&self, step: &Step, operation: &Operation, clock: &mut Clock) -> Option<Stage> {
@@ -160,7 +192,26 @@ impl Rollout {
                 (!operation.services().any(leaving) || edges_hold(), Stage::Retiring)
             }
             Stage::Retiring => {
-                (progress.all(|(_, p)| p.replicas_to_retire + p.slots_to_go == 0), Stage::Closing)
+                let done = progress.all(|(_, p)| p.replicas_to_retire + p.slots_to_go == 0)
+                    && self.watched_waits(step.fleet, operation).next().is_none()
+                    && node_steps::awaited_purge(step.fleet, step.observed, operation).is_none();
+                let drains = operation.mode == Mode::Drain && operation.failure.is_none();
+                (
+                    done,
+                    if drains {
+                        Stage::Vacating(Admission::PersistentStopped)
+                    } else {
+                        Stage::Closing
+                    },
+                )
+            }
+            Stage::Vacating(admission) => {
+                let next = if admission == Admission::Emptied {
+                    Stage::Closing
+                } else {
+                    Stage::Vacating(Admission::Emptied)
+                };
+                (node_steps::has_vacated(step.fleet, operation, admission), next)
             }
             Stage::Closing => (edges_hold(), Stage::Ended),
             Stage::Hook(_) | Stage::Quieting | Stage::Ended => (false, Stage::Ended),
@@ -223,14 +274,18 @@ impl Rollout {
         })
     }
 
-    fn steps_of<'a>(&'a self, operation: &'a Operation) -> impl Iterator<Item = &'a Wait> {
-        self.waits_of(operation).map(|(_, wait)| wait).filter(|wait| !wait.kind.is_queued())
+    fn steps_of<'a>(
+        &'a self,
+        fleet: &'a Fleet,
+        operation: &'a Operation,
+    ) -> impl Iterator<Item = &'a Wait> {
+        self.waits_of(fleet, operation).map(|(_, wait)| wait).filter(|wait| !wait.kind.is_queued())
     }
 
     /// A wait that has passed its deadline. Also sets the clock's alarm for the next one.
     fn overdue(&self, step: &Step, operation: &Operation, clock: &mut Clock) -> Option<Failure> {
         let (fleet, observed, now) = (&*step.fleet, step.observed, step.now.moment);
-        let has_steps = self.steps_of(operation).next().is_some();
+        let has_steps = self.steps_of(fleet, operation).next().is_some();
         if has_steps || clock.had_steps {
             clock.active_at = now;
         }
@@ -239,14 +294,18 @@ impl Rollout {
             let service = fleet.service(name)?;
             Some((clock.limit(fleet, service, wait)?, service, wait))
         };
-        let first = self.waits_of(operation).filter_map(timed).min_by_key(|(at, ..)| *at);
+        let first = self.waits_of(fleet, operation).filter_map(timed).min_by_key(|(at, ..)| *at);
         let (drain_ends, edge_deadline) = (clock.drain_ends.take(), edge_deadline(step, operation));
         let edge_limit = clock
             .awaited_edge
             .filter(|_| !has_steps && drain_ends.is_none())
             .map(|_| clock.active_at + edge_deadline);
-        clock.wake_at =
-            first.map(|(at, ..)| at).into_iter().chain(edge_limit).chain(drain_ends).min();
+        let purge = node_steps::awaited_purge(fleet, observed, operation);
+        let purge_limit = purge.as_ref().map(|_| clock.active_at + edge_deadline);
+        clock.wake_at = [first.map(|(at, ..)| at), edge_limit, drain_ends, purge_limit]
+            .into_iter()
+            .flatten()
+            .min();
 
         let gave_up = |deadline: Period, what: String| {
             Failure::because(format!("gave up after {deadline} of waiting for {what}"))
@@ -256,6 +315,9 @@ impl Rollout {
                 wait.trouble(fleet, observed).map(|t| t.output.clone()).unwrap_or_default();
             let what = wait.describe(service.name(), fleet, observed);
             return Some(Failure { output, ..gave_up(service.spec.update.deadline, what) });
+        }
+        if let Some(what) = purge.filter(|_| purge_limit.is_some_and(|at| at <= now)) {
+            return Some(gave_up(edge_deadline, what));
         }
         let edge = clock.awaited_edge.filter(|_| edge_limit.is_some_and(|at| at <= now))?;
         Some(gave_up(edge_deadline, describe_edge_wait(fleet, observed, edge, clock)))
@@ -276,9 +338,11 @@ impl Rollout {
             let view = observed.node(node);
             (view.silence.is_some() && step.now.moment - view.heard >= patience)
                 || (refused && view.proxy().is_some())
+                || fleet.node(node).is_none()
         };
-        let mut awaited =
-            self.steps_of(operation).map(|wait| wait.on).chain(clock.awaited_edge).peekable();
+        let waits = self.waits_of(fleet, operation).map(|(_, wait)| wait);
+        let waits = waits.filter(|wait| !wait.kind.is_queued() || wait.kind == WaitKind::Node);
+        let mut awaited = waits.map(|wait| wait.on).chain(clock.awaited_edge).peekable();
         awaited.peek().is_some() && awaited.all(hopeless)
     }
 
@@ -290,17 +354,23 @@ impl Rollout {
         observed: &Observed,
     ) -> Vec<String> {
         const SHOWN: usize = 10;
-        let mut waits: Vec<_> =
-            self.waits_of(operation).filter(|(_, wait)| wait.kind != WaitKind::Turn).collect();
+        let resume = operation.paused.then(|| format!("`tidewall op resume {}`", operation.id));
+        let mut waits: Vec<_> = self
+            .waits_of(fleet, operation)
+            .filter(|(_, wait)| wait.kind != WaitKind::Turn)
+            .collect();
         waits.sort_by_key(|(name, wait)| (wait.kind.is_queued(), *name, wait.slot));
         let waits =
             waits.into_iter().take(SHOWN).map(|(name, wait)| wait.describe(name, fleet, observed));
         let edge = self.operations.get(&operation.id).and_then(|clock| {
             Some(describe_edge_wait(fleet, observed, clock.awaited_edge?, clock))
         });
-        edge.into_iter()
+        resume
+            .into_iter()
+            .chain(edge)
             .chain(waits)
             .chain(edge_service::describe_wait(fleet, observed, operation))
+            .chain(node_steps::awaited_purge(fleet, observed, operation))
             .collect()
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use rand::Rng;
 use shared::ids::{NodeId, ReplicaId, Slot};
-use shared::service::Role;
+use shared::service::{Count, Role};
 
 use super::handover::Handover;
 use super::{Wait, WaitKind};
-use crate::fleet::{Phase, Record, Replica, Service};
+use crate::fleet::{Lifecycle, Phase, Record, Replica, Service};
 use crate::observed::Condition;
 use crate::placement::{self, Assignment};
 use crate::render::origin_of;
@@ -34,6 +34,13 @@ impl Occupants {
         usize::from(self.current.is_some()) + self.outdated.len() + self.leaving.len()
     }
 
+    /// Whether it must be empty before a replica starts.
+    fn is_exclusive(&self, service: &Service) -> bool {
+        let mut old = self.outdated.iter().chain(&self.leaving);
+        service.spec.run.persistent
+            || old.any(|replica| service.run_of(replica.revision).persistent)
+    }
+
     fn staying(&self) -> impl Iterator<Item = &Replica> {
         self.current.iter().chain(&self.outdated)
     }
@@ -42,7 +49,7 @@ impl Occupants {
 impl Handover<'_, '_> {
     pub(super) fn fill_slots(&mut self, service: &Service) {
         let fleet = &*self.step.fleet;
-        if let Err(fault) = placement::validate(&service.slots, |node| fleet.node(node).is_some()) {
+        if let Err(fault) = placement::validate(&service.slots, |node| fleet.knows_node(node)) {
             self.progress.slots_to_go = service.slots.len();
             return service
                 .slots
@@ -50,33 +57,30 @@ impl Handover<'_, '_> {
                 .take(1)
                 .for_each(|slot| self.queue(*slot, WaitKind::Repair(fault)));
         }
-        let homes: BTreeMap<_, _> =
-            service.slots.iter().map(|slot| (slot.slot, slot.node)).collect();
+        let observed = self.step.observed;
+        let awake =
+            service.slots.iter().filter(|slot| !observed.is_dormant(fleet, service, slot.node));
+        let homes: BTreeMap<_, _> = awake.map(|slot| (slot.slot, slot.node)).collect();
         let is_wanted = |replica: &Replica| {
             replica.revision == service.run_revision
                 && homes.get(&replica.slot) == Some(&replica.node)
         };
-        let mut slots = BTreeMap::<Slot, Occupants>::new();
-        for replica in self.replicas().into_iter().filter(|replica| replica.phase != Phase::Gone) {
-            let slot = slots.entry(replica.slot).or_default();
-            if replica.phase.is_retiring() {
-                slot.leaving.push(replica);
-            } else if is_wanted(&replica) && slot.current.is_none() {
-                slot.current = Some(replica);
-            } else {
-                slot.outdated.push(replica);
-            }
-        }
+        let slots = self.occupants(service, is_wanted);
         self.progress.replicas_to_retire =
             slots.values().map(|slot| slot.outdated.len() + slot.leaving.len()).sum();
 
         let update = service.spec.update;
+        // A persistent slot can only be replaced by being down for a while.
+        let exclusive = |slot: &Occupants| slot.is_exclusive(service) && !slot.outdated.is_empty();
+        let replacing =
+            slots.iter().any(|(number, slot)| homes.contains_key(number) && exclusive(slot));
+        let unavailable = update.unavailable.max(replacing.into());
         let available =
             slots.values().filter(|slot| slot.staying().any(|r| self.step.is_available(r))).count();
         let mut budget = Budget {
             surge: (update.surge as usize)
                 .saturating_sub(slots.values().filter(|slot| slot.len() > 1).count()),
-            spare: available as isize + update.unavailable as isize - homes.len() as isize,
+            spare: available as isize + unavailable as isize - homes.len() as isize,
         };
         // External servers, or another service, that take over its traffic must be there first.
         let hands_on_routes = homes.is_empty()
@@ -88,14 +92,17 @@ impl Handover<'_, '_> {
         let (kept, dropped): (BTreeMap<_, _>, BTreeMap<_, _>) =
             slots.into_iter().partition(|(slot, _)| homes.contains_key(slot));
         for replica in dropped.into_values().rev().flat_map(|slot| slot.outdated) {
-            if relieved && (homes.is_empty() || self.may_take(&replica, &mut budget)) {
+            if relieved
+                && !self.is_paused()
+                && (homes.is_empty() || self.may_take(&replica, &mut budget))
+            {
                 self.retire(replica);
             } else {
                 self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Cover);
             }
         }
         let mut kept = kept;
-        for &assignment in &service.slots {
+        for assignment in homes.iter().map(|(&slot, &node)| Assignment { slot, node }) {
             let mut slot = kept.remove(&assignment.slot).unwrap_or_default();
             // One that never got as far as serving has nothing to hand over.
             for unused in
@@ -109,10 +116,22 @@ impl Handover<'_, '_> {
                     && is_wanted(r)
                     && self.step.observed.condition(r) == Condition::Ready
             };
+            let lost = observed.node(assignment.node).lost;
+            let can_start = self
+                .step
+                .fleet
+                .node(assignment.node)
+                .is_some_and(|node| node.lifecycle == Lifecycle::Ready);
             if let Some(current) = slot.current.take() {
+                if lost {
+                    self.queue(assignment, WaitKind::Return);
+                }
                 self.succeed(assignment, &current, slot.outdated);
             } else if let Some(withdrawn) = slot.leaving.iter().find(returning) {
                 self.offer(service, withdrawn.clone());
+            } else if lost || !can_start {
+                self.progress.slots_to_go += 1;
+                self.queue(assignment, WaitKind::Node);
             } else {
                 self.progress.slots_to_go += 1;
                 self.begin(service, assignment, slot, &mut budget);
@@ -120,9 +139,45 @@ impl Handover<'_, '_> {
         }
     }
 
+    fn occupants(
+        &self,
+        service: &Service,
+        is_wanted: impl Fn(&Replica) -> bool,
+    ) -> BTreeMap<Slot, Occupants> {
+        // A global replica has no other node to go to, so it is left for its own to return.
+        let is_parked = |replica: &Replica| {
+            service.count == Count::Global
+                && self.step.observed.node(replica.node).lost
+                && (replica.phase, replica.revision) == (Phase::Serving, service.run_revision)
+                && service.home_of(replica.slot) == Some(replica.node)
+        };
+        let mut slots = BTreeMap::<Slot, Occupants>::new();
+        for replica in self.replicas() {
+            if replica.phase == Phase::Gone
+                || self.step.is_stranded(&replica)
+                || is_parked(&replica)
+            {
+                continue;
+            }
+            let slot = slots.entry(replica.slot).or_default();
+            if replica.phase.is_retiring() {
+                slot.leaving.push(replica);
+            } else if is_wanted(&replica) && slot.current.is_none() {
+                slot.current = Some(replica);
+            } else {
+                slot.outdated.push(replica);
+            }
+        }
+        slots
+    }
+
+    fn is_paused(&self) -> bool {
+        self.operation.as_ref().is_some_and(|operation| operation.paused)
+    }
+
     /// Whether a replica can go without leaving too few; if so, the budget pays for it.
     fn may_take(&self, replica: &Replica, budget: &mut Budget) -> bool {
-        if self.step.observed.condition(replica) == Condition::Unready {
+        if self.step.is_out_of_action(replica) {
             return true;
         }
         // One that has not been serving was never counted.
@@ -170,18 +225,22 @@ impl Handover<'_, '_> {
     ) {
         let observed = self.step.observed;
         let unready = |replica: &Replica| observed.condition(replica) == Condition::Unready;
+        let idle = slot.outdated.iter().all(|old| self.step.is_out_of_action(old));
+        if self.is_paused() && !idle {
+            return self.queue(assignment, WaitKind::Turn);
+        }
+        let must_empty = slot.is_exclusive(service) && slot.len() > 0;
         // Replacing a replica that serves nobody spends no budget, unless it is still on its way
         // out: waiting for that is what `surge = 0` asks for.
-        let free = slot.outdated.iter().all(unready) && slot.leaving.is_empty();
-        let within_budget = free || budget.surge > 0;
+        let within_budget = !must_empty && ((idle && slot.leaving.is_empty()) || budget.surge > 0);
         if within_budget && self.start(service, assignment) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
         }
         self.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
+        let may_stop_first = must_empty || service.spec.update.unavailable > 0;
         for old in slot.outdated {
-            if (unready(&old) || service.spec.update.unavailable > 0) && self.may_take(&old, budget)
-            {
+            if (unready(&old) || may_stop_first) && self.may_take(&old, budget) {
                 self.retire(old);
             }
         }
@@ -191,6 +250,7 @@ impl Handover<'_, '_> {
         self.progress.waits.push(Wait {
             slot,
             replica: None,
+            home: node,
             on: node,
             kind,
             since: self.step.now.moment,
@@ -203,6 +263,10 @@ impl Handover<'_, '_> {
         let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
         if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
         {
+            return false;
+        }
+        // A plan never asks for this. It keeps a fault elsewhere from costing anyone's data.
+        if fleet.data_of(service, slot).any(|volume| volume.purging || volume.node != node) {
             return false;
         }
         let port = match run.role {
@@ -230,6 +294,7 @@ impl Handover<'_, '_> {
         };
         self.log(&replica, "starting");
         self.step.fleet.put(Record::Replica(replica));
+        self.step.fleet.record_volumes(service, slot, node);
         true
     }
 

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use shared::plan::{Mode, PlanKind};
 use shared::service::{Count, ServiceSpec};
 use shared::status::Failure;
 use shared::text::joined;
 
 use super::Step;
 use crate::fleet::{Fleet, Operation, Record, Service, Stage, Target};
+use crate::observed::Observed;
+use crate::placement::{self, Assignment, cover_node};
 
 pub fn services_of(fleet: &Fleet, operation: &Operation) -> Vec<Arc<Service>> {
     operation.services().filter_map(|name| fleet.service(name).cloned()).collect()
@@ -31,6 +34,17 @@ pub fn enter(step: &mut Step, mut operation: Operation, stage: Stage) {
             outgoing_certificates: Vec::new(),
             ..fleet.settings().clone()
         }));
+    }
+    if let Stage::Vacating(admission) = stage {
+        for id in operation.previous.nodes.keys() {
+            let now = fleet.node(*id).map(|node| node.admission).unwrap_or_default();
+            fleet.set_admission(*id, admission.max(now));
+        }
+    }
+    if stage == Stage::Ended && operation.mode == Mode::Drain && operation.failure.is_none() {
+        for node in operation.subjects() {
+            fleet.log(step.now, Some(operation.id), format!("{node} is drained"));
+        }
     }
     operation.stage = stage;
     if stage == Stage::Ended {
@@ -67,15 +81,20 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     for name in operation.services() {
         let restored =
             previous.services.get(name).map(|old| Service { revision, ..Service::clone(old) });
+        if let (PlanKind::Movement, Some(old), Some(current)) =
+            (operation.mode.kind(), previous.services.get(name), fleet.service(name))
+        {
+            let slots = restored_slots(fleet, step.observed, old, current);
+            let service =
+                Service { slots, arrivals: old.arrivals.clone(), ..Service::clone(current) };
+            fleet.put(Record::Service(Arc::new(service)));
+            continue;
+        }
         let service = match (restored, fleet.service(name)) {
-            // Nodes may have joined since, and a global service belongs on them too.
-            (Some(restored), Some(current))
-                if (restored.count, current.count) == (Count::Global, Count::Global)
-                    && !current.leaving =>
-            {
-                Service { slots: current.slots.clone(), ..restored }.succeeding(current)
+            (Some(restored), Some(current)) => {
+                let slots = restored_slots(fleet, step.observed, &restored, current);
+                Service { slots, ..restored }.succeeding(current)
             }
-            (Some(restored), Some(current)) => restored.succeeding(current),
             (Some(restored), None) => {
                 Service { published: Vec::new(), published_externals: Vec::new(), ..restored }
             }
@@ -106,8 +125,59 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         settings.replace_proxy(spec, revision);
     }
     fleet.put(Record::Settings(settings));
-    let turned = Operation { stage: Stage::Rolling, failure: Some(failure), ..operation.clone() };
+    for (node, admission) in &previous.nodes {
+        fleet.set_admission(*node, *admission);
+        cover_node(fleet, step.observed, *node, step.now);
+    }
+    let turned = Operation {
+        stage: Stage::Rolling,
+        paused: false,
+        failure: Some(failure),
+        ..operation.clone()
+    };
     fleet.put(Record::Operation(Arc::new(turned)));
+}
+
+/// Where the slots were, as far as the nodes still allow.
+fn restored_slots(
+    fleet: &Fleet,
+    observed: &Observed,
+    old: &Service,
+    current: &Service,
+) -> Vec<Assignment> {
+    if old.count == Count::Global {
+        // Nodes may have joined since, and it belongs on them too, under the numbers that they have.
+        let permitted =
+            |slot: &&Assignment| fleet.node(slot.node).is_some_and(|node| old.permits(node));
+        let is_new = |slot: &&Assignment| old.slots.iter().all(|known| known.node != slot.node);
+        let since = current
+            .slots
+            .iter()
+            .filter(|_| current.count == Count::Global)
+            .filter(permitted)
+            .filter(is_new);
+        let since: Vec<_> = since.copied().collect();
+        return placement::global(since.iter().map(|slot| slot.node), &old.slots, &since)
+            .unwrap_or_else(|_| old.slots.clone());
+    }
+    let restored = |slot: &Assignment| {
+        let elsewhere = current
+            .home_of(slot.slot)
+            .filter(|_| old.can_move() && observed.is_absent(fleet, slot.node));
+        Assignment { node: elsewhere.unwrap_or(slot.node), ..*slot }
+    };
+    old.slots.iter().map(restored).collect()
+}
+
+/// Ends an operation that has nothing to take back. What it began goes on by itself.
+pub fn end_unfinished(step: &mut Step, operation: &Operation, failure: Failure) {
+    let failure = operation.failure.clone().unwrap_or(Failure { rolled_back: false, ..failure });
+    step.fleet.log(step.now, Some(operation.id), format!("failed: {}", failure.reason));
+    enter(
+        step,
+        Operation { failure: Some(failure), paused: false, ..operation.clone() },
+        Stage::Ended,
+    );
 }
 
 /// Ends a roll-back that cannot finish now. The handover goes on without an operation. Routes

@@ -14,6 +14,8 @@ use crate::placement::AssignmentError;
 pub struct Wait {
     pub slot: Slot,
     pub replica: Option<ReplicaId>,
+    /// The node of the replica, or of the slot if it has none.
+    pub home: NodeId,
     /// The node or proxy whose word is awaited.
     pub on: NodeId,
     pub kind: WaitKind,
@@ -33,6 +35,12 @@ pub enum WaitKind {
     Stop,
     /// The replica is gone; only its port is held back.
     Quarantine,
+    /// The replica is on a lost node, and has been replaced. It is stopped if that node returns.
+    Stranded,
+    /// The slot has no replica of the wanted revision, and its node cannot start one.
+    Node,
+    /// The slot has its replica, on a node that is lost.
+    Return,
     Room,
     /// For the disruption budget, which other slots are using.
     Turn,
@@ -44,12 +52,20 @@ pub enum WaitKind {
 impl WaitKind {
     /// Queued steps are among them, because the budget counts only what the proxies route.
     pub fn is_on_a_proxy(self) -> bool {
-        !matches!(self, Self::Ready | Self::Stop | Self::Repair(_))
+        !matches!(
+            self,
+            Self::Ready | Self::Stop | Self::Stranded | Self::Node | Self::Return | Self::Repair(_)
+        )
+    }
+
+    /// Whether an operation that holds the service must see it end.
+    pub fn is_owed(self) -> bool {
+        !matches!(self, Self::Quarantine | Self::Stranded | Self::Return)
     }
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
     pub fn is_queued(self) -> bool {
-        matches!(self, Self::Room | Self::Turn | Self::Cover)
+        matches!(self, Self::Room | Self::Turn | Self::Cover | Self::Node)
     }
 }
 
@@ -104,7 +120,12 @@ impl Wait {
             WaitKind::Drain { hold, .. } => {
                 (format!("the old {slot} to drain on {on}"), Some(describe_hold(hold)))
             }
-            WaitKind::Stop => (format!("the old {slot} to stop on {on}"), None),
+            WaitKind::Node | WaitKind::Return => {
+                return self.describe_absence(service, fleet, observed);
+            }
+            WaitKind::Stop | WaitKind::Stranded => {
+                (format!("the old {slot} to stop on {on}"), None)
+            }
             WaitKind::Quarantine => (format!("{on} to forget the port of the old {slot}"), None),
             WaitKind::Room => return format!("room for {slot} on {on}"),
             WaitKind::Turn => return format!("the turn of {slot}"),
@@ -118,6 +139,28 @@ impl Wait {
         match view.trouble(&on).or(detail) {
             Some(detail) => format!("{what} ({detail})"),
             None => what,
+        }
+    }
+
+    fn describe_absence(&self, name: &ServiceName, fleet: &Fleet, observed: &Observed) -> String {
+        let (slot, on, service) =
+            (format!("{name}/{}", self.slot), fleet.node_name(self.on), fleet.service(name));
+        let data = service.and_then(|service| fleet.data_of(service, self.slot).next());
+        let elsewhere = format!("room for {slot} on another node");
+        match (fleet.node(self.on), data) {
+            (None, Some(volume)) => format!(
+                "`tidewall volume purge {}`, after which {slot} starts empty; {on} had its data, and has been removed",
+                volume.id
+            ),
+            (None, None) => format!("{elsewhere}; {on} has been removed"),
+            (Some(_), _) if !observed.node(self.on).lost => format!("{on} to join, and run {slot}"),
+            _ if service.is_none_or(|service| !service.can_move()) => {
+                format!("{on} to return, or `tidewall node rm --force {on}`; {slot} is persistent")
+            }
+            _ if observed.brake.is_engaged() => {
+                format!("{on} to return, or the brake to lift so that {slot} can move")
+            }
+            _ => format!("{on} to return, or {elsewhere}"),
         }
     }
 }

@@ -3,9 +3,16 @@
 use shared::ids::NodeId;
 use shared::service::{Probe, Role};
 use shared::template::{Template, Variable};
-use shared::wire::replica::{Check, Method, Restart, Scheme, WantedReplica};
+use shared::wire::Fence;
+use shared::wire::replica::{Check, Method, Restart, Scheme, WantedReplica, WantedSet};
 
 use crate::fleet::{Fleet, Node, Replica, Service};
+
+pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
+    let purge =
+        fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.id.clone());
+    WantedSet { fence, replicas: wanted_replicas(fleet, node), purge: purge.collect() }
+}
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
     let wanted = fleet.replicas_on(node).filter(|replica| replica.phase.is_wanted_on_node());
@@ -56,5 +63,7 @@ fn resolve(node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
         },
         stop_grace: run.stop_grace,
         restart: Restart::Always,
+        limits: run.limits,
+        volumes: run.volumes.clone(),
     }
 }

@@ -3,6 +3,7 @@
 mod decode;
 mod health;
 mod interpolate;
+mod placement;
 mod proxy;
 mod service;
 mod settings;
@@ -102,7 +103,7 @@ fn read_root(root: Table, attachments: &mut dyn Attachments) -> Result<FleetFile
         services: Vec::new(),
     };
     let mut owners = BTreeMap::new();
-    for value in root.read("service", Value::table)?.iter().flat_map(Table::values) {
+    for value in root.entries("service")? {
         let spec = service::read(&value, attachments)?;
         for route in &spec.routes {
             if let Some(objection) = file.proxy.as_ref().and_then(|proxy| proxy.objection_to(route))

@@ -6,27 +6,28 @@ use std::sync::Arc;
 use super::interpolate::Names;
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, health, traffic};
+use super::{Attachments, health, placement, traffic};
 use crate::service::{Count, Health, MAX_REPLICAS, Role, RunSpec, ServiceSpec, UpdatePolicy};
 use crate::template::Template;
 use crate::units::{Period, Resources};
 
 /// These make sense only for a service that has a `command`.
-const PROCESS_KEYS: &[&str] =
-    &["command", "artifact", "replicas", "cpu", "memory", "env", "port", "stop_grace"];
-const OTHER_KEYS: &[&str] = &["health", "drain", "update"];
-const RESERVED: &[&str] = &[
-    "image",
-    "user",
+const PROCESS_KEYS: &[&str] = &[
+    "command",
+    "artifact",
+    "replicas",
+    "cpu",
+    "memory",
+    "env",
+    "port",
+    "stop_grace",
     "limits",
     "placement",
     "volumes",
     "persistent",
-    "uses",
-    "before_deploy",
-    "env_file",
-    "secrets",
 ];
+const OTHER_KEYS: &[&str] = &["health", "drain", "update"];
+const RESERVED: &[&str] = &["image", "user", "uses", "before_deploy", "env_file", "secrets"];
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
     let name = value.parsed_key()?;
@@ -47,6 +48,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         traffic: traffic::read(&table)?,
         drain: table.amount_or("drain", Period::seconds(30))?,
         update: table.read("update", update)?.unwrap_or_default(),
+        placement: placement::placement(&table)?,
         run: Arc::new(run(&table, attachments)?),
     };
     table.verdict(spec.check())?;
@@ -54,7 +56,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
 }
 
 fn run(table: &Table, attachments: &mut dyn Attachments) -> Result<RunSpec, Located> {
-    let entries = table.read("env", Value::table)?.map(|env| env.values()).unwrap_or_default();
+    let entries = table.entries("env")?;
     let mut names = Names::new();
     for entry in &entries {
         names.insert(entry.key(), entry.written("a string, number or boolean")?);
@@ -64,7 +66,11 @@ fn run(table: &Table, attachments: &mut dyn Attachments) -> Result<RunSpec, Loca
         env.insert(entry.parsed_key()?, entry.template(&names)?);
     }
     let role = table.read("port", role)?.unwrap_or(Role::Server);
+    let volumes = placement::volumes(table)?;
     Ok(RunSpec {
+        persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
+        volumes,
+        limits: placement::limits(table)?,
         command: table.read("command", |value| command(value, &names))?.unwrap_or_default(),
         tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
         env,

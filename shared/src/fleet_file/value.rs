@@ -182,6 +182,11 @@ impl<'a> Table<'a> {
         values.iter().flatten().map(read).collect()
     }
 
+    /// The values of a table within this one, whose keys are the writer's own.
+    pub fn entries(&self, key: &str) -> Result<Vec<Value<'a>>, Located> {
+        Ok(self.read(key, Value::table)?.map(|table| table.values()).unwrap_or_default())
+    }
+
     /// A table of `known` keys within this one. If the file lacks it, it is empty.
     pub fn section(&self, key: &str, known: &[&str]) -> Result<Self, Located> {
         static EMPTY: std::sync::LazyLock<DeTable> = std::sync::LazyLock::new(DeTable::new);

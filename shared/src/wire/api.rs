@@ -51,3 +51,9 @@ pub struct ServiceLogLine {
     #[serde(flatten)]
     pub line: LogLine,
 }
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Resumed {
+    /// Why the brake had been engaged, if it was.
+    pub brake: Option<String>,
+}

@@ -47,6 +47,8 @@ pub enum ProblemCode {
     NotFound,
     TooLarge,
     Conflict,
+    /// The caller is a node that has been removed from the fleet.
+    Removed,
     StaleFence,
     StaleBaseline,
     StalePlan,
@@ -68,6 +70,7 @@ impl ProblemCode {
             Self::NotFound => (404, "Not found"),
             Self::TooLarge => (413, "Too large"),
             Self::Conflict => (409, "Conflict"),
+            Self::Removed => (410, "Removed from the fleet"),
             Self::StaleFence => (409, "Stale fence"),
             Self::StaleBaseline => (409, "Stale baseline"),
             Self::StalePlan => (409, "Stale plan"),

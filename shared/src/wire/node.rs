@@ -1,6 +1,6 @@
 //! Joining a fleet, and what a node reports about itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,11 @@ use super::replica::ReplicaReport;
 use crate::digest::Digest;
 use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName};
 use crate::invalid;
+use crate::service::LimitKind;
 use crate::settings::ListenOverride;
 use crate::text::{checked_text, quoted};
 use crate::units::{Period, PortRange, Resources};
+use crate::volume::VolumeId;
 
 checked_text!(
     /// The key or the value of a node's label.
@@ -95,6 +97,19 @@ pub struct NodeReport {
     #[serde(flatten)]
     pub workloads: Workloads,
     pub proxy: Option<ProxyReport>,
+    #[serde(default)]
+    pub host: HostReport,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostReport {
+    /// Of the volumes that the wanted set in force purges, those that are gone.
+    pub purged: BTreeSet<VolumeId>,
+    /// Why one of the others is not.
+    pub purge_problem: Option<String>,
+    /// The limits that it cannot enforce, and why.
+    pub unenforced: BTreeMap<LimitKind, String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

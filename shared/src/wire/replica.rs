@@ -8,16 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::Fence;
 use crate::digest::Digest;
-use crate::ids::{ReplicaId, ServiceName, Slot};
+use crate::ids::{ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
-use crate::service::StatusRange;
-use crate::units::{Period, Timestamp};
+use crate::service::{Limits, StatusRange};
+use crate::units::{Period, Size, Timestamp};
+use crate::volume::{Mount, VolumeId};
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WantedSet {
     pub fence: Fence,
     pub replicas: Vec<WantedReplica>,
+    /// Volumes whose data is to be deleted. No other volume ever is.
+    #[serde(default)]
+    pub purge: Vec<VolumeId>,
 }
 
 /// Complete: the agent chooses nothing.
@@ -34,6 +38,10 @@ pub struct WantedReplica {
     pub stop_grace: Period,
     #[serde(default)]
     pub restart: Restart,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub volumes: BTreeMap<VolumeName, Mount>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,6 +157,9 @@ pub enum Cause {
     CheckFailed {
         message: String,
     },
+    OutOfMemory {
+        limit: Size,
+    },
     KeeperLost,
     #[serde(other)]
     Unknown,
@@ -162,6 +173,9 @@ impl fmt::Display for Cause {
             Self::CannotStart { message } => write!(f, "could not start: {message}"),
             Self::PortTaken { port } => write!(f, "could not start: port {port} is in use"),
             Self::CheckFailed { message } => write!(f, "failed its health check: {message}"),
+            Self::OutOfMemory { limit } => {
+                write!(f, "was killed for passing its memory limit of {limit}")
+            }
             Self::KeeperLost => f.write_str("lost its keeper process"),
             Self::Unknown => f.write_str("failed"),
         }

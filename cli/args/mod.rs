@@ -1,11 +1,15 @@
 //! The command line. The doc comments here are its help text.
 
-use std::net::IpAddr;
+mod daemons;
+mod nodes;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
-use serde::Serialize;
+pub use daemons::{AgentFlags, CoordinatorFlags};
+pub use nodes::{NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{GroupName, NodeName, ServiceName};
+use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
 use shared::units::Period;
@@ -46,6 +50,9 @@ pub enum Command {
         /// Save the plan, and upload its artifacts, for `apply PLAN`
         #[arg(long, value_name = "PLAN")]
         out: Option<PathBuf>,
+        /// Instead, say whether the fleet would survive losing a node, or all with a label; may be repeated
+        #[arg(long, value_name = "NODE|LABEL=VALUE", conflicts_with_all = ["file", "prune", "out", "vars"])]
+        lose: Vec<NodeSelector>,
     },
     /// Carry out a fleet file or a saved plan
     Apply {
@@ -59,6 +66,11 @@ pub enum Command {
     },
     /// Show services, replicas, nodes and proxies
     Status,
+    /// Say why a replica is pending, here or restarting, or what a node or an operation waits for
+    Why {
+        /// A service, SERVICE/SLOT, a replica's id, a node, or an operation's number
+        name: String,
+    },
     /// Show what a service's replicas have printed
     Logs(LogFlags),
     /// Set a service's number of replicas
@@ -81,7 +93,27 @@ pub enum Command {
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// List, follow or abort operations
+    /// List nodes, or cordon, drain or remove them
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Spread replicas evenly again, with the fewest moves
+    Rebalance {
+        /// Move no more than this many
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        max_moves: Option<u32>,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// List volumes, or delete their data
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Lift the brake, so that slots move off the nodes that are silent now
+    Resume {
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// List, follow, pause or abort operations
     #[command(subcommand)]
     Op(OpCommand),
     /// Show what has happened in the fleet
@@ -174,6 +206,20 @@ pub enum OpCommand {
     Ls,
     /// Follow an operation to its end, and exit as the command that began it would
     Watch { id: u64 },
+    /// Let the handovers under way finish, begin no more, and stop the deadlines
+    Pause {
+        id: u64,
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Let a paused operation go on
+    Resume {
+        id: u64,
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
     /// Roll a running operation back
     Abort {
         id: u64,
@@ -254,67 +300,6 @@ pub struct DevFlags {
     pub haproxy: Vec<PathBuf>,
     #[command(flatten)]
     pub vars: Vars,
-}
-
-/// Each flag overrides the setting of the same name.
-#[derive(Args, Serialize)]
-pub struct CoordinatorFlags {
-    /// A TOML file of settings. TIDEWALL_COORDINATOR_* variables override it, and flags those
-    #[arg(long, value_name = "FILE")]
-    #[serde(skip)]
-    pub settings: Option<PathBuf>,
-    /// [default: /var/lib/tidewall/coordinator]
-    #[arg(long, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
-    /// The fleet address to listen on [default: 127.0.0.1]
-    #[arg(long)]
-    pub address: Option<IpAddr>,
-    /// [default: 7400]
-    #[arg(long)]
-    pub port: Option<u16>,
-}
-
-/// Each flag overrides the setting of the same name.
-#[derive(Args, Serialize)]
-pub struct AgentFlags {
-    /// A TOML file of settings. TIDEWALL_AGENT_* variables override it, and flags those
-    #[arg(long, value_name = "FILE")]
-    #[serde(skip)]
-    pub settings: Option<PathBuf>,
-    /// [default: /var/lib/tidewall/agent]
-    #[arg(long, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
-    /// The coordinator, as HOST or HOST:PORT
-    #[arg(long, value_name = "HOST")]
-    pub coordinator: Option<String>,
-    /// A join token; needed only the first time
-    #[arg(long)]
-    pub token: Option<String>,
-    /// The node's name [default: the host's]
-    #[arg(long)]
-    pub name: Option<String>,
-    /// The fleet address, on which the agent and its replicas listen [default: the one from which
-    /// it reaches the coordinator]
-    #[arg(long)]
-    pub address: Option<IpAddr>,
-    /// [default: 7401]
-    #[arg(long)]
-    pub port: Option<u16>,
-    /// The ports for replicas [default: 20000-29999]
-    #[arg(long, value_name = "FIRST-LAST")]
-    pub replica_ports: Option<String>,
-    /// The CPUs that replicas may reserve [default: all]
-    #[arg(long)]
-    pub cpu: Option<String>,
-    /// The memory that replicas may reserve [default: all]
-    #[arg(long)]
-    pub memory: Option<String>,
-    /// The HAProxy program, for an edge node [default: haproxy]
-    #[arg(long, value_name = "PATH")]
-    pub haproxy: Option<PathBuf>,
-    /// Where this node's proxy listens, instead of the fleet's `[proxy] http`
-    #[arg(long, value_name = "ADDRESS")]
-    pub http: Option<String>,
 }
 
 #[cfg(test)]

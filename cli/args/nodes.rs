@@ -1,0 +1,68 @@
+//! The commands about nodes and their volumes.
+
+use clap::{Args, Subcommand};
+use shared::ids::NodeName;
+use shared::wire::node::Label;
+
+use super::{ChangeFlags, pair};
+
+#[derive(Args)]
+pub struct NodeChange {
+    /// Names or ids
+    #[arg(required = true, value_name = "NODE")]
+    pub nodes: Vec<NodeName>,
+    #[command(flatten)]
+    pub flags: ChangeFlags,
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// List the nodes
+    Ls,
+    /// Put no new replicas on nodes. Those that they have stay
+    Cordon(NodeChange),
+    /// Open nodes to new replicas again, and start what a drain has stopped there
+    Uncordon(NodeChange),
+    /// Cordon nodes, and hand their replicas over to others
+    Drain {
+        #[command(flatten)]
+        change: NodeChange,
+        /// Stop persistent replicas where they are, until the node is uncordoned
+        #[arg(long)]
+        stop_persistent: bool,
+    },
+    /// Change nodes' labels
+    #[command(group = clap::ArgGroup::new("edits").required(true).multiple(true))]
+    Label {
+        #[command(flatten)]
+        change: NodeChange,
+        /// May be repeated
+        #[arg(long, group = "edits", value_name = "NAME=VALUE", value_parser = pair::<Label, Label>)]
+        set: Vec<(Label, Label)>,
+        /// May be repeated
+        #[arg(long, group = "edits", value_name = "NAME")]
+        unset: Vec<Label>,
+    },
+    /// Remove nodes that are dead or drained. One that ever returns stops everything
+    Rm {
+        #[command(flatten)]
+        change: NodeChange,
+        /// Also one that holds a volume, or may still be serving
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// List the volumes, with the node that holds each
+    Ls,
+    /// Delete the data of volumes that nothing uses, or give up on those whose node is removed
+    Purge {
+        /// SERVICE/SLOT/NAME; or SERVICE/SLOT or SERVICE, for all of theirs
+        #[arg(required = true, value_name = "VOLUME")]
+        volumes: Vec<String>,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+}

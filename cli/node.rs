@@ -1,0 +1,38 @@
+//! `tidewall node`.
+
+use serde_json::json;
+use shared::plan::Intent;
+
+use crate::args::{ChangeFlags, NodeChange, NodeCommand};
+use crate::connection::Connection;
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::show;
+
+/// `None` for the command that only looks.
+pub fn change(command: NodeCommand) -> Option<(Intent, ChangeFlags)> {
+    Some(match command {
+        NodeCommand::Ls => return None,
+        NodeCommand::Cordon(NodeChange { nodes, flags }) => (Intent::Cordon { nodes }, flags),
+        NodeCommand::Uncordon(NodeChange { nodes, flags }) => (Intent::Uncordon { nodes }, flags),
+        NodeCommand::Drain { change: NodeChange { nodes, flags }, stop_persistent } => {
+            (Intent::Drain { nodes, stop_persistent }, flags)
+        }
+        NodeCommand::Label { change: NodeChange { nodes, flags }, set, unset } => {
+            let unset = unset.into_iter().map(|key| (key, None));
+            let labels =
+                unset.chain(set.into_iter().map(|(key, value)| (key, Some(value)))).collect();
+            (Intent::Label { nodes, labels }, flags)
+        }
+        NodeCommand::Rm { change: NodeChange { nodes, flags }, force } => {
+            (Intent::RemoveNodes { nodes, force }, flags)
+        }
+    })
+}
+
+pub async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let nodes = connection.status().await?.nodes;
+    output.say(show::node_details(&nodes));
+    output.document(&json!({ "nodes": nodes }));
+    Ok(())
+}

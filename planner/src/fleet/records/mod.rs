@@ -1,0 +1,152 @@
+//! What the coordinator stores. The JSON form of these types is the store's format.
+
+mod node;
+mod operation;
+mod service;
+
+use std::sync::Arc;
+
+pub use node::*;
+pub use operation::*;
+use serde::{Deserialize, Serialize};
+pub use service::*;
+use shared::digest::Digest;
+use shared::edge::{Certificate, Keyring, ProxySpec};
+use shared::ids::{Epoch, EventId, FleetId, NodeId, OperationId, ReplicaId, Revision, ServiceName};
+use shared::plan::Plan;
+use shared::service::{Count, ServiceSpec};
+use shared::settings::FleetSpec;
+use shared::status::Event;
+use shared::units::Timestamp;
+use shared::volume::VolumeId;
+use shared::wire::node::Grant;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub fleet: FleetId,
+    pub epoch: Epoch,
+    pub revision: Revision,
+    pub operation: OperationId,
+    pub event: EventId,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub fleet: FleetSpec,
+    pub fleet_revision: Revision,
+    pub proxy: Arc<ProxySpec>,
+    pub proxy_revision: Revision,
+    /// Certificates that `proxy` no longer has. They are served until the routes have switched.
+    #[serde(default)]
+    pub outgoing_certificates: Vec<Certificate>,
+    #[serde(default)]
+    pub keyring: Keyring,
+}
+
+impl Settings {
+    /// Returns the table that it had. The keys of both stay, in case of a roll-back.
+    pub fn replace_proxy(&mut self, spec: Arc<ProxySpec>, revision: Revision) -> Arc<ProxySpec> {
+        let old = std::mem::replace(&mut self.proxy, spec);
+        self.proxy_revision = revision;
+        self.outgoing_certificates.clone_from(&old.certificates);
+        old
+    }
+
+    /// Forgets every key that is not served.
+    pub fn prune_keyring(&mut self) {
+        let served = self.proxy.certificates.iter().chain(&self.outgoing_certificates);
+        let served: std::collections::BTreeSet<_> =
+            served.map(|certificate| certificate.pem.digest).collect();
+        self.keyring.retain(|digest, _| served.contains(digest));
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JoinToken {
+    /// The digest of the secret, which is itself never stored.
+    pub secret: Digest,
+    pub grant: Grant,
+    pub expires_at: Timestamp,
+}
+
+/// A service's definition as it once was.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PastRevision {
+    pub revision: Revision,
+    pub operation: OperationId,
+    pub spec: Arc<ServiceSpec>,
+    pub count: Count,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Counters,
+    Settings,
+    Node(NodeId),
+    Departure(NodeId),
+    Volume(VolumeId),
+    Service(ServiceName),
+    Replica(ReplicaId),
+    Operation(OperationId),
+    Event(EventId),
+    JoinToken(Digest),
+    Revision(ServiceName, Revision),
+    Plan(OperationId),
+}
+
+impl Key {
+    /// The record's kind and its name within that kind, as a store files it.
+    pub fn parts(&self) -> (&'static str, String) {
+        match self {
+            Self::Counters => ("counters", String::new()),
+            Self::Settings => ("settings", String::new()),
+            Self::Node(id) => ("node", id.to_string()),
+            Self::Departure(id) => ("departure", id.to_string()),
+            Self::Volume(id) => ("volume", id.to_string()),
+            Self::Service(name) => ("service", name.to_string()),
+            Self::Replica(id) => ("replica", id.to_string()),
+            Self::Operation(id) => ("operation", format!("{id:020}")),
+            Self::Event(id) => ("event", format!("{id:020}")),
+            Self::JoinToken(secret) => ("join_token", secret.hex()),
+            Self::Revision(name, revision) => ("revision", format!("{name}/{revision:020}")),
+            Self::Plan(id) => ("plan", format!("{id:020}")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Counters(Counters),
+    Settings(Settings),
+    Node(Arc<Node>),
+    Departure(Departure),
+    Volume(Volume),
+    Service(Arc<Service>),
+    Replica(Replica),
+    Operation(Arc<Operation>),
+    Event(Event),
+    JoinToken(JoinToken),
+    Revision(PastRevision),
+    /// Stored with its operation, and never held in memory.
+    Plan(OperationId, Arc<Plan>),
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Counters(_) => Key::Counters,
+            Self::Settings(_) => Key::Settings,
+            Self::Node(node) => Key::Node(node.id),
+            Self::Departure(departure) => Key::Departure(departure.id),
+            Self::Volume(volume) => Key::Volume(volume.id.clone()),
+            Self::Service(service) => Key::Service(service.name().clone()),
+            Self::Replica(replica) => Key::Replica(replica.id),
+            Self::Operation(operation) => Key::Operation(operation.id),
+            Self::Event(event) => Key::Event(event.id),
+            Self::JoinToken(token) => Key::JoinToken(token.secret),
+            Self::Revision(past) => Key::Revision(past.spec.name.clone(), past.revision),
+            Self::Plan(operation, _) => Key::Plan(*operation),
+        }
+    }
+}

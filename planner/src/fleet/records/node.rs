@@ -1,0 +1,90 @@
+//! Nodes, and the volumes on them.
+
+use serde::{Deserialize, Serialize};
+use shared::digest::Digest;
+use shared::ids::{NodeId, NodeName};
+use shared::service::Count;
+use shared::units::Timestamp;
+use shared::volume::{HostPath, VolumeId};
+use shared::wire::node::{Grant, HostFacts, NodeRole};
+
+use super::Service;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: NodeName,
+    /// The digest of its public key, by which a repeated join is recognised.
+    pub key: Digest,
+    pub grant: Grant,
+    pub host: HostFacts,
+    pub lifecycle: Lifecycle,
+    #[serde(default)]
+    pub duty: Duty,
+    #[serde(default)]
+    pub admission: Admission,
+    pub joined_at: Timestamp,
+}
+
+/// What a node may run. Each step also forbids what those before it do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    #[default]
+    Open,
+    /// It gets no new slots.
+    Cordoned,
+    /// Persistent slots are stopped where they are, unless they are global.
+    PersistentStopped,
+    /// Global slots are stopped too.
+    Emptied,
+}
+
+impl Admission {
+    pub fn stops(self, service: &Service) -> bool {
+        match service.count {
+            Count::Global => self == Self::Emptied,
+            Count::Fixed(_) => service.spec.run.persistent && self >= Self::PersistentStopped,
+        }
+    }
+}
+
+/// A node that has been removed. If it ever calls again, it is told to stop everything.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Departure {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub at: Timestamp,
+}
+
+/// It is recorded with the first replica that uses it, and ties that slot to the node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub id: VolumeId,
+    pub node: NodeId,
+    pub host_path: Option<HostPath>,
+    pub purging: bool,
+}
+
+/// Whether an edge asks for traffic.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Duty {
+    #[default]
+    InService,
+    OutOfService,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lifecycle {
+    /// It has a certificate, but its agent has never answered.
+    Joining,
+    Ready,
+}
+
+impl Node {
+    pub fn has_role(&self, role: NodeRole) -> bool {
+        self.grant.roles.contains(&role)
+    }
+}

@@ -1,0 +1,66 @@
+//! Finds other nodes for slots that must leave theirs.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use shared::plan::Move;
+
+use super::move_of;
+use crate::fleet::{Fleet, Service};
+use crate::placement::{Assignment, Room, Shortage};
+
+pub struct Evacuee {
+    pub service: Arc<Service>,
+    /// In order of slot.
+    pub slots: Vec<Assignment>,
+}
+
+/// Who has first call on the room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turns {
+    /// The largest replicas, which packs best.
+    BySize,
+    /// One slot of each service in turn, so that short room leaves no service with nothing.
+    ByService,
+}
+
+/// Both in order of service, then slot.
+#[derive(Default)]
+pub struct Outcome {
+    pub moves: Vec<Move>,
+    pub stuck: Vec<(Arc<Service>, Assignment, Shortage)>,
+}
+
+impl Evacuee {
+    pub fn of(service: &Arc<Service>, leaves: impl FnMut(&Assignment) -> bool) -> Option<Self> {
+        let slots: Vec<_> = service.slots.iter().copied().filter(leaves).collect();
+        (!slots.is_empty()).then(|| Self { service: service.clone(), slots })
+    }
+}
+
+/// The caller has closed the nodes that are being left.
+pub fn evacuate(fleet: &Fleet, room: &mut Room, evacuees: &[Evacuee], turns: Turns) -> Outcome {
+    let (mut loads, mut queue) = (Vec::new(), Vec::new());
+    for (number, Evacuee { service, slots }) in evacuees.iter().enumerate() {
+        let staying = service.slots.iter().filter(|slot| slots.binary_search(slot).is_err());
+        loads.push(room.load(&service.spec, staying));
+        let (need, remaining) = (service.spec.run.reserve, service.slots.len() - slots.len());
+        queue.extend(slots.iter().enumerate().map(|(turn, slot)| {
+            let turn = if turns == Turns::ByService { remaining + turn } else { 0 };
+            ((turn, Reverse((need.memory, need.cpu)), service.name(), *slot), number)
+        }));
+    }
+    queue.sort_unstable();
+
+    let mut outcome = Outcome::default();
+    for ((.., slot), number) in queue {
+        let service = &evacuees[number].service;
+        match room.place(&mut loads[number]) {
+            Ok(to) => outcome.moves.push(move_of(fleet, room, service, slot, Some(to))),
+            Err(shortage) => outcome.stuck.push((service.clone(), slot, shortage)),
+        }
+    }
+    outcome.moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
+    outcome.stuck.sort_by(|a, b| (a.0.name(), a.1).cmp(&(b.0.name(), b.1)));
+    outcome
+}

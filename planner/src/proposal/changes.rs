@@ -1,0 +1,157 @@
+//! Drafts as a reviewer sees them: what is edited, and what starts and stops where.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shared::digest::Digest;
+use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Placed};
+
+use super::drafts::{Draft, Drafts, NodeDraft};
+use super::edits;
+use crate::fleet::{Fleet, Service, Target, Volume};
+use crate::observed::Observed;
+use crate::placement::Assignment;
+
+/// Every service that the plan concerns, by name, with only the slots that run: before, and after.
+pub fn as_they_run(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Draft> {
+    let running = |service: &Service, is_dormant: &dyn Fn(&Assignment) -> bool| {
+        let mut service = service.clone();
+        service.slots.retain(|slot| !is_dormant(slot));
+        service
+    };
+    let of = |draft: &Draft| {
+        let before =
+            |old: &Arc<Service>| running(old, &|slot| observed.is_dormant(fleet, old, slot.node));
+        let after = |slot: &Assignment| match drafts.admission_of(slot.node) {
+            Some(admission) if !observed.node(slot.node).lost => admission.stops(&draft.new),
+            _ => observed.is_dormant(fleet, &draft.new, slot.node),
+        };
+        Draft {
+            kind: draft.kind,
+            old: draft.old.as_ref().map(before).map(Arc::new),
+            new: running(&draft.new, &after),
+        }
+    };
+    let mut all: Vec<_> = drafts.services.iter().chain(&drafts.bystanders).map(of).collect();
+    all.sort_by(|a, b| a.new.name().cmp(b.new.name()));
+    all
+}
+
+pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft]) -> Vec<Change> {
+    let services = running.iter().filter(|draft| draft.changes_anything());
+    let mut changes = of_tables(fleet, drafts);
+    changes.extend(drafts.nodes.iter().map(of_node));
+    changes.extend(services.map(|draft| of_service(fleet, draft)));
+    changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
+    changes
+}
+
+fn update(target: Target, edits: Vec<shared::plan::Edit>) -> Change {
+    Change {
+        target: target.to_string(),
+        kind: ChangeKind::Update,
+        input_revision: Default::default(),
+        result: None,
+        edits,
+        actions: Vec::new(),
+    }
+}
+
+fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
+    let settings = fleet.settings();
+    let change = |target, input_revision, result, edits| Change {
+        input_revision,
+        result: Some(result),
+        ..update(target, edits)
+    };
+    let fleet_table = drafts.fleet.as_ref().map(|spec| {
+        let edits = edits::between(edits::of_fleet(&settings.fleet), edits::of_fleet(spec));
+        change(Target::FleetTable, settings.fleet_revision, Digest::of_json(spec), edits)
+    });
+    let proxy_table = drafts.proxy.as_ref().map(|spec| {
+        let edits = edits::between(edits::of_proxy(&settings.proxy), edits::of_proxy(spec));
+        change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(spec), edits)
+    });
+    let edge = drafts.edge.as_ref().map(|edge| {
+        let edits = edits::between(Default::default(), edits::of_duty(&settings.proxy, edge.duty));
+        change(
+            Target::Edge(edge.name.clone()),
+            settings.proxy_revision,
+            Digest::of_json(&edge.duty),
+            edits,
+        )
+    });
+    fleet_table.into_iter().chain(proxy_table).chain(edge).collect()
+}
+
+/// Its `result` holds the node's id, so a plan never acts on another host of the same name.
+fn of_node(NodeDraft { old, new }: &NodeDraft) -> Change {
+    let edits = new.as_ref().map(|new| edits::between(edits::of_node(old), edits::of_node(new)));
+    Change {
+        kind: if new.is_some() { ChangeKind::Update } else { ChangeKind::Remove },
+        result: Some(Digest::of_json(&old.id)),
+        ..update(Target::Node(old.name.clone()), edits.unwrap_or_default())
+    }
+}
+
+fn of_volume(fleet: &Fleet, volume: &Volume) -> Change {
+    let edits = edits::between(edits::of_volume(fleet, volume), Default::default());
+    Change { kind: ChangeKind::Remove, ..update(Target::Volume(volume.id.clone()), edits) }
+}
+
+fn of_service(fleet: &Fleet, draft: &Draft) -> Change {
+    let (new, redefines) = (&draft.new, draft.kind != ChangeKind::Move);
+    let mut edits = Vec::new();
+    if redefines {
+        let before = draft.old.as_deref().map(edits::of_service).unwrap_or_default();
+        edits = edits::between(before, edits::of_service(new));
+        edits.retain(|edit| draft.old.is_some() || edits::is_notable(edit));
+    }
+    let action = |(Assignment { slot, node }, kind)| Action {
+        slot,
+        kind,
+        node: fleet.node_name(node),
+        node_id: node,
+    };
+    Change {
+        target: new.name().to_string(),
+        kind: draft.kind,
+        input_revision: draft.old.as_ref().map(|old| old.revision).unwrap_or_default(),
+        result: (redefines && !new.leaving)
+            .then(|| Digest::of_json(&(&new.project, &new.spec, new.count))),
+        edits,
+        actions: draft.steps().into_iter().map(action).collect(),
+    }
+}
+
+pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {
+    let placed = |slot: &Assignment| Placed { slot: slot.slot, node: fleet.node_name(slot.node) };
+    Assignments {
+        service: draft.new.name().clone(),
+        current: draft.old_slots().iter().map(placed).collect(),
+        proposed: draft.new.slots.iter().map(placed).collect(),
+    }
+}
+
+impl Draft {
+    pub fn changes_anything(&self) -> bool {
+        self.kind != ChangeKind::Move || self.old_slots() != self.new.slots
+    }
+
+    pub fn steps(&self) -> Vec<(Assignment, ActionKind)> {
+        let mut before: BTreeMap<_, _> =
+            self.old_slots().iter().map(|old| (old.slot, *old)).collect();
+        let mut steps = Vec::new();
+        for slot in self.final_slots() {
+            match before.remove(&slot.slot) {
+                None => steps.push((*slot, ActionKind::Start)),
+                Some(was) if was != *slot || self.replaces_replicas() => {
+                    steps.push((*slot, ActionKind::Replace))
+                }
+                Some(_) => {}
+            }
+        }
+        steps.extend(before.into_values().map(|slot| (slot, ActionKind::Stop)));
+        steps
+    }
+}

@@ -1,0 +1,58 @@
+//! What an operator names, or a refusal with the nearest name that exists.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shared::ids::{NodeName, ServiceName};
+use shared::text::{nearest, resembles};
+use shared::wire::{Problem, ProblemCode};
+
+use crate::fleet::{Fleet, Node, Service};
+
+pub fn bad_request(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::BadRequest, detail)
+}
+
+impl Fleet {
+    pub fn existing_edge(&self, name: &NodeName) -> Result<&Arc<Node>, Problem> {
+        let edge = self.edges().find(|edge| edge.name == *name);
+        edge.ok_or_else(|| {
+            Self::not_found("proxy", name.as_str(), self.edges().map(|edge| edge.name.as_str()))
+        })
+    }
+
+    pub fn existing_service(&self, name: &ServiceName) -> Result<&Arc<Service>, Problem> {
+        let names = || self.services().map(|service| service.name().as_str());
+        self.service(name).ok_or_else(|| Self::not_found("service", name.as_str(), names()))
+    }
+
+    /// By its name or its id.
+    pub fn existing_node(&self, name: &NodeName) -> Result<&Arc<Node>, Problem> {
+        let name = name.as_str();
+        let node = self.node_named(name).or_else(|| self.node(name.parse().ok()?));
+        node.ok_or_else(|| {
+            Self::not_found("node", name, self.nodes().map(|node| node.name.as_str()))
+        })
+    }
+
+    /// Once each, in order of name.
+    pub(crate) fn existing_nodes(&self, names: &[NodeName]) -> Result<Vec<&Arc<Node>>, Problem> {
+        if names.is_empty() {
+            return Err(bad_request("name at least one node"));
+        }
+        let named = |name| self.existing_node(name).map(|node| (&node.name, node));
+        Ok(names.iter().map(named).collect::<Result<BTreeMap<_, _>, _>>()?.into_values().collect())
+    }
+
+    pub(crate) fn not_found<'a>(
+        kind: &str,
+        name: &str,
+        known: impl Iterator<Item = &'a str>,
+    ) -> Problem {
+        let hint = nearest(name, known)
+            .filter(|near| resembles(name, near))
+            .map(|near| format!("; the nearest is {near}"))
+            .unwrap_or_default();
+        Problem::new(ProblemCode::NotFound, format_args!("there is no {kind} {name}{hint}"))
+    }
+}

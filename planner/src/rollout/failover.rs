@@ -1,0 +1,70 @@
+//! The only moves that no one reviews: slots leave a node that is lost or removed.
+
+use std::sync::Arc;
+
+use super::{Rollout, Step, WaitKind};
+use crate::fleet::{Record, Service};
+use crate::movement::{Evacuee, Turns, evacuate};
+use crate::placement::{Assignment, Room};
+
+impl Step<'_> {
+    /// A persistent slot may still be running on a lost node, and is nothing without its data.
+    fn may_fail_over(&self, service: &Service, slot: Assignment) -> bool {
+        match self.fleet.node(slot.node) {
+            None => self.fleet.data_of(service, slot.slot).next().is_none(),
+            Some(_) => {
+                let persistent = |replica: &crate::fleet::Replica| {
+                    replica.service == *service.name()
+                        && service.run_of(replica.revision).persistent
+                };
+                self.observed.node(slot.node).lost
+                    && !self.observed.brake.is_engaged()
+                    && service.can_move()
+                    && !self.fleet.replicas_on(slot.node).any(persistent)
+            }
+        }
+    }
+}
+
+impl Rollout {
+    /// Returns whether any slot has moved.
+    pub(super) fn fail_over(&mut self, step: &mut Step) -> bool {
+        let waiting = self.waiting(|wait| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
+        let evacuees: Vec<_> = (waiting.filter_map(|name| step.fleet.service(name)))
+            .filter(|service| !service.leaving && service.count != shared::service::Count::Global)
+            .filter_map(|service| Evacuee::of(service, |slot| step.may_fail_over(service, *slot)))
+            .collect();
+        if evacuees.is_empty() {
+            return false;
+        }
+        step.fleet.refresh_claims();
+        let mut room = Room::new(step.fleet, step.observed);
+        let outcome = evacuate(step.fleet, &mut room, &evacuees, Turns::ByService);
+        for (service, _, shortage) in outcome.stuck {
+            if let Some(progress) = self.progress.get_mut(service.name()) {
+                progress.shortage = Some(shortage);
+            }
+        }
+        for moves in outcome.moves.chunk_by(|a, b| a.service == b.service) {
+            let Some(mut service) =
+                step.fleet.service(&moves[0].service).map(|old| Service::clone(old))
+            else {
+                continue;
+            };
+            for moved in moves {
+                service.take_move(moved, None);
+                let to = shared::text::joined(&moved.to, "");
+                step.fleet.log(
+                    step.now,
+                    None,
+                    format!(
+                        "{}/{} moves from {}, which is gone, to {to}",
+                        moved.service, moved.slot, moved.from
+                    ),
+                );
+            }
+            step.fleet.put(Record::Service(Arc::new(service)));
+        }
+        !outcome.moves.is_empty()
+    }
+}

@@ -1,0 +1,70 @@
+//! What an operation on nodes or volumes waits for, beside the services that it holds.
+
+use std::collections::BTreeSet;
+
+use shared::ids::ServiceName;
+use shared::plan::Mode;
+use shared::status::Failure;
+
+use super::Step;
+use crate::fleet::{Admission, Fleet, Key, Operation, Phase, Stage, Target};
+use crate::observed::Observed;
+
+/// The services that it does not hold, and whose steps on its nodes it waits for.
+pub fn watched<'a>(fleet: &'a Fleet, operation: &Operation) -> BTreeSet<&'a ServiceName> {
+    let watches = match operation.mode {
+        Mode::Uncordon | Mode::Label => true,
+        Mode::Drain => matches!(operation.stage, Stage::Vacating(_)) || operation.failure.is_some(),
+        _ => false,
+    };
+    let nodes = operation.previous.nodes.keys().filter(|_| watches);
+    let held = |name: &&ServiceName| operation.previous.services.contains_key(*name);
+    nodes.flat_map(|node| fleet.tenants(*node)).filter(|name| !held(name)).collect()
+}
+
+/// Whether the last process that this step of a drain stops is gone.
+pub fn has_vacated(fleet: &Fleet, operation: &Operation, admission: Admission) -> bool {
+    let replicas = operation.previous.nodes.keys().flat_map(|node| fleet.replicas_on(*node));
+    replicas.filter(|replica| replica.phase != Phase::Gone).all(|replica| {
+        admission < Admission::Emptied
+            && fleet.service(&replica.service).is_some_and(|service| !admission.stops(service))
+    })
+}
+
+/// A drain can neither finish nor be taken back once its node is lost.
+pub fn lost_node(step: &Step, operation: &Operation) -> Option<Failure> {
+    let mut nodes = operation.previous.nodes.keys().filter(|_| operation.mode == Mode::Drain);
+    let name = step.fleet.node_name(*nodes.find(|node| step.observed.node(**node).lost)?);
+    Some(Failure::because(format!("{name} was lost before its last process was seen to end")))
+}
+
+pub fn confirm_purges(step: &mut Step) {
+    let gone = step.fleet.purging_volumes().filter(|volume| {
+        let report = step.observed.node(volume.node).report();
+        step.fleet.node(volume.node).is_none()
+            || report.is_some_and(|report| report.host.purged.contains(&volume.id))
+    });
+    for volume in gone.cloned().collect::<Vec<_>>() {
+        let operation = step
+            .fleet
+            .operation_holding(&Target::Volume(volume.id.clone()))
+            .map(|operation| operation.id);
+        let message = format!("{} is purged from {}", volume.id, step.fleet.node_name(volume.node));
+        step.fleet.log(step.now, operation, message);
+        step.fleet.delete(Key::Volume(volume.id));
+    }
+}
+
+pub fn awaited_purge(fleet: &Fleet, observed: &Observed, operation: &Operation) -> Option<String> {
+    let volume = operation.targets.iter().find_map(|target| match target {
+        Target::Volume(id) => fleet.volume(id).filter(|volume| volume.purging),
+        _ => None,
+    })?;
+    let (node, view) = (fleet.node_name(volume.node), observed.node(volume.node));
+    let why = view.trouble(&node).or_else(|| view.report()?.host.purge_problem.clone());
+    Some(format!(
+        "{node} to delete {}{}",
+        volume.id,
+        why.map(|why| format!(" ({why})")).unwrap_or_default()
+    ))
+}

@@ -1,0 +1,101 @@
+//! Data that stays on one node, and outlives the replicas that use it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{ServiceName, Slot, VolumeName};
+use crate::service::{Flaw, require};
+use crate::text::{Invalid, checked_text, quoted};
+use crate::{invalid, serde_as_text};
+
+pub const MAX_VOLUMES: usize = 32;
+const MAX_PATH_BYTES: usize = 1024;
+
+/// Without `.` and repeated or closing slashes.
+fn parts_of(path: &str) -> Result<Vec<&str>, Invalid> {
+    let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let fault = if path.len() > MAX_PATH_BYTES {
+        format!("is over the limit of {MAX_PATH_BYTES} bytes")
+    } else if path.contains(char::is_control) {
+        "holds a control character".into()
+    } else if parts.contains(&"..") {
+        "holds \"..\"".into()
+    } else if parts.is_empty() {
+        "names no folder of its own".into()
+    } else {
+        return Ok(parts);
+    };
+    Err(invalid!("{} {fault}", quoted(path)))
+}
+
+checked_text!(
+    /// Where a replica finds a volume, within its working folder.
+    MountPath,
+    |text| match text.starts_with('/') {
+        false => Ok(parts_of(text)?.join("/")),
+        true => Err(invalid!(
+            "{} must be relative to the replica's working folder, such as \"data\". To use a \
+             folder of the host, write {{ at = \"data\", host_path = {0} }}",
+            quoted(text)
+        )),
+    }
+);
+
+checked_text!(HostPath, |text| match text.starts_with('/') {
+    true => Ok(format!("/{}", parts_of(text)?.join("/"))),
+    false => Err(invalid!("{} is not an absolute path", quoted(text))),
+});
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub at: MountPath,
+    /// A folder that the host already has. It is never created or deleted.
+    pub host_path: Option<HostPath>,
+}
+
+pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), Flaw> {
+    require(volumes.len() <= MAX_VOLUMES, "volumes", format_args!("the limit is {MAX_VOLUMES}"))?;
+    for (outer, mount) in volumes {
+        for (inner, other) in volumes.iter().filter(|(name, _)| *name != outer) {
+            let nested = format!("{}/", other.at).starts_with(&format!("{}/", mount.at));
+            require(
+                !nested,
+                "volumes",
+                format_args!("{inner} is at or within the path of {outer}"),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Written `SERVICE/SLOT/NAME`, which is also its path in an agent's folder of volumes.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VolumeId {
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub name: VolumeName,
+}
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.service, self.slot, self.name)
+    }
+}
+
+impl FromStr for VolumeId {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let whole = || invalid!("{} is not a volume's whole name, such as db/1/data", quoted(text));
+        let [service, slot, name] = text.split('/').collect::<Vec<_>>()[..] else {
+            return Err(whole());
+        };
+        let slot = slot.parse().map(Slot).map_err(|_| whole())?;
+        Ok(Self { service: service.parse()?, slot, name: name.parse()? })
+    }
+}
+
+serde_as_text!(VolumeId);
