@@ -1,5 +1,7 @@
 //! Adds and removes the hosts of a group. A provider decides nothing.
 
+pub mod local;
+
 use futures_util::future::BoxFuture;
 use shared::ids::GroupName;
 use shared::provider::{Call, InstanceId, Inventory};
