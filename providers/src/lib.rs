@@ -1,5 +1,6 @@
 //! Adds and removes the hosts of a group. A provider decides nothing.
 
+mod command;
 pub mod local;
 
 use futures_util::future::BoxFuture;
