@@ -1,5 +1,6 @@
 //! Adds and removes the hosts of a group. A provider decides nothing.
 
+mod aws;
 mod command;
 pub mod local;
 

@@ -1,0 +1,202 @@
+//! The part of Auto Scaling's API that is used.
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use shared::provider::InstanceId;
+use shared::text::quoted;
+
+use super::query::{Client, Request};
+use super::target::Service;
+use super::xml::{List, Page, present};
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Group {
+    auto_scaling_group_name: String,
+    pub desired_capacity: u32,
+    desired_capacity_type: Option<String>,
+    pub min_size: u32,
+    pub max_size: u32,
+    pub instances: List<Member>,
+    pub launch_configuration_name: Option<String>,
+    pub launch_template: Option<TemplateChoice>,
+    mixed_instances_policy: Option<MixedPolicy>,
+}
+
+impl Group {
+    pub fn mixed(&self) -> Option<&MixedTemplates> {
+        self.mixed_instances_policy.as_ref()?.launch_template.as_ref()
+    }
+
+    fn counts_instances(&self) -> bool {
+        let mut overrides = self.mixed().into_iter().flat_map(|mixed| &mixed.overrides.items);
+        matches!(present(&self.desired_capacity_type), None | Some("units"))
+            && overrides.all(|each| matches!(present(&each.weighted_capacity), None | Some("1")))
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct MixedPolicy {
+    launch_template: Option<MixedTemplates>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct MixedTemplates {
+    pub launch_template_specification: Option<TemplateChoice>,
+    #[serde(default)]
+    pub overrides: List<Override>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Override {
+    /// Absent if types are chosen by their attributes.
+    pub instance_type: Option<String>,
+    pub launch_template_specification: Option<TemplateChoice>,
+    weighted_capacity: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct TemplateChoice {
+    pub launch_template_id: Option<String>,
+    pub launch_template_name: Option<String>,
+    /// A number, `$Latest`, or `$Default`, which it also is when absent.
+    pub version: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Member {
+    pub instance_id: InstanceId,
+    /// Absent in a group's own list.
+    pub auto_scaling_group_name: Option<String>,
+    lifecycle_state: String,
+    pub instance_type: Option<String>,
+    pub launch_configuration_name: Option<String>,
+    pub launch_template: Option<TemplateChoice>,
+}
+
+/// What a lifecycle state means here.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// It counts towards the desired capacity.
+    Counted,
+    Standby,
+    Warm,
+    Detached,
+    Terminating,
+}
+
+impl Member {
+    pub fn standing(&self) -> Standing {
+        let parts = self.lifecycle_state.split(':').collect::<Vec<_>>();
+        match parts.as_slice() {
+            ["Terminating" | "Terminated", ..] | ["Warmed", "Terminating" | "Terminated", ..] => {
+                Standing::Terminating
+            }
+            ["Warmed", ..] => Standing::Warm,
+            ["EnteringStandby" | "Standby", ..] => Standing::Standby,
+            ["Detaching" | "Detached", ..] => Standing::Detached,
+            // Also a state that AWS adds later: this is the reading that removes no host.
+            _ => Standing::Counted,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct GroupsAnswer {
+    #[serde(rename = "DescribeAutoScalingGroupsResult")]
+    result: Groups,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Groups {
+    auto_scaling_groups: List<Group>,
+    next_token: Option<String>,
+}
+
+impl Page for GroupsAnswer {
+    type Item = Group;
+
+    fn split(self) -> (Vec<Group>, Option<String>) {
+        (self.result.auto_scaling_groups.items, self.result.next_token)
+    }
+}
+
+#[derive(Deserialize)]
+struct MembersAnswer {
+    #[serde(rename = "DescribeAutoScalingInstancesResult")]
+    result: Members,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Members {
+    auto_scaling_instances: List<Member>,
+    next_token: Option<String>,
+}
+
+impl Page for MembersAnswer {
+    type Item = Member;
+
+    fn split(self) -> (Vec<Member>, Option<String>) {
+        (self.result.auto_scaling_instances.items, self.result.next_token)
+    }
+}
+
+fn request(action: &'static str) -> Request {
+    Request::new(Service::AutoScaling, action)
+}
+
+pub async fn describe_group(client: &mut Client, name: &str) -> anyhow::Result<Group> {
+    let ask = request("DescribeAutoScalingGroups").with("AutoScalingGroupNames.member.1", name);
+    let groups = client.list::<GroupsAnswer>(ask).await?;
+    let group = groups.into_iter().find(|group| group.auto_scaling_group_name == name);
+    let group = group.with_context(|| {
+        format!("there is no Auto Scaling group {} in {}", quoted(name), client.region())
+    })?;
+    ensure!(
+        group.counts_instances(),
+        "the Auto Scaling group {} counts its capacity in weights, CPUs or memory, and Tidewall \
+         needs one that counts instances",
+        quoted(name)
+    );
+    Ok(group)
+}
+
+/// The instance's place in whichever group has it.
+pub async fn describe_member(
+    client: &mut Client,
+    id: &InstanceId,
+) -> anyhow::Result<Option<Member>> {
+    let ask = request("DescribeAutoScalingInstances").with("InstanceIds.member.1", id);
+    let members = client.list::<MembersAnswer>(ask).await?;
+    Ok(members.into_iter().find(|member| member.instance_id == *id))
+}
+
+pub fn resize(group: &str, desired: u32) -> Request {
+    request("SetDesiredCapacity")
+        .with("AutoScalingGroupName", group)
+        .with("DesiredCapacity", desired)
+}
+
+pub fn detach(group: &str, id: &InstanceId) -> Request {
+    request("DetachInstances")
+        .with("AutoScalingGroupName", group)
+        .with("InstanceIds.member.1", id)
+        .with("ShouldDecrementDesiredCapacity", false)
+}
+
+pub fn attach(group: &str, id: &InstanceId) -> Request {
+    request("AttachInstances").with("AutoScalingGroupName", group).with("InstanceIds.member.1", id)
+}
+
+pub fn terminate(id: &InstanceId, shrink: bool) -> Request {
+    request("TerminateInstanceInAutoScalingGroup")
+        .with("InstanceId", id)
+        .with("ShouldDecrementDesiredCapacity", shrink)
+}

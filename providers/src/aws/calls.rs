@@ -1,0 +1,155 @@
+//! Carries out a call. Every attempt starts with a look at how things stand, so that neither a
+//! repeated call nor a retry does anything twice.
+
+use anyhow::{bail, ensure};
+use shared::provider::{Call, InstanceId};
+use shared::text::quoted;
+
+use super::autoscaling::{self, Member, Standing};
+use super::ec2::{self, Life, Machine};
+use super::failure::{Cause, Failure, Retries};
+use super::query::{Client, Request};
+use super::terminations::{Outcome, SETTLING_TIME, Terminations};
+use super::xml::present;
+
+enum Step<'a> {
+    Done,
+    /// A request that does no harm if it arrives twice.
+    Send(Request),
+    TerminateMember {
+        id: &'a InstanceId,
+        shrink: bool,
+    },
+}
+
+pub async fn carry_out(
+    client: &mut Client,
+    terminations: &mut Terminations,
+    group: &str,
+    call: &Call,
+) -> anyhow::Result<()> {
+    let mut retries = Retries::default();
+    let mut last_failure = String::new();
+    loop {
+        let sent = match next_step(client, group, call).await? {
+            Step::Done => Ok(()),
+            Step::Send(request) => client.change(&request).await,
+            Step::TerminateMember { id, shrink } => match terminations.recent(id) {
+                Some(Outcome::Accepted) => Ok(()),
+                Some(Outcome::Unknown) if shrink => bail!(
+                    "{last_failure}the last request to terminate {id} may yet take effect, so it \
+                     is not repeated within {} s",
+                    SETTLING_TIME.as_secs()
+                ),
+                Some(Outcome::Unknown) | None => {
+                    terminate_member(client, terminations, id, shrink).await
+                }
+            },
+        };
+        let Err(failure) = sent else { return Ok(()) };
+        last_failure = format!("{failure}; ");
+        retries.wait_after(failure).await?;
+    }
+}
+
+async fn terminate_member(
+    client: &mut Client,
+    terminations: &mut Terminations,
+    id: &InstanceId,
+    shrink: bool,
+) -> Result<(), Failure> {
+    let in_doubt_already = terminations.recent(id).is_some();
+    // Noted first, because the caller may drop this future while the request is on its way.
+    terminations.note(id, Outcome::Unknown);
+    let sent = client.change(&autoscaling::terminate(id, shrink)).await;
+    match &sent {
+        Ok(()) => terminations.note(id, Outcome::Accepted),
+        Err(failure) if failure.cause == Cause::InDoubt || in_doubt_already => {}
+        Err(_) => terminations.forget(id),
+    }
+    sent
+}
+
+async fn next_step<'a>(
+    client: &mut Client,
+    group: &str,
+    call: &'a Call,
+) -> anyhow::Result<Step<'a>> {
+    use Standing::{Counted, Detached, Standby, Terminating, Warm};
+
+    Ok(match call {
+        Call::Resize { desired } => resize(client, group, *desired).await?,
+        Call::Detach { instance: id } => match locate(client, group, id).await?.standing {
+            Some(Counted) => Step::Send(autoscaling::detach(group, id)),
+            Some(Standby | Warm | Detached | Terminating) | None => Step::Done,
+        },
+        Call::Attach { instance: id } => {
+            let Place { standing, machine } = locate(client, group, id).await?;
+            match standing {
+                Some(Counted) => Step::Done,
+                Some(Standby) => bail!("{id} is on standby: return it to service in AWS"),
+                Some(Warm) => bail!("{id} is in the group's warm pool"),
+                Some(Detached) => bail!("{id} is still being detached"),
+                Some(Terminating) => bail!("{id} has been terminated"),
+                None if machine.is_none() => bail!("EC2 has no instance {id}"),
+                None => Step::Send(autoscaling::attach(group, id)),
+            }
+        }
+        Call::PreDrain { instance: id } => {
+            let Place { standing, machine } = locate(client, group, id).await?;
+            let settable = machine.is_some_and(|machine| machine.has_shutdown_behaviour());
+            if settable && standing != Some(Terminating) {
+                Step::Send(ec2::terminate_on_shutdown(id))
+            } else {
+                Step::Done
+            }
+        }
+        Call::Terminate { instance: id, shrink } => {
+            let Place { standing, machine } = locate(client, group, id).await?;
+            match standing {
+                Some(Counted) => Step::TerminateMember { id, shrink: *shrink },
+                Some(Standby) => Step::TerminateMember { id, shrink: false },
+                Some(Terminating) => Step::Done,
+                None if machine.is_none() => Step::Done,
+                Some(Warm | Detached) | None => Step::Send(ec2::terminate(id)),
+            }
+        }
+    })
+}
+
+async fn resize(client: &mut Client, name: &str, desired: u32) -> anyhow::Result<Step<'static>> {
+    let group = autoscaling::describe_group(client, name).await?;
+    if desired == group.desired_capacity {
+        return Ok(Step::Done);
+    }
+    // Below that number, AWS would pick instances itself and terminate them undrained.
+    let members = group.instances.items.iter();
+    let attached = members.filter(|member| member.standing() == Standing::Counted).count();
+    ensure!(
+        desired > group.desired_capacity || desired as usize >= attached,
+        "{desired} is fewer than the {attached} instances that are attached"
+    );
+    Ok(Step::Send(autoscaling::resize(name, desired)))
+}
+
+struct Place {
+    /// `None` if it is in no group, and is not known to be ending.
+    standing: Option<Standing>,
+    machine: Option<Machine>,
+}
+
+/// Fails for an instance of another group.
+async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Result<Place> {
+    let member = autoscaling::describe_member(client, id).await?;
+    let machine = ec2::describe_machines(client, &[id]).await?.remove(id);
+
+    let listed_in = member.as_ref().and_then(|member| present(&member.auto_scaling_group_name));
+    let tagged = machine.as_ref().and_then(|machine| machine.tag("aws:autoscaling:groupName"));
+    if let Some(owner) = listed_in.or(tagged).filter(|owner| *owner != group) {
+        bail!("{id} belongs to the Auto Scaling group {}, not {}", quoted(owner), quoted(group));
+    }
+    let ending = machine.as_ref().is_some_and(|machine| machine.life() != Life::Exists);
+    let standing =
+        if ending { Some(Standing::Terminating) } else { member.as_ref().map(Member::standing) };
+    Ok(Place { standing, machine })
+}

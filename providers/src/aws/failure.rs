@@ -1,0 +1,87 @@
+//! Why a request failed, and whether and when to try again. The numbers and the classes of error
+//! follow the "standard" retry mode of AWS's SDKs.
+
+use std::time::Duration;
+
+use reqwest::StatusCode;
+
+const MAX_ATTEMPTS: u32 = 3;
+const THROTTLED_PAUSE: Duration = Duration::from_secs(1);
+const TRANSIENT_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    Throttled,
+    /// It had no effect, and the next one may fare better: no connection, or a stale signature.
+    Passing,
+    /// It may have had its effect: a timeout, a server's error, or an answer that makes no sense.
+    InDoubt,
+    /// It had no effect, and neither would the next one.
+    Refused,
+}
+
+impl Cause {
+    pub fn of_answer(status: StatusCode, code: &str) -> Self {
+        match code {
+            "Throttling"
+            | "ThrottlingException"
+            | "ThrottledException"
+            | "RequestThrottled"
+            | "RequestThrottledException"
+            | "RequestLimitExceeded"
+            | "TooManyRequestsException"
+            | "EC2ThrottledException" => Self::Throttled,
+            "PriorRequestNotComplete" | "ResourceContention" => Self::Passing,
+            "RequestTimeout" | "RequestTimeoutException" => Self::InDoubt,
+            _ if status == StatusCode::TOO_MANY_REQUESTS => Self::Throttled,
+            _ if status == StatusCode::REQUEST_TIMEOUT || status.is_server_error() => Self::InDoubt,
+            _ => Self::Refused,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{action} failed: {message}")]
+pub struct Failure {
+    pub action: &'static str,
+    pub cause: Cause,
+    pub message: String,
+}
+
+#[derive(Default)]
+pub struct Retries {
+    failed: u32,
+}
+
+impl Retries {
+    /// Waits until the next attempt is due, or gives the failure back if there is to be none.
+    pub async fn wait_after(&mut self, failure: Failure) -> Result<(), Failure> {
+        let jitter = transport::random_bits() as f64 / u64::MAX as f64;
+        let Some(longest) = self.longest_pause(failure.cause) else { return Err(failure) };
+        tracing::debug!("{failure}; trying again");
+        tokio::time::sleep(longest.mul_f64(jitter)).await;
+        Ok(())
+    }
+
+    fn longest_pause(&mut self, cause: Cause) -> Option<Duration> {
+        let first = match cause {
+            Cause::Throttled => THROTTLED_PAUSE,
+            Cause::Passing | Cause::InDoubt => TRANSIENT_PAUSE,
+            Cause::Refused => return None,
+        };
+        self.failed += 1;
+        (self.failed < MAX_ATTEMPTS).then(|| first * (1 << (self.failed - 1)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_doubles_until_the_attempts_are_spent() {
+        let mut retries = Retries::default();
+        let pauses = [(); 3].map(|()| retries.longest_pause(Cause::Throttled));
+        assert_eq!(pauses, [Some(THROTTLED_PAUSE), Some(THROTTLED_PAUSE * 2), None]);
+    }
+}

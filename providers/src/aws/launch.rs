@@ -1,0 +1,121 @@
+//! What a group would launch today, and whether an instance differs from that.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use anyhow::Context;
+use shared::text::quoted;
+
+use super::autoscaling::{Group, Member, TemplateChoice};
+use super::ec2::{self, Machine, TemplateKey};
+use super::query::Client;
+use super::xml::present;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Source {
+    Configuration(String),
+    Template { id: String, version: u64 },
+}
+
+/// One way in which the group launches instances.
+struct Recipe {
+    source: Source,
+    /// `None` if the group does not name the type.
+    instance_type: Option<String>,
+}
+
+pub struct Recipes(Vec<Recipe>);
+
+impl Recipes {
+    pub async fn of(client: &mut Client, group: &Group) -> anyhow::Result<Self> {
+        let mut recipes = Vec::new();
+        let mut templates = BTreeMap::new();
+        for (choice, instance_type) in template_choices(group) {
+            let key = present(&choice.launch_template_id)
+                .map(TemplateKey::Id)
+                .or(present(&choice.launch_template_name).map(TemplateKey::Name))
+                .context("the group's launch template has neither an id nor a name")?;
+            let template = match templates.entry(key) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let (TemplateKey::Id(shown) | TemplateKey::Name(shown)) = key;
+                    let missing = || format!("there is no launch template {}", quoted(shown));
+                    entry.insert(ec2::describe_template(client, key).await?.with_context(missing)?)
+                }
+            };
+            let version = match present(&choice.version) {
+                None | Some("$Default") => template.default_version_number,
+                Some("$Latest") => template.latest_version_number,
+                Some(pinned) => pinned.parse().with_context(|| {
+                    format!("{} is not a launch template version", quoted(pinned))
+                })?,
+            };
+            let source = Source::Template { id: template.launch_template_id.clone(), version };
+            recipes.push(Recipe { source, instance_type: instance_type.map(str::to_owned) });
+        }
+        if recipes.is_empty()
+            && let Some(name) = present(&group.launch_configuration_name)
+        {
+            let source = Source::Configuration(name.to_owned());
+            recipes.push(Recipe { source, instance_type: None });
+        }
+        Ok(Self(recipes))
+    }
+
+    /// `None` if there is nothing to judge by.
+    pub fn outdate(&self, member: Option<&Member>, machine: Option<&Machine>) -> Option<bool> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let Some(source) = member.and_then(recorded_source).or(machine.and_then(tagged_source))
+        else {
+            // A template without a version number may be the right one. Nothing at all means that
+            // it was launched by hand, or from a configuration that AWS no longer links it to.
+            let has_template = member.is_some_and(|member| template_id(member).is_some());
+            return (machine.is_some() && !has_template).then_some(true);
+        };
+        let instance_type = member
+            .and_then(|member| present(&member.instance_type))
+            .or(machine.and_then(|machine| present(&machine.instance_type)));
+        let fits = |recipe: &Recipe| {
+            let types = recipe.instance_type.as_deref().zip(instance_type);
+            recipe.source == source && types.is_none_or(|(wanted, found)| wanted == found)
+        };
+        Some(!self.0.iter().any(fits))
+    }
+}
+
+/// Each template that the group launches from, and the instance type that it is for.
+fn template_choices(group: &Group) -> Vec<(&TemplateChoice, Option<&str>)> {
+    let mixed = group.mixed();
+    let base = mixed
+        .and_then(|mixed| mixed.launch_template_specification.as_ref())
+        .or(group.launch_template.as_ref());
+    let overrides = mixed.map_or(&[][..], |mixed| &mixed.overrides.items);
+    if overrides.is_empty() {
+        return base.map(|base| (base, None)).into_iter().collect();
+    }
+    let choices = overrides.iter().filter_map(|each| {
+        Some((each.launch_template_specification.as_ref().or(base)?, present(&each.instance_type)))
+    });
+    choices.collect()
+}
+
+fn template_id(member: &Member) -> Option<&str> {
+    present(&member.launch_template.as_ref()?.launch_template_id)
+}
+
+fn recorded_source(member: &Member) -> Option<Source> {
+    let Some(id) = template_id(member) else {
+        return Some(Source::Configuration(present(&member.launch_configuration_name)?.to_owned()));
+    };
+    let version = present(&member.launch_template.as_ref()?.version)?.parse().ok()?;
+    Some(Source::Template { id: id.to_owned(), version })
+}
+
+/// EC2's own tags outlast a detachment, which Auto Scaling's record does not.
+fn tagged_source(machine: &Machine) -> Option<Source> {
+    let id = machine.tag("aws:ec2launchtemplate:id")?.to_owned();
+    let version = machine.tag("aws:ec2launchtemplate:version")?.parse().ok()?;
+    Some(Source::Template { id, version })
+}

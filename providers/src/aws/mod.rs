@@ -1,0 +1,93 @@
+//! The `aws` provider: one EC2 Auto Scaling group for each Tidewall group.
+
+mod autoscaling;
+mod calls;
+mod credentials;
+mod ec2;
+mod environment;
+mod failure;
+mod http;
+mod launch;
+mod query;
+mod refresh;
+mod target;
+mod terminations;
+mod xml;
+
+use anyhow::ensure;
+use futures_util::future::BoxFuture;
+use shared::ids::GroupName;
+use shared::provider::{Call, InstanceId, Inventory};
+use shared::text::quoted;
+use tokio::sync::Mutex;
+
+pub use self::environment::Environment;
+use self::query::Client;
+use self::refresh::Sightings;
+pub use self::target::Target;
+use self::terminations::Terminations;
+use crate::Provider;
+
+pub struct Aws {
+    auto_scaling_group: Option<String>,
+    /// Calls come one at a time, so nothing waits for this lock.
+    session: Mutex<Session>,
+}
+
+struct Session {
+    client: Client,
+    sightings: Sightings,
+    terminations: Terminations,
+}
+
+impl Aws {
+    pub fn new(
+        target: Target,
+        auto_scaling_group: Option<String>,
+        profile: Option<String>,
+        environment: Environment,
+    ) -> anyhow::Result<Self> {
+        for (key, name) in [("auto_scaling_group", &auto_scaling_group), ("profile", &profile)] {
+            let Some(name) = name else { continue };
+            ensure!(
+                (1..=255).contains(&name.chars().count()) && !name.contains(char::is_control),
+                "`{key}` is {}: use 1 to 255 printable characters",
+                quoted(name)
+            );
+        }
+        let session = Session {
+            client: Client::new(target, profile, environment)?,
+            sightings: Sightings::default(),
+            terminations: Terminations::default(),
+        };
+        Ok(Self { auto_scaling_group, session: Mutex::new(session) })
+    }
+
+    fn name_of<'a>(&'a self, group: &'a GroupName) -> &'a str {
+        self.auto_scaling_group.as_deref().unwrap_or(group.as_str())
+    }
+}
+
+impl Provider for Aws {
+    fn refresh<'a>(
+        &'a self,
+        group: &'a GroupName,
+        known: &'a [InstanceId],
+    ) -> BoxFuture<'a, anyhow::Result<Inventory>> {
+        Box::pin(async move {
+            let Session { client, sightings, .. } = &mut *self.session.lock().await;
+            refresh::inventory(client, sightings, self.name_of(group), known).await
+        })
+    }
+
+    fn call<'a>(
+        &'a self,
+        group: &'a GroupName,
+        call: &'a Call,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async move {
+            let Session { client, terminations, .. } = &mut *self.session.lock().await;
+            calls::carry_out(client, terminations, self.name_of(group), call).await
+        })
+    }
+}

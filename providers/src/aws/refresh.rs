@@ -1,0 +1,95 @@
+//! Joins what Auto Scaling and EC2 say into an inventory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::ensure;
+use shared::provider::{Instance, InstanceId, InstanceState, Inventory, MAX_INSTANCES};
+use tokio::time::Instant;
+
+use super::autoscaling::{self, Member, Standing};
+use super::ec2::{self, Life, Machine};
+use super::launch::Recipes;
+use super::query::Client;
+
+/// EC2 shows a terminated instance for about an hour. One that it does not show at all is either
+/// long gone or too new to have reached every replica of its records, and only time tells which.
+const MISSING_GRACE: Duration = Duration::from_secs(5 * 60);
+
+/// What the last refresh found, for each instance that it asked about.
+#[derive(Default)]
+pub struct Sightings(BTreeMap<InstanceId, Sighting>);
+
+enum Sighting {
+    Listed { instance: Instance, missing_since: Option<Instant> },
+    Terminated,
+}
+
+pub async fn inventory(
+    client: &mut Client,
+    sightings: &mut Sightings,
+    name: &str,
+    known: &[InstanceId],
+) -> anyhow::Result<Inventory> {
+    // The group comes first, so that no instance in it is newer than the templates that judge it.
+    let group = autoscaling::describe_group(client, name).await?;
+    let members: BTreeMap<_, _> =
+        group.instances.items.iter().map(|member| (&member.instance_id, member)).collect();
+    let count = members.len();
+    ensure!(count <= MAX_INSTANCES, "it has {count} instances, and the limit is {MAX_INSTANCES}");
+    let ids = Vec::from_iter(members.keys().copied().chain(known).collect::<BTreeSet<_>>());
+    let machines = ec2::describe_machines(client, &ids).await?;
+    let recipes = Recipes::of(client, &group).await?;
+
+    let mut before = std::mem::take(&mut sightings.0);
+    let mut instances = Vec::new();
+    for id in ids {
+        let member = members.get(id).copied();
+        let sighting = sight(id, member, machines.get(id), &recipes, before.remove(id));
+        if let Sighting::Listed { instance, missing_since } = &sighting
+            && missing_since.is_none_or(|since| since.elapsed() < MISSING_GRACE)
+        {
+            instances.push(instance.clone());
+        }
+        sightings.0.insert(id.clone(), sighting);
+    }
+    let (min, max) = (Some(group.min_size), Some(group.max_size));
+    Ok(Inventory { desired: group.desired_capacity, min, max, instances })
+}
+
+fn sight(
+    id: &InstanceId,
+    member: Option<&Member>,
+    machine: Option<&Machine>,
+    recipes: &Recipes,
+    before: Option<Sighting>,
+) -> Sighting {
+    let (before, missing_since) = match before {
+        // No instance comes back from that, whatever a stale answer says.
+        Some(Sighting::Terminated) => return Sighting::Terminated,
+        Some(Sighting::Listed { instance, missing_since }) => (Some(instance), missing_since),
+        None => (None, None),
+    };
+    let state = match (machine.map(Machine::life), member.map(Member::standing)) {
+        (Some(Life::Terminated), _) => return Sighting::Terminated,
+        (Some(Life::ShuttingDown), _) | (_, Some(Standing::Terminating)) => {
+            InstanceState::Terminating
+        }
+        (_, Some(Standing::Counted)) => InstanceState::Attached,
+        (_, Some(Standing::Standby | Standing::Warm | Standing::Detached))
+        | (Some(Life::Exists), None) => InstanceState::Detached,
+        (None, None) => before.as_ref().map_or(InstanceState::Detached, |before| before.state),
+    };
+    let (address, launched_at) = match (machine, &before) {
+        (Some(machine), _) => (machine.address(), machine.launched_at()),
+        (None, Some(before)) => (before.address, before.launched_at),
+        (None, None) => (None, None),
+    };
+    let outdated = recipes.outdate(member, machine).or(before.map(|before| before.outdated));
+    let outdated = outdated.unwrap_or(false);
+    let missing = member.is_none() && machine.is_none();
+    Sighting::Listed {
+        instance: Instance { id: id.clone(), name: None, address, state, launched_at, outdated },
+        missing_since: missing.then(|| missing_since.unwrap_or_else(Instant::now)),
+    }
+}
