@@ -3,10 +3,14 @@
 mod aws;
 mod command;
 pub mod local;
+mod settings;
 
 use futures_util::future::BoxFuture;
 use shared::ids::GroupName;
 use shared::provider::{Call, InstanceId, Inventory};
+
+pub use crate::aws::Environment;
+pub use crate::settings::{Settings, open, open_in};
 
 /// The caller makes one call at a time, and drops one that takes too long.
 pub trait Provider: Send + Sync {

@@ -1,0 +1,47 @@
+//! Which provider a group has: one `[groups.NAME]` table of the coordinator's settings file.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use crate::Provider;
+use crate::aws::{Aws, Environment, Target};
+use crate::command::Command;
+use crate::local::Local;
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(tag = "provider", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Settings {
+    Command {
+        /// The program, then its arguments.
+        command: Vec<String>,
+    },
+    Aws {
+        region: String,
+        /// The Tidewall group's name, if it is not given.
+        auto_scaling_group: Option<String>,
+        /// Stands in for both Auto Scaling's and EC2's.
+        endpoint: Option<String>,
+        profile: Option<String>,
+    },
+    Local {
+        dir: PathBuf,
+    },
+}
+
+/// Checks the settings. It runs nothing, and makes no network call.
+pub fn open(settings: &Settings) -> anyhow::Result<Box<dyn Provider>> {
+    open_in(settings, Environment::of_process())
+}
+
+/// As [`open`], but the `aws` provider reads `environment` instead of the process's variables.
+pub fn open_in(settings: &Settings, environment: Environment) -> anyhow::Result<Box<dyn Provider>> {
+    Ok(match settings {
+        Settings::Command { command } => Box::new(Command::new(command)?),
+        Settings::Aws { region, auto_scaling_group, endpoint, profile } => {
+            let target = Target::new(region, endpoint.as_deref())?;
+            Box::new(Aws::new(target, auto_scaling_group.clone(), profile.clone(), environment)?)
+        }
+        Settings::Local { dir } => Box::new(Local::new(dir)?),
+    })
+}
