@@ -8,7 +8,8 @@ demo:
 
 ## Runs every test.
 test: haproxies
-	@scripts/install-packages build-essential haproxy nginx python3 curl strace
+	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2
+	@scripts/install-moto target/moto
 	cargo test --locked --workspace --no-fail-fast
 
 ## Checks the scripts and the Python example, and that no second TLS library has crept in.
@@ -16,7 +17,7 @@ lint:
 	@scripts/install-packages shellcheck mypy pyflakes3
 	shellcheck .ci/run scripts/*
 	pyflakes3 examples
-	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py
+	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py
 	! cargo tree --locked --workspace --prefix none | grep -E '^(aws-lc-sys|openssl-sys) '
 
 ## Measures the figures in docs/performance.md. Run it on an otherwise idle machine.

@@ -42,10 +42,10 @@ fn sticky_keeps_prior_slots_fills_gaps_and_drops_the_highest() {
 
 #[test]
 fn global_keeps_every_slot_and_numbers_new_nodes_after_the_highest() {
-    let covered = global([OAK, ASH, FIR], &slots(&[(5, ELM), (2, ASH)]));
+    let covered = global([OAK, ASH, FIR], &slots(&[(5, ELM), (2, ASH)]), &[]);
     assert_eq!(covered, Ok(slots(&[(2, ASH), (5, ELM), (6, OAK), (7, FIR)])));
     assert_eq!(
-        global([ASH], &slots(&[(1, ASH), (3, ASH)])),
+        global([ASH], &slots(&[(1, ASH), (3, ASH)]), &[]),
         Err(AssignmentError::DuplicateNode(ASH))
     );
 }

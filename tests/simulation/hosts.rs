@@ -117,6 +117,7 @@ impl Host {
             agent_version: String::new(),
             workloads: self.supervisor.report(),
             proxy: self.edge.as_ref().map(Edge::report),
+            host: Default::default(),
         }
     }
 }

@@ -182,7 +182,14 @@ impl World {
                 if let Some(plan) =
                     self.engine.preview(intent, self.now).ok().filter(|plan| plan.executable)
                 {
-                    self.engine.submit(plan, Default::default(), request, self.now).unwrap();
+                    self.engine
+                        .submit(
+                            plan,
+                            Default::default(),
+                            planner::proposal::Approval { approver: String::new(), request },
+                            self.now,
+                        )
+                        .unwrap();
                     self.round(true);
                 }
             }
@@ -241,6 +248,7 @@ impl World {
                 self.publish(node);
                 News::Applied(stale.or(lost).map_or(Ok(ack), Err))
             }
+            Order::Forget => return,
             Order::ShipBlob(_) => unreachable!("no service has an artifact"),
         };
         self.after(20, Happening::News(run, node, news));

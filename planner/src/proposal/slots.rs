@@ -255,9 +255,9 @@ impl Placer<'_> {
         }
         let mut counts: BTreeMap<_, usize> =
             self.room.candidates(&new.spec.placement).map(|space| (space.node.id, 0)).collect();
-        new.slots
-            .iter()
-            .for_each(|slot| drop(counts.entry(slot.node).and_modify(|count| *count += 1)));
+        for slot in &new.slots {
+            counts.entry(slot.node).and_modify(|count| *count += 1);
+        }
         let (most, fewest) = (counts.values().max()?, counts.values().min()?);
         (most - fewest > 1).then(|| format!("{} will have {most} replicas on one node and {fewest} on another; `tidewall rebalance` evens that out", new.name()))
     }

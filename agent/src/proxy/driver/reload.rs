@@ -53,6 +53,7 @@ impl Driver {
             env: Default::default(),
             folder: self.dir.clone(),
             stop_grace: Period::seconds(1),
+            confinement: Default::default(),
         };
         let since = SystemTime::now() - Duration::from_millis(1);
         self.master = keeper::start(&self.dir.join(KEEPER_DIR), &launch).await?;
