@@ -1,6 +1,7 @@
 //! The figures in docs/performance.md. `cargo bench --bench figures -- WORD` runs those that match.
 
 mod fleet;
+mod placement;
 mod routes;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ fn main() {
     let figures: [(&str, fn()); _] = [
         ("scale", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
+        ("placement", placement::place_and_drain),
         ("diff", routes::diff_of_one_change),
         ("route", routes::route_edit_to_traffic),
     ];

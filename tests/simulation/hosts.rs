@@ -9,7 +9,7 @@ use agent::supervisor::Supervisor;
 use shared::ids::{BootId, ReplicaId};
 use shared::proxy::op::{Capabilities, ServerRef};
 use shared::proxy::render::Render;
-use shared::units::Resources;
+use shared::units::{Moment, Resources};
 use shared::wire::Fence;
 use shared::wire::node::{NodeReport, ReportVersion};
 use shared::wire::proxy::{ApplyRequest, Basis, Hold, Lingering, ProxyReport, Unrouted, WorkerId};
@@ -106,6 +106,8 @@ pub struct Host {
     pub supervisor: Supervisor,
     pub processes: BTreeMap<ReplicaId, Process>,
     pub edge: Option<Edge>,
+    pub is_cut_off: bool,
+    pub heard_at: Moment,
     sequence: u64,
 }
 

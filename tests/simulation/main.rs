@@ -2,7 +2,9 @@
 //! proxies. One seed fixes a whole run; `TIDEWALL_SEEDS=FIRST-LAST` runs others.
 
 mod hosts;
+mod interleavings;
 mod operator;
+mod promises;
 mod world;
 
 use world::World;
@@ -13,7 +15,7 @@ fn random_changes_under_faults_keep_every_promise_and_converge() {
     let (first, last) = seeds.split_once('-').expect("FIRST-LAST");
     let (mut stops, mut roll_backs) = (0, 0);
     for seed in first.parse().unwrap()..=last.parse().unwrap() {
-        let mut world = World::new(seed);
+        let mut world = World::restless(seed);
         world.run();
         (stops, roll_backs) = (stops + world.planned_stops, roll_backs + world.roll_backs());
     }
@@ -23,7 +25,7 @@ fn random_changes_under_faults_keep_every_promise_and_converge() {
 #[test]
 fn a_seed_replays_exactly() {
     let history = || {
-        let mut world = World::new(7);
+        let mut world = World::restless(7);
         world.run();
         world.store
     };

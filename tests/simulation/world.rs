@@ -1,4 +1,4 @@
-//! The clock, the network between the engine and its hosts, and the promises that must always hold.
+//! The clock, and the network between the engine and its hosts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,11 +8,13 @@ use agent::supervisor::{Effect, Event};
 use coordinator::engine::{Engine, News, Order};
 use planner::Now;
 use planner::fleet::{Applicant, JoinToken, Key, Record};
+use planner::proposal::Approval;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use shared::digest::Digest;
-use shared::ids::{NodeId, ReplicaId, RequestId};
-use shared::proxy::map;
+use shared::ids::{NodeId, RequestId, ServiceName, Slot};
+use shared::plan::{Intent, Plan};
+
 use shared::proxy::op::ServerRef;
 use shared::units::{Cpu, Moment, Period, Resources, Size};
 use shared::wire::node::{Grant, HostFacts, NodeRole};
@@ -20,16 +22,19 @@ use shared::wire::proxy::{ApplyAck, Outcome};
 use shared::wire::replica::{Cause, Trouble};
 use shared::wire::{Problem, ProblemCode};
 
-use crate::hosts::{Edge, Host, Process, Reach};
+use crate::hosts::{Edge, Host};
 use crate::operator::random_intent;
 
-const CAPACITY: Resources = Resources { cpu: Cpu(4000), memory: Size(1 << 30) };
-const FAULTS_END: Moment = Moment(Duration::from_secs(120));
-const CONVERGED_BY: Moment = Moment(Duration::from_secs(1200));
+pub const CAPACITY: Resources = Resources { cpu: Cpu(4000), memory: Size(1 << 30) };
+
+const CONVERGES_WITHIN: Duration = Duration::from_secs(1200);
 
 enum Happening {
     Operator,
     RestartCoordinator,
+    /// From the coordinator. Proxies still reach its replicas.
+    Cut(NodeId),
+    Mend(NodeId),
     /// With the run of the coordinator that the call belongs to.
     Order(u64, NodeId, Order),
     News(u64, NodeId, News),
@@ -38,20 +43,28 @@ enum Happening {
 }
 
 pub struct World {
-    seed: u64,
+    pub seed: u64,
     rng: SmallRng,
-    now: Now,
+    pub now: Now,
+    faults_end: Moment,
     agenda: BTreeMap<(Moment, u64), Happening>,
     scheduled: u64,
-    engine: Engine,
+    pub engine: Engine,
     run: u64,
     pub store: BTreeMap<Key, Record>,
-    hosts: BTreeMap<NodeId, Host>,
+    pub hosts: BTreeMap<NodeId, Host>,
+    /// Where each persistent slot first ran.
+    pub data: BTreeMap<(ServiceName, Slot), NodeId>,
     pub planned_stops: usize,
 }
 
+fn timed_out() -> Problem {
+    Problem::new(ProblemCode::Unavailable, "timed out")
+}
+
 impl World {
-    pub fn new(seed: u64) -> Self {
+    /// Three workers and two edges, with no operator and no faults.
+    pub fn calm(seed: u64) -> Self {
         let mut world = Self {
             seed,
             rng: SmallRng::seed_from_u64(seed),
@@ -63,16 +76,31 @@ impl World {
             store: BTreeMap::new(),
             hosts: BTreeMap::new(),
             planned_stops: 0,
+            faults_end: Moment::default(),
+            data: BTreeMap::new(),
         };
         for number in 1..=5 {
             world.join(number, if number <= 3 { NodeRole::Worker } else { NodeRole::Edge });
         }
         world.round(false);
-        for _ in 0..25 {
-            world.after(110_000, Happening::Operator);
+        world.settle();
+        world
+    }
+
+    pub fn restless(seed: u64) -> Self {
+        let mut world = Self::calm(seed);
+        world.faults_end = world.now.moment + Duration::from_secs(240);
+        for _ in 0..2 {
+            let node = NodeId::from_bits(world.rng.random_range(1..=3));
+            let (from, time) = (world.rng.random_range(0..150), world.rng.random_range(1..80));
+            world.at(Duration::from_secs(from), Happening::Cut(node));
+            world.at(Duration::from_secs(from + time), Happening::Mend(node));
+        }
+        for _ in 0..45 {
+            world.after(230_000, Happening::Operator);
         }
         for _ in 0..4 {
-            world.after(110_000, Happening::RestartCoordinator);
+            world.after(230_000, Happening::RestartCoordinator);
         }
         world
     }
@@ -112,39 +140,97 @@ impl World {
     }
 
     fn unlucky(&mut self, chance: f64) -> bool {
-        self.now.moment < FAULTS_END && self.rng.random_bool(chance)
+        self.now.moment < self.faults_end && self.rng.random_bool(chance)
     }
 
+    /// Takes whatever comes next.
+    pub fn step(&mut self) {
+        let next = self.agenda.keys().next().map(|(at, _)| *at);
+        let wake = self.engine.wake_at().filter(|wake| next.is_none_or(|next| *wake < next));
+        self.now.moment = wake.or(next).expect("the engine has a pulse").max(self.now.moment);
+        match if wake.is_none() { self.agenda.pop_first() } else { None } {
+            Some((_, happening)) => self.happen(happening),
+            None => self.round(true),
+        }
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        let end = self.now.moment + time;
+        while self.now.moment < end {
+            self.step();
+        }
+    }
+
+    /// Lets the faults end, then opens every node again.
     pub fn run(&mut self) {
-        let mut check_at = FAULTS_END;
-        loop {
-            let next = self.agenda.keys().next().map(|(at, _)| *at);
-            let wake = self.engine.wake_at().filter(|wake| next.is_none_or(|next| *wake < next));
-            self.now.moment = wake.or(next).unwrap_or(check_at).max(self.now.moment);
-            match if wake.is_none() { self.agenda.pop_first() } else { None } {
-                Some((_, happening)) => self.happen(happening),
-                None => self.round(true),
+        self.pass(self.faults_end - self.now.moment);
+        let (began, workers) = (self.now.moment, kit::model::names("host-1 host-2 host-3"));
+        while !self
+            .ask(Intent::Uncordon { nodes: workers.clone() })
+            .is_some_and(|plan| plan.changes_nothing())
+        {
+            for id in self.engine.fleet().running_operations().map(|op| op.id).collect::<Vec<_>>() {
+                let _ = self.engine.set_paused(id, false, self.now);
             }
-            if self.now.moment >= check_at {
-                check_at = self.now.moment + Duration::from_secs(5);
-                let status = self.engine.status();
-                let running: usize = self.hosts.values().map(|host| host.processes.len()).sum();
-                if status.converged
-                    && running == status.services.iter().map(|s| s.wanted).sum::<usize>()
-                {
-                    return assert!(
-                        self.engine.plan(self.now).is_empty(),
-                        "seed {}: it still plans",
-                        self.seed
-                    );
-                }
-                assert!(
-                    self.now.moment < CONVERGED_BY,
-                    "seed {} did not converge: {status:#?}",
+            self.pass(Duration::from_secs(5));
+            self.check_patience(began);
+        }
+        for id in self.engine.fleet().running_operations().map(|op| op.id).collect::<Vec<_>>() {
+            let _ = self.engine.set_paused(id, false, self.now);
+        }
+        self.settle();
+    }
+
+    fn check_patience(&self, since: Moment) {
+        assert!(
+            self.now.moment < since + CONVERGES_WITHIN,
+            "seed {} did not converge: {:#?}",
+            self.seed,
+            self.engine.status()
+        );
+    }
+
+    /// Until the fleet has converged, with exactly the processes that it wants.
+    pub fn settle(&mut self) {
+        let began = self.now.moment;
+        loop {
+            self.pass(Duration::from_secs(2));
+            let status = self.engine.status();
+            let running: usize = self.hosts.values().map(|host| host.processes.len()).sum();
+            let quarantined = || {
+                self.engine
+                    .fleet()
+                    .nodes()
+                    .map(|node| self.engine.fleet().replicas_on(node.id).count())
+                    .sum::<usize>()
+                    > running
+            };
+            if status.converged
+                && running == status.services.iter().map(|s| s.wanted).sum::<usize>()
+                && !quarantined()
+            {
+                return assert!(
+                    self.engine.plan(self.now).is_empty(),
+                    "seed {}: it still plans",
                     self.seed
                 );
             }
+            self.check_patience(began);
         }
+    }
+
+    /// Approves whatever plan can be carried out.
+    pub fn ask(&mut self, intent: Intent) -> Option<Plan> {
+        let plan = self.engine.preview(intent, self.now).ok()?;
+        if plan.executable {
+            let approval = Approval {
+                approver: String::new(),
+                request: RequestId::from_bits(self.rng.random()),
+            };
+            self.engine.submit(plan.clone(), Default::default(), approval, self.now).unwrap();
+            self.round(true);
+        }
+        Some(plan)
     }
 
     pub fn roll_backs(&self) -> usize {
@@ -170,34 +256,39 @@ impl World {
 
     fn happen(&mut self, happening: Happening) {
         match happening {
-            Happening::Operator if self.rng.random_bool(0.1) => {
+            Happening::Operator if self.rng.random_bool(0.15) => {
                 let running =
-                    self.engine.fleet().running_operations().next().map(|operation| operation.id);
-                running.into_iter().for_each(|id| self.engine.abort(id, self.now).unwrap());
+                    self.engine.fleet().running_operations().next().map(|op| (op.id, op.paused));
+                match running {
+                    Some((id, _)) if self.rng.random_bool(0.6) => {
+                        self.engine.abort(id, self.now).unwrap()
+                    }
+                    // One that is rolling back refuses.
+                    Some((id, paused)) => drop(self.engine.set_paused(id, !paused, self.now)),
+                    None => {}
+                }
                 self.round(true);
             }
             Happening::Operator => {
-                let (intent, request) =
-                    (random_intent(&mut self.rng), RequestId::from_bits(self.rng.random()));
-                if let Some(plan) =
-                    self.engine.preview(intent, self.now).ok().filter(|plan| plan.executable)
-                {
-                    self.engine
-                        .submit(
-                            plan,
-                            Default::default(),
-                            planner::proposal::Approval { approver: String::new(), request },
-                            self.now,
-                        )
-                        .unwrap();
-                    self.round(true);
-                }
+                let intent = random_intent(&mut self.rng);
+                self.ask(intent);
             }
             Happening::RestartCoordinator => {
                 self.run += 1;
                 self.engine =
                     Engine::new(self.store.values().cloned().collect(), self.rng.random());
                 self.round(false);
+            }
+            Happening::Cut(node) => {
+                if !self.hosts[&node].is_cut_off {
+                    self.engine.handle(node, News::Heard(None), self.now);
+                }
+                self.hosts.get_mut(&node).unwrap().is_cut_off = true;
+                self.publish(node);
+            }
+            Happening::Mend(node) => {
+                self.hosts.get_mut(&node).unwrap().is_cut_off = false;
+                self.publish(node);
             }
             Happening::Order(run, node, order) => self.obey(run, node, order),
             Happening::News(run, node, news) if run == self.run => {
@@ -214,16 +305,27 @@ impl World {
     }
 
     fn publish(&mut self, node: NodeId) {
-        let report = Arc::new(self.hosts.get_mut(&node).unwrap().report());
-        self.after(20, Happening::News(self.run, node, News::Heard(Some(report))));
+        let host = self.hosts.get_mut(&node).unwrap();
+        let news = if host.is_cut_off {
+            News::Silent(timed_out())
+        } else {
+            News::Heard(Some(Arc::new(host.report())))
+        };
+        // One watch brings these, so they come in order.
+        let at = host
+            .heard_at
+            .max(self.now.moment + Duration::from_millis(self.rng.random_range(1..=20)));
+        host.heard_at = at;
+        self.at(at - self.now.moment, Happening::News(self.run, node, news));
     }
 
     /// An order from a coordinator that has since died still arrives, and its answer may be lost.
     fn obey(&mut self, run: u64, node: NodeId, order: Order) {
-        let lost = self.unlucky(0.05).then(|| Problem::new(ProblemCode::Unavailable, "timed out"));
+        let lost = self.unlucky(0.05).then(timed_out);
         let host = self.hosts.get_mut(&node).unwrap();
         let news = match order {
             Order::Watch { .. } => return self.publish(node),
+            Order::PutReplicas(_) if host.is_cut_off => News::ReplicasPut(Err(timed_out())),
             Order::FetchRender => {
                 News::RenderFetched(Ok(host.edge.as_ref().unwrap().render.clone().unwrap()))
             }
@@ -300,59 +402,6 @@ impl World {
                 Some(delay) => self.at(delay, Happening::Supervisor(node, event)),
                 None => self.after(300, Happening::Supervisor(node, event)),
             }
-        }
-    }
-
-    fn edges(&self) -> impl Iterator<Item = &Edge> {
-        self.hosts.values().filter_map(|host| host.edge.as_ref())
-    }
-
-    fn launch(&mut self, node: NodeId, replica: Arc<shared::wire::replica::WantedReplica>) {
-        let (seed, id) = (self.seed, replica.id);
-        let Some(Record::Replica(stored)) = self.store.get(&Key::Replica(id)) else {
-            panic!("seed {seed}: {id} was started before it was committed");
-        };
-        let strangers = self
-            .edges()
-            .flat_map(|edge| &edge.servers)
-            .filter(|(at, _)| at.server.as_str() != id.to_string());
-        assert!(
-            strangers.into_iter().all(|(_, (address, _))| Some(*address) != replica.listen),
-            "seed {seed}: a routed port was reused"
-        );
-        let processes = &mut self.hosts.get_mut(&node).unwrap().processes;
-        processes.insert(id, Process { replica, reserve: stored.reserve });
-        let reserved =
-            processes.values().fold(Resources::default(), |sum, process| sum + process.reserve);
-        assert!(reserved.fits_in(CAPACITY), "seed {seed}: {node} is over its capacity");
-    }
-
-    fn check_stop(&mut self, id: ReplicaId) {
-        let reachable = self
-            .edges()
-            .flat_map(|edge| edge.servers.keys())
-            .any(|at| at.server.as_str() == id.to_string());
-        assert!(!reachable, "seed {}: {id} was stopped while a proxy could reach it", self.seed);
-        self.planned_stops += 1;
-    }
-
-    /// Every route leads to a replica of its own service that runs and gets traffic.
-    fn check_routes(&self, node: NodeId) {
-        let edge = self.hosts[&node].edge.as_ref().unwrap();
-        let Some(render) = &edge.render else { return };
-        for (route, backend) in map::entries(render.files()["routes.map"].text()) {
-            let own = edge.servers.iter().filter(|(at, (_, reach))| {
-                at.backend.as_str() == backend && *reach == Reach::Routed
-            });
-            let mut processes = own.filter_map(|(_, (address, _))| {
-                self.hosts
-                    .values()
-                    .flat_map(|host| host.processes.values())
-                    .find(|p| p.replica.listen == Some(*address))
-            });
-            let served =
-                processes.any(|process| route.starts_with(process.replica.service.as_str()));
-            assert!(served, "seed {}: nothing serves {route} on {node}", self.seed);
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Drafts as a reviewer sees them: what is edited, and what starts and stops where.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shared::digest::Digest;
-use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Placed};
+use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Move, Placed};
 
 use super::drafts::{Draft, Drafts, NodeDraft};
 use super::edits;
@@ -13,7 +13,17 @@ use crate::observed::Observed;
 use crate::placement::Assignment;
 
 /// Every service that the plan concerns, by name, with only the slots that run: before, and after.
-pub fn as_they_run(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Draft> {
+pub fn as_they_run(
+    fleet: &Fleet,
+    observed: &Observed,
+    drafts: &Drafts,
+    moves: &[Move],
+) -> Vec<Draft> {
+    let held: BTreeSet<_> = moves
+        .iter()
+        .filter(|moved| moved.to.is_none())
+        .map(|held| (&held.service, held.slot))
+        .collect();
     let running = |service: &Service, is_dormant: &dyn Fn(&Assignment) -> bool| {
         let mut service = service.clone();
         service.slots.retain(|slot| !is_dormant(slot));
@@ -23,7 +33,9 @@ pub fn as_they_run(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<D
         let before =
             |old: &Arc<Service>| running(old, &|slot| observed.is_dormant(fleet, old, slot.node));
         let after = |slot: &Assignment| match drafts.admission_of(slot.node) {
-            Some(admission) if !observed.node(slot.node).lost => admission.stops(&draft.new),
+            Some(admission) if !observed.node(slot.node).lost => {
+                admission.stops(&draft.new) && !held.contains(&(draft.new.name(), slot.slot))
+            }
             _ => observed.is_dormant(fleet, &draft.new, slot.node),
         };
         Draft {

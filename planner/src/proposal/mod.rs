@@ -97,7 +97,7 @@ pub fn propose(
     proposer.draft(&intent)?;
     let Proposer { drafts, mut moves, impacts, blockers: found, mut warnings, .. } = proposer;
     let (mode, kind) = (intent.mode(), intent.mode().kind());
-    let running = changes::as_they_run(fleet, observed, &drafts);
+    let running = changes::as_they_run(fleet, observed, &drafts, &moves);
     let changes = changes::of(fleet, &drafts, &running);
     let mut blockers = blockers::conflicts(fleet, &drafts);
     blockers.extend(found);

@@ -5,6 +5,7 @@ mod fleet;
 pub mod haproxy;
 pub mod http;
 mod load;
+pub mod model;
 pub mod origin;
 mod ports;
 mod run;

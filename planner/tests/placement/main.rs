@@ -1,0 +1,5 @@
+//! Placement and movement plans.
+
+mod assignment;
+mod examples;
+mod properties;

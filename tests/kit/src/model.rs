@@ -1,0 +1,241 @@
+//! A fleet that exists only as the planner's records, for tests and benchmarks of its decisions.
+
+use std::sync::Arc;
+
+use planner::Now;
+use planner::fleet::{
+    Applicant, Fleet, JoinToken, Node, Operation, Phase, Record, Replica, Service, Stage,
+};
+use planner::observed::Observed;
+use planner::placement::Assignment;
+use planner::proposal::{self, Approval, Proposal};
+use planner::render::{Contribution, Renderer};
+use shared::digest::Digest;
+use shared::fleet_file::{self, FleetFile, NoAttachments};
+use shared::ids::{FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
+use shared::plan::{Intent, Plan};
+use shared::text::joined;
+use shared::units::{Period, Resources};
+use shared::wire::node::{Grant, HostFacts, NodeRole};
+
+#[track_caller]
+pub fn file(text: &str) -> FleetFile {
+    fleet_file::read("model", text.as_bytes(), &Default::default(), &mut NoAttachments).unwrap()
+}
+
+#[track_caller]
+pub fn apply(text: &str) -> Intent {
+    Intent::Apply { file: file(text), prune: false }
+}
+
+/// A service table, followed by `more` lines.
+pub fn table(name: &str, more: &str) -> String {
+    format!("[service.{name}]\ncommand = [\"x\"]\n{more}\n")
+}
+
+/// From words such as `ash elm`.
+pub fn names(names: &str) -> Vec<NodeName> {
+    names.split_whitespace().map(|name| name.parse().unwrap()).collect()
+}
+
+pub fn drain(nodes: &str) -> Intent {
+    Intent::Drain { nodes: names(nodes), stop_persistent: false }
+}
+
+pub fn resources(cpu: &str, memory: &str) -> Resources {
+    Resources { cpu: cpu.parse().unwrap(), memory: memory.parse().unwrap() }
+}
+
+#[derive(Clone)]
+pub struct Model {
+    pub fleet: Fleet,
+    pub observed: Observed,
+    pub now: Now,
+    renderer: Renderer,
+    last_id: u64,
+}
+
+impl Model {
+    /// Workers of 4 CPUs and 16 GiB, which join in this order.
+    pub fn of(workers: &str) -> Self {
+        let fleet = Fleet::open(FleetId::from_bits(1), []);
+        let mut model = Self {
+            fleet,
+            observed: Default::default(),
+            now: Now::default(),
+            renderer: Default::default(),
+            last_id: 0,
+        };
+        for name in workers.split_whitespace() {
+            model.join(name, NodeRole::Worker, resources("4", "16G"), "");
+        }
+        model
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// `labels` are words such as `zone=a`.
+    pub fn join(&mut self, name: &str, role: NodeRole, capacity: Resources, labels: &str) {
+        let (number, key) = (self.next_id(), Digest::of(name));
+        let labels = labels.split_whitespace().map(|label| label.split_once('=').unwrap());
+        let labels = labels.map(|(key, value)| (key.parse().unwrap(), value.parse().unwrap()));
+        let grant =
+            Grant { roles: vec![role], group: Default::default(), labels: labels.collect() };
+        let (secret, expires_at) = (Digest::of([]), self.now.wall + Period::seconds(1));
+        self.fleet.add_join_token(JoinToken { secret, grant, expires_at }, self.now).unwrap();
+        let host = HostFacts {
+            address: (((127 << 24) + number as u32).to_be_bytes(), 1).into(),
+            capacity,
+            port_range: "20000-29999".parse().unwrap(),
+            listen: Default::default(),
+        };
+        let (id, name) = (NodeId::from_bits(number), name.parse().unwrap());
+        let applicant = Applicant { secret, id, name, key, host, haproxy_problem: None };
+        let id = self.fleet.admit(applicant, self.now).unwrap().id;
+        self.fleet.welcome(id);
+        self.fleet.confirm();
+    }
+
+    #[track_caller]
+    pub fn node(&self, name: &str) -> &Node {
+        self.fleet.node_named(name).unwrap()
+    }
+
+    pub fn edit_node(&mut self, name: &str, edit: impl FnOnce(&mut Node)) {
+        let mut node = self.node(name).clone();
+        edit(&mut node);
+        self.fleet.put(Record::Node(Arc::new(node)));
+        self.fleet.confirm();
+    }
+
+    pub fn cordon(&mut self, nodes: &str) {
+        self.carry_out(Intent::Cordon { nodes: names(nodes) });
+    }
+
+    /// A service whose slots are already as in `1:ash 2:elm`, whatever its rules say.
+    pub fn put(&mut self, name: &str, more: &str, slots: &str) {
+        let slot = |word: &str| {
+            let (slot, node) = word.split_once(':').unwrap();
+            Assignment { slot: Slot(slot.parse().unwrap()), node: self.node(node).id }
+        };
+        let mut slots: Vec<_> = slots.split_whitespace().map(slot).collect();
+        slots.sort();
+        let count = if more.contains("replicas") {
+            String::new()
+        } else {
+            format!("replicas = {}", slots.len())
+        };
+        let spec = file(&table(name, &format!("{more}\n{count}"))).services.remove(0);
+        self.fleet.put(Record::Service(Arc::new(Service {
+            project: Default::default(),
+            revision: Default::default(),
+            count: spec.count,
+            run_revision: Default::default(),
+            older_runs: Vec::new(),
+            slots,
+            published: spec.routes.clone(),
+            published_externals: Vec::new(),
+            published_weight: spec.traffic.weight,
+            leaving: false,
+            arrivals: Default::default(),
+            spec,
+        })));
+        self.fleet.confirm();
+    }
+
+    #[track_caller]
+    pub fn service(&self, name: &str) -> &Service {
+        self.fleet.service(&name.parse().unwrap()).unwrap()
+    }
+
+    /// As `1:ash 2:elm`.
+    #[track_caller]
+    pub fn slots(&self, service: &str) -> String {
+        let shown =
+            |slot: &Assignment| format!("{}:{}", slot.slot, self.fleet.node_name(slot.node));
+        joined(self.service(service).slots.iter().map(shown), " ")
+    }
+
+    #[track_caller]
+    fn propose(&self, intent: Intent) -> Proposal {
+        proposal::propose(&self.fleet, &self.observed, &self.renderer, intent, self.now).unwrap()
+    }
+
+    #[track_caller]
+    pub fn plan(&self, intent: Intent) -> Plan {
+        self.propose(intent).plan
+    }
+
+    /// Starts the plan's operation, unless it is blocked or changes nothing.
+    #[track_caller]
+    pub fn begin(&mut self, intent: Intent) -> Plan {
+        let proposal = self.propose(intent);
+        let plan = proposal.plan.clone();
+        if plan.executable && !plan.changes_nothing() {
+            let approval =
+                Approval { approver: String::new(), request: RequestId::from_bits(self.next_id()) };
+            proposal::accept(
+                &mut self.fleet,
+                proposal,
+                plan.clone(),
+                Default::default(),
+                approval,
+                self.now,
+            );
+            self.fleet.confirm();
+        }
+        plan
+    }
+
+    /// Binds the slots as the plan says, and ends every operation with no handover.
+    #[track_caller]
+    pub fn carry_out(&mut self, intent: Intent) -> Plan {
+        let plan = self.begin(intent);
+        for operation in self.fleet.running_operations().cloned().collect::<Vec<_>>() {
+            for service in operation
+                .services()
+                .filter_map(|name| self.fleet.service(name).cloned())
+                .collect::<Vec<_>>()
+            {
+                self.fleet.put(Record::Service(Arc::new(service.switched())));
+            }
+            self.fleet.put(Record::Operation(Arc::new(Operation {
+                stage: Stage::Ended,
+                ..Operation::clone(&operation)
+            })));
+        }
+        self.fleet.confirm();
+        plan
+    }
+
+    /// Gives each slot a serving replica, and the proxies their render.
+    pub fn start_replicas(&mut self) {
+        for service in self.fleet.services().cloned().collect::<Vec<_>>() {
+            for &Assignment { slot, node } in &service.slots {
+                let taken = self.fleet.tenancy(node).map_or(0, |tenancy| tenancy.ports.len());
+                let replica = Replica {
+                    id: ReplicaId::from_bits(self.next_id().wrapping_mul(0x9e37_79b9_7f4b)),
+                    service: service.name().clone(),
+                    slot,
+                    node,
+                    port: Some(20_000 + taken as u16),
+                    revision: service.run_revision,
+                    reserve: service.spec.run.reserve,
+                    origin: Default::default(),
+                    phase: Phase::Serving,
+                    exposed: true,
+                    failed_starts: 0,
+                    operation: None,
+                };
+                self.fleet.put(Record::Replica(replica));
+            }
+            self.renderer
+                .set_service(service.name(), Contribution::of(&self.fleet, service.name()));
+        }
+        self.renderer.render(Default::default());
+        self.fleet.confirm();
+    }
+}
