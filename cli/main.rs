@@ -20,7 +20,7 @@ mod token;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command, ProxyCommand, VolumeCommand};
+use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand};
 use change::Request;
 use clap::Parser;
 use connection::Connection;
@@ -90,6 +90,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
             Some((intent, flags)) => (intent.into(), flags),
             None => return node::list(&connect()?, output).await,
         },
+        Command::Group(GroupCommand::Ls) => return node::list_groups(&connect()?, output).await,
         Command::Rebalance { max_moves, flags } => (Intent::Rebalance { max_moves }.into(), flags),
         Command::Volume(VolumeCommand::Ls) => return look::volumes(&connect()?, output).await,
         Command::Volume(VolumeCommand::Purge { volumes, flags }) => {

@@ -74,6 +74,9 @@ pub async fn lift_brake(connection: &Connection, output: Output) -> Result<(), F
         Some(cause) => format!("The brake is lifted. It was engaged because {cause}."),
         None => "The brake was not engaged.".into(),
     });
+    for group in &resumed.groups {
+        output.say(format_args!("Group {group} reboots its nodes by itself again."));
+    }
     output.document(&resumed);
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod cgroups;
+mod host;
 pub mod keeper;
 mod membership;
 pub mod proxy;
@@ -73,10 +74,14 @@ _ => error,
 
     // The first report already tells of everything that outlived the last agent.
     let reporter = Reporter::new();
+    let reboots = host::Reboots::recall(&dir, &settings, reporter.clone())?;
+    tokio::spawn(host::Lookout::new(&settings, reporter.clone()).keep_watch());
+    let (reboot_order, reboot_orders) = tokio::sync::watch::channel(None);
     let blobs = Blobs::open(dir.join("blobs"))?;
     let cgroups = cgroups::Cgroups::detect(settings.cgroup.as_deref());
     let replicas =
-        replicas::Replicas::adopt(&dir, blobs.clone(), cgroups, reporter.clone()).await?;
+        replicas::Replicas::adopt(&dir, blobs.clone(), cgroups, reporter.clone(), reboot_order)
+            .await?;
     let proxy = match membership.roles.contains(&NodeRole::Edge) {
         true => Some(
             proxy::Proxy::adopt(dir.join(PROXY_DIR), &settings, reporter.clone()).await?.start(),
@@ -99,9 +104,13 @@ _ => error,
         server::serve(listener, tls, api::allows, move |routes| api::routes(routes, &shared))?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
     let removal = tokio::select! {
-    ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
+        ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
+        () = reboots.obey(reboot_orders) => {
+     tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
+     return Ok(Exit::StopWorkloads);
+    }
     removal = membership.until_removed(&settings, &host, awaited_call) => removal,
-    };
+        };
     tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
     membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
     Ok(Exit::StopWorkloads)

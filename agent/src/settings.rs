@@ -11,6 +11,8 @@ use shared::units::{Cpu, Period, PortRange, Resources, Size};
 use shared::wire::node::HostFacts;
 use transport::address::is_private;
 
+use crate::host::RebootMethod;
+
 const COORDINATOR_PORT: u16 = 7400;
 
 /// There is no `Debug`, because of the token.
@@ -39,6 +41,11 @@ pub struct Settings {
     pub reload_interval: Period,
     /// How often the worker and the files are compared with the applied render.
     pub drift_interval: Period,
+    /// Without it, the node is never rebooted.
+    pub reboot: Option<RebootMethod>,
+    pub reboot_required_file: PathBuf,
+    /// The host is not this node's alone, so what else runs on it does not keep the node from deletion.
+    pub shares_host: bool,
 }
 
 fn parsed<'de, D: Deserializer<'de>, T: std::str::FromStr<Err: std::fmt::Display>>(
@@ -65,6 +72,9 @@ impl Default for Settings {
             loopback_offset: None,
             reload_interval: Period::seconds(1),
             drift_interval: Period::seconds(10),
+            reboot: None,
+            reboot_required_file: "/run/reboot-required".into(),
+            shares_host: false,
         }
     }
 }

@@ -15,6 +15,7 @@ fn main() {
         ("scale", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
         ("placement", placement::place_and_drain),
+        ("shrink", placement::scale_down_pass),
         ("diff", routes::diff_of_one_change),
         ("route", routes::route_edit_to_traffic),
     ];

@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use kit::model::{Model, apply, drain, resources, table};
+use planner::scaledown::Planner;
 use shared::plan::Intent;
+use shared::units::Period;
 use shared::wire::node::NodeRole;
 
 use crate::report;
@@ -57,6 +59,32 @@ pub fn place_and_drain() {
         report(
             &format!("plan a drain among {fleet}"),
             (0..100).map(|n| time(&model, drain(&format!("n{}", n * 49)))).collect(),
+        );
+    }
+}
+
+/// Every node is a candidate, and every one is simulated.
+pub fn scale_down_pass() {
+    for (count, replicas) in [(1000, 30), (30, 1000)] {
+        let mut model = fleet_of(1000);
+        model.carry_out(services(count, replicas));
+        model.start_replicas();
+        model.manage("scale_down = { below = 0.5, after = \"1s\", headroom = 0.1 }");
+        let mut planner = Planner::default();
+        let pass = |_| {
+            model.now.moment = model.now.moment + Period::seconds(10);
+            let began = Instant::now();
+            assert_eq!(black_box(model.scale_down(&mut planner)).verdicts.len(), 1001);
+            began.elapsed()
+        };
+        let times = (0..30).map(pass).collect();
+        let found = planner.unneeded.len();
+        assert!(found > 500);
+        report(
+            &format!(
+                "scale-down pass over 1,000 nodes, {count} services of {replicas} ({found} unneeded)"
+            ),
+            times,
         );
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
-pub use nodes::{NodeChange, NodeCommand, VolumeCommand};
+pub use nodes::{GroupCommand, NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{GroupName, NodeName, ServiceName};
 use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
@@ -93,9 +93,12 @@ pub enum Command {
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// List nodes, or cordon, drain or remove them
+    /// List nodes, or cordon, drain, recycle, reboot or remove them
     #[command(subcommand)]
     Node(NodeCommand),
+    /// Look at the groups of nodes
+    #[command(subcommand)]
+    Group(GroupCommand),
     /// Spread replicas evenly again, with the fewest moves
     Rebalance {
         /// Move no more than this many
@@ -107,7 +110,8 @@ pub enum Command {
     /// List volumes, or delete their data
     #[command(subcommand)]
     Volume(VolumeCommand),
-    /// Lift the brake, so that slots move off the nodes that are silent now
+    /// Lift the brake, so that slots move off the nodes that are silent now, and let automatic
+    /// reboots go on after a failure
     Resume {
         /// Accepted for scripts; it never asks
         #[arg(long, short, hide = true)]

@@ -1,4 +1,4 @@
-//! The commands about nodes and their volumes.
+//! The commands about nodes, their groups and their volumes.
 
 use clap::{Args, Subcommand};
 use shared::ids::NodeName;
@@ -43,6 +43,32 @@ pub enum NodeCommand {
         #[arg(long, group = "edits", value_name = "NAME")]
         unset: Vec<Label>,
     },
+    /// Have nodes replaced by new hosts from their groups' providers
+    Recycle {
+        #[command(flatten)]
+        change: NodeChange,
+        /// Before any other node of their groups
+        #[arg(long)]
+        first: bool,
+        /// Also outside the group's window
+        #[arg(long)]
+        now: bool,
+    },
+    /// Drain, maintain, reboot and uncordon nodes, one by one
+    Reboot {
+        #[command(flatten)]
+        change: NodeChange,
+        /// Also outside the group's window
+        #[arg(long)]
+        now: bool,
+        /// Stop persistent replicas where they are, until the node is back
+        #[arg(long)]
+        stop_persistent: bool,
+    },
+    /// Keep scale-down and recycling from deleting nodes, and call off what has begun
+    Protect(NodeChange),
+    /// Let nodes be deleted again
+    Unprotect(NodeChange),
     /// Remove nodes that are dead or drained. One that ever returns stops everything
     Rm {
         #[command(flatten)]
@@ -51,6 +77,12 @@ pub enum NodeCommand {
         #[arg(long)]
         force: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum GroupCommand {
+    /// List the groups, with their sizes and budgets
+    Ls,
 }
 
 #[derive(Subcommand)]

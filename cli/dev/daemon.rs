@@ -1,5 +1,6 @@
 //! Runs a `dev` fleet's daemons as systemd would: each is started again when it dies.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant, SystemTime};
@@ -11,7 +12,7 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::task::JoinHandle;
 use transport::disk::{self, Survives};
 
 use super::layout::{COORDINATOR, Layout};
@@ -31,25 +32,30 @@ enum Policy {
     Stop,
 }
 
+struct Task {
+    policy: watch::Sender<Policy>,
+    handle: JoinHandle<()>,
+}
+
 pub struct Daemons {
     dir: PathBuf,
-    names: Vec<String>,
-    tasks: JoinSet<()>,
-    policy: watch::Sender<Policy>,
+    names: BTreeSet<String>,
+    tasks: BTreeMap<String, Task>,
+    policy: Policy,
     deaths: (mpsc::UnboundedSender<Failure>, mpsc::UnboundedReceiver<Failure>),
 }
 
 impl Daemons {
     /// Ends the daemons that a `dev` which was killed left in the folder. Their workloads stay.
     pub async fn take_over(dir: &Path, layout: &Layout) -> Self {
-        let names: Vec<_> =
+        let names: BTreeSet<_> =
             layout.nodes.iter().map(|node| node.name.clone()).chain([COORDINATOR.into()]).collect();
         for daemon in names.iter().filter_map(|name| ProcessHandle::holding(&dir.join(name))) {
             daemon.kill();
             daemon.ended().await;
         }
-        let (policy, deaths) = (watch::Sender::new(Policy::Report), mpsc::unbounded_channel());
-        Self { dir: dir.to_owned(), names, tasks: JoinSet::new(), policy, deaths }
+        let (policy, deaths) = (Policy::Report, mpsc::unbounded_channel());
+        Self { dir: dir.to_owned(), names, tasks: BTreeMap::new(), policy, deaths }
     }
 
     pub fn start(
@@ -62,7 +68,10 @@ impl Daemons {
         disk::create_private_dir(&dir)?;
         disk::replace(&dir.join(SETTINGS_FILE), settings.to_string().as_bytes(), Survives::Crash)?;
         let daemon = Daemon { command, name: name.to_owned(), dir };
-        self.tasks.spawn(daemon.supervise(self.policy.subscribe(), self.deaths.0.clone()));
+        let policy = watch::Sender::new(self.policy);
+        let handle = tokio::spawn(daemon.supervise(policy.subscribe(), self.deaths.0.clone()));
+        self.names.insert(name.to_owned());
+        self.tasks.insert(name.to_owned(), Task { policy, handle });
         Ok(())
     }
 
@@ -76,14 +85,32 @@ impl Daemons {
         }
     }
 
-    pub fn restart_from_now_on(&self, output: Output) {
-        self.policy.send_replace(Policy::Restart(output));
+    pub fn restart_from_now_on(&mut self, output: Output) {
+        self.set_policy(Policy::Restart(output));
+    }
+
+    fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+        for task in self.tasks.values() {
+            task.policy.send_replace(policy);
+        }
+    }
+
+    /// Ends a node with all that it runs, and deletes its folder, as a cloud would its disk.
+    pub async fn terminate(&mut self, name: &str) -> anyhow::Result<()> {
+        if let Some(Task { policy, handle }) = self.tasks.remove(name) {
+            policy.send_replace(Policy::Stop);
+            handle.await?;
+        }
+        agent::stop_workloads(&self.dir.join(name)).await;
+        self.names.remove(name);
+        disk::remove_tree(&self.dir.join(name))
     }
 
     /// The daemons go first, or they would start the workloads again.
     pub async fn stop_everything(mut self) {
-        self.policy.send_replace(Policy::Stop);
-        while self.tasks.join_next().await.is_some() {}
+        self.set_policy(Policy::Stop);
+        join_all(std::mem::take(&mut self.tasks).into_values().map(|task| task.handle)).await;
         join_all(
             self.names.iter().map(async |name| agent::stop_workloads(&self.dir.join(name)).await),
         )

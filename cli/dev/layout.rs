@@ -2,11 +2,13 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::Path;
+use std::time::SystemTime;
 
 use agent::proxy::Haproxy;
 use anyhow::{Context, bail, ensure};
 use coordinator::CLIENT_FILE;
 use serde::{Deserialize, Serialize};
+use shared::units::Timestamp;
 use shared::wire::node::NodeRole;
 use toml::{Table, Value};
 use transport::disk::{self, Survives};
@@ -15,7 +17,10 @@ use super::ports::{Block, Claim};
 use crate::args::DevFlags;
 
 pub const COORDINATOR: &str = "coordinator";
+pub const WORKER_GROUP: &str = "dev";
 const LAYOUT_FILE: &str = "dev-fleet.json";
+
+const NO_BLOCK: &str = "no block of ports is free; too many `dev` fleets are running";
 
 pub fn is_fleet_dir(dir: &Path) -> bool {
     dir.join(LAYOUT_FILE).exists()
@@ -26,6 +31,8 @@ pub struct DevNode {
     pub name: String,
     pub role: NodeRole,
     block: Block,
+    #[serde(default)]
+    pub launched_at: Timestamp,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,6 +40,12 @@ pub struct Layout {
     first_proxy_port: u16,
     coordinator: Block,
     pub nodes: Vec<DevNode>,
+    /// How many workers have been terminated. Their names are not used again.
+    #[serde(default)]
+    terminated_count: usize,
+    /// What `--nodes` last asked for.
+    #[serde(default)]
+    asked_node_count: Option<usize>,
 }
 
 fn loopback(port: u16) -> SocketAddr {
@@ -52,27 +65,74 @@ impl Layout {
         }
         let stored: Option<Self> = disk::load(&dir.join(LAYOUT_FILE))?;
         let (nodes, proxies) = if stored.is_some() { (None, None) } else { (Some(3), Some(1)) };
-        let fresh =
-            || Self { first_proxy_port: 8080, coordinator: Block::random(), nodes: Vec::new() };
+        let fresh = || Self {
+            first_proxy_port: 8080,
+            coordinator: Block::random(),
+            nodes: Vec::new(),
+            terminated_count: 0,
+            asked_node_count: None,
+        };
         let mut layout = stored.unwrap_or_else(fresh);
         layout.first_proxy_port = flags.port.unwrap_or(layout.first_proxy_port);
         let wanted = [
-            (NodeRole::Worker, "node", "--nodes", flags.nodes.or(nodes)),
-            (NodeRole::Edge, "edge", "--proxies", flags.proxies.or(proxies)),
+            (NodeRole::Worker, flags.nodes.or(nodes)),
+            (NodeRole::Edge, flags.proxies.or(proxies)),
         ];
-        for (role, stem, flag, count) in wanted {
+        for (role, count) in wanted {
             let present = layout.nodes.iter().filter(|node| node.role == role).count();
             let count = count.map_or(present, usize::from);
+            // Once the coordinator has resized the group, the same command must still resume the fleet.
+            if role == NodeRole::Worker
+                && (layout.asked_node_count == Some(count)
+                    || (flags.nodes.is_none() && nodes.is_none()))
+            {
+                continue;
+            }
+            let flag = if role == NodeRole::Worker { "--nodes" } else { "--proxies" };
             ensure!(
                 count >= present,
                 "{flag} {count} is fewer than the {present} that the fleet in {} has; use another --dir",
                 dir.display()
             );
-            let node =
-                |number| DevNode { name: format!("{stem}-{number}"), role, block: Block::random() };
-            layout.nodes.extend((present + 1..=count).map(node));
+            for _ in present..count {
+                layout.add(role, Block::random());
+            }
+            if role == NodeRole::Worker {
+                layout.asked_node_count = Some(count);
+            }
         }
         Ok(layout)
+    }
+
+    fn add(&mut self, role: NodeRole, block: Block) -> &DevNode {
+        let present = self.nodes.iter().filter(|node| node.role == role).count();
+        let name = match role {
+            NodeRole::Worker => format!("node-{}", present + self.terminated_count + 1),
+            NodeRole::Edge => format!("edge-{}", present + 1),
+        };
+        self.nodes.push(DevNode { name, role, block, launched_at: SystemTime::now().into() });
+        &self.nodes[self.nodes.len() - 1]
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &DevNode> {
+        self.nodes.iter().filter(|node| node.role == NodeRole::Worker)
+    }
+
+    /// Returns its name, and the claim on its ports.
+    pub fn add_worker(&mut self) -> anyhow::Result<(String, Claim)> {
+        let proxies: Vec<_> = self.edges().map(|(_, address)| address.port()).collect();
+        let claim = Block::random()
+            .successors()
+            .find_map(|block| block.claim(&proxies))
+            .context(NO_BLOCK)?;
+        Ok((self.add(NodeRole::Worker, claim.block).name.clone(), claim))
+    }
+
+    /// Returns its block of ports.
+    pub fn remove_worker(&mut self, name: &str) -> Option<Block> {
+        let at = self.nodes.iter().position(|node| node.name == name)?;
+        self.terminated_count += 1;
+        Some(self.nodes.remove(at).block)
     }
 
     pub fn save(&self, dir: &Path) -> anyhow::Result<()> {
@@ -118,8 +178,7 @@ impl Layout {
         let claim = |(block, kept): (&mut &mut Block, Option<Claim>)| {
             let mut others = block.successors().filter(|other| !known.contains(other));
             let claim = kept.or_else(|| others.find_map(|other| other.claim(&proxies)));
-            let claim =
-                claim.context("no block of ports is free; too many `dev` fleets are running")?;
+            let claim = claim.context(NO_BLOCK)?;
             **block = claim.block;
             Ok(claim)
         };
@@ -133,7 +192,11 @@ impl Layout {
     }
 
     pub fn coordinator_settings(&self, dir: &Path) -> Table {
-        common_settings(dir, COORDINATOR, self.coordinator)
+        let provider =
+            table([("provider", "local".into()), ("dir", dir.to_string_lossy().as_ref().into())]);
+        let mut settings = common_settings(dir, COORDINATOR, self.coordinator);
+        settings.insert("groups".into(), table([(WORKER_GROUP, provider.into())]).into());
+        settings
     }
 
     pub fn agent_settings(
@@ -151,6 +214,12 @@ impl Layout {
             ("replica_ports", node.block.replica_ports().into()),
             ("cpu", "4".into()),
             ("memory", "4GiB".into()),
+            ("reboot", "restart-processes".into()),
+            (
+                "reboot_required_file",
+                dir.join(&node.name).join("reboot-required").to_string_lossy().as_ref().into(),
+            ),
+            ("shares_host", true.into()),
         ]));
         if let Some(((_, http), haproxy)) =
             self.edges().find(|(edge, _)| edge.name == node.name).zip(haproxy)

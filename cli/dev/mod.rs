@@ -1,6 +1,7 @@
 //! `tidewall dev`: the real daemons, as separate processes on loopback.
 
 mod daemon;
+mod hosts;
 mod layout;
 mod ports;
 
@@ -8,9 +9,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use agent::proxy::Haproxy;
-use anyhow::Context;
+
 use coordinator::CLIENT_FILE;
 use daemon::Daemons;
+use hosts::Hosts;
 use layout::Layout;
 pub use layout::is_fleet_dir;
 use serde_json::json;
@@ -44,14 +46,24 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
 
     let _lock = Lock::on_state_dir(&dir)?;
     let mut daemons = Daemons::take_over(&dir, &layout).await;
-    let _claims = layout.claim_ports()?;
-    layout.save(&dir)?;
+    let claims = layout.claim_ports()?;
+    let mut hosts = Hosts { dir: &dir, layout, claims, output };
+    hosts.prepare(&mut daemons).await?;
     let request =
         file.map(|(file, bundle)| Request::Fresh(Intent::Apply { file, prune: false }, bundle));
     let serve = async {
-        bring_up(&mut daemons, &dir, &layout, &haproxies, request, output).await?;
-        announce(&flags, &layout, output);
-        std::future::pending().await
+        let connection = bring_up(&mut daemons, &dir, &hosts.layout, &haproxies, output).await?;
+        let urls = hosts.layout.edges().map(|(_, address)| format!("http://{address}")).collect();
+        let deploy = async {
+            deploy(&connection, request, output).await?;
+            announce(&flags, urls, output);
+            std::future::pending().await
+        };
+        // The file may need more nodes than the fleet starts with.
+        tokio::select! {
+            failed = deploy => failed,
+            never = hosts.follow_orders(&mut daemons, &connection) => never,
+        }
     };
     let result = tokio::select! {
         failed = serve => failed,
@@ -84,9 +96,8 @@ async fn bring_up(
     dir: &Path,
     layout: &Layout,
     haproxies: &[Haproxy],
-    request: Option<Request>,
     output: Output,
-) -> Result<(), Failure> {
+) -> Result<Connection, Failure> {
     let (nodes, proxies) = (layout.nodes.len() - haproxies.len(), haproxies.len());
     let noun = if proxies == 1 { "proxy" } else { "proxies" };
     output.say(format_args!(
@@ -99,13 +110,8 @@ async fn bring_up(
     let connection = daemons.unless_one_dies(connect(&dir.join(CLIENT_FILE))).await?;
 
     let mut haproxies = haproxies.iter();
-    for (role, group) in [(NodeRole::Worker, "dev"), (NodeRole::Edge, "edge")] {
-        let grant = Grant {
-            roles: vec![role],
-            group: group.parse().context("bad group")?,
-            labels: Default::default(),
-        };
-        let token = token::create(&connection, grant, Period::seconds(600)).await?.token;
+    for role in [NodeRole::Worker, NodeRole::Edge] {
+        let token = join_token(&connection, role).await?;
         for node in layout.nodes.iter().filter(|node| node.role == role) {
             let haproxy = if role == NodeRole::Edge { haproxies.next() } else { None };
             daemons.start(
@@ -116,22 +122,40 @@ async fn bring_up(
         }
     }
     let joined = |status: &Status| {
-        let ready = status
+        let has_joined = |name: &str| {
+            status.nodes.iter().any(|node| {
+                node.name.as_str() == name
+                    && node.state != NodeState::Joining
+                    && node.agent_version.is_some()
+            })
+        };
+        layout
             .nodes
             .iter()
-            .filter(|node| node.state != NodeState::Joining && node.agent_version.is_some());
-        let expected =
-            layout.nodes.iter().filter(|node| !agent::was_removed(&dir.join(&node.name)));
-        ready.count() >= expected.count() && status.proxies.iter().all(|proxy| proxy.in_sync)
+            .all(|node| has_joined(&node.name) || agent::was_removed(&dir.join(&node.name)))
+            && status.proxies.iter().all(|proxy| proxy.in_sync)
     };
     daemons.unless_one_dies(await_status(&connection, JOIN_DEADLINE, joined)).await?;
     daemons.restart_from_now_on(output);
+    Ok(connection)
+}
 
+async fn join_token(connection: &Connection, role: NodeRole) -> anyhow::Result<String> {
+    let group = if role == NodeRole::Worker { layout::WORKER_GROUP } else { "edge" };
+    let grant = Grant { roles: vec![role], group: group.parse()?, labels: Default::default() };
+    Ok(token::create(connection, grant, Period::seconds(600)).await?.token)
+}
+
+async fn deploy(
+    connection: &Connection,
+    request: Option<Request>,
+    output: Output,
+) -> Result<(), Failure> {
     // A service that is broken must not keep its fleet from starting, or it could never be mended.
     if !connection.status().await?.converged {
         output.say("waiting for its services to come back");
     }
-    let _ = await_status(&connection, RESUME_PATIENCE, |status| status.converged).await;
+    let _ = await_status(connection, RESUME_PATIENCE, |status| status.converged).await;
     let Some(request) = request else { return Ok(()) };
     let names: Vec<_> = match &request {
         Request::Fresh(Intent::Apply { file, .. }, _) => {
@@ -139,14 +163,14 @@ async fn bring_up(
         }
         _ => Vec::new(),
     };
-    change::run(&connection, request, &ChangeFlags { yes: true, ..ChangeFlags::default() }, output)
+    change::run(connection, request, &ChangeFlags { yes: true, ..ChangeFlags::default() }, output)
         .await?;
     let served = |status: &Status| {
         let own = status.services.iter().filter(|service| names.contains(&service.name));
         own.flat_map(|service| &service.replicas)
             .all(|replica| replica.state == ReplicaState::Serving)
     };
-    await_status(&connection, JOIN_DEADLINE, served).await
+    await_status(connection, JOIN_DEADLINE, served).await
 }
 
 /// The coordinator writes the credential when it first starts.
@@ -192,8 +216,7 @@ async fn await_status(
     }
 }
 
-fn announce(flags: &DevFlags, layout: &Layout, output: Output) {
-    let urls: Vec<_> = layout.edges().map(|(_, address)| format!("http://{address}")).collect();
+fn announce(flags: &DevFlags, urls: Vec<String>, output: Output) {
     let settings = flags.dir.join(CLIENT_FILE);
     let hint = match flags.dir == Path::new(".tidewall") {
         true => "run `tidewall status` in this folder".into(),

@@ -5,7 +5,7 @@ mod plan;
 mod status;
 
 use console::{measure_text_width, style};
-pub use nodes::{node_details, volumes};
+pub use nodes::{groups, node_details, volumes};
 pub use plan::{plan, reason_lines};
 pub use status::{proxies, status};
 

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use console::{StyledObject, style};
-use shared::plan::{Action, ActionKind, Change, ChangeKind, Edit, Plan, PlanKind, ProxyForecast};
+use shared::plan::{
+    Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, ProxyForecast,
+};
 use shared::proxy::decision::{Ruling, Verdict};
 use shared::text::{counted, joined, printable};
+use shared::units::Resources;
 
 /// Beyond this many, a service's actions are summed up by node.
 const MAX_ACTION_LINES: usize = 24;
@@ -26,6 +29,13 @@ fn removed<T>(text: T) -> StyledObject<T> {
 pub fn plan(plan: &Plan) -> String {
     let mut blocks: Vec<Vec<String>> =
         plan.changes.iter().map(|change| change_lines(plan, change)).collect();
+    let new_node = |node: &NewNode| {
+        let (name, group, Resources { cpu, memory }) = (&node.name, &node.group, node.capacity);
+        added(format!("+ {name} (a new node of group {group}: {cpu} cpu, {memory})"))
+            .bold()
+            .to_string()
+    };
+    blocks.insert(0, plan.new_nodes.iter().map(new_node).collect());
     blocks.push(staying_lines(plan));
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
     let mut notes: Vec<_> =
@@ -161,6 +171,18 @@ fn summary(plan: &Plan) -> String {
     if plan.changes_nothing() {
         return "No changes: the fleet is already as asked.".into();
     }
+    if plan.mode.is_upkeep() {
+        let verb = if plan.mode == shared::plan::Mode::Reboot { "reboot" } else { "replace" };
+        return format!(
+            "Plan {}: {} to {verb}.",
+            plan.plan_id.short(),
+            counted(plan.changes.len(), "node")
+        );
+    }
+    let growth = match plan.new_nodes.len() {
+        0 => String::new(),
+        count => format!("{} to add; ", counted(count, "node")),
+    };
     let count = |kind| {
         plan.changes.iter().flat_map(|change| &change.actions).filter(|a| a.kind == kind).count()
     };
@@ -173,7 +195,7 @@ fn summary(plan: &Plan) -> String {
     let reloads =
         plan.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload).count();
     format!(
-        "Plan {}: {} to start, {replaced} to {verb}, {} to stop; {}.",
+        "Plan {}: {growth}{} to start, {replaced} to {verb}, {} to stop; {}.",
         plan.plan_id.short(),
         count(ActionKind::Start),
         count(ActionKind::Stop),

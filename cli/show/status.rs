@@ -26,6 +26,11 @@ pub fn status(status: &Status) -> String {
         .iter()
         .map(|text| format!("{} {text}", style("warning:").yellow()))
         .collect();
+    for group in &status.groups {
+        closing.extend(
+            group.notes.iter().map(|text| format!("Group {}: {}.", group.name, printable(text))),
+        );
+    }
     for operation in &status.operations {
         let (id, mode, targets) = (operation.id, operation.mode, joined(&operation.targets, ", "));
         let (state, done, all) = (
@@ -34,7 +39,8 @@ pub fn status(status: &Status) -> String {
             operation.slot_count,
         );
         closing.push(format!(
-            "Operation {id} ({mode} {targets}) is {state}: {done} of {all} slots done."
+            "Operation {id} ({mode} {targets}) is {state}: {done} of {all} {} done.",
+            if mode.is_upkeep() { "nodes" } else { "slots" }
         ));
         closing.extend(
             operation.waits.iter().map(|wait| format!("  waiting for {}", printable(wait))),
@@ -52,7 +58,7 @@ pub fn status(status: &Status) -> String {
     blocks.join("\n\n")
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
+pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 

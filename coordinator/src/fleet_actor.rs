@@ -4,6 +4,7 @@
 //! meanwhile is planned together in the next round.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -11,15 +12,16 @@ use actix::prelude::*;
 use anyhow::Context as _;
 use planner::Now;
 use planner::fleet::{Key, Record, Write};
-use shared::ids::NodeId;
+use shared::ids::{GroupName, NodeId};
 use shared::units::Moment;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::{Semaphore, watch};
 use transport::blobs::Blobs;
 use transport::identity::Credential;
 
-use crate::engine::{Engine, News, Order};
+use crate::engine::{Engine, Errand, News, Order};
 use crate::link::{Link, LinkOrder, LinkParts};
+use crate::provider_link::ProviderLink;
 use crate::store::Store;
 
 const MAX_QUEUED_REQUESTS: usize = 256;
@@ -32,6 +34,9 @@ pub struct FleetActor {
     engine: Engine,
     store: Box<dyn Store>,
     started: Instant,
+    /// What the fleet's clock read then.
+    resumed_at: Moment,
+    providers: BTreeMap<GroupName, ProviderLink>,
     links: BTreeMap<NodeId, Addr<Link>>,
     link_arbiter: ArbiterHandle,
     credential: Arc<Credential>,
@@ -48,11 +53,18 @@ impl FleetActor {
         records: Vec<Record>,
         credential: Arc<Credential>,
         blobs: Blobs,
+        providers: Vec<ProviderLink>,
+        address: IpAddr,
     ) -> anyhow::Result<FleetHandle> {
-        let engine = Engine::new(records, transport::random_bits());
+        let engine = Engine::new(records, transport::random_bits()).at_address(address);
+        let engine = providers
+            .iter()
+            .fold(engine, |engine, link| engine.with_provider(link.group.clone(), link.kind));
         store.commit(&engine.fleet().uncommitted()).context("cannot store a new epoch")?;
         let (commits, committed) = watch::channel(());
         let actor = Self {
+            resumed_at: engine.fleet().counters().clock,
+            providers: providers.into_iter().map(|link| (link.group.clone(), link)).collect(),
             engine: engine.with_epoch_committed(),
             store,
             started: Instant::now(),
@@ -73,7 +85,7 @@ impl FleetActor {
     }
 
     fn now(&self) -> Now {
-        Now { moment: Moment(self.started.elapsed()), wall: SystemTime::now().into() }
+        Now { moment: self.resumed_at + self.started.elapsed(), wall: SystemTime::now().into() }
     }
 
     fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
@@ -91,6 +103,9 @@ impl FleetActor {
                 self.links.remove(&node);
             }
         }
+        for (group, errand) in self.engine.errands(self.now()) {
+            self.send_errand(&group, errand, ctx);
+        }
         if let Some(alarm) = self.alarm.take() {
             ctx.cancel_future(alarm);
         }
@@ -103,6 +118,21 @@ impl FleetActor {
                 format_args!("the coordinator cannot store the change: {cause}"),
             )
         })
+    }
+
+    /// It runs beside the Links, so that a long plan cannot make it time out.
+    fn send_errand(&self, group: &GroupName, errand: Errand, ctx: &mut Context<Self>) {
+        let (Some(link), fleet) = (self.providers.get(group).cloned(), ctx.address()) else {
+            return;
+        };
+        self.link_arbiter.spawn(async move {
+            let findings = link.run(errand).await;
+            fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
+                actor.engine.take_findings(&link.group, findings, actor.now());
+                actor.queue_round(ctx);
+                Ok(())
+            })));
+        });
     }
 
     fn commit(&mut self, writes: &[Write]) -> Result<(), String> {

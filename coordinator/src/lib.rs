@@ -5,8 +5,10 @@ mod bootstrap;
 pub mod engine;
 mod fleet_actor;
 mod link;
+mod provider_link;
 pub mod store;
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +16,10 @@ use std::sync::Arc;
 use anyhow::ensure;
 pub use bootstrap::{CLIENT_FILE, client_settings};
 use fleet_actor::FleetActor;
+use provider_link::ProviderLink;
 use serde::Deserialize;
+use shared::ids::GroupName;
+use shared::units::Period;
 use store::{Sqlite, Store};
 use transport::blobs::Blobs;
 use transport::ca::Authority;
@@ -31,6 +36,10 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub address: IpAddr,
     pub port: u16,
+    /// The provider of each group that has one.
+    pub groups: BTreeMap<GroupName, providers::Settings>,
+    /// For each call to a provider.
+    pub provider_timeout: Period,
 }
 
 impl Default for Settings {
@@ -39,6 +48,8 @@ impl Default for Settings {
             state_dir: "/var/lib/tidewall/coordinator".into(),
             address: Ipv4Addr::LOCALHOST.into(),
             port: DEFAULT_PORT,
+            groups: BTreeMap::new(),
+            provider_timeout: Period::seconds(90),
         }
     }
 }
@@ -46,6 +57,9 @@ impl Default for Settings {
 /// Runs until SIGTERM or SIGINT. Nothing needs flushing then: all is committed before it is done.
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let terminated = server::termination()?;
+    ensure!(settings.provider_timeout > Period::ZERO, "`provider_timeout` cannot be 0");
+    let open = |(group, provider)| ProviderLink::open(group, provider, settings.provider_timeout);
+    let providers = settings.groups.iter().map(open).collect::<anyhow::Result<_>>()?;
     let dir = &settings.state_dir;
     let _lock = Lock::on_state_dir(dir)?;
     let address = SocketAddr::new(settings.address, settings.port);
@@ -63,7 +77,14 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     bootstrap::write_client_files(dir, &authority, address)?;
     let blobs = Blobs::open(dir.join("blobs"))?;
 
-    let fleet = FleetActor::launch(Box::new(store), records, credential.clone(), blobs.clone())?;
+    let fleet = FleetActor::launch(
+        Box::new(store),
+        records,
+        credential.clone(),
+        blobs.clone(),
+        providers,
+        settings.address,
+    )?;
     let tls = tls::server_config(&credential, Strangers::Heard)?;
     let shared = api::Shared { fleet, authority, credential, blobs };
     let server =

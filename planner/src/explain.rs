@@ -7,6 +7,7 @@ use shared::ids::{OperationId, Slot};
 use shared::service::Count;
 use shared::status::{ReplicaState, ReplicaStatus};
 use shared::text::{counted, joined, printable};
+use shared::upkeep::NodeUpkeep;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::fleet::{Admission, Arrival, Fleet, Node, Operation, Phase, Service, Target};
@@ -202,7 +203,7 @@ impl View<'_> {
             );
         }
         reasons.extend(self.changed_by(Target::Node(name.clone())));
-        if node.admission != Admission::Open {
+        if node.admission != Admission::Open && fleet.tenure_of(node).removal.is_none() {
             let also = if node.admission == Admission::Cordoned {
                 ""
             } else {
@@ -228,6 +229,7 @@ impl View<'_> {
         }
         let volumes = joined(fleet.volumes_on(node.id).map(|volume| &volume.id), ", ");
         reasons.extend((!volumes.is_empty()).then(|| format!("it holds {volumes}")));
+        reasons.extend(why_kept(&status.upkeep));
         subject(SubjectKind::Node, name, status.state, reasons)
     }
 
@@ -248,6 +250,22 @@ impl View<'_> {
         let output = status.failure.map(|failure| failure.output).unwrap_or_default();
         Subject { output, ..subject(SubjectKind::Operation, name, status.state, reasons) }
     }
+}
+
+fn why_kept(upkeep: &NodeUpkeep) -> impl Iterator<Item = String> {
+    let reason = upkeep.upkeep_reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+    [
+        Some(format!(
+            "its utilisation is {}, and its verdict {}: {}",
+            upkeep.utilisation, upkeep.verdict, upkeep.verdict_detail
+        )),
+        Some(format!("its state is {}{reason}", upkeep.upkeep_state)),
+        upkeep.reboot_required.then(|| "its host asks for a reboot".into()),
+        upkeep.next_step.as_ref().map(|what| format!("it waits for {what}")),
+        upkeep.last_failure.as_ref().map(|why| format!("its last removal or reboot failed: {why}")),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 fn why_failing(replica: &ReplicaStatus) -> Option<String> {

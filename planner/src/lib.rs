@@ -8,9 +8,12 @@ pub mod movement;
 pub mod observed;
 pub mod placement;
 pub mod proposal;
+pub mod reaper;
 pub mod render;
 pub mod rollout;
+pub mod scaledown;
 pub mod status;
+pub mod upkeep;
 
 use shared::units::{Moment, Timestamp};
 

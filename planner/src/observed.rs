@@ -1,17 +1,20 @@
-//! What the agents have reported. It may be stale, and it is lost when the coordinator restarts.
+//! What the agents and providers have reported. It may be stale, and it is lost when the coordinator restarts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use shared::ids::{NodeId, NodeName, ReplicaId};
+use shared::ids::{GroupName, NodeId, NodeName, ReplicaId};
+use shared::provider::{Call, Instance, InstanceId, Inventory};
 use shared::service::Count;
+use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{Hold, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
 
-use crate::fleet::{Fleet, Replica, Service};
+use crate::fleet::{Fleet, Lifecycle, Replica, Service};
 use crate::movement::Brake;
 
 #[derive(Debug, Clone, Default)]
@@ -78,12 +81,69 @@ impl NodeView {
         self.has_acknowledged(fence) && self.proxy().is_some_and(|proxy| !proxy.reload_pending)
     }
 
+    /// Once it has ended. A failure's reason is to follow the task's name.
+    pub fn task_outcome(&self, id: ReplicaId) -> Option<Result<(), Failure>> {
+        let task = self
+            .report
+            .as_ref()?
+            .workloads
+            .replica(id)
+            .filter(|task| task.state == RunState::Finished)?;
+        Some(match &task.last_failure {
+            Some(end) if end.cause == (Cause::Exited { code: 0 }) => Ok(()),
+            Some(end) => Err(Failure {
+                output: end.output.clone(),
+                ..Failure::because(end.cause.to_string())
+            }),
+            None => Err(Failure::because("was interrupted")),
+        })
+    }
+
     pub fn why_unrouted(&self, replica: ReplicaId) -> Option<&str> {
         self.unrouted.get(&replica).map(String::as_str)
     }
 
     pub fn hold_on(&self, replica: ReplicaId) -> Option<Hold> {
         self.lingering.get(&replica).copied()
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct GroupView {
+    pub provider: String,
+    /// The last that it gave, with the instances in order of id.
+    pub inventory: Option<Arc<Inventory>>,
+    /// Why it has given none since.
+    pub problem: Option<String>,
+    pub calling: Option<Call>,
+    /// Why each call that is still due failed when it was last made.
+    pub failures: BTreeMap<Call, String>,
+    /// Those whose pre-drain call has succeeded.
+    pub prepared: BTreeSet<InstanceId>,
+}
+
+impl GroupView {
+    /// The inventory, if it is later than every call.
+    pub fn settled(&self) -> Option<&Arc<Inventory>> {
+        self.inventory.as_ref().filter(|_| self.problem.is_none() && self.calling.is_none())
+    }
+
+    pub fn instance(&self, id: &InstanceId) -> Option<&Instance> {
+        let instances = &self.inventory.as_ref()?.instances;
+        instances.get(instances.binary_search_by(|instance| instance.id.cmp(id)).ok()?)
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        let failed = self
+            .failures
+            .iter()
+            .next()
+            .map(|(call, why)| format!("the provider could not {call}: {why}"));
+        let unlisted = self
+            .problem
+            .as_ref()
+            .map(|why| format!("the provider could not list its instances: {why}"));
+        failed.or(unlisted)
     }
 }
 
@@ -107,6 +167,10 @@ pub enum Condition {
 pub struct Observed {
     pub nodes: BTreeMap<NodeId, NodeView>,
     pub brake: Brake,
+    /// Those that have a provider.
+    pub groups: BTreeMap<GroupName, GroupView>,
+    /// The coordinator's own address, unless that is loopback.
+    pub coordinator: Option<IpAddr>,
     unheard: NodeView,
 }
 
@@ -126,9 +190,10 @@ impl Observed {
             || (service.count == Count::Global && self.is_absent(fleet, node))
     }
 
-    /// Lost, or removed.
+    /// Lost, removed, or only expected.
     pub fn is_absent(&self, fleet: &Fleet, node: NodeId) -> bool {
-        self.node(node).lost || fleet.node(node).is_none()
+        self.node(node).lost
+            || fleet.node(node).is_none_or(|node| node.lifecycle == Lifecycle::Expected)
     }
 
     pub fn condition(&self, replica: &Replica) -> Condition {

@@ -8,12 +8,14 @@ use shared::status::{
 use shared::wire::node::NodeRole;
 use shared::wire::replica::RunState;
 
+use crate::Now;
 use crate::fleet::{
     Admission, Fleet, Lifecycle, Node, Operation, Phase, Replica, Service, Stage, Target,
 };
 use crate::observed::{Condition, Observed};
 use crate::render::Member;
 use crate::rollout::{Rollout, WaitKind};
+use crate::upkeep::Steward;
 use shared::plan::Mode;
 use shared::service::Limits;
 
@@ -21,6 +23,8 @@ pub struct View<'a> {
     pub fleet: &'a Fleet,
     pub observed: &'a Observed,
     pub rollout: &'a Rollout,
+    pub steward: &'a Steward,
+    pub now: Now,
 }
 
 impl View<'_> {
@@ -40,7 +44,10 @@ impl View<'_> {
                 && service.replicas.iter().all(|replica| replica.state == ReplicaState::Serving)
                 && self.fleet.replicas_of(&service.name).all(answering)
         };
+        let is_steady = self.fleet.tenures_in_upkeep().next().is_none()
+            && self.fleet.groups().all(|group| group.launch.is_none() && group.doomed.is_empty());
         let converged = operations.is_empty()
+            && is_steady
             && warnings.is_empty()
             && services.iter().all(settled)
             && proxies.iter().all(|proxy| proxy.in_sync);
@@ -56,6 +63,7 @@ impl View<'_> {
             fleet: self.fleet.counters().fleet,
             converged,
             brake,
+            groups: self.groups(),
             volumes: self.fleet.volumes().map(volume).collect(),
             nodes: members.iter().map(|node| self.node(node)).collect(),
             services,
@@ -84,6 +92,12 @@ impl View<'_> {
             let (number, node) = (slot.slot, fleet.node_name(slot.node));
             match fleet.node(slot.node) {
                 None => format!("{name}/{number} had its data on {node}, which has been removed"),
+                Some(host) if host.lifecycle == Lifecycle::Expected => {
+                    format!("{name}/{number} starts once {node} has joined")
+                }
+                Some(host) if host.lifecycle == Lifecycle::Leaving => {
+                    format!("{name}/{number} goes with {node}, which is being deleted")
+                }
                 Some(_) if self.observed.node(slot.node).lost => {
                     format!("{name}/{number} is not counted while {node} is lost")
                 }
@@ -196,7 +210,8 @@ impl View<'_> {
             name: node.name.clone(),
             id: node.id,
             state: match node.lifecycle {
-                Lifecycle::Joining => NodeState::Joining,
+                Lifecycle::Expected | Lifecycle::Joining => NodeState::Joining,
+                Lifecycle::Leaving => NodeState::Draining,
                 _ if view.lost => NodeState::Lost,
                 _ if node.admission == Admission::Open => NodeState::Ready,
                 _ if operation.is_some_and(|operation| operation.mode == Mode::Drain) => {
@@ -221,6 +236,7 @@ impl View<'_> {
                 .count(),
             agent_version: view.report().map(|report| report.agent_version.clone()),
             problem: view.silence.clone().or(view.refusal.clone()),
+            upkeep: self.upkeep_of(node),
         }
     }
 
@@ -257,6 +273,12 @@ impl View<'_> {
             services().filter(|service| !service.leaving).map(|s| s.slots.len()).sum::<usize>();
         let to_go =
             services().filter_map(|s| self.rollout.progress(s.name())).map(|p| p.slots_to_go).sum();
+        let request_waits = self.request_waits(operation);
+        let (slot_count, to_go) = if operation.mode.is_upkeep() {
+            (operation.targets.len(), request_waits.len())
+        } else {
+            (slot_count, to_go)
+        };
         let events = after.into_iter().flat_map(|after| self.fleet.events_after(after));
         OperationStatus {
             id: operation.id,
@@ -271,6 +293,8 @@ impl View<'_> {
             slot_count,
             waits: if ended {
                 Vec::new()
+            } else if operation.mode.is_upkeep() {
+                request_waits.into_iter().take(10).collect()
             } else {
                 self.rollout.operation_waits(operation, self.fleet, self.observed)
             },

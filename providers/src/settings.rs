@@ -29,6 +29,16 @@ pub enum Settings {
     },
 }
 
+impl Settings {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Command { .. } => "command",
+            Self::Aws { .. } => "aws",
+            Self::Local { .. } => "local",
+        }
+    }
+}
+
 /// Checks the settings. It runs nothing, and makes no network call.
 pub fn open(settings: &Settings) -> anyhow::Result<Box<dyn Provider>> {
     open_in(settings, Environment::of_process())

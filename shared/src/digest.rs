@@ -20,9 +20,7 @@ impl Digest {
 
     /// The digest of a value's compact JSON with its keys sorted, whatever order they came in.
     pub fn of_json(value: &impl Serialize) -> Self {
-        let mut value = serde_json::to_value(value).expect("our types have string keys");
-        value.sort_all_objects();
-        Self::of(value.to_string())
+        Self::of(crate::canonical::to_vec(value))
     }
 
     pub fn as_bytes(&self) -> &[u8; 32] {

@@ -101,6 +101,11 @@ random_id!(
     RequestId, 16
 );
 random_id!(
+    /// One order to reboot a host, which an agent obeys at most once.
+    RebootId,
+    16
+);
+random_id!(
     /// One run of an agent process.
     BootId, 16
 );

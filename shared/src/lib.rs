@@ -1,15 +1,18 @@
 //! The words that every part of Tidewall shares. Nothing here does I/O or reads a clock.
 
+mod canonical;
 pub mod digest;
 pub mod edge;
 pub mod explanation;
 pub mod fleet_file;
+pub mod group;
 pub mod ids;
 pub mod placement;
 pub mod plan;
 pub mod provider;
 pub mod proxy;
 pub mod route;
+pub mod schedule;
 pub mod service;
 pub mod settings;
 pub mod status;
@@ -17,5 +20,6 @@ pub mod template;
 pub mod text;
 pub mod traffic;
 pub mod units;
+pub mod upkeep;
 pub mod volume;
 pub mod wire;

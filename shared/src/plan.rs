@@ -6,17 +6,20 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::canonical;
 use crate::digest::Digest;
 use crate::fleet_file::FleetFile;
-use crate::ids::{FleetId, NodeId, NodeName, Revision, ServiceName, Slot};
+use crate::ids::{FleetId, GroupName, NodeId, NodeName, Revision, ServiceName, Slot};
 use crate::proxy::decision::Ruling;
 use crate::service::Artifact;
-use crate::units::{Size, Timestamp};
+use crate::units::{Resources, Size, Timestamp};
 use crate::volume::VolumeId;
 use crate::wire::node::Label;
 use crate::wire::{Problem, ProblemCode};
 
 pub const PLAN_FORMAT: u32 = 1;
+/// The keys that its id does not cover.
+const UNSEALED: [&str; 2] = ["plan_id", "created_at"];
 pub const MAX_UNNAMED_SERVICES: usize = 100;
 pub const MAX_PLAN_SIZE: Size = Size(64 << 20);
 
@@ -54,6 +57,31 @@ pub enum Intent {
         nodes: Vec<NodeName>,
         #[serde(default)]
         stop_persistent: bool,
+        /// Where slots must go. The others are placed as usual.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        destinations: Vec<Destination>,
+    },
+    Recycle {
+        nodes: Vec<NodeName>,
+        /// Before any other node of their groups.
+        #[serde(default)]
+        first: bool,
+        /// Also outside the window.
+        #[serde(default)]
+        now: bool,
+    },
+    Reboot {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        now: bool,
+        #[serde(default)]
+        stop_persistent: bool,
+    },
+    Protect {
+        nodes: Vec<NodeName>,
+    },
+    Unprotect {
+        nodes: Vec<NodeName>,
     },
     Rebalance {
         #[serde(default)]
@@ -91,6 +119,10 @@ pub enum Mode {
     Label,
     RemoveNodes,
     PurgeVolumes,
+    Recycle,
+    Reboot,
+    Protect,
+    Unprotect,
 }
 
 impl fmt::Display for Mode {
@@ -109,6 +141,10 @@ impl fmt::Display for Mode {
             Self::Label => "node label",
             Self::RemoveNodes => "node rm",
             Self::PurgeVolumes => "volume purge",
+            Self::Recycle => "node recycle",
+            Self::Reboot => "node reboot",
+            Self::Protect => "node protect",
+            Self::Unprotect => "node unprotect",
         })
     }
 }
@@ -129,6 +165,10 @@ impl Intent {
             Self::Label { .. } => Mode::Label,
             Self::RemoveNodes { .. } => Mode::RemoveNodes,
             Self::PurgeVolumes { .. } => Mode::PurgeVolumes,
+            Self::Recycle { .. } => Mode::Recycle,
+            Self::Reboot { .. } => Mode::Reboot,
+            Self::Protect { .. } => Mode::Protect,
+            Self::Unprotect { .. } => Mode::Unprotect,
         }
     }
 }
@@ -147,6 +187,11 @@ impl Mode {
         self.kind() == PlanKind::Deployment || matches!(self, Self::Drain | Self::Rebalance)
     }
 
+    /// Whether it asks for removals or reboots, each of which has operations of its own.
+    pub fn is_upkeep(self) -> bool {
+        matches!(self, Self::Recycle | Self::Reboot)
+    }
+
     pub fn kind(self) -> PlanKind {
         match self {
             Self::Apply
@@ -161,7 +206,11 @@ impl Mode {
             | Self::Rebalance
             | Self::Label
             | Self::RemoveNodes
-            | Self::PurgeVolumes => PlanKind::Movement,
+            | Self::PurgeVolumes
+            | Self::Recycle
+            | Self::Reboot
+            | Self::Protect
+            | Self::Unprotect => PlanKind::Movement,
         }
     }
 }
@@ -193,6 +242,8 @@ pub struct Plan {
     /// Replicas that stay on a node that takes no new ones.
     #[serde(default)]
     pub impacts: Vec<Impact>,
+    #[serde(default)]
+    pub new_nodes: Vec<NewNode>,
     pub proxies: Vec<ProxyForecast>,
     /// The project's services that the file no longer names, up to [`MAX_UNNAMED_SERVICES`].
     /// Only `--prune` removes them.
@@ -268,6 +319,21 @@ pub struct Move {
     pub volumes: Vec<VolumeId>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Destination {
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub node: NodeId,
+}
+
+/// A node that a provider will be asked for. The host that joins takes its slots, under its own name.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewNode {
+    pub name: NodeName,
+    pub group: GroupName,
+    pub capacity: Resources,
+}
+
 /// Where a service's replicas run, in order of slot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignments {
@@ -317,6 +383,10 @@ pub enum BlockerCode {
     NeedsForce,
     VolumeInUse,
     VolumeUnavailable,
+    CannotProgress,
+    NeverDeleted,
+    CannotReboot,
+    NodeIsLeaving,
     #[serde(other)]
     Other,
 }
@@ -348,7 +418,7 @@ impl Plan {
     /// Sets `plan_id` from the rest.
     #[must_use]
     pub fn sealed(self) -> Self {
-        Self { plan_id: id_of(self.to_json()), ..self }
+        Self { plan_id: Digest::of(canonical::without(&self, &UNSEALED)), ..self }
     }
 
     /// Reads a plan, refusing one that no longer matches its id.
@@ -370,7 +440,7 @@ impl Plan {
                 ),
             ));
         }
-        if claimed != id_of(json.clone()).to_string() {
+        if claimed != Digest::of(canonical::without(json, &UNSEALED)).to_string() {
             return Err(Problem::new(
                 ProblemCode::EditedPlan,
                 "the plan was edited after it was made: it does not match its plan_id",
@@ -378,13 +448,4 @@ impl Plan {
         }
         Self::deserialize(json).map_err(|error| unreadable(&error))
     }
-}
-
-fn id_of(mut json: Value) -> Digest {
-    if let Some(fields) = json.as_object_mut() {
-        fields.remove("plan_id");
-        fields.remove("created_at");
-    }
-    json.sort_all_objects();
-    Digest::of(json.to_string())
 }

@@ -66,7 +66,7 @@ pub enum InstanceState {
 }
 
 /// Each can be repeated: a second one changes nothing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Call {
     /// Sets `desired`. It is never set below the number of attached instances.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::service::{Flaw, require_period};
+use crate::service::{Flaw, require, require_period};
 use crate::text::{Invalid, quoted};
 use crate::units::Period;
 use crate::{invalid, serde_as_text};
@@ -14,16 +14,35 @@ use crate::{invalid, serde_as_text};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FleetSpec {
     pub lost_after: Period,
+    #[serde(default)]
+    pub removals: RemovalLimits,
+}
+
+/// How many nodes may be on their way out at once, for any reason and in all groups together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemovalLimits {
+    pub total: u32,
+    /// Of those, how many may have replicas to move.
+    pub draining: u32,
+}
+
+impl Default for RemovalLimits {
+    fn default() -> Self {
+        Self { total: 10, draining: 1 }
+    }
 }
 
 impl Default for FleetSpec {
     fn default() -> Self {
-        Self { lost_after: Period::seconds(30) }
+        Self { lost_after: Period::seconds(30), removals: RemovalLimits::default() }
     }
 }
 
 impl FleetSpec {
     pub fn check(&self) -> Result<(), Flaw> {
+        let never = "with 0, no node could ever be removed";
+        require(self.removals.total > 0, "removals.total", never)?;
+        require(self.removals.draining > 0, "removals.draining", never)?;
         require_period("lost_after", self.lost_after, 1000)
     }
 }

@@ -1,6 +1,5 @@
 //! The fleet and its operations, as the coordinator shows them.
 
-use std::fmt;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +12,7 @@ use crate::ids::{
 use crate::plan::Mode;
 use crate::proxy::decision::{Reason, Verdict};
 use crate::units::{Resources, Timestamp};
+use crate::upkeep::{GroupStatus, NodeUpkeep};
 use crate::volume::{HostPath, VolumeId};
 use crate::wire::node::NodeRole;
 
@@ -30,6 +30,7 @@ pub struct Status {
     /// Why no slot is moved off a lost node now.
     pub brake: Option<String>,
     pub volumes: Vec<VolumeStatus>,
+    pub groups: Vec<GroupStatus>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -91,13 +92,15 @@ pub struct ReplicaStatus {
 
 macro_rules! shown_as_json_name {
     ($($name:ty),*) => {$(
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(serde_json::json!(self).as_str().unwrap_or_default())
             }
         }
     )*};
 }
+pub(crate) use shown_as_json_name;
+
 shown_as_json_name!(
     ReplicaState,
     NodeState,
@@ -134,6 +137,8 @@ pub struct NodeStatus {
     pub agent_version: Option<String>,
     /// Why the last call to its agent failed.
     pub problem: Option<String>,
+    #[serde(flatten)]
+    pub upkeep: NodeUpkeep,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -180,7 +185,7 @@ pub struct OperationStatus {
     pub state: OperationState,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    /// Slots that are as the operation wants them, out of `slot_count`.
+    /// Slots that are as the operation wants them, out of `slot_count`. A recycle or a reboot counts nodes.
     pub done_count: usize,
     pub slot_count: usize,
     pub waits: Vec<String>,

@@ -92,9 +92,24 @@ impl fmt::Display for Period {
 
 serde_as_text!(Period);
 
-/// A reading of a monotonic clock. Every timer and deadline uses this.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A reading of a monotonic clock. Every timer and deadline uses this. The coordinator's goes on
+/// from its last stored reading when it restarts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "u64", into = "u64")]
 pub struct Moment(pub Duration);
+
+/// From milliseconds.
+impl From<u64> for Moment {
+    fn from(count: u64) -> Self {
+        Self(Duration::from_millis(count))
+    }
+}
+
+impl From<Moment> for u64 {
+    fn from(moment: Moment) -> Self {
+        moment.0.as_millis().try_into().unwrap_or(Self::MAX)
+    }
+}
 
 impl Add<Duration> for Moment {
     type Output = Self;
@@ -122,7 +137,7 @@ impl Sub for Moment {
 
 /// Wall-clock time, for people to read and for the expiry of credentials. RFC 3339 in JSON.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Timestamp(jiff::Timestamp);
+pub struct Timestamp(pub(crate) jiff::Timestamp);
 
 impl From<std::time::SystemTime> for Timestamp {
     fn from(time: std::time::SystemTime) -> Self {

@@ -11,7 +11,7 @@ pub fn random_intent(rng: &mut SmallRng) -> Intent {
     let service = SERVICES[rng.random_range(0..SERVICES.len())].parse().unwrap();
     let nodes = kit::model::names(&format!("host-{}", rng.random_range(1..=3)));
     match rng.random_range(0..17) {
-        10..12 => Intent::Drain { nodes, stop_persistent: rng.random() },
+        10..12 => Intent::Drain { nodes, stop_persistent: rng.random(), destinations: Vec::new() },
         12..14 => Intent::Uncordon { nodes },
         14 => Intent::Cordon { nodes },
         15..17 => Intent::Rebalance { max_moves: rng.random_bool(0.3).then_some(1) },

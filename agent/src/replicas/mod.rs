@@ -12,12 +12,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
 use probe::Prober;
-use shared::ids::ReplicaId;
+use shared::ids::{RebootId, ReplicaId};
 use shared::units::{Moment, Timestamp};
 use shared::volume::VolumeId;
 use shared::wire::replica::{Cause, Trouble, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, History, Supervisor};
+use tokio::sync::watch;
 use transport::blobs::Blobs;
 use transport::disk::{self, Survives};
 
@@ -51,6 +52,7 @@ pub struct Replicas {
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     prober: Prober,
+    reboot_order: watch::Sender<Option<RebootId>>,
     reporter: Reporter,
     started: Instant,
 }
@@ -76,6 +78,7 @@ impl Replicas {
         blobs: Blobs,
         cgroups: Cgroups,
         reporter: Reporter,
+        reboot_order: watch::Sender<Option<RebootId>>,
     ) -> anyhow::Result<Addr<Self>> {
         reporter.edit_host(|host| host.unenforced = cgroups.unenforced());
         let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
@@ -116,6 +119,7 @@ impl Replicas {
             cgroups,
             purges: Vec::new(),
             prober,
+            reboot_order,
             reporter,
             started,
         };
@@ -138,6 +142,7 @@ impl Replicas {
         if !self.purges.is_empty() {
             self.purge(ctx);
         }
+        self.reboot_order.send_replace(set.reboot);
         self.feed(Event::Wanted(set), ctx);
     }
 

@@ -4,6 +4,7 @@ mod changes;
 mod explaining;
 mod joining;
 mod logs;
+mod metrics;
 
 use std::sync::Arc;
 
@@ -48,6 +49,7 @@ pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
     routes
         .app_data(Data::new(shared.clone()))
         .route("/healthz", web::get().to(async || "ok\n"))
+        .route("/metrics", web::get().to(metrics::serve))
         .route("/v1/status", web::get().to(status))
         .route("/v1/plans", web::post().to(changes::plan))
         .route("/v1/plans/check", web::post().to(changes::check))
@@ -77,7 +79,10 @@ async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
 }
 
 async fn resume(shared: Data<Shared>) -> Answer<Json<Resumed>> {
-    Ok(Json(Resumed { brake: shared.fleet.command(|engine, _| Ok(engine.lift_brake())).await? }))
+    let resumed = shared.fleet.command(|engine, _| {
+        Ok(Resumed { brake: engine.lift_brake(), groups: engine.resume_reboots() })
+    });
+    Ok(Json(resumed.await?))
 }
 
 async fn proxy_diffs(shared: Data<Shared>) -> Answer<Json<Vec<ProxyDiff>>> {

@@ -51,7 +51,15 @@ impl Engine {
         }
         // Someone is waiting for this one, so it is tried at once even on a disk that was full.
         self.store_failure = None;
-        Ok(Some(proposal::accept(&mut self.fleet, fresh, reviewed, keys, approval, now)))
+        Ok(Some(proposal::accept(
+            &mut self.fleet,
+            &self.observed,
+            fresh,
+            reviewed,
+            keys,
+            approval,
+            now,
+        )))
     }
 
     fn existing_operation(&self, id: OperationId) -> Result<&Arc<Operation>, Problem> {
@@ -102,6 +110,7 @@ impl Engine {
         }
         self.fleet.log(now, Some(id), if paused { "paused" } else { "resumed" }.into());
         self.fleet.touched.services.extend(operation.services().cloned());
+        self.fleet.touched.upkeep = true;
         self.fleet
             .put(Record::Operation(Arc::new(Operation { paused, ..Operation::clone(&operation) })));
         Ok(())

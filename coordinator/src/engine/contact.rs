@@ -106,6 +106,7 @@ impl Engine {
         view.silence = Some(why);
         if is_member && self.silent.insert(node) && !view.lost {
             self.fading.insert(node);
+            self.hurry_provider(node);
         }
     }
 
@@ -120,6 +121,7 @@ impl Engine {
             return;
         }
         view.set_report(report.clone());
+        self.fleet.touched.upkeep |= old.as_ref().is_none_or(|old| old.host != report.host);
         let changed = self.fleet.replicas_on(node).filter(|replica| {
             let before = old.as_ref().map(|old| old.workloads.replica(replica.id));
             before != Some(report.workloads.replica(replica.id))
@@ -193,6 +195,7 @@ impl Engine {
             if self.observed.node(node).silence.is_none() {
                 self.set_lost(node, false, now);
                 self.fleet.welcome(node);
+                self.hurry_provider(node);
                 planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
                 self.rollout.reconsider();
             }
@@ -207,5 +210,6 @@ impl Engine {
         let what = if lost { "is lost" } else { "is back" };
         self.fleet.log(now, None, format!("{} {what}", self.fleet.node_name(node)));
         self.fleet.touch_tenants(node);
+        self.fleet.touched.upkeep = true;
     }
 }

@@ -3,6 +3,7 @@
 use std::mem::take;
 
 use planner::Now;
+use planner::fleet::Lifecycle;
 use planner::observed::NodeView;
 use planner::rollout::{wanted_replicas, wanted_set};
 use shared::ids::NodeId;
@@ -44,6 +45,9 @@ impl Engine {
                 orders.extend(self.forget(id));
                 continue;
             };
+            if node.lifecycle == Lifecycle::Expected {
+                continue;
+            }
             self.observed.nodes.entry(node.id).or_insert_with(|| NodeView::new(now.moment));
             self.peers.entry(node.id).or_insert_with(|| Peer {
                 replicas: Lane::default(),

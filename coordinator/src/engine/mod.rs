@@ -9,22 +9,25 @@
 mod commands;
 mod contact;
 mod dispatch;
+mod groups;
 mod lane;
 mod proxies;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use groups::{Errand, Findings};
 use lane::Lane;
 use planner::Now;
 use planner::fleet::{Fleet, Record, Write};
 use planner::observed::Observed;
 use planner::rollout::{Rollout, Step};
 use planner::status::View;
+use planner::upkeep::Steward;
 use shared::digest::Digest;
-use shared::ids::{FleetId, Generation, NodeId};
+use shared::ids::{FleetId, Generation, GroupName, NodeId};
 use shared::proxy::render::Render;
 use shared::status::Status;
 use shared::units::{Moment, Period};
@@ -35,6 +38,9 @@ use shared::wire::{Fence, Problem};
 
 /// After a failed commit, how long the planner rests before it tries again by itself.
 const STORE_RETRY: Duration = Duration::from_secs(1);
+
+/// In one round. What is left over waits for the next.
+const MOST_PASSES: usize = 1000;
 
 #[derive(Debug)]
 pub enum Order {
@@ -83,6 +89,10 @@ pub struct Engine {
     fleet: Fleet,
     observed: Observed,
     rollout: Rollout,
+    steward: Steward,
+    providers: BTreeMap<GroupName, groups::ProviderLane>,
+    /// That of the last round.
+    now: Now,
     /// For the orders of the present round.
     fence: Fence,
     peers: BTreeMap<NodeId, Peer>,
@@ -119,6 +129,9 @@ impl Engine {
             fleet,
             observed: Observed::default(),
             rollout: Rollout::new(fence, seed),
+            steward: Steward::new(!seed),
+            providers: BTreeMap::new(),
+            now: Now::default(),
             fence,
             peers: BTreeMap::new(),
             due: BTreeSet::new(),
@@ -141,12 +154,25 @@ impl Engine {
         self
     }
 
+    /// A node at this address shares its host with the coordinator, and is never deleted.
+    #[must_use]
+    pub fn at_address(mut self, address: IpAddr) -> Self {
+        self.observed.coordinator = Some(address).filter(|address| !address.is_loopback());
+        self
+    }
+
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
     }
 
     pub fn view(&self) -> View<'_> {
-        View { fleet: &self.fleet, observed: &self.observed, rollout: &self.rollout }
+        View {
+            fleet: &self.fleet,
+            observed: &self.observed,
+            rollout: &self.rollout,
+            steward: &self.steward,
+            now: self.now,
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -157,13 +183,22 @@ impl Engine {
 
     /// Takes every step that is possible now, and returns what must be committed for them.
     pub fn plan(&mut self, now: Now) -> Vec<Write> {
+        self.now = now;
         self.watch_for_pause(now);
         let resting =
             self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
         if !resting {
             self.review_contacts(now);
             let Self { fleet, observed, fence, .. } = self;
-            self.rollout.advance(&mut Step { fleet, observed, now, fence: *fence });
+            let step = &mut Step { fleet, observed, now, fence: *fence };
+            // The steward goes first, so that a node which must never serve gets no replica.
+            self.steward.advance(step, &mut self.rollout);
+            for _ in 0..MOST_PASSES {
+                self.rollout.advance(step);
+                if !self.steward.advance(step, &mut self.rollout) {
+                    break;
+                }
+            }
         }
         let writes = self.fleet.uncommitted();
         if !resting || !writes.is_empty() {
@@ -198,10 +233,15 @@ impl Engine {
     pub fn wake_at(&self) -> Option<Moment> {
         let planning = match &self.store_failure {
             Some(failure) => Some(failure.retry_at),
-            None => [self.rollout.wake_at(), self.next_loss(), self.observed.brake.lifts_at()]
-                .into_iter()
-                .flatten()
-                .min(),
+            None => [
+                self.rollout.wake_at(),
+                self.steward.wake_at(),
+                self.next_loss(),
+                self.observed.brake.lifts_at(),
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
         };
         let edges = self.fleet.edges().map(|edge| &edge.id);
         let peers = self.due.iter().chain(edges).filter_map(|node| self.peers.get(node));
@@ -210,6 +250,7 @@ impl Engine {
             .filter_map(|lane| lane.rests_until(self.dispatched_at))
             .chain(planning)
             .chain(self.next_pulse())
+            .chain(self.next_errand())
             .min()
     }
 }

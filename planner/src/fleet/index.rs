@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shared::ids::{NodeId, NodeName, OperationId, ReplicaId, ServiceName};
+use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::units::Resources;
 use shared::volume::VolumeId;
 use shared::wire::node::NodeRole;
@@ -30,6 +30,9 @@ pub struct Index {
     pub route_claims: BTreeMap<String, BTreeSet<ServiceName>>,
     pub held_by: BTreeMap<Target, OperationId>,
     pub running: BTreeSet<OperationId>,
+    pub by_group: BTreeMap<GroupName, BTreeSet<NodeId>>,
+    /// Those with a removal, or a request for one.
+    pub in_upkeep: BTreeSet<NodeId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,7 +66,11 @@ impl Presence {
 impl Index {
     pub fn update(&mut self, record: &Record, presence: Presence) {
         match record {
+            Record::Tenure(tenure) if tenure.removal.is_some() || tenure.request.is_some() => {
+                presence.mark(&mut self.in_upkeep, tenure.node)
+            }
             Record::Node(node) => {
+                presence.mark_under(&mut self.by_group, node.grant.group.clone(), node.id);
                 if node.has_role(NodeRole::Edge) {
                     presence.mark(&mut self.edges, (node.name.clone(), node.id));
                 }

@@ -64,7 +64,7 @@ impl Fleet {
         }
         self.log(now, None, format!("{name} joined from {}", host.address));
         let lifecycle = Lifecycle::Joining;
-        let node = Arc::new(Node {
+        let mut node = Node {
             id,
             name,
             key,
@@ -74,7 +74,9 @@ impl Fleet {
             duty: Default::default(),
             admission: Default::default(),
             joined_at: now.wall,
-        });
+        };
+        self.fill_vacancy(&mut node, now);
+        let node = Arc::new(node);
         self.put(Record::Node(node.clone()));
         Ok(node)
     }

@@ -1,5 +1,6 @@
 //! The fleet's durable state, with a journal of the changes that are not committed yet.
 
+mod groups;
 mod history;
 mod index;
 mod membership;
@@ -15,7 +16,7 @@ pub use membership::Applicant;
 pub use records::*;
 use shared::digest::Digest;
 use shared::ids::{
-    EventId, FleetId, NodeId, NodeName, OperationId, ReplicaId, Revision, ServiceName,
+    EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ReplicaId, Revision, ServiceName,
 };
 use shared::status::Event;
 use shared::volume::VolumeId;
@@ -32,6 +33,8 @@ pub struct Touched {
     /// Nodes whose wanted set may differ.
     pub wanted_sets: BTreeSet<NodeId>,
     pub nodes: BTreeSet<NodeId>,
+    /// Something that scale-down, recycling or a reboot depends on.
+    pub upkeep: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -46,6 +49,8 @@ pub struct Fleet {
     settings: Settings,
     nodes: BTreeMap<NodeId, Arc<Node>>,
     departures: BTreeMap<NodeId, Departure>,
+    groups: BTreeMap<GroupName, Arc<Group>>,
+    tenures: BTreeMap<NodeId, Arc<Tenure>>,
     volumes: BTreeMap<VolumeId, Volume>,
     services: BTreeMap<ServiceName, Arc<Service>>,
     replicas: BTreeMap<ReplicaId, Replica>,
@@ -56,6 +61,7 @@ pub struct Fleet {
     index: Index,
     claims: Claims,
     journal: BTreeMap<Key, Journalled>,
+    write_count: u64,
     pub touched: Touched,
 }
 
@@ -70,10 +76,14 @@ impl Fleet {
                 revision: Default::default(),
                 operation: Default::default(),
                 event: Default::default(),
+                clock: Default::default(),
             },
             settings: Default::default(),
             nodes: Default::default(),
             departures: Default::default(),
+            groups: Default::default(),
+            tenures: Default::default(),
+            write_count: 0,
             volumes: Default::default(),
             services: Default::default(),
             replicas: Default::default(),
@@ -106,8 +116,14 @@ impl Fleet {
     }
 
     fn write(&mut self, key: Key, after: Option<Record>) {
+        self.write_count += 1;
         let before = self.swap(&key, after.clone());
         self.journal.entry(key).or_insert(Journalled { before, after: None }).after = after;
+    }
+
+    /// It differs whenever anything has been written since.
+    pub fn write_count(&self) -> u64 {
+        self.write_count
     }
 
     pub fn uncommitted(&self) -> Vec<Write> {
@@ -148,6 +164,8 @@ impl Fleet {
             Some(Record::Departure(departure)) => {
                 drop(self.departures.insert(departure.id, departure))
             }
+            Some(Record::Group(group)) => drop(self.groups.insert(group.name.clone(), group)),
+            Some(Record::Tenure(tenure)) => drop(self.tenures.insert(tenure.node, tenure)),
             Some(Record::Volume(volume)) => drop(self.volumes.insert(volume.id.clone(), volume)),
             Some(Record::Service(service)) => {
                 drop(self.services.insert(service.name().clone(), service))
@@ -172,6 +190,8 @@ impl Fleet {
             Key::Settings => Some(Record::Settings(self.settings.clone())),
             Key::Node(id) => self.nodes.remove(id).map(Record::Node),
             Key::Departure(id) => self.departures.remove(id).map(Record::Departure),
+            Key::Group(name) => self.groups.remove(name).map(Record::Group),
+            Key::Tenure(id) => self.tenures.remove(id).map(Record::Tenure),
             Key::Volume(id) => self.volumes.remove(id).map(Record::Volume),
             Key::Service(name) => self.services.remove(name).map(Record::Service),
             Key::Replica(id) => self.replicas.remove(id).map(Record::Replica),
@@ -187,7 +207,16 @@ impl Fleet {
 
     fn touch(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
         let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
+        self.touched.upkeep |=
+            matches!(key, Key::Settings | Key::Node(_) | Key::Group(_) | Key::Tenure(_));
         let service = match (key, new.or(old)) {
+            (Key::Tenure(id), _) => {
+                let phase = |record: Option<&Record>| match record {
+                    Some(Record::Tenure(tenure)) => tenure.phase(),
+                    _ => None,
+                };
+                return self.touched.wanted_sets.extend((phase(old) != phase(new)).then_some(*id));
+            }
             (Key::Service(name), _) => name,
             (_, Some(Record::Replica(replica))) => {
                 if wanted(old) != wanted(new) || replica.phase == Phase::Stopping {

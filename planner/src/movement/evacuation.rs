@@ -1,9 +1,10 @@
 //! Finds other nodes for slots that must leave theirs.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shared::plan::Move;
+use shared::plan::{Destination, Move};
 
 use super::move_of;
 use crate::fleet::{Fleet, Service};
@@ -60,7 +61,46 @@ pub fn evacuate(fleet: &Fleet, room: &mut Room, evacuees: &[Evacuee], turns: Tur
             Err(shortage) => outcome.stuck.push((service.clone(), slot, shortage)),
         }
     }
-    outcome.moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
-    outcome.stuck.sort_by(|a, b| (a.0.name(), a.1).cmp(&(b.0.name(), b.1)));
-    outcome
+    outcome.sorted()
+}
+
+/// A slot that has a destination goes there or nowhere. The others are placed as usual.
+pub fn evacuate_to(
+    fleet: &Fleet,
+    room: &mut Room,
+    mut evacuees: Vec<Evacuee>,
+    destinations: &[Destination],
+) -> Outcome {
+    let destinations: BTreeMap<_, _> =
+        destinations.iter().map(|it| ((&it.service, it.slot), it.node)).collect();
+    let mut pinned = Outcome::default();
+    for Evacuee { service, slots } in &mut evacuees {
+        slots.retain(|&slot| {
+            let Some(&to) = destinations.get(&(service.name(), slot.slot)) else { return true };
+            let is_open = room
+                .space(to)
+                .is_some_and(|space| space.eligible && space.is_permitted(&service.spec.placement));
+            match if is_open {
+                room.claim_on(to, service.spec.run.reserve)
+            } else {
+                Err(Shortage::Closed(fleet.node_name(to)))
+            } {
+                Ok(()) => pinned.moves.push(move_of(fleet, room, service, slot, Some(to))),
+                Err(shortage) => pinned.stuck.push((service.clone(), slot, shortage)),
+            }
+            false
+        });
+    }
+    let mut outcome = evacuate(fleet, room, &evacuees, Turns::BySize);
+    outcome.moves.extend(pinned.moves);
+    outcome.stuck.extend(pinned.stuck);
+    outcome.sorted()
+}
+
+impl Outcome {
+    fn sorted(mut self) -> Self {
+        self.moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
+        self.stuck.sort_by(|a, b| (a.0.name(), a.1).cmp(&(b.0.name(), b.1)));
+        self
+    }
 }

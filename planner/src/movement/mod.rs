@@ -7,7 +7,7 @@ mod rebalance;
 mod validation;
 
 pub use brake::Brake;
-pub use evacuation::{Evacuee, Outcome, Turns, evacuate};
+pub use evacuation::{Evacuee, Outcome, Turns, evacuate, evacuate_to};
 pub use loss::forecast_loss;
 pub use rebalance::{Rebalancing, rebalance};
 use shared::ids::{NodeId, OperationId};

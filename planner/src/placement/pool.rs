@@ -144,8 +144,8 @@ impl Room {
 
     /// Claims room for one more slot. Of the eligible nodes that are permitted and have room, it
     /// takes the one with, in this order: the fewest slots of the service in its `spread` domain,
-    /// the fewest on the node, the smallest share of its capacity claimed, the fewest replicas,
-    /// the first name.
+    /// the fewest on the node, no removal ahead, the smallest share of its capacity claimed, the
+    /// fewest replicas, the first name.
     pub fn place(&mut self, load: &mut Load) -> Result<NodeId, Shortage> {
         let need = load.spec.run.reserve;
         let (domain, at) =

@@ -9,13 +9,13 @@ use shared::wire::node::NodeRole;
 
 use super::pool::Pool;
 use super::{Claim, Shortage};
-use crate::fleet::{Admission, Fleet, Lifecycle, Node};
+use crate::fleet::{Admission, Fleet, Lifecycle, Node, RemovalPhase};
 use crate::observed::Observed;
 
 /// Whether a replica may be added to the node. One that is there already may always stay.
 pub fn is_eligible(node: &Node, observed: &Observed) -> bool {
     node.has_role(NodeRole::Worker)
-        && node.lifecycle == Lifecycle::Ready
+        && matches!(node.lifecycle, Lifecycle::Ready | Lifecycle::Expected)
         && node.admission == Admission::Open
         && observed.node(node.id).answers()
 }
@@ -26,15 +26,17 @@ pub fn share(used: Resources, all: Resources) -> u64 {
     share(used.cpu.0, all.cpu.0).max(share(used.memory.0, all.memory.0))
 }
 
-/// The share of a node that is claimed, then its replica count.
+/// The share of a node that is claimed, then its replica count. An avoided node is fuller than any other.
 pub(super) type Fullness = (u64, usize);
 
 pub struct Space {
     pub node: Arc<Node>,
     pub eligible: bool,
     pub claimed: Claim,
+    /// It is unneeded or detached, so what is put on it will have to move.
+    is_avoided: bool,
     /// Kept free so that replicas can be replaced in place.
-    headroom: Resources,
+    pub headroom: Resources,
     /// Held by replicas that this plan moves away or shrinks.
     vacating: Resources,
 }
@@ -51,7 +53,8 @@ impl Space {
     }
 
     pub(super) fn fullness(&self) -> Fullness {
-        (share(self.claimed.resources, self.node.host.capacity), self.claimed.replicas)
+        let share = share(self.claimed.resources, self.node.host.capacity);
+        (share.saturating_add(u64::from(self.is_avoided) << 32), self.claimed.replicas)
     }
 
     pub fn is_permitted(&self, rule: &Placement) -> bool {
@@ -78,6 +81,13 @@ impl Room {
             node: node.clone(),
             eligible: is_eligible(node, observed),
             claimed: fleet.claims().on(node.id),
+            is_avoided: fleet.tenure(node.id).is_some_and(|tenure| {
+                let shrinks = || {
+                    fleet.group_spec(&tenure.group).scale_down.is_some_and(|rule| !rule.recommend)
+                };
+                tenure.phase() == Some(RemovalPhase::Detached)
+                    || (tenure.unneeded_since.is_some() && shrinks())
+            }),
             headroom: Resources::default(),
             vacating: Resources::default(),
         };
@@ -160,6 +170,12 @@ impl Room {
         self.update(node, |space| space.headroom = headroom);
         self.claim(node, Claim { resources: growth, replicas: 0 });
         Ok(())
+    }
+
+    /// Lets the room that has been kept for replacing in place be given out, but for `earlier`.
+    pub fn limit_headroom(&mut self, node: NodeId, earlier: Resources) {
+        self.update(node, |space| space.headroom = earlier);
+        self.freed += 1;
     }
 
     pub fn shortage(&self, rule: &Placement, need: Resources) -> Shortage {

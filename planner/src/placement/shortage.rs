@@ -2,11 +2,14 @@
 
 use std::fmt;
 
+use shared::ids::NodeName;
 use shared::units::Resources;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Shortage {
     NoEligibleNode,
+    /// The one node that it must go to.
+    Closed(NodeName),
     /// With the constraints, and whether any worker at all meets them.
     NotPermitted {
         constraints: String,
@@ -27,6 +30,7 @@ impl fmt::Display for Shortage {
             Self::NoEligibleNode => return f.write_str("no worker is ready to take it: each is cordoned, silent or being left, or there is none"),
 Self::NotPermitted { constraints, exists: false } => return write!(f, "it needs a worker that {constraints}, and there is none"),
 Self::NotPermitted { constraints, exists: true } => return write!(f, "it needs a worker that {constraints}, and each is cordoned, silent or being left"),
+            Self::Closed(node) => return write!(f, "it is to go to {node}, which cannot take it now"),
             Self::Ports => return f.write_str("it needs a port, and all are given out"),
             Self::Resources { need, free, on } => (need, free, on),
         };

@@ -8,7 +8,7 @@ use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Move, Pl
 
 use super::drafts::{Draft, Drafts, NodeDraft};
 use super::edits;
-use crate::fleet::{Fleet, Service, Target, Volume};
+use crate::fleet::{Fleet, Service, Target, Tenure, Volume};
 use crate::observed::Observed;
 use crate::placement::Assignment;
 
@@ -52,6 +52,7 @@ pub fn as_they_run(
 pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft]) -> Vec<Change> {
     let services = running.iter().filter(|draft| draft.changes_anything());
     let mut changes = of_tables(fleet, drafts);
+    changes.extend(drafts.tenures.iter().map(|(target, tenure)| of_tenure(fleet, target, tenure)));
     changes.extend(drafts.nodes.iter().map(of_node));
     changes.extend(services.map(|draft| of_service(fleet, draft)));
     changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
@@ -93,7 +94,23 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
             edits,
         )
     });
-    fleet_table.into_iter().chain(proxy_table).chain(edge).collect()
+    let groups = drafts.groups.iter().map(|(name, spec)| {
+        let edits = edits::between(edits::of_group(fleet.group_spec(name)), edits::of_group(spec));
+        let revision = settings.groups.get(name).map(|(revision, _)| *revision).unwrap_or_default();
+        change(Target::Group(name.clone()), revision, Digest::of_json(spec), edits)
+    });
+    fleet_table.into_iter().chain(proxy_table).chain(groups).chain(edge).collect()
+}
+
+fn of_tenure(fleet: &Fleet, target: &Target, tenure: &Tenure) -> Change {
+    let edits = match target {
+        Target::Host(_) => edits::between(Default::default(), edits::of_request(fleet, tenure)),
+        _ => edits::between(
+            edits::of_protection(!tenure.protected),
+            edits::of_protection(tenure.protected),
+        ),
+    };
+    Change { result: Some(Digest::of_json(&tenure.node)), ..update(target.clone(), edits) }
 }
 
 /// Its `result` holds the node's id, so a plan never acts on another host of the same name.

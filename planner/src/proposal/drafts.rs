@@ -1,17 +1,19 @@
 //! The definitions that an intent leads to, before any slot is placed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shared::edge::ProxySpec;
 use shared::fleet_file::FleetFile;
-use shared::ids::{NodeId, NodeName, ProjectName, Revision, ServiceName};
+use shared::group::{GroupSpec, MAX_GROUPS};
+use shared::ids::{GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName};
 use shared::plan::ChangeKind;
 use shared::service::{Count, Flaw, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::wire::Problem;
 
 use super::lookup::bad_request;
-use crate::fleet::{Admission, Duty, Fleet, Node, Service, Target, Volume};
+use crate::fleet::{Admission, Duty, Fleet, Node, Service, Target, Tenure, Volume};
 use crate::placement::Assignment;
 
 pub struct Draft {
@@ -32,6 +34,11 @@ pub struct Drafts {
     /// In order of name.
     pub nodes: Vec<NodeDraft>,
     pub purges: Vec<Volume>,
+    pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
+    /// With the target that each stands for.
+    pub tenures: Vec<(Target, Tenure)>,
+    /// How many nodes each group is to add.
+    pub growth: BTreeMap<GroupName, usize>,
     /// Services that a change to nodes concerns, and that its operation does not hold. Their slots are
     /// written as they are here, and a roll-back leaves them so.
     pub bystanders: Vec<Draft>,
@@ -101,8 +108,24 @@ impl Drafts {
         }
         // An operation that is running may yet be rolled back, so "as it is" is not a fact.
         let busy = |target| fleet.operation_holding(&target).is_some();
+        let is_new = |(name, new): &(&GroupName, &Arc<GroupSpec>)| {
+            settings.groups.get(*name).is_none_or(|(_, old)| old != *new)
+                || busy(Target::Group((*name).clone()))
+        };
+        let added = file.groups.keys().filter(|name| !settings.groups.contains_key(*name)).count();
+        if settings.groups.len() + added > MAX_GROUPS {
+            return Err(bad_request(format_args!(
+                "the fleet would be over the limit of {MAX_GROUPS} group tables"
+            )));
+        }
         Ok(Self {
             services,
+            groups: file
+                .groups
+                .iter()
+                .filter(is_new)
+                .map(|(name, spec)| (name.clone(), spec.clone()))
+                .collect(),
 
             fleet: file
                 .fleet
@@ -126,6 +149,8 @@ impl Drafts {
         fleet
             .into_iter()
             .chain(proxy)
+            .chain(self.groups.keys().cloned().map(Target::Group))
+            .chain(self.tenures.iter().map(|(target, _)| target.clone()))
             .chain(nodes)
             .chain(services)
             .chain(edge)
@@ -154,6 +179,9 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
     let refuse = |table: &str, flaw: Flaw| bad_request(format_args!("{table}.{flaw}"));
     file.fleet.iter().try_for_each(FleetSpec::check).map_err(|flaw| refuse("fleet", flaw))?;
     file.proxy.iter().try_for_each(|spec| spec.check()).map_err(|flaw| refuse("proxy", flaw))?;
+    for (name, spec) in &file.groups {
+        spec.check().map_err(|flaw| refuse(&format!("group.{name}"), flaw))?;
+    }
     for spec in &file.services {
         spec.check().map_err(|flaw| refuse(&format!("service.{}", spec.name), flaw))?;
     }

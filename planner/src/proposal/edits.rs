@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
+use shared::group::GroupSpec;
 use shared::plan::Edit;
 use shared::proxy::map;
 use shared::service::{Probe, Role, ServiceSpec};
@@ -12,8 +13,10 @@ use shared::settings::FleetSpec;
 use shared::template::Template;
 use shared::text::joined;
 use shared::traffic::{Snippet, Traffic};
+use shared::upkeep::Reason;
+use shared::wire::node::NodeRole;
 
-use crate::fleet::{Admission, Duty, Fleet, Node, Service, Volume};
+use crate::fleet::{Admission, Duty, Fleet, Node, Service, Tenure, Volume};
 
 /// For one target. The digest of its new definition covers the rest.
 const MAX_EDITS: usize = 200;
@@ -178,6 +181,76 @@ pub fn of_volume(fleet: &Fleet, volume: &Volume) -> Keys {
 pub fn of_fleet(spec: &FleetSpec) -> Keys {
     let mut keys = Keys::default();
     keys.add("lost_after", spec.lost_after);
+    keys.add("removals.total", spec.removals.total);
+    keys.add("removals.draining", spec.removals.draining);
+    keys
+}
+
+pub fn of_group(spec: &GroupSpec) -> Keys {
+    let (mut keys, recycle, reboot) = (Keys::default(), &spec.recycle, &spec.reboot);
+    keys.add("min", spec.min);
+    spec.max.iter().for_each(|max| keys.add("max", max));
+    keys.add("removals", spec.removals);
+    keys.add("deadline", spec.deadline);
+    keys.add("back_off", spec.back_off);
+    if let Some(rule) = spec.scale_down {
+        keys.add("scale_down.below", rule.below);
+        keys.add("scale_down.after", rule.after);
+        keys.add(
+            "scale_down.lost_after",
+            rule.lost_after.map_or("false".into(), |time| time.to_string()),
+        );
+        keys.add_unless("scale_down.cool_down", rule.cool_down, rule.after);
+        keys.add_unless("scale_down.headroom", rule.headroom, Default::default());
+        keys.add_unless("scale_down.discount_global", rule.discount_global, false);
+        keys.add_unless("scale_down.recommend", rule.recommend, false);
+    }
+    recycle.older_than.iter().for_each(|age| keys.add("recycle.older_than", age));
+    keys.add("recycle.jitter", recycle.jitter);
+    keys.add("recycle.outdated", recycle.outdated);
+    keys.add("recycle.surge", recycle.surge);
+    keys.add("recycle.unavailable", recycle.unavailable);
+    recycle.window.iter().for_each(|window| keys.add("recycle.window", window));
+    keys.add("recycle.grace", recycle.grace);
+    keys.add("recycle.recommend", recycle.recommend);
+    keys.add_unless("reboot.command", json!(reboot.command), json!([]));
+    keys.add("reboot.when_required", reboot.when_required);
+    keys.add("reboot.stop_persistent", reboot.stop_persistent);
+    reboot.window.iter().for_each(|window| keys.add("reboot.window", window));
+    keys
+}
+
+pub fn of_protection(protected: bool) -> Keys {
+    let mut keys = Keys::default();
+    keys.add("protected", protected);
+    keys
+}
+
+/// The steps of a recycle or a reboot.
+pub fn of_request(fleet: &Fleet, tenure: &Tenure) -> Keys {
+    let (mut keys, spec) = (Keys::default(), fleet.group_spec(&tenure.group));
+    let is_reboot = tenure.request.is_some_and(|request| request.reason == Reason::Reboot);
+    if !is_reboot {
+        keys.add(
+            format!(
+                "have its provider replace it (surge {}, unavailable {})",
+                spec.recycle.surge, spec.recycle.unavailable
+            ),
+            "",
+        );
+    }
+    if fleet.node(tenure.node).is_some_and(|node| node.has_role(NodeRole::Edge)) {
+        keys.add("take its proxy out of service", "");
+    }
+    keys.add("drain it, by a plan that is made when its turn comes", "");
+    if !is_reboot {
+        keys.add(format!("terminate the instance {}", joined(&tenure.instance, "")), "");
+        return keys;
+    }
+    if !spec.reboot.command.is_empty() {
+        keys.add(format!("run {}", json!(spec.reboot.command)), "");
+    }
+    keys.add("reboot it, wait until it is healthy, and put it back in service", "");
     keys
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
 use shared::ids::{ReplicaId, Slot};
-use shared::plan::{OpCount, ProxyForecast};
+use shared::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
 use shared::proxy::op::{Capabilities, Op};
 use shared::proxy::render::Render;
 use shared::service::{Count, ServiceSpec};
@@ -28,17 +28,13 @@ pub fn per_proxy(
     if !drafts.reach_the_edge(running) && drafts.edge.is_none() {
         return Vec::new();
     }
-    let (mut before, mut after) = (renderer.clone(), renderer.clone());
-    if let Some(spec) = &drafts.proxy {
-        after.set_proxy(&Settings {
-            proxy: spec.clone(),
-            outgoing_certificates: Vec::new(),
-            ..fleet.settings().clone()
-        });
-    }
-    for draft in running.iter().filter(|draft| draft.changes_anything()) {
-        after.set_service(draft.new.name(), final_contribution(fleet, draft));
-    }
+    let changing: Vec<_> = running.iter().filter(|draft| draft.changes_anything()).collect();
+    let only_moves =
+        !changing.is_empty() && changing.iter().all(|draft| draft.kind == ChangeKind::Move);
+    let [mut before, mut after] = match only_moves {
+        true => around_moves(fleet, renderer, &changing),
+        false => around_deployment(fleet, renderer, drafts, &changing),
+    };
     let forecast = |edge: &Arc<crate::fleet::Node>| {
         let report = observed.node(edge.id).proxy().filter(|report| report.basis.worker.is_some());
         let baseline = report.map_or_else(Baseline::default, |report| {
@@ -69,6 +65,57 @@ pub fn per_proxy(
         .collect()
 }
 
+fn around_deployment(
+    fleet: &Fleet,
+    renderer: &Renderer,
+    drafts: &Drafts,
+    changing: &[&Draft],
+) -> [Renderer; 2] {
+    let mut after = renderer.clone();
+    if let Some(spec) = &drafts.proxy {
+        after.set_proxy(&Settings {
+            proxy: spec.clone(),
+            outgoing_certificates: Vec::new(),
+            ..fleet.settings().clone()
+        });
+    }
+    for draft in changing {
+        after.set_service(draft.new.name(), final_contribution(fleet, draft));
+    }
+    [renderer.clone(), after]
+}
+
+/// A move changes nothing but servers, so these hold only those that come and go, and one that stays.
+fn around_moves(fleet: &Fleet, renderer: &Renderer, changing: &[&Draft]) -> [Renderer; 2] {
+    let [mut before, mut after] = [(); 2].map(|()| renderer.without_services());
+    for draft in changing.iter().filter(|draft| draft.new.has_backend()) {
+        let (service, steps, stand_in) = (&draft.new, draft.steps(), stand_ins(&draft.new.spec));
+        let old = steps.iter().filter(|(_, kind)| *kind != ActionKind::Start);
+        let old = old.filter_map(|(slot, _)| {
+            let mut replicas = fleet.replicas_on(draft.old.as_ref()?.home_of(slot.slot)?);
+            let replica = replicas.find(|it| {
+                it.slot == slot.slot && it.service == *service.name() && it.phase.is_rendered()
+            })?;
+            Member::of(fleet, service, replica)
+        });
+        let new = steps
+            .iter()
+            .filter(|(_, kind)| *kind != ActionKind::Stop)
+            .map(|(slot, _)| stand_in(slot.slot));
+        let staying = (service.slots.len() > new.clone().count()).then(|| stand_in(Slot(0)));
+        for (renderer, mut members) in
+            [(&mut before, old.collect::<Vec<_>>()), (&mut after, new.collect())]
+        {
+            members.extend(staying.clone());
+            renderer.set_service(
+                service.name(),
+                Contribution::new(&service.spec, &service.published, &members),
+            );
+        }
+    }
+    [before, after]
+}
+
 fn tally(ops: &[Op]) -> Vec<OpCount> {
     let mut counts = BTreeMap::new();
     for (first, op) in ops.iter().enumerate() {
@@ -85,23 +132,26 @@ fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
         .replicas_of(new.name())
         .filter(|replica| replica.revision == new.run_revision && !replica.phase.is_retiring());
     let staying: BTreeMap<_, _> = staying.map(|r| ((r.slot, r.node), r)).collect();
+    let stand_in = stand_ins(&new.spec);
     let members = draft.final_slots().iter().map(|slot| {
         let kept = staying.get(&(slot.slot, slot.node));
         (kept.and_then(|replica| Member::of(fleet, new, replica)))
-            .unwrap_or_else(|| stand_in(&new.spec, slot.slot))
+            .unwrap_or_else(|| stand_in(slot.slot))
     });
     let members: Vec<_> = members.chain(new.published_externals.iter().cloned()).collect();
     (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &members))?
 }
 
-/// A replica that does not exist yet. It is the same for as long as the slot runs the same thing.
-fn stand_in(spec: &ServiceSpec, slot: Slot) -> Member {
-    let digest = Digest::of_json(&(&spec.name, &spec.run, slot));
+/// Replicas that do not exist yet. Each is the same for as long as its slot runs the same thing.
+fn stand_ins(spec: &ServiceSpec) -> impl Fn(Slot) -> Member {
+    let digest = Digest::of_json(&(&spec.name, &spec.run));
     let bits = digest.as_bytes().iter().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
-    // From the range that RFC 5737 sets aside for documentation.
-    let address =
-        SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 20_000 + (slot.0 % 10_001) as u16));
-    Member::new(ReplicaId::from_bits(bits), address, spec)
+    move |slot| {
+        // From the range that RFC 5737 sets aside for documentation.
+        let address =
+            SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 20_000 + (slot.0 % 10_001) as u16));
+        Member::new(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address, spec)
+    }
 }
 
 /// The renders of a fleet that runs `old`, and of the same fleet once it runs `new` alone.
@@ -128,9 +178,15 @@ pub fn offline(
                 Count::Fixed(count) => count,
                 Count::Global => 1,
             };
+            let (fresh, earlier) =
+                (stand_ins(spec), old_spec(spec).map(|old| (old, stand_ins(old))));
             let member = |slot| {
-                let kept = old_spec(spec).filter(|old| old.run == spec.run && slot <= count(old));
-                Member { weight: spec.traffic.weight, ..stand_in(kept.unwrap_or(spec), Slot(slot)) }
+                let kept =
+                    earlier.as_ref().filter(|(old, _)| old.run == spec.run && slot <= count(old));
+                Member {
+                    weight: spec.traffic.weight,
+                    ..kept.map_or(&fresh, |(_, earlier)| earlier)(Slot(slot))
+                }
             };
             let known = old_spec(spec).map(|old| Member::externals(old, &[])).unwrap_or_default();
             let members: Vec<_> =

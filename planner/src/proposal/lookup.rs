@@ -7,7 +7,7 @@ use shared::ids::{NodeName, ServiceName};
 use shared::text::{nearest, resembles};
 use shared::wire::{Problem, ProblemCode};
 
-use crate::fleet::{Fleet, Node, Service};
+use crate::fleet::{Fleet, Lifecycle, Node, Service};
 
 pub fn bad_request(detail: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::BadRequest, detail)
@@ -41,7 +41,14 @@ impl Fleet {
             return Err(bad_request("name at least one node"));
         }
         let named = |name| self.existing_node(name).map(|node| (&node.name, node));
-        Ok(names.iter().map(named).collect::<Result<BTreeMap<_, _>, _>>()?.into_values().collect())
+        let nodes = names.iter().map(named).collect::<Result<BTreeMap<_, _>, _>>()?;
+        match nodes.values().find(|node| node.lifecycle == Lifecycle::Expected) {
+            Some(node) => Err(bad_request(format_args!(
+                "{} stands for a host that has not joined yet",
+                node.name
+            ))),
+            None => Ok(nodes.into_values().collect()),
+        }
     }
 
     pub(crate) fn not_found<'a>(

@@ -5,17 +5,20 @@ mod changes;
 mod drafts;
 mod edits;
 mod forecast;
+mod growth;
 mod lookup;
 mod moves;
 mod nodes;
 mod review;
 mod slots;
+mod upkeep;
 mod volumes;
 
 use std::collections::BTreeMap;
 
 use drafts::Drafts;
 pub use forecast::offline;
+pub(crate) use growth::{propose as propose_with_growth, room_to_grow};
 pub use review::{Approval, accept, confirm};
 use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
@@ -41,6 +44,7 @@ struct Proposer<'a> {
     fleet: &'a Fleet,
     observed: &'a Observed,
     drafts: Drafts,
+    now: Now,
     moves: Vec<Move>,
     impacts: Vec<Impact>,
     blockers: Vec<Blocker>,
@@ -67,18 +71,45 @@ impl Proposer<'_> {
             }
             Intent::Cordon { nodes } => return self.cordon(nodes),
             Intent::Uncordon { nodes } => return self.uncordon(nodes),
-            Intent::Drain { nodes, stop_persistent } => return self.drain(nodes, *stop_persistent),
+            Intent::Drain { nodes, stop_persistent, destinations } => {
+                return self.drain(nodes, *stop_persistent, destinations);
+            }
+            Intent::Recycle { nodes, first, now } => return self.recycle(nodes, *first, *now),
+            Intent::Reboot { nodes, now, stop_persistent } => {
+                return self.reboot(nodes, *now, *stop_persistent);
+            }
+            Intent::Protect { nodes } => return self.protect(nodes, true),
+            Intent::Unprotect { nodes } => return self.protect(nodes, false),
             Intent::Rebalance { max_moves } => return self.rebalance(*max_moves),
             Intent::Label { nodes, labels } => return self.label(nodes, labels),
             Intent::RemoveNodes { nodes, force } => return self.remove(nodes, *force),
             Intent::PurgeVolumes { volumes } => return self.purge(volumes),
         };
+        self.check_groups();
         self.assign_slots();
         Ok(())
     }
 }
 
+/// For an operator, who may not change a node while its removal or its reboot does.
 pub fn propose(
+    fleet: &Fleet,
+    observed: &Observed,
+    renderer: &Renderer,
+    intent: Intent,
+    now: Now,
+) -> Result<Proposal, Problem> {
+    let mut proposal = growth::propose(fleet, observed, renderer, intent, now)?;
+    let blockers = upkeep::interference(fleet, &proposal);
+    if !blockers.is_empty() {
+        proposal.plan =
+            Plan { blockers, executable: false, requires_review: true, ..proposal.plan }.sealed();
+    }
+    Ok(proposal)
+}
+
+/// On the nodes that the fleet has.
+pub(crate) fn propose_within(
     fleet: &Fleet,
     observed: &Observed,
     renderer: &Renderer,
@@ -89,6 +120,7 @@ pub fn propose(
         fleet,
         observed,
         drafts: Drafts::default(),
+        now,
         moves: Vec::new(),
         impacts: Vec::new(),
         blockers: Vec::new(),
@@ -134,6 +166,7 @@ pub fn propose(
             PlanKind::Deployment => Vec::new(),
         },
         impacts,
+        new_nodes: Vec::new(),
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
         unnamed_service_count: kept.len(),
         unnamed_services: kept.into_iter().take(MAX_UNNAMED_SERVICES).cloned().collect(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shared::ids::NodeName;
-use shared::plan::{BlockerCode, Move};
+use shared::plan::{BlockerCode, Destination, Move};
 use shared::service::Count;
 use shared::text::joined;
 use shared::wire::Problem;
@@ -13,7 +13,7 @@ use super::blockers::in_progress;
 use super::drafts::{Draft, NodeDraft};
 use super::lookup::bad_request;
 use crate::fleet::{Admission, Node, Target};
-use crate::movement::{self, Evacuee, Outcome, Turns, anchor_of, evacuate, move_of};
+use crate::movement::{self, Evacuee, Outcome, anchor_of, evacuate_to, move_of};
 use crate::placement::Room;
 
 impl Proposer<'_> {
@@ -21,6 +21,7 @@ impl Proposer<'_> {
         &mut self,
         names: &[NodeName],
         stop_persistent: bool,
+        destinations: &[Destination],
     ) -> Result<(), Problem> {
         let fleet = self.fleet;
         let mut room = Room::new(fleet, self.observed);
@@ -71,7 +72,7 @@ impl Proposer<'_> {
                 (None, evacuee) => evacuees.extend(evacuee),
             }
         }
-        let outcome = evacuate(fleet, &mut room, &evacuees, Turns::BySize);
+        let outcome = evacuate_to(fleet, &mut room, evacuees, destinations);
         self.hold_moves(outcome);
         self.list_bystanders(self.tenants());
         Ok(())

@@ -11,8 +11,11 @@ use shared::wire::{Problem, ProblemCode};
 use super::Proposal;
 use super::drafts::{Draft, NodeDraft};
 use crate::Now;
-use crate::fleet::{Admission, EdgeImpact, Fleet, Key, Operation, Previous, Record, Stage, Volume};
+use crate::fleet::{
+    Admission, EdgeImpact, Fleet, Key, Operation, Previous, Record, Stage, Target, Volume,
+};
 use crate::movement;
+use crate::observed::Observed;
 
 /// Refuses unless `fresh`, made just now from the same intent, is what `reviewed` promised.
 pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
@@ -55,8 +58,13 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
         }
     }
     let summary = |plan: &Plan| (plan.kind, plan.mode, plan.executable);
-    if (&reviewed.changes, &reviewed.targets, &reviewed.moves, &reviewed.artifacts)
-        != (&fresh.changes, &fresh.targets, &fresh.moves, &fresh.artifacts)
+    if (
+        &reviewed.changes,
+        &reviewed.targets,
+        &reviewed.moves,
+        &reviewed.artifacts,
+        &reviewed.new_nodes,
+    ) != (&fresh.changes, &fresh.targets, &fresh.moves, &fresh.artifacts, &fresh.new_nodes)
         || summary(reviewed) != summary(fresh)
     {
         return stale(match fresh.changes_nothing() {
@@ -91,6 +99,7 @@ pub struct Approval {
 /// Writes the proposal's revision and the operation that carries it out.
 pub fn accept(
     fleet: &mut Fleet,
+    observed: &Observed,
     proposal: Proposal,
     reviewed: Plan,
     keys: shared::edge::Keyring,
@@ -122,6 +131,26 @@ pub fn accept(
         previous.proxy = Some(settings.replace_proxy(spec, revision));
         settings.keyring.extend(keys);
         settings.prune_keyring();
+    }
+    for (name, spec) in drafts.groups {
+        previous.groups.insert(
+            name.clone(),
+            settings.groups.insert(name, (revision, spec)).map(|(_, old)| old),
+        );
+    }
+    for node in super::growth::expect_nodes(fleet, observed, &drafts.growth, now) {
+        fleet.log(
+            now,
+            Some(id),
+            format!("group {} is to add a node, known as {} until it joins", node.group, node.name),
+        );
+    }
+    for (target, mut tenure) in drafts.tenures {
+        if let (Target::Host(_), Some(request)) = (target, &mut tenure.request) {
+            // Someone is waiting for this one, so it sits out no earlier failure.
+            (request.operation, tenure.setback) = (id, None);
+        }
+        fleet.put(Record::Tenure(Arc::new(tenure)));
     }
     if let Some(edge) = drafts.edge {
         fleet.put(Record::Node(Arc::new(edge)));

@@ -144,6 +144,9 @@ impl Placer<'_> {
         let may_overlap = !(spec.run.persistent || old.spec.run.persistent);
         let pinned = draft.new.count == Count::Global || old.spec.run.persistent;
         let (mut staying, mut leaving) = (Vec::new(), Vec::new());
+        let headroom = |slot: &Assignment| Some((slot.node, self.room.space(slot.node)?.headroom));
+        let mut earlier_headroom: BTreeMap<_, _> =
+            draft.new.slots.iter().filter_map(headroom).collect();
         for &kept in &draft.new.slots {
             let now = reserved_now(&tenants, kept, Some(&old));
             let serving = tenants.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
@@ -177,7 +180,14 @@ impl Placer<'_> {
         }
         let mut load = self.room.load(&spec, &staying);
         for (kept, now, cause) in leaving {
-            let to = self.room.place(&mut load).map_err(|shortage| {
+            let placed = self.room.place(&mut load).or_else(|_| {
+                // A slot arrives only once its siblings there have been replaced, so it can have their room.
+                for (node, earlier) in std::mem::take(&mut earlier_headroom) {
+                    self.room.limit_headroom(node, earlier);
+                }
+                self.room.place(&mut load)
+            });
+            let to = placed.map_err(|shortage| {
                 cause.unwrap_or_else(|what| {
                     blocker(
                         BlockerCode::NoDestination,
@@ -274,7 +284,9 @@ fn reserved_now(
 
 fn no_room(service: &Service, slot: Slot, shortage: Shortage) -> Blocker {
     let code = match shortage {
-        Shortage::NoEligibleNode | Shortage::NotPermitted { .. } => BlockerCode::NoEligibleNode,
+        Shortage::NoEligibleNode | Shortage::Closed(_) | Shortage::NotPermitted { .. } => {
+            BlockerCode::NoEligibleNode
+        }
         Shortage::Ports | Shortage::Resources { .. } => BlockerCode::NoRoom,
     };
     blocker(code, service.name(), format!("no room for {}/{slot}: {shortage}", service.name()))

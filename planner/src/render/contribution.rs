@@ -79,7 +79,11 @@ impl Contribution {
         // A server that was added with another check keeps it, under its own name.
         let usual = check_target(&spec.run.health, &origin_of(spec), "localhost");
         let mut checks: Vec<_> = usual.iter().map(|usual| (name.clone(), usual.clone())).collect();
-        for member in rendered() {
+        let origin = origin_of(spec);
+        let is_usual = |member: &&Member| {
+            Arc::ptr_eq(&member.run, &spec.run) && member.origin == origin && origin.host.is_some()
+        };
+        for member in rendered().filter(|member| !is_usual(member)) {
             let target = check_target(&member.run.health, &member.origin, member.address);
             checks.extend(
                 target
@@ -87,11 +91,16 @@ impl Contribution {
                     .map(|target| (member.name.clone(), target)),
             );
         }
+        let usual_options = options(&spec.run);
         let server = |member: &Member| Server {
             address: member.address,
             weight: member.weight,
             enabled: member.standing == Standing::Enabled,
-            options: options(&member.run),
+            options: if Arc::ptr_eq(&member.run, &spec.run) {
+                usual_options.clone()
+            } else {
+                options(&member.run)
+            },
         };
         let backend = Backend {
             profile: profile.name(),

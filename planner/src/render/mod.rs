@@ -142,6 +142,15 @@ pub struct Renderer {
 }
 
 impl Renderer {
+    /// With the same `[proxy]` table.
+    pub fn without_services(&self) -> Self {
+        Self {
+            settings: self.settings.clone(),
+            table_files: self.table_files.clone(),
+            ..Self::default()
+        }
+    }
+
     /// Returns whether that changed anything.
     pub fn set_proxy(&mut self, settings: &Settings) -> bool {
         let old = &self.settings;

@@ -7,12 +7,12 @@
 use std::sync::Arc;
 
 use rand::Rng;
-use shared::ids::{ReplicaId, Slot};
+use shared::ids::ReplicaId;
 use shared::status::Failure;
 use shared::text::counted;
 use shared::units::Period;
 use shared::wire::proxy::Traffic;
-use shared::wire::replica::{Cause, Check, Method, Restart, RunState, WantedReplica};
+use shared::wire::replica::WantedReplica;
 
 use super::operation::Clock;
 use super::wait::proxy_trouble;
@@ -38,29 +38,7 @@ pub fn hook_task(fleet: &Fleet, edge: &Node) -> Option<WantedReplica> {
     let Stage::Hook(id) = fleet.operation_holding(&Target::Edge(edge.name.clone()))?.stage else {
         return None;
     };
-    let env =
-        [("HOST", edge.host.address.ip().to_string()), ("TIDEWALL_NODE", edge.name.to_string())];
-    let (once, never) = (Period::seconds(1), Period::ZERO);
-    Some(WantedReplica {
-        id,
-        service: "proxy-hook".parse().ok()?,
-        slot: Slot(1),
-        listen: None,
-        command: hook(fleet, edge).1.to_vec(),
-        env: env.map(|(name, value)| (name.to_owned(), value)).into(),
-        artifact: None,
-        check: Check {
-            method: Method::Running,
-            interval: once,
-            timeout: once,
-            min_uptime: never,
-            ready_within: once,
-        },
-        stop_grace: Period::seconds(10),
-        restart: Restart::Never,
-        limits: Default::default(),
-        volumes: Default::default(),
-    })
+    super::wanted::task(id, "proxy-hook", edge, hook(fleet, edge).1)
 }
 
 pub fn describe_wait(fleet: &Fleet, observed: &Observed, operation: &Operation) -> Option<String> {
@@ -106,26 +84,14 @@ impl Rollout {
         let failure = |reason: String, output| Failure { output, ..Failure::because(reason) };
 
         let next = match operation.stage {
-            Stage::Hook(id) => {
-                let task = view.report().and_then(|report| report.workloads.replica(id));
-                match task
-                    .filter(|task| task.state == RunState::Finished)
-                    .map(|task| &task.last_failure)
-                {
-                    None => Ok(None),
-                    Some(Some(end)) if end.cause == (Cause::Exited { code: 0 }) => {
-                        Ok(Some(after_hook))
-                    }
-                    Some(Some(end)) => Err(failure(
-                        format!("`{key}` on {} {}", edge.name, end.cause),
-                        end.output.clone(),
-                    )),
-                    Some(None) => Err(failure(
-                        format!("`{key}` on {} was interrupted", edge.name),
-                        Vec::new(),
-                    )),
-                }
-            }
+            Stage::Hook(id) => match view.task_outcome(id) {
+                None => Ok(None),
+                Some(Ok(())) => Ok(Some(after_hook)),
+                Some(Err(end)) => Err(Failure {
+                    reason: format!("`{key}` on {} {}", edge.name, end.reason),
+                    ..end
+                }),
+            },
             Stage::Quieting => {
                 let ceased =
                     view.proxy().is_some_and(|proxy| proxy.traffic == Some(Traffic::Ceased));

@@ -106,6 +106,14 @@ impl Rollout {
         self.progress.iter().filter(move |(_, p)| p.waits.iter().any(&on)).map(|(name, _)| name)
     }
 
+    /// Those with a slot that has nowhere to go from a node that is lost or removed.
+    pub fn short_of_room(&self) -> impl Iterator<Item = &ServiceName> {
+        self.progress
+            .iter()
+            .filter(|(_, progress)| progress.shortage.is_some())
+            .map(|(name, _)| name)
+    }
+
     /// When a step is next needed even if nothing is reported.
     pub fn wake_at(&self) -> Option<Moment> {
         let drains = self.progress.values().flat_map(|progress| &progress.waits);

@@ -45,6 +45,7 @@ impl Clock {
             WaitKind::Drain { .. }
             | WaitKind::Quarantine
             | WaitKind::Stranded
+            | WaitKind::Arrival
             | WaitKind::Return => None,
             WaitKind::Ready => Some(plain + service.spec.run.health.min_uptime),
             WaitKind::Stop => {
@@ -70,7 +71,9 @@ impl Rollout {
         let running: Vec<_> = step.fleet.running_operations().cloned().collect();
         self.operations.retain(|id, _| running.iter().any(|operation| operation.id == *id));
         // One change at a time, so that each is judged on a render that includes the last.
-        running.iter().any(|operation| self.advance_operation(step, operation))
+        running
+            .iter()
+            .any(|operation| !operation.mode.is_upkeep() && self.advance_operation(step, operation))
     }
 
     fn advance_operation(&mut self, step: &mut Step, operation: &Operation) -> bool {
@@ -106,6 +109,7 @@ impl Rollout {
             return edge_service::fail(step, operation, &edge, failure);
         }
         match &operation.failure {
+            _ if operation.mode.is_upkeep() => crate::upkeep::call_off(step, operation.id, failure),
             None if operation.mode.is_reversible() => roll_back(step, operation, failure),
             None => end_unfinished(step, operation, failure),
             Some(first) => {

@@ -1,6 +1,6 @@
 //! The handover, slot by slot: what starts and what leaves, within the disruption budget.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
 use shared::ids::{NodeId, ReplicaId, Slot};
@@ -102,6 +102,14 @@ impl Handover<'_, '_> {
             }
         }
         let mut kept = kept;
+        let is_replaced_in_place = |(number, slot): (&Slot, &Occupants)| {
+            let home = homes.get(number)?;
+            slot.outdated
+                .iter()
+                .any(|old| old.node == *home && slot.current.is_none())
+                .then_some(*home)
+        };
+        let replacing_on: BTreeSet<_> = kept.iter().filter_map(is_replaced_in_place).collect();
         for assignment in homes.iter().map(|(&slot, &node)| Assignment { slot, node }) {
             let mut slot = kept.remove(&assignment.slot).unwrap_or_default();
             // One that never got as far as serving has nothing to hand over.
@@ -117,11 +125,9 @@ impl Handover<'_, '_> {
                     && self.step.observed.condition(r) == Condition::Ready
             };
             let lost = observed.node(assignment.node).lost;
-            let can_start = self
-                .step
-                .fleet
-                .node(assignment.node)
-                .is_some_and(|node| node.lifecycle == Lifecycle::Ready);
+            let lifecycle = self.step.fleet.node(assignment.node).map(|node| node.lifecycle);
+            let is_moving_in = slot.outdated.iter().all(|old| old.node != assignment.node)
+                && slot.outdated.iter().any(|old| self.step.is_healthy(old));
             if let Some(current) = slot.current.take() {
                 if lost {
                     self.queue(assignment, WaitKind::Return);
@@ -129,9 +135,14 @@ impl Handover<'_, '_> {
                 self.succeed(assignment, &current, slot.outdated);
             } else if let Some(withdrawn) = slot.leaving.iter().find(returning) {
                 self.offer(service, withdrawn.clone());
-            } else if lost || !can_start {
+            } else if lost || lifecycle != Some(Lifecycle::Ready) {
                 self.progress.slots_to_go += 1;
-                self.queue(assignment, WaitKind::Node);
+                let is_coming = matches!(lifecycle, Some(Lifecycle::Expected | Lifecycle::Joining));
+                self.queue(assignment, if is_coming { WaitKind::Arrival } else { WaitKind::Node });
+            } else if is_moving_in && replacing_on.contains(&assignment.node) {
+                // The plan may have given it the room that its siblings there need first.
+                self.progress.slots_to_go += 1;
+                self.queue(assignment, WaitKind::Turn);
             } else {
                 self.progress.slots_to_go += 1;
                 self.begin(service, assignment, slot, &mut budget);
@@ -148,6 +159,11 @@ impl Handover<'_, '_> {
         let is_parked = |replica: &Replica| {
             service.count == Count::Global
                 && self.step.observed.node(replica.node).lost
+                && self
+                    .step
+                    .fleet
+                    .node(replica.node)
+                    .is_some_and(|node| !node.admission.stops(service))
                 && (replica.phase, replica.revision) == (Phase::Serving, service.run_revision)
                 && service.home_of(replica.slot) == Some(replica.node)
         };

@@ -124,6 +124,12 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     if let Some(spec) = previous.proxy.clone() {
         settings.replace_proxy(spec, revision);
     }
+    for (name, spec) in &previous.groups {
+        match spec {
+            Some(spec) => settings.groups.insert(name.clone(), (revision, spec.clone())),
+            None => settings.groups.remove(name),
+        };
+    }
     fleet.put(Record::Settings(settings));
     for (node, admission) in &previous.nodes {
         fleet.set_admission(*node, *admission);

@@ -39,6 +39,8 @@ pub enum WaitKind {
     Stranded,
     /// The slot has no replica of the wanted revision, and its node cannot start one.
     Node,
+    /// The slot is on a node that has yet to join. Its group has the deadline for that.
+    Arrival,
     /// The slot has its replica, on a node that is lost.
     Return,
     Room,
@@ -54,7 +56,13 @@ impl WaitKind {
     pub fn is_on_a_proxy(self) -> bool {
         !matches!(
             self,
-            Self::Ready | Self::Stop | Self::Stranded | Self::Node | Self::Return | Self::Repair(_)
+            Self::Ready
+                | Self::Stop
+                | Self::Stranded
+                | Self::Node
+                | Self::Arrival
+                | Self::Return
+                | Self::Repair(_)
         )
     }
 
@@ -127,6 +135,12 @@ impl Wait {
                 (format!("the old {slot} to stop on {on}"), None)
             }
             WaitKind::Quarantine => (format!("{on} to forget the port of the old {slot}"), None),
+            WaitKind::Arrival => {
+                let group =
+                    fleet.node(self.on).and_then(|node| observed.groups.get(&node.grant.group));
+                let why = group.and_then(|group| group.trouble()).map(|why| format!(" ({why})"));
+                return format!("{on} to join, and run {slot}{}", why.unwrap_or_default());
+            }
             WaitKind::Room => return format!("room for {slot} on {on}"),
             WaitKind::Turn => return format!("the turn of {slot}"),
             WaitKind::Cover => {
@@ -153,7 +167,9 @@ impl Wait {
                 volume.id
             ),
             (None, None) => format!("{elsewhere}; {on} has been removed"),
-            (Some(_), _) if !observed.node(self.on).lost => format!("{on} to join, and run {slot}"),
+            (Some(_), _) if !observed.node(self.on).lost => {
+                format!("{elsewhere}; {on} is being deleted")
+            }
             _ if service.is_none_or(|service| !service.can_move()) => {
                 format!("{on} to return, or `tidewall node rm --force {on}`; {slot} is persistent")
             }

@@ -1,24 +1,69 @@
 //! A node's complete wanted set, with every variable filled in.
 
-use shared::ids::NodeId;
+use shared::ids::{NodeId, ReplicaId, Slot};
 use shared::service::{Probe, Role};
 use shared::template::{Template, Variable};
+use shared::units::Period;
 use shared::wire::Fence;
 use shared::wire::replica::{Check, Method, Restart, Scheme, WantedReplica, WantedSet};
 
-use crate::fleet::{Fleet, Node, Replica, Service};
+use crate::fleet::{Fleet, Node, RemovalPhase, Replica, Service};
 
 pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
     let purge =
         fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.id.clone());
-    WantedSet { fence, replicas: wanted_replicas(fleet, node), purge: purge.collect() }
+    let reboot = match fleet.tenure(node).and_then(|tenure| tenure.phase()) {
+        Some(RemovalPhase::Rebooting(id)) => Some(id),
+        _ => None,
+    };
+    WantedSet { fence, replicas: wanted_replicas(fleet, node), purge: purge.collect(), reboot }
 }
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
     let wanted = fleet.replicas_on(node).filter(|replica| replica.phase.is_wanted_on_node());
     let resolve = |r: &Replica| Some(resolve(fleet.node(node)?, fleet.service(&r.service)?, r));
     let hook = fleet.node(node).and_then(|node| super::edge_service::hook_task(fleet, node));
-    wanted.filter_map(resolve).chain(hook).collect()
+    wanted.filter_map(resolve).chain(hook).chain(maintenance(fleet, node)).collect()
+}
+
+fn maintenance(fleet: &Fleet, node: NodeId) -> Option<WantedReplica> {
+    let (node, RemovalPhase::Maintaining(id)) = (fleet.node(node)?, fleet.tenure(node)?.phase()?)
+    else {
+        return None;
+    };
+    task(id, "maintenance", node, &fleet.group_spec(&node.grant.group).reboot.command)
+}
+
+/// An operator's command, which the node runs at most once.
+pub(super) fn task(
+    id: ReplicaId,
+    name: &str,
+    node: &Node,
+    command: &[String],
+) -> Option<WantedReplica> {
+    let env =
+        [("HOST", node.host.address.ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
+    let (once, never) = (Period::seconds(1), Period::ZERO);
+    Some(WantedReplica {
+        id,
+        service: name.parse().ok()?,
+        slot: Slot(1),
+        listen: None,
+        command: command.to_vec(),
+        env: env.map(|(name, value)| (name.to_owned(), value)).into(),
+        artifact: None,
+        check: Check {
+            method: Method::Running,
+            interval: once,
+            timeout: once,
+            min_uptime: never,
+            ready_within: once,
+        },
+        stop_grace: Period::seconds(10),
+        restart: Restart::Never,
+        limits: Default::default(),
+        volumes: Default::default(),
+    })
 }
 
 fn resolve(node: &Node, service: &Service, replica: &Replica) -> WantedReplica {

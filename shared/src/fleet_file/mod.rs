@@ -1,6 +1,7 @@
 //! Reads a fleet file into the model, or says exactly where it is wrong.
 
 mod decode;
+mod group;
 mod health;
 mod interpolate;
 mod placement;
@@ -22,7 +23,8 @@ use source::{Located, Source};
 use value::{Table, Value};
 
 use crate::edge::{Certificate, ProxySpec};
-use crate::ids::ProjectName;
+use crate::group::{GroupSpec, MAX_GROUPS};
+use crate::ids::{GroupName, ProjectName};
 use crate::service::{Artifact, ServiceSpec};
 use crate::settings::FleetSpec;
 use crate::text::Invalid;
@@ -40,6 +42,8 @@ pub struct FleetFile {
     pub project: ProjectName,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    #[serde(default)]
+    pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// In order of name.
     pub services: Vec<Arc<ServiceSpec>>,
 }
@@ -95,13 +99,20 @@ pub fn read(
 }
 
 fn read_root(root: Table, attachments: &mut dyn Attachments) -> Result<FleetFile, Located> {
-    root.allow(&["project", "fleet", "proxy", "service"], &["group", "job"])?;
+    root.allow(&["project", "fleet", "proxy", "group", "service"], &["job"])?;
     let mut file = FleetFile {
         project: root.read("project", Value::parsed)?.unwrap_or_default(),
         fleet: root.read("fleet", settings::fleet)?,
         proxy: root.read("proxy", |value| proxy::read(value, attachments))?.map(Arc::new),
+        groups: BTreeMap::new(),
         services: Vec::new(),
     };
+    for value in root.entries("group")? {
+        if file.groups.len() == MAX_GROUPS {
+            return Err(value.blame(format_args!("the limit is {MAX_GROUPS} groups")));
+        }
+        file.groups.insert(value.parsed_key()?, Arc::new(group::read(&value)?));
+    }
     let mut owners = BTreeMap::new();
     for value in root.entries("service")? {
         let spec = service::read(&value, attachments)?;

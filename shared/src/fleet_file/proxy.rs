@@ -68,10 +68,7 @@ fn certificate(value: &Value, attachments: &mut dyn Attachments) -> Result<Certi
 }
 
 fn hook(value: &Value) -> Result<Vec<String>, Located> {
-    let words = value
-        .list()
-        .ok_or_else(|| value.expected("a list such as [\"/usr/local/bin/move-address\"]"))?;
-    words.iter().map(|word| word.scalar("a string")).collect()
+    value.words("[\"/usr/local/bin/move-address\"]")
 }
 
 fn map(value: &Value, attachments: &mut dyn Attachments) -> Result<OwnMap, Located> {

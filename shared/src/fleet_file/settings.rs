@@ -2,13 +2,22 @@
 
 use super::source::Located;
 use super::value::Value;
-use crate::settings::FleetSpec;
+use crate::group::MAX_GROUP_SIZE;
+use crate::settings::{FleetSpec, RemovalLimits};
 
 pub fn fleet(value: &Value) -> Result<FleetSpec, Located> {
     let table = value.table()?;
-    table.allow(&["lost_after"], &[])?;
+    table.allow(&["lost_after", "removals"], &[])?;
     let default = FleetSpec::default();
-    let spec = FleetSpec { lost_after: table.amount_or("lost_after", default.lost_after)? };
+    let removals = table.section("removals", &["total", "draining"])?;
+    let count = |key| removals.read(key, |value| value.whole_number(MAX_GROUP_SIZE));
+    let spec = FleetSpec {
+        lost_after: table.amount_or("lost_after", default.lost_after)?,
+        removals: RemovalLimits {
+            total: count("total")?.unwrap_or(default.removals.total),
+            draining: count("draining")?.unwrap_or(default.removals.draining),
+        },
+    };
     table.verdict(spec.check())?;
     Ok(spec)
 }

@@ -79,6 +79,13 @@ impl<'a> Value<'a> {
         Some(items.iter().map(|raw| Self { raw, ..self.clone() }).collect())
     }
 
+    /// A command that is not a replica's, and so has none of a replica's variables.
+    pub fn words(&self, example: &str) -> Result<Vec<String>, Located> {
+        let words =
+            self.list().ok_or_else(|| self.expected(&format!("a list such as {example}")))?;
+        words.iter().map(|word| word.scalar("a string")).collect()
+    }
+
     /// A string, with `--var` values filled in.
     pub fn string(&self) -> Result<String, Located> {
         let text = self.raw.get_ref().as_str().ok_or_else(|| self.expected("a string"))?;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::node::Grant;
 use super::replica::LogLine;
-use crate::ids::{EventId, NodeName, ReplicaId, RequestId, Slot};
+use crate::ids::{EventId, GroupName, NodeName, ReplicaId, RequestId, Slot};
 use crate::units::{Period, Timestamp};
 
 /// The body of `POST /v1/operations`.
@@ -56,4 +56,7 @@ pub struct ServiceLogLine {
 pub struct Resumed {
     /// Why the brake had been engaged, if it was.
     pub brake: Option<String>,
+    /// Groups whose automatic reboots a failure had stopped.
+    #[serde(default)]
+    pub groups: Vec<GroupName>,
 }

@@ -9,7 +9,7 @@ use super::Fence;
 use super::proxy::ProxyReport;
 use super::replica::ReplicaReport;
 use crate::digest::Digest;
-use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName};
+use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId};
 use crate::invalid;
 use crate::service::LimitKind;
 use crate::settings::ListenOverride;
@@ -110,6 +110,20 @@ pub struct HostReport {
     pub purge_problem: Option<String>,
     /// The limits that it cannot enforce, and why.
     pub unenforced: BTreeMap<LimitKind, String>,
+    /// Parts of a control plane that run on the host, such as `etcd`.
+    pub vital_programs: BTreeSet<String>,
+    pub can_reboot: bool,
+    pub reboot_required: bool,
+    /// The last order to reboot that it has obeyed.
+    pub reboot: Option<(RebootId, RebootProgress)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum RebootProgress {
+    Begun,
+    Done,
+    Failed { message: String },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Fence;
 use crate::digest::Digest;
-use crate::ids::{ReplicaId, ServiceName, Slot, VolumeName};
+use crate::ids::{RebootId, ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
 use crate::service::{Limits, StatusRange};
 use crate::units::{Period, Size, Timestamp};
@@ -22,6 +22,8 @@ pub struct WantedSet {
     /// Volumes whose data is to be deleted. No other volume ever is.
     #[serde(default)]
     pub purge: Vec<VolumeId>,
+    #[serde(default)]
+    pub reboot: Option<RebootId>,
 }
 
 /// Complete: the agent chooses nothing.

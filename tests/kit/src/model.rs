@@ -6,14 +6,17 @@ use planner::Now;
 use planner::fleet::{
     Applicant, Fleet, JoinToken, Node, Operation, Phase, Record, Replica, Service, Stage,
 };
-use planner::observed::Observed;
+use planner::observed::{GroupView, Observed};
 use planner::placement::Assignment;
 use planner::proposal::{self, Approval, Proposal};
 use planner::render::{Contribution, Renderer};
+use planner::scaledown::{Decision, Input, Planner};
+use planner::upkeep::ActuatorStatus;
 use shared::digest::Digest;
 use shared::fleet_file::{self, FleetFile, NoAttachments};
 use shared::ids::{FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
 use shared::plan::{Intent, Plan};
+use shared::provider::{Instance, Inventory};
 use shared::text::joined;
 use shared::units::{Period, Resources};
 use shared::wire::node::{Grant, HostFacts, NodeRole};
@@ -39,7 +42,7 @@ pub fn names(names: &str) -> Vec<NodeName> {
 }
 
 pub fn drain(nodes: &str) -> Intent {
-    Intent::Drain { nodes: names(nodes), stop_persistent: false }
+    Intent::Drain { nodes: names(nodes), stop_persistent: false, destinations: Vec::new() }
 }
 
 pub fn resources(cpu: &str, memory: &str) -> Resources {
@@ -111,6 +114,48 @@ impl Model {
         self.fleet.confirm();
     }
 
+    /// Gives the default group a provider which has all its nodes, and a table with these keys.
+    pub fn manage(&mut self, keys: &str) {
+        let nodes: Vec<_> = self.fleet.nodes().cloned().collect();
+        let instance = |node: &Arc<Node>| Instance {
+            id: node.name.as_str().parse().unwrap(),
+            name: Some(node.name.clone()),
+            address: None,
+            state: Default::default(),
+            launched_at: None,
+            outdated: false,
+        };
+        let mut instances: Vec<_> = nodes.iter().map(instance).collect();
+        for (node, instance) in nodes.iter().zip(&instances) {
+            self.fleet.edit_tenure(node.id, |tenure| tenure.instance = Some(instance.id.clone()));
+        }
+        instances.sort_by(|a, b| a.id.cmp(&b.id));
+        let inventory = Some(Arc::new(Inventory {
+            desired: nodes.len() as u32,
+            instances,
+            ..Default::default()
+        }));
+        self.observed
+            .groups
+            .insert(Default::default(), GroupView { inventory, ..Default::default() });
+        assert!(self.carry_out(apply(&format!("[group.default]\n{keys}"))).executable);
+    }
+
+    /// One pass, in which any node may go and any may take slots.
+    pub fn scale_down(&self, planner: &mut Planner) -> Decision {
+        let (Self { fleet, observed, .. }, now) = (self, self.now.moment);
+        let (all, actuator) =
+            (fleet.nodes().map(|node| node.id).collect(), &ActuatorStatus::of(fleet));
+        planner.plan(&Input {
+            fleet,
+            observed,
+            candidates: &all,
+            destinations: &all,
+            actuator,
+            now,
+        })
+    }
+
     pub fn cordon(&mut self, nodes: &str) {
         self.carry_out(Intent::Cordon { nodes: names(nodes) });
     }
@@ -179,6 +224,7 @@ impl Model {
                 Approval { approver: String::new(), request: RequestId::from_bits(self.next_id()) };
             proposal::accept(
                 &mut self.fleet,
+                &self.observed,
                 proposal,
                 plan.clone(),
                 Default::default(),

@@ -1,23 +1,29 @@
 //! What the coordinator stores. The JSON form of these types is the store's format.
 
+mod group;
 mod node;
 mod operation;
 mod service;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use group::*;
 pub use node::*;
 pub use operation::*;
 use serde::{Deserialize, Serialize};
 pub use service::*;
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, ProxySpec};
-use shared::ids::{Epoch, EventId, FleetId, NodeId, OperationId, ReplicaId, Revision, ServiceName};
+use shared::group::GroupSpec;
+use shared::ids::{
+    Epoch, EventId, FleetId, GroupName, NodeId, OperationId, ReplicaId, Revision, ServiceName,
+};
 use shared::plan::Plan;
 use shared::service::{Count, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::status::Event;
-use shared::units::Timestamp;
+use shared::units::{Moment, Timestamp};
 use shared::volume::VolumeId;
 use shared::wire::node::Grant;
 
@@ -28,6 +34,9 @@ pub struct Counters {
     pub revision: Revision,
     pub operation: OperationId,
     pub event: EventId,
+    /// Where the coordinator's clock goes on from when it starts, so that stored timers do too.
+    #[serde(default)]
+    pub clock: Moment,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +50,8 @@ pub struct Settings {
     pub outgoing_certificates: Vec<Certificate>,
     #[serde(default)]
     pub keyring: Keyring,
+    #[serde(default)]
+    pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
 }
 
 impl Settings {
@@ -84,6 +95,8 @@ pub enum Key {
     Settings,
     Node(NodeId),
     Departure(NodeId),
+    Group(GroupName),
+    Tenure(NodeId),
     Volume(VolumeId),
     Service(ServiceName),
     Replica(ReplicaId),
@@ -102,6 +115,8 @@ impl Key {
             Self::Settings => ("settings", String::new()),
             Self::Node(id) => ("node", id.to_string()),
             Self::Departure(id) => ("departure", id.to_string()),
+            Self::Group(name) => ("group", name.to_string()),
+            Self::Tenure(id) => ("tenure", id.to_string()),
             Self::Volume(id) => ("volume", id.to_string()),
             Self::Service(name) => ("service", name.to_string()),
             Self::Replica(id) => ("replica", id.to_string()),
@@ -121,6 +136,8 @@ pub enum Record {
     Settings(Settings),
     Node(Arc<Node>),
     Departure(Departure),
+    Group(Arc<Group>),
+    Tenure(Arc<Tenure>),
     Volume(Volume),
     Service(Arc<Service>),
     Replica(Replica),
@@ -139,6 +156,8 @@ impl Record {
             Self::Settings(_) => Key::Settings,
             Self::Node(node) => Key::Node(node.id),
             Self::Departure(departure) => Key::Departure(departure.id),
+            Self::Group(group) => Key::Group(group.name.clone()),
+            Self::Tenure(tenure) => Key::Tenure(tenure.node),
             Self::Volume(volume) => Key::Volume(volume.id.clone()),
             Self::Service(service) => Key::Service(service.name().clone()),
             Self::Replica(replica) => Key::Replica(replica.id),

@@ -78,9 +78,14 @@ pub enum Duty {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Lifecycle {
+    /// A plan counts on it, and a provider has been asked for it. The next host of its group to join
+    /// takes its place.
+    Expected,
     /// It has a certificate, but its agent has never answered.
     Joining,
     Ready,
+    /// It is drained, and its provider is to terminate it. It never serves again.
+    Leaving,
 }
 
 impl Node {

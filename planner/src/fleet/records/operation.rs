@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
-use shared::ids::{NodeId, NodeName, OperationId, ReplicaId, RequestId, ServiceName};
+use shared::group::GroupSpec;
+use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, RequestId, ServiceName};
 use shared::plan::Mode;
 use shared::settings::FleetSpec;
 use shared::status::{Failure, OperationState};
@@ -26,6 +27,10 @@ pub enum Target {
     Edge(NodeName),
     Node(NodeName),
     Volume(VolumeId),
+    Group(GroupName),
+    /// To be recycled or rebooted, by operations that hold the node itself in turn.
+    Host(NodeName),
+    Protection(NodeName),
 }
 
 impl Target {
@@ -46,7 +51,10 @@ impl fmt::Display for Target {
             Self::FleetTable => f.write_str("[fleet]"),
             Self::ProxyTable => f.write_str("[proxy]"),
             Self::Service(name) => name.fmt(f),
-            Self::Edge(name) | Self::Node(name) => name.fmt(f),
+            Self::Group(name) => write!(f, "[group.{name}]"),
+            Self::Edge(name) | Self::Node(name) | Self::Host(name) | Self::Protection(name) => {
+                name.fmt(f)
+            }
             Self::Volume(id) => id.fmt(f),
         }
     }
@@ -81,6 +89,8 @@ pub struct Previous {
     pub proxy: Option<Arc<ProxySpec>>,
     #[serde(default)]
     pub nodes: BTreeMap<NodeId, Admission>,
+    #[serde(default)]
+    pub groups: BTreeMap<GroupName, Option<Arc<GroupSpec>>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

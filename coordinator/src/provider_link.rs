@@ -1,0 +1,56 @@
+//! Runs errands to one group's provider, each part of them within a time limit.
+
+use std::sync::Arc;
+
+use providers::Provider;
+use shared::ids::GroupName;
+use shared::text::printable;
+use shared::units::Period;
+
+use crate::engine::{Errand, Findings};
+
+#[derive(Clone)]
+pub struct ProviderLink {
+    pub group: GroupName,
+    pub kind: &'static str,
+    provider: Arc<dyn Provider>,
+    timeout: Period,
+}
+
+impl ProviderLink {
+    pub fn open(
+        group: &GroupName,
+        settings: &providers::Settings,
+        timeout: Period,
+    ) -> anyhow::Result<Self> {
+        let provider = providers::open(settings)
+            .map_err(|error| error.context(format!("bad settings in [groups.{group}]")))?;
+        Ok(Self { group: group.clone(), kind: settings.kind(), provider: provider.into(), timeout })
+    }
+
+    pub async fn run(&self, Errand { call, known }: Errand) -> Findings {
+        let mut outcome = Ok(());
+        if let Some(call) = call {
+            outcome = self.in_time(self.provider.call(&self.group, &call)).await;
+            match &outcome {
+                Ok(()) => tracing::info!(group = %self.group, "the provider was asked to {call}"),
+                Err(why) => {
+                    tracing::warn!(group = %self.group, "the provider could not {call}: {why}")
+                }
+            }
+        }
+        Findings {
+            call: outcome,
+            inventory: self.in_time(self.provider.refresh(&self.group, &known)).await,
+        }
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> Result<T, String> {
+        match tokio::time::timeout(self.timeout.duration(), work).await {
+            Ok(outcome) => {
+                outcome.map_err(|error| printable(&format!("{error:#}").replace('\n', " ")))
+            }
+            Err(_) => Err(format!("no answer within {}", self.timeout)),
+        }
+    }
+}

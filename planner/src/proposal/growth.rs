@@ -1,0 +1,143 @@
+//! A plan that is short of room adds the fewest nodes that give it enough.
+
+use std::collections::BTreeMap;
+
+use shared::group::GroupSpec;
+use shared::ids::{GroupName, NodeId};
+use shared::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
+use shared::wire::Problem;
+
+use super::{Proposal, propose_within};
+use crate::Now;
+use crate::fleet::{Fleet, Lifecycle, RemovalPhase};
+use crate::observed::Observed;
+use crate::placement::cover_node;
+use crate::render::Renderer;
+
+/// For each group, in one plan.
+const MAX_NEW_NODES: usize = 500;
+
+type Counts = BTreeMap<GroupName, usize>;
+
+/// How many nodes it may add; or why none, unless it is not meant to grow at all.
+pub fn room_to_grow(
+    fleet: &Fleet,
+    observed: &Observed,
+    name: &GroupName,
+    spec: &GroupSpec,
+) -> Result<usize, Option<String>> {
+    let (Some(max), Some(view), group) = (spec.max, observed.groups.get(name), fleet.group(name))
+    else {
+        return Err(None);
+    };
+    let max = view
+        .inventory
+        .as_ref()
+        .and_then(|inventory| inventory.max)
+        .map_or(max, |most| most.min(max));
+    // A detached node's replacement counts in its place.
+    let is_counted = |id: NodeId| {
+        let removal = fleet.tenure(id).and_then(|tenure| tenure.removal.as_ref());
+        removal.is_none_or(|removal| {
+            !removal.is_detached || removal.phase == RemovalPhase::Reattaching
+        })
+    };
+    let size = fleet
+        .nodes_in(name)
+        .filter(|node| node.lifecycle != Lifecycle::Leaving && is_counted(node.id))
+        .count();
+    let size = size + group.launch.as_ref().map_or(0, |launch| launch.strangers.len());
+    let why = if size >= max as usize {
+        format!("is at its limit of {max} nodes")
+    } else if group.launch.as_ref().is_some_and(|launch| launch.is_abandoned) {
+        "is still taking back hosts that did not join".into()
+    } else if group.template.is_none() {
+        "has never had a worker, so the size of a new one is not known".into()
+    } else {
+        return Ok(max as usize - size);
+    };
+    Err(Some(format!("group {name} {why}")))
+}
+
+fn is_short_of_room(plan: &Plan) -> bool {
+    use BlockerCode::{NoDestination, NoEligibleNode, NoRoom, NoRoomToSurge};
+    plan.blockers.iter().any(|blocker| {
+        matches!(blocker.code, NoDestination | NoEligibleNode | NoRoom | NoRoomToSurge)
+    })
+}
+
+/// Adds the stand-ins, each with its global services.
+pub fn expect_nodes(
+    fleet: &mut Fleet,
+    observed: &Observed,
+    counts: &Counts,
+    now: Now,
+) -> Vec<NewNode> {
+    let mut added = Vec::new();
+    for group in counts.iter().flat_map(|(group, count)| std::iter::repeat_n(group, *count)) {
+        let Some(id) = fleet.expect_node(group, now) else { continue };
+        cover_node(fleet, observed, id, now);
+        added.extend(fleet.node(id).map(|node| NewNode {
+            name: node.name.clone(),
+            group: group.clone(),
+            capacity: node.host.capacity,
+        }));
+    }
+    added
+}
+
+/// Of groups that could each provide the room, the first by name does.
+pub fn propose(
+    fleet: &Fleet,
+    observed: &Observed,
+    renderer: &Renderer,
+    intent: Intent,
+    now: Now,
+) -> Result<Proposal, Problem> {
+    let mut within = propose_within(fleet, observed, renderer, intent, now)?;
+    if !is_short_of_room(&within.plan) || within.plan.mode == Mode::Rebalance {
+        return Ok(within);
+    }
+    let (mut counts, mut notes) = (Counts::new(), Vec::new());
+    for name in observed.groups.keys() {
+        let spec = within.drafts.groups.get(name).unwrap_or(fleet.group_spec(name));
+        match room_to_grow(fleet, observed, name, spec) {
+            Ok(count) => drop(counts.insert(name.clone(), count.min(MAX_NEW_NODES))),
+            Err(why) => notes.extend(why),
+        }
+    }
+    if !counts.is_empty() {
+        let mut trial = fleet.clone();
+        trial.confirm();
+        let mut attempt = |counts: &Counts| {
+            let new_nodes = expect_nodes(&mut trial, observed, counts, now);
+            let proposal =
+                propose_within(&trial, observed, renderer, within.plan.intent.clone(), now);
+            trial.undo();
+            let mut proposal =
+                proposal.ok().filter(|proposal| !is_short_of_room(&proposal.plan))?;
+            (proposal.plan.new_nodes, proposal.drafts.growth) = (new_nodes, counts.clone());
+            Some(proposal)
+        };
+        if let Some(mut best) = attempt(&counts) {
+            for name in counts.keys().rev() {
+                let mut too_few = 0..best.drafts.growth[name];
+                while !too_few.is_empty() {
+                    let (mut fewer, middle) =
+                        (best.drafts.growth.clone(), too_few.start.midpoint(too_few.end));
+                    fewer.insert(name.clone(), middle);
+                    match attempt(&fewer) {
+                        Some(proposal) => (best, too_few.end) = (proposal, middle),
+                        None => too_few.start = middle + 1,
+                    }
+                }
+            }
+            return Ok(Proposal { plan: best.plan.sealed(), ..best });
+        }
+        notes.extend(counts.iter().map(|(name, count)| {
+            format!("group {name} can add {count} more nodes, and that would not help enough")
+        }));
+    }
+    within.plan.warnings.extend(notes);
+    Ok(Proposal { plan: within.plan.sealed(), ..within })
+}

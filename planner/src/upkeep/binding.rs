@@ -1,0 +1,158 @@
+//! Which instance each node is, and which nodes the provider says are gone.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use shared::ids::{GroupName, NodeId};
+use shared::provider::{Instance, InstanceState, Inventory};
+use shared::upkeep::Reason;
+
+use super::{Round, actuator};
+use crate::fleet::{Fleet, Key, Lifecycle, Node, RemovalPhase};
+
+/// Finds the node that an instance is: the one with its name, else the only one with its address.
+pub(super) struct Matcher<'a> {
+    fleet: &'a Fleet,
+    by_address: BTreeMap<IpAddr, Option<&'a Arc<Node>>>,
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(fleet: &'a Fleet) -> Self {
+        let mut by_address = BTreeMap::new();
+        for node in fleet.nodes() {
+            by_address
+                .entry(node.host.address.ip())
+                .and_modify(|only| *only = None)
+                .or_insert(Some(node));
+        }
+        Self { fleet, by_address }
+    }
+
+    pub fn node_of(&self, instance: &Instance) -> Option<&'a Arc<Node>> {
+        let named = instance.name.as_ref().and_then(|name| self.fleet.node_named(name.as_str()));
+        named.or_else(|| *self.by_address.get(&instance.address?)?)
+    }
+}
+
+impl Round<'_, '_> {
+    pub(super) fn bind_instances(&mut self) {
+        let observed = self.step.observed;
+        for (group, view) in &observed.groups {
+            if let Some(inventory) = view.inventory.as_ref().filter(|_| view.problem.is_none()) {
+                self.bury(group);
+                self.bind(group, inventory);
+            }
+        }
+        let fleet = &mut *self.step.fleet;
+        for tenure in fleet.tenures().cloned().collect::<Vec<_>>() {
+            let (view, now) = (observed.node(tenure.node), self.step.now.moment);
+            if fleet.node(tenure.node).is_none()
+                && tenure.removal.is_none()
+                && tenure.request.is_none()
+            {
+                // Whoever removed the node has not asked for its instance to go.
+                fleet.edit_group(&tenure.group, |group| {
+                    group
+                        .launch
+                        .iter_mut()
+                        .for_each(|launch| launch.strangers.extend(tenure.instance.clone()))
+                });
+                fleet.delete(Key::Tenure(tenure.node));
+                continue;
+            }
+            let lost_since = tenure
+                .lost_since
+                .filter(|_| view.report().is_none() || !view.answers())
+                .or(view.lost.then_some(now));
+            let vital =
+                view.report().map_or(&tenure.vital_programs, |report| &report.host.vital_programs);
+            if (lost_since, vital) != (tenure.lost_since, &tenure.vital_programs) {
+                fleet.edit_tenure(tenure.node, |tenure| {
+                    (tenure.lost_since, tenure.vital_programs) = (lost_since, vital.clone())
+                });
+            }
+        }
+    }
+
+    /// A node that still answers outranks a provider which says that it is gone.
+    fn bury(&mut self, group: &GroupName) {
+        let (observed, view) = (self.step.observed, &self.step.observed.groups[group]);
+        let tenures = self.step.fleet.tenures().filter(|tenure| tenure.group == *group);
+        let unlisted = tenures.filter(|tenure| {
+            tenure.instance.as_ref().is_some_and(|id| view.instance(id).is_none())
+        });
+        for tenure in unlisted.cloned().collect::<Vec<_>>() {
+            let (id, node) = (tenure.node, observed.node(tenure.node));
+            let is_meant = matches!(tenure.phase(), Some(RemovalPhase::Terminating { .. }));
+            if is_meant
+                || self.step.fleet.node(id).is_none()
+                || (node.silence.is_some() && !observed.brake.is_engaged())
+            {
+                self.log(
+                    id,
+                    if is_meant { "is terminated" } else { "is gone, by its provider's word" },
+                );
+                self.step.fleet.remove_node(id, self.step.now);
+                if tenure.reason() == Some(Reason::Reboot) {
+                    self.step.fleet.edit_tenure(id, |tenure| tenure.instance = None);
+                } else {
+                    self.step.fleet.delete(Key::Tenure(id));
+                    self.steward.results.record(self.step.now.moment, id, Ok(()));
+                }
+            } else if node.report().is_some() && node.answers() && tenure.removal.is_none() {
+                self.step.fleet.edit_tenure(id, |tenure| tenure.instance = None);
+            }
+        }
+    }
+
+    fn bind(&mut self, group: &GroupName, inventory: &Inventory) {
+        let (fleet, observed) = (&*self.step.fleet, self.step.observed);
+        let is_unbound =
+            |id: NodeId| fleet.tenure(id).is_none_or(|tenure| tenure.instance.is_none());
+        // A dead node's address may have gone to a new host.
+        let is_due = |node: &Node| {
+            node.lifecycle == Lifecycle::Ready
+                && node.grant.group == *group
+                && is_unbound(node.id)
+                && observed.node(node.id).report().is_some()
+                && observed.node(node.id).answers()
+        };
+        if !fleet.nodes_in(group).any(|node| is_due(node)) {
+            return;
+        }
+        let (matcher, doomed) = (Matcher::new(fleet), fleet.group(group).doomed.clone());
+        let taken: std::collections::BTreeSet<_> = fleet
+            .tenures()
+            .filter(|tenure| tenure.group == *group)
+            .filter_map(|tenure| tenure.instance.as_ref())
+            .collect();
+        let free = inventory.instances.iter().filter(|instance| {
+            !taken.contains(&instance.id)
+                && (instance.state != InstanceState::Terminating
+                    || doomed.contains_key(&instance.id))
+        });
+        let pairs: BTreeMap<_, _> = free
+            .filter_map(|instance| {
+                Some((
+                    matcher.node_of(instance).filter(|node| is_due(node))?.id,
+                    instance.id.clone(),
+                ))
+            })
+            .collect();
+        for (id, instance) in pairs {
+            let shrink = doomed.get(&instance).copied();
+            self.step.fleet.edit_tenure(id, |tenure| tenure.instance = Some(instance));
+            if let Some(shrink) = shrink {
+                actuator::begin(
+                    self.step.fleet,
+                    id,
+                    Reason::TooLate,
+                    RemovalPhase::Ready,
+                    Vec::new(),
+                );
+                self.commit_to_terminate(id, shrink);
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What is never deleted, and when nothing is.
+
+use std::fmt;
+
+use shared::ids::{GroupName, ServiceName};
+use shared::provider::InstanceState;
+use shared::upkeep::VerdictCode;
+use shared::volume::VolumeId;
+
+use crate::fleet::{Duty, Fleet, Node};
+use crate::observed::Observed;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Exemption {
+    NoProvider(GroupName),
+    NoInstance,
+    Protected,
+    LastEdge,
+    SilentEdge,
+    Runs(String),
+    Volume(VolumeId),
+    Persistent(ServiceName),
+}
+
+impl Exemption {
+    pub fn code(&self) -> VerdictCode {
+        match self {
+            Self::NoProvider(_) => VerdictCode::NoProvider,
+            Self::NoInstance => VerdictCode::NoInstance,
+            Self::Protected => VerdictCode::Protected,
+            Self::LastEdge => VerdictCode::LastEdge,
+            Self::SilentEdge => VerdictCode::SilentEdge,
+            Self::Runs(_) => VerdictCode::RunsControlPlane,
+            Self::Volume(_) | Self::Persistent(_) => VerdictCode::HoldsData,
+        }
+    }
+
+    pub fn is_last_edge(fleet: &Fleet, observed: &Observed, node: &Node) -> bool {
+        let serves = |edge: &Node| edge.duty == Duty::InService && observed.node(edge.id).answers();
+        fleet.edges().any(|edge| edge.id == node.id)
+            && !fleet.edges().any(|edge| edge.id != node.id && serves(edge))
+    }
+}
+
+impl fmt::Display for Exemption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoProvider(group) => write!(f, "group {group} has no provider"),
+            Self::NoInstance => f.write_str(
+                "its group's provider lists no attached instance with its name or address",
+            ),
+            Self::Protected => f.write_str("it is protected"),
+            Self::LastEdge => f.write_str("it is the last edge in service"),
+            Self::SilentEdge => f.write_str("it is a lost edge, and may still be serving"),
+            Self::Runs(program) => write!(f, "its host runs {}", shared::text::printable(program)),
+            Self::Volume(id) => write!(f, "it holds the volume {id}"),
+            Self::Persistent(service) => {
+                write!(f, "it has a slot of {service}, which is persistent")
+            }
+        }
+    }
+}
+
+pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exemption> {
+    let (view, tenure) = (observed.node(node.id), fleet.tenure(node.id));
+    let Some(group) = observed.groups.get(&node.grant.group) else {
+        return Some(Exemption::NoProvider(node.grant.group.clone()));
+    };
+    let Some((tenure, instance)) =
+        tenure.and_then(|tenure| Some((tenure, tenure.instance.as_ref()?)))
+    else {
+        return Some(Exemption::NoInstance);
+    };
+    // An instance that someone else has detached is theirs.
+    let is_foreign = tenure.removal.is_none()
+        && group
+            .instance(instance)
+            .is_some_and(|instance| instance.state != InstanceState::Attached);
+    let is_coordinator = observed.coordinator == Some(node.host.address.ip());
+    let mut services = fleet.claims().services_on(node.id).filter_map(|name| fleet.service(name));
+
+    if tenure.protected {
+        Some(Exemption::Protected)
+    } else if is_foreign {
+        Some(Exemption::NoInstance)
+    } else if Exemption::is_last_edge(fleet, observed, node) {
+        Some(Exemption::LastEdge)
+    } else if view.lost && fleet.edges().any(|edge| edge.id == node.id) {
+        Some(Exemption::SilentEdge)
+    } else if let Some(program) =
+        tenure.vital_programs.first().cloned().or(is_coordinator.then(|| "a coordinator".into()))
+    {
+        Some(Exemption::Runs(program))
+    } else if let Some(volume) = fleet.volumes_on(node.id).next() {
+        Some(Exemption::Volume(volume.id.clone()))
+    } else {
+        services
+            .find(|service| service.spec.run.persistent)
+            .map(|service| Exemption::Persistent(service.name().clone()))
+    }
+}
+
+/// Why no removal or reboot begins: with so much wrong, what looks spare may not be.
+pub fn disorder(fleet: &Fleet, observed: &Observed) -> Option<String> {
+    let silent = fleet.members().filter(|node| !observed.node(node.id).answers()).count();
+    let brake =
+        observed.brake.cause().map(|cause| format!("the brake is engaged, because {cause}"));
+    brake.or_else(|| {
+        let all = fleet.members().count();
+        (silent > 3 && 100 * silent > 45 * all)
+            .then(|| format!("{silent} of {all} nodes are silent"))
+    })
+}
+
+/// The larger of its table's and its provider's.
+pub fn minimum(fleet: &Fleet, observed: &Observed, group: &GroupName) -> u32 {
+    let providers = observed.groups.get(group).and_then(|view| view.inventory.as_ref()?.min);
+    fleet.group_spec(group).min.max(providers.unwrap_or(0))
+}

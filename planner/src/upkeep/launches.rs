@@ -1,0 +1,329 @@
+//! Waiting for new hosts, and taking back the request for those that do not come.
+
+use std::collections::BTreeSet;
+
+use shared::ids::{GroupName, NodeId};
+use shared::provider::{InstanceId, InstanceState, Inventory};
+use shared::service::Count;
+use shared::status::Failure;
+use shared::text::counted;
+use shared::units::{Period, Resources};
+
+use super::binding::Matcher;
+use super::{Round, Subject, minimum};
+use crate::fleet::{Fleet, Launch, Lifecycle, Node, RemovalPhase, Service, Setback};
+use crate::observed::Observed;
+use crate::placement::cover_node;
+use crate::proposal::room_to_grow;
+
+/// A group's attached instances, against what is stored.
+#[derive(Default)]
+pub(super) struct Census {
+    desired: u32,
+    /// Only a table sets one that the group grows to.
+    min: u32,
+    attached: u32,
+    /// Those that are a node, and are to stay attached.
+    joined: u32,
+    pub unjoined: BTreeSet<InstanceId>,
+    /// Nodes that have slots and no host yet.
+    vacancies: u32,
+    /// Calls that are still due, by what they will do to the group.
+    to_replace: u32,
+    pub to_shrink: u32,
+    to_attach: u32,
+}
+
+/// It has slots, and no agent has answered for it yet.
+fn is_vacant(fleet: &Fleet, node: &Node) -> bool {
+    let mut services = fleet.claims().services_on(node.id).filter_map(|name| fleet.service(name));
+    matches!(node.lifecycle, Lifecycle::Expected | Lifecycle::Joining)
+        && services.any(|service| service.count != Count::Global)
+}
+
+impl Census {
+    pub fn of(fleet: &Fleet, observed: &Observed, name: &GroupName, inventory: &Inventory) -> Self {
+        let min = if fleet.settings().groups.contains_key(name) {
+            minimum(fleet, observed, name)
+        } else {
+            0
+        };
+        let vacancies = fleet.nodes_in(name).filter(|node| is_vacant(fleet, node)).count() as u32;
+        let mut census = Self { desired: inventory.desired, min, vacancies, ..Self::default() };
+        let tenures = fleet.tenures().filter(|tenure| tenure.group == *name);
+        let tenures: std::collections::BTreeMap<_, _> =
+            tenures.filter_map(|tenure| Some((tenure.instance.as_ref()?, tenure))).collect();
+        let (matcher, group) =
+            (std::cell::LazyCell::new(|| Matcher::new(fleet)), fleet.group(name));
+        for instance in &inventory.instances {
+            let tenure = tenures.get(&instance.id);
+            let phase = tenure.and_then(|tenure| tenure.phase());
+            if instance.state != InstanceState::Attached {
+                census.to_attach += u32::from(
+                    instance.state == InstanceState::Detached
+                        && matches!(
+                            phase,
+                            Some(RemovalPhase::Returning | RemovalPhase::Reattaching)
+                        ),
+                );
+                continue;
+            }
+            census.attached += 1;
+            let doom = group
+                .doomed
+                .get(&instance.id)
+                .map(|shrink| RemovalPhase::Terminating { shrink: *shrink });
+            match phase.or(doom) {
+                Some(RemovalPhase::Terminating { shrink: true }) => census.to_shrink += 1,
+                Some(RemovalPhase::Terminating { shrink: false } | RemovalPhase::Detached) => {
+                    census.to_replace += 1
+                }
+                // One that has joined some other group is no straggler either.
+                _ if tenure.is_some()
+                    || matcher
+                        .node_of(instance)
+                        .is_some_and(|node| node.lifecycle != Lifecycle::Joining) =>
+                {
+                    census.joined += 1
+                }
+                _ => drop(census.unjoined.insert(instance.id.clone())),
+            }
+        }
+        census
+    }
+
+    /// The desired size to ask for now. It follows from the state alone, so no call can count twice.
+    pub fn goal(&self, launch: &Launch) -> u32 {
+        if launch.is_abandoned {
+            let size = launch.size.saturating_sub(self.to_attach) + self.to_shrink;
+            return self.desired.min(size.max(self.attached).max(self.min));
+        }
+        let needed = if self.vacancies > 0 { self.present(launch) + self.vacancies } else { 0 };
+        self.desired.max(needed).max(self.min)
+    }
+
+    fn present(&self, launch: &Launch) -> u32 {
+        self.joined + self.unjoined.intersection(&launch.strangers).count() as u32
+    }
+
+    fn needs_hosts(&self) -> bool {
+        self.vacancies + self.to_replace > 0 || self.desired < self.min
+    }
+
+    /// Hosts that have been asked for, or are about to be.
+    pub fn awaited(&self, launch: &Launch) -> u32 {
+        self.goal(launch).saturating_sub(self.to_shrink + self.present(launch))
+    }
+}
+
+impl Round<'_, '_> {
+    pub(super) fn watch_launch(&mut self, name: &GroupName) {
+        let (observed, now) = (self.step.observed, self.step.now);
+        self.step.fleet.refresh_claims();
+        let fleet = &*self.step.fleet;
+        let unused = fleet
+            .nodes_in(name)
+            .filter(|node| node.lifecycle == Lifecycle::Expected && !is_vacant(fleet, node));
+        let unused: Vec<_> = unused.map(|node| node.id).collect();
+        for id in &unused {
+            self.log(*id, "is no longer needed");
+            self.step.fleet.remove_node(*id, now);
+        }
+        if !unused.is_empty() {
+            self.abandon_unless_needed(name);
+        }
+        if let Some(inventory) = observed.groups[name].settled() {
+            self.follow_inventory(name, inventory);
+        }
+
+        let fleet = &*self.step.fleet;
+        let is_waiting =
+            fleet.group(name).launch.as_ref().is_some_and(|launch| !launch.is_abandoned)
+                || fleet.nodes_in(name).any(|node| is_vacant(fleet, node));
+        let subject = Subject::Launch(
+            name.clone(),
+            fleet.nodes_in(name).filter(|node| node.lifecycle == Lifecycle::Ready).count(),
+        );
+        let deadline = fleet.group_spec(name).deadline;
+        self.steward.waiting_since.retain(|other, _| {
+            !matches!(other, Subject::Launch(group, _) if group == name)
+                || (is_waiting && *other == subject)
+        });
+        if is_waiting && self.is_overdue(subject.clone(), deadline) {
+            self.steward.waiting_since.remove(&subject);
+            self.give_up_launch(name, deadline);
+        }
+    }
+
+    fn follow_inventory(&mut self, name: &GroupName, inventory: &Inventory) {
+        let (fleet, observed, now) = (&mut *self.step.fleet, self.step.observed, self.step.now);
+        fleet.edit_group(name, |group| {
+            group.doomed.retain(|id, _| observed.groups[name].instance(id).is_some())
+        });
+        let (census, group) = (Census::of(fleet, observed, name, inventory), fleet.group(name));
+        let Some(launch) = &group.launch else {
+            if census.needs_hosts() {
+                let size = (census.desired + census.to_attach)
+                    .saturating_sub(census.to_shrink)
+                    .max(census.min);
+                fleet.edit_group(name, |group| {
+                    group.launch =
+                        Some(Launch { size, strangers: census.unjoined, is_abandoned: false })
+                });
+            }
+            return;
+        };
+        let is_complete = !census.needs_hosts() && census.awaited(launch) == 0;
+        if !launch.is_abandoned {
+            return fleet.edit_group(name, |group| {
+                if is_complete {
+                    (group.launch, group.grown_at) = (None, Some(now.moment));
+                }
+            });
+        }
+
+        let stragglers: Vec<_> = census.unjoined.difference(&launch.strangers).collect();
+        let excess = (census.desired + census.to_attach)
+            .saturating_sub(census.to_shrink + launch.size) as usize;
+        for (number, &instance) in stragglers.iter().enumerate() {
+            fleet.log(
+                now,
+                None,
+                format!("{instance} of group {name} has not joined, and is to be terminated"),
+            );
+            fleet.edit_group(name, |group| {
+                group.doomed.extend([(instance.clone(), number < excess)])
+            });
+            let joining = observed.groups[name]
+                .instance(instance)
+                .and_then(|instance| Matcher::new(fleet).node_of(instance).map(|node| node.id));
+            joining.into_iter().for_each(|node| fleet.remove_node(node, now));
+        }
+        // Where the size is to stay, the provider launches others, and those get a deadline of their own.
+        if (stragglers.len() > excess || stragglers.is_empty())
+            && census.to_attach + census.to_shrink == 0
+            && census.goal(launch) == census.desired
+        {
+            let next =
+                Some(Launch { is_abandoned: false, ..launch.clone() }).filter(|_| !is_complete);
+            fleet.edit_group(name, |group| group.launch = next);
+        }
+    }
+
+    /// Returns whether nothing waits for the group's new hosts any more.
+    pub(super) fn abandon_unless_needed(&mut self, name: &GroupName) -> bool {
+        let fleet = &*self.step.fleet;
+        let is_needed = fleet.nodes_in(name).any(|node| is_vacant(fleet, node))
+            || !self.detached_in(name).is_empty();
+        if !is_needed {
+            self.step.fleet.edit_group(name, |group| {
+                group.launch.iter_mut().for_each(|launch| launch.is_abandoned = true)
+            });
+        }
+        !is_needed
+    }
+
+    fn detached_in(&self, name: &GroupName) -> Vec<NodeId> {
+        let tenures = self.step.fleet.tenures_in_upkeep().filter(|tenure| {
+            tenure.group == *name && tenure.phase() == Some(RemovalPhase::Detached)
+        });
+        tenures.map(|tenure| tenure.node).collect()
+    }
+
+    fn give_up_launch(&mut self, name: &GroupName, deadline: Period) {
+        let (fleet, now) = (&*self.step.fleet, self.step.now);
+        let trouble = self.step.observed.groups[name].trouble().map(|why| format!(" ({why})"));
+        let reason = format!(
+            "no new host of group {name} joined within {deadline}{}",
+            trouble.unwrap_or_default()
+        );
+        let vacant: Vec<_> = fleet
+            .nodes_in(name)
+            .filter(|node| is_vacant(fleet, node))
+            .map(|node| node.id)
+            .collect();
+        let services = vacant.iter().flat_map(|node| fleet.tenants(*node)).filter(|service| {
+            fleet.service(service).is_some_and(|service| service.count != Count::Global)
+        });
+        let operations: BTreeSet<_> = services
+            .filter_map(|service| fleet.operation_on_service(service))
+            .map(|operation| operation.id)
+            .collect();
+
+        self.step.fleet.log(now, None, reason.clone());
+        for id in operations {
+            if let Some(operation) = self
+                .step
+                .fleet
+                .operation(id)
+                .filter(|operation| operation.failure.is_none())
+                .cloned()
+            {
+                self.rollout.give_up(self.step, &operation, Failure::because(&reason));
+            }
+        }
+        vacant.into_iter().for_each(|node| self.step.fleet.remove_node(node, now));
+        self.detached_in(name)
+            .into_iter()
+            .for_each(|node| self.fail(node, Failure::because(&reason)));
+        self.abandon_unless_needed(name);
+        self.rest(name, reason);
+    }
+
+    /// After a failure, the group begins nothing by itself for a while.
+    pub(super) fn rest(&mut self, name: &GroupName, reason: String) {
+        let until = self.step.now.moment + self.step.fleet.group_spec(name).back_off;
+        self.step
+            .fleet
+            .edit_group(name, |group| group.setback = Some(Setback { reason, until, count: 1 }));
+    }
+
+    /// One node at a time: the next step moves the slots, and shows whether that was enough.
+    pub(super) fn grow_for_lost_slots(&mut self) {
+        let (fleet, observed, now) = (&*self.step.fleet, self.step.observed, self.step.now);
+        let stuck: Vec<_> =
+            self.rollout.short_of_room().filter_map(|name| fleet.service(name)).collect();
+        if stuck.is_empty() || observed.brake.is_engaged() {
+            return;
+        }
+        let can_help = |name: &&GroupName| {
+            let is_resting = fleet
+                .group(name)
+                .setback
+                .as_ref()
+                .is_some_and(|setback| setback.holds_at(now.moment));
+            !is_resting
+                && room_to_grow(fleet, observed, name, fleet.group_spec(name)).is_ok()
+                && stuck.iter().any(|service| fits_on_new_node(fleet, name, service))
+        };
+        let Some(name) = observed.groups.keys().find(can_help) else { return };
+        let reason = counted(stuck.len(), "service");
+        if let Some(id) = self.step.fleet.expect_node(name, now) {
+            cover_node(self.step.fleet, observed, id, now);
+            self.log(
+                id,
+                format_args!("is to be added to group {name}, for the lost slots of {reason}"),
+            );
+            self.rollout.reconsider();
+        }
+    }
+}
+
+fn fits_on_new_node(fleet: &Fleet, group: &GroupName, service: &Service) -> bool {
+    fleet.group(group).template.as_ref().is_some_and(|template| {
+        let permits = |service: &Service| {
+            let rule = &service.spec.placement;
+            rule.nodes.is_empty()
+                && rule.labels.iter().all(|(key, value)| template.labels.get(key) == Some(value))
+        };
+        let global: Vec<_> = fleet
+            .services()
+            .filter(|other| other.count == Count::Global && permits(other))
+            .collect();
+        let taken =
+            global.iter().fold(Resources::default(), |sum, other| sum + other.spec.run.reserve);
+        permits(service)
+            && (taken + service.spec.run.reserve).fits_in(template.capacity)
+            && global.len() + 1 < template.port_range.ports().len()
+    })
+}

@@ -1,0 +1,319 @@
+//! Tells the reaper how a group stands, and stores what it decides.
+
+use std::sync::Arc;
+
+use shared::ids::GroupName;
+use shared::provider::{InstanceState, Inventory};
+use shared::schedule::Window;
+use shared::status::Failure;
+use shared::upkeep::{Reason, UpkeepState};
+
+use super::{ActuatorStatus, Round, Subject, actuator, disorder, exemption};
+use crate::fleet::{Lifecycle, Node, RemovalPhase, Tenure};
+use crate::observed::Condition;
+use crate::reaper::{self, Age, Delay, Health, Limits, Member};
+
+impl Round<'_, '_> {
+    pub(super) fn recycle(&mut self, name: &GroupName) {
+        let observed = self.step.observed;
+        let nodes: Vec<_> = self
+            .step
+            .fleet
+            .nodes_in(name)
+            .filter(|node| matches!(node.lifecycle, Lifecycle::Ready | Lifecycle::Leaving))
+            .cloned()
+            .collect();
+        nodes.iter().for_each(|node| self.review_reason(node));
+        let fleet = &*self.step.fleet;
+        let tenures: Vec<_> = nodes
+            .iter()
+            .filter_map(|node| {
+                Some((
+                    node,
+                    fleet.tenure(node.id).filter(|tenure| tenure.instance.is_some())?.clone(),
+                ))
+            })
+            .collect();
+        let waiting: Vec<_> = tenures
+            .iter()
+            .filter(|(_, tenure)| {
+                matches!(tenure.state(), UpkeepState::WantDelete | UpkeepState::Detached)
+            })
+            .collect();
+        if waiting.is_empty() {
+            return;
+        }
+
+        let view = &observed.groups[name];
+        let obstacle = disorder(fleet, observed).map(|why| format!("the fleet to recover ({why})"));
+        let inventory = obstacle.map_or_else(
+            || {
+                view.settled().ok_or_else(|| {
+                    format!(
+                        "its provider to answer{}",
+                        view.trouble().map(|why| format!(" ({why})")).unwrap_or_default()
+                    )
+                })
+            },
+            Err,
+        );
+        let inventory = match inventory {
+            Ok(inventory) => inventory,
+            Err(what) => {
+                return waiting
+                    .iter()
+                    .for_each(|(node, _)| drop(self.steward.waits.insert(node.id, what.clone())));
+            }
+        };
+        let members: Vec<_> =
+            tenures.iter().filter_map(|(node, tenure)| self.member(node, tenure)).collect();
+        let limits = self.limits(name, inventory, &tenures);
+        for (id, outcome) in reaper::poll(&members, limits) {
+            let Some((node, tenure)) = tenures.iter().find(|(node, _)| node.id == id) else {
+                continue;
+            };
+            let Some(reason) = tenure.reason() else { continue };
+            match outcome {
+                Ok(state) => {
+                    let is_ready = state == UpkeepState::ReadyToDelete;
+                    self.log(
+                        id,
+                        if is_ready {
+                            "is cordoned, to be recycled"
+                        } else {
+                            "is to be detached, so that a replacement is launched"
+                        },
+                    );
+                    self.steward.waiting_since.remove(&Subject::Node(id));
+                    actuator::begin(
+                        self.step.fleet,
+                        id,
+                        reason,
+                        if is_ready { RemovalPhase::Ready } else { RemovalPhase::Detached },
+                        Vec::new(),
+                    );
+                }
+                Err(delay) => self.delay(node, tenure, delay, limits),
+            }
+        }
+    }
+
+    /// A reason that has lapsed takes the node back, unless its drain has begun.
+    fn review_reason(&mut self, node: &Node) {
+        let (fleet, observed) = (&*self.step.fleet, self.step.observed);
+        let Some(tenure) = fleet.tenure(node.id).cloned() else { return };
+        let Some(instance) =
+            tenure.instance.as_ref().and_then(|id| observed.groups[&tenure.group].instance(id))
+        else {
+            return;
+        };
+        if tenure.removal.is_none() && tenure.was_detached {
+            if instance.state == InstanceState::Detached
+                && observed.groups[&tenure.group].settled().is_some()
+            {
+                actuator::begin(
+                    self.step.fleet,
+                    node.id,
+                    Reason::Requested,
+                    RemovalPhase::Detached,
+                    Vec::new(),
+                );
+                return self.turn_back(
+                    node.id,
+                    "was detached by a call that had timed out, and is taken back",
+                );
+            } else if tenure
+                .setback
+                .as_ref()
+                .is_none_or(|setback| !setback.holds_at(self.step.now.moment))
+            {
+                return self.step.fleet.edit_tenure(node.id, |tenure| tenure.was_detached = false);
+            }
+        }
+        let is_requested =
+            tenure.request.is_some_and(|request| request.reason == Reason::Requested);
+        let age = Age { name: &node.name, born: instance.launched_at.unwrap_or(node.joined_at) };
+        let reason = reaper::reason(
+            &fleet.group_spec(&tenure.group).recycle,
+            is_requested,
+            instance.outdated,
+            &age,
+            self.step.now.wall,
+        );
+        match reason.and_then(|_| exemption(fleet, observed, node)) {
+            _ if reason.is_none() && tenure.phase() == Some(RemovalPhase::Detached) => {
+                self.turn_back(node.id, "no longer needs to be recycled")
+            }
+            _ if tenure.removal.is_some() => {}
+            Some(why) if is_requested => self.fail(
+                node.id,
+                Failure::because(format!("{} is not deleted after all: {why}", node.name)),
+            ),
+            exempt => {
+                let wanted = reason.filter(|_| exempt.is_none());
+                if wanted != tenure.wanted {
+                    wanted.into_iter().for_each(|reason| {
+                        self.log(node.id, format_args!("is due to be recycled ({reason})"))
+                    });
+                    self.step.fleet.edit_tenure(node.id, |tenure| tenure.wanted = wanted);
+                }
+            }
+        }
+    }
+
+    /// `None` for one that leaves for some other reason, and takes its place in the group with it.
+    fn member(&mut self, node: &Node, tenure: &Tenure) -> Option<Member> {
+        let (fleet, observed, now) = (&*self.step.fleet, self.step.observed, self.step.now);
+        if matches!(tenure.reason(), Some(Reason::Unneeded | Reason::Lost | Reason::TooLate)) {
+            return None;
+        }
+        let (view, rule, group) = (
+            observed.node(node.id),
+            &fleet.group_spec(&tenure.group).recycle,
+            fleet.group(&tenure.group),
+        );
+        let instance = observed.groups[&tenure.group].instance(tenure.instance.as_ref()?)?;
+        // A global service that is broken everywhere says nothing about this node.
+        let works_elsewhere = |service| {
+            fleet.replicas_of(service).any(|other| observed.condition(other) == Condition::Ready)
+        };
+        let is_global = |service| {
+            fleet
+                .service(service)
+                .is_some_and(|service| service.count == shared::service::Count::Global)
+        };
+        let lacks_global = || {
+            fleet.replicas_on(node.id).any(|it| {
+                is_global(&it.service)
+                    && !it.phase.is_retiring()
+                    && observed.condition(it) != Condition::Ready
+                    && works_elsewhere(&it.service)
+            })
+        };
+        let is_behind = view.proxy().is_some() && !view.has_acknowledged(self.rollout.routing());
+        let health = match () {
+            () if view.lost => Health::Lost,
+            () if !view.answers() || now.wall < node.joined_at + rule.grace || is_behind => {
+                Health::Unproven
+            }
+            () if tenure.state() == UpkeepState::DontWantDelete && lacks_global() => {
+                Health::Unproven
+            }
+            () => Health::Good,
+        };
+
+        let request = tenure.request.filter(|request| request.reason == Reason::Requested);
+        let setback = [&tenure.setback, &group.setback]
+            .into_iter()
+            .flatten()
+            .find(|setback| setback.holds_at(now.moment));
+        let hold = match tenure.request {
+            Some(request) if request.reason == Reason::Reboot => Some("its reboot".into()),
+            Some(request) => self.pause_of(request),
+            None if tenure.removal.is_some() => None,
+            None if rule.recommend => {
+                Some("`tidewall node recycle`, since `recycle` only recommends".into())
+            }
+            None => setback.map(|setback| format!("a back-off to end ({})", setback.reason)),
+        };
+        let is_retreating = group.launch.as_ref().is_some_and(|launch| launch.is_abandoned);
+        let hold = hold.or_else(|| {
+            is_retreating
+                .then(|| format!("group {} to take back hosts that did not join", tenure.group))
+        });
+        let is_held = hold.is_some();
+        self.steward.waits.extend(
+            hold.filter(|_| tenure.wanted.is_some() && tenure.removal.is_none())
+                .map(|hold| (node.id, hold)),
+        );
+        Some(Member {
+            id: node.id,
+            name: node.name.clone(),
+            born: instance.launched_at.unwrap_or(node.joined_at),
+            state: tenure.state(),
+            health,
+            is_held,
+            is_first: request.is_some_and(|request| request.first),
+            ignores_window: request.is_some_and(|request| request.now),
+        })
+    }
+
+    fn limits(
+        &self,
+        name: &GroupName,
+        inventory: &Inventory,
+        tenures: &[(&Arc<Node>, Arc<Tenure>)],
+    ) -> Limits {
+        let (fleet, view) = (&*self.step.fleet, &self.step.observed.groups[name]);
+        let is_attached = |tenure: &Tenure| {
+            tenure
+                .instance
+                .as_ref()
+                .and_then(|id| view.instance(id))
+                .is_some_and(|it| it.state == InstanceState::Attached)
+        };
+        let shrinking = tenures
+            .iter()
+            .filter(|(_, tenure)| tenure.shrinks_its_group() && is_attached(tenure))
+            .count();
+        let (desired, rule) =
+            (inventory.desired.saturating_sub(shrinking as u32), &fleet.group_spec(name).recycle);
+        Limits {
+            desired,
+            surge: rule.surge.rounded_up(desired.max(1)),
+            unavailable: rule.unavailable.rounded_down(desired),
+            window_is_open: rule
+                .window
+                .as_ref()
+                .is_none_or(|window| window.is_open(self.step.now.wall)),
+            removals: ActuatorStatus::of(fleet).room_in(fleet, name),
+        }
+    }
+
+    fn delay(&mut self, node: &Node, tenure: &Tenure, delay: Delay, limits: Limits) {
+        let (fleet, group) = (&*self.step.fleet, &tenure.group);
+        let trouble = self.step.observed.groups[group]
+            .trouble()
+            .map(|why| format!(" ({why})"))
+            .unwrap_or_default();
+        let what = match delay {
+            Delay::Window => self
+                .window_wait(fleet.group_spec(group).recycle.window.as_ref())
+                .unwrap_or_default(),
+            Delay::Priority => "the nodes that were asked for with --first".into(),
+            Delay::Health => "itself to be healthy, and past `grace`".into(),
+            Delay::Replacement => format!("a replacement to join and be healthy{trouble}"),
+            Delay::RemovalLimit => "other removals to end".into(),
+            Delay::Surge => format!(
+                "its turn, within `surge` {} and `unavailable` {}",
+                limits.surge, limits.unavailable
+            ),
+            Delay::Shortfall { healthy } => format!(
+                "group {group} to be whole: {healthy} of its {} nodes are healthy",
+                limits.desired
+            ),
+        };
+        // Until the replacement has joined, the launch has the deadline. Then its grace runs.
+        let is_in_grace = || {
+            fleet.nodes_in(group).any(|other| {
+                self.step.now.wall < other.joined_at + fleet.group_spec(group).recycle.grace
+            })
+        };
+        if tenure.removal.is_some()
+            && delay != Delay::RemovalLimit
+            && fleet.group(group).launch.is_none()
+            && !is_in_grace()
+        {
+            self.wait(node, what);
+        } else {
+            self.queue(node.id, what);
+        }
+    }
+
+    /// `None` while it is open.
+    pub(super) fn window_wait(&self, window: Option<&Window>) -> Option<String> {
+        let window = window.filter(|window| !window.is_open(self.step.now.wall))?;
+        let next = window.opens_after(self.step.now.wall).map(|at| format!(", at {at}"));
+        Some(format!("the window {window} to open{}", next.unwrap_or_default()))
+    }
+}

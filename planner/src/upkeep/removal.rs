@@ -1,0 +1,331 @@
+//! The one path out of service:
+//!
+//! (detached →) cordoned → pre-drain call → proxy out of service → drained → terminated, or rebooted
+
+use std::sync::Arc;
+
+use shared::ids::{NodeId, OperationId};
+use shared::plan::{Destination, Intent};
+use shared::status::{Failure, OperationState};
+use shared::upkeep::Reason;
+
+use super::{Growth, Refusal, Round, Subject, exemption, minimum};
+use crate::fleet::{
+    Admission, Duty, Lifecycle, Node, Phase, Record, Removal, RemovalPhase, Service, Tenure,
+};
+
+impl Round<'_, '_> {
+    pub(super) fn advance_removals(&mut self) {
+        let ids: Vec<_> = self.step.fleet.tenures_in_upkeep().map(|tenure| tenure.node).collect();
+        for id in ids {
+            let Some(tenure) = self.step.fleet.tenure(id).cloned() else { continue };
+            let Some(removal) = &tenure.removal else { continue };
+            match self.step.fleet.node(id).cloned() {
+                Some(node) => self.advance_removal(&node, &tenure, removal),
+                None => self.advance_without_node(&tenure, removal),
+            }
+        }
+    }
+
+    fn advance_removal(&mut self, node: &Node, tenure: &Tenure, removal: &Removal) {
+        let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
+        let is_deletion = removal.reason != Reason::Reboot;
+        if removal.phase.can_be_called_off() {
+            if let Some(why) = exemption(fleet, observed, node).filter(|_| is_deletion) {
+                return self.fail(
+                    id,
+                    Failure::because(format!("{} is not deleted after all: {why}", node.name)),
+                );
+            } else if removal.reason == Reason::Lost
+                && observed.node(id).report().is_some()
+                && observed.node(id).answers()
+            {
+                return self.turn_back(id, "answers again, and is kept");
+            } else if let Some(cause) = observed.brake.cause() {
+                return self.queue(id, format!("the brake to lift ({cause})"));
+            }
+        }
+        match removal.phase {
+            // The reaper moves it on.
+            RemovalPhase::Detached => {}
+            RemovalPhase::Ready => self.begin_drain(node, tenure, removal),
+            RemovalPhase::LeavingEdge(operation) => {
+                self.after(id, operation, |round| round.enter(id, RemovalPhase::Ready))
+            }
+            RemovalPhase::Draining(operation) => {
+                self.after(id, operation, |round| round.finish(node, tenure))
+            }
+            RemovalPhase::WritingOff => self.finish(node, tenure),
+            RemovalPhase::Terminating { .. } => {
+                self.await_provider(tenure, "to confirm that it is terminated")
+            }
+            RemovalPhase::Maintaining(task) => self.await_maintenance(node, task),
+            RemovalPhase::Rebooting(order) => self.await_reboot(node, removal, order),
+            RemovalPhase::Reopening(operation) => {
+                self.after(id, operation, |round| round.rejoin_edge(node, removal))
+            }
+            RemovalPhase::RejoiningEdge(operation) => {
+                self.after(id, operation, |round| round.end_reboot(id))
+            }
+            RemovalPhase::Returning => self.restore(node, removal),
+            RemovalPhase::Reattaching => self.await_attachment(tenure),
+        }
+    }
+
+    /// An operator has removed the node. Its instance must not be left behind, half taken out.
+    fn advance_without_node(&mut self, tenure: &Tenure, removal: &Removal) {
+        match removal.phase {
+            _ if removal.reason == Reason::Reboot => {
+                self.steward.results.record(
+                    self.step.now.moment,
+                    tenure.node,
+                    Err(Failure::because(format!("{} was removed", tenure.name))),
+                );
+                self.end(tenure.node);
+            }
+            RemovalPhase::Terminating { .. } => {
+                self.await_provider(tenure, "to confirm that it is terminated")
+            }
+            RemovalPhase::Returning | RemovalPhase::Reattaching => {
+                self.enter(tenure.node, RemovalPhase::Reattaching);
+                self.await_attachment(tenure);
+            }
+            _ => self.commit_to_terminate(tenure.node, tenure.shrinks_its_group()),
+        }
+    }
+
+    pub(super) fn enter(&mut self, id: NodeId, phase: RemovalPhase) {
+        self.steward.waiting_since.remove(&Subject::Node(id));
+        self.step.fleet.edit_tenure(id, |tenure| {
+            tenure.removal.iter_mut().for_each(|removal| removal.phase = phase)
+        });
+    }
+
+    pub(super) fn end(&mut self, id: NodeId) {
+        self.steward.waiting_since.remove(&Subject::Node(id));
+        self.step.fleet.edit_tenure(id, |tenure| tenure.removal = None);
+    }
+
+    /// Waits for something that has a deadline of its own.
+    pub(super) fn queue(&mut self, id: NodeId, what: String) {
+        self.steward.waiting_since.remove(&Subject::Node(id));
+        self.steward.waits.insert(id, what);
+    }
+
+    /// Waits up to the group's deadline, and then fails.
+    pub(super) fn wait(&mut self, node: &Node, what: String) {
+        let deadline = self.step.fleet.group_spec(&node.grant.group).deadline;
+        if self.is_overdue(Subject::Node(node.id), deadline) {
+            return self.fail(
+                node.id,
+                Failure::because(format!(
+                    "{} gave up after {deadline} of waiting for {what}",
+                    node.name
+                )),
+            );
+        }
+        self.steward.waits.insert(node.id, what);
+    }
+
+    fn provider_wait(&self, tenure: &Tenure, what: &str) -> String {
+        let view = self.step.observed.groups.get(&tenure.group);
+        let trouble =
+            view.map_or(Some("the group no longer has one".into()), |view| view.trouble());
+        format!("its provider {what}{}", trouble.map(|why| format!(" ({why})")).unwrap_or_default())
+    }
+
+    /// The call is made again until it is confirmed. Only an operation that waits for it gives up.
+    pub(super) fn await_provider(&mut self, tenure: &Tenure, what: &str) {
+        self.queue(tenure.node, self.provider_wait(tenure, what));
+    }
+
+    fn after(&mut self, id: NodeId, operation: OperationId, next: impl FnOnce(&mut Self)) {
+        let (fleet, observed) = (&*self.step.fleet, self.step.observed);
+        let Some(operation) = fleet.operation(operation) else {
+            return self
+                .fail(id, Failure::because(format!("operation {operation} is no longer known")));
+        };
+        let (number, mode) = (operation.id, operation.mode);
+        match &operation.failure {
+            Some(failure) => self.fail(
+                id,
+                Failure {
+                    output: failure.output.clone(),
+                    ..Failure::because(format!(
+                        "operation {number} ({mode} {}) failed: {}",
+                        fleet.node_name(id),
+                        failure.reason
+                    ))
+                },
+            ),
+            None if operation.state() == OperationState::Succeeded => next(self),
+            None => {
+                let detail =
+                    self.rollout.operation_waits(operation, fleet, observed).into_iter().next();
+                self.queue(
+                    id,
+                    format!(
+                        "operation {number} ({mode}){}",
+                        detail.map(|what| format!(", which waits for {what}")).unwrap_or_default()
+                    ),
+                );
+            }
+        }
+    }
+
+    fn begin_drain(&mut self, node: &Node, tenure: &Tenure, removal: &Removal) {
+        let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
+        let (view, name) = (observed.node(id), node.name.clone());
+        let is_prepared = observed
+            .groups
+            .get(&tenure.group)
+            .zip(tenure.instance.as_ref())
+            .is_some_and(|(group, instance)| group.prepared.contains(instance));
+        let is_draining = |other: &&Arc<Tenure>| {
+            other
+                .removal
+                .as_ref()
+                .is_some_and(|it| !it.is_empty && matches!(it.phase, RemovalPhase::Draining(_)))
+        };
+        let draining = fleet.tenures_in_upkeep().filter(is_draining).count();
+        if removal.reason != Reason::Reboot && !is_prepared {
+            return self.wait(node, self.provider_wait(tenure, "to prepare it for its drain"));
+        } else if view.lost && removal.reason != Reason::Reboot {
+            self.step.fleet.set_admission(id, Admission::Emptied);
+            return self.enter(id, RemovalPhase::WritingOff);
+        } else if view.report().is_none() || !view.answers() {
+            return self.wait(node, "its agent to answer".into());
+        } else if !removal.is_empty && draining >= fleet.settings().fleet.removals.draining as usize
+        {
+            return self.queue(id, "its turn to drain".into());
+        }
+
+        // Scale-down never adds a node, and moves slots only as it simulated.
+        let (approver, growth) = match removal.reason {
+            Reason::Unneeded | Reason::Lost => ("scale-down", Growth::Forbidden),
+            Reason::Reboot => ("reboot", Growth::Allowed),
+            _ => ("recycle", Growth::Allowed),
+        };
+        let is_serving = node.duty == Duty::InService && fleet.edges().any(|edge| edge.id == id);
+        let stop_persistent = tenure.request.is_some_and(|request| request.stop_persistent);
+        let intent = match is_serving {
+            true => Intent::DrainProxy { proxy: name },
+            false => Intent::Drain {
+                nodes: vec![name],
+                stop_persistent,
+                destinations: removal.moves.clone(),
+            },
+        };
+        match self.carry_out(intent, approver, growth) {
+            Ok(Some(operation)) if is_serving => {
+                self.log(
+                    id,
+                    format_args!("is taking its proxy out of service, in operation {operation}"),
+                );
+                self.enter(id, RemovalPhase::LeavingEdge(operation));
+            }
+            Ok(Some(operation)) => {
+                self.log(id, format_args!("is draining, in operation {operation}"));
+                self.note_moves(id, operation);
+                self.enter(id, RemovalPhase::Draining(operation));
+            }
+            Ok(None) => self.finish(node, tenure),
+            Err(Refusal { why, is_passing: true }) => {
+                self.wait(node, format!("another operation to end ({why})"))
+            }
+            Err(Refusal { why, .. }) => {
+                self.fail(id, Failure::because(format!("{} cannot be drained: {why}", node.name)))
+            }
+        }
+    }
+
+    fn note_moves(&mut self, id: NodeId, operation: OperationId) {
+        let fleet = &*self.step.fleet;
+        let services = fleet
+            .operation(operation)
+            .into_iter()
+            .flat_map(|operation| operation.services())
+            .filter_map(|name| fleet.service(name));
+        let moves = services.flat_map(|service| {
+            let own = service
+                .arrivals
+                .iter()
+                .filter(|(_, arrival)| arrival.operation.is_some_and(|(by, _)| by == operation));
+            own.map(|(slot, arrival)| Destination {
+                service: service.name().clone(),
+                slot: *slot,
+                node: arrival.to,
+            })
+        });
+        let moves = moves.collect();
+        self.step.fleet.edit_tenure(id, |tenure| {
+            tenure.removal = tenure.removal.take().map(|removal| Removal { moves, ..removal })
+        });
+    }
+
+    /// The last look before a step that cannot be taken back.
+    fn finish(&mut self, node: &Node, tenure: &Tenure) {
+        let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
+        let view = observed.node(id);
+        let is_over = |phase| phase == Phase::Gone || (view.lost && phase == Phase::Stopping);
+        // A slot that a roll-back could bring back counts too.
+        let services = fleet.tenants(id).into_iter().filter_map(|name| fleet.service(name));
+        let is_here = |service: &Arc<Service>| service.slots.iter().any(|slot| slot.node == id);
+        let earlier = |service: &Service| {
+            fleet.operation_on_service(service.name())?.previous.services.get(service.name())
+        };
+        let left = services
+            .filter(|service| service.can_move())
+            .find(|service| is_here(service) || earlier(service).is_some_and(is_here));
+        let left = left.map(|service| service.name()).or_else(|| {
+            Some(&fleet.replicas_on(id).find(|replica| !is_over(replica.phase))?.service)
+        });
+        if let Some(service) = left {
+            self.wait(node, format!("{service} to leave it"));
+        } else if !view.lost
+            && view.report().is_none_or(|report| !report.workloads.replicas.is_empty())
+        {
+            self.wait(node, "its agent to report that no process is left".into());
+        } else if tenure.reason() == Some(Reason::Reboot) {
+            self.begin_maintenance(node);
+        } else {
+            let group = &tenure.group;
+            let Some(inventory) =
+                observed.groups.get(group).and_then(|view| view.inventory.as_ref())
+            else {
+                return self.wait(node, self.provider_wait(tenure, "to list its instances"));
+            };
+            let size = inventory.desired.saturating_sub(
+                super::launches::Census::of(fleet, observed, group, inventory).to_shrink,
+            );
+            self.commit_to_terminate(
+                id,
+                tenure.shrinks_its_group() && size > minimum(fleet, observed, group),
+            );
+        }
+    }
+
+    pub(super) fn commit_to_terminate(&mut self, id: NodeId, shrink: bool) {
+        let fleet = &mut *self.step.fleet;
+        if let Some(node) = fleet.node(id) {
+            fleet.put(Record::Node(Arc::new(Node {
+                lifecycle: Lifecycle::Leaving,
+                admission: Admission::Emptied,
+                ..Node::clone(node)
+            })));
+        }
+        // The spare host that an abandoned recycle left may be the very one that goes.
+        if let Some(tenure) = fleet.tenure(id).filter(|tenure| shrink && !tenure.is_replaced) {
+            let spared = fleet
+                .tenures()
+                .find(|other| other.group == tenure.group && other.is_replaced)
+                .map(|other| other.node);
+            spared
+                .into_iter()
+                .for_each(|other| fleet.edit_tenure(other, |other| other.is_replaced = false));
+        }
+        self.log(id, "runs nothing, and is to be terminated");
+        self.enter(id, RemovalPhase::Terminating { shrink });
+        self.steward.scale_down_at = self.step.now.moment;
+    }
+}
