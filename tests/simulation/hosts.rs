@@ -11,8 +11,10 @@ use shared::proxy::op::{Capabilities, ServerRef};
 use shared::proxy::render::Render;
 use shared::units::{Moment, Resources};
 use shared::wire::Fence;
-use shared::wire::node::{NodeReport, ReportVersion};
-use shared::wire::proxy::{ApplyRequest, Basis, Hold, Lingering, ProxyReport, Unrouted, WorkerId};
+use shared::wire::node::{HostReport, NodeReport, ReportVersion};
+use shared::wire::proxy::{
+    ApplyRequest, Basis, Hold, Lingering, ProxyReport, Traffic, Unrouted, WorkerId,
+};
 use shared::wire::replica::WantedReplica;
 
 pub struct Process {
@@ -96,6 +98,11 @@ impl Edge {
             lingering: those(Reach::Draining)
                 .map(|at| Lingering { at, hold: Hold::InFlight { count: 1 } })
                 .collect(),
+            traffic: self
+                .render
+                .as_ref()
+                .and_then(|render| render.out_of_service())
+                .map(|_| Traffic::Ceased),
             ..ProxyReport::default()
         }
     }
@@ -106,6 +113,10 @@ pub struct Host {
     pub supervisor: Supervisor,
     pub processes: BTreeMap<ReplicaId, Process>,
     pub edge: Option<Edge>,
+    pub name: String,
+    pub facts: HostReport,
+    pub reboot_count: usize,
+    pub was_cut_off: bool,
     pub is_cut_off: bool,
     pub heard_at: Moment,
     sequence: u64,
@@ -119,7 +130,7 @@ impl Host {
             agent_version: String::new(),
             workloads: self.supervisor.report(),
             proxy: self.edge.as_ref().map(Edge::report),
-            host: Default::default(),
+            host: self.facts.clone(),
         }
     }
 }

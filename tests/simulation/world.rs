@@ -1,6 +1,6 @@
 //! The clock, and the network between the engine and its hosts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,20 +16,23 @@ use shared::ids::{NodeId, RequestId, ServiceName, Slot};
 use shared::plan::{Intent, Plan};
 
 use shared::proxy::op::ServerRef;
-use shared::units::{Cpu, Moment, Period, Resources, Size};
+use shared::units::{Cpu, Moment, Period, Resources, Size, Timestamp};
 use shared::wire::node::{Grant, HostFacts, NodeRole};
 use shared::wire::proxy::{ApplyAck, Outcome};
-use shared::wire::replica::{Cause, Trouble};
+use shared::wire::replica::{Cause, Restart, Trouble};
 use shared::wire::{Problem, ProblemCode};
 
+use crate::cloud::Cloud;
 use crate::hosts::{Edge, Host};
+use crate::machines::{CloudEvent, GROUP};
 use crate::operator::random_intent;
 
 pub const CAPACITY: Resources = Resources { cpu: Cpu(4000), memory: Size(1 << 30) };
 
 const CONVERGES_WITHIN: Duration = Duration::from_secs(1200);
 
-enum Happening {
+pub enum Happening {
+    Cloud(CloudEvent),
     Operator,
     RestartCoordinator,
     /// From the coordinator. Proxies still reach its replicas.
@@ -44,18 +47,28 @@ enum Happening {
 
 pub struct World {
     pub seed: u64,
-    rng: SmallRng,
+    pub rng: SmallRng,
     pub now: Now,
-    faults_end: Moment,
+    pub faults_end: Moment,
     agenda: BTreeMap<(Moment, u64), Happening>,
     scheduled: u64,
     pub engine: Engine,
-    run: u64,
+    pub run: u64,
     pub store: BTreeMap<Key, Record>,
     pub hosts: BTreeMap<NodeId, Host>,
     /// Where each persistent slot first ran.
     pub data: BTreeMap<(ServiceName, Slot), NodeId>,
     pub planned_stops: usize,
+    pub cloud: Cloud,
+    pub cloud_roles: Vec<NodeRole>,
+    pub commit_count: usize,
+    /// The commits right after which the coordinator is killed, before it can act on them.
+    pub kill_after: BTreeSet<usize>,
+    join_count: u32,
+}
+
+fn engine(records: Vec<Record>, seed: u64) -> Engine {
+    Engine::new(records, seed).with_provider(GROUP.parse().unwrap(), "made-up")
 }
 
 fn timed_out() -> Problem {
@@ -63,26 +76,38 @@ fn timed_out() -> Problem {
 }
 
 impl World {
-    /// Three workers and two edges, with no operator and no faults.
-    pub fn calm(seed: u64) -> Self {
-        let mut world = Self {
+    pub fn empty(seed: u64) -> Self {
+        Self {
             seed,
             rng: SmallRng::seed_from_u64(seed),
             now: Now::default(),
             agenda: BTreeMap::new(),
             scheduled: 0,
-            engine: Engine::new(Vec::new(), seed),
+            engine: engine(Vec::new(), seed),
             run: 0,
             store: BTreeMap::new(),
             hosts: BTreeMap::new(),
             planned_stops: 0,
             faults_end: Moment::default(),
             data: BTreeMap::new(),
-        };
-        for number in 1..=5 {
-            world.join(number, if number <= 3 { NodeRole::Worker } else { NodeRole::Edge });
+            cloud: Cloud::default(),
+            cloud_roles: Vec::new(),
+            commit_count: 0,
+            kill_after: BTreeSet::new(),
+            join_count: 0,
         }
-        world.round(false);
+    }
+
+    /// Three workers and two edges, with no operator and no faults.
+    pub fn calm(seed: u64) -> Self {
+        let mut world = Self::empty(seed);
+        for number in 1..=5 {
+            world.join(
+                &format!("host-{number}"),
+                "default",
+                &[if number <= 3 { NodeRole::Worker } else { NodeRole::Edge }],
+            );
+        }
         world.settle();
         world
     }
@@ -105,36 +130,56 @@ impl World {
         world
     }
 
-    fn join(&mut self, number: u8, role: NodeRole) {
-        let (id, secret) = (NodeId::from_bits(number.into()), Digest::of([number]));
-        let grant =
-            Grant { roles: vec![role], group: Default::default(), labels: Default::default() };
+    pub fn join(&mut self, name: &str, group: &str, roles: &[NodeRole]) {
+        self.join_count += 1;
+        let (id, secret) = (NodeId::from_bits(self.join_count.into()), Digest::of(name));
+        let grant = Grant {
+            roles: roles.to_vec(),
+            group: group.parse().unwrap(),
+            labels: Default::default(),
+        };
         let token = JoinToken { secret, grant, expires_at: self.now.wall + Period::seconds(1) };
         self.engine.add_join_token(token, self.now).unwrap();
         // Few ports, so that one given out too early is soon given out again.
         let port_range = "20000-20023".parse().unwrap();
-        let host = HostFacts {
-            address: ([127, 0, 0, number], 1).into(),
-            capacity: CAPACITY,
-            port_range,
-            listen: Default::default(),
+        let address = (((127 << 24) + self.join_count).to_be_bytes(), 1).into();
+        let host =
+            HostFacts { address, capacity: CAPACITY, port_range, listen: Default::default() };
+        let applicant = Applicant {
+            secret,
+            id,
+            name: name.parse().unwrap(),
+            key: secret,
+            host,
+            haproxy_problem: None,
         };
-        let name = format!("host-{number}").parse().unwrap();
-        self.engine
-            .join(
-                Applicant { secret, id, name, key: secret, host, haproxy_problem: None },
-                self.now,
-            )
-            .unwrap();
-        self.hosts.entry(id).or_default().edge = (role == NodeRole::Edge).then(Edge::default);
+        let host = self.hosts.entry(self.engine.join(applicant, self.now).unwrap().id).or_default();
+        (host.name, host.edge, host.facts.can_reboot) =
+            (name.into(), roles.contains(&NodeRole::Edge).then(Edge::default), true);
+        self.round(false);
     }
 
-    fn at(&mut self, delay: Duration, happening: Happening) {
+    pub fn set_cut_off(&mut self, node: NodeId, is_cut_off: bool) {
+        let Some(host) = self.hosts.get_mut(&node) else { return };
+        if !std::mem::replace(&mut host.is_cut_off, is_cut_off) {
+            self.engine.handle(node, News::Heard(None), self.now);
+        }
+        host.was_cut_off |= is_cut_off;
+        self.publish(node);
+    }
+
+    pub fn restart_coordinator(&mut self) {
+        self.run += 1;
+        self.engine = engine(self.store.values().cloned().collect(), self.rng.random());
+        self.round(false);
+    }
+
+    pub fn at(&mut self, delay: Duration, happening: Happening) {
         self.scheduled += 1;
         self.agenda.insert((self.now.moment + delay, self.scheduled), happening);
     }
 
-    fn after(&mut self, most_ms: u64, happening: Happening) {
+    pub fn after(&mut self, most_ms: u64, happening: Happening) {
         let delay = Duration::from_millis(self.rng.random_range(1..=most_ms));
         self.at(delay, happening);
     }
@@ -148,6 +193,7 @@ impl World {
         let next = self.agenda.keys().next().map(|(at, _)| *at);
         let wake = self.engine.wake_at().filter(|wake| next.is_none_or(|next| *wake < next));
         self.now.moment = wake.or(next).expect("the engine has a pulse").max(self.now.moment);
+        self.now.wall = Timestamp::default() + self.now.moment.0.into();
         match if wake.is_none() { self.agenda.pop_first() } else { None } {
             Some((_, happening)) => self.happen(happening),
             None => self.round(true),
@@ -190,11 +236,19 @@ impl World {
         );
     }
 
+    pub fn until(&mut self, holds: impl Fn(&Self) -> bool) {
+        let began = self.now.moment;
+        while !holds(self) {
+            self.step();
+            self.check_patience(began);
+        }
+    }
+
     /// Until the fleet has converged, with exactly the processes that it wants.
     pub fn settle(&mut self) {
         let began = self.now.moment;
         loop {
-            self.pass(Duration::from_secs(2));
+            self.pass(Duration::from_secs(1));
             let status = self.engine.status();
             let running: usize = self.hosts.values().map(|host| host.processes.len()).sum();
             let quarantined = || {
@@ -237,14 +291,19 @@ impl World {
         self.engine.fleet().operations().filter(|operation| operation.failure.is_some()).count()
     }
 
-    fn round(&mut self, may_fail: bool) {
+    pub fn round(&mut self, may_fail: bool) {
         let writes = self.engine.plan(self.now);
         let fails = may_fail && !writes.is_empty() && self.unlucky(0.03);
+        let commits = !writes.is_empty() && !fails;
         for (key, record) in writes.into_iter().filter(|_| !fails) {
             match record {
                 Some(record) => self.store.insert(key, record),
                 None => self.store.remove(&key),
             };
+        }
+        self.commit_count += usize::from(commits);
+        if commits && self.kill_after.remove(&self.commit_count) {
+            return self.restart_coordinator();
         }
         for (node, order) in
             self.engine.act(if fails { Err("disk full".into()) } else { Ok(()) }, self.now)
@@ -252,6 +311,7 @@ impl World {
             let most_ms = if self.unlucky(0.05) { 3000 } else { 20 };
             self.after(most_ms, Happening::Order(self.run, node, order));
         }
+        self.send_errands();
     }
 
     fn happen(&mut self, happening: Happening) {
@@ -273,23 +333,17 @@ impl World {
                 let intent = random_intent(&mut self.rng);
                 self.ask(intent);
             }
-            Happening::RestartCoordinator => {
-                self.run += 1;
-                self.engine =
-                    Engine::new(self.store.values().cloned().collect(), self.rng.random());
-                self.round(false);
+            Happening::RestartCoordinator => self.restart_coordinator(),
+            Happening::Cut(node) => self.set_cut_off(node, true),
+            Happening::Mend(node) => self.set_cut_off(node, false),
+            Happening::Cloud(event) => self.in_the_cloud(event),
+            Happening::Order(run, node, Order::Watch { .. }) if !self.hosts.contains_key(&node) => {
+                self.after(20, Happening::News(run, node, News::Silent(timed_out())))
             }
-            Happening::Cut(node) => {
-                if !self.hosts[&node].is_cut_off {
-                    self.engine.handle(node, News::Heard(None), self.now);
-                }
-                self.hosts.get_mut(&node).unwrap().is_cut_off = true;
-                self.publish(node);
-            }
-            Happening::Mend(node) => {
-                self.hosts.get_mut(&node).unwrap().is_cut_off = false;
-                self.publish(node);
-            }
+            Happening::Order(_, node, _)
+            | Happening::Supervisor(node, _)
+            | Happening::Settle(node, _)
+                if !self.hosts.contains_key(&node) => {}
             Happening::Order(run, node, order) => self.obey(run, node, order),
             Happening::News(run, node, news) if run == self.run => {
                 self.engine.handle(node, news, self.now);
@@ -304,7 +358,7 @@ impl World {
         }
     }
 
-    fn publish(&mut self, node: NodeId) {
+    pub fn publish(&mut self, node: NodeId) {
         let host = self.hosts.get_mut(&node).unwrap();
         let news = if host.is_cut_off {
             News::Silent(timed_out())
@@ -326,13 +380,16 @@ impl World {
         let news = match order {
             Order::Watch { .. } => return self.publish(node),
             Order::PutReplicas(_) if host.is_cut_off => News::ReplicasPut(Err(timed_out())),
+            Order::Apply(_) if host.is_cut_off => News::Applied(Err(timed_out())),
             Order::FetchRender => {
                 News::RenderFetched(Ok(host.edge.as_ref().unwrap().render.clone().unwrap()))
             }
             Order::PutReplicas(set) => {
                 let admitted = set.fence.admit(host.supervisor.fence());
                 if admitted.is_ok() {
+                    let reboot = set.reboot;
                     self.supervise(node, Event::Wanted(set));
+                    reboot.into_iter().for_each(|order| self.reboot(node, order));
                 }
                 let report = Arc::new(self.hosts.get_mut(&node).unwrap().report());
                 News::ReplicasPut(admitted.and(lost.map_or(Ok(report), Err)))
@@ -369,6 +426,16 @@ impl World {
         let trouble = |cause| Trouble { cause, output: Vec::new() };
         for effect in effects {
             let (delay, event) = match effect {
+                Effect::Launch(replica) if replica.restart == Restart::Never => {
+                    let code = i32::from(replica.command[0] != "works");
+                    (
+                        None,
+                        Event::Ended {
+                            id: replica.id,
+                            trouble: Some(trouble(Cause::Exited { code })),
+                        },
+                    )
+                }
                 Effect::Launch(replica) => {
                     let crashes = replica.command[0] == "crashes"
                         || replica.command[0] == format!("crashes-in-slot-{}", replica.slot);

@@ -161,7 +161,8 @@ impl Placer<'_> {
                     self.moves.push(held);
                     return Err(blocker(BlockerCode::NeedsVolumeMigration, name, message));
                 }
-                leaving.push((kept, now, Err(what)));
+                self.room.vacate(kept.node, now);
+                leaving.push((kept, Err(what)));
             } else if draft.replaces_replicas()
                 && let Err(shortage) = self.room.grow(kept.node, need - now, overlap)
             {
@@ -169,7 +170,9 @@ impl Placer<'_> {
                 if pinned || self.fleet.data_of(&draft.new, kept.slot).next().is_some() {
                     return Err(refusal);
                 }
-                leaving.push((kept, now, Ok(refusal)));
+                // Its siblings there can be replaced in the room that it leaves.
+                self.room.vacate(kept.node, now);
+                leaving.push((kept, Ok(refusal)));
             } else {
                 self.room.vacate(kept.node, now - need);
                 staying.push(kept);
@@ -179,7 +182,7 @@ impl Placer<'_> {
             return Ok(());
         }
         let mut load = self.room.load(&spec, &staying);
-        for (kept, now, cause) in leaving {
+        for (kept, cause) in leaving {
             let placed = self.room.place(&mut load).or_else(|_| {
                 // A slot arrives only once its siblings there have been replaced, so it can have their room.
                 for (node, earlier) in std::mem::take(&mut earlier_headroom) {
@@ -196,7 +199,6 @@ impl Placer<'_> {
                     )
                 })
             })?;
-            self.room.vacate(kept.node, now);
             self.moves.push(move_of(self.fleet, &self.room, &draft.new, kept, Some(to)));
             draft.new.rehome(kept.slot, to);
         }

@@ -237,7 +237,7 @@ impl<'a> Packing<'a> {
         let choose = |suits: &dyn Fn(usize) -> bool| {
             let fitting =
                 self.order.iter().copied().filter(|at| self.fits(member, *at) && suits(*at));
-            let free_share = |at: &usize| share(self.bins[*at].free, self.bins[*at].capacity);
+
             let siblings = |at: &usize| {
                 let items = &self.bins[*at].items;
                 items[items.partition_point(|item| item.0 < number)..]
@@ -246,7 +246,7 @@ impl<'a> Packing<'a> {
                     .count()
             };
             if packs_tightly {
-                return fitting.min_by_key(free_share);
+                return fitting.max_by_key(|at| share(member.need, self.bins[*at].free));
             }
             let mut fewest: Option<(usize, usize)> = None;
             for (count, at) in fitting.take(CHOICES).map(|at| (siblings(&at), at)) {

@@ -1,0 +1,158 @@
+//! The cloud's side of the world: errands, and hosts that boot, reboot and are switched off.
+
+use coordinator::engine::{Errand, Findings};
+use planner::fleet::{Key, Lifecycle, Record};
+use shared::ids::{NodeId, RebootId};
+use shared::provider::{Call, InstanceId};
+use shared::wire::node::{NodeRole, RebootProgress};
+
+use crate::cloud::Fault;
+use crate::world::{Happening, World};
+
+pub const GROUP: &str = "cloud";
+
+pub enum CloudEvent {
+    /// With the run of the coordinator that sent it.
+    Errand(u64, Errand),
+    Findings(u64, Findings),
+    Boot(InstanceId),
+    PowerOff(InstanceId),
+    Rebooted(NodeId, RebootId),
+}
+
+impl World {
+    fn soon(&mut self, most_ms: u64, event: CloudEvent) {
+        self.after(most_ms, Happening::Cloud(event));
+    }
+
+    pub fn send_errands(&mut self) {
+        for (_, errand) in self.engine.errands(self.now) {
+            self.soon(50, CloudEvent::Errand(self.run, errand));
+        }
+    }
+
+    pub fn launch_instances(&mut self) {
+        while let Some(id) = self.cloud.launch(self.now.wall) {
+            if self.cloud.fault != Fault::BadImage {
+                self.soon(15_000, CloudEvent::Boot(id));
+            }
+        }
+    }
+
+    fn node_of(&self, instance: &InstanceId) -> Option<NodeId> {
+        self.hosts.iter().find(|(_, host)| host.name == instance.as_str()).map(|(id, _)| *id)
+    }
+
+    pub fn in_the_cloud(&mut self, event: CloudEvent) {
+        match event {
+            CloudEvent::Errand(run, Errand { call, .. }) => {
+                let outcome = call.as_ref().map_or(Ok(()), |call| self.call_provider(call));
+                let hangs = self.cloud.fault == Fault::Hangs;
+                let inventory =
+                    if hangs { Err("timed out".into()) } else { Ok(self.cloud.inventory()) };
+                self.soon(
+                    if hangs { 30_000 } else { 50 },
+                    CloudEvent::Findings(run, Findings { call: outcome, inventory }),
+                );
+            }
+            CloudEvent::Findings(run, findings) if run == self.run => {
+                self.engine.take_findings(&GROUP.parse().unwrap(), findings, self.now);
+                self.round(true);
+            }
+            CloudEvent::Findings(..) => {}
+            CloudEvent::Boot(id) if self.cloud.instances.contains_key(&id) => {
+                self.join(id.as_str(), GROUP, &self.cloud_roles.clone())
+            }
+            CloudEvent::Boot(_) => {}
+            CloudEvent::PowerOff(id) => {
+                self.cloud.instances.remove(&id);
+                if let Some(node) = self.node_of(&id) {
+                    self.set_cut_off(node, true);
+                    self.hosts.remove(&node);
+                }
+            }
+            CloudEvent::Rebooted(node, order) => {
+                self.hosts
+                    .get_mut(&node)
+                    .into_iter()
+                    .for_each(|host| host.facts.reboot = Some((order, RebootProgress::Done)));
+                self.set_cut_off(node, false);
+            }
+        }
+    }
+
+    fn call_provider(&mut self, call: &Call) -> Result<(), String> {
+        if let Call::Terminate { instance, .. } = call
+            && let Some(node) = self.node_of(instance)
+        {
+            let (host, seed) = (&self.hosts[&node], self.seed);
+            let stored = match self.store.get(&Key::Node(node)) {
+                Some(Record::Node(node)) => Some(node.lifecycle),
+                _ => None,
+            };
+            assert!(
+                stored.is_none_or(|it| it == Lifecycle::Leaving) || host.processes.is_empty(),
+                "seed {seed}: {instance} is terminated with no stored intent"
+            );
+            assert!(
+                host.processes.is_empty() || host.was_cut_off,
+                "seed {seed}: {instance} is terminated while it runs a replica"
+            );
+            assert!(
+                host.edge
+                    .as_ref()
+                    .and_then(|edge| edge.render.as_ref())
+                    .is_none_or(|render| render.out_of_service().is_some()),
+                "seed {seed}: {instance} is terminated while its proxy is in service"
+            );
+        }
+        let outcome = self.cloud.take(call);
+        let ending = self
+            .cloud
+            .instances
+            .values()
+            .filter(|it| it.state == shared::provider::InstanceState::Terminating);
+        for id in ending.map(|it| it.id.clone()).collect::<Vec<_>>() {
+            self.soon(5000, CloudEvent::PowerOff(id));
+        }
+        self.launch_instances();
+        outcome
+    }
+
+    pub fn reboot(&mut self, node: NodeId, order: RebootId) {
+        let (seed, host) = (self.seed, self.hosts.get_mut(&node).unwrap());
+        if host.facts.reboot.as_ref().is_none_or(|(last, _)| *last != order) {
+            assert!(
+                host.processes.is_empty(),
+                "seed {seed}: {} reboots while it runs a replica",
+                host.name
+            );
+            (host.facts.reboot, host.facts.reboot_required) =
+                (Some((order, RebootProgress::Begun)), false);
+            host.reboot_count += 1;
+            let rebooting = self
+                .hosts
+                .values()
+                .filter(|host| matches!(host.facts.reboot, Some((_, RebootProgress::Begun))));
+            assert_eq!(rebooting.count(), 1, "seed {seed}: hosts reboot together");
+            self.set_cut_off(node, true);
+            self.soon(50_000, CloudEvent::Rebooted(node, order));
+        }
+    }
+
+    /// The workers are the cloud's, beside two edges that are not.
+    pub fn in_a_cloud(seed: u64, size: u32, roles: &[NodeRole]) -> Self {
+        let mut world = Self::empty(seed);
+        (world.cloud.desired, world.cloud_roles) = (size, roles.to_vec());
+        world.launch_instances();
+        if !roles.contains(&NodeRole::Edge) {
+            ["edge-1", "edge-2"]
+                .into_iter()
+                .for_each(|name| world.join(name, "edge", &[NodeRole::Edge]));
+        }
+        world.round(false);
+        world.pass(std::time::Duration::from_secs(16));
+        world.settle();
+        world
+    }
+}
