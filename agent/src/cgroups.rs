@@ -12,7 +12,7 @@ use shared::service::{LimitKind, Limits};
 use shared::units::Size;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
-/// The group under which each limited replica gets one of its own.
+/// Each limited replica gets a group of its own: under this one, or in version 1 named after it.
 const PARENT: &str = "tidewall";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,7 +112,12 @@ impl Cgroups {
     pub fn confine(&self, replica: ReplicaId, limits: Limits) -> Confinement {
         let group = |kind| {
             let parent = self.0.get(&kind)?.as_ref().ok()?;
-            Some((kind, Group { path: parent.path.join(replica.to_string()), ..parent.clone() }))
+            // Version 1 needs no parent, and one that is left would keep the agent's own group alive.
+            let path = match parent.version {
+                Version::One => parent.home.join(format!("{PARENT}-{replica}")),
+                Version::Two => parent.path.join(replica.to_string()),
+            };
+            Some((kind, Group { path, ..parent.clone() }))
         };
         Confinement { limits, groups: limits.kinds().filter_map(group).collect() }
     }

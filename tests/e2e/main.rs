@@ -1,4 +1,4 @@
-//! The real binary, with real HAProxy and real processes, on loopback.
+//! The real binary, with real HAProxy and real processes, on loopback or in network namespaces.
 
 mod bad_input;
 mod daemon_crashes;
@@ -9,18 +9,27 @@ mod endurance;
 mod examples;
 mod failed_versions;
 mod handover;
+mod limits;
+mod movement;
+mod node_loss;
+mod nodes;
+mod overlapping_changes;
+mod partitions;
 mod plans;
 mod proxy_faults;
 mod reloads;
 mod render_sequences;
 mod replicas;
 mod security;
+mod volumes;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::Command;
 
 use kit::http::Connection;
-use kit::{Builder, DevFleet, Scratch};
+use kit::{Builder, DevFleet, Ports, Running, Scratch, items};
+use serde_json::Value;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_tidewall");
 
@@ -42,8 +51,94 @@ fn scratch() -> Scratch {
     Scratch::new(BINARY)
 }
 
-fn pid(of: &serde_json::Value) -> u64 {
+fn pid(of: &Value) -> u64 {
     of["pid"].as_u64().unwrap_or_else(|| panic!("{of} has no pid"))
+}
+
+#[track_caller]
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+/// One key of each item.
+#[track_caller]
+fn each<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
+    items(list).iter().map(|item| text(&item[key])).collect()
+}
+
+/// The node of each replica, in order of slot.
+#[track_caller]
+fn homes(fleet: &Scratch, service: &str) -> Vec<String> {
+    fleet.replicas(service).iter().map(|replica| text(&replica["node"]).into()).collect()
+}
+
+fn node_state<'a>(status: &'a Value, name: &str) -> Option<&'a str> {
+    items(&status["nodes"]).iter().find(|node| node["name"] == name)?["state"].as_str()
+}
+
+#[track_caller]
+fn await_node(fleet: &Scratch, name: &str, state: &str) -> Value {
+    let what = format!("{name} is {state}");
+    fleet.status_once(&what, |status| node_state(status, name) == Some(state))
+}
+
+/// Runs a command whose arguments hold no spaces.
+fn run(fleet: &Scratch, line: &str) -> kit::Run {
+    fleet.run(&line.split(' ').collect::<Vec<_>>())
+}
+
+/// Starts a change, and returns the number of its operation.
+#[track_caller]
+fn begin(fleet: &Scratch, line: &str) -> String {
+    run(fleet, &format!("{line} --yes --no-wait")).ok().stdout.trim().into()
+}
+
+/// Like [`kit::service`], but a replica does not listen while the file `NAME.start` exists, and
+/// does not end while `NAME.stop` does.
+fn stalling(fleet: &Scratch, name: &str, version: &str, more: &str) -> String {
+    let stall = |step: &str| {
+        format!(
+            "while [ -e {} ]; do sleep 0.02; done",
+            fleet.path(name).display().to_string() + step
+        )
+    };
+    let script = format!("{}; trap : TERM; ./workload; {}", stall(".start"), stall(".stop"));
+    kit::service(name, version, &format!("stop_grace = \"90s\"\n{more}"))
+        .replace("[\"./workload\"]", &format!("[\"sh\", \"-c\", {script:?}]"))
+}
+
+/// An agent that the test runs itself. Its workloads end with it.
+struct Agent {
+    process: Option<Running>,
+    state_dir: PathBuf,
+}
+
+impl Agent {
+    /// For a worker on loopback, whose state is in the folder `name`.
+    fn command(fleet: &DevFleet, name: &str, ports: &Ports) -> Command {
+        let settings = std::fs::read_to_string(fleet.path("fleet/client.toml")).unwrap();
+        let settings: toml::Table = settings.parse().unwrap();
+        let (first, token) = (ports.first, run(fleet, "token create").ok().stdout);
+        let mut command = fleet.command(&["agent", "--state-dir", name, "--name", name]);
+        command.args(["--coordinator", settings["coordinator"].as_str().unwrap()]);
+        command.args(["--token", token.trim(), "--cpu", "4", "--memory", "4GiB"]);
+        command.args(["--port", &first.to_string()]);
+        command.args(["--replica-ports", &format!("{}-{}", first + 1, first + 19)]);
+        command
+    }
+
+    fn start(fleet: &Scratch, name: &str, command: Command) -> Self {
+        Self { process: Some(Running::start(command)), state_dir: fleet.path(name) }
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if let Some(process) = self.process.take().filter(|_| std::thread::panicking()) {
+            eprintln!("--- {:?}", process.so_far());
+        }
+        actix::System::new().block_on(agent::stop_workloads(&self.state_dir));
+    }
 }
 
 /// A POST that a replica holds open until the test lets it go.
@@ -76,7 +171,7 @@ impl Held {
 
 /// Waits until the running operation says that it waits for `text`.
 #[track_caller]
-fn await_wait(fleet: &DevFleet, text: &str) {
+fn await_wait(fleet: &Scratch, text: &str) {
     fleet.status_once(text, |status| status["operations"].to_string().contains(text));
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use kit::origin::Origin;
 use kit::tls::{TestCa, leaf};
-use kit::{DevFleet, Load, Running, Signal, haproxy, http, items, service, until};
+use kit::{Load, Running, Signal, haproxy, http, items, service, until};
 use shared::digest::Digest;
 
 use crate::{BRANCHES, Paused, fleet, fleet_on};
@@ -224,7 +224,7 @@ fn kill_the_agent_at_every_step(branch: &str, reloading: bool) {
             drop((_strace, no_restart));
             apply.wait().ok();
             assert_eq!(fleet.get(&format!("round-{round}.test"), "/").status, 200, "{calls} {nth}");
-            DevFleet::converged(&fleet);
+            fleet.converged();
             kills += u32::from(killed);
             if !killed {
                 break;

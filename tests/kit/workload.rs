@@ -2,11 +2,13 @@
 //! once, with whatever requests it holds. It uses only the standard library.
 //!
 //! Environment: `VERSION` starts each answer. `CRASH` is printed before an exit with status 3.
-//! While the file named by `GATE` does not exist, `/healthz` answers 503.
+//! While the file named by `GATE` does not exist, `/healthz` answers 503. The file named by
+//! `LOCK` is locked for as long as it runs; if it is locked already, `LOCK.twice` is made.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
+use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, process, thread};
@@ -22,6 +24,10 @@ fn main() -> io::Result<()> {
     if let Ok(last_words) = env::var("CRASH") {
         eprintln!("{last_words}");
         process::exit(3);
+    }
+    let lock = env::var("LOCK").ok().map(fs::File::create).transpose()?;
+    if lock.as_ref().is_some_and(|lock| lock.try_lock().is_err()) {
+        fs::write(var("LOCK") + ".twice", "")?;
     }
     for stream in TcpListener::bind(format!("{}:{}", var("HOST"), var("PORT")))?.incoming() {
         let stream = stream?;
@@ -106,6 +112,28 @@ fn answer(head: &str) -> io::Result<Option<(&'static str, String)>> {
         }
         "/sick" => SICK.store(true, Ordering::Relaxed),
         "/flood" => (0..200_000).for_each(|line| println!("{line:0100}")),
+        // Adds one to the count in that file.
+        "/count" => {
+            let count = fs::read_to_string(argument).map_or(0, |text| text.len()) + 1;
+            fs::write(argument, "x".repeat(count))?;
+            return Ok(Some(("200 OK", count.to_string())));
+        }
+        "/allocate" => {
+            let mebibytes: usize = argument.parse().unwrap_or(0);
+            std::hint::black_box(vec![1_u8; mebibytes << 20]);
+        }
+        // Answers how many of that many threads could run at once.
+        "/threads" => {
+            let gate = RwLock::new(());
+            let started = thread::scope(|scope| {
+                let _closed = gate.write();
+                let start = |_: &usize| {
+                    thread::Builder::new().spawn_scoped(scope, || drop(gate.read())).is_ok()
+                };
+                (0..argument.parse().unwrap_or(0)).take_while(start).count()
+            });
+            return Ok(Some(("200 OK", started.to_string())));
+        }
         "/env" => return Ok(Some(("200 OK", var(argument)))),
         _ if argument == "echo" => return Ok(Some(("200 OK", format!("{}\n{head}", identity())))),
         _ => {}

@@ -139,43 +139,9 @@ impl DevFleet {
         http::get(self.proxy(0), host, path).unwrap()
     }
 
-    pub fn start_apply(&self, fleet_file: &str) -> Running {
-        let name = format!("{}.toml", shared::digest::Digest::of(fleet_file).short());
-        self.write(&name, fleet_file);
-        self.spawn(&["apply", &name, "--yes"])
-    }
-
-    #[track_caller]
-    pub fn apply(&self, fleet_file: &str) -> Run {
-        self.start_apply(fleet_file).wait()
-    }
-
-    #[track_caller]
-    pub fn status(&self) -> Value {
-        self.run(&["status", "--json"]).ok().json()
-    }
-
-    #[track_caller]
-    pub fn status_once(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        eventually(what, || {
-            let run = self.run(&["status", "--json"]);
-            if run.code == Some(0) && holds(&run.json()) { Ok(run.json()) } else { Err(run) }
-        })
-    }
-
-    #[track_caller]
-    pub fn converged(&self) -> Value {
-        self.status_once("the fleet has converged", |status| status["converged"] == true)
-    }
-
     pub fn replicas_in(status: &Value, service: &str) -> Vec<Value> {
         let service = items(&status["services"]).iter().find(|found| found["name"] == service);
         service.map(|service| items(&service["replicas"]).to_vec()).unwrap_or_default()
-    }
-
-    #[track_caller]
-    pub fn replicas(&self, service: &str) -> Vec<Value> {
-        Self::replicas_in(&self.status(), service)
     }
 
     #[track_caller]
@@ -228,6 +194,43 @@ impl DevFleet {
 
     pub fn proxy_dir(&self, index: usize) -> PathBuf {
         self.path(format!("fleet/edge-{}/proxy", index + 1))
+    }
+}
+
+/// For whichever fleet has its client's settings in `fleet/client.toml`.
+impl Scratch {
+    pub fn start_apply(&self, fleet_file: &str) -> Running {
+        let name = format!("{}.toml", shared::digest::Digest::of(fleet_file).short());
+        self.write(&name, fleet_file);
+        self.spawn(&["apply", &name, "--yes"])
+    }
+
+    #[track_caller]
+    pub fn apply(&self, fleet_file: &str) -> Run {
+        self.start_apply(fleet_file).wait()
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.run(&["status", "--json"]).ok().json()
+    }
+
+    #[track_caller]
+    pub fn status_once(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(what, || {
+            let run = self.run(&["status", "--json"]);
+            if run.code == Some(0) && holds(&run.json()) { Ok(run.json()) } else { Err(run) }
+        })
+    }
+
+    #[track_caller]
+    pub fn converged(&self) -> Value {
+        self.status_once("the fleet has converged", |status| status["converged"] == true)
+    }
+
+    #[track_caller]
+    pub fn replicas(&self, service: &str) -> Vec<Value> {
+        DevFleet::replicas_in(&self.status(), service)
     }
 }
 

@@ -1,10 +1,11 @@
-//! Real fleets and real load, on loopback only. Everything here panics with an account of what it
-//! saw, and cleans up what it started.
+//! Real fleets and real load, on loopback or in network namespaces of their own. Everything here
+//! panics with an account of what it saw, and cleans up what it started.
 
 mod fleet;
 pub mod haproxy;
 pub mod http;
 mod load;
+pub mod network;
 pub mod origin;
 mod ports;
 mod run;
@@ -49,6 +50,15 @@ pub fn eventually<T, E: std::fmt::Debug>(what: &str, mut probe: impl FnMut() -> 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()).ok_or("it does not"));
+}
+
+/// Says by name, past the output capture, that this test cannot run here. In CI it must.
+#[track_caller]
+pub fn skip(needs: impl std::fmt::Display) {
+    use std::io::Write;
+    let test = std::thread::current().name().unwrap_or("this run").to_owned();
+    assert!(std::env::var_os("CI").is_none(), "{test} needs {needs}");
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {test} needs {needs}");
 }
 
 pub fn signal(pid: u64, signal: Signal) {

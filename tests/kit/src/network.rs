@@ -1,0 +1,83 @@
+//! A private network of namespaces, with no way to the machine's own.
+//!
+//! They have no names, so the kernel removes each with its last process and descriptor.
+
+use std::fs::File;
+use std::net::Ipv4Addr;
+use std::os::fd::AsRawFd;
+use std::process::Command;
+
+use nix::sched::{CloneFlags, setns, unshare};
+
+pub struct Namespace(File);
+
+fn on_a_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let result = std::thread::scope(|scope| scope.spawn(work).join());
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Namespace {
+    fn new() -> nix::Result<Self> {
+        on_a_new_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            Ok(Self(File::open("/proc/thread-self/ns/net").unwrap()))
+        })
+    }
+
+    /// The sockets, threads and processes that `work` makes stay in the namespace.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        on_a_new_thread(|| {
+            setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
+            work()
+        })
+    }
+
+    fn ip(&self, line: &str) {
+        let output = self.within(|| Command::new("ip").args(line.split(' ')).output());
+        let output = output.expect("iproute2 is installed");
+        assert!(output.status.success(), "ip {line}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+/// Hosts on one switch.
+pub struct Network {
+    switch: Namespace,
+    hosts: Vec<Namespace>,
+}
+
+impl Network {
+    /// `None`, with a word that the test is skipped, without the right to make namespaces.
+    pub fn new(host_count: usize) -> Option<Self> {
+        let skip = |error| crate::skip(format_args!("root, to make network namespaces ({error})"));
+        let switch = Namespace::new().map_err(skip).ok()?;
+        switch.ip("link add name switch up type bridge");
+        let path = format!("/proc/{}/fd/{}", std::process::id(), switch.0.as_raw_fd());
+        let plug_in = |number| {
+            let host = Namespace::new().unwrap();
+            host.ip(&format!("link add eth0 type veth peer name port{number} netns {path}"));
+            host.ip(&format!("address add {}/24 dev eth0", Self::address(number)));
+            host.ip("link set eth0 up");
+            host.ip("link set lo up");
+            switch.ip(&format!("link set port{number} master switch up"));
+            host
+        };
+        Some(Self { hosts: (0..host_count).map(plug_in).collect(), switch })
+    }
+
+    pub fn address(host: usize) -> Ipv4Addr {
+        Ipv4Addr::new(10, 0, 0, host as u8 + 1)
+    }
+
+    pub fn host(&self, host: usize) -> &Namespace {
+        &self.hosts[host]
+    }
+
+    /// Its packets vanish. Its link stays up, so neither side is told.
+    pub fn cut_off(&self, host: usize) {
+        self.switch.ip(&format!("link set port{host} nomaster"));
+    }
+
+    pub fn reconnect(&self, host: usize) {
+        self.switch.ip(&format!("link set port{host} master switch"));
+    }
+}
