@@ -91,6 +91,11 @@ impl Cgroups {
             {
                 bail!("{} has no {controller} controller", base.display());
             }
+            // The true root is exempt, and has no type. A container's root is not.
+            let procs = fs::read_to_string(base.join("cgroup.procs")).unwrap_or_default();
+            if base.join("cgroup.type").exists() && !procs.is_empty() {
+                bail!("{} holds processes; set `cgroup` to a group that has none", base.display());
+            }
             let may_write =
                 |path: &Path| nix::unistd::access(path, nix::unistd::AccessFlags::W_OK).is_ok();
             if !may_write(base) || !may_write(&home.join("cgroup.procs")) {
@@ -219,5 +224,11 @@ mod tests {
             confinement.around(|| ["cpu.max", "memory.max", "cgroup.procs"].map(read)).unwrap();
         assert_eq!(seen, ["25000 100000", "67108864", &std::process::id().to_string()]);
         assert_eq!(fs::read_to_string(home.join("cgroup.procs")).unwrap(), seen[2]);
+
+        write(&root.path().join("cgroup.procs"), 1).unwrap();
+        let unenforced = || Cgroups::within(&mounts, "0::/\n", None).unenforced();
+        assert_eq!(unenforced().len(), 1);
+        write(&root.path().join("cgroup.type"), "domain").unwrap();
+        assert!(unenforced()[&LimitKind::Memory].contains("holds processes"));
     }
 }
