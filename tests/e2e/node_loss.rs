@@ -45,6 +45,26 @@ fn a_removed_node_stops_everything_if_it_returns_and_dev_still_resumes() {
 }
 
 #[test]
+fn removing_a_lost_edge_frees_the_stops_that_it_holds() {
+    let mut fleet = fleet().nodes(1).proxies(2).start();
+    fleet.apply(&impatient(&service("web", "v1", ""))).ok();
+    let load = Load::mixed(&[fleet.proxy(0)], "web.test", "/slow?100");
+    let _silence = Paused::new(fleet.daemon_pid("edge-2"));
+    let restart = begin(&fleet, "restart web");
+    await_node(&fleet, "edge-2", "lost");
+    await_wait(&fleet, "edge-2 is silent");
+    run(&fleet, "node rm edge-2 --yes").ok();
+    run(&fleet, &format!("op watch {restart}")).ok();
+    load.finish_without_failures();
+
+    // It learns of its removal only when it starts again.
+    fleet.stop(Signal::SIGTERM).ok();
+    fleet.resume();
+    assert_eq!(each(&fleet.converged()["proxies"], "name"), ["edge-1"]);
+    kit::until("its proxy is down", || kit::http::connect(fleet.proxy(1)).is_err());
+}
+
+#[test]
 fn the_brake_holds_all_moves_while_most_nodes_are_silent_until_resume() {
     let fleet = fleet().nodes(4).start();
     fleet.apply(&impatient(&service("web", "v1", "replicas = 4"))).ok();
@@ -106,5 +126,5 @@ fn a_drain_survives_the_loss_of_its_destination_and_fails_with_the_loss_of_its_n
     let (outcome, node) = drain_while_losing("node-3", "node-3");
     outcome.exits(1).says("node-3 was lost before its last process was seen to end");
     assert_eq!((homes(&fleet, "web"), &node["state"]), (vec!["node-2".into()], &"cordoned".into()));
-    load.finish();
+    load.finish_without_failures();
 }

@@ -131,6 +131,11 @@ impl Rollout {
         let drained = self.waiting(|wait| wait.ends_at().is_some_and(|end| end <= now));
         step.fleet.touched.services.extend(drained.cloned().collect::<Vec<_>>());
         self.room_changed |= !step.fleet.touched.nodes.is_empty();
+        // A removed proxy sends no report that would end the waits for it.
+        if step.fleet.touched.nodes.iter().any(|node| step.fleet.node(*node).is_none()) {
+            let freed = self.waiting(|wait| step.fleet.node(wait.on).is_none());
+            step.fleet.touched.services.extend(freed.cloned().collect::<Vec<_>>());
+        }
         node_steps::confirm_purges(step);
         loop {
             while !step.fleet.touched.services.is_empty() {
