@@ -103,7 +103,7 @@ fn stalling(fleet: &Scratch, name: &str, version: &str, more: &str) -> String {
         )
     };
     let script = format!("{}; trap : TERM; ./workload; {}", stall(".start"), stall(".stop"));
-    kit::service(name, version, &format!("stop_grace = \"90s\"\n{more}"))
+    kit::service(name, version, &format!("stop_grace = \"60s\"\n{more}"))
         .replace("[\"./workload\"]", &format!("[\"sh\", \"-c\", {script:?}]"))
 }
 

@@ -135,6 +135,38 @@ fn global_services_stop_last_and_a_drain_ends_only_with_the_last_process() {
 }
 
 #[test]
+fn a_routed_global_service_keeps_a_replica_through_two_drains_and_an_abort() {
+    let fleet = fleet().nodes(3).start();
+    run(&fleet, "node label node-1 node-2 --set tier=front --yes").ok();
+    let more = "replicas = \"global\"\nplacement.labels.tier = \"front\"";
+    fleet.apply(&(stalling(&fleet, "web", "v1", "") + &stalling(&fleet, "probe", "v1", more))).ok();
+    assert_eq!(homes(&fleet, "web"), ["node-3"]);
+    fleet.apply(&stalling(&fleet, "db", "v1", "persistent = true")).ok();
+    let load = Load::mixed(&fleet.proxies(), "probe.test", "/slow?100");
+    run(&fleet, "node label node-1 node-2 --unset tier --dry-run")
+        .says("probe will have no replica");
+
+    // The first drain has not come to its global replica yet.
+    let stalls = ["db.stop", "probe.stop"].map(|name| fleet.write(name, ""));
+    let drain = begin(&fleet, "node drain node-1 --stop-persistent");
+    await_wait(&fleet, "the old db/1 to stop on node-1");
+    run(&fleet, "node drain node-2 --dry-run").exits(1).says("probe is global and routed");
+
+    fs::remove_file(&stalls[0]).unwrap();
+    await_wait(&fleet, "the old probe/1 to stop on node-1");
+    let abort = fleet.spawn(&["op", "abort", &drain, "--yes"]);
+    await_node(&fleet, "node-1", "ready");
+    fs::remove_file(&stalls[1]).unwrap();
+    abort.wait().ok().says("Rolled back");
+    assert_eq!(fleet.status()["converged"], true);
+    assert_eq!(
+        [homes(&fleet, "db"), homes(&fleet, "probe")].concat(),
+        ["node-1", "node-1", "node-2"]
+    );
+    load.finish_without_failures();
+}
+
+#[test]
 fn a_drain_with_nowhere_to_go_names_what_is_missing_and_changes_nothing() {
     let fleet = fleet().nodes(2).start();
     run(&fleet, "node label node-1 --set disk=ssd --yes").ok();
@@ -154,7 +186,7 @@ fn a_drain_with_nowhere_to_go_names_what_is_missing_and_changes_nothing() {
     let plan = run(&fleet, "node drain node-1 --json --out blocked.plan").exits(1).json();
     assert_eq!(each(&plan["blockers"], "code"), ["no_destination"; 3]);
     run(&fleet, "apply blocked.plan --yes").exits(1).says("blocked");
-    run(&fleet, "node drain node-1 node-2 --yes").exits(1).says("free/1 on node-1 has no node");
+    run(&fleet, "node drain node-1 node-2 --yes").exits(1).says("free/1 on node-2 has no node");
     run(&fleet, "node drain nod-1 --yes").exits(1).says("the nearest is node-1");
     assert_eq!(fleet.status(), before);
 }
@@ -222,8 +254,8 @@ fn an_edited_or_outgrown_movement_plan_is_refused_even_if_it_is_hashed_again() {
         ("/moves/0/to", &name),
         ("/moves/0/to_id", id),
         ("/services/0/proposed/0/node", &name),
-        ("/changes/0/actions/0/node", &name),
-        ("/changes/0/actions/0/node_id", id),
+        ("/changes/1/actions/0/node", &name),
+        ("/changes/1/actions/0/node_id", id),
     ];
     for (edits, refusal) in [
         (&redirected[..1], "edited"),

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kit::{Load, Ports, items, service};
+use kit::{Load, Ports, Running, items, service};
 use serde_json::json;
 
 use crate::{Agent, each, fleet, homes, run, text};
@@ -72,7 +72,13 @@ fn labels_constrain_and_spread_and_a_forecast_says_which_losses_the_fleet_surviv
 #[test]
 fn a_cloned_host_is_refused_and_starts_nothing() {
     let (fleet, ports) = (fleet().nodes(1).start(), Ports::claim());
-    fleet.apply(&service("db", "v1", "persistent = true")).ok();
+    fleet
+        .apply(&service(
+            "db",
+            "v1",
+            &format!("persistent = true\nenv.LOCK = {:?}", fleet.path("db")),
+        ))
+        .ok();
     let (before, pids) = (fleet.converged(), fleet.workload_pids());
     let mut copy = Command::new("cp");
     assert!(
@@ -88,9 +94,9 @@ fn a_cloned_host_is_refused_and_starts_nothing() {
     ] {
         let mut command = Agent::command(&fleet, "clone", &ports);
         command.args(flags);
-        let mut clone = Agent::start(&fleet, "clone", command);
-        clone.process.take().unwrap().wait().exits(1).says(refusal).says("an empty state folder");
+        Running::start(command).wait().exits(1).says(refusal).says("an empty state folder");
     }
     assert_eq!(items(&fleet.status()["nodes"]), items(&before["nodes"]));
+    assert!(!fleet.path("db.twice").exists());
     assert_eq!(fleet.workload_pids(), pids);
 }

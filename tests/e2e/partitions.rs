@@ -112,6 +112,18 @@ fn a_node_that_is_cut_off_is_replaced_and_its_replicas_are_never_routed_again() 
 }
 
 #[test]
+fn a_state_folder_that_is_cloned_to_another_host_is_refused() {
+    on_a_site(|site @ Site { network, fleet, .. }| {
+        let replicas = fleet.replicas("web");
+        let identity = std::fs::read(fleet.path("node-1/membership.json")).unwrap();
+        fleet.write("clone/membership.json", identity);
+        let clone = network.host(2).within(|| run(fleet, "agent --state-dir clone"));
+        clone.exits(1).says("at an address that this host does not have");
+        site.assert_nothing_moved(&replicas);
+    });
+}
+
+#[test]
 fn cutting_off_the_coordinator_moves_nothing() {
     on_a_site(|site @ Site { network, fleet, .. }| {
         let (replicas, load) = (fleet.replicas("web"), site.load());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shared::ids::NodeName;
-use shared::plan::{BlockerCode, Move};
+use shared::plan::{BlockerCode, Mode, Move};
 use shared::service::Count;
 use shared::text::joined;
 use shared::wire::Problem;
@@ -14,7 +14,7 @@ use super::drafts::{Draft, NodeDraft};
 use super::lookup::bad_request;
 use crate::fleet::{Admission, Node, Target};
 use crate::movement::{self, Evacuee, Outcome, Turns, anchor_of, evacuate, move_of};
-use crate::placement::Room;
+use crate::placement::{Assignment, Room};
 
 impl Proposer<'_> {
     pub(super) fn drain(
@@ -86,15 +86,21 @@ impl Proposer<'_> {
     ) {
         let (fleet, name) = (self.fleet, service.name());
         let observed = self.observed;
-        let runs =
-            |slot: &&crate::placement::Assignment| !observed.is_dormant(fleet, service, slot.node);
+        let runs = |slot: &&Assignment| !observed.is_dormant(fleet, service, slot.node);
         if !service.spec.run.persistent {
-            let stopping = slots.iter().filter(runs).count();
+            // Another drain may not have come to its global slots yet.
+            let stays = |slot: &Assignment| {
+                let other = fleet.operation_holding(&Target::Node(fleet.node_name(slot.node)));
+                slots.binary_search(slot).is_err()
+                    && other
+                        .is_none_or(|other| other.mode != Mode::Drain || other.failure.is_some())
+            };
             if service.has_backend()
-                && stopping > 0
-                && stopping == service.slots.iter().filter(runs).count()
+                && slots.iter().any(|slot| runs(&slot))
+                && !service.slots.iter().filter(runs).any(stays)
             {
-                let message = format!("{name} is global and routed, and no other node runs it");
+                let message =
+                    format!("{name} is global and routed, and no other node would run it");
                 self.block(BlockerCode::LastReplica, name, message);
             }
             return;
