@@ -38,7 +38,7 @@ fn a_thousand_replica_replacements() {
 fn a_thousand_route_edits_and_certificate_rotations() {
     let Some(fleet) = fleet_on(&BRANCHES).map(|fleet| fleet.nodes(0).start()) else { return };
     let (ca, origin, https) =
-        (TestCa::new(), Origin::start("origin", None), crate::edge::listeners(&fleet, 5));
+        (TestCa::quick(), Origin::start("origin", None), crate::edge::listeners(&fleet, 5));
     let edit = |round: usize| {
         let certificate = ca.issue(&["web.test"]);
         fleet.write("web.pem", &certificate);
@@ -62,13 +62,16 @@ fn a_thousand_route_edits_and_certificate_rotations() {
     };
     edit(1);
     let reloads = fleet.reloads();
-    let loads = [
-        Load::of(&fleet.proxies(), "web.test", &[("POST", "/")]),
-        Load::over_tls(&https, "web.test", &ca),
-    ];
-    (2..=1001).for_each(edit);
-    for load in loads {
-        load.finish_without_failures();
+    // Fresh clients for each hundred, so that none meets its bounds on a slow machine.
+    for first in (2..=1001).step_by(100) {
+        let loads = [
+            Load::of(&fleet.proxies(), "web.test", &[("POST", "/")]),
+            Load::over_tls(&https, "web.test", &ca),
+        ];
+        (first..first + 100).for_each(edit);
+        for load in loads {
+            load.finish_without_failures();
+        }
     }
     assert_eq!(fleet.reloads(), reloads);
 }

@@ -4,7 +4,9 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SignatureAlgorithm,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned};
@@ -20,13 +22,23 @@ pub struct TestCa {
 
 impl TestCa {
     pub fn new() -> Arc<Self> {
+        Self::with(&rcgen::PKCS_ECDSA_P384_SHA384)
+    }
+
+    /// For tests of many thousand handshakes, each of which costs a fraction with P-256.
+    pub fn quick() -> Arc<Self> {
+        Self::with(&rcgen::PKCS_ECDSA_P256_SHA256)
+    }
+
+    fn with(algorithm: &'static SignatureAlgorithm) -> Arc<Self> {
         let mut parameters = CertificateParams::default();
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters
             .distinguished_name
             .push(DnType::CommonName, format!("test CA {}", transport::random_bits()));
         let issuer =
-            CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
+            CertifiedIssuer::self_signed(parameters, KeyPair::generate_for(algorithm).unwrap())
+                .unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(issuer.der().clone()).unwrap();
         let mut client = ClientConfig::builder_with_provider(transport::tls::provider())
@@ -44,7 +56,7 @@ impl TestCa {
 
     /// A certificate followed by its new key.
     pub fn issue(&self, names: &[&str]) -> String {
-        let key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate_for(self.issuer.key().algorithm()).unwrap();
         let parameters =
             CertificateParams::new(names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>());
         parameters.unwrap().signed_by(&key, &self.issuer).unwrap().pem() + &key.serialize_pem()
