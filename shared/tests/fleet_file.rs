@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use tidewall_shared::digest::Digest;
 use tidewall_shared::edge::Certificate;
 use tidewall_shared::fleet_file::{self, Attachments, FileError, FleetFile, NoAttachments, Vars};
-use tidewall_shared::service::{Artifact, Count, Probe, Role, ServiceSpec};
+use tidewall_shared::service::{Artifact, Count, Limits, Probe, Role, ServiceSpec};
 use tidewall_shared::text::Invalid;
 use tidewall_shared::traffic::CaBundle;
 use tidewall_shared::units::{Cpu, Period, Size};
@@ -155,8 +155,8 @@ fn refusals_name_the_place_and_the_cause() {
             "3:12: service.web.update.serge: unknown key; the nearest valid key is `surge`",
         ),
         (
-            "volumes = {}",
-            "3:1: service.web.volumes: this version of Tidewall does not support this key",
+            "secrets = {}",
+            "3:1: service.web.secrets: this version of Tidewall does not support this key",
         ),
         ("[group.dev]", "3:2: group: this version of Tidewall does not support this key"),
         (
@@ -230,6 +230,88 @@ fn refusals_name_the_place_and_the_cause() {
 }
 
 #[test]
+fn placement_and_limits_are_read() {
+    let plain = spec("");
+    assert_eq!((plain.placement, plain.run.limits), Default::default());
+
+    let placement =
+        spec("placement = { labels = { disk = \"ssd\", rack = 7 }, nodes = [\"b\", \"a\"], spread = \"zone\" }")
+            .placement;
+    assert_eq!(placement.constraints(), "has disk=ssd and rack=7 and is a or b");
+    assert_eq!(placement.spread.unwrap().as_str(), "zone");
+    assert_eq!(spec("placement.nodes = \"n-${var.n}\"").placement.constraints(), "is n-3");
+
+    assert_eq!(
+        spec("memory = \"1G\"\nlimits = { cpu = \"10m\", memory = \"1024M\", pids = 2 }")
+            .run
+            .limits,
+        Limits { cpu: Some(Cpu(10)), memory: Some(Size(1 << 30)), pids: Some(2) }
+    );
+}
+
+#[test]
+fn a_volume_makes_a_service_persistent_and_its_paths_are_normalised() {
+    for (lines, persistent) in [
+        ("", false),
+        ("volumes = {}", false),
+        ("persistent = true", true),
+        ("volumes.data = \"data\"", true),
+    ] {
+        assert_eq!(spec(lines).run.persistent, persistent, "{lines}");
+    }
+    let spec = spec(
+        "volumes = { a = \"./var//db/\", b = { at = \"var/db2\", host_path = \"/srv/./größe/\" } }",
+    );
+    let mounts = spec.run.volumes.values();
+    let paths =
+        mounts.map(|mount| (mount.at.as_str(), mount.host_path.as_ref().map(|path| path.as_str())));
+    assert_eq!(paths.collect::<Vec<_>>(), [("var/db", None), ("var/db2", Some("/srv/größe"))]);
+}
+
+#[test]
+fn refusals_of_placement_limits_and_volumes_name_the_key_and_the_cause() {
+    let many = |count, line: fn(usize) -> String| (0..count).map(line).collect::<String>();
+    let labels = many(65, |n| format!("placement.labels.l{n} = \"x\"\n"));
+    let volumes = many(33, |n| format!("volumes.v{n} = \"v{n}\"\n"));
+    let nodes = format!("placement.nodes = [{}]", many(1001, |n| format!("\"n{n}\",")));
+    for (lines, expected) in [
+        ("placement.label = {}", "placement.label: unknown key; the nearest valid key is `labels`"),
+        ("placement.nodes = []", "placement.nodes: an empty list would permit no node"),
+        ("placement.nodes = [\"a\", \"a\"]", "listed twice"),
+        ("placement.spread = [\"zone\"]", "placement.spread: expected"),
+        ("placement.labels.zone = \"a b\"", "placement.labels.zone: \"a b\""),
+        (&labels, "placement.labels: the limit is 64"),
+        (&nodes, "placement.nodes: the limit is 1000"),
+        ("limits.mem = \"1G\"", "limits.mem: unknown key"),
+        ("limits.memory = 512", "limits.memory: \"512\" is not a size"),
+        ("limits.memory = \"1M\"", "3:17: service.web.limits.memory: the least is 4MiB"),
+        ("memory = \"2G\"\nlimits.memory = \"1G\"", "below the 2GiB that `memory` reserves"),
+        ("limits.cpu = 0", "limits.cpu: the least is 0.01"),
+        ("cpu = 2\nlimits.cpu = 1", "below the 2 that `cpu` reserves"),
+        ("limits.pids = 1", "limits.pids: use 2 to 4194304"),
+        ("limits.pids = 4194305", "limits.pids: expected a whole number"),
+        ("volumes.data = \"/var/lib/db\"", "host_path = \"/var/lib/db\""),
+        ("volumes.data = \"a/../../b\"", "holds \"..\""),
+        ("volumes.data = \"./\"", "names no folder of its own"),
+        ("volumes.data = \"a\\nb\"", "control character"),
+        ("volumes.\"a/b\" = \"data\"", "is not a valid volume name"),
+        ("volumes = { a = \"db\", b = \"db/log\" }", "b is at or within the path of a"),
+        ("volumes.data = { host_path = \"/srv\" }", "`at` is missing"),
+        ("volumes.data = { at = \"a\", host_path = \"srv\" }", "is not an absolute path"),
+        ("volumes.data = { at = \"a\", host_path = \"/\" }", "names no folder of its own"),
+        (
+            "volumes.data = { at = \"a\", host_path = \"/srv\" }\nreplicas = 2",
+            "share their `host_path`",
+        ),
+        ("volumes.data = \"data\"\npersistent = false", "is always persistent"),
+        (&volumes, "volumes: the limit is 32"),
+    ] {
+        let error = read(web(lines)).expect_err(lines).to_string();
+        assert!(error.contains(expected), "{lines}: {error}");
+    }
+}
+
+#[test]
 fn maps_are_cleaned_and_snippets_are_not() {
     let file = read("[proxy]\nmaps.m = \"\\uFEFF# note\\r\\n\\r\\n b\\t two  words \\r\\na 1\"\nsnippets.global = '\t a  \\ #b '").unwrap();
     let proxy = file.proxy.unwrap();
@@ -258,7 +340,8 @@ proptest! {
     /// What is accepted must also survive the trip to the coordinator and its store.
     #[test]
     fn any_value_gives_an_error_or_a_file_that_round_trips(
-        key in prop::sample::select(&["route", "health", "drain", "memory", "cpu", "replicas", "env.A", "artifact"][..]),
+        key in prop::sample::select(&["route", "health", "drain", "memory", "cpu", "replicas", "env.A", "artifact",
+            "volumes.data", "limits.cpu", "limits.memory", "placement.spread", "placement.labels.a"][..]),
         value in "[ -~ü世\\n]{0,12}|[0-9.]{1,22}[a-zA-Z ]{0,4}|/?[a-z*.]{1,6}(/[ -~]{0,5})?|(\\$\\{?[A-Za-z.]{0,4}\\}?){1,3}",
         quoted in any::<bool>(),
     ) {
