@@ -45,6 +45,36 @@ fn a_removed_node_stops_everything_if_it_returns_and_dev_still_resumes() {
 }
 
 #[test]
+fn a_node_that_returns_catches_up_with_what_was_decided_without_it() {
+    let fleet = fleet().nodes(2).start();
+    let global = |name, version| service(name, version, "replicas = \"global\"");
+    let file = global("kept", "v1") + &global("updated", "v1") + &service("gone", "v1", "");
+    fleet.apply(&impatient(&file)).ok();
+    let old = ["kept", "updated", "gone"].map(|name| pid(&fleet.replicas(name)[0]));
+    let loads =
+        ["kept.test", "updated.test"].map(|host| Load::mixed(&fleet.proxies(), host, "/slow?100"));
+    let silence = Paused::new(fleet.daemon_pid("node-1"));
+    await_node(&fleet, "node-1", "lost");
+    fleet.converged();
+    fleet.apply(&(global("updated", "v2") + &global("new", "v1"))).ok();
+    run(&fleet, "rm gone --yes").ok();
+    fleet.kill_daemons(&["coordinator"]);
+    await_node(&fleet, "node-1", "lost");
+    fleet.converged();
+
+    drop(silence);
+    await_node(&fleet, "node-1", "ready");
+    kit::until("the outdated ones are stopped", || !old[1..].iter().any(|pid| is_running(*pid)));
+    fleet.converged();
+    assert_eq!(pid(&fleet.replicas("kept")[0]), old[0]);
+    assert_eq!(homes(&fleet, "updated"), ["node-1", "node-2"]);
+    assert_eq!(homes(&fleet, "new"), ["node-2", "node-1"]);
+    for load in loads {
+        load.finish_without_failures();
+    }
+}
+
+#[test]
 fn removing_a_lost_edge_frees_the_stops_that_it_holds() {
     let mut fleet = fleet().nodes(1).proxies(2).start();
     fleet.apply(&impatient(&service("web", "v1", ""))).ok();

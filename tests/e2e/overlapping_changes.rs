@@ -179,3 +179,32 @@ fn a_deploy_at_every_step_of_a_drain_is_refused_only_for_a_service_that_moves() 
     }
     scene.finish();
 }
+
+/// A drain stops global slots where they are, so none of them may turn into one that must move.
+#[test]
+fn a_service_that_stops_being_global_never_stays_on_a_drained_node() {
+    let fleet = fleet().nodes(2).start();
+    let probe = |version, count| stalling(&fleet, "probe", version, &format!("replicas = {count}"));
+    fleet.apply(&(stalling(&fleet, "web", "v1", "") + &probe("v1", "\"global\""))).ok();
+    let load = Load::mixed(&fleet.proxies(), "probe.test", "/slow?100");
+    let stall = Step::Starting.stall(&fleet, "web");
+    let drain = begin(&fleet, "node drain node-1");
+    fleet.apply(&probe("v1", "2")).ok();
+    assert_eq!(homes(&fleet, "probe"), ["node-2"; 2]);
+    stall.release();
+    run(&fleet, &format!("op watch {drain}")).ok();
+
+    // Nor may a roll-back turn it into one.
+    run(&fleet, "node uncordon node-1 --yes").ok();
+    let stall = Step::Starting.stall(&fleet, "probe");
+    let deploy = fleet.start_apply(&probe("v2", "\"global\""));
+    await_wait(&fleet, Step::Starting.wait());
+    run(&fleet, "node drain node-2 --dry-run").exits(1).says("is still changing probe");
+    stall.release();
+    deploy.wait().ok();
+
+    run(&fleet, "node drain node-2 --yes").ok();
+    fleet.apply(&probe("v2", "2")).ok();
+    assert_eq!(homes(&fleet, "probe"), ["node-1"; 2]);
+    load.finish_without_failures();
+}

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shared::ids::{NodeName, ServiceName};
+use shared::ids::{NodeId, NodeName, ServiceName};
+use shared::plan::Mode;
 use shared::text::{nearest, resembles};
 use shared::wire::{Problem, ProblemCode};
 
-use crate::fleet::{Fleet, Node, Service};
+use crate::fleet::{Fleet, Node, Service, Target};
 
 pub fn bad_request(detail: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::BadRequest, detail)
@@ -42,6 +43,12 @@ impl Fleet {
         }
         let named = |name| self.existing_node(name).map(|node| (&node.name, node));
         Ok(names.iter().map(named).collect::<Result<BTreeMap<_, _>, _>>()?.into_values().collect())
+    }
+
+    /// Whether a drain of it is under way, which may not have stopped anything yet.
+    pub(crate) fn is_being_drained(&self, node: NodeId) -> bool {
+        let operation = self.operation_holding(&Target::Node(self.node_name(node)));
+        operation.is_some_and(|op| op.mode == Mode::Drain && op.failure.is_none())
     }
 
     pub(crate) fn not_found<'a>(

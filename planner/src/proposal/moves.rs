@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use shared::ids::NodeName;
-use shared::plan::{BlockerCode, Mode, Move};
+use shared::plan::{BlockerCode, Move};
 use shared::service::Count;
 use shared::text::joined;
 use shared::wire::Problem;
@@ -60,9 +60,10 @@ impl Proposer<'_> {
                     .for_each(|evacuee| self.stop_in_place(&room, evacuee, stop_persistent));
             }
             // Its roll-back would bring slots back to the node.
-            let busy = fleet
-                .operation_on_service(service.name())
-                .filter(|_| service.count != Count::Global);
+            let busy = fleet.operation_on_service(service.name()).filter(|first| {
+                let before = first.previous.services.get(service.name());
+                before.into_iter().chain([service]).any(|version| version.count != Count::Global)
+            });
             match (busy, evacuee.filter(|_| service.can_move())) {
                 (Some(first), _) => {
                     let message = in_progress(first, &Target::Service(service.name().clone()));
@@ -88,12 +89,8 @@ impl Proposer<'_> {
         let observed = self.observed;
         let runs = |slot: &&Assignment| !observed.is_dormant(fleet, service, slot.node);
         if !service.spec.run.persistent {
-            // Another drain may not have come to its global slots yet.
             let stays = |slot: &Assignment| {
-                let other = fleet.operation_holding(&Target::Node(fleet.node_name(slot.node)));
-                slots.binary_search(slot).is_err()
-                    && other
-                        .is_none_or(|other| other.mode != Mode::Drain || other.failure.is_some())
+                slots.binary_search(slot).is_err() && !fleet.is_being_drained(slot.node)
             };
             if service.has_backend()
                 && slots.iter().any(|slot| runs(&slot))

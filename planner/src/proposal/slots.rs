@@ -10,7 +10,7 @@ use shared::units::Resources;
 use super::Proposer;
 use super::blockers::blocker;
 use super::drafts::Draft;
-use crate::fleet::{Fleet, Phase, Service};
+use crate::fleet::{Admission, Fleet, Phase, Service};
 use crate::movement::{anchor_of, move_of};
 use crate::observed::Observed;
 use crate::placement::{self, Assignment, Claim, Room, Shortage};
@@ -127,6 +127,14 @@ impl Placer<'_> {
         match self.fleet.node(node) {
             None => Some("has been removed"),
             Some(node) if !draft.new.permits(node) => Some("is no longer permitted"),
+            // A drain leaves only slots that it can stop in place, and this is no longer one.
+            Some(node)
+                if draft.new.can_move()
+                    && (node.admission > Admission::Cordoned
+                        || self.fleet.is_being_drained(node.id)) =>
+            {
+                Some("is drained")
+            }
             Some(_) => {
                 let movable = draft.replaces_replicas()
                     && draft.new.can_move()
