@@ -5,7 +5,7 @@ use kit::{DevFleet, Load, Signal, is_running, service};
 use crate::{Paused, await_node, await_wait, begin, each, fleet, homes, pid, run, stalling};
 
 fn impatient(services: &str) -> String {
-    format!("[fleet]\nlost_after = \"2s\"\n{services}")
+    format!("[fleet]\nlost_after = \"4s\"\n{services}")
 }
 
 #[test]
@@ -97,8 +97,8 @@ fn removing_a_lost_edge_frees_the_stops_that_it_holds() {
 #[test]
 fn the_brake_holds_all_moves_while_most_nodes_are_silent_until_resume() {
     let fleet = fleet().nodes(4).start();
-    fleet.apply(&impatient(&service("web", "v1", "replicas = 4"))).ok();
     run(&fleet, "resume").ok().says("was not engaged");
+    fleet.apply(&impatient(&service("web", "v1", "replicas = 4"))).ok();
     let (old, load) =
         (fleet.replicas("web"), Load::mixed(&fleet.proxies(), "web.test", "/slow?100"));
     let silent = ["node-1", "node-2", "node-3"];

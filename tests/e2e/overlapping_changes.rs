@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kit::{DevFleet, Load, http, service};
+use kit::{DevFleet, Load, http, items, service};
 
 use crate::{Held, Paused, await_wait, begin, each, fleet, homes, run, stalling};
 
@@ -35,13 +35,24 @@ impl Step {
         }
     }
 
-    fn wait(self) -> &'static str {
-        match self {
+    #[track_caller]
+    fn reached(self, fleet: &DevFleet, stall: &Stall) {
+        // The load's own requests hold other replicas for a moment too.
+        if let Stall::Request(held) = stall {
+            let shell = kit::parent_of(held.pid);
+            fleet.status_once("the replica with the request drains", |status| {
+                let mut replicas =
+                    items(&status["services"]).iter().flat_map(|s| items(&s["replicas"]));
+                replicas.any(|replica| replica["pid"] == shell && replica["state"] == "draining")
+            });
+        }
+        let wait = match self {
             Self::Starting => "to be ready on",
             Self::Routing => "edge-1 to route to",
             Self::Draining => "1 request in flight",
             Self::Stopping => "to stop on",
-        }
+        };
+        await_wait(fleet, wait);
     }
 }
 
@@ -135,7 +146,7 @@ fn a_drain_at_every_step_of_a_deploy_is_refused_only_where_that_service_runs() {
         scene.version += 1;
         let (busy, stall) = (scene.home("web"), step.stall(&scene.fleet, "web"));
         let deploy = begin(&scene.fleet, &scene.deploy("web"));
-        await_wait(&scene.fleet, step.wait());
+        step.reached(&scene.fleet, &stall);
         let reason = format!("operation {deploy} (apply) is still changing web");
         scene.is_refused(&format!("node drain {busy}"), &reason);
         let other = scene.home("api");
@@ -149,12 +160,12 @@ fn a_drain_at_every_step_of_a_deploy_is_refused_only_where_that_service_runs() {
 #[test]
 fn a_drain_at_every_step_of_a_global_services_deploy_runs_beside_it() {
     let mut scene = Scene::new();
-    // Its first slot is in mid-handover, and its last has not begun.
+    // The drain meets the first slot to be handed over, and the last.
     for (step, node) in STEPS.into_iter().flat_map(|step| [(step, "node-1"), (step, "node-3")]) {
         scene.version += 1;
         let stall = step.stall(&scene.fleet, "probe");
         let deploy = begin(&scene.fleet, &scene.deploy("probe"));
-        await_wait(&scene.fleet, step.wait());
+        step.reached(&scene.fleet, &stall);
         let drain = begin(&scene.fleet, &format!("node drain {node}"));
         stall.release();
         scene.settle(&[deploy, drain], node, &["probe"]);
@@ -169,7 +180,7 @@ fn a_deploy_at_every_step_of_a_drain_is_refused_only_for_a_service_that_moves() 
         scene.version += 1;
         let (node, stall) = (scene.home("web"), step.stall(&scene.fleet, "web"));
         let drain = begin(&scene.fleet, &format!("node drain {node}"));
-        await_wait(&scene.fleet, step.wait());
+        step.reached(&scene.fleet, &stall);
         let reason = format!("operation {drain} (node drain) is still changing");
         scene.is_refused(&scene.deploy("web"), &format!("{reason} web"));
         scene.is_refused(&format!("node uncordon {node}"), &reason);
@@ -198,7 +209,7 @@ fn a_service_that_stops_being_global_never_stays_on_a_drained_node() {
     run(&fleet, "node uncordon node-1 --yes").ok();
     let stall = Step::Starting.stall(&fleet, "probe");
     let deploy = fleet.start_apply(&probe("v2", "\"global\""));
-    await_wait(&fleet, Step::Starting.wait());
+    Step::Starting.reached(&fleet, &stall);
     run(&fleet, "node drain node-2 --dry-run").exits(1).says("is still changing probe");
     stall.release();
     deploy.wait().ok();

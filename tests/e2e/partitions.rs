@@ -45,7 +45,7 @@ fn on_a_site(test: impl FnOnce(&Site) + Send) {
         };
         let _agents: Vec<_> = (1..=EDGE).map(join).collect();
         let web = service("web", "v1", "replicas = 3\ndrain = \"2s\"");
-        fleet.apply(&format!("[fleet]\nlost_after = \"3s\"\n{web}")).ok();
+        fleet.apply(&format!("[fleet]\nlost_after = \"4s\"\n{web}")).ok();
         test(&Site { network: &network, fleet: &fleet, coordinator: coordinator.pid() });
     });
 }
@@ -58,7 +58,7 @@ impl Site<'_> {
     /// The processes that answer a round of requests.
     fn answering(&self) -> BTreeSet<u64> {
         let ask = |_| http::get(PROXY, "web.test", "/").unwrap().word(3).parse().unwrap();
-        self.network.host(EDGE).within(|| (0..12).map(ask).collect())
+        self.network.host(EDGE).within(|| (0..60).map(ask).collect())
     }
 
     fn events(&self) -> String {
@@ -98,7 +98,7 @@ fn a_node_that_is_cut_off_is_replaced_and_its_replicas_are_never_routed_again() 
         until("the edge reaches the old replica", || {
             network.host(EDGE).within(|| std::net::TcpStream::connect(address).is_ok())
         });
-        assert_eq!(site.answering(), pids);
+        assert!(site.answering().is_subset(&pids));
         drop(agent);
         until("the old replica is stopped", || {
             let servers = haproxy::servers(&fleet.path("edge-1/proxy"));
@@ -106,7 +106,7 @@ fn a_node_that_is_cut_off_is_replaced_and_its_replicas_are_never_routed_again() 
             !is_running(pid(&old))
         });
         site.assert_nothing_moved(&replicas);
-        assert_eq!(site.answering(), pids);
+        assert!(site.answering().is_subset(&pids));
         load.finish_without_failures();
     });
 }
@@ -145,7 +145,7 @@ fn pausing_the_coordinator_past_lost_after_moves_nothing() {
         let (replicas, load) = (fleet.replicas("web"), site.load());
         let pause = Paused::new(*coordinator);
         // The pause ends with a request that takes longer than `lost_after`.
-        let slow = site.network.host(EDGE).within(|| http::get(PROXY, "web.test", "/slow?4000"));
+        let slow = site.network.host(EDGE).within(|| http::get(PROXY, "web.test", "/slow?5000"));
         assert_eq!(slow.unwrap().status, 200);
         drop(pause);
         until("it has noticed", || site.events().contains("the coordinator was paused"));

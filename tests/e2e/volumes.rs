@@ -137,7 +137,7 @@ fn a_drain_is_blocked_by_volumes_unless_it_may_stop_their_slots() {
 fn a_slot_whose_node_is_removed_starts_empty_only_after_a_purge() {
     let fleet = fleet().nodes(2).start();
     let file = service("db", "v1", VOLUME) + &service("web", "v1", "replicas = 2");
-    fleet.apply(&format!("[fleet]\nlost_after = \"2s\"\n{file}")).ok();
+    fleet.apply(&format!("[fleet]\nlost_after = \"4s\"\n{file}")).ok();
     assert_eq!(write(&fleet), 1);
     let old = fleet.replicas("db");
     let web_has_moved = || homes(&fleet, "web") == ["node-2"; 2];

@@ -31,7 +31,8 @@ fn main() -> io::Result<()> {
     }
     for stream in TcpListener::bind(format!("{}:{}", var("HOST"), var("PORT")))?.incoming() {
         let stream = stream?;
-        thread::spawn(move || serve(&stream));
+        // At a limit on threads, it drops the connection and lives on.
+        let _ = thread::Builder::new().spawn(move || serve(&stream));
     }
     Ok(())
 }
