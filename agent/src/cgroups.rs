@@ -12,7 +12,7 @@ use shared::service::{LimitKind, Limits};
 use shared::units::Size;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
-/// The group under which each limited replica gets one of its own.
+/// Each limited replica gets a group of its own: under this one, or in version 1 named after it.
 const PARENT: &str = "tidewall";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +91,11 @@ impl Cgroups {
             {
                 bail!("{} has no {controller} controller", base.display());
             }
+            // The true root is exempt, and has no type. A container's root is not.
+            let procs = fs::read_to_string(base.join("cgroup.procs")).unwrap_or_default();
+            if base.join("cgroup.type").exists() && !procs.is_empty() {
+                bail!("{} holds processes; set `cgroup` to a group that has none", base.display());
+            }
             let may_write =
                 |path: &Path| nix::unistd::access(path, nix::unistd::AccessFlags::W_OK).is_ok();
             if !may_write(base) || !may_write(&home.join("cgroup.procs")) {
@@ -112,7 +117,12 @@ impl Cgroups {
     pub fn confine(&self, replica: ReplicaId, limits: Limits) -> Confinement {
         let group = |kind| {
             let parent = self.0.get(&kind)?.as_ref().ok()?;
-            Some((kind, Group { path: parent.path.join(replica.to_string()), ..parent.clone() }))
+            // Version 1 needs no parent, and one that is left would keep the agent's own group alive.
+            let path = match parent.version {
+                Version::One => parent.home.join(format!("{PARENT}-{replica}")),
+                Version::Two => parent.path.join(replica.to_string()),
+            };
+            Some((kind, Group { path, ..parent.clone() }))
         };
         Confinement { limits, groups: limits.kinds().filter_map(group).collect() }
     }
@@ -214,5 +224,11 @@ mod tests {
             confinement.around(|| ["cpu.max", "memory.max", "cgroup.procs"].map(read)).unwrap();
         assert_eq!(seen, ["25000 100000", "67108864", &std::process::id().to_string()]);
         assert_eq!(fs::read_to_string(home.join("cgroup.procs")).unwrap(), seen[2]);
+
+        write(&root.path().join("cgroup.procs"), 1).unwrap();
+        let unenforced = || Cgroups::within(&mounts, "0::/\n", None).unenforced();
+        assert_eq!(unenforced().len(), 1);
+        write(&root.path().join("cgroup.type"), "domain").unwrap();
+        assert!(unenforced()[&LimitKind::Memory].contains("holds processes"));
     }
 }

@@ -14,7 +14,7 @@ use super::drafts::{Draft, NodeDraft};
 use super::lookup::bad_request;
 use crate::fleet::{Admission, Node, Target};
 use crate::movement::{self, Evacuee, Outcome, anchor_of, evacuate_to, move_of};
-use crate::placement::Room;
+use crate::placement::{Assignment, Room};
 
 impl Proposer<'_> {
     pub(super) fn drain(
@@ -61,9 +61,10 @@ impl Proposer<'_> {
                     .for_each(|evacuee| self.stop_in_place(&room, evacuee, stop_persistent));
             }
             // Its roll-back would bring slots back to the node.
-            let busy = fleet
-                .operation_on_service(service.name())
-                .filter(|_| service.count != Count::Global);
+            let busy = fleet.operation_on_service(service.name()).filter(|first| {
+                let before = first.previous.services.get(service.name());
+                before.into_iter().chain([service]).any(|version| version.count != Count::Global)
+            });
             match (busy, evacuee.filter(|_| service.can_move())) {
                 (Some(first), _) => {
                     let message = in_progress(first, &Target::Service(service.name().clone()));
@@ -87,15 +88,17 @@ impl Proposer<'_> {
     ) {
         let (fleet, name) = (self.fleet, service.name());
         let observed = self.observed;
-        let runs =
-            |slot: &&crate::placement::Assignment| !observed.is_dormant(fleet, service, slot.node);
+        let runs = |slot: &&Assignment| !observed.is_dormant(fleet, service, slot.node);
         if !service.spec.run.persistent {
-            let stopping = slots.iter().filter(runs).count();
+            let stays = |slot: &Assignment| {
+                slots.binary_search(slot).is_err() && !fleet.is_being_drained(slot.node)
+            };
             if service.has_backend()
-                && stopping > 0
-                && stopping == service.slots.iter().filter(runs).count()
+                && slots.iter().any(|slot| runs(&slot))
+                && !service.slots.iter().filter(runs).any(stays)
             {
-                let message = format!("{name} is global and routed, and no other node runs it");
+                let message =
+                    format!("{name} is global and routed, and no other node would run it");
                 self.block(BlockerCode::LastReplica, name, message);
             }
             return;
