@@ -34,6 +34,8 @@ pub enum Reach {
 pub struct Edge {
     pub render: Option<Arc<Render>>,
     fence: Option<Fence>,
+    /// It has once had no server left to admit. One that has just joined gets no traffic before.
+    pub is_warm: bool,
     pub servers: BTreeMap<ServerRef, (SocketAddr, Reach)>,
 }
 
@@ -61,6 +63,7 @@ impl Edge {
             }
         }
         (self.render, self.fence) = (Some(render), Some(request.fence));
+        self.note_warmth();
         Some(
             self.servers
                 .iter()
@@ -76,6 +79,11 @@ impl Edge {
             Some((_, Reach::Draining)) => drop(self.servers.remove(at)),
             _ => {}
         }
+        self.note_warmth();
+    }
+
+    fn note_warmth(&mut self) {
+        self.is_warm |= self.servers.values().all(|(_, reach)| *reach != Reach::Admitting);
     }
 
     fn report(&self) -> ProxyReport {

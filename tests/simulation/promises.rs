@@ -59,7 +59,7 @@ impl World {
     /// Every route leads to a replica of its own service that runs and gets traffic.
     pub fn check_routes(&self, node: NodeId) {
         let edge = self.hosts[&node].edge.as_ref().unwrap();
-        let Some(render) = &edge.render else { return };
+        let Some(render) = edge.render.as_ref().filter(|_| edge.is_warm) else { return };
         for (route, backend) in map::entries(render.files()["routes.map"].text()) {
             let own = edge.servers.iter().filter(|(at, (_, reach))| {
                 at.backend.as_str() == backend && *reach == Reach::Routed

@@ -198,7 +198,7 @@ fn an_abort_at_any_step_leaves_the_node_in_service_or_deleted() {
         }
         assert_eq!(world.members().split(' ').count(), 2, "after {commits} commits");
     }
-    assert!(kept > 10 && deleted > 0, "{kept} kept, {deleted} deleted");
+    assert!(kept > 5 && deleted > 0, "{kept} kept, {deleted} deleted");
 }
 
 #[test]

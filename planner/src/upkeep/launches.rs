@@ -131,6 +131,10 @@ impl Round<'_, '_> {
         }
         if !unused.is_empty() {
             self.abandon_unless_needed(name);
+            // Or the same node would be asked for and given up without end.
+            if self.rollout.short_of_room().next().is_some() {
+                self.rest(name, "a new node would not have taken the lost slots".into());
+            }
         }
         if let Some(inventory) = observed.groups[name].settled() {
             self.follow_inventory(name, inventory);

@@ -103,10 +103,11 @@ impl Steward {
         round.advance_removals();
         round.take_results();
         round.advance_requests();
-        round.grow_for_lost_slots();
         if is_due {
             round.survey();
         }
+        // Last, since the survey would take a node that has no slot yet for one that is not needed.
+        round.grow_for_lost_slots();
         let changed = step.fleet.write_count() != write_count;
         if changed
             || (is_due

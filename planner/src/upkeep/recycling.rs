@@ -7,6 +7,7 @@ use shared::provider::{InstanceState, Inventory};
 use shared::schedule::Window;
 use shared::status::Failure;
 use shared::upkeep::{Reason, UpkeepState};
+use shared::wire::proxy::ProxyReport;
 
 use super::{ActuatorStatus, Round, Subject, actuator, disorder, exemption};
 use crate::fleet::{Lifecycle, Node, RemovalPhase, Tenure};
@@ -190,7 +191,13 @@ impl Round<'_, '_> {
                     && works_elsewhere(&it.service)
             })
         };
-        let is_behind = view.proxy().is_some() && !view.has_acknowledged(self.rollout.routing());
+        let unrouted = |edge: &Arc<Node>| Some(observed.node(edge.id).proxy()?.unrouted.len());
+        let routes_less = |proxy: &ProxyReport| {
+            fleet.edges().filter_map(unrouted).any(|count| count < proxy.unrouted.len())
+        };
+        let is_behind = view.proxy().is_some_and(|proxy| {
+            !view.has_acknowledged(self.rollout.routing()) || routes_less(proxy)
+        });
         let health = match () {
             () if view.lost => Health::Lost,
             () if !view.answers() || now.wall < node.joined_at + rule.grace || is_behind => {
