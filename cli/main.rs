@@ -85,7 +85,8 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
             ProxyCommand::Return { proxy, flags } => (Intent::ReturnProxy { proxy }.into(), flags),
         },
         Command::Why { name } => return explain::why(&connect()?, name, output).await,
-        Command::Resume { .. } => return op::lift_brake(&connect()?, output).await,
+        Command::Freeze { .. } => return op::freeze(&connect()?, output).await,
+        Command::Resume { .. } => return op::resume(&connect()?, output).await,
         Command::Node(command) => match node::change(command) {
             Some((intent, flags)) => (intent.into(), flags),
             None => return node::list(&connect()?, output).await,

@@ -1,4 +1,4 @@
-//! Operations: listing, following, pausing and aborting them. And the brake.
+//! Operations: listing, following, pausing and aborting them. And stopping and resuming automatic change.
 
 use reqwest::Method;
 use serde_json::json;
@@ -68,10 +68,18 @@ async fn post(connection: &Connection, id: u64, action: &str) -> Result<(), Prob
         .await
 }
 
-pub async fn lift_brake(connection: &Connection, output: Output) -> Result<(), Failure> {
+pub async fn freeze(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let answer: serde_json::Value = connection.post("/v1/freeze", &()).await?;
+    output.say("The fleet is frozen: nothing changes by itself until `tidewall resume`.");
+    output.document(&answer);
+    Ok(())
+}
+
+pub async fn resume(connection: &Connection, output: Output) -> Result<(), Failure> {
     let resumed: Resumed = connection.post("/v1/resume", &()).await?;
     output.say(match &resumed.brake {
         Some(cause) => format!("The brake is lifted. It was engaged because {cause}."),
+        None if resumed.was_frozen => "The fleet is no longer frozen.".into(),
         None => "The brake was not engaged.".into(),
     });
     for group in &resumed.groups {

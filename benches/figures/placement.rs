@@ -15,6 +15,7 @@ use crate::report;
 pub fn fleet_of(workers: usize) -> Model {
     let mut model = Model::of("");
     model.join("edge", NodeRole::Edge, resources("4", "4G"), "");
+    model.hear_from_edges();
     for number in 0..workers {
         model.join(
             &format!("n{number}"),

@@ -110,8 +110,13 @@ pub enum Command {
     /// List volumes, or delete their data
     #[command(subcommand)]
     Volume(VolumeCommand),
-    /// Lift the brake, so that slots move off the nodes that are silent now, and let automatic
-    /// reboots go on after a failure
+    /// Stop all automatic change: fail-over, scaling of groups, recycling and reboots
+    Freeze {
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Let automatic change go on: after a freeze, under the brake, or after a failed reboot
     Resume {
         /// Accepted for scripts; it never asks
         #[arg(long, short, hide = true)]

@@ -53,6 +53,12 @@ impl View<'_> {
             && proxies.iter().all(|proxy| proxy.in_sync);
         let brake = self.observed.brake.cause().map(|cause| cause.to_string());
         warnings.extend(brake.iter().map(|cause| format!("the brake holds all automatic moves, because {cause}. It lifts by itself, or with `tidewall resume`")));
+        let frozen = self.fleet.settings().frozen.as_ref();
+        warnings.extend(frozen.map(|(who, at)| {
+            format!(
+                "{who} froze the fleet at {at}; nothing changes by itself until `tidewall resume`"
+            )
+        }));
         let volume = |volume: &crate::fleet::Volume| VolumeStatus {
             name: volume.id.clone(),
             node: self.fleet.node_name(volume.node),
@@ -63,6 +69,7 @@ impl View<'_> {
             fleet: self.fleet.counters().fleet,
             converged,
             brake,
+            frozen: frozen.is_some(),
             groups: self.groups(),
             volumes: self.fleet.volumes().map(volume).collect(),
             nodes: members.iter().map(|node| self.node(node)).collect(),

@@ -287,12 +287,13 @@ pub struct Edit {
     pub to: Option<String>,
 }
 
+/// Plans have many, and their digest is quicker for the fields being in order of name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Action {
-    pub slot: Slot,
     pub kind: ActionKind,
     pub node: NodeName,
     pub node_id: NodeId,
+    pub slot: Slot,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -342,10 +343,11 @@ pub struct Assignments {
     pub proposed: Vec<Placed>,
 }
 
+/// Its fields are in order of name, as those of [`Action`] are.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placed {
-    pub slot: Slot,
     pub node: NodeName,
+    pub slot: Slot,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -38,6 +38,13 @@ pub struct Inventory {
     pub instances: Vec<Instance>,
 }
 
+impl Inventory {
+    /// Whether the provider would refuse to attach one more.
+    pub fn is_full(&self) -> bool {
+        self.max.is_some_and(|max| self.desired >= max)
+    }
+}
+
 /// It is the node of the group that has its `name` or, without one, its `address`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {

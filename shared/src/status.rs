@@ -29,6 +29,7 @@ pub struct Status {
     pub warnings: Vec<String>,
     /// Why no slot is moved off a lost node now.
     pub brake: Option<String>,
+    pub frozen: bool,
     pub volumes: Vec<VolumeStatus>,
     pub groups: Vec<GroupStatus>,
 }

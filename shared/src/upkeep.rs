@@ -55,6 +55,7 @@ pub enum VerdictCode {
     ReplicaIsFailing,
     RemovalLimit,
     Recommended,
+    Frozen,
 
     NoProvider,
     NoInstance,

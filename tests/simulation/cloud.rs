@@ -18,6 +18,8 @@ pub enum Fault {
     LosesAnswers,
     /// New instances never start an agent.
     BadImage,
+    /// New instances join, under another name than they are listed by.
+    Misnames,
 }
 
 #[derive(Default)]
@@ -25,6 +27,8 @@ pub struct Cloud {
     pub desired: u32,
     pub instances: BTreeMap<InstanceId, Instance>,
     pub fault: Fault,
+    /// Its minimum and its maximum, both.
+    pub fixed_size: Option<u32>,
     pub launch_count: usize,
     /// The most instances that it has had at once.
     pub peak: usize,
@@ -38,8 +42,8 @@ impl Cloud {
     pub fn inventory(&self) -> Inventory {
         Inventory {
             desired: self.desired,
-            min: None,
-            max: None,
+            min: self.fixed_size,
+            max: self.fixed_size,
             instances: self.instances.values().cloned().collect(),
         }
     }
@@ -56,7 +60,7 @@ impl Cloud {
             id.clone(),
             Instance {
                 id: id.clone(),
-                name: name.parse().ok(),
+                name: name.parse().ok().filter(|_| self.fault != Fault::Misnames),
                 address: None,
                 state: InstanceState::Attached,
                 launched_at: Some(now),
@@ -75,6 +79,10 @@ impl Cloud {
                 return Err("access denied".into());
             }
             (Fault::Hangs, _) => return Err("timed out".into()),
+            (
+                _,
+                Call::Resize { .. } | Call::Attach { .. } | Call::Terminate { shrink: true, .. },
+            ) if self.fixed_size.is_some() => return Err("out of bounds".into()),
             _ => {}
         }
         let mut turn = |id: &InstanceId, from: InstanceState, to| {

@@ -21,7 +21,7 @@ pub enum CloudEvent {
 }
 
 impl World {
-    fn soon(&mut self, most_ms: u64, event: CloudEvent) {
+    pub fn soon(&mut self, most_ms: u64, event: CloudEvent) {
         self.after(most_ms, Happening::Cloud(event));
     }
 

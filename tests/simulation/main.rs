@@ -2,11 +2,13 @@
 //! proxies. One seed fixes a whole run; `TIDEWALL_SEEDS=FIRST-LAST` runs others.
 
 mod cloud;
+mod groups;
 mod hosts;
 mod interleavings;
 mod machines;
 mod operator;
 mod promises;
+mod provider_faults;
 mod upkeep;
 mod world;
 

@@ -1,109 +1,16 @@
-//! Groups that shrink, grow, and are recycled and rebooted, while things go wrong.
+//! Groups that shrink, grow, and are recycled and rebooted.
 
 use std::time::Duration;
 
 use kit::model::{apply, names};
 use rand::Rng;
-use shared::ids::OperationId;
 use shared::plan::{BlockerCode, Intent};
-use shared::status::{NodeState, NodeStatus, OperationState, OperationStatus};
+use shared::status::NodeState;
 use shared::upkeep::UpkeepState;
 use shared::wire::node::NodeRole::{Edge, Worker};
 
-use crate::cloud::Fault;
-use crate::world::{Happening, World};
-
-const MINUTE: Duration = Duration::from_secs(60);
-const SHRINKS: &str = "max = 10\nscale_down.after = \"1m\"";
-
-fn file(group: &str, replicas: u32, cpu: f32) -> Intent {
-    apply(&format!(
-        "[proxy]\ndrain.quiet = \"1s\"\n[group.cloud]\ndeadline = \"2m\"\n{group}\n\
-         [service.web]\ncommand = [\"works\"]\nroute = \"web.test\"\ndrain = \"1d\"\nreplicas = {replicas}\ncpu = {cpu}\n\
-         [service.logs]\ncommand = [\"works\"]\nreplicas = \"global\"\n"
-    ))
-}
-
-/// With one replica of half a CPU on each node.
-fn serving(size: u32, group: &str) -> World {
-    let mut world = World::in_a_cloud(1, size, &[Worker]);
-    world.ask(file(group, size, 0.5));
-    world.settle();
-    world
-}
-
-fn recycle(nodes: &str) -> Intent {
-    Intent::Recycle { nodes: names(nodes), first: false, now: false }
-}
-
-fn reboot(nodes: &str) -> Intent {
-    Intent::Reboot { nodes: names(nodes), now: false, stop_persistent: false }
-}
-
-fn scale(count: u32) -> Intent {
-    Intent::Scale { service: "web".parse().unwrap(), count }
-}
-
-impl World {
-    fn begin(&mut self, intent: Intent) -> OperationId {
-        let (id, plan) =
-            (self.engine.fleet().counters().operation.next(), self.ask(intent).unwrap());
-        assert!(plan.executable, "{:?}", plan.blockers);
-        id
-    }
-
-    fn end_of(&mut self, id: OperationId) -> OperationStatus {
-        self.until(|world| world.engine.fleet().operation(id).unwrap().state().has_ended());
-        self.engine.operation(id, Default::default()).unwrap()
-    }
-
-    fn complete(&mut self, intent: Intent) {
-        let id = self.begin(intent);
-        let operation = self.end_of(id);
-        assert_eq!(operation.state, OperationState::Succeeded, "{operation:#?}");
-    }
-
-    fn failure_of(&mut self, intent: Intent) -> String {
-        let id = self.begin(intent);
-        self.end_of(id).failure.expect("it has succeeded").reason
-    }
-
-    fn node(&self, name: &str) -> NodeStatus {
-        self.engine.status().nodes.into_iter().find(|node| node.name.as_str() == name).unwrap()
-    }
-
-    fn state_of(&self, name: &str) -> Option<UpkeepState> {
-        let fleet = self.engine.fleet();
-        fleet.node_named(name).map(|node| fleet.tenure_of(node).state())
-    }
-
-    /// Once all has settled: every instance is attached, and is a node in service. Returns their names.
-    #[track_caller]
-    fn members(&mut self) -> String {
-        self.settle();
-        let status = self.engine.status();
-        let nodes: Vec<_> =
-            status.nodes.iter().filter(|node| node.group.as_str() == "cloud").collect();
-        assert!(
-            nodes.iter().all(|node| node.state == NodeState::Ready),
-            "seed {}: {status:#?}",
-            self.seed
-        );
-        assert!(status.proxies.iter().all(|proxy| proxy.in_service));
-        assert!(
-            nodes.iter().map(|node| node.name.as_str()).eq(self
-                .cloud
-                .instances
-                .keys()
-                .map(|id| id.as_str())),
-            "seed {}: an orphan: {:?} {status:#?}",
-            self.seed,
-            self.cloud.instances
-        );
-        assert_eq!([self.cloud.attached(), self.cloud.desired as usize], [nodes.len(); 2]);
-        shared::text::joined(nodes.iter().map(|node| &node.name), " ")
-    }
-}
+use crate::groups::{MINUTE, SHRINKS, file, reboot, recycle, scale, serving};
+use crate::world::World;
 
 /// Runs it once undisturbed, then once for each of its commits, killing the coordinator after that
 /// one, and last killing it after every other commit.
@@ -265,97 +172,6 @@ fn a_group_that_only_recommends_changes_nothing() {
 }
 
 #[test]
-fn a_provider_that_fails_or_hangs_leaves_the_node_in_service_with_the_reason() {
-    for (fault, reason) in [
-        (Fault::Refuses, "could not detach vm-1: access denied"),
-        (Fault::Hangs, "timed out"),
-        (Fault::BadImage, "no new host of group cloud joined within 2m"),
-    ] {
-        let mut world = serving(2, "");
-        world.cloud.fault = fault;
-        let failure = world.failure_of(recycle("vm-1"));
-        assert!(failure.contains(reason), "{failure}");
-        let node = world.node("vm-1");
-        assert_eq!(
-            (node.state, node.replica_count, node.upkeep.last_failure),
-            (NodeState::Ready, 2, Some(failure))
-        );
-        world.cloud.fault = Fault::None;
-        assert_eq!(world.members(), "vm-1 vm-2", "{fault:?}");
-    }
-}
-
-#[test]
-fn a_call_whose_answer_is_lost_takes_effect_once() {
-    let mut world = serving(1, "max = 10");
-    world.cloud.fault = Fault::LosesAnswers;
-    world.complete(scale(12));
-    assert_eq!(world.members(), "vm-1 vm-2");
-}
-
-#[test]
-fn a_terminate_that_is_refused_is_retried_and_the_node_never_returns() {
-    let mut world = serving(2, "");
-    world.cloud.fault = Fault::RefusesToTerminate;
-    assert!(world.failure_of(recycle("vm-1")).contains("to confirm that it is terminated"));
-    world.restart_coordinator();
-    world.pass(10 * MINUTE);
-    assert!(
-        world
-            .node("vm-1")
-            .upkeep
-            .next_step
-            .unwrap()
-            .contains("could not terminate vm-1: access denied")
-    );
-    for intent in
-        [Intent::Uncordon { nodes: names("vm-1") }, Intent::Protect { nodes: names("vm-1") }]
-    {
-        assert_eq!(world.ask(intent).unwrap().blockers[0].code, BlockerCode::NodeIsLeaving);
-    }
-    world.cloud.fault = Fault::None;
-    assert_eq!(world.members(), "vm-2 vm-3");
-}
-
-#[test]
-fn hosts_that_never_join_fail_the_deploy_and_are_terminated() {
-    let mut world = serving(1, "max = 10");
-    world.cloud.fault = Fault::BadImage;
-    assert!(world.failure_of(scale(20)).contains("no new host of group cloud joined"));
-    assert_eq!((world.members().as_str(), world.cloud.launch_count), ("vm-1", 3));
-}
-
-#[test]
-fn a_bad_image_does_not_bleed_a_group_that_recycles_without_surge() {
-    let mut world = serving(3, "recycle = { older_than = \"5m\", surge = 0, unavailable = 1 }");
-    world.cloud.fault = Fault::BadImage;
-    world.pass(60 * MINUTE);
-    assert_eq!(
-        (world.engine.fleet().members().count(), world.cloud.desired, world.cloud.attached()),
-        (2 + 2, 3, 3)
-    );
-    assert!(world.cloud.peak <= 4);
-}
-
-#[test]
-fn a_failed_scale_down_backs_off_longer_each_time() {
-    let mut world = serving(2, SHRINKS);
-    world.cloud.fault = Fault::Refuses;
-    world.complete(Intent::Protect { nodes: names("vm-1") });
-    let mut starts = Vec::new();
-    for _ in 0..3 {
-        world.until(|world| world.state_of("vm-2") == Some(UpkeepState::ReadyToDelete));
-        starts.push(world.now.moment);
-        world.until(|world| world.state_of("vm-2") == Some(UpkeepState::DontWantDelete));
-        assert_eq!(world.node("vm-2").state, NodeState::Ready);
-    }
-    assert!(
-        starts[1] - starts[0] > 8 * MINUTE && starts[2] - starts[1] > 14 * MINUTE,
-        "{starts:?}"
-    );
-}
-
-#[test]
 fn a_timer_runs_on_across_restarts() {
     let mut world = serving(2, "scale_down.after = \"10m\"");
     for _ in 0..6 {
@@ -421,6 +237,8 @@ fn resizes(
 ) -> Vec<(Duration, i64)> {
     let mut world = World::in_a_cloud(1, 4, &[Worker]);
     world.complete(file(group, *demand.start(), 0.5));
+    // The engine wakes four times in this, and here nothing is ever lost.
+    world.complete(apply("[fleet]\nlost_after = \"1h\""));
     let (mut size, mut resizes) = (world.cloud.desired, Vec::new());
     while world.now.moment.0 < time {
         let count = world.rng.random_range(demand.clone());
@@ -463,57 +281,85 @@ fn a_group_that_has_grown_does_not_shrink_within_its_cool_down() {
 }
 
 #[test]
-fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
-    let mut launches = 0;
-    for seed in crate::seeds(25) {
-        let mut world = World::in_a_cloud(seed, 3, &[Worker]);
-        let group =
-            "max = 6\nscale_down.after = \"40s\"\nback_off = \"20s\"\nrecycle.unavailable = "
-                .to_owned()
-                + ["0", "1"][seed as usize % 2];
-        world.complete(file(&group, 3, 1.0));
-        world.faults_end = world.now.moment + 15 * MINUTE;
-        (0..8).for_each(|_| world.after(900_000, Happening::RestartCoordinator));
-        while world.now.moment < world.faults_end {
-            let nodes: Vec<_> = world.cloud.instances.keys().map(ToString::to_string).collect();
-            let node = nodes[world.rng.random_range(0..nodes.len())].clone();
-            let faults = [
-                Fault::Refuses,
-                Fault::RefusesToTerminate,
-                Fault::Hangs,
-                Fault::LosesAnswers,
-                Fault::BadImage,
-            ];
-            let intent = match world.rng.random_range(0..12) {
-                0..4 => Some(scale(world.rng.random_range(1..14))),
-                4..6 => Some(recycle(&node)),
-                6 => Some(reboot(&node)),
-                7 => Some(Intent::Restart { service: "web".parse().unwrap() }),
-                8 => {
-                    let running = world
-                        .engine
-                        .fleet()
-                        .running_operations()
-                        .last()
-                        .map(|operation| operation.id);
-                    running.into_iter().for_each(|id| world.engine.abort(id, world.now).unwrap());
-                    world.round(true);
-                    None
-                }
-                _ => {
-                    world.cloud.fault =
-                        faults.get(world.rng.random_range(0..12)).copied().unwrap_or_default();
-                    None
-                }
-            };
-            intent.map(|intent| world.ask(intent));
-            let time = Duration::from_millis(world.rng.random_range(10..40_000));
-            world.pass(time);
-        }
-        world.cloud.fault = Fault::None;
-        world.pass(12 * MINUTE);
-        assert!(world.members().split(' ').count() <= 6, "seed {seed}");
-        launches += world.cloud.launch_count - 3;
-    }
-    assert!(launches > 0, "the runs exercised nothing");
+fn a_lost_node_whose_slots_fit_nowhere_is_replaced() {
+    let mut world = World::in_a_cloud(1, 2, &[Worker]);
+    world.complete(apply("[group.cloud]\nscale_down.lost_after = \"5m\"\n[service.jobs]\ncommand = [\"works\"]\nreplicas = 2\ncpu = 3"));
+    world.set_cut_off(world.node("vm-2").id, true);
+    world.until(|world| world.state_of("vm-2").is_none());
+    assert_eq!(world.members(), "vm-1 vm-3");
+}
+
+#[test]
+fn edges_wait_for_each_other_and_the_last_stays_in_service() {
+    let mut world = World::in_a_cloud(1, 2, &[Worker, Edge]);
+    world.complete(file("recycle = { surge = 1, unavailable = 1 }", 2, 0.5));
+    world.complete(recycle("vm-1 vm-2"));
+    assert_eq!(world.members(), "vm-3 vm-4");
+
+    let mut world = serving(2, "");
+    world.complete(apply("[group.edge]\ndeadline = \"2m\"\nreboot.window = \"* 1 * * *\""));
+    let id = world.begin(reboot("edge-1"));
+    world.set_cut_off(world.node("edge-2").id, true);
+    world.pass(50 * MINUTE);
+    let failure = world.end_of(id).failure.unwrap().reason;
+    assert!(failure.contains("another edge to be in service"), "{failure}");
+    assert!(
+        world
+            .engine
+            .fleet()
+            .operations()
+            .all(|operation| operation.mode != shared::plan::Mode::DrainProxy)
+    );
+}
+
+#[test]
+fn an_edge_that_is_still_going_out_of_service_is_not_rebooted_yet() {
+    let mut world = serving(2, "");
+    world.complete(apply("[proxy]\ndrain.quiet = \"100s\""));
+    let leaving = world.begin(Intent::DrainProxy { proxy: "edge-1".parse().unwrap() });
+    world.begin(reboot("edge-1"));
+    world.until(|world| world.hosts.values().any(|host| host.reboot_count > 0));
+    assert!(world.engine.fleet().operation(leaving).unwrap().state().has_ended());
+}
+
+#[test]
+fn protecting_one_node_of_a_recycle_stops_it_once() {
+    let mut world = serving(3, "");
+    let id = world.begin(recycle("vm-1 vm-2"));
+    world.complete(Intent::Protect { nodes: names("vm-2") });
+    assert!(world.end_of(id).events.len() < 12);
+    assert_eq!(world.members(), "vm-1 vm-2 vm-3");
+}
+
+#[test]
+fn a_node_that_is_only_recommended_for_a_recycle_is_still_rebooted() {
+    let mut world = serving(
+        2,
+        "recycle = { older_than = \"1s\", recommend = true }\nreboot.when_required = true",
+    );
+    let id = world.node("vm-1").id;
+    world.hosts.get_mut(&id).unwrap().facts.reboot_required = true;
+    world.publish(id);
+    world.until(|world| world.hosts[&id].reboot_count == 1);
+    assert_eq!(world.members(), "vm-1 vm-2");
+}
+
+#[test]
+fn a_frozen_fleet_changes_only_as_it_is_asked_to() {
+    let mut world = serving(3, "");
+    world.engine.set_frozen(Some("admin".into()), world.now);
+    world.complete(file("min = 4\nrecycle.older_than = \"10m\"", 3, 0.5));
+    world.set_cut_off(world.node("vm-3").id, true);
+    world.restart_coordinator();
+    world.pass(15 * MINUTE);
+    assert_eq!((world.cloud.launch_count, world.node("vm-3").replica_count), (3, 2));
+    assert!(world.node("vm-1").upkeep.next_step.unwrap().contains("frozen"));
+
+    world.set_cut_off(world.node("vm-3").id, false);
+    world.complete(file("scale_down.after = \"1m\"", 3, 0.5));
+    world.complete(recycle("vm-3"));
+    world.pass(5 * MINUTE);
+    assert_eq!(world.members(), "vm-1 vm-2 vm-4");
+    assert!(world.engine.set_frozen(None, world.now));
+    world.until(|world| world.cloud.instances.len() == 1);
 }

@@ -49,7 +49,7 @@ impl Authority {
     pub fn open_or_create(dir: &Path) -> anyhow::Result<Self> {
         let (certificate, key) = (dir.join(CA_FILE), dir.join(KEY_FILE));
         if !Self::exists_in(dir) {
-            let pair = KeyPair::generate()?;
+            let pair = key_pair()?;
             let mut ca = parameters("ca", &format!("fleet CA {:016x}", crate::random_bits()));
             ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             ca.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -87,7 +87,7 @@ impl Authority {
         identity: &Identity,
         address: Option<IpAddr>,
     ) -> anyhow::Result<Credential> {
-        let key = KeyPair::generate()?;
+        let key = key_pair()?;
         let certificate = self.certify(identity, address, &key)?;
         Ok(Credential { ca: self.pem.clone(), certificate, key: key.serialize_pem() })
     }
@@ -138,9 +138,14 @@ impl SigningRequest {
 }
 
 pub fn new_key() -> anyhow::Result<String> {
-    Ok(KeyPair::generate()?.serialize_pem())
+    Ok(key_pair()?.serialize_pem())
 }
 
 pub fn signing_request(key: &str) -> anyhow::Result<String> {
     Ok(CertificateParams::default().serialize_request(&KeyPair::from_pem(key)?)?.pem()?)
+}
+
+/// On P-256, whose handshakes cost a fraction of those on rcgen's default curve.
+fn key_pair() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }

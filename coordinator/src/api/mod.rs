@@ -8,6 +8,7 @@ mod metrics;
 
 use std::sync::Arc;
 
+use actix_web::HttpRequest;
 use actix_web::http::Method;
 use actix_web::web::{self, Data, Json, ServiceConfig};
 use shared::ids::NodeName;
@@ -58,6 +59,7 @@ pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
         .route("/v1/operations/{id}/abort", web::post().to(changes::abort))
         .route("/v1/operations/{id}/pause", web::post().to(changes::pause))
         .route("/v1/operations/{id}/resume", web::post().to(changes::resume))
+        .route("/v1/freeze", web::post().to(freeze))
         .route("/v1/resume", web::post().to(resume))
         .route("/v1/why", web::get().to(explaining::why))
         .route("/v1/plans/loss", web::post().to(explaining::loss))
@@ -78,9 +80,20 @@ async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
     Ok(Json(shared.fleet.read(|engine, _| Ok(engine.status())).await?))
 }
 
+async fn freeze(shared: Data<Shared>, request: HttpRequest) -> Answer<Json<serde_json::Value>> {
+    let who = request.conn_data().map(Identity::to_string).unwrap_or_default();
+    let was_frozen =
+        shared.fleet.command(|engine, now| Ok(engine.set_frozen(Some(who), now))).await?;
+    Ok(Json(serde_json::json!({ "was_frozen": was_frozen })))
+}
+
 async fn resume(shared: Data<Shared>) -> Answer<Json<Resumed>> {
-    let resumed = shared.fleet.command(|engine, _| {
-        Ok(Resumed { brake: engine.lift_brake(), groups: engine.resume_reboots() })
+    let resumed = shared.fleet.command(|engine, now| {
+        Ok(Resumed {
+            brake: engine.lift_brake(),
+            was_frozen: engine.set_frozen(None, now),
+            groups: engine.resume_reboots(),
+        })
     });
     Ok(Json(resumed.await?))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use planner::Now;
-use planner::fleet::{Applicant, JoinToken, Node, Operation, Record};
+use planner::fleet::{Applicant, JoinToken, Node, Operation, Record, Settings};
 use planner::proposal::{self, Approval, Proposal};
 use planner::rollout::Step;
 use shared::explanation::LossForecast;
@@ -114,6 +114,26 @@ impl Engine {
         self.fleet
             .put(Record::Operation(Arc::new(Operation { paused, ..Operation::clone(&operation) })));
         Ok(())
+    }
+
+    /// With `None`, it thaws. Returns whether it was frozen.
+    pub fn set_frozen(&mut self, by: Option<String>, now: Now) -> bool {
+        let was_frozen = self.fleet.is_frozen();
+        if was_frozen != by.is_some() {
+            self.fleet.log(
+                now,
+                None,
+                by.as_ref().map_or("automatic change goes on".into(), |who| {
+                    format!("{who} has frozen the fleet")
+                }),
+            );
+            self.fleet.put(Record::Settings(Settings {
+                frozen: by.map(|who| (who, now.wall)),
+                ..self.fleet.settings().clone()
+            }));
+            self.rollout.reconsider();
+        }
+        was_frozen
     }
 
     pub fn forecast_loss(&self, nodes: &[NodeSelector]) -> Result<LossForecast, Problem> {

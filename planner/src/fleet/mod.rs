@@ -262,6 +262,10 @@ impl Fleet {
         &self.settings
     }
 
+    pub fn is_frozen(&self) -> bool {
+        self.settings.frozen.is_some()
+    }
+
     pub fn claims(&self) -> &Claims {
         &self.claims
     }

@@ -1,6 +1,6 @@
 //! Drafts as a reviewer sees them: what is edited, and what starts and stops where.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::digest::Digest;
@@ -30,6 +30,10 @@ pub fn as_they_run(
         service
     };
     let of = |draft: &Draft| {
+        // No slot of a service that can move is ever dormant, and it may have thousands.
+        if draft.new.can_move() && draft.old.as_ref().is_none_or(|old| old.can_move()) {
+            return Draft { kind: draft.kind, old: draft.old.clone(), new: draft.new.clone() };
+        }
         let before =
             |old: &Arc<Service>| running(old, &|slot| observed.is_dormant(fleet, old, slot.node));
         let after = |slot: &Assignment| match drafts.admission_of(slot.node) {
@@ -155,11 +159,14 @@ fn of_service(fleet: &Fleet, draft: &Draft) -> Change {
 
 pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {
     let placed = |slot: &Assignment| Placed { slot: slot.slot, node: fleet.node_name(slot.node) };
-    Assignments {
-        service: draft.new.name().clone(),
-        current: draft.old_slots().iter().map(placed).collect(),
-        proposed: draft.new.slots.iter().map(placed).collect(),
-    }
+    let current: Vec<_> = draft.old_slots().iter().map(placed).collect();
+    let proposed = draft.new.slots.iter().enumerate().map(|(at, slot)| {
+        match draft.old_slots().get(at) == Some(slot) {
+            true => current[at].clone(),
+            false => placed(slot),
+        }
+    });
+    Assignments { service: draft.new.name().clone(), proposed: proposed.collect(), current }
 }
 
 impl Draft {
@@ -168,11 +175,13 @@ impl Draft {
     }
 
     pub fn steps(&self) -> Vec<(Assignment, ActionKind)> {
-        let mut before: BTreeMap<_, _> =
-            self.old_slots().iter().map(|old| (old.slot, *old)).collect();
+        let (before, after) = (self.old_slots(), self.final_slots());
+        let find =
+            |slots: &[Assignment], slot| slots.binary_search_by_key(&slot, |it| it.slot).ok();
         let mut steps = Vec::new();
-        for slot in self.final_slots() {
-            match before.remove(&slot.slot) {
+        for (at, slot) in after.iter().enumerate() {
+            let in_place = before.get(at).filter(|old| old.slot == slot.slot).map(|_| at);
+            match in_place.or_else(|| find(before, slot.slot)).map(|at| before[at]) {
                 None => steps.push((*slot, ActionKind::Start)),
                 Some(was) if was != *slot || self.replaces_replicas() => {
                     steps.push((*slot, ActionKind::Replace))
@@ -180,7 +189,10 @@ impl Draft {
                 Some(_) => {}
             }
         }
-        steps.extend(before.into_values().map(|slot| (slot, ActionKind::Stop)));
+        let dropped = before.iter().enumerate().filter(|(at, old)| {
+            after.get(*at).is_none_or(|new| new.slot != old.slot) && find(after, old.slot).is_none()
+        });
+        steps.extend(dropped.map(|(_, slot)| (*slot, ActionKind::Stop)));
         steps
     }
 }

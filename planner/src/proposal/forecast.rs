@@ -71,7 +71,7 @@ fn around_deployment(
     drafts: &Drafts,
     changing: &[&Draft],
 ) -> [Renderer; 2] {
-    let mut after = renderer.clone();
+    let mut after = renderer.sketch();
     if let Some(spec) = &drafts.proxy {
         after.set_proxy(&Settings {
             proxy: spec.clone(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use shared::group::GroupSpec;
 use shared::ids::{GroupName, NodeId};
 use shared::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
+use shared::service::Count;
 use shared::wire::Problem;
 
 use super::{Proposal, propose_within};
@@ -95,7 +96,12 @@ pub fn propose(
     now: Now,
 ) -> Result<Proposal, Problem> {
     let mut within = propose_within(fleet, observed, renderer, intent, now)?;
-    if !is_short_of_room(&within.plan) || within.plan.mode == Mode::Rebalance {
+    // A global service asks for no node: it runs on those that there are.
+    let mut global = within.drafts.services.iter().filter(|draft| draft.new.count == Count::Global);
+    let blocks_global = global.any(|draft| {
+        within.plan.blockers.iter().any(|blocker| blocker.target == draft.new.name().as_str())
+    });
+    if !is_short_of_room(&within.plan) || within.plan.mode == Mode::Rebalance || blocks_global {
         return Ok(within);
     }
     let (mut counts, mut notes) = (Counts::new(), Vec::new());

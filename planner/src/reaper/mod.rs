@@ -25,6 +25,8 @@ pub struct Member {
     pub health: Health,
     /// It is counted, and makes no transition.
     pub is_held: bool,
+    /// An earlier attempt has launched its replacement, which still counts as surge.
+    pub is_replaced: bool,
     pub is_first: bool,
     pub ignores_window: bool,
 }
@@ -68,7 +70,9 @@ pub fn poll(members: &[Member], limits: Limits) -> Vec<(NodeId, Result<UpkeepSta
     let mut detached = count(&|it| it.state == Detached);
     let mut room = i64::from(limits.surge)
         - detached
-        - count(&|it| matches!(it.state, ReadyToDelete | Deleting));
+        - count(&|it| {
+            matches!(it.state, ReadyToDelete | Deleting) || (it.is_replaced && it.state != Detached)
+        });
     let mut removals = limits.removals;
 
     let mut queue: Vec<_> = members
@@ -87,13 +91,16 @@ pub fn poll(members: &[Member], limits: Limits) -> Vec<(NodeId, Result<UpkeepSta
                 Err(Delay::Window)
             }
             (_, Health::Unproven) => Err(Delay::Health),
-            (Detached, Health::Good) if spare <= 0 => Err(Delay::Replacement),
+            (state, Health::Good) if spare <= 0 && (state == Detached || member.is_replaced) => {
+                Err(Delay::Replacement)
+            }
             (_, Health::Good) if spare <= 0 => Err(Delay::Surge),
             _ if removals == 0 => Err(Delay::RemovalLimit),
             (state, health) => {
                 spare -= i64::from(health == Health::Good);
                 removals -= 1;
-                *(if state == Detached { &mut detached } else { &mut room }) -= 1;
+                detached -= i64::from(state == Detached);
+                room -= i64::from(state != Detached && !member.is_replaced);
                 Ok(ReadyToDelete)
             }
         };

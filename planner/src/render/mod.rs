@@ -96,7 +96,7 @@ struct ShardPart {
 }
 
 impl ShardPart {
-    fn written(&mut self, index: usize) -> &WrittenShard {
+    fn written(&mut self, index: usize, is_sketch: bool) -> &WrittenShard {
         self.written.get_or_insert_with(|| {
             let backends =
                 self.services.iter().map(|(name, part)| (name.clone(), part.backend.clone()));
@@ -106,8 +106,12 @@ impl ShardPart {
             let files = &mut needs.files;
             if !shard.is_empty() {
                 let stem = shard_stem(index);
-                files.insert(file_name(format!("{stem}.cfg")), File::new(shard_text(&shard)));
-                files.insert(file_name(format!("{stem}.json")), record_file(&shard));
+                let (text, record) = match is_sketch {
+                    true => (File::new(""), File::new("")),
+                    false => (File::new(shard_text(&shard)), record_file(&shard)),
+                };
+                files.insert(file_name(format!("{stem}.cfg")), text);
+                files.insert(file_name(format!("{stem}.json")), record);
             }
             WrittenShard { shard, needs }
         })
@@ -139,9 +143,16 @@ pub struct Renderer {
     routes: MapPart,
     checks: MapPart,
     renders: BTreeMap<Site, Arc<Render>>,
+    is_sketch: bool,
 }
 
 impl Renderer {
+    /// A copy that leaves the files of the backends that change from now on empty. Its renders can be
+    /// compared with real ones, for far less work, and are good for nothing else.
+    pub fn sketch(&self) -> Self {
+        Self { is_sketch: true, ..self.clone() }
+    }
+
     /// With the same `[proxy]` table.
     pub fn without_services(&self) -> Self {
         Self {
@@ -204,7 +215,7 @@ impl Renderer {
             ..Needs::default()
         };
         let shards = std::array::from_fn(|index| {
-            let written = self.shards[index].written(index);
+            let written = self.shards[index].written(index, self.is_sketch);
             needs.include(&written.needs);
             written.shard.clone()
         });

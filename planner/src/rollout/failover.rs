@@ -19,6 +19,7 @@ impl Step<'_> {
                 };
                 self.observed.node(slot.node).lost
                     && !self.observed.brake.is_engaged()
+                    && !self.fleet.is_frozen()
                     && service.can_move()
                     && !self.fleet.replicas_on(slot.node).any(persistent)
             }

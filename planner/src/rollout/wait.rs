@@ -173,6 +173,9 @@ impl Wait {
             _ if service.is_none_or(|service| !service.can_move()) => {
                 format!("{on} to return, or `tidewall node rm --force {on}`; {slot} is persistent")
             }
+            _ if fleet.is_frozen() => {
+                format!("{on} to return, or `tidewall resume` so that {slot} can move")
+            }
             _ if observed.brake.is_engaged() => {
                 format!("{on} to return, or the brake to lift so that {slot} can move")
             }

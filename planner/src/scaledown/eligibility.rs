@@ -105,8 +105,9 @@ fn candidate<'a>(
             VerdictCode::NotUnderutilised,
             &format_args!("more than {} of it is reserved", rule.below),
         )
-    } else if let Some(service) =
-        packing.tenants(at).find(|service| service.spec.run.reserve == Resources::default())
+    } else if let Some(service) = packing
+        .tenants(at)
+        .find(|service| !view.lost && service.spec.run.reserve == Resources::default())
     {
         refuse(
             VerdictCode::ReservesNothing,
@@ -121,7 +122,7 @@ fn candidate<'a>(
             at,
             rule,
             utilisation,
-            is_empty: packing.tenants(at).next().is_none(),
+            is_empty: view.lost || packing.tenants(at).next().is_none(),
             is_lost: view.lost,
         })
     }
@@ -171,16 +172,10 @@ impl<'a> Quorum<'a> {
         node.duty == Duty::InService && input.fleet.edges().any(|edge| edge.id == node.id)
     }
 
-    pub fn objection(
-        &self,
-        input: &Input,
-        Candidate { node, is_lost, .. }: &Candidate,
-    ) -> Option<Verdict> {
+    pub fn objection(&self, input: &Input, Candidate { node, .. }: &Candidate) -> Option<Verdict> {
         let group = &node.grant.group;
         let min = crate::upkeep::minimum(input.fleet, input.observed, group);
-        if *is_lost {
-            None
-        } else if self.groups.get(group).is_none_or(|size| *size <= min) {
+        if self.groups.get(group).is_none_or(|size| *size <= min) {
             Some(Verdict::new(
                 VerdictCode::GroupAtMinimum,
                 format_args!(
@@ -201,10 +196,7 @@ impl<'a> Quorum<'a> {
         }
     }
 
-    pub fn count_out(&mut self, input: &Input, Candidate { node, is_lost, .. }: &Candidate) {
-        if *is_lost {
-            return;
-        }
+    pub fn count_out(&mut self, input: &Input, Candidate { node, .. }: &Candidate) {
         self.groups.get_mut(&node.grant.group).into_iter().for_each(|size| *size -= 1);
         self.edges -= usize::from(Self::is_serving_edge(input, node));
         for name in input.fleet.claims().services_on(node.id) {

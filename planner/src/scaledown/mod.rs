@@ -105,7 +105,8 @@ impl Planner {
             }
         }
 
-        let mut moves = packing.moves_from(&released.iter().map(|it| it.node.id).collect());
+        let mut moves = packing
+            .moves_from(&released.iter().filter(|it| !it.is_lost).map(|it| it.node.id).collect());
         for Candidate { node, is_empty, is_lost, .. } in released {
             let reason = if is_lost { Reason::Lost } else { Reason::Unneeded };
             let (verdict, offers) = match is_empty {
@@ -158,15 +159,17 @@ fn simulate<'a>(
     });
     let (surge, mut quorum) = (SurgeCheck::new(packing), Quorum::new(input));
     let mut remove = |candidate: &Candidate| {
+        // It has no room to lose, and its slots do not wait for its deletion to move.
+        if candidate.is_lost {
+            return Ok(());
+        }
         if let Some(verdict) = stranded.clone().or_else(|| quorum.objection(input, candidate)) {
             return Err(verdict);
         }
         let (at, was_open) = (candidate.at, packing.bins[candidate.at].is_open);
         packing.set_open(at, false);
         let outcome = packing.evacuate(at, &[]).and_then(|()| {
-            if candidate.is_lost {
-                Ok(())
-            } else if let Some(group) = packing.short_of_headroom(at) {
+            if let Some(group) = packing.short_of_headroom(at) {
                 Err(Verdict::new(VerdictCode::NoHeadroom, format_args!("without it, group {group} would have less free than its `headroom`")))
             } else if let Some(service) = surge.starved(packing) {
                 Err(Verdict::new(VerdictCode::NoRoomToSurge, format_args!("without it, a deploy of {service} would have no room to start new replicas first")))

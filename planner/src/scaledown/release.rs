@@ -53,6 +53,8 @@ pub(super) fn hold(
         )
     } else if rule.recommend {
         hold(VerdictCode::Recommended, &"it could be deleted now, but `scale_down` only recommends")
+    } else if fleet.is_frozen() {
+        hold(VerdictCode::Frozen, &"it is unneeded, but the fleet is frozen")
     } else if group.launch.is_some() || is_recycling() {
         hold(
             VerdictCode::GroupIsChanging,

@@ -39,10 +39,12 @@ impl Round<'_, '_> {
     pub(super) fn bind_instances(&mut self) {
         let observed = self.step.observed;
         for (group, view) in &observed.groups {
-            if let Some(inventory) = view.inventory.as_ref().filter(|_| view.problem.is_none()) {
+            let Some(inventory) = &view.inventory else { continue };
+            if view.problem.is_none() {
                 self.bury(group);
-                self.bind(group, inventory);
             }
+            // Also from an old list, or a doomed host that joins now would get replicas.
+            self.bind(group, inventory);
         }
         let fleet = &mut *self.step.fleet;
         for tenure in fleet.tenures().cloned().collect::<Vec<_>>() {
@@ -87,7 +89,9 @@ impl Round<'_, '_> {
             let is_meant = matches!(tenure.phase(), Some(RemovalPhase::Terminating { .. }));
             if is_meant
                 || self.step.fleet.node(id).is_none()
-                || (node.silence.is_some() && !observed.brake.is_engaged())
+                || (node.silence.is_some()
+                    && !observed.brake.is_engaged()
+                    && !self.step.fleet.is_frozen())
             {
                 self.log(
                     id,
@@ -142,8 +146,11 @@ impl Round<'_, '_> {
             .collect();
         for (id, instance) in pairs {
             let shrink = doomed.get(&instance).copied();
-            self.step.fleet.edit_tenure(id, |tenure| tenure.instance = Some(instance));
-            if let Some(shrink) = shrink {
+            let fleet = &mut *self.step.fleet;
+            fleet.edit_tenure(id, |tenure| tenure.instance = Some(instance.clone()));
+            if fleet.replicas_on(id).next().is_some() || fleet.volumes_on(id).next().is_some() {
+                fleet.edit_group(group, |group| group.doomed.retain(|other, _| *other != instance));
+            } else if let Some(shrink) = shrink {
                 actuator::begin(
                     self.step.fleet,
                     id,

@@ -5,7 +5,7 @@ use shared::ids::GroupName;
 use shared::provider::{Call, InstanceId, InstanceState};
 use shared::upkeep::Reason;
 
-use super::launches::Census;
+use super::launches::{Census, has_unknown_newcomer};
 use crate::fleet::{Fleet, RemovalPhase};
 use crate::observed::{GroupView, Observed};
 
@@ -45,9 +45,13 @@ pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Ca
             _ => None,
         });
     }
-    calls.extend(
-        group.doomed.iter().filter_map(|(instance, shrink)| terminate(view, instance, *shrink)),
-    );
+    if !group.doomed.is_empty()
+        && group.launch.as_ref().is_none_or(|launch| !has_unknown_newcomer(fleet, launch))
+    {
+        calls.extend(
+            group.doomed.iter().filter_map(|(instance, shrink)| terminate(view, instance, *shrink)),
+        );
+    }
     if let Some((launch, inventory)) = group.launch.as_ref().zip(view.inventory.as_ref()) {
         let desired = Census::of(fleet, observed, name, inventory).goal(launch);
         calls.extend((desired != inventory.desired).then_some(Call::Resize { desired }));

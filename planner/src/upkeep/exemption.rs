@@ -73,6 +73,7 @@ pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exem
     };
     // An instance that someone else has detached is theirs.
     let is_foreign = tenure.removal.is_none()
+        && !tenure.was_detached
         && group
             .instance(instance)
             .is_some_and(|instance| instance.state != InstanceState::Attached);

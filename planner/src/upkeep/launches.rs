@@ -22,6 +22,8 @@ pub(super) struct Census {
     desired: u32,
     /// Only a table sets one that the group grows to.
     min: u32,
+    /// The provider's own minimum.
+    floor: u32,
     attached: u32,
     /// Those that are a node, and are to stay attached.
     joined: u32,
@@ -41,15 +43,28 @@ fn is_vacant(fleet: &Fleet, node: &Node) -> bool {
         && services.any(|service| service.count != Count::Global)
 }
 
+/// A node that has joined since, and matches no instance, may be any of those that seem not to have.
+pub(super) fn has_unknown_newcomer(fleet: &Fleet, launch: &Launch) -> bool {
+    let is_unbound =
+        |node: &Node| fleet.tenure(node.id).is_none_or(|tenure| tenure.instance.is_none());
+    fleet.members().any(|node| node.joined_at > launch.began_at && is_unbound(node))
+}
+
 impl Census {
     pub fn of(fleet: &Fleet, observed: &Observed, name: &GroupName, inventory: &Inventory) -> Self {
-        let min = if fleet.settings().groups.contains_key(name) {
+        let min = if fleet.settings().groups.contains_key(name) && !fleet.is_frozen() {
             minimum(fleet, observed, name)
         } else {
             0
         };
         let vacancies = fleet.nodes_in(name).filter(|node| is_vacant(fleet, node)).count() as u32;
-        let mut census = Self { desired: inventory.desired, min, vacancies, ..Self::default() };
+        let mut census = Self {
+            desired: inventory.desired,
+            min,
+            floor: inventory.min.unwrap_or(0),
+            vacancies,
+            ..Self::default()
+        };
         let tenures = fleet.tenures().filter(|tenure| tenure.group == *name);
         let tenures: std::collections::BTreeMap<_, _> =
             tenures.filter_map(|tenure| Some((tenure.instance.as_ref()?, tenure))).collect();
@@ -96,7 +111,7 @@ impl Census {
     pub fn goal(&self, launch: &Launch) -> u32 {
         if launch.is_abandoned {
             let size = launch.size.saturating_sub(self.to_attach) + self.to_shrink;
-            return self.desired.min(size.max(self.attached).max(self.min));
+            return self.desired.min(size.max(self.attached).max(self.min).max(self.floor));
         }
         let needed = if self.vacancies > 0 { self.present(launch) + self.vacancies } else { 0 };
         self.desired.max(needed).max(self.min)
@@ -108,6 +123,14 @@ impl Census {
 
     fn needs_hosts(&self) -> bool {
         self.vacancies + self.to_replace > 0 || self.desired < self.min
+    }
+
+    /// As many of the nodes that were taken back as the group has kept extra hosts.
+    fn note_replacements(&self, fleet: &mut Fleet, launch: &Launch) {
+        let extra = (self.desired + self.to_attach).saturating_sub(self.to_shrink + launch.size);
+        for node in launch.recalled.iter().take(extra as usize) {
+            fleet.edit_tenure(*node, |tenure| tenure.is_replaced = true);
+        }
     }
 
     /// Hosts that have been asked for, or are about to be.
@@ -171,24 +194,42 @@ impl Round<'_, '_> {
                     .saturating_sub(census.to_shrink)
                     .max(census.min);
                 fleet.edit_group(name, |group| {
-                    group.launch =
-                        Some(Launch { size, strangers: census.unjoined, is_abandoned: false })
+                    group.launch = Some(Launch {
+                        size,
+                        strangers: census.unjoined,
+                        began_at: now.wall,
+                        recalled: BTreeSet::new(),
+                        is_abandoned: false,
+                    })
                 });
             }
             return;
         };
         let is_complete = !census.needs_hosts() && census.awaited(launch) == 0;
         if !launch.is_abandoned {
+            if is_complete {
+                census.note_replacements(fleet, launch);
+                fleet.edit_group(name, |group| {
+                    (group.launch, group.grown_at) = (None, Some(now.moment))
+                });
+            }
+            return;
+        }
+        let is_in_doubt = !group.doomed.is_empty() || !census.unjoined.is_subset(&launch.strangers);
+        if is_in_doubt && has_unknown_newcomer(fleet, launch) {
             return fleet.edit_group(name, |group| {
-                if is_complete {
-                    (group.launch, group.grown_at) = (None, Some(now.moment));
+                let spared = std::mem::take(&mut group.doomed).into_keys().chain(census.unjoined);
+                if let Some(launch) = &mut group.launch {
+                    launch.strangers.extend(spared);
                 }
             });
         }
 
         let stragglers: Vec<_> = census.unjoined.difference(&launch.strangers).collect();
-        let excess = (census.desired + census.to_attach)
-            .saturating_sub(census.to_shrink + launch.size) as usize;
+        let excess =
+            (census.desired + census.to_attach).saturating_sub(census.to_shrink + launch.size);
+        let excess =
+            excess.min(census.desired.saturating_sub(census.to_shrink + census.floor)) as usize;
         for (number, &instance) in stragglers.iter().enumerate() {
             fleet.log(
                 now,
@@ -208,14 +249,15 @@ impl Round<'_, '_> {
             && census.to_attach + census.to_shrink == 0
             && census.goal(launch) == census.desired
         {
+            census.note_replacements(fleet, launch);
             let next =
-                Some(Launch { is_abandoned: false, ..launch.clone() }).filter(|_| !is_complete);
+                Some(Launch { is_abandoned: false, recalled: BTreeSet::new(), ..launch.clone() })
+                    .filter(|_| !is_complete);
             fleet.edit_group(name, |group| group.launch = next);
         }
     }
 
-    /// Returns whether nothing waits for the group's new hosts any more.
-    pub(super) fn abandon_unless_needed(&mut self, name: &GroupName) -> bool {
+    pub(super) fn abandon_unless_needed(&mut self, name: &GroupName) {
         let fleet = &*self.step.fleet;
         let is_needed = fleet.nodes_in(name).any(|node| is_vacant(fleet, node))
             || !self.detached_in(name).is_empty();
@@ -224,7 +266,6 @@ impl Round<'_, '_> {
                 group.launch.iter_mut().for_each(|launch| launch.is_abandoned = true)
             });
         }
-        !is_needed
     }
 
     fn detached_in(&self, name: &GroupName) -> Vec<NodeId> {
@@ -287,7 +328,7 @@ impl Round<'_, '_> {
         let (fleet, observed, now) = (&*self.step.fleet, self.step.observed, self.step.now);
         let stuck: Vec<_> =
             self.rollout.short_of_room().filter_map(|name| fleet.service(name)).collect();
-        if stuck.is_empty() || observed.brake.is_engaged() {
+        if stuck.is_empty() || observed.brake.is_engaged() || fleet.is_frozen() {
             return;
         }
         let can_help = |name: &&GroupName| {

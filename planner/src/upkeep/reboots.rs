@@ -9,6 +9,7 @@ use shared::status::Failure;
 use shared::upkeep::Reason;
 use shared::wire::node::RebootProgress;
 
+use super::removal::THAW;
 use super::{Growth, Refusal, Round, actuator, disorder};
 use crate::fleet::{Admission, Node, Removal, RemovalPhase};
 use crate::placement::cover_node;
@@ -67,12 +68,15 @@ impl Round<'_, '_> {
         for node in due {
             let fleet = &*self.step.fleet;
             let tenure = fleet.tenure_of(&node);
-            if tenure.request.is_some() || tenure.removal.is_some() || tenure.wanted.is_some() {
+            let is_to_go =
+                tenure.wanted.is_some() && !fleet.group_spec(&tenure.group).recycle.recommend;
+            if tenure.request.is_some() || tenure.removal.is_some() || is_to_go {
                 continue;
             }
             let is_busy =
                 fleet.tenures_in_upkeep().any(|other| other.reason() == Some(Reason::Reboot));
-            let delay = (is_busy.then(|| "the reboot of another node".into()))
+            let delay = (fleet.is_frozen().then(|| THAW.into()))
+                .or_else(|| is_busy.then(|| "the reboot of another node".into()))
                 .or_else(|| {
                     tenure
                         .setback

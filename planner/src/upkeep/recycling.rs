@@ -9,7 +9,8 @@ use shared::status::Failure;
 use shared::upkeep::{Reason, UpkeepState};
 use shared::wire::proxy::ProxyReport;
 
-use super::{ActuatorStatus, Round, Subject, actuator, disorder, exemption};
+use super::removal::{ANOTHER_EDGE, THAW};
+use super::{ActuatorStatus, Exemption, Round, Subject, actuator, disorder, exemption};
 use crate::fleet::{Lifecycle, Node, RemovalPhase, Tenure};
 use crate::observed::Condition;
 use crate::reaper::{self, Age, Delay, Health, Limits, Member};
@@ -108,10 +109,15 @@ impl Round<'_, '_> {
         else {
             return;
         };
-        if tenure.removal.is_none() && tenure.was_detached {
-            if instance.state == InstanceState::Detached
-                && observed.groups[&tenure.group].settled().is_some()
-            {
+        if tenure.removal.is_none()
+            && tenure.was_detached
+            && let Some(inventory) = observed.groups[&tenure.group].settled()
+        {
+            let is_resting = tenure
+                .setback
+                .as_ref()
+                .is_some_and(|setback| setback.holds_at(self.step.now.moment));
+            if instance.state == InstanceState::Detached && !inventory.is_full() {
                 actuator::begin(
                     self.step.fleet,
                     node.id,
@@ -119,15 +125,8 @@ impl Round<'_, '_> {
                     RemovalPhase::Detached,
                     Vec::new(),
                 );
-                return self.turn_back(
-                    node.id,
-                    "was detached by a call that had timed out, and is taken back",
-                );
-            } else if tenure
-                .setback
-                .as_ref()
-                .is_none_or(|setback| !setback.holds_at(self.step.now.moment))
-            {
+                return self.turn_back(node.id, "is still detached, and is taken back");
+            } else if instance.state == InstanceState::Attached && !is_resting {
                 return self.step.fleet.edit_tenure(node.id, |tenure| tenure.was_detached = false);
             }
         }
@@ -146,6 +145,11 @@ impl Round<'_, '_> {
                 self.turn_back(node.id, "no longer needs to be recycled")
             }
             _ if tenure.removal.is_some() => {}
+            Some(Exemption::LastEdge) if is_requested => self.queue(node.id, ANOTHER_EDGE.into()),
+            Some(_)
+                if tenure
+                    .request
+                    .is_some_and(|request| is_requested && self.pause_of(request).is_some()) => {}
             Some(why) if is_requested => self.fail(
                 node.id,
                 Failure::because(format!("{} is not deleted after all: {why}", node.name)),
@@ -206,6 +210,10 @@ impl Round<'_, '_> {
             () if tenure.state() == UpkeepState::DontWantDelete && lacks_global() => {
                 Health::Unproven
             }
+            // It never counted, so it must be possible to be rid of it.
+            () if tenure.request.is_some() && tenure.removal.is_none() && lacks_global() => {
+                Health::Lost
+            }
             () => Health::Good,
         };
 
@@ -217,6 +225,7 @@ impl Round<'_, '_> {
         let hold = match tenure.request {
             Some(request) if request.reason == Reason::Reboot => Some("its reboot".into()),
             Some(request) => self.pause_of(request),
+            None if fleet.is_frozen() => Some(THAW.into()),
             None if tenure.removal.is_some() => None,
             None if rule.recommend => {
                 Some("`tidewall node recycle`, since `recycle` only recommends".into())
@@ -240,6 +249,7 @@ impl Round<'_, '_> {
             state: tenure.state(),
             health,
             is_held,
+            is_replaced: tenure.is_replaced,
             is_first: request.is_some_and(|request| request.first),
             ignores_window: request.is_some_and(|request| request.now),
         })

@@ -9,10 +9,14 @@ use shared::plan::{Destination, Intent};
 use shared::status::{Failure, OperationState};
 use shared::upkeep::Reason;
 
-use super::{Growth, Refusal, Round, Subject, exemption, minimum};
+use super::{Exemption, Growth, Refusal, Round, Subject, exemption, minimum};
 use crate::fleet::{
-    Admission, Duty, Lifecycle, Node, Phase, Record, Removal, RemovalPhase, Service, Tenure,
+    Admission, Duty, Lifecycle, Node, Phase, Record, Removal, RemovalPhase, Replica, Service,
+    Target, Tenure,
 };
+
+pub(super) const THAW: &str = "`tidewall resume`, since the fleet is frozen";
+pub(super) const ANOTHER_EDGE: &str = "another edge to be in service";
 
 impl Round<'_, '_> {
     pub(super) fn advance_removals(&mut self) {
@@ -28,22 +32,9 @@ impl Round<'_, '_> {
     }
 
     fn advance_removal(&mut self, node: &Node, tenure: &Tenure, removal: &Removal) {
-        let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
-        let is_deletion = removal.reason != Reason::Reboot;
-        if removal.phase.can_be_called_off() {
-            if let Some(why) = exemption(fleet, observed, node).filter(|_| is_deletion) {
-                return self.fail(
-                    id,
-                    Failure::because(format!("{} is not deleted after all: {why}", node.name)),
-                );
-            } else if removal.reason == Reason::Lost
-                && observed.node(id).report().is_some()
-                && observed.node(id).answers()
-            {
-                return self.turn_back(id, "answers again, and is kept");
-            } else if let Some(cause) = observed.brake.cause() {
-                return self.queue(id, format!("the brake to lift ({cause})"));
-            }
+        let id = node.id;
+        if removal.phase.can_be_called_off() && !self.may_go_on(node, removal) {
+            return;
         }
         match removal.phase {
             // The reaper moves it on.
@@ -70,6 +61,39 @@ impl Round<'_, '_> {
             RemovalPhase::Returning => self.restore(node, removal),
             RemovalPhase::Reattaching => self.await_attachment(tenure),
         }
+    }
+
+    /// Otherwise it has been turned back, or told what to wait for.
+    fn may_go_on(&mut self, node: &Node, removal: &Removal) -> bool {
+        let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
+        let (view, is_reboot) = (observed.node(id), removal.reason == Reason::Reboot);
+        let objection = match is_reboot {
+            true => (removal.duty == Duty::InService
+                && Exemption::is_last_edge(fleet, observed, node))
+            .then_some(Exemption::LastEdge),
+            false => exemption(fleet, observed, node),
+        };
+        let is_automatic = fleet.tenure(id).is_some_and(|tenure| tenure.request.is_none());
+        if objection == Some(Exemption::LastEdge) && node.duty == Duty::InService {
+            if removal.phase != RemovalPhase::Detached {
+                self.wait(node, ANOTHER_EDGE.into());
+            }
+        } else if let Some(why) = objection {
+            let verb = if is_reboot { "rebooted" } else { "deleted" };
+            self.fail(
+                id,
+                Failure::because(format!("{} is not {verb} after all: {why}", node.name)),
+            );
+        } else if removal.reason == Reason::Lost && view.report().is_some() && view.answers() {
+            self.turn_back(id, "answers again, and is kept");
+        } else if let Some(cause) = observed.brake.cause() {
+            self.queue(id, format!("the brake to lift ({cause})"));
+        } else if fleet.is_frozen() && is_automatic {
+            self.queue(id, THAW.into());
+        } else {
+            return true;
+        }
+        false
     }
 
     /// An operator has removed the node. Its instance must not be left behind, half taken out.
@@ -195,6 +219,10 @@ impl Round<'_, '_> {
             return self.enter(id, RemovalPhase::WritingOff);
         } else if view.report().is_none() || !view.answers() {
             return self.wait(node, "its agent to answer".into());
+        } else if let Some(operation) = fleet.operation_holding(&Target::Edge(name.clone())) {
+            // Its duty has turned already, and its traffic may not have ceased.
+            return self
+                .queue(id, format!("operation {} ({}) to end", operation.id, operation.mode));
         } else if !removal.is_empty && draining >= fleet.settings().fleet.removals.draining as usize
         {
             return self.queue(id, "its turn to drain".into());
@@ -267,7 +295,16 @@ impl Round<'_, '_> {
     fn finish(&mut self, node: &Node, tenure: &Tenure) {
         let (fleet, observed, id) = (&*self.step.fleet, self.step.observed, node.id);
         let view = observed.node(id);
-        let is_over = |phase| phase == Phase::Gone || (view.lost && phase == Phase::Stopping);
+        let is_unrouted = |replica: &Replica| {
+            !replica.exposed
+                || fleet
+                    .edges()
+                    .all(|edge| observed.node(edge.id).why_unrouted(replica.id).is_some())
+        };
+        let is_over = |replica: &Replica| {
+            replica.phase == Phase::Gone
+                || (view.lost && (replica.phase == Phase::Stopping || is_unrouted(replica)))
+        };
         // A slot that a roll-back could bring back counts too.
         let services = fleet.tenants(id).into_iter().filter_map(|name| fleet.service(name));
         let is_here = |service: &Arc<Service>| service.slots.iter().any(|slot| slot.node == id);
@@ -277,10 +314,15 @@ impl Round<'_, '_> {
         let left = services
             .filter(|service| service.can_move())
             .find(|service| is_here(service) || earlier(service).is_some_and(is_here));
-        let left = left.map(|service| service.name()).or_else(|| {
-            Some(&fleet.replicas_on(id).find(|replica| !is_over(replica.phase))?.service)
-        });
-        if let Some(service) = left {
+        // Slots that fit nowhere can leave a lost node only once a new host has replaced it.
+        let has_slots = left.is_some();
+        let left = left
+            .filter(|_| !view.lost)
+            .map(|service| service.name())
+            .or_else(|| Some(&fleet.replicas_on(id).find(|replica| !is_over(replica))?.service));
+        if node.duty == Duty::InService && fleet.edges().any(|edge| edge.id == id) {
+            self.enter(id, RemovalPhase::Ready);
+        } else if let Some(service) = left {
             self.wait(node, format!("{service} to leave it"));
         } else if !view.lost
             && view.report().is_none_or(|report| !report.workloads.replicas.is_empty())
@@ -300,7 +342,7 @@ impl Round<'_, '_> {
             );
             self.commit_to_terminate(
                 id,
-                tenure.shrinks_its_group() && size > minimum(fleet, observed, group),
+                tenure.shrinks_its_group() && !has_slots && size > minimum(fleet, observed, group),
             );
         }
     }

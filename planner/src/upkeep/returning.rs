@@ -52,10 +52,16 @@ impl Round<'_, '_> {
                 RemovalPhase::Returning
             },
         );
-        let is_launching = phase == RemovalPhase::Detached
-            && self.step.fleet.group(&tenure.group).launch.is_some();
-        let is_recalled = is_launching && self.abandon_unless_needed(&tenure.group);
-        self.step.fleet.edit_tenure(id, |tenure| tenure.is_replaced |= is_detached && !is_recalled);
+        if phase == RemovalPhase::Detached && self.step.fleet.group(&tenure.group).launch.is_some()
+        {
+            // Whether its replacement stays is known only when the launch has ended.
+            self.step.fleet.edit_group(&tenure.group, |group| {
+                group.launch.iter_mut().for_each(|launch| launch.recalled.extend([id]))
+            });
+            self.abandon_unless_needed(&tenure.group);
+        } else {
+            self.step.fleet.edit_tenure(id, |tenure| tenure.is_replaced |= is_detached);
+        }
     }
 
     pub(super) fn restore(&mut self, node: &Node, removal: &Removal) {
@@ -87,7 +93,24 @@ impl Round<'_, '_> {
             self.step.observed.groups.get(&tenure.group).filter(|view| view.settled().is_some());
         let instance =
             view.zip(tenure.instance.as_ref()).map(|(view, instance)| view.instance(instance));
-        if instance
+        let is_abandoned = self
+            .step
+            .fleet
+            .group(&tenure.group)
+            .launch
+            .as_ref()
+            .is_some_and(|launch| launch.is_abandoned);
+        // Terminating the hosts that did not join may yet make room.
+        let is_full = view
+            .and_then(|view| view.inventory.as_ref())
+            .is_some_and(|it| it.is_full() && !(is_abandoned && it.min < Some(it.desired)));
+        if is_full && instance.flatten().is_some_and(|it| it.state == InstanceState::Detached) {
+            self.log(
+                tenure.node,
+                "is in service, and stays detached while its provider's group is at its maximum",
+            );
+            self.step.fleet.edit_tenure(tenure.node, |tenure| tenure.is_replaced = false);
+        } else if instance
             .is_none_or(|instance| instance.is_some_and(|it| it.state == InstanceState::Detached))
         {
             return self.await_provider(tenure, "to attach it again; it is in service");

@@ -266,3 +266,25 @@ fn the_forecast_of_a_loss_counts_room_data_and_the_brake() {
         );
     }
 }
+
+#[test]
+fn the_forecast_of_a_drain_has_the_ops_of_its_moves_and_stops_alone() {
+    let mut model = Model::of("ash elm");
+    model.join("edge", NodeRole::Edge, resources("1", "1G"), "");
+    model.hear_from_edges();
+    model.put("shop", "route = \"shop.test\"\nhealth = \"/up\"", "1:ash 2:elm 3:ash");
+    model.put("only", "route = \"only.test\"", "1:ash");
+    model.put("logs", &format!("{GLOBAL}\nroute = \"logs.test\""), "1:ash 2:elm");
+    model.start_replicas();
+    let ops = |intent| {
+        joined(
+            model.plan(intent).proxies[0].ops.iter().map(|op| format!("{} {}", op.count, op.kind)),
+            ", ",
+        )
+    };
+    assert_eq!(ops(drain("ash")), "3 server_add, 4 server_del");
+    assert_eq!(
+        ops(Intent::Restart { service: "shop".parse().unwrap() }),
+        "3 server_add, 3 server_del"
+    );
+}

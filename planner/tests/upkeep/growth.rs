@@ -75,3 +75,10 @@ fn limits_that_cannot_progress_at_the_present_size_block_the_apply() {
             .executable
     );
 }
+
+#[test]
+fn a_global_service_adds_no_node() {
+    let mut model = full("max = 10");
+    model.cordon("x y");
+    assert!(!model.plan(apply(&table("logs", "replicas = \"global\""))).executable);
+}

@@ -12,7 +12,7 @@ use tidewall_planner::reaper::{Age, Health, Limits, Member, poll, reason};
 const LIMITS: Limits =
     Limits { desired: 3, surge: 1, unavailable: 0, window_is_open: true, removals: 10 };
 
-/// Each word is a node: its state, then any of `+silent`, `+lost`, `+held`, `+first` and `+now`.
+/// Each word is a node: its state, then any of `+silent`, `+lost`, `+held`, `+replaced`, `+first` and `+now`.
 /// Each word of the result is that node's next state, or why it waits.
 fn outcome(nodes: &str, limits: Limits) -> String {
     let member = |(word, number): (&str, u8)| Member {
@@ -31,6 +31,7 @@ fn outcome(nodes: &str, limits: Limits) -> String {
             .unwrap()
             .1,
         is_held: word.contains("+held"),
+        is_replaced: word.contains("+replaced"),
         is_first: word.contains("+first"),
         ignores_window: word.contains("+now"),
     };
@@ -76,6 +77,9 @@ fn nodes_advance_oldest_first_within_surge_and_unavailable() {
         // One that cannot go, or whose detach has failed, holds up no other.
         ("want want want+first+held", LIMITS, "detached Surge -"),
         ("want+held want want", LIMITS, "- detached Surge"),
+        // A replacement that is left over is used, and no other is launched while it is unhealthy.
+        ("want+replaced want want ok", LIMITS, "ready_to_delete Surge Surge -"),
+        ("want+replaced want want ok+silent", LIMITS, "Replacement Surge Surge -"),
         ("want want want+lost", LIMITS, "Surge Surge ready_to_delete"),
         ("want want ok+lost", LIMITS, "Shortfall { healthy: 2 } Shortfall { healthy: 2 } -"),
         (

@@ -56,6 +56,8 @@ pub struct ServiceLogLine {
 pub struct Resumed {
     /// Why the brake had been engaged, if it was.
     pub brake: Option<String>,
+    #[serde(default)]
+    pub was_frozen: bool,
     /// Groups whose automatic reboots a failure had stopped.
     #[serde(default)]
     pub groups: Vec<GroupName>,

@@ -9,17 +9,19 @@ use planner::fleet::{
 use planner::observed::{GroupView, Observed};
 use planner::placement::Assignment;
 use planner::proposal::{self, Approval, Proposal};
-use planner::render::{Contribution, Renderer};
+use planner::render::{Contribution, Renderer, origin_of};
 use planner::scaledown::{Decision, Input, Planner};
 use planner::upkeep::ActuatorStatus;
 use shared::digest::Digest;
 use shared::fleet_file::{self, FleetFile, NoAttachments};
-use shared::ids::{FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
+use shared::ids::{BootId, FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
 use shared::plan::{Intent, Plan};
 use shared::provider::{Instance, Inventory};
+use shared::proxy::op::Capabilities;
 use shared::text::joined;
 use shared::units::{Period, Resources};
-use shared::wire::node::{Grant, HostFacts, NodeRole};
+use shared::wire::node::{Grant, HostFacts, NodeReport, NodeRole, ReportVersion};
+use shared::wire::proxy::{Basis, ProxyReport, WorkerId};
 
 #[track_caller]
 pub fn file(text: &str) -> FleetFile {
@@ -257,6 +259,27 @@ impl Model {
         plan
     }
 
+    /// So that plans forecast their ops, as for HAProxy 3.4.
+    pub fn hear_from_edges(&mut self) {
+        let basis =
+            Basis { worker: Some(WorkerId { pid: 1, started: String::new() }), ..Basis::default() };
+        let proxy = ProxyReport {
+            basis,
+            capabilities: Capabilities::of("3.4".parse().unwrap()),
+            ..ProxyReport::default()
+        };
+        let report = Arc::new(NodeReport {
+            version: ReportVersion { boot: BootId::from_bits(1), sequence: 0 },
+            agent_version: String::new(),
+            workloads: Default::default(),
+            proxy: Some(proxy),
+            host: Default::default(),
+        });
+        for edge in self.fleet.edges() {
+            self.observed.nodes.entry(edge.id).or_default().set_report(report.clone());
+        }
+    }
+
     /// Gives each slot a serving replica, and the proxies their render.
     pub fn start_replicas(&mut self) {
         for service in self.fleet.services().cloned().collect::<Vec<_>>() {
@@ -270,7 +293,7 @@ impl Model {
                     port: Some(20_000 + taken as u16),
                     revision: service.run_revision,
                     reserve: service.spec.run.reserve,
-                    origin: Default::default(),
+                    origin: origin_of(&service.spec),
                     phase: Phase::Serving,
                     exposed: true,
                     failed_starts: 0,

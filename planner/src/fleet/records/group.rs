@@ -7,7 +7,7 @@ use shared::ids::{GroupName, NodeId, NodeName, OperationId, RebootId, ReplicaId}
 use shared::placement::Labels;
 use shared::plan::Destination;
 use shared::provider::InstanceId;
-use shared::units::{Moment, PortRange, Resources};
+use shared::units::{Moment, PortRange, Resources, Timestamp};
 use shared::upkeep::{Reason, UpkeepState};
 
 use super::{Admission, Duty, Node};
@@ -43,6 +43,9 @@ pub struct Launch {
     pub size: u32,
     /// Instances with no node that it did not ask for. They are left alone.
     pub strangers: BTreeSet<InstanceId>,
+    pub began_at: Timestamp,
+    /// Nodes that were detached for it, and have been taken back.
+    pub recalled: BTreeSet<NodeId>,
     pub is_abandoned: bool,
 }
 
@@ -79,7 +82,7 @@ pub struct Tenure {
     pub setback: Option<Setback>,
     /// A recycle that was called off has left its replacement in the group. The next needs no other.
     pub is_replaced: bool,
-    /// It was taken back after a call to detach it, which may yet take effect.
+    /// It was taken back after a call to detach it. If it is seen detached, that is this fleet's doing.
     pub was_detached: bool,
 }
 

@@ -50,6 +50,9 @@ pub struct Settings {
     pub outgoing_certificates: Vec<Certificate>,
     #[serde(default)]
     pub keyring: Keyring,
+    /// Who has stopped all automatic change, and when.
+    #[serde(default)]
+    pub frozen: Option<(String, Timestamp)>,
     #[serde(default)]
     pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
 }

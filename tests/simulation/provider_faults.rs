@@ -1,0 +1,219 @@
+//! Providers that refuse, hang or launch hosts that are no good.
+
+use std::time::Duration;
+
+use kit::model::names;
+use rand::Rng;
+use shared::plan::{BlockerCode, Intent};
+use shared::status::NodeState;
+use shared::upkeep::UpkeepState;
+use shared::wire::node::NodeRole::Worker;
+
+use crate::cloud::Fault;
+use crate::groups::{MINUTE, SHRINKS, file, reboot, recycle, scale, serving};
+use crate::machines::CloudEvent;
+use crate::world::{Happening, World};
+
+#[test]
+fn a_host_that_matches_no_instance_is_never_taken_for_one_that_did_not_join() {
+    let mut world = serving(1, "max = 10");
+    world.cloud.fault = Fault::Misnames;
+    world.complete(scale(12));
+    world.pass(10 * MINUTE);
+    assert_eq!(world.members(), "vm-1 vm-2");
+    assert_eq!(world.engine.status().groups[0].notes, ["no node has joined for vm-2"]);
+}
+
+#[test]
+fn a_host_that_joins_too_late_gets_no_replica_even_while_the_provider_is_down() {
+    let mut world = serving(1, "max = 10");
+    world.cloud.fault = Fault::BadImage;
+    world.begin(scale(12));
+    world.until(|world| world.cloud.launch_count == 2);
+    world.cloud.fault = Fault::RefusesToTerminate;
+    world.until(|world| world.engine.fleet().groups().any(|group| !group.doomed.is_empty()));
+    world.cloud.fault = Fault::Hangs;
+    world.pass(2 * MINUTE);
+    world.soon(1, CloudEvent::Boot("vm-2".parse().unwrap()));
+    world.pass(MINUTE);
+    assert_eq!(
+        (world.state_of("vm-2"), world.node("vm-2").replica_count),
+        (Some(UpkeepState::Deleting), 0)
+    );
+    world.cloud.fault = Fault::None;
+    assert_eq!(world.members(), "vm-1");
+}
+
+#[test]
+fn replacements_that_never_joined_are_not_counted_on_later() {
+    let mut world = serving(3, "recycle.surge = 2");
+    world.cloud.fault = Fault::BadImage;
+    world.failure_of(recycle("vm-1 vm-2"));
+    assert_eq!(world.members(), "vm-1 vm-2 vm-3");
+    world.cloud.fault = Fault::None;
+    world.complete(recycle("vm-1 vm-2"));
+    assert_eq!(world.members(), "vm-3 vm-6 vm-7");
+}
+
+#[test]
+fn a_group_of_a_fixed_size_keeps_its_node_and_recovers_once_hosts_join() {
+    let mut world = serving(2, "");
+    (world.cloud.fault, world.cloud.fixed_size) = (Fault::BadImage, Some(2));
+    world.failure_of(recycle("vm-1"));
+    world.pass(MINUTE);
+    assert_eq!(
+        (world.state_of("vm-1"), world.node("vm-1").state),
+        (Some(UpkeepState::DontWantDelete), NodeState::Ready)
+    );
+    world.cloud.fault = Fault::None;
+    world.pass(5 * MINUTE);
+    world.complete(recycle("vm-1"));
+    assert_eq!(world.members().split(' ').count(), 2);
+}
+
+#[test]
+fn a_provider_that_fails_or_hangs_leaves_the_node_in_service_with_the_reason() {
+    for (fault, reason) in [
+        (Fault::Refuses, "could not detach vm-1: access denied"),
+        (Fault::Hangs, "timed out"),
+        (Fault::BadImage, "no new host of group cloud joined within 2m"),
+    ] {
+        let mut world = serving(2, "");
+        world.cloud.fault = fault;
+        let failure = world.failure_of(recycle("vm-1"));
+        assert!(failure.contains(reason), "{failure}");
+        let node = world.node("vm-1");
+        assert_eq!(
+            (node.state, node.replica_count, node.upkeep.last_failure),
+            (NodeState::Ready, 2, Some(failure))
+        );
+        world.cloud.fault = Fault::None;
+        assert_eq!(world.members(), "vm-1 vm-2", "{fault:?}");
+    }
+}
+
+#[test]
+fn a_call_whose_answer_is_lost_takes_effect_once() {
+    let mut world = serving(1, "max = 10");
+    world.cloud.fault = Fault::LosesAnswers;
+    world.complete(scale(12));
+    assert_eq!(world.members(), "vm-1 vm-2");
+}
+
+#[test]
+fn a_terminate_that_is_refused_is_retried_and_the_node_never_returns() {
+    let mut world = serving(2, "");
+    world.cloud.fault = Fault::RefusesToTerminate;
+    assert!(world.failure_of(recycle("vm-1")).contains("to confirm that it is terminated"));
+    world.restart_coordinator();
+    world.pass(10 * MINUTE);
+    assert!(
+        world
+            .node("vm-1")
+            .upkeep
+            .next_step
+            .unwrap()
+            .contains("could not terminate vm-1: access denied")
+    );
+    for intent in
+        [Intent::Uncordon { nodes: names("vm-1") }, Intent::Protect { nodes: names("vm-1") }]
+    {
+        assert_eq!(world.ask(intent).unwrap().blockers[0].code, BlockerCode::NodeIsLeaving);
+    }
+    world.cloud.fault = Fault::None;
+    assert_eq!(world.members(), "vm-2 vm-3");
+}
+
+#[test]
+fn hosts_that_never_join_fail_the_deploy_and_are_terminated() {
+    let mut world = serving(1, "max = 10");
+    world.cloud.fault = Fault::BadImage;
+    assert!(world.failure_of(scale(20)).contains("no new host of group cloud joined"));
+    assert_eq!((world.members().as_str(), world.cloud.launch_count), ("vm-1", 3));
+}
+
+#[test]
+fn a_bad_image_does_not_bleed_a_group_that_recycles_without_surge() {
+    let mut world = serving(3, "recycle = { older_than = \"5m\", surge = 0, unavailable = 1 }");
+    world.cloud.fault = Fault::BadImage;
+    world.pass(60 * MINUTE);
+    assert_eq!(
+        (world.engine.fleet().members().count(), world.cloud.desired, world.cloud.attached()),
+        (2 + 2, 3, 3)
+    );
+    assert!(world.cloud.peak <= 4);
+}
+
+#[test]
+fn a_failed_scale_down_backs_off_longer_each_time() {
+    let mut world = serving(2, SHRINKS);
+    world.cloud.fault = Fault::Refuses;
+    world.complete(Intent::Protect { nodes: names("vm-1") });
+    let mut starts = Vec::new();
+    for _ in 0..3 {
+        world.until(|world| world.state_of("vm-2") == Some(UpkeepState::ReadyToDelete));
+        starts.push(world.now.moment);
+        world.until(|world| world.state_of("vm-2") == Some(UpkeepState::DontWantDelete));
+        assert_eq!(world.node("vm-2").state, NodeState::Ready);
+    }
+    assert!(
+        starts[1] - starts[0] > 8 * MINUTE && starts[2] - starts[1] > 14 * MINUTE,
+        "{starts:?}"
+    );
+}
+
+#[test]
+fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
+    let mut launches = 0;
+    for seed in crate::seeds(12) {
+        let mut world = World::in_a_cloud(seed, 3, &[Worker]);
+        let group =
+            "max = 6\nscale_down.after = \"40s\"\nback_off = \"20s\"\nrecycle.unavailable = "
+                .to_owned()
+                + ["0", "1"][seed as usize % 2];
+        world.complete(file(&group, 3, 1.0));
+        world.faults_end = world.now.moment + 15 * MINUTE;
+        (0..8).for_each(|_| world.after(900_000, Happening::RestartCoordinator));
+        while world.now.moment < world.faults_end {
+            let nodes: Vec<_> = world.cloud.instances.keys().map(ToString::to_string).collect();
+            let node = nodes[world.rng.random_range(0..nodes.len())].clone();
+            let faults = [
+                Fault::Refuses,
+                Fault::RefusesToTerminate,
+                Fault::Hangs,
+                Fault::LosesAnswers,
+                Fault::BadImage,
+            ];
+            let intent = match world.rng.random_range(0..12) {
+                0..4 => Some(scale(world.rng.random_range(1..14))),
+                4..6 => Some(recycle(&node)),
+                6 => Some(reboot(&node)),
+                7 => Some(Intent::Restart { service: "web".parse().unwrap() }),
+                8 => {
+                    let running = world
+                        .engine
+                        .fleet()
+                        .running_operations()
+                        .last()
+                        .map(|operation| operation.id);
+                    running.into_iter().for_each(|id| world.engine.abort(id, world.now).unwrap());
+                    world.round(true);
+                    None
+                }
+                _ => {
+                    world.cloud.fault =
+                        faults.get(world.rng.random_range(0..12)).copied().unwrap_or_default();
+                    None
+                }
+            };
+            intent.map(|intent| world.ask(intent));
+            let time = Duration::from_millis(world.rng.random_range(10..40_000));
+            world.pass(time);
+        }
+        world.cloud.fault = Fault::None;
+        world.pass(12 * MINUTE);
+        assert!(world.members().split(' ').count() <= 6, "seed {seed}");
+        launches += world.cloud.launch_count - 3;
+    }
+    assert!(launches > 0, "the runs exercised nothing");
+}
