@@ -283,3 +283,24 @@ fn an_edited_or_outgrown_movement_plan_is_refused_even_if_it_is_hashed_again() {
     apply(&plan).ok();
     assert_eq!(homes(&fleet, "web"), ["node-2"]);
 }
+
+#[test]
+fn a_service_that_is_failing_already_does_not_keep_its_node_from_being_drained() {
+    let fleet = fleet().nodes(2).start();
+    let gate = fleet.write("gate", "");
+    fleet
+        .apply(&service(
+            "web",
+            "v1",
+            &format!(
+                "env.GATE = {gate:?}\nhealth = {{ path = \"/healthz\", interval = \"20ms\" }}"
+            ),
+        ))
+        .ok();
+    std::fs::remove_file(gate).unwrap();
+    kit::until("it has failed", || fleet.replicas("web")[0]["failure_count"] != 0);
+    fleet.run(&["node", "drain", "node-1", "--yes"]).ok();
+    fleet.write("gate", "");
+    fleet.converged();
+    assert_eq!(fleet.replicas("web")[0]["node"], "node-2");
+}

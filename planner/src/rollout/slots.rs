@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
-use shared::ids::{NodeId, ReplicaId, Slot};
+use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
+use shared::plan::PlanKind;
 use shared::service::{Count, Role};
 
 use super::handover::Handover;
@@ -187,6 +188,12 @@ impl Handover<'_, '_> {
         slots
     }
 
+    fn only_moves(&self) -> bool {
+        self.operation.as_ref().is_some_and(|operation| {
+            operation.mode.kind() == PlanKind::Movement && operation.failure.is_none()
+        })
+    }
+
     fn is_paused(&self) -> bool {
         self.operation.as_ref().is_some_and(|operation| operation.paused)
     }
@@ -216,7 +223,10 @@ impl Handover<'_, '_> {
         // A replica that was sick before the operation began is not the operation's to mend.
         let owed = current.operation.is_some() && current.operation == self.operation_id();
         let available = self.step.is_available(current);
-        if available {
+        let is_excused = self.only_moves()
+            && current.operation.is_none()
+            && outdated.iter().all(|old| self.step.is_out_of_action(old));
+        if available || is_excused {
             return outdated.into_iter().for_each(|old| self.retire(old));
         } else if arriving {
             self.progress.slots_to_go += 1;
@@ -249,7 +259,11 @@ impl Handover<'_, '_> {
         // Replacing a replica that serves nobody spends no budget, unless it is still on its way
         // out: waiting for that is what `surge = 0` asks for.
         let within_budget = !must_empty && ((idle && slot.leaving.is_empty()) || budget.surge > 0);
-        if within_budget && self.start(service, assignment) {
+        // A move does not make a broken service its own concern, or no node could be drained of one.
+        let was_failing =
+            self.only_moves() && !slot.outdated.is_empty() && slot.outdated.iter().all(unready);
+        let operation = self.operation_id().filter(|_| !was_failing);
+        if within_budget && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
         }
@@ -274,7 +288,12 @@ impl Handover<'_, '_> {
     }
 
     /// Returns false if the node has no room for it now.
-    fn start(&mut self, service: &Service, Assignment { slot, node }: Assignment) -> bool {
+    fn start(
+        &mut self,
+        service: &Service,
+        Assignment { slot, node }: Assignment,
+        operation: Option<OperationId>,
+    ) -> bool {
         let (fleet, run) = (&*self.step.fleet, &service.spec.run);
         let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
         if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
@@ -306,7 +325,7 @@ impl Handover<'_, '_> {
             phase: Phase::Starting,
             exposed: false,
             failed_starts: 0,
-            operation: self.operation_id(),
+            operation,
         };
         self.log(&replica, "starting");
         self.step.fleet.put(Record::Replica(replica));
