@@ -10,6 +10,7 @@ use shared::status::Status;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
 use transport::identity::{Credential, Identity};
+use transport::token::{Purpose, Token};
 
 use crate::failure::Failure;
 
@@ -17,14 +18,15 @@ use crate::failure::Failure;
 pub const BRIEFLY: Duration = Duration::from_secs(2);
 const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 
-/// Paths are relative to the settings file.
+/// It has a token, or three paths, which are relative to the settings file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ClientSettings {
     coordinator: String,
-    ca: PathBuf,
-    certificate: PathBuf,
-    key: PathBuf,
+    token: Option<String>,
+    ca: Option<PathBuf>,
+    certificate: Option<PathBuf>,
+    key: Option<PathBuf>,
 }
 
 pub struct Connection {
@@ -51,14 +53,19 @@ impl Connection {
             let settings: ClientSettings =
                 toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
             let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
-            let credential = Credential::read(
-                &beside(&settings.ca),
-                &beside(&settings.certificate),
-                &beside(&settings.key),
-            )?;
-            Ok(Self {
-                client: Client::new(settings.coordinator, &Identity::Coordinator, &credential)?,
-            })
+            let client = match (settings.token, settings.ca, settings.certificate, settings.key) {
+                (Some(token), None, None, None) => Client::with_token(
+                    settings.coordinator,
+                    &Token::parse(Purpose::Access, &token)?,
+                )?,
+                (None, Some(ca), Some(certificate), Some(key)) => {
+                    let credential =
+                        Credential::read(&beside(&ca), &beside(&certificate), &beside(&key))?;
+                    Client::new(settings.coordinator, &Identity::Coordinator, &credential)?
+                }
+                _ => anyhow::bail!("give either `token`, or all of `ca`, `certificate` and `key`"),
+            };
+            Ok(Self { client })
         };
         open()
             .with_context(|| format!("cannot use the client settings {}", path.display()))

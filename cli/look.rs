@@ -2,9 +2,10 @@
 
 use console::style;
 use serde_json::json;
+use shared::access::AuditEntry;
 use shared::ids::Slot;
 use shared::status::Event;
-use shared::text::printable;
+use shared::text::{joined, printable};
 use shared::wire::api::ServiceLog;
 use shared::wire::replica::LogQuery;
 
@@ -63,5 +64,24 @@ pub async fn volumes(connection: &Connection, output: Output) -> Result<(), Fail
     let volumes = connection.status().await?.volumes;
     output.say(if volumes.is_empty() { "No volumes.".into() } else { show::volumes(&volumes) });
     output.document(&json!({ "volumes": volumes }));
+    Ok(())
+}
+
+pub async fn audit(connection: &Connection, tail: usize, output: Output) -> Result<(), Failure> {
+    let entries: Vec<AuditEntry> = connection.get("/v1/audit", &[("tail", tail)]).await?;
+    let row = |entry: &AuditEntry| {
+        vec![
+            entry.at.to_string(),
+            printable(&entry.who),
+            joined(entry.operation, ""),
+            joined(entry.plan_id.map(|id| id.short()), ""),
+            printable(&entry.action),
+        ]
+    };
+    output.say(show::table(
+        &["TIME", "WHO", "OP", "PLAN", "ACTION"],
+        entries.iter().map(row).collect(),
+    ));
+    output.document(&json!({ "entries": entries }));
     Ok(())
 }

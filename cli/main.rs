@@ -72,6 +72,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Token(command) => return token::run(&connect()?, command, output).await,
         Command::Op(command) => return op::run(&connect()?, command, output).await,
         Command::Events { tail } => return look::events(&connect()?, tail, output).await,
+        Command::Audit { tail } => return look::audit(&connect()?, tail, output).await,
         Command::Diff(flags) => return proxy::offline_diff(&flags, output),
         Command::Proxy(command) => match command {
             ProxyCommand::Ls => return proxy::list(&connect()?, output).await,

@@ -1,14 +1,19 @@
-//! Join tokens.
+//! Join tokens and access tokens.
 
+use reqwest::Method;
+use serde_json::json;
+use shared::access::{Access, AccessRequest, Role};
+use shared::text::printable;
 use shared::units::Period;
 use shared::wire::Problem;
 use shared::wire::api::{IssuedToken, TokenRequest};
 use shared::wire::node::{Grant, NodeRole};
 
-use crate::args::TokenCommand;
-use crate::connection::Connection;
+use crate::args::{RoleName, TokenCommand, TokenFlags};
+use crate::connection::{BRIEFLY, Connection};
 use crate::failure::Failure;
 use crate::output::Output;
+use crate::show;
 
 pub async fn create(
     connection: &Connection,
@@ -19,20 +24,67 @@ pub async fn create(
     connection.post("/v1/tokens", &request).await
 }
 
+async fn issue(connection: &Connection, flags: TokenFlags) -> Result<IssuedToken, Failure> {
+    let TokenFlags { valid_for, worker, edge, group, labels, role, name, services } = flags;
+    let Some((role, name)) = role.zip(name) else {
+        let roles = [(worker || !edge).then_some(NodeRole::Worker), edge.then_some(NodeRole::Edge)];
+        let grant = Grant {
+            roles: roles.into_iter().flatten().collect(),
+            group,
+            labels: labels.into_iter().collect(),
+        };
+        return Ok(create(connection, grant, valid_for.unwrap_or(Period::seconds(3600))).await?);
+    };
+    let role = match role {
+        RoleName::Deploy => Role::Deploy { services: services.into_iter().collect() },
+        _ if !services.is_empty() => {
+            return Err(Failure::bad_input("only the deploy role is limited by --service"));
+        }
+        RoleName::Read => Role::Read,
+        RoleName::Admin => Role::Admin,
+    };
+    let request =
+        AccessRequest { name, role, valid_for: valid_for.unwrap_or(Period::seconds(90 * 86_400)) };
+    Ok(connection.post("/v1/access-tokens", &request).await?)
+}
+
 pub async fn run(
     connection: &Connection,
     command: TokenCommand,
     output: Output,
 ) -> Result<(), Failure> {
-    let TokenCommand::Create { worker, edge, group, labels, valid_for } = command;
-    let roles = [(worker || !edge).then_some(NodeRole::Worker), edge.then_some(NodeRole::Edge)];
-    let grant = Grant {
-        roles: roles.into_iter().flatten().collect(),
-        group,
-        labels: labels.into_iter().collect(),
-    };
-    let issued = create(connection, grant, valid_for).await?;
-    output.say(&issued.token);
-    output.document(&issued);
+    match command {
+        TokenCommand::Create(flags) => {
+            let issued = issue(connection, flags).await?;
+            output.say(&issued.token);
+            output.document(&issued);
+        }
+        TokenCommand::Ls => {
+            let tokens: Vec<Access> = connection.get("/v1/access-tokens", &()).await?;
+            let row = |token: &Access| {
+                vec![
+                    token.name.to_string(),
+                    token.expires_at.to_string(),
+                    printable(&token.created_by),
+                    token.role.to_string(),
+                ]
+            };
+            output.say(show::table(
+                &["TOKEN", "EXPIRES", "MADE BY", "ROLE"],
+                tokens.iter().map(row).collect(),
+            ));
+            output.document(&json!({ "tokens": tokens }));
+        }
+        TokenCommand::Revoke { name, .. } => {
+            let path = format!("/v1/access-tokens/{name}");
+            connection
+                .insist(BRIEFLY, async |client| {
+                    client.send(client.request(Method::DELETE, &path)).await
+                })
+                .await?;
+            output.say(format_args!("The token {name} no longer works."));
+            output.document(&json!({ "revoked": name }));
+        }
+    }
     Ok(())
 }

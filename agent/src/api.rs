@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use transport::blobs::Blobs;
 use transport::identity::Identity;
-use transport::server::Answer;
+use transport::server::{Answer, denial};
 
 use crate::proxy::{Apply, GetRender, Proxy};
 use crate::replicas::{BlobStored, Replicas, Want, replica_dir};
@@ -38,11 +38,11 @@ pub struct Shared {
     pub next_call: watch::Sender<Instant>,
 }
 
-pub fn allows(caller: Option<&Identity>, method: &Method, _path: &str) -> bool {
-    match caller {
-        Some(Identity::Coordinator) => true,
-        Some(Identity::Admin(_)) => method == Method::GET,
-        Some(Identity::Node(_)) | None => false,
+pub fn admit(request: &HttpRequest) -> Result<(), Problem> {
+    match request.conn_data() {
+        Some(Identity::Coordinator) => Ok(()),
+        Some(Identity::Admin(_)) if request.method() == Method::GET => Ok(()),
+        caller => Err(denial(caller)),
     }
 }
 

@@ -101,7 +101,7 @@ _ => error,
     };
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
     let server =
-        server::serve(listener, tls, api::allows, move |routes| api::routes(routes, &shared))?;
+        server::serve(listener, tls, api::admit, move |routes| api::routes(routes, &shared))?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
     let removal = tokio::select! {
         ended = server => return Ok(ended.map(|()| Exit::Stopped)?),

@@ -15,7 +15,7 @@ use transport::ca;
 use transport::client::Client;
 use transport::disk::{self, Survives};
 use transport::identity::{Credential, Identity};
-use transport::token::JoinToken;
+use transport::token::{Purpose, Token};
 
 use crate::Settings;
 
@@ -46,8 +46,10 @@ impl Membership {
 
     pub async fn join(dir: &Path, settings: &Settings, host: &HostFacts) -> anyhow::Result<Self> {
         let token = settings.token.as_deref();
-        let token: JoinToken =
-            token.context("this node has not joined a fleet: give it a `token`")?.parse()?;
+        let token = Token::parse(
+            Purpose::Join,
+            token.context("this node has not joined a fleet: give it a `token`")?,
+        )?;
         let key_file = dir.join(JOINING_KEY_FILE);
         let key = disk::load(&key_file)?.map_or_else(ca::new_key, Ok)?;
         disk::save(&key_file, &key, Survives::PowerLoss)?;

@@ -2,19 +2,20 @@
 
 mod daemons;
 mod nodes;
+mod tokens;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
 pub use nodes::{GroupCommand, NodeChange, NodeCommand, VolumeCommand};
-use shared::ids::{GroupName, NodeName, ServiceName};
+use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
-use shared::units::Period;
-use shared::wire::node::Label;
+
 use shared::wire::replica::MAX_LOG_LINES;
+pub use tokens::{RoleName, TokenCommand, TokenFlags};
 
 /// Runs services on plain Linux hosts behind HAProxy. Every change is planned first, and no
 /// planned change drops a request.
@@ -131,10 +132,16 @@ pub enum Command {
         #[arg(long, short = 'n', default_value_t = 50, value_name = "N")]
         tail: usize,
     },
+    /// Show who has applied which plan, and who has made or revoked tokens
+    Audit {
+        /// How many of the last entries to show
+        #[arg(long, short = 'n', default_value_t = 50, value_name = "N")]
+        tail: usize,
+    },
     /// Look at the edge proxies, or take one out of service
     #[command(subcommand)]
     Proxy(ProxyCommand),
-    /// Make tokens with which nodes join
+    /// Make, list or revoke tokens
     #[command(subcommand)]
     Token(TokenCommand),
     /// Run the daemon that plans and directs
@@ -263,28 +270,6 @@ pub enum ProxyCommand {
         proxy: NodeName,
         #[command(flatten)]
         flags: ChangeFlags,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum TokenCommand {
-    /// Print a join token. It fixes the roles, group and labels of every node that uses it
-    Create {
-        /// The nodes run services (the default, unless --edge is given)
-        #[arg(long)]
-        worker: bool,
-        /// The nodes run a proxy that faces users
-        #[arg(long)]
-        edge: bool,
-        /// The group that the nodes belong to
-        #[arg(long, default_value = "default")]
-        group: GroupName,
-        /// A label for the nodes; may be repeated
-        #[arg(long = "label", value_name = "NAME=VALUE", value_parser = pair::<Label, Label>)]
-        labels: Vec<(Label, Label)>,
-        /// How long nodes can join with it
-        #[arg(long, default_value = "1h", value_name = "TIME")]
-        valid_for: Period,
     },
 }
 

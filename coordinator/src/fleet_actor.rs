@@ -12,6 +12,8 @@ use actix::prelude::*;
 use anyhow::Context as _;
 use planner::Now;
 use planner::fleet::{Key, Record, Write};
+use shared::access::Access;
+use shared::digest::Digest;
 use shared::ids::{GroupName, NodeId};
 use shared::units::Moment;
 use shared::wire::{Problem, ProblemCode};
@@ -30,6 +32,13 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long an artifact that no kept revision uses stays for a saved plan.
 const UNUSED_ARTIFACT_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// The committed access tokens, by the digests of their secrets.
+type AccessBySecret = BTreeMap<Digest, Access>;
+
+fn access_by_secret(engine: &Engine) -> AccessBySecret {
+    engine.fleet().access_tokens().map(|token| (token.secret, token.access.clone())).collect()
+}
+
 pub struct FleetActor {
     engine: Engine,
     store: Box<dyn Store>,
@@ -42,6 +51,7 @@ pub struct FleetActor {
     credential: Arc<Credential>,
     blobs: Blobs,
     commits: watch::Sender<()>,
+    access: watch::Sender<AccessBySecret>,
     round_queued: bool,
     alarm: Option<SpawnHandle>,
 }
@@ -62,6 +72,7 @@ impl FleetActor {
             .fold(engine, |engine, link| engine.with_provider(link.group.clone(), link.kind));
         store.commit(&engine.fleet().uncommitted()).context("cannot store a new epoch")?;
         let (commits, committed) = watch::channel(());
+        let (access, known_access) = watch::channel(access_by_secret(&engine));
         let actor = Self {
             resumed_at: engine.fleet().counters().clock,
             providers: providers.into_iter().map(|link| (link.group.clone(), link)).collect(),
@@ -73,6 +84,7 @@ impl FleetActor {
             credential,
             blobs,
             commits,
+            access,
             round_queued: false,
             alarm: None,
         };
@@ -80,6 +92,7 @@ impl FleetActor {
         Ok(FleetHandle {
             actor,
             committed,
+            access: known_access,
             admission: Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS)),
         })
     }
@@ -144,9 +157,21 @@ impl FleetActor {
             return Err(error.to_string());
         }
         for (_, record) in writes {
-            if let Some(Record::Event(event)) = record {
-                tracing::info!(operation = event.operation.map(|id| id.0), "{}", event.message);
+            match record {
+                Some(Record::Event(event)) => {
+                    tracing::info!(operation = event.operation.map(|id| id.0), "{}", event.message)
+                }
+                Some(Record::Audit(entry)) => tracing::info!(
+                    operation = entry.operation.map(|id| id.0),
+                    who = entry.who,
+                    "audit: {}",
+                    entry.action
+                ),
+                _ => {}
             }
+        }
+        if writes.iter().any(|(key, _)| matches!(key, Key::AccessToken(_))) {
+            self.access.send_replace(access_by_secret(&self.engine));
         }
         self.commits.send_replace(());
         Ok(())
@@ -222,6 +247,7 @@ impl<T: 'static> Handler<Request<T>> for FleetActor {
 pub struct FleetHandle {
     actor: Addr<FleetActor>,
     committed: watch::Receiver<()>,
+    access: watch::Receiver<AccessBySecret>,
     admission: Arc<Semaphore>,
 }
 
@@ -264,6 +290,10 @@ impl FleetHandle {
     pub async fn stored(&self, key: Key) -> Result<Option<Record>, Problem> {
         let unreadable = |error| Problem::new(ProblemCode::Storage, error);
         self.request(Box::new(move |actor, _| actor.store.get(&key).map_err(unreadable))).await
+    }
+
+    pub fn access(&self, secret: Digest) -> Option<Access> {
+        self.access.borrow().get(&secret).cloned()
     }
 
     /// Changes at each commit from now on.

@@ -87,8 +87,13 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     )?;
     let tls = tls::server_config(&credential, Strangers::Heard)?;
     let shared = api::Shared { fleet, authority, credential, blobs };
-    let server =
-        server::serve(listener, tls, api::allows, move |routes| api::routes(routes, &shared))?;
+    let fleet = shared.fleet.clone();
+    let server = server::serve(
+        listener,
+        tls,
+        move |request| api::admit(request, &fleet),
+        move |routes| api::routes(routes, &shared),
+    )?;
     tracing::info!(
         "listening on {address}; the CLI's settings are in {}",
         dir.join(CLIENT_FILE).display()

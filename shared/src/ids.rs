@@ -28,6 +28,7 @@ fn name(kind: &str, text: &str, punctuation: &str) -> Result<String, Invalid> {
 checked_text!(ServiceName, |text| name("service", text, "-_"));
 checked_text!(ProjectName, |text| name("project", text, "-_"));
 checked_text!(GroupName, |text| name("group", text, "-_"));
+checked_text!(TokenName, |text| name("token", text, "-_.@"));
 checked_text!(VolumeName, |text| name("volume", text, "-_"));
 checked_text!(NodeName, |text| name("node", text, "-_."));
 
@@ -144,6 +145,7 @@ counter!(
 );
 counter!(OperationId(u64));
 counter!(EventId(u64));
+counter!(AuditId(u64));
 counter!(
     /// Rises each time a coordinator takes charge.
     Epoch(u64)

@@ -1,5 +1,6 @@
 //! The words that every part of Tidewall shares. Nothing here does I/O or reads a clock.
 
+pub mod access;
 mod canonical;
 pub mod digest;
 pub mod edge;

@@ -1,5 +1,6 @@
 //! The real binary, with real HAProxy and real processes, on loopback or in network namespaces.
 
+mod access;
 mod bad_input;
 mod daemon_crashes;
 mod dev;

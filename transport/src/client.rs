@@ -14,6 +14,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::identity::{Credential, Identity};
 use crate::tls;
+use crate::token::Token;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,6 +27,7 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
 pub struct Client {
     http: reqwest::Client,
     address: String,
+    bearer: Option<String>,
 }
 
 impl Client {
@@ -46,6 +48,10 @@ impl Client {
         Self::with(address, tls::client_config(ca, &Identity::Coordinator, None)?)
     }
 
+    pub fn with_token(address: impl Display, token: &Token) -> anyhow::Result<Self> {
+        Ok(Self { bearer: Some(token.to_string()), ..Self::for_joining(address, token.ca)? })
+    }
+
     fn with(address: impl Display, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
         let http = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
@@ -55,11 +61,12 @@ impl Client {
             .timeout(CALL_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
-        Ok(Self { http, address: address.to_string() })
+        Ok(Self { http, address: address.to_string(), bearer: None })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.request(method, format!("https://{}{path}", self.address))
+        let request = self.http.request(method, format!("https://{}{path}", self.address));
+        self.bearer.iter().fold(request, RequestBuilder::bearer_auth)
     }
 
     /// Any answer but an error status is passed on.

@@ -8,10 +8,10 @@ use std::time::Duration;
 use actix_tls::accept::rustls_0_23::TlsStream;
 use actix_web::dev::{Extensions, Server, Service};
 use actix_web::error::JsonPayloadError;
-use actix_web::http::{Method, StatusCode};
+use actix_web::http::StatusCode;
 use actix_web::rt::net::TcpStream;
 use actix_web::web::{self, JsonConfig, PathConfig, QueryConfig, ServiceConfig};
-use actix_web::{App, HttpResponse, HttpServer, ResponseError};
+use actix_web::{App, HttpRequest, HttpResponse, HttpServer, ResponseError};
 use futures_util::future::{Either, ready};
 use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
@@ -22,8 +22,15 @@ use crate::identity::Identity;
 const KEEP_ALIVE: Duration = Duration::from_secs(90);
 const MAX_CONNECTIONS: usize = 4096;
 
-/// Whether a caller, who may have no certificate, may make a request.
-pub type AccessRule = fn(Option<&Identity>, &Method, &str) -> bool;
+/// The answer to a caller who may not make the request.
+pub fn denial(caller: Option<&Identity>) -> Problem {
+    match caller {
+        Some(caller) => {
+            Problem::new(ProblemCode::Forbidden, format_args!("{caller} may not do this"))
+        }
+        None => Problem::new(ProblemCode::Unauthenticated, "a credential is required"),
+    }
+}
 
 /// A [`Problem`] on its way out.
 #[derive(Debug)]
@@ -80,10 +87,11 @@ fn remember_identity(connection: &dyn Any, data: &mut Extensions) {
 pub fn serve(
     listener: TcpListener,
     tls: rustls::ServerConfig,
-    allows: AccessRule,
+    admit: impl Fn(&HttpRequest) -> Result<(), Problem> + Clone + Send + 'static,
     routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
 ) -> std::io::Result<Server> {
     let app = move || {
+        let admit = admit.clone();
         App::new()
             .app_data(json_limit(shared::plan::MAX_PLAN_SIZE))
             .app_data(
@@ -94,19 +102,9 @@ pub fn serve(
                 QueryConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
             )
-            .wrap_fn(move |request, routes| {
-                let error = match request.conn_data::<Identity>() {
-                    caller if allows(caller, request.method(), request.path()) => {
-                        return Either::Left(routes.call(request));
-                    }
-                    Some(caller) => {
-                        refuse(ProblemCode::Forbidden, format_args!("{caller} may not do this"))
-                    }
-                    None => {
-                        refuse(ProblemCode::Unauthenticated, "a client certificate is required")
-                    }
-                };
-                Either::Right(ready(Ok(request.error_response(error))))
+            .wrap_fn(move |request, routes| match admit(request.request()) {
+                Ok(()) => Either::Left(routes.call(request)),
+                Err(problem) => Either::Right(ready(Ok(request.error_response(Refusal(problem))))),
             })
             .configure(routes.clone())
             .default_service(web::to(async || {

@@ -1,39 +1,57 @@
-//! Join tokens: a secret that the coordinator knows, and the fingerprint of the fleet's CA.
+//! Tokens: a secret that the coordinator knows, and the fingerprint of the fleet's CA.
 
 use std::fmt;
-use std::str::FromStr;
 
 use shared::digest::Digest;
 use shared::invalid;
 use shared::text::Invalid;
 
-const PREFIX: &str = "tw1";
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// For nodes.
+    Join,
+    /// For people and their programs.
+    Access,
+}
 
-pub struct JoinToken {
+pub struct Token {
+    purpose: Purpose,
     pub ca: Digest,
     pub secret: String,
 }
 
-impl JoinToken {
-    pub fn generate(ca: Digest) -> Self {
-        Self { ca, secret: hex::encode(crate::random_bytes::<20>()) }
-    }
-}
-
-impl fmt::Display for JoinToken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{PREFIX}.{}.{}", self.ca.hex(), self.secret)
-    }
-}
-
-impl FromStr for JoinToken {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let parts: Vec<_> = text.trim().splitn(3, '.').collect();
-        match (&parts[..], parts.get(1).map(|ca| ca.parse())) {
-            ([PREFIX, _, secret], Some(Ok(ca))) => Ok(Self { ca, secret: (*secret).to_owned() }),
-            _ => Err(invalid!("this is not a join token; `tidewall token create` prints one")),
+impl Purpose {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Join => "tw1",
+            Self::Access => "twa1",
         }
+    }
+}
+
+impl Token {
+    pub fn generate(purpose: Purpose, ca: Digest) -> Self {
+        Self { purpose, ca, secret: hex::encode(crate::random_bytes::<20>()) }
+    }
+
+    pub fn parse(purpose: Purpose, text: &str) -> Result<Self, Invalid> {
+        let parts: Vec<_> = text.trim().splitn(3, '.').collect();
+        match (&parts[..], parts.get(1).map(|ca| ca.parse()), purpose) {
+            ([prefix, _, secret], Some(Ok(ca)), _) if *prefix == purpose.prefix() => {
+                Ok(Self { purpose, ca, secret: (*secret).to_owned() })
+            }
+            (.., Purpose::Join) => {
+                Err(invalid!("this is not a join token; `tidewall token create` prints one"))
+            }
+            (.., Purpose::Access) => Err(invalid!(
+                "this is not an access token; `tidewall token create --role` prints one"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.purpose.prefix(), self.ca.hex(), self.secret)
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use actix_web::web::{Data, Json, Path, Payload, Query};
-use actix_web::{HttpRequest, HttpResponse};
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Json, Path, Payload, Query, ReqData};
+use planner::Now;
+use planner::authority::{may_plan, may_steer};
 use planner::fleet::{Key, Record};
 use planner::proposal::Approval;
 use shared::digest::Digest;
@@ -15,24 +17,42 @@ use shared::units::Period;
 use shared::wire::api::{Submission, WatchQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::time::{Instant, timeout_at};
-use transport::identity::Identity;
+
 use transport::server::Answer;
 
-use super::Shared;
+use super::{Caller, Shared};
+use crate::engine::Engine;
 
 const LONGEST_WAIT: Period = Period::seconds(20);
 
-pub async fn plan(shared: Data<Shared>, Json(intent): Json<Intent>) -> Answer<Json<Plan>> {
-    Ok(Json(shared.fleet.read(|engine, now| engine.preview(intent, now)).await?))
+pub async fn plan(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    Json(intent): Json<Intent>,
+) -> Answer<Json<Plan>> {
+    let role = caller.into_inner().role;
+    let plan = shared.fleet.read(move |engine, now| {
+        may_plan(&role, engine.fleet(), &intent)?;
+        engine.preview(intent, now)
+    });
+    Ok(Json(plan.await?))
 }
 
 /// Says whether a saved plan would be accepted, and changes nothing.
 pub async fn check(
     shared: Data<Shared>,
+    caller: ReqData<Caller>,
     Json(plan): Json<serde_json::Value>,
 ) -> Answer<HttpResponse> {
     let plan = runnable(&shared, &plan)?;
-    shared.fleet.read(move |engine, now| engine.replan(&plan, now).map(drop)).await?;
+    let role = caller.into_inner().role;
+    shared
+        .fleet
+        .read(move |engine, now| {
+            may_plan(&role, engine.fleet(), &plan.intent)?;
+            engine.replan(&plan, now).map(drop)
+        })
+        .await?;
     Ok(HttpResponse::NoContent().finish())
 }
 
@@ -73,14 +93,17 @@ fn uploaded_keys(shared: &Shared, plan: &Plan) -> Result<Keyring, Problem> {
 /// Answers `null` for a plan that changes nothing.
 pub async fn submit(
     shared: Data<Shared>,
-    request: HttpRequest,
+    caller: ReqData<Caller>,
     Json(submission): Json<Submission>,
 ) -> Answer<Json<Option<OperationStatus>>> {
     let plan = runnable(&shared, &submission.plan)?;
     let keys = uploaded_keys(&shared, &plan)?;
-    let approver = request.conn_data().map(Identity::to_string).unwrap_or_default();
+    let Caller { name: approver, role } = caller.into_inner();
     let approval = Approval { approver, request: submission.request };
-    let started = shared.fleet.command(move |engine, now| engine.submit(plan, keys, approval, now));
+    let started = shared.fleet.command(move |engine, now| {
+        may_plan(&role, engine.fleet(), &plan.intent)?;
+        engine.submit(plan, keys, approval, now)
+    });
     let Some(id) = started.await? else { return Ok(Json(None)) };
     Ok(Json(Some(shared.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?)))
 }
@@ -116,23 +139,52 @@ pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<OperationStatus>>> {
     Ok(Json(list.await?))
 }
 
-pub async fn abort(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
-    let id = *id;
-    shared.fleet.command(move |engine, now| engine.abort(id, now)).await?;
+/// One that the caller may steer. The audit log has the action if it succeeds.
+async fn steer(
+    shared: &Shared,
+    caller: ReqData<Caller>,
+    id: OperationId,
+    action: &'static str,
+    work: fn(&mut Engine, OperationId, Now) -> Result<(), Problem>,
+) -> Answer<HttpResponse> {
+    let Caller { name, role } = caller.into_inner();
+    let done = shared.fleet.command(move |engine, now| {
+        may_steer(&role, engine.existing_operation(id)?)?;
+        let before = engine.fleet().write_count();
+        work(engine, id, now)?;
+        if engine.fleet().write_count() != before {
+            engine.audit(&name, action.into(), Some(id), now);
+        }
+        Ok(())
+    });
+    done.await?;
     Ok(HttpResponse::NoContent().finish())
 }
 
-pub async fn pause(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
-    set_paused(&shared, *id, true).await
+pub async fn abort(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    id: Path<OperationId>,
+) -> Answer<HttpResponse> {
+    steer(&shared, caller, *id, "op abort", Engine::abort).await
 }
 
-pub async fn resume(shared: Data<Shared>, id: Path<OperationId>) -> Answer<HttpResponse> {
-    set_paused(&shared, *id, false).await
+pub async fn pause(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    id: Path<OperationId>,
+) -> Answer<HttpResponse> {
+    steer(&shared, caller, *id, "op pause", |engine, id, now| engine.set_paused(id, true, now))
+        .await
 }
 
-async fn set_paused(shared: &Shared, id: OperationId, paused: bool) -> Answer<HttpResponse> {
-    shared.fleet.command(move |engine, now| engine.set_paused(id, paused, now)).await?;
-    Ok(HttpResponse::NoContent().finish())
+pub async fn resume(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    id: Path<OperationId>,
+) -> Answer<HttpResponse> {
+    steer(&shared, caller, *id, "op resume", |engine, id, now| engine.set_paused(id, false, now))
+        .await
 }
 
 pub async fn events(shared: Data<Shared>, query: Query<WatchQuery>) -> Answer<Json<Vec<Event>>> {

@@ -1,6 +1,6 @@
 //! Join tokens, joining, and an agent's greeting when it starts.
 
-use actix_web::web::{Data, Json};
+use actix_web::web::{Data, Json, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
 use planner::fleet::{self, Applicant};
 use shared::digest::Digest;
@@ -13,9 +13,9 @@ use shared::wire::{Problem, ProblemCode};
 use transport::ca::SigningRequest;
 use transport::identity::Identity;
 use transport::server::Answer;
-use transport::token::JoinToken;
+use transport::token::{Purpose, Token};
 
-use super::Shared;
+use super::{Caller, Shared};
 
 const LONGEST_VALIDITY: Period = Period::seconds(365 * 24 * 3600);
 
@@ -23,24 +23,31 @@ fn bad_request(detail: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::BadRequest, detail)
 }
 
+pub fn validity(time: Period) -> Result<Period, Problem> {
+    time.within(Period::milliseconds(1), LONGEST_VALIDITY).map_err(bad_request)
+}
+
 pub async fn create_token(
     shared: Data<Shared>,
+    caller: ReqData<Caller>,
     Json(request): Json<TokenRequest>,
 ) -> Answer<Json<IssuedToken>> {
-    let valid_for =
-        request.valid_for.within(Period::milliseconds(1), LONGEST_VALIDITY).map_err(bad_request)?;
+    let valid_for = validity(request.valid_for)?;
     if request.grant.labels.len() > MAX_LABELS {
         return Err(bad_request(format_args!("a node can have at most {MAX_LABELS} labels")).into());
     }
     if request.grant.roles.is_empty() {
         return Err(bad_request("a token needs at least one role").into());
     }
-    let token = JoinToken::generate(shared.authority.fingerprint());
-    let secret = Digest::of(&token.secret);
+    let token = Token::generate(Purpose::Join, shared.authority.fingerprint());
+    let (secret, who) = (Digest::of(&token.secret), caller.into_inner().name);
     let stored = shared.fleet.command(move |engine, now| {
         let expires_at = now.wall + valid_for;
+        let action =
+            format!("made a join token for group {}, until {expires_at}", request.grant.group);
         engine
             .add_join_token(fleet::JoinToken { secret, grant: request.grant, expires_at }, now)?;
+        engine.audit(&who, action, None, now);
         Ok(expires_at)
     });
     Ok(Json(IssuedToken { expires_at: stored.await?, token: token.to_string() }))

@@ -1,5 +1,6 @@
-//! The coordinator's HTTP routes, and who may call them.
+//! The coordinator's HTTP routes.
 
+mod access;
 mod changes;
 mod explaining;
 mod joining;
@@ -8,9 +9,10 @@ mod metrics;
 
 use std::sync::Arc;
 
-use actix_web::HttpRequest;
-use actix_web::http::Method;
-use actix_web::web::{self, Data, Json, ServiceConfig};
+use access::Caller;
+pub use access::admit;
+
+use actix_web::web::{self, Data, Json, ReqData, ServiceConfig};
 use shared::ids::NodeName;
 use shared::proxy::FileKind;
 use shared::status::{ProxyDiff, Status};
@@ -19,7 +21,7 @@ use shared::wire::api::Resumed;
 use shared::wire::proxy::WireRender;
 use transport::blobs::Blobs;
 use transport::ca::Authority;
-use transport::identity::{Credential, Identity};
+use transport::identity::Credential;
 use transport::server::{Answer, json_limit};
 
 use crate::fleet_actor::FleetHandle;
@@ -33,16 +35,6 @@ pub struct Shared {
     pub authority: Arc<Authority>,
     pub credential: Arc<Credential>,
     pub blobs: Blobs,
-}
-
-pub fn allows(caller: Option<&Identity>, method: &Method, path: &str) -> bool {
-    match caller {
-        // The token in the body is this route's credential.
-        None => method == Method::POST && path == "/v1/join",
-        Some(Identity::Node(_)) => method == Method::POST && path == "/v1/hello",
-        Some(Identity::Admin(_)) => true,
-        Some(Identity::Coordinator) => false,
-    }
 }
 
 pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
@@ -71,6 +63,9 @@ pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
         .route("/v1/services/{name}/logs", web::get().to(logs::of_service))
         .route("/v1/proxies/diff", web::get().to(proxy_diffs))
         .route("/v1/proxies/{name}/config", web::get().to(proxy_config))
+        .route("/v1/audit", web::get().to(access::audit_log))
+        .route("/v1/access-tokens/{name}", web::delete().to(access::revoke))
+        .service(small("/v1/access-tokens").get(access::list).post(access::create))
         .service(small("/v1/tokens").post(joining::create_token))
         .service(small("/v1/join").post(joining::join))
         .service(small("/v1/hello").post(joining::hello));
@@ -80,15 +75,22 @@ async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
     Ok(Json(shared.fleet.read(|engine, _| Ok(engine.status())).await?))
 }
 
-async fn freeze(shared: Data<Shared>, request: HttpRequest) -> Answer<Json<serde_json::Value>> {
-    let who = request.conn_data().map(Identity::to_string).unwrap_or_default();
-    let was_frozen =
-        shared.fleet.command(|engine, now| Ok(engine.set_frozen(Some(who), now))).await?;
+async fn freeze(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<serde_json::Value>> {
+    let who = caller.into_inner().name;
+    let was_frozen = shared
+        .fleet
+        .command(|engine, now| {
+            engine.audit(&who, "freeze".into(), None, now);
+            Ok(engine.set_frozen(Some(who), now))
+        })
+        .await?;
     Ok(Json(serde_json::json!({ "was_frozen": was_frozen })))
 }
 
-async fn resume(shared: Data<Shared>) -> Answer<Json<Resumed>> {
-    let resumed = shared.fleet.command(|engine, now| {
+async fn resume(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Resumed>> {
+    let who = caller.into_inner().name;
+    let resumed = shared.fleet.command(move |engine, now| {
+        engine.audit(&who, "resume".into(), None, now);
         Ok(Resumed {
             brake: engine.lift_brake(),
             was_frozen: engine.set_frozen(None, now),

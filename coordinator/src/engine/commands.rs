@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use planner::Now;
-use planner::fleet::{Applicant, JoinToken, Node, Operation, Record, Settings};
+use planner::fleet::{AccessToken, Applicant, JoinToken, Node, Operation, Record, Settings};
 use planner::proposal::{self, Approval, Proposal};
 use planner::rollout::Step;
 use shared::explanation::LossForecast;
-use shared::ids::{EventId, NodeId, OperationId};
+use shared::ids::{EventId, NodeId, OperationId, TokenName};
 use shared::placement::NodeSelector;
 use shared::plan::{Intent, Plan};
 use shared::status::{Failure, OperationState, OperationStatus};
@@ -62,7 +62,7 @@ impl Engine {
         )))
     }
 
-    fn existing_operation(&self, id: OperationId) -> Result<&Arc<Operation>, Problem> {
+    pub fn existing_operation(&self, id: OperationId) -> Result<&Arc<Operation>, Problem> {
         let unknown =
             || Problem::new(ProblemCode::NotFound, format_args!("there is no operation {id}"));
         self.fleet.operation(id).ok_or_else(unknown)
@@ -138,6 +138,23 @@ impl Engine {
 
     pub fn forecast_loss(&self, nodes: &[NodeSelector]) -> Result<LossForecast, Problem> {
         planner::movement::forecast_loss(&self.fleet, &self.observed, nodes)
+    }
+
+    pub fn add_access_token(&mut self, token: AccessToken, now: Now) -> Result<(), Problem> {
+        self.fleet.add_access_token(token, now)
+    }
+
+    pub fn revoke_access_token(
+        &mut self,
+        name: &TokenName,
+        who: &str,
+        now: Now,
+    ) -> Result<(), Problem> {
+        self.fleet.revoke_access_token(name, who, now)
+    }
+
+    pub fn audit(&mut self, who: &str, action: String, operation: Option<OperationId>, now: Now) {
+        self.fleet.audit(now, who, action, operation);
     }
 
     pub fn add_join_token(&mut self, token: JoinToken, now: Now) -> Result<(), Problem> {

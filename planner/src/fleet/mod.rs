@@ -1,5 +1,6 @@
 //! The fleet's durable state, with a journal of the changes that are not committed yet.
 
+mod access;
 mod groups;
 mod history;
 mod index;
@@ -14,9 +15,11 @@ pub use index::Tenancy;
 use index::{Index, Presence};
 pub use membership::Applicant;
 pub use records::*;
+use shared::access::AuditEntry;
 use shared::digest::Digest;
 use shared::ids::{
-    EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ReplicaId, Revision, ServiceName,
+    AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ReplicaId, Revision,
+    ServiceName, TokenName,
 };
 use shared::status::Event;
 use shared::volume::VolumeId;
@@ -57,6 +60,8 @@ pub struct Fleet {
     operations: BTreeMap<OperationId, Arc<Operation>>,
     events: BTreeMap<EventId, Event>,
     tokens: BTreeMap<Digest, JoinToken>,
+    access_tokens: BTreeMap<TokenName, AccessToken>,
+    audit: BTreeMap<AuditId, AuditEntry>,
     revisions: BTreeMap<(ServiceName, Revision), PastRevision>,
     index: Index,
     claims: Claims,
@@ -77,6 +82,7 @@ impl Fleet {
                 operation: Default::default(),
                 event: Default::default(),
                 clock: Default::default(),
+                audit: Default::default(),
             },
             settings: Default::default(),
             nodes: Default::default(),
@@ -90,6 +96,8 @@ impl Fleet {
             operations: Default::default(),
             events: Default::default(),
             tokens: Default::default(),
+            access_tokens: Default::default(),
+            audit: Default::default(),
             revisions: Default::default(),
             index: Default::default(),
             claims: Default::default(),
@@ -175,6 +183,10 @@ impl Fleet {
                 drop(self.operations.insert(operation.id, operation))
             }
             Some(Record::Event(event)) => drop(self.events.insert(event.id, event)),
+            Some(Record::AccessToken(token)) => {
+                drop(self.access_tokens.insert(token.access.name.clone(), token))
+            }
+            Some(Record::Audit(entry)) => drop(self.audit.insert(entry.id, entry)),
             Some(Record::JoinToken(token)) => drop(self.tokens.insert(token.secret, token)),
             Some(Record::Revision(past)) => {
                 self.revisions.insert((past.spec.name.clone(), past.revision), past);
@@ -197,6 +209,8 @@ impl Fleet {
             Key::Replica(id) => self.replicas.remove(id).map(Record::Replica),
             Key::Operation(id) => self.operations.remove(id).map(Record::Operation),
             Key::Event(id) => self.events.remove(id).map(Record::Event),
+            Key::AccessToken(name) => self.access_tokens.remove(name).map(Record::AccessToken),
+            Key::Audit(id) => self.audit.remove(id).map(Record::Audit),
             Key::JoinToken(secret) => self.tokens.remove(secret).map(Record::JoinToken),
             Key::Revision(name, revision) => {
                 self.revisions.remove(&(name.clone(), *revision)).map(Record::Revision)

@@ -17,6 +17,8 @@ use crate::fleet::{
 use crate::movement;
 use crate::observed::Observed;
 
+const AUDITED_TARGETS: usize = 20;
+
 /// Refuses unless `fresh`, made just now from the same intent, is what `reviewed` promised.
 pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     let stale = |why: String| {
@@ -181,7 +183,7 @@ pub fn accept(
         request,
         mode: plan.mode,
         plan_id: reviewed.plan_id,
-        approver,
+        approver: approver.clone(),
         paused: false,
         targets,
         stage: Stage::Rolling,
@@ -191,6 +193,10 @@ pub fn accept(
         started_at: now.wall,
         ended_at: None,
     })));
+    let more = if plan.targets.len() > AUDITED_TARGETS { ", …" } else { "" };
+    let action =
+        format!("{} {}{more}", plan.mode, joined(plan.targets.iter().take(AUDITED_TARGETS), ", "));
+    fleet.audit(now, &approver, action, Some(id));
     fleet.put(Record::Plan(id, Arc::new(reviewed)));
     id
 }

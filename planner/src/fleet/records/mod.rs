@@ -13,11 +13,13 @@ pub use node::*;
 pub use operation::*;
 use serde::{Deserialize, Serialize};
 pub use service::*;
+use shared::access::{Access, AuditEntry};
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, ProxySpec};
 use shared::group::GroupSpec;
 use shared::ids::{
-    Epoch, EventId, FleetId, GroupName, NodeId, OperationId, ReplicaId, Revision, ServiceName,
+    AuditId, Epoch, EventId, FleetId, GroupName, NodeId, OperationId, ReplicaId, Revision,
+    ServiceName, TokenName,
 };
 use shared::plan::Plan;
 use shared::service::{Count, ServiceSpec};
@@ -34,6 +36,8 @@ pub struct Counters {
     pub revision: Revision,
     pub operation: OperationId,
     pub event: EventId,
+    #[serde(default)]
+    pub audit: AuditId,
     /// Where the coordinator's clock goes on from when it starts, so that stored timers do too.
     #[serde(default)]
     pub clock: Moment,
@@ -83,6 +87,13 @@ pub struct JoinToken {
     pub expires_at: Timestamp,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AccessToken {
+    /// The digest of the secret, which is itself never stored.
+    pub secret: Digest,
+    pub access: Access,
+}
+
 /// A service's definition as it once was.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PastRevision {
@@ -106,6 +117,8 @@ pub enum Key {
     Operation(OperationId),
     Event(EventId),
     JoinToken(Digest),
+    AccessToken(TokenName),
+    Audit(AuditId),
     Revision(ServiceName, Revision),
     Plan(OperationId),
 }
@@ -125,6 +138,8 @@ impl Key {
             Self::Replica(id) => ("replica", id.to_string()),
             Self::Operation(id) => ("operation", format!("{id:020}")),
             Self::Event(id) => ("event", format!("{id:020}")),
+            Self::AccessToken(name) => ("access_token", name.to_string()),
+            Self::Audit(id) => ("audit", format!("{id:020}")),
             Self::JoinToken(secret) => ("join_token", secret.hex()),
             Self::Revision(name, revision) => ("revision", format!("{name}/{revision:020}")),
             Self::Plan(id) => ("plan", format!("{id:020}")),
@@ -147,6 +162,8 @@ pub enum Record {
     Operation(Arc<Operation>),
     Event(Event),
     JoinToken(JoinToken),
+    AccessToken(AccessToken),
+    Audit(AuditEntry),
     Revision(PastRevision),
     /// Stored with its operation, and never held in memory.
     Plan(OperationId, Arc<Plan>),
@@ -166,6 +183,8 @@ impl Record {
             Self::Replica(replica) => Key::Replica(replica.id),
             Self::Operation(operation) => Key::Operation(operation.id),
             Self::Event(event) => Key::Event(event.id),
+            Self::AccessToken(token) => Key::AccessToken(token.access.name.clone()),
+            Self::Audit(entry) => Key::Audit(entry.id),
             Self::JoinToken(token) => Key::JoinToken(token.secret),
             Self::Revision(past) => Key::Revision(past.spec.name.clone(), past.revision),
             Self::Plan(operation, _) => Key::Plan(*operation),

@@ -1,0 +1,159 @@
+//! Who a caller is, which routes its role opens, and the routes for tokens and the audit log.
+
+use std::time::SystemTime;
+
+use actix_web::http::Method;
+use actix_web::http::header::AUTHORIZATION;
+use actix_web::web::{Data, Json, Path, Query, ReqData};
+use actix_web::{HttpMessage, HttpRequest, HttpResponse};
+use planner::fleet::AccessToken;
+use serde::Deserialize;
+use shared::access::{Access, AccessRequest, AuditEntry, Role};
+use shared::digest::Digest;
+use shared::ids::TokenName;
+use shared::wire::api::IssuedToken;
+use shared::wire::{Problem, ProblemCode};
+use transport::identity::Identity;
+use transport::server::{Answer, denial};
+use transport::token::{Purpose, Token};
+
+use super::Shared;
+use super::joining::validity;
+use crate::fleet_actor::FleetHandle;
+
+#[derive(Clone)]
+pub struct Caller {
+    /// As the audit log has it.
+    pub name: String,
+    pub role: Role,
+}
+
+/// A route that is not listed here is an administrator's.
+fn opens(role: &Role, method: &Method, path: &str) -> bool {
+    let parts: Vec<_> = path.split('/').skip(1).collect();
+    let route = (method.as_str(), &parts[..]);
+    let reads = matches!(
+        route,
+        (
+            "GET",
+            ["healthz" | "metrics"]
+                | ["v1", "status" | "why" | "events" | "operations"]
+                | ["v1", "operations", _]
+                | ["v1", "services", _, "logs"]
+        ) | ("POST", ["v1", "plans", "loss"])
+    );
+    // Their handlers also check which services it is about.
+    let deploys = matches!(
+        route,
+        (
+            "POST",
+            ["v1", "plans" | "operations"]
+                | ["v1", "plans", "check"]
+                | ["v1", "operations", _, "abort" | "pause" | "resume"]
+        ) | ("HEAD" | "PUT", ["v1", "blobs", _])
+    );
+    match role {
+        Role::Read => reads,
+        Role::Deploy { .. } => reads || deploys,
+        Role::Admin => true,
+    }
+}
+
+fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem> {
+    let header = request.headers().get(AUTHORIZATION).ok_or_else(|| denial(None))?;
+    let text = header
+        .to_str()
+        .ok()
+        .and_then(|text| text.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = text.and_then(|(_, token)| Token::parse(Purpose::Access, token).ok());
+    let access = token.and_then(|token| fleet.access(Digest::of(token.secret)));
+    let Access { name, role, .. } =
+        access.filter(|access| access.expires_at > SystemTime::now().into()).ok_or_else(|| {
+            Problem::new(ProblemCode::Unauthenticated, "the token is unknown, expired or revoked")
+        })?;
+    Ok(Caller { name: format!("token {name}"), role })
+}
+
+/// Before any of the body is read, and with no call to the Fleet actor.
+pub fn admit(request: &HttpRequest, fleet: &FleetHandle) -> Result<(), Problem> {
+    let (method, path) = (request.method(), request.path());
+    let caller = match request.conn_data() {
+        // The token in the body is this route's credential.
+        None if method == Method::POST && path == "/v1/join" => return Ok(()),
+        None => bearer(request, fleet)?,
+        Some(Identity::Node(_)) if method == Method::POST && path == "/v1/hello" => return Ok(()),
+        Some(admin @ Identity::Admin(_)) => Caller { name: admin.to_string(), role: Role::Admin },
+        other => return Err(denial(other)),
+    };
+    if !opens(&caller.role, method, path) {
+        return Err(Problem::new(
+            ProblemCode::Forbidden,
+            format_args!("{} ({}) may not do this", caller.name, caller.role),
+        ));
+    }
+    request.extensions_mut().insert(caller);
+    Ok(())
+}
+
+pub async fn create(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    Json(request): Json<AccessRequest>,
+) -> Answer<Json<IssuedToken>> {
+    let (valid_for, token) = (
+        validity(request.valid_for)?,
+        Token::generate(Purpose::Access, shared.authority.fingerprint()),
+    );
+    let (secret, created_by) = (Digest::of(&token.secret), caller.into_inner().name);
+    let stored = shared.fleet.command(move |engine, now| {
+        let expires_at = now.wall + valid_for;
+        let access = Access { name: request.name, role: request.role, created_by, expires_at };
+        engine.add_access_token(AccessToken { secret, access }, now).map(|()| expires_at)
+    });
+    Ok(Json(IssuedToken { expires_at: stored.await?, token: token.to_string() }))
+}
+
+pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<Access>>> {
+    Ok(Json(
+        shared
+            .fleet
+            .read(|engine, _| {
+                Ok(engine.fleet().access_tokens().map(|token| token.access.clone()).collect())
+            })
+            .await?,
+    ))
+}
+
+pub async fn revoke(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    name: Path<TokenName>,
+) -> Answer<HttpResponse> {
+    let who = caller.into_inner().name;
+    shared.fleet.command(move |engine, now| engine.revoke_access_token(&name, &who, now)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+#[derive(Deserialize)]
+pub struct AuditQuery {
+    tail: Option<usize>,
+}
+
+pub async fn audit_log(
+    shared: Data<Shared>,
+    Query(query): Query<AuditQuery>,
+) -> Answer<Json<Vec<AuditEntry>>> {
+    let newest = shared.fleet.read(move |engine, _| {
+        Ok(engine
+            .fleet()
+            .audit_log()
+            .rev()
+            .take(query.tail.unwrap_or(usize::MAX))
+            .cloned()
+            .collect())
+    });
+    let mut entries: Vec<_> = newest.await?;
+    entries.reverse();
+    Ok(Json(entries))
+}

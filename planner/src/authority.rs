@@ -1,0 +1,153 @@
+//! What a role may change.
+
+use std::collections::BTreeSet;
+
+use shared::access::Role;
+use shared::fleet_file::FleetFile;
+use shared::ids::{ProjectName, ServiceName};
+use shared::plan::Intent;
+use shared::route::{Host, Route};
+use shared::service::ServiceSpec;
+use shared::wire::{Problem, ProblemCode};
+
+use crate::fleet::{Fleet, Operation, Target};
+
+fn forbidden(what: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::Forbidden, format_args!("this token may not {what}"))
+}
+
+/// `None` for one that may change anything.
+fn scope(role: &Role) -> Result<Option<&BTreeSet<ServiceName>>, Problem> {
+    match role {
+        Role::Read => Err(forbidden("change anything")),
+        Role::Deploy { services } => Ok(Some(services)),
+        Role::Admin => Ok(None),
+    }
+}
+
+fn require_service(services: &BTreeSet<ServiceName>, name: &ServiceName) -> Result<(), Problem> {
+    if services.contains(name) {
+        Ok(())
+    } else {
+        Err(forbidden(format_args!("change the service {name}")))
+    }
+}
+
+/// Asked before a plan is made, since a plan shows the definitions that it changes.
+pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Problem> {
+    let Some(services) = scope(role)? else { return Ok(()) };
+    match intent {
+        Intent::Scale { service, .. }
+        | Intent::Restart { service }
+        | Intent::Remove { service } => require_service(services, service),
+        Intent::Apply { file, prune } => {
+            check_tables(fleet, file)?;
+            let members = || fleet.services().filter(|service| service.project == file.project);
+            if members().next().is_some()
+                && !members().any(|service| services.contains(service.name()))
+            {
+                return Err(forbidden(format_args!(
+                    "add a service to project {}, in which it has none",
+                    file.project
+                )));
+            }
+            let pruned = members().filter(|_| *prune);
+            pruned
+                .map(|service| service.name())
+                .chain(file.services.iter().map(|spec| &spec.name))
+                .try_for_each(|name| require_service(services, name))?;
+            file.services.iter().try_for_each(|spec| check_service(fleet, services, spec))
+        }
+        other => Err(forbidden(format_args!("run `{}`", other.mode()))),
+    }
+}
+
+/// To abort, pause or resume it.
+pub fn may_steer(role: &Role, operation: &Operation) -> Result<(), Problem> {
+    let Some(services) = scope(role)? else { return Ok(()) };
+    let is_own =
+        |target: &Target| matches!(target, Target::Service(name) if services.contains(name));
+    let is_deployment = operation.mode.kind() == shared::plan::PlanKind::Deployment;
+    if is_deployment && operation.targets.iter().all(is_own) {
+        Ok(())
+    } else {
+        Err(forbidden(format_args!("touch operation {}", operation.id)))
+    }
+}
+
+/// A file may repeat them as they are, so that one file can serve both an administrator and CI.
+fn check_tables(fleet: &Fleet, file: &FleetFile) -> Result<(), Problem> {
+    let settings = fleet.settings();
+    let groups = file.groups.iter().map(|(name, spec)| {
+        (Target::Group(name.clone()), settings.groups.get(name).is_some_and(|(_, old)| old == spec))
+    });
+    let mut tables = (file.fleet.iter().map(|spec| (Target::FleetTable, *spec == settings.fleet)))
+        .chain(file.proxy.iter().map(|spec| (Target::ProxyTable, *spec == settings.proxy)))
+        .chain(groups);
+    // One that is being changed may yet be rolled back.
+    match tables.find(|(table, is_same)| !is_same || fleet.operation_holding(table).is_some()) {
+        Some((table, _)) => Err(forbidden(format_args!("change {table}"))),
+        None => Ok(()),
+    }
+}
+
+/// What reaches beyond the service needs an administrator, unless one has put it there already.
+fn check_service(
+    fleet: &Fleet,
+    own: &BTreeSet<ServiceName>,
+    spec: &ServiceSpec,
+) -> Result<(), Problem> {
+    let (name, old) = (&spec.name, fleet.service(&spec.name).map(|service| &*service.spec));
+    let host_paths = |spec: &'_ ServiceSpec| {
+        spec.run
+            .volumes
+            .values()
+            .filter_map(|mount| mount.host_path.clone())
+            .collect::<BTreeSet<_>>()
+    };
+    if spec.traffic.snippet.is_some()
+        && old.is_none_or(|old| old.traffic.snippet != spec.traffic.snippet)
+    {
+        return Err(forbidden(format_args!("set the `snippet` of {name}")));
+    } else if !host_paths(spec).is_subset(&old.map(host_paths).unwrap_or_default()) {
+        return Err(forbidden(format_args!("give {name} a `host_path`")));
+    } else if spec.traffic.externals.iter().any(|new| {
+        old.is_none_or(|old| old.traffic.externals.iter().all(|known| known.address != new.address))
+    }) {
+        return Err(forbidden(format_args!("give {name} an `external` server")));
+    }
+    for route in
+        spec.routes.iter().filter(|route| old.is_none_or(|old| !old.routes.contains(route)))
+    {
+        let Some(host) = route.http().map(|route| &route.host) else {
+            return Err(forbidden(format_args!("give {name} a `tcp` route")));
+        };
+        let shares_host =
+            |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
+
+        let is_own = |project: &ProjectName| {
+            own.iter()
+                .filter_map(|name| fleet.service(name))
+                .any(|service| service.project == *project)
+        };
+        let mut foreign = fleet.services().filter(|service| !is_own(&service.project));
+        if let Some(owner) = foreign
+            .find(|service| service.spec.routes.iter().chain(&service.published).any(shares_host))
+        {
+            return Err(forbidden(format_args!(
+                "route {host}, which project {} serves",
+                owner.project
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn overlap(a: &Host, b: &Host) -> bool {
+    let covers = |wide: &Host, other: &Host| {
+        wide.as_str().strip_prefix("*.").is_some_and(|parent| {
+            other.as_str().split_once('.').is_some_and(|(_, rest)| rest == parent)
+        })
+    };
+    a == b || covers(a, b) || covers(b, a)
+}

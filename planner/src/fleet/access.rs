@@ -1,0 +1,104 @@
+//! Access tokens, and the audit log.
+
+use shared::access::{AuditEntry, MAX_TOKEN_SERVICES, Role};
+use shared::ids::{OperationId, TokenName};
+use shared::wire::{Problem, ProblemCode};
+
+use super::{AccessToken, Counters, Fleet, Key, Record};
+use crate::Now;
+
+const MAX_ACCESS_TOKENS: usize = 1000;
+const KEPT_AUDIT_ENTRIES: usize = 20_000;
+
+impl Fleet {
+    /// Also those that have expired, until another is made.
+    pub fn access_tokens(&self) -> impl Iterator<Item = &AccessToken> {
+        self.access_tokens.values()
+    }
+
+    pub fn add_access_token(&mut self, token: AccessToken, now: Now) -> Result<(), Problem> {
+        let access = &token.access;
+        let is_valid = |token: &&AccessToken| token.access.expires_at > now.wall;
+        if matches!(&access.role, Role::Deploy { services } if !(1..=MAX_TOKEN_SERVICES).contains(&services.len()))
+        {
+            return Err(Problem::new(
+                ProblemCode::BadRequest,
+                format_args!("a deploy token names 1 to {MAX_TOKEN_SERVICES} services"),
+            ));
+        } else if self.access_tokens.get(&access.name).filter(is_valid).is_some() {
+            return Err(Problem::new(
+                ProblemCode::Conflict,
+                format_args!(
+                    "a token is named {0} already; `tidewall token revoke {0}` frees the name",
+                    access.name
+                ),
+            ));
+        } else if self.access_tokens().filter(is_valid).count() >= MAX_ACCESS_TOKENS {
+            return Err(Problem::new(
+                ProblemCode::Conflict,
+                format_args!("{MAX_ACCESS_TOKENS} access tokens are valid already"),
+            ));
+        }
+        let expired = self
+            .access_tokens()
+            .filter(|token| !is_valid(token))
+            .map(|token| token.access.name.clone());
+        for name in expired.collect::<Vec<_>>() {
+            self.delete(Key::AccessToken(name));
+        }
+        self.audit(
+            now,
+            &access.created_by,
+            format!(
+                "made the token {} ({}), until {}",
+                access.name, access.role, access.expires_at
+            ),
+            None,
+        );
+        self.put(Record::AccessToken(token));
+        Ok(())
+    }
+
+    pub fn revoke_access_token(
+        &mut self,
+        name: &TokenName,
+        who: &str,
+        now: Now,
+    ) -> Result<(), Problem> {
+        if !self.access_tokens.contains_key(name) {
+            return Err(Self::not_found(
+                "token",
+                name.as_str(),
+                self.access_tokens.keys().map(TokenName::as_str),
+            ));
+        }
+        self.delete(Key::AccessToken(name.clone()));
+        self.audit(now, who, format!("revoked the token {name}"), None);
+        Ok(())
+    }
+
+    /// Apart from the events, so that no amount of those can push it out.
+    pub fn audit(&mut self, now: Now, who: &str, action: String, operation: Option<OperationId>) {
+        let id = self.counters.audit.next();
+        let plan_id =
+            operation.and_then(|id| self.operation(id)).map(|operation| operation.plan_id);
+        self.put(Record::Counters(Counters { audit: id, ..self.counters }));
+        self.put(Record::Audit(AuditEntry {
+            id,
+            at: now.wall,
+            who: who.into(),
+            action,
+            operation,
+            plan_id,
+        }));
+        if self.audit.len() > KEPT_AUDIT_ENTRIES
+            && let Some(oldest) = self.audit.keys().next()
+        {
+            self.delete(Key::Audit(*oldest));
+        }
+    }
+
+    pub fn audit_log(&self) -> impl DoubleEndedIterator<Item = &AuditEntry> {
+        self.audit.values()
+    }
+}

@@ -1,0 +1,92 @@
+//! What a deploy token may change.
+
+use kit::model::{Model, apply, drain, file, table};
+use shared::access::Role;
+use shared::plan::Intent;
+use tidewall_planner::authority::{may_plan, may_steer};
+
+fn deployer() -> Role {
+    Role::Deploy { services: ["web", "new"].map(|name| name.parse().unwrap()).into() }
+}
+
+#[test]
+fn a_deploy_token_changes_its_own_services_and_nothing_that_reaches_beyond_them() {
+    let mut model = Model::of("ash");
+    let given = "snippet = \"option forwardfor\"\nvolumes.data = { at = \"data\", host_path = \"/srv/web\" }\nroute = \"web.test\"";
+    model.carry_out(apply(&format!(
+        "[group.g]\nmax = 3\n{}{}",
+        table("web", given),
+        table("db", "")
+    )));
+    model.carry_out(apply(&format!(
+        "project = \"bank\"\n{}",
+        table("bank", "route = [\"bank.test\", \"*.pay.test\"]")
+    )));
+    let restart = |name: &str| Intent::Restart { service: name.parse().unwrap() };
+    for (intent, refusal) in [
+        (restart("web"), None),
+        (
+            apply(&format!(
+                "[fleet]\n[group.g]\nmax = 3\n{}",
+                table("web", &format!("{given}\nenv.V = 2"))
+            )),
+            None,
+        ),
+        (apply(&table("new", "route = [\"web.test/api\", \"a.b.pay.test\"]")), None),
+        (restart("db"), Some("change the service db")),
+        (apply(&table("db", "")), Some("change the service db")),
+        (
+            Intent::Apply { file: file(&table("web", "")), prune: true },
+            Some("change the service db"),
+        ),
+        (apply("[fleet]\nlost_after = \"1h\""), Some("change [fleet]")),
+        (apply("[proxy]\nhttp = 81"), Some("change [proxy]")),
+        (apply("[group.g]\nmax = 4"), Some("change [group.g]")),
+        (apply(&table("web", "snippet = \"option httplog\"")), Some("set the `snippet` of web")),
+        (
+            apply(&table("web", "volumes.data = { at = \"data\", host_path = \"/etc\" }")),
+            Some("give web a `host_path`"),
+        ),
+        (
+            apply(&table("new", "route = \"new.test\"\nexternal = \"10.0.0.1:80\"")),
+            Some("give new an `external` server"),
+        ),
+        (apply(&table("new", "route = { tcp = 22 }")), Some("give new a `tcp` route")),
+        (
+            apply(&table("new", "route = \"bank.test/login\"")),
+            Some("route bank.test, which project bank serves"),
+        ),
+        (
+            apply(&table("new", "route = \"eu.pay.test\"")),
+            Some("route eu.pay.test, which project bank serves"),
+        ),
+        // Naming the other project does not make its hosts the token's.
+        (
+            apply(&format!("project = \"bank\"\n{}", table("new", ""))),
+            Some("add a service to project bank, in which it has none"),
+        ),
+        (drain("ash"), Some("run `node drain`")),
+    ] {
+        let [read, deploy, admin] = [Role::Read, deployer(), Role::Admin]
+            .map(|role| may_plan(&role, &model.fleet, &intent).err().map(|problem| problem.detail));
+        assert_eq!(deploy, refusal.map(|what| format!("this token may not {what}")));
+        assert!(read.is_some() && admin.is_none());
+    }
+}
+
+#[test]
+fn it_steers_only_deployments_of_its_own_services() {
+    let mut model = Model::of("ash elm");
+    model.put("web", "", "1:ash 2:ash");
+    for (intent, expected) in [
+        (Intent::Rebalance { max_moves: None }, false),
+        (apply(&table("new", "")), true),
+        (apply(&(table("web", "") + &table("db", ""))), false),
+    ] {
+        model.carry_out(intent);
+        assert_eq!(
+            may_steer(&deployer(), model.fleet.operations().last().unwrap()).is_ok(),
+            expected
+        );
+    }
+}

@@ -1,0 +1,59 @@
+//! Who may do what, and the record of who did.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::ids::{AuditId, OperationId, ServiceName, TokenName};
+use crate::text::joined;
+use crate::units::{Period, Timestamp};
+
+pub const MAX_TOKEN_SERVICES: usize = 200;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "role", rename_all = "snake_case")]
+pub enum Role {
+    Read,
+    Deploy { services: BTreeSet<ServiceName> },
+    Admin,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Read => f.write_str("read"),
+            Self::Deploy { services } => write!(f, "deploy {}", joined(services, ", ")),
+            Self::Admin => f.write_str("admin"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AccessRequest {
+    pub name: TokenName,
+    #[serde(flatten)]
+    pub role: Role,
+    pub valid_for: Period,
+}
+
+/// All of an access token but its secret.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    pub name: TokenName,
+    #[serde(flatten)]
+    pub role: Role,
+    pub created_by: String,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AuditEntry {
+    pub id: AuditId,
+    pub at: Timestamp,
+    pub who: String,
+    pub action: String,
+    pub operation: Option<OperationId>,
+    pub plan_id: Option<Digest>,
+}

@@ -1,0 +1,179 @@
+//! Access tokens: their roles, their end, and the audit log.
+
+use std::fs;
+use std::process::Command;
+
+use kit::{DevFleet, Run, items, service};
+
+use crate::fleet;
+
+/// Each route, with the least role that it opens to: 0 for read, 1 for deploy, 2 for admin.
+const ROUTES: &[(&str, usize)] = &[
+    ("GET /healthz", 0),
+    ("GET /metrics", 0),
+    ("GET /v1/status", 0),
+    ("GET /v1/why?name=web", 0),
+    ("GET /v1/events", 0),
+    ("GET /v1/operations", 0),
+    ("GET /v1/operations/1", 0),
+    ("GET /v1/services/web/logs", 0),
+    ("POST /v1/plans/loss", 0),
+    ("POST /v1/plans", 1),
+    ("POST /v1/plans/check", 1),
+    ("POST /v1/operations", 1),
+    ("POST /v1/operations/1/abort", 1),
+    ("POST /v1/operations/1/pause", 1),
+    ("POST /v1/operations/1/resume", 1),
+    ("PUT /v1/blobs/00", 1),
+    ("GET /v1/operations/1/plan", 2),
+    ("GET /v1/operations/1/%70lan", 2),
+    ("GET /v1/proxies/diff", 2),
+    ("GET /v1/proxies/edge-1/config", 2),
+    ("GET /v1/audit", 2),
+    ("GET /v1/access-tokens", 2),
+    ("POST /v1/access-tokens", 2),
+    ("DELETE /v1/access-tokens/none", 2),
+    ("POST /v1/tokens", 2),
+    ("POST /v1/freeze", 2),
+    ("POST /v1/resume", 2),
+    ("GET /no-such-route", 2),
+];
+
+fn coordinator(fleet: &DevFleet) -> String {
+    let settings: toml::Table =
+        fs::read_to_string(fleet.path("fleet/client.toml")).unwrap().parse().unwrap();
+    settings["coordinator"].as_str().unwrap().into()
+}
+
+/// Also writes `NAME.toml`, the client settings that use it.
+fn token(fleet: &DevFleet, name: &str, flags: &[&str]) -> String {
+    let token = fleet
+        .run(&[&["token", "create", "--name", name], flags].concat())
+        .ok()
+        .stdout
+        .trim()
+        .to_owned();
+    fleet.write(
+        &format!("{name}.toml"),
+        format!("coordinator = {:?}\ntoken = {token:?}\n", coordinator(fleet)),
+    );
+    token
+}
+
+fn run_as(fleet: &DevFleet, name: &str, line: &str) -> Run {
+    fleet.run(
+        &[&line.split(' ').collect::<Vec<_>>()[..], &["--config", &format!("{name}.toml")]]
+            .concat(),
+    )
+}
+
+fn status_of(fleet: &DevFleet, route: &str, token: &str) -> u16 {
+    let (method, path) = route.split_once(' ').unwrap();
+    let mut curl = Command::new("curl");
+    curl.args([
+        "-q",
+        "-s",
+        "--noproxy",
+        "*",
+        "-o",
+        "/dev/null",
+        "-w",
+        "%{http_code}",
+        "-X",
+        method,
+        "--oauth2-bearer",
+        token,
+        "--cacert",
+    ]);
+    let output = curl
+        .arg(fleet.path("fleet/coordinator/ca.pem"))
+        .arg(format!("https://{}{path}", coordinator(fleet)))
+        .output()
+        .unwrap();
+    String::from_utf8(output.stdout).unwrap().parse().unwrap()
+}
+
+#[test]
+fn every_route_opens_to_its_roles_and_to_no_token_that_has_ended() {
+    let fleet = fleet().nodes(1).start();
+    fleet.apply(&service("web", "v1", "")).ok();
+    let roles = [
+        token(&fleet, "viewer", &["--role", "read"]),
+        token(&fleet, "ci", &["--role", "deploy", "--service", "web"]),
+        token(&fleet, "boss", &["--role", "admin"]),
+    ];
+    let revoked = token(&fleet, "revoked", &["--role", "admin"]);
+    fleet.run(&["token", "revoke", "revoked"]).ok();
+    let for_joining = fleet.run(&["token", "create"]).ok().stdout.trim().replacen("tw1", "twa1", 1);
+    let dead = [
+        revoked,
+        token(&fleet, "expired", &["--role", "admin", "--valid-for", "1ms"]),
+        for_joining,
+        format!("{}0", roles[2]),
+    ];
+    fleet.kill_daemons(&["coordinator"]);
+    fleet.converged();
+
+    for (route, least) in ROUTES {
+        for (rank, token) in roles.iter().enumerate() {
+            let status = status_of(&fleet, route, token);
+            assert!(
+                status >= 200 && status != 401 && (status == 403) == (rank < *least),
+                "{route} answered {status} to role {rank}"
+            );
+        }
+        assert_eq!(
+            dead.each_ref().map(|token| status_of(&fleet, route, token)),
+            [401; 4],
+            "{route}"
+        );
+    }
+    assert_eq!(status_of(&fleet, "POST /v1/hello", &roles[1]), 403);
+    assert_eq!(status_of(&fleet, "GET /v1/operations/1%2Fplan", &roles[0]), 400);
+}
+
+#[test]
+fn a_deploy_token_deploys_its_service_until_it_is_revoked_and_the_audit_log_says_so() {
+    let fleet = fleet().nodes(1).start();
+    fleet.apply(&(service("web", "v1", "") + &service("api", "v1", "env.KEY = \"hush\""))).ok();
+    let secret = token(&fleet, "ci", &["--role", "deploy", "--service", "web"])
+        .rsplit('.')
+        .next()
+        .unwrap()
+        .to_owned();
+    fleet
+        .run(&["token", "create", "--name", "ci", "--role", "read"])
+        .exits(1)
+        .says("named ci already");
+    fleet.run(&["token", "create", "--name", "x", "--role", "deploy"]).exits(2).says("--service");
+
+    fleet.write("web.toml", service("web", "v2", ""));
+    let plan = run_as(&fleet, "ci", "apply web.toml --yes --json").ok().json();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v2");
+    fleet.write("api.toml", service("api", "v2", ""));
+    let refusal =
+        run_as(&fleet, "ci", "plan api.toml").exits(1).says("may not change the service api");
+    assert!(!refusal.stdout.contains("hush"));
+    fleet.run(&["plan", "api.toml", "--out", "api.plan"]).ok();
+    run_as(&fleet, "ci", "apply api.plan --yes").exits(1).says("may not change the service api");
+    run_as(&fleet, "ci", "node cordon node-1 --yes").exits(1).says("may not run `node cordon`");
+    run_as(&fleet, "ci", "op abort 1 --yes").exits(1).says("may not touch operation 1");
+
+    fleet.run(&["token", "ls"]).ok().says("deploy web");
+    fleet.run(&["token", "revoke", "ci"]).ok();
+    run_as(&fleet, "ci", "status").exits(1).says("unknown, expired or revoked");
+    let log = fleet.run(&["audit", "--tail", "2", "--json"]).ok().json();
+    let [applied, revoked] = items(&log["entries"]) else { panic!("{log}") };
+    assert_eq!(
+        [&applied["who"], &applied["action"], &revoked["action"]],
+        ["token ci", "apply web", "revoked the token ci"]
+    );
+    assert_eq!(applied["plan_id"], plan["plan_id"]);
+
+    for file in fs::read_dir(fleet.path("fleet/coordinator")).unwrap().flatten() {
+        assert!(
+            !String::from_utf8_lossy(&fs::read(file.path()).unwrap_or_default()).contains(&secret),
+            "{file:?} has the secret"
+        );
+    }
+}
