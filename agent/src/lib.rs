@@ -15,6 +15,7 @@ use std::path::Path;
 
 use actix::Actor;
 use anyhow::Context;
+pub use host::last_reboot;
 use membership::Membership;
 pub use replicas::supervisor;
 use reports::Reporter;
@@ -106,11 +107,11 @@ _ => error,
     let removal = tokio::select! {
         ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
         () = reboots.obey(reboot_orders) => {
-     tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
-     return Ok(Exit::StopWorkloads);
-    }
-    removal = membership.until_removed(&settings, &host, awaited_call) => removal,
-        };
+            tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
+            return Ok(Exit::StopWorkloads);
+        }
+        removal = membership.until_removed(&settings, &host, awaited_call) => removal,
+    };
     tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
     membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
     Ok(Exit::StopWorkloads)

@@ -133,12 +133,20 @@ impl Daemon {
         let mut pause = RESTART_PAUSE;
         loop {
             let (began, since) = (Instant::now(), SystemTime::now().into());
+            let last_reboot = agent::last_reboot(&self.dir);
             let ending = self.run(&mut policy).await.unwrap_or_else(|error| format!("{error:#}"));
             let _ = std::fs::remove_file(self.dir.join(PID_FILE));
             let policy_now = *policy.borrow();
             match policy_now {
                 Policy::Stop => return,
                 _ if agent::was_removed(&self.dir) => return,
+                Policy::Restart(output) if agent::last_reboot(&self.dir) != last_reboot => {
+                    output.say(format_args!("{} is rebooting", self.name));
+                    output.document(&json!({ "event": "reboot", "name": self.name }));
+                    continue;
+                }
+                // An order that was stored before `dev` stopped is obeyed as the fleet resumes.
+                Policy::Report if agent::last_reboot(&self.dir) != last_reboot => continue,
                 Policy::Report => {
                     let failure = Failure::new(
                         "failed",

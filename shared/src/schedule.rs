@@ -27,7 +27,12 @@ fn pattern(text: &str) -> Result<String, Invalid> {
         ));
     }
     let pattern = joined(fields, " ");
-    let cron = parse(&pattern).map_err(|error| refuse(&error))?;
+    let cron = parse(&pattern).map_err(|error| {
+        // The parser puts its own name for the kind of error first.
+        let text = error.to_string();
+        let why = text.split_once(": ").map_or(&*text, |(_, why)| why);
+        refuse(&why.trim_end_matches('.').to_lowercase())
+    })?;
     let start = TimeZone::UTC.to_datetime(jiff::Timestamp::UNIX_EPOCH);
     cron.find_next_occurrence(&start, true).map_err(|_| refuse(&"it would never open"))?;
     Ok(pattern)

@@ -1,6 +1,8 @@
 //! The real binary, with real HAProxy and real processes, on loopback or in network namespaces.
 
+mod aws;
 mod bad_input;
+mod cloud;
 mod daemon_crashes;
 mod dev;
 mod edge;
@@ -16,10 +18,14 @@ mod nodes;
 mod overlapping_changes;
 mod partitions;
 mod plans;
+mod provider_faults;
 mod proxy_faults;
+mod reboots;
+mod recycling;
 mod reloads;
 mod render_sequences;
 mod replicas;
+mod scaling;
 mod security;
 mod volumes;
 
@@ -74,6 +80,24 @@ fn homes(fleet: &Scratch, service: &str) -> Vec<String> {
 
 fn node_state<'a>(status: &'a Value, name: &str) -> Option<&'a str> {
     items(&status["nodes"]).iter().find(|node| node["name"] == name)?["state"].as_str()
+}
+
+#[track_caller]
+fn node<'a>(status: &'a Value, name: &str) -> &'a Value {
+    let found = items(&status["nodes"]).iter().find(|node| node["name"] == name);
+    found.unwrap_or_else(|| panic!("{name} is not in {status}"))
+}
+
+/// The nodes of the group `dev`.
+fn workers(status: &Value) -> Vec<&str> {
+    let nodes = items(&status["nodes"]).iter().filter(|node| node["group"] == "dev");
+    nodes.map(|node| text(&node["name"])).collect()
+}
+
+/// Ends a load that must have had no failure. `--nocapture` shows its size.
+#[track_caller]
+fn finish(load: kit::Load) {
+    println!("{} requests, and none failed", load.finish_without_failures().sent);
 }
 
 #[track_caller]

@@ -15,6 +15,7 @@ use crate::fleet;
 
 const COORDINATOR_ROUTES: &[&str] = &[
     "GET /healthz",
+    "GET /metrics",
     "GET /v1/status",
     "POST /v1/plans",
     "POST /v1/plans/check",
@@ -49,6 +50,15 @@ struct Daemon {
 impl Daemon {
     /// The status, or `None` if the handshake fails.
     fn call(&self, route: &str, credential: Option<&Credential>, body: &str) -> Option<u16> {
+        self.request(route, credential, body).map(|response| response.status)
+    }
+
+    fn request(
+        &self,
+        route: &str,
+        credential: Option<&Credential>,
+        body: &str,
+    ) -> Option<http::Response> {
         let config = tls::client_config(self.ca, &self.identity, credential).unwrap();
         let client =
             rustls::ClientConnection::new(Arc::new(config), self.address.ip().into()).unwrap();
@@ -57,7 +67,7 @@ impl Daemon {
             http::connect(self.address).unwrap(),
         ));
         let (method, path) = route.split_once(' ').unwrap();
-        connection.request(method, "fleet", path, body).ok().map(|response| response.status)
+        connection.request(method, "fleet", path, body).ok()
     }
 }
 
@@ -88,6 +98,11 @@ fn daemons(fleet: &DevFleet) -> (Daemon, Vec<Daemon>) {
     let coordinator =
         Daemon { address: coordinator_address(fleet), identity: Identity::Coordinator, ca };
     (coordinator, items(&fleet.status()["nodes"]).iter().map(agent).collect())
+}
+
+/// The coordinator's, as an administrator gets them.
+pub fn metrics(fleet: &DevFleet) -> String {
+    daemons(fleet).0.request("GET /metrics", Some(&admin(fleet)), "").unwrap().body
 }
 
 #[test]

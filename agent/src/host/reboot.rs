@@ -41,6 +41,11 @@ struct Obeyed {
     boot: Option<String>,
 }
 
+/// The last order to reboot that the node has obeyed.
+pub fn last_reboot(state_dir: &Path) -> Option<RebootId> {
+    Some(disk::load::<Obeyed>(&state_dir.join(REBOOT_FILE)).ok()??.order)
+}
+
 pub struct Reboots {
     method: Option<RebootMethod>,
     file: PathBuf,

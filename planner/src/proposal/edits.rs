@@ -244,7 +244,8 @@ pub fn of_request(fleet: &Fleet, tenure: &Tenure) -> Keys {
     }
     keys.add("drain it, by a plan that is made when its turn comes", "");
     if !is_reboot {
-        keys.add(format!("terminate the instance {}", joined(&tenure.instance, "")), "");
+        let id = tenure.instance.as_ref().map(|id| format!(", {id}")).unwrap_or_default();
+        keys.add(format!("terminate its instance{id}"), "");
         return keys;
     }
     if !spec.reboot.command.is_empty() {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use shared::group::GroupSpec;
 use shared::ids::{GroupName, NodeId};
 use shared::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
+use shared::text::counted;
 use shared::wire::Problem;
 
 use super::{Proposal, propose_within};
@@ -135,7 +136,10 @@ pub fn propose(
             return Ok(Proposal { plan: best.plan.sealed(), ..best });
         }
         notes.extend(counts.iter().map(|(name, count)| {
-            format!("group {name} can add {count} more nodes, and that would not help enough")
+            format!(
+                "group {name} can add only {}, which would not be enough",
+                counted(*count as usize, "more node")
+            )
         }));
     }
     within.plan.warnings.extend(notes);

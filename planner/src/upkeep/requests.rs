@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use shared::ids::OperationId;
+use shared::provider::Call;
 use shared::status::Failure;
 use shared::upkeep::Reason;
 
 use super::{Round, Subject};
 use crate::fleet::{Operation, Record, RemovalPhase, Request, Stage, Target, Tenure};
+use crate::observed::GroupView;
 use crate::rollout::Step;
 
 /// The steward's next step turns its nodes back. The first failure is the one that is kept.
@@ -107,11 +109,16 @@ impl Round<'_, '_> {
     /// What only waits for the provider goes on without the operation.
     fn unwind(&mut self, operation: &Operation, failure: &Failure, pending: &[Arc<Tenure>]) {
         let (mut is_busy, mut leftovers) = (false, Vec::new());
+        // A call about some other instance may fail without holding this one up.
+        let hinders = |view: &GroupView| {
+            view.problem.is_some()
+                || view.failures.keys().any(|it| matches!(it, Call::Attach { .. }))
+        };
         for tenure in pending {
             match tenure.phase() {
                 None => {}
                 Some(RemovalPhase::Terminating { .. }) => leftovers.push(format!("{} is past the point of return, and its provider has yet to confirm that it is terminated", tenure.name)),
-                Some(RemovalPhase::Reattaching) if self.step.observed.groups.get(&tenure.group).is_none_or(|view| view.trouble().is_some()) => leftovers.push(format!("{} is in service, and its provider has yet to confirm that it is attached", tenure.name)),
+                Some(RemovalPhase::Reattaching) if self.step.observed.groups.get(&tenure.group).is_none_or(hinders) => leftovers.push(format!("{} is in service, and its provider has yet to confirm that it is attached", tenure.name)),
                 Some(phase) => {
                     is_busy = true;
                     if phase.can_be_called_off() {

@@ -109,7 +109,10 @@ impl Round<'_, '_> {
                 continue;
             };
             self.back_off(&tenure, failure.reason.clone());
-            self.rest(&tenure.group, failure.reason.clone());
+            // Protecting one node says nothing about the others.
+            if !tenure.protected || tenure.reason() == Some(Reason::Reboot) {
+                self.rest(&tenure.group, failure.reason.clone());
+            }
             if let Some(request) = tenure.request {
                 if request.reason == Reason::Reboot {
                     self.step.fleet.edit_group(&tenure.group, |group| {
