@@ -139,15 +139,14 @@ fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
 
 /// How far the roll-back of an operation that has failed got.
 pub fn aftermath(operation: &OperationStatus) -> String {
-    if operation.failure.as_ref().is_some_and(|failure| !failure.rolled_back) {
-        return "Nothing was rolled back; see `tidewall status`.".into();
-    }
-    let targets = joined(&operation.targets, ", ");
-    match operation.failure.as_ref().map_or(&[][..], |failure| &failure.leftovers) {
-        [] => format!("Rolled back: {targets}."),
-        waits => {
-            let waits = joined(waits.iter().map(|wait| format!("\n  {}", printable(wait))), "");
-            format!("The roll-back of {targets} has not finished. What is left:{waits}")
-        }
+    let (failure, targets) = (operation.failure.as_ref(), joined(&operation.targets, ", "));
+    let leftovers = failure.into_iter().flat_map(|failure| &failure.leftovers);
+    let left = joined(leftovers.map(|wait| format!("\n  {}", printable(wait))), "");
+    if failure.is_some_and(|failure| !failure.rolled_back) {
+        format!("Nothing was rolled back; see `tidewall status`.{left}")
+    } else if left.is_empty() {
+        format!("Rolled back: {targets}.")
+    } else {
+        format!("The roll-back of {targets} has not finished. What is left:{left}")
     }
 }

@@ -15,8 +15,9 @@ use serde_json::{Value, json};
 use crate::{Agent, await_node, run, scratch, text};
 
 const RELAY: &str = r#"
+read -r call || exit 1
 exec 3<>/dev/tcp/127.0.0.1/$1
-cat >&3
+echo "$call" >&3
 read -r code answer <&3 || exit 1
 if [ "$code" = 0 ]; then echo "$answer"; else echo "$answer" >&2; exit "$code"; fi
 "#;

@@ -1,6 +1,6 @@
 //! Nodes are replaced by new hosts.
 
-use kit::{Load, items, service};
+use kit::{Load, items, service, until};
 
 use crate::cloud::Site;
 use crate::{await_wait, begin, finish, fleet, node, run, stalling, workers};
@@ -11,14 +11,19 @@ fn every_node_is_replaced_within_the_surge() {
     let web = service("web", "v1", "replicas = 8\ncpu = 1");
     site.apply(&format!("[group.pool]\nrecycle.surge = \"50%\"\n{web}")).ok();
     let load = site.load();
-    run(&site, "node recycle vm-1 vm-2 vm-3 vm-4 --yes").ok();
+    site.cloud().boots = false;
+    let recycle = begin(&site, "node recycle vm-1 vm-2 vm-3 vm-4");
+    until("the whole surge is launched", || site.cloud().launched >= 6);
+    site.cloud().boots = true;
+    site.cloud().settle();
+    run(&site, &format!("op watch {recycle}")).ok();
     assert_eq!(site.settled(), ["vm-5", "vm-6", "vm-7", "vm-8"]);
     assert_eq!(site.cloud().most_instances, 6);
     finish(load);
 }
 
 #[test]
-fn an_abort_during_the_drain_keeps_the_node_and_the_next_attempt_uses_its_replacement() {
+fn an_abort_during_the_drain_keeps_the_node_and_the_next_recycle_uses_its_replacement() {
     let fleet = fleet().nodes(2).start();
     fleet.apply(&stalling(&fleet, "web", "v1", "replicas = 2")).ok();
     let (pids, load) =
@@ -36,7 +41,9 @@ fn an_abort_during_the_drain_keeps_the_node_and_the_next_attempt_uses_its_replac
     assert_eq!(node(&status, "node-2")["upkeep_state"], "dont_want_delete");
 
     std::fs::remove_file(fleet.path("web.start")).unwrap();
-    run(&fleet, "node recycle node-1 node-2 --yes").ok();
+    run(&fleet, "node recycle node-2 --yes").ok();
+    assert_eq!(workers(&fleet.converged()), ["node-1", "node-3"]);
+    run(&fleet, "node recycle node-1 --yes").ok();
     assert_eq!(workers(&fleet.converged()), ["node-3", "node-4"]);
     finish(load);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shared::ids::GroupName;
+use shared::ids::{GroupName, NodeId};
 use shared::provider::{InstanceState, Inventory};
 use shared::schedule::Window;
 use shared::status::Failure;
@@ -86,6 +86,9 @@ impl Round<'_, '_> {
                         },
                     );
                     self.steward.waiting_since.remove(&Subject::Node(id));
+                    if is_ready && tenure.removal.is_none() {
+                        self.claim_spare_host(id, name);
+                    }
                     actuator::begin(
                         self.step.fleet,
                         id,
@@ -96,6 +99,18 @@ impl Round<'_, '_> {
                 }
                 Err(delay) => self.delay(node, tenure, delay, limits),
             }
+        }
+    }
+
+    /// The host that an abandoned recycle left replaces whichever node goes next.
+    fn claim_spare_host(&mut self, id: NodeId, group: &GroupName) {
+        let fleet = &mut *self.step.fleet;
+        let has_spare = |it: &Tenure| it.group == *group && it.is_replaced && it.removal.is_none();
+        let holder = fleet.tenures().find(|it| has_spare(it)).map(|it| it.node);
+        if let Some(holder) = holder.filter(|_| fleet.tenure(id).is_some_and(|it| !it.is_replaced))
+        {
+            fleet.edit_tenure(holder, |tenure| tenure.is_replaced = false);
+            fleet.edit_tenure(id, |tenure| tenure.is_replaced = true);
         }
     }
 
@@ -128,9 +143,10 @@ impl Round<'_, '_> {
                 .as_ref()
                 .is_none_or(|setback| !setback.holds_at(self.step.now.moment))
             {
-                return self.step.fleet.edit_tenure(node.id, |tenure| tenure.was_detached = false);
+                self.step.fleet.edit_tenure(node.id, |tenure| tenure.was_detached = false);
             }
         }
+        let fleet = &*self.step.fleet;
         let is_requested =
             tenure.request.is_some_and(|request| request.reason == Reason::Requested);
         let age = Age { name: &node.name, born: instance.launched_at.unwrap_or(node.joined_at) };
