@@ -138,7 +138,7 @@ pub fn propose(
         notes.extend(counts.iter().map(|(name, count)| {
             format!(
                 "group {name} can add only {}, which would not be enough",
-                counted(*count as usize, "more node")
+                counted(*count, "more node")
             )
         }));
     }
