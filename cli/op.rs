@@ -99,12 +99,13 @@ async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
             operation.id.to_string(),
             operation.started_at.to_string(),
             format!("{} {}{more}", operation.mode, joined(operation.targets.iter().take(3), ", ")),
+            printable(&operation.approver),
             operation.state.to_string(),
             printable(&note.unwrap_or_default()),
         ]
     };
     output.say(show::table(
-        &["ID", "STARTED", "CHANGE", "STATE", "NOTE"],
+        &["ID", "STARTED", "CHANGE", "BY", "STATE", "NOTE"],
         operations.iter().map(row).collect(),
     ));
     output.document(&json!({ "operations": operations }));

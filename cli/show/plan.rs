@@ -192,13 +192,16 @@ fn summary(plan: &Plan) -> String {
     } else {
         ("replace", count(ActionKind::Replace))
     };
+    let (started, stopped) = (count(ActionKind::Start), count(ActionKind::Stop));
+    let replicas = match started + replaced + stopped {
+        0 => "no replica starts or stops".into(),
+        _ => format!("{started} to start, {replaced} to {verb}, {stopped} to stop"),
+    };
     let reloads =
         plan.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload).count();
     format!(
-        "Plan {}: {growth}{} to start, {replaced} to {verb}, {} to stop; {}.",
+        "Plan {}: {growth}{replicas}; {}.",
         plan.plan_id.short(),
-        count(ActionKind::Start),
-        count(ActionKind::Stop),
         counted(reloads, "proxy reload"),
     )
 }

@@ -10,7 +10,7 @@ use shared::text::{counted, joined, printable};
 use shared::upkeep::NodeUpkeep;
 use shared::wire::{Problem, ProblemCode};
 
-use crate::fleet::{Admission, Arrival, Fleet, Node, Operation, Phase, Service, Target};
+use crate::fleet::{Admission, Arrival, Departure, Fleet, Node, Operation, Phase, Service, Target};
 use crate::rollout::WaitKind;
 use crate::status::View;
 
@@ -53,6 +53,16 @@ impl View<'_> {
         subjects.extend(node.map(|node| self.why_node(node)));
         let operation = name.parse().ok().and_then(|id| fleet.operation(OperationId(id)));
         subjects.extend(operation.map(|operation| self.why_operation(operation)));
+        if let Some(Departure { name, at, .. }) =
+            fleet.last_departure_of(name).filter(|_| node.is_none())
+        {
+            subjects.push(subject(
+                SubjectKind::Node,
+                name,
+                "removed",
+                vec![format!("it left the fleet at {at}; `tidewall events` says why")],
+            ));
+        }
         if subjects.is_empty() {
             let known = fleet
                 .services()

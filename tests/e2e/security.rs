@@ -35,6 +35,9 @@ const COORDINATOR_ROUTES: &[&str] = &[
     "POST /v1/plans/loss",
     "GET /v1/events",
     "POST /v1/tokens",
+    "POST /v1/access-tokens",
+    "GET /v1/audit",
+    "POST /v1/freeze",
     "POST /v1/join/../status",
     "GET /no-such-route",
 ];

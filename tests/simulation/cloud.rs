@@ -18,6 +18,7 @@ pub enum Fault {
     LosesAnswers,
     /// New instances never start an agent.
     BadImage,
+    BadImageAndNoAttaching,
     /// New instances join, under another name than they are listed by.
     Misnames,
 }
@@ -75,7 +76,9 @@ impl Cloud {
         use InstanceState::{Attached, Detached, Terminating};
 
         match (self.fault, call) {
-            (Fault::Refuses, _) | (Fault::RefusesToTerminate, Call::Terminate { .. }) => {
+            (Fault::Refuses, _)
+            | (Fault::BadImageAndNoAttaching, Call::Attach { .. })
+            | (Fault::RefusesToTerminate, Call::Terminate { .. }) => {
                 return Err("access denied".into());
             }
             (Fault::Hangs, _) => return Err("timed out".into()),

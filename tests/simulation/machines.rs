@@ -33,7 +33,7 @@ impl World {
 
     pub fn launch_instances(&mut self) {
         while let Some(id) = self.cloud.launch(self.now.wall) {
-            if self.cloud.fault != Fault::BadImage {
+            if !matches!(self.cloud.fault, Fault::BadImage | Fault::BadImageAndNoAttaching) {
                 self.soon(15_000, CloudEvent::Boot(id));
             }
         }

@@ -36,10 +36,8 @@ fn a_host_that_joins_too_late_gets_no_replica_even_while_the_provider_is_down() 
     world.pass(2 * MINUTE);
     world.soon(1, CloudEvent::Boot("vm-2".parse().unwrap()));
     world.pass(MINUTE);
-    assert_eq!(
-        (world.state_of("vm-2"), world.node("vm-2").replica_count),
-        (Some(UpkeepState::Deleting), 0)
-    );
+    assert_eq!(world.state_of("vm-2"), None);
+    assert!(world.hosts.values().any(|host| host.name == "vm-2" && host.processes.is_empty()));
     world.cloud.fault = Fault::None;
     assert_eq!(world.members(), "vm-1");
 }
@@ -53,6 +51,17 @@ fn replacements_that_never_joined_are_not_counted_on_later() {
     world.cloud.fault = Fault::None;
     world.complete(recycle("vm-1 vm-2"));
     assert_eq!(world.members(), "vm-3 vm-6 vm-7");
+}
+
+#[test]
+fn a_retreat_that_the_provider_holds_up_launches_no_stream_of_hosts() {
+    let mut world = serving(3, "recycle = { surge = 2, unavailable = 1 }");
+    world.cloud.fault = Fault::BadImage;
+    world.begin(recycle("vm-1 vm-2"));
+    world.until(|world| world.cloud.launch_count == 5 && world.state_of("vm-1").is_none());
+    world.cloud.fault = Fault::BadImageAndNoAttaching;
+    world.pass(30 * MINUTE);
+    assert!(world.cloud.launch_count < 8, "{}", world.cloud.launch_count);
 }
 
 #[test]
@@ -212,6 +221,7 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
         }
         world.cloud.fault = Fault::None;
         world.pass(12 * MINUTE);
+        assert!(world.cloud.launch_count < 60, "seed {seed}: hosts were launched without end");
         assert!(world.members().split(' ').count() <= 6, "seed {seed}");
         launches += world.cloud.launch_count - 3;
     }

@@ -60,6 +60,7 @@ fn an_edge_is_recycled_within_the_surge_whenever_the_coordinator_is_killed() {
     with_a_kill_after_every_step(set_up, |world| {
         world.complete(recycle("vm-1"));
         assert_eq!((world.members().as_str(), world.cloud.peak), ("vm-2 vm-3", 3));
+        assert_eq!(world.engine.view().why("vm-1").unwrap().subjects[0].state, "removed");
     });
 }
 

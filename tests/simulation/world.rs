@@ -7,7 +7,7 @@ use std::time::Duration;
 use agent::supervisor::{Effect, Event};
 use coordinator::engine::{Engine, News, Order};
 use planner::Now;
-use planner::fleet::{Applicant, JoinToken, Key, Record};
+use planner::fleet::{Applicant, JoinToken, Key, Record, Service};
 use planner::proposal::Approval;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -223,6 +223,18 @@ impl World {
         }
         for id in self.engine.fleet().running_operations().map(|op| op.id).collect::<Vec<_>>() {
             let _ = self.engine.set_paused(id, false, self.now);
+        }
+        // A broken version is not rolled back if the slots that it breaks were stopped when it came.
+        let is_suspect = |service: &Service| {
+            !service.can_move() && service.spec.run.command[0].to_string() != "works"
+        };
+        let suspect = |world: &Self| {
+            world.engine.fleet().services().find(|it| is_suspect(it)).map(|it| it.name().clone())
+        };
+        while let Some(service) = suspect(self) {
+            self.ask(Intent::Remove { service });
+            self.pass(Duration::from_secs(5));
+            self.check_patience(began);
         }
         self.settle();
     }

@@ -309,6 +309,10 @@ impl Fleet {
         self.departures.get(&id)
     }
 
+    pub fn last_departure_of(&self, name: &str) -> Option<&Departure> {
+        self.departures.values().filter(|it| it.name.as_str() == name).max_by_key(|it| it.at)
+    }
+
     /// Whether a slot can be bound to it. One stays bound to a removed node until it can move.
     pub fn knows_node(&self, id: NodeId) -> bool {
         self.nodes.contains_key(&id) || self.departures.contains_key(&id)

@@ -51,7 +51,7 @@ pub fn room_to_grow(
     let size = size + group.launch.as_ref().map_or(0, |launch| launch.strangers.len());
     let why = if size >= max as usize {
         format!("is at its limit of {max} nodes")
-    } else if group.launch.as_ref().is_some_and(|launch| launch.is_abandoned) {
+    } else if group.launch.as_ref().is_some_and(|launch| launch.is_abandoned()) {
         "is still taking back hosts that did not join".into()
     } else if group.template.is_none() {
         "has never had a worker, so the size of a new one is not known".into()

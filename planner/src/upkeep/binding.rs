@@ -45,6 +45,7 @@ impl Round<'_, '_> {
             }
             // Also from an old list, or a doomed host that joins now would get replicas.
             self.bind(group, inventory);
+            self.turn_away(group);
         }
         let fleet = &mut *self.step.fleet;
         for tenure in fleet.tenures().cloned().collect::<Vec<_>>() {
@@ -107,6 +108,25 @@ impl Round<'_, '_> {
             } else if node.report().is_some() && node.answers() && tenure.removal.is_none() {
                 self.step.fleet.edit_tenure(id, |tenure| tenure.instance = None);
             }
+        }
+    }
+
+    /// A doomed host that has a certificate, and has yet to answer, may be gone before it does.
+    fn turn_away(&mut self, group: &GroupName) {
+        let (fleet, view) = (&*self.step.fleet, &self.step.observed.groups[group]);
+        let doomed = fleet.group(group).doomed.clone();
+        if doomed.is_empty() {
+            return;
+        }
+        let matcher = Matcher::new(fleet);
+        let nodes = doomed.keys().filter_map(|id| matcher.node_of(view.instance(id)?));
+        for id in nodes
+            .filter(|node| node.lifecycle == Lifecycle::Joining)
+            .map(|node| node.id)
+            .collect::<Vec<_>>()
+        {
+            self.log(id, "has joined too late, and is removed");
+            self.step.fleet.remove_node(id, self.step.now);
         }
     }
 

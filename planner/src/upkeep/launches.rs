@@ -11,7 +11,7 @@ use shared::units::{Period, Resources};
 
 use super::binding::Matcher;
 use super::{Round, Subject, minimum};
-use crate::fleet::{Fleet, Launch, Lifecycle, Node, RemovalPhase, Service, Setback};
+use crate::fleet::{Fleet, Launch, LaunchStage, Lifecycle, Node, RemovalPhase, Service, Setback};
 use crate::observed::Observed;
 use crate::placement::cover_node;
 use crate::proposal::room_to_grow;
@@ -109,7 +109,7 @@ impl Census {
 
     /// The desired size to ask for now. It follows from the state alone, so no call can count twice.
     pub fn goal(&self, launch: &Launch) -> u32 {
-        if launch.is_abandoned {
+        if launch.is_abandoned() {
             let size = launch.size.saturating_sub(self.to_attach) + self.to_shrink;
             return self.desired.min(size.max(self.attached).max(self.min).max(self.floor));
         }
@@ -165,7 +165,7 @@ impl Round<'_, '_> {
 
         let fleet = &*self.step.fleet;
         let is_waiting =
-            fleet.group(name).launch.as_ref().is_some_and(|launch| !launch.is_abandoned)
+            fleet.group(name).launch.as_ref().is_some_and(|launch| !launch.is_abandoned())
                 || fleet.nodes_in(name).any(|node| is_vacant(fleet, node));
         let subject = Subject::Launch(
             name.clone(),
@@ -199,14 +199,14 @@ impl Round<'_, '_> {
                         strangers: census.unjoined,
                         began_at: now.wall,
                         recalled: BTreeSet::new(),
-                        is_abandoned: false,
+                        stage: LaunchStage::Awaited,
                     })
                 });
             }
             return;
         };
         let is_complete = !census.needs_hosts() && census.awaited(launch) == 0;
-        if !launch.is_abandoned {
+        if !launch.is_abandoned() {
             if is_complete {
                 census.note_replacements(fleet, launch);
                 fleet.edit_group(name, |group| {
@@ -225,36 +225,35 @@ impl Round<'_, '_> {
             });
         }
 
-        let stragglers: Vec<_> = census.unjoined.difference(&launch.strangers).collect();
+        if launch.stage == LaunchStage::Abandoned {
+            return self.doom_stragglers(name, &census, launch);
+        }
+        // Where the size is to stay, the provider launches others, and those get a deadline of their own.
+        if census.to_attach + census.to_shrink == 0 && census.goal(launch) == census.desired {
+            census.note_replacements(fleet, launch);
+            let next =
+                Launch { stage: LaunchStage::Awaited, recalled: BTreeSet::new(), ..launch.clone() };
+            fleet.edit_group(name, |group| group.launch = Some(next).filter(|_| !is_complete));
+        }
+    }
+
+    fn doom_stragglers(&mut self, name: &GroupName, census: &Census, launch: &Launch) {
         let excess =
             (census.desired + census.to_attach).saturating_sub(census.to_shrink + launch.size);
-        let excess =
-            excess.min(census.desired.saturating_sub(census.to_shrink + census.floor)) as usize;
-        for (number, &instance) in stragglers.iter().enumerate() {
-            fleet.log(
-                now,
+        let excess = excess.min(census.desired.saturating_sub(census.to_shrink + census.floor));
+        for (instance, number) in census.unjoined.difference(&launch.strangers).zip(0..) {
+            self.step.fleet.log(
+                self.step.now,
                 None,
                 format!("{instance} of group {name} has not joined, and is to be terminated"),
             );
-            fleet.edit_group(name, |group| {
+            self.step.fleet.edit_group(name, |group| {
                 group.doomed.extend([(instance.clone(), number < excess)])
             });
-            let joining = observed.groups[name]
-                .instance(instance)
-                .and_then(|instance| Matcher::new(fleet).node_of(instance).map(|node| node.id));
-            joining.into_iter().for_each(|node| fleet.remove_node(node, now));
         }
-        // Where the size is to stay, the provider launches others, and those get a deadline of their own.
-        if (stragglers.len() > excess || stragglers.is_empty())
-            && census.to_attach + census.to_shrink == 0
-            && census.goal(launch) == census.desired
-        {
-            census.note_replacements(fleet, launch);
-            let next =
-                Some(Launch { is_abandoned: false, recalled: BTreeSet::new(), ..launch.clone() })
-                    .filter(|_| !is_complete);
-            fleet.edit_group(name, |group| group.launch = next);
-        }
+        self.step.fleet.edit_group(name, |group| {
+            group.launch = Some(Launch { stage: LaunchStage::Retreating, ..launch.clone() })
+        });
     }
 
     pub(super) fn abandon_unless_needed(&mut self, name: &GroupName) {
@@ -263,7 +262,10 @@ impl Round<'_, '_> {
             || !self.detached_in(name).is_empty();
         if !is_needed {
             self.step.fleet.edit_group(name, |group| {
-                group.launch.iter_mut().for_each(|launch| launch.is_abandoned = true)
+                if let Some(launch) = group.launch.as_mut().filter(|launch| !launch.is_abandoned())
+                {
+                    launch.stage = LaunchStage::Abandoned;
+                }
             });
         }
     }

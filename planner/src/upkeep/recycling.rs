@@ -248,7 +248,7 @@ impl Round<'_, '_> {
             }
             None => setback.map(|setback| format!("a back-off to end ({})", setback.reason)),
         };
-        let is_retreating = group.launch.as_ref().is_some_and(|launch| launch.is_abandoned);
+        let is_retreating = group.launch.as_ref().is_some_and(|launch| launch.is_abandoned());
         let hold = hold.or_else(|| {
             is_retreating
                 .then(|| format!("group {} to take back hosts that did not join", tenure.group))

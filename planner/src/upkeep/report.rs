@@ -135,7 +135,7 @@ impl View<'_> {
         if let Some(inventory) = view.and_then(|view| view.inventory.as_ref()) {
             let census = Census::of(fleet, self.observed, name, inventory);
             match &group.launch {
-                Some(launch) if launch.is_abandoned => {
+                Some(launch) if launch.is_abandoned() => {
                     notes.push("it is taking back its request for new hosts".into())
                 }
                 Some(launch) => notes.push(format!(

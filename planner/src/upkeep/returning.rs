@@ -99,7 +99,7 @@ impl Round<'_, '_> {
             .group(&tenure.group)
             .launch
             .as_ref()
-            .is_some_and(|launch| launch.is_abandoned);
+            .is_some_and(|launch| launch.is_abandoned());
         // Terminating the hosts that did not join may yet make room.
         let is_full = view
             .and_then(|view| view.inventory.as_ref())
@@ -132,8 +132,8 @@ impl Round<'_, '_> {
                 continue;
             };
             self.back_off(&tenure, failure.reason.clone());
-            // Protecting one node says nothing about the others.
-            if !tenure.protected || tenure.reason() == Some(Reason::Reboot) {
+            // Neither a protected node nor a failed reboot says anything about the group's provider.
+            if !tenure.protected && tenure.reason() != Some(Reason::Reboot) {
                 self.rest(&tenure.group, failure.reason.clone());
             }
             if let Some(request) = tenure.request {

@@ -46,7 +46,23 @@ pub struct Launch {
     pub began_at: Timestamp,
     /// Nodes that were detached for it, and have been taken back.
     pub recalled: BTreeSet<NodeId>,
-    pub is_abandoned: bool,
+    pub stage: LaunchStage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LaunchStage {
+    Awaited,
+    /// The hosts that have not joined are about to be doomed.
+    Abandoned,
+    /// They have been, and no later one is: the provider may replace each, and that would never end.
+    Retreating,
+}
+
+impl Launch {
+    pub fn is_abandoned(&self) -> bool {
+        self.stage != LaunchStage::Awaited
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
