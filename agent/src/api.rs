@@ -113,7 +113,7 @@ async fn put_blob(
     digest: Path<Digest>,
     body: Payload,
 ) -> Answer<HttpResponse> {
-    shared.blobs.receive(*digest, body).await?;
+    shared.blobs.receive(*digest, body, Default::default()).await?;
     shared.replicas.send(BlobStored).await.map_err(stopping)?;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -5,9 +5,13 @@ use std::collections::BTreeSet;
 use shared::access::Role;
 use shared::fleet_file::FleetFile;
 use shared::ids::{ProjectName, ServiceName};
+use shared::placement::Placement;
 use shared::plan::Intent;
 use shared::route::{Host, Route};
-use shared::service::ServiceSpec;
+use shared::service::{Count, ServiceSpec};
+use shared::settings::Listen;
+use shared::traffic::{External, Snippet};
+use shared::volume::Mount;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::fleet::{Fleet, Operation, Target};
@@ -91,37 +95,50 @@ fn check_tables(fleet: &Fleet, file: &FleetFile) -> Result<(), Problem> {
     }
 }
 
-/// What reaches beyond the service needs an administrator, unless one has put it there already.
+/// The parts of a service that reach beyond it. Only an administrator adds, changes or drops them.
+#[derive(Default)]
+struct Reach<'a> {
+    snippet: Option<&'a Snippet>,
+    /// Each with what decides whose hosts it is on.
+    host_paths: Vec<(&'a Mount, &'a Placement, bool)>,
+    externals: &'a [External],
+    tcp_routes: Vec<Listen>,
+}
+
+impl<'a> Reach<'a> {
+    fn of(spec: &'a ServiceSpec) -> Self {
+        let mounts = spec.run.volumes.values().filter(|mount| mount.host_path.is_some());
+        Self {
+            snippet: spec.traffic.snippet.as_ref(),
+            host_paths: mounts
+                .map(|mount| (mount, &spec.placement, spec.count == Count::Global))
+                .collect(),
+            externals: &spec.traffic.externals,
+            tcp_routes: spec.routes.iter().filter_map(Route::tcp).collect(),
+        }
+    }
+}
+
 fn check_service(
     fleet: &Fleet,
     own: &BTreeSet<ServiceName>,
     spec: &ServiceSpec,
 ) -> Result<(), Problem> {
     let (name, old) = (&spec.name, fleet.service(&spec.name).map(|service| &*service.spec));
-    let host_paths = |spec: &'_ ServiceSpec| {
-        spec.run
-            .volumes
-            .values()
-            .filter_map(|mount| mount.host_path.clone())
-            .collect::<BTreeSet<_>>()
-    };
-    if spec.traffic.snippet.is_some()
-        && old.is_none_or(|old| old.traffic.snippet != spec.traffic.snippet)
-    {
-        return Err(forbidden(format_args!("set the `snippet` of {name}")));
-    } else if !host_paths(spec).is_subset(&old.map(host_paths).unwrap_or_default()) {
-        return Err(forbidden(format_args!("give {name} a `host_path`")));
-    } else if spec.traffic.externals.iter().any(|new| {
-        old.is_none_or(|old| old.traffic.externals.iter().all(|known| known.address != new.address))
-    }) {
-        return Err(forbidden(format_args!("give {name} an `external` server")));
+    let (new, known) = (Reach::of(spec), old.map(Reach::of).unwrap_or_default());
+    let parts = [
+        (new.snippet == known.snippet, "`snippet`"),
+        (new.host_paths == known.host_paths, "`host_path`, or where it runs with one"),
+        (new.externals == known.externals, "`external` servers"),
+        (new.tcp_routes == known.tcp_routes, "`tcp` routes"),
+    ];
+    if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
+        return Err(forbidden(format_args!("change {name}'s {part}")));
     }
     for route in
         spec.routes.iter().filter(|route| old.is_none_or(|old| !old.routes.contains(route)))
     {
-        let Some(host) = route.http().map(|route| &route.host) else {
-            return Err(forbidden(format_args!("give {name} a `tcp` route")));
-        };
+        let Some(host) = route.http().map(|route| &route.host) else { continue };
         let shares_host =
             |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
 

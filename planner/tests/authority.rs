@@ -42,16 +42,21 @@ fn a_deploy_token_changes_its_own_services_and_nothing_that_reaches_beyond_them(
         (apply("[fleet]\nlost_after = \"1h\""), Some("change [fleet]")),
         (apply("[proxy]\nhttp = 81"), Some("change [proxy]")),
         (apply("[group.g]\nmax = 4"), Some("change [group.g]")),
-        (apply(&table("web", "snippet = \"option httplog\"")), Some("set the `snippet` of web")),
+        (apply(&table("web", "snippet = \"option httplog\"")), Some("change web's `snippet`")),
+        (apply(&table("web", "")), Some("change web's `snippet`")),
         (
-            apply(&table("web", "volumes.data = { at = \"data\", host_path = \"/etc\" }")),
-            Some("give web a `host_path`"),
+            apply(&table("web", &format!("{given}\nreplicas = \"global\""))),
+            Some("change web's `host_path`, or where it runs with one"),
+        ),
+        (
+            apply(&table("new", "volumes.data = { at = \"data\", host_path = \"/etc\" }")),
+            Some("change new's `host_path`, or where it runs with one"),
         ),
         (
             apply(&table("new", "route = \"new.test\"\nexternal = \"10.0.0.1:80\"")),
-            Some("give new an `external` server"),
+            Some("change new's `external` servers"),
         ),
-        (apply(&table("new", "route = { tcp = 22 }")), Some("give new a `tcp` route")),
+        (apply(&table("new", "route = { tcp = 22 }")), Some("change new's `tcp` routes")),
         (
             apply(&table("new", "route = \"bank.test/login\"")),
             Some("route bank.test, which project bank serves"),
@@ -89,4 +94,15 @@ fn it_steers_only_deployments_of_its_own_services() {
             expected
         );
     }
+}
+
+#[test]
+fn no_one_can_push_anothers_entries_out_of_the_audit_log() {
+    let Model { mut fleet, now, .. } = Model::of("");
+    fleet.audit(now, "admin", "made the token ci".into(), None);
+    (0..20_010).for_each(|_| fleet.audit(now, "token ci", "op pause".into(), None));
+    assert_eq!(
+        (fleet.audit_log().count(), fleet.audit_log().next().unwrap().who.as_str()),
+        (20_000, "admin")
+    );
 }

@@ -1,9 +1,15 @@
 //! Access tokens: their roles, their end, and the audit log.
 
 use std::fs;
+use std::io::Write;
+use std::net::SocketAddr;
 use std::process::Command;
 
+use kit::http::{Connection, connect};
 use kit::{DevFleet, Run, items, service};
+use transport::identity::Identity;
+use transport::tls::client_config;
+use transport::token::{Purpose, Token};
 
 use crate::fleet;
 
@@ -176,4 +182,29 @@ fn a_deploy_token_deploys_its_service_until_it_is_revoked_and_the_audit_log_says
             "{file:?} has the secret"
         );
     }
+}
+
+#[test]
+fn a_token_that_is_revoked_between_the_headers_and_the_body_is_refused() {
+    let fleet = fleet().nodes(0).proxies(0).start();
+    let boss = token(&fleet, "boss", &["--role", "admin"]);
+    let ca = Token::parse(Purpose::Access, &boss).unwrap().ca;
+    let (tls, address) = (
+        client_config(ca, &Identity::Coordinator, None).unwrap(),
+        coordinator(&fleet).parse::<SocketAddr>().unwrap(),
+    );
+    let client = rustls::ClientConnection::new(tls.into(), address.ip().into()).unwrap();
+    let mut connection =
+        Connection::over(rustls::StreamOwned::new(client, connect(address).unwrap()));
+    let body = r#"{"name": "heir", "role": "admin", "valid_for": "1h"}"#;
+    let headers = format!(
+        "authorization: Bearer {boss}\r\nexpect: 100-continue\r\ncontent-length: {}\r\n",
+        body.len()
+    );
+    connection.send("POST", "fleet", "/v1/access-tokens", &headers, "").unwrap();
+    assert_eq!(connection.receive().unwrap().status, 100);
+
+    fleet.run(&["token", "revoke", "boss"]).ok();
+    connection.0.get_mut().write_all(body.as_bytes()).unwrap();
+    assert_eq!(connection.receive().unwrap().status, 401);
 }

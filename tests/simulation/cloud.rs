@@ -28,6 +28,7 @@ pub struct Cloud {
     pub desired: u32,
     pub instances: BTreeMap<InstanceId, Instance>,
     pub fault: Fault,
+    pub max: Option<u32>,
     /// Its minimum and its maximum, both.
     pub fixed_size: Option<u32>,
     pub launch_count: usize,
@@ -44,7 +45,7 @@ impl Cloud {
         Inventory {
             desired: self.desired,
             min: self.fixed_size,
-            max: self.fixed_size,
+            max: self.fixed_size.or(self.max),
             instances: self.instances.values().cloned().collect(),
         }
     }
@@ -82,6 +83,9 @@ impl Cloud {
                 return Err("access denied".into());
             }
             (Fault::Hangs, _) => return Err("timed out".into()),
+            (_, Call::Attach { .. }) if self.max == Some(self.desired) => {
+                return Err("at its maximum".into());
+            }
             (
                 _,
                 Call::Resize { .. } | Call::Attach { .. } | Call::Terminate { shrink: true, .. },

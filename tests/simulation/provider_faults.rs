@@ -227,3 +227,29 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
     }
     assert!(launches > 0, "the runs exercised nothing");
 }
+
+#[test]
+fn a_group_at_its_maximum_gets_over_a_recycle_for_which_only_one_host_joined() {
+    let mut world = serving(3, "recycle = { surge = 2, grace = \"10m\" }");
+    world.pass(10 * MINUTE);
+    (world.cloud.fault, world.cloud.max) = (Fault::BadImage, Some(3));
+    let id = world.begin(recycle("vm-1 vm-2"));
+    world.until(|world| world.cloud.launch_count == 5);
+    world.soon(1, CloudEvent::Boot("vm-4".parse().unwrap()));
+    assert!(world.end_of(id).failure.is_some());
+    world.cloud.fault = Fault::None;
+    world.pass(10 * MINUTE);
+    world.complete(recycle("vm-1 vm-2"));
+    assert_eq!(world.members().split(' ').count(), 3);
+}
+
+#[test]
+fn a_frozen_group_stops_trying_other_hosts() {
+    let mut world = serving(1, "");
+    world.cloud.fault = Fault::BadImage;
+    world.complete(file("min = 2", 1, 0.5));
+    world.until(|world| world.cloud.launch_count == 3);
+    world.engine.set_frozen(Some("admin".into()), world.now);
+    world.pass(20 * MINUTE);
+    assert_eq!(world.cloud.launch_count, 3);
+}

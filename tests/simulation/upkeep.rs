@@ -364,3 +364,17 @@ fn a_frozen_fleet_changes_only_as_it_is_asked_to() {
     assert!(world.engine.set_frozen(None, world.now));
     world.until(|world| world.cloud.instances.len() == 1);
 }
+
+#[test]
+fn a_freeze_holds_an_automatic_reboot_that_has_begun() {
+    let mut world = serving(2, "reboot.when_required = true");
+    let id = world.node("vm-1").id;
+    world.hosts.get_mut(&id).unwrap().facts.reboot_required = true;
+    world.publish(id);
+    world.until(|world| world.state_of("vm-1") == Some(UpkeepState::Rebooting));
+    world.engine.set_frozen(Some("admin".into()), world.now);
+    world.pass(10 * MINUTE);
+    assert_eq!(world.hosts[&id].reboot_count, 0);
+    world.engine.set_frozen(None, world.now);
+    world.until(|world| world.hosts[&id].reboot_count == 1);
+}

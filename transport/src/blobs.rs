@@ -9,6 +9,7 @@ use actix_web::web::Payload;
 use futures_util::StreamExt;
 use shared::digest::{Digest, Hasher};
 use shared::service::MAX_ARTIFACT_SIZE;
+use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
@@ -32,6 +33,12 @@ impl Blobs {
             }
         }
         Ok(Self { dir })
+    }
+
+    /// On the disk that holds them.
+    fn free_space(&self) -> Option<Size> {
+        let disk = nix::sys::statvfs::statvfs(&self.dir).ok()?;
+        Some(Size(disk.blocks_available().saturating_mul(disk.fragment_size())))
     }
 
     pub fn path(&self, digest: Digest) -> PathBuf {
@@ -61,7 +68,13 @@ impl Blobs {
         }
     }
 
-    pub async fn receive(&self, digest: Digest, mut body: Payload) -> Result<(), Problem> {
+    /// It leaves `reserve` of the disk free.
+    pub async fn receive(
+        &self,
+        digest: Digest,
+        mut body: Payload,
+        reserve: Size,
+    ) -> Result<(), Problem> {
         let storage = |error: std::io::Error| {
             Problem::new(
                 ProblemCode::Storage,
@@ -81,6 +94,11 @@ impl Blobs {
             if size > MAX_ARTIFACT_SIZE.0 {
                 let detail = format_args!("the artifact is over the limit of {MAX_ARTIFACT_SIZE}");
                 return Err(Problem::new(ProblemCode::TooLarge, detail));
+            }
+            if self.free_space().is_some_and(|free| free < reserve) {
+                return Err(storage(std::io::Error::other(format!(
+                    "the disk is full, but for the last {reserve}"
+                ))));
             }
             hasher.update(&chunk);
             file.write_all(&chunk).await.map_err(storage)?;

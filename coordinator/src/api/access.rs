@@ -26,6 +26,29 @@ pub struct Caller {
     /// As the audit log has it.
     pub name: String,
     pub role: Role,
+    /// The digest of its token's secret.
+    secret: Option<Digest>,
+}
+
+impl Caller {
+    fn with_secret(secret: Option<Digest>, fleet: &FleetHandle) -> Result<Self, Problem> {
+        let access = secret
+            .and_then(|secret| fleet.access(secret))
+            .filter(|access| access.expires_at > SystemTime::now().into());
+        let Access { name, role, .. } = access.ok_or_else(|| {
+            Problem::new(ProblemCode::Unauthenticated, "the token is unknown, expired or revoked")
+        })?;
+        Ok(Self { name: format!("token {name}"), role, secret })
+    }
+
+    /// Once the body has come, which may be long after the headers.
+    pub fn confirmed(&self, shared: &Shared) -> Result<Self, Problem> {
+        if self.secret.is_some() {
+            Self::with_secret(self.secret, &shared.fleet)
+        } else {
+            Ok(self.clone())
+        }
+    }
 }
 
 /// A route that is not listed here is an administrator's.
@@ -67,12 +90,7 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
         .and_then(|text| text.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let token = text.and_then(|(_, token)| Token::parse(Purpose::Access, token).ok());
-    let access = token.and_then(|token| fleet.access(Digest::of(token.secret)));
-    let Access { name, role, .. } =
-        access.filter(|access| access.expires_at > SystemTime::now().into()).ok_or_else(|| {
-            Problem::new(ProblemCode::Unauthenticated, "the token is unknown, expired or revoked")
-        })?;
-    Ok(Caller { name: format!("token {name}"), role })
+    Caller::with_secret(token.map(|token| Digest::of(token.secret)), fleet)
 }
 
 /// Before any of the body is read, and with no call to the Fleet actor.
@@ -83,7 +101,9 @@ pub fn admit(request: &HttpRequest, fleet: &FleetHandle) -> Result<(), Problem> 
         None if method == Method::POST && path == "/v1/join" => return Ok(()),
         None => bearer(request, fleet)?,
         Some(Identity::Node(_)) if method == Method::POST && path == "/v1/hello" => return Ok(()),
-        Some(admin @ Identity::Admin(_)) => Caller { name: admin.to_string(), role: Role::Admin },
+        Some(admin @ Identity::Admin(_)) => {
+            Caller { name: admin.to_string(), role: Role::Admin, secret: None }
+        }
         other => return Err(denial(other)),
     };
     if !opens(&caller.role, method, path) {
@@ -105,7 +125,7 @@ pub async fn create(
         validity(request.valid_for)?,
         Token::generate(Purpose::Access, shared.authority.fingerprint()),
     );
-    let (secret, created_by) = (Digest::of(&token.secret), caller.into_inner().name);
+    let (secret, created_by) = (Digest::of(&token.secret), caller.confirmed(&shared)?.name);
     let stored = shared.fleet.command(move |engine, now| {
         let expires_at = now.wall + valid_for;
         let access = Access { name: request.name, role: request.role, created_by, expires_at };

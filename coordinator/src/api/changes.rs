@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Payload, Query, ReqData};
+
 use planner::Now;
 use planner::authority::{may_plan, may_steer};
 use planner::fleet::{Key, Record};
@@ -13,7 +14,7 @@ use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
 use shared::ids::{EventId, OperationId};
 use shared::plan::{Intent, Plan};
 use shared::status::{Event, OperationStatus};
-use shared::units::Period;
+use shared::units::{Period, Size};
 use shared::wire::api::{Submission, WatchQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::time::{Instant, timeout_at};
@@ -23,6 +24,7 @@ use transport::server::Answer;
 use super::{Caller, Shared};
 use crate::engine::Engine;
 
+const RESERVE: Size = Size(64 << 20);
 const LONGEST_WAIT: Period = Period::seconds(20);
 
 pub async fn plan(
@@ -30,7 +32,7 @@ pub async fn plan(
     caller: ReqData<Caller>,
     Json(intent): Json<Intent>,
 ) -> Answer<Json<Plan>> {
-    let role = caller.into_inner().role;
+    let role = caller.confirmed(&shared)?.role;
     let plan = shared.fleet.read(move |engine, now| {
         may_plan(&role, engine.fleet(), &intent)?;
         engine.preview(intent, now)
@@ -45,7 +47,7 @@ pub async fn check(
     Json(plan): Json<serde_json::Value>,
 ) -> Answer<HttpResponse> {
     let plan = runnable(&shared, &plan)?;
-    let role = caller.into_inner().role;
+    let role = caller.confirmed(&shared)?.role;
     shared
         .fleet
         .read(move |engine, now| {
@@ -98,7 +100,7 @@ pub async fn submit(
 ) -> Answer<Json<Option<OperationStatus>>> {
     let plan = runnable(&shared, &submission.plan)?;
     let keys = uploaded_keys(&shared, &plan)?;
-    let Caller { name: approver, role } = caller.into_inner();
+    let Caller { name: approver, role, .. } = caller.confirmed(&shared)?;
     let approval = Approval { approver, request: submission.request };
     let started = shared.fleet.command(move |engine, now| {
         may_plan(&role, engine.fleet(), &plan.intent)?;
@@ -147,7 +149,7 @@ async fn steer(
     action: &'static str,
     work: fn(&mut Engine, OperationId, Now) -> Result<(), Problem>,
 ) -> Answer<HttpResponse> {
-    let Caller { name, role } = caller.into_inner();
+    let Caller { name, role, .. } = caller.into_inner();
     let done = shared.fleet.command(move |engine, now| {
         may_steer(&role, engine.existing_operation(id)?)?;
         let before = engine.fleet().write_count();
@@ -216,6 +218,7 @@ pub async fn put_blob(
     digest: Path<Digest>,
     body: Payload,
 ) -> Answer<HttpResponse> {
-    shared.blobs.receive(*digest, body).await?;
+    // Without room for its store, the coordinator could not even revoke the uploader's token.
+    shared.blobs.receive(*digest, body, RESERVE).await?;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -40,7 +40,7 @@ pub async fn create_token(
         return Err(bad_request("a token needs at least one role").into());
     }
     let token = Token::generate(Purpose::Join, shared.authority.fingerprint());
-    let (secret, who) = (Digest::of(&token.secret), caller.into_inner().name);
+    let (secret, who) = (Digest::of(&token.secret), caller.confirmed(&shared)?.name);
     let stored = shared.fleet.command(move |engine, now| {
         let expires_at = now.wall + valid_for;
         let action =

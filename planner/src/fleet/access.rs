@@ -1,5 +1,7 @@
 //! Access tokens, and the audit log.
 
+use std::collections::BTreeMap;
+
 use shared::access::{AuditEntry, MAX_TOKEN_SERVICES, Role};
 use shared::ids::{OperationId, TokenName};
 use shared::wire::{Problem, ProblemCode};
@@ -91,10 +93,15 @@ impl Fleet {
             operation,
             plan_id,
         }));
-        if self.audit.len() > KEPT_AUDIT_ENTRIES
-            && let Some(oldest) = self.audit.keys().next()
-        {
-            self.delete(Key::Audit(*oldest));
+        if self.audit.len() > KEPT_AUDIT_ENTRIES {
+            // It comes off whoever has the most, so that no one can push another's entries out.
+            let mut by_actor = BTreeMap::new();
+            self.audit
+                .values()
+                .for_each(|entry| by_actor.entry(&entry.who).or_insert((0, entry.id)).0 += 1);
+            if let Some((_, oldest)) = by_actor.into_values().max() {
+                self.delete(Key::Audit(oldest));
+            }
         }
     }
 

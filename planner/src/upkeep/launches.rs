@@ -11,7 +11,9 @@ use shared::units::{Period, Resources};
 
 use super::binding::Matcher;
 use super::{Round, Subject, minimum};
-use crate::fleet::{Fleet, Launch, LaunchStage, Lifecycle, Node, RemovalPhase, Service, Setback};
+use crate::fleet::{
+    Fleet, Group, Launch, LaunchStage, Lifecycle, Node, RemovalPhase, Service, Setback,
+};
 use crate::observed::Observed;
 use crate::placement::cover_node;
 use crate::proposal::room_to_grow;
@@ -125,6 +127,15 @@ impl Census {
         self.vacancies + self.to_replace > 0 || self.desired < self.min
     }
 
+    /// Whether a retreat has yet to lower the desired size.
+    pub fn will_make_room(&self, group: &Group) -> bool {
+        self.to_shrink > 0
+            || group.launch.as_ref().is_some_and(|launch| {
+                matches!(launch.stage, LaunchStage::Abandoned | LaunchStage::Overdue)
+                    || self.goal(launch) < self.desired
+            })
+    }
+
     /// As many of the nodes that were taken back as the group has kept extra hosts.
     fn note_replacements(&self, fleet: &mut Fleet, launch: &Launch) {
         let extra = (self.desired + self.to_attach).saturating_sub(self.to_shrink + launch.size);
@@ -225,7 +236,7 @@ impl Round<'_, '_> {
             });
         }
 
-        if launch.stage == LaunchStage::Abandoned {
+        if launch.stage != LaunchStage::Retreating {
             return self.doom_stragglers(name, &census, launch);
         }
         // Where the size is to stay, the provider launches others, and those get a deadline of their own.
@@ -241,7 +252,11 @@ impl Round<'_, '_> {
         let excess =
             (census.desired + census.to_attach).saturating_sub(census.to_shrink + launch.size);
         let excess = excess.min(census.desired.saturating_sub(census.to_shrink + census.floor));
-        for (instance, number) in census.unjoined.difference(&launch.strangers).zip(0..) {
+        // The rest are still wanted, and the provider would launch others in their place.
+        let tries_others = launch.stage == LaunchStage::Overdue && !self.step.fleet.is_frozen();
+        let stragglers = census.unjoined.difference(&launch.strangers).zip(0..);
+        for (instance, number) in stragglers.filter(|(_, number)| tries_others || *number < excess)
+        {
             self.step.fleet.log(
                 self.step.now,
                 None,
@@ -313,7 +328,9 @@ impl Round<'_, '_> {
         self.detached_in(name)
             .into_iter()
             .for_each(|node| self.fail(node, Failure::because(&reason)));
-        self.abandon_unless_needed(name);
+        self.step.fleet.edit_group(name, |group| {
+            group.launch.iter_mut().for_each(|launch| launch.stage = LaunchStage::Overdue)
+        });
         self.rest(name, reason);
     }
 

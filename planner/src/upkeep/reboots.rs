@@ -14,6 +14,9 @@ use super::{Growth, Refusal, Round, actuator, disorder};
 use crate::fleet::{Admission, Node, Removal, RemovalPhase};
 use crate::placement::cover_node;
 
+/// The approver of a reboot that a host has asked for.
+pub(super) const WHEN_REQUIRED: &str = "reboot-required";
+
 impl Round<'_, '_> {
     pub(super) fn begin_reboot(&mut self) {
         self.request_required_reboot();
@@ -34,6 +37,7 @@ impl Round<'_, '_> {
             let window = self.step.fleet.group_spec(&tenure.group).reboot.window.as_ref();
             let delay = (current.as_ref().map(|name| format!("the reboot of {name}")))
                 .or_else(|| self.pause_of(request))
+                .or_else(|| self.is_frozen_out(Some(request)).then(|| THAW.into()))
                 .or_else(|| self.window_wait(window.filter(|_| !request.now)))
                 .or_else(|| disorder.as_ref().map(|why| format!("the fleet to recover ({why})")));
             if let Some(delay) = delay {
@@ -93,7 +97,7 @@ impl Round<'_, '_> {
                 stop_persistent: false,
             };
             let delay = delay.or_else(|| {
-                self.carry_out(intent, "reboot-required", Growth::Forbidden)
+                self.carry_out(intent, WHEN_REQUIRED, Growth::Forbidden)
                     .err()
                     .map(|refusal| format!("a reboot to be possible ({})", refusal.why))
             });

@@ -73,7 +73,7 @@ impl Round<'_, '_> {
             .then_some(Exemption::LastEdge),
             false => exemption(fleet, observed, node),
         };
-        let is_automatic = fleet.tenure(id).is_some_and(|tenure| tenure.request.is_none());
+        let request = fleet.tenure(id).and_then(|tenure| tenure.request);
         if objection == Some(Exemption::LastEdge) && node.duty == Duty::InService {
             if removal.phase != RemovalPhase::Detached {
                 self.wait(node, ANOTHER_EDGE.into());
@@ -88,7 +88,7 @@ impl Round<'_, '_> {
             self.turn_back(id, "answers again, and is kept");
         } else if let Some(cause) = observed.brake.cause() {
             self.queue(id, format!("the brake to lift ({cause})"));
-        } else if fleet.is_frozen() && is_automatic {
+        } else if self.is_frozen_out(request) {
             self.queue(id, THAW.into());
         } else {
             return true;

@@ -33,6 +33,13 @@ impl Round<'_, '_> {
             .then(|| format!("`tidewall op resume {}`", operation.id))
     }
 
+    /// A freeze holds what no person has asked for.
+    pub(super) fn is_frozen_out(&self, request: Option<Request>) -> bool {
+        let operation = request.and_then(|request| self.step.fleet.operation(request.operation));
+        self.step.fleet.is_frozen()
+            && operation.is_none_or(|operation| operation.approver == super::reboots::WHEN_REQUIRED)
+    }
+
     pub(super) fn advance_requests(&mut self) {
         let running =
             self.step.fleet.running_operations().filter(|operation| operation.mode.is_upkeep());
@@ -87,6 +94,7 @@ impl Round<'_, '_> {
             pending.iter().any(|own| own.node == other.node || own.removal.is_none())
         };
         if operation.paused
+            || self.is_frozen_out(pending[0].request)
             || fleet.tenures_in_upkeep().filter(is_ahead).any(is_under_way)
             || pending.iter().all(awaits_its_time)
         {

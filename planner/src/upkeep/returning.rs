@@ -7,6 +7,7 @@ use shared::status::Failure;
 use shared::units::Period;
 use shared::upkeep::Reason;
 
+use super::launches::Census;
 use super::{Growth, Refusal, Round, Subject};
 use crate::fleet::{Duty, Node, Removal, RemovalPhase, Setback, Target, Tenure};
 use crate::placement::cover_node;
@@ -93,17 +94,12 @@ impl Round<'_, '_> {
             self.step.observed.groups.get(&tenure.group).filter(|view| view.settled().is_some());
         let instance =
             view.zip(tenure.instance.as_ref()).map(|(view, instance)| view.instance(instance));
-        let is_abandoned = self
-            .step
-            .fleet
-            .group(&tenure.group)
-            .launch
-            .as_ref()
-            .is_some_and(|launch| launch.is_abandoned());
-        // Terminating the hosts that did not join may yet make room.
-        let is_full = view
-            .and_then(|view| view.inventory.as_ref())
-            .is_some_and(|it| it.is_full() && !(is_abandoned && it.min < Some(it.desired)));
+        let inventory = view.and_then(|view| view.inventory.as_ref());
+        let is_full = inventory.is_some_and(|it| {
+            it.is_full()
+                && !Census::of(self.step.fleet, self.step.observed, &tenure.group, it)
+                    .will_make_room(&self.step.fleet.group(&tenure.group))
+        });
         if is_full && instance.flatten().is_some_and(|it| it.state == InstanceState::Detached) {
             self.log(
                 tenure.node,

@@ -53,8 +53,10 @@ pub struct Launch {
 #[serde(rename_all = "snake_case")]
 pub enum LaunchStage {
     Awaited,
-    /// The hosts that have not joined are about to be doomed.
+    /// The hosts that are no longer wanted are about to be doomed.
     Abandoned,
+    /// All that have not joined are.
+    Overdue,
     /// They have been, and no later one is: the provider may replace each, and that would never end.
     Retreating,
 }
