@@ -1,6 +1,7 @@
 //! Compact JSON with the keys of every object in order, written without building a tree.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -66,6 +67,14 @@ fn unescaped(key: &[u8]) -> Cow<'_, [u8]> {
     decoded.map_or(Cow::Borrowed(&key[1..key.len() - 1]), |key| Cow::Owned(key.into_bytes()))
 }
 
+/// Of two keys in their quotes. Most differ before their first escape, if they have any.
+fn order(a: &[u8], b: &[u8]) -> Ordering {
+    match a[1..].iter().zip(&b[1..]).find(|(a, b)| a != b || **a == b'\\') {
+        Some((a, b)) if ![a, b].into_iter().any(|byte| matches!(byte, b'\\' | b'"')) => a.cmp(b),
+        _ => unescaped(a).cmp(&unescaped(b)),
+    }
+}
+
 impl Formatter for Sorter<'_> {
     fn begin_object<W: ?Sized + Write>(&mut self, writer: &mut W) -> io::Result<()> {
         self.objects.push(self.keys_at.len());
@@ -94,11 +103,14 @@ impl Formatter for Sorter<'_> {
         let (first, mut text) = (self.objects.pop().unwrap_or(0), self.text.0.borrow_mut());
         let keys = &self.keys_at[first..];
         let is_outermost = self.objects.is_empty() && !keys.is_empty();
-        if is_outermost || !keys.is_sorted_by_key(|key| unescaped(&text[key.clone()])) {
+        if is_outermost
+            || !keys.is_sorted_by(|a, b| order(&text[a.clone()], &text[b.clone()]).is_le())
+        {
             let (start, ends) =
                 (keys[0].start, keys[1..].iter().map(|next| next.start - 1).chain([text.len()]));
             self.entries.splice(.., keys.iter().cloned().zip(ends));
-            self.entries.sort_by_key(|(key, _)| unescaped(&text[key.clone()]));
+            self.entries
+                .sort_unstable_by(|(a, _), (b, _)| order(&text[a.clone()], &text[b.clone()]));
             if is_outermost {
                 self.entries.retain(|(key, _)| {
                     self.left_out

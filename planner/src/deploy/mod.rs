@@ -114,10 +114,16 @@ impl Decision {
 
 /// A render carries its own index, by file digest and by name, so the work follows the change.
 pub fn diff(next: &Render, baseline: &Baseline) -> Decision {
-    let files = WireRender::new(next, baseline.applied.as_deref());
+    let (ruling, ops) = judge(next, baseline);
+    let has_worker_to_adjust = ruling.verdict == Verdict::Reload && baseline.applied.is_some();
+    let in_place = has_worker_to_adjust.then(|| InPlace::towards(next, baseline)).flatten();
+    Decision { ruling, ops, in_place, files: WireRender::new(next, baseline.applied.as_deref()) }
+}
+
+/// The part of [`diff`] that a plan shows.
+pub fn judge(next: &Render, baseline: &Baseline) -> (Ruling, Vec<Op>) {
     let Some(applied) = &baseline.applied else {
-        let ruling = Ruling::reload(Reason::new(ReasonCode::UnknownBaseline, ""));
-        return Decision { ruling, ops: Vec::new(), in_place: None, files };
+        return (Ruling::reload(Reason::new(ReasonCode::UnknownBaseline, "")), Vec::new());
     };
     let Comparison { mut ops, mut reasons, .. } = Comparison::between(applied, next, baseline);
     if baseline.reload_pending {
@@ -127,10 +133,8 @@ pub fn diff(next: &Render, baseline: &Baseline) -> Decision {
         reasons.push(Reason::new(ReasonCode::TooManyOps, ""));
     }
     reasons.sort_by_key(|reason| !reason.code.needs_reload());
-    let mut in_place = None;
     let verdict = if reasons.first().is_some_and(|reason| reason.code.needs_reload()) {
         ops.clear();
-        in_place = InPlace::towards(next, baseline);
         Verdict::Reload
     } else if ops.is_empty() {
         Verdict::FileOnly
@@ -139,5 +143,5 @@ pub fn diff(next: &Render, baseline: &Baseline) -> Decision {
     };
     let omitted_reason_count = reasons.len().saturating_sub(MAX_REASONS);
     reasons.truncate(MAX_REASONS);
-    Decision { ruling: Ruling { verdict, reasons, omitted_reason_count }, ops, in_place, files }
+    (Ruling { verdict, reasons, omitted_reason_count }, ops)
 }

@@ -38,8 +38,9 @@ impl Pool {
                 domains.push(Vec::new());
                 domains.len() - 1
             });
-            members[at] = Some((domain, space.fullness()));
-            domains[domain].extend(space.eligible.then(|| (space.fullness(), at)));
+            let fullness = space.fullness();
+            members[at] = Some((domain, fullness));
+            domains[domain].extend(space.eligible.then_some((fullness, at)));
         }
         let domains = domains.into_iter().map(BTreeSet::from_iter).collect();
         Self { rule: rule.clone(), domains, members, synced }

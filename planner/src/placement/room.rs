@@ -33,6 +33,10 @@ pub struct Space {
     pub node: Arc<Node>,
     pub eligible: bool,
     pub claimed: Claim,
+    /// Copied from the node, since following 5,000 pointers again and again takes longer than the rest.
+    capacity: Resources,
+    port_count: usize,
+    is_worker: bool,
     /// It is unneeded or detached, so what is put on it will have to move.
     is_avoided: bool,
     /// Kept free so that replicas can be replaced in place.
@@ -43,23 +47,22 @@ pub struct Space {
 
 impl Space {
     pub fn free(&self) -> Resources {
-        self.node.host.capacity - self.claimed.resources - self.headroom
+        self.capacity - self.claimed.resources - self.headroom
     }
 
     /// Whether it has room for one more replica. One port always stays free for a handover.
     pub fn fits(&self, need: Resources) -> bool {
-        need.fits_in(self.free())
-            && self.claimed.replicas + 1 < self.node.host.port_range.ports().len()
+        need.fits_in(self.free()) && self.claimed.replicas + 1 < self.port_count
     }
 
     pub(super) fn fullness(&self) -> Fullness {
-        let share = share(self.claimed.resources, self.node.host.capacity);
+        let share = share(self.claimed.resources, self.capacity);
         (share.saturating_add(u64::from(self.is_avoided) << 32), self.claimed.replicas)
     }
 
     pub fn is_permitted(&self, rule: &Placement) -> bool {
-        self.node.has_role(NodeRole::Worker)
-            && rule.permits(&self.node.name, &self.node.grant.labels)
+        self.is_worker
+            && (!rule.is_constrained() || rule.permits(&self.node.name, &self.node.grant.labels))
     }
 }
 
@@ -77,10 +80,14 @@ pub struct Room {
 
 impl Room {
     pub fn new(fleet: &Fleet, observed: &Observed) -> Self {
+        let mut positions = Vec::new();
         let space = |node: &Arc<Node>| Space {
             node: node.clone(),
             eligible: is_eligible(node, observed),
             claimed: fleet.claims().on(node.id),
+            capacity: node.host.capacity,
+            port_count: node.host.port_range.ports().len(),
+            is_worker: node.has_role(NodeRole::Worker),
             is_avoided: fleet.tenure(node.id).is_some_and(|tenure| {
                 let shrinks = || {
                     fleet.group_spec(&tenure.group).scale_down.is_some_and(|rule| !rule.recommend)
@@ -91,9 +98,10 @@ impl Room {
             headroom: Resources::default(),
             vacating: Resources::default(),
         };
-        let spaces: Vec<_> = fleet.nodes_by_name().map(space).collect();
-        let mut positions: Vec<_> = spaces.iter().map(|space| space.node.id).zip(0..).collect();
-        positions.sort_unstable();
+        let nodes =
+            fleet.nodes_by_name().inspect(|node| positions.push((node.id, positions.len())));
+        let spaces: Vec<_> = nodes.map(space).collect();
+        positions.sort_unstable_by_key(|(id, _)| *id);
         Self { spaces, positions, changes: Vec::new(), pools: Vec::new(), freed: 0 }
     }
 

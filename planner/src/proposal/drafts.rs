@@ -295,6 +295,6 @@ impl Draft {
 
     /// The slots once the operation has ended.
     pub fn final_slots(&self) -> &[Assignment] {
-        if self.new.leaving { &[] } else { &self.new.slots }
+        if self.new.leaving && self.kind != ChangeKind::Move { &[] } else { &self.new.slots }
     }
 }

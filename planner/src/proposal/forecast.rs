@@ -13,7 +13,7 @@ use shared::proxy::render::Render;
 use shared::service::{Count, ServiceSpec};
 
 use super::drafts::{Draft, Drafts};
-use crate::deploy::{Baseline, diff};
+use crate::deploy::{Baseline, judge};
 use crate::fleet::{Fleet, Settings};
 use crate::observed::Observed;
 use crate::render::{Contribution, Member, Renderer, Site};
@@ -50,13 +50,9 @@ pub fn per_proxy(
             );
             baseline
         });
-        let decision =
-            diff(&after.render(Site::of(drafts.edge.as_ref().unwrap_or(edge))), &baseline);
-        ProxyForecast {
-            name: edge.name.clone(),
-            ops: tally(&decision.ops),
-            ruling: decision.ruling,
-        }
+        let (ruling, ops) =
+            judge(&after.render(Site::of(drafts.edge.as_ref().unwrap_or(edge))), &baseline);
+        ProxyForecast { name: edge.name.clone(), ops: tally(&ops), ruling }
     };
     fleet
         .edges()
@@ -146,11 +142,12 @@ fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
 fn stand_ins(spec: &ServiceSpec) -> impl Fn(Slot) -> Member {
     let digest = Digest::of_json(&(&spec.name, &spec.run));
     let bits = digest.as_bytes().iter().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
+    let first = Member::new(ReplicaId::from_bits(bits), (Ipv4Addr::UNSPECIFIED, 0).into(), spec);
     move |slot| {
         // From the range that RFC 5737 sets aside for documentation.
         let address =
             SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 20_000 + (slot.0 % 10_001) as u16));
-        Member::new(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address, spec)
+        first.sibling(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address)
     }
 }
 

@@ -60,6 +60,11 @@ impl Member {
         }
     }
 
+    #[must_use]
+    pub fn sibling(&self, id: ReplicaId, address: SocketAddr) -> Self {
+        Self { name: token(id.to_string()), address, ..self.clone() }
+    }
+
     pub fn of(fleet: &Fleet, service: &Service, replica: &Replica) -> Option<Self> {
         Some(Self {
             name: token(replica.id.to_string()),

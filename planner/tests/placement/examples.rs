@@ -288,3 +288,12 @@ fn the_forecast_of_a_drain_has_the_ops_of_its_moves_and_stops_alone() {
         "3 server_add, 3 server_del"
     );
 }
+
+#[test]
+fn a_drain_stops_only_its_own_slot_of_a_global_service_that_is_being_removed() {
+    let mut model = Model::of("ash elm");
+    model.put("logs", GLOBAL, "1:ash 2:elm");
+    model.begin(Intent::Remove { service: "logs".parse().unwrap() });
+    let plan = model.plan(drain("ash"));
+    assert_eq!((plan.changes[1].actions.len(), validate(&plan)), (1, Ok(())));
+}
