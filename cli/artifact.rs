@@ -81,7 +81,8 @@ pub fn pack(path: &Path) -> anyhow::Result<Packed> {
             packer.add_zip(open()?)?;
         } else if ends_with(&[".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".tzst", ".7z"]) {
             bail!(
-                "only .tar, .tar.gz, .tgz and .zip archives can be unpacked; name the unpacked folder instead"
+                "only .tar, .tar.gz, .tgz and .zip archives can be unpacked; \
+                 name the unpacked folder instead"
             );
         } else {
             packer.add_file(path, name.as_ref(), &metadata)?;

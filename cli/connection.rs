@@ -46,7 +46,11 @@ fn default_settings() -> Option<PathBuf> {
 impl Connection {
     pub fn open(settings: Option<&Path>) -> Result<Self, Failure> {
         let path = settings.map(Path::to_owned).or_else(default_settings).ok_or_else(|| {
-            Failure::bad_input("no fleet is known: start one with `tidewall dev`, or set TIDEWALL_CONFIG to the client.toml in its coordinator's state folder")
+            Failure::bad_input(
+                "no fleet is known: start one with `tidewall dev`, or set \
+                 TIDEWALL_CONFIG to the client.toml in its coordinator's state \
+                 folder",
+            )
         })?;
         let open = || -> anyhow::Result<Self> {
             let bytes = crate::input::read_up_to(&path, MAX_SETTINGS_BYTES)?;

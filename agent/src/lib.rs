@@ -58,16 +58,22 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
         if known.removed {
             stop_workloads(&dir).await;
             anyhow::bail!(
-                "this node was removed from its fleet. To join as a new one, give it an empty state folder instead of {}",
+                "this node was removed from its fleet. To join as a new one, \
+                 give it an empty state folder instead of {}",
                 dir.display()
             );
         }
         known.confirm_address(&dir, &settings, &host).await?;
     }
     let listener = address::listen(host.address).map_err(|error| match &known {
-Some(_) if !address::is_own(host.address.ip()) => error.context(format!("{} holds the identity of a node at an address that this host does not have. Give a cloned host an empty state folder and a join token", dir.display())),
-_ => error,
-})?;
+        Some(_) if !address::is_own(host.address.ip()) => error.context(format!(
+            "{} holds the identity of a node at an address that this host \
+             does not have. Give a cloned host an empty state folder and a \
+             join token",
+            dir.display()
+        )),
+        _ => error,
+    })?;
     let membership = match known {
         Some(membership) => membership,
         None => Membership::join(&dir, &settings, &host).await?,

@@ -103,7 +103,8 @@ impl Membership {
     ) -> anyhow::Result<()> {
         anyhow::ensure!(
             host.address.ip() == self.address,
-            "{} holds the identity of a node at {}, not {}. Give a cloned host an empty state folder and a join token",
+            "{} holds the identity of a node at {}, not {}. Give a cloned \
+             host an empty state folder and a join token",
             dir.display(),
             self.address,
             host.address.ip()

@@ -91,7 +91,8 @@ impl Layout {
             let flag = if role == NodeRole::Worker { "--nodes" } else { "--proxies" };
             ensure!(
                 count >= present,
-                "{flag} {count} is fewer than the {present} that the fleet in {} has; use another --dir",
+                "{flag} {count} is fewer than the {present} that the fleet in \
+                 {} has; use another --dir",
                 dir.display()
             );
             for _ in present..count {

@@ -166,7 +166,8 @@ impl View<'_> {
         let spread =
             rule.spread.as_ref().map(|label| format!("in its {label} and ")).unwrap_or_default();
         let best = format!(
-            "the {among} with room, the fewest slots of {} {spread}on itself, and then the least reserved",
+            "the {among} with room, the fewest slots of {} {spread}on \
+             itself, and then the least reserved",
             service.name()
         );
         let mut reasons =

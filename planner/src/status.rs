@@ -52,7 +52,12 @@ impl View<'_> {
             && services.iter().all(settled)
             && proxies.iter().all(|proxy| proxy.in_sync);
         let brake = self.observed.brake.cause().map(|cause| cause.to_string());
-        warnings.extend(brake.iter().map(|cause| format!("the brake holds all automatic moves, because {cause}. It lifts by itself, or with `tidewall resume`")));
+        warnings.extend(brake.iter().map(|cause| {
+            format!(
+                "the brake holds all automatic moves, because {cause}. It lifts \
+                 by itself, or with `tidewall resume`"
+            )
+        }));
         let frozen = self.fleet.settings().frozen.as_ref();
         warnings.extend(frozen.map(|(who, at)| {
             format!(

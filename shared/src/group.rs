@@ -235,7 +235,8 @@ impl GroupSpec {
             self.recycle.can_progress_at(max.max(1)),
             "recycle",
             format_args!(
-                "with `surge` {surge} and `unavailable` {unavailable}, no node could ever be replaced{}",
+                "with `surge` {surge} and `unavailable` {unavailable}, no node \
+                 could ever be replaced{}",
                 self.max
                     .filter(|_| unavailable.rounded_up(1) > 0)
                     .map(|max| format!(" in a group of at most {max}"))

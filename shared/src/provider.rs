@@ -20,7 +20,8 @@ checked_text!(
         if (1..=255).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_graphic()) {
             Ok(text.to_owned())
         } else {
-            Err(invalid!("{} is not an instance id: use up to 255 ASCII characters, with no spaces", quoted(text)))
+            Err(invalid!("{} is not an instance id: use up to 255 ASCII characters, with \
+                no spaces", quoted(text)))
         }
     }
 );

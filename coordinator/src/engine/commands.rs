@@ -174,7 +174,8 @@ impl Engine {
                 Some(_) => Problem::new(
                     ProblemCode::Conflict,
                     format_args!(
-                        "{name} is running at {address}, so this is a copy of it. Give a cloned host an empty state folder and a join token"
+                        "{name} is running at {address}, so this is a copy of it. Give \
+                         a cloned host an empty state folder and a join token"
                     ),
                 ),
                 None => Problem::new(

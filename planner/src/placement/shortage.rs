@@ -27,10 +27,25 @@ pub enum Shortage {
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (need, free, on) = match self {
-            Self::NoEligibleNode => return f.write_str("no worker is ready to take it: each is cordoned, silent or being left, or there is none"),
-Self::NotPermitted { constraints, exists: false } => return write!(f, "it needs a worker that {constraints}, and there is none"),
-Self::NotPermitted { constraints, exists: true } => return write!(f, "it needs a worker that {constraints}, and each is cordoned, silent or being left"),
-            Self::Closed(node) => return write!(f, "it is to go to {node}, which cannot take it now"),
+            Self::NoEligibleNode => {
+                return f.write_str(
+                    "no worker is ready to take it: each is cordoned, silent or \
+                     being left, or there is none",
+                );
+            }
+            Self::NotPermitted { constraints, exists: false } => {
+                return write!(f, "it needs a worker that {constraints}, and there is none");
+            }
+            Self::NotPermitted { constraints, exists: true } => {
+                return write!(
+                    f,
+                    "it needs a worker that {constraints}, and each is cordoned, \
+                     silent or being left"
+                );
+            }
+            Self::Closed(node) => {
+                return write!(f, "it is to go to {node}, which cannot take it now");
+            }
             Self::Ports => return f.write_str("it needs a port, and all are given out"),
             Self::Resources { need, free, on } => (need, free, on),
         };

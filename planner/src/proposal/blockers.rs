@@ -123,7 +123,8 @@ pub fn unreachable_data(fleet: &Fleet, observed: &Observed, running: &[Draft]) -
             .find(|(slot, kind)| *kind != ActionKind::Start && observed.node(slot.node).lost)?;
         let (name, node) = (draft.new.name(), fleet.node_name(slot.node));
         let message = format!(
-            "{name}/{} is persistent and may still run on {node}, which is lost; wait for it, or `tidewall node rm --force {node}`",
+            "{name}/{} is persistent and may still run on {node}, which is \
+             lost; wait for it, or `tidewall node rm --force {node}`",
             slot.slot
         );
         Some(blocker(BlockerCode::NodeLost, name, message))
@@ -154,7 +155,11 @@ pub fn warnings(
     }
     let proxy = &fleet.settings().proxy;
     if drafts.edge.is_some() && proxy.ready_path.is_none() && proxy.before_drain.is_empty() {
-        warnings.push("[proxy] has no `ready_path` or `before_drain`, so nothing steers traffic between edges".into());
+        warnings.push(
+            "[proxy] has no `ready_path` or `before_drain`, so nothing \
+             steers traffic between edges"
+                .into(),
+        );
     }
     if drafts.reach_the_edge(running) {
         if fleet.edges().next().is_none() {

@@ -34,7 +34,8 @@ impl Proposer<'_> {
             }
             if self.observed.node(node.id).lost {
                 let message = format!(
-                    "{0} is lost, so nothing can be seen to stop there. If it is gone for good, `tidewall node rm {0}`",
+                    "{0} is lost, so nothing can be seen to stop there. If it is \
+                     gone for good, `tidewall node rm {0}`",
                     node.name
                 );
                 self.block(BlockerCode::NodeLost, &node.name, message);
@@ -112,7 +113,8 @@ impl Proposer<'_> {
                 ));
             } else {
                 let message = format!(
-                    "{name}/{slot} cannot leave {node}: {}. --stop-persistent stops it there until the node is uncordoned",
+                    "{name}/{slot} cannot leave {node}: {}. --stop-persistent stops \
+                     it there until the node is uncordoned",
                     anchor_of(&held)
                 );
                 self.block(BlockerCode::NeedsVolumeMigration, name, message);

@@ -197,11 +197,17 @@ impl<'a> Proposer<'a> {
             ));
         }
         if !is_dead && serves {
-            risks.push(format!("{name} is a proxy in service, and its requests will fail unless `tidewall proxy drain {name}` comes first"));
+            risks.push(format!(
+                "{name} is a proxy in service, and its requests will fail \
+                 unless `tidewall proxy drain {name}` comes first"
+            ));
         }
         let volumes = joined(fleet.volumes_on(node.id).map(|volume| &volume.id), ", ");
         if !volumes.is_empty() {
-            risks.push(format!("{name} holds {volumes}; a slot that has lost a volume starts again, empty, only after `tidewall volume purge`"));
+            risks.push(format!(
+                "{name} holds {volumes}; a slot that has lost a volume starts \
+                 again, empty, only after `tidewall volume purge`"
+            ));
         }
         for service in fleet.tenants(node.id).into_iter().filter_map(|name| fleet.service(name)) {
             if service.spec.run.persistent && service.spec.run.volumes.is_empty() && running > 0 {

@@ -279,7 +279,13 @@ impl Placer<'_> {
             counts.entry(slot.node).and_modify(|count| *count += 1);
         }
         let (most, fewest) = (counts.values().max()?, counts.values().min()?);
-        (most - fewest > 1).then(|| format!("{} will have {most} replicas on one node and {fewest} on another; `tidewall rebalance` evens that out", new.name()))
+        (most - fewest > 1).then(|| {
+            format!(
+                "{} will have {most} replicas on one node and {fewest} on \
+                 another; `tidewall rebalance` evens that out",
+                new.name()
+            )
+        })
     }
 }
 

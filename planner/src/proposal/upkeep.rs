@@ -15,17 +15,29 @@ use crate::upkeep::{Exemption, exemption};
 /// Changes to a node that its removal or its reboot is in charge of.
 pub fn interference(fleet: &Fleet, Proposal { plan, drafts }: &Proposal) -> Vec<Blocker> {
     let changed = drafts.nodes.iter().map(|draft| &*draft.old).chain(&drafts.edge);
-    let held = changed.filter(|_| !matches!(plan.mode, Mode::RemoveNodes | Mode::Label)).filter_map(|node| {
-        let tenure = fleet.tenure(node.id)?;
-        let (phase, name) = (tenure.phase().filter(|phase| phase.owns_the_node())?, &node.name);
-        let message = match tenure.request {
-            _ if node.lifecycle == Lifecycle::Leaving => format!("{name} is being terminated, and never serves again"),
-            _ if !phase.can_be_called_off() => format!("{name} is {}; see `tidewall why {name}`", tenure.state()),
-            Some(Request { operation, .. }) => format!("operation {operation} is taking {name} out; `tidewall op abort {operation}` calls that off"),
-            None => format!("{name} is about to be deleted; `tidewall node protect {name}` calls that off"),
-        };
-        Some(blocker(BlockerCode::NodeIsLeaving, name, message))
-    });
+    let held = changed
+        .filter(|_| !matches!(plan.mode, Mode::RemoveNodes | Mode::Label))
+        .filter_map(|node| {
+            let tenure = fleet.tenure(node.id)?;
+            let (phase, name) = (tenure.phase().filter(|phase| phase.owns_the_node())?, &node.name);
+            let message = match tenure.request {
+                _ if node.lifecycle == Lifecycle::Leaving => {
+                    format!("{name} is being terminated, and never serves again")
+                }
+                _ if !phase.can_be_called_off() => {
+                    format!("{name} is {}; see `tidewall why {name}`", tenure.state())
+                }
+                Some(Request { operation, .. }) => format!(
+                    "operation {operation} is taking {name} out; `tidewall op abort \
+                     {operation}` calls that off"
+                ),
+                None => format!(
+                    "{name} is about to be deleted; `tidewall node protect {name}` \
+                     calls that off"
+                ),
+            };
+            Some(blocker(BlockerCode::NodeIsLeaving, name, message))
+        });
     held.collect()
 }
 
@@ -180,7 +192,10 @@ impl Proposer<'_> {
                     || spec.recycle.older_than.is_some()
                     || spec.recycle.outdated
                 {
-                    self.warnings.push(format!("group {name} has no provider in the coordinator's settings, so it will not grow, shrink or be recycled"));
+                    self.warnings.push(format!(
+                        "group {name} has no provider in the coordinator's settings, so \
+                         it will not grow, shrink or be recycled"
+                    ));
                 }
                 continue;
             };
@@ -208,7 +223,8 @@ impl Proposer<'_> {
             .max(1);
         if !spec.recycle.can_progress_at(size) {
             let message = format!(
-                "with {size} nodes in group {name}, `surge` {} and `unavailable` {} both come to 0, so no node could be replaced",
+                "with {size} nodes in group {name}, `surge` {} and \
+                 `unavailable` {} both come to 0, so no node could be replaced",
                 spec.recycle.surge, spec.recycle.unavailable
             );
             self.block(BlockerCode::CannotProgress, Target::Group(name.clone()), message);

@@ -163,7 +163,8 @@ impl Wait {
         let elsewhere = format!("room for {slot} on another node");
         match (fleet.node(self.on), data) {
             (None, Some(volume)) => format!(
-                "`tidewall volume purge {}`, after which {slot} starts empty; {on} had its data, and has been removed",
+                "`tidewall volume purge {}`, after which {slot} starts empty; \
+                 {on} had its data, and has been removed",
                 volume.id
             ),
             (None, None) => format!("{elsewhere}; {on} has been removed"),

@@ -170,9 +170,21 @@ fn simulate<'a>(
         packing.set_open(at, false);
         let outcome = packing.evacuate(at, &[]).and_then(|()| {
             if let Some(group) = packing.short_of_headroom(at) {
-                Err(Verdict::new(VerdictCode::NoHeadroom, format_args!("without it, group {group} would have less free than its `headroom`")))
+                Err(Verdict::new(
+                    VerdictCode::NoHeadroom,
+                    format_args!(
+                        "without it, group {group} would have less free than its \
+                         `headroom`"
+                    ),
+                ))
             } else if let Some(service) = surge.starved(packing) {
-                Err(Verdict::new(VerdictCode::NoRoomToSurge, format_args!("without it, a deploy of {service} would have no room to start new replicas first")))
+                Err(Verdict::new(
+                    VerdictCode::NoRoomToSurge,
+                    format_args!(
+                        "without it, a deploy of {service} would have no room to start \
+                         new replicas first"
+                    ),
+                ))
             } else {
                 Ok(())
             }

@@ -125,8 +125,20 @@ impl Round<'_, '_> {
         for tenure in pending {
             match tenure.phase() {
                 None => {}
-                Some(RemovalPhase::Terminating { .. }) => leftovers.push(format!("{} is past the point of return, and its provider has yet to confirm that it is terminated", tenure.name)),
-                Some(RemovalPhase::Reattaching) if self.step.observed.groups.get(&tenure.group).is_none_or(hinders) => leftovers.push(format!("{} is in service, and its provider has yet to confirm that it is attached", tenure.name)),
+                Some(RemovalPhase::Terminating { .. }) => leftovers.push(format!(
+                    "{} is past the point of return, and its provider has yet to \
+                     confirm that it is terminated",
+                    tenure.name
+                )),
+                Some(RemovalPhase::Reattaching)
+                    if self.step.observed.groups.get(&tenure.group).is_none_or(hinders) =>
+                {
+                    leftovers.push(format!(
+                        "{} is in service, and its provider has yet to confirm that it \
+                         is attached",
+                        tenure.name
+                    ))
+                }
                 Some(phase) => {
                     is_busy = true;
                     if phase.can_be_called_off() {
