@@ -158,7 +158,7 @@ fn refusals_name_the_place_and_the_cause() {
             "secrets = {}",
             "3:1: service.web.secrets: this version of Tidewall does not support this key",
         ),
-        ("[group.dev]", "3:2: group: this version of Tidewall does not support this key"),
+        ("[job.nightly]", "3:2: job: this version of Tidewall does not support this key"),
         (
             "replicas = -1",
             "3:12: service.web.replicas: expected a whole number from 0 to 10000, found \"-1\"",

@@ -25,8 +25,8 @@ fn a_plan_adds_the_fewest_nodes_within_the_maximum() {
         ("max = 10", drain("x"), Ok(1)),
         ("max = 10", apply(&table("api", "replicas = 6\ncpu = 1")), Ok(1)),
         ("", apply(&format!("[group.default]\nmax = 3\n{}", table("api", "cpu = 2"))), Ok(1)),
-        ("max = 10", scale(11), Err("can add 8 more nodes, and that would not help")),
-        ("max = 10", apply(&table("api", "cpu = 5")), Err("would not help")),
+        ("max = 10", scale(11), Err("can add only 8 more nodes, which would not")),
+        ("max = 10", apply(&table("api", "cpu = 5")), Err("would not be enough")),
         ("max = 2", scale(3), Err("is at its limit of 2 nodes")),
         ("", scale(3), Err("")),
     ] {
