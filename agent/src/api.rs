@@ -1,11 +1,10 @@
-//! The agent's HTTP routes, and who may call them.
+//! What the agent's HTTP routes do.
 
 use std::fmt::Write;
 use std::path::PathBuf;
 
 use actix::{Addr, MailboxError};
-use actix_web::http::Method;
-use actix_web::web::{self, Data, Json, Path, Payload, Query, ServiceConfig};
+use actix_web::web::{self, Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse};
 use shared::digest::Digest;
 use shared::ids::{FleetId, ReplicaId};
@@ -18,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use transport::blobs::Blobs;
 use transport::identity::Identity;
-use transport::server::{Answer, denial};
+use transport::server::Answer;
 
 use crate::proxy::{Apply, GetRender, Proxy};
 use crate::replicas::{BlobStored, Replicas, Want, replica_dir};
@@ -36,27 +35,6 @@ pub struct Shared {
     pub fleet: FleetId,
     /// By when the coordinator will have asked for the state again, if it still watches this node.
     pub next_call: watch::Sender<Instant>,
-}
-
-pub fn admit(request: &HttpRequest) -> Result<(), Problem> {
-    match request.conn_data() {
-        Some(Identity::Coordinator) => Ok(()),
-        Some(Identity::Admin(_)) if request.method() == Method::GET => Ok(()),
-        caller => Err(denial(caller)),
-    }
-}
-
-pub fn routes(routes: &mut ServiceConfig, shared: &Shared) {
-    routes
-        .app_data(Data::new(shared.clone()))
-        .route("/healthz", web::get().to(async || "ok\n"))
-        .route("/metrics", web::get().to(metrics))
-        .route("/v1/state", web::get().to(state))
-        .route("/v1/replicas", web::put().to(put_replicas))
-        .route("/v1/replicas/{id}/logs", web::get().to(logs))
-        .route("/v1/blobs/{digest}", web::put().to(put_blob))
-        .route("/v1/apply", web::post().to(apply))
-        .route("/v1/render", web::get().to(render));
 }
 
 fn stopping(error: MailboxError) -> Problem {
@@ -79,7 +57,7 @@ impl Shared {
     }
 }
 
-async fn state(
+pub async fn state(
     shared: Data<Shared>,
     request: HttpRequest,
     Query(query): Query<StateQuery>,
@@ -99,7 +77,7 @@ async fn state(
     }
 }
 
-async fn put_replicas(
+pub async fn put_replicas(
     shared: Data<Shared>,
     Json(wanted): Json<WantedSet>,
 ) -> Answer<Json<NodeReport>> {
@@ -108,7 +86,7 @@ async fn put_replicas(
     Ok(Json(shared.reporter.current()))
 }
 
-async fn put_blob(
+pub async fn put_blob(
     shared: Data<Shared>,
     digest: Path<Digest>,
     body: Payload,
@@ -118,7 +96,7 @@ async fn put_blob(
     Ok(HttpResponse::NoContent().finish())
 }
 
-async fn logs(
+pub async fn logs(
     shared: Data<Shared>,
     id: Path<ReplicaId>,
     Query(query): Query<LogQuery>,
@@ -137,13 +115,16 @@ async fn logs(
     }))
 }
 
-async fn apply(shared: Data<Shared>, Json(request): Json<ApplyRequest>) -> Answer<Json<ApplyAck>> {
+pub async fn apply(
+    shared: Data<Shared>,
+    Json(request): Json<ApplyRequest>,
+) -> Answer<Json<ApplyAck>> {
     shared.check_fleet(request.fence)?;
     let outcome = shared.proxy()?.send(Apply(request)).await.map_err(stopping)??;
     Ok(Json(ApplyAck { outcome, report: shared.reporter.current() }))
 }
 
-async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {
+pub async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {
     let render = shared.proxy()?.send(GetRender).await.map_err(stopping)?;
     let render =
         render.ok_or_else(|| Problem::new(ProblemCode::NotFound, "the proxy has no render yet"))?;
@@ -151,7 +132,7 @@ async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {
 }
 
 /// In Prometheus's text format.
-async fn metrics(shared: Data<Shared>) -> HttpResponse {
+pub async fn metrics(shared: Data<Shared>) -> HttpResponse {
     let report = shared.reporter.current();
     let replicas = &report.workloads.replicas;
     let ready = replicas.iter().filter(|replica| replica.state == RunState::Ready).count();

@@ -8,6 +8,7 @@ mod membership;
 pub mod proxy;
 mod replicas;
 mod reports;
+mod routes;
 mod settings;
 mod volumes;
 
@@ -36,6 +37,11 @@ pub enum Exit {
     Stopped,
     /// The caller must end the runtime, so that nothing is restarted, and then [`stop_workloads`].
     StopWorkloads,
+}
+
+/// The OpenAPI document of its routes.
+pub fn openapi() -> serde_json::Value {
+    routes::api().openapi()
 }
 
 pub async fn run(settings: Settings) -> anyhow::Result<Exit> {
@@ -107,8 +113,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
         fleet: membership.fleet,
     };
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
-    let server =
-        server::serve(listener, tls, api::admit, move |routes| api::routes(routes, &shared))?;
+    let server = server::serve(listener, tls, routes::api, routes::admit, shared)?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
     let removal = tokio::select! {
         ended = server => return Ok(ended.map(|()| Exit::Stopped)?),

@@ -54,6 +54,11 @@ impl Default for Settings {
     }
 }
 
+/// The OpenAPI document of its routes.
+pub fn openapi() -> serde_json::Value {
+    api::api().openapi()
+}
+
 /// Runs until SIGTERM or SIGINT. Nothing needs flushing then: all is committed before it is done.
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let terminated = server::termination()?;
@@ -87,13 +92,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     )?;
     let tls = tls::server_config(&credential, Strangers::Heard)?;
     let shared = api::Shared { fleet, authority, credential, blobs };
-    let fleet = shared.fleet.clone();
-    let server = server::serve(
-        listener,
-        tls,
-        move |request| api::admit(request, &fleet),
-        move |routes| api::routes(routes, &shared),
-    )?;
+    let server = server::serve(listener, tls, api::api, api::admit, shared)?;
     tracing::info!(
         "listening on {address}; the CLI's settings are in {}",
         dir.join(CLIENT_FILE).display()

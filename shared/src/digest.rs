@@ -60,7 +60,7 @@ impl FromStr for Digest {
     }
 }
 
-serde_as_text!(Digest);
+serde_as_text!(Digest, "A SHA-256 digest, in hex.");
 
 #[derive(Default)]
 pub struct Hasher(Sha256);

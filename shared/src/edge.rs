@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::invalid;
@@ -25,7 +26,7 @@ const MAX_MAP_LINE_BYTES: usize = 4096;
 const MAX_MAPS: usize = 100;
 const MAX_TRUSTED_PROXIES: usize = 1000;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ProxySpec {
     pub http: Listen,
@@ -69,7 +70,7 @@ impl Default for ProxySpec {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Snippets {
     pub global: Option<Snippet>,
@@ -86,7 +87,7 @@ impl Snippets {
 }
 
 /// What a plan may show of a certificate. The chain and its key travel as a blob.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Certificate {
     pub pem: Artifact,
     pub names: BTreeSet<Host>,
@@ -95,7 +96,9 @@ pub struct Certificate {
 }
 
 /// One name can have a certificate of each kind, and HAProxy picks by what the client supports.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyKind {
     Rsa,
@@ -110,7 +113,7 @@ impl Certificate {
 }
 
 /// A certificate chain with its private key, in PEM.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct SecretPem(pub Arc<str>);
 
@@ -165,7 +168,7 @@ fn map_text(text: &str) -> Result<String, Invalid> {
 }
 
 /// A map that the operator's snippets read as `current/NAME.map`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct OwnMap {
     pub file: FileName,
     pub text: MapText,

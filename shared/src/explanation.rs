@@ -1,23 +1,24 @@
 //! Answers to questions that change nothing: why is it so, and what if nodes were lost?
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{NodeName, ServiceName, Slot};
 use crate::placement::NodeSelector;
 use crate::plan::Move;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct WhyQuery {
     /// A service, `SERVICE/SLOT`, a replica's id, a node or an operation's number.
     pub name: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub subjects: Vec<Subject>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Subject {
     pub kind: SubjectKind,
     pub name: String,
@@ -27,7 +28,7 @@ pub struct Subject {
     pub output: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SubjectKind {
     Service,
@@ -36,13 +37,13 @@ pub enum SubjectKind {
     Operation,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LossQuery {
     pub lose: Vec<NodeSelector>,
 }
 
 /// What would happen if some nodes fell silent for good, all at once.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LossForecast {
     pub nodes: Vec<NodeName>,
     /// Whether everything would be served again with no one's help.
@@ -58,7 +59,7 @@ pub struct LossForecast {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceLoss {
     pub name: ServiceName,
     pub lost_count: usize,

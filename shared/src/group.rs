@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::provider::MAX_INSTANCES;
@@ -16,7 +17,9 @@ pub const MAX_GROUPS: usize = 1000;
 pub const MAX_GROUP_SIZE: u32 = MAX_INSTANCES as u32;
 
 /// A part of a whole, in millionths. Written `0.5` or `"50%"`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(into = "f64", from = "f64")]
 pub struct Share(pub u64);
 
@@ -103,7 +106,7 @@ impl fmt::Display for Quota {
 
 serde_as_text!(Quota);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct GroupSpec {
     pub min: u32,
@@ -135,7 +138,7 @@ impl Default for GroupSpec {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ScaleDown {
     pub below: Share,
@@ -164,7 +167,7 @@ impl Default for ScaleDown {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Recycle {
     pub older_than: Option<Period>,
@@ -199,7 +202,7 @@ impl Recycle {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Reboot {
     /// Run on the drained node, before it reboots.

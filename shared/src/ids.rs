@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{Invalid, checked_text, quoted};
@@ -80,7 +81,7 @@ macro_rules! random_id {
             }
         }
 
-        serde_as_text!($name);
+        serde_as_text!($name, concat!($digits, " hex digits, in lower case."));
     };
 }
 
@@ -115,7 +116,7 @@ macro_rules! counter {
     ($(#[$doc:meta])* $name:ident($bits:ty)) => {
         $(#[$doc])*
         #[derive(
-            Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+            Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
         )]
         #[serde(transparent)]
         pub struct $name(pub $bits);

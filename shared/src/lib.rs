@@ -24,3 +24,6 @@ pub mod units;
 pub mod upkeep;
 pub mod volume;
 pub mod wire;
+
+#[doc(hidden)]
+pub use schemars;

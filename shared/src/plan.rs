@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -24,7 +25,7 @@ pub const MAX_UNNAMED_SERVICES: usize = 100;
 pub const MAX_PLAN_SIZE: Size = Size(64 << 20);
 
 /// What the operator asked for.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "mode", rename_all = "snake_case")]
 pub enum Intent {
     Apply {
@@ -103,7 +104,7 @@ pub enum Intent {
     },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Apply,
@@ -173,7 +174,7 @@ impl Intent {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PlanKind {
     Deployment,
@@ -215,7 +216,7 @@ impl Mode {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Plan {
     pub version: u32,
     pub kind: PlanKind,
@@ -256,7 +257,7 @@ pub struct Plan {
 }
 
 /// What happens to one target.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     pub target: String,
     pub kind: ChangeKind,
@@ -268,7 +269,7 @@ pub struct Change {
     pub actions: Vec<Action>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
     Create,
@@ -280,7 +281,7 @@ pub enum ChangeKind {
 }
 
 /// One key of the fleet file, before and after.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Edit {
     pub key: String,
     pub from: Option<String>,
@@ -288,7 +289,7 @@ pub struct Edit {
 }
 
 /// Plans have many, and their digest is quicker for the fields being in order of name.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
     pub kind: ActionKind,
     pub node: NodeName,
@@ -296,7 +297,7 @@ pub struct Action {
     pub slot: Slot,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ActionKind {
     Start,
@@ -304,7 +305,7 @@ pub enum ActionKind {
     Stop,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Move {
     pub service: ServiceName,
     pub slot: Slot,
@@ -320,7 +321,7 @@ pub struct Move {
     pub volumes: Vec<VolumeId>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Destination {
     pub service: ServiceName,
     pub slot: Slot,
@@ -328,7 +329,7 @@ pub struct Destination {
 }
 
 /// A node that a provider will be asked for. The host that joins takes its slots, under its own name.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct NewNode {
     pub name: NodeName,
     pub group: GroupName,
@@ -336,7 +337,7 @@ pub struct NewNode {
 }
 
 /// Where a service's replicas run, in order of slot.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Assignments {
     pub service: ServiceName,
     pub current: Vec<Placed>,
@@ -344,13 +345,13 @@ pub struct Assignments {
 }
 
 /// Its fields are in order of name, as those of [`Action`] are.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Placed {
     pub node: NodeName,
     pub slot: Slot,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Impact {
     pub service: ServiceName,
     pub slot: Slot,
@@ -358,14 +359,14 @@ pub struct Impact {
     pub node_id: NodeId,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Blocker {
     pub code: BlockerCode,
     pub target: String,
     pub message: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum BlockerCode {
     NoEligibleNode,
@@ -394,7 +395,7 @@ pub enum BlockerCode {
 }
 
 /// What one proxy will do, from the start of the operation to its end.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ProxyForecast {
     pub name: NodeName,
     #[serde(flatten)]
@@ -402,7 +403,7 @@ pub struct ProxyForecast {
     pub ops: Vec<OpCount>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct OpCount {
     pub kind: String,
     pub count: usize,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
@@ -25,7 +26,7 @@ pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
 pub const MAX_ARTIFACT_ENTRIES: usize = 500_000;
 pub const MAX_WAIT: Period = Period::seconds(24 * 3600);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceSpec {
     pub name: ServiceName,
     pub run: Arc<RunSpec>,
@@ -41,7 +42,7 @@ pub struct ServiceSpec {
 }
 
 /// The part of a service that cannot change without replacing its replicas.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RunSpec {
     /// Empty for a service that has only external servers.
     pub command: Vec<Template>,
@@ -63,7 +64,7 @@ pub struct RunSpec {
 }
 
 /// Caps on a replica's whole process tree.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Limits {
     #[serde(rename = "millicpu")]
@@ -73,7 +74,9 @@ pub struct Limits {
     pub pids: Option<u32>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum LimitKind {
     Cpu,
@@ -117,7 +120,7 @@ impl Limits {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Server,
@@ -126,7 +129,7 @@ pub enum Role {
 }
 
 /// A tar file that becomes the replica's working folder.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
     pub digest: Digest,
     pub size: Size,
@@ -145,7 +148,7 @@ checked_text!(EnvName, |text| {
     }
 });
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Count {
     Fixed(u32),
@@ -162,7 +165,7 @@ impl fmt::Display for Count {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Health {
     pub probe: Probe,
     pub interval: Period,
@@ -184,7 +187,7 @@ impl Health {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Probe {
     /// A server's socket accepts; a worker is running.
@@ -199,7 +202,9 @@ pub enum Probe {
     },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct StatusRange {
     pub first: u16,
     pub last: u16,
@@ -224,7 +229,7 @@ impl fmt::Display for StatusRange {
 }
 
 /// The disruption budget, shared by every cause of change.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct UpdatePolicy {
     pub surge: u32,
     pub unavailable: u32,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::service::{Flaw, require, require_period};
@@ -11,7 +12,7 @@ use crate::text::{Invalid, quoted};
 use crate::units::Period;
 use crate::{invalid, serde_as_text};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetSpec {
     pub lost_after: Period,
     #[serde(default)]
@@ -19,7 +20,7 @@ pub struct FleetSpec {
 }
 
 /// How many nodes may be on their way out at once, for any reason and in all groups together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RemovalLimits {
     pub total: u32,
     /// Of those, how many may have replicas to move.
@@ -87,7 +88,9 @@ impl fmt::Display for Listen {
 serde_as_text!(Listen);
 
 /// How one edge's listeners differ from the fleet's, so that several edges can share a host.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(default)]
 pub struct ListenOverride {
     pub http: Option<Listen>,

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
@@ -16,7 +17,7 @@ use crate::upkeep::{GroupStatus, NodeUpkeep};
 use crate::volume::{HostPath, VolumeId};
 use crate::wire::node::NodeRole;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub fleet: FleetId,
     /// No operation runs, every slot has one serving replica, and every proxy is in sync.
@@ -34,7 +35,7 @@ pub struct Status {
     pub groups: Vec<GroupStatus>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct VolumeStatus {
     pub name: VolumeId,
     pub node: NodeName,
@@ -42,7 +43,7 @@ pub struct VolumeStatus {
     pub host_path: Option<HostPath>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeState {
     InUse,
@@ -53,7 +54,7 @@ pub enum VolumeState {
     Purging,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceStatus {
     pub name: ServiceName,
     pub project: ProjectName,
@@ -67,7 +68,7 @@ pub struct ServiceStatus {
     pub notes: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ExternalStatus {
     pub address: SocketAddr,
     pub weight: u16,
@@ -75,7 +76,7 @@ pub struct ExternalStatus {
     pub problem: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ReplicaStatus {
     pub id: ReplicaId,
     pub slot: Slot,
@@ -111,7 +112,7 @@ shown_as_json_name!(
     crate::service::LimitKind
 );
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ReplicaState {
     Pending,
@@ -122,7 +123,7 @@ pub enum ReplicaState {
     Failed,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeStatus {
     pub name: NodeName,
     pub id: NodeId,
@@ -142,7 +143,7 @@ pub struct NodeStatus {
     pub upkeep: NodeUpkeep,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Joining,
@@ -152,7 +153,7 @@ pub enum NodeState {
     Lost,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ProxyStatus {
     pub name: NodeName,
     pub in_sync: bool,
@@ -175,7 +176,7 @@ pub struct ProxyStatus {
     pub problem: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct OperationStatus {
     pub id: OperationId,
     pub mode: Mode,
@@ -194,7 +195,7 @@ pub struct OperationStatus {
     pub events: Vec<Event>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OperationState {
     Running,
@@ -210,7 +211,7 @@ impl OperationState {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub reason: String,
     /// The failing program's last lines.
@@ -227,7 +228,7 @@ impl Failure {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     pub id: EventId,
     pub at: Timestamp,
@@ -236,7 +237,7 @@ pub struct Event {
 }
 
 /// What a proxy still lacks of the render that it should have.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ProxyDiff {
     pub name: NodeName,
     pub applied: Option<Digest>,

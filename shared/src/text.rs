@@ -10,10 +10,21 @@ macro_rules! invalid {
     ($($format:tt)*) => { $crate::text::Invalid(format!($($format)*)) };
 }
 
-/// Implements serde for a type through its `Display` and `FromStr`.
+/// Implements serde for a type through its `Display` and `FromStr`. A text after the type describes
+/// it in the API's documents.
 #[macro_export]
 macro_rules! serde_as_text {
-    (from $name:ty) => {
+    (from $name:ty, $description:expr) => {
+        impl $crate::schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::text::schema($description)
+            }
+        }
+
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 let text = <String as serde::Deserialize>::deserialize(deserializer)?;
@@ -21,21 +32,29 @@ macro_rules! serde_as_text {
             }
         }
     };
-    ($name:ty) => {
+    ($name:ty $(, $description:expr)?) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
 
-        $crate::serde_as_text!(from $name);
+        $crate::serde_as_text!(from $name, concat!($($description)?));
     };
+}
+
+#[doc(hidden)]
+pub fn schema(description: &str) -> schemars::Schema {
+    match description.trim() {
+        "" => schemars::json_schema!({ "type": "string" }),
+        description => schemars::json_schema!({ "type": "string", "description": description }),
+    }
 }
 
 /// Declares a string type whose only way in, also from JSON, is `$accept`, which may normalise it.
 macro_rules! checked_text {
-    ($(#[$doc:meta])* $name:ident, $accept:expr) => {
-        $(#[$doc])*
+    ($(#[doc = $doc:literal])* $name:ident, $accept:expr) => {
+        $(#[doc = $doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(std::sync::Arc<str>);
 
@@ -78,7 +97,7 @@ macro_rules! checked_text {
             }
         }
 
-        $crate::serde_as_text!(from $name);
+        $crate::serde_as_text!(from $name, concat!($($doc),*));
     };
 }
 pub(crate) use checked_text;

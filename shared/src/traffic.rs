@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::invalid;
@@ -50,7 +51,7 @@ pub fn is_bare_pem(text: &str) -> bool {
     text.ends_with("-----\n") && text.split_terminator('\n').all(line)
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Traffic {
     #[serde(flatten)]
@@ -73,7 +74,9 @@ impl Default for Traffic {
 }
 
 /// The settings that HAProxy fixes when it creates a backend.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(default)]
 pub struct Tuning {
     pub balance: Balance,
@@ -134,14 +137,14 @@ impl FromStr for Balance {
 crate::serde_as_text!(Balance);
 
 /// A server that Tidewall routes to and does not run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct External {
     pub address: SocketAddr,
     pub weight: u16,
 }
 
 /// The service speaks TLS to the proxies.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct BackendTls {
     /// Without it, any certificate is accepted.
     pub ca: Option<CaBundle>,

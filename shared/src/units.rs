@@ -5,6 +5,7 @@ use std::ops::{Add, Sub};
 use std::str::FromStr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::text::{Invalid, quoted};
@@ -90,11 +91,13 @@ impl fmt::Display for Period {
     }
 }
 
-serde_as_text!(Period);
+serde_as_text!(Period, "A length of time, such as `500ms` or `1m30s`.");
 
 /// A reading of a monotonic clock. Every timer and deadline uses this. The coordinator's goes on
 /// from its last stored reading when it restarts.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(from = "u64", into = "u64")]
 pub struct Moment(pub Duration);
 
@@ -167,10 +170,12 @@ impl FromStr for Timestamp {
     }
 }
 
-serde_as_text!(Timestamp);
+serde_as_text!(Timestamp, "A time, as in RFC 3339.");
 
 /// Thousandths of a CPU.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(transparent)]
 pub struct Cpu(pub u64);
 
@@ -199,7 +204,9 @@ impl fmt::Display for Cpu {
 }
 
 /// Bytes. Every unit is binary: `M`, `MB`, `Mi` and `MiB` all mean 1,048,576.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(transparent)]
 pub struct Size(pub u64);
 
@@ -243,7 +250,7 @@ impl fmt::Display for Size {
 }
 
 /// Room on a node: its capacity, or what a replica reserves of it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Resources {
     #[serde(rename = "millicpu")]
     pub cpu: Cpu,
@@ -328,4 +335,4 @@ impl fmt::Display for PortRange {
     }
 }
 
-serde_as_text!(PortRange);
+serde_as_text!(PortRange, "Such as `20000-29999`, both ends included.");

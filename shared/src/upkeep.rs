@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::group::Share;
@@ -10,7 +11,9 @@ use crate::provider::InstanceId;
 use crate::status::shown_as_json_name;
 
 /// How far a node is on its way out.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum UpkeepState {
     #[default]
@@ -26,7 +29,9 @@ pub enum UpkeepState {
 }
 
 /// Why a node is to go. For a recycle, the first of the first three that applies.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Requested,
@@ -40,7 +45,9 @@ pub enum Reason {
 }
 
 /// What scale-down makes of a node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum VerdictCode {
     DeleteEmpty,
@@ -83,7 +90,7 @@ pub enum VerdictCode {
 
 shown_as_json_name!(UpkeepState, Reason, VerdictCode);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeUpkeep {
     /// The reserved share of its scarcer resource.
     pub utilisation: Share,
@@ -100,7 +107,7 @@ pub struct NodeUpkeep {
     pub instance: Option<InstanceId>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GroupStatus {
     pub name: GroupName,
     pub provider: Option<String>,
@@ -121,13 +128,13 @@ pub struct GroupStatus {
     pub notes: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Budget {
     pub used: u32,
     pub limit: u32,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Eviction {
     pub service: ServiceName,
     pub slot: Slot,

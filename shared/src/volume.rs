@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{ServiceName, Slot, VolumeName};
@@ -49,7 +50,7 @@ checked_text!(HostPath, |text| match text.starts_with('/') {
     false => Err(invalid!("{} is not an absolute path", quoted(text))),
 });
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Mount {
     pub at: MountPath,
     /// A folder that the host already has. It is never created or deleted.

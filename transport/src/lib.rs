@@ -6,6 +6,8 @@ pub mod ca;
 pub mod client;
 pub mod disk;
 pub mod identity;
+mod openapi;
+pub mod routes;
 pub mod server;
 pub mod site_certificate;
 pub mod tls;

@@ -6,18 +6,20 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use actix_tls::accept::rustls_0_23::TlsStream;
-use actix_web::dev::{Extensions, Server, Service};
+use actix_web::body::BoxBody;
+use actix_web::dev::{Extensions, Server, ServiceRequest};
 use actix_web::error::JsonPayloadError;
 use actix_web::http::StatusCode;
+use actix_web::middleware::{Next, from_fn};
 use actix_web::rt::net::TcpStream;
-use actix_web::web::{self, JsonConfig, PathConfig, QueryConfig, ServiceConfig};
-use actix_web::{App, HttpRequest, HttpResponse, HttpServer, ResponseError};
-use futures_util::future::{Either, ready};
+use actix_web::web::{self, Data, JsonConfig, PathConfig, QueryConfig};
+use actix_web::{App, HttpRequest, HttpResponse, HttpServer, ResponseError, guard};
 use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::identity::Identity;
+use crate::routes::{Api, Audience};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(90);
 const MAX_CONNECTIONS: usize = 4096;
@@ -66,7 +68,7 @@ fn refuse(code: ProblemCode, detail: impl fmt::Display) -> actix_web::Error {
     Refusal(Problem::new(code, detail)).into()
 }
 
-pub fn json_limit(limit: Size) -> JsonConfig {
+fn json_limit(limit: Size) -> JsonConfig {
     let config = JsonConfig::default().limit(limit.0 as usize).content_type_required(false);
     config.error_handler(move |error, _| match error {
         JsonPayloadError::Overflow { .. } | JsonPayloadError::OverflowKnownLength { .. } => {
@@ -84,16 +86,21 @@ fn remember_identity(connection: &dyn Any, data: &mut Extensions) {
     }
 }
 
-pub fn serve(
+/// Says whether a request is from one of an audience, before any of its body is read.
+pub type Admit<S, A> = fn(&HttpRequest, A, &S) -> Result<(), Problem>;
+
+/// Handlers get `shared` as `Data<S>`.
+pub fn serve<S: Clone + Send + 'static, A: Audience>(
     listener: TcpListener,
     tls: rustls::ServerConfig,
-    admit: impl Fn(&HttpRequest) -> Result<(), Problem> + Clone + Send + 'static,
-    routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
+    api: fn() -> Api<A>,
+    admit: Admit<S, A>,
+    shared: S,
 ) -> std::io::Result<Server> {
     let app = move || {
-        let admit = admit.clone();
-        App::new()
-            .app_data(json_limit(shared::plan::MAX_PLAN_SIZE))
+        let shared = Data::new(shared.clone());
+        let mut app = App::new()
+            .app_data(shared.clone())
             .app_data(
                 PathConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
@@ -101,15 +108,29 @@ pub fn serve(
             .app_data(
                 QueryConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
-            )
-            .wrap_fn(move |request, routes| match admit(request.request()) {
-                Ok(()) => Either::Left(routes.call(request)),
-                Err(problem) => Either::Right(ready(Ok(request.error_response(Refusal(problem))))),
-            })
-            .configure(routes.clone())
-            .default_service(web::to(async || {
-                HttpResponse::from_error(refuse(ProblemCode::NotFound, "no such route"))
+            );
+        let guarded = |handler: actix_web::Route, audience: A| {
+            let shared = shared.clone();
+            handler.wrap(from_fn(move |request: ServiceRequest, next: Next<BoxBody>| {
+                let admitted = admit(request.request(), audience, &shared);
+                async move {
+                    match admitted {
+                        Ok(()) => next.call(request).await,
+                        Err(problem) => Ok(request.error_response(Refusal(problem))),
+                    }
+                }
             }))
+        };
+        for route in api().routes {
+            let resource = web::resource(route.path)
+                .guard(guard::Method(route.method))
+                .app_data(json_limit(route.body_limit));
+            app = app.service(resource.route(guarded(route.handler, route.audience)));
+        }
+        let unknown = web::to(async || {
+            HttpResponse::from_error(refuse(ProblemCode::NotFound, "no such route"))
+        });
+        app.default_service(guarded(unknown, A::OF_UNKNOWN_ROUTES))
     };
     // `on_connect` has no effect after `listen`.
     let server = HttpServer::new(app)

@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use actix_web::http::Method;
 use actix_web::http::header::AUTHORIZATION;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
 use actix_web::{HttpMessage, HttpRequest, HttpResponse};
 use planner::fleet::AccessToken;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use shared::access::{Access, AccessRequest, AuditEntry, Role};
 use shared::digest::Digest;
@@ -19,6 +19,7 @@ use transport::token::{Purpose, Token};
 
 use super::Shared;
 use super::joining::validity;
+use super::routes::Who;
 use crate::fleet_actor::FleetHandle;
 
 #[derive(Clone)]
@@ -51,37 +52,6 @@ impl Caller {
     }
 }
 
-/// A route that is not listed here is an administrator's.
-fn opens(role: &Role, method: &Method, path: &str) -> bool {
-    let parts: Vec<_> = path.split('/').skip(1).collect();
-    let route = (method.as_str(), &parts[..]);
-    let reads = matches!(
-        route,
-        (
-            "GET",
-            ["healthz" | "metrics"]
-                | ["v1", "status" | "why" | "events" | "operations"]
-                | ["v1", "operations", _]
-                | ["v1", "services", _, "logs"]
-        ) | ("POST", ["v1", "plans", "loss"])
-    );
-    // Their handlers also check which services it is about.
-    let deploys = matches!(
-        route,
-        (
-            "POST",
-            ["v1", "plans" | "operations"]
-                | ["v1", "plans", "check"]
-                | ["v1", "operations", _, "abort" | "pause" | "resume"]
-        ) | ("HEAD" | "PUT", ["v1", "blobs", _])
-    );
-    match role {
-        Role::Read => reads,
-        Role::Deploy { .. } => reads || deploys,
-        Role::Admin => true,
-    }
-}
-
 fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem> {
     let header = request.headers().get(AUTHORIZATION).ok_or_else(|| denial(None))?;
     let text = header
@@ -94,19 +64,16 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
 }
 
 /// Before any of the body is read, and with no call to the Fleet actor.
-pub fn admit(request: &HttpRequest, fleet: &FleetHandle) -> Result<(), Problem> {
-    let (method, path) = (request.method(), request.path());
-    let caller = match request.conn_data() {
-        // The token in the body is this route's credential.
-        None if method == Method::POST && path == "/v1/join" => return Ok(()),
-        None => bearer(request, fleet)?,
-        Some(Identity::Node(_)) if method == Method::POST && path == "/v1/hello" => return Ok(()),
-        Some(admin @ Identity::Admin(_)) => {
+pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
+    let caller = match (request.conn_data(), who) {
+        (None, Who::Applicant) | (Some(Identity::Node(_)), Who::Node) => return Ok(()),
+        (None, _) => bearer(request, &shared.fleet)?,
+        (Some(admin @ Identity::Admin(_)), _) => {
             Caller { name: admin.to_string(), role: Role::Admin, secret: None }
         }
-        other => return Err(denial(other)),
+        (other, _) => return Err(denial(other)),
     };
-    if !opens(&caller.role, method, path) {
+    if !who.includes(&caller.role) {
         return Err(Problem::new(
             ProblemCode::Forbidden,
             format_args!("{} ({}) may not do this", caller.name, caller.role),
@@ -155,7 +122,7 @@ pub async fn revoke(
     Ok(HttpResponse::NoContent().finish())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct AuditQuery {
     tail: Option<usize>,
 }

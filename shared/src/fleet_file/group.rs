@@ -7,16 +7,6 @@ use crate::schedule::Window;
 
 pub fn read(value: &Value) -> Result<GroupSpec, Located> {
     let table = value.table().map_err(|_| value.expected("a table such as [group.web]"))?;
-    if table.get("provider").is_some() {
-        return Err(table.blame(
-            "provider",
-            "a group's provider belongs in the coordinator's settings, as [groups.NAME]",
-        ));
-    }
-    table.allow(
-        &["min", "max", "removals", "deadline", "back_off", "scale_down", "recycle", "reboot"],
-        &[],
-    )?;
     let count = |key| table.read(key, |value| value.whole_number(MAX_GROUP_SIZE));
     let (default, recycle) = (GroupSpec::default(), recycle(&table)?);
     let spec = GroupSpec {
@@ -39,10 +29,6 @@ fn flag(table: &Table, key: &str) -> Result<bool, Located> {
 
 fn scale_down(value: &Value) -> Result<ScaleDown, Located> {
     let table = value.table()?;
-    table.allow(
-        &["below", "after", "lost_after", "headroom", "cool_down", "discount_global", "recommend"],
-        &[],
-    )?;
     let default = ScaleDown::default();
     let after = table.amount_or("after", default.after)?;
     let unless_false = |value: &Value| match value.boolean() {
@@ -68,20 +54,7 @@ fn window(table: &Table) -> Result<Option<Window>, Located> {
 }
 
 fn recycle(group: &Table) -> Result<Recycle, Located> {
-    let table = group.section(
-        "recycle",
-        &[
-            "older_than",
-            "jitter",
-            "outdated",
-            "surge",
-            "unavailable",
-            "window",
-            "timezone",
-            "grace",
-            "recommend",
-        ],
-    )?;
+    let table = group.section("recycle")?;
     let default = Recycle::default();
     Ok(Recycle {
         older_than: table.read("older_than", Value::amount)?,
@@ -96,10 +69,7 @@ fn recycle(group: &Table) -> Result<Recycle, Located> {
 }
 
 fn reboot(group: &Table, usual: Option<&Window>) -> Result<Reboot, Located> {
-    let table = group.section(
-        "reboot",
-        &["command", "when_required", "stop_persistent", "window", "timezone"],
-    )?;
+    let table = group.section("reboot")?;
     Ok(Reboot {
         command: table
             .read("command", |value| value.words("[\"apt-get\", \"-y\", \"upgrade\"]"))?

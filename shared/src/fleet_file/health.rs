@@ -14,8 +14,6 @@ pub fn read(value: &Value, role: Role, names: &Names) -> Result<Health, Located>
     }
     let table =
         value.table().map_err(|_| value.expected("a path such as \"/healthz\", or a table"))?;
-    table
-        .allow(&["path", "command", "host", "status", "interval", "timeout", "min_uptime"], &[])?;
     Ok(Health {
         probe: probe(&table, names)?,
         interval: table.amount_or("interval", default.interval)?,

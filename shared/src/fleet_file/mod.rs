@@ -4,10 +4,12 @@ mod decode;
 mod group;
 mod health;
 mod interpolate;
+mod keys;
 mod placement;
 mod proxy;
 mod service;
 mod settings;
+mod shape;
 mod source;
 mod traffic;
 mod value;
@@ -15,9 +17,11 @@ mod value;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
+pub use shape::json_schema;
 pub use source::FileError;
 use source::{Located, Source};
 use value::{Table, Value};
@@ -37,7 +41,7 @@ pub const MAX_FILE_SIZE: Size = Size(4 << 20);
 pub type Vars = BTreeMap<String, String>;
 
 /// A fleet file with its variables filled in and its artifacts resolved to digests.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetFile {
     pub project: ProjectName,
     pub fleet: Option<FleetSpec>,
@@ -92,14 +96,17 @@ pub fn read(
     attachments: &mut dyn Attachments,
 ) -> Result<FleetFile, FileError> {
     let text = decode::to_text(name, bytes)?;
-    let source = Source { name, text: &text, vars };
+    let source = Source { name, text: &text, vars, looked_up: Default::default() };
     let document = DeTable::parse(&text).map_err(|error| source.syntax_error(&error))?;
-    read_root(Table::root(&source, document.get_ref()), attachments)
-        .map_err(|located| source.error(located))
+    let root = Table::root(&source, document.get_ref());
+    let file = (keys::ROOT.refuse_unknown_keys(&root))
+        .and_then(|()| read_root(&root, attachments))
+        .map_err(|located| source.error(located))?;
+    debug_assert_eq!(keys::ROOT.disagreement(&root), None, "the reader and keys.rs differ");
+    Ok(file)
 }
 
-fn read_root(root: Table, attachments: &mut dyn Attachments) -> Result<FleetFile, Located> {
-    root.allow(&["project", "fleet", "proxy", "group", "service"], &["job"])?;
+fn read_root(root: &Table, attachments: &mut dyn Attachments) -> Result<FleetFile, Located> {
     let mut file = FleetFile {
         project: root.read("project", Value::parsed)?.unwrap_or_default(),
         fleet: root.read("fleet", settings::fleet)?,

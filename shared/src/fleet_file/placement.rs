@@ -10,7 +10,7 @@ use crate::service::Limits;
 use crate::volume::Mount;
 
 pub fn placement(service: &Table) -> Result<Placement, Located> {
-    let table = service.section("placement", &["labels", "nodes", "spread"])?;
+    let table = service.section("placement")?;
     let labels = table.entries("labels")?;
     let label = |value: &Value| Ok((value.parsed_key()?, value.amount()?));
     let mut nodes = BTreeSet::new();
@@ -29,7 +29,7 @@ pub fn placement(service: &Table) -> Result<Placement, Located> {
 }
 
 pub fn limits(service: &Table) -> Result<Limits, Located> {
-    let table = service.section("limits", &["cpu", "memory", "pids"])?;
+    let table = service.section("limits")?;
     Ok(Limits {
         cpu: table.read("cpu", Value::amount)?,
         memory: table.read("memory", Value::amount)?,
@@ -47,7 +47,6 @@ fn mount(value: &Value) -> Result<Mount, Located> {
         return Ok(Mount { at: value.parsed()?, host_path: None });
     }
     let table = value.table()?;
-    table.allow(&["at", "host_path"], &[])?;
     Ok(Mount {
         at: table.required("at")?.parsed()?,
         host_path: table.read("host_path", Value::parsed)?,

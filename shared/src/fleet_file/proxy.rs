@@ -7,29 +7,14 @@ use crate::edge::{Certificate, MAX_MAP_SIZE, OwnMap, ProxySpec, Snippets};
 use crate::settings::Listen;
 use crate::text::{Invalid, quoted};
 
-const KEYS: &[&str] = &[
-    "http",
-    "https",
-    "certificates",
-    "trusted_proxies",
-    "timeouts",
-    "snippets",
-    "maps",
-    "ready_path",
-    "before_drain",
-    "after_return",
-    "drain",
-];
-
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpec, Located> {
     let table = value.table()?;
-    table.allow(KEYS, &["acme"])?;
     let default = ProxySpec::default();
     let certificates = table.each("certificates", |value| certificate(value, attachments))?;
     let standard_https = (!certificates.is_empty()).then(|| Listen::any(443));
-    let timeouts = table.section("timeouts", &["client", "request", "keep_alive"])?;
-    let drain = table.section("drain", &["quiet", "deadline"])?;
-    let snippets = table.section("snippets", &["global", "defaults", "frontend"])?;
+    let timeouts = table.section("timeouts")?;
+    let drain = table.section("drain")?;
+    let snippets = table.section("snippets")?;
     let maps = table.read("maps", Value::table)?.iter().flat_map(Table::values).collect::<Vec<_>>();
     let mut spec = ProxySpec {
         http: table.amount_or("http", default.http)?,
@@ -59,7 +44,6 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpe
 fn certificate(value: &Value, attachments: &mut dyn Attachments) -> Result<Certificate, Located> {
     let (chain, key) = if value.is_table() {
         let table = value.table()?;
-        table.allow(&["certificate", "key"], &[])?;
         (table.required("certificate")?.string()?, table.read("key", Value::string)?)
     } else {
         (value.string()?, None)
@@ -85,7 +69,6 @@ fn map(value: &Value, attachments: &mut dyn Attachments) -> Result<OwnMap, Locat
         return Ok(OwnMap { file, text: from_file(value)?, ordered: true });
     }
     let table = value.table()?;
-    table.allow(&["file", "entries", "ordered"], &[])?;
     let text = match (table.get("file"), table.get("entries")) {
         (Some(path), None) => from_file(&path)?,
         (None, Some(entries)) => {

@@ -26,13 +26,10 @@ const PROCESS_KEYS: &[&str] = &[
     "volumes",
     "persistent",
 ];
-const OTHER_KEYS: &[&str] = &["health", "drain", "update"];
-const RESERVED: &[&str] = &["image", "user", "uses", "before_deploy", "env_file", "secrets"];
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
     let name = value.parsed_key()?;
     let table = value.table().map_err(|_| value.expected("a table such as [service.web]"))?;
-    table.allow(&[PROCESS_KEYS, OTHER_KEYS, traffic::KEYS].concat(), RESERVED)?;
     let runs = table.get("command").is_some();
     if !runs {
         table.get("external").map_or_else(|| table.required("command"), Ok)?;
@@ -116,7 +113,6 @@ fn count(value: &Value) -> Result<Count, Located> {
 
 fn update(value: &Value) -> Result<UpdatePolicy, Located> {
     let table = value.table()?;
-    table.allow(&["surge", "unavailable", "deadline"], &["canary"])?;
     let amount = |key| table.read(key, |value| value.whole_number(MAX_REPLICAS));
     let default = UpdatePolicy::default();
     Ok(UpdatePolicy {

@@ -7,9 +7,8 @@ use crate::settings::{FleetSpec, RemovalLimits};
 
 pub fn fleet(value: &Value) -> Result<FleetSpec, Located> {
     let table = value.table()?;
-    table.allow(&["lost_after", "removals"], &[])?;
     let default = FleetSpec::default();
-    let removals = table.section("removals", &["total", "draining"])?;
+    let removals = table.section("removals")?;
     let count = |key| removals.read(key, |value| value.whole_number(MAX_GROUP_SIZE));
     let spec = FleetSpec {
         lost_after: table.amount_or("lost_after", default.lost_after)?,

@@ -1,5 +1,7 @@
 //! Places in a fleet file, and the errors that point at them.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 
@@ -12,6 +14,8 @@ pub struct Source<'a> {
     pub name: &'a str,
     pub text: &'a str,
     pub vars: &'a Vars,
+    /// Where the keys begin that the reader has asked for. Only debug builds keep this.
+    pub looked_up: RefCell<BTreeSet<usize>>,
 }
 
 /// A problem at a range of bytes.

@@ -9,12 +9,9 @@ use crate::traffic::{
     BackendTls, DEFAULT_WEIGHT, External, MAX_RETRIES, MAX_WEIGHT, Traffic, Tuning,
 };
 
-pub const KEYS: &[&str] =
-    &["route", "external", "weight", "balance", "timeouts", "retries", "backend_tls", "snippet"];
-
 pub fn read(table: &Table) -> Result<Traffic, Located> {
     let default = Tuning::default();
-    let timeouts = table.section("timeouts", &["connect", "response", "tunnel"])?;
+    let timeouts = table.section("timeouts")?;
     Ok(Traffic {
         tuning: Tuning {
             balance: table.read("balance", Value::parsed)?.unwrap_or(default.balance),
@@ -50,7 +47,6 @@ fn external(value: &Value) -> Result<External, Located> {
         return Ok(External { address: address(value)?, weight: DEFAULT_WEIGHT });
     }
     let table = value.table()?;
-    table.allow(&["address", "weight"], &[])?;
     Ok(External { address: address(&table.required("address")?)?, weight: weight(&table)? })
 }
 
@@ -59,7 +55,6 @@ pub fn route(value: &Value) -> Result<Route, Located> {
         return value.parsed();
     }
     let table = value.table()?;
-    table.allow(&["host", "path", "strip", "tls", "redirect", "tcp"], &[])?;
     if let Some(tcp) = table.read("tcp", Value::amount)? {
         return match table.values().iter().find(|value| value.key() != "tcp") {
             Some(other) => {
@@ -88,7 +83,6 @@ pub fn backend_tls(
     attachments: &mut dyn Attachments,
 ) -> Result<BackendTls, Located> {
     let table = value.table()?;
-    table.allow(&["ca", "name", "verify"], &[])?;
     let ca = table.read("ca", |value| {
         attachments.ca_bundle(&value.string()?).map_err(|why| value.blame(why))
     })?;

@@ -11,7 +11,7 @@ use super::interpolate::{self, Names};
 use super::source::{Located, Source};
 use crate::service::Flaw;
 use crate::template::Template;
-use crate::text::{Invalid, nearest, printable, quoted};
+use crate::text::{Invalid, printable, quoted};
 
 #[derive(Clone)]
 pub struct Value<'a> {
@@ -37,7 +37,7 @@ impl<'a> Value<'a> {
         self.key().parse().map_err(|problem: Invalid| self.blame_key(problem))
     }
 
-    fn blame_key(&self, problem: impl Display) -> Located {
+    pub fn blame_key(&self, problem: impl Display) -> Located {
         Located { span: self.key.span(), ..self.blame(problem) }
     }
 
@@ -55,6 +55,14 @@ impl<'a> Value<'a> {
             DeValue::Table(_) => "a table",
         };
         self.blame(format_args!("expected {wanted}, found {found}"))
+    }
+
+    pub fn raw(&self) -> &'a DeValue<'a> {
+        self.raw.get_ref()
+    }
+
+    pub fn was_looked_up(&self) -> bool {
+        self.source.looked_up.borrow().contains(&self.key.span().start)
     }
 
     pub fn is_table(&self) -> bool {
@@ -160,7 +168,11 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<Value<'a>> {
-        self.raw.get_key_value(key).map(|(key, raw)| self.child(key, raw))
+        let (key, raw) = self.raw.get_key_value(key)?;
+        if cfg!(debug_assertions) {
+            self.source.looked_up.borrow_mut().insert(key.span().start);
+        }
+        Some(self.child(key, raw))
     }
 
     pub fn read<T>(
@@ -194,32 +206,14 @@ impl<'a> Table<'a> {
         Ok(self.read(key, Value::table)?.map(|table| table.values()).unwrap_or_default())
     }
 
-    /// A table of `known` keys within this one. If the file lacks it, it is empty.
-    pub fn section(&self, key: &str, known: &[&str]) -> Result<Self, Located> {
+    /// A table within this one. If the file lacks it, it is empty.
+    pub fn section(&self, key: &str) -> Result<Self, Located> {
         static EMPTY: std::sync::LazyLock<DeTable> = std::sync::LazyLock::new(DeTable::new);
-        let section =
-            self.read(key, Value::table)?.unwrap_or_else(|| Self::root(self.source, &EMPTY));
-        section.allow(known, &[]).map(|()| section)
+        Ok(self.read(key, Value::table)?.unwrap_or_else(|| Self::root(self.source, &EMPTY)))
     }
 
     pub fn required(&self, key: &str) -> Result<Value<'a>, Located> {
         self.get(key).ok_or_else(|| self.blame(key, format_args!("`{key}` is missing")))
-    }
-
-    /// Refuses every key but the `known` ones. `reserved` keys belong to features still to come.
-    pub fn allow(&self, known: &[&str], reserved: &[&str]) -> Result<(), Located> {
-        let Some(value) = self.values().into_iter().find(|value| !known.contains(&value.key()))
-        else {
-            return Ok(());
-        };
-        Err(if reserved.contains(&value.key()) {
-            value.blame_key("this version of Tidewall does not support this key")
-        } else if value.key() == "project" {
-            value.blame_key("`project` belongs at the top of the file, before any table")
-        } else {
-            let nearest = nearest(value.key(), known.iter().copied()).unwrap_or_default();
-            value.blame_key(format_args!("unknown key; the nearest valid key is `{nearest}`"))
-        })
     }
 
     /// Points at the deepest part of the dotted `key` that the file has, or else at this table.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::render::{Mode, Server};
@@ -12,7 +13,7 @@ use super::{CHECKS_MAP, FileName, Token};
 pub const MAX_OPS_PER_CHUNK: usize = 1000;
 pub const MAX_CHUNKS: usize = 8;
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct ServerRef {
     pub backend: Token,
     pub server: Token,
@@ -24,7 +25,7 @@ impl fmt::Display for ServerRef {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Op {
     BackendAdd {
@@ -298,7 +299,7 @@ impl fmt::Display for HaproxyVersion {
 }
 
 /// What a worker and its agent can do at run time.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Capabilities {
     pub dynamic_servers: bool,

@@ -8,6 +8,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{EDGE_MAP, FileKind, FileName, Token, map};
@@ -66,7 +67,7 @@ impl fmt::Debug for File {
 pub type Files = BTreeMap<FileName, File>;
 
 /// Everything in the configuration but the backends of services.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Core {
     pub format: u32,
     /// In order, each with the digest of its text.
@@ -80,7 +81,9 @@ pub struct Core {
     pub snippets: Snippets,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Http,
@@ -96,7 +99,7 @@ impl fmt::Display for Mode {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Backend {
     pub profile: Token,
     pub mode: Mode,
@@ -112,7 +115,7 @@ impl Backend {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Server {
     pub address: SocketAddr,
     pub weight: u16,

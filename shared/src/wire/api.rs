@@ -1,5 +1,6 @@
 //! Requests and answers of the coordinator's API, other than plans and status.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::node::Grant;
@@ -8,34 +9,35 @@ use crate::ids::{EventId, GroupName, NodeName, ReplicaId, RequestId, Slot};
 use crate::units::{Period, Timestamp};
 
 /// The body of `POST /v1/operations`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Submission {
     pub request: RequestId,
     /// The plan exactly as it was reviewed; its id is checked against this JSON.
+    #[schemars(with = "crate::plan::Plan")]
     pub plan: serde_json::Value,
 }
 
 /// `GET /v1/operations/{id}` waits up to `wait` for an event later than `after`, or the end.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 pub struct WatchQuery {
     pub after: Option<EventId>,
     pub wait: Option<Period>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TokenRequest {
     #[serde(flatten)]
     pub grant: Grant,
     pub valid_for: Period,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct IssuedToken {
     pub token: String,
     pub expires_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceLog {
     /// Oldest first.
     pub lines: Vec<ServiceLogLine>,
@@ -43,7 +45,7 @@ pub struct ServiceLog {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceLogLine {
     pub replica: ReplicaId,
     pub slot: Slot,
@@ -52,7 +54,7 @@ pub struct ServiceLogLine {
     pub line: LogLine,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Resumed {
     /// Why the brake had been engaged, if it was.
     pub brake: Option<String>,
@@ -61,4 +63,9 @@ pub struct Resumed {
     /// Groups whose automatic reboots a failure had stopped.
     #[serde(default)]
     pub groups: Vec<GroupName>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct Frozen {
+    pub was_frozen: bool,
 }

@@ -5,12 +5,13 @@ pub mod node;
 pub mod proxy;
 pub mod replica;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Epoch, FleetId, Generation};
 
 /// Orders the coordinator's commands. An agent refuses any that is older than one it has taken.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Fence {
     pub fleet: FleetId,
     pub epoch: Epoch,
@@ -38,7 +39,7 @@ impl Fence {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProblemCode {
     BadRequest,
@@ -84,7 +85,7 @@ impl ProblemCode {
 }
 
 /// An HTTP error, as RFC 9457 problem details.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{detail}")]
 pub struct Problem {
     pub code: ProblemCode,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Fence;
@@ -30,7 +31,7 @@ checked_text!(
     }
 );
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeRole {
     Worker,
@@ -38,7 +39,7 @@ pub enum NodeRole {
 }
 
 /// What a join token fixes about the nodes that use it. A node cannot change these itself.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Grant {
     pub roles: Vec<NodeRole>,
     pub group: GroupName,
@@ -46,7 +47,7 @@ pub struct Grant {
 }
 
 /// What a node says about its host, at joining and at each start.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HostFacts {
     /// Where the agent listens. Replicas listen on the same IP address.
     pub address: SocketAddr,
@@ -55,7 +56,7 @@ pub struct HostFacts {
     pub listen: ListenOverride,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct JoinRequest {
     pub secret: String,
     pub name: NodeName,
@@ -67,7 +68,7 @@ pub struct JoinRequest {
     pub host: HostFacts,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Joined {
     pub fleet: FleetId,
     pub node: NodeId,
@@ -76,21 +77,21 @@ pub struct Joined {
     pub ca: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ReportVersion {
     pub boot: BootId,
     pub sequence: u64,
 }
 
 /// `GET /v1/state` waits up to `wait` for a report other than the one named, then answers 304.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 pub struct StateQuery {
     pub boot: Option<BootId>,
     pub sequence: Option<u64>,
     pub wait: Option<Period>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeReport {
     pub version: ReportVersion,
     pub agent_version: String,
@@ -101,7 +102,7 @@ pub struct NodeReport {
     pub host: HostReport,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HostReport {
     /// Of the volumes that the wanted set in force purges, those that are gone.
@@ -118,7 +119,7 @@ pub struct HostReport {
     pub reboot: Option<(RebootId, RebootProgress)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum RebootProgress {
     Begun,
@@ -126,7 +127,7 @@ pub enum RebootProgress {
     Failed { message: String },
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Workloads {
     /// That of the wanted set in force.
     pub fence: Option<Fence>,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Fence;
@@ -16,14 +17,14 @@ use crate::proxy::{FileName, Token};
 use crate::text::Invalid;
 
 /// Pids repeat, so a worker is known by its start time too.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkerId {
     pub pid: u32,
     pub started: String,
 }
 
 /// What a diff was made against. The agent refuses an apply once any of it has moved.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Basis {
     /// The render whose files are on disk.
     pub applied: Option<Digest>,
@@ -32,14 +33,14 @@ pub struct Basis {
     pub worker: Option<WorkerId>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ApplyMode {
     Auto,
     Reload,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WireFile {
     pub name: FileName,
     pub digest: Digest,
@@ -52,7 +53,7 @@ pub struct WireFile {
 }
 
 /// The bytes to keep at each end of a file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Splice {
     pub head: usize,
     pub tail: usize,
@@ -66,7 +67,7 @@ impl Splice {
 }
 
 /// A render's complete file list.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WireRender {
     pub id: Digest,
     pub files: Vec<WireFile>,
@@ -113,7 +114,7 @@ impl WireRender {
 }
 
 /// Ops that keep the outgoing worker useful while a reload waits its turn.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct InPlaceOps {
     pub ops: Vec<Op>,
     /// The render that the worker holds after them.
@@ -121,7 +122,7 @@ pub struct InPlaceOps {
 }
 
 /// The body of `POST /v1/apply`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ApplyRequest {
     pub fence: Fence,
     pub basis: Basis,
@@ -132,7 +133,7 @@ pub struct ApplyRequest {
     pub ruling: Ruling,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Outcome {
     Unchanged,
@@ -147,13 +148,13 @@ pub enum Outcome {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ApplyAck {
     pub outcome: Outcome,
     pub report: NodeReport,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ProxyReport {
     #[serde(flatten)]
@@ -187,28 +188,28 @@ pub struct ProxyReport {
     pub last_drift: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Rejection {
     pub fence: Fence,
     pub render: Digest,
     pub message: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Unrouted {
     #[serde(flatten)]
     pub at: ServerRef,
     pub why: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Lingering {
     #[serde(flatten)]
     pub at: ServerRef,
     pub hold: Hold,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Hold {
     /// It gets no new request, but these have not ended.
@@ -220,7 +221,7 @@ pub enum Hold {
     StillRouted,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Traffic {
     Flowing { in_flight: u32 },

@@ -1,0 +1,100 @@
+//! Every route of the coordinator, and who may call it.
+
+use actix_web::web::Json;
+use shared::access::Role;
+use shared::plan::{MAX_PLAN_SIZE, Plan};
+use shared::service::MAX_ARTIFACT_SIZE;
+use shared::units::Size;
+use transport::routes::{Api, Audience, Proof, route};
+
+use super::{access, changes, explaining, joining, logs, metrics};
+
+const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Who {
+    /// The handler checks a credential in the body.
+    Applicant,
+    Node,
+    Reader,
+    /// The handler also checks which services it is about.
+    Deployer,
+    Admin,
+}
+
+impl Who {
+    pub fn includes(self, role: &Role) -> bool {
+        match self {
+            Self::Applicant | Self::Reader => true,
+            Self::Node => false,
+            Self::Deployer => *role != Role::Read,
+            Self::Admin => *role == Role::Admin,
+        }
+    }
+}
+
+impl Audience for Who {
+    const OF_UNKNOWN_ROUTES: Self = Self::Reader;
+
+    fn description(self) -> &'static str {
+        match self {
+            Self::Applicant => "whoever has a credential to put in the body",
+            Self::Node => "a node, about itself",
+            Self::Reader => "every role",
+            Self::Deployer => "the deploy role, for its own services, and the admin role",
+            Self::Admin => "the admin role",
+        }
+    }
+
+    fn proofs(self) -> &'static [Proof] {
+        match self {
+            Self::Applicant => &[],
+            Self::Node => &[Proof::Certificate],
+            Self::Reader | Self::Deployer | Self::Admin => &[Proof::Token, Proof::Certificate],
+        }
+    }
+}
+
+#[rustfmt::skip]
+pub fn api() -> Api<Who> {
+    use Who::*;
+    let routes = vec![
+        route("GET /healthz", Reader, async || "ok\n", "Says that the coordinator answers"),
+        route("GET /metrics", Reader, metrics::serve, "Metrics of the fleet").serves("application/openmetrics-text"),
+        route("GET /v1/openapi.json", Reader, async || Json(crate::openapi()), "This document"),
+        route("GET /v1/fleet-file.schema.json", Reader, async || Json(shared::fleet_file::json_schema()), "The fleet file's JSON Schema"),
+
+        route("GET /v1/status", Reader, super::status, "The state of the fleet"),
+        route("GET /v1/why", Reader, explaining::why, "Explains a service's or a node's state"),
+        route("GET /v1/events", Reader, changes::events, "The events that are kept"),
+        route("GET /v1/services/{name}/logs", Reader, logs::of_service, "The output of a service's replicas"),
+        route("GET /v1/proxies/diff", Admin, super::proxy_diffs, "What each proxy lacks"),
+        route("GET /v1/proxies/{name}/config", Admin, super::proxy_config, "A proxy's files, without keys"),
+
+        route("POST /v1/plans", Deployer, changes::plan, "Plans a change").body_up_to(MAX_PLAN_SIZE),
+        route("POST /v1/plans/check", Deployer, changes::check, "Says whether a plan would still be accepted").takes::<Plan>().body_up_to(MAX_PLAN_SIZE),
+        route("POST /v1/plans/loss", Reader, explaining::loss, "Forecasts the loss of nodes").body_up_to(NAMES_OF_ALL_NODES),
+        route("HEAD /v1/blobs/{digest}", Deployer, changes::has_blob, "Says whether the coordinator has an artifact").serves("application/octet-stream").or_status(404, "It does not."),
+        route("PUT /v1/blobs/{digest}", Deployer, changes::put_blob, "Stores an artifact as a plain tar file, or a certificate with its key").body_up_to(MAX_ARTIFACT_SIZE),
+
+        route("POST /v1/operations", Deployer, changes::submit, "Carries out a plan; answers null if it changes nothing").body_up_to(MAX_PLAN_SIZE),
+        route("GET /v1/operations", Reader, changes::list, "The operations that are kept"),
+        route("GET /v1/operations/{id}", Reader, changes::watch, "An operation, as soon as it has a later event or has ended"),
+        route("GET /v1/operations/{id}/plan", Admin, changes::stored_plan, "The plan that an operation carries out"),
+        route("POST /v1/operations/{id}/abort", Deployer, changes::abort, "Rolls an operation back"),
+        route("POST /v1/operations/{id}/pause", Deployer, changes::pause, "Pauses an operation"),
+        route("POST /v1/operations/{id}/resume", Deployer, changes::resume, "Lets a paused operation go on"),
+        route("POST /v1/freeze", Admin, super::freeze, "Stops automatic change"),
+        route("POST /v1/resume", Admin, super::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
+
+        route("GET /v1/access-tokens", Admin, access::list, "The access tokens, without their secrets"),
+        route("POST /v1/access-tokens", Admin, access::create, "Makes an access token"),
+        route("DELETE /v1/access-tokens/{name}", Admin, access::revoke, "Revokes an access token"),
+        route("GET /v1/audit", Admin, access::audit_log, "The audit log"),
+
+        route("POST /v1/tokens", Admin, joining::create_token, "Makes a join token"),
+        route("POST /v1/join", Applicant, joining::join, "Joins the fleet, with a join token"),
+        route("POST /v1/hello", Node, joining::hello, "Tells that an agent has started, or hears no calls"),
+    ];
+    Api { title: "Tidewall coordinator", routes }
+}

@@ -1,0 +1,185 @@
+//! Every key of a fleet file. The reader refuses all others, and the JSON Schema is made from these.
+
+use super::shape::Key;
+use super::shape::Shape::{self, *};
+
+const WORDS: Shape = List(&Scalar);
+
+const fn reserved(name: &'static str) -> Key {
+    Key(name, Refused("this version of Tidewall does not support this key"), "")
+}
+
+#[rustfmt::skip]
+pub const ROOT: Shape = Keys(&[
+    Key("project", Text, "Owns this file's services."),
+    Key("fleet", FLEET, "Settings of the whole fleet."),
+    Key("proxy", PROXY, "Settings of the edge proxies."),
+    Key("group", Named(&GROUP), "Groups of nodes, by name."),
+    Key("service", Named(&SERVICE), "Services, by name. Names are fleet-wide."),
+    reserved("job"),
+]);
+
+#[rustfmt::skip]
+const FLEET: Shape = Keys(&[
+    Key("lost_after", Duration, "The silence after which a node counts as lost."),
+    Key("removals", Keys(&[
+        Key("total", Whole, "Nodes that may be on their way out at once."),
+        Key("draining", Whole, "How many of those may have replicas to move."),
+    ]), "Bounds on automatic removals, across all groups."),
+]);
+
+#[rustfmt::skip]
+const SERVICE: Shape = Keys(&[
+    Key("command", WORDS, "The program and its arguments. There is no shell."),
+    Key("artifact", Text, "A file, folder or archive to ship, relative to this file."),
+    Key("replicas", Either(&[Whole, Word("global")]), "How many to run; \"global\" is one on each node."),
+    Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
+    Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
+    Key("env", Named(&Scalar), "Environment variables."),
+    Key("port", Flag, "`false` marks a worker that listens on nothing."),
+    Key("stop_grace", Duration, "The time between SIGTERM and SIGKILL."),
+    Key("limits", Keys(&[
+        Key("cpu", Amount, "The most CPUs that a replica may use."),
+        Key("memory", Amount, "The most memory that a replica may use."),
+        Key("pids", Whole, "The most processes and threads that a replica may have."),
+    ]), "Caps on each replica."),
+    Key("placement", Keys(&[
+        Key("labels", Named(&Scalar), "Labels that a node must have."),
+        Key("nodes", OneOrList(&Text), "The only nodes that it may run on."),
+        Key("spread", Text, "A label whose values the replicas are spread over."),
+    ]), "Where replicas run."),
+    Key("volumes", Named(&Either(&[Text, Keys(&[
+        Key("at", Text, "Where the replica finds it."),
+        Key("host_path", Text, "Existing data on the host, which is never purged."),
+    ])])), "Each slot's data, by name. A volume makes the service persistent."),
+    Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
+    Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),
+    Key("drain", Duration, "The longest wait for requests in flight."),
+    Key("update", Keys(&[
+        Key("surge", Whole, "Replicas that may run above the count."),
+        Key("unavailable", Whole, "Replicas that may be missing from the count."),
+        Key("deadline", Duration, "For each step, not for the whole roll-out."),
+        reserved("canary"),
+    ]), "The pace of planned changes."),
+    Key("route", OneOrList(&Either(&[Text, ROUTE])), "Such as \"shop.example.com/api\" or \"*.example.com\"."),
+    Key("external", OneOrList(&Either(&[Text, Keys(&[
+        Key("address", Text, "An IP address and a port."),
+        Key("weight", Whole, "Its share of requests."),
+    ])])), "Servers that Tidewall routes to and does not run."),
+    Key("weight", Whole, "Each replica's share of requests."),
+    Key("balance", Text, "How a request's server is chosen."),
+    Key("timeouts", Keys(&[
+        Key("connect", Duration, "To connect to a replica."),
+        Key("response", Duration, "For a replica's silence."),
+        Key("tunnel", Duration, "For an idle WebSocket or TCP connection."),
+    ]), "The proxies' timeouts for this service."),
+    Key("retries", Whole, "How often a proxy tries again."),
+    Key("backend_tls", Keys(&[
+        Key("ca", Text, "A file of CA certificates to verify replicas with."),
+        Key("name", Text, "The name that their certificates must have."),
+        Key("verify", Flag, "`false` accepts any certificate."),
+    ]), "TLS from the proxies to the replicas."),
+    Key("snippet", Text, "Raw lines for the service's HAProxy backend."),
+    reserved("image"),
+    reserved("user"),
+    reserved("uses"),
+    reserved("before_deploy"),
+    reserved("env_file"),
+    reserved("secrets"),
+]);
+
+#[rustfmt::skip]
+const HEALTH: Shape = Keys(&[
+    Key("path", Text, "The path of an HTTP check."),
+    Key("command", WORDS, "A program that exits with 0 while the replica is healthy."),
+    Key("host", Text, "The Host header. By default that of the first route."),
+    Key("status", Amount, "What passes, such as 204 or \"200-399\"."),
+    Key("interval", Duration, "The time between checks."),
+    Key("timeout", Duration, "For one check."),
+    Key("min_uptime", Duration, "How long a replica must have run to be ready."),
+]);
+
+#[rustfmt::skip]
+const ROUTE: Shape = Keys(&[
+    Key("host", Text, "A host name; `*` matches one label."),
+    Key("path", Text, "A prefix. The longest wins."),
+    Key("strip", Flag, "Removes the prefix from the request."),
+    Key("tls", Flag, "Serves it over HTTPS."),
+    Key("redirect", Flag, "With `tls`: `false` serves plain HTTP too."),
+    Key("tcp", Amount, "A whole port, in place of every other key."),
+]);
+
+#[rustfmt::skip]
+const PROXY: Shape = Keys(&[
+    Key("http", Amount, "Where plain HTTP is served, such as \":80\"."),
+    Key("https", Amount, "Where HTTPS is served, such as \":443\"."),
+    Key("certificates", OneOrList(&Either(&[Text, Keys(&[
+        Key("certificate", Text, "The chain's file."),
+        Key("key", Text, "The key's file."),
+    ])])), "PEM files, each with a chain and its key."),
+    Key("trusted_proxies", OneOrList(&Text), "Addresses or networks whose forwarding headers are believed."),
+    Key("timeouts", Keys(&[
+        Key("client", Duration, "For a client's silence."),
+        Key("request", Duration, "For a request's headers."),
+        Key("keep_alive", Duration, "For an idle connection."),
+    ]), "Timeouts towards clients."),
+    Key("snippets", Keys(&[
+        Key("global", Text, "Lines for `global`."),
+        Key("defaults", Text, "Lines for `defaults`."),
+        Key("frontend", Text, "Lines for the HTTP frontend."),
+    ]), "Raw HAProxy configuration."),
+    Key("maps", Named(&Either(&[Text, Keys(&[
+        Key("file", Text, "The map's file."),
+        Key("entries", Named(&Scalar), "Its entries, in place of a file."),
+        Key("ordered", Flag, "`false` if the order of entries does not matter."),
+    ])])), "HAProxy maps for snippets, by name."),
+    Key("ready_path", Text, "A path that tells a load balancer whether the edge is in service."),
+    Key("before_drain", WORDS, "A program to run before an edge leaves service."),
+    Key("after_return", WORDS, "A program to run once it is back."),
+    Key("drain", Keys(&[
+        Key("quiet", Duration, "How long it must have had no traffic."),
+        Key("deadline", Duration, "The longest wait for that."),
+    ]), "How an edge is drained."),
+    reserved("acme"),
+]);
+
+const WINDOW: Key = Key("window", Text, "When it may happen, as a cron pattern.");
+const TIMEZONE: Key = Key("timezone", Text, "The window's time zone.");
+const RECOMMEND: Key = Key("recommend", Flag, "Only says what it would do.");
+
+#[rustfmt::skip]
+const GROUP: Shape = Keys(&[
+    Key("min", Whole, "The fewest nodes."),
+    Key("max", Whole, "The most nodes."),
+    Key("removals", Whole, "Nodes that may be on their way out at once."),
+    Key("deadline", Duration, "For each step of a node's launch or removal."),
+    Key("back_off", Duration, "The wait after a failure."),
+    Key("scale_down", Keys(&[
+        Key("below", Amount, "The reserved share at or below which a node may go, such as 0.5 or \"50%\"."),
+        Key("after", Duration, "How long it must have been so."),
+        Key("lost_after", Either(&[Duration, Flag]), "When a lost node is removed; `false` is never."),
+        Key("headroom", Amount, "The share of the group to keep free."),
+        Key("cool_down", Duration, "The wait after the group has grown."),
+        Key("discount_global", Flag, "Leaves global services out of a node's reserved share."),
+        RECOMMEND,
+    ]), "Without this, the group never shrinks by itself."),
+    Key("recycle", Keys(&[
+        Key("older_than", Duration, "The age at which a node is replaced."),
+        Key("jitter", Duration, "Up to this is added to that age."),
+        Key("outdated", Flag, "Replaces nodes that the provider calls outdated."),
+        Key("surge", Amount, "Nodes that may be added first: a count or a percentage."),
+        Key("unavailable", Amount, "Nodes that may be missing: a count or a percentage."),
+        WINDOW,
+        TIMEZONE,
+        Key("grace", Duration, "How long after joining a node is neither counted nor recycled."),
+        RECOMMEND,
+    ]), "Replacing nodes with new ones."),
+    Key("reboot", Keys(&[
+        Key("command", WORDS, "A program to run on the drained host first."),
+        Key("when_required", Flag, "Reboots hosts that ask for it."),
+        Key("stop_persistent", Flag, "Lets a reboot stop persistent replicas."),
+        WINDOW,
+        TIMEZONE,
+    ]), "Rebooting hosts in turn."),
+    Key("provider", Refused("a group's provider belongs in the coordinator's settings, as [groups.NAME]"), ""),
+]);
