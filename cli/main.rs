@@ -5,6 +5,7 @@ mod artifact;
 mod change;
 mod connection;
 mod daemons;
+mod dashboard;
 mod dev;
 mod explain;
 mod failure;
@@ -68,6 +69,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Dev(flags) => return dev::run(flags, output).await,
         Command::Validate(file) => return input::validate(&file, output),
         Command::Status => return look::status(&connect()?, output).await,
+        Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,
         Command::Logs(flags) => return look::logs(&connect()?, flags, output).await,
         Command::Token(command) => return token::run(&connect()?, command, output).await,
         Command::Op(command) => return op::run(&connect()?, command, output).await,

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use console::style;
-use planner::deploy::diff;
+use planner::deploy::{Decision, OfflineDiff};
 use serde_json::json;
 use shared::ids::NodeName;
 use shared::proxy::FileKind;
 use shared::proxy::decision::Ruling;
-use shared::proxy::op::{Capabilities, HaproxyVersion, Op};
+use shared::proxy::op::Op;
 use shared::status::ProxyDiff;
 use shared::text::joined;
 use shared::wire::proxy::WireRender;
@@ -25,23 +25,13 @@ fn describe(who: impl std::fmt::Display, ruling: &Ruling, ops: &[Op]) -> String 
 }
 
 pub fn offline_diff(flags: &DiffFlags, output: Output) -> Result<(), Failure> {
-    let (version, oldest) = (flags.haproxy_version, HaproxyVersion::OLDEST_SUPPORTED);
-    if version < oldest {
-        return Err(Failure::bad_input(format_args!(
-            "Tidewall needs HAProxy {oldest} or later, not {version}"
-        )));
-    }
     let ((old, _), (new, _)) =
         (input::load(&flags.old, &flags.vars)?, input::load(&flags.new, &flags.vars)?);
-    let (baseline, next) = planner::proposal::offline(&old, &new, Capabilities::of(version));
-    let decision = diff(&next, &baseline);
-    output.say(describe(format_args!("HAProxy {version}"), &decision.ruling, &decision.ops));
-    let mut document = json!(decision.ruling);
-    document["haproxy_version"] = json!(version.to_string());
-    document["mode"] = json!(decision.mode());
-    document["chunk_count"] = json!(decision.chunk_count());
-    document["ops"] = json!(decision.ops);
-    output.document(&document);
+    let diff =
+        OfflineDiff::between(&old, &new, flags.haproxy_version).map_err(Failure::bad_input)?;
+    let Decision { ruling, ops, .. } = &diff.decision;
+    output.say(describe(format_args!("HAProxy {}", diff.version), ruling, ops));
+    output.document(&diff.document());
     Ok(())
 }
 

@@ -67,6 +67,8 @@ pub enum Command {
     },
     /// Show services, replicas, nodes and proxies
     Status,
+    /// Open the dashboard in a browser, signed in as you, until Ctrl-C
+    Dashboard(crate::dashboard::DashboardFlags),
     /// Say why a replica is pending, here or restarting, or what a node or an operation waits for
     Why {
         /// A service, SERVICE/SLOT, a replica's id, a node, or an operation's number

@@ -219,7 +219,7 @@ async fn await_status(
 fn announce(flags: &DevFlags, urls: Vec<String>, output: Output) {
     let settings = flags.dir.join(CLIENT_FILE);
     let hint = match flags.dir == Path::new(".tidewall") {
-        true => "run `tidewall status` in this folder".into(),
+        true => "run `tidewall status` or `tidewall dashboard` in this folder".into(),
         false => format!("run `TIDEWALL_CONFIG={} tidewall status`", settings.display()),
     };
     let listening = if urls.is_empty() { "no proxy".into() } else { joined(&urls, " ") };

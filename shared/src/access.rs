@@ -39,6 +39,14 @@ pub struct AccessRequest {
     pub valid_for: Period,
 }
 
+/// Who a caller is, by the name that the audit log has.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SignedIn {
+    pub name: String,
+    #[serde(flatten)]
+    pub role: Role,
+}
+
 /// All of an access token but its secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Access {

@@ -66,6 +66,7 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
 /// Before any of the body is read, and with no call to the Fleet actor.
 pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
     let caller = match (request.conn_data(), who) {
+        (_, Who::Anyone) => return Ok(()),
         (None, Who::Applicant) | (Some(Identity::Node(_)), Who::Node) => return Ok(()),
         (None, _) => bearer(request, &shared.fleet)?,
         (Some(admin @ Identity::Admin(_)), _) => {

@@ -7,12 +7,14 @@ use shared::service::MAX_ARTIFACT_SIZE;
 use shared::units::Size;
 use transport::routes::{Api, Audience, Proof, route};
 
-use super::{access, changes, explaining, joining, logs, metrics};
+use super::{access, changes, dashboard, explaining, joining, logs, metrics};
 
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Who {
+    /// For what holds nothing of the fleet.
+    Anyone,
     /// The handler checks a credential in the body.
     Applicant,
     Node,
@@ -25,7 +27,7 @@ pub enum Who {
 impl Who {
     pub fn includes(self, role: &Role) -> bool {
         match self {
-            Self::Applicant | Self::Reader => true,
+            Self::Anyone | Self::Applicant | Self::Reader => true,
             Self::Node => false,
             Self::Deployer => *role != Role::Read,
             Self::Admin => *role == Role::Admin,
@@ -38,6 +40,7 @@ impl Audience for Who {
 
     fn description(self) -> &'static str {
         match self {
+            Self::Anyone => "anyone",
             Self::Applicant => "whoever has a credential to put in the body",
             Self::Node => "a node, about itself",
             Self::Reader => "every role",
@@ -48,7 +51,7 @@ impl Audience for Who {
 
     fn proofs(self) -> &'static [Proof] {
         match self {
-            Self::Applicant => &[],
+            Self::Anyone | Self::Applicant => &[],
             Self::Node => &[Proof::Certificate],
             Self::Reader | Self::Deployer | Self::Admin => &[Proof::Token, Proof::Certificate],
         }
@@ -63,6 +66,10 @@ pub fn api() -> Api<Who> {
         route("GET /metrics", Reader, metrics::serve, "Metrics of the fleet").serves("application/openmetrics-text"),
         route("GET /v1/openapi.json", Reader, async || Json(crate::openapi()), "This document"),
         route("GET /v1/fleet-file.schema.json", Reader, async || Json(shared::fleet_file::json_schema()), "The fleet file's JSON Schema"),
+
+        route("GET /", Anyone, dashboard::page, "The dashboard's page").serves("text/html"),
+        route("GET /ui/{name}", Anyone, dashboard::file, "The dashboard's scripts and styles").serves("*/*"),
+        route("GET /v1/whoami", Reader, dashboard::whoami, "The caller's name and role"),
 
         route("GET /v1/status", Reader, super::status, "The state of the fleet"),
         route("GET /v1/why", Reader, explaining::why, "Explains a service's or a node's state"),

@@ -4,12 +4,14 @@ mod backends;
 mod comparison;
 mod files;
 mod in_place;
+mod offline;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use comparison::Comparison;
 pub use in_place::InPlace;
+pub use offline::OfflineDiff;
 use shared::digest::Digest;
 use shared::proxy::Token;
 use shared::proxy::decision::{MAX_REASONS, Reason, ReasonCode, Ruling, Verdict};

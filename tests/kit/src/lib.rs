@@ -1,6 +1,7 @@
 //! Real fleets and real load, on loopback or in network namespaces of their own. Everything here
 //! panics with an account of what it saw, and cleans up what it started.
 
+pub mod browser;
 mod fleet;
 pub mod haproxy;
 pub mod http;

@@ -1,0 +1,114 @@
+// A plan, for a person to judge.
+
+import { h } from "./dom.js";
+import { capitalised, cores, counted, listed, number, printable, size, words } from "./format.js";
+import { badge, card, empty, notice, reasons, table } from "./parts.js";
+import { picture } from "./picture.js";
+import { kindOf, stepsOf } from "./steps.js";
+
+const MAX_CHANGES = 100;
+const MAX_NOTICES = 20;
+
+const tallies = (steps) =>
+  [...Map.groupBy(steps, (step) => step.kind)].map(([kind, { length }]) => {
+    const { label, tone } = kindOf(kind);
+    return { text: `${number(length)} ${label}`, tone };
+  });
+
+const tallyBadges = (steps) => tallies(steps).map(({ text, tone }) => badge(text, tone));
+
+export function planSummary(plan) {
+  if (!plan.executable) return counted(plan.blockers.length, "blocker");
+  if (plan.changes.length === 0) return "No changes: the fleet is already as asked";
+  const reloads = plan.proxies.filter((proxy) => proxy.verdict === "reload").length;
+  const counts = tallies(stepsOf(plan)).map(({ text }) => text);
+  return [
+    ...(counts.length ? counts : [counted(plan.changes.length, "change")]),
+    counted(reloads, "proxy reload"),
+  ].join(" · ");
+}
+
+function notices(tone, texts) {
+  const more = texts.length - MAX_NOTICES;
+  return [
+    texts.slice(0, MAX_NOTICES).map((text) => notice(tone, text)),
+    more > 0 && notice(tone, `and ${number(more)} more`),
+  ];
+}
+
+export function planPicture(plan) {
+  const steps = stepsOf(plan);
+  const newNodes = plan.new_nodes ?? [];
+  const launch = ({ name, group, capacity }) =>
+    `Adds the node ${name} to group ${group}: ${cores(capacity.millicpu)} cores, ${size(capacity.memory)}`;
+  const unnamed = plan.unnamed_services ?? [];
+  const drawing = () => picture(steps, new Set(newNodes.map(({ name }) => name)));
+  return h(
+    "div.stack",
+    notices(
+      "bad",
+      plan.blockers.map(({ message }) => `Blocked: ${message}`),
+    ),
+    notices("warn", plan.warnings.map(capitalised)),
+    notices("busy", newNodes.map(launch)),
+    unnamed.length > 0 && notice("plain", `Not in the file, and kept: ${listed(unnamed, 20)}`),
+    steps.length > 0 && card("What goes where", tallyBadges(steps), drawing()),
+  );
+}
+
+function edit({ key, from, to }) {
+  const line = (sign, tone, value) =>
+    value != null &&
+    h("div", { class: tone }, printable(`${sign} ${key}${value ? ` = ${value}` : ""}`));
+  return [line("−", "bad", from), line("+", "good", to)];
+}
+
+function change({ target, kind, edits = [] }, steps = []) {
+  const cells = (step) => [step.slot, badge(step.kind, kindOf(step.kind).tone), step.from, step.to];
+  return h(
+    "div.change",
+    h("div.row", h("strong", target), badge(kind)),
+    edits.length > 0 && h("div.edits", edits.map(edit)),
+    steps.length > 0 &&
+      h(
+        "details",
+        h(
+          "summary",
+          tallies(steps)
+            .map(({ text }) => text)
+            .join(", "),
+        ),
+        table(["Slot", "Step", "Now on", "After"], steps, cells),
+      ),
+  );
+}
+
+function forecast(proxy) {
+  const ops = proxy.ops.map(({ kind, count }) => `${number(count)} ${words(kind)}`).join(", ");
+  const what = {
+    reload: "Reloads, without dropping a connection",
+    runtime: `No reload. At run time: ${ops}`,
+    file_only: "No reload, and nothing to do at run time",
+  };
+  return h(
+    "div.change",
+    h("div.row", h("strong", proxy.name), badge(proxy.verdict)),
+    h("p.muted", what[proxy.verdict]),
+    reasons(proxy),
+  );
+}
+
+export function planDetails(plan) {
+  const steps = Map.groupBy(stepsOf(plan), (step) => step.service);
+  const changes = plan.changes
+    .slice(0, MAX_CHANGES)
+    .map((each) => change(each, steps.get(each.target)));
+  const more = plan.changes.length - MAX_CHANGES;
+  const rest =
+    more > 0 && empty(`and ${number(more)} more, which \`tidewall apply --dry-run\` lists`);
+  return h(
+    "div.columns",
+    changes.length > 0 && card("Changes", null, changes, rest),
+    plan.proxies.length > 0 && card("Proxies", null, plan.proxies.map(forecast)),
+  );
+}
