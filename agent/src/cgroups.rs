@@ -129,6 +129,29 @@ impl Cgroups {
 }
 
 impl Confinement {
+    /// For a keeper in a unit of its own: puts the groups beneath the unit's, which is delegated to it.
+    pub fn move_into_own_group(&mut self) -> anyhow::Result<()> {
+        let read = |path| fs::read_to_string(path).unwrap_or_default();
+        self.move_beneath(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
+    }
+
+    fn move_beneath(&mut self, mounts: &str, own_groups: &str) -> anyhow::Result<()> {
+        for (kind, group) in &mut self.groups {
+            let (version, _, own) = locate(&kind.to_string(), mounts, own_groups)
+                .with_context(|| format!("its unit has no group for {kind}"))?;
+            if version == Version::One {
+                let name = group.path.file_name().unwrap_or_default();
+                *group = Group { version, path: own.join(name), home: own };
+                continue;
+            }
+            // The keeper steps aside, since a group that holds a process hands no controller down.
+            *group = Group { version, path: own.join("limited/program"), home: own.join("keeper") };
+            create(&group.home)?;
+            write(&group.home.join("cgroup.procs"), std::process::id())?;
+        }
+        Ok(())
+    }
+
     /// Runs `spawn` within the groups, so that its child is never outside them, even for an instant.
     pub fn around<T>(&self, spawn: impl FnOnce() -> T) -> anyhow::Result<T> {
         self.remove();
@@ -224,6 +247,12 @@ mod tests {
             confinement.around(|| ["cpu.max", "memory.max", "cgroup.procs"].map(read)).unwrap();
         assert_eq!(seen, ["25000 100000", "67108864", &std::process::id().to_string()]);
         assert_eq!(fs::read_to_string(home.join("cgroup.procs")).unwrap(), seen[2]);
+
+        let (mut in_unit, unit) = (confinement.clone(), root.path().join("replica.service"));
+        in_unit.move_beneath(&mounts, "0::/replica.service\n").unwrap();
+        let read = |file| fs::read_to_string(unit.join(file)).unwrap();
+        assert_eq!(read("keeper/cgroup.procs"), seen[2]);
+        assert_eq!(in_unit.around(|| read("limited/program/memory.max")).unwrap(), seen[1]);
 
         write(&root.path().join("cgroup.procs"), 1).unwrap();
         let unenforced = || Cgroups::within(&mounts, "0::/\n", None).unenforced();

@@ -1,5 +1,6 @@
 //! The agent: it runs one node's replicas and its HAProxy, as it is told. It never plans.
 
+mod accounts;
 mod api;
 mod cgroups;
 mod host;
@@ -92,9 +93,15 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let (reboot_order, reboot_orders) = tokio::sync::watch::channel(None);
     let blobs = Blobs::open(dir.join("blobs"))?;
     let cgroups = cgroups::Cgroups::detect(settings.cgroup.as_deref());
-    let replicas =
-        replicas::Replicas::adopt(&dir, blobs.clone(), cgroups, reporter.clone(), reboot_order)
-            .await?;
+    let replicas = replicas::Replicas::adopt(
+        &dir,
+        blobs.clone(),
+        cgroups,
+        settings.keepers,
+        reporter.clone(),
+        reboot_order,
+    )
+    .await?;
     let proxy = match membership.roles.contains(&NodeRole::Edge) {
         true => Some(
             proxy::Proxy::adopt(dir.join(PROXY_DIR), &settings, reporter.clone()).await?.start(),
@@ -115,6 +122,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
     let server = server::serve(listener, tls, routes::api, routes::admit, shared)?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
+    transport::systemd::ready();
     let removal = tokio::select! {
         ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
         () = reboots.obey(reboot_orders) => {

@@ -12,6 +12,7 @@ use shared::wire::node::HostFacts;
 use transport::address::is_private;
 
 use crate::host::RebootMethod;
+use crate::keeper::Keepers;
 
 const COORDINATOR_PORT: u16 = 7400;
 
@@ -46,6 +47,7 @@ pub struct Settings {
     pub reboot_required_file: PathBuf,
     /// The host is not this node's alone, so what else runs on it does not keep the node from deletion.
     pub shares_host: bool,
+    pub keepers: Keepers,
 }
 
 fn parsed<'de, D: Deserializer<'de>, T: std::str::FromStr<Err: std::fmt::Display>>(
@@ -75,6 +77,7 @@ impl Default for Settings {
             reboot: None,
             reboot_required_file: "/run/reboot-required".into(),
             shares_host: false,
+            keepers: Keepers::Children,
         }
     }
 }

@@ -9,6 +9,8 @@ use shared::volume::VolumeId;
 use shared::wire::replica::WantedReplica;
 use transport::disk;
 
+use crate::accounts::{self, Account};
+
 const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
 const TRASH_DIR: &str = "purged";
@@ -22,31 +24,37 @@ pub fn mount(
     state_dir: &Path,
     replica: &WantedReplica,
     working_folder: &Path,
+    account: Option<&Account>,
 ) -> anyhow::Result<()> {
     for (name, mount) in &replica.volumes {
         let id =
             VolumeId { service: replica.service.clone(), slot: replica.slot, name: name.clone() };
         let source = match &mount.host_path {
             Some(path) => PathBuf::from(path.as_str()),
-            None => create(state_dir, &id)?,
+            None => create(state_dir, &id, account)?,
         };
         ensure!(
             source.is_dir(),
             "the host has no folder {} for the volume {name}",
             source.display()
         );
-        link(&source, working_folder, mount.at.as_str())
+        accounts::with_rights_of(account, || link(&source, working_folder, mount.at.as_str()))
             .with_context(|| format!("cannot put the volume {name} at {}", mount.at))?;
     }
     Ok(())
 }
 
-fn create(state_dir: &Path, id: &VolumeId) -> anyhow::Result<PathBuf> {
+fn create(state_dir: &Path, id: &VolumeId, account: Option<&Account>) -> anyhow::Result<PathBuf> {
     let folder = folder_of(state_dir, id);
     if !folder.exists() {
         disk::create_private_dir(&folder)?;
         // Whatever the program syncs must still be found after a loss of power.
         folder.ancestors().skip(1).take(4).try_for_each(disk::sync_dir)?;
+    }
+    if let Some(account) = account {
+        account.give(&folder)?;
+        folder.ancestors().skip(1).take(2).try_for_each(|parent| account.let_through(parent))?;
+        accounts::make_passable(&state_dir.join(VOLUMES_DIR))?;
     }
     Ok(folder)
 }

@@ -34,7 +34,10 @@ pub fn remove_tree(dir: &Path) -> anyhow::Result<()> {
         removed => removed,
     };
     let removed = remove().or_else(|_| {
-        unlock(dir);
+        // Root has no need of it, and must not follow a link that another user puts in its way.
+        if !nix::unistd::geteuid().is_root() {
+            unlock(dir);
+        }
         remove()
     });
     removed.with_context(|| format!("cannot remove {}", dir.display()))
@@ -122,6 +125,7 @@ impl Lock {
             .write(true)
             .create(true)
             .truncate(false)
+            .mode(0o600)
             .open(dir.join(LOCK_FILE))?;
         match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
             Ok(_) => Ok(Some(Self { _file: file })),

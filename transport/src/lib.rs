@@ -10,6 +10,7 @@ mod openapi;
 pub mod routes;
 pub mod server;
 pub mod site_certificate;
+pub mod systemd;
 pub mod tls;
 pub mod token;
 

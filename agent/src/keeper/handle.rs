@@ -81,6 +81,14 @@ impl Kept {
 /// `None` if the program has ended already, in which case [`collect`] says how.
 pub async fn start(dir: &Path, launch: &Launch) -> anyhow::Result<Option<Kept>> {
     disk::save(&dir.join(LAUNCH_FILE), launch, Survives::Crash)?;
+    match launch.unit {
+        Some(unit) => unit.start(dir).await?,
+        None => start_child(dir).await?,
+    }
+    Ok(Kept::find(dir).await)
+}
+
+async fn start_child(dir: &Path) -> anyhow::Result<()> {
     // This path still works when an upgrade has replaced the binary.
     let mut keeper = tokio::process::Command::new("/proc/self/exe")
         .arg0("tidewall")
@@ -100,7 +108,7 @@ pub async fn start(dir: &Path, launch: &Launch) -> anyhow::Result<Option<Kept>> 
     }
     tokio::spawn(async move { keeper.wait().await });
     ensure!(complaint.is_empty(), "the keeper failed: {}", complaint.trim());
-    Ok(Kept::find(dir).await)
+    Ok(())
 }
 
 /// Takes the account of a keeper that has ended, and makes sure that nothing of it runs on.

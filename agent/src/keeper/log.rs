@@ -21,11 +21,17 @@ pub struct Writer {
     file: Option<File>,
     size: u64,
     partial: Vec<u8>,
+    /// Is also given each line.
+    echo: Option<fn(&[u8])>,
 }
 
 impl Writer {
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), file: None, size: 0, partial: Vec::new() }
+        Self { dir: dir.to_owned(), file: None, size: 0, partial: Vec::new(), echo: None }
+    }
+
+    pub(super) fn echoing(self, echo: Option<fn(&[u8])>) -> Self {
+        Self { echo, ..self }
     }
 
     pub fn has_partial_line(&self) -> bool {
@@ -45,6 +51,7 @@ impl Writer {
             // A split never falls inside a UTF-8 character, unless the bytes are not text at all.
             let limit = MAX_LINE_BYTES + if byte & 0xC0 == 0x80 { 3 } else { 0 };
             if byte == b'\n' || self.partial.len() >= limit {
+                self.echo.inspect(|echo| echo(&self.partial));
                 lines.extend_from_slice(stamp.as_bytes());
                 lines.append(&mut self.partial);
                 lines.push(b'\n');

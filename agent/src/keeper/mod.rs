@@ -7,6 +7,7 @@ mod handle;
 pub mod log;
 mod process;
 mod tree;
+mod unit;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use shared::units::Period;
 use shared::wire::replica::Cause;
 pub use tree::boot_id;
+pub use unit::{Keepers, Unit};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
 pub const COMMAND: &str = "keeper";
@@ -35,6 +37,12 @@ pub struct Launch {
     pub stop_grace: Period,
     #[serde(default)]
     pub confinement: crate::cgroups::Confinement,
+    /// The user that the program runs as, if not the keeper's.
+    #[serde(default)]
+    pub account: Option<crate::accounts::Account>,
+    /// The unit that the keeper runs in, if it is not the agent's child.
+    #[serde(default)]
+    pub unit: Option<Unit>,
 }
 
 /// Written by the keeper once the program runs.

@@ -14,15 +14,16 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use shared::text::quoted;
 use shared::wire::replica::Cause;
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR2};
 use transport::disk::{self, Lock, Survives};
 
 use super::tree::{self, MARKER, Stamp};
+use super::unit::{self, Unit};
 use super::{ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env, log};
 
 /// An unfinished line is logged after this long, so that a hanging program's last words show.
@@ -40,9 +41,10 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
     for stale in [STARTED_FILE, ENDING_FILE] {
         let _ = fs::remove_file(dir.join(stale));
     }
-    let launch: Launch = disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")?;
+    let mut launch: Launch = disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")?;
     let keeper = Stamp::own();
-    let spawned = launch.confinement.around(|| spawn(&launch, &keeper));
+    let placed = launch.unit.map_or(Ok(()), |_| launch.confinement.move_into_own_group());
+    let spawned = placed.and_then(|()| launch.confinement.around(|| spawn(&launch, &keeper)));
     let ending =
         match spawned.unwrap_or_else(|error| Err(format!("its limits cannot be set: {error:#}"))) {
             Err(message) => Ending::Failed(Cause::CannotStart { message }),
@@ -53,7 +55,9 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
                 }
                 // The agent takes the end of this pipe as the word that the program has started.
                 let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
-                let log = log::Writer::new(dir);
+                transport::systemd::ready();
+                let is_haproxy = launch.unit == Some(Unit::Haproxy);
+                let log = log::Writer::new(dir).echoing(is_haproxy.then_some(unit::journal));
                 Keeper {
                     program,
                     output: Some(output),
@@ -84,11 +88,12 @@ fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
     let (program, arguments) = launch.command.split_first().ok_or("the command is empty")?;
     let attempt = || -> io::Result<(Pid, PipeReader)> {
         let (output, input) = io::pipe()?;
-        let child = Command::new(program)
-            .args(arguments)
-            .current_dir(&launch.folder)
-            .env_clear()
-            .envs(inherited_env())
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(&launch.folder).env_clear().envs(inherited_env());
+        if let Some(account) = &launch.account {
+            account.assume(&mut command, &launch.folder);
+        }
+        let child = command
             .envs(&launch.env)
             .env(MARKER, keeper.marker())
             .stdin(Stdio::null())
@@ -125,6 +130,8 @@ fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
 
 struct Signals {
     stop: Arc<AtomicBool>,
+    /// SIGUSR2 is passed on, which is how `systemctl reload` reaches HAProxy.
+    reload: Arc<AtomicBool>,
     /// Readable after any signal.
     wake: UnixStream,
 }
@@ -137,10 +144,12 @@ impl Signals {
         for signal in [SIGTERM, SIGINT] {
             signal_hook::flag::register(signal, stop.clone())?;
         }
-        for signal in [SIGTERM, SIGINT, SIGCHLD] {
+        let reload = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(SIGUSR2, reload.clone())?;
+        for signal in [SIGTERM, SIGINT, SIGCHLD, SIGUSR2] {
             signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
         }
-        Ok(Self { stop, wake })
+        Ok(Self { stop, reload, wake })
     }
 }
 
@@ -160,6 +169,9 @@ impl Keeper {
             let had_exited = cause.is_some();
             if !self.reap(&mut cause) {
                 break;
+            }
+            if self.signals.reload.swap(false, Ordering::Relaxed) && cause.is_none() {
+                let _ = kill(self.program, Signal::SIGUSR2);
             }
             if cause.is_some() && !had_exited {
                 tree::signal_descendants(Signal::SIGTERM);

@@ -60,9 +60,11 @@ impl Haproxy {
     }
 
     /// Relative to the proxy's folder, whose own path may be too long for a socket.
-    pub(super) fn command(&self) -> Vec<String> {
+    pub(super) fn command(&self, preamble: Option<&str>) -> Vec<String> {
         let master = format!("unix@{MASTER_SOCKET},mode,600");
-        [&self.path.to_string_lossy(), "-W", "-S", &master, "-f", CURRENT].map(str::to_owned).into()
+        let program = self.path.to_string_lossy();
+        let files = preamble.into_iter().chain([CURRENT]).flat_map(|file| ["-f", file]);
+        [&*program, "-W", "-S", &master].into_iter().chain(files).map(str::to_owned).collect()
     }
 
     /// Checks the render that `current` in `folder` leads to. The error is HAProxy's own message.

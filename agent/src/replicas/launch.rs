@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use shared::service::MAX_ARTIFACT_ENTRIES;
-use shared::wire::replica::{Cause, Restart, WantedReplica};
+use shared::wire::replica::{Cause, Restart, RunAs, WantedReplica};
 use transport::blobs::Blobs;
 use transport::disk;
 
 use super::supervisor::History;
+use crate::accounts::{self, Account};
 use crate::cgroups::Cgroups;
-use crate::keeper::{self, Ending, Kept, Launch};
+use crate::keeper::{self, Ending, Keepers, Kept, Launch, Unit};
 
 /// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
 /// reboot they are unpacked again.
@@ -31,23 +32,27 @@ pub struct Facilities {
     pub state_dir: PathBuf,
     pub blobs: Blobs,
     pub cgroups: Cgroups,
+    pub keepers: Keepers,
 }
 
 pub async fn launch(
     replica: Arc<WantedReplica>,
     dir: &Path,
-    Facilities { state_dir, blobs, cgroups }: Facilities,
+    Facilities { state_dir, blobs, cgroups, keepers }: Facilities,
 ) -> Result<Kept, Ending> {
     let cannot_start =
         |error: anyhow::Error| Ending::Failed(Cause::CannotStart { message: format!("{error:#}") });
     let (own_dir, artifact) = (dir.to_owned(), replica.artifact.map(|digest| blobs.path(digest)));
     let wanted = replica.clone();
     let prepare = move || {
-        prepare(&own_dir, artifact.as_deref())?;
-        crate::volumes::mount(&state_dir, &wanted, &working_folder(&own_dir))
+        let account = Account::of(&wanted, keepers)?;
+        prepare(&own_dir, artifact.as_deref(), account.as_ref())?;
+        crate::volumes::mount(&state_dir, &wanted, &working_folder(&own_dir), account.as_ref())?;
+        Ok(account)
     };
     let prepared = tokio::task::spawn_blocking(prepare).await;
-    prepared.map_err(Into::into).and_then(|prepared| prepared).map_err(cannot_start)?;
+    let account =
+        prepared.map_err(Into::into).and_then(|prepared| prepared).map_err(cannot_start)?;
 
     if replica.restart == Restart::Never {
         let spent = History { spent: true, ..History::default() };
@@ -70,6 +75,11 @@ pub async fn launch(
         folder: working_folder(dir),
         stop_grace: replica.stop_grace,
         confinement: cgroups.confine(replica.id, replica.limits),
+        account,
+        unit: keepers.unit(match replica.run_as {
+            RunAs::Service => Unit::Replica,
+            RunAs::Agent => Unit::Task,
+        }),
     };
     match keeper::start(dir, &launch).await.map_err(cannot_start)? {
         Some(kept) => Ok(kept),
@@ -78,7 +88,7 @@ pub async fn launch(
 }
 
 /// Each replica gets its own copy, so that what one writes no other sees.
-fn prepare(dir: &Path, artifact: Option<&Path>) -> anyhow::Result<()> {
+fn prepare(dir: &Path, artifact: Option<&Path>, account: Option<&Account>) -> anyhow::Result<()> {
     let (folder, marker, boot) = (working_folder(dir), dir.join(UNPACKED_FILE), keeper::boot_id());
     if fs::read_to_string(&marker).is_ok_and(|unpacked| unpacked == boot) && folder.is_dir() {
         return Ok(());
@@ -86,14 +96,21 @@ fn prepare(dir: &Path, artifact: Option<&Path>) -> anyhow::Result<()> {
     disk::create_private_dir(dir)?;
     disk::remove_tree(&folder)?;
     fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    if let Some(account) = account {
+        account.give(&folder)?;
+        account.let_through(dir)?;
+        dir.ancestors().skip(1).take(2).try_for_each(accounts::make_passable)?;
+    }
     if let Some(artifact) = artifact {
-        unpack(artifact, &folder).context("cannot unpack the artifact")?;
+        let artifact = File::open(artifact).context("cannot open the artifact")?;
+        accounts::with_rights_of(account, || unpack(artifact, &folder))
+            .context("cannot unpack the artifact")?;
     }
     fs::write(&marker, boot).with_context(|| format!("cannot write {}", marker.display()))
 }
 
-fn unpack(artifact: &Path, folder: &Path) -> anyhow::Result<()> {
-    let mut archive = tar::Archive::new(BufReader::with_capacity(128 << 10, File::open(artifact)?));
+fn unpack(artifact: File, folder: &Path) -> anyhow::Result<()> {
+    let mut archive = tar::Archive::new(BufReader::with_capacity(128 << 10, artifact));
     // Artifacts carry one fixed time. Kept, it would make a new version's files look unchanged to
     // HTTP caches.
     archive.set_preserve_mtime(false);

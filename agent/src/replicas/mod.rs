@@ -23,7 +23,7 @@ use transport::blobs::Blobs;
 use transport::disk::{self, Survives};
 
 use crate::cgroups::Cgroups;
-use crate::keeper::{self, Ending, Kept, log};
+use crate::keeper::{self, Ending, Keepers, Kept, log};
 use crate::reports::Reporter;
 use crate::volumes;
 
@@ -49,6 +49,7 @@ pub struct Replicas {
     dir: PathBuf,
     blobs: Blobs,
     cgroups: Cgroups,
+    keepers: Keepers,
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     prober: Prober,
@@ -77,6 +78,7 @@ impl Replicas {
         dir: &Path,
         blobs: Blobs,
         cgroups: Cgroups,
+        keepers: Keepers,
         reporter: Reporter,
         reboot_order: watch::Sender<Option<RebootId>>,
     ) -> anyhow::Result<Addr<Self>> {
@@ -110,13 +112,14 @@ impl Replicas {
             );
             None
         });
-        let (prober, started) = (Prober::new()?, Instant::now());
+        let (prober, started) = (Prober::new(keepers)?, Instant::now());
         let mut actor = Self {
             supervisor,
             runs,
             dir: dir.to_owned(),
             blobs,
             cgroups,
+            keepers,
             purges: Vec::new(),
             prober,
             reboot_order,
@@ -203,6 +206,7 @@ impl Replicas {
             state_dir: self.dir.clone(),
             blobs: self.blobs.clone(),
             cgroups: self.cgroups.clone(),
+            keepers: self.keepers,
         };
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
@@ -277,6 +281,12 @@ impl Replicas {
 
 impl Actor for Replicas {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        if let Some(interval) = transport::systemd::watchdog_interval() {
+            ctx.run_interval(interval, |_, _| transport::systemd::alive());
+        }
+    }
 }
 
 #[derive(Message)]

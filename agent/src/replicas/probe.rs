@@ -13,7 +13,8 @@ use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
 use tokio::net::TcpStream;
 use transport::client::root_cause;
 
-use crate::keeper::inherited_env;
+use crate::accounts::Account;
+use crate::keeper::{Keepers, inherited_env};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
@@ -21,10 +22,11 @@ const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
 #[derive(Clone)]
 pub struct Prober {
     http: reqwest::Client,
+    keepers: Keepers,
 }
 
 impl Prober {
-    pub fn new() -> anyhow::Result<Self> {
+    pub fn new(keepers: Keepers) -> anyhow::Result<Self> {
         transport::tls::provider();
         // A fresh connection each time, as a new client would have. The replica is on this host,
         // and judging its certificate is the proxies' job.
@@ -35,7 +37,7 @@ impl Prober {
             .tls_danger_accept_invalid_certs(true)
             .user_agent("tidewall-health-check")
             .build()?;
-        Ok(Self { http })
+        Ok(Self { http, keepers })
     }
 
     pub async fn probe(&self, replica: &WantedReplica, folder: &Path) -> Result<(), String> {
@@ -57,7 +59,7 @@ impl Prober {
                 Method::Http { path, origin, status, over } => {
                     self.request(*over, address()?, path, origin, *status).await
                 }
-                Method::Command { command } => run(command, replica, folder).await,
+                Method::Command { command } => run(command, replica, folder, self.keepers).await,
             }
         };
         let timeout = replica.check.timeout;
@@ -117,14 +119,20 @@ impl Drop for Group {
     }
 }
 
-async fn run(command: &[String], replica: &WantedReplica, folder: &Path) -> Result<(), String> {
+async fn run(
+    command: &[String],
+    replica: &WantedReplica,
+    folder: &Path,
+    keepers: Keepers,
+) -> Result<(), String> {
     let (program, arguments) = command.split_first().ok_or("the check's command is empty")?;
     let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
-    let mut child = tokio::process::Command::new(program)
-        .args(arguments)
-        .current_dir(folder)
-        .env_clear()
-        .envs(inherited_env())
+    let mut check = tokio::process::Command::new(program);
+    check.args(arguments).current_dir(folder).env_clear().envs(inherited_env());
+    if let Some(account) = Account::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
+        account.assume(check.as_std_mut(), folder);
+    }
+    let mut child = check
         .envs(&replica.env)
         .stdin(Stdio::null())
         .stdout(Stdio::null())

@@ -5,7 +5,7 @@ use shared::service::{Probe, Role};
 use shared::template::{Template, Variable};
 use shared::units::Period;
 use shared::wire::Fence;
-use shared::wire::replica::{Check, Method, Restart, Scheme, WantedReplica, WantedSet};
+use shared::wire::replica::{Check, Method, Restart, RunAs, Scheme, WantedReplica, WantedSet};
 
 use crate::fleet::{Fleet, Node, RemovalPhase, Replica, Service};
 
@@ -61,6 +61,7 @@ pub(super) fn task(
         },
         stop_grace: Period::seconds(10),
         restart: Restart::Never,
+        run_as: RunAs::Agent,
         limits: Default::default(),
         volumes: Default::default(),
     })
@@ -108,6 +109,7 @@ fn resolve(node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
         },
         stop_grace: run.stop_grace,
         restart: Restart::Always,
+        run_as: RunAs::Service,
         limits: run.limits,
         volumes: run.volumes.clone(),
     }

@@ -42,6 +42,8 @@ pub struct WantedReplica {
     #[serde(default)]
     pub restart: Restart,
     #[serde(default)]
+    pub run_as: RunAs,
+    #[serde(default)]
     pub limits: Limits,
     #[serde(default)]
     pub volumes: BTreeMap<VolumeName, Mount>,
@@ -54,6 +56,17 @@ pub enum Restart {
     Always,
     /// A task: it is started at most once.
     Never,
+}
+
+/// On an installed host. Elsewhere all run as the agent's user.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunAs {
+    /// The user of its service.
+    #[default]
+    Service,
+    /// Root: it is an administrator's command, about the host.
+    Agent,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

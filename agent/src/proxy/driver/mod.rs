@@ -27,7 +27,7 @@ use super::session::Sockets;
 use super::traffic::TrafficWatch;
 use super::worker::Worker;
 use crate::Settings;
-use crate::keeper::Kept;
+use crate::keeper::{Keepers, Kept};
 
 const LINEAGE_FILE: &str = "lineage.json";
 /// How soon a reload by someone else is noticed.
@@ -46,6 +46,7 @@ struct Lineage {
 pub struct Driver {
     dir: PathBuf,
     haproxy: Haproxy,
+    keepers: Keepers,
     sockets: Sockets,
     renders: Renders,
     reload_interval: Duration,
@@ -93,6 +94,7 @@ impl Driver {
         let now = Instant::now();
         Ok(Self {
             haproxy,
+            keepers: settings.keepers,
             sockets: Sockets::new(&dir)?,
             renders,
             reload_interval: settings.reload_interval.duration(),

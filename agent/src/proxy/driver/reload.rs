@@ -9,10 +9,12 @@ use shared::units::{Period, Timestamp};
 use shared::wire::proxy::WorkerId;
 
 use super::Driver;
-use crate::keeper::{self, Launch};
+use crate::keeper::{self, Launch, Unit};
 use crate::proxy::session::Session;
 use crate::proxy::{KEEPER_DIR, binary, master, survey};
 
+/// Comes with the unit, as does the user that it names. The master stays root, to bind and to read.
+const UNPRIVILEGED_WORKERS: &str = "/usr/share/tidewall/haproxy-user.cfg";
 const FIRST_START_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_START_PAUSE: Duration = Duration::from_secs(5);
 
@@ -48,12 +50,15 @@ impl Driver {
         let render = self.render().context("the proxy has no render")?.clone();
         self.check_binds(&render)?;
         self.hold_down_unproven(&render, &survey::Rows::new());
+        let unit = self.keepers.unit(Unit::Haproxy);
         let launch = Launch {
-            command: self.haproxy.command(),
+            command: self.haproxy.command(unit.map(|_| UNPRIVILEGED_WORKERS)),
             env: Default::default(),
             folder: self.dir.clone(),
             stop_grace: Period::seconds(1),
             confinement: Default::default(),
+            account: None,
+            unit,
         };
         let since = SystemTime::now() - Duration::from_millis(1);
         self.master = keeper::start(&self.dir.join(KEEPER_DIR), &launch).await?;

@@ -1,0 +1,69 @@
+//! Keepers as systemd units, outside the agent's own. The unit files are in systemd/.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{ENDING_FILE, inherited_env};
+
+/// Where an agent runs its keepers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keepers {
+    /// As its own children, and all programs as its own user.
+    #[default]
+    Children,
+    /// Each in a unit, and each service as a user of its own.
+    Units,
+}
+
+impl Keepers {
+    pub fn unit(self, unit: Unit) -> Option<Unit> {
+        (self == Self::Units).then_some(unit)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    Replica,
+    /// An administrator's command. It is not confined, and can start while the host shuts down.
+    Task,
+    Haproxy,
+}
+
+impl Unit {
+    fn name(self, dir: &Path) -> String {
+        let id = dir.file_name().unwrap_or_default().display();
+        match self {
+            Self::Replica => format!("tidewall-replica@{id}.service"),
+            Self::Task => format!("tidewall-task@{id}.service"),
+            Self::Haproxy => "tidewall-haproxy.service".into(),
+        }
+    }
+
+    /// Returns once the keeper has started its program, or has recorded why it could not.
+    pub(super) async fn start(self, dir: &Path) -> anyhow::Result<()> {
+        let name = self.name(dir);
+        let mut systemctl = tokio::process::Command::new("systemctl");
+        systemctl.args(["start", &name]).env_clear().envs(inherited_env()).stdin(Stdio::null());
+        let output = systemctl.output().await.context("cannot run systemctl")?;
+        ensure!(
+            output.status.success() || dir.join(ENDING_FILE).exists(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr).trim().replace('\n', " ")
+        );
+        Ok(())
+    }
+}
+
+/// Repeats a line of HAProxy's on standard output, with the mark by which the journal takes its level.
+pub(super) fn journal(line: &[u8]) {
+    let levels = [("[ALERT]", 3), ("[WARNING]", 4), ("[NOTICE]", 5)];
+    let level = levels.iter().find(|(tag, _)| line.starts_with(tag.as_bytes()));
+    let mark = format!("<{}>", level.map_or(6, |(_, level)| *level));
+    let _ = std::io::stdout().write_all(&[mark.as_bytes(), line, b"\n"].concat());
+}
