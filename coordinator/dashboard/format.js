@@ -9,6 +9,10 @@ export const words = (name) => String(name).replaceAll("_", " ");
 
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+/** For the coordinator's messages, which may begin with a name, whose case must stay. */
+export const sentence = (text) =>
+  /^(an?|at|it|its|no|the|there|this) /.test(text) ? capitalised(text) : text;
+
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
 export const share = (part, whole) => (whole > 0 ? Math.min(part / whole, 1) : 0);

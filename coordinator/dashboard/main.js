@@ -3,7 +3,7 @@
 import { hasCredential, keepCredential } from "./api.js";
 import { draw, h } from "./dom.js";
 import { events } from "./events.js";
-import { capitalised, clock, number } from "./format.js";
+import { capitalised, clock, number, sentence } from "./format.js";
 import { logs } from "./logs.js";
 import { node, nodes } from "./nodes.js";
 import { operation, operations } from "./operations.js";
@@ -65,12 +65,15 @@ function navigate() {
     keepCredential(key);
     history.replaceState(null, "", "#/");
   }
+  const focused = document.activeElement?.id;
   route = readRoute();
   Object.assign(state, { page: {}, answers: new Map() });
   if (hasCredential()) route.page.enter?.(route);
   redraw();
   scrollTo(0, 0);
-  document.querySelector("main h1")?.focus({ preventScroll: true });
+  // A control that led here keeps the focus, if the new page has it too.
+  const target = document.getElementById(focused) ?? document.querySelector("main h1");
+  target?.focus({ preventScroll: true });
   refresh();
 }
 
@@ -98,7 +101,7 @@ function login() {
       { onsubmit: signIn },
       h("div.brand", logo(), "Tidewall"),
       h("h1", "Sign in to your fleet"),
-      state.refusal && notice("bad", capitalised(state.refusal)),
+      state.refusal && notice("bad", sentence(state.refusal)),
       field("Access token", h("input", { ...token, autocomplete: "current-password" })),
       h("button.button.primary", { type: "submit" }, "Sign in"),
       h(
@@ -131,8 +134,12 @@ function sidebar() {
       "div.account",
       h(
         "div.who",
-        h("strong", { title: state.me?.name }, state.me?.name),
-        h("span.muted", state.me?.role),
+        h(
+          "strong",
+          { title: state.me?.name },
+          state.me?.name.replace(/^(token|administrator) /, ""),
+        ),
+        h("span.muted", state.me && `${state.me.role} role`),
       ),
       themeButton(),
       iconButton("out", "Sign out", () => signOut()),
@@ -154,8 +161,8 @@ function banners() {
   const since = state.heardAt ? ` This is the fleet as it was at ${clock(state.heardAt)}.` : "";
   return h(
     "div.stack",
-    state.outage && notice("bad", `${capitalised(state.outage)}.${since} Trying again…`),
-    state.status?.warnings.map((warning) => notice("warn", capitalised(warning))),
+    state.outage && notice("bad", `${sentence(state.outage)}.${since} Trying again…`),
+    state.status?.warnings.map((warning) => notice("warn", sentence(warning))),
   );
 }
 

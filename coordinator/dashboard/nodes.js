@@ -1,7 +1,7 @@
 // All nodes by group, and one node.
 
 import { h } from "./dom.js";
-import { capitalised, cores, counted, size, words } from "./format.js";
+import { cores, counted, sentence, size, words } from "./format.js";
 import { badge, card, empty, facts, notice } from "./parts.js";
 import { isAdmin, state } from "./store.js";
 import { conditionOf, legend, smallTile, tenantsOf, tile } from "./tiles.js";
@@ -23,7 +23,7 @@ function groupCard(name, members, isDense) {
   const group = state.status.groups.find((candidate) => candidate.name === name);
   const bounds = group?.max != null && `${group.min} to ${group.max} allowed`;
   const summary = [counted(members.length, "node"), group?.provider, bounds].filter(Boolean);
-  const notes = group?.notes.map((note) => notice("plain", capitalised(note)));
+  const notes = group?.notes.map((note) => notice("plain", sentence(note)));
   const tiles = h(
     "div.tiles",
     { class: isDense && "small" },
@@ -88,7 +88,7 @@ function one({ name }) {
       node.state === "ready" ? action("Cordon…", "cordon") : action("Uncordon…", "uncordon"),
       action("Drain…", "drain"),
     ),
-    node.problem && notice("bad", capitalised(node.problem)),
+    node.problem && notice("bad", sentence(node.problem)),
     h("section.card", details),
     card("Replicas", null, replicaTable(tenantsOf(node))),
     why(name, "node"),

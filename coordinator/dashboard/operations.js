@@ -3,7 +3,7 @@
 import { call, url } from "./api.js";
 import { h } from "./dom.js";
 import { eventList } from "./events.js";
-import { capitalised, listed, modeName, number, share, short, span } from "./format.js";
+import { capitalised, listed, modeName, number, sentence, share, short, span } from "./format.js";
 import { badge, bar, button, card, empty, facts, notice, table, time, toneOf } from "./parts.js";
 import { planDetails, planPicture } from "./review.js";
 import { isAdmin, mayChange, refresh, remember, state } from "./store.js";
@@ -83,7 +83,7 @@ const all = () => [
 
 function whatFailed({ reason, output: lines, leftovers }) {
   const waits = leftovers.map((wait) => h("p", `The roll-back still waits for ${wait}`));
-  return notice("bad", h("p", capitalised(reason)), output(lines), waits);
+  return notice("bad", h("p", sentence(reason)), output(lines), waits);
 }
 
 function details(operation) {

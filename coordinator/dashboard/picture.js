@@ -104,7 +104,7 @@ export function picture(steps, newNodes) {
   const [left, right] = sides.map((boxes) => boxes.map((box) => boxView(box, isNamed, newNodes)));
   return h(
     "div.picture",
-    h("h3", "Now"),
+    h("h3", "Before"),
     h("span"),
     h("h3", "After"),
     h("div.boxes.from", left),

@@ -2,7 +2,7 @@
 
 import { url } from "./api.js";
 import { h } from "./dom.js";
-import { capitalised, counted, number, short } from "./format.js";
+import { counted, number, sentence, short } from "./format.js";
 import { badge, card, empty, facts, notice, reasons, select } from "./parts.js";
 import { isAdmin, remember, state } from "./store.js";
 import { answered, heading, missing, planLink } from "./widgets.js";
@@ -34,7 +34,7 @@ function baseline(proxy) {
     h(
       "div.stack.padded.below",
       !hasOnlyStarted && reasons(proxy),
-      proxy.problem && notice("bad", capitalised(proxy.problem)),
+      proxy.problem && notice("bad", sentence(proxy.problem)),
       drifts > 0 &&
         notice("warn", `Drift repaired ${counted(drifts, "time")}; last, ${drift.join("; ")}`),
     ),

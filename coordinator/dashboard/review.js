@@ -1,12 +1,13 @@
 // A plan, for a person to judge.
 
 import { h } from "./dom.js";
-import { capitalised, cores, counted, listed, number, printable, size, words } from "./format.js";
+import { cores, counted, listed, number, printable, sentence, size, words } from "./format.js";
 import { badge, card, empty, notice, reasons, table } from "./parts.js";
 import { picture } from "./picture.js";
 import { kindOf, stepsOf } from "./steps.js";
 
 const MAX_CHANGES = 100;
+const MAX_STEP_LINES = 4;
 const MAX_NOTICES = 20;
 
 const tallies = (steps) =>
@@ -49,7 +50,7 @@ export function planPicture(plan) {
       "bad",
       plan.blockers.map(({ message }) => `Blocked: ${message}`),
     ),
-    notices("warn", plan.warnings.map(capitalised)),
+    notices("warn", plan.warnings.map(sentence)),
     notices("busy", newNodes.map(launch)),
     unnamed.length > 0 && notice("plain", `Not in the file, and kept: ${listed(unnamed, 20)}`),
     steps.length > 0 && card("What goes where", tallyBadges(steps), drawing()),
@@ -63,25 +64,26 @@ function edit({ key, from, to }) {
   return [line("−", "bad", from), line("+", "good", to)];
 }
 
-function change({ target, kind, edits = [] }, steps = []) {
+function stepLine({ kind, service, slot, from, to }) {
+  const where = from && to && from !== to ? `from ${from} to ${to}` : `on ${from ?? to}`;
+  return h("p.muted", `${service}/${slot} ${kindOf(kind).label} ${where}`);
+}
+
+function stepList(steps) {
+  if (steps.length <= MAX_STEP_LINES) return steps.length > 0 && h("div", steps.map(stepLine));
   const cells = (step) => [step.slot, badge(step.kind, kindOf(step.kind).tone), step.from, step.to];
-  return h(
+  const summary = tallies(steps).map(({ text }) => text);
+  const headings = ["Slot", "Step", "Before", "After"];
+  return h("details", h("summary", summary.join(", ")), table(headings, steps, cells));
+}
+
+const change = ({ target, kind, edits = [] }, steps = []) =>
+  h(
     "div.change",
     h("div.row", h("strong", target), badge(kind)),
     edits.length > 0 && h("div.edits", edits.map(edit)),
-    steps.length > 0 &&
-      h(
-        "details",
-        h(
-          "summary",
-          tallies(steps)
-            .map(({ text }) => text)
-            .join(", "),
-        ),
-        table(["Slot", "Step", "Now on", "After"], steps, cells),
-      ),
+    stepList(steps),
   );
-}
 
 function forecast(proxy) {
   const ops = proxy.ops.map(({ kind, count }) => `${number(count)} ${words(kind)}`).join(", ");

@@ -2,7 +2,7 @@
 
 import { url } from "./api.js";
 import { h } from "./dom.js";
-import { capitalised, listed, number, share } from "./format.js";
+import { listed, number, sentence, share } from "./format.js";
 import { badge, bar, card, empty, facts, notice, table } from "./parts.js";
 import { mayChange, state } from "./store.js";
 import { dots } from "./tiles.js";
@@ -33,7 +33,7 @@ export function serving(service) {
   const wanted = service.wanted + service.externals.length;
   const tone = count >= wanted ? "good" : count === 0 ? "bad" : "warn";
   return h(
-    "span.serving",
+    "span.turnout",
     { class: tone },
     bar(share(count, wanted), tone),
     h("span", `${number(count)}/${number(wanted)}`),
@@ -97,7 +97,7 @@ function one({ name }) {
     h(
       "div.stack",
       service.waits.map((wait) => notice("busy", `Waiting for ${wait}`)),
-      service.notes.map((note) => notice("plain", capitalised(note))),
+      service.notes.map((note) => notice("plain", sentence(note))),
     ),
     h("section.card", facts({ Project: project, Revision: revision, Routes: listed(routes, 20) })),
     card("Replicas", null, replicaTable(replicasOf(service))),

@@ -94,10 +94,13 @@ export async function refresh() {
       ...[...live, ...once.filter(isMissing)].map(answer),
     ]);
     if (mine !== round) return;
+    const isFirst = !state.status;
     take(status);
     state.events = [...known, ...events].slice(-KEPT_EVENTS);
     state.answers = new Map([...state.answers, ...answers]);
     Object.assign(state, { outage: null, heardAt: new Date().toISOString() });
+    // What a page needs may depend on the status.
+    if (isFirst) setTimeout(refresh);
   } catch (error) {
     if (mine !== round) return;
     if (error.status === 401) return signOut(error.message);

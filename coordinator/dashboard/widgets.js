@@ -2,7 +2,7 @@
 
 import { url } from "./api.js";
 import { draw, h } from "./dom.js";
-import { capitalised, counted, printable } from "./format.js";
+import { counted, printable, sentence } from "./format.js";
 import { badge, button, card, empty, notice, table } from "./parts.js";
 import { remember, state } from "./store.js";
 
@@ -27,7 +27,7 @@ export const heading = (title, beside, ...actions) =>
 
 export const missing = (what) => [heading("Not found"), empty(`There is no ${what}.`)];
 
-export const failure = (error) => error && notice("bad", capitalised(error.message));
+export const failure = (error) => error && notice("bad", sentence(error.message));
 
 export const output = (lines) =>
   lines?.length > 0 && h("pre.output", lines.map(printable).join("\n"));
@@ -58,7 +58,7 @@ export const whyPath = (name) => url`/v1/why?name=${name}`;
 export function why(name, kind) {
   const reasons = ({ subjects }) => {
     const lines = subjects.filter((s) => s.kind === kind).flatMap((subject) => subject.reasons);
-    const items = lines.map((line) => h("li", capitalised(line)));
+    const items = lines.map((line) => h("li", sentence(line)));
     return lines.length > 0 ? h("ul.reasons.padded", items) : empty("Nothing to explain.");
   };
   return card("Why it is so", null, answered(whyPath(name), reasons));
