@@ -1,4 +1,4 @@
-.PHONY: demo test lint bench simulate haproxies
+.PHONY: demo playground test lint bench simulate haproxies
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -7,18 +7,27 @@ demo:
 	@cargo run --locked --quiet --package tidewall-test-kit --example demo -- $${CARGO_TARGET_DIR:-target}/debug/tidewall
 
 ## Runs every test.
-test: haproxies
+test: haproxies playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2
+	@scripts/install-packages chromium chromium-driver
 	@scripts/install-moto target/moto
 	cargo test --locked --workspace --no-fail-fast
 
-## Checks the scripts and the Python example, and that no second TLS library has crept in.
+## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3
 	shellcheck .ci/run scripts/*
 	pyflakes3 examples
 	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py
+	@scripts/install-conda-packages target/biome biome=2.4.10
+	target/biome/bin/biome ci --error-on-warnings
 	! cargo tree --locked --workspace --prefix none | grep -E '^(aws-lc-sys|openssl-sys) '
+
+## Builds a static page that runs the planner in the browser.
+playground:
+	@scripts/install-packages build-essential
+	scripts/build-playground target/playground
+	@echo "To try it: python3 -m http.server --bind 127.0.0.1 --directory target/playground"
 
 ## Measures the figures in docs/performance.md. Run it on an otherwise idle machine.
 bench: haproxies

@@ -11,7 +11,7 @@ export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1
 
 /** For the coordinator's messages, which may begin with a name, whose case must stay. */
 export const sentence = (text) =>
-  /^(an?|at|it|its|no|the|there|this) /.test(text) ? capitalised(text) : text;
+  /^(an?|at|its?|no|the|there|this) /.test(text) ? capitalised(text) : text;
 
 export const percent = (share) => `${Math.round(share * 100)}%`;
 

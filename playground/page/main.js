@@ -133,7 +133,7 @@ function outcome(answer) {
   if (error)
     return notice("bad", h("p", error.message), error.excerpt && h("pre.output", error.excerpt));
   const verdict = h("div.row", badge(diff.verdict), h("strong", MEANINGS[diff.verdict]));
-  const op = (text, index) => h("div", h("span.muted", `${index + 1}. `), text);
+  const op = (text) => h("div.op", text);
   return [
     notice(toneOf(diff.verdict), verdict, reasons(diff)),
     ops.length > 0 &&
