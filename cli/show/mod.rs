@@ -1,5 +1,6 @@
 //! Documents laid out for people.
 
+pub mod certificates;
 mod nodes;
 mod plan;
 mod status;

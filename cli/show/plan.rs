@@ -37,6 +37,7 @@ pub fn plan(plan: &Plan) -> String {
     };
     blocks.insert(0, plan.new_nodes.iter().map(new_node).collect());
     blocks.push(staying_lines(plan));
+    blocks.push(super::certificates::planned(&plan.certificates));
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
     let mut notes: Vec<_> =
         plan.warnings.iter().map(|text| format!("{} {text}", changed("warning:"))).collect();

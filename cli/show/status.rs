@@ -21,6 +21,9 @@ pub fn status(status: &Status) -> String {
     if !status.proxies.is_empty() {
         blocks.push(proxies(&status.proxies));
     }
+    if !status.certificates.is_empty() {
+        blocks.push(super::certificates::summary(&status.certificates));
+    }
     let mut closing: Vec<_> = status
         .warnings
         .iter()

@@ -119,6 +119,9 @@ impl FleetActor {
         for (group, errand) in self.engine.errands(self.now()) {
             self.send_errand(&group, errand, ctx);
         }
+        for errand in self.engine.acme_errands(self.now()) {
+            self.send_to_ca(errand, ctx);
+        }
         if let Some(alarm) = self.alarm.take() {
             ctx.cancel_future(alarm);
         }
@@ -142,6 +145,18 @@ impl FleetActor {
             let findings = link.run(errand).await;
             fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
                 actor.engine.take_findings(&link.group, findings, actor.now());
+                actor.queue_round(ctx);
+                Ok(())
+            })));
+        });
+    }
+
+    fn send_to_ca(&self, errand: planner::acme::Errand, ctx: &mut Context<Self>) {
+        let fleet = ctx.address();
+        self.link_arbiter.spawn(async move {
+            let outcome = crate::acme::run(&errand).await;
+            fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
+                actor.engine.take_acme_outcome(&errand, outcome, actor.now());
                 actor.queue_round(ctx);
                 Ok(())
             })));

@@ -1,5 +1,6 @@
 //! The coordinator: it keeps what is wanted, plans changes, and carries them out through agents.
 
+mod acme;
 mod api;
 mod bootstrap;
 pub mod engine;

@@ -64,6 +64,8 @@ impl View<'_> {
                 "{who} froze the fleet at {at}; nothing changes by itself until `tidewall resume`"
             )
         }));
+        let certificates = self.certificates();
+        warnings.extend(self.certificate_warnings(&certificates));
         let volume = |volume: &crate::fleet::Volume| VolumeStatus {
             name: volume.id.clone(),
             node: self.fleet.node_name(volume.node),
@@ -80,6 +82,7 @@ impl View<'_> {
             nodes: members.iter().map(|node| self.node(node)).collect(),
             services,
             proxies,
+            certificates,
             operations,
             warnings,
         }

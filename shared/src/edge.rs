@@ -8,6 +8,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::acme::{self, AcmeSpec};
 use crate::invalid;
 use crate::proxy::{BUILT_IN_MAPS, FileName, map};
 use crate::route::{Host, HttpRoute, PathPrefix, Route, Tls};
@@ -33,6 +34,8 @@ pub struct ProxySpec {
     pub https: Option<Listen>,
     /// For each name and kind of key, the first that has it is served.
     pub certificates: Vec<Certificate>,
+    /// For the hosts that none of them covers.
+    pub acme: Option<AcmeSpec>,
     pub trusted_proxies: Vec<Network>,
     pub client_timeout: Period,
     pub request_timeout: Period,
@@ -54,6 +57,7 @@ impl Default for ProxySpec {
             http: Listen(SocketAddr::from((Ipv4Addr::UNSPECIFIED, 80))),
             https: None,
             certificates: Vec::new(),
+            acme: None,
             trusted_proxies: Vec::new(),
             client_timeout: Period::seconds(60),
             // Both are below the default `drain`, so that idle clients let an old worker go in time.
@@ -190,9 +194,19 @@ impl ProxySpec {
             Route::Http(_) if self.https.is_none() && !self.trusted_proxies.is_empty() => None,
             Route::Http(HttpRoute { host, tls, .. }) => {
                 let covered = *tls == Tls::Off || self.certificates.iter().any(|c| c.covers(host));
-                (!covered).then(|| {
-                    format!("wants TLS for {host}, but no certificate in [proxy] covers it")
-                })
+                let lack = format!("wants TLS for {host}, but no certificate in [proxy] covers it");
+                match (&self.acme, acme::obstacle(host)) {
+                    _ if covered => None,
+                    (Some(_), None) => None,
+                    (Some(_), Some(what)) => Some(format!(
+                        "{lack}, and `acme` cannot get one for {what}. Name each host, or add a \
+                         file to `certificates`"
+                    )),
+                    (None, None) => {
+                        Some(format!("{lack}. Add `acme`, or a file to `certificates`"))
+                    }
+                    (None, Some(_)) => Some(lack),
+                }
             }
         }
     }
@@ -211,6 +225,7 @@ impl ProxySpec {
             "certificates",
             "they need `https`",
         )?;
+        require(self.https.is_some() || self.acme.is_none(), "acme", "it needs `https`")?;
         let mut served = BTreeSet::new();
         for (certificate, number) in self.certificates.iter().zip(1..) {
             let refuse = |holds, why| {

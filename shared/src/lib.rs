@@ -1,6 +1,7 @@
 //! The words that every part of Tidewall shares. Nothing here does I/O or reads a clock.
 
 pub mod access;
+pub mod acme;
 mod canonical;
 pub mod digest;
 pub mod edge;

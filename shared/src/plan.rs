@@ -246,6 +246,9 @@ pub struct Plan {
     #[serde(default)]
     pub new_nodes: Vec<NewNode>,
     pub proxies: Vec<ProxyForecast>,
+    /// Those that will be ordered by ACME, and installed with no reload.
+    #[serde(default)]
+    pub certificates: Vec<crate::acme::PlannedCertificate>,
     /// The project's services that the file no longer names, up to [`MAX_UNNAMED_SERVICES`].
     /// Only `--prune` removes them.
     pub unnamed_services: Vec<ServiceName>,

@@ -25,6 +25,8 @@ pub struct Status {
     pub services: Vec<ServiceStatus>,
     pub nodes: Vec<NodeStatus>,
     pub proxies: Vec<ProxyStatus>,
+    #[serde(default)]
+    pub certificates: Vec<crate::acme::CertificateStatus>,
     /// Those still running.
     pub operations: Vec<OperationStatus>,
     pub warnings: Vec<String>,

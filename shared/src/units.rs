@@ -148,6 +148,17 @@ impl From<std::time::SystemTime> for Timestamp {
     }
 }
 
+impl Timestamp {
+    /// Zero if `earlier` is not.
+    pub fn since(self, earlier: Self) -> Period {
+        Duration::try_from(self.0.duration_since(earlier.0)).map_or(Period::ZERO, Period::from)
+    }
+
+    pub fn unix_seconds(self) -> i64 {
+        self.0.as_second()
+    }
+}
+
 impl Add<Period> for Timestamp {
     type Output = Self;
 

@@ -6,6 +6,7 @@
 //!
 //! So no order ever tells of a state that is not on disk.
 
+mod acme;
 mod commands;
 mod contact;
 mod dispatch;
@@ -90,6 +91,7 @@ pub struct Engine {
     observed: Observed,
     rollout: Rollout,
     steward: Steward,
+    acme: planner::acme::Caller,
     providers: BTreeMap<GroupName, groups::ProviderLane>,
     /// That of the last round.
     now: Now,
@@ -130,6 +132,7 @@ impl Engine {
             observed: Observed::default(),
             rollout: Rollout::new(fence, seed),
             steward: Steward::new(!seed),
+            acme: Default::default(),
             providers: BTreeMap::new(),
             now: Now::default(),
             fence,
@@ -251,6 +254,7 @@ impl Engine {
             .chain(planning)
             .chain(self.next_pulse())
             .chain(self.next_errand())
+            .chain(self.acme.wake_at(self.dispatched_at))
             .min()
     }
 }

@@ -38,6 +38,8 @@ pub struct Touched {
     pub nodes: BTreeSet<NodeId>,
     /// Something that scale-down, recycling or a reboot depends on.
     pub upkeep: bool,
+    /// Something that decides which hosts need automatic certificates.
+    pub certificates: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -50,6 +52,8 @@ struct Journalled {
 pub struct Fleet {
     counters: Counters,
     settings: Settings,
+    acme_account: Option<AcmeAccount>,
+    acme_hosts: crate::acme::Hosts,
     nodes: BTreeMap<NodeId, Arc<Node>>,
     departures: BTreeMap<NodeId, Departure>,
     groups: BTreeMap<GroupName, Arc<Group>>,
@@ -85,6 +89,8 @@ impl Fleet {
                 audit: Default::default(),
             },
             settings: Default::default(),
+            acme_account: None,
+            acme_hosts: Default::default(),
             nodes: Default::default(),
             departures: Default::default(),
             groups: Default::default(),
@@ -168,6 +174,10 @@ impl Fleet {
         match new {
             Some(Record::Counters(counters)) => self.counters = counters,
             Some(Record::Settings(settings)) => self.settings = settings,
+            Some(Record::AcmeAccount(account)) => self.acme_account = Some(account),
+            Some(Record::AcmeHost(record)) => {
+                Arc::make_mut(&mut self.acme_hosts).insert(record.host.clone(), record);
+            }
             Some(Record::Node(node)) => drop(self.nodes.insert(node.id, node)),
             Some(Record::Departure(departure)) => {
                 drop(self.departures.insert(departure.id, departure))
@@ -200,6 +210,10 @@ impl Fleet {
         match key {
             Key::Counters => Some(Record::Counters(self.counters)),
             Key::Settings => Some(Record::Settings(self.settings.clone())),
+            Key::AcmeAccount => self.acme_account.take().map(Record::AcmeAccount),
+            Key::AcmeHost(host) => {
+                Arc::make_mut(&mut self.acme_hosts).remove(host).map(Record::AcmeHost)
+            }
             Key::Node(id) => self.nodes.remove(id).map(Record::Node),
             Key::Departure(id) => self.departures.remove(id).map(Record::Departure),
             Key::Group(name) => self.groups.remove(name).map(Record::Group),
@@ -223,6 +237,12 @@ impl Fleet {
         let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
         self.touched.upkeep |=
             matches!(key, Key::Settings | Key::Node(_) | Key::Group(_) | Key::Tenure(_));
+        self.touched.certificates |= match (old, new) {
+            (Some(Record::Service(old)), Some(Record::Service(new))) => {
+                (&old.spec.routes, &old.published) != (&new.spec.routes, &new.published)
+            }
+            _ => matches!(key, Key::Settings | Key::Service(_)),
+        };
         let service = match (key, new.or(old)) {
             (Key::Tenure(id), _) => {
                 let phase = |record: Option<&Record>| match record {
@@ -274,6 +294,14 @@ impl Fleet {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub fn acme_account(&self) -> Option<&AcmeAccount> {
+        self.acme_account.as_ref()
+    }
+
+    pub fn acme_hosts(&self) -> &crate::acme::Hosts {
+        &self.acme_hosts
     }
 
     pub fn is_frozen(&self) -> bool {

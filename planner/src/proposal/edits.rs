@@ -267,6 +267,12 @@ pub fn of_proxy(spec: &ProxySpec) -> Keys {
             format_args!("{} until {}", certificate.pem.digest.short(), certificate.expires_at),
         );
     }
+    if let Some(acme) = &spec.acme {
+        keys.add("acme.directory", &acme.directory);
+        acme.email.iter().for_each(|email| keys.add("acme.email", email));
+        acme.ca.iter().for_each(|ca| keys.add("acme.ca", Digest::of(ca.as_str()).short()));
+        acme.renew_before.iter().for_each(|time| keys.add("acme.renew_before", time));
+    }
     spec.trusted_proxies
         .iter()
         .for_each(|network| keys.add(format!("trusted_proxies {network}"), ""));

@@ -1,6 +1,7 @@
 //! Turns what an operator asks for into a plan, and a reviewed plan into an operation.
 
 mod blockers;
+mod certificates;
 mod changes;
 mod drafts;
 mod edits;
@@ -133,6 +134,8 @@ pub(crate) fn propose_within(
     let changes = changes::of(fleet, &drafts, &running);
     let mut blockers = blockers::conflicts(fleet, &drafts);
     blockers.extend(found);
+    let certificates = certificates::planned(fleet, &drafts, now);
+    blockers.extend(certificates::excess(fleet, &drafts, &certificates));
     blockers.extend(blockers::unreachable_data(fleet, observed, &running));
     warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
@@ -168,6 +171,7 @@ pub(crate) fn propose_within(
         impacts,
         new_nodes: Vec::new(),
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
+        certificates,
         unnamed_service_count: kept.len(),
         unnamed_services: kept.into_iter().take(MAX_UNNAMED_SERVICES).cloned().collect(),
         warnings,

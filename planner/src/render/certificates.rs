@@ -4,16 +4,23 @@ use std::collections::BTreeSet;
 
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, ProxySpec};
-use shared::proxy::TRUSTED_MAP;
 use shared::proxy::render::{File, Files};
+use shared::proxy::{ACME_MAP, TRUSTED_MAP};
 use shared::text::joined;
 
+use super::automatic::Automatic;
 use super::file_name;
 
 pub const CRT_LIST: &str = "https.crtlist";
 
-/// `outgoing` certificates are served for the names that the table's own do not have.
-pub fn files(spec: &ProxySpec, outgoing: &[Certificate], keyring: &Keyring) -> Files {
+/// `outgoing` certificates are served for the names that the table's own do not have, and
+/// `automatic` ones for the rest.
+pub fn files(
+    spec: &ProxySpec,
+    outgoing: &[Certificate],
+    keyring: &Keyring,
+    automatic: &Automatic,
+) -> Files {
     let networks: BTreeSet<_> =
         spec.trusted_proxies.iter().map(|network| format!("{network} yes\n")).collect();
     let mut files = Files::from([(file_name(TRUSTED_MAP), File::new(joined(networks, "")))]);
@@ -24,7 +31,10 @@ pub fn files(spec: &ProxySpec, outgoing: &[Certificate], keyring: &Keyring) -> F
     // Each name goes to one certificate of each kind, so the order of the list cannot matter. A
     // file is named after its names: a renewal changes one file, and no entry is ever edited.
     let (mut served, mut list) = (BTreeSet::new(), BTreeSet::new());
-    for certificate in spec.certificates.iter().chain(outgoing) {
+    let from_files = spec.certificates.iter().chain(outgoing);
+    let from_files = from_files.map(|it| (it, keyring.get(&it.pem.digest)));
+    let issued = automatic.certificates.iter().map(|(it, pem)| (it, Some(pem)));
+    for (certificate, pem) in from_files.chain(issued) {
         let names: Vec<_> = certificate
             .names
             .iter()
@@ -37,13 +47,14 @@ pub fn files(spec: &ProxySpec, outgoing: &[Certificate], keyring: &Keyring) -> F
             Digest::of_json(&(&names, certificate.key)).short()
         ));
         list.insert(format!("{} {}\n", name.path(), joined(names, " ")));
-        let file = match keyring.get(&certificate.pem.digest) {
+        let file = match pem {
             Some(pem) => File::new(pem.0.clone()),
             // A plan is made before its certificates are uploaded.
             None => File::stand_in(certificate.pem),
         };
         files.insert(name, file);
     }
+    files.insert(file_name(ACME_MAP), File::new(automatic.challenges.clone()));
     files.insert(file_name(CRT_LIST), File::new(joined(list, "")));
     files
 }

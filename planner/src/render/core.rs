@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
 use shared::proxy::render::{Core, RENDER_FORMAT};
-use shared::proxy::{ADMIN_SOCKET, CURRENT, EDGE_MAP, HEALTH_STATE_FILE, ROUTES_MAP, TRUSTED_MAP};
+use shared::proxy::{
+    ACME_MAP, ADMIN_SOCKET, CURRENT, EDGE_MAP, HEALTH_STATE_FILE, ROUTES_MAP, TRUSTED_MAP,
+};
 use shared::settings::{Listen, ListenOverride};
 use shared::traffic::Snippet;
 
@@ -123,6 +125,11 @@ fn frontend(spec: &ProxySpec, http: Listen, https: Option<Listen>) -> String {
         // With `strict-sni` there is no default certificate, which could not be removed at run time.
         binds += &format!(
             "  bind {address} ssl crt-list {CURRENT}/{CRT_LIST} strict-sni alpn h2,http/1.1\n"
+        );
+        // Ahead of every redirect and snippet, and there without `acme` too, to save a reload.
+        let answer = format!("path,map_str({CURRENT}/{ACME_MAP})");
+        binds += &format!(
+            "  http-request return status 200 content-type text/plain lf-string %[{answer}] if {{ {answer} -m found }}\n"
         );
     }
     let out_of_service = format!("{{ str(state),map_str({CURRENT}/{EDGE_MAP}) -m str out }}");

@@ -1,5 +1,6 @@
 //! Writes HAProxy's files and records their structure. Unchanged parts are shared between renders.
 
+mod automatic;
 mod certificates;
 mod contribution;
 mod core;
@@ -137,7 +138,8 @@ fn shard_text(shard: &Shard) -> String {
 #[derive(Debug, Clone, Default)]
 pub struct Renderer {
     settings: Arc<Settings>,
-    /// The files that follow from `settings`.
+    automatic: automatic::Automatic,
+    /// The files that follow from `settings` and `automatic`.
     table_files: Option<Arc<Files>>,
     shards: [ShardPart; SHARDS],
     routes: MapPart,
@@ -157,6 +159,7 @@ impl Renderer {
     pub fn without_services(&self) -> Self {
         Self {
             settings: self.settings.clone(),
+            automatic: self.automatic.clone(),
             table_files: self.table_files.clone(),
             ..Self::default()
         }
@@ -169,6 +172,16 @@ impl Renderer {
             != (settings.proxy_revision, &settings.proxy, &settings.outgoing_certificates);
         if changed {
             (self.settings, self.table_files) = (Arc::new(settings.clone()), None);
+            self.renders.clear();
+        }
+        changed
+    }
+
+    /// Returns whether that changed anything.
+    pub fn set_automatic(&mut self, hosts: &crate::acme::Hosts) -> bool {
+        let changed = self.automatic.follow(hosts);
+        if changed {
+            self.table_files = None;
             self.renders.clear();
         }
         changed
@@ -207,7 +220,7 @@ impl Renderer {
         }
         let Settings { proxy, outgoing_certificates, keyring, .. } = &*self.settings;
         let table_files = self.table_files.get_or_insert_with(|| {
-            Arc::new(certificates::files(proxy, outgoing_certificates, keyring))
+            Arc::new(certificates::files(proxy, outgoing_certificates, keyring, &self.automatic))
         });
         let mut needs = Needs {
             profiles: Profile::standard(),

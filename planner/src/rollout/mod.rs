@@ -1,5 +1,6 @@
 //! Moves the fleet towards what is wanted, one handover step at a time.
 
+mod certificates;
 mod edge_service;
 mod facts;
 mod failover;
@@ -59,6 +60,8 @@ pub struct Rollout {
     renderer: Renderer,
     /// The fence at which the render last changed, or a fresh answer was last needed.
     routing: Fence,
+    /// The fence at which the automatic certificates or their challenges last changed.
+    acme_routing: Fence,
     stamps: Stamps,
     progress: BTreeMap<ServiceName, Progress>,
     operations: BTreeMap<OperationId, operation::Clock>,
@@ -72,6 +75,7 @@ impl Rollout {
         Self {
             renderer: Renderer::default(),
             routing: first,
+            acme_routing: first,
             stamps: Stamps::new(),
             progress: BTreeMap::new(),
             operations: BTreeMap::new(),
@@ -91,6 +95,11 @@ impl Rollout {
     /// A proxy is in sync once it holds this fence.
     pub fn routing(&self) -> Fence {
         self.routing
+    }
+
+    /// A proxy that holds this fence has every automatic certificate and every challenge.
+    pub fn acme_routing(&self) -> Fence {
+        self.acme_routing
     }
 
     pub fn progress(&self, service: &ServiceName) -> Option<&Progress> {
@@ -166,6 +175,12 @@ impl Rollout {
             {
                 self.routing = step.fence;
             }
+            if std::mem::take(&mut step.fleet.touched.certificates) {
+                crate::acme::reconcile(step.fleet, step.now);
+            }
+            if self.renderer.set_automatic(step.fleet.acme_hosts()) {
+                (self.routing, self.acme_routing) = (step.fence, step.fence);
+            }
             if !self.advance_operations(step) {
                 return;
             }
@@ -192,6 +207,8 @@ impl Rollout {
             self.renderer.set_service(name, Contribution::of(fleet, name));
         }
         self.renderer.set_proxy(fleet.settings());
+        self.renderer.set_automatic(fleet.acme_hosts());
+        self.acme_routing = fence;
         self.stamps.retain(|id, _| fleet.replica(*id).is_some());
         self.operations.retain(|id, clock| fleet.operation(*id).is_some_and(|op| clock.is_for(op)));
         self.routing = fence;

@@ -6,6 +6,7 @@ use shared::status::Failure;
 use shared::units::{Moment, Period};
 use shared::wire::Fence;
 
+use super::certificates::CertificateWait;
 use super::stages::{abandon, end_unfinished, enter, roll_back, services_of};
 use super::wait::proxy_trouble;
 use super::{Progress, Rollout, Step, Wait, WaitKind};
@@ -31,6 +32,7 @@ pub struct Clock {
     awaited_edge: Option<NodeId>,
     /// What that edge has yet to do about an external server, if that is the wait.
     awaited_external: Option<String>,
+    awaited_certificate: Option<CertificateWait>,
     /// When the wait for an external server to drain ends, which is no failure.
     drain_ends: Option<Moment>,
     pub wake_at: Option<Moment>,
@@ -136,6 +138,7 @@ impl Rollout {
                 had_steps: false,
                 awaited_edge: None,
                 awaited_external: None,
+                awaited_certificate: None,
                 drain_ends: None,
                 wake_at: None,
             },
@@ -220,7 +223,14 @@ impl Rollout {
             Stage::Closing => (edges_hold(), Stage::Ended),
             Stage::Hook(_) | Stage::Quieting | Stage::Ended => (false, Stage::Ended),
         };
-        (done && !self.awaits_externals(step, operation, clock)).then_some(next)
+        let done = done && !self.awaits_externals(step, operation, clock);
+        let earlier = clock.awaited_certificate.take();
+        if done {
+            let deadline = || longest_deadline(step.fleet, operation);
+            clock.awaited_certificate =
+                self.certificate_wait(step, operation, earlier.as_ref(), deadline);
+        }
+        (done && clock.awaited_certificate.is_none()).then_some(next)
     }
 
     /// New external servers must be routed before the switch, and old ones drained before the end.
@@ -268,7 +278,8 @@ impl Rollout {
     /// A replica of the operation that has failed, or a render of it that HAProxy has refused.
     fn mishap(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
         let casualty = self.progress_of(operation).find_map(|(_, p)| p.casualty.clone());
-        casualty.or_else(|| {
+        let uncertified = || clock.awaited_certificate.as_ref()?.failure.clone();
+        casualty.or_else(uncertified).or_else(|| {
             let (edge, message) = step
                 .fleet
                 .edges()
@@ -306,10 +317,12 @@ impl Rollout {
             .map(|_| clock.active_at + edge_deadline);
         let purge = node_steps::awaited_purge(fleet, observed, operation);
         let purge_limit = purge.as_ref().map(|_| clock.active_at + edge_deadline);
-        clock.wake_at = [first.map(|(at, ..)| at), edge_limit, drain_ends, purge_limit]
-            .into_iter()
-            .flatten()
-            .min();
+        let certificate_limit = clock.awaited_certificate.as_ref().map(|wait| wait.until);
+        clock.wake_at =
+            [first.map(|(at, ..)| at), edge_limit, certificate_limit, drain_ends, purge_limit]
+                .into_iter()
+                .flatten()
+                .min();
 
         let gave_up = |deadline: Period, what: String| {
             Failure::because(format!("gave up after {deadline} of waiting for {what}"))
@@ -369,9 +382,14 @@ impl Rollout {
         let edge = self.operations.get(&operation.id).and_then(|clock| {
             Some(describe_edge_wait(fleet, observed, clock.awaited_edge?, clock))
         });
+        let certificate = self
+            .operations
+            .get(&operation.id)
+            .and_then(|clock| Some(clock.awaited_certificate.as_ref()?.what.clone()));
         resume
             .into_iter()
             .chain(edge)
+            .chain(certificate)
             .chain(waits)
             .chain(edge_service::describe_wait(fleet, observed, operation))
             .chain(node_steps::awaited_purge(fleet, observed, operation))

@@ -140,7 +140,12 @@ const PROXY: Shape = Keys(&[
         Key("quiet", Duration, "How long it must have had no traffic."),
         Key("deadline", Duration, "The longest wait for that."),
     ]), "How an edge is drained."),
-    reserved("acme"),
+    Key("acme", Keys(&[
+        Key("email", Text, "Where the CA may write to."),
+        Key("directory", Text, "The CA's ACME directory. By default that of Let's Encrypt."),
+        Key("ca", Text, "A file of CA certificates to verify a private directory with."),
+        Key("renew_before", Duration, "How long before expiry. By default a third of the certificate's life."),
+    ]), "Gets and renews a certificate for each `tls` route that no file covers."),
 ]);
 
 const WINDOW: Key = Key("window", Text, "When it may happen, as a cron pattern.");

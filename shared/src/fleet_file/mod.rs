@@ -1,5 +1,6 @@
 //! Reads a fleet file into the model, or says exactly where it is wrong.
 
+mod acme;
 mod decode;
 mod group;
 mod health;

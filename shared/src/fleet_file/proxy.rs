@@ -11,7 +11,8 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpe
     let table = value.table()?;
     let default = ProxySpec::default();
     let certificates = table.each("certificates", |value| certificate(value, attachments))?;
-    let standard_https = (!certificates.is_empty()).then(|| Listen::any(443));
+    let acme = table.read("acme", |value| super::acme::read(value, attachments))?;
+    let standard_https = (acme.is_some() || !certificates.is_empty()).then(|| Listen::any(443));
     let timeouts = table.section("timeouts")?;
     let drain = table.section("drain")?;
     let snippets = table.section("snippets")?;
@@ -20,6 +21,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpe
         http: table.amount_or("http", default.http)?,
         https: table.read("https", Value::amount)?.or(standard_https),
         certificates,
+        acme,
         trusted_proxies: table.each("trusted_proxies", Value::parsed)?,
         client_timeout: timeouts.amount_or("client", default.client_timeout)?,
         request_timeout: timeouts.amount_or("request", default.request_timeout)?,

@@ -48,7 +48,9 @@ pub const CHECKS_MAP: &str = "checks.map";
 pub const TRUSTED_MAP: &str = "trusted.map";
 /// Says whether this one edge is in service.
 pub const EDGE_MAP: &str = "edge.map";
-pub const BUILT_IN_MAPS: [&str; 4] = [ROUTES_MAP, CHECKS_MAP, TRUSTED_MAP, EDGE_MAP];
+/// The answers to ACME challenges, by path.
+pub const ACME_MAP: &str = "acme.map";
+pub const BUILT_IN_MAPS: [&str; 5] = [ROUTES_MAP, CHECKS_MAP, TRUSTED_MAP, EDGE_MAP, ACME_MAP];
 
 /// Starts the name of each service's backend. Other backends are the operator's.
 pub const BACKEND_PREFIX: &str = "svc.";

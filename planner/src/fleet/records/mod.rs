@@ -1,5 +1,6 @@
 //! What the coordinator stores. The JSON form of these types is the store's format.
 
+mod acme;
 mod group;
 mod node;
 mod operation;
@@ -8,6 +9,7 @@ mod service;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use acme::*;
 pub use group::*;
 pub use node::*;
 pub use operation::*;
@@ -22,6 +24,7 @@ use shared::ids::{
     ServiceName, TokenName,
 };
 use shared::plan::Plan;
+use shared::route::Host;
 use shared::service::{Count, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::status::Event;
@@ -107,6 +110,8 @@ pub struct PastRevision {
 pub enum Key {
     Counters,
     Settings,
+    AcmeAccount,
+    AcmeHost(Host),
     Node(NodeId),
     Departure(NodeId),
     Group(GroupName),
@@ -129,6 +134,8 @@ impl Key {
         match self {
             Self::Counters => ("counters", String::new()),
             Self::Settings => ("settings", String::new()),
+            Self::AcmeAccount => ("acme_account", String::new()),
+            Self::AcmeHost(host) => ("acme_host", host.to_string()),
             Self::Node(id) => ("node", id.to_string()),
             Self::Departure(id) => ("departure", id.to_string()),
             Self::Group(name) => ("group", name.to_string()),
@@ -152,6 +159,8 @@ impl Key {
 pub enum Record {
     Counters(Counters),
     Settings(Settings),
+    AcmeAccount(AcmeAccount),
+    AcmeHost(Arc<AcmeHost>),
     Node(Arc<Node>),
     Departure(Departure),
     Group(Arc<Group>),
@@ -174,6 +183,8 @@ impl Record {
         match self {
             Self::Counters(_) => Key::Counters,
             Self::Settings(_) => Key::Settings,
+            Self::AcmeAccount(_) => Key::AcmeAccount,
+            Self::AcmeHost(record) => Key::AcmeHost(record.host.clone()),
             Self::Node(node) => Key::Node(node.id),
             Self::Departure(departure) => Key::Departure(departure.id),
             Self::Group(group) => Key::Group(group.name.clone()),

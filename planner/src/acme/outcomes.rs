@@ -1,0 +1,170 @@
+//! What the CA's answers do to the records.
+
+use shared::edge::{Certificate, SecretPem};
+use shared::route::Host;
+use shared::units::Period;
+use shared::wire::{Problem, ProblemCode};
+
+use super::calls::{Call, Errand};
+use super::edit;
+use crate::Now;
+use crate::fleet::{AcmeAccount, AcmeOrder, AcmeSetback, Fleet, Issued, Key, Record};
+
+#[derive(Debug, Clone)]
+pub enum Answer {
+    Registered(AcmeAccount),
+    Opened(AcmeOrder),
+    Undecided,
+    Issued(Certificate, SecretPem),
+}
+
+#[derive(Debug, Clone)]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FaultKind {
+    /// The CA gave no answer, or could not. The order stands.
+    Unavailable,
+    /// With the pause that the CA asks for. The order stands.
+    RateLimited(Option<Period>),
+    /// The order is over.
+    Refused,
+    /// The CA no longer accepts the account.
+    AccountGone,
+}
+
+const HOUR: u64 = 3600;
+
+/// Let's Encrypt allows a host five failed validations in an hour, and pauses an account whose
+/// host goes on failing more than once a day for long.
+fn pause(kind: FaultKind, count: u32, refusal_count: u32) -> Period {
+    match kind {
+        FaultKind::Unavailable => Period::seconds((1 << count.min(10)).min(600)),
+        FaultKind::AccountGone if count == 1 => Period::seconds(1),
+        FaultKind::RateLimited(asked) => asked
+            .unwrap_or(Period::seconds(HOUR))
+            .clamp(Period::seconds(1), Period::seconds(7 * 24 * HOUR)),
+        FaultKind::Refused | FaultKind::AccountGone => Period::seconds(match refusal_count {
+            0 | 1 => 60,
+            2 => 240,
+            3 => 960,
+            4..50 => HOUR,
+            50..100 => 6 * HOUR,
+            100.. => 24 * HOUR,
+        }),
+    }
+}
+
+pub(super) fn record(fleet: &mut Fleet, errand: &Errand, outcome: Result<Answer, Fault>, now: Now) {
+    let Errand { spec, host, call } = errand;
+    let is_current = match call {
+        Call::Register(_) => true,
+        Call::Open(account) | Call::Pursue(account, _) => {
+            fleet.acme_account().is_some_and(|known| known.url == account.url)
+        }
+    };
+    let present = fleet.settings().proxy.acme.as_ref();
+    // What went wrong under an earlier table says nothing about this one.
+    let is_stale = |present: &_| outcome.is_err() && present != spec;
+    if !is_current || present.is_none_or(|it| it.directory != spec.directory || is_stale(it)) {
+        return;
+    }
+    let ca = spec.directory.authority();
+    match outcome {
+        Ok(Answer::Registered(account)) => {
+            if *call == Call::Register(None) {
+                forget_orders(fleet);
+                fleet.log(now, None, format!("registered an account at {ca}"));
+            }
+            fleet.put(Record::AcmeAccount(account));
+        }
+        Ok(Answer::Opened(order)) => {
+            edit(fleet, host, |record| record.order = Some(order).filter(|_| record.in_use));
+        }
+        Ok(Answer::Undecided) => {}
+        Ok(Answer::Issued(certificate, _)) if certificate.expires_at <= now.wall => {
+            let at = certificate.expires_at;
+            let reason = format!("its certificate expired at {at}; check the coordinator's clock");
+            fail(fleet, errand, &Fault { kind: FaultKind::Refused, reason }, now);
+        }
+        Ok(Answer::Issued(certificate, pem)) => {
+            let renewed = fleet.acme_hosts().get(host).is_some_and(|it| it.issued.is_some());
+            let (verb, until) =
+                (if renewed { "renewed" } else { "issued" }, certificate.expires_at);
+            fleet.log(now, None, format!("{ca} {verb} the certificate for {host}, until {until}"));
+            let directory = spec.directory.clone();
+            edit(fleet, host, |record| {
+                record.issued = Some(Issued { certificate, pem, directory, at: now.wall });
+                (record.order, record.setback, record.renewal_requested) = (None, None, false);
+            });
+        }
+        Err(fault) => fail(fleet, errand, &fault, now),
+    }
+}
+
+/// An order belongs to the account that opened it.
+fn forget_orders(fleet: &mut Fleet) {
+    for (host, _) in fleet.acme_hosts().clone().iter().filter(|(_, it)| it.order.is_some()) {
+        edit(fleet, host, |record| record.order = None);
+    }
+}
+
+fn fail(fleet: &mut Fleet, Errand { spec, host, call }: &Errand, fault: &Fault, now: Now) {
+    let Fault { kind, reason } = fault;
+    if *kind == FaultKind::AccountGone {
+        fleet.delete(Key::AcmeAccount);
+        forget_orders(fleet);
+    }
+    let (hosts, proxy_revision) = (fleet.acme_hosts().clone(), fleet.settings().proxy_revision);
+    // Without an account, every host that is due has failed.
+    let affected = hosts.values().filter(|record| match call {
+        Call::Register(_) => record.in_use && record.due_at(fleet, spec) <= now.wall,
+        Call::Open(_) | Call::Pursue(..) => record.host == *host,
+    });
+    for record in affected.collect::<Vec<_>>() {
+        let (old, was_refusal) = (record.setback.as_ref(), *kind == FaultKind::Refused);
+        let count = old.map_or(0, |old| old.count).saturating_add(1);
+        let counts = was_refusal || *kind == FaultKind::AccountGone;
+        let refusal_count = old.map_or(0, |old| old.refusal_count).saturating_add(counts.into());
+        let pause = pause(*kind, count, refusal_count);
+        if record.host == *host && (was_refusal || old.is_none_or(|old| old.reason != *reason)) {
+            let message =
+                format!("no certificate for {host}: {reason}. The next try is in {pause}");
+            fleet.log(now, None, message);
+        }
+        edit(fleet, &record.host, |record| {
+            record.order.take_if(|_| was_refusal);
+            record.setback = Some(AcmeSetback {
+                reason: reason.clone(),
+                at: now.wall,
+                retry_at: now.wall + pause,
+                count,
+                refusal_count,
+                was_refusal,
+                proxy_revision,
+            });
+        });
+    }
+}
+
+/// Has a new certificate ordered now, even during the pause after a failure.
+pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<(), Problem> {
+    let is_on = fleet.settings().proxy.acme.is_some();
+    if !(is_on && fleet.acme_hosts().get(host).is_some_and(|record| record.in_use)) {
+        return Err(Problem::new(
+            ProblemCode::NotFound,
+            format_args!(
+                "{host} has no automatic certificate. That needs `acme` in [proxy], a route with \
+                 `tls = true`, and no certificate file that covers the host"
+            ),
+        ));
+    }
+    edit(fleet, host, |record| {
+        record.renewal_requested = true;
+        record.setback.iter_mut().for_each(|setback| setback.retry_at = now.wall);
+    });
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! The automatic certificates that a plan will have ordered.
+
+use std::collections::BTreeSet;
+
+use shared::acme::{AcmeSpec, MAX_AUTOMATIC_HOSTS, PlannedCertificate};
+use shared::plan::{Blocker, BlockerCode};
+use shared::route::Host;
+
+use super::blockers::blocker;
+use super::drafts::Drafts;
+use crate::Now;
+use crate::acme::uncovered;
+use crate::fleet::Fleet;
+
+/// The hosts that ACME will serve: those of the plan's own services, or of every service.
+fn hosts<'a>(
+    fleet: &'a Fleet,
+    drafts: &'a Drafts,
+    of_all: bool,
+) -> Option<(&'a AcmeSpec, BTreeSet<&'a Host>)> {
+    let proxy = drafts.proxy.as_ref().unwrap_or(&fleet.settings().proxy);
+    let spec = proxy.acme.as_ref()?;
+    let others = of_all.then(|| fleet.services()).into_iter().flatten().map(|it| &**it);
+    let others = others.filter(|service| drafts.service(service.name()).is_none());
+    let services = drafts.services.iter().map(|draft| &draft.new).chain(others);
+    let routes = services.filter(|it| !it.leaving).flat_map(|service| &service.spec.routes);
+    Some((spec, uncovered(routes, &proxy.certificates)))
+}
+
+pub fn planned(fleet: &Fleet, drafts: &Drafts, now: Now) -> Vec<PlannedCertificate> {
+    let Some((spec, hosts)) = hosts(fleet, drafts, drafts.proxy.is_some()) else {
+        return Vec::new();
+    };
+    let has_one = |host: &Host| {
+        let record = fleet.acme_hosts().get(host).filter(|record| record.has_certificate(now));
+        record.and_then(|it| it.issued.as_ref()).is_some_and(|it| it.directory == spec.directory)
+    };
+    let planned =
+        |host: &Host| PlannedCertificate { host: host.clone(), directory: spec.directory.clone() };
+    hosts.into_iter().filter(|host| !has_one(host)).map(planned).collect()
+}
+
+pub fn excess(fleet: &Fleet, drafts: &Drafts, planned: &[PlannedCertificate]) -> Option<Blocker> {
+    planned.first()?;
+    let count = hosts(fleet, drafts, true)?.1.len();
+    let message = format!(
+        "{count} hosts would need automatic certificates; the limit is {MAX_AUTOMATIC_HOSTS}"
+    );
+    (count > MAX_AUTOMATIC_HOSTS).then(|| blocker(BlockerCode::NoCertificate, "[proxy]", message))
+}
