@@ -8,7 +8,7 @@ demo:
 
 ## Runs every test.
 test: haproxies playground
-	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2
+	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-moto target/moto
 	cargo test --locked --workspace --no-fail-fast

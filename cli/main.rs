@@ -2,6 +2,7 @@
 
 mod args;
 mod artifact;
+mod cert;
 mod change;
 mod connection;
 mod daemons;
@@ -72,6 +73,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,
         Command::Logs(flags) => return look::logs(&connect()?, flags, output).await,
         Command::Token(command) => return token::run(&connect()?, command, output).await,
+        Command::Cert(command) => return cert::run(&connect()?, command, output).await,
         Command::Op(command) => return op::run(&connect()?, command, output).await,
         Command::Events { tail } => return look::events(&connect()?, tail, output).await,
         Command::Audit { tail } => return look::audit(&connect()?, tail, output).await,

@@ -143,6 +143,9 @@ pub enum Command {
     /// Look at the edge proxies, or take one out of service
     #[command(subcommand)]
     Proxy(ProxyCommand),
+    /// List the proxies' certificates, or renew an automatic one
+    #[command(subcommand)]
+    Cert(crate::cert::CertCommand),
     /// Make, list or revoke tokens
     #[command(subcommand)]
     Token(TokenCommand),

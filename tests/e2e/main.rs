@@ -1,6 +1,7 @@
 //! The real binary, with real HAProxy and real processes, on loopback or in network namespaces.
 
 mod access;
+mod acme;
 mod aws;
 mod bad_input;
 mod cloud;

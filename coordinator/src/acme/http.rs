@@ -27,7 +27,7 @@ pub struct Https {
 }
 
 impl Https {
-    /// It honours `HTTPS_PROXY` and `NO_PROXY`.
+    /// It honours `HTTPS_PROXY` and `NO_PROXY`, except for a CA on this host.
     pub fn to(spec: &AcmeSpec) -> anyhow::Result<Self> {
         // reqwest panics unless the process has its cryptography installed.
         transport::tls::provider();
@@ -36,6 +36,9 @@ impl Https {
             .redirect(redirect::Policy::none())
             .connect_timeout(Duration::from_secs(10))
             .timeout(Duration::from_secs(30));
+        if ["127.", "localhost:"].iter().any(|own| spec.directory.authority().starts_with(own)) {
+            builder = builder.no_proxy();
+        }
         if let Some(ca) = &spec.ca {
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(ca.as_str().as_bytes())?);
         }

@@ -1,6 +1,7 @@
 //! The coordinator's HTTP routes.
 
 mod access;
+mod acme;
 mod changes;
 mod dashboard;
 mod explaining;

@@ -91,6 +91,7 @@ pub fn api() -> Api<Who> {
         route("POST /v1/operations/{id}/abort", Deployer, changes::abort, "Rolls an operation back"),
         route("POST /v1/operations/{id}/pause", Deployer, changes::pause, "Pauses an operation"),
         route("POST /v1/operations/{id}/resume", Deployer, changes::resume, "Lets a paused operation go on"),
+        route("POST /v1/certificates/{host}/renew", Admin, super::acme::renew, "Has a host's automatic certificate ordered now"),
         route("POST /v1/freeze", Admin, super::freeze, "Stops automatic change"),
         route("POST /v1/resume", Admin, super::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
 

@@ -2,6 +2,7 @@
 
 use planner::Now;
 use planner::acme::{Answer, Errand, Fault, request_renewal};
+use shared::acme::CertificateStatus;
 use shared::route::Host;
 use shared::wire::Problem;
 
@@ -20,7 +21,12 @@ impl Engine {
         self.acme.take(&mut self.fleet, errand, outcome, now);
     }
 
-    pub fn renew_certificate(&mut self, host: &Host, now: Now) -> Result<(), Problem> {
-        request_renewal(&mut self.fleet, host, now)
+    pub fn renew_certificate(
+        &mut self,
+        host: &Host,
+        now: Now,
+    ) -> Result<CertificateStatus, Problem> {
+        let record = request_renewal(&mut self.fleet, host, now)?;
+        Ok(self.view().automatic_certificate(&record))
     }
 }

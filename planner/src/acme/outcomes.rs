@@ -8,7 +8,7 @@ use shared::wire::{Problem, ProblemCode};
 use super::calls::{Call, Errand};
 use super::edit;
 use crate::Now;
-use crate::fleet::{AcmeAccount, AcmeOrder, AcmeSetback, Fleet, Issued, Key, Record};
+use crate::fleet::{AcmeAccount, AcmeHost, AcmeOrder, AcmeSetback, Fleet, Issued, Key, Record};
 
 #[derive(Debug, Clone)]
 pub enum Answer {
@@ -151,9 +151,9 @@ fn fail(fleet: &mut Fleet, Errand { spec, host, call }: &Errand, fault: &Fault, 
 }
 
 /// Has a new certificate ordered now, even during the pause after a failure.
-pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<(), Problem> {
+pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<AcmeHost, Problem> {
     let is_on = fleet.settings().proxy.acme.is_some();
-    if !(is_on && fleet.acme_hosts().get(host).is_some_and(|record| record.in_use)) {
+    let Some(record) = fleet.acme_hosts().get(host).filter(|record| is_on && record.in_use) else {
         return Err(Problem::new(
             ProblemCode::NotFound,
             format_args!(
@@ -161,10 +161,9 @@ pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<(), P
                  `tls = true`, and no certificate file that covers the host"
             ),
         ));
-    }
-    edit(fleet, host, |record| {
-        record.renewal_requested = true;
-        record.setback.iter_mut().for_each(|setback| setback.retry_at = now.wall);
-    });
-    Ok(())
+    };
+    let mut record = AcmeHost { renewal_requested: true, ..AcmeHost::clone(record) };
+    record.setback.iter_mut().for_each(|setback| setback.retry_at = now.wall);
+    fleet.put(Record::AcmeHost(record.clone().into()));
+    Ok(record)
 }

@@ -65,21 +65,25 @@ impl View<'_> {
             problem: None,
             failure_count: 0,
         };
-        let automatic = fleet.acme_hosts().values().filter(|it| it.in_use).map(|record| {
-            let expires_at = record.issued.as_ref().map(|issued| issued.certificate.expires_at);
-            let due_at = proxy.acme.as_ref().map(|spec| record.due_at(fleet, spec));
-            CertificateStatus {
-                hosts: vec![record.host.clone()],
-                source: CertificateSource::Acme,
-                state: state(expires_at, now),
-                expires_at,
-                renews_at: due_at.filter(|at| *at > now.wall),
-                wait: record.wait(fleet, self.observed, self.rollout.acme_routing(), now),
-                problem: record.setback.as_ref().map(|setback| setback.reason.clone()),
-                failure_count: record.setback.as_ref().map_or(0, |setback| setback.count),
-            }
-        });
+        let used = fleet.acme_hosts().values().filter(|record| record.in_use);
+        let automatic = used.map(|record| self.automatic_certificate(record));
         proxy.certificates.iter().map(from_file).chain(automatic).collect()
+    }
+
+    pub fn automatic_certificate(&self, record: &AcmeHost) -> CertificateStatus {
+        let (fleet, now, proxy) = (self.fleet, self.now, &self.fleet.settings().proxy);
+        let expires_at = record.issued.as_ref().map(|issued| issued.certificate.expires_at);
+        let due_at = proxy.acme.as_ref().map(|spec| record.due_at(fleet, spec));
+        CertificateStatus {
+            hosts: vec![record.host.clone()],
+            source: CertificateSource::Acme,
+            state: state(expires_at, now),
+            expires_at,
+            renews_at: due_at.filter(|at| *at > now.wall),
+            wait: record.wait(fleet, self.observed, self.rollout.acme_routing(), now),
+            problem: record.setback.as_ref().map(|setback| setback.reason.clone()),
+            failure_count: record.setback.as_ref().map_or(0, |setback| setback.count),
+        }
     }
 
     pub(crate) fn certificate_warnings(&self, all: &[CertificateStatus]) -> Vec<String> {

@@ -9,6 +9,7 @@ mod load;
 pub mod model;
 pub mod network;
 pub mod origin;
+pub mod pebble;
 mod ports;
 mod run;
 pub mod tls;

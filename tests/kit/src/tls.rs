@@ -22,15 +22,20 @@ pub struct TestCa {
 
 impl TestCa {
     pub fn new() -> Arc<Self> {
-        Self::with(&rcgen::PKCS_ECDSA_P384_SHA384)
+        Self::with(&rcgen::PKCS_ECDSA_P384_SHA384, None)
     }
 
     /// For tests of many thousand handshakes, each of which costs a fraction with P-256.
     pub fn quick() -> Arc<Self> {
-        Self::with(&rcgen::PKCS_ECDSA_P256_SHA256)
+        Self::with(&rcgen::PKCS_ECDSA_P256_SHA256, None)
     }
 
-    fn with(algorithm: &'static SignatureAlgorithm) -> Arc<Self> {
+    /// Its clients trust another CA's root instead of its own.
+    pub fn trusting(root: &str) -> Arc<Self> {
+        Self::with(&rcgen::PKCS_ECDSA_P256_SHA256, Some(root))
+    }
+
+    fn with(algorithm: &'static SignatureAlgorithm, root: Option<&str>) -> Arc<Self> {
         let mut parameters = CertificateParams::default();
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters
@@ -40,7 +45,7 @@ impl TestCa {
             CertifiedIssuer::self_signed(parameters, KeyPair::generate_for(algorithm).unwrap())
                 .unwrap();
         let mut roots = RootCertStore::empty();
-        roots.add(issuer.der().clone()).unwrap();
+        roots.add(root.map_or_else(|| issuer.der().clone(), leaf)).unwrap();
         let mut client = ClientConfig::builder_with_provider(transport::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
