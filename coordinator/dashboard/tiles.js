@@ -82,9 +82,12 @@ export function tile(node) {
     "a.tile",
     linkTo(node),
     h("div.title", h("strong", node.name), badge(node.state)),
-    h("div.muted.line", [node.group, node.address, ...node.labels].join(" · ")),
-    h("div.pills", proxyLine(node), some(replicas, MAX_PILLS, pill)),
+    h(
+      "div.muted.line",
+      [node.group, ...(node.labels.length ? node.labels : [node.address])].join(" · "),
+    ),
     trouble && h("div.trouble", trouble),
+    h("div.pills", proxyLine(node), some(replicas, MAX_PILLS, pill)),
     node.roles.includes("worker") && meters(node),
   );
 }

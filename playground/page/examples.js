@@ -6,8 +6,7 @@ const SHOP = `project = "shop"
 http = ":80"
 
 [service.web]
-command = ["./server", "--port", "\${PORT}"]
-artifact = "dist"
+command = ["shop-web", "--port", "\${PORT}"]
 replicas = 2
 env = { VERSION = "1" }
 health = "/healthz"
@@ -16,7 +15,7 @@ route = "shop.example.com"
 
 const API = `
 [service.api]
-command = ["./api"]
+command = ["shop-api"]
 health = "/healthz"
 route = "shop.example.com/api"
 `;

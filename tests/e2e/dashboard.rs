@@ -32,7 +32,8 @@ pub fn assert_no_markup(browser: &Browser) {
 
 #[track_caller]
 pub fn assert_fits_window(browser: &Browser) {
-    let excess = "const page = document.documentElement; return page.scrollWidth - page.clientWidth";
+    let excess =
+        "const page = document.documentElement; return page.scrollWidth - page.clientWidth";
     assert_eq!(browser.run(excess, ()), 0, "{:?}", browser.texts("h1"));
 }
 
@@ -103,6 +104,7 @@ fn a_token_shows_the_fleet_and_offers_only_what_its_role_may_do() {
     assert_eq!(browser.run("return sessionStorage.length + document.cookie.length", ()), 0);
     assert_eq!(browser.errors(), [""; 0]);
     std::fs::remove_file(fleet.path("web.start")).unwrap();
+    fleet.converged();
 }
 
 #[test]
@@ -218,7 +220,8 @@ fn names_and_log_lines_that_hold_html_stay_text() {
     shows("plan?mode=restart&service=web", ".picture .box");
 
     // Nor would the browser let a mistake in a script through.
-    let parse = "try { document.body.innerHTML = arguments[0] } catch (error) { return error.name }";
+    let parse =
+        "try { document.body.innerHTML = arguments[0] } catch (error) { return error.name }";
     assert_eq!(browser.run(parse, HTML), "TypeError");
 }
 
@@ -282,7 +285,10 @@ fn the_local_door_opens_only_to_its_key() {
     command.env("PATH", fleet.path("bin")).env("DISPLAY", "none");
     let door = Running::start(command);
     let opened = eventually("a browser is started", || {
-        std::fs::read_to_string(fleet.path("opened")).ok().filter(|url| url.ends_with('\n')).ok_or(())
+        std::fs::read_to_string(fleet.path("opened"))
+            .ok()
+            .filter(|url| url.ends_with('\n'))
+            .ok_or(())
     });
     let printed = door.so_far().stdout;
     let key = printed.split_once("#key=").unwrap().1.lines().next().unwrap();

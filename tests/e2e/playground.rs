@@ -32,10 +32,7 @@ fn it_answers_as_the_command_line_does_and_keeps_html_as_text() {
         browser.click("#example option", &example);
         for name in ["old", "new"] {
             let file = browser.run("return document.forms[0][arguments[0]].value", name);
-            // The page has no artifact to read, so its replicas would be named otherwise.
-            let file = text(&file).replace("artifact = \"dist\"\n", "");
-            browser.run("document.forms[0][arguments[0][0]].value = arguments[0][1]", [name, &file]);
-            scratch.write(&format!("{name}.toml"), file);
+            scratch.write(&format!("{name}.toml"), text(&file));
         }
         for version in ["2.6", "3.4"] {
             browser.click("[name=haproxy_version] option", version);
@@ -51,9 +48,11 @@ fn it_answers_as_the_command_line_does_and_keeps_html_as_text() {
     }
     assert_eq!(Vec::from_iter(verdicts), ["reload", "runtime"]);
 
-    let file = |more: &str| format!("[service.web]\ncommand = ['x']\nroute = 'a.test'\n{more}");
+    let file = |more: &str| {
+        format!("[service.web]\nartifact = 'x'\ncommand = ['./x']\nroute = 'a.test'\n{more}")
+    };
     browser.fill("[name=new]", &file("replicaz = 2"));
-    shows(".notice", "new.toml:4:1");
+    shows(".notice", "new.toml:5:1");
     browser.fill("[name=new]", &file(&format!("'{HTML}' = 1")));
     shows(".notice pre", HTML);
     assert_no_markup(&browser);

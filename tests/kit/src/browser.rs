@@ -17,11 +17,13 @@ pub const ENTER: &str = "\u{e007}";
 pub const ESCAPE: &str = "\u{e00c}";
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
-const FLAGS: [&str; 11] = [
+const FLAGS: &[&str] = &[
     "--headless",
     // Its sandbox does not start as root, and it is shown only the tests' own pages.
     "--no-sandbox",
     "--disable-gpu",
+    // With no GPU, an animation would keep a core busy.
+    "--force-prefers-reduced-motion",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
