@@ -5,6 +5,7 @@ use serde_json::json;
 use shared::acme::CertificateStatus;
 use shared::route::Host;
 
+use crate::administrators;
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
@@ -14,6 +15,15 @@ use crate::show::certificates::list;
 pub enum CertCommand {
     /// List the proxies' certificates, with their expiry and what is wrong with them
     Ls,
+    /// List the administrators that have, or had, certificates
+    Admins,
+    /// Make every certificate that an administrator has now stop working
+    Revoke {
+        administrator: shared::ids::TokenName,
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
     /// Order a host's automatic certificate now, even during the pause after a failure
     Renew {
         host: Host,
@@ -33,6 +43,10 @@ pub async fn run(
             let all = connection.status().await?.certificates;
             output.say(if all.is_empty() { "No certificates.".into() } else { list(&all) });
             output.document(&json!({ "certificates": all }));
+        }
+        CertCommand::Admins => administrators::list(connection, output).await?,
+        CertCommand::Revoke { administrator, .. } => {
+            administrators::revoke(connection, administrator, output).await?
         }
         CertCommand::Renew { host, .. } => {
             let path = format!("/v1/certificates/{host}/renew");

@@ -9,10 +9,11 @@ use serde::Deserialize;
 use shared::status::Status;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
-use transport::identity::{Credential, Identity};
+use transport::identity::Identity;
 use transport::token::{Purpose, Token};
 
 use crate::failure::Failure;
+use crate::renewal::CredentialFiles;
 
 /// Long enough for a coordinator that has died to be started again.
 pub const BRIEFLY: Duration = Duration::from_secs(2);
@@ -31,6 +32,7 @@ struct ClientSettings {
 
 pub struct Connection {
     pub client: Client,
+    files: Option<CredentialFiles>,
 }
 
 fn default_settings() -> Option<PathBuf> {
@@ -57,23 +59,35 @@ impl Connection {
             let settings: ClientSettings =
                 toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
             let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
+            let mut files = None;
             let client = match (settings.token, settings.ca, settings.certificate, settings.key) {
                 (Some(token), None, None, None) => Client::with_token(
                     settings.coordinator,
                     &Token::parse(Purpose::Access, &token)?,
                 )?,
                 (None, Some(ca), Some(certificate), Some(key)) => {
-                    let credential =
-                        Credential::read(&beside(&ca), &beside(&certificate), &beside(&key))?;
-                    Client::new(settings.coordinator, &Identity::Coordinator, &credential)?
+                    let read =
+                        CredentialFiles::read(beside(&ca), beside(&certificate), beside(&key))?;
+                    Client::renewing(
+                        settings.coordinator,
+                        &Identity::Coordinator,
+                        &files.insert(read).credential,
+                    )?
                 }
                 _ => anyhow::bail!("give either `token`, or all of `ca`, `certificate` and `key`"),
             };
-            Ok(Self { client })
+            Ok(Self { client, files })
         };
         open()
             .with_context(|| format!("cannot use the client settings {}", path.display()))
             .map_err(Failure::bad_input)
+    }
+
+    /// For a command that uses `client` itself, and may run for longer than a certificate lasts.
+    pub async fn keep_current(&self) {
+        if let Some(files) = &self.files {
+            files.keep_current(&self.client).await;
+        }
     }
 
     /// Repeats a call for as long as `patience` while no answer comes. It must be safe to repeat.
@@ -84,6 +98,7 @@ impl Connection {
     ) -> Result<T, Problem> {
         let began = Instant::now();
         loop {
+            self.keep_current().await;
             match call(&self.client).await {
                 Err(problem)
                     if problem.code == ProblemCode::Unavailable && began.elapsed() < patience =>

@@ -1,7 +1,9 @@
 //! The `tidewall` binary: both daemons, a local fleet, and the commands that talk to a fleet.
 
+mod administrators;
 mod args;
 mod artifact;
+mod backup;
 mod cert;
 mod change;
 mod connection;
@@ -11,12 +13,14 @@ mod dev;
 mod explain;
 mod failure;
 mod follow;
+mod hold;
 mod input;
 mod look;
 mod node;
 mod op;
 mod output;
 mod proxy;
+mod renewal;
 mod show;
 mod token;
 
@@ -91,7 +95,9 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         },
         Command::Why { name } => return explain::why(&connect()?, name, output).await,
         Command::Freeze { .. } => return op::freeze(&connect()?, output).await,
-        Command::Resume { .. } => return op::resume(&connect()?, output).await,
+        Command::Resume(flags) => return hold::resume(&connect()?, flags, output).await,
+        Command::Backup(flags) => return backup::take(&connect()?, flags, output).await,
+        Command::Restore(flags) => return backup::restore(flags, output),
         Command::Node(command) => match node::change(command) {
             Some((intent, flags)) => (intent.into(), flags),
             None => return node::list(&connect()?, output).await,

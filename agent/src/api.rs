@@ -8,6 +8,7 @@ use actix_web::web::{self, Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse};
 use shared::digest::Digest;
 use shared::ids::{FleetId, ReplicaId};
+use shared::recovery::Deposited;
 use shared::units::Period;
 use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
@@ -23,6 +24,8 @@ use crate::proxy::{Apply, GetRender, Proxy};
 use crate::replicas::{BlobStored, Replicas, Want, replica_dir};
 use crate::reports::Reporter;
 
+/// No artifact may take the room that the ballast gives up.
+const RESERVE: shared::units::Size = shared::units::Size(1 << 20);
 const LONGEST_WAIT: Period = Period::seconds(60);
 
 #[derive(Clone)]
@@ -33,6 +36,7 @@ pub struct Shared {
     pub blobs: Blobs,
     pub dir: PathBuf,
     pub fleet: FleetId,
+    pub trust: crate::trust::Trust,
     /// By when the coordinator will have asked for the state again, if it still watches this node.
     pub next_call: watch::Sender<Instant>,
 }
@@ -65,6 +69,7 @@ pub async fn state(
     let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
     if request.conn_data() == Some(&Identity::Coordinator) && !wait.is_zero() {
         shared.next_call.send_replace(Instant::now() + wait + wait / 2);
+        query.coordinator.into_iter().for_each(|address| shared.trust.note_coordinator(address));
     }
     let Some((boot, sequence)) = query.boot.zip(query.sequence) else {
         return HttpResponse::Ok().json(shared.reporter.current());
@@ -82,6 +87,7 @@ pub async fn put_replicas(
     Json(wanted): Json<WantedSet>,
 ) -> Answer<Json<NodeReport>> {
     shared.check_fleet(wanted.fence)?;
+    shared.trust.revoke(&wanted.revocations)?;
     shared.replicas.send(Want(wanted)).await.map_err(stopping)??;
     Ok(Json(shared.reporter.current()))
 }
@@ -91,9 +97,26 @@ pub async fn put_blob(
     digest: Path<Digest>,
     body: Payload,
 ) -> Answer<HttpResponse> {
-    shared.blobs.receive(*digest, body, Default::default()).await?;
+    shared.blobs.receive(*digest, body, RESERVE).await?;
     shared.replicas.send(BlobStored).await.map_err(stopping)?;
     Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn get_blob(shared: Data<Shared>, digest: Path<Digest>) -> Answer<HttpResponse> {
+    let (_, chunks) =
+        transport::blobs::chunks(&shared.blobs.path(*digest)).await.map_err(|why| {
+            Problem::new(
+                ProblemCode::NotFound,
+                format_args!("cannot read artifact {}: {why}", digest.short()),
+            )
+        })?;
+    Ok(HttpResponse::Ok().streaming(chunks))
+}
+
+pub async fn deposit(shared: Data<Shared>) -> Answer<Json<Deposited>> {
+    let wanted = crate::replicas::stored_wanted_set(&shared.dir).unwrap_or_default();
+    let deposit = wanted.and_then(|wanted| wanted.deposit);
+    Ok(Json(Deposited { deposit, revocations: shared.trust.revocations() }))
 }
 
 pub async fn logs(

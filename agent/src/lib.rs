@@ -7,10 +7,12 @@ mod host;
 pub mod keeper;
 mod membership;
 pub mod proxy;
+mod renewal;
 mod replicas;
 mod reports;
 mod routes;
 mod settings;
+mod trust;
 mod volumes;
 
 use std::path::Path;
@@ -110,7 +112,10 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     };
 
     let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
+    let trust = trust::Trust::load(&dir);
+    let told = trust.coordinator();
     let shared = api::Shared {
+        trust,
         next_call,
         reporter,
         replicas,
@@ -129,7 +134,8 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
             tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
             return Ok(Exit::StopWorkloads);
         }
-        removal = membership.until_removed(&settings, &host, awaited_call) => removal,
+        removal = membership.until_removed(&dir, &settings, &host, awaited_call) => removal,
+        removal = membership.keep_current(&dir, &settings, &host, told) => removal,
     };
     tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
     membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));

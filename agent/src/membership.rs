@@ -1,5 +1,6 @@
 //! The node's identity: joining once, and greeting the coordinator at each start.
 
+use std::cell::RefCell;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +15,8 @@ use tokio::time::{Instant, timeout_at};
 use transport::ca;
 use transport::client::Client;
 use transport::disk::{self, Survives};
-use transport::identity::{Credential, Identity};
+use transport::identity::Credential;
+use transport::live::LiveCredential;
 use transport::token::{Purpose, Token};
 
 use crate::Settings;
@@ -35,13 +37,19 @@ pub struct Membership {
     port: u16,
     #[serde(default)]
     pub removed: bool,
-    pub coordinator: String,
-    pub credential: Credential,
+    /// Where it joined, or was last told that the coordinator is.
+    pub coordinator: RefCell<String>,
+    pub credential: LiveCredential,
 }
 
 impl Membership {
     pub fn load(dir: &Path) -> anyhow::Result<Option<Self>> {
         disk::load(&dir.join(MEMBERSHIP_FILE))
+    }
+
+    pub fn save(&self, dir: &Path) -> anyhow::Result<()> {
+        transport::ballast::make_room(dir);
+        disk::save(&dir.join(MEMBERSHIP_FILE), self, Survives::PowerLoss)
     }
 
     pub async fn join(dir: &Path, settings: &Settings, host: &HostFacts) -> anyhow::Result<Self> {
@@ -61,13 +69,14 @@ impl Membership {
             name: settings.node_name()?,
             csr: ca::signing_request(&key)?,
             host: host.clone(),
+            rejoins: None,
             haproxy_problem: crate::proxy::Haproxy::locate(settings.haproxy.as_deref())
                 .err()
                 .map(|error| format!("{error:#}")),
         };
         let joined = until_answered(async || client.post("/v1/join", &request).await).await;
         let Joined { fleet, node, roles, certificate, ca } = joined.context("cannot join")?;
-        let credential = Credential { ca, certificate, key };
+        let credential = LiveCredential::new(Credential { ca, certificate, key })?;
         let membership = Self {
             fleet,
             node,
@@ -75,22 +84,23 @@ impl Membership {
             address: host.address.ip(),
             port: host.address.port(),
             removed: false,
-            coordinator,
+            coordinator: coordinator.into(),
             credential,
         };
-        disk::save(&dir.join(MEMBERSHIP_FILE), &membership, Survives::PowerLoss)?;
+        membership.save(dir)?;
         std::fs::remove_file(key_file)?;
         Ok(membership)
     }
 
     /// Returns the coordinator's answer, whenever that comes.
     async fn greet(&self, settings: &Settings, host: &HostFacts) -> Result<(), Problem> {
-        let coordinator =
-            settings.coordinator_address().unwrap_or_else(|_| self.coordinator.clone());
-        let client = Client::new(coordinator, &Identity::Coordinator, &self.credential)
-            .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
-        let hello = || client.request(reqwest::Method::POST, "/v1/hello").json(host);
-        until_answered(async || client.send(hello()).await.map(drop)).await
+        let hello = async |client: &Client| {
+            client
+                .send(client.request(reqwest::Method::POST, "/v1/hello").json(host))
+                .await
+                .map(drop)
+        };
+        until_answered(async || self.call(settings, hello).await).await
     }
 
     /// An agent that is not where this identity last was may be a copy. It starts nothing until the
@@ -111,13 +121,16 @@ impl Membership {
         );
         if host.address.port() == self.port {
             return Ok(());
+        } else if self.credential.certified().has_expired() {
+            let rejoined = until_answered(async || self.rejoin(dir, settings, host).await).await;
+            rejoined.context("the node's certificate has expired, and it cannot rejoin")?;
         }
         match self.greet(settings, host).await {
             Err(problem) if problem.code == ProblemCode::Removed => Ok(()),
             answer => {
                 answer.context("the coordinator refused this node")?;
                 self.port = host.address.port();
-                disk::save(&dir.join(MEMBERSHIP_FILE), self, Survives::PowerLoss)
+                self.save(dir)
             }
         }
     }
@@ -126,6 +139,7 @@ impl Membership {
     /// the node has been removed; after any other answer the node works on.
     pub async fn until_removed(
         &self,
+        dir: &Path,
         settings: &Settings,
         host: &HostFacts,
         mut next_call: watch::Receiver<Instant>,
@@ -133,6 +147,14 @@ impl Membership {
         loop {
             match self.greet(settings, host).await {
                 Err(problem) if problem.code == ProblemCode::Removed => return problem,
+                // The coordinator has lost its record of this node.
+                Err(problem) if problem.code == ProblemCode::Forbidden => {
+                    if let Err(why) = self.rejoin(dir, settings, host).await {
+                        tracing::error!("{problem}, and cannot rejoin: {why}");
+                    }
+                }
+                // That is for `keep_current` to mend, or to report.
+                Err(_) if self.credential.certified().has_expired() => {}
                 Err(problem) => tracing::error!("the coordinator refused this node: {problem}"),
                 Ok(()) => {}
             }
@@ -145,7 +167,7 @@ impl Membership {
 
     pub fn note_removal(mut self, dir: &Path) -> anyhow::Result<()> {
         self.removed = true;
-        disk::save(&dir.join(MEMBERSHIP_FILE), &self, Survives::PowerLoss)
+        self.save(dir)
     }
 }
 

@@ -34,7 +34,8 @@ impl Audience for Who {
     }
 }
 
-pub fn admit(request: &HttpRequest, who: Who, _: &Shared) -> Result<(), Problem> {
+pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
+    shared.trust.check_caller(request)?;
     match (request.conn_data(), who) {
         (Some(Identity::Coordinator), _) | (Some(Identity::Admin(_)), Who::Driver) => Ok(()),
         (caller, _) => Err(denial(caller)),
@@ -52,6 +53,8 @@ pub fn api() -> Api<Who> {
         route("GET /v1/state", Driver, api::state, "The node's replicas, artifacts and proxy").answers::<NodeReport>().or_status(304, "No newer report came in time."),
         route("PUT /v1/replicas", Coordinator, api::put_replicas, "Sets all that the node runs; whatever is left out is stopped").body_up_to(MAX_PLAN_SIZE),
         route("GET /v1/replicas/{id}/logs", Driver, api::logs, "A replica's output"),
+        route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),
+        route("GET /v1/blobs/{digest}", Coordinator, api::get_blob, "An artifact, for a coordinator that has lost it").serves("application/octet-stream"),
         route("PUT /v1/blobs/{digest}", Coordinator, api::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
 
         route("POST /v1/apply", Coordinator, api::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),

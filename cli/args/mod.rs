@@ -2,6 +2,7 @@
 
 mod daemons;
 mod nodes;
+mod state;
 mod tokens;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
 
 use shared::wire::replica::MAX_LOG_LINES;
+pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};
 
 /// Runs services on plain Linux hosts behind HAProxy. Every change is planned first, and no
@@ -119,12 +121,12 @@ pub enum Command {
         #[arg(long, short, hide = true)]
         yes: bool,
     },
-    /// Let automatic change go on: after a freeze, under the brake, or after a failed reboot
-    Resume {
-        /// Accepted for scripts; it never asks
-        #[arg(long, short, hide = true)]
-        yes: bool,
-    },
+    /// Let automatic change go on: after a freeze, a restore or a failed reboot, or under the brake
+    Resume(ResumeFlags),
+    /// Save the coordinator's state, keys and artifacts in one file, while it runs
+    Backup(BackupFlags),
+    /// Put a backup in the state folder of a coordinator that is stopped
+    Restore(RestoreFlags),
     /// List, follow, pause or abort operations
     #[command(subcommand)]
     Op(OpCommand),

@@ -1,35 +1,66 @@
 //! The first administrator's credential, and the client settings that point to it.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use transport::ca::{Authority, CA_FILE};
+use shared::credentials::{FIRST_ADMINISTRATOR, Revocations};
+use transport::ballast;
+use transport::ca::{self, Authority, CA_FILE, SigningRequest};
 use transport::disk::{self, Survives};
-use transport::identity::Identity;
+use transport::identity::{Credential, Identity};
+use transport::live::LiveCredential;
 
 pub const CLIENT_FILE: &str = "client.toml";
 const CERTIFICATE_FILE: &str = "admin.pem";
 const KEY_FILE: &str = "admin.key";
 
-pub fn write_client_files(
-    dir: &Path,
-    authority: &Authority,
+pub struct ClientFiles {
+    dir: PathBuf,
+    authority: Arc<Authority>,
     address: SocketAddr,
-) -> anyhow::Result<()> {
-    let write = |name: &str, text: &str| {
-        disk::replace(&dir.join(name), text.as_bytes(), Survives::PowerLoss)
-    };
-    if !dir.join(CERTIFICATE_FILE).exists() {
-        let admin = authority.issue(&Identity::Admin("admin".into()), None)?;
-        write(KEY_FILE, &admin.key)?;
-        write(CERTIFICATE_FILE, &admin.certificate)?;
+    writing: Mutex<()>,
+}
+
+impl ClientFiles {
+    pub fn new(dir: PathBuf, authority: Arc<Authority>, address: SocketAddr) -> Self {
+        Self { dir, authority, address, writing: Mutex::new(()) }
     }
-    let settings = client_settings(address, Path::new(""));
-    // It changes only with the address, so most starts need no write.
-    if std::fs::read_to_string(dir.join(CLIENT_FILE)).is_ok_and(|old| old == settings) {
-        return Ok(());
+
+    fn write(&self, name: &str, text: &str) -> anyhow::Result<()> {
+        ballast::make_room(&self.dir);
+        disk::replace(&self.dir.join(name), text.as_bytes(), Survives::PowerLoss)
     }
-    write(CLIENT_FILE, &settings)
+
+    /// Writes only what is missing, revoked or due.
+    pub fn refresh(&self, revocations: &Revocations) -> anyhow::Result<()> {
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let [ca, certificate, key] =
+            [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|it| self.dir.join(it));
+        let present = Credential::read(&ca, &certificate, &key).and_then(LiveCredential::new);
+        let identity = Identity::Admin(FIRST_ADMINISTRATOR.into());
+        match present.ok().filter(|it| !it.certified().is_revoked(revocations)) {
+            None => {
+                let admin = self.authority.issue(&identity, None)?;
+                self.write(KEY_FILE, &admin.key)?;
+                self.write(CERTIFICATE_FILE, &admin.certificate)?;
+            }
+            // The key stays, so that a command never reads half of a new pair.
+            Some(old)
+                if old.certified().is_due()
+                    || old.certified().life() > self.authority.life().duration() =>
+            {
+                let request = SigningRequest::parse(&ca::signing_request(&old.current().key)?)?;
+                self.write(CERTIFICATE_FILE, &self.authority.sign(&identity, None, &request)?)?;
+            }
+            Some(_) => {}
+        }
+        let settings = client_settings(self.address, Path::new(""));
+        if std::fs::read_to_string(self.dir.join(CLIENT_FILE)).is_ok_and(|old| old == settings) {
+            return Ok(());
+        }
+        self.write(CLIENT_FILE, &settings)
+    }
 }
 
 /// The text of a client settings file, for the administrator's credential in `dir`.

@@ -3,8 +3,8 @@
 //! It has a thread to itself, so a commit or a long plan delays no heartbeat. News that arrives
 //! meanwhile is planned together in the next round.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,24 +13,25 @@ use anyhow::Context as _;
 use planner::Now;
 use planner::fleet::{Key, Record, Write};
 use shared::access::Access;
+use shared::credentials::Revocations;
 use shared::digest::Digest;
 use shared::ids::{GroupName, NodeId};
+use shared::recovery::HoldCause;
 use shared::units::Moment;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::{Semaphore, watch};
-use transport::blobs::Blobs;
-use transport::identity::Credential;
 
+use crate::artifacts::Retention;
 use crate::engine::{Engine, Errand, News, Order};
-use crate::link::{Link, LinkOrder, LinkParts};
+use crate::link::{Equipment, Link, LinkOrder, LinkParts};
 use crate::provider_link::ProviderLink;
-use crate::store::Store;
+use crate::store::{Opened, Snapshot, Store};
 
 const MAX_QUEUED_REQUESTS: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
-/// How long an artifact that no kept revision uses stays for a saved plan.
-const UNUSED_ARTIFACT_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+/// From the commit that frees an artifact, so that a run of deploys shares a sweep.
+const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
 /// The committed access tokens, by the digests of their secrets.
 type AccessBySecret = BTreeMap<Digest, Access>;
@@ -48,8 +49,11 @@ pub struct FleetActor {
     providers: BTreeMap<GroupName, ProviderLink>,
     links: BTreeMap<NodeId, Addr<Link>>,
     link_arbiter: ArbiterHandle,
-    credential: Arc<Credential>,
-    blobs: Blobs,
+    equipment: Equipment,
+    state_dir: PathBuf,
+    retention: Retention,
+    sweep_queued: bool,
+    revocations: watch::Sender<Revocations>,
     commits: watch::Sender<()>,
     access: watch::Sender<AccessBySecret>,
     round_queued: bool,
@@ -59,30 +63,45 @@ pub struct FleetActor {
 impl FleetActor {
     /// Commits the new epoch before anything else happens. Links run on the caller's thread.
     pub fn launch(
-        mut store: Box<dyn Store>,
-        records: Vec<Record>,
-        credential: Arc<Credential>,
-        blobs: Blobs,
+        Opened { store, records, damage }: Opened,
+        hold: Option<HoldCause>,
+        state_dir: PathBuf,
+        equipment: Equipment,
         providers: Vec<ProviderLink>,
-        address: IpAddr,
     ) -> anyhow::Result<FleetHandle> {
-        let engine = Engine::new(records, transport::random_bits()).at_address(address);
+        let mut store: Box<dyn Store> = Box::new(store);
+        // Those that were saved from a damaged store are not in the new one yet.
+        let salvaged = records.iter().filter(|_| damage.is_some());
+        let mut writes: Vec<_> = salvaged.map(|it| (it.key(), Some(it.clone()))).collect();
+        let engine =
+            Engine::new(records, transport::random_bits()).at_address(equipment.address.ip());
+        let now = Now { moment: engine.fleet().counters().clock, wall: SystemTime::now().into() };
+        let cause = damage.map(|why| HoldCause::Damaged { why }).or(hold);
+        let engine = cause.into_iter().fold(engine, |engine, cause| engine.holding(cause, now));
         let engine = providers
             .iter()
             .fold(engine, |engine, link| engine.with_provider(link.group.clone(), link.kind));
-        store.commit(&engine.fleet().uncommitted()).context("cannot store a new epoch")?;
+        writes.extend(engine.fleet().uncommitted());
+        store.commit(&writes).context("cannot store a new epoch")?;
+        if let Some(hold) = engine.fleet().hold() {
+            tracing::warn!("holding, because {}; see `tidewall resume`", hold.cause);
+        }
+        let (revocations, known_revocations) = watch::channel(engine.fleet().revocations());
         let (commits, committed) = watch::channel(());
         let (access, known_access) = watch::channel(access_by_secret(&engine));
         let actor = Self {
             resumed_at: engine.fleet().counters().clock,
             providers: providers.into_iter().map(|link| (link.group.clone(), link)).collect(),
+            retention: Retention::new(equipment.blobs.clone(), &engine.fleet().artifacts_in_use()),
             engine: engine.with_epoch_committed(),
             store,
             started: Instant::now(),
             links: BTreeMap::new(),
             link_arbiter: Arbiter::current(),
-            credential,
-            blobs,
+            equipment,
+            state_dir,
+            sweep_queued: false,
+            revocations,
             commits,
             access,
             round_queued: false,
@@ -93,6 +112,7 @@ impl FleetActor {
             actor,
             committed,
             access: known_access,
+            revocations: known_revocations,
             admission: Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS)),
         })
     }
@@ -104,10 +124,16 @@ impl FleetActor {
     fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
         let writes = self.engine.plan(self.now());
         let commit = self.commit(&writes);
+        if self.retention.note(&writes) && !std::mem::replace(&mut self.sweep_queued, true) {
+            ctx.run_later(SWEEP_DELAY, |actor, _| actor.sweep_artifacts());
+        }
         for (node, order) in self.engine.act(commit.clone(), self.now()) {
             let link = self.links.entry(node).or_insert_with(|| {
-                let (credential, blobs) = (self.credential.clone(), self.blobs.clone());
-                let parts = LinkParts { node, credential, blobs, fleet: ctx.address().downgrade() };
+                let parts = LinkParts {
+                    node,
+                    equipment: self.equipment.clone(),
+                    fleet: ctx.address().downgrade(),
+                };
                 Link::start_in_arbiter(&self.link_arbiter, |_| Link::new(parts))
             });
             let is_last = matches!(order, Order::Forget);
@@ -188,6 +214,9 @@ impl FleetActor {
         if writes.iter().any(|(key, _)| matches!(key, Key::AccessToken(_))) {
             self.access.send_replace(access_by_secret(&self.engine));
         }
+        if writes.iter().any(|(key, _)| matches!(key, Key::Administrator(_))) {
+            self.revocations.send_replace(self.engine.fleet().revocations());
+        }
         self.commits.send_replace(());
         Ok(())
     }
@@ -198,9 +227,20 @@ impl FleetActor {
         }
     }
 
-    fn sweep_artifacts(&mut self, ctx: &mut Context<Self>) {
-        self.blobs.sweep(&self.engine.fleet().artifacts_in_use(), UNUSED_ARTIFACT_AGE);
-        ctx.run_later(SWEEP_INTERVAL, Self::sweep_artifacts);
+    /// Not on hold: the store may not know all that is in use.
+    fn sweep_artifacts(&mut self) {
+        self.sweep_queued = false;
+        if self.engine.refuse_on_hold().is_ok() {
+            self.retention.sweep(&self.engine.fleet().artifacts_in_use());
+        }
+    }
+
+    fn tidy(&mut self, ctx: &mut Context<Self>) {
+        transport::ballast::refill(&self.state_dir);
+        ctx.run_later(SWEEP_INTERVAL, |actor, ctx| {
+            actor.sweep_artifacts();
+            actor.tidy(ctx);
+        });
     }
 }
 
@@ -210,7 +250,7 @@ impl Actor for FleetActor {
     fn started(&mut self, ctx: &mut Context<Self>) {
         // A failure is logged, shown in `status`, and tried again by the round's own alarm.
         let _ = self.round(ctx);
-        self.sweep_artifacts(ctx);
+        self.tidy(ctx);
     }
 }
 
@@ -263,6 +303,7 @@ pub struct FleetHandle {
     actor: Addr<FleetActor>,
     committed: watch::Receiver<()>,
     access: watch::Receiver<AccessBySecret>,
+    revocations: watch::Receiver<Revocations>,
     admission: Arc<Semaphore>,
 }
 
@@ -305,6 +346,20 @@ impl FleetHandle {
     pub async fn stored(&self, key: Key) -> Result<Option<Record>, Problem> {
         let unreadable = |error| Problem::new(ProblemCode::Storage, error);
         self.request(Box::new(move |actor, _| actor.store.get(&key).map_err(unreadable))).await
+    }
+
+    /// The records, and the artifacts that they use.
+    pub async fn snapshot(&self) -> Result<(Box<dyn Snapshot>, BTreeSet<Digest>), Problem> {
+        let work: Work<_> = Box::new(|actor, _| {
+            let records =
+                actor.store.snapshot().map_err(|why| Problem::new(ProblemCode::Storage, why))?;
+            Ok((records, actor.engine.fleet().artifacts_in_use()))
+        });
+        self.request(work).await
+    }
+
+    pub fn revocations(&self) -> Revocations {
+        self.revocations.borrow().clone()
     }
 
     pub fn access(&self, secret: Digest) -> Option<Access> {

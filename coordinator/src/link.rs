@@ -16,8 +16,10 @@ use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome, WireRender};
 use shared::wire::{Problem, ProblemCode};
 use transport::blobs::Blobs;
+use transport::ca::Authority;
 use transport::client::Client;
-use transport::identity::{Credential, Identity};
+use transport::identity::Identity;
+use transport::live::LiveCredential;
 
 use crate::engine::{News, Order};
 use crate::fleet_actor::{FleetActor, FromLink};
@@ -27,11 +29,20 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Covers HAProxy's check of a large configuration and its reload.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(150);
 
+/// What every Link works with.
+#[derive(Clone)]
+pub struct Equipment {
+    /// The coordinator's own, which each agent is told.
+    pub address: SocketAddr,
+    pub authority: Arc<Authority>,
+    pub credential: LiveCredential,
+    pub blobs: Blobs,
+}
+
 #[derive(Clone)]
 pub struct LinkParts {
     pub node: NodeId,
-    pub credential: Arc<Credential>,
-    pub blobs: Blobs,
+    pub equipment: Equipment,
     pub fleet: WeakAddr<FleetActor>,
 }
 
@@ -48,7 +59,11 @@ impl Link {
 
     fn watch(&mut self, address: SocketAddr, heartbeat: Period, ctx: &mut Context<Self>) {
         if self.agent.as_ref().is_none_or(|(known, _)| *known != address) {
-            match Client::new(address, &Identity::Node(self.parts.node), &self.parts.credential) {
+            match Client::renewing(
+                address,
+                &Identity::Node(self.parts.node),
+                &self.parts.equipment.credential,
+            ) {
                 Ok(client) => self.agent = Some((address, client)),
                 Err(error) => return tracing::error!("cannot set up TLS for {address}: {error:#}"),
             }
@@ -84,11 +99,17 @@ impl Handler<LinkOrder> for Link {
         let call = async move {
             let news = match order {
                 Order::Watch { .. } | Order::Forget => return,
-                Order::PutReplicas(set) => News::ReplicasPut(
-                    agent.call(agent.request(Method::PUT, "/v1/replicas").json(&set)).await,
-                ),
+                Order::PutReplicas(mut set) => {
+                    if let Some(deposit) = &mut set.deposit {
+                        deposit.seal =
+                            Some(parts.equipment.authority.seal(parts.node, &deposit.text));
+                    }
+                    News::ReplicasPut(
+                        agent.call(agent.request(Method::PUT, "/v1/replicas").json(&set)).await,
+                    )
+                }
                 Order::ShipBlob(digest) => {
-                    News::BlobShipped(ship(&agent, &parts.blobs, digest).await)
+                    News::BlobShipped(ship(&agent, &parts.equipment.blobs, digest).await)
                 }
                 Order::Apply(request) => News::Applied(apply(&agent, address, &request).await),
                 Order::FetchRender => News::RenderFetched(fetch_render(&agent).await),
@@ -113,7 +134,7 @@ impl LinkParts {
 async fn watch(parts: LinkParts, agent: Client, heartbeat: Period) {
     let (mut seen, mut pause) = (None, FIRST_PAUSE);
     loop {
-        match next_report(&agent, seen, heartbeat).await {
+        match next_report(&agent, parts.equipment.address, seen, heartbeat).await {
             Ok(report) => {
                 seen = report.as_ref().map(|report| report.version).or(seen);
                 pause = FIRST_PAUSE;
@@ -131,6 +152,7 @@ async fn watch(parts: LinkParts, agent: Client, heartbeat: Period) {
 
 async fn next_report(
     agent: &Client,
+    coordinator: SocketAddr,
     seen: Option<ReportVersion>,
     wait: Period,
 ) -> Result<Option<Arc<NodeReport>>, Problem> {
@@ -138,6 +160,7 @@ async fn next_report(
         boot: seen.map(|v| v.boot),
         sequence: seen.map(|v| v.sequence),
         wait: Some(wait),
+        coordinator: Some(coordinator),
     };
     let request =
         agent.request(Method::GET, "/v1/state").query(&query).timeout(2 * wait.duration());
@@ -175,7 +198,7 @@ async fn apply(
     Ok(ack)
 }
 
-async fn fetch_render(agent: &Client) -> Result<Arc<Render>, Problem> {
+pub async fn fetch_render(agent: &Client) -> Result<Arc<Render>, Problem> {
     let files: WireRender = agent.call(agent.request(Method::GET, "/v1/render")).await?;
     files.receive(None).map(Arc::new).map_err(|why| Problem::new(ProblemCode::Internal, why))
 }

@@ -11,6 +11,7 @@ pub mod observed;
 pub mod placement;
 pub mod proposal;
 pub mod reaper;
+pub mod recovery;
 pub mod render;
 pub mod rollout;
 pub mod scaledown;

@@ -26,6 +26,8 @@ pub struct NodeView {
     pub silence: Option<String>,
     /// Why it answers, yet did not take the last order.
     pub refusal: Option<String>,
+    /// When it last refused an order because it could not store it, until it takes one.
+    pub cannot_store: Option<(Moment, String)>,
     pub lost: bool,
     /// Ports that something outside the fleet was found to hold.
     pub taken_ports: BTreeSet<u16>,

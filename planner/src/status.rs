@@ -77,6 +77,7 @@ impl View<'_> {
             converged,
             brake,
             frozen: frozen.is_some(),
+            hold: self.fleet.hold().map(|hold| hold.cause.to_string()),
             groups: self.groups(),
             volumes: self.fleet.volumes().map(volume).collect(),
             nodes: members.iter().map(|node| self.node(node)).collect(),

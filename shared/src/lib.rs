@@ -3,6 +3,7 @@
 pub mod access;
 pub mod acme;
 mod canonical;
+pub mod credentials;
 pub mod digest;
 pub mod edge;
 pub mod explanation;
@@ -13,6 +14,7 @@ pub mod placement;
 pub mod plan;
 pub mod provider;
 pub mod proxy;
+pub mod recovery;
 pub mod route;
 pub mod schedule;
 pub mod service;

@@ -33,6 +33,9 @@ pub struct Status {
     /// Why no slot is moved off a lost node now.
     pub brake: Option<String>,
     pub frozen: bool,
+    /// Why the coordinator gives no orders until `resume --adopt` or `--enforce`.
+    #[serde(default)]
+    pub hold: Option<String>,
     pub volumes: Vec<VolumeStatus>,
     pub groups: Vec<GroupStatus>,
 }

@@ -110,29 +110,3 @@ fn without_a_coordinator_a_crashed_replica_comes_back_and_gets_traffic() {
         response.status == 200 && response.word(3) != crashed.to_string()
     });
 }
-
-#[test]
-fn a_coordinator_with_an_out_of_date_store_leaves_its_nodes_alone() {
-    let mut fleet = fleet().nodes(1).start();
-    let store = fleet.path("fleet/coordinator/fleet.db");
-    let old = fleet.path("old.db");
-    rusqlite::Connection::open(&store).unwrap().execute("VACUUM INTO ?1", [old.to_str()]).unwrap();
-    fleet.kill_daemons(&["coordinator"]);
-    fleet.apply(&service("web", "v1", "")).ok();
-    fleet.kill_daemons(&["coordinator"]);
-    let pids = fleet.workload_pids();
-
-    let (no_restart, coordinator) = (Paused::new(fleet.dev_pid()), fleet.daemon_pid("coordinator"));
-    kit::signal(coordinator, Signal::SIGKILL);
-    until("it is dead", || !is_running(coordinator));
-    std::fs::remove_file(fleet.path("fleet/coordinator/fleet.db-wal")).unwrap();
-    std::fs::rename(old, store).unwrap();
-    drop(no_restart);
-    let held = |node: &serde_json::Value| {
-        node["problem"].as_str().is_some_and(|why| why.contains("out of date"))
-    };
-    fleet.status_once("both nodes are held", |status| items(&status["nodes"]).iter().all(held));
-    assert!(pids.values().all(|pid| is_running(*pid)));
-    assert_eq!(fleet.get("web.test", "/").status, 200);
-    fleet.stop(Signal::SIGTERM).ok();
-}

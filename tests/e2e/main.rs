@@ -31,6 +31,7 @@ mod render_sequences;
 mod replicas;
 mod scaling;
 mod security;
+mod state;
 mod volumes;
 
 use std::net::SocketAddr;

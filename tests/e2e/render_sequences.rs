@@ -134,6 +134,7 @@ impl Puppeteer {
             fleet: text(&status["fleet"]).parse().unwrap(),
             epoch: Epoch(99),
             generation: Generation(0),
+            history: Default::default(),
         };
         Self { runtime, agent: agent.unwrap(), fence, renders: Vec::new() }
     }

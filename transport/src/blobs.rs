@@ -1,22 +1,47 @@
 //! Artifacts on disk, named by their digest. They are streamed, never held in memory.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use actix_web::web::Payload;
-use futures_util::StreamExt;
+use actix_web::web::Bytes;
+use futures_util::{Stream, StreamExt};
 use shared::digest::{Digest, Hasher};
 use shared::service::MAX_ARTIFACT_SIZE;
 use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
-use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 
-use crate::disk;
+use crate::{ballast, disk};
 
 /// An upload that sends nothing for this long is given up.
 const STALL: Duration = Duration::from_secs(60);
+
+/// How much is kept of the artifacts that are not in use. The most recently used stay.
+#[derive(Debug, Clone, Copy)]
+pub struct Spare {
+    pub age: Duration,
+    pub count: usize,
+    pub size: Size,
+    /// One that was used more recently stays, whatever the count and size.
+    pub grace: Duration,
+}
+
+/// A file's size, and its content.
+pub async fn chunks(
+    file: &std::path::Path,
+) -> std::io::Result<(u64, impl Stream<Item = std::io::Result<Bytes>> + use<>)> {
+    let file = tokio::fs::File::open(file).await?;
+    let size = file.metadata().await?.len();
+    let chunks = futures_util::stream::try_unfold(file, async |mut file| {
+        let mut chunk = Vec::with_capacity(256 << 10);
+        let read = file.read_buf(&mut chunk).await?;
+        Ok((read > 0).then_some((chunk.into(), file)))
+    });
+    Ok((size, chunks))
+}
 
 #[derive(Debug, Clone)]
 pub struct Blobs {
@@ -35,12 +60,6 @@ impl Blobs {
         Ok(Self { dir })
     }
 
-    /// On the disk that holds them.
-    fn free_space(&self) -> Option<Size> {
-        let disk = nix::sys::statvfs::statvfs(&self.dir).ok()?;
-        Some(Size(disk.blocks_available().saturating_mul(disk.fragment_size())))
-    }
-
     pub fn path(&self, digest: Digest) -> PathBuf {
         self.dir.join(digest.hex())
     }
@@ -56,23 +75,59 @@ impl Blobs {
         file.inspect(|file| drop(file.set_modified(SystemTime::now()))).is_ok()
     }
 
-    /// Removes the blobs that are not in `keep` and have not been used for `age`.
-    pub fn sweep(&self, keep: &BTreeSet<Digest>, age: Duration) {
-        for path in self.list().difference(keep).map(|digest| self.path(*digest)) {
-            let idle = fs::metadata(&path).and_then(|file| file.modified()).map(|at| at.elapsed());
-            if matches!(idle, Ok(Ok(idle)) if idle >= age)
-                && let Err(error) = fs::remove_file(&path)
-            {
-                tracing::warn!("cannot remove {}: {error}", path.display());
+    pub fn last_use(&self, digest: Digest) -> Option<SystemTime> {
+        fs::metadata(self.path(digest)).and_then(|file| file.modified()).ok()
+    }
+
+    pub fn remove(&self, digest: Digest) {
+        if let Err(error) = fs::remove_file(self.path(digest)) {
+            tracing::warn!("cannot remove {}: {error}", self.path(digest).display());
+        }
+    }
+
+    /// Removes the blobs that are neither in `keep` nor within `spare`.
+    pub fn sweep(&self, keep: &BTreeSet<Digest>, spare: Spare) {
+        let describe = |digest: &Digest| {
+            let file = fs::metadata(self.path(*digest)).ok()?;
+            Some((file.modified().ok()?, file.len(), *digest))
+        };
+        let mut unused: Vec<_> = self.list().difference(keep).filter_map(describe).collect();
+        unused.sort_unstable();
+        let mut total = 0;
+        for (newer, (used_at, size, digest)) in unused.into_iter().rev().enumerate() {
+            total += size;
+            let idle = used_at.elapsed().unwrap_or_default();
+            let is_excess = newer >= spare.count || total > spare.size.0;
+            if idle >= spare.age || (is_excess && idle >= spare.grace) {
+                self.remove(digest);
             }
         }
     }
 
     /// It leaves `reserve` of the disk free.
-    pub async fn receive(
+    pub async fn receive<E: Display>(
         &self,
         digest: Digest,
-        mut body: Payload,
+        body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        reserve: Size,
+    ) -> Result<(), Problem> {
+        let mut body = body.fuse();
+        let stored = self.store(digest, &mut body, reserve).await;
+        // A sender that is cut off sees only a broken connection, and would not learn the cause.
+        let mut rest = MAX_ARTIFACT_SIZE.0;
+        while stored.as_ref().is_err_and(|problem| problem.code == ProblemCode::Storage)
+            && let Ok(Some(Ok(chunk))) = tokio::time::timeout(STALL, body.next()).await
+            && let Some(left) = rest.checked_sub(chunk.len() as u64)
+        {
+            rest = left;
+        }
+        stored
+    }
+
+    async fn store<E: Display>(
+        &self,
+        digest: Digest,
+        body: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
         reserve: Size,
     ) -> Result<(), Problem> {
         let storage = |error: std::io::Error| {
@@ -81,7 +136,7 @@ impl Blobs {
                 format_args!("cannot store artifact {}: {error}", digest.short()),
             )
         };
-        let cut_off = |why: &dyn std::fmt::Display| Problem::new(ProblemCode::BadRequest, why);
+        let cut_off = |why: &dyn Display| Problem::new(ProblemCode::BadRequest, why);
         let (file, draft) =
             tempfile::NamedTempFile::new_in(&self.dir).map_err(storage)?.into_parts();
         let mut file = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file));
@@ -95,7 +150,7 @@ impl Blobs {
                 let detail = format_args!("the artifact is over the limit of {MAX_ARTIFACT_SIZE}");
                 return Err(Problem::new(ProblemCode::TooLarge, detail));
             }
-            if self.free_space().is_some_and(|free| free < reserve) {
+            if ballast::free_space(&self.dir).is_some_and(|free| free < reserve) {
                 return Err(storage(std::io::Error::other(format!(
                     "the disk is full, but for the last {reserve}"
                 ))));

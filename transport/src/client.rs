@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::{Body, Method, RequestBuilder, Response};
@@ -10,9 +11,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shared::digest::Digest;
 use shared::wire::{Problem, ProblemCode};
-use tokio::io::AsyncReadExt;
+use tokio::sync::watch;
 
 use crate::identity::{Credential, Identity};
+use crate::live::LiveCredential;
 use crate::tls;
 use crate::token::Token;
 
@@ -28,6 +30,28 @@ pub struct Client {
     http: reqwest::Client,
     address: String,
     bearer: Option<String>,
+    renewal: Option<Renewal>,
+}
+
+/// A connection keeps the certificate that it began with, so each renewal needs new connections.
+#[derive(Clone)]
+struct Renewal {
+    server: Identity,
+    credential: LiveCredential,
+    in_use: watch::Sender<(Arc<Credential>, reqwest::Client)>,
+}
+
+impl Renewal {
+    fn http(&self, address: &str) -> reqwest::Client {
+        let newest = self.credential.current();
+        if !Arc::ptr_eq(&self.in_use.borrow().0, &newest) {
+            match Client::new(address, &self.server, &newest) {
+                Ok(client) => drop(self.in_use.send_replace((newest, client.http))),
+                Err(error) => tracing::error!("cannot use a renewed certificate: {error:#}"),
+            }
+        }
+        self.in_use.borrow().1.clone()
+    }
 }
 
 impl Client {
@@ -41,6 +65,19 @@ impl Client {
             address,
             tls::client_config(tls::fingerprint(&credential.ca)?, server, Some(credential))?,
         )
+    }
+
+    /// It presents each new certificate from its first call after the renewal.
+    pub fn renewing(
+        address: impl Display,
+        server: &Identity,
+        credential: &LiveCredential,
+    ) -> anyhow::Result<Self> {
+        let first = credential.current();
+        let client = Self::new(address, server, &first)?;
+        let in_use = watch::Sender::new((first, client.http.clone()));
+        let renewal = Renewal { server: server.clone(), credential: credential.clone(), in_use };
+        Ok(Self { renewal: Some(renewal), ..client })
     }
 
     /// For a node that has no certificate yet.
@@ -61,11 +98,15 @@ impl Client {
             .timeout(CALL_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
-        Ok(Self { http, address: address.to_string(), bearer: None })
+        Ok(Self { http, address: address.to_string(), bearer: None, renewal: None })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self.http.request(method, format!("https://{}{path}", self.address));
+        let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.address));
+        let request = renewed
+            .as_ref()
+            .unwrap_or(&self.http)
+            .request(method, format!("https://{}{path}", self.address));
         self.bearer.iter().fold(request, RequestBuilder::bearer_auth)
     }
 
@@ -118,13 +159,7 @@ impl Client {
                 format_args!("cannot read artifact {}: {error}", digest.short()),
             )
         };
-        let file = tokio::fs::File::open(file).await.map_err(unreadable)?;
-        let size = file.metadata().await.map_err(unreadable)?.len();
-        let chunks = futures_util::stream::try_unfold(file, async |mut file| {
-            let mut chunk = Vec::with_capacity(256 << 10);
-            let read = file.read_buf(&mut chunk).await?;
-            std::io::Result::Ok((read > 0).then_some((chunk, file)))
-        });
+        let (size, chunks) = crate::blobs::chunks(file).await.map_err(unreadable)?;
         let request = self
             .request(Method::PUT, &format!("/v1/blobs/{}", digest.hex()))
             .timeout(CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND))
@@ -135,7 +170,23 @@ impl Client {
     fn unanswered(&self, error: &reqwest::Error) -> Problem {
         let cause = root_cause(error);
         // rustls errors reach here only as text inside I/O errors.
-        if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
+        let lapse = if cause.contains("fatal alert: CertificateExpired") {
+            Some("finds that this credential's certificate has expired, or is not valid yet")
+        } else if cause.contains("certificate expired") {
+            Some(
+                "has a certificate that has expired; a node gets a new one with a fresh join token",
+            )
+        } else if cause.contains("certificate not valid yet") {
+            Some("has a certificate that is not valid yet; check both clocks")
+        } else {
+            None
+        };
+        if let Some(lapse) = lapse {
+            return Problem::new(
+                ProblemCode::Unauthenticated,
+                format_args!("{} {lapse}", self.address),
+            );
+        } else if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
             let detail = format_args!(
                 "{} does not belong to this credential's fleet: {cause}",
                 self.address

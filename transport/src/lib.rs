@@ -1,11 +1,15 @@
 //! What the daemons and the CLI need to reach and trust each other, and to keep what they receive.
 
 pub mod address;
+pub mod ballast;
 pub mod blobs;
 pub mod ca;
+pub mod certificate;
 pub mod client;
 pub mod disk;
+pub mod envelope;
 pub mod identity;
+pub mod live;
 mod openapi;
 pub mod routes;
 pub mod server;

@@ -18,6 +18,7 @@ use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::certificate::Certified;
 use crate::identity::Identity;
 use crate::routes::{Api, Audience};
 
@@ -81,8 +82,9 @@ fn json_limit(limit: Size) -> JsonConfig {
 fn remember_identity(connection: &dyn Any, data: &mut Extensions) {
     let tls = connection.downcast_ref::<TlsStream<TcpStream>>();
     let leaf = tls.and_then(|tls| tls.get_ref().1.peer_certificates()?.first());
-    if let Some(identity) = leaf.and_then(|leaf| Identity::of_certificate(leaf)) {
-        data.insert(identity);
+    if let Some(certified) = leaf.and_then(|leaf| Certified::of_der(leaf)) {
+        data.insert(certified.identity.clone());
+        data.insert(certified);
     }
 }
 

@@ -16,6 +16,7 @@ use rustls::{
 use shared::digest::Digest;
 
 use crate::identity::{Credential, Identity};
+use crate::live::LiveCredential;
 
 /// The process's cryptography, which the first call installs for reqwest too.
 #[expect(
@@ -30,7 +31,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     })
 }
 
-fn certificate(pem: &str) -> anyhow::Result<CertificateDer<'static>> {
+pub(crate) fn certificate(pem: &str) -> anyhow::Result<CertificateDer<'static>> {
     CertificateDer::from_pem_slice(pem.as_bytes()).context("not a certificate in PEM")
 }
 
@@ -39,7 +40,7 @@ pub fn fingerprint(pem: &str) -> anyhow::Result<Digest> {
 }
 
 /// The chain includes the CA, so that a client which knows only its fingerprint can verify.
-fn chain_and_key(
+pub(crate) fn chain_and_key(
     credential: &Credential,
 ) -> anyhow::Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
     let key = PrivateKeyDer::from_pem_slice(credential.key.as_bytes())
@@ -62,22 +63,21 @@ pub enum Strangers {
 }
 
 pub fn server_config(
-    credential: &Credential,
+    credential: &LiveCredential,
     strangers: Strangers,
 ) -> anyhow::Result<ServerConfig> {
     let clients = WebPkiClientVerifier::builder_with_provider(
-        roots(certificate(&credential.ca)?)?,
+        roots(certificate(&credential.current().ca)?)?,
         provider(),
     );
     let clients = match strangers {
         Strangers::Refused => clients,
         Strangers::Heard => clients.allow_unauthenticated(),
     };
-    let (chain, key) = chain_and_key(credential)?;
     Ok(ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(clients.build()?)
-        .with_single_cert(chain, key)?)
+        .with_cert_resolver(Arc::new(credential.clone())))
 }
 
 /// Accepts only `server` under the CA with the fingerprint `ca`.

@@ -19,7 +19,8 @@ use shared::wire::replica::{Cause, Trouble, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, History, Supervisor};
 use tokio::sync::watch;
-use transport::blobs::Blobs;
+use transport::ballast;
+use transport::blobs::{Blobs, Spare};
 use transport::disk::{self, Survives};
 
 use crate::cgroups::Cgroups;
@@ -30,8 +31,17 @@ use crate::volumes;
 const WANTED_FILE: &str = "wanted.json";
 const HISTORY_FILE: &str = "history.json";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
-/// How long an artifact stays once no replica uses it, in case of a roll-back.
-const UNUSED_ARTIFACT_AGE: Duration = Duration::from_secs(600);
+/// The artifacts that stay once no replica uses them, in case of a roll-back.
+const SPARE_ARTIFACTS: Spare = Spare {
+    age: Duration::from_secs(600),
+    count: 8,
+    size: shared::units::Size(8 << 30),
+    grace: Duration::ZERO,
+};
+
+pub fn stored_wanted_set(state_dir: &Path) -> anyhow::Result<Option<WantedSet>> {
+    disk::load(&state_dir.join(WANTED_FILE))
+}
 
 pub fn replica_dir(state_dir: &Path, id: ReplicaId) -> PathBuf {
     state_dir.join(crate::REPLICAS_DIR).join(id.to_string())
@@ -106,7 +116,7 @@ impl Replicas {
                 }
             }
         }
-        let wanted = disk::load(&dir.join(WANTED_FILE)).unwrap_or_else(|error| {
+        let wanted = stored_wanted_set(dir).unwrap_or_else(|error| {
             tracing::error!(
                 "{error:#}; replicas are left as they are until the coordinator is heard"
             );
@@ -134,7 +144,7 @@ impl Replicas {
             if let Some(wanted) = wanted {
                 actor.want(wanted, ctx);
             }
-            actor.sweep_artifacts(ctx);
+            actor.tidy(ctx);
             actor
         }))
     }
@@ -202,6 +212,7 @@ impl Replicas {
 
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
         let (id, dir) = (replica.id, replica_dir(&self.dir, replica.id));
+        ballast::make_room(&self.dir);
         let facilities = launch::Facilities {
             state_dir: self.dir.clone(),
             blobs: self.blobs.clone(),
@@ -269,13 +280,18 @@ impl Replicas {
             for digest in &in_use {
                 self.blobs.touch(*digest);
             }
-            self.blobs.sweep(&in_use, UNUSED_ARTIFACT_AGE);
-            self.feed(Event::Blobs(self.blobs.list()), ctx);
+            self.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
+        self.feed(Event::Blobs(self.blobs.list()), ctx);
+    }
+
+    fn tidy(&mut self, ctx: &mut Context<Self>) {
+        self.sweep_artifacts(ctx);
+        ballast::refill(&self.dir);
         if self.reporter.current().host.purge_problem.is_some() {
             self.purge(ctx);
         }
-        ctx.run_later(SWEEP_INTERVAL, Self::sweep_artifacts);
+        ctx.run_later(SWEEP_INTERVAL, Self::tidy);
     }
 }
 
@@ -299,6 +315,7 @@ impl Handler<Want> for Replicas {
     /// The set is on disk before it is acted on, so that a reboot brings back exactly these.
     fn handle(&mut self, Want(set): Want, ctx: &mut Context<Self>) -> Self::Result {
         set.fence.admit(self.supervisor.fence())?;
+        ballast::make_room(&self.dir);
         let stored = disk::save(&self.dir.join(WANTED_FILE), &set, Survives::PowerLoss);
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
         self.want(set, ctx);
@@ -314,6 +331,6 @@ impl Handler<BlobStored> for Replicas {
     type Result = ();
 
     fn handle(&mut self, _: BlobStored, ctx: &mut Context<Self>) {
-        self.feed(Event::Blobs(self.blobs.list()), ctx);
+        self.sweep_artifacts(ctx);
     }
 }

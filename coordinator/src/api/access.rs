@@ -29,6 +29,7 @@ pub struct Caller {
     pub role: Role,
     /// The digest of its token's secret.
     secret: Option<Digest>,
+    certificate: Option<transport::certificate::Certified>,
 }
 
 impl Caller {
@@ -39,11 +40,12 @@ impl Caller {
         let Access { name, role, .. } = access.ok_or_else(|| {
             Problem::new(ProblemCode::Unauthenticated, "the token is unknown, expired or revoked")
         })?;
-        Ok(Self { name: format!("token {name}"), role, secret })
+        Ok(Self { name: format!("token {name}"), role, secret, certificate: None })
     }
 
     /// Once the body has come, which may be long after the headers.
     pub fn confirmed(&self, shared: &Shared) -> Result<Self, Problem> {
+        self.certificate.iter().try_for_each(|it| it.check(&shared.fleet.revocations()))?;
         if self.secret.is_some() {
             Self::with_secret(self.secret, &shared.fleet)
         } else {
@@ -65,13 +67,17 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
 
 /// Before any of the body is read, and with no call to the Fleet actor.
 pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
+    transport::certificate::check_caller(request, &shared.fleet.revocations())?;
     let caller = match (request.conn_data(), who) {
         (_, Who::Anyone) => return Ok(()),
         (None, Who::Applicant) | (Some(Identity::Node(_)), Who::Node) => return Ok(()),
         (None, _) => bearer(request, &shared.fleet)?,
-        (Some(admin @ Identity::Admin(_)), _) => {
-            Caller { name: admin.to_string(), role: Role::Admin, secret: None }
-        }
+        (Some(admin @ Identity::Admin(_)), _) => Caller {
+            name: admin.to_string(),
+            role: Role::Admin,
+            secret: None,
+            certificate: request.conn_data().cloned(),
+        },
         (other, _) => return Err(denial(other)),
     };
     if !who.includes(&caller.role) {

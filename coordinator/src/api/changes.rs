@@ -24,7 +24,9 @@ use transport::server::Answer;
 use super::{Caller, Shared};
 use crate::engine::Engine;
 
-const RESERVE: Size = Size(64 << 20);
+pub const RESERVE: Size = Size(64 << 20);
+/// With less, no deploy begins. The ballast is for finishing those under way, and for making room.
+const ROOM_TO_DEPLOY: Size = Size(2 << 20);
 const LONGEST_WAIT: Period = Period::seconds(20);
 
 pub async fn plan(
@@ -100,6 +102,15 @@ pub async fn submit(
 ) -> Answer<Json<Option<OperationStatus>>> {
     let plan = runnable(&shared, &submission.plan)?;
     let keys = uploaded_keys(&shared, &plan)?;
+    let is_full =
+        transport::ballast::free_space(&shared.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);
+    if is_full && matches!(plan.intent, Intent::Apply { .. }) && !plan.changes_nothing() {
+        let detail = format_args!(
+            "the coordinator's disk is full: {} has less than {ROOM_TO_DEPLOY} free",
+            shared.state_dir.display()
+        );
+        return Err(Problem::new(ProblemCode::Storage, detail).into());
+    }
     let Caller { name: approver, role, .. } = caller.confirmed(&shared)?;
     let approval = Approval { approver, request: submission.request };
     let started = shared.fleet.command(move |engine, now| {

@@ -63,12 +63,16 @@ pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Ans
         host: request.host,
         haproxy_problem: request.haproxy_problem,
     };
-    let admitted = shared
-        .fleet
-        .command(|engine, now| Ok((engine.join(applicant, now)?, engine.fleet().counters().fleet)));
+    let admitted = shared.fleet.command(|engine, now| {
+        let node = match request.rejoins {
+            Some(node) => engine.rejoin(node, applicant, now)?,
+            None => engine.join(applicant, now)?,
+        };
+        Ok((node, engine.fleet().counters().fleet))
+    });
     let (node, fleet) = admitted.await?;
     let certificate =
-        (shared.authority.sign(&Identity::Node(node.id), node.host.address.ip(), &signing))
+        (shared.authority.sign(&Identity::Node(node.id), Some(node.host.address.ip()), &signing))
             .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
     let (roles, ca) = (node.grant.roles.clone(), shared.authority.pem().to_owned());
     Ok(Json(Joined { fleet, node: node.id, roles, certificate, ca }))

@@ -47,8 +47,11 @@ pub async fn of_service(
     let mut agents = BTreeMap::new();
     for (_, node) in &replicas {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
-            let agent =
-                Client::new(node.host.address, &Identity::Node(node.id), &shared.credential);
+            let agent = Client::new(
+                node.host.address,
+                &Identity::Node(node.id),
+                &shared.credential.current(),
+            );
             entry.insert(agent.map_err(|error| Problem::new(ProblemCode::Internal, error))?);
         }
     }

@@ -2,12 +2,15 @@
 
 mod access;
 mod acme;
+mod backup;
 mod changes;
 mod dashboard;
 mod explaining;
+mod hold;
 mod joining;
 mod logs;
 mod metrics;
+mod renewal;
 mod routes;
 
 use std::sync::Arc;
@@ -24,7 +27,7 @@ use shared::wire::api::{Frozen, Resumed};
 use shared::wire::proxy::WireRender;
 use transport::blobs::Blobs;
 use transport::ca::Authority;
-use transport::identity::Credential;
+use transport::live::LiveCredential;
 use transport::server::Answer;
 
 use crate::fleet_actor::FleetHandle;
@@ -33,7 +36,9 @@ use crate::fleet_actor::FleetHandle;
 pub struct Shared {
     pub fleet: FleetHandle,
     pub authority: Arc<Authority>,
-    pub credential: Arc<Credential>,
+    pub credential: LiveCredential,
+    pub client_files: Arc<crate::bootstrap::ClientFiles>,
+    pub state_dir: std::path::PathBuf,
     pub blobs: Blobs,
 }
 
@@ -56,6 +61,7 @@ async fn freeze(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Fr
 async fn resume(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Resumed>> {
     let who = caller.into_inner().name;
     let resumed = shared.fleet.command(move |engine, now| {
+        engine.refuse_on_hold()?;
         engine.audit(&who, "resume".into(), None, now);
         Ok(Resumed {
             brake: engine.lift_brake(),

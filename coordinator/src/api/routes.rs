@@ -7,7 +7,9 @@ use shared::service::MAX_ARTIFACT_SIZE;
 use shared::units::Size;
 use transport::routes::{Api, Audience, Proof, route};
 
-use super::{access, changes, dashboard, explaining, joining, logs, metrics};
+use super::{
+    access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, renewal,
+};
 
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
 
@@ -95,6 +97,13 @@ pub fn api() -> Api<Who> {
         route("POST /v1/freeze", Admin, super::freeze, "Stops automatic change"),
         route("POST /v1/resume", Admin, super::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
 
+        route("GET /v1/backup", Admin, backup::stream, "The records, the keys and the artifacts in use").serves("application/x-tar"),
+        route("GET /v1/hold", Admin, hold::show, "Whether the coordinator holds, and how the fleet differs from its store"),
+        route("POST /v1/hold/end", Admin, hold::end, "Ends a hold, under an epoch above every agent's"),
+
+        route("GET /v1/administrators", Admin, renewal::list, "The names that have, or had, certificates"),
+        route("POST /v1/administrators/renew", Admin, renewal::of_administrator, "Renews the first administrator's certificate, for its holder"),
+        route("DELETE /v1/administrators/{name}", Admin, renewal::revoke, "Revokes every certificate that a name has now"),
         route("GET /v1/access-tokens", Admin, access::list, "The access tokens, without their secrets"),
         route("POST /v1/access-tokens", Admin, access::create, "Makes an access token"),
         route("DELETE /v1/access-tokens/{name}", Admin, access::revoke, "Revokes an access token"),
@@ -102,6 +111,7 @@ pub fn api() -> Api<Who> {
 
         route("POST /v1/tokens", Admin, joining::create_token, "Makes a join token"),
         route("POST /v1/join", Applicant, joining::join, "Joins the fleet, with a join token"),
+        route("POST /v1/renew", Node, renewal::of_node, "Renews a node's certificate"),
         route("POST /v1/hello", Node, joining::hello, "Tells that an agent has started, or hears no calls"),
     ];
     Api { title: "Tidewall coordinator", routes }

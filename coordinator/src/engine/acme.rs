@@ -11,7 +11,7 @@ use super::Engine;
 impl Engine {
     /// To be asked after [`Self::act`], so that every call follows from what is committed.
     pub fn acme_errands(&mut self, now: Now) -> Vec<Errand> {
-        if self.store_failure.is_some() {
+        if self.store_failure.is_some() || !self.gives_orders() {
             return Vec::new();
         }
         self.acme.errands(&self.fleet, &self.observed, self.rollout.acme_routing(), now)
@@ -26,6 +26,7 @@ impl Engine {
         host: &Host,
         now: Now,
     ) -> Result<CertificateStatus, Problem> {
+        self.refuse_on_hold()?;
         let record = request_renewal(&mut self.fleet, host, now)?;
         Ok(self.view().automatic_certificate(&record))
     }

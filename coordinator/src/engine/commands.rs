@@ -11,13 +11,14 @@ use shared::ids::{EventId, NodeId, OperationId, TokenName};
 use shared::placement::NodeSelector;
 use shared::plan::{Intent, Plan};
 use shared::status::{Failure, OperationState, OperationStatus};
-use shared::wire::node::HostFacts;
+use shared::wire::node::{HostFacts, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 
 use super::Engine;
 
 impl Engine {
     fn propose(&self, intent: Intent, now: Now) -> Result<Proposal, Problem> {
+        self.refuse_on_hold()?;
         proposal::propose(&self.fleet, &self.observed, self.rollout.renderer(), intent, now)
     }
 
@@ -74,6 +75,7 @@ impl Engine {
 
     /// Repeating it changes nothing.
     pub fn abort(&mut self, id: OperationId, now: Now) -> Result<(), Problem> {
+        self.refuse_on_hold()?;
         let operation = self.existing_operation(id)?.clone();
         match operation.state() {
             OperationState::Running | OperationState::Paused => {
@@ -153,6 +155,19 @@ impl Engine {
         self.fleet.revoke_access_token(name, who, now)
     }
 
+    pub fn note_certificate(
+        &mut self,
+        name: &str,
+        expires_at: shared::units::Timestamp,
+        now: Now,
+    ) -> Result<(), Problem> {
+        self.fleet.note_certificate(name, expires_at, now)
+    }
+
+    pub fn revoke_certificates(&mut self, name: &str, who: &str, now: Now) -> Result<(), Problem> {
+        self.fleet.revoke_certificates(name, who, now)
+    }
+
     pub fn audit(&mut self, who: &str, action: String, operation: Option<OperationId>, now: Now) {
         self.fleet.audit(now, who, action, operation);
     }
@@ -165,8 +180,22 @@ impl Engine {
         self.fleet.admit(applicant, now)
     }
 
+    pub fn rejoin(
+        &mut self,
+        node: Rejoining,
+        applicant: Applicant,
+        now: Now,
+    ) -> Result<Arc<Node>, Problem> {
+        let node = self.fleet.readmit(node, applicant, now)?;
+        self.fleet.touched.nodes.insert(node.id);
+        Ok(node)
+    }
+
     /// An agent has started, so its Link need not wait out a back-off.
     pub fn hello(&mut self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
+        if self.note_stranger(node, &host) {
+            return Ok(());
+        }
         let (known, view) = (self.fleet.member(node)?, self.observed.node(node));
         if known.host.address != host.address && view.silence.is_none() {
             let (name, address) = (&known.name, known.host.address);

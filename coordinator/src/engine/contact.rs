@@ -12,10 +12,7 @@ use shared::wire::proxy::Outcome;
 use shared::wire::{Problem, ProblemCode};
 
 use super::lane::Lane;
-use super::{Engine, News};
-
-const AHEAD: &str = "it has taken orders that this coordinator's store does not know of, so the \
-                     store is out of date and the node is left alone";
+use super::{Engine, News, Peer};
 
 /// Ends a call, and returns its answer if it succeeded.
 fn settle<T>(lane: &mut Lane, answer: Result<T, Problem>, now: Now) -> Option<T> {
@@ -29,8 +26,19 @@ fn settle<T>(lane: &mut Lane, answer: Result<T, Problem>, now: Now) -> Option<T>
             let passing =
                 matches!(problem.code, ProblemCode::Unavailable | ProblemCode::StaleBaseline);
             lane.fail(now.moment, Some(problem.detail).filter(|_| !passing));
+            lane.unstored_at = Some(now.moment).filter(|_| problem.code == ProblemCode::Storage);
             None
         }
+    }
+}
+
+impl Peer {
+    fn show_refusals(&self, view: &mut NodeView) {
+        let lanes = [&self.replicas, &self.blobs, &self.proxy];
+        view.refusal = lanes.into_iter().find_map(|lane| lane.refusal.clone());
+        let unstored =
+            lanes.into_iter().filter_map(|lane| lane.unstored_at.zip(lane.refusal.clone()));
+        view.cannot_store = unstored.max();
     }
 }
 
@@ -62,8 +70,7 @@ impl Engine {
                 None
             }
         };
-        let lanes = [&peer.replicas, &peer.blobs, &peer.proxy];
-        view.refusal = lanes.into_iter().find_map(|lane| lane.refusal.clone());
+        peer.show_refusals(view);
         // Only the watch, whose answers are in order, may tell of a restart of the agent.
         let boot = view.report().map(|known| known.version.boot);
         if let Some(report) = answer.filter(|report| Some(report.version.boot) == boot) {
@@ -72,20 +79,13 @@ impl Engine {
     }
 
     fn heard(&mut self, node: NodeId, report: Option<Arc<NodeReport>>, now: Now) {
+        report.iter().for_each(|report| self.check_progress(node, report));
         let (Some(peer), Some(view)) =
             (self.peers.get_mut(&node), self.observed.nodes.get_mut(&node))
         else {
             return;
         };
-        let taken = report.iter().flat_map(|report| {
-            [report.workloads.fence, report.proxy.as_ref().and_then(|proxy| proxy.acknowledged)]
-        });
-        peer.ahead |= taken.flatten().any(|taken| !self.fence.covers(taken));
         view.heard = now.moment;
-        if peer.ahead {
-            view.silence = Some(AHEAD.into());
-            return;
-        }
         if view.silence.take().is_some() || view.report().is_none() {
             [&mut peer.replicas, &mut peer.blobs, &mut peer.proxy]
                 .into_iter()
@@ -121,6 +121,12 @@ impl Engine {
             return;
         }
         view.set_report(report.clone());
+        if let Some(peer) =
+            self.peers.get_mut(&node).filter(|_| report.workloads.missing_blobs.is_empty())
+        {
+            peer.blobs.drop_refusal();
+            peer.show_refusals(view);
+        }
         self.fleet.touched.upkeep |= old.as_ref().is_none_or(|old| old.host != report.host);
         let changed = self.fleet.replicas_on(node).filter(|replica| {
             let before = old.as_ref().map(|old| old.workloads.replica(replica.id));

@@ -17,6 +17,9 @@ const LONGEST_HEARTBEAT: Period = Period::seconds(10);
 impl Engine {
     pub(super) fn dispatch(&mut self, now: Now) -> Vec<(NodeId, Order)> {
         let mut orders = self.watches(now);
+        if !self.gives_orders() {
+            return orders;
+        }
         for node in take(&mut self.fleet.touched.wanted_sets) {
             if let Some(peer) = self.peers.get_mut(&node) {
                 peer.wanted = self.fence;
@@ -57,7 +60,6 @@ impl Engine {
                 renders: Vec::new(),
                 attempted: None,
                 unreadable: None,
-                ahead: false,
             });
             orders.push((node.id, Order::Watch { address: node.host.address, heartbeat }));
         }

@@ -58,6 +58,9 @@ impl Engine {
     /// To be asked after [`Self::act`], so that every call follows from a committed intent.
     pub fn errands(&mut self, now: Now) -> Vec<(GroupName, Errand)> {
         let (mut errands, now) = (Vec::new(), now.moment);
+        if !self.gives_orders() {
+            return errands;
+        }
         for (group, lane) in self.providers.iter_mut().filter(|(_, lane)| !lane.in_flight) {
             let due = calls_due(&self.fleet, &self.observed, group);
             let Some(view) = self.observed.groups.get_mut(group) else { continue };

@@ -14,6 +14,8 @@ pub struct Lane {
     not_before: Moment,
     /// Why the agent refused the last call.
     pub refusal: Option<String>,
+    /// When, if that was because it could not store what the call brought.
+    pub unstored_at: Option<Moment>,
 }
 
 impl Lane {
@@ -35,7 +37,13 @@ impl Lane {
 
     pub fn fail(&mut self, now: Moment, refusal: Option<String>) {
         let pause = (self.pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        *self = Self { in_flight: false, pause, not_before: now + pause, refusal };
+        *self =
+            Self { in_flight: false, pause, not_before: now + pause, refusal, unstored_at: None };
+    }
+
+    /// The call is no longer needed.
+    pub fn drop_refusal(&mut self) {
+        (self.refusal, self.unstored_at) = (None, None);
     }
 
     /// What made calls fail may be over.

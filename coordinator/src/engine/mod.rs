@@ -11,6 +11,7 @@ mod commands;
 mod contact;
 mod dispatch;
 mod groups;
+mod hold;
 mod lane;
 mod proxies;
 
@@ -82,8 +83,6 @@ struct Peer {
     attempted: Option<Fence>,
     /// An applied render that it could not hand over.
     unreadable: Option<Digest>,
-    /// It has taken orders that this coordinator's store knows nothing of.
-    ahead: bool,
 }
 
 pub struct Engine {
@@ -113,6 +112,7 @@ pub struct Engine {
     was_braking: bool,
     dispatched_at: Moment,
     store_failure: Option<StoreFailure>,
+    custody: hold::Custody,
 }
 
 struct StoreFailure {
@@ -125,8 +125,12 @@ impl Engine {
     pub fn new(records: Vec<Record>, seed: u64) -> Self {
         let fleet = Fleet::open(FleetId::from_bits(seed.rotate_left(32)), records);
         let counters = fleet.counters();
-        let fence =
-            Fence { fleet: counters.fleet, epoch: counters.epoch, generation: Generation(1) };
+        let fence = Fence {
+            fleet: counters.fleet,
+            epoch: counters.epoch,
+            generation: Generation(1),
+            history: counters.event,
+        };
         Self {
             fleet,
             observed: Observed::default(),
@@ -147,6 +151,7 @@ impl Engine {
             heartbeat: Period::ZERO,
             dispatched_at: Moment::default(),
             store_failure: None,
+            custody: hold::Custody::new(planner::recovery::Mark::of(counters), seed),
         }
     }
 
@@ -181,7 +186,8 @@ impl Engine {
     pub fn status(&self) -> Status {
         let warning =
             |failure: &StoreFailure| format!("no change can be stored: {}", failure.cause);
-        self.view().status(self.store_failure.iter().map(warning).collect())
+        self.view()
+            .status(self.store_failure.iter().map(warning).chain(self.hold_notice()).collect())
     }
 
     /// Takes every step that is possible now, and returns what must be committed for them.
@@ -190,7 +196,10 @@ impl Engine {
         self.watch_for_pause(now);
         let resting =
             self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
-        if !resting {
+        if !resting && self.is_holding() {
+            self.store_hold(now);
+        } else if !resting {
+            self.custody.unplanned = false;
             self.review_contacts(now);
             let Self { fleet, observed, fence, .. } = self;
             let step = &mut Step { fleet, observed, now, fence: *fence };
@@ -215,8 +224,12 @@ impl Engine {
         match commit {
             Ok(()) => {
                 self.fleet.confirm();
+                self.fence.history = self.fleet.counters().event;
                 if self.store_failure.is_none() {
                     self.arrived.clear();
+                }
+                if self.has_new_epoch() {
+                    self.take_charge(now);
                 }
             }
             Err(cause) => {
@@ -234,6 +247,12 @@ impl Engine {
 
     /// When a round is next needed even if no news comes.
     pub fn wake_at(&self) -> Option<Moment> {
+        let retry_at = self.store_failure.as_ref().map(|failure| failure.retry_at);
+        if self.is_holding() {
+            return retry_at.into_iter().chain(self.next_pulse()).min();
+        } else if self.custody.unplanned {
+            return retry_at.or(Some(self.dispatched_at));
+        }
         let planning = match &self.store_failure {
             Some(failure) => Some(failure.retry_at),
             None => [

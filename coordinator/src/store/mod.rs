@@ -1,15 +1,28 @@
 //! Where the fleet's records are kept.
 
+mod opening;
 mod sqlite;
 
+pub use opening::{Opened, open};
 use planner::fleet::{Key, Record, Write};
-pub use sqlite::Sqlite;
+pub use sqlite::{FORMAT, Sqlite};
+
+/// Every record as of one commit. Reading it holds up no later one.
+pub trait Snapshot: Send {
+    /// Gives each record's JSON.
+    fn for_each(
+        self: Box<Self>,
+        take: &mut dyn FnMut(&str) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()>;
+}
 
 pub trait Store: Send {
     /// Every record but the plans of operations.
     fn load(&mut self) -> anyhow::Result<Vec<Record>>;
 
     fn get(&mut self, key: &Key) -> anyhow::Result<Option<Record>>;
+
+    fn snapshot(&mut self) -> anyhow::Result<Box<dyn Snapshot>>;
 
     /// All or nothing, and on disk before it returns.
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()>;

@@ -14,6 +14,7 @@ use crate::Now;
 const KEPT_EVENTS: usize = 5000;
 const KEPT_OPERATIONS: usize = 200;
 const KEPT_REVISIONS_PER_SERVICE: usize = 10;
+const KEPT_VERSIONS: usize = 3;
 
 impl Fleet {
     pub fn log(&mut self, now: Now, operation: Option<OperationId>, message: String) {
@@ -54,19 +55,42 @@ impl Fleet {
         let Service { revision, count, .. } = service;
         let spec = service.spec.clone();
         self.put(Record::Service(Arc::new(service)));
-        self.forget_revisions(&spec.name, KEPT_REVISIONS_PER_SERVICE - 1);
+        let targets = self.roll_back_targets(&spec.name);
+        self.forget_revisions(&spec.name, KEPT_REVISIONS_PER_SERVICE - 1, &targets);
         self.put(Record::Revision(PastRevision { revision, operation, spec, count }));
     }
 
     pub(crate) fn delete_service(&mut self, name: &ServiceName) {
         self.delete(Key::Service(name.clone()));
-        self.forget_revisions(name, 0);
+        self.forget_revisions(name, 0, &[]);
     }
 
-    fn forget_revisions(&mut self, name: &ServiceName, kept: usize) {
-        let all =
-            self.revisions.range((name.clone(), Revision(0))..=(name.clone(), Revision(u64::MAX)));
-        let expired: Vec<_> = all.rev().skip(kept).map(|((_, revision), _)| *revision).collect();
+    fn newest_revisions(&self, name: &ServiceName) -> impl Iterator<Item = &PastRevision> {
+        let all = (name.clone(), Revision(0))..=(name.clone(), Revision(u64::MAX));
+        self.revisions.range(all).rev().map(|(_, past)| past)
+    }
+
+    /// The last revision of each of the three last versions that did not fail: the one that runs, the
+    /// one that a roll-back returns to, and one that is on its way in. No number of scalings, route
+    /// edits or failed deploys pushes them out.
+    fn roll_back_targets(&self, name: &ServiceName) -> Vec<Revision> {
+        let has_failed = |past: &PastRevision| {
+            self.operation(past.operation).is_some_and(|it| it.failure.is_some())
+        };
+        let mut targets: Vec<&PastRevision> = Vec::new();
+        for past in self.newest_revisions(name).filter(|past| !has_failed(past)) {
+            if targets.len() < KEPT_VERSIONS
+                && targets.iter().all(|it| it.spec.run != past.spec.run)
+            {
+                targets.push(past);
+            }
+        }
+        targets.iter().map(|past| past.revision).collect()
+    }
+
+    fn forget_revisions(&mut self, name: &ServiceName, kept: usize, spared: &[Revision]) {
+        let older = self.newest_revisions(name).skip(kept).map(|past| past.revision);
+        let expired: Vec<_> = older.filter(|revision| !spared.contains(revision)).collect();
         for revision in expired {
             self.delete(Key::Revision(name.clone(), revision));
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shared::digest::Digest;
 use shared::ids::{NodeId, NodeName};
-use shared::wire::node::{HostFacts, NodeRole};
+use shared::wire::node::{HostFacts, NodeRole, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 
 use super::{Admission, Departure, Fleet, JoinToken, Key, Lifecycle, Node, Record};
@@ -42,13 +42,45 @@ impl Fleet {
         Ok(())
     }
 
+    pub fn join_tokens(&self) -> impl Iterator<Item = &JoinToken> {
+        self.tokens.values()
+    }
+
+    /// A node that has joined before proves itself by its key, and stays as it is, whatever the token
+    /// grants. One that the store has lost is admitted anew under its own id.
+    pub fn readmit(
+        &mut self,
+        Rejoining { node: id, roles }: Rejoining,
+        applicant: Applicant,
+        now: Now,
+    ) -> Result<Arc<Node>, Problem> {
+        let granted = self.grant_of(applicant.secret, now)?.roles;
+        if self.knows_node(id) {
+            let node = self.member(id)?.clone();
+            if node.key != applicant.key {
+                let detail = format_args!("this is not the key that {} joined with", node.name);
+                return Err(Problem::new(ProblemCode::Forbidden, detail));
+            }
+            self.log(now, None, format!("{} rejoined", node.name));
+            return Ok(node);
+        } else if granted != roles {
+            let roles = shared::text::joined(roles, " and ");
+            return Err(conflict(format_args!("it needs a token for the same roles: {roles}")));
+        }
+        self.admit(Applicant { id, ..applicant }, now)
+    }
+
+    fn grant_of(&self, secret: Digest, now: Now) -> Result<shared::wire::node::Grant, Problem> {
+        let token = self.tokens.get(&secret).filter(|token| token.expires_at > now.wall);
+        token.map(|token| token.grant.clone()).ok_or_else(|| {
+            Problem::new(ProblemCode::Unauthenticated, "the join token is unknown or has expired")
+        })
+    }
+
     /// Joining twice with the same key gives the same node, so a lost answer does no harm.
     pub fn admit(&mut self, applicant: Applicant, now: Now) -> Result<Arc<Node>, Problem> {
         let Applicant { secret, id, name, key, host, haproxy_problem } = applicant;
-        let token = self.tokens.get(&secret).filter(|token| token.expires_at > now.wall);
-        let grant = token.map(|token| token.grant.clone()).ok_or_else(|| {
-            Problem::new(ProblemCode::Unauthenticated, "the join token is unknown or has expired")
-        })?;
+        let grant = self.grant_of(secret, now)?;
         if let Some(problem) = haproxy_problem.filter(|_| grant.roles.contains(&NodeRole::Edge)) {
             return Err(conflict(format_args!("the token is for an edge, but {problem}")));
         }

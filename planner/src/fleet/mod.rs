@@ -1,6 +1,7 @@
 //! The fleet's durable state, with a journal of the changes that are not committed yet.
 
 mod access;
+mod administrators;
 mod groups;
 mod history;
 mod index;
@@ -65,6 +66,7 @@ pub struct Fleet {
     events: BTreeMap<EventId, Event>,
     tokens: BTreeMap<Digest, JoinToken>,
     access_tokens: BTreeMap<TokenName, AccessToken>,
+    administrators: BTreeMap<String, shared::credentials::Administrator>,
     audit: BTreeMap<AuditId, AuditEntry>,
     revisions: BTreeMap<(ServiceName, Revision), PastRevision>,
     index: Index,
@@ -103,6 +105,7 @@ impl Fleet {
             events: Default::default(),
             tokens: Default::default(),
             access_tokens: Default::default(),
+            administrators: Default::default(),
             audit: Default::default(),
             revisions: Default::default(),
             index: Default::default(),
@@ -171,6 +174,8 @@ impl Fleet {
             }
         }
         self.touch(key, old.as_ref(), new.as_ref());
+        let depositaries = crate::recovery::depositaries(self, old.as_ref(), new.as_ref());
+        self.touched.wanted_sets.extend(depositaries);
         match new {
             Some(Record::Counters(counters)) => self.counters = counters,
             Some(Record::Settings(settings)) => self.settings = settings,
@@ -195,6 +200,9 @@ impl Fleet {
             Some(Record::Event(event)) => drop(self.events.insert(event.id, event)),
             Some(Record::AccessToken(token)) => {
                 drop(self.access_tokens.insert(token.access.name.clone(), token))
+            }
+            Some(Record::Administrator(it)) => {
+                drop(self.administrators.insert(it.name.clone(), it))
             }
             Some(Record::Audit(entry)) => drop(self.audit.insert(entry.id, entry)),
             Some(Record::JoinToken(token)) => drop(self.tokens.insert(token.secret, token)),
@@ -224,6 +232,7 @@ impl Fleet {
             Key::Operation(id) => self.operations.remove(id).map(Record::Operation),
             Key::Event(id) => self.events.remove(id).map(Record::Event),
             Key::AccessToken(name) => self.access_tokens.remove(name).map(Record::AccessToken),
+            Key::Administrator(name) => self.administrators.remove(name).map(Record::Administrator),
             Key::Audit(id) => self.audit.remove(id).map(Record::Audit),
             Key::JoinToken(secret) => self.tokens.remove(secret).map(Record::JoinToken),
             Key::Revision(name, revision) => {

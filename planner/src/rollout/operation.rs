@@ -279,13 +279,28 @@ impl Rollout {
     fn mishap(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
         let casualty = self.progress_of(operation).find_map(|(_, p)| p.casualty.clone());
         let uncertified = || clock.awaited_certificate.as_ref()?.failure.clone();
-        casualty.or_else(uncertified).or_else(|| {
-            let (edge, message) = step
-                .fleet
-                .edges()
-                .find_map(|edge| Some((edge, refusal(step.observed, edge.id, clock)?)))?;
-            let failure = Failure::because(format!("{} refused the change: {message}", edge.name));
-            (operation.impact == EdgeImpact::Refusable).then_some(failure)
+        casualty.or_else(|| self.full_disk(step, operation, clock)).or_else(uncertified).or_else(
+            || {
+                let (edge, message) = step
+                    .fleet
+                    .edges()
+                    .find_map(|edge| Some((edge, refusal(step.observed, edge.id, clock)?)))?;
+                let failure =
+                    Failure::because(format!("{} refused the change: {message}", edge.name));
+                (operation.impact == EdgeImpact::Refusable).then_some(failure)
+            },
+        )
+    }
+
+    /// Waiting out the deadline would only delay the news. A stop goes on by itself once there is room.
+    fn full_disk(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
+        let steps = self.steps_of(step.fleet, operation).filter(|wait| wait.kind != WaitKind::Stop);
+        steps.map(|wait| wait.on).chain(clock.awaited_edge).find_map(|node| {
+            let why = cannot_store(step.observed, node, clock)?;
+            Some(Failure::because(format!(
+                "{} cannot store the change: {why}",
+                step.fleet.node_name(node)
+            )))
         })
     }
 
@@ -355,6 +370,7 @@ impl Rollout {
             let view = observed.node(node);
             (view.silence.is_some() && step.now.moment - view.heard >= patience)
                 || (refused && view.proxy().is_some())
+                || cannot_store(observed, node, clock).is_some()
                 || fleet.node(node).is_none()
         };
         let waits = self.waits_of(fleet, operation).map(|(_, wait)| wait);
@@ -395,6 +411,12 @@ impl Rollout {
             .chain(node_steps::awaited_purge(fleet, observed, operation))
             .collect()
     }
+}
+
+/// Only since the operation last turned: there may be room again.
+fn cannot_store<'a>(observed: &'a Observed, node: NodeId, clock: &Clock) -> Option<&'a str> {
+    let (at, why) = observed.node(node).cannot_store.as_ref()?;
+    (*at > clock.began).then_some(why)
 }
 
 /// HAProxy's message, if the proxy has refused a render made since the operation last turned.

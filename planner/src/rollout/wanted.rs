@@ -16,7 +16,14 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         Some(RemovalPhase::Rebooting(id)) => Some(id),
         _ => None,
     };
-    WantedSet { fence, replicas: wanted_replicas(fleet, node), purge: purge.collect(), reboot }
+    WantedSet {
+        fence,
+        replicas: wanted_replicas(fleet, node),
+        purge: purge.collect(),
+        reboot,
+        revocations: fleet.revocations(),
+        deposit: crate::recovery::deposit_for(fleet, node),
+    }
 }
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {

@@ -8,7 +8,7 @@ pub mod replica;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{Epoch, FleetId, Generation};
+use crate::ids::{Epoch, EventId, FleetId, Generation};
 
 /// Orders the coordinator's commands. An agent refuses any that is older than one it has taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +16,9 @@ pub struct Fence {
     pub fleet: FleetId,
     pub epoch: Epoch,
     pub generation: Generation,
+    /// The last event in the sender's store. By it a coordinator finds that its own store is older.
+    #[serde(default)]
+    pub history: EventId,
 }
 
 impl Fence {

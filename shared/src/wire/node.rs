@@ -66,6 +66,15 @@ pub struct JoinRequest {
     #[serde(default)]
     pub haproxy_problem: Option<String>,
     pub host: HostFacts,
+    /// From a node that has joined before, and needs only a new certificate.
+    #[serde(default)]
+    pub rejoins: Option<Rejoining>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Rejoining {
+    pub node: NodeId,
+    pub roles: Vec<NodeRole>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -89,6 +98,8 @@ pub struct StateQuery {
     pub boot: Option<BootId>,
     pub sequence: Option<u64>,
     pub wait: Option<Period>,
+    /// Where the coordinator that asks can itself be reached.
+    pub coordinator: Option<SocketAddr>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -25,6 +25,11 @@ pub struct WantedSet {
     pub purge: Vec<VolumeId>,
     #[serde(default)]
     pub reboot: Option<RebootId>,
+    /// Added to those that the node knows, if a coordinator sends them.
+    #[serde(default)]
+    pub revocations: crate::credentials::Revocations,
+    #[serde(default)]
+    pub deposit: Option<crate::recovery::Deposit>,
 }
 
 /// Complete: the agent chooses nothing.

@@ -80,6 +80,7 @@ impl Driver {
             Some(session) => self.change_at_run_time(session, render, note, chunks.concat()).await,
         };
         self.rejection = None;
+        let is_full = outcome.as_ref().is_err_and(transport::ballast::is_for_lack_of_space);
         let outcome = outcome.unwrap_or_else(|error| {
             let message = format!("{error:#}");
             tracing::warn!("render {} was not taken: {message}", id.short());
@@ -87,7 +88,12 @@ impl Driver {
             Outcome::Rejected { message }
         });
         self.tend().await;
-        Ok(outcome)
+        match outcome {
+            Outcome::Rejected { message } if is_full => {
+                Err(Problem::new(ProblemCode::Storage, message))
+            }
+            outcome => Ok(outcome),
+        }
     }
 
     fn receive(&self, files: WireRender) -> Result<Arc<Render>, Problem> {

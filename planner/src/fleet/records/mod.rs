@@ -16,6 +16,7 @@ pub use operation::*;
 use serde::{Deserialize, Serialize};
 pub use service::*;
 use shared::access::{Access, AuditEntry};
+use shared::credentials::Administrator;
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, ProxySpec};
 use shared::group::GroupSpec;
@@ -60,6 +61,8 @@ pub struct Settings {
     /// Who has stopped all automatic change, and when.
     #[serde(default)]
     pub frozen: Option<(String, Timestamp)>,
+    #[serde(default)]
+    pub hold: Option<crate::recovery::Hold>,
     #[serde(default)]
     pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
 }
@@ -123,6 +126,7 @@ pub enum Key {
     Event(EventId),
     JoinToken(Digest),
     AccessToken(TokenName),
+    Administrator(String),
     Audit(AuditId),
     Revision(ServiceName, Revision),
     Plan(OperationId),
@@ -146,6 +150,7 @@ impl Key {
             Self::Operation(id) => ("operation", format!("{id:020}")),
             Self::Event(id) => ("event", format!("{id:020}")),
             Self::AccessToken(name) => ("access_token", name.to_string()),
+            Self::Administrator(name) => ("administrator", name.clone()),
             Self::Audit(id) => ("audit", format!("{id:020}")),
             Self::JoinToken(secret) => ("join_token", secret.hex()),
             Self::Revision(name, revision) => ("revision", format!("{name}/{revision:020}")),
@@ -172,6 +177,7 @@ pub enum Record {
     Event(Event),
     JoinToken(JoinToken),
     AccessToken(AccessToken),
+    Administrator(Administrator),
     Audit(AuditEntry),
     Revision(PastRevision),
     /// Stored with its operation, and never held in memory.
@@ -195,6 +201,7 @@ impl Record {
             Self::Operation(operation) => Key::Operation(operation.id),
             Self::Event(event) => Key::Event(event.id),
             Self::AccessToken(token) => Key::AccessToken(token.access.name.clone()),
+            Self::Administrator(it) => Key::Administrator(it.name.clone()),
             Self::Audit(entry) => Key::Audit(entry.id),
             Self::JoinToken(token) => Key::JoinToken(token.secret),
             Self::Revision(past) => Key::Revision(past.spec.name.clone(), past.revision),

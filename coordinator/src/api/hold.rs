@@ -1,0 +1,135 @@
+//! Asks every node what it runs, to show how that differs from the store, or to end a hold.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix_web::web::{Data, Json, ReqData};
+use futures_util::{StreamExt, stream};
+use planner::recovery::{self, Inquiry, NodeRecords, Testimony};
+use reqwest::Method;
+use shared::credentials::Revocations;
+use shared::digest::Digest;
+use shared::ids::NodeId;
+use shared::recovery::{Deposit, Deposited, HoldReport, ResolutionRequest};
+use shared::wire::node::{HostFacts, NodeReport};
+use shared::wire::{Problem, ProblemCode};
+use transport::client::Client;
+use transport::identity::Identity;
+use transport::server::Answer;
+
+use super::{Caller, Shared};
+
+const CALLS_AT_ONCE: usize = 64;
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
+
+fn agent(shared: &Shared, id: NodeId, host: &HostFacts) -> Result<Client, Problem> {
+    Client::new(host.address, &Identity::Node(id), &shared.credential.current())
+        .map_err(|error| Problem::new(ProblemCode::Internal, error))
+}
+
+fn unseal(shared: &Shared, id: NodeId, deposit: &Deposit) -> Result<NodeRecords, Problem> {
+    let records = match deposit.seal {
+        Some(seal) if shared.authority.has_sealed(id, &deposit.text, seal) => {
+            NodeRecords::read(deposit)
+        }
+        _ => Err("they have been altered".into()),
+    };
+    records.map_err(|why| {
+        Problem::new(ProblemCode::Conflict, format_args!("its records cannot be used: {why}"))
+    })
+}
+
+async fn question(
+    shared: &Shared,
+    id: NodeId,
+    host: HostFacts,
+) -> Result<(Testimony, Revocations), Problem> {
+    let agent = agent(shared, id, &host)?;
+    let get = |path| agent.request(Method::GET, path).timeout(CALL_TIMEOUT);
+    let report: Arc<NodeReport> = agent.call(get("/v1/state")).await?;
+    let Deposited { deposit, revocations } = agent.call(get("/v1/deposit")).await?;
+    // Its fences must count even if its records cannot. What it runs then shows as unexplained.
+    let records = deposit.and_then(|deposit| {
+        unseal(shared, id, &deposit).inspect_err(|why| tracing::warn!("node {id}: {why}")).ok()
+    });
+    let render = match report.proxy.as_ref().and_then(|proxy| proxy.basis.applied) {
+        Some(_) => Some(crate::link::fetch_render(&agent).await?),
+        None => None,
+    };
+    Ok((Testimony { host, report, records, render }, revocations))
+}
+
+/// Also returns the revocations that most nodes know. No single one can lock an administrator out.
+async fn inquire(shared: &Shared) -> Result<(Inquiry, Revocations), Problem> {
+    let witnesses = shared.fleet.read(|engine, _| Ok(engine.witnesses())).await?;
+    let ask = async |(id, host)| (id, question(shared, id, host).await);
+    let mut answers = stream::iter(witnesses).map(ask).buffer_unordered(CALLS_AT_ONCE);
+    let (mut inquiry, mut votes) = (Inquiry::new(), std::collections::BTreeMap::<_, usize>::new());
+    while let Some((id, answer)) = answers.next().await {
+        let testimony = answer.map(|(testimony, revocations)| {
+            revocations.0.into_iter().for_each(|it| *votes.entry(it).or_default() += 1);
+            testimony
+        });
+        inquiry.insert(id, testimony.map_err(|problem| problem.detail));
+    }
+    let voters = inquiry.values().flatten().count();
+    let agreed = votes.into_iter().filter(|(_, count)| 2 * count > voters).map(|(it, _)| it);
+    Ok((inquiry, Revocations(agreed.collect())))
+}
+
+pub async fn show(shared: Data<Shared>) -> Answer<Json<HoldReport>> {
+    let (inquiry, _) = inquire(&shared).await?;
+    Ok(Json(shared.fleet.read(move |engine, now| Ok(engine.compare(&inquiry, now))).await?))
+}
+
+async fn fetch(
+    shared: &Shared,
+    id: NodeId,
+    host: &HostFacts,
+    digest: Digest,
+) -> Result<(), Problem> {
+    let agent = agent(shared, id, host)?;
+    let request = agent.request(Method::GET, &format!("/v1/blobs/{}", digest.hex()));
+    let body = agent.send(request.timeout(DOWNLOAD_TIMEOUT)).await?.bytes_stream();
+    shared.blobs.receive(digest, Box::pin(body), super::changes::RESERVE).await
+}
+
+/// Those that were uploaded after the backup. Returns what could not be had.
+async fn recover_artifacts(shared: &Shared, inquiry: &Inquiry) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (digest, holders) in recovery::artifacts(inquiry) {
+        let mut problem = None;
+        for (id, testimony) in
+            holders.iter().filter_map(|id| Some((id, inquiry[id].as_ref().ok()?)))
+        {
+            if !shared.blobs.touch(digest) {
+                problem = fetch(shared, *id, &testimony.host, digest).await.err();
+            }
+        }
+        warnings.extend(problem.map(|why| {
+            format!("artifact {} is only on the nodes that run it: {why}", digest.short())
+        }));
+    }
+    warnings
+}
+
+pub async fn end(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    Json(ResolutionRequest { resolution }): Json<ResolutionRequest>,
+) -> Answer<Json<HoldReport>> {
+    let (inquiry, revocations) = inquire(&shared).await?;
+    let missing = recover_artifacts(&shared, &inquiry).await;
+    let who = caller.confirmed(&shared)?.name;
+    let ended = shared.fleet.command(move |engine, now| {
+        Ok(engine.end_hold(&inquiry, &revocations, resolution, &who, now))
+    });
+    let mut report = ended.await?;
+    report.warnings.extend(missing);
+    // The first administrator may be among those revoked since the backup.
+    report.warnings.extend(
+        shared.client_files.refresh(&shared.fleet.revocations()).err().map(|it| format!("{it:#}")),
+    );
+    Ok(Json(report))
+}

@@ -1,0 +1,50 @@
+//! Which artifacts the coordinator may delete.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use planner::fleet::{Record, Write};
+use shared::digest::Digest;
+use shared::units::Size;
+use transport::blobs::{Blobs, Spare};
+
+/// For artifacts that no revision has used yet, such as those of saved plans.
+const SPARE: Spare = Spare {
+    age: Duration::from_secs(7 * 24 * 3600),
+    count: 1000,
+    size: Size(8 << 30),
+    grace: Duration::from_secs(3600),
+};
+
+pub struct Retention {
+    blobs: Blobs,
+    /// When a revision last took each of those in use.
+    taken_at: BTreeMap<Digest, SystemTime>,
+}
+
+impl Retention {
+    pub fn new(blobs: Blobs, in_use: &BTreeSet<Digest>) -> Self {
+        let taken_at = in_use.iter().filter_map(|it| Some((*it, blobs.last_use(*it)?))).collect();
+        Self { blobs, taken_at }
+    }
+
+    /// Returns whether the commit may have freed an artifact.
+    pub fn note(&mut self, writes: &[Write]) -> bool {
+        let artifacts = writes.iter().filter_map(|(_, record)| match record {
+            Some(Record::Revision(past)) => past.spec.run.artifact,
+            _ => None,
+        });
+        self.taken_at.extend(artifacts.map(|artifact| (artifact.digest, SystemTime::now())));
+        writes.iter().any(|write| matches!(write, (planner::fleet::Key::Revision(..), None)))
+    }
+
+    /// One whose last revision has gone goes with it, unless a plan has asked for it since.
+    pub fn sweep(&mut self, in_use: &BTreeSet<Digest>) {
+        for (digest, taken_at) in self.taken_at.extract_if(.., |it, _| !in_use.contains(it)) {
+            if self.blobs.last_use(digest).is_some_and(|at| at <= taken_at) {
+                self.blobs.remove(digest);
+            }
+        }
+        self.blobs.sweep(in_use, SPARE);
+    }
+}

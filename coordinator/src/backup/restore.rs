@@ -1,0 +1,126 @@
+//! Turns a backup into a state folder. What the folder held is set aside, never deleted.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, ensure};
+use planner::Now;
+use planner::fleet::Record;
+use planner::recovery::Mark;
+use shared::digest::Digest;
+use shared::recovery::HoldCause;
+use shared::units::Timestamp;
+use transport::ca::Authority;
+use transport::disk::{self, Lock, Survives};
+
+use super::is_key_file;
+use super::read::{Sink, read};
+use crate::store::{Sqlite, Store};
+use crate::{BLOBS_DIR, STORE_FILE};
+
+/// While the backup is read. The folder's own state is still whole.
+const UNPACKING_DIR: &str = "restore-unpacking";
+/// While the two change places. The folder's state is neither the old nor the new.
+const SWAPPING_DIR: &str = "restore-swapping";
+
+pub fn holds_a_fleet(dir: &Path) -> bool {
+    Authority::exists_in(dir) || dir.join(STORE_FILE).exists()
+}
+
+pub fn ensure_not_interrupted(dir: &Path) -> anyhow::Result<()> {
+    ensure!(
+        !dir.join(SWAPPING_DIR).exists(),
+        "a restore into {} was interrupted; run `tidewall restore` again",
+        dir.display()
+    );
+    Ok(())
+}
+
+struct Unpacking {
+    dir: PathBuf,
+    store: Sqlite,
+}
+
+impl Sink for Unpacking {
+    fn key(&mut self, name: &str, content: &[u8]) -> anyhow::Result<()> {
+        disk::replace(&self.dir.join(name), content, Survives::PowerLoss)
+    }
+
+    fn records(&mut self, records: &[Record]) -> anyhow::Result<()> {
+        let writes: Vec<_> = records.iter().map(|it| (it.key(), Some(it.clone()))).collect();
+        self.store.commit(&writes).context("cannot write the store")
+    }
+
+    fn artifact(&mut self, digest: Digest, content: &mut dyn Read) -> anyhow::Result<()> {
+        let mut write = || {
+            let mut file = File::create(self.dir.join(BLOBS_DIR).join(digest.hex()))?;
+            io::copy(content, &mut file)?;
+            file.sync_data()
+        };
+        write().with_context(|| format!("cannot restore artifact {}", digest.short()))
+    }
+}
+
+fn unpack(input: impl Read, dir: &Path) -> anyhow::Result<()> {
+    disk::create_private_dir(&dir.join(BLOBS_DIR))?;
+    let mut sink = Unpacking { dir: dir.to_owned(), store: Sqlite::open(&dir.join(STORE_FILE))? };
+    let (summary, mut fleet) = read(input, &mut sink)?;
+    let now = Now { moment: fleet.counters().clock, wall: SystemTime::now().into() };
+    let cause = HoldCause::Restored { backup_at: summary.created_at };
+    fleet.begin_hold(cause, Mark::of(fleet.counters()), now);
+    sink.store.commit(&fleet.uncommitted()).context("cannot write the store")?;
+    Ok(disk::sync_dir(&dir.join(BLOBS_DIR))?)
+}
+
+/// Root may restore for a coordinator that runs as a user of its own.
+fn give_to(owner: &fs::Metadata, path: &Path) -> io::Result<()> {
+    let file = fs::symlink_metadata(path)?;
+    if file.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| give_to(owner, &entry?.path()))?;
+    }
+    if file.uid() == owner.uid() {
+        Ok(())
+    } else {
+        lchown(path, Some(owner.uid()), Some(owner.gid()))
+    }
+}
+
+fn move_entries(from: &Path, to: &Path, which: impl Fn(&str) -> bool) -> io::Result<()> {
+    for entry in fs::read_dir(from)?.collect::<Result<Vec<_>, _>>()? {
+        if which(&entry.file_name().to_string_lossy()) {
+            fs::rename(entry.path(), to.join(entry.file_name()))?;
+        }
+    }
+    disk::sync_dir(to)
+}
+
+/// Returns where the folder's earlier state now is, if it had any.
+pub fn restore(input: impl Read, dir: &Path) -> anyhow::Result<Option<PathBuf>> {
+    let _lock = Lock::on_state_dir(dir).context("the coordinator must be stopped first")?;
+    let (unpacking, swapping) = (dir.join(UNPACKING_DIR), dir.join(SWAPPING_DIR));
+    let owner = fs::metadata(dir)?;
+    give_to(&owner, &dir.join("lock"))?;
+    disk::remove_tree(&unpacking)?;
+    unpack(input, &unpacking).inspect_err(|_| drop(disk::remove_tree(&unpacking)))?;
+    give_to(&owner, &unpacking).context("cannot give the files to the folder's owner")?;
+
+    let swap = || -> anyhow::Result<Option<PathBuf>> {
+        disk::create_private_dir(&swapping)?;
+        disk::sync_dir(dir)?;
+        let aside = dir.join(format!("replaced-{}", Timestamp::from(SystemTime::now())));
+        disk::create_private_dir(&aside)?;
+        let is_state =
+            |name: &str| is_key_file(name) || name.starts_with(STORE_FILE) || name == BLOBS_DIR;
+        move_entries(dir, &aside, is_state)?;
+        move_entries(&unpacking, dir, |_| true)?;
+        fs::remove_dir(&unpacking)?;
+        fs::remove_dir(&swapping)?;
+        disk::sync_dir(dir)?;
+        // It can be removed only if it is empty.
+        Ok(fs::remove_dir(&aside).is_err().then_some(aside))
+    };
+    swap().with_context(|| format!("cannot put the restored state in {}", dir.display()))
+}

@@ -1,0 +1,169 @@
+//! A store that may be behind the fleet gives no orders, until an operator says which of the two counts.
+
+use std::collections::BTreeMap;
+
+use planner::Now;
+use planner::fleet::Lifecycle;
+use planner::recovery::{self, Inquiry, Mark};
+use planner::rollout::Rollout;
+use planner::upkeep::Steward;
+use shared::credentials::Revocations;
+use shared::ids::{Generation, NodeId};
+use shared::recovery::{HoldCause, HoldReport, Resolution};
+use shared::wire::node::{HostFacts, NodeReport};
+use shared::wire::{Fence, Problem, ProblemCode};
+
+use super::Engine;
+
+const MAX_STRANGERS: usize = 10_000;
+
+pub(super) struct Custody {
+    /// How far the store had come when this epoch began.
+    known: Mark,
+    /// A node that has taken orders which the store knows nothing of.
+    outrun_by: Option<NodeId>,
+    /// Nodes with a certificate of the fleet, and no record.
+    strangers: BTreeMap<NodeId, HostFacts>,
+    /// The planner has yet to look at the fleet under a new epoch, so there is nothing to send.
+    pub unplanned: bool,
+    seed: u64,
+}
+
+impl Custody {
+    pub fn new(known: Mark, seed: u64) -> Self {
+        Self { known, outrun_by: None, strangers: BTreeMap::new(), unplanned: false, seed }
+    }
+}
+
+impl Engine {
+    /// For a store that is known to be empty, damaged or restored.
+    #[must_use]
+    pub fn holding(mut self, cause: HoldCause, now: Now) -> Self {
+        // Any record of a damaged store may be missing, so every node knows better.
+        let damaged = matches!(cause, HoldCause::Damaged { .. });
+        let known = if damaged { Mark::default() } else { self.custody.known };
+        self.fleet.begin_hold(cause, known, now);
+        self
+    }
+
+    pub(super) fn is_holding(&self) -> bool {
+        self.fleet.hold().is_some() || self.custody.outrun_by.is_some() || self.has_new_epoch()
+    }
+
+    pub(super) fn gives_orders(&self) -> bool {
+        !self.is_holding() && !self.custody.unplanned
+    }
+
+    pub(super) fn has_new_epoch(&self) -> bool {
+        self.fleet.counters().epoch > self.fence.epoch
+    }
+
+    pub fn refuse_on_hold(&self) -> Result<(), Problem> {
+        self.hold_notice().map_or(Ok(()), |notice| Err(Problem::new(ProblemCode::Conflict, notice)))
+    }
+
+    pub(super) fn hold_cause(&self) -> Option<HoldCause> {
+        let outrun = |node| HoldCause::OutOfDate { node: self.fleet.node_name(node).to_string() };
+        self.fleet.hold().map(|hold| hold.cause.clone()).or(self.custody.outrun_by.map(outrun))
+    }
+
+    pub(super) fn hold_notice(&self) -> Option<String> {
+        self.hold_cause().map(|cause| {
+            format!(
+                "the coordinator changes nothing, because {cause}. `tidewall resume` shows how \
+                 the fleet differs from it"
+            )
+        })
+    }
+
+    /// A store that was put back by hand can have the right epoch, but never the later events.
+    pub(super) fn check_progress(&mut self, node: NodeId, report: &NodeReport) {
+        let proxy = report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
+        let is_ahead = |taken: Fence| {
+            !self.fence.covers(taken)
+                || (taken.epoch < self.fence.epoch && taken.history > self.custody.known.event)
+        };
+        if report.workloads.fence.into_iter().chain(proxy).any(is_ahead) {
+            self.custody.outrun_by.get_or_insert(node);
+        }
+    }
+
+    pub(super) fn store_hold(&mut self, now: Now) {
+        if self.fleet.hold().is_none()
+            && !self.has_new_epoch()
+            && let Some(cause) = self.hold_cause()
+        {
+            self.fleet.begin_hold(cause, self.custody.known, now);
+        }
+    }
+
+    /// Returns whether the node is one that the end of the hold may bring in.
+    pub(super) fn note_stranger(&mut self, id: NodeId, host: &HostFacts) -> bool {
+        let is_stranger = self.is_holding()
+            && self.fleet.departure(id).is_none()
+            && self.fleet.node(id).is_none_or(|node| node.lifecycle == Lifecycle::Expected)
+            && self.custody.strangers.len() < MAX_STRANGERS;
+        if is_stranger {
+            self.custody.strangers.insert(id, host.clone());
+        }
+        is_stranger
+    }
+
+    /// Whom to ask what runs. Nobody, unless the fleet is on hold.
+    pub fn witnesses(&self) -> BTreeMap<NodeId, HostFacts> {
+        let members = self.fleet.nodes().filter(|node| node.lifecycle != Lifecycle::Expected);
+        let members = members.map(|node| (node.id, node.host.clone()));
+        self.custody
+            .strangers
+            .clone()
+            .into_iter()
+            .chain(members)
+            .filter(|_| self.is_holding())
+            .collect()
+    }
+
+    pub fn compare(&self, inquiry: &Inquiry, now: Now) -> HoldReport {
+        recovery::compare(&self.fleet, inquiry, now)
+    }
+
+    /// Returns the differences that it has settled. Repeating it changes nothing.
+    pub fn end_hold(
+        &mut self,
+        inquiry: &Inquiry,
+        revocations: &Revocations,
+        resolution: Resolution,
+        who: &str,
+        now: Now,
+    ) -> HoldReport {
+        self.store_hold(now);
+        let report = self.compare(inquiry, now);
+        if report.hold.is_some() {
+            recovery::resolve(&mut self.fleet, inquiry, revocations, resolution, now);
+            self.fleet.log(now, None, format!("{who} has ended the hold with --{resolution}"));
+            self.fleet.audit(now, who, format!("resume --{resolution}"), None);
+        }
+        report
+    }
+
+    /// Once the new epoch is on disk. All that the planner remembers is of the time before it.
+    pub(super) fn take_charge(&mut self, now: Now) {
+        let counters = self.fleet.counters();
+        let seed = self.custody.seed.wrapping_add(counters.epoch.0);
+        self.fence = Fence {
+            fleet: counters.fleet,
+            epoch: counters.epoch,
+            generation: Generation(1),
+            history: counters.event,
+        };
+        self.custody = Custody { unplanned: true, ..Custody::new(Mark::of(counters), seed) };
+        (self.rollout, self.steward) = (Rollout::new(self.fence, seed), Steward::new(!seed));
+        let services: Vec<_> = self.fleet.services().map(|it| it.name().clone()).collect();
+        let nodes: Vec<_> = self.fleet.nodes().map(|node| node.id).collect();
+        let touched = &mut self.fleet.touched;
+        touched.services.extend(services);
+        touched.wanted_sets.extend(&nodes);
+        (touched.upkeep, touched.certificates) = (true, true);
+        self.arrived.extend(nodes.iter().filter(|id| self.observed.node(**id).report().is_some()));
+        self.observed.nodes.values_mut().for_each(|view| view.heard = now.moment);
+    }
+}

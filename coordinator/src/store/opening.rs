@@ -1,0 +1,67 @@
+//! Opens the store at a start, whatever has become of it.
+
+use std::fs;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use planner::fleet::Record;
+use rusqlite::ErrorCode;
+use shared::units::Timestamp;
+
+use super::{Sqlite, Store};
+
+/// A stored record that is not what was written, or a file that SQLite finds inconsistent.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Damage(pub String);
+
+pub struct Opened {
+    pub store: Sqlite,
+    pub records: Vec<Record>,
+    /// What was wrong with the store that has been set aside.
+    pub damage: Option<String>,
+}
+
+fn is_damage(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
+        let code = cause.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+        cause.is::<Damage>()
+            || matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+    })
+}
+
+fn load(path: &Path) -> anyhow::Result<Opened> {
+    let mut store = Sqlite::open(path)?;
+    store.verify()?;
+    Ok(Opened { records: store.load()?, store, damage: None })
+}
+
+/// A damaged store is set aside, and a new one begins with the records that can still be read.
+pub fn open(path: &Path) -> anyhow::Result<Opened> {
+    let error = match load(path) {
+        Err(error) if is_damage(&error) => error,
+        other => return other,
+    };
+    let mut records = Sqlite::open(path).map(|store| store.salvage()).unwrap_or_default();
+    // Without the counters, new records would take the numbers of these.
+    if !records.iter().any(|record| matches!(record, Record::Counters(_))) {
+        records.clear();
+    }
+    let aside = path.with_file_name(format!("damaged-{}", Timestamp::from(SystemTime::now())));
+    let set_aside = || -> anyhow::Result<()> {
+        transport::disk::create_private_dir(&aside)?;
+        // The log first: left behind, it would be taken for the new store's.
+        for suffix in ["-wal", "-shm", ""] {
+            let name = format!("{}{suffix}", path.file_name().unwrap_or_default().display());
+            if path.with_file_name(&name).exists() {
+                fs::rename(path.with_file_name(&name), aside.join(&name))?;
+            }
+        }
+        Ok(())
+    };
+    set_aside().with_context(|| format!("{error:#}; and it cannot be set aside"))?;
+    tracing::error!("{error:#}; it is now in {}", aside.display());
+    let damage = Some(format!("{}; it is kept in {}", error.root_cause(), aside.display()));
+    Ok(Opened { store: Sqlite::open(path)?, records, damage })
+}

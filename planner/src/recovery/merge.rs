@@ -1,0 +1,204 @@
+//! Ends a hold. Either way the store first learns of every node, replica and volume that there is,
+//! so that whatever must go leaves through the handover.
+
+use std::sync::Arc;
+
+use shared::credentials::Revocations;
+use shared::ids::{NodeId, ReplicaId};
+use shared::recovery::Resolution;
+use shared::status::Failure;
+use shared::wire::Fence;
+use shared::wire::replica::RunState;
+
+use super::{Inquiry, Mark, NodeRecords, answers, later_records, services};
+use crate::Now;
+use crate::fleet::{
+    Counters, Fleet, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Settings, Stage,
+    Volume,
+};
+use crate::render::backend_name;
+
+/// The changes are left in the fleet's journal, with an epoch above that of every node that answered.
+pub fn resolve(
+    fleet: &mut Fleet,
+    inquiry: &Inquiry,
+    revocations: &Revocations,
+    resolution: Resolution,
+    now: Now,
+) {
+    let Some(known) = fleet.hold().map(|hold| hold.known) else { return };
+    let later = later_records(inquiry, known);
+    raise_counters(fleet, inquiry);
+    for (name, at) in &revocations.0 {
+        if !fleet.revocations().covers(name, *at) {
+            fleet.revoke_until(name, *at);
+        }
+    }
+    for records in &later {
+        take_node(fleet, inquiry, records, resolution, now);
+    }
+    let later: Vec<_> = later.into_iter().filter(|it| fleet.node(it.node.id).is_some()).collect();
+    if !later.is_empty() {
+        call_off_purges(fleet, now);
+        take_automatic_certificates(fleet, &later);
+        if resolution == Resolution::Adopt {
+            end_operations(fleet, now);
+            take_proxy_table(fleet, &later);
+        }
+        later.iter().for_each(|records| take_replicas(fleet, inquiry, records));
+        services::merge(fleet, &later, resolution);
+    }
+    fleet.put(Record::Settings(Settings { hold: None, ..fleet.settings().clone() }));
+}
+
+/// So that no epoch, revision or operation number is used twice.
+fn raise_counters(fleet: &mut Fleet, inquiry: &Inquiry) {
+    let mut counters = fleet.counters();
+    for (_, testimony) in answers(inquiry) {
+        let proxy = testimony.report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
+        for Fence { epoch, history, .. } in
+            testimony.report.workloads.fence.into_iter().chain(proxy)
+        {
+            (counters.epoch, counters.event) =
+                (counters.epoch.max(epoch), counters.event.max(history));
+        }
+        if let Some(NodeRecords { counters: theirs, .. }) = &testimony.records {
+            counters = Counters {
+                fleet: theirs.fleet,
+                revision: counters.revision.max(theirs.revision),
+                operation: counters.operation.max(theirs.operation),
+                event: counters.event.max(theirs.event),
+                ..counters
+            };
+        }
+    }
+    fleet.put(Record::Counters(Counters { epoch: counters.epoch.next(), ..counters }));
+}
+
+fn take_node(
+    fleet: &mut Fleet,
+    inquiry: &Inquiry,
+    records: &NodeRecords,
+    resolution: Resolution,
+    now: Now,
+) {
+    let id = records.node.id;
+    let Some(Ok(testimony)) = inquiry.get(&id) else { return };
+    let stored = fleet.node(id).filter(|node| node.lifecycle != Lifecycle::Expected);
+    if stored.is_none() || resolution == Resolution::Adopt {
+        // A host that was rebuilt since has the name of one that no longer answers.
+        let namesake = fleet.node_named(records.node.name.as_str()).map(|node| node.id);
+        match namesake.filter(|other| *other != id) {
+            Some(other) if inquiry.get(&other).is_some_and(Result::is_ok) => return,
+            Some(other) => fleet.remove_node(other, now),
+            None => {}
+        }
+        let lifecycle = match records.node.lifecycle {
+            Lifecycle::Leaving if fleet.tenure(id).is_some_and(|it| it.removal.is_some()) => {
+                Lifecycle::Leaving
+            }
+            _ => Lifecycle::Ready,
+        };
+        let node = Node { host: testimony.host.clone(), lifecycle, ..Node::clone(&records.node) };
+        fleet.put(Record::Node(Arc::new(node)));
+    }
+    for volume in &records.volumes {
+        fleet.put(Record::Volume(Volume { purging: false, ..volume.clone() }));
+    }
+}
+
+/// A volume of that name may have been made again since, and must not be deleted a second time.
+fn call_off_purges(fleet: &mut Fleet, now: Now) {
+    for volume in fleet.purging_volumes().cloned().collect::<Vec<_>>() {
+        fleet.log(now, None, format!("the purge of {} is called off", volume.id));
+        fleet.put(Record::Volume(Volume { purging: false, ..volume }));
+    }
+}
+
+/// The fleet has moved on from them, and a roll-back would undo what has just been adopted.
+fn end_operations(fleet: &mut Fleet, now: Now) {
+    let failure =
+        Failure { rolled_back: false, ..Failure::because("its outcome was lost with the store") };
+    for operation in fleet.running_operations().cloned().collect::<Vec<_>>() {
+        let mut operation = Operation::clone(&operation);
+        (operation.failure, operation.paused) = (Some(failure.clone()), false);
+        // The steward ends its own, once it has put their nodes back.
+        if !operation.mode.is_upkeep() {
+            (operation.stage, operation.ended_at) = (Stage::Ended, Some(now.wall));
+            operation.previous = Arc::default();
+        }
+        fleet.put(Record::Operation(Arc::new(operation)));
+    }
+}
+
+fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
+    let newest = later.iter().rev().find_map(|records| records.edge.as_ref());
+    if let Some(edge) = newest.filter(|edge| edge.proxy_revision > fleet.settings().proxy_revision)
+    {
+        fleet.put(Record::Settings(Settings {
+            proxy: edge.proxy.clone(),
+            proxy_revision: edge.proxy_revision,
+            outgoing_certificates: Vec::new(),
+            keyring: edge.keyring.clone(),
+            ..fleet.settings().clone()
+        }));
+    }
+}
+
+/// The store's may have expired, and a CA limits how often it issues them.
+fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
+    let newest = later.iter().rev().find_map(|records| records.edge.as_ref());
+    let issued_at = |record: &crate::fleet::AcmeHost| record.issued.as_ref().map(|it| it.at);
+    for served in newest.iter().flat_map(|edge| &edge.automatic_certificates) {
+        if issued_at(served) > fleet.acme_hosts().get(&served.host).and_then(|it| issued_at(it)) {
+            fleet.put(Record::AcmeHost(Arc::new(served.clone())));
+        }
+    }
+}
+
+fn take_replicas(fleet: &mut Fleet, inquiry: &Inquiry, records: &NodeRecords) {
+    let node = records.node.id;
+    let stored: Vec<ReplicaId> = fleet.replicas_on(node).map(|replica| replica.id).collect();
+    stored.into_iter().for_each(|id| fleet.delete(Key::Replica(id)));
+    for replica in &records.replicas {
+        let service = records.services.iter().find(|service| *service.name() == replica.service);
+        let exposed = replica.port.is_some() && service.is_some_and(|it| it.has_backend());
+        let phase = phase_of(replica, exposed, node, inquiry);
+        fleet.put(Record::Replica(Replica { phase, exposed, operation: None, ..replica.clone() }));
+    }
+}
+
+/// From what the proxies serve, so that the first render after the hold changes nothing.
+fn phase_of(replica: &Replica, exposed: bool, node: NodeId, inquiry: &Inquiry) -> Phase {
+    let (backend, name) = (backend_name(&replica.service), replica.id.to_string());
+    let renders: Vec<_> = answers(inquiry).filter_map(|(_, it)| it.render.as_ref()).collect();
+    let enabled = renders.iter().filter_map(|render| {
+        Some(render.backend(backend.as_str())?.servers.get(name.as_str())?.enabled)
+    });
+    let is_ready = inquiry.get(&node).and_then(|answer| answer.as_ref().ok()).is_some_and(|it| {
+        it.report.workloads.replica(replica.id).is_some_and(|it| it.state == RunState::Ready)
+    });
+    match enabled.max() {
+        Some(true) => Phase::Serving,
+        Some(false) => Phase::Benched,
+        None if is_ready && (!exposed || renders.is_empty()) => Phase::Serving,
+        None => Phase::Starting,
+    }
+}
+
+impl Fleet {
+    pub fn hold(&self) -> Option<&super::Hold> {
+        self.settings().hold.as_ref()
+    }
+
+    /// If there is one already, the store is trusted no further than before.
+    pub fn begin_hold(&mut self, cause: shared::recovery::HoldCause, known: Mark, now: Now) {
+        let known = match self.hold() {
+            Some(hold) if known.is_past(hold.known) => hold.known,
+            _ => known,
+        };
+        self.log(now, None, format!("the coordinator holds, because {cause}"));
+        let hold = Some(super::Hold { cause, known });
+        self.put(Record::Settings(Settings { hold, ..self.settings().clone() }));
+    }
+}
