@@ -1,4 +1,4 @@
-.PHONY: demo playground test lint bench simulate haproxies
+.PHONY: deb hosts demo playground test lint bench simulate haproxies
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -7,7 +7,7 @@ demo:
 	@cargo run --locked --quiet --package tidewall-test-kit --example demo -- $${CARGO_TARGET_DIR:-target}/debug/tidewall
 
 ## Runs every test.
-test: haproxies playground
+test: haproxies hosts playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-moto target/moto
@@ -16,7 +16,7 @@ test: haproxies playground
 ## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* packaging/*
 	pyflakes3 examples
 	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py
 	@scripts/install-conda-packages target/biome biome=2.4.10
@@ -38,6 +38,17 @@ bench: haproxies
 SEEDS ?= 1-10000
 simulate:
 	TIDEWALL_SEEDS=$(SEEDS) cargo test --locked --release --test simulation
+
+## Builds the Debian package, in target/deb.
+deb:
+	@scripts/install-packages build-essential
+	cargo build --locked --release
+	@scripts/build-deb $${CARGO_TARGET_DIR:-target}/release/tidewall target/deb
+
+## Makes target/host, the Debian root that the tests of the package boot.
+hosts:
+	@scripts/install-packages debootstrap debian-archive-keyring systemd-container
+	@scripts/bootstrap-host target/host
 
 ## Unpacks every supported HAProxy branch into target/haproxy.
 haproxies:

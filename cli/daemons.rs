@@ -1,13 +1,11 @@
 //! Starts a daemon with its settings: defaults, then a file, the environment and flags.
 
-use std::io::IsTerminal;
 use std::path::Path;
 
 use config::{Config, Environment, File, FileFormat};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tracing::Level;
 
 use crate::args::{AgentFlags, CoordinatorFlags};
 use crate::failure::Failure;
@@ -23,7 +21,16 @@ pub fn agent(flags: &AgentFlags) -> Result<(), Failure> {
     let settings: agent::Settings = settings(flags.settings.as_deref(), "TIDEWALL_AGENT", flags)?;
     prepare_process();
     let dir = settings.state_dir.clone();
-    let exit = actix::System::new().block_on(agent::run(settings))?;
+    let is_installed = settings.keepers == agent::keeper::Keepers::Units;
+    let exit = actix::System::new().block_on(agent::run(settings)).map_err(|error| {
+        // Its unit starts it again after any other status.
+        match is_installed && agent::was_removed(&dir) {
+            true => {
+                Failure::bad_input("this node was removed from its fleet; run `tidewall leave`")
+            }
+            false => error.into(),
+        }
+    })?;
     if exit == agent::Exit::StopWorkloads {
         actix::System::new().block_on(agent::stop_workloads(&dir));
     }
@@ -57,22 +64,7 @@ fn prepare_process() {
     // Started by `dev` through /proc/self/exe, it would be listed as "exe".
     let _ = nix::sys::prctl::set_name(c"tidewall");
 
-    let level = std::env::var("TIDEWALL_LOG").ok().and_then(|level| level.parse().ok());
-    let ours = tracing_subscriber::filter::Targets::new()
-        .with_target("tidewall", level.unwrap_or(Level::INFO))
-        .with_default(Level::WARN);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    use tracing_subscriber::prelude::*;
-    let registry = tracing_subscriber::registry().with(ours);
-    // The journal and `dev` stamp lines themselves.
-    if std::io::stderr().is_terminal() {
-        registry.with(lines).init();
-    } else {
-        registry.with(lines.without_time()).init();
-    }
+    crate::logging::start();
 
     // Each replica and each node takes descriptors, and the usual soft limit is 1,024.
     use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};

@@ -14,7 +14,9 @@ mod explain;
 mod failure;
 mod follow;
 mod hold;
+mod host;
 mod input;
+mod logging;
 mod look;
 mod node;
 mod op;
@@ -72,6 +74,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Coordinator(flags) => return daemons::coordinator(flags).await,
         Command::Agent(_) => unreachable!("it is started without a runtime"),
         Command::Dev(flags) => return dev::run(flags, output).await,
+        Command::Host(command) => return host::run(command, cli.config.as_deref(), output).await,
         Command::Validate(file) => return input::validate(&file, output),
         Command::Status => return look::status(&connect()?, output).await,
         Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,

@@ -84,7 +84,7 @@ impl Default for Settings {
 
 impl Settings {
     /// As `host:port`.
-    pub(crate) fn coordinator_address(&self) -> anyhow::Result<String> {
+    pub fn coordinator_address(&self) -> anyhow::Result<String> {
         let given = self.coordinator.as_deref().context("the setting `coordinator` is missing")?;
         Ok(match given.parse::<IpAddr>() {
             Ok(address) => SocketAddr::new(address, COORDINATOR_PORT).to_string(),

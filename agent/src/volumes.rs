@@ -11,7 +11,7 @@ use transport::disk;
 
 use crate::accounts::{self, Account};
 
-const VOLUMES_DIR: &str = "volumes";
+pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
 const TRASH_DIR: &str = "purged";
 

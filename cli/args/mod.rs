@@ -1,6 +1,7 @@
 //! The command line. The doc comments here are its help text.
 
 mod daemons;
+mod host;
 mod nodes;
 mod state;
 mod tokens;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
+pub use host::{Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags};
 pub use nodes::{GroupCommand, NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
@@ -151,6 +153,8 @@ pub enum Command {
     /// Make, list or revoke tokens
     #[command(subcommand)]
     Token(TokenCommand),
+    #[command(flatten)]
+    Host(HostCommand),
     /// Run the daemon that plans and directs
     Coordinator(CoordinatorFlags),
     /// Run the daemon that keeps one node's replicas and proxy

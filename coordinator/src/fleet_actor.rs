@@ -248,6 +248,9 @@ impl Actor for FleetActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        if let Some(interval) = transport::systemd::watchdog_interval() {
+            ctx.run_interval(interval, |_, _| transport::systemd::alive());
+        }
         // A failure is logged, shown in `status`, and tried again by the round's own alarm.
         let _ = self.round(ctx);
         self.tidy(ctx);

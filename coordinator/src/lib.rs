@@ -132,6 +132,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         "listening on {address}; the CLI's settings are in {}",
         dir.join(CLIENT_FILE).display()
     );
+    transport::systemd::ready();
     tokio::select! {
         ended = server => ended?,
         () = terminated => tracing::info!("stopping; replicas and proxies keep running"),

@@ -1,6 +1,7 @@
 //! Every decision that Tidewall makes. Equal inputs give equal results: there is no I/O, no clock
 //! and no unseeded randomness here.
 
+pub mod absence;
 pub mod acme;
 pub mod authority;
 pub mod deploy;

@@ -88,6 +88,10 @@ pub enum Intent {
         #[serde(default)]
         max_moves: Option<u32>,
     },
+    /// Moves off a node all that has somewhere to go, and leaves the rest.
+    Evacuate {
+        node: NodeName,
+    },
     /// A label without a value is taken off.
     Label {
         nodes: Vec<NodeName>,
@@ -162,7 +166,7 @@ impl Intent {
             Self::Cordon { .. } => Mode::Cordon,
             Self::Uncordon { .. } => Mode::Uncordon,
             Self::Drain { .. } => Mode::Drain,
-            Self::Rebalance { .. } => Mode::Rebalance,
+            Self::Rebalance { .. } | Self::Evacuate { .. } => Mode::Rebalance,
             Self::Label { .. } => Mode::Label,
             Self::RemoveNodes { .. } => Mode::RemoveNodes,
             Self::PurgeVolumes { .. } => Mode::PurgeVolumes,

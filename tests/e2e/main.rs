@@ -14,6 +14,7 @@ mod endurance;
 mod examples;
 mod failed_versions;
 mod handover;
+mod installed;
 mod limits;
 mod movement;
 mod node_loss;

@@ -88,6 +88,14 @@ pub fn read(chain_file: &[u8], key_file: &[u8]) -> anyhow::Result<(Certificate, 
     Ok((certificate, SecretPem(pem.into())))
 }
 
+/// From when and until when the first certificate is valid.
+pub fn validity(pem: &str) -> anyhow::Result<(Timestamp, Timestamp)> {
+    let chain = chain(pem)?;
+    let validity = x509_parser::parse_x509_certificate(&chain[0])?.1.validity().clone();
+    let at = |seconds: i64| Timestamp::default() + Period::seconds(seconds.max(0) as u64);
+    Ok((at(validity.not_before.timestamp()), at(validity.not_after.timestamp())))
+}
+
 /// The SHA-1 fingerprint of each certificate, in the form that HAProxy lists.
 pub fn fingerprints(pem: &str) -> Vec<String> {
     let sha1 =

@@ -1,5 +1,6 @@
 //! The coordinator's HTTP routes.
 
+mod absence;
 mod access;
 mod acme;
 mod backup;

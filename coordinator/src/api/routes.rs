@@ -8,7 +8,7 @@ use shared::units::Size;
 use transport::routes::{Api, Audience, Proof, route};
 
 use super::{
-    access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, renewal,
+    absence, access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, renewal,
 };
 
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
@@ -112,6 +112,8 @@ pub fn api() -> Api<Who> {
         route("POST /v1/tokens", Admin, joining::create_token, "Makes a join token"),
         route("POST /v1/join", Applicant, joining::join, "Joins the fleet, with a join token"),
         route("POST /v1/renew", Node, renewal::of_node, "Renews a node's certificate"),
+        route("GET /v1/node", Node, absence::standing, "How the calling node stands"),
+        route("POST /v1/node/absence", Node, absence::pursue, "Takes the calling node a step out of service, or back"),
         route("POST /v1/hello", Node, joining::hello, "Tells that an agent has started, or hears no calls"),
     ];
     Api { title: "Tidewall coordinator", routes }

@@ -6,6 +6,7 @@
 //!
 //! So no order ever tells of a state that is not on disk.
 
+mod absence;
 mod acme;
 mod commands;
 mod contact;

@@ -5,6 +5,7 @@ mod certificates;
 mod changes;
 mod drafts;
 mod edits;
+mod evacuation;
 mod forecast;
 mod growth;
 mod lookup;
@@ -82,6 +83,7 @@ impl Proposer<'_> {
             Intent::Protect { nodes } => return self.protect(nodes, true),
             Intent::Unprotect { nodes } => return self.protect(nodes, false),
             Intent::Rebalance { max_moves } => return self.rebalance(*max_moves),
+            Intent::Evacuate { node } => return self.evacuate(node),
             Intent::Label { nodes, labels } => return self.label(nodes, labels),
             Intent::RemoveNodes { nodes, force } => return self.remove(nodes, *force),
             Intent::PurgeVolumes { volumes } => return self.purge(volumes),

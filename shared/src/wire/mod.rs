@@ -1,5 +1,6 @@
 //! What the daemons and the CLI send each other. Unknown fields are tolerated, so versions can mix.
 
+pub mod absence;
 pub mod api;
 pub mod node;
 pub mod proxy;

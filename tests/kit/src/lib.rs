@@ -4,6 +4,7 @@
 pub mod browser;
 mod fleet;
 pub mod haproxy;
+pub mod hosts;
 pub mod http;
 mod load;
 pub mod model;

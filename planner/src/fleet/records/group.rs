@@ -10,7 +10,7 @@ use shared::provider::InstanceId;
 use shared::units::{Moment, PortRange, Resources, Timestamp};
 use shared::upkeep::{Reason, UpkeepState};
 
-use super::{Admission, Duty, Node};
+use super::{Absence, Admission, Duty, Node};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
@@ -102,6 +102,8 @@ pub struct Tenure {
     pub is_replaced: bool,
     /// It was taken back after a call to detach it. If it is seen detached, that is this fleet's doing.
     pub was_detached: bool,
+    #[serde(default)]
+    pub absence: Option<Absence>,
 }
 
 /// A `node recycle` or a `node reboot`.
@@ -190,6 +192,7 @@ impl Tenure {
             setback: None,
             is_replaced: false,
             was_detached: false,
+            absence: None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! What the coordinator stores. The JSON form of these types is the store's format.
 
+mod absence;
 mod acme;
 mod group;
 mod node;
@@ -9,6 +10,7 @@ mod service;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use absence::*;
 pub use acme::*;
 pub use group::*;
 pub use node::*;

@@ -1,0 +1,127 @@
+//! The checks that call other hosts: the coordinator, and from an edge the workers.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::join_all;
+use shared::text::counted;
+use shared::units::{Period, Timestamp};
+use shared::wire::ProblemCode;
+use shared::wire::absence::Standing;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{Check, Finding, Host};
+use crate::connection::Connection;
+use crate::host::join;
+
+const LARGEST_SKEW: Period = Period::seconds(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut own_name = None;
+    if host.member.as_ref().is_some_and(|member| !member.is_removed) {
+        let asked = SystemTime::now().into();
+        match join::standing(&host.agent).await {
+            Ok(standing) => {
+                findings.push(skew(asked, standing.time, SystemTime::now().into()));
+                findings.extend(as_the_fleet_sees_it(&standing, host.agent.port));
+                findings.extend(upstreams(&standing.upstreams).await);
+                own_name = Some(standing.name);
+            }
+            Err(problem) => findings.push(Check::Reachability.problem(
+                format_args!("this node cannot call the coordinator: {problem}"),
+                match problem.code {
+                    ProblemCode::Unavailable => {
+                        "start the coordinator, or open its port to this host"
+                    }
+                    ProblemCode::Removed => "`tidewall leave`",
+                    _ => "check the clock, then run `tidewall join` again with a fresh token",
+                },
+            )),
+        }
+    }
+    // Whoever has a client's settings also hears of the other nodes.
+    let Ok(connection) = Connection::open(config) else { return findings };
+    match connection.status().await {
+        Ok(status) => {
+            let others = status.nodes.iter().filter(|node| Some(&node.name) != own_name.as_ref());
+            findings.extend(others.filter_map(|node| {
+                Some(Check::Reachability.warning(
+                    format_args!(
+                        "the coordinator cannot reach {}: {}",
+                        node.name,
+                        node.problem.as_ref()?
+                    ),
+                    format_args!("run `tidewall doctor` on {}", node.name),
+                ))
+            }));
+        }
+        Err(problem) => findings.push(Check::Reachability.problem(
+            format_args!("the command line cannot call the coordinator: {problem}"),
+            "start the coordinator, and check the client's settings",
+        )),
+    }
+    findings
+}
+
+/// The coordinator read its clock at some time between `asked` and `answered`.
+fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Finding {
+    if theirs + LARGEST_SKEW < asked || answered + LARGEST_SKEW < theirs {
+        let message = format_args!("it is {answered} here, and {theirs} on the coordinator");
+        return Check::Clock.warning(message, "run systemd-timesyncd or chrony on both hosts");
+    }
+    Check::Clock.ok(format_args!("the clock is within {LARGEST_SKEW} of the coordinator's"))
+}
+
+fn as_the_fleet_sees_it(standing: &Standing, port: u16) -> Vec<Finding> {
+    let Standing { name, state, problem, proxy_problem, .. } = standing;
+    let reached = match problem {
+        None => Check::Reachability
+            .ok(format_args!("the coordinator and {name} reach each other; it is {state}")),
+        Some(problem) => Check::Reachability.problem(
+            format_args!("the coordinator cannot reach this node: {problem}"),
+            format_args!("start the agent, or open port {port} to the coordinator"),
+        ),
+    };
+    let proxy = proxy_problem.iter().filter(|_| problem.is_none()).map(|problem| {
+        let fix = "`journalctl -u tidewall-haproxy` has its output, and `ss -ltnp` shows who holds a port";
+        Check::Haproxy.problem(problem, fix)
+    });
+    proxy.chain([reached]).collect()
+}
+
+async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {
+    let probe = async |address: &SocketAddr| {
+        let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
+        let error = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).err()?;
+        Some(Check::Reachability.problem(
+            format_args!("this edge cannot reach the replica at {address}: {error}"),
+            "open that worker's replica ports to this host",
+        ))
+    };
+    let mut findings: Vec<_> =
+        join_all(addresses.iter().map(probe)).await.into_iter().flatten().collect();
+    if findings.is_empty() && !addresses.is_empty() {
+        let workers = counted(addresses.len(), "worker");
+        findings
+            .push(Check::Reachability.ok(format_args!("this edge reaches replicas on {workers}")));
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Level::{Ok, Warning};
+    use super::*;
+
+    #[test]
+    fn a_slow_answer_is_no_skew() {
+        let at = |second| Timestamp::default() + Period::seconds(second);
+        for (theirs, expected) in [(90, Warning), (97, Ok), (119, Ok), (130, Warning)] {
+            assert_eq!(skew(at(100), at(theirs), at(120)).level, expected, "{theirs}");
+        }
+    }
+}

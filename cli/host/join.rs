@@ -1,0 +1,185 @@
+//! `tidewall join`: gets the host an identity, starts its agent, and waits until the fleet reaches it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use agent::Member;
+use serde_json::json;
+use shared::status::NodeState;
+use shared::text::{joined, printable};
+use shared::wire::absence::Standing;
+use shared::wire::{Problem, ProblemCode};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use transport::disk::{self, Survives};
+use transport::token::{Purpose, Token};
+
+use super::settings_file::{self, SettingsFile};
+use super::{handover, systemd};
+use crate::args::JoinFlags;
+use crate::failure::Failure;
+use crate::output::{Output, complain};
+
+pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
+    let token = Token::parse(Purpose::Join, &flags.token).map_err(Failure::bad_input)?;
+    let _host = systemd::take_host("join")?;
+    let standing = join(flags, &token).await?;
+    output.say(summary(&standing));
+    output.document(
+        &json!({ "node": standing.name, "roles": standing.roles, "state": standing.state }),
+    );
+    Ok(())
+}
+
+pub fn summary(Standing { name, roles, state, .. }: &Standing) -> String {
+    format!("This host is the node {name} ({}), and is {state}.", joined(roles, ", "))
+}
+
+pub async fn standing(settings: &agent::Settings) -> Result<Standing, Problem> {
+    handover::call(settings, async |client| client.get("/v1/node", &()).await).await
+}
+
+/// Until the coordinator has accepted the host, nothing on it is changed.
+pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure> {
+    let deadline = Instant::now() + flags.wait.duration();
+    let (file, settings) = settings_for(flags, token)?;
+    let member = Member::load(&settings)?;
+    member.iter().try_for_each(|member| check_same_fleet(member, flags, token))?;
+    let coordinator = settings.coordinator_address()?;
+    wait_for(flags, deadline, async || {
+        let connected = timeout(Duration::from_secs(5), TcpStream::connect(&coordinator)).await;
+        let connected = connected.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        connected.map(drop).map_err(|error| format!("the coordinator at {coordinator} ({error})"))
+    })
+    .await?;
+
+    let mut passed_on = None;
+    if member.is_none() {
+        let gave_up = |_| {
+            Failure::new("timed_out", format_args!("{coordinator} did not answer as a coordinator"))
+        };
+        let deadline = deadline.max(Instant::now() + Duration::from_secs(10));
+        timeout_at(deadline, Member::join(&settings)).await.map_err(gave_up)??;
+    } else {
+        match standing(&settings).await {
+            Ok(Standing { name, .. })
+                if flags.name.as_ref().is_some_and(|given| *given != name) =>
+            {
+                return Err(conflict(format_args!("has joined under the name {name}")));
+            }
+            Ok(_) => {}
+            Err(problem) if problem.code == ProblemCode::Removed => return Err(removed()),
+            // Its certificate may have expired. With a token, the agent gets itself a new one.
+            Err(_) => passed_on = Some(TokenFile::write(token)?),
+        }
+    }
+    systemd::bring_up(systemd::AGENT, file.save()? || passed_on.is_some())?;
+    systemd::bring_up(systemd::HANDOVER, false)?;
+
+    wait_for(flags, deadline.max(Instant::now() + Duration::from_secs(10)), async || {
+        let standing = standing(&settings).await;
+        let standing =
+            standing.map_err(|problem| format!("the coordinator to accept it ({problem})"))?;
+        match (&standing.problem, standing.state) {
+            (Some(problem), _) => {
+                Err(format!("the coordinator to reach port {} here ({problem})", settings.port))
+            }
+            (None, NodeState::Joining | NodeState::Lost) => Err("the coordinator to call".into()),
+            (None, _) => Ok(standing),
+        }
+    })
+    .await
+}
+
+fn settings_for(
+    flags: &JoinFlags,
+    token: &Token,
+) -> Result<(SettingsFile, agent::Settings), Failure> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || ".-_:[]".contains(c);
+    if !(1..=260).contains(&flags.coordinator.len()) || !flags.coordinator.chars().all(plain) {
+        return Err(Failure::bad_input("give the coordinator as HOST or HOST:PORT"));
+    }
+    let mut file = SettingsFile::open(settings_file::AGENT)?;
+    file.set("coordinator", flags.coordinator.as_str());
+    flags.name.iter().for_each(|name| file.set("name", name.as_str()));
+    flags.address.iter().for_each(|address| file.set("address", address.to_string()));
+    if file.get("reboot").is_none() {
+        file.set("reboot", vec!["systemctl", "reboot"]);
+    }
+    let settings: agent::Settings = file.parse()?;
+    if settings.state_dir != agent::Settings::default().state_dir {
+        return Err(Failure::bad_input(format_args!(
+            "{} sets `state_dir`, which the units fix. Mount a disk at /var/lib/tidewall instead",
+            settings_file::AGENT
+        )));
+    }
+    Ok((file, agent::Settings { token: Some(token.to_string()), ..settings }))
+}
+
+fn conflict(what: impl std::fmt::Display) -> Failure {
+    Failure::new(
+        "conflict",
+        format_args!("this host {what}. To join anew, first run `tidewall leave`"),
+    )
+}
+
+fn removed() -> Failure {
+    conflict("was removed from its fleet")
+}
+
+fn check_same_fleet(member: &Member, flags: &JoinFlags, token: &Token) -> Result<(), Failure> {
+    let address = member.address.ip();
+    if member.is_removed {
+        Err(removed())
+    } else if transport::tls::fingerprint(&member.credential.ca)? != token.ca {
+        Err(conflict("is in another fleet"))
+    } else if flags.address.is_some_and(|given| given != address) {
+        Err(conflict(format_args!("has joined with the address {address}")))
+    } else {
+        Ok(())
+    }
+}
+
+/// The probe's error says what it waits for.
+async fn wait_for<T>(
+    flags: &JoinFlags,
+    deadline: Instant,
+    probe: impl AsyncFn() -> Result<T, String>,
+) -> Result<T, Failure> {
+    let (began, mut has_told) = (Instant::now(), false);
+    loop {
+        let wait = match probe().await {
+            Ok(value) => return Ok(value),
+            Err(wait) => wait,
+        };
+        if Instant::now() >= deadline {
+            let message = format_args!("gave up after {} of waiting for {wait}", flags.wait);
+            return Err(Failure::new("timed_out", message));
+        }
+        if began.elapsed() > Duration::from_secs(2) && !std::mem::replace(&mut has_told, true) {
+            complain(format_args!("Waiting for {}", printable(&wait)));
+        }
+        sleep((began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(2))).await;
+    }
+}
+
+/// The agent's unit reads it at each start, for as long as it exists.
+struct TokenFile(PathBuf);
+
+impl TokenFile {
+    fn write(token: &Token) -> Result<Self, Failure> {
+        if !token.secret.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return Err(Failure::bad_input("the token is damaged"));
+        }
+        let path = Path::new(systemd::RUNTIME_DIR).join("join.env");
+        let line = format!("TIDEWALL_AGENT_TOKEN={token}\n");
+        disk::replace(&path, line.as_bytes(), Survives::Crash)?;
+        Ok(Self(path))
+    }
+}
+
+impl Drop for TokenFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}

@@ -1,0 +1,115 @@
+//! `tidewall leave`: undoes a join.
+
+use std::collections::BTreeSet;
+
+use agent::Member;
+use serde_json::json;
+use shared::text::{joined, printable};
+use shared::wire::ProblemCode;
+use shared::wire::absence::{Goal, Progress};
+
+use super::handover::{pursue, step};
+use super::settings_file::{self, SettingsFile};
+use super::systemd;
+use crate::args::LeaveFlags;
+use crate::change::ask;
+use crate::failure::Failure;
+use crate::output::Output;
+
+const BY_HAND: &str = "the fleet still lists this node; remove it with `tidewall node rm`";
+
+fn blocked<'a>(blockers: impl IntoIterator<Item = &'a String>) -> Failure {
+    Failure::new("blocked", format_args!("this host cannot leave: {}", joined(blockers, "; ")))
+        .with_details("--force stops whatever cannot be handed over.".into())
+}
+
+pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
+    let _host = systemd::take_host("leave")?;
+    let mut file = SettingsFile::open(settings_file::AGENT)?;
+    let settings: agent::Settings = file.parse()?;
+    let member = Member::load(&settings)?;
+    // A clone must not speak for the node that it was copied from.
+    let is_itself = member.as_ref().is_some_and(|it| transport::address::is_own(it.address.ip()));
+    let preview = match is_itself {
+        true => Some(step(&settings, Goal::Leave { dry_run: true }).await),
+        false => None,
+    };
+    let mut warnings = Vec::new();
+    let plan = match preview {
+        Some(Ok(plan)) => Some(plan),
+        Some(Err(problem)) if problem.code == ProblemCode::Removed => None,
+        Some(Err(problem)) if !flags.force => {
+            return Err(
+                Failure::from(problem).with_details("--force leaves without a handover.".into())
+            );
+        }
+        Some(Err(problem)) => {
+            warnings.push(format!("{problem}; {BY_HAND}"));
+            None
+        }
+        None => None,
+    };
+    let Progress { mut steps, blockers, .. } = plan.clone().unwrap_or_default();
+    if member.is_some() {
+        steps.push(
+            "stop all that Tidewall runs here as a node, and delete the node's identity".into(),
+        );
+    }
+    steps.iter().for_each(|step| output.say(format_args!("  {}", printable(step))));
+    let mut document =
+        json!({ "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
+    if !blockers.is_empty() && !flags.force {
+        return Err(blocked(&blockers).within(document));
+    }
+    let warn = |text: &String| output.say(format_args!("warning: {}", printable(text)));
+    blockers.iter().chain(&warnings).for_each(warn);
+    if flags.dry_run {
+        output.document(&document);
+        return Ok(());
+    } else if !flags.yes && member.is_some() {
+        ask("Leave the fleet?", output)?;
+    }
+
+    let follow = async |goal| {
+        let waits = |line: &str| {
+            if line.starts_with("waiting") {
+                output.say(line);
+            }
+        };
+        pursue(&settings, goal, Some(flags.wait), waits).await
+    };
+    if plan.is_some() && flags.force {
+        // Whatever comes of it, the host is to go.
+        let _ = follow(Goal::Away).await;
+    } else if plan.is_some() {
+        let blockers = follow(Goal::Leave { dry_run: false }).await?;
+        if !blockers.is_empty() {
+            document["blockers"] = json!(blockers);
+            return Err(blocked(&blockers).within(document));
+        }
+    }
+    systemd::systemctl(&["disable", "--now", systemd::AGENT, systemd::HANDOVER])?;
+    agent::stop_workloads(&settings.state_dir).await;
+    if plan.is_some()
+        && flags.force
+        && !follow(Goal::Abandon).await.as_ref().is_ok_and(BTreeSet::is_empty)
+    {
+        warnings.push(BY_HAND.into());
+        warnings.last().into_iter().for_each(warn);
+    }
+
+    let kept = agent::erase(&settings.state_dir)?;
+    if member.is_some() {
+        ["coordinator", "name", "address"].into_iter().for_each(|key| file.remove(key));
+        file.save()?;
+    }
+    output.say("This host is in no fleet.");
+    kept.iter()
+        .for_each(|kept| output.say(format_args!("Its volumes are kept in {}.", kept.display())));
+    if systemd::is_active(systemd::COORDINATOR) {
+        output.say("Its coordinator runs on.");
+    }
+    (document["warnings"], document["kept_volumes"]) = (json!(warnings), json!(kept));
+    output.document(&document);
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Each service is a user of its own.
+
+use kit::eventually;
+use kit::hosts::Hosts;
+
+use super::{apply, replicas, settled};
+
+/// Says which of the listed paths it may read or write, then stays.
+const LOOK: &str = r#"
+    id -un; id -Gn
+    for path in $(cat /run/paths); do if test -r "$path" || test -w "$path"; then echo "open $path"; fi; done
+    touch own data/own && echo wrote
+    exec sleep infinity
+"#;
+
+pub fn a_service_reaches_only_what_is_its_own(hosts: &Hosts) {
+    let (host, status) = (&hosts[0], settled(hosts));
+    let all = replicas(&status);
+    let (web, (.., pid)) = all.iter().find(|(_, it)| it.0 == "web" && it.1 == "host-1").unwrap();
+    let user_of = |pid: u64| host.sh(&format!("stat -c %U /proc/{pid}/")).stdout;
+    assert_eq!(user_of(*pid), "tw-web\n");
+    assert_eq!(user_of(status["proxies"][0]["worker_pid"].as_u64().unwrap()), "tidewall-haproxy\n");
+
+    // Every file and socket that the two daemons have, and one that is open to all.
+    let paths = host.sh("find /var/lib/tidewall -mindepth 1 ! -type l; echo /etc/passwd").stdout;
+    for part in ["membership.json", "master.sock", "ca.key", &format!("{web}/work/workload")] {
+        assert!(paths.contains(part), "{part}: {paths}");
+    }
+    let name = "a-service-whose-name-is-too-long-for-a-user";
+    let command = serde_json::json!(["sh", "-c", LOOK]);
+    std::fs::write(host.path("/run/paths"), &paths).unwrap();
+    host.sh("chmod 644 /run/paths; tidewall node label host-1 --set first=yes --yes");
+    apply(
+        hosts,
+        &format!(
+            "[service.{name}]\ncommand = {command}\nport = false\nvolumes = {{ data = 'data' }}\n\
+             placement.labels.first = 'yes'\n\
+             health = {{ min_uptime = '0s', command = ['sh', '-c', 'test -O own && test -O data/own'] }}\n"
+        ),
+    );
+    let said = eventually("it has looked", || {
+        let logs = host.sh(&format!("tidewall logs {name} --json")).json();
+        let lines: Vec<_> =
+            crate::each(&logs["lines"], "text").into_iter().map(String::from).collect();
+        if lines.iter().any(|line| line == "wrote") { Ok(lines) } else { Err(lines) }
+    });
+    assert!(said[0].starts_with("tw-a-service") && said[0].len() == 31, "{said:?}");
+    assert_eq!(said[1..], [&said[0], "open /etc/passwd", "wrote"]);
+    host.sh("setpriv --reuid tw-web --regid tw-web --clear-groups sh -c '! ls \"$0\"' /var/lib/tidewall/agent/volumes/*/1/data");
+    host.sh(&format!("tidewall rm {name} --yes; tidewall volume purge {name} --yes"));
+}
