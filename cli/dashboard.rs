@@ -17,7 +17,6 @@ use shared::digest::Digest;
 use shared::plan::MAX_PLAN_SIZE;
 use shared::text::printable;
 use shared::wire::{Problem, ProblemCode};
-use transport::client::Client;
 use transport::server::{Answer, termination};
 
 use crate::connection::Connection;
@@ -35,7 +34,7 @@ pub struct DashboardFlags {
 }
 
 struct Door {
-    coordinator: Client,
+    connection: Connection,
     key: String,
     /// Gives the key once. Other users can see a browser's command line, so the key is not put there.
     ticket: Mutex<Option<Digest>>,
@@ -47,8 +46,9 @@ fn secret() -> String {
 
 impl Door {
     async fn pass_on(&self, method: Method, path: &str, body: Bytes) -> Answer<HttpResponse> {
-        let request = self.coordinator.request(method, path).body(body);
-        let answer = self.coordinator.send(request).await?;
+        self.connection.keep_current().await;
+        let client = &self.connection.client;
+        let answer = client.send(client.request(method, path).body(body)).await?;
         let status = StatusCode::from_u16(answer.status().as_u16());
         let mut response = HttpResponse::build(status.unwrap_or(StatusCode::BAD_GATEWAY));
         for (name, value) in answer.headers() {
@@ -118,11 +118,7 @@ pub async fn run(
     let address = listener.local_addr().map_err(anyhow::Error::from)?;
     let (key, ticket) = (secret(), secret());
     let url = format!("http://{address}/#key={key}");
-    let door = Data::new(Door {
-        coordinator: connection.client,
-        key,
-        ticket: Mutex::new(Some(Digest::of(&ticket))),
-    });
+    let door = Data::new(Door { connection, key, ticket: Mutex::new(Some(Digest::of(&ticket))) });
     let app = move || {
         App::new()
             .app_data(door.clone())

@@ -116,7 +116,8 @@ const proxyLine = (proxy) => [
   badge(proxyState(proxy)),
 ];
 
-function condition({ converged, operations }) {
+function condition({ converged, operations, hold }) {
+  if (hold) return badge("on hold", "bad");
   if (converged) return badge("converged");
   return operations.length > 0 ? badge("changing") : badge("not converged", "warn");
 }
@@ -128,7 +129,7 @@ function view() {
   return [
     heading(
       "Overview",
-      condition(status),
+      [condition(status), status.frozen && badge("frozen", "warn")],
       state.me.role !== "read" && planLink("Plan a change", {}, "primary"),
     ),
     figures(status),

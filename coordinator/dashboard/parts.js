@@ -4,10 +4,20 @@ import { h } from "./dom.js";
 import { clock, number, percent, words } from "./format.js";
 
 const TONES = {
-  good: ["ready", "serving", "succeeded", "in_sync", "runtime", "converged", "in_use", "create"],
+  good: [
+    "ready",
+    "serving",
+    "succeeded",
+    "in_sync",
+    "runtime",
+    "converged",
+    "in_use",
+    "valid",
+    "create",
+  ],
   busy: ["running", "starting", "joining", "pending", "stopping", "changing", "move"],
   warn: ["draining", "cordoned", "paused", "rolling_back", "reload", "reload_due", "behind"],
-  bad: ["lost", "failed", "down", "blocked", "remove"],
+  bad: ["lost", "failed", "down", "expired", "blocked", "remove"],
 };
 
 /** A state that this page does not know is shown plainly. */

@@ -2,8 +2,8 @@
 
 import { url } from "./api.js";
 import { h } from "./dom.js";
-import { counted, number, sentence, short } from "./format.js";
-import { badge, card, empty, facts, notice, reasons, select } from "./parts.js";
+import { counted, listed, number, sentence, short } from "./format.js";
+import { badge, card, empty, facts, notice, reasons, select, table } from "./parts.js";
 import { isAdmin, remember, state } from "./store.js";
 import { answered, heading, missing, planLink } from "./widgets.js";
 
@@ -17,6 +17,8 @@ const find = (name) => state.status?.proxies.find((proxy) => proxy.name === name
 // The query makes a new render a new question.
 const configPath = (name) => url`/v1/proxies/${name}/config?render=${find(name)?.render}`;
 
+const digest = (id) => id && h("code", { title: id }, short(id));
+
 function baseline(proxy) {
   const hasOnlyStarted = proxy.reloads === 0 && proxy.verdict === "reload";
   const { drift_count: drifts, last_drift: drift } = proxy;
@@ -24,7 +26,9 @@ function baseline(proxy) {
     facts({
       HAProxy: proxy.haproxy_version?.split("-")[0],
       "Listens on": h("code", proxy.listeners.join(" ")),
-      "Applied render": proxy.render && h("code", { title: proxy.render }, short(proxy.render)),
+      "Applied render": digest(proxy.render),
+      "Worker holds": digest(proxy.worker_render),
+      "Started from": digest(proxy.running_render),
       Reloads: number(proxy.reloads),
       "Last apply": proxy.verdict && badge(hasOnlyStarted ? "start" : proxy.verdict),
       "Master PID": proxy.master_pid,
@@ -41,13 +45,27 @@ function baseline(proxy) {
   ];
 }
 
+function certificateTable(certificates) {
+  const day = (at) => at && h("time", { datetime: at, title: at }, at.slice(0, 10));
+  const cells = ({ hosts, source, state: validity, expires_at, renews_at, problem, wait }) => [
+    listed(hosts),
+    badge(validity),
+    source,
+    day(expires_at),
+    day(renews_at),
+    h("div.remark", problem ?? (wait && `Waiting for ${wait}`)),
+  ];
+  return table(["Hosts", "State", "Source", "Expires", "Renews", "Trouble"], certificates, cells);
+}
+
 function all() {
-  const { proxies } = state.status;
+  const { proxies, certificates } = state.status;
   const link = ({ name }) => h("a", { href: url`#/proxies/${name}` }, name);
   return [
     heading("Proxies"),
     proxies.length === 0 && empty("No node has the edge role."),
     proxies.map((proxy) => card(link(proxy), badge(proxyState(proxy)), baseline(proxy))),
+    certificates.length > 0 && card("Certificates", null, certificateTable(certificates)),
   ];
 }
 

@@ -42,6 +42,7 @@ export function planPicture(plan) {
   const newNodes = plan.new_nodes ?? [];
   const launch = ({ name, group, capacity }) =>
     `Adds the node ${name} to group ${group}: ${cores(capacity.millicpu)} cores, ${size(capacity.memory)}`;
+  const order = ({ host, directory }) => `Orders a certificate for ${host} from ${directory}`;
   const unnamed = plan.unnamed_services ?? [];
   const drawing = () => picture(steps, new Set(newNodes.map(({ name }) => name)));
   return h(
@@ -52,6 +53,7 @@ export function planPicture(plan) {
     ),
     notices("warn", plan.warnings.map(sentence)),
     notices("busy", newNodes.map(launch)),
+    notices("busy", (plan.certificates ?? []).map(order)),
     unnamed.length > 0 && notice("plain", `Not in the file, and kept: ${listed(unnamed, 20)}`),
     steps.length > 0 && card("What goes where", tallyBadges(steps), drawing()),
   );
@@ -100,6 +102,19 @@ function forecast(proxy) {
   );
 }
 
+// A plan's other keys are shown as they are, so that no one approves what the page has left out.
+const KNOWN_KEYS = `version kind mode plan_id created_at fleet input_revision targets executable
+  requires_review blockers changes moves services impacts new_nodes certificates proxies
+  unnamed_services unnamed_service_count warnings artifacts intent`.split(/\s+/);
+
+function leftovers(plan) {
+  const says = ([key, value]) => !KNOWN_KEYS.includes(key) && value && value.length !== 0;
+  const entry = ([key, value]) =>
+    h("div.change", h("strong", words(key)), h("pre.output", JSON.stringify(value, null, 2)));
+  const entries = Object.entries(plan).filter(says);
+  return entries.length > 0 && card("Also in this plan", null, entries.map(entry));
+}
+
 export function planDetails(plan) {
   const steps = Map.groupBy(stepsOf(plan), (step) => step.service);
   const changes = plan.changes
@@ -112,5 +127,6 @@ export function planDetails(plan) {
     "div.columns",
     changes.length > 0 && card("Changes", null, changes, rest),
     plan.proxies.length > 0 && card("Proxies", null, plan.proxies.map(forecast)),
+    leftovers(plan),
   );
 }

@@ -274,6 +274,8 @@ impl View<'_> {
             worker_pid: report.basis.worker.map(|worker| worker.pid),
             old_worker_pids: report.old_worker_pids,
             render: report.basis.applied,
+            running_render: report.running,
+            worker_render: report.basis.worker_ops,
             reload_pending: report.reload_pending,
             drift_count: report.drift_count,
             last_drift: report.last_drift,

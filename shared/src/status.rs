@@ -174,7 +174,14 @@ pub struct ProxyStatus {
     pub master_pid: Option<u32>,
     pub worker_pid: Option<u32>,
     pub old_worker_pids: Vec<u32>,
+    /// The one on its disk.
     pub render: Option<Digest>,
+    /// The one that its worker was started from.
+    #[serde(default)]
+    pub running_render: Option<Digest>,
+    /// The one that its worker holds now, after runtime ops.
+    #[serde(default)]
+    pub worker_render: Option<Digest>,
     pub reload_pending: bool,
     pub drift_count: u64,
     pub last_drift: Vec<String>,

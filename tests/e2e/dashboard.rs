@@ -72,6 +72,7 @@ fn a_token_shows_the_fleet_and_offers_only_what_its_role_may_do() {
     browser.sees(".facts div", &format!("Worker PID{}", proxy["worker_pid"]));
     let render = text(&proxy["render"]).rsplit(':').next().unwrap();
     browser.sees(".facts div", &format!("Applied render{}", &render[..12]));
+    browser.sees(".facts div", &format!("Worker holds{}", &render[..12]));
 
     // What begins elsewhere appears by itself.
     browser.click("nav a", "Overview");
@@ -217,6 +218,7 @@ fn names_and_log_lines_that_hold_html_stay_text() {
     shows("services", "td .named");
     shows(&format!("services/web{escaped}"), ".facts");
     shows("proxies", "h2 a");
+    shows("proxies", "td");
     shows("plan?mode=restart&service=web", ".picture .box");
 
     // Nor would the browser let a mistake in a script through.
@@ -250,6 +252,7 @@ fn three_hundred_nodes_fit_a_narrow_window_and_can_be_reached_by_keyboard() {
     visit(&browser, "plan?mode=restart&service=web");
     browser.sees("h2", "Reshuffle web");
     assert_eq!(browser.texts(".card:has(.picture) .badge"), ["300 to move", "1 hatch"]);
+    browser.sees(".change .output", "rain");
     for side in [".from .total", ".to .total"] {
         let totals: Vec<u32> = browser.texts(side).iter().map(|n| n.parse().unwrap()).collect();
         assert!(totals.len() <= 10 && totals.iter().sum::<u32>() == 301, "{totals:?}");

@@ -40,8 +40,16 @@ window.pretend = (nodeCount, suffix) => {
       };
     });
     const proxies = [1, 2, 3].map((n) => ({ ...status.proxies[0], name: `edge-${n}${suffix}` }));
+    const certificates = [
+      {
+        hosts: [`example.com${suffix}`],
+        source: "acme",
+        state: "valid",
+        expires_at: "2030-01-02T00:00:00Z",
+      },
+    ];
     const warnings = [`${nodeName(17)} is lost`];
-    return { ...status, converged: false, nodes, services, proxies, warnings };
+    return { ...status, converged: false, nodes, services, proxies, certificates, warnings };
   }
 
   // Of a mode, and with an action, that the page cannot know.
@@ -55,7 +63,14 @@ window.pretend = (nodeCount, suffix) => {
     }));
     const actions = [{ kind: `hatch${suffix}`, slot: nodeCount + 1, node: nodeName(0) }];
     const changes = [{ target: service, kind: `renew${suffix}`, edits: [], actions }];
-    return { ...plan, mode: `reshuffle${suffix}`, targets: [service], moves, changes };
+    return {
+      ...plan,
+      mode: `reshuffle${suffix}`,
+      targets: [service],
+      moves,
+      changes,
+      omens: [`rain${suffix}`],
+    };
   }
 
   const real = window.fetch;
