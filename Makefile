@@ -10,7 +10,9 @@ demo:
 test: haproxies hosts playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
+	@scripts/install-packages prometheus
 	@scripts/install-moto target/moto
+	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
 	cargo test --locked --workspace --no-fail-fast
 
 ## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.

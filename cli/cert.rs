@@ -15,6 +15,8 @@ use crate::show::certificates::list;
 pub enum CertCommand {
     /// List the proxies' certificates, with their expiry and what is wrong with them
     Ls,
+    /// Write an administrator's certificate and key to a folder, for curl and for this program
+    Issue(crate::issue::IssueFlags),
     /// List the administrators that have, or had, certificates
     Admins,
     /// Make every certificate that an administrator has now stop working
@@ -44,6 +46,7 @@ pub async fn run(
             output.say(if all.is_empty() { "No certificates.".into() } else { list(&all) });
             output.document(&json!({ "certificates": all }));
         }
+        CertCommand::Issue(flags) => crate::issue::run(connection, flags, output).await?,
         CertCommand::Admins => administrators::list(connection, output).await?,
         CertCommand::Revoke { administrator, .. } => {
             administrators::revoke(connection, administrator, output).await?

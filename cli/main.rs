@@ -13,9 +13,11 @@ mod dev;
 mod explain;
 mod failure;
 mod follow;
+mod hand_back;
 mod hold;
 mod host;
 mod input;
+mod issue;
 mod logging;
 mod look;
 mod node;
@@ -23,6 +25,7 @@ mod op;
 mod output;
 mod proxy;
 mod renewal;
+mod schema;
 mod show;
 mod token;
 
@@ -101,6 +104,13 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Resume(flags) => return hold::resume(&connect()?, flags, output).await,
         Command::Backup(flags) => return backup::take(&connect()?, flags, output).await,
         Command::Restore(flags) => return backup::restore(flags, output),
+        Command::Schema { subject } => {
+            schema::run(subject, output);
+            return Ok(());
+        }
+        Command::Node(args::NodeCommand::Resume(flags)) => {
+            return hand_back::run(&connect()?, flags, output).await;
+        }
         Command::Node(command) => match node::change(command) {
             Some((intent, flags)) => (intent.into(), flags),
             None => return node::list(&connect()?, output).await,

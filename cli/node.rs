@@ -9,10 +9,10 @@ use crate::failure::Failure;
 use crate::output::Output;
 use crate::show;
 
-/// `None` for the command that only looks.
+/// `None` for the commands that make no plan.
 pub fn change(command: NodeCommand) -> Option<(Intent, ChangeFlags)> {
     Some(match command {
-        NodeCommand::Ls => return None,
+        NodeCommand::Ls | NodeCommand::Resume(_) => return None,
         NodeCommand::Cordon(NodeChange { nodes, flags }) => (Intent::Cordon { nodes }, flags),
         NodeCommand::Uncordon(NodeChange { nodes, flags }) => (Intent::Uncordon { nodes }, flags),
         NodeCommand::Drain { change: NodeChange { nodes, flags }, stop_persistent } => {

@@ -19,7 +19,7 @@ use crate::failure::Failure;
 use crate::output::Output;
 use crate::{input, show};
 
-fn describe(who: impl std::fmt::Display, ruling: &Ruling, ops: &[Op]) -> String {
+pub fn describe(who: impl std::fmt::Display, ruling: &Ruling, ops: &[Op]) -> String {
     let lines = show::reason_lines(ruling).chain(ops.iter().map(|op| format!("    {op}")));
     joined([format!("{}: {}", style(who).bold(), ruling.verdict)].into_iter().chain(lines), "\n")
 }

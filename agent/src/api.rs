@@ -1,36 +1,37 @@
-//! What the agent's HTTP routes do.
+//! What the agent's routes share, and those that only look.
 
-use std::fmt::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use actix::{Addr, MailboxError};
-use actix_web::web::{self, Data, Json, Path, Payload, Query};
+use actix_web::web::{self, Data, Json, Path, Query};
 use actix_web::{HttpRequest, HttpResponse};
 use shared::digest::Digest;
 use shared::ids::{FleetId, ReplicaId};
+use shared::proxy::render::Render;
 use shared::recovery::Deposited;
 use shared::units::Period;
-use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
-use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
-use shared::wire::replica::{LogQuery, ReplicaLog, RunState, WantedSet};
-use shared::wire::{Fence, Problem, ProblemCode};
+use shared::wire::node::{ReportVersion, StateQuery};
+use shared::wire::proxy::WireRender;
+use shared::wire::replica::{LogQuery, ReplicaLog};
+use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use transport::blobs::Blobs;
 use transport::identity::Identity;
 use transport::server::Answer;
 
-use crate::proxy::{Apply, GetRender, Proxy};
-use crate::replicas::{BlobStored, Replicas, Want, replica_dir};
+use crate::manual::Helm;
+use crate::proxy::{GetRender, Proxy};
+use crate::replicas::{Replicas, replica_dir};
 use crate::reports::Reporter;
 
-/// No artifact may take the room that the ballast gives up.
-const RESERVE: shared::units::Size = shared::units::Size(1 << 20);
 const LONGEST_WAIT: Period = Period::seconds(60);
 
 #[derive(Clone)]
 pub struct Shared {
     pub reporter: Reporter,
+    pub helm: Helm,
     pub replicas: Addr<Replicas>,
     pub proxy: Option<Addr<Proxy>>,
     pub blobs: Blobs,
@@ -41,23 +42,20 @@ pub struct Shared {
     pub next_call: watch::Sender<Instant>,
 }
 
-fn stopping(error: MailboxError) -> Problem {
+pub fn stopping(error: MailboxError) -> Problem {
     Problem::new(ProblemCode::Unavailable, error)
 }
 
 impl Shared {
-    fn proxy(&self) -> Result<&Addr<Proxy>, Problem> {
+    pub fn proxy(&self) -> Result<&Addr<Proxy>, Problem> {
         self.proxy
             .as_ref()
             .ok_or_else(|| Problem::new(ProblemCode::NotFound, "this node runs no proxy"))
     }
 
-    fn check_fleet(&self, fence: Fence) -> Result<(), Problem> {
-        if fence.fleet == self.fleet {
-            return Ok(());
-        }
-        let detail = format_args!("the node is in fleet {}, not {}", self.fleet, fence.fleet);
-        Err(Problem::new(ProblemCode::StaleFence, detail))
+    pub async fn render(&self) -> Result<Arc<Render>, Problem> {
+        let render = self.proxy()?.send(GetRender).await.map_err(stopping)?;
+        render.ok_or_else(|| Problem::new(ProblemCode::NotFound, "the proxy has no render yet"))
     }
 }
 
@@ -80,26 +78,6 @@ pub async fn state(
         Ok(report) => HttpResponse::Ok().json(report),
         Err(_) => HttpResponse::NotModified().finish(),
     }
-}
-
-pub async fn put_replicas(
-    shared: Data<Shared>,
-    Json(wanted): Json<WantedSet>,
-) -> Answer<Json<NodeReport>> {
-    shared.check_fleet(wanted.fence)?;
-    shared.trust.revoke(&wanted.revocations)?;
-    shared.replicas.send(Want(wanted)).await.map_err(stopping)??;
-    Ok(Json(shared.reporter.current()))
-}
-
-pub async fn put_blob(
-    shared: Data<Shared>,
-    digest: Path<Digest>,
-    body: Payload,
-) -> Answer<HttpResponse> {
-    shared.blobs.receive(*digest, body, RESERVE).await?;
-    shared.replicas.send(BlobStored).await.map_err(stopping)?;
-    Ok(HttpResponse::NoContent().finish())
 }
 
 pub async fn get_blob(shared: Data<Shared>, digest: Path<Digest>) -> Answer<HttpResponse> {
@@ -138,58 +116,6 @@ pub async fn logs(
     }))
 }
 
-pub async fn apply(
-    shared: Data<Shared>,
-    Json(request): Json<ApplyRequest>,
-) -> Answer<Json<ApplyAck>> {
-    shared.check_fleet(request.fence)?;
-    let outcome = shared.proxy()?.send(Apply(request)).await.map_err(stopping)??;
-    Ok(Json(ApplyAck { outcome, report: shared.reporter.current() }))
-}
-
 pub async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {
-    let render = shared.proxy()?.send(GetRender).await.map_err(stopping)?;
-    let render =
-        render.ok_or_else(|| Problem::new(ProblemCode::NotFound, "the proxy has no render yet"))?;
-    Ok(Json(WireRender::new(&render, None)))
-}
-
-/// In Prometheus's text format.
-pub async fn metrics(shared: Data<Shared>) -> HttpResponse {
-    let report = shared.reporter.current();
-    let replicas = &report.workloads.replicas;
-    let ready = replicas.iter().filter(|replica| replica.state == RunState::Ready).count();
-    let mut series = vec![
-        ("replicas", "gauge", "Replicas on this node.", replicas.len() as u64),
-        ("replicas_ready", "gauge", "Replicas that pass their check.", ready as u64),
-    ];
-    if let Some(proxy) = &report.proxy {
-        series.extend([
-            (
-                "proxy_up",
-                "gauge",
-                "Whether HAProxy has a worker that answers.",
-                proxy.basis.worker.is_some().into(),
-            ),
-            (
-                "proxy_reloads_total",
-                "counter",
-                "Reloads since the node joined.",
-                proxy.reload_count,
-            ),
-            ("proxy_drift_total", "counter", "Times that drift was found.", proxy.drift_count),
-            (
-                "proxy_lingering_servers",
-                "gauge",
-                "Removed servers still reachable.",
-                proxy.lingering.len() as u64,
-            ),
-        ]);
-    }
-    let mut text = String::new();
-    for (name, kind, help, value) in series {
-        let name = format!("tidewall_{name}");
-        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
-    }
-    HttpResponse::Ok().content_type("text/plain; version=0.0.4").body(text)
+    Ok(Json(WireRender::new(&*shared.render().await?, None)))
 }

@@ -5,8 +5,11 @@ mod api;
 mod cgroups;
 mod host;
 pub mod keeper;
+mod manual;
 mod member;
 mod membership;
+mod metrics;
+mod orders;
 pub mod proxy;
 mod renewal;
 mod replicas;
@@ -119,6 +122,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let shared = api::Shared {
         trust,
         next_call,
+        helm: manual::Helm::recall(&dir, reporter.clone()),
         reporter,
         replicas,
         proxy,
@@ -127,7 +131,8 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
         fleet: membership.fleet,
     };
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
-    let server = server::serve(listener, tls, routes::api, routes::admit, shared)?;
+    let server =
+        server::serve(listener, tls, routes::api, routes::admit, shared, settings.request_rate)?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
     transport::systemd::ready();
     let removal = tokio::select! {

@@ -4,17 +4,23 @@ use actix_web::HttpRequest;
 use actix_web::web::Json;
 use shared::plan::MAX_PLAN_SIZE;
 use shared::service::MAX_ARTIFACT_SIZE;
+use shared::units::Size;
 use shared::wire::Problem;
 use shared::wire::node::NodeReport;
 use transport::identity::Identity;
+use transport::metrics::MEDIA_TYPE;
 use transport::routes::{Api, Audience, Proof, route};
 use transport::server::denial;
 
 use crate::api::{self, Shared};
+use crate::{metrics, orders};
+
+const TYPED_BODY: Size = Size(1 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Who {
     Coordinator,
+    Admin,
     /// A coordinator or an administrator.
     Driver,
 }
@@ -25,6 +31,7 @@ impl Audience for Who {
     fn description(self) -> &'static str {
         match self {
             Self::Coordinator => "a coordinator",
+            Self::Admin => "an administrator",
             Self::Driver => "a coordinator or an administrator",
         }
     }
@@ -37,7 +44,8 @@ impl Audience for Who {
 pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
     shared.trust.check_caller(request)?;
     match (request.conn_data(), who) {
-        (Some(Identity::Coordinator), _) | (Some(Identity::Admin(_)), Who::Driver) => Ok(()),
+        (Some(Identity::Coordinator), Who::Coordinator | Who::Driver)
+        | (Some(Identity::Admin(_)), Who::Admin | Who::Driver) => Ok(()),
         (caller, _) => Err(denial(caller)),
     }
 }
@@ -47,18 +55,25 @@ pub fn api() -> Api<Who> {
     use Who::*;
     let routes = vec![
         route("GET /healthz", Driver, async || "ok\n", "Says that the agent answers"),
-        route("GET /metrics", Driver, api::metrics, "Metrics of the node").serves("text/plain"),
+        route("GET /metrics", Driver, metrics::of_node, "Metrics of the node").serves(MEDIA_TYPE),
+        route("GET /metrics/haproxy", Driver, metrics::of_haproxy, "Metrics from HAProxy's own exporter").serves("text/plain"),
         route("GET /v1/openapi.json", Driver, async || Json(crate::openapi()), "This document"),
 
         route("GET /v1/state", Driver, api::state, "The node's replicas, artifacts and proxy").answers::<NodeReport>().or_status(304, "No newer report came in time."),
-        route("PUT /v1/replicas", Coordinator, api::put_replicas, "Sets all that the node runs; whatever is left out is stopped").body_up_to(MAX_PLAN_SIZE),
+        route("GET /v1/replicas", Driver, orders::wanted, "The wanted set in force"),
+        route("PUT /v1/replicas", Driver, orders::put_replicas, "Sets all that the node runs; whatever is left out is stopped").body_up_to(MAX_PLAN_SIZE),
+        route("POST /v1/replicas", Admin, orders::add_replica, "Adds one replica to the wanted set").body_up_to(TYPED_BODY),
+        route("DELETE /v1/replicas/{id}", Admin, orders::remove_replica, "Takes one replica out of the wanted set, which stops it"),
         route("GET /v1/replicas/{id}/logs", Driver, api::logs, "A replica's output"),
         route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),
         route("GET /v1/blobs/{digest}", Coordinator, api::get_blob, "An artifact, for a coordinator that has lost it").serves("application/octet-stream"),
-        route("PUT /v1/blobs/{digest}", Coordinator, api::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
+        route("PUT /v1/blobs/{digest}", Driver, orders::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
 
-        route("POST /v1/apply", Coordinator, api::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),
+        route("POST /v1/apply", Driver, orders::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),
         route("GET /v1/render", Driver, api::render, "The files of the applied render"),
+        route("PATCH /v1/render", Admin, orders::edit_render, "Changes the applied render's routes and servers").body_up_to(TYPED_BODY),
+
+        route("DELETE /v1/manual", Driver, orders::hand_back, "Ends manual mode"),
     ];
     Api { title: "Tidewall agent", routes }
 }

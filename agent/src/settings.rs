@@ -47,6 +47,8 @@ pub struct Settings {
     pub reboot_required_file: PathBuf,
     /// The host is not this node's alone, so what else runs on it does not keep the node from deletion.
     pub shares_host: bool,
+    /// Requests in a second, for each caller but a coordinator.
+    pub request_rate: std::num::NonZeroU32,
     pub keepers: Keepers,
 }
 
@@ -77,6 +79,7 @@ impl Default for Settings {
             reboot: None,
             reboot_required_file: "/run/reboot-required".into(),
             shares_host: false,
+            request_rate: transport::limits::DEFAULT_RATE,
             keepers: Keepers::Children,
         }
     }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
 pub use host::{Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags};
-pub use nodes::{GroupCommand, NodeChange, NodeCommand, VolumeCommand};
+pub use nodes::{GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
@@ -155,6 +155,11 @@ pub enum Command {
     Token(TokenCommand),
     #[command(flatten)]
     Host(HostCommand),
+    /// Print the fleet file's JSON Schema, or a daemon's OpenAPI document
+    Schema {
+        #[arg(value_name = "OF")]
+        subject: crate::schema::Subject,
+    },
     /// Run the daemon that plans and directs
     Coordinator(CoordinatorFlags),
     /// Run the daemon that keeps one node's replicas and proxy

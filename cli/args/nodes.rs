@@ -15,10 +15,25 @@ pub struct NodeChange {
     pub flags: ChangeFlags,
 }
 
+#[derive(Args)]
+pub struct HandBackFlags {
+    /// Names or ids
+    #[arg(required = true, value_name = "NODE")]
+    pub nodes: Vec<NodeName>,
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Only show what would change
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
 #[derive(Subcommand)]
 pub enum NodeCommand {
     /// List the nodes
     Ls,
+    /// Hand nodes that were driven by hand back to the coordinator, which undoes what was done
+    Resume(HandBackFlags),
     /// Put no new replicas on nodes. Those that they have stay
     Cordon(NodeChange),
     /// Open nodes to new replicas again, and start what a drain has stopped there

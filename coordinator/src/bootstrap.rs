@@ -64,7 +64,7 @@ impl ClientFiles {
 }
 
 /// The text of a client settings file, for the administrator's credential in `dir`.
-pub fn client_settings(address: SocketAddr, dir: &Path) -> String {
+pub fn client_settings(address: impl std::fmt::Display, dir: &Path) -> String {
     // A JSON string is also a TOML string.
     let path = |name| serde_json::Value::from(dir.join(name).to_string_lossy());
     let (ca, certificate, key) = (path(CA_FILE), path(CERTIFICATE_FILE), path(KEY_FILE));

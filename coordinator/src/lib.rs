@@ -52,6 +52,8 @@ pub struct Settings {
     pub groups: BTreeMap<GroupName, providers::Settings>,
     /// For each call to a provider.
     pub provider_timeout: Period,
+    /// Requests in a second, for each credential.
+    pub request_rate: std::num::NonZeroU32,
     /// Of the daemons' certificates and the first administrator's.
     pub certificate_life: Period,
 }
@@ -64,6 +66,7 @@ impl Default for Settings {
             port: DEFAULT_PORT,
             groups: BTreeMap::new(),
             provider_timeout: Period::seconds(90),
+            request_rate: transport::limits::DEFAULT_RATE,
             certificate_life: transport::ca::DEFAULT_CERTIFICATE_LIFE,
         }
     }
@@ -127,7 +130,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let shared =
         api::Shared { fleet, authority, credential, blobs, client_files, state_dir: dir.clone() };
     tokio::spawn(renewal::keep_renewed(shared.clone(), settings.address));
-    let server = server::serve(listener, tls, api::api, api::admit, shared)?;
+    let server = server::serve(listener, tls, api::api, api::admit, shared, settings.request_rate)?;
     tracing::info!(
         "listening on {address}; the CLI's settings are in {}",
         dir.join(CLIENT_FILE).display()

@@ -7,6 +7,7 @@ pub mod authority;
 pub mod deploy;
 pub mod explain;
 pub mod fleet;
+pub mod lapses;
 pub mod movement;
 pub mod observed;
 pub mod placement;

@@ -10,6 +10,7 @@ use shared::service::Count;
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
+use shared::wire::manual::Manual;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{Hold, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
@@ -48,6 +49,11 @@ impl NodeView {
         self.report.as_ref()?.proxy.as_ref()
     }
 
+    /// Set while an administrator drives it, when it gets no orders.
+    pub fn manual(&self) -> Option<&Manual> {
+        self.report.as_ref()?.host.manual.as_ref()
+    }
+
     /// One that has not been asked yet is taken to.
     pub fn answers(&self) -> bool {
         self.silence.is_none() && !self.lost
@@ -56,7 +62,12 @@ impl NodeView {
     /// Why orders are not getting through to the node, which is called `name`.
     pub fn trouble(&self, name: &NodeName) -> Option<String> {
         let silence = self.silence.as_ref().map(|why| format!("{name} is silent: {why}"));
-        silence.or_else(|| self.refusal.as_ref().map(|why| format!("{name} says: {why}")))
+        let manual = self.manual().map(|manual| {
+            format!("{name} is {manual}, and is left alone until `tidewall node resume {name}`")
+        });
+        silence
+            .or(manual)
+            .or_else(|| self.refusal.as_ref().map(|why| format!("{name} says: {why}")))
     }
 
     pub fn set_report(&mut self, report: Arc<NodeReport>) {

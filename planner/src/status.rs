@@ -46,6 +46,9 @@ impl View<'_> {
         };
         let is_steady = self.fleet.tenures_in_upkeep().next().is_none()
             && self.fleet.groups().all(|group| group.launch.is_none() && group.doomed.is_empty());
+        let manual = members.iter().map(|node| (node, self.observed.node(node.id)));
+        let manual = manual.filter(|(_, view)| view.manual().is_some());
+        warnings.extend(manual.filter_map(|(node, view)| view.trouble(&node.name)));
         let converged = operations.is_empty()
             && is_steady
             && warnings.is_empty()
@@ -252,6 +255,7 @@ impl View<'_> {
                 .count(),
             agent_version: view.report().map(|report| report.agent_version.clone()),
             problem: view.silence.clone().or(view.refusal.clone()),
+            manual: view.manual().cloned(),
             upkeep: self.upkeep_of(node),
         }
     }

@@ -144,6 +144,8 @@ pub struct NodeStatus {
     pub agent_version: Option<String>,
     /// Why the last call to its agent failed.
     pub problem: Option<String>,
+    /// Set while an administrator drives its agent.
+    pub manual: Option<crate::wire::manual::Manual>,
     #[serde(flatten)]
     pub upkeep: NodeUpkeep,
 }

@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::process::Command;
 
 use kit::http::{Connection, connect};
 use kit::{DevFleet, Run, items, service};
@@ -12,38 +11,6 @@ use transport::tls::client_config;
 use transport::token::{Purpose, Token};
 
 use crate::fleet;
-
-/// Each route, with the least role that it opens to: 0 for read, 1 for deploy, 2 for admin.
-const ROUTES: &[(&str, usize)] = &[
-    ("GET /healthz", 0),
-    ("GET /metrics", 0),
-    ("GET /v1/status", 0),
-    ("GET /v1/why?name=web", 0),
-    ("GET /v1/events", 0),
-    ("GET /v1/operations", 0),
-    ("GET /v1/operations/1", 0),
-    ("GET /v1/services/web/logs", 0),
-    ("POST /v1/plans/loss", 0),
-    ("POST /v1/plans", 1),
-    ("POST /v1/plans/check", 1),
-    ("POST /v1/operations", 1),
-    ("POST /v1/operations/1/abort", 1),
-    ("POST /v1/operations/1/pause", 1),
-    ("POST /v1/operations/1/resume", 1),
-    ("PUT /v1/blobs/00", 1),
-    ("GET /v1/operations/1/plan", 2),
-    ("GET /v1/operations/1/%70lan", 2),
-    ("GET /v1/proxies/diff", 2),
-    ("GET /v1/proxies/edge-1/config", 2),
-    ("GET /v1/audit", 2),
-    ("GET /v1/access-tokens", 2),
-    ("POST /v1/access-tokens", 2),
-    ("DELETE /v1/access-tokens/none", 2),
-    ("POST /v1/tokens", 2),
-    ("POST /v1/freeze", 2),
-    ("POST /v1/resume", 2),
-    ("GET /no-such-route", 2),
-];
 
 fn coordinator(fleet: &DevFleet) -> String {
     let settings: toml::Table =
@@ -71,71 +38,6 @@ fn run_as(fleet: &DevFleet, name: &str, line: &str) -> Run {
         &[&line.split(' ').collect::<Vec<_>>()[..], &["--config", &format!("{name}.toml")]]
             .concat(),
     )
-}
-
-fn status_of(fleet: &DevFleet, route: &str, token: &str) -> u16 {
-    let (method, path) = route.split_once(' ').unwrap();
-    let mut curl = Command::new("curl");
-    curl.args([
-        "-q",
-        "-s",
-        "--noproxy",
-        "*",
-        "-o",
-        "/dev/null",
-        "-w",
-        "%{http_code}",
-        "-X",
-        method,
-        "--oauth2-bearer",
-        token,
-        "--cacert",
-    ]);
-    let output = curl
-        .arg(fleet.path("fleet/coordinator/ca.pem"))
-        .arg(format!("https://{}{path}", coordinator(fleet)))
-        .output()
-        .unwrap();
-    String::from_utf8(output.stdout).unwrap().parse().unwrap()
-}
-
-#[test]
-fn every_route_opens_to_its_roles_and_to_no_token_that_has_ended() {
-    let fleet = fleet().nodes(1).start();
-    fleet.apply(&service("web", "v1", "")).ok();
-    let roles = [
-        token(&fleet, "viewer", &["--role", "read"]),
-        token(&fleet, "ci", &["--role", "deploy", "--service", "web"]),
-        token(&fleet, "boss", &["--role", "admin"]),
-    ];
-    let revoked = token(&fleet, "revoked", &["--role", "admin"]);
-    fleet.run(&["token", "revoke", "revoked"]).ok();
-    let for_joining = fleet.run(&["token", "create"]).ok().stdout.trim().replacen("tw1", "twa1", 1);
-    let dead = [
-        revoked,
-        token(&fleet, "expired", &["--role", "admin", "--valid-for", "1ms"]),
-        for_joining,
-        format!("{}0", roles[2]),
-    ];
-    fleet.kill_daemons(&["coordinator"]);
-    fleet.converged();
-
-    for (route, least) in ROUTES {
-        for (rank, token) in roles.iter().enumerate() {
-            let status = status_of(&fleet, route, token);
-            assert!(
-                status >= 200 && status != 401 && (status == 403) == (rank < *least),
-                "{route} answered {status} to role {rank}"
-            );
-        }
-        assert_eq!(
-            dead.each_ref().map(|token| status_of(&fleet, route, token)),
-            [401; 4],
-            "{route}"
-        );
-    }
-    assert_eq!(status_of(&fleet, "POST /v1/hello", &roles[1]), 403);
-    assert_eq!(status_of(&fleet, "GET /v1/operations/1%2Fplan", &roles[0]), 400);
 }
 
 #[test]

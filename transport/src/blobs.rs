@@ -60,6 +60,11 @@ impl Blobs {
         Ok(Self { dir })
     }
 
+    /// On the disk that holds them.
+    pub fn free_space(&self) -> Option<Size> {
+        ballast::free_space(&self.dir)
+    }
+
     pub fn path(&self, digest: Digest) -> PathBuf {
         self.dir.join(digest.hex())
     }

@@ -22,6 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const RATE_RETRIES: u32 = 10;
 /// An upload slower than this on average is given up.
 const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
 
@@ -101,6 +102,11 @@ impl Client {
         Ok(Self { http, address: address.to_string(), bearer: None, renewal: None })
     }
 
+    /// As `host:port`.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.address));
         let request = renewed
@@ -110,8 +116,23 @@ impl Client {
         self.bearer.iter().fold(request, RequestBuilder::bearer_auth)
     }
 
-    /// Any answer but an error status is passed on.
+    /// Any answer but an error status is passed on. Over the rate limit, it waits a few times.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, Problem> {
+        for _ in 0..RATE_RETRIES {
+            let Some(copy) = request.try_clone() else { break };
+            match self.send_once(copy).await {
+                Err(problem) if problem.code == ProblemCode::RateLimited => {
+                    // At random, so that hosts which were refused together do not return together.
+                    tokio::time::sleep(Duration::from_millis(500 + crate::random_bits() % 1000))
+                        .await;
+                }
+                answer => return answer,
+            }
+        }
+        self.send_once(request).await
+    }
+
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response, Problem> {
         let response = request.send().await.map_err(|error| self.unanswered(&error))?;
         let status = response.status();
         if !(status.is_client_error() || status.is_server_error()) {

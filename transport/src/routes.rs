@@ -36,6 +36,7 @@ pub struct Api<A> {
 }
 
 pub struct Route<A> {
+    pub(crate) line: &'static str,
     pub(crate) method: Method,
     pub(crate) path: &'static str,
     pub(crate) audience: A,
@@ -88,6 +89,7 @@ where
     let (method, path) = line.split_once(' ').expect("a route is a method and a path");
     let method = method.parse().expect("a route begins with a method");
     Route {
+        line,
         method,
         path,
         audience,

@@ -3,13 +3,16 @@
 use std::any::Any;
 use std::fmt;
 use std::net::TcpListener;
-use std::time::Duration;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use actix_tls::accept::rustls_0_23::TlsStream;
 use actix_web::body::BoxBody;
 use actix_web::dev::{Extensions, Server, ServiceRequest};
 use actix_web::error::JsonPayloadError;
 use actix_web::http::StatusCode;
+use actix_web::http::header::RETRY_AFTER;
 use actix_web::middleware::{Next, from_fn};
 use actix_web::rt::net::TcpStream;
 use actix_web::web::{self, Data, JsonConfig, PathConfig, QueryConfig};
@@ -20,6 +23,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::certificate::Certified;
 use crate::identity::Identity;
+use crate::limits::{self, Account, RateLimit};
+use crate::metrics::RequestCounts;
 use crate::routes::{Api, Audience};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(90);
@@ -73,7 +78,7 @@ fn json_limit(limit: Size) -> JsonConfig {
     let config = JsonConfig::default().limit(limit.0 as usize).content_type_required(false);
     config.error_handler(move |error, _| match error {
         JsonPayloadError::Overflow { .. } | JsonPayloadError::OverflowKnownLength { .. } => {
-            refuse(ProblemCode::TooLarge, format_args!("the request is over the limit of {limit}"))
+            Refusal(limits::too_large(limit)).into()
         }
         error => refuse(ProblemCode::BadRequest, error),
     })
@@ -88,21 +93,32 @@ fn remember_identity(connection: &dyn Any, data: &mut Extensions) {
     }
 }
 
+fn over_rate(request: &ServiceRequest, is_proven: bool, rate: &RateLimit) -> Option<HttpResponse> {
+    let (problem, wait) = rate.charge(Account::of(request, is_proven)?, Instant::now()).err()?;
+    let mut response = HttpResponse::from_error(Refusal(problem));
+    response.headers_mut().insert(RETRY_AFTER, (wait.as_secs() + 1).into());
+    Some(response)
+}
+
 /// Says whether a request is from one of an audience, before any of its body is read.
 pub type Admit<S, A> = fn(&HttpRequest, A, &S) -> Result<(), Problem>;
 
-/// Handlers get `shared` as `Data<S>`.
+/// Handlers get `shared` as `Data<S>`, and also `Data<RequestCounts>`.
 pub fn serve<S: Clone + Send + 'static, A: Audience>(
     listener: TcpListener,
     tls: rustls::ServerConfig,
     api: fn() -> Api<A>,
     admit: Admit<S, A>,
     shared: S,
+    request_rate: NonZeroU32,
 ) -> std::io::Result<Server> {
+    let rate = Arc::new(RateLimit::new(request_rate, Instant::now()));
+    let counts = Data::new(RequestCounts::default());
     let app = move || {
         let shared = Data::new(shared.clone());
         let mut app = App::new()
             .app_data(shared.clone())
+            .app_data(counts.clone())
             .app_data(
                 PathConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
@@ -111,15 +127,23 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
                 QueryConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
             );
-        let guarded = |handler: actix_web::Route, audience: A| {
-            let shared = shared.clone();
-            handler.wrap(from_fn(move |request: ServiceRequest, next: Next<BoxBody>| {
+        let guarded = |handler: actix_web::Route, line: &'static str, audience: A, limit: Size| {
+            let (shared, rate, counts) = (shared.clone(), rate.clone(), counts.clone());
+            handler.wrap(from_fn(move |mut request: ServiceRequest, next: Next<BoxBody>| {
                 let admitted = admit(request.request(), audience, &shared);
+                let is_proven = admitted.is_ok() && !audience.proofs().is_empty();
+                let refusal = over_rate(&request, is_proven, &rate).or_else(|| {
+                    let checked = admitted.and_then(|()| limits::bound_body(&mut request, limit));
+                    checked.err().map(|problem| HttpResponse::from_error(Refusal(problem)))
+                });
+                let counts = counts.clone();
                 async move {
-                    match admitted {
-                        Ok(()) => next.call(request).await,
-                        Err(problem) => Ok(request.error_response(Refusal(problem))),
-                    }
+                    let response = match refusal {
+                        Some(refusal) => request.into_response(refusal),
+                        None => next.call(request).await?,
+                    };
+                    counts.count(line, response.status().as_u16());
+                    Ok(response)
                 }
             }))
         };
@@ -127,12 +151,17 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
             let resource = web::resource(route.path)
                 .guard(guard::Method(route.method))
                 .app_data(json_limit(route.body_limit));
-            app = app.service(resource.route(guarded(route.handler, route.audience)));
+            app = app.service(resource.route(guarded(
+                route.handler,
+                route.line,
+                route.audience,
+                route.body_limit,
+            )));
         }
         let unknown = web::to(async || {
             HttpResponse::from_error(refuse(ProblemCode::NotFound, "no such route"))
         });
-        app.default_service(guarded(unknown, A::OF_UNKNOWN_ROUTES))
+        app.default_service(guarded(unknown, "unknown", A::OF_UNKNOWN_ROUTES, Size(u64::MAX)))
     };
     // `on_connect` has no effect after `listen`.
     let server = HttpServer::new(app)

@@ -1,67 +1,171 @@
 //! The fleet's status, as OpenMetrics.
 
+use std::collections::BTreeMap;
+
 use actix_web::HttpResponse;
 use actix_web::web::Data;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
-use shared::status::Status;
+use planner::lapses::{Lapse, Lapses};
+use shared::ids::ServiceName;
+use shared::status::{NodeState, NodeStatus, OperationState, ProxyStatus, ReplicaState, Status};
 use shared::text::joined;
-use shared::wire::{Problem, ProblemCode};
+use shared::units::Timestamp;
+use transport::metrics::{Labels, Page, RequestCounts};
 use transport::server::Answer;
 
 use super::Shared;
 
-type Labels = Vec<(&'static str, String)>;
-
-pub async fn serve(shared: Data<Shared>) -> Answer<HttpResponse> {
-    let status = shared.fleet.read(|engine, _| Ok(engine.status())).await?;
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry(&status))
-        .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
-    Ok(HttpResponse::Ok()
-        .content_type("application/openmetrics-text; version=1.0.0; charset=utf-8")
-        .body(text))
+pub async fn serve(shared: Data<Shared>, requests: Data<RequestCounts>) -> Answer<HttpResponse> {
+    let read = shared.fleet.read(|engine, _| {
+        let fleet = engine.fleet();
+        let failed =
+            fleet.operations().filter(|operation| operation.state() == OperationState::Failed);
+        let last_failure = failed.filter_map(|operation| operation.ended_at).max();
+        Ok((engine.status(), engine.lapses().clone(), last_failure, engine.cannot_store()))
+    });
+    let (status, lapses, last_failure, cannot_store) = read.await?;
+    let mut page = Page::of_daemon(&requests, &shared.blobs);
+    page.value("store_failing", "Whether the last commit failed", cannot_store);
+    fleet(&mut page, &status, last_failure);
+    services(&mut page, &status, &lapses);
+    nodes(&mut page, &status);
+    groups(&mut page, &status);
+    edges(&mut page, &status);
+    page.response()
 }
 
-/// Made afresh for each scrape, so that no series outlives its subject.
-fn registry(status: &Status) -> Registry {
-    let mut registry = Registry::with_prefix("tidewall");
-    // Samples with equal labels add up.
-    let mut gauge = |name: &str, help: &str, samples: &mut dyn Iterator<Item = (Labels, i64)>| {
-        let family = Family::<Labels, Gauge>::default();
-        for (labels, value) in samples {
-            family.get_or_create(&labels).inc_by(value);
-        }
-        registry.register(name, help, family);
-    };
-    let nodes = |label: &'static str, value: fn(&shared::status::NodeStatus) -> String| {
-        status
-            .nodes
-            .iter()
-            .map(move |node| (vec![("group", node.group.to_string()), (label, value(node))], 1))
-    };
-    gauge("nodes", "Nodes, by state", &mut nodes("state", |node| node.state.to_string()));
-    gauge(
-        "nodes_by_verdict",
-        "Nodes, by what scale-down makes of them",
-        &mut nodes("verdict", |node| node.upkeep.verdict.to_string()),
+fn label(name: &'static str, value: impl ToString) -> Labels {
+    vec![(name, value.to_string())]
+}
+
+fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
+    page.value("converged", "Whether the fleet is as it should be", status.converged);
+    page.value(
+        "holding",
+        "Whether the coordinator holds, and gives no orders",
+        status.hold.is_some(),
     );
-    let mut by_upkeep = nodes("state", |node| node.upkeep.upkeep_state.to_string())
-        .zip(&status.nodes)
-        .map(|((mut labels, one), node)| {
-            labels.push(("reason", joined(node.upkeep.upkeep_reason, "")));
-            (labels, one)
-        });
-    gauge(
-        "nodes_by_upkeep",
-        "Nodes, by how far they are on their way out, and why",
-        &mut by_upkeep,
+    page.value("frozen", "Whether automatic change is frozen", status.frozen);
+    page.value("brake_engaged", "Whether the brake holds automatic moves", status.brake.is_some());
+    page.value(
+        "operations_running",
+        "Operations that have not ended",
+        status.operations.len() as f64,
     );
-    let mut desired = status
+    page.value(
+        "last_failed_operation_timestamp_seconds",
+        "When an operation last failed or was aborted, or 0",
+        last_failure.unwrap_or_default().unix_seconds() as f64,
+    );
+}
+
+fn services(page: &mut Page, status: &Status, lapses: &Lapses) {
+    use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping};
+    let services =
+        || status.services.iter().map(|service| (label("service", &service.name), service));
+    let wanted = services().map(|(labels, service)| (labels, service.wanted as f64));
+    page.gauge("service_replicas_wanted", "Replicas that a service should have", wanted);
+    let by_state = services().flat_map(|(labels, service)| {
+        [Pending, Starting, Serving, Draining, Stopping, Failed].map(|state| {
+            let count = service.replicas.iter().filter(|replica| replica.state == state).count();
+            ([labels.clone(), label("state", state)].concat(), count as f64)
+        })
+    });
+    page.gauge("service_replicas", "A service's replicas, by state", by_state);
+
+    // Each starts at 0, or `increase` would miss the first.
+    let mut counter = |name, help, lapse: fn(ServiceName) -> Lapse| {
+        let counts = services()
+            .map(|(labels, service)| (labels, lapses.count(&lapse(service.name.clone()))));
+        page.counter(name, help, counts);
+    };
+    counter(
+        "drains_expired",
+        "Replicas stopped with requests that outlived `drain`",
+        Lapse::DrainExpired,
+    );
+    counter("replica_failures", "Crashes, failed starts and failed health checks", Lapse::Failure);
+    counter(
+        "persistent_stops",
+        "Serving replicas stopped ahead of their successors",
+        Lapse::PersistentStop,
+    );
+    page.counter(
+        "forced_operations",
+        "Plans carried out with --force",
+        [(vec![], lapses.count(&Lapse::Forced))],
+    );
+}
+
+fn nodes(page: &mut Page, status: &Status) {
+    let mut gauge = |name, help, value: fn(&NodeStatus) -> f64| {
+        page.gauge(
+            name,
+            help,
+            status.nodes.iter().map(|node| (label("node", &node.name), value(node))),
+        );
+    };
+    gauge("node_lost", "Whether a node is lost", |node| (node.state == NodeState::Lost).into());
+    gauge("node_manual", "Whether an administrator drives a node", |node| {
+        node.manual.is_some().into()
+    });
+    gauge("node_capacity_cpus", "A node's CPUs", |node| node.capacity.cpu.0 as f64 / 1000.0);
+    gauge("node_reserved_cpus", "CPUs that its replicas reserve", |node| {
+        node.reserved.cpu.0 as f64 / 1000.0
+    });
+    gauge("node_capacity_bytes", "A node's memory", |node| node.capacity.memory.0 as f64);
+    gauge("node_reserved_bytes", "Memory that its replicas reserve", |node| {
+        node.reserved.memory.0 as f64
+    });
+}
+
+fn groups(page: &mut Page, status: &Status) {
+    let mut count = |name, help, by: fn(&NodeStatus) -> Labels| {
+        let nodes =
+            status.nodes.iter().map(|node| ([label("group", &node.group), by(node)].concat(), 1));
+        page.gauge(name, help, nodes);
+    };
+    count("nodes", "Nodes, by state", |node| label("state", node.state));
+    count("nodes_by_verdict", "Nodes, by what scale-down makes of them", |node| {
+        label("verdict", node.upkeep.verdict)
+    });
+    count("nodes_by_upkeep", "Nodes, by how far they are on their way out, and why", |node| {
+        [
+            label("state", node.upkeep.upkeep_state),
+            label("reason", joined(node.upkeep.upkeep_reason, "")),
+        ]
+        .concat()
+    });
+    let desired = status
         .groups
         .iter()
-        .filter_map(|group| Some((vec![("group", group.name.to_string())], group.desired?.into())));
-    gauge("group_desired_nodes", "The size that the group's provider keeps", &mut desired);
-    registry
+        .filter_map(|group| Some((label("group", &group.name), group.desired?)));
+    page.gauge("group_desired_nodes", "The size that the group's provider keeps", desired);
+}
+
+fn edges(page: &mut Page, status: &Status) {
+    let mut gauge = |name, help, value: fn(&ProxyStatus) -> bool| {
+        page.gauge(
+            name,
+            help,
+            status.proxies.iter().map(|proxy| (label("node", &proxy.name), value(proxy))),
+        );
+    };
+    gauge("proxy_in_sync", "Whether a proxy holds the render that it should", |proxy| {
+        proxy.in_sync
+    });
+    gauge("proxy_in_service", "Whether an edge asks for traffic", |proxy| proxy.in_service);
+    // Where a host has several, the first to expire is the one that matters.
+    let mut expiries = BTreeMap::new();
+    for certificate in &status.certificates {
+        if let Some((host, at)) = certificate.hosts.first().zip(certificate.expires_at) {
+            expiries.entry(host).and_modify(|first| *first = at.min(*first)).or_insert(at);
+        }
+    }
+    let expiries =
+        expiries.iter().map(|(host, at)| (label("host", host), at.unix_seconds() as f64));
+    page.gauge(
+        "site_certificate_expiry_timestamp_seconds",
+        "When a certificate of the edges expires",
+        expiries,
+    );
 }

@@ -8,9 +8,11 @@ mod changes;
 mod dashboard;
 mod explaining;
 mod hold;
+mod issuing;
 mod joining;
 mod logs;
 mod metrics;
+mod nodes;
 mod renewal;
 mod routes;
 

@@ -5,10 +5,12 @@ use shared::access::Role;
 use shared::plan::{MAX_PLAN_SIZE, Plan};
 use shared::service::MAX_ARTIFACT_SIZE;
 use shared::units::Size;
+use transport::metrics::MEDIA_TYPE;
 use transport::routes::{Api, Audience, Proof, route};
 
 use super::{
-    absence, access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, renewal,
+    absence, access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, nodes,
+    renewal,
 };
 
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
@@ -38,7 +40,7 @@ impl Who {
 }
 
 impl Audience for Who {
-    const OF_UNKNOWN_ROUTES: Self = Self::Reader;
+    const OF_UNKNOWN_ROUTES: Self = Self::Admin;
 
     fn description(self) -> &'static str {
         match self {
@@ -65,7 +67,10 @@ pub fn api() -> Api<Who> {
     use Who::*;
     let routes = vec![
         route("GET /healthz", Reader, async || "ok\n", "Says that the coordinator answers"),
-        route("GET /metrics", Reader, metrics::serve, "Metrics of the fleet").serves("application/openmetrics-text"),
+        route("GET /metrics", Reader, metrics::serve, "Metrics of the fleet").serves(MEDIA_TYPE),
+        route("GET /v1/nodes/{name}/metrics", Reader, nodes::metrics, "Metrics of a node, from its agent").serves(MEDIA_TYPE),
+        route("GET /v1/nodes/{name}/metrics/haproxy", Reader, nodes::haproxy_metrics, "Metrics of an edge, from HAProxy's exporter").serves("text/plain"),
+        route("GET /v1/targets", Reader, nodes::targets, "What there is to scrape, for Prometheus's HTTP service discovery"),
         route("GET /v1/openapi.json", Reader, async || Json(crate::openapi()), "This document"),
         route("GET /v1/fleet-file.schema.json", Reader, async || Json(shared::fleet_file::json_schema()), "The fleet file's JSON Schema"),
 
@@ -94,6 +99,8 @@ pub fn api() -> Api<Who> {
         route("POST /v1/operations/{id}/pause", Deployer, changes::pause, "Pauses an operation"),
         route("POST /v1/operations/{id}/resume", Deployer, changes::resume, "Lets a paused operation go on"),
         route("POST /v1/certificates/{host}/renew", Admin, super::acme::renew, "Has a host's automatic certificate ordered now"),
+        route("GET /v1/nodes/{name}/resume", Admin, nodes::differences, "What handing a node back would change"),
+        route("POST /v1/nodes/{name}/resume", Admin, nodes::resume, "Ends a node's manual mode"),
         route("POST /v1/freeze", Admin, super::freeze, "Stops automatic change"),
         route("POST /v1/resume", Admin, super::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
 
@@ -102,6 +109,7 @@ pub fn api() -> Api<Who> {
         route("POST /v1/hold/end", Admin, hold::end, "Ends a hold, under an epoch above every agent's"),
 
         route("GET /v1/administrators", Admin, renewal::list, "The names that have, or had, certificates"),
+        route("POST /v1/administrators", Admin, super::issuing::issue, "Issues an administrator's certificate"),
         route("POST /v1/administrators/renew", Admin, renewal::of_administrator, "Renews the first administrator's certificate, for its holder"),
         route("DELETE /v1/administrators/{name}", Admin, renewal::revoke, "Revokes every certificate that a name has now"),
         route("GET /v1/access-tokens", Admin, access::list, "The access tokens, without their secrets"),

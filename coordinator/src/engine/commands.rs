@@ -50,6 +50,9 @@ impl Engine {
         if fresh.plan.changes_nothing() {
             return Ok(None);
         }
+        if matches!(reviewed.intent, Intent::RemoveNodes { force: true, .. }) {
+            self.fleet.touched.lapses.push(planner::lapses::Lapse::Forced);
+        }
         // Someone is waiting for this one, so it is tried at once even on a disk that was full.
         self.store_failure = None;
         Ok(Some(proposal::accept(

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use planner::Now;
 use planner::fleet::Lifecycle;
+use planner::lapses::Lapse;
 use planner::observed::NodeView;
 use shared::ids::NodeId;
 use shared::units::Moment;
@@ -22,9 +23,11 @@ fn settle<T>(lane: &mut Lane, answer: Result<T, Problem>, now: Now) -> Option<T>
             Some(answer)
         }
         Err(problem) => {
-            // These two mend themselves with the next report.
-            let passing =
-                matches!(problem.code, ProblemCode::Unavailable | ProblemCode::StaleBaseline);
+            // These mend themselves with the next report.
+            let passing = matches!(
+                problem.code,
+                ProblemCode::Unavailable | ProblemCode::StaleBaseline | ProblemCode::ManualMode
+            );
             lane.fail(now.moment, Some(problem.detail).filter(|_| !passing));
             lane.unstored_at = Some(now.moment).filter(|_| problem.code == ProblemCode::Storage);
             None
@@ -53,7 +56,12 @@ impl Engine {
         let answer = match news {
             News::Heard(report) => return self.heard(node, report, now),
             News::Silent(problem) => return self.silent(node, problem.detail),
-            News::ReplicasPut(answer) => settle(&mut peer.replicas, answer, now),
+            News::ReplicasPut(answer) => {
+                if answer.as_ref().is_err_and(|problem| problem.code != ProblemCode::ManualMode) {
+                    peer.offered = None;
+                }
+                settle(&mut peer.replicas, answer, now)
+            }
             News::BlobShipped(answer) => settle(&mut peer.blobs, answer, now),
             News::Applied(Ok(ack)) if matches!(ack.outcome, Outcome::Rejected { .. }) => {
                 peer.proxy.fail(now.moment, None);
@@ -74,7 +82,7 @@ impl Engine {
         // Only the watch, whose answers are in order, may tell of a restart of the agent.
         let boot = view.report().map(|known| known.version.boot);
         if let Some(report) = answer.filter(|report| Some(report.version.boot) == boot) {
-            self.take_report(node, report);
+            self.take_report(node, report, now);
         }
     }
 
@@ -95,7 +103,7 @@ impl Engine {
             self.arrived.insert(node);
         }
         if let Some(report) = report {
-            self.take_report(node, report);
+            self.take_report(node, report, now);
         }
     }
 
@@ -110,7 +118,7 @@ impl Engine {
         }
     }
 
-    fn take_report(&mut self, node: NodeId, report: Arc<NodeReport>) {
+    fn take_report(&mut self, node: NodeId, report: Arc<NodeReport>, now: Now) {
         let Some(view) = self.observed.nodes.get_mut(&node) else { return };
         let old = view.report().cloned();
         let stale = |old: &Arc<NodeReport>| {
@@ -138,6 +146,24 @@ impl Engine {
             services.extend(self.rollout.awaiting_proxies().cloned());
         }
         self.fleet.touched.services.extend(services);
+        if old.as_ref().is_some_and(|old| old.host.manual.is_some()) != report.host.manual.is_some()
+        {
+            self.note_change_of_hands(node, now);
+        }
+        // What a node's first report tells of may have been counted before a restart.
+        if let Some(old) = old {
+            self.count_failures(&old, &report);
+        }
+    }
+
+    fn count_failures(&mut self, old: &NodeReport, new: &NodeReport) {
+        for report in new.workloads.replicas.iter().filter(|report| report.failure_count > 0) {
+            let before = old.workloads.replica(report.id).map_or(0, |old| old.failure_count);
+            let more = report.failure_count.saturating_sub(before);
+            if let Some(replica) = self.fleet.replica(report.id).filter(|_| more > 0) {
+                self.lapses.add(Lapse::Failure(replica.service.clone()), more.into(), &self.fleet);
+            }
+        }
     }
 
     fn lost_at(&self, view: &NodeView) -> Moment {

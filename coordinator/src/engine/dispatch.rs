@@ -59,6 +59,7 @@ impl Engine {
                 wanted: self.fence,
                 renders: Vec::new(),
                 attempted: None,
+                offered: None,
                 unreadable: None,
             });
             orders.push((node.id, Order::Watch { address: node.host.address, heartbeat }));
@@ -80,9 +81,13 @@ impl Engine {
             return Vec::new();
         };
         let mut orders = Vec::new();
-        let behind = !report.workloads.fence.is_some_and(|taken| taken.covers(peer.wanted));
+        // A node in manual mode refuses a set, but takes the revocations in it, so it gets each once.
+        let is_manual = view.manual().is_some();
+        let taken = if is_manual { peer.offered } else { report.workloads.fence };
+        let behind = !taken.is_some_and(|taken| taken.covers(peer.wanted));
         if behind && peer.replicas.is_open(now.moment) {
             peer.replicas.begin();
+            peer.offered = Some(self.fence);
             orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
         }
         // A node gets only the artifacts of its own replicas, whatever it asks for.
@@ -91,7 +96,8 @@ impl Engine {
                 .iter()
                 .any(|replica| replica.artifact == Some(**digest))
         };
-        if peer.blobs.is_open(now.moment)
+        if !is_manual
+            && peer.blobs.is_open(now.moment)
             && let Some(digest) = report.workloads.missing_blobs.iter().find(is_its_own)
         {
             peer.blobs.begin();

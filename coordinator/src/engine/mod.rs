@@ -14,6 +14,7 @@ mod dispatch;
 mod groups;
 mod hold;
 mod lane;
+mod manual;
 mod proxies;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +26,7 @@ pub use groups::{Errand, Findings};
 use lane::Lane;
 use planner::Now;
 use planner::fleet::{Fleet, Record, Write};
+use planner::lapses::Lapses;
 use planner::observed::Observed;
 use planner::rollout::{Rollout, Step};
 use planner::status::View;
@@ -78,6 +80,8 @@ struct Peer {
     proxy: Lane,
     /// The fence at which its wanted set last changed.
     wanted: Fence,
+    /// The fence of the last set that was sent, unless that call has failed.
+    offered: Option<Fence>,
     /// Renders that it may name as its baseline.
     renders: Vec<Arc<Render>>,
     /// The routing fence that its last apply was for.
@@ -113,6 +117,7 @@ pub struct Engine {
     was_braking: bool,
     dispatched_at: Moment,
     store_failure: Option<StoreFailure>,
+    lapses: Lapses,
     custody: hold::Custody,
 }
 
@@ -152,6 +157,7 @@ impl Engine {
             heartbeat: Period::ZERO,
             dispatched_at: Moment::default(),
             store_failure: None,
+            lapses: Lapses::default(),
             custody: hold::Custody::new(planner::recovery::Mark::of(counters), seed),
         }
     }
@@ -172,6 +178,14 @@ impl Engine {
 
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
+    }
+
+    pub fn lapses(&self) -> &Lapses {
+        &self.lapses
+    }
+
+    pub fn cannot_store(&self) -> bool {
+        self.store_failure.is_some()
     }
 
     pub fn view(&self) -> View<'_> {
@@ -222,9 +236,11 @@ impl Engine {
 
     /// Ends the round. If the commit failed, everything since the last one is taken back.
     pub fn act(&mut self, commit: Result<(), String>, now: Now) -> Vec<(NodeId, Order)> {
+        let lapses = std::mem::take(&mut self.fleet.touched.lapses);
         match commit {
             Ok(()) => {
                 self.fleet.confirm();
+                lapses.into_iter().for_each(|lapse| self.lapses.add(lapse, 1, &self.fleet));
                 self.fence.history = self.fleet.counters().event;
                 if self.store_failure.is_none() {
                     self.arrived.clear();

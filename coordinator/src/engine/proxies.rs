@@ -23,13 +23,14 @@ struct Edge {
     target: Arc<Render>,
     baseline: Baseline,
     has_worker: bool,
+    is_manual: bool,
     need: Need,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
     Nothing,
-    /// It is behind, but a call is in flight or has just failed.
+    /// It is behind, but a call is in flight or has just failed, or it is driven by hand.
     Patience,
     /// After a restart of the coordinator, its render must be read back before a diff.
     Baseline,
@@ -46,7 +47,8 @@ impl Engine {
         edges.sort_by_key(|edge| !edge.baseline.reload_pending);
         let decisions = decide(&edges);
         let reloads = |decision: &Decision| decision.ruling.verdict == Verdict::Reload;
-        let serving = || edges.iter().zip(&decisions).filter(|(edge, _)| edge.has_worker);
+        let serving =
+            || edges.iter().zip(&decisions).filter(|(edge, _)| edge.has_worker && !edge.is_manual);
         let proven = serving().any(|(_, decision)| !reloads(decision));
         let trial = serving().next().map(|(edge, _)| edge.node.id);
 
@@ -84,7 +86,12 @@ impl Engine {
             peer.proxy.hurry();
         }
         let baseline = peer.baseline(report, &target);
-        let applied = report.basis.applied;
+        let (applied, is_manual) = (report.basis.applied, view.manual().is_some());
+        if is_manual {
+            // No apply comes to prune those that were fetched after each edit.
+            peer.renders
+                .retain(|render| [applied, report.basis.worker_ops].contains(&Some(render.id())));
+        }
         let need = if applied == Some(target.id())
             && view.has_acknowledged(routing)
             && report.rejection.is_none()
@@ -94,13 +101,22 @@ impl Engine {
             Need::Patience
         } else if applied.is_some() && baseline.applied.is_none() && peer.unreadable != applied {
             Need::Baseline
+        } else if is_manual {
+            Need::Patience
         } else {
             Need::Apply
         };
         if need == Need::Nothing && !peer.renders.iter().any(|render| render.id() == target.id()) {
             peer.renders.push(target.clone());
         }
-        Some(Edge { has_worker: report.basis.worker.is_some(), node, target, baseline, need })
+        Some(Edge {
+            has_worker: report.basis.worker.is_some(),
+            is_manual,
+            node,
+            target,
+            baseline,
+            need,
+        })
     }
 }
 
@@ -134,26 +150,27 @@ impl Engine {
     }
 
     pub fn proxy_diffs(&self) -> Vec<ProxyDiff> {
-        let describe = |edge: &Arc<Node>| {
-            let (baseline, target) = self.standing(edge);
-            let Decision { ruling, ops, files, .. } = diff(&target, &baseline);
-            let changed_files = files
-                .files
-                .into_iter()
-                .filter(|file| file.text.is_some())
-                .map(|file| file.name)
-                .collect();
-            let applied = baseline.applied.map(|render| render.id());
-            ProxyDiff {
-                name: edge.name.clone(),
-                applied,
-                wanted: target.id(),
-                ruling,
-                ops,
-                changed_files,
-            }
-        };
-        self.fleet.edges().map(describe).collect()
+        self.fleet.edges().map(|edge| self.proxy_diff(edge)).collect()
+    }
+
+    pub(super) fn proxy_diff(&self, edge: &Node) -> ProxyDiff {
+        let (baseline, target) = self.standing(edge);
+        let Decision { ruling, ops, files, .. } = diff(&target, &baseline);
+        let changed_files = files
+            .files
+            .into_iter()
+            .filter(|file| file.text.is_some())
+            .map(|file| file.name)
+            .collect();
+        let applied = baseline.applied.map(|render| render.id());
+        ProxyDiff {
+            name: edge.name.clone(),
+            applied,
+            wanted: target.id(),
+            ruling,
+            ops,
+            changed_files,
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Touched {
     pub nodes: BTreeSet<NodeId>,
     /// Something that scale-down, recycling or a reboot depends on.
     pub upkeep: bool,
+    /// They count once the round has committed.
+    pub lapses: Vec<crate::lapses::Lapse>,
     /// Something that decides which hosts need automatic certificates.
     pub certificates: bool,
 }

@@ -18,6 +18,7 @@ pub fn is_eligible(node: &Node, observed: &Observed) -> bool {
         && matches!(node.lifecycle, Lifecycle::Ready | Lifecycle::Expected)
         && node.admission == Admission::Open
         && observed.node(node.id).answers()
+        && observed.node(node.id).manual().is_none()
 }
 
 /// Millionths of the scarcer resource.

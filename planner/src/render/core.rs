@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
-use shared::proxy::render::{Core, RENDER_FORMAT};
+use shared::proxy::render::{Core, RENDER_FORMAT, lines};
 use shared::proxy::{
-    ACME_MAP, ADMIN_SOCKET, CURRENT, EDGE_MAP, HEALTH_STATE_FILE, ROUTES_MAP, TRUSTED_MAP,
+    ACME_MAP, ADMIN_SOCKET, CURRENT, EDGE_MAP, HEALTH_STATE_FILE, METRICS_SOCKET, ROUTES_MAP,
+    TRUSTED_MAP,
 };
 use shared::settings::{Listen, ListenOverride};
 use shared::traffic::Snippet;
@@ -19,12 +20,6 @@ use super::profile::Profile;
 struct Writer {
     core: Core,
     text: String,
-}
-
-/// A snippet as whole lines.
-pub fn lines(snippet: Option<&Snippet>) -> String {
-    let text = snippet.map_or("", Snippet::as_str);
-    format!("{text}{}", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" })
 }
 
 impl Writer {
@@ -51,6 +46,7 @@ pub fn write(
     let mut out = Writer::default();
     out.core.format = RENDER_FORMAT;
     out.core.snippets = spec.snippets.clone();
+    out.core.plain_profile = Some(Profile::plain().name());
     out.core.ordered_maps =
         spec.maps.iter().filter(|map| map.ordered).map(|map| map.file.clone()).collect();
     out.section("global", &global(spec));
@@ -75,6 +71,8 @@ pub fn write(
         }
         out.section(&format!("frontend tcp-{number} from edge-tcp"), &body);
     }
+    out.section("defaults edge-exporter", "  mode http\n  timeout client 30s\n  maxconn 8\n");
+    out.section("frontend exporter from edge-exporter", &exporter());
     out.section("defaults answers", "  mode http\n  timeout connect 3s\n  timeout server 3s\n");
     out.section(
         "backend no-route from answers",
@@ -98,6 +96,17 @@ fn global(spec: &ProxySpec) -> String {
   hard-stop-after 24h
   mworker-max-reloads 100
 {snippet}"
+    )
+}
+
+/// On a socket that only the agent can open. Not every HAProxy is built with the exporter.
+fn exporter() -> String {
+    format!(
+        "  bind unix@{METRICS_SOCKET} mode 600
+.if feature(PROMEX)
+  http-request use-service prometheus-exporter
+.endif
+"
     )
 }
 

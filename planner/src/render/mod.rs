@@ -8,7 +8,6 @@ mod member;
 mod profile;
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::Arc;
 
 use contribution::Needs;
@@ -17,7 +16,7 @@ pub use member::{Member, Standing, origin_of};
 use profile::Profile;
 use shared::ids::ServiceName;
 use shared::proxy::render::{
-    CORE_STEM, File, Files, Render, SHARDS, Shard, edge_map, shard_of, shard_stem,
+    CORE_STEM, File, Files, Render, SHARDS, Shard, edge_map, shard_of, shard_stem, shard_text,
 };
 use shared::proxy::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP, Token};
 use shared::settings::ListenOverride;
@@ -117,21 +116,6 @@ impl ShardPart {
             WrittenShard { shard, needs }
         })
     }
-}
-
-/// Written from the record alone, so the two cannot disagree.
-fn shard_text(shard: &Shard) -> String {
-    let mut text = String::new();
-    for (name, backend) in shard {
-        let _ = writeln!(text, "backend {name} from {}", backend.profile);
-        text.push_str(&core::lines(backend.snippet.as_ref()));
-        for (name, server) in &backend.servers {
-            let state = if server.enabled { "" } else { " disabled" };
-            let _ = writeln!(text, "  server {name} {server}{state}");
-        }
-        text.push('\n');
-    }
-    text
 }
 
 /// Cheap to clone, so that a plan can try a change on a copy.

@@ -37,6 +37,12 @@ impl Profile {
         profiles.into_iter().flatten().collect()
     }
 
+    /// One of the standard ones, whose check only connects.
+    pub fn plain() -> Self {
+        let tuning = Tuning { balance: Balance::RoundRobin, ..Tuning::default() };
+        Self { mode: Mode::Http, tuning, status: None, check_timeout: CHECK_TIMEOUT }
+    }
+
     /// A backend has one kind of check, so while its servers differ in theirs it only connects.
     pub fn new<'a>(
         mode: Mode,

@@ -15,6 +15,7 @@ use shared::wire::Fence;
 
 use super::{Progress, Step, Wait, WaitKind};
 use crate::fleet::{Key, Operation, Phase, Record, Replica, Service};
+use crate::lapses::Lapse;
 use crate::observed::{Condition, taken_port};
 
 /// How often a new replica may fail to come up before its operation gives up on the version.
@@ -163,6 +164,13 @@ impl<'a, 'b> Handover<'a, 'b> {
         } else {
             (Phase::Stopping, "stopping")
         };
+        let service = self.step.fleet.service(self.name);
+        if service
+            .is_some_and(|service| !service.leaving && service.run_of(replica.revision).persistent)
+            && self.step.is_healthy(&replica)
+        {
+            self.step.fleet.touched.lapses.push(Lapse::PersistentStop(self.name.clone()));
+        }
         self.log(&replica, what);
         self.enter(replica, phase);
     }
@@ -249,6 +257,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         if self.step.now.moment < until {
             return self.wait(&replica, WaitKind::Drain { hold, until }, edge);
         }
+        self.step.fleet.touched.lapses.push(Lapse::DrainExpired(self.name.clone()));
         let edge = self.step.fleet.node_name(edge);
         self.log(
             &replica,

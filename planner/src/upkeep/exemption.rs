@@ -15,6 +15,7 @@ pub enum Exemption {
     NoProvider(GroupName),
     NoInstance,
     Protected,
+    Manual,
     LastEdge,
     SilentEdge,
     Runs(String),
@@ -27,7 +28,7 @@ impl Exemption {
         match self {
             Self::NoProvider(_) => VerdictCode::NoProvider,
             Self::NoInstance => VerdictCode::NoInstance,
-            Self::Protected => VerdictCode::Protected,
+            Self::Protected | Self::Manual => VerdictCode::Protected,
             Self::LastEdge => VerdictCode::LastEdge,
             Self::SilentEdge => VerdictCode::SilentEdge,
             Self::Runs(_) => VerdictCode::RunsControlPlane,
@@ -50,6 +51,7 @@ impl fmt::Display for Exemption {
                 "its group's provider lists no attached instance with its name or address",
             ),
             Self::Protected => f.write_str("it is protected"),
+            Self::Manual => f.write_str("it is in manual mode"),
             Self::LastEdge => f.write_str("it is the last edge in service"),
             Self::SilentEdge => f.write_str("it is a lost edge, and may still be serving"),
             Self::Runs(program) => write!(f, "its host runs {}", shared::text::printable(program)),
@@ -82,6 +84,8 @@ pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exem
 
     if tenure.protected {
         Some(Exemption::Protected)
+    } else if view.manual().is_some() {
+        Some(Exemption::Manual)
     } else if is_foreign {
         Some(Exemption::NoInstance)
     } else if Exemption::is_last_edge(fleet, observed, node) {

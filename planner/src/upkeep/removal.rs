@@ -70,7 +70,8 @@ impl Round<'_, '_> {
         let objection = match is_reboot {
             true => (removal.duty == Duty::InService
                 && Exemption::is_last_edge(fleet, observed, node))
-            .then_some(Exemption::LastEdge),
+            .then_some(Exemption::LastEdge)
+            .or(view.manual().map(|_| Exemption::Manual)),
             false => exemption(fleet, observed, node),
         };
         let request = fleet.tenure(id).and_then(|tenure| tenure.request);

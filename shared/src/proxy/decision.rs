@@ -58,6 +58,7 @@ pub enum ReasonCode {
     TooManyOps,
     TooManyPendingDeletes,
     OpRefused,
+    ByHand,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -95,6 +96,7 @@ impl ReasonCode {
             Self::TooManyOps => "the change needs more than 8,000 runtime ops",
             Self::TooManyPendingDeletes => "too many deletes would be waiting for a drain",
             Self::OpRefused => "HAProxy refused a runtime op",
+            Self::ByHand => "an administrator changed the render",
             Self::Other => "a reason that this version does not know",
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod crt_list;
 pub mod decision;
+pub mod edit;
 pub mod map;
 pub mod op;
 pub mod render;
@@ -39,6 +40,8 @@ checked_text!(
 /// The link, in HAProxy's working folder, to the render in force.
 pub const CURRENT: &str = "current";
 pub const ADMIN_SOCKET: &str = "admin.sock";
+/// Where HAProxy's own exporter listens.
+pub const METRICS_SOCKET: &str = "metrics.sock";
 /// Tells a new worker which servers must pass a check before they get traffic.
 pub const HEALTH_STATE_FILE: &str = "health.state";
 

@@ -4,7 +4,7 @@
 //! files alone and nothing ever parses HAProxy configuration.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+use std::fmt::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -79,6 +79,8 @@ pub struct Core {
     pub ordered_maps: BTreeSet<FileName>,
     #[serde(default)]
     pub snippets: Snippets,
+    /// The profile for a service that is added by hand.
+    pub plain_profile: Option<Token>,
 }
 
 #[derive(
@@ -140,6 +142,27 @@ pub fn shard_of(backend: &str) -> usize {
 
 pub fn shard_stem(index: usize) -> String {
     format!("backends-{index:02}")
+}
+
+/// Written from the record alone, so the two cannot disagree.
+pub fn shard_text(shard: &Shard) -> String {
+    let mut text = String::new();
+    for (name, backend) in shard {
+        let _ = writeln!(text, "backend {name} from {}", backend.profile);
+        text.push_str(&lines(backend.snippet.as_ref()));
+        for (name, server) in &backend.servers {
+            let state = if server.enabled { "" } else { " disabled" };
+            let _ = writeln!(text, "  server {name} {server}{state}");
+        }
+        text.push('\n');
+    }
+    text
+}
+
+/// A snippet as whole lines.
+pub fn lines(snippet: Option<&Snippet>) -> String {
+    let text = snippet.map_or("", Snippet::as_str);
+    format!("{text}{}", if text.is_empty() || text.ends_with('\n') { "" } else { "\n" })
 }
 
 #[derive(Debug, Clone)]

@@ -69,3 +69,15 @@ pub struct Resumed {
 pub struct Frozen {
     pub was_frozen: bool,
 }
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ExporterQuery {
+    /// Only these parts of HAProxy's metrics, such as `global,frontend,backend`.
+    pub scope: Option<String>,
+}
+
+impl ExporterQuery {
+    pub fn scopes(&self) -> impl Iterator<Item = &str> {
+        self.scope.iter().flat_map(|scopes| scopes.split(','))
+    }
+}

@@ -2,6 +2,7 @@
 
 pub mod absence;
 pub mod api;
+pub mod manual;
 pub mod node;
 pub mod proxy;
 pub mod replica;
@@ -22,7 +23,24 @@ pub struct Fence {
     pub history: EventId,
 }
 
+/// What an administrator's write may leave out.
+impl Default for Fence {
+    fn default() -> Self {
+        Self::by_hand(FleetId::from_bits(0), Epoch(0), EventId(0))
+    }
+}
+
 impl Fence {
+    /// Marks an administrator's write. A coordinator's generations begin at 1, so this confirms
+    /// none of its orders, and still keeps out those of earlier epochs.
+    pub fn by_hand(fleet: FleetId, epoch: Epoch, history: EventId) -> Self {
+        Self { fleet, epoch, generation: Generation(0), history }
+    }
+
+    pub fn is_by_hand(self) -> bool {
+        self.generation == Generation(0)
+    }
+
     /// Whether this is `other` or a later order in the same fleet.
     pub fn covers(self, other: Self) -> bool {
         self.fleet == other.fleet
@@ -31,7 +49,7 @@ impl Fence {
 
     pub fn admit(self, highest: Option<Self>) -> Result<(), Problem> {
         match highest {
-            Some(highest) if !self.covers(highest) => Err(Problem::new(
+            Some(highest) if !self.covers(highest) && !self.is_by_hand() => Err(Problem::new(
                 ProblemCode::StaleFence,
                 format_args!(
                     "the node has taken orders from fleet {}, epoch {}, generation {}",
@@ -51,7 +69,10 @@ pub enum ProblemCode {
     Forbidden,
     NotFound,
     TooLarge,
+    RateLimited,
     Conflict,
+    /// An administrator drives the node.
+    ManualMode,
     /// The caller is a node that has been removed from the fleet.
     Removed,
     StaleFence,
@@ -74,6 +95,8 @@ impl ProblemCode {
             Self::Forbidden => (403, "Not allowed"),
             Self::NotFound => (404, "Not found"),
             Self::TooLarge => (413, "Too large"),
+            Self::RateLimited => (429, "Too many requests"),
+            Self::ManualMode => (409, "Manual mode"),
             Self::Conflict => (409, "Conflict"),
             Self::Removed => (410, "Removed from the fleet"),
             Self::StaleFence => (409, "Stale fence"),

@@ -128,6 +128,7 @@ pub struct HostReport {
     pub reboot_required: bool,
     /// The last order to reboot that it has obeyed.
     pub reboot: Option<(RebootId, RebootProgress)>,
+    pub manual: Option<super::manual::Manual>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

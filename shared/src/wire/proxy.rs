@@ -124,6 +124,7 @@ pub struct InPlaceOps {
 /// The body of `POST /v1/apply`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ApplyRequest {
+    #[serde(default)]
     pub fence: Fence,
     pub basis: Basis,
     pub render: WireRender,

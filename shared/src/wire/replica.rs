@@ -18,6 +18,7 @@ use crate::volume::{Mount, VolumeId};
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WantedSet {
+    #[serde(default)]
     pub fence: Fence,
     pub replicas: Vec<WantedReplica>,
     /// Volumes whose data is to be deleted. No other volume ever is.

@@ -55,6 +55,12 @@ impl Builder {
         self
     }
 
+    /// A setting for the coordinator.
+    pub fn coordinator(mut self, setting: &str, value: &str) -> Self {
+        self.env.push((format!("TIDEWALL_COORDINATOR_{}", setting.to_uppercase()), value.into()));
+        self
+    }
+
     pub fn start(self) -> DevFleet {
         let ports = Ports::claim();
         let Self { scratch, mut arguments, env, proxies } =

@@ -1,0 +1,227 @@
+//! The routes that change what a node runs, for a coordinator within the fence, and for an
+//! administrator outside it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use actix_web::web::{Data, Json, Path, Payload};
+use actix_web::{HttpRequest, HttpResponse};
+use shared::digest::Digest;
+use shared::ids::ReplicaId;
+use shared::proxy::decision::{Reason, ReasonCode, Ruling, Verdict};
+use shared::proxy::edit::{Edited, RenderEdit};
+use shared::proxy::op::MAX_OPS_PER_CHUNK;
+use shared::units::Size;
+use shared::wire::node::NodeReport;
+use shared::wire::proxy::{ApplyAck, ApplyMode, ApplyRequest, Outcome, WireRender};
+use shared::wire::replica::{WantedReplica, WantedSet};
+use shared::wire::{Fence, Problem, ProblemCode};
+use transport::identity::Identity;
+use transport::server::Answer;
+
+use crate::api::{Shared, stopping};
+use crate::proxy::Apply;
+use crate::replicas::{BlobStored, Want, stored_wanted_set};
+
+/// No artifact may take the room that the ballast gives up.
+const RESERVE: Size = Size(1 << 20);
+
+fn bad_request(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::BadRequest, detail)
+}
+
+/// `None` for a coordinator.
+fn administrator(request: &HttpRequest) -> Option<String> {
+    request.conn_data().filter(|caller| **caller != Identity::Coordinator).map(Identity::to_string)
+}
+
+impl Shared {
+    /// The work gets the fence to act under, in place of the `claimed` one. Once begun, it ends
+    /// even if the caller hangs up.
+    async fn write<T: 'static>(
+        &self,
+        request: &HttpRequest,
+        claimed: Fence,
+        work: impl AsyncFnOnce(&Self, Fence) -> Result<T, Problem> + 'static,
+    ) -> Result<T, Problem> {
+        let (shared, administrator) = (self.clone(), administrator(request));
+        let written = actix_web::rt::spawn(async move {
+            let Some(by) = administrator else {
+                shared.check(claimed)?;
+                return shared.helm.obey(work(&shared, claimed)).await;
+            };
+            shared.helm.by_hand(by, async { work(&shared, shared.fence_by_hand()).await }).await
+        });
+        written.await.map_err(|error| Problem::new(ProblemCode::Internal, error))?
+    }
+
+    fn check(&self, fence: Fence) -> Result<(), Problem> {
+        if fence.is_by_hand() {
+            return Err(bad_request("a coordinator's order needs a fence"));
+        } else if fence.fleet != self.fleet {
+            let detail = format_args!("the node is in fleet {}, not {}", self.fleet, fence.fleet);
+            return Err(Problem::new(ProblemCode::StaleFence, detail));
+        }
+        Ok(())
+    }
+
+    fn fence_by_hand(&self) -> Fence {
+        let report = self.reporter.current();
+        let taken = [report.workloads.fence, report.proxy.and_then(|proxy| proxy.acknowledged)];
+        let last = taken.into_iter().flatten().max_by_key(|fence| (fence.epoch, fence.history));
+        let Fence { epoch, history, .. } = last.unwrap_or_default();
+        Fence::by_hand(self.fleet, epoch, history)
+    }
+
+    fn wanted(&self) -> Result<WantedSet, Problem> {
+        let stored = stored_wanted_set(&self.dir);
+        let stored = stored.map_err(|error| Problem::new(ProblemCode::Internal, error))?;
+        stored.ok_or_else(|| Problem::new(ProblemCode::NotFound, "the node has no wanted set yet"))
+    }
+
+    async fn want(&self, mut set: WantedSet) -> Result<NodeReport, Problem> {
+        if set.fence.is_by_hand() {
+            check_typed(&set.replicas)?;
+            set.deposit = self.wanted().ok().and_then(|stored| stored.deposit);
+        }
+        self.replicas.send(Want(set)).await.map_err(stopping)??;
+        Ok(self.reporter.current())
+    }
+
+    async fn apply(&self, request: ApplyRequest) -> Result<ApplyAck, Problem> {
+        let by_hand = request.fence.is_by_hand();
+        match self.proxy()?.send(Apply(request)).await.map_err(stopping)?? {
+            Outcome::Rejected { message } if by_hand => Err(bad_request(message)),
+            outcome => Ok(ApplyAck { outcome, report: self.reporter.current() }),
+        }
+    }
+}
+
+/// For slips that a coordinator never makes.
+fn check_typed(replicas: &[WantedReplica]) -> Result<(), Problem> {
+    let (mut ids, mut addresses) = (BTreeSet::new(), BTreeMap::new());
+    for WantedReplica { id, listen, check, .. } in replicas {
+        if !ids.insert(id) {
+            return Err(bad_request(format_args!("replica {id} is listed twice")));
+        } else if check.interval.duration().is_zero() || check.timeout.duration().is_zero() {
+            return Err(bad_request(format_args!(
+                "the check of {id} has an interval or a timeout of 0"
+            )));
+        } else if let Some(other) = listen.and_then(|address| addresses.insert(address, id)) {
+            return Err(bad_request(format_args!("{other} and {id} listen at the same address")));
+        }
+    }
+    Ok(())
+}
+
+pub async fn wanted(shared: Data<Shared>) -> Answer<Json<WantedSet>> {
+    Ok(Json(WantedSet { deposit: None, ..shared.wanted()? }))
+}
+
+pub async fn put_replicas(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(set): Json<WantedSet>,
+) -> Answer<Json<NodeReport>> {
+    let claimed = set.fence;
+    // Also in manual mode, so that no administrator can shut out their own revocation.
+    if administrator(&request).is_none() {
+        shared.check(claimed)?;
+        shared.trust.revoke(&set.revocations)?;
+    }
+    let work = async move |shared: &Shared, fence| shared.want(WantedSet { fence, ..set }).await;
+    Ok(Json(shared.write(&request, claimed, work).await?))
+}
+
+pub async fn add_replica(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(replica): Json<WantedReplica>,
+) -> Answer<Json<NodeReport>> {
+    let work = async move |shared: &Shared, fence| {
+        let mut set = WantedSet { fence, ..shared.wanted()? };
+        match set.replicas.iter().find(|known| known.id == replica.id) {
+            None => set.replicas.push(replica),
+            Some(known) if *known == replica => {}
+            Some(WantedReplica { id, .. }) => {
+                let detail = format_args!("the node has another replica {id}; choose a new id");
+                return Err(Problem::new(ProblemCode::Conflict, detail));
+            }
+        }
+        shared.want(set).await
+    };
+    Ok(Json(shared.write(&request, Fence::default(), work).await?))
+}
+
+pub async fn remove_replica(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    id: Path<ReplicaId>,
+) -> Answer<Json<NodeReport>> {
+    let id = *id;
+    let work = async move |shared: &Shared, fence| {
+        let mut set = WantedSet { fence, ..shared.wanted()? };
+        let index = set.replicas.iter().position(|replica| replica.id == id).ok_or_else(|| {
+            Problem::new(ProblemCode::NotFound, format_args!("the node has no replica {id}"))
+        })?;
+        set.replicas.remove(index);
+        shared.want(set).await
+    };
+    Ok(Json(shared.write(&request, Fence::default(), work).await?))
+}
+
+pub async fn put_blob(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    digest: Path<Digest>,
+    body: Payload,
+) -> Answer<HttpResponse> {
+    shared.blobs.receive(*digest, body, RESERVE).await?;
+    let announce = async { shared.replicas.send(BlobStored).await.map_err(stopping) };
+    match administrator(&request) {
+        Some(by) => shared.helm.by_hand(by, announce).await?,
+        None => announce.await?,
+    }
+    Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn apply(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(apply): Json<ApplyRequest>,
+) -> Answer<Json<ApplyAck>> {
+    let claimed = apply.fence;
+    let work =
+        async move |shared: &Shared, fence| shared.apply(ApplyRequest { fence, ..apply }).await;
+    Ok(Json(shared.write(&request, claimed, work).await?))
+}
+
+pub async fn edit_render(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(edit): Json<RenderEdit>,
+) -> Answer<Json<ApplyAck>> {
+    let work = async move |shared: &Shared, fence| {
+        let old = shared.render().await?;
+        let Edited { render, ops } = edit.apply_to(&old).map_err(bad_request)?;
+        let (mode, verdict) = match ops {
+            Some(_) => (ApplyMode::Auto, Verdict::Runtime),
+            None => (ApplyMode::Reload, Verdict::Reload),
+        };
+        let request = ApplyRequest {
+            fence,
+            basis: shared.reporter.current().proxy.unwrap_or_default().basis,
+            render: WireRender::new(&render, Some(&old)),
+            mode,
+            chunks: ops.unwrap_or_default().chunks(MAX_OPS_PER_CHUNK).map(<[_]>::to_vec).collect(),
+            in_place: None,
+            ruling: Ruling { verdict, ..Ruling::reload(Reason::new(ReasonCode::ByHand, "")) },
+        };
+        shared.apply(request).await
+    };
+    Ok(Json(shared.write(&request, Fence::default(), work).await?))
+}
+
+pub async fn hand_back(shared: Data<Shared>) -> Answer<Json<NodeReport>> {
+    shared.helm.hand_back().await?;
+    Ok(Json(shared.reporter.current()))
+}
