@@ -81,7 +81,10 @@ const inputs = () =>
           ...EXAMPLES.keys(),
         ]),
       ),
-      field("HAProxy", select({ name: "haproxy_version" }, VERSIONS, VERSIONS.at(-1))),
+      field(
+        "HAProxy",
+        select({ name: "haproxy_version", onchange: ask }, VERSIONS, VERSIONS.at(-1)),
+      ),
       field(
         "Variables",
         h("input", { name: "vars", placeholder: "NAME=VALUE …", spellcheck: "false" }),
