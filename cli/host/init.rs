@@ -70,7 +70,8 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
     own.iter().for_each(|own| output.say(join::summary(own)));
     output.say(format_args!(
         "\nTo add a worker within {}, run this on it as root:\n\n  {command}\n\n\
-         `tidewall token create` makes tokens for edges, groups and labels.",
+         `tidewall token create` makes tokens for edges, groups and labels.\n\
+         `tidewall dashboard` shows the fleet in a browser.",
         flags.valid_for
     ));
     output.document(&json!({

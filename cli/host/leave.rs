@@ -89,6 +89,8 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         }
     }
     systemd::systemctl(&["disable", "--now", systemd::AGENT, systemd::HANDOVER])?;
+    // An agent that has heard of its removal fails when it is started again.
+    let _ = systemd::systemctl(&["reset-failed", systemd::AGENT]);
     agent::stop_workloads(&settings.state_dir).await;
     if plan.is_some()
         && flags.force

@@ -1,5 +1,6 @@
-//! The package, on hosts that boot with systemd. It is one test, because each step needs the last.
+//! The package, on hosts that boot with systemd. They share one test, because each step needs the last.
 
+mod absence;
 mod guide;
 mod isolation;
 mod lifecycle;
@@ -33,6 +34,7 @@ fn three_hosts_follow_the_guide_and_live_through_restarts_upgrades_and_reboots()
     isolation::a_service_reaches_only_what_is_its_own(&hosts);
 
     lifecycle::a_worker_hands_over_before_it_reboots(&mut hosts);
+    lifecycle::the_fleet_reboots_a_host_itself(&mut hosts);
     lifecycle::a_host_leaves_and_joins_again_as_an_edge(&hosts, &join);
     lifecycle::an_edge_runs_its_hooks_around_a_reboot(&mut hosts);
     lifecycle::the_first_host_comes_back_serving(&mut hosts);

@@ -8,7 +8,9 @@ use std::time::SystemTime;
 use agent::proxy::Haproxy;
 use shared::units::{Period, Timestamp};
 use shared::wire::node::NodeRole;
+use transport::certificate::Certified;
 use transport::disk::lock_holder;
+use transport::site_certificate;
 
 use super::{Check, Finding, Host};
 use crate::host::systemd;
@@ -183,25 +185,32 @@ fn judge_disk(dir: &Path, free: u64, inodes: Option<u64>) -> Finding {
 }
 
 fn certificates(host: &Host) -> Vec<Finding> {
-    const REJOIN: &str = "run `tidewall join` again with a fresh token; its replicas run on";
-    const NEW_CA: &str = "move its services to a new fleet before then";
-    let now = Timestamp::from(SystemTime::now());
-    let judge = |what: &str, pem: &str, notice: Period, fix: &str| {
-        match transport::site_certificate::validity(pem) {
-            Ok(validity) => judge_validity(what, validity, now, notice, fix),
+    let judge = |what: &str, pem: &str, fix: &str| {
+        let read =
+            || anyhow::Ok((site_certificate::validity(pem)?, Certified::of_pem(pem)?.life()));
+        match read() {
+            // It should have been renewed after a third of its life.
+            Ok((validity, life)) => {
+                judge_validity(what, validity, SystemTime::now().into(), (life / 2).into(), fix)
+            }
             Err(error) => {
                 Check::Certificates.problem(format!("{what} is unreadable: {error:#}"), fix)
             }
         }
     };
-    let stored = host.coordinator.as_ref().map(|it| it.state_dir.join(transport::ca::CA_FILE));
-    let ca = host.member.as_ref().map(|it| it.credential.ca.clone());
-    let ca = ca.or_else(|| fs::read_to_string(stored?).ok());
-    let own = host.member.iter().map(|it| {
-        judge("the node's certificate", &it.credential.certificate, Period::ZERO, REJOIN)
+    let own = host.member.iter().map(|member| {
+        let fix = "run `tidewall join` again with a fresh token; its replicas run on";
+        judge("the node's certificate", &member.credential.certificate, fix)
     });
-    own.chain(ca.map(|ca| judge("the fleet's CA", &ca, Period::seconds(180 * 86_400), NEW_CA)))
-        .collect()
+    let admin = host.coordinator.iter().filter_map(|settings| {
+        let pem = fs::read_to_string(settings.state_dir.join("admin.pem")).ok()?;
+        Some(judge(
+            "the administrator's certificate",
+            &pem,
+            "restart the coordinator, which renews it",
+        ))
+    });
+    own.chain(admin).collect()
 }
 
 fn judge_validity(
@@ -217,7 +226,10 @@ fn judge_validity(
     } else if until < now {
         check.problem(format_args!("{what} expired at {until}"), fix)
     } else if until < now + notice {
-        check.warning(format_args!("{what} expires at {until}"), fix)
+        check.warning(
+            format_args!("{what} has not been renewed, and expires at {until}"),
+            "see that the daemons run and reach each other; their journals say why it fails",
+        )
     } else {
         check.ok(format_args!("{what} is valid until {until}"))
     }

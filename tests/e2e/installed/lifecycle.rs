@@ -33,6 +33,17 @@ pub fn a_worker_hands_over_before_it_reboots(hosts: &mut Hosts) {
     eprintln!("{} requests through a reboot", load.finish_without_failures().sent);
 }
 
+pub fn the_fleet_reboots_a_host_itself(hosts: &mut Hosts) {
+    let load = load(hosts);
+    let id = hosts[0].sh("tidewall node reboot host-2 --stop-persistent --yes --no-wait").stdout;
+    hosts.await_shutdown(1);
+    hosts.start(1);
+    hosts[0].sh(&format!("tidewall op watch {id}"));
+    assert_eq!(services_on(&settled(hosts), "host-2"), ["db"]);
+    hosts[0].sh("tidewall rebalance --yes");
+    load.finish_without_failures();
+}
+
 pub fn a_host_leaves_and_joins_again_as_an_edge(hosts: &Hosts, join: &str) {
     let (host, load) = (&hosts[2], load(hosts));
     host.try_sh("tidewall leave").exits(2).says("moves to host-").says("--yes");
@@ -111,17 +122,18 @@ pub fn a_node_past_its_certificate_joins_again(hosts: &Hosts, join: &str) {
              systemctl restart tidewall-coordinator"
         ));
     };
-    set_life("10s");
+    set_life("15s");
     hosts[1].sh(join);
     hosts[0].sh("tidewall rebalance --yes");
     let before = settled(hosts);
     assert!(services_on(&before, "host-2").contains(&"web".into()));
     hosts[0].sh("tidewall freeze");
     hosts[1].sh("systemctl stop tidewall-agent");
-    set_life("90d");
+    hosts[0].sh("systemctl stop tidewall-coordinator");
     until("its certificate has expired", || {
         hosts[1].try_sh("tidewall doctor").stdout.contains("the node's certificate expired")
     });
+    set_life("90d");
     hosts[1].sh("systemctl start tidewall-agent");
     hosts[1].try_sh("tidewall doctor").exits(1).says("fix: run `tidewall join` again");
 
