@@ -11,6 +11,7 @@ rule_files:
 scrape_configs:
   - job_name: tidewall
     authorization: &token
+      type: Bearer
       credentials_file: tidewall.token
     tls_config: &ca
       ca_file: tidewall-ca.pem

@@ -41,7 +41,6 @@ const ANYONE: &[Kind] = &[
     AdminCertificate,
     NodeCertificate,
     CoordinatorCertificate,
-    RevokedCertificate,
 ];
 const DRIVERS: &[Kind] = &[AdminCertificate, CoordinatorCertificate];
 const BY_HAND: &[Kind] = &[AdminCertificate];

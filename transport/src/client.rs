@@ -121,11 +121,7 @@ impl Client {
         for _ in 0..RATE_RETRIES {
             let Some(copy) = request.try_clone() else { break };
             match self.send_once(copy).await {
-                Err(problem) if problem.code == ProblemCode::RateLimited => {
-                    // At random, so that hosts which were refused together do not return together.
-                    tokio::time::sleep(Duration::from_millis(500 + crate::random_bits() % 1000))
-                        .await;
-                }
+                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
                 answer => return answer,
             }
         }
@@ -138,7 +134,12 @@ impl Client {
         if !(status.is_client_error() || status.is_server_error()) {
             return Ok(response);
         }
-        let code = if status == 404 { ProblemCode::NotFound } else { ProblemCode::Internal };
+        // The answer to HEAD has no problem in it.
+        let code = match status.as_u16() {
+            404 => ProblemCode::NotFound,
+            429 => ProblemCode::RateLimited,
+            _ => ProblemCode::Internal,
+        };
         let plain = |_| Problem::new(code, format_args!("{} answered {status}", self.address));
         Err(response.json().await.unwrap_or_else(plain))
     }
@@ -174,6 +175,16 @@ impl Client {
     }
 
     pub async fn upload(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
+        for _ in 0..RATE_RETRIES {
+            match self.upload_once(digest, file).await {
+                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
+                answer => return answer,
+            }
+        }
+        self.upload_once(digest, file).await
+    }
+
+    async fn upload_once(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
         let unreadable = |error: std::io::Error| {
             Problem::new(
                 ProblemCode::Storage,
@@ -219,6 +230,11 @@ impl Client {
             format_args!("no answer from {}: {cause}", self.address),
         )
     }
+}
+
+/// For a random time, so that hosts which were refused together do not return together.
+async fn stand_back() {
+    tokio::time::sleep(Duration::from_millis(500 + crate::random_bits() % 1000)).await;
 }
 
 pub fn root_cause(error: &reqwest::Error) -> String {
