@@ -2,7 +2,7 @@
 
 use console::style;
 use shared::acme::{CertificateState, CertificateStatus, PlannedCertificate};
-use shared::text::joined;
+use shared::text::{joined, printable};
 
 use super::status::{note, or_dash};
 use super::table;
@@ -10,9 +10,12 @@ use super::table;
 const MOST_SHOWN: usize = 12;
 
 pub fn planned(certificates: &[PlannedCertificate]) -> Vec<String> {
-    let line = |PlannedCertificate { host, directory }: &PlannedCertificate| {
+    let line = |PlannedCertificate { host, directory, problem }: &PlannedCertificate| {
         let heading = style(format!("+ certificate for {host}")).green().bold();
-        format!("{heading} (from {}; installed and renewed at run time)", directory.authority())
+        let (ca, problem) = (directory.authority(), problem.as_deref().map(printable));
+        let problem =
+            problem.map(|why| format!("\n    the last try failed: {why}")).unwrap_or_default();
+        format!("{heading} (from {ca}; installed and renewed at run time){problem}")
     };
     let mut lines: Vec<_> = certificates.iter().take(MOST_SHOWN).map(line).collect();
     let more = certificates.len() - lines.len();

@@ -86,6 +86,8 @@ pub fn obstacle(host: &Host) -> Option<&'static str> {
 pub struct PlannedCertificate {
     pub host: Host,
     pub directory: Directory,
+    /// Why the last attempt for it failed.
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

@@ -149,6 +149,8 @@ fn a_host_that_fails_holds_up_no_other_and_breaks_nothing_that_works() {
     await_https(&ca, &https, "good.test");
     run(&fleet, "status").ok().says("bad.test has no certificate").says("connection refused");
     run(&fleet, "events").ok().says("The next try is in 1m");
+    fleet.write("fleet.toml", secure("shop", &["bad.test"]));
+    run(&fleet, "plan").ok().says("the last try failed");
 
     // Redirecting a host that has no certificate would fail its requests.
     let load = Load::of(&fleet.proxies(), "old.test", &[("GET", "/")]);

@@ -1,14 +1,18 @@
 //! What the CA's answers do to the records.
 
+use std::sync::Arc;
+
 use shared::edge::{Certificate, SecretPem};
-use shared::route::Host;
+use shared::route::{Host, Route};
 use shared::units::Period;
 use shared::wire::{Problem, ProblemCode};
 
 use super::calls::{Call, Errand};
 use super::edit;
 use crate::Now;
-use crate::fleet::{AcmeAccount, AcmeHost, AcmeOrder, AcmeSetback, Fleet, Issued, Key, Record};
+use crate::fleet::{
+    AcmeAccount, AcmeHost, AcmeOrder, AcmeSetback, Fleet, Issued, Key, Operation, Record, Target,
+};
 
 #[derive(Debug, Clone)]
 pub enum Answer {
@@ -94,7 +98,12 @@ pub(super) fn record(fleet: &mut Fleet, errand: &Errand, outcome: Result<Answer,
             let renewed = fleet.acme_hosts().get(host).is_some_and(|it| it.issued.is_some());
             let (verb, until) =
                 (if renewed { "renewed" } else { "issued" }, certificate.expires_at);
-            fleet.log(now, None, format!("{ca} {verb} the certificate for {host}, until {until}"));
+            tell(
+                fleet,
+                host,
+                format!("{ca} {verb} the certificate for {host}, until {until}"),
+                now,
+            );
             let directory = spec.directory.clone();
             edit(fleet, host, |record| {
                 record.issued = Some(Issued { certificate, pem, directory, at: now.wall });
@@ -103,6 +112,17 @@ pub(super) fn record(fleet: &mut Fleet, errand: &Errand, outcome: Result<Answer,
         }
         Err(fault) => fail(fleet, errand, &fault, now),
     }
+}
+
+/// Also to whoever follows an operation that is changing the host's service or the proxies.
+fn tell(fleet: &mut Fleet, host: &Host, message: String, now: Now) {
+    let concerns_it = |operation: &&Arc<Operation>| {
+        let services = operation.services().filter_map(|name| fleet.service(name));
+        let mut routes = services.flat_map(|it| &it.spec.routes).filter_map(Route::http);
+        operation.targets.contains(&Target::ProxyTable) || routes.any(|route| route.host == *host)
+    };
+    let operation = fleet.running_operations().find(concerns_it).map(|operation| operation.id);
+    fleet.log(now, operation, message);
 }
 
 /// An order belongs to the account that opened it.
@@ -133,7 +153,7 @@ fn fail(fleet: &mut Fleet, Errand { spec, host, call }: &Errand, fault: &Fault, 
         if record.host == *host && (was_refusal || old.is_none_or(|old| old.reason != *reason)) {
             let message =
                 format!("no certificate for {host}: {reason}. The next try is in {pause}");
-            fleet.log(now, None, message);
+            tell(fleet, host, message, now);
         }
         edit(fleet, &record.host, |record| {
             record.order.take_if(|_| was_refusal);
@@ -166,4 +186,24 @@ pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<AcmeH
     record.setback.iter_mut().for_each(|setback| setback.retry_at = now.wall);
     fleet.put(Record::AcmeHost(record.clone().into()));
     Ok(record)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_keeps_failing_stays_within_the_limits_of_lets_encrypt() {
+        let mut tries = vec![0];
+        while tries[tries.len() - 1] < 3650 * 24 * HOUR {
+            let count = tries.len() as u32;
+            let pause = pause(FaultKind::Refused, count, count).duration().as_secs();
+            tries.push(tries[tries.len() - 1] + pause);
+        }
+        assert!(tries.windows(6).all(|six| six[5] - six[0] > HOUR));
+        // An account is paused at 1,152 failures in a row, and is forgiven one each day.
+        assert!(tries.iter().zip(1..).all(|(at, count)| count < 1152 + at / (24 * HOUR)));
+        let asked = Period::seconds(5 * HOUR);
+        assert_eq!(pause(FaultKind::RateLimited(Some(asked)), 1, 0), asked);
+    }
 }

@@ -35,8 +35,14 @@ pub fn planned(fleet: &Fleet, drafts: &Drafts, now: Now) -> Vec<PlannedCertifica
         let record = fleet.acme_hosts().get(host).filter(|record| record.has_certificate(now));
         record.and_then(|it| it.issued.as_ref()).is_some_and(|it| it.directory == spec.directory)
     };
-    let planned =
-        |host: &Host| PlannedCertificate { host: host.clone(), directory: spec.directory.clone() };
+    let planned = |host: &Host| PlannedCertificate {
+        host: host.clone(),
+        directory: spec.directory.clone(),
+        problem: fleet
+            .acme_hosts()
+            .get(host)
+            .and_then(|it| Some(it.setback.as_ref()?.reason.clone())),
+    };
     hosts.into_iter().filter(|host| !has_one(host)).map(planned).collect()
 }
 
