@@ -90,6 +90,10 @@ impl Connection {
         }
     }
 
+    fn certificate(&self) -> Option<transport::certificate::Certified> {
+        self.files.as_ref().map(|files| files.credential.certified())
+    }
+
     /// Repeats a call for as long as `patience` while no answer comes. It must be safe to repeat.
     pub async fn insist<T>(
         &self,
@@ -99,7 +103,15 @@ impl Connection {
         let began = Instant::now();
         loop {
             self.keep_current().await;
+            let presented = self.certificate();
             match call(&self.client).await {
+                // A coordinator that has been off for long renews its folder's files as it starts.
+                Err(problem) if problem.code == ProblemCode::Unauthenticated => {
+                    self.keep_current().await;
+                    if self.certificate() == presented {
+                        return Err(problem);
+                    }
+                }
                 Err(problem)
                     if problem.code == ProblemCode::Unavailable && began.elapsed() < patience =>
                 {

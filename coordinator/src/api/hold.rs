@@ -21,6 +21,8 @@ use super::{Caller, Shared};
 
 const CALLS_AT_ONCE: usize = 64;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Taking on a higher one could leave no number above it.
+const HIGHEST_CREDIBLE_COUNT: u64 = 1 << 48;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn agent(shared: &Shared, id: NodeId, host: &HostFacts) -> Result<Client, Problem> {
@@ -47,7 +49,11 @@ async fn question(
 ) -> Result<(Testimony, Revocations), Problem> {
     let agent = agent(shared, id, &host)?;
     let get = |path| agent.request(Method::GET, path).timeout(CALL_TIMEOUT);
-    let report: Arc<NodeReport> = agent.call(get("/v1/state")).await?;
+    let mut report: NodeReport = agent.call(get("/v1/state")).await?;
+    let proxy = report.proxy.as_mut().map(|proxy| &mut proxy.acknowledged);
+    for fence in proxy.into_iter().chain([&mut report.workloads.fence]) {
+        fence.take_if(|fence| fence.epoch.0.max(fence.history.0) > HIGHEST_CREDIBLE_COUNT);
+    }
     let Deposited { deposit, revocations } = agent.call(get("/v1/deposit")).await?;
     // Its fences must count even if its records cannot. What it runs then shows as unexplained.
     let records = deposit.and_then(|deposit| {
@@ -57,7 +63,7 @@ async fn question(
         Some(_) => Some(crate::link::fetch_render(&agent).await?),
         None => None,
     };
-    Ok((Testimony { host, report, records, render }, revocations))
+    Ok((Testimony { host, report: Arc::new(report), records, render }, revocations))
 }
 
 /// Also returns the revocations that most nodes know. No single one can lock an administrator out.

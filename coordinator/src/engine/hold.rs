@@ -22,6 +22,9 @@ pub(super) struct Custody {
     known: Mark,
     /// A node that has taken orders which the store knows nothing of.
     outrun_by: Option<NodeId>,
+    /// The one that began the last hold, and was heard at its end. It cannot begin the next alone, or
+    /// a node that lies could keep the fleet on hold and so escape `node rm`.
+    heard_out: Option<NodeId>,
     /// Nodes with a certificate of the fleet, and no record.
     strangers: BTreeMap<NodeId, HostFacts>,
     /// The planner has yet to look at the fleet under a new epoch, so there is nothing to send.
@@ -31,7 +34,7 @@ pub(super) struct Custody {
 
 impl Custody {
     pub fn new(known: Mark, seed: u64) -> Self {
-        Self { known, outrun_by: None, strangers: BTreeMap::new(), unplanned: false, seed }
+        Self { known, outrun_by: None, heard_out: None, strangers: BTreeMap::new(), unplanned: false, seed }
     }
 }
 
@@ -83,7 +86,8 @@ impl Engine {
             !self.fence.covers(taken)
                 || (taken.epoch < self.fence.epoch && taken.history > self.custody.known.event)
         };
-        if report.workloads.fence.into_iter().chain(proxy).any(is_ahead) {
+        let is_ignored = self.custody.heard_out == Some(node) && self.fleet.members().nth(1).is_some();
+        if !is_ignored && report.workloads.fence.into_iter().chain(proxy).any(is_ahead) {
             self.custody.outrun_by.get_or_insert(node);
         }
     }
@@ -138,6 +142,8 @@ impl Engine {
         self.store_hold(now);
         let report = self.compare(inquiry, now);
         if report.hold.is_some() {
+            let has_answered = |node: &NodeId| inquiry.get(node).is_some_and(Result::is_ok);
+            self.custody.heard_out = self.custody.outrun_by.filter(has_answered);
             recovery::resolve(&mut self.fleet, inquiry, revocations, resolution, now);
             self.fleet.log(now, None, format!("{who} has ended the hold with --{resolution}"));
             self.fleet.audit(now, who, format!("resume --{resolution}"), None);
@@ -155,7 +161,8 @@ impl Engine {
             generation: Generation(1),
             history: counters.event,
         };
-        self.custody = Custody { unplanned: true, ..Custody::new(Mark::of(counters), seed) };
+        let heard_out = self.custody.heard_out;
+        self.custody = Custody { unplanned: true, heard_out, ..Custody::new(Mark::of(counters), seed) };
         (self.rollout, self.steward) = (Rollout::new(self.fence, seed), Steward::new(!seed));
         let services: Vec<_> = self.fleet.services().map(|it| it.name().clone()).collect();
         let nodes: Vec<_> = self.fleet.nodes().map(|node| node.id).collect();

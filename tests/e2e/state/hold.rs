@@ -119,3 +119,44 @@ fn a_store_from_a_newer_version_is_refused_untouched() {
         assert_eq!(files(), before);
     }
 }
+
+#[test]
+fn dev_resumes_on_a_restored_coordinator() {
+    let mut fleet = crate::fleet().nodes(1).start();
+    run(&fleet, "backup saved").ok();
+    fleet.apply(&service("web", "v1", "")).ok();
+    fleet.stop(kit::Signal::SIGTERM).ok();
+    fs::remove_dir_all(fleet.path("fleet/coordinator")).unwrap();
+    run(&fleet, "restore saved --state-dir fleet/coordinator --yes").ok();
+    fleet.resume();
+    kit::until("both nodes answer", || {
+        run(&fleet, "resume --dry-run --json").ok().json()["warnings"] == serde_json::json!([])
+    });
+    run(&fleet, "resume --adopt --yes").ok();
+    fleet.converged();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v1");
+}
+
+#[test]
+fn one_node_cannot_keep_the_fleet_on_hold() {
+    let mut hosts = Hosts::new().start(&["one"]);
+    hosts.converged();
+    hosts.stop_agent("one");
+    let file = hosts.path("one/wanted.json");
+    let mut wanted: serde_json::Value = transport::disk::load(&file).unwrap().unwrap();
+    wanted["fence"]["epoch"] = u64::MAX.into();
+    transport::disk::save(&file, &wanted, transport::disk::Survives::Crash).unwrap();
+    hosts.start_agent("one", None);
+    hosts.status_once("it holds", |status| status["hold"].is_string());
+    run(&hosts, "resume --enforce --yes").ok();
+    hosts.kill_coordinator();
+    hosts.start_coordinator();
+    hosts.status_once("it holds again", |status| status["hold"].is_string());
+    run(&hosts, "resume --enforce --yes").ok();
+    // The restart makes it report anew.
+    hosts.stop_agent("one");
+    hosts.status_once("it is silent", |status| crate::node(status, "one")["problem"].is_string());
+    hosts.start_agent("one", None);
+    hosts.status_once("it is heard", |status| crate::node(status, "one")["problem"].is_null());
+    run(&hosts, "node rm one --force --yes").ok();
+}
