@@ -131,8 +131,9 @@ async fn bring_up(
         };
         let mut nodes = layout.nodes.iter();
         status.hold.is_some()
-            || (nodes.all(|node| has_joined(&node.name) || agent::was_removed(&dir.join(&node.name)))
-            && status.proxies.iter().all(|proxy| proxy.in_sync))
+            || (nodes
+                .all(|node| has_joined(&node.name) || agent::was_removed(&dir.join(&node.name)))
+                && status.proxies.iter().all(|proxy| proxy.in_sync))
     };
     daemons.unless_one_dies(await_status(&connection, JOIN_DEADLINE, joined)).await?;
     daemons.restart_from_now_on(output);
@@ -151,7 +152,9 @@ async fn deploy(
     output: Output,
 ) -> Result<(), Failure> {
     if let Some(cause) = connection.status().await?.hold {
-        output.say(format_args!("nothing is applied: the coordinator holds, because {cause}. See `tidewall resume`"));
+        output.say(format_args!(
+            "nothing is applied: the coordinator holds, because {cause}. See `tidewall resume`"
+        ));
         return Ok(());
     }
     // A service that is broken must not keep its fleet from starting, or it could never be mended.

@@ -121,6 +121,7 @@ pub struct Host {
     pub supervisor: Supervisor,
     pub processes: BTreeMap<ReplicaId, Process>,
     pub edge: Option<Edge>,
+    pub deposit: Option<shared::recovery::Deposit>,
     pub name: String,
     pub facts: HostReport,
     pub reboot_count: usize,

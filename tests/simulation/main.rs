@@ -9,6 +9,7 @@ mod machines;
 mod operator;
 mod promises;
 mod provider_faults;
+mod restores;
 mod upkeep;
 mod world;
 

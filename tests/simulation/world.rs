@@ -67,7 +67,7 @@ pub struct World {
     join_count: u32,
 }
 
-fn engine(records: Vec<Record>, seed: u64) -> Engine {
+pub fn engine(records: Vec<Record>, seed: u64) -> Engine {
     Engine::new(records, seed).with_provider(GROUP.parse().unwrap(), "made-up")
 }
 
@@ -172,6 +172,15 @@ impl World {
         self.run += 1;
         self.engine = engine(self.store.values().cloned().collect(), self.rng.random());
         self.round(false);
+    }
+
+    /// The operator asks for nothing more, and no further fault begins.
+    pub fn calm_down(&mut self) {
+        self.faults_end = self.now.moment;
+        let is_trouble = |it: &Happening| {
+            matches!(it, Happening::Operator | Happening::RestartCoordinator | Happening::Cut(_))
+        };
+        self.agenda.retain(|_, happening| !is_trouble(happening));
     }
 
     pub fn at(&mut self, delay: Duration, happening: Happening) {
@@ -400,6 +409,7 @@ impl World {
                 let admitted = set.fence.admit(host.supervisor.fence());
                 if admitted.is_ok() {
                     let reboot = set.reboot;
+                    host.deposit.clone_from(&set.deposit);
                     self.supervise(node, Event::Wanted(set));
                     reboot.into_iter().for_each(|order| self.reboot(node, order));
                 }

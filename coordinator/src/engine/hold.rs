@@ -34,7 +34,14 @@ pub(super) struct Custody {
 
 impl Custody {
     pub fn new(known: Mark, seed: u64) -> Self {
-        Self { known, outrun_by: None, heard_out: None, strangers: BTreeMap::new(), unplanned: false, seed }
+        Self {
+            known,
+            outrun_by: None,
+            heard_out: None,
+            strangers: BTreeMap::new(),
+            unplanned: false,
+            seed,
+        }
     }
 }
 
@@ -86,7 +93,8 @@ impl Engine {
             !self.fence.covers(taken)
                 || (taken.epoch < self.fence.epoch && taken.history > self.custody.known.event)
         };
-        let is_ignored = self.custody.heard_out == Some(node) && self.fleet.members().nth(1).is_some();
+        let is_ignored =
+            self.custody.heard_out == Some(node) && self.fleet.members().nth(1).is_some();
         if !is_ignored && report.workloads.fence.into_iter().chain(proxy).any(is_ahead) {
             self.custody.outrun_by.get_or_insert(node);
         }
@@ -162,7 +170,8 @@ impl Engine {
             history: counters.event,
         };
         let heard_out = self.custody.heard_out;
-        self.custody = Custody { unplanned: true, heard_out, ..Custody::new(Mark::of(counters), seed) };
+        self.custody =
+            Custody { unplanned: true, heard_out, ..Custody::new(Mark::of(counters), seed) };
         (self.rollout, self.steward) = (Rollout::new(self.fence, seed), Steward::new(!seed));
         let services: Vec<_> = self.fleet.services().map(|it| it.name().clone()).collect();
         let nodes: Vec<_> = self.fleet.nodes().map(|node| node.id).collect();

@@ -104,6 +104,13 @@ fn warnings(fleet: &Fleet, inquiry: &Inquiry) -> Vec<String> {
         warnings.extend(unexplained_routing(fleet, testimony).map(|it| format!("{name} {it}")));
     }
     for service in fleet.services().filter(|service| !service.leaving) {
+        if !service.older_runs.is_empty() {
+            warnings.push(format!(
+                "{} is between two versions; adopted, it goes on to revision {} with no roll-back",
+                service.name(),
+                service.revision
+            ));
+        }
         if let Count::Fixed(count) = service.count
             && service.slots.len() < count as usize
         {

@@ -104,8 +104,13 @@ fn adopted(
             Count::Fixed(homes.keys().next_back().map_or(0, |highest| highest.0))
         }
     };
+    // A deposit is not renewed when routes switch. They cannot have, before the version serves.
+    let serves = fleet
+        .replicas_of(newest.name())
+        .any(|it| it.revision == newest.run_revision && it.phase.is_rendered());
+    let routed = if serves || homes.is_empty() { newest.switched() } else { newest.clone() };
     let slots = homes.into_iter().map(|(slot, node)| Assignment { slot, node }).collect();
-    let mut service = Service { count, slots, ..newest.switched() };
+    let mut service = Service { count, slots, ..routed };
     let arrivals = stored.into_iter().flat_map(|stored| stored.arrivals.clone());
     service.arrivals =
         arrivals.filter(|(slot, it)| service.home_of(*slot) == Some(it.to)).collect();
