@@ -9,6 +9,7 @@ use serde_json::json;
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
 use shared::fleet_file::{self, Attachments, FileError, FleetFile, MAX_FILE_SIZE};
+use shared::fleet_file::{ImageFile, ShippedImage};
 use shared::invalid;
 use shared::service::Artifact;
 use shared::text::{Invalid, counted, joined};
@@ -39,6 +40,7 @@ pub fn read_named(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
 pub struct Bundle {
     base: PathBuf,
     packed: BTreeMap<PathBuf, Packed>,
+    images: BTreeMap<shared::image::ImageName, Packed>,
     keys: Keyring,
 }
 
@@ -50,6 +52,7 @@ impl Bundle {
     pub fn file_of(&self, digest: Digest) -> Option<&Path> {
         self.packed
             .values()
+            .chain(self.images.values())
             .find(|packed| packed.artifact.digest == digest)
             .map(|packed| &*packed.file)
     }
@@ -66,6 +69,22 @@ impl Attachments for Bundle {
             self.packed.insert(path.clone(), packed);
         }
         Ok(self.packed[&path].artifact)
+    }
+
+    fn image(&mut self, image: &ImageFile) -> Result<ShippedImage, Invalid> {
+        let packed = match image {
+            ImageFile::Archive(path) => {
+                self.artifact(path)?;
+                &self.packed[&self.base.join(path)]
+            }
+            ImageFile::Local(name) => match self.images.entry(name.clone()) {
+                std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
+                std::collections::btree_map::Entry::Vacant(new) => {
+                    new.insert(crate::image::save(name).map_err(|error| invalid!("{error:#}"))?)
+                }
+            },
+        };
+        crate::image::describe(packed).map_err(|error| invalid!("{error:#}"))
     }
 
     fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {

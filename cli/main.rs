@@ -16,16 +16,20 @@ mod follow;
 mod hand_back;
 mod hold;
 mod host;
+mod image;
 mod input;
 mod issue;
+mod job;
 mod logging;
 mod look;
 mod node;
 mod op;
 mod output;
 mod proxy;
+mod release;
 mod renewal;
 mod schema;
+mod secret;
 mod show;
 mod token;
 
@@ -46,6 +50,14 @@ fn main() -> ExitCode {
         && command == agent::keeper::COMMAND
     {
         return finish(Output::Text, agent::keeper::main(dir.as_ref()).map_err(Failure::from));
+    }
+    if let [_, command, dir] = &arguments[..]
+        && command == agent::docker::attendant::COMMAND
+    {
+        return finish(
+            Output::Text,
+            agent::docker::attendant::main(dir.as_ref()).map_err(Failure::from),
+        );
     }
     match Cli::try_parse_from(&arguments) {
         Ok(cli) => {
@@ -79,6 +91,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Dev(flags) => return dev::run(flags, output).await,
         Command::Host(command) => return host::run(command, cli.config.as_deref(), output).await,
         Command::Validate(file) => return input::validate(&file, output),
+        Command::Workload(command) => return release::run(&connect()?, command, output).await,
         Command::Status => return look::status(&connect()?, output).await,
         Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,
         Command::Logs(flags) => return look::logs(&connect()?, flags, output).await,
@@ -118,6 +131,9 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Group(GroupCommand::Ls) => return node::list_groups(&connect()?, output).await,
         Command::Rebalance { max_moves, flags } => (Intent::Rebalance { max_moves }.into(), flags),
         Command::Volume(VolumeCommand::Ls) => return look::volumes(&connect()?, output).await,
+        Command::Volume(VolumeCommand::Migrate { slot: (service, slot), to, flags }) => {
+            (Intent::Migrate { service, slot, to }.into(), flags)
+        }
         Command::Volume(VolumeCommand::Purge { volumes, flags }) => {
             (Intent::PurgeVolumes { volumes }.into(), flags)
         }

@@ -66,6 +66,20 @@ impl Account {
             .with_context(|| format!("cannot give {} to {}", path.display(), self.name))
     }
 
+    /// For a volume that is not in use. One that came from another host has that host's ids.
+    pub fn take_over(&self, path: &Path) -> anyhow::Result<()> {
+        let facts = fs::symlink_metadata(path)?;
+        if std::os::unix::fs::MetadataExt::uid(&facts) == self.uid {
+            return Ok(());
+        }
+        // The folder itself comes last, so that an interrupted pass is made again.
+        if facts.is_dir() {
+            fs::read_dir(path)?.try_for_each(|entry| self.take_over(&entry?.path()))?;
+        }
+        std::os::unix::fs::lchown(path, Some(self.uid), Some(self.gid))
+            .with_context(|| format!("cannot give {} to {}", path.display(), self.name))
+    }
+
     /// Lets this user, and no other, reach what is its own within one of the agent's folders.
     pub fn let_through(&self, dir: &Path) -> anyhow::Result<()> {
         chown(dir, None, Some(self.gid))

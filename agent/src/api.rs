@@ -13,6 +13,7 @@ use shared::recovery::Deposited;
 use shared::units::Period;
 use shared::wire::node::{ReportVersion, StateQuery};
 use shared::wire::proxy::WireRender;
+use shared::wire::replica::WantedSet;
 use shared::wire::replica::{LogQuery, ReplicaLog};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
@@ -33,7 +34,9 @@ pub struct Shared {
     pub reporter: Reporter,
     pub helm: Helm,
     pub replicas: Addr<Replicas>,
-    pub proxy: Option<Addr<Proxy>>,
+    pub proxy: crate::proxy::ProxySlot,
+    /// The set in force.
+    pub wanted: watch::Receiver<Option<Arc<WantedSet>>>,
     pub blobs: Blobs,
     pub dir: PathBuf,
     pub fleet: FleetId,
@@ -48,9 +51,7 @@ pub fn stopping(error: MailboxError) -> Problem {
 
 impl Shared {
     pub fn proxy(&self) -> Result<&Addr<Proxy>, Problem> {
-        self.proxy
-            .as_ref()
-            .ok_or_else(|| Problem::new(ProblemCode::NotFound, "this node runs no proxy"))
+        self.proxy.get()
     }
 
     pub async fn render(&self) -> Result<Arc<Render>, Problem> {

@@ -3,6 +3,8 @@
 mod accounts;
 mod api;
 mod cgroups;
+pub mod docker;
+mod gauges;
 mod host;
 pub mod keeper;
 mod manual;
@@ -10,18 +12,19 @@ mod member;
 mod membership;
 mod metrics;
 mod orders;
+mod provisions;
 pub mod proxy;
 mod renewal;
 mod replicas;
 mod reports;
 mod routes;
 mod settings;
+mod transfer;
 mod trust;
 mod volumes;
 
 use std::path::Path;
 
-use actix::Actor;
 use anyhow::Context;
 pub use host::last_reboot;
 pub use member::{Member, erase, unenforced_limits};
@@ -96,31 +99,42 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     // The first report already tells of everything that outlived the last agent.
     let reporter = Reporter::new();
     let reboots = host::Reboots::recall(&dir, &settings, reporter.clone())?;
-    tokio::spawn(host::Lookout::new(&settings, reporter.clone()).keep_watch());
+    tokio::spawn(host::Lookout::new(&settings, host.address.ip(), reporter.clone()).keep_watch());
     let (reboot_order, reboot_orders) = tokio::sync::watch::channel(None);
     let blobs = Blobs::open(dir.join("blobs"))?;
     let cgroups = cgroups::Cgroups::detect(settings.cgroup.as_deref());
-    let replicas = replicas::Replicas::adopt(
-        &dir,
-        blobs.clone(),
+    let images =
+        docker::Images::new(&settings.docker_socket, &dir, blobs.clone(), reporter.clone());
+    let (wanted, _) = tokio::sync::watch::channel(None);
+    let facilities = replicas::Facilities {
+        state_dir: dir.clone(),
+        blobs: blobs.clone(),
         cgroups,
-        settings.keepers,
+        keepers: settings.keepers,
+        images: images.clone(),
+        reporter: reporter.clone(),
+        wanted: wanted.clone(),
+    };
+    let replicas = replicas::Replicas::adopt(facilities, reboot_order).await?;
+    tokio::spawn(images.clone().pull_as_wanted(wanted.subscribe()));
+    tokio::spawn(images.collect_unused(wanted.subscribe(), settings.keep_images.duration()));
+    tokio::spawn(gauges::measure(wanted.subscribe(), dir.join(PROXY_DIR), reporter.clone()));
+    let is_edge = membership.roles.contains(&NodeRole::Edge);
+    let proxy = proxy::ProxySlot::open(
+        dir.join(PROXY_DIR),
+        &settings,
+        is_edge,
         reporter.clone(),
-        reboot_order,
+        wanted.subscribe(),
     )
     .await?;
-    let proxy = match membership.roles.contains(&NodeRole::Edge) {
-        true => Some(
-            proxy::Proxy::adopt(dir.join(PROXY_DIR), &settings, reporter.clone()).await?.start(),
-        ),
-        false => None,
-    };
 
     let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
     let trust = trust::Trust::load(&dir);
     let told = trust.coordinator();
     let shared = api::Shared {
         trust,
+        wanted: wanted.subscribe(),
         next_call,
         helm: manual::Helm::recall(&dir, reporter.clone()),
         reporter,

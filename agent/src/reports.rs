@@ -19,6 +19,7 @@ impl Reporter {
             workloads: Workloads::default(),
             proxy: None,
             host: HostReport::default(),
+            gauges: Vec::new(),
         }))
     }
 
@@ -28,6 +29,14 @@ impl Reporter {
 
     pub fn set_proxy(&self, proxy: ProxyReport) {
         self.set(Some(proxy), |report| &mut report.proxy);
+    }
+
+    pub fn set_gauges(&self, gauges: Vec<shared::wire::workload::Gauge>) {
+        self.set(gauges, |report| &mut report.gauges);
+    }
+
+    pub fn watch(&self) -> watch::Receiver<NodeReport> {
+        self.0.subscribe()
     }
 
     pub fn edit_host(&self, edit: impl FnOnce(&mut HostReport)) {

@@ -13,9 +13,11 @@ use transport::routes::{Api, Audience, Proof, route};
 use transport::server::denial;
 
 use crate::api::{self, Shared};
-use crate::{metrics, orders};
+use crate::{metrics, orders, transfer};
 
 const TYPED_BODY: Size = Size(1 << 20);
+
+const ANY_VOLUME: Size = Size(1 << 50);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Who {
@@ -70,6 +72,10 @@ pub fn api() -> Api<Who> {
         route("PUT /v1/blobs/{digest}", Driver, orders::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
 
         route("POST /v1/apply", Driver, orders::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),
+        route("GET /v1/volume/sums", Coordinator, transfer::sums, "The checksums of a copy of a volume").serves("application/octet-stream"),
+        route("POST /v1/volume/changes", Coordinator, transfer::changes, "What a volume has that a copy with these checksums lacks").serves("application/octet-stream").body_up_to(ANY_VOLUME),
+        route("PUT /v1/volume", Coordinator, transfer::put, "Applies such changes to a copy, and verifies it").body_up_to(ANY_VOLUME),
+
         route("GET /v1/render", Driver, api::render, "The files of the applied render"),
         route("PATCH /v1/render", Admin, orders::edit_render, "Changes the applied render's routes and servers").body_up_to(TYPED_BODY),
 

@@ -50,6 +50,9 @@ pub struct Settings {
     /// Requests in a second, for each caller but a coordinator.
     pub request_rate: std::num::NonZeroU32,
     pub keepers: Keepers,
+    pub docker_socket: PathBuf,
+    /// How long an image that the agent got stays once nothing uses it.
+    pub keep_images: Period,
 }
 
 fn parsed<'de, D: Deserializer<'de>, T: std::str::FromStr<Err: std::fmt::Display>>(
@@ -80,6 +83,8 @@ impl Default for Settings {
             reboot_required_file: "/run/reboot-required".into(),
             shares_host: false,
             request_rate: transport::limits::DEFAULT_RATE,
+            docker_socket: crate::docker::DEFAULT_SOCKET.into(),
+            keep_images: Period::seconds(3600),
             keepers: Keepers::Children,
         }
     }

@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::docker::container::Bind;
 use anyhow::{Context, ensure};
+use shared::volume::Mount;
 use shared::volume::VolumeId;
 use shared::wire::replica::WantedReplica;
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, chown};
 use transport::disk;
 
 use crate::accounts::{self, Account};
@@ -15,8 +19,29 @@ pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
 const TRASH_DIR: &str = "purged";
 
-fn folder_of(state_dir: &Path, id: &VolumeId) -> PathBuf {
+pub fn folder_of(state_dir: &Path, id: &VolumeId) -> PathBuf {
     state_dir.join(VOLUMES_DIR).join(id.to_string())
+}
+
+/// Each volume's folder, made if need be.
+fn sources<'a>(
+    state_dir: &Path,
+    replica: &'a WantedReplica,
+) -> anyhow::Result<Vec<(PathBuf, &'a Mount)>> {
+    let source = |(id, mount): (VolumeId, &'a Mount)| {
+        let source = match &mount.host_path {
+            Some(path) => PathBuf::from(path.as_str()),
+            None => create(state_dir, &id)?,
+        };
+        ensure!(
+            source.is_dir(),
+            "the host has no folder {} for the volume {}",
+            source.display(),
+            id.name
+        );
+        Ok((source, mount))
+    };
+    replica.stored_volumes().map(source).collect()
 }
 
 /// Links each volume into the working folder.
@@ -26,57 +51,75 @@ pub fn mount(
     working_folder: &Path,
     account: Option<&Account>,
 ) -> anyhow::Result<()> {
-    for (name, mount) in &replica.volumes {
-        let id =
-            VolumeId { service: replica.service.clone(), slot: replica.slot, name: name.clone() };
-        let source = match &mount.host_path {
-            Some(path) => PathBuf::from(path.as_str()),
-            None => create(state_dir, &id, account)?,
-        };
-        ensure!(
-            source.is_dir(),
-            "the host has no folder {} for the volume {name}",
-            source.display()
-        );
+    for (source, mount) in sources(state_dir, replica)? {
+        if let Some(account) = account.filter(|_| mount.host_path.is_none()) {
+            account.take_over(&source)?;
+            source
+                .ancestors()
+                .skip(1)
+                .take(2)
+                .try_for_each(|parent| account.let_through(parent))?;
+            accounts::make_passable(&state_dir.join(VOLUMES_DIR))?;
+        }
         accounts::with_rights_of(account, || link(&source, working_folder, mount.at.as_str()))
-            .with_context(|| format!("cannot put the volume {name} at {}", mount.at))?;
+            .with_context(|| format!("cannot put a volume at {}", mount.at))?;
     }
     Ok(())
 }
 
-fn create(state_dir: &Path, id: &VolumeId, account: Option<&Account>) -> anyhow::Result<PathBuf> {
+/// For a container. An empty volume is opened to whichever `user` it runs as; the folders above
+/// keep the host's users out.
+pub fn binds(state_dir: &Path, replica: &WantedReplica, user: &str) -> anyhow::Result<Vec<Bind>> {
+    let bind = |(source, mount): (PathBuf, &Mount)| {
+        if mount.host_path.is_none()
+            && fs::read_dir(&source).is_ok_and(|mut entries| entries.next().is_none())
+        {
+            let mut ids = user.split(':').map(|id| id.parse().ok());
+            let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
+            let is_given = uid.is_some() && chown(&source, uid, gid).is_ok();
+            let _ = fs::set_permissions(
+                &source,
+                Permissions::from_mode(if is_given { 0o700 } else { 0o777 }),
+            );
+        }
+        Bind { source, at: mount.at.to_string(), read_only: false }
+    };
+    Ok(sources(state_dir, replica)?.into_iter().map(bind).collect())
+}
+
+pub fn create(state_dir: &Path, id: &VolumeId) -> anyhow::Result<PathBuf> {
     let folder = folder_of(state_dir, id);
     if !folder.exists() {
         disk::create_private_dir(&folder)?;
         // Whatever the program syncs must still be found after a loss of power.
         folder.ancestors().skip(1).take(4).try_for_each(disk::sync_dir)?;
     }
-    if let Some(account) = account {
-        account.give(&folder)?;
-        folder.ancestors().skip(1).take(2).try_for_each(|parent| account.let_through(parent))?;
-        accounts::make_passable(&state_dir.join(VOLUMES_DIR))?;
-    }
     Ok(folder)
 }
 
-/// As a mount would, it hides whatever the artifact has at that path.
-fn link(source: &Path, working_folder: &Path, at: &str) -> anyhow::Result<()> {
-    let link = working_folder.join(at);
-    if fs::read_link(&link).is_ok_and(|target| target == source) {
-        return Ok(());
-    }
+/// Returns the whole path, with its parents made and nothing at it. As a mount would, that hides
+/// whatever the artifact has there.
+pub fn make_way(working_folder: &Path, at: &str) -> anyhow::Result<PathBuf> {
+    let path = working_folder.join(at);
     let parents: Vec<_> =
-        link.ancestors().skip(1).take_while(|parent| *parent != working_folder).collect();
+        path.ancestors().skip(1).take_while(|parent| *parent != working_folder).collect();
     for parent in parents.into_iter().rev() {
         ensure!(!parent.is_symlink(), "a folder on the way to it is a link");
         fs::create_dir_all(parent)?;
     }
-    match fs::symlink_metadata(&link) {
-        Ok(old) if old.is_dir() => disk::remove_tree(&link)?,
-        Ok(_) => fs::remove_file(&link)?,
+    match fs::symlink_metadata(&path) {
+        Ok(old) if old.is_dir() => disk::remove_tree(&path)?,
+        Ok(_) => fs::remove_file(&path)?,
         Err(_) => {}
     }
-    Ok(std::os::unix::fs::symlink(source, link)?)
+    Ok(path)
+}
+
+fn link(source: &Path, working_folder: &Path, at: &str) -> anyhow::Result<()> {
+    if fs::read_link(working_folder.join(at)).is_ok_and(|target| target == source) {
+        return Ok(());
+    }
+    Ok(std::os::unix::fs::symlink(source, make_way(working_folder, at)?)?)
 }
 
 /// Moves them to the trash. Returns those that are no longer in their place, and the first error.

@@ -5,6 +5,7 @@ mod host;
 mod nodes;
 mod state;
 mod tokens;
+mod workloads;
 
 use std::path::PathBuf;
 
@@ -20,6 +21,7 @@ use shared::service::MAX_REPLICAS;
 use shared::wire::replica::MAX_LOG_LINES;
 pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};
+pub use workloads::{JobCommand, RunFlags, SecretCommand, WorkloadCommand};
 
 /// Runs services on plain Linux hosts behind HAProxy. Every change is planned first, and no
 /// planned change drops a request.
@@ -100,6 +102,8 @@ pub enum Command {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    #[command(flatten)]
+    Workload(WorkloadCommand),
     /// List nodes, or cordon, drain, recycle, reboot or remove them
     #[command(subcommand)]
     Node(NodeCommand),
@@ -114,7 +118,7 @@ pub enum Command {
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// List volumes, or delete their data
+    /// List volumes, move them to another node, or delete their data
     #[command(subcommand)]
     Volume(VolumeCommand),
     /// Stop all automatic change: fail-over, scaling of groups, recycling and reboots

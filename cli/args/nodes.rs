@@ -2,6 +2,7 @@
 
 use clap::{Args, Subcommand};
 use shared::ids::NodeName;
+use shared::ids::{ServiceName, Slot};
 use shared::wire::node::Label;
 
 use super::{ChangeFlags, pair};
@@ -112,4 +113,25 @@ pub enum VolumeCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// Move a slot and its volumes to another node: copy, stop, copy the rest, verify, start
+    Migrate {
+        #[arg(value_name = "SERVICE/SLOT", value_parser = slot)]
+        slot: (ServiceName, Slot),
+        #[arg(long, value_name = "NODE")]
+        to: NodeName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+}
+
+/// A volume's whole name will do too, since a slot's volumes move together.
+fn slot(text: &str) -> Result<(ServiceName, Slot), String> {
+    let mut parts = text.split('/');
+    let service =
+        parts.next().unwrap_or_default().parse().map_err(|why: shared::text::Invalid| why.0)?;
+    let slot = parts
+        .next()
+        .and_then(|slot| slot.parse().ok())
+        .ok_or("expected SERVICE/SLOT, such as db/1")?;
+    Ok((service, Slot(slot)))
 }

@@ -1,13 +1,17 @@
 //! Documents laid out for people.
 
 pub mod certificates;
+mod jobs;
 mod nodes;
 mod plan;
 mod status;
 
 use console::{measure_text_width, style};
+pub use jobs::{jobs, runs};
 pub use nodes::{groups, node_details, volumes};
+pub use plan::edit_lines;
 pub use plan::{plan, reason_lines};
+pub use status::or_dash;
 pub use status::{proxies, status};
 
 /// Left-aligned columns under a dim header. A row may be shorter; its last cell sets no width.

@@ -92,6 +92,7 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
     };
     let mut lines = vec![heading.bold().to_string()];
     lines.extend(change.edits.iter().flat_map(edit_lines));
+    lines.extend(change.preludes.iter().map(|step| format!("    first {}", printable(step))));
     if change.actions.len() <= MAX_ACTION_LINES {
         lines.extend(change.actions.iter().map(|action| {
             let moved = plan.moves.iter().find(|moved| {
@@ -132,7 +133,7 @@ fn verb(action: &Action) -> String {
     .to_string()
 }
 
-fn edit_lines(edit: &Edit) -> impl Iterator<Item = String> {
+pub fn edit_lines(edit: &Edit) -> impl Iterator<Item = String> {
     // Long values are shown from where they start to differ.
     let (from, to) =
         (edit.from.as_deref().unwrap_or_default(), edit.to.as_deref().unwrap_or_default());

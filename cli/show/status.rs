@@ -14,6 +14,9 @@ pub fn status(status: &Status) -> String {
     if blocks.is_empty() {
         blocks.push("No services yet. Deploy one with: tidewall apply fleet.toml".into());
     }
+    if !status.jobs.is_empty() {
+        blocks.push(super::jobs(&status.jobs));
+    }
     blocks.push(nodes(&status.nodes));
     if !status.volumes.is_empty() {
         blocks.push(volumes(&status.volumes));
@@ -162,6 +165,13 @@ pub fn proxies(proxies: &[ProxyStatus]) -> String {
                 .filter(|reason| !first_start(reason))
                 .map(|reason| note(&reason.message)),
         );
+        if !proxy.calls.is_empty() {
+            rows.push(vec![
+                style(format!("  serves its node's calls to {}", joined(&proxy.calls, ", ")))
+                    .dim()
+                    .to_string(),
+            ]);
+        }
         rows.extend(proxy.problem.iter().map(note));
         if let Some(drift) = proxy.last_drift.first() {
             rows.push(note(format!(

@@ -11,10 +11,12 @@ use std::time::{Duration, Instant, SystemTime};
 use actix::prelude::*;
 use anyhow::Context as _;
 use planner::Now;
+use planner::fleet::MigrationStep;
 use planner::fleet::{Key, Record, Write};
 use shared::access::Access;
 use shared::credentials::Revocations;
 use shared::digest::Digest;
+use shared::ids::OperationId;
 use shared::ids::{GroupName, NodeId};
 use shared::recovery::HoldCause;
 use shared::units::Moment;
@@ -56,6 +58,8 @@ pub struct FleetActor {
     revocations: watch::Sender<Revocations>,
     commits: watch::Sender<()>,
     access: watch::Sender<AccessBySecret>,
+    /// Dropping its sender ends a copy.
+    transfers: BTreeMap<(OperationId, MigrationStep), tokio::sync::oneshot::Sender<()>>,
     round_queued: bool,
     alarm: Option<SpawnHandle>,
 }
@@ -104,6 +108,7 @@ impl FleetActor {
             revocations,
             commits,
             access,
+            transfers: BTreeMap::new(),
             round_queued: false,
             alarm: None,
         };
@@ -127,7 +132,10 @@ impl FleetActor {
         if self.retention.note(&writes) && !std::mem::replace(&mut self.sweep_queued, true) {
             ctx.run_later(SWEEP_DELAY, |actor, _| actor.sweep_artifacts());
         }
-        for (node, order) in self.engine.act(commit.clone(), self.now()) {
+        for (node, mut order) in self.engine.act(commit.clone(), self.now()) {
+            if let Order::PutReplicas(set) = &mut order {
+                self.equipment.vault.fill(self.engine.fleet(), set);
+            }
             let link = self.links.entry(node).or_insert_with(|| {
                 let parts = LinkParts {
                     node,
@@ -142,6 +150,7 @@ impl FleetActor {
                 self.links.remove(&node);
             }
         }
+        self.tend_transfers(ctx);
         for (group, errand) in self.engine.errands(self.now()) {
             self.send_errand(&group, errand, ctx);
         }
@@ -160,6 +169,33 @@ impl FleetActor {
                 format_args!("the coordinator cannot store the change: {cause}"),
             )
         })
+    }
+
+    fn tend_transfers(&mut self, ctx: &mut Context<Self>) {
+        let wanted = self.engine.transfers();
+        self.transfers.retain(|id, _| wanted.iter().any(|transfer| transfer.id == *id));
+        for transfer in wanted {
+            let std::collections::btree_map::Entry::Vacant(entry) =
+                self.transfers.entry(transfer.id)
+            else {
+                continue;
+            };
+            let (keep, dropped) = tokio::sync::oneshot::channel();
+            entry.insert(keep);
+            let (id, credential, fleet) =
+                (transfer.id, self.equipment.credential.clone(), ctx.address());
+            self.link_arbiter.spawn(async move {
+                let result = tokio::select! {
+                    result = crate::transfer::run(transfer, credential) => result,
+                    _ = dropped => return,
+                };
+                fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
+                    actor.engine.take_transfer(id, result);
+                    actor.queue_round(ctx);
+                    Ok(())
+                })));
+            });
+        }
     }
 
     /// It runs beside the Links, so that a long plan cannot make it time out.

@@ -9,8 +9,11 @@ pub mod engine;
 mod fleet_actor;
 mod link;
 mod provider_link;
+mod registry;
 mod renewal;
 pub mod store;
+mod transfer;
+mod vault;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -116,7 +119,11 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let credential =
         LiveCredential::new(authority.issue(&Identity::Coordinator, Some(settings.address))?)?;
     let blobs = Blobs::open(dir.join(BLOBS_DIR))?;
+    let has_secrets =
+        opened.records.iter().any(|record| matches!(record, planner::fleet::Record::Secret(_)));
+    let vault = Arc::new(vault::Vault::open(dir, has_secrets)?);
     let equipment = Equipment {
+        vault: vault.clone(),
         address,
         authority: authority.clone(),
         credential: credential.clone(),
@@ -127,8 +134,15 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     client_files.refresh(&fleet.revocations())?;
 
     let tls = tls::server_config(&credential, Strangers::Heard)?;
-    let shared =
-        api::Shared { fleet, authority, credential, blobs, client_files, state_dir: dir.clone() };
+    let shared = api::Shared {
+        vault,
+        fleet,
+        authority,
+        credential,
+        blobs,
+        client_files,
+        state_dir: dir.clone(),
+    };
     tokio::spawn(renewal::keep_renewed(shared.clone(), settings.address));
     let server = server::serve(listener, tls, api::api, api::admit, shared, settings.request_rate)?;
     tracing::info!(

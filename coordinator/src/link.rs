@@ -37,6 +37,7 @@ pub struct Equipment {
     pub authority: Arc<Authority>,
     pub credential: LiveCredential,
     pub blobs: Blobs,
+    pub vault: Arc<crate::vault::Vault>,
 }
 
 #[derive(Clone)]

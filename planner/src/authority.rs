@@ -44,6 +44,10 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
         Intent::Scale { service, .. }
         | Intent::Restart { service }
         | Intent::Remove { service } => require_service(services, service),
+        Intent::Rollback { service, to } => {
+            require_service(services, service)?;
+            check_service(fleet, services, &*fleet.rollback_target(service, *to)?)
+        }
         Intent::Apply { file, prune } => {
             check_tables(fleet, file)?;
             let members = || fleet.services().filter(|service| service.project == file.project);
@@ -64,6 +68,11 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
         }
         other => Err(forbidden(format_args!("run `{}`", other.mode()))),
     }
+}
+
+/// To run a command with its environment, or to do what else shows as much of it as a plan.
+pub fn may_run(role: &Role, service: &ServiceName) -> Result<(), Problem> {
+    scope(role)?.map_or(Ok(()), |services| require_service(services, service))
 }
 
 /// To abort, pause or resume it.
@@ -135,6 +144,18 @@ fn check_service(
     if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
         return Err(forbidden(format_args!("change {name}'s {part}")));
     }
+    let own_services = || own.iter().filter_map(|name| fleet.service(name));
+    let is_own = |project: &ProjectName| own_services().any(|service| service.project == *project);
+    for secret in spec.secrets().into_iter().filter_map(|name| fleet.secret(name)) {
+        let has_it =
+            own_services().any(|it| it.spec.run.secret_versions.contains_key(&secret.name));
+        if !has_it && !secret.project.as_ref().is_some_and(is_own) {
+            return Err(forbidden(format_args!(
+                "give {name} the secret {}, which is not its project's",
+                secret.name
+            )));
+        }
+    }
     for route in
         spec.routes.iter().filter(|route| old.is_none_or(|old| !old.routes.contains(route)))
     {
@@ -142,11 +163,6 @@ fn check_service(
         let shares_host =
             |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
 
-        let is_own = |project: &ProjectName| {
-            own.iter()
-                .filter_map(|name| fleet.service(name))
-                .any(|service| service.project == *project)
-        };
         let mut foreign = fleet.services().filter(|service| !is_own(&service.project));
         if let Some(owner) = foreign
             .find(|service| service.spec.routes.iter().chain(&service.published).any(shares_host))

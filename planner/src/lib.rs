@@ -16,6 +16,7 @@ pub mod reaper;
 pub mod recovery;
 pub mod render;
 pub mod rollout;
+mod runs;
 pub mod scaledown;
 pub mod status;
 pub mod upkeep;

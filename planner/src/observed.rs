@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::fleet::MigrationStep;
+use shared::ids::OperationId;
+use shared::ids::ServiceName;
 use shared::ids::{GroupName, NodeId, NodeName, ReplicaId};
 use shared::provider::{Call, Instance, InstanceId, Inventory};
 use shared::service::Count;
+use shared::service::RunSpec;
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
@@ -14,6 +18,7 @@ use shared::wire::manual::Manual;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{Hold, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
+use shared::wire::workload::{Copied, Gauge};
 
 use crate::fleet::{Fleet, Lifecycle, Replica, Service};
 use crate::movement::Brake;
@@ -112,6 +117,20 @@ impl NodeView {
         })
     }
 
+    pub fn gauge(&self, replica: ReplicaId) -> Option<&Gauge> {
+        let gauges = &self.report.as_ref()?.gauges;
+        gauges.get(gauges.binary_search_by_key(&replica, |gauge| gauge.replica).ok()?)
+    }
+
+    /// What it is known to lack for that, to follow its name.
+    pub fn cannot_run(&self, run: &RunSpec) -> Option<String> {
+        let host = &self.report.as_ref()?.host;
+        let docker = host.docker_problem.as_ref().filter(|_| run.container.is_some());
+        let haproxy = host.haproxy_problem.as_ref().filter(|_| !run.uses.is_empty());
+        (docker.map(|why| format!("has no Docker ({why})")))
+            .or(haproxy.map(|why| format!("has no HAProxy for `uses` ({why})")))
+    }
+
     pub fn why_unrouted(&self, replica: ReplicaId) -> Option<&str> {
         self.unrouted.get(&replica).map(String::as_str)
     }
@@ -184,6 +203,7 @@ pub struct Observed {
     pub groups: BTreeMap<GroupName, GroupView>,
     /// The coordinator's own address, unless that is loopback.
     pub coordinator: Option<IpAddr>,
+    pub transfers: BTreeMap<(OperationId, MigrationStep), Result<Copied, String>>,
     unheard: NodeView,
 }
 
@@ -207,6 +227,24 @@ impl Observed {
     pub fn is_absent(&self, fleet: &Fleet, node: NodeId) -> bool {
         self.node(node).lost
             || fleet.node(node).is_none_or(|node| node.lifecycle == Lifecycle::Expected)
+    }
+
+    /// The nodes whose proxies serve a service to their own replicas. A lost one does not count.
+    pub fn callers_of(&self, fleet: &Fleet, service: &ServiceName) -> impl Iterator<Item = NodeId> {
+        fleet.callers_of(service).filter(|node| !self.node(*node).lost)
+    }
+
+    /// The proxies that take part in its handover, each once.
+    pub fn proxies_of(&self, fleet: &Fleet, replica: &Replica) -> impl Iterator<Item = NodeId> {
+        let edges = move || fleet.edges().filter(|_| !replica.internal_only).map(|edge| edge.id);
+        edges().chain(
+            self.callers_of(fleet, &replica.service)
+                .filter(move |node| edges().all(|edge| edge != *node)),
+        )
+    }
+
+    pub fn traffic_to(&self, fleet: &Fleet, replica: &Replica) -> impl Iterator<Item = &Gauge> {
+        self.proxies_of(fleet, replica).filter_map(|proxy| self.node(proxy).gauge(replica.id))
     }
 
     pub fn condition(&self, replica: &Replica) -> Condition {

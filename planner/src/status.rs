@@ -30,9 +30,17 @@ pub struct View<'a> {
 impl View<'_> {
     pub fn status(&self, mut warnings: Vec<String>) -> Status {
         let members: Vec<_> = self.fleet.nodes_by_name().collect();
-        let edges = members.iter().filter(|node| node.has_role(NodeRole::Edge));
+        let edges = members.iter().filter(|node| {
+            let is_local = self.fleet.local_ports_on(node.id).next().is_some();
+            node.has_role(NodeRole::Edge) || (is_local && !self.observed.node(node.id).lost)
+        });
         let proxies: Vec<_> = edges.map(|node| self.proxy(node)).collect();
-        let services: Vec<_> = self.fleet.services().map(|service| self.service(service)).collect();
+        let services: Vec<_> = self
+            .fleet
+            .services()
+            .filter(|service| service.spec.job.is_none())
+            .map(|service| self.service(service))
+            .collect();
         let operations: Vec<_> =
             self.fleet.running_operations().map(|op| self.operation(op, None)).collect();
         let settled = |service: &ServiceStatus| {
@@ -81,6 +89,7 @@ impl View<'_> {
             brake,
             frozen: frozen.is_some(),
             hold: self.fleet.hold().map(|hold| hold.cause.to_string()),
+            jobs: self.jobs(),
             groups: self.groups(),
             volumes: self.fleet.volumes().map(volume).collect(),
             nodes: members.iter().map(|node| self.node(node)).collect(),
@@ -148,7 +157,10 @@ impl View<'_> {
         replicas.sort_by_key(|replica| (replica.slot, replica.revision));
         let waits = self.rollout.progress(name).into_iter().flat_map(|progress| &progress.waits);
         let waits = waits.filter(|wait| {
-            !matches!(wait.kind, WaitKind::Turn | WaitKind::Quarantine | WaitKind::Stranded)
+            !matches!(
+                wait.kind,
+                WaitKind::Turn | WaitKind::Held | WaitKind::Quarantine | WaitKind::Stranded
+            )
         });
         ServiceStatus {
             name: name.clone(),
@@ -188,7 +200,9 @@ impl View<'_> {
         let report = self.observed.replica(replica);
         let unknown = self.observed.condition(replica) == Condition::Unknown;
         let routed = || {
-            self.fleet.edges().all(|e| self.observed.node(e.id).why_unrouted(replica.id).is_none())
+            self.observed
+                .proxies_of(self.fleet, replica)
+                .all(|it| self.observed.node(it).why_unrouted(replica.id).is_none())
         };
         let state = match (replica.phase, report.map(|report| report.state)) {
             (Phase::Gone, _) => return None,
@@ -267,7 +281,9 @@ impl View<'_> {
             view.silence.clone().or(report.rejection.map(|r| r.message)).or(report.problem);
         ProxyStatus {
             name: node.name.clone(),
-            in_sync: view.holds(self.rollout.routing()) && problem.is_none(),
+            edge: node.has_role(NodeRole::Edge),
+            calls: self.fleet.local_ports_on(node.id).map(|port| port.service.clone()).collect(),
+            in_sync: view.holds(self.rollout.routing_of(node)) && problem.is_none(),
             in_service: node.duty == crate::fleet::Duty::InService,
             reloads: report.reload_count,
             verdict: report.last_ruling.as_ref().map(|ruling| ruling.verdict),

@@ -147,6 +147,7 @@ counter!(
 counter!(OperationId(u64));
 counter!(EventId(u64));
 counter!(AuditId(u64));
+counter!(SecretVersion(u64));
 counter!(
     /// Rises each time a coordinator takes charge.
     Epoch(u64)

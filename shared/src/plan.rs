@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::ids::{ProjectName, SecretVersion};
+use crate::secret::SecretName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -106,6 +108,27 @@ pub enum Intent {
     PurgeVolumes {
         volumes: Vec<String>,
     },
+    /// By default to the last definition that differs and did not fail.
+    Rollback {
+        service: ServiceName,
+        #[serde(default)]
+        to: Option<Revision>,
+    },
+    /// Puts a value in force that `PUT /v1/secrets/{name}` has stored.
+    SetSecret {
+        name: SecretName,
+        version: SecretVersion,
+        #[serde(default)]
+        project: Option<ProjectName>,
+    },
+    RemoveSecret {
+        name: SecretName,
+    },
+    Migrate {
+        service: ServiceName,
+        slot: Slot,
+        to: NodeName,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -128,6 +151,10 @@ pub enum Mode {
     Reboot,
     Protect,
     Unprotect,
+    Rollback,
+    SetSecret,
+    RemoveSecret,
+    Migrate,
 }
 
 impl fmt::Display for Mode {
@@ -150,6 +177,10 @@ impl fmt::Display for Mode {
             Self::Reboot => "node reboot",
             Self::Protect => "node protect",
             Self::Unprotect => "node unprotect",
+            Self::Rollback => "rollback",
+            Self::SetSecret => "secret set",
+            Self::RemoveSecret => "secret rm",
+            Self::Migrate => "volume migrate",
         })
     }
 }
@@ -174,6 +205,10 @@ impl Intent {
             Self::Reboot { .. } => Mode::Reboot,
             Self::Protect { .. } => Mode::Protect,
             Self::Unprotect { .. } => Mode::Unprotect,
+            Self::Rollback { .. } => Mode::Rollback,
+            Self::SetSecret { .. } => Mode::SetSecret,
+            Self::RemoveSecret { .. } => Mode::RemoveSecret,
+            Self::Migrate { .. } => Mode::Migrate,
         }
     }
 }
@@ -189,7 +224,8 @@ pub enum PlanKind {
 impl Mode {
     /// Whether a failure or an abort takes it back. The others do their part at once, and then only wait.
     pub fn is_reversible(self) -> bool {
-        self.kind() == PlanKind::Deployment || matches!(self, Self::Drain | Self::Rebalance)
+        self.kind() == PlanKind::Deployment
+            || matches!(self, Self::Drain | Self::Rebalance | Self::Migrate)
     }
 
     /// Whether it asks for removals or reboots, each of which has operations of its own.
@@ -204,7 +240,10 @@ impl Mode {
             | Self::Restart
             | Self::Remove
             | Self::DrainProxy
-            | Self::ReturnProxy => PlanKind::Deployment,
+            | Self::ReturnProxy
+            | Self::Rollback
+            | Self::SetSecret
+            | Self::RemoveSecret => PlanKind::Deployment,
             Self::Cordon
             | Self::Uncordon
             | Self::Drain
@@ -215,7 +254,8 @@ impl Mode {
             | Self::Recycle
             | Self::Reboot
             | Self::Protect
-            | Self::Unprotect => PlanKind::Movement,
+            | Self::Unprotect
+            | Self::Migrate => PlanKind::Movement,
         }
     }
 }
@@ -273,6 +313,9 @@ pub struct Change {
     /// The digest of the target's new definition.
     pub result: Option<Digest>,
     pub edits: Vec<Edit>,
+    /// What happens before its replicas are replaced, such as a migration or a canary.
+    #[serde(default)]
+    pub preludes: Vec<String>,
     pub actions: Vec<Action>,
 }
 
@@ -397,6 +440,11 @@ pub enum BlockerCode {
     NeverDeleted,
     CannotReboot,
     NodeIsLeaving,
+    UnknownSecret,
+    SecretInUse,
+    UnknownService,
+    ServiceInUse,
+    NodeCannotRun,
     #[serde(other)]
     Other,
 }

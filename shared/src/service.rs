@@ -4,22 +4,27 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use crate::image::Container;
+use crate::job::{BeforeDeploy, JobSpec};
+use crate::release::{Autoscale, Canary};
+use crate::secret::{MAX_FILES, MAX_FILES_SIZE, Piece, SecretName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
-use crate::ids::{ServiceName, VolumeName};
+use crate::ids::{SecretVersion, ServiceName, VolumeName};
 use crate::invalid;
 use crate::placement::Placement;
 use crate::route::{Host, RequestPath, Route};
-use crate::template::{Template, Variable};
+use crate::template::{Hole, Template, Variable};
 use crate::text::{Invalid, checked_text, quoted};
-use crate::traffic::{BackendTls, Traffic};
+use crate::traffic::{BackendTls, Protocol, Traffic};
 use crate::units::{Cpu, Period, Resources, Size};
-use crate::volume::{self, Mount};
+use crate::volume::{self, Mount, MountPath};
 
 pub const MAX_REPLICAS: u32 = 10_000;
 pub const MAX_ROUTES: usize = 10_000;
+pub const MAX_USES: usize = 64;
 /// For commands and environment together; Linux allows a single argument no more.
 pub const MAX_LAUNCH_BYTES: usize = 128 * 1024;
 pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
@@ -39,12 +44,20 @@ pub struct ServiceSpec {
     pub update: UpdatePolicy,
     #[serde(default)]
     pub placement: Placement,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_deploy: Option<BeforeDeploy>,
+    /// With it, `count` is its minimum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub autoscale: Option<Autoscale>,
+    /// A job has runs in place of replicas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobSpec>,
 }
 
 /// The part of a service that cannot change without replacing its replicas.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RunSpec {
-    /// Empty for a service that has only external servers.
+    /// Empty for a service that has only external servers, or that runs its image's own.
     pub command: Vec<Template>,
     pub artifact: Option<Artifact>,
     pub env: BTreeMap<EnvName, Template>,
@@ -61,6 +74,15 @@ pub struct RunSpec {
     /// A slot never runs twice, and never leaves its node. Any volume makes it so.
     #[serde(default)]
     pub persistent: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub uses: BTreeSet<ServiceName>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<MountPath, Piece>,
+    /// Of each secret that the service names. The planner fills it in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_versions: BTreeMap<SecretName, SecretVersion>,
 }
 
 /// Caps on a replica's whole process tree.
@@ -235,11 +257,13 @@ pub struct UpdatePolicy {
     pub unavailable: u32,
     /// For each step, not for the whole roll-out.
     pub deadline: Period,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
 }
 
 impl Default for UpdatePolicy {
     fn default() -> Self {
-        Self { surge: 1, unavailable: 0, deadline: Period::seconds(300) }
+        Self { surge: 1, unavailable: 0, deadline: Period::seconds(300), canary: None }
     }
 }
 
@@ -271,6 +295,8 @@ impl ServiceSpec {
         self.check_traffic()?;
         self.placement.check()?;
         self.check_count(self.count)?;
+        self.check_release()?;
+        self.check_job()?;
 
         require(
             self.routes.len() <= MAX_ROUTES,
@@ -299,8 +325,80 @@ impl ServiceSpec {
         require_period("update.deadline", self.update.deadline, 100)
     }
 
+    /// How a proxy speaks to it.
+    pub fn protocol(&self) -> Protocol {
+        match (self.routes.first(), &self.run.health.probe) {
+            (Some(route), _) if route.tcp().is_some() => Protocol::Tcp,
+            (Some(_), _) => Protocol::Http,
+            (None, Probe::Http { .. }) => self.traffic.protocol.unwrap_or(Protocol::Http),
+            (None, _) => self.traffic.protocol.unwrap_or(Protocol::Tcp),
+        }
+    }
+
+    pub fn secrets(&self) -> BTreeSet<&SecretName> {
+        let run = &self.run;
+        let files = run.files.values().filter_map(|content| match content {
+            Piece::Secret(name) => Some(name),
+            Piece::Text(_) => None,
+        });
+        let login = run.container.as_ref().and_then(|container| container.image.login());
+        run.env.values().flat_map(Template::secrets).chain(files).chain(login).collect()
+    }
+
+    fn check_release(&self) -> Result<(), Flaw> {
+        let (run, is_server) = (&self.run, self.run.role == Role::Server);
+        require(!run.uses.contains(&self.name), "uses", "a service cannot use itself")?;
+        if let Some(hook) = &self.before_deploy {
+            require(!hook.command.is_empty(), "before_deploy", "it must name a program")?;
+            run.check_command(&hook.command, "before_deploy")?;
+            require_period("before_deploy.timeout", hook.timeout, 100)?;
+        }
+        if let Some(canary) = self.update.canary {
+            canary.check(self.update.surge)?;
+            require(
+                is_server && !run.persistent && self.traffic.externals.is_empty(),
+                "update.canary",
+                "a canary shares traffic with the old replicas, so it needs a port, and no volume or external server",
+            )?;
+        }
+        let Some(rule) = self.autoscale else { return Ok(()) };
+        rule.check()?;
+        require(self.count == Count::Fixed(rule.min), "replicas", "it must begin at `min`")?;
+        require(!run.persistent, "replicas", "a persistent service cannot scale by itself")?;
+        require(
+            is_server || rule.in_flight.is_none(),
+            "replicas.in_flight",
+            "a service with `port = false` gets no requests",
+        )
+    }
+
+    fn check_job(&self) -> Result<(), Flaw> {
+        let Some(job) = &self.job else { return Ok(()) };
+        job.check()?;
+        require(
+            self.count == Count::Fixed(0)
+                && self.run.role == Role::Worker
+                && self.before_deploy.is_none(),
+            "replicas",
+            "a job has no replicas, port or `before_deploy`",
+        )?;
+        require(
+            self.run.volumes.values().all(|mount| mount.host_path.is_some()),
+            "volumes",
+            "a job's runs go to any node, so it can have only a `host_path`",
+        )
+    }
+
     pub fn check_count(&self, count: Count) -> Result<(), Flaw> {
         let Count::Fixed(count) = count else { return Ok(()) };
+        require(self.job.is_none() || count == 0, "replicas", "it is a job")?;
+        if let Some(Autoscale { min, max, .. }) = self.autoscale {
+            require(
+                (min..=max).contains(&count),
+                "replicas",
+                format_args!("it scales by itself, from {min} to {max}"),
+            )?;
+        }
         require(count <= MAX_REPLICAS, "replicas", format_args!("the limit is {MAX_REPLICAS}"))?;
         require(
             count <= 1 || self.run.volumes.values().all(|mount| mount.host_path.is_none()),
@@ -311,10 +409,19 @@ impl ServiceSpec {
 
     fn check_traffic(&self) -> Result<(), Flaw> {
         self.traffic.check()?;
-        let (externals, runs) = (&self.traffic.externals, !self.run.command.is_empty());
+        let (externals, runs) = (&self.traffic.externals, self.run.is_runnable());
         let only_external = !externals.is_empty() && self.count == Count::Fixed(0);
         require(runs || only_external, "command", "it must name a program")?;
-        require(externals.is_empty() || !self.routes.is_empty(), "external", "it needs a `route`")?;
+        require(
+            externals.is_empty() || !self.routes.is_empty() || self.traffic.protocol.is_some(),
+            "external",
+            "it needs a `route`, or a `protocol` if only other services call it",
+        )?;
+        require(
+            self.traffic.protocol.is_none_or(|protocol| protocol == self.protocol()),
+            "protocol",
+            "its routes say otherwise",
+        )?;
         require(
             externals.is_empty() || !matches!(self.run.health.probe, Probe::Command { .. }),
             "health.command",
@@ -327,7 +434,8 @@ impl ServiceSpec {
             "a service has HTTP routes or `tcp` routes, not both",
         )?;
         require(
-            tcp == 0 || self.traffic.tuning.balance != crate::traffic::Balance::Uri,
+            self.protocol() == Protocol::Http
+                || self.traffic.tuning.balance != crate::traffic::Balance::Uri,
             "balance",
             "a `tcp` route has no URI",
         )?;
@@ -342,7 +450,73 @@ impl ServiceSpec {
 }
 
 impl RunSpec {
+    pub fn is_runnable(&self) -> bool {
+        !self.command.is_empty() || self.container.is_some()
+    }
+
+    /// For one that runs once, with this environment.
+    pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), Flaw> {
+        let size: usize = command.iter().map(|word| word.size() + 1).sum();
+        require(size <= MAX_LAUNCH_BYTES, key, "it is over the limit of 128KiB")?;
+        command.iter().try_for_each(|word| {
+            require(
+                !word.uses(Variable::Port),
+                key,
+                "it listens on nothing, so it has no ${PORT}",
+            )?;
+            self.check_text(key, word)
+        })
+    }
+
+    fn check_text(&self, key: &'static str, text: &Template) -> Result<(), Flaw> {
+        require(!text.to_string().contains('\0'), key, "it holds a NUL character")?;
+        text.holes().try_for_each(|hole| match hole {
+            Hole::Variable(variable) => require(
+                self.role == Role::Server || *variable != Variable::Port,
+                key,
+                "a service with `port = false` has no ${PORT}",
+            ),
+            Hole::HostOf(used) | Hole::PortOf(used) => require(self.uses.contains(used), key, format_args!("`uses` lacks {used}")),
+            Hole::Secret(name) => require(key == "env", key, format_args!(
+                "every user of a host can read a command line, so the secret {name} can only be in a variable or a file"
+            )),
+        })
+    }
+
+    fn check_surroundings(&self) -> Result<(), Flaw> {
+        let in_container = self.container.is_some();
+        self.volumes.values().try_for_each(|mount| mount.at.check(in_container, "volumes"))?;
+        require(self.files.len() <= MAX_FILES, "files", format_args!("the limit is {MAX_FILES}"))?;
+        let mut size = 0;
+        for (at, content) in &self.files {
+            at.check(in_container, "files")?;
+            let mut others = self.files.keys().filter(|other| *other != at);
+            let mut volumes = self.volumes.values().map(|mount| &mount.at);
+            let clashes = others.any(|other| at.is_within(other))
+                || volumes.any(|volume| volume.is_within(at) || at.is_within(volume));
+            require(!clashes, "files", format_args!("{at} overlaps a volume or another file"))?;
+            size += if let Piece::Text(text) = content { text.len() as u64 } else { 0 };
+        }
+        require(
+            size <= MAX_FILES_SIZE.0,
+            "files",
+            format_args!("together they are over the limit of {MAX_FILES_SIZE}"),
+        )?;
+        require(self.uses.len() <= MAX_USES, "uses", format_args!("the limit is {MAX_USES}"))?;
+        let mut names = BTreeSet::new();
+        for name in self.uses.iter().flat_map(Hole::address_of).map(|hole| hole.name()) {
+            let is_free = !self.env.contains_key(name.as_str()) && names.insert(name.clone());
+            require(
+                is_free,
+                "uses",
+                format_args!("it sets {name}, which the service has already"),
+            )?;
+        }
+        Ok(())
+    }
+
     fn check(&self) -> Result<(), Flaw> {
+        self.check_surroundings()?;
         self.limits.check(self.reserve)?;
         volume::check(&self.volumes)?;
         require(
@@ -375,7 +549,10 @@ impl RunSpec {
             "it must name a program",
         )?;
         require(
-            self.artifact.is_some() || program.starts_with(['/', '$']) || !program.contains('/'),
+            self.artifact.is_some()
+                || self.container.is_some()
+                || program.starts_with(['/', '$'])
+                || !program.contains('/'),
             "command",
             format_args!(
                 "{} is relative to the replica's working folder, which is empty without an `artifact`",
@@ -383,8 +560,10 @@ impl RunSpec {
             ),
         )?;
         let mut bytes: usize = self.env.keys().map(|name| name.as_str().len()).sum();
+        let entrypoint = self.container.as_ref().and_then(|it| it.entrypoint.as_ref());
         let texts = (self.command.iter().map(|text| ("command", text)))
             .chain(self.env.values().map(|text| ("env", text)))
+            .chain(entrypoint.into_iter().flatten().map(|text| ("entrypoint", text)))
             .chain(probe_command.iter().map(|text| ("health.command", text)));
         for (key, text) in texts {
             bytes += text.size() + 1;
@@ -393,12 +572,7 @@ impl RunSpec {
                 key,
                 "commands and environment together are over the limit of 128KiB",
             )?;
-            require(!text.to_string().contains('\0'), key, "it holds a NUL character")?;
-            require(
-                self.role == Role::Server || !text.uses(Variable::Port),
-                key,
-                "a service with `port = false` has no ${PORT}",
-            )?;
+            self.check_text(key, text)?;
         }
         require_period("stop_grace", self.stop_grace, 0)?;
         require_period("health.interval", self.health.interval, 10)?;

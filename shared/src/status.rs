@@ -23,6 +23,8 @@ pub struct Status {
     /// No operation runs, every slot has one serving replica, and every proxy is in sync.
     pub converged: bool,
     pub services: Vec<ServiceStatus>,
+    #[serde(default)]
+    pub jobs: Vec<crate::job::JobStatus>,
     pub nodes: Vec<NodeStatus>,
     pub proxies: Vec<ProxyStatus>,
     #[serde(default)]
@@ -163,6 +165,10 @@ pub enum NodeState {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ProxyStatus {
     pub name: NodeName,
+    /// False for one that serves only its own node's calls to other services.
+    pub edge: bool,
+    /// The services that its node calls through it.
+    pub calls: Vec<ServiceName>,
     pub in_sync: bool,
     /// False once `proxy drain` has taken it out.
     pub in_service: bool,

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::ids::ServiceName;
+use crate::secret::{Piece, SecretName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -35,10 +37,36 @@ impl Variable {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Hole {
+    Variable(Variable),
+    /// Where the replica reaches a service that it uses.
+    HostOf(ServiceName),
+    PortOf(ServiceName),
+    Secret(SecretName),
+}
+
+impl Hole {
+    pub fn address_of(service: &ServiceName) -> [Self; 2] {
+        [Self::HostOf(service.clone()), Self::PortOf(service.clone())]
+    }
+
+    pub fn name(&self) -> String {
+        let stem = |service: &ServiceName| service.as_str().to_uppercase().replace('-', "_");
+        match self {
+            Self::Variable(variable) => variable.name().into(),
+            Self::HostOf(service) => format!("{}_HOST", stem(service)),
+            Self::PortOf(service) => format!("{}_PORT", stem(service)),
+            Self::Secret(name) => format!("secret {name}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 enum Part {
     Text(String),
-    Hole { variable: Variable },
+    Hole(Hole),
 }
 
 /// Kept in parts, so that text which looks like `${PORT}` is never expanded a second time.
@@ -55,38 +83,65 @@ impl Template {
         }
     }
 
-    pub fn push_variable(&mut self, variable: Variable) {
-        self.0.push(Part::Hole { variable });
-    }
-
     pub fn append(&mut self, other: &Self) {
         for part in &other.0 {
             match part {
                 Part::Text(text) => self.push_text(text),
-                Part::Hole { variable } => self.push_variable(*variable),
+                Part::Hole(_) => self.0.push(part.clone()),
             }
         }
     }
 
+    pub fn holes(&self) -> impl Iterator<Item = &Hole> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Text(_) => None,
+            Part::Hole(hole) => Some(hole),
+        })
+    }
+
     pub fn uses(&self, variable: Variable) -> bool {
-        self.0.contains(&Part::Hole { variable })
+        self.holes().any(|hole| *hole == Hole::Variable(variable))
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = &SecretName> {
+        self.holes().filter_map(|hole| match hole {
+            Hole::Secret(name) => Some(name),
+            _ => None,
+        })
     }
 
     /// Bytes of text, with each hole counted as the length of its name.
     pub fn size(&self) -> usize {
         let size = |part: &Part| match part {
             Part::Text(text) => text.len(),
-            Part::Hole { variable } => variable.name().len(),
+            Part::Hole(hole) => hole.name().len(),
         };
         self.0.iter().map(size).sum()
     }
 
-    pub fn fill(&self, value: impl Fn(Variable) -> String) -> String {
+    /// For one that holds no secret.
+    pub fn fill(&self, value: impl Fn(&Hole) -> String) -> String {
         let text = |part: &Part| match part {
             Part::Text(text) => text.clone(),
-            Part::Hole { variable } => value(*variable),
+            Part::Hole(hole) => value(hole),
         };
         self.0.iter().map(text).collect()
+    }
+
+    /// With all but its secrets filled in.
+    pub fn pieces(&self, value: impl Fn(&Hole) -> String) -> Vec<Piece> {
+        let piece = |part: &Part| match part {
+            Part::Text(text) => Piece::Text(text.as_str().into()),
+            Part::Hole(Hole::Secret(name)) => Piece::Secret(name.clone()),
+            Part::Hole(hole) => Piece::Text(value(hole).into()),
+        };
+        self.0.iter().map(piece).collect()
+    }
+}
+
+impl From<Hole> for Template {
+    fn from(hole: Hole) -> Self {
+        Self(vec![Part::Hole(hole)])
     }
 }
 
@@ -103,7 +158,7 @@ impl fmt::Display for Template {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|part| match part {
             Part::Text(text) => f.write_str(&text.replace("${", "$${")),
-            Part::Hole { variable } => write!(f, "${{{}}}", variable.name()),
+            Part::Hole(hole) => write!(f, "${{{}}}", hole.name()),
         })
     }
 }

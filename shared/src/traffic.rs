@@ -60,6 +60,9 @@ pub struct Traffic {
     pub weight: u16,
     pub snippet: Option<Snippet>,
     pub externals: Vec<External>,
+    /// For a service without routes. By default HTTP if its health check is, else TCP.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Protocol>,
 }
 
 impl Default for Traffic {
@@ -69,6 +72,7 @@ impl Default for Traffic {
             weight: DEFAULT_WEIGHT,
             snippet: None,
             externals: Vec::new(),
+            protocol: None,
         }
     }
 }
@@ -135,6 +139,24 @@ impl FromStr for Balance {
 }
 
 crate::serde_as_text!(Balance);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Http,
+    Tcp,
+}
+
+crate::status::shown_as_json_name!(Protocol);
+
+impl FromStr for Protocol {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Self::deserialize(serde_json::Value::from(text))
+            .map_err(|_| invalid!("{} is not \"http\" or \"tcp\"", quoted(text)))
+    }
+}
 
 /// A server that Tidewall routes to and does not run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

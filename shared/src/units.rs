@@ -167,6 +167,23 @@ impl Add<Period> for Timestamp {
     }
 }
 
+impl Sub<Period> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, earlier: Period) -> Self {
+        Self(self.0.checked_sub(earlier.duration()).unwrap_or(jiff::Timestamp::MIN))
+    }
+}
+
+/// Stops at zero.
+impl Sub for Timestamp {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        self.0.duration_since(earlier.0).try_into().unwrap_or_default()
+    }
+}
+
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:.3}", self.0)

@@ -33,17 +33,41 @@ fn parts_of(path: &str) -> Result<Vec<&str>, Invalid> {
 }
 
 checked_text!(
-    /// Where a replica finds a volume, within its working folder.
+    /// Where a replica finds a volume or a file: within its working folder, or absolute in a container.
     MountPath,
-    |text| match text.starts_with('/') {
-        false => Ok(parts_of(text)?.join("/")),
-        true => Err(invalid!(
-            "{} must be relative to the replica's working folder, such as \"data\". To use a \
-             folder of the host, write {{ at = \"data\", host_path = {0} }}",
-            quoted(text)
-        )),
-    }
+    |text| Ok(format!("{}{}", if text.starts_with('/') { "/" } else { "" }, parts_of(text)?.join("/")))
 );
+
+impl MountPath {
+    pub(crate) fn check(&self, in_container: bool, key: &'static str) -> Result<(), Flaw> {
+        let path = quoted(self.as_str());
+        match (self.as_str().starts_with('/'), in_container) {
+            (true, false) if key == "volumes" => require(
+                false,
+                key,
+                format_args!(
+                    "{path} must be relative to the replica's working folder, such as \"data\". To use a \
+                 folder of the host, write {{ at = \"data\", host_path = {path} }}"
+                ),
+            ),
+            (true, false) => require(
+                false,
+                key,
+                format_args!("{path} must be relative to the replica's working folder"),
+            ),
+            (false, true) => require(
+                false,
+                key,
+                format_args!("{path} must be an absolute path within the container"),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn is_within(&self, outer: &Self) -> bool {
+        format!("{self}/").starts_with(&format!("{outer}/"))
+    }
+}
 
 checked_text!(HostPath, |text| match text.starts_with('/') {
     true => Ok(format!("/{}", parts_of(text)?.join("/"))),
@@ -61,9 +85,8 @@ pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), Flaw> {
     require(volumes.len() <= MAX_VOLUMES, "volumes", format_args!("the limit is {MAX_VOLUMES}"))?;
     for (outer, mount) in volumes {
         for (inner, other) in volumes.iter().filter(|(name, _)| *name != outer) {
-            let nested = format!("{}/", other.at).starts_with(&format!("{}/", mount.at));
             require(
-                !nested,
+                !other.at.is_within(&mount.at),
                 "volumes",
                 format_args!("{inner} is at or within the path of {outer}"),
             )?;
@@ -78,11 +101,32 @@ pub struct VolumeId {
     pub service: ServiceName,
     pub slot: Slot,
     pub name: VolumeName,
+    /// Written `.N` after the name. It marks a copy that a migration is making, or has left behind.
+    pub copy: Option<u32>,
+}
+
+impl VolumeId {
+    #[must_use]
+    pub fn original(&self) -> Self {
+        Self { copy: None, ..self.clone() }
+    }
+
+    #[must_use]
+    pub fn numbered(&self, copy: u32) -> Self {
+        Self { copy: Some(copy), ..self.clone() }
+    }
+
+    /// As its node stores it. Each migration gives it a new folder, so none is ever renamed.
+    #[must_use]
+    pub fn in_folder(&self, folder: u32) -> Self {
+        Self { copy: Some(folder).filter(|folder| *folder > 0), ..self.clone() }
+    }
 }
 
 impl fmt::Display for VolumeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}/{}", self.service, self.slot, self.name)
+        write!(f, "{}/{}/{}", self.service, self.slot, self.name)?;
+        self.copy.map_or(Ok(()), |copy| write!(f, ".{copy}"))
     }
 }
 
@@ -95,7 +139,10 @@ impl FromStr for VolumeId {
             return Err(whole());
         };
         let slot = slot.parse().map(Slot).map_err(|_| whole())?;
-        Ok(Self { service: service.parse()?, slot, name: name.parse()? })
+        let (name, copy) =
+            name.split_once('.').map_or((name, None), |(name, copy)| (name, Some(copy)));
+        let copy = copy.map(str::parse).transpose().map_err(|_| whole())?;
+        Ok(Self { service: service.parse()?, slot, name: name.parse()?, copy })
     }
 }
 

@@ -4,16 +4,18 @@
 //! Environment: `VERSION` starts each answer. `CRASH` is printed before an exit with status 3.
 //! While the file named by `GATE` does not exist, `/healthz` answers 503. The file named by
 //! `LOCK` is locked for as long as it runs; if it is locked already, `LOCK.twice` is made.
+//! With `FAIL_EVERY=N`, each Nth request for `/` gets a 500.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::RwLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
 static SICK: AtomicBool = AtomicBool::new(false);
+static REQUEST_COUNT: AtomicU64 = AtomicU64::new(0);
 
 fn var(name: &str) -> String {
     env::var(name).unwrap_or_default()
@@ -76,12 +78,34 @@ fn serve(mut stream: &TcpStream) -> io::Result<()> {
         let Some((status, body)) = answer(&head)? else { return Ok(()) };
         let answer = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(answer.as_bytes())?;
+        if header("connection") == Some("close") {
+            return Ok(());
+        }
     }
 }
 
 fn await_removal(file: &str) {
     while Path::new(file).exists() {
         thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn is_nth_request(n: u64) -> bool {
+    REQUEST_COUNT.fetch_add(1, Ordering::Relaxed) % n == 0
+}
+
+/// As a POST, which no proxy repeats.
+fn call(target: &str) -> io::Result<String> {
+    let (service, path) = target.split_once('/').unwrap_or((target, ""));
+    let address =
+        format!("{}:{}", var(&format!("{service}_HOST")), var(&format!("{service}_PORT")));
+    let (mut stream, mut answer) = (TcpStream::connect(&address)?, String::new());
+    let request = format!("POST /{path} HTTP/1.1\r\nhost: {address}\r\nconnection: close\r\n\r\n");
+    stream.write_all(request.as_bytes())?;
+    stream.read_to_string(&mut answer)?;
+    match answer.split_once("\r\n\r\n") {
+        Some((head, body)) if head.starts_with("HTTP/1.1 200") => Ok(body.into()),
+        _ => Err(io::Error::other(answer)),
     }
 }
 
@@ -134,6 +158,20 @@ fn answer(head: &str) -> io::Result<Option<(&'static str, String)>> {
                 (0..argument.parse().unwrap_or(0)).take_while(start).count()
             });
             return Ok(Some(("200 OK", started.to_string())));
+        }
+        "/" if var("FAIL_EVERY").parse().is_ok_and(is_nth_request) => {
+            return Ok(Some(("500 Internal Server Error", identity())));
+        }
+        "/spin" => {
+            let end = Instant::now() + Duration::from_millis(argument.parse().unwrap_or(0));
+            while Instant::now() < end {}
+        }
+        "/read" => return Ok(Some(("200 OK", fs::read_to_string(argument).unwrap_or_default()))),
+        "/print" => println!("{}", var(argument)),
+        // `/call?API/slow?5` passes `/slow?5` on to the service that it uses as `API`.
+        "/call" => {
+            let failed = |error: io::Error| ("502 Bad Gateway", error.to_string());
+            return Ok(Some(call(argument).map_or_else(failed, |body| ("200 OK", body))));
         }
         "/env" => return Ok(Some(("200 OK", var(argument)))),
         _ if argument == "echo" => return Ok(Some(("200 OK", format!("{}\n{head}", identity())))),

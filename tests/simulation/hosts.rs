@@ -135,6 +135,7 @@ impl Host {
     pub fn report(&mut self) -> NodeReport {
         self.sequence += 1;
         NodeReport {
+            gauges: Default::default(),
             version: ReportVersion { boot: BootId::from_bits(1), sequence: self.sequence },
             agent_version: String::new(),
             workloads: self.supervisor.report(),

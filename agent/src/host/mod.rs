@@ -19,15 +19,21 @@ const LOOKS_PER_SCAN: u32 = 30;
 pub struct Lookout {
     reboot_required_file: PathBuf,
     shares_host: bool,
+    docker_socket: PathBuf,
+    haproxy: Option<PathBuf>,
+    is_on_loopback: bool,
     reporter: Reporter,
 }
 
 impl Lookout {
     /// Takes the first look, so that no report goes out without it.
-    pub fn new(settings: &Settings, reporter: Reporter) -> Self {
+    pub fn new(settings: &Settings, address: std::net::IpAddr, reporter: Reporter) -> Self {
         let lookout = Self {
             reboot_required_file: settings.reboot_required_file.clone(),
             shares_host: settings.shares_host,
+            docker_socket: settings.docker_socket.clone(),
+            haproxy: settings.haproxy.clone(),
+            is_on_loopback: address.is_loopback(),
             reporter,
         };
         lookout.look(true);
@@ -36,7 +42,18 @@ impl Lookout {
 
     fn look(&self, scans: bool) {
         let programs = (scans && !self.shares_host).then(|| programs::vital("/proc".as_ref()));
+        let has_docker = self.docker_socket.exists();
         self.reporter.edit_host(|host| {
+            host.docker_problem =
+                (!has_docker).then(|| format!("there is no {}", self.docker_socket.display()));
+            if scans || host.haproxy_problem.is_some() {
+                host.haproxy_problem = crate::proxy::Haproxy::find(self.haproxy.as_deref())
+                    .is_none()
+                    .then(|| "it is not installed".into());
+            }
+            if scans && has_docker && self.is_on_loopback {
+                host.container_gateway = crate::docker::bridge_address();
+            }
             host.reboot_required = self.reboot_required_file.exists();
             programs.into_iter().for_each(|programs| host.vital_programs = programs);
         });

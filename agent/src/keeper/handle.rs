@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::docker::container::{self, Running};
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use shared::wire::replica::Cause;
@@ -62,7 +63,9 @@ impl Kept {
         loop {
             let started = disk::load::<Started>(&dir.join(STARTED_FILE)).ok().flatten();
             if let Some(started) = started.filter(|started| started.keeper.pid == keeper.pid) {
-                return Some(Self { pid: started.program, keeper });
+                let pid =
+                    Running::in_folder(dir).map_or(started.program, |container| container.pid);
+                return Some(Self { pid, keeper });
             }
             tokio::time::timeout(Duration::from_millis(1), keeper.ended()).await.err()?;
         }
@@ -125,11 +128,15 @@ pub async fn collect(dir: &Path) -> Ending {
         }
         (None, _) => Ending::Stopped,
     };
-    // A keeper that has taken the folder over meanwhile owns these files.
-    if disk::lock_holder(dir).is_none() {
-        let _ = (fs::remove_file(started_file), fs::remove_file(ending_file));
+    // A keeper that has taken the folder over meanwhile owns these files, and the container.
+    if disk::lock_holder(dir).is_some() {
+        return ending;
     }
-    ending
+    let _ = (fs::remove_file(started_file), fs::remove_file(ending_file));
+    match (ending, container::reap(dir).await) {
+        (Ending::Failed(_), Some(cause)) => Ending::Failed(cause),
+        (ending, _) => ending,
+    }
 }
 
 /// Removes the control groups that a keeper which was killed has left.

@@ -23,15 +23,36 @@ pub struct Writer {
     partial: Vec<u8>,
     /// Is also given each line.
     echo: Option<fn(&[u8])>,
+    hidden: Vec<String>,
 }
 
 impl Writer {
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), file: None, size: 0, partial: Vec::new(), echo: None }
+        Self {
+            dir: dir.to_owned(),
+            file: None,
+            size: 0,
+            partial: Vec::new(),
+            echo: None,
+            hidden: Vec::new(),
+        }
     }
 
     pub(super) fn echoing(self, echo: Option<fn(&[u8])>) -> Self {
         Self { echo, ..self }
+    }
+
+    pub(super) fn hiding(self, hidden: Vec<String>) -> Self {
+        Self { hidden, ..self }
+    }
+
+    fn hide_secrets(&mut self) {
+        for secret in &self.hidden {
+            let line = String::from_utf8_lossy(&self.partial);
+            if line.contains(secret) {
+                self.partial = line.replace(secret, "[secret]").into();
+            }
+        }
     }
 
     pub fn has_partial_line(&self) -> bool {
@@ -51,6 +72,7 @@ impl Writer {
             // A split never falls inside a UTF-8 character, unless the bytes are not text at all.
             let limit = MAX_LINE_BYTES + if byte & 0xC0 == 0x80 { 3 } else { 0 };
             if byte == b'\n' || self.partial.len() >= limit {
+                self.hide_secrets();
                 self.echo.inspect(|echo| echo(&self.partial));
                 lines.extend_from_slice(stamp.as_bytes());
                 lines.append(&mut self.partial);

@@ -17,7 +17,7 @@ pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::units::Period;
 use shared::wire::replica::Cause;
-pub use tree::boot_id;
+pub use tree::{boot_id, cpu_time};
 pub use unit::{Keepers, Unit};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
@@ -43,6 +43,9 @@ pub struct Launch {
     /// The unit that the keeper runs in, if it is not the agent's child.
     #[serde(default)]
     pub unit: Option<Unit>,
+    /// Secrets, which its log must not hold.
+    #[serde(default)]
+    pub hidden: Vec<String>,
 }
 
 /// Written by the keeper once the program runs.

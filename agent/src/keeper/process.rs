@@ -57,7 +57,9 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
                 let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
                 transport::systemd::ready();
                 let is_haproxy = launch.unit == Some(Unit::Haproxy);
-                let log = log::Writer::new(dir).echoing(is_haproxy.then_some(unit::journal));
+                let log = log::Writer::new(dir)
+                    .hiding(launch.hidden.clone())
+                    .echoing(is_haproxy.then_some(unit::journal));
                 Keeper {
                     program,
                     output: Some(output),

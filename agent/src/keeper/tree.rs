@@ -13,6 +13,8 @@ struct Entry {
     session: i32,
     started: u64,
     zombie: bool,
+    /// Of CPU time, with that of the children that it has waited for.
+    ticks: u64,
 }
 
 fn entry(pid: i32) -> Option<Entry> {
@@ -26,14 +28,35 @@ fn entry(pid: i32) -> Option<Entry> {
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
+        ticks: fields.get(11..15)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum(),
     })
+}
+
+fn all_entries() -> Vec<Entry> {
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+    names.filter_map(|name| entry(name.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+/// What each of these processes has used so far, with its descendants.
+pub fn cpu_time(roots: &[u32]) -> Vec<std::time::Duration> {
+    // /proc counts in hundredths of a second, whatever the kernel's own tick.
+    const TICK_MS: u64 = 10;
+    let all = all_entries();
+    let time = |root: &u32| {
+        let tree = trees_in(&all, |entry| entry.pid as u32 == *root);
+        let ticks: u64 =
+            all.iter().filter(|entry| tree.contains(&entry.pid)).map(|entry| entry.ticks).sum();
+        std::time::Duration::from_millis(ticks * TICK_MS)
+    };
+    roots.iter().map(time).collect()
 }
 
 /// The living processes that `is_root` picks, and all their descendants.
 fn trees(is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let all: Vec<_> =
-        names.filter_map(|name| entry(name.file_name().to_str()?.parse().ok()?)).collect();
+    trees_in(&all_entries(), is_root)
+}
+
+fn trees_in(all: &[Entry], is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
     let mut found: BTreeSet<_> =
         all.iter().filter(|entry| is_root(entry)).map(|entry| entry.pid).collect();
     loop {

@@ -21,18 +21,23 @@ pub struct Haproxy {
 }
 
 impl Haproxy {
-    /// `given` is a path, or a name to look for. Users' PATH often lacks /usr/sbin, where it lives.
-    pub fn locate(given: Option<&Path>) -> anyhow::Result<Self> {
+    /// Without asking it for its version.
+    pub fn find(given: Option<&Path>) -> Option<PathBuf> {
         let name = given.unwrap_or(Path::new("haproxy"));
-        let found = if name.components().count() > 1 {
+        if name.components().count() > 1 {
             Some(name.to_owned()).filter(|path| path.is_file())
         } else {
             let path = std::env::var_os("PATH").unwrap_or_default();
             let dirs = std::env::split_paths(&path)
                 .chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
             dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
-        };
-        let Some(path) = found else {
+        }
+    }
+
+    /// `given` is a path, or a name to look for. Users' PATH often lacks /usr/sbin, where it lives.
+    pub fn locate(given: Option<&Path>) -> anyhow::Result<Self> {
+        let name = given.unwrap_or(Path::new("haproxy"));
+        let Some(path) = Self::find(given) else {
             bail!(
                 "HAProxy was not found as {}: install it (`apt-get install haproxy`), or give its path \
                  with --haproxy",

@@ -2,12 +2,14 @@
 
 mod binary;
 mod certificates;
+pub(crate) mod counters;
 mod driver;
 mod master;
 mod old_workers;
 mod ops;
 mod renders;
 mod session;
+mod slot;
 mod survey;
 mod traffic;
 mod worker;
@@ -22,6 +24,7 @@ use driver::Driver;
 use shared::proxy::render::Render;
 use shared::wire::Problem;
 use shared::wire::proxy::{ApplyRequest, Outcome};
+pub(crate) use slot::ProxySlot;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
@@ -122,5 +125,18 @@ impl Handler<GetRender> for Proxy {
 
     fn handle(&mut self, _: GetRender, _: &mut Context<Self>) -> Self::Result {
         self.with_driver(async |driver| driver.render().cloned())
+    }
+}
+
+/// Stops HAProxy, unless it has taken a later order than this.
+#[derive(Message)]
+#[rtype("()")]
+struct Retire(shared::wire::Fence);
+
+impl Handler<Retire> for Proxy {
+    type Result = ResponseActFuture<Self, ()>;
+
+    fn handle(&mut self, Retire(fence): Retire, _: &mut Context<Self>) -> Self::Result {
+        self.with_driver(async move |driver| driver.retire(fence).await)
     }
 }

@@ -93,6 +93,14 @@ impl Renders {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
     }
 
+    /// No render is in force any more.
+    pub fn clear(&mut self) {
+        if let Err(error) = fs::remove_file(self.dir.join(CURRENT)) {
+            tracing::warn!("cannot remove the proxy's render: {error}");
+        }
+        self.prune(None);
+    }
+
     pub fn current_folder(&self) -> Option<u64> {
         fs::read_link(self.dir.join(CURRENT)).ok()?.file_name()?.to_str()?.parse().ok()
     }

@@ -7,9 +7,18 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::docker::container::{self, Recipe};
+use crate::docker::{Images, attendant};
+use crate::provisions;
+use crate::reports::Reporter;
 use anyhow::{Context, ensure};
 use shared::service::MAX_ARTIFACT_ENTRIES;
+use shared::wire::node::NodeReport;
+use shared::wire::replica::WantedSet;
 use shared::wire::replica::{Cause, Restart, RunAs, WantedReplica};
+use shared::wire::workload::WantedContainer;
+use std::time::Duration;
+use tokio::sync::watch;
 use transport::blobs::Blobs;
 use transport::disk;
 
@@ -33,26 +42,44 @@ pub struct Facilities {
     pub blobs: Blobs,
     pub cgroups: Cgroups,
     pub keepers: Keepers,
+    pub images: Images,
+    pub reporter: Reporter,
+    /// The set in force.
+    pub wanted: watch::Sender<Option<Arc<WantedSet>>>,
+}
+
+/// For a service that is down, it is not worth waiting longer.
+const FIRST_CHECK_WAIT: Duration = Duration::from_secs(1);
+
+fn cannot_start(error: anyhow::Error) -> Ending {
+    Ending::Failed(Cause::CannotStart { message: format!("{error:#}") })
 }
 
 pub async fn launch(
     replica: Arc<WantedReplica>,
     dir: &Path,
-    Facilities { state_dir, blobs, cgroups, keepers }: Facilities,
+    facilities: Facilities,
 ) -> Result<Kept, Ending> {
-    let cannot_start =
-        |error: anyhow::Error| Ending::Failed(Cause::CannotStart { message: format!("{error:#}") });
-    let (own_dir, artifact) = (dir.to_owned(), replica.artifact.map(|digest| blobs.path(digest)));
-    let wanted = replica.clone();
-    let prepare = move || {
-        let account = Account::of(&wanted, keepers)?;
-        prepare(&own_dir, artifact.as_deref(), account.as_ref())?;
-        crate::volumes::mount(&state_dir, &wanted, &working_folder(&own_dir), account.as_ref())?;
-        Ok(account)
+    // The last agent may have started a keeper in the instant before it died.
+    if let Some(kept) = Kept::find(dir).await {
+        return Ok(kept);
+    }
+    let mut wanted = facilities.wanted.subscribe();
+    let lacks_it = |set: &Option<Arc<WantedSet>>| {
+        set.iter().flat_map(|set| &set.replicas).all(|other| other.id != replica.id)
     };
-    let prepared = tokio::task::spawn_blocking(prepare).await;
-    let account =
-        prepared.map_err(Into::into).and_then(|prepared| prepared).map_err(cannot_start)?;
+    let image = tokio::select! {
+        biased;
+        image = await_needs(&replica, &facilities) => image.map_err(cannot_start)?,
+        _ = wanted.wait_for(lacks_it) => return Err(Ending::Stopped),
+    };
+    let launch = match replica.container.as_ref().zip(image) {
+        Some((container, image)) => {
+            of_container(&replica, container, image, dir, &facilities).await
+        }
+        None => of_process(&replica, dir, &facilities).await,
+    };
+    let launch = launch.map_err(cannot_start)?;
 
     if replica.restart == Restart::Never {
         let spent = History { spent: true, ..History::default() };
@@ -64,27 +91,105 @@ pub async fn launch(
     if let Some(address) = replica.listen
         && TcpListener::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
     {
-        // The last agent may have started a keeper in the instant before it died.
         return Kept::find(dir)
             .await
             .ok_or(Ending::Failed(Cause::PortTaken { port: address.port() }));
     }
-    let launch = Launch {
-        command: replica.command.clone(),
-        env: replica.env.clone(),
-        folder: working_folder(dir),
-        stop_grace: replica.stop_grace,
-        confinement: cgroups.confine(replica.id, replica.limits),
-        account,
-        unit: keepers.unit(match replica.run_as {
-            RunAs::Service => Unit::Replica,
-            RunAs::Agent => Unit::Task,
-        }),
+    let kept = match keeper::start(dir, &launch).await.map_err(cannot_start)? {
+        Some(kept) if replica.container.is_some() => container::await_start(dir, kept).await,
+        kept => kept,
     };
-    match keeper::start(dir, &launch).await.map_err(cannot_start)? {
+    match kept {
         Some(kept) => Ok(kept),
         None => Err(keeper::collect(dir).await),
     }
+}
+
+/// Its local proxy, and its image, whose id it returns. Either can take long.
+async fn await_needs(
+    replica: &WantedReplica,
+    facilities: &Facilities,
+) -> anyhow::Result<Option<String>> {
+    if !replica.calls.is_empty() {
+        let listens = |report: &NodeReport| {
+            report.proxy.as_ref().is_some_and(|proxy| {
+                proxy.acknowledged.is_some()
+                    && replica.calls.iter().all(|at| proxy.listeners.contains(at))
+            })
+        };
+        let routes = |report: &NodeReport| {
+            report.proxy.as_ref().is_some_and(|proxy| proxy.unrouted.is_empty())
+        };
+        let mut reports = facilities.reporter.watch();
+        reports.wait_for(listens).await?;
+        let _ = tokio::time::timeout(FIRST_CHECK_WAIT, reports.wait_for(routes)).await;
+    }
+    let Some(container) = &replica.container else { return Ok(None) };
+    facilities.images.ensure(&container.image, replica.artifact, &replica.secrets).await.map(Some)
+}
+
+fn unit_of(replica: &WantedReplica, keepers: Keepers) -> Option<Unit> {
+    keepers.unit(match replica.run_as {
+        RunAs::Service => Unit::Replica,
+        RunAs::Agent => Unit::Task,
+    })
+}
+
+async fn of_process(
+    replica: &Arc<WantedReplica>,
+    dir: &Path,
+    facilities: &Facilities,
+) -> anyhow::Result<Launch> {
+    let (replica, dir) = (replica.clone(), dir.to_owned());
+    let Facilities { state_dir, blobs, cgroups, keepers, .. } = facilities.clone();
+    let prepare = move || {
+        let (account, folder) = (Account::of(&replica, keepers)?, working_folder(&dir));
+        let artifact = replica.artifact.map(|digest| blobs.path(digest));
+        prepare(&dir, artifact.as_deref(), account.as_ref())?;
+        crate::volumes::mount(&state_dir, &replica, &folder, account.as_ref())?;
+        accounts::with_rights_of(account.as_ref(), || provisions::place_files(&replica, &folder))?;
+        Ok(Launch {
+            command: replica.command.clone(),
+            env: provisions::environment(&replica)?,
+            folder,
+            stop_grace: replica.stop_grace,
+            confinement: cgroups.confine(replica.id, replica.limits),
+            account,
+            unit: unit_of(&replica, keepers),
+            hidden: provisions::to_hide(&replica),
+        })
+    };
+    tokio::task::spawn_blocking(prepare).await?
+}
+
+async fn of_container(
+    replica: &WantedReplica,
+    container: &WantedContainer,
+    image_id: String,
+    dir: &Path,
+    facilities: &Facilities,
+) -> anyhow::Result<Launch> {
+    disk::create_private_dir(dir)?;
+    let docker = facilities.images.docker()?;
+    let image = docker.inspect("images", &image_id).await?.unwrap_or_default();
+    let user =
+        container.user.as_ref().map(|user| user.as_str()).or(image["Config"]["User"].as_str());
+    let mut binds =
+        crate::volumes::binds(&facilities.state_dir, replica, user.unwrap_or_default())?;
+    binds.extend(provisions::bind_files(replica, dir)?);
+    let env = provisions::environment(replica)?;
+    Recipe { replica, container, image_id, env, binds }.create(&docker, dir).await?;
+    Ok(Launch {
+        // In the keeper this is its own binary, even once an upgrade has replaced that.
+        command: ["/proc/self/exe", attendant::COMMAND, "."].map(String::from).into(),
+        env: Default::default(),
+        folder: dir.to_owned(),
+        stop_grace: (replica.stop_grace.duration() + attendant::PATIENCE).into(),
+        confinement: Default::default(),
+        account: None,
+        unit: unit_of(replica, facilities.keepers),
+        hidden: provisions::to_hide(replica),
+    })
 }
 
 /// Each replica gets its own copy, so that what one writes no other sees.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
+pub use launch::Facilities;
 use probe::Prober;
 use shared::ids::{RebootId, ReplicaId};
 use shared::units::{Moment, Timestamp};
@@ -23,8 +24,7 @@ use transport::ballast;
 use transport::blobs::{Blobs, Spare};
 use transport::disk::{self, Survives};
 
-use crate::cgroups::Cgroups;
-use crate::keeper::{self, Ending, Keepers, Kept, log};
+use crate::keeper::{self, Ending, Kept, log};
 use crate::reports::Reporter;
 use crate::volumes;
 
@@ -58,8 +58,7 @@ pub struct Replicas {
     runs: BTreeMap<ReplicaId, Run>,
     dir: PathBuf,
     blobs: Blobs,
-    cgroups: Cgroups,
-    keepers: Keepers,
+    facilities: Facilities,
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     prober: Prober,
@@ -85,13 +84,12 @@ fn remember(dir: &Path, history: &History) {
 impl Replicas {
     /// Starts the actor with whatever the last agent left, and its stored wanted set.
     pub async fn adopt(
-        dir: &Path,
-        blobs: Blobs,
-        cgroups: Cgroups,
-        keepers: Keepers,
-        reporter: Reporter,
+        facilities: Facilities,
         reboot_order: watch::Sender<Option<RebootId>>,
     ) -> anyhow::Result<Addr<Self>> {
+        let Facilities { state_dir: dir, blobs, cgroups, keepers, reporter, .. } =
+            facilities.clone();
+        let dir = dir.as_path();
         reporter.edit_host(|host| host.unenforced = cgroups.unenforced());
         let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
         disk::create_private_dir(&dir.join(crate::REPLICAS_DIR))?;
@@ -128,8 +126,7 @@ impl Replicas {
             runs,
             dir: dir.to_owned(),
             blobs,
-            cgroups,
-            keepers,
+            facilities,
             purges: Vec::new(),
             prober,
             reboot_order,
@@ -156,6 +153,7 @@ impl Replicas {
             self.purge(ctx);
         }
         self.reboot_order.send_replace(set.reboot);
+        self.facilities.wanted.send_replace(Some(Arc::new(set.clone())));
         self.feed(Event::Wanted(set), ctx);
     }
 
@@ -202,6 +200,8 @@ impl Replicas {
             Effect::Remove(id) => {
                 let dir = replica_dir(&self.dir, id);
                 let removal = async move {
+                    // One that was created and never started has had no keeper to end.
+                    crate::docker::container::reap(&dir).await;
                     let _ = tokio::task::spawn_blocking(move || launch::remove(&dir)).await;
                     Event::Removed { id }
                 };
@@ -213,12 +213,7 @@ impl Replicas {
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
         let (id, dir) = (replica.id, replica_dir(&self.dir, replica.id));
         ballast::make_room(&self.dir);
-        let facilities = launch::Facilities {
-            state_dir: self.dir.clone(),
-            blobs: self.blobs.clone(),
-            cgroups: self.cgroups.clone(),
-            keepers: self.keepers,
-        };
+        let facilities = self.facilities.clone();
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
         let launch = async move {
@@ -262,13 +257,10 @@ impl Replicas {
             if !after.is_zero() {
                 tokio::time::sleep(after).await;
             }
-            let result =
-                prober.probe(&replica, &launch::working_folder(&dir)).await.map_err(|message| {
-                    Trouble {
-                        cause: Cause::CheckFailed { message },
-                        output: log::last_output(&dir, since),
-                    }
-                });
+            let result = prober.probe(&replica, &dir).await.map_err(|message| Trouble {
+                cause: Cause::CheckFailed { message },
+                output: log::last_output(&dir, since),
+            });
             Event::Probed { id, attempt, result }
         };
         self.later(probe, ctx);

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
+use crate::docker::Docker;
+use crate::docker::container::{Handle, Running};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use shared::route::RequestPath;
@@ -40,8 +42,16 @@ impl Prober {
         Ok(Self { http, keepers })
     }
 
-    pub async fn probe(&self, replica: &WantedReplica, folder: &Path) -> Result<(), String> {
-        let address = || replica.listen.ok_or("it has no port to check");
+    pub async fn probe(&self, replica: &WantedReplica, dir: &Path) -> Result<(), String> {
+        let address = || {
+            let published = replica.listen.ok_or("it has no port to check")?;
+            let Some(container) = &replica.container else { return Ok(published) };
+            let running = Running::in_folder(dir).ok_or("its container is not running")?;
+            Ok::<_, &str>(SocketAddr::new(
+                running.address,
+                container.port.unwrap_or(published.port()),
+            ))
+        };
         let check = async {
             match &replica.check.method {
                 Method::Running => Ok(()),
@@ -59,7 +69,15 @@ impl Prober {
                 Method::Http { path, origin, status, over } => {
                     self.request(*over, address()?, path, origin, *status).await
                 }
-                Method::Command { command } => run(command, replica, folder, self.keepers).await,
+                Method::Command { command } => match Handle::in_folder(dir) {
+                    Some(container) => {
+                        run_in(&container, command).await.map_err(|error| format!("{error:#}"))
+                    }
+                    None => {
+                        run(command, replica, &super::launch::working_folder(dir), self.keepers)
+                            .await
+                    }
+                },
             }
         };
         let timeout = replica.check.timeout;
@@ -119,6 +137,12 @@ impl Drop for Group {
     }
 }
 
+async fn run_in(container: &Handle, command: &[String]) -> anyhow::Result<()> {
+    let code = Docker::new(&container.socket)?.execute(&container.name, command).await?;
+    anyhow::ensure!(code == 0, "{} ended with status {code}", quoted(&command.join(" ")));
+    Ok(())
+}
+
 async fn run(
     command: &[String],
     replica: &WantedReplica,
@@ -133,7 +157,7 @@ async fn run(
         account.assume(check.as_std_mut(), folder);
     }
     let mut child = check
-        .envs(&replica.env)
+        .envs(crate::provisions::environment(replica).map_err(|error| format!("{error:#}"))?)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null())

@@ -116,6 +116,7 @@ pub struct Supervisor {
     fence: Option<Fence>,
     wanted: BTreeMap<ReplicaId, Arc<WantedReplica>>,
     entries: BTreeMap<ReplicaId, Entry>,
+    artifacts: BTreeSet<Digest>,
     blobs: BTreeSet<Digest>,
 }
 
@@ -142,7 +143,7 @@ impl Supervisor {
     }
 
     pub fn artifacts_in_use(&self) -> BTreeSet<Digest> {
-        self.wanted.values().filter_map(|replica| replica.artifact).collect()
+        self.artifacts.clone()
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) -> Vec<Effect> {
@@ -150,6 +151,7 @@ impl Supervisor {
         let id = match event {
             Event::Wanted(set) => {
                 self.fence = Some(set.fence);
+                self.artifacts = set.artifacts().collect();
                 self.wanted = set
                     .replicas
                     .into_iter()

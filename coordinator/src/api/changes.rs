@@ -32,9 +32,17 @@ const LONGEST_WAIT: Period = Period::seconds(20);
 pub async fn plan(
     shared: Data<Shared>,
     caller: ReqData<Caller>,
-    Json(intent): Json<Intent>,
+    Json(mut intent): Json<Intent>,
 ) -> Answer<Json<Plan>> {
     let role = caller.confirmed(&shared)?.role;
+    if matches!(&intent, Intent::Apply { file, .. } if super::images::has_tags(file)) {
+        // First, since a look-up sends a secret to whichever registry the file names.
+        let (role, unpinned) = (role.clone(), intent.clone());
+        shared.fleet.read(move |engine, _| may_plan(&role, engine.fleet(), &unpinned)).await?;
+    }
+    if let Intent::Apply { file, .. } = &mut intent {
+        super::images::pin(&shared, file).await?;
+    }
     let plan = shared.fleet.read(move |engine, now| {
         may_plan(&role, engine.fleet(), &intent)?;
         engine.preview(intent, now)

@@ -8,13 +8,17 @@ mod changes;
 mod dashboard;
 mod explaining;
 mod hold;
+mod images;
 mod issuing;
 mod joining;
 mod logs;
 mod metrics;
 mod nodes;
+mod releases;
 mod renewal;
 mod routes;
+mod runs;
+mod secrets;
 
 use std::sync::Arc;
 
@@ -43,6 +47,7 @@ pub struct Shared {
     pub client_files: Arc<crate::bootstrap::ClientFiles>,
     pub state_dir: std::path::PathBuf,
     pub blobs: Blobs,
+    pub vault: Arc<crate::vault::Vault>,
 }
 
 async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {

@@ -1,5 +1,6 @@
 //! Every route of the coordinator, and who may call it.
 
+use super::{releases, runs, secrets};
 use actix_web::web::Json;
 use shared::access::Role;
 use shared::plan::{MAX_PLAN_SIZE, Plan};
@@ -13,6 +14,7 @@ use super::{
     renewal,
 };
 
+const A_SECRET_OR_COMMAND: Size = Size(256 << 10);
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -112,6 +114,15 @@ pub fn api() -> Api<Who> {
         route("POST /v1/administrators", Admin, super::issuing::issue, "Issues an administrator's certificate"),
         route("POST /v1/administrators/renew", Admin, renewal::of_administrator, "Renews the first administrator's certificate, for its holder"),
         route("DELETE /v1/administrators/{name}", Admin, renewal::revoke, "Revokes every certificate that a name has now"),
+        route("GET /v1/services/{name}/history", Deployer, releases::history, "A service's revisions"),
+        route("POST /v1/services/{name}/promote", Deployer, releases::promote, "Lets a service's canary take over"),
+        route("GET /v1/secrets", Reader, secrets::list, "The secrets, without their values"),
+        route("PUT /v1/secrets/{name}", Admin, secrets::stage, "Stores a secret's value, for a plan to put in force").body_up_to(A_SECRET_OR_COMMAND),
+        route("POST /v1/runs", Deployer, runs::begin, "Runs a job, or a command with a service's environment").body_up_to(A_SECRET_OR_COMMAND),
+        route("GET /v1/runs", Reader, runs::list, "The runs that are kept"),
+        route("GET /v1/runs/{id}", Reader, runs::one, "A run"),
+        route("POST /v1/runs/{id}/stop", Deployer, runs::stop, "Stops a run"),
+
         route("GET /v1/access-tokens", Admin, access::list, "The access tokens, without their secrets"),
         route("POST /v1/access-tokens", Admin, access::create, "Makes an access token"),
         route("DELETE /v1/access-tokens/{name}", Admin, access::revoke, "Revokes an access token"),

@@ -5,7 +5,7 @@ use std::mem::take;
 use planner::Now;
 use planner::fleet::Lifecycle;
 use planner::observed::NodeView;
-use planner::rollout::{wanted_replicas, wanted_set};
+use planner::rollout::{artifacts_for, wanted_set};
 use shared::ids::NodeId;
 use shared::units::Period;
 
@@ -91,11 +91,7 @@ impl Engine {
             orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
         }
         // A node gets only the artifacts of its own replicas, whatever it asks for.
-        let is_its_own = |digest: &&_| {
-            wanted_replicas(&self.fleet, node)
-                .iter()
-                .any(|replica| replica.artifact == Some(**digest))
-        };
+        let is_its_own = |digest: &&_| artifacts_for(&self.fleet, node).contains(*digest);
         if !is_manual
             && peer.blobs.is_open(now.moment)
             && let Some(digest) = report.workloads.missing_blobs.iter().find(is_its_own)

@@ -16,6 +16,7 @@ mod hold;
 mod lane;
 mod manual;
 mod proxies;
+mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -282,7 +283,7 @@ impl Engine {
             .flatten()
             .min(),
         };
-        let edges = self.fleet.edges().map(|edge| &edge.id);
+        let edges = self.fleet.edges().chain(self.fleet.local_proxies()).map(|proxy| &proxy.id);
         let peers = self.due.iter().chain(edges).filter_map(|node| self.peers.get(node));
         let lanes = peers.flat_map(|peer| [&peer.replicas, &peer.blobs, &peer.proxy]);
         lanes

@@ -39,7 +39,19 @@ enum Need {
 
 impl Engine {
     pub(super) fn proxy_orders(&mut self, now: Now) -> Vec<(NodeId, Order)> {
-        let nodes: Vec<_> = self.fleet.edges().cloned().collect();
+        let is_behind = |node: &&Arc<Node>| {
+            let view = self.observed.node(node.id);
+            !view.has_acknowledged(self.rollout.routing_of(node))
+                || view.proxy().is_some_and(|it| it.rejection.is_some())
+        };
+        // A local proxy's render holds nothing of the operator's, so it needs no trial on another.
+        let locals = self.fleet.local_proxies().filter(is_behind).map(|node| vec![node.clone()]);
+        let groups: Vec<_> =
+            [self.fleet.edges().cloned().collect()].into_iter().chain(locals).collect();
+        groups.into_iter().flat_map(|nodes| self.orders_for(nodes, now)).collect()
+    }
+
+    fn orders_for(&mut self, nodes: Vec<Arc<Node>>, now: Now) -> Vec<(NodeId, Order)> {
         let mut edges: Vec<_> = nodes.into_iter().filter_map(|node| self.edge(node, now)).collect();
         if edges.iter().all(|edge| matches!(edge.need, Need::Nothing | Need::Patience)) {
             return Vec::new();
@@ -65,7 +77,7 @@ impl Engine {
             let order = match edge.need {
                 Need::Baseline => Order::FetchRender,
                 Need::Apply if its_turn || !reloads(decision) => {
-                    peer.attempted = Some(self.rollout.routing());
+                    peer.attempted = Some(self.rollout.routing_of(&edge.node));
                     peer.remember(report, edge, decision);
                     Order::Apply(Box::new(decision.request(self.fence, report.basis.clone())))
                 }
@@ -81,7 +93,8 @@ impl Engine {
         let view = self.observed.node(node.id);
         let report = view.proxy().filter(|_| view.silence.is_none())?;
         let peer = self.peers.get_mut(&node.id)?;
-        let (target, routing) = (self.rollout.render(Site::of(&node)), self.rollout.routing());
+        let (target, routing) =
+            (self.rollout.render(Site::of(&self.fleet, &node)), self.rollout.routing_of(&node));
         if peer.attempted != Some(routing) {
             peer.proxy.hurry();
         }
@@ -137,20 +150,26 @@ fn decide(edges: &[Edge]) -> Vec<Rc<Decision>> {
 impl Engine {
     /// A proxy's baseline, and the render that it should have.
     fn standing(&self, edge: &Node) -> (Baseline, Arc<Render>) {
-        let target = self.rollout.renderer().clone().render(Site::of(edge));
+        let target = self.rollout.renderer().clone().render(Site::of(&self.fleet, edge));
         let known = self.peers.get(&edge.id).zip(self.observed.node(edge.id).proxy());
         (known.map(|(peer, report)| peer.baseline(report, &target)).unwrap_or_default(), target)
     }
 
     pub fn applied_render(&self, name: &NodeName) -> Result<Arc<Render>, Problem> {
-        let (baseline, _) = self.standing(self.fleet.existing_edge(name)?);
+        let local = self.fleet.local_proxies().find(|node| node.name == *name);
+        let (baseline, _) =
+            self.standing(local.map_or_else(|| self.fleet.existing_edge(name), Ok)?);
         baseline.applied.ok_or_else(|| {
             Problem::new(ProblemCode::NotFound, format_args!("what {name} runs is not known"))
         })
     }
 
     pub fn proxy_diffs(&self) -> Vec<ProxyDiff> {
-        self.fleet.edges().map(|edge| self.proxy_diff(edge)).collect()
+        self.fleet
+            .edges()
+            .chain(self.fleet.local_proxies())
+            .map(|edge| self.proxy_diff(edge))
+            .collect()
     }
 
     pub(super) fn proxy_diff(&self, edge: &Node) -> ProxyDiff {

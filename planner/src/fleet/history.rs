@@ -57,28 +57,51 @@ impl Fleet {
         self.put(Record::Service(Arc::new(service)));
         let targets = self.roll_back_targets(&spec.name);
         self.forget_revisions(&spec.name, KEPT_REVISIONS_PER_SERVICE - 1, &targets);
-        self.put(Record::Revision(PastRevision { revision, operation, spec, count }));
+        self.put(Record::Revision(PastRevision {
+            revision,
+            operation,
+            spec,
+            count,
+            failed: false,
+        }));
     }
 
     pub(crate) fn delete_service(&mut self, name: &ServiceName) {
         self.delete(Key::Service(name.clone()));
+        self.forget_runs(name);
         self.forget_revisions(name, 0, &[]);
     }
 
-    fn newest_revisions(&self, name: &ServiceName) -> impl Iterator<Item = &PastRevision> {
+    /// Oldest first.
+    pub(crate) fn revisions_of(
+        &self,
+        name: &ServiceName,
+    ) -> impl DoubleEndedIterator<Item = &PastRevision> + use<'_> {
         let all = (name.clone(), Revision(0))..=(name.clone(), Revision(u64::MAX));
-        self.revisions.range(all).rev().map(|(_, past)| past)
+        self.revisions.range(all).map(|(_, past)| past)
+    }
+
+    /// The audit log outlasts the operation itself.
+    pub(crate) fn approval_of(
+        &self,
+        operation: OperationId,
+    ) -> Option<&shared::access::AuditEntry> {
+        self.audit.values().find(|entry| entry.operation == Some(operation))
+    }
+
+    pub(crate) fn mark_failed(&mut self, name: &ServiceName, operation: OperationId) {
+        let failed = self.revisions_of(name).find(|past| past.operation == operation).cloned();
+        failed
+            .into_iter()
+            .for_each(|past| self.put(Record::Revision(PastRevision { failed: true, ..past })));
     }
 
     /// The last revision of each of the three last versions that did not fail: the one that runs, the
     /// one that a roll-back returns to, and one that is on its way in. No number of scalings, route
     /// edits or failed deploys pushes them out.
     fn roll_back_targets(&self, name: &ServiceName) -> Vec<Revision> {
-        let has_failed = |past: &PastRevision| {
-            self.operation(past.operation).is_some_and(|it| it.failure.is_some())
-        };
         let mut targets: Vec<&PastRevision> = Vec::new();
-        for past in self.newest_revisions(name).filter(|past| !has_failed(past)) {
+        for past in self.revisions_of(name).rev().filter(|past| !past.failed) {
             if targets.len() < KEPT_VERSIONS
                 && targets.iter().all(|it| it.spec.run != past.spec.run)
             {
@@ -89,7 +112,7 @@ impl Fleet {
     }
 
     fn forget_revisions(&mut self, name: &ServiceName, kept: usize, spared: &[Revision]) {
-        let older = self.newest_revisions(name).skip(kept).map(|past| past.revision);
+        let older = self.revisions_of(name).rev().skip(kept).map(|past| past.revision);
         let expired: Vec<_> = older.filter(|revision| !spared.contains(revision)).collect();
         for revision in expired {
             self.delete(Key::Revision(name.clone(), revision));
@@ -103,6 +126,7 @@ impl Fleet {
             service.older_runs.iter().map(|(_, run)| run).chain([&service.spec.run])
         });
         let runs = runs.chain(self.revisions.values().map(|past| &past.spec.run));
+        let runs = runs.chain(self.active_tasks().map(|task| &task.run));
         runs.filter_map(|run| Some(run.artifact?.digest)).collect()
     }
 }

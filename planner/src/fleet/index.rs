@@ -17,6 +17,7 @@ pub struct Tenancy {
     pub ports: BTreeSet<u16>,
     pub reserved: Resources,
     pub volumes: BTreeSet<VolumeId>,
+    pub tasks: BTreeSet<ReplicaId>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -33,6 +34,13 @@ pub struct Index {
     pub by_group: BTreeMap<GroupName, BTreeSet<NodeId>>,
     /// Those with a removal, or a request for one.
     pub in_upkeep: BTreeSet<NodeId>,
+    pub tasks_of: BTreeMap<ServiceName, BTreeSet<(u64, ReplicaId)>>,
+    pub active_tasks: BTreeSet<ReplicaId>,
+    pub jobs: BTreeSet<ServiceName>,
+    pub autoscaled: BTreeSet<ServiceName>,
+    /// Who has a local port for each service, and the reverse.
+    pub callers_of: BTreeMap<ServiceName, BTreeSet<NodeId>>,
+    pub called_on: BTreeMap<NodeId, BTreeSet<ServiceName>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +50,13 @@ pub enum Presence {
 }
 
 impl Presence {
+    fn count(self, total: Resources, own: Resources) -> Resources {
+        match self {
+            Self::Added => total + own,
+            Self::Removed => total - own,
+        }
+    }
+
     fn mark<T: Ord>(self, set: &mut BTreeSet<T>, item: T) {
         match self {
             Self::Added => set.insert(item),
@@ -88,7 +103,33 @@ impl Index {
                     presence.mark(&mut self.purging, volume.id.clone());
                 }
             }
+            Record::LocalPort(port) => {
+                presence.mark_under(&mut self.callers_of, port.service.clone(), port.node);
+                presence.mark_under(&mut self.called_on, port.node, port.service.clone());
+                presence.mark(&mut self.tenancy.entry(port.node).or_default().ports, port.port);
+            }
+            Record::Task(task) => {
+                presence.mark_under(
+                    &mut self.tasks_of,
+                    task.service.clone(),
+                    (task.number, task.id),
+                );
+                if !task.state().has_ended() {
+                    presence.mark(&mut self.active_tasks, task.id);
+                }
+                if let Some(node) = task.occupies() {
+                    let tenancy = self.tenancy.entry(node).or_default();
+                    presence.mark(&mut tenancy.tasks, task.id);
+                    tenancy.reserved = presence.count(tenancy.reserved, task.run.reserve);
+                }
+            }
             Record::Service(service) => {
+                if service.spec.job.is_some() {
+                    presence.mark(&mut self.jobs, service.name().clone());
+                }
+                if service.spec.autoscale.is_some() {
+                    presence.mark(&mut self.autoscaled, service.name().clone());
+                }
                 for route in service.spec.routes.iter().chain(&service.published) {
                     presence.mark_under(
                         &mut self.route_claims,
@@ -104,11 +145,9 @@ impl Index {
                 if let Some(port) = replica.port {
                     presence.mark(&mut tenancy.ports, port);
                 }
-                tenancy.reserved = match presence {
-                    _ if replica.phase == Phase::Gone => tenancy.reserved,
-                    Presence::Added => tenancy.reserved + replica.reserve,
-                    Presence::Removed => tenancy.reserved - replica.reserve,
-                };
+                if replica.phase != Phase::Gone {
+                    tenancy.reserved = presence.count(tenancy.reserved, replica.reserve);
+                }
             }
             Record::Operation(operation) if operation.stage != Stage::Ended => {
                 presence.mark(&mut self.running, operation.id);

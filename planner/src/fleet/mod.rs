@@ -2,11 +2,15 @@
 
 mod access;
 mod administrators;
+mod calls;
 mod groups;
 mod history;
 mod index;
 mod membership;
 mod records;
+mod secrets;
+mod tasks;
+mod touching;
 mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,6 +26,7 @@ use shared::ids::{
     AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ReplicaId, Revision,
     ServiceName, TokenName,
 };
+use shared::secret::SecretName;
 use shared::status::Event;
 use shared::volume::VolumeId;
 
@@ -43,6 +48,10 @@ pub struct Touched {
     pub lapses: Vec<crate::lapses::Lapse>,
     /// Something that decides which hosts need automatic certificates.
     pub certificates: bool,
+    /// Nodes that may have a local port that nothing needs any more.
+    pub callers: BTreeSet<NodeId>,
+    /// Nodes that have gained or lost a local port.
+    pub local_ports: BTreeSet<NodeId>,
 }
 
 #[derive(Debug, Clone)]
@@ -71,6 +80,10 @@ pub struct Fleet {
     administrators: BTreeMap<String, shared::credentials::Administrator>,
     audit: BTreeMap<AuditId, AuditEntry>,
     revisions: BTreeMap<(ServiceName, Revision), PastRevision>,
+    secrets: BTreeMap<SecretName, Arc<Secret>>,
+    tasks: BTreeMap<ReplicaId, Arc<Task>>,
+    appointments: BTreeMap<ServiceName, Appointment>,
+    local_ports: BTreeMap<(NodeId, ServiceName), LocalPort>,
     index: Index,
     claims: Claims,
     journal: BTreeMap<Key, Journalled>,
@@ -110,6 +123,10 @@ impl Fleet {
             administrators: Default::default(),
             audit: Default::default(),
             revisions: Default::default(),
+            secrets: Default::default(),
+            tasks: Default::default(),
+            appointments: Default::default(),
+            local_ports: Default::default(),
             index: Default::default(),
             claims: Default::default(),
             journal: Default::default(),
@@ -211,6 +228,14 @@ impl Fleet {
             Some(Record::Revision(past)) => {
                 self.revisions.insert((past.spec.name.clone(), past.revision), past);
             }
+            Some(Record::Secret(secret)) => drop(self.secrets.insert(secret.name.clone(), secret)),
+            Some(Record::Task(task)) => drop(self.tasks.insert(task.id, task)),
+            Some(Record::Appointment(next)) => {
+                drop(self.appointments.insert(next.job.clone(), next))
+            }
+            Some(Record::LocalPort(port)) => {
+                drop(self.local_ports.insert((port.node, port.service.clone()), port))
+            }
             Some(Record::Plan(..)) | None => {}
         }
         old
@@ -240,51 +265,14 @@ impl Fleet {
             Key::Revision(name, revision) => {
                 self.revisions.remove(&(name.clone(), *revision)).map(Record::Revision)
             }
+            Key::Secret(name) => self.secrets.remove(name).map(Record::Secret),
+            Key::Task(id) => self.tasks.remove(id).map(Record::Task),
+            Key::Appointment(job) => self.appointments.remove(job).map(Record::Appointment),
+            Key::LocalPort(node, service) => {
+                self.local_ports.remove(&(*node, service.clone())).map(Record::LocalPort)
+            }
             Key::Plan(_) => None,
         }
-    }
-
-    fn touch(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
-        let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
-        self.touched.upkeep |=
-            matches!(key, Key::Settings | Key::Node(_) | Key::Group(_) | Key::Tenure(_));
-        self.touched.certificates |= match (old, new) {
-            (Some(Record::Service(old)), Some(Record::Service(new))) => {
-                (&old.spec.routes, &old.published) != (&new.spec.routes, &new.published)
-            }
-            _ => matches!(key, Key::Settings | Key::Service(_)),
-        };
-        let service = match (key, new.or(old)) {
-            (Key::Tenure(id), _) => {
-                let phase = |record: Option<&Record>| match record {
-                    Some(Record::Tenure(tenure)) => tenure.phase(),
-                    _ => None,
-                };
-                return self.touched.wanted_sets.extend((phase(old) != phase(new)).then_some(*id));
-            }
-            (Key::Service(name), _) => name,
-            (_, Some(Record::Replica(replica))) => {
-                if wanted(old) != wanted(new) || replica.phase == Phase::Stopping {
-                    self.touched.wanted_sets.insert(replica.node);
-                }
-                &replica.service
-            }
-            (_, Some(Record::Operation(operation))) => {
-                return operation.services().for_each(|name| self.claims.invalidate(name));
-            }
-            (Key::Node(id), _) => {
-                self.touched.nodes.insert(*id);
-                self.touched.wanted_sets.insert(*id);
-                return self.touch_tenants(*id);
-            }
-            (_, Some(Record::Volume(volume))) => {
-                self.touched.wanted_sets.insert(volume.node);
-                &volume.id.service
-            }
-            _ => return,
-        };
-        self.claims.invalidate(service);
-        self.touched.services.insert(service.clone());
     }
 
     /// The services with a slot or a replica on the node, or a slot that a roll-back would bring back.
@@ -297,6 +285,7 @@ impl Fleet {
     pub fn touch_tenants(&mut self, node: NodeId) {
         let services: Vec<_> = self.tenants(node).into_iter().cloned().collect();
         self.touched.services.extend(services);
+        self.touch_calls(node);
     }
 
     pub fn counters(&self) -> Counters {
@@ -376,6 +365,10 @@ impl Fleet {
 
     pub fn service(&self, name: &ServiceName) -> Option<&Arc<Service>> {
         self.services.get(name)
+    }
+
+    pub fn autoscaled(&self) -> impl Iterator<Item = &Arc<Service>> {
+        self.index.autoscaled.iter().filter_map(|name| self.service(name))
     }
 
     pub fn replica(&self, id: ReplicaId) -> Option<&Replica> {

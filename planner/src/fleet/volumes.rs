@@ -38,9 +38,9 @@ impl Fleet {
     pub fn slots_with_data(&self, service: &Service) -> Vec<Assignment> {
         let named = &service.spec.run.volumes;
         let Some(name) = named.keys().next().cloned() else { return Vec::new() };
-        let first = VolumeId { service: service.name().clone(), slot: Slot(0), name };
+        let first = VolumeId { service: service.name().clone(), slot: Slot(0), name, copy: None };
         let own = self.volumes.range(first..).take_while(|(id, _)| id.service == *service.name());
-        let own = own.filter(|(id, _)| named.contains_key(&id.name));
+        let own = own.filter(|(id, _)| id.copy.is_none() && named.contains_key(&id.name));
         own.map(|(id, volume)| Assignment { slot: id.slot, node: volume.node }).collect()
     }
 
@@ -50,11 +50,18 @@ impl Fleet {
             // One that has had a folder of the agent's keeps it until it is purged.
             let own_folder = known.is_some_and(|known| known.host_path.is_none());
             let host_path = mount.host_path.clone().filter(|_| !own_folder);
-            let volume = Volume { id, node, host_path, purging: false };
+            let folder = known.map_or_else(|| self.next_folder(&id), |known| known.folder);
+            let volume = Volume { id, node, host_path, purging: false, folder };
             if known != Some(&volume) {
                 self.put(Record::Volume(volume));
             }
         }
+    }
+
+    /// A folder that neither the volume nor any copy of it has.
+    pub fn next_folder(&self, id: &VolumeId) -> u32 {
+        let all = self.volumes.range(id.original()..=id.numbered(u32::MAX));
+        all.map(|(_, volume)| volume.folder.saturating_add(1)).max().unwrap_or(0)
     }
 
     pub fn volume_state(&self, volume: &Volume) -> VolumeState {
@@ -62,7 +69,7 @@ impl Fleet {
             VolumeState::Purging
         } else if self.node(volume.node).is_none() {
             VolumeState::Lost
-        } else if self.uses(&volume.id.service, volume) {
+        } else if volume.id.copy.is_none() && self.uses(&volume.id.service, volume) {
             VolumeState::InUse
         } else {
             VolumeState::Unused

@@ -73,8 +73,8 @@ pub fn validate(plan: &Plan) -> Result<(), PlanFault> {
             services.get(&moved.service).and_then(|(_, proposed)| proposed.get(&moved.slot));
         let arrives = moved.to.as_ref().is_none_or(|to| *to != moved.from && after == Some(&to));
         // A slot that a drain has stopped is in neither list, and can still be held.
-        let leaves =
-            home(&moved.service, moved.slot).map_or(moved.to.is_none(), |node| *node == moved.from);
+        let leaves = home(&moved.service, moved.slot)
+            .map_or(moved.to.is_none() || plan.mode == Mode::Migrate, |node| *node == moved.from);
         let sound = leaves
             && arrives
             && moved.needs_volume_migration == moved.to.is_none()

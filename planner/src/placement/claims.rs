@@ -122,6 +122,11 @@ fn claims_of(fleet: &Fleet, name: &ServiceName) -> Vec<(NodeId, Claim)> {
             None => *claim = *claim + Claim::one(replica.reserve),
         }
     }
+    for task in fleet.active_tasks_of(name) {
+        let Some(node) = task.node else { continue };
+        let (claim, _) = nodes.entry(node).or_default();
+        *claim = *claim + Claim::one(task.run.reserve);
+    }
     for ((node, _), resources) in places {
         let (claim, _) = nodes.entry(node).or_default();
         *claim = *claim + Claim::one(resources);

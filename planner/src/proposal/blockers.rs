@@ -172,7 +172,15 @@ pub fn warnings(
         }
     }
     warnings.extend(
-        running.iter().filter(|draft| draft.old.is_some() && !draft.new.leaving).filter_map(outage),
+        running
+            .iter()
+            .filter(|draft| {
+                draft.old.is_some()
+                    && !draft.new.leaving
+                    && drafts.migration.is_none()
+                    && fleet.is_proxied(&draft.new)
+            })
+            .filter_map(outage),
     );
     warnings
 }
@@ -180,7 +188,7 @@ pub fn warnings(
 /// How the plan would leave a routed service without a replica.
 fn outage(draft: &Draft) -> Option<String> {
     let (new, name) = (&draft.new, draft.new.name());
-    if !new.has_backend() || !new.spec.traffic.externals.is_empty() || !draft.changes_anything() {
+    if !new.spec.traffic.externals.is_empty() || !draft.changes_anything() {
         return None;
     }
     let replaced = draft.steps().iter().filter(|(_, kind)| *kind == ActionKind::Replace).count();

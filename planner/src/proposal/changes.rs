@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::digest::Digest;
-use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Move, Placed};
+use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Mode, Move, Placed};
 
 use super::drafts::{Draft, Drafts, NodeDraft};
 use super::edits;
@@ -53,12 +53,13 @@ pub fn as_they_run(
     all
 }
 
-pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft]) -> Vec<Change> {
+pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<Change> {
     let services = running.iter().filter(|draft| draft.changes_anything());
     let mut changes = of_tables(fleet, drafts);
+    changes.extend(drafts.secret.as_ref().map(|secret| secret.change()));
     changes.extend(drafts.tenures.iter().map(|(target, tenure)| of_tenure(fleet, target, tenure)));
     changes.extend(drafts.nodes.iter().map(of_node));
-    changes.extend(services.map(|draft| of_service(fleet, draft)));
+    changes.extend(services.map(|draft| of_service(fleet, draft, mode)));
     changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
     changes
 }
@@ -71,6 +72,7 @@ fn update(target: Target, edits: Vec<shared::plan::Edit>) -> Change {
         result: None,
         edits,
         actions: Vec::new(),
+        preludes: Vec::new(),
     }
 }
 
@@ -132,12 +134,16 @@ fn of_volume(fleet: &Fleet, volume: &Volume) -> Change {
     Change { kind: ChangeKind::Remove, ..update(Target::Volume(volume.id.clone()), edits) }
 }
 
-fn of_service(fleet: &Fleet, draft: &Draft) -> Change {
+fn of_service(fleet: &Fleet, draft: &Draft, mode: Mode) -> Change {
     let (new, redefines) = (&draft.new, draft.kind != ChangeKind::Move);
     let mut edits = Vec::new();
     if redefines {
-        let before = draft.old.as_deref().map(edits::of_service).unwrap_or_default();
-        edits = edits::between(before, edits::of_service(new));
+        let before = draft
+            .old
+            .as_ref()
+            .map(|old| edits::of_service(&old.spec, old.count))
+            .unwrap_or_default();
+        edits = edits::between(before, edits::of_service(&new.spec, new.count));
         edits.retain(|edit| draft.old.is_some() || edits::is_notable(edit));
     }
     let action = |(Assignment { slot, node }, kind)| Action {
@@ -153,8 +159,28 @@ fn of_service(fleet: &Fleet, draft: &Draft) -> Change {
         result: (redefines && !new.leaving)
             .then(|| Digest::of_json(&(&new.project, &new.spec, new.count))),
         edits,
+        preludes: preludes(fleet, draft, mode),
         actions: draft.steps().into_iter().map(action).collect(),
     }
+}
+
+fn preludes(fleet: &Fleet, draft: &Draft, mode: Mode) -> Vec<String> {
+    let spec = &draft.new.spec;
+    let hook = spec.before_deploy.as_ref().filter(|_| draft.runs_hook(mode));
+    let canary = spec.update.canary.filter(|_| draft.has_canary(fleet, mode)).map(|rule| {
+        let end =
+            rule.promote_after.map_or(format!("until `tidewall promote {}`", spec.name), |time| {
+                format!("for {time}")
+            });
+        format!(
+            "give a canary {} of the traffic {end}; over {} errors roll it back",
+            rule.traffic, rule.max_errors
+        )
+    });
+    hook.map(|hook| format!("run {} once", edits::words(&hook.command)))
+        .into_iter()
+        .chain(canary)
+        .collect()
 }
 
 pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {

@@ -13,7 +13,7 @@ use shared::settings::FleetSpec;
 use shared::wire::Problem;
 
 use super::lookup::bad_request;
-use crate::fleet::{Admission, Duty, Fleet, Node, Service, Target, Tenure, Volume};
+use crate::fleet::{Admission, Duty, Fleet, Migration, Node, Service, Target, Tenure, Volume};
 use crate::placement::Assignment;
 
 pub struct Draft {
@@ -42,6 +42,9 @@ pub struct Drafts {
     /// Services that a change to nodes concerns, and that its operation does not hold. Their slots are
     /// written as they are here, and a roll-back leaves them so.
     pub bystanders: Vec<Draft>,
+    pub secret: Option<super::secrets::SecretDraft>,
+    /// With the copies that it makes.
+    pub migration: Option<(Migration, Vec<Volume>)>,
 }
 
 pub struct NodeDraft {
@@ -74,6 +77,17 @@ impl Drafts {
         let new =
             Service { revision, run_revision: revision, leaving: false, ..Service::clone(old) };
         Ok(Self::of_one(fleet, Draft::after(old, ChangeKind::Restart, new)))
+    }
+
+    pub fn rolling_back(
+        fleet: &Fleet,
+        name: &ServiceName,
+        to: Option<Revision>,
+        revision: Revision,
+    ) -> Result<Self, Problem> {
+        let (spec, project) =
+            (fleet.rollback_target(name, to)?, &fleet.existing_service(name)?.project);
+        Ok(Self::of_one(fleet, Draft::declared(fleet, project, &spec, revision)))
     }
 
     pub fn removing(
@@ -151,6 +165,7 @@ impl Drafts {
             .chain(proxy)
             .chain(self.groups.keys().cloned().map(Target::Group))
             .chain(self.tenures.iter().map(|(target, _)| target.clone()))
+            .chain(self.secret.as_ref().map(|secret| secret.target()))
             .chain(nodes)
             .chain(services)
             .chain(edge)
@@ -184,6 +199,13 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
     }
     for spec in &file.services {
         spec.check().map_err(|flaw| refuse(&format!("service.{}", spec.name), flaw))?;
+        let image = spec.run.container.as_ref().map(|container| &container.image);
+        if matches!(image, Some(shared::image::Image::Registry { digest: None, .. })) {
+            return Err(bad_request(format_args!(
+                "the image of {} is not pinned to a digest",
+                spec.name
+            )));
+        }
     }
     if !file.services.is_sorted_by(|a, b| a.name < b.name) {
         return Err(bad_request("services must be listed once each, in order of name"));
@@ -192,7 +214,7 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
 }
 
 impl Draft {
-    fn after(old: &Arc<Service>, kind: ChangeKind, new: Service) -> Self {
+    pub(super) fn after(old: &Arc<Service>, kind: ChangeKind, new: Service) -> Self {
         Self { kind, old: Some(old.clone()), new: new.succeeding(old) }
     }
 
@@ -224,7 +246,7 @@ impl Draft {
                 old.name(),
                 flaw.problem
             )));
-        } else if old.spec.run.command.is_empty() {
+        } else if !old.spec.run.is_runnable() {
             return Err(bad_request(format_args!(
                 "{} has only external servers, so there is nothing to scale",
                 old.name()
@@ -246,6 +268,7 @@ impl Draft {
         spec: &Arc<ServiceSpec>,
         revision: Revision,
     ) -> Self {
+        let spec = &fleet.with_current_secrets(spec);
         let mut new = Service {
             project: project.clone(),
             revision,
@@ -263,8 +286,11 @@ impl Draft {
         let Some(old) = fleet.service(&spec.name) else {
             return Self { kind: ChangeKind::Create, old: None, new };
         };
-        if old.spec.count == spec.count
-            && !spec.run.command.is_empty()
+        if let (Some(rule), Count::Fixed(count)) = (spec.autoscale, old.count) {
+            new.count = Count::Fixed(count.clamp(rule.min, rule.max));
+        } else if old.spec.count == spec.count
+            && old.spec.autoscale.is_none()
+            && spec.run.is_runnable()
             && spec.check_count(old.count).is_ok()
         {
             new.count = old.count;

@@ -8,7 +8,8 @@ use shared::edge::ProxySpec;
 use shared::group::GroupSpec;
 use shared::plan::Edit;
 use shared::proxy::map;
-use shared::service::{Probe, Role, ServiceSpec};
+use shared::secret::Piece;
+use shared::service::{Count, Probe, Role, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::template::Template;
 use shared::text::joined;
@@ -16,7 +17,7 @@ use shared::traffic::{Snippet, Traffic};
 use shared::upkeep::Reason;
 use shared::wire::node::NodeRole;
 
-use crate::fleet::{Admission, Duty, Fleet, Node, Service, Tenure, Volume};
+use crate::fleet::{Admission, Duty, Fleet, Node, Tenure, Volume};
 
 /// For one target. The digest of its new definition covers the rest.
 const MAX_EDITS: usize = 200;
@@ -73,12 +74,12 @@ fn text(template: &Template) -> String {
     serde_json::Value::from(template.to_string()).to_string()
 }
 
-fn words(command: &[Template]) -> String {
+pub fn words(command: &[Template]) -> String {
     format!("[{}]", joined(command.iter().map(text), ", "))
 }
 
-pub fn of_service(service: &Service) -> Keys {
-    let (spec, run) = (&service.spec, &service.spec.run);
+pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
+    let run = &spec.run;
     let mut keys = Keys::default();
     if !run.command.is_empty() {
         keys.add("command", words(&run.command));
@@ -86,10 +87,12 @@ pub fn of_service(service: &Service) -> Keys {
     if let Some(artifact) = run.artifact {
         keys.add("artifact", format_args!("{} ({})", artifact.digest.short(), artifact.size));
     }
-    if !run.command.is_empty() {
-        keys.add("replicas", service.count);
+    add_surroundings(&mut keys, spec);
+    add_release(&mut keys, spec);
+    if run.is_runnable() && spec.job.is_none() {
+        keys.add("replicas", count);
     }
-    if run.role == Role::Worker {
+    if run.role == Role::Worker && spec.job.is_none() {
         keys.add("port", false);
     }
     if run.reserve.cpu.0 > 0 {
@@ -131,6 +134,63 @@ pub fn of_service(service: &Service) -> Keys {
     keys.add("update.unavailable", spec.update.unavailable);
     keys.add("update.deadline", spec.update.deadline);
     keys
+}
+
+fn add_surroundings(keys: &mut Keys, spec: &ServiceSpec) {
+    let run = &spec.run;
+    if let Some(container) = &run.container {
+        keys.add("image", &container.image);
+        container.image.login().iter().for_each(|login| keys.add("image.login", login));
+        container.entrypoint.iter().for_each(|command| keys.add("entrypoint", words(command)));
+        container.port.iter().for_each(|port| keys.add("port", port));
+        container.user.iter().for_each(|user| keys.add("user", user));
+        keys.add_unless("init", container.init, false);
+    }
+    run.uses.iter().for_each(|used| keys.add(format!("uses {used}"), ""));
+    for (at, content) in &run.files {
+        keys.add(
+            format!("files {at}"),
+            match content {
+                Piece::Text(text) => Digest::of(&**text).short(),
+                Piece::Secret(name) => format!("secret {name}"),
+            },
+        );
+    }
+    for (name, version) in &run.secret_versions {
+        keys.add(format!("secret {name}"), format_args!("version {version}"));
+    }
+}
+
+fn add_release(keys: &mut Keys, spec: &ServiceSpec) {
+    if let Some(hook) = &spec.before_deploy {
+        keys.add("before_deploy", words(&hook.command));
+        keys.add_unless("before_deploy.timeout", hook.timeout, shared::job::DEFAULT_TIME_LIMIT);
+    }
+    if let Some(rule) = spec.update.canary {
+        keys.add("update.canary.traffic", rule.traffic);
+        keys.add("update.canary.replicas", rule.replicas);
+        keys.add("update.canary.max_errors", rule.max_errors);
+        keys.add("update.canary.min_requests", rule.min_requests);
+        rule.promote_after.iter().for_each(|time| keys.add("update.canary.promote_after", time));
+    }
+    if let Some(rule) = spec.autoscale {
+        keys.add("replicas.min", rule.min);
+        keys.add("replicas.max", rule.max);
+        rule.cpu.iter().for_each(|cpu| keys.add("replicas.cpu", cpu));
+        rule.in_flight.iter().for_each(|count| keys.add("replicas.in_flight", count));
+        keys.add("replicas.up_after", rule.up_after);
+        keys.add("replicas.down_after", rule.down_after);
+    }
+    if let Some(job) = &spec.job {
+        keys.add(
+            "schedule",
+            job.schedule.as_ref().map_or("only by `tidewall run`".into(), ToString::to_string),
+        );
+        keys.add("overlap", job.overlap);
+        keys.add("timeout", job.timeout);
+        keys.add("catch_up", job.catch_up);
+        keys.add("keep", job.kept_runs);
+    }
 }
 
 fn add_placement(keys: &mut Keys, spec: &ServiceSpec) {
@@ -307,6 +367,7 @@ fn add_traffic(keys: &mut Keys, traffic: &Traffic) {
             format_args!("weight {}", external.weight),
         );
     }
+    traffic.protocol.iter().for_each(|protocol| keys.add("protocol", protocol));
     keys.add_unless("weight", traffic.weight, default.weight);
     keys.add_unless("balance", tuning.balance, default.tuning.balance);
     keys.add_unless("timeouts.connect", tuning.connect_timeout, default.tuning.connect_timeout);

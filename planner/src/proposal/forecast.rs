@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use super::local_forecast;
 use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
 use shared::ids::{ReplicaId, Slot};
@@ -14,7 +15,7 @@ use shared::service::{Count, ServiceSpec};
 
 use super::drafts::{Draft, Drafts};
 use crate::deploy::{Baseline, judge};
-use crate::fleet::{Fleet, Settings};
+use crate::fleet::{Fleet, Service, Settings};
 use crate::observed::Observed;
 use crate::render::{Contribution, Member, Renderer, Site};
 
@@ -25,21 +26,40 @@ pub fn per_proxy(
     drafts: &Drafts,
     running: &[Draft],
 ) -> Vec<ProxyForecast> {
-    if !drafts.reach_the_edge(running) && drafts.edge.is_none() {
+    let changing: Vec<_> = running.iter().filter(|draft| draft.changes_anything()).collect();
+    let (callers, reaches_edges) = (
+        local_forecast::callers(fleet, &changing),
+        drafts.reach_the_edge(running) || drafts.edge.is_some(),
+    );
+    if !reaches_edges && callers.is_empty() {
         return Vec::new();
     }
-    let changing: Vec<_> = running.iter().filter(|draft| draft.changes_anything()).collect();
     let only_moves =
         !changing.is_empty() && changing.iter().all(|draft| draft.kind == ChangeKind::Move);
     let [mut before, mut after] = match only_moves {
         true => around_moves(fleet, renderer, &changing),
         false => around_deployment(fleet, renderer, drafts, &changing),
     };
+    for name in callers
+        .values()
+        .flatten()
+        .map(|call| &call.service)
+        .collect::<std::collections::BTreeSet<_>>()
+    {
+        let draft = changing.iter().find(|draft| draft.new.name() == name);
+        let standing = || fleet.service(name).filter(|_| !fleet.is_called(name)).map(Draft::moving);
+        if let Some(draft) = draft.copied().or(standing().as_ref()) {
+            let (new, members) = final_members(fleet, draft);
+            after.set_called(name, Some(Contribution::for_calls(&new.spec, &members)));
+        }
+    }
     let forecast = |edge: &Arc<crate::fleet::Node>| {
         let report = observed.node(edge.id).proxy().filter(|report| report.basis.worker.is_some());
         let baseline = report.map_or_else(Baseline::default, |report| {
-            let mut baseline =
-                Baseline::settled(before.render(Site::of(edge)), report.capabilities.clone());
+            let mut baseline = Baseline::settled(
+                before.render(Site::of(fleet, edge)),
+                report.capabilities.clone(),
+            );
             // A CA file that has left the render stays loaded.
             baseline.inventory.extend(
                 report
@@ -50,15 +70,22 @@ pub fn per_proxy(
             );
             baseline
         });
-        let (ruling, ops) =
-            judge(&after.render(Site::of(drafts.edge.as_ref().unwrap_or(edge))), &baseline);
+        let mut site = Site::of(fleet, drafts.edge.as_ref().unwrap_or(edge));
+        site.calls = callers.get(&edge.id).cloned().unwrap_or(site.calls);
+        let (ruling, ops) = judge(&after.render(site), &baseline);
         ProxyForecast { name: edge.name.clone(), ops: tally(&ops), ruling }
     };
-    fleet
-        .edges()
-        .filter(|edge| drafts.edge.as_ref().is_none_or(|only| only.id == edge.id))
-        .map(forecast)
-        .collect()
+    let edges = fleet.edges().filter(|edge| {
+        callers.contains_key(&edge.id)
+            || (reaches_edges && drafts.edge.as_ref().is_none_or(|only| only.id == edge.id))
+    });
+    // One that is left with no calls only stops.
+    let locals =
+        callers.iter().filter(|(_, calls)| !calls.is_empty()).filter_map(|(id, _)| fleet.node(*id));
+    let mut locals: Vec<_> =
+        locals.filter(|node| !node.has_role(shared::wire::node::NodeRole::Edge)).collect();
+    locals.sort_by_key(|node| &node.name);
+    edges.chain(locals).map(forecast).collect()
 }
 
 fn around_deployment(
@@ -123,7 +150,12 @@ fn tally(ops: &[Op]) -> Vec<OpCount> {
 }
 
 fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
-    let new = &draft.new.switched();
+    let (new, members) = final_members(fleet, draft);
+    (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &members))?
+}
+
+fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<Member>) {
+    let new = draft.new.switched();
     let staying = fleet
         .replicas_of(new.name())
         .filter(|replica| replica.revision == new.run_revision && !replica.phase.is_retiring());
@@ -131,11 +163,12 @@ fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
     let stand_in = stand_ins(&new.spec);
     let members = draft.final_slots().iter().map(|slot| {
         let kept = staying.get(&(slot.slot, slot.node));
-        (kept.and_then(|replica| Member::of(fleet, new, replica)))
+        (kept.and_then(|replica| Member::of(fleet, &new, replica)))
             .unwrap_or_else(|| stand_in(slot.slot))
     });
     let members: Vec<_> = members.chain(new.published_externals.iter().cloned()).collect();
-    (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &members))?
+    drop(stand_in);
+    (new, members)
 }
 
 /// Replicas that do not exist yet. Each is the same for as long as its slot runs the same thing.

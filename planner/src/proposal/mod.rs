@@ -8,10 +8,16 @@ mod edits;
 mod evacuation;
 mod forecast;
 mod growth;
+mod history;
+mod holds;
+mod local_forecast;
 mod lookup;
+mod migration;
 mod moves;
+mod needs;
 mod nodes;
 mod review;
+mod secrets;
 mod slots;
 mod upkeep;
 mod volumes;
@@ -87,6 +93,14 @@ impl Proposer<'_> {
             Intent::Label { nodes, labels } => return self.label(nodes, labels),
             Intent::RemoveNodes { nodes, force } => return self.remove(nodes, *force),
             Intent::PurgeVolumes { volumes } => return self.purge(volumes),
+            Intent::Rollback { service, to } => {
+                Drafts::rolling_back(fleet, service, *to, revision)?
+            }
+            Intent::SetSecret { name, version, project } => {
+                return self.set_secret(name, *version, project.as_ref());
+            }
+            Intent::RemoveSecret { name } => return self.remove_secret(name),
+            Intent::Migrate { service, slot, to } => return self.migrate(service, *slot, to),
         };
         self.check_groups();
         self.assign_slots();
@@ -130,10 +144,11 @@ pub(crate) fn propose_within(
         warnings: Vec::new(),
     };
     proposer.draft(&intent)?;
+    proposer.check_needs();
     let Proposer { drafts, mut moves, impacts, blockers: found, mut warnings, .. } = proposer;
     let (mode, kind) = (intent.mode(), intent.mode().kind());
     let running = changes::as_they_run(fleet, observed, &drafts, &moves);
-    let changes = changes::of(fleet, &drafts, &running);
+    let changes = changes::of(fleet, &drafts, &running, mode);
     let mut blockers = blockers::conflicts(fleet, &drafts);
     blockers.extend(found);
     let certificates = certificates::planned(fleet, &drafts, now);

@@ -94,7 +94,7 @@ impl Proposer<'_> {
             let stays = |slot: &Assignment| {
                 slots.binary_search(slot).is_err() && !fleet.is_being_drained(slot.node)
             };
-            if service.has_backend()
+            if fleet.is_proxied(service)
                 && slots.iter().any(|slot| runs(&slot))
                 && !service.slots.iter().filter(runs).any(stays)
             {
@@ -113,8 +113,8 @@ impl Proposer<'_> {
                 ));
             } else {
                 let message = format!(
-                    "{name}/{slot} cannot leave {node}: {}. --stop-persistent stops \
-                     it there until the node is uncordoned",
+                    "{name}/{slot} cannot leave {node}: {}. `tidewall volume migrate {name}/{slot} \
+                     --to NODE` moves it; --stop-persistent stops it there until the node is uncordoned",
                     anchor_of(&held)
                 );
                 self.block(BlockerCode::NeedsVolumeMigration, name, message);

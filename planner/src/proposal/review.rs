@@ -160,6 +160,9 @@ pub fn accept(
     if settings != *fleet.settings() {
         fleet.put(Record::Settings(settings));
     }
+    previous.secret = drafts.secret.and_then(|secret| secret.write(fleet, now));
+    let outlines: Vec<_> =
+        drafts.services.iter().map(|draft| draft.outline(fleet, plan.mode)).collect();
     for draft in &drafts.services {
         previous.services.extend(draft.old.clone().map(|old| (old.name().clone(), old)));
     }
@@ -167,6 +170,11 @@ pub fn accept(
         drafts.services.into_iter().chain(drafts.bystanders).filter(Draft::changes_anything)
     {
         write_service(fleet, draft, &plan, id);
+    }
+    let mut holds = super::holds::of(fleet, &outlines);
+    if let Some((migration, copies)) = drafts.migration {
+        copies.into_iter().for_each(|copy| fleet.put(Record::Volume(copy)));
+        holds.migration = Some(migration);
     }
     for draft in drafts.nodes {
         previous.nodes.insert(draft.old.id, draft.old.admission);
@@ -187,6 +195,7 @@ pub fn accept(
         paused: false,
         targets,
         stage: Stage::Rolling,
+        holds,
         impact,
         failure: None,
         previous: Arc::new(previous),

@@ -9,7 +9,9 @@ use shared::ids::{NodeId, Revision};
 use shared::recovery::Deposit;
 use shared::wire::node::NodeRole;
 
-use crate::fleet::{AcmeHost, Counters, Fleet, Node, Record, Replica, Service, Volume};
+use crate::fleet::{
+    AcmeHost, Counters, Fleet, LocalPort, Node, Record, Replica, Secret, Service, Volume,
+};
 
 const FORMAT: u32 = 1;
 /// With more, edges keep none, so that the work for one change does not follow their number.
@@ -27,6 +29,11 @@ pub struct NodeRecords {
     /// Those of its replicas. Without their slots, which the replicas of all nodes give.
     pub services: Vec<Service>,
     pub volumes: Vec<Volume>,
+    #[serde(default)]
+    pub local_ports: Vec<LocalPort>,
+    /// Sealed, and only the versions that its replicas have.
+    #[serde(default)]
+    pub secrets: Vec<Secret>,
     pub edge: Option<EdgeRecords>,
 }
 
@@ -98,6 +105,16 @@ pub fn depositaries(fleet: &Fleet, old: Option<&Record>, new: Option<&Record>) -
     nodes
 }
 
+fn secrets_on(fleet: &Fleet, node: NodeId) -> Vec<Secret> {
+    let used: BTreeSet<_> = fleet.runs_on(node).flat_map(|(_, run)| &run.secret_versions).collect();
+    let part = |(name, version): (_, &_)| {
+        let secret = fleet.secret(name)?;
+        let sealed = [(*version, secret.sealed.get(version)?.clone())].into();
+        Some(Secret { sealed, ..Secret::clone(secret) })
+    };
+    used.into_iter().filter_map(part).collect()
+}
+
 /// It is sealed on its way out, since the planner has no keys.
 pub fn deposit_for(fleet: &Fleet, id: NodeId) -> Option<Deposit> {
     let node = fleet.node(id)?.clone();
@@ -113,6 +130,8 @@ pub fn deposit_for(fleet: &Fleet, id: NodeId) -> Option<Deposit> {
         services: services.collect(),
         replicas,
         volumes: fleet.volumes_on(id).cloned().collect(),
+        local_ports: fleet.local_ports_on(id).cloned().collect(),
+        secrets: secrets_on(fleet, id),
         edge: node.has_role(NodeRole::Edge).then(|| edge_records(fleet)),
         node,
     };

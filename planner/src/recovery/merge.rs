@@ -13,8 +13,8 @@ use shared::wire::replica::RunState;
 use super::{Inquiry, Mark, NodeRecords, answers, later_records, services};
 use crate::Now;
 use crate::fleet::{
-    Counters, Fleet, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Settings, Stage,
-    Volume,
+    Counters, Fleet, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Secret, Settings,
+    Stage, Task, TaskProgress, Volume,
 };
 use crate::render::backend_name;
 
@@ -40,11 +40,13 @@ pub fn resolve(
     let later: Vec<_> = later.into_iter().filter(|it| fleet.node(it.node.id).is_some()).collect();
     if !later.is_empty() {
         call_off_purges(fleet, now);
+        end_tasks(fleet, now);
         take_automatic_certificates(fleet, &later);
         if resolution == Resolution::Adopt {
             end_operations(fleet, now);
             take_proxy_table(fleet, &later);
         }
+        later.iter().for_each(|records| take_provisions(fleet, records, resolution));
         later.iter().for_each(|records| take_replicas(fleet, inquiry, records));
         services::merge(fleet, &later, resolution);
     }
@@ -126,6 +128,7 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
         if !operation.mode.is_upkeep() {
             (operation.stage, operation.ended_at) = (Stage::Ended, Some(now.wall));
             operation.previous = Arc::default();
+            operation.holds = Default::default();
         }
         fleet.put(Record::Operation(Arc::new(operation)));
     }
@@ -156,15 +159,61 @@ fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
     }
 }
 
+/// They have ended long ago, and a node that was told of one again would run it again. Nor is it
+/// known which due times have had their runs, so each job goes on from now.
+fn end_tasks(fleet: &mut Fleet, now: Now) {
+    let failure = Failure::because("its outcome was lost with the store");
+    for task in fleet.active_tasks().cloned().collect::<Vec<_>>() {
+        let progress = TaskProgress::Failed { at: now.wall, failure: failure.clone() };
+        fleet.put_task(Task { progress, ..Task::clone(&task) }, now);
+    }
+    for job in fleet.jobs().map(|job| job.name().clone()).collect::<Vec<_>>() {
+        fleet.delete(Key::Appointment(job));
+    }
+}
+
+/// What its replicas were started with: their local ports, and their secrets.
+fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolution) {
+    let node = records.node.id;
+    for port in fleet.local_ports_on(node).cloned().collect::<Vec<_>>() {
+        fleet.delete(Key::LocalPort(node, port.service));
+    }
+    records.local_ports.iter().for_each(|port| fleet.put(Record::LocalPort(port.clone())));
+    for theirs in &records.secrets {
+        let mut secret = fleet.secret(&theirs.name).map_or(theirs, |known| known).clone();
+        secret.sealed.extend(theirs.sealed.clone());
+        let is_newer = theirs.current.is_some_and(|it| secret.sealed.contains_key(&it))
+            && theirs.current > secret.current;
+        let current = if is_newer && resolution == Resolution::Adopt {
+            theirs.current
+        } else {
+            secret.current
+        };
+        let current = current.filter(|it| secret.sealed.contains_key(it)).or(theirs
+            .sealed
+            .keys()
+            .next()
+            .copied());
+        fleet.put(Record::Secret(Arc::new(Secret { current, ..secret })));
+    }
+}
+
 fn take_replicas(fleet: &mut Fleet, inquiry: &Inquiry, records: &NodeRecords) {
     let node = records.node.id;
     let stored: Vec<ReplicaId> = fleet.replicas_on(node).map(|replica| replica.id).collect();
     stored.into_iter().for_each(|id| fleet.delete(Key::Replica(id)));
     for replica in &records.replicas {
         let service = records.services.iter().find(|service| *service.name() == replica.service);
-        let exposed = replica.port.is_some() && service.is_some_and(|it| it.has_backend());
+        let exposed = replica.port.is_some() && service.is_some_and(|it| fleet.is_proxied(it));
+        let internal_only = exposed && !service.is_some_and(|it| it.has_backend());
         let phase = phase_of(replica, exposed, node, inquiry);
-        fleet.put(Record::Replica(Replica { phase, exposed, operation: None, ..replica.clone() }));
+        fleet.put(Record::Replica(Replica {
+            phase,
+            exposed,
+            internal_only,
+            operation: None,
+            ..replica.clone()
+        }));
     }
 }
 

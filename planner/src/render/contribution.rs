@@ -10,14 +10,14 @@ use shared::proxy::{BACKEND_PREFIX, FileName, Token};
 use shared::route::{HttpRoute, Prefix, Route, Tls};
 use shared::service::{Health, Probe, RunSpec, ServiceSpec};
 use shared::settings::Listen;
-use shared::traffic::CaBundle;
+use shared::traffic::{CaBundle, Protocol};
 use shared::units::Period;
 use shared::wire::replica::Origin;
 
 use super::member::{Member, Standing, origin_of};
 use super::profile::Profile;
 use super::{file_name, token};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Service};
 
 pub fn backend_name(service: &ServiceName) -> Token {
     token(format!("{BACKEND_PREFIX}{service}"))
@@ -58,19 +58,31 @@ impl Needs {
 impl Contribution {
     pub fn of(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
         let service = fleet.service(name).filter(|service| service.has_backend())?;
-        let exposed = fleet.replicas_of(name).filter(|replica| replica.exposed);
-        let mut members: Vec<_> = exposed.filter_map(|r| Member::of(fleet, service, r)).collect();
-        members.extend(Member::externals_in_transit(service));
-        Self::new(&service.spec, &service.published, &members)
+        Self::new(&service.spec, &service.published, &members_of(fleet, service))
     }
 
-    /// `None` for a service that no proxy serves.
+    /// `None` for a service that no node calls.
+    pub fn of_called(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
+        let service = fleet.service(name).filter(|_| fleet.is_called(name))?;
+        Some(Self::for_calls(&service.spec, &members_of(fleet, service)))
+    }
+
+    /// `None` for a service that no edge serves.
     pub fn new(spec: &ServiceSpec, published: &[Route], members: &[Member]) -> Option<Self> {
-        let mode = if published.first().or(spec.routes.first())?.tcp().is_some() {
-            Mode::Tcp
-        } else {
-            Mode::Http
-        };
+        let is_tcp = published.first().or(spec.routes.first())?.tcp().is_some();
+        Some(Self::build(spec, if is_tcp { Mode::Tcp } else { Mode::Http }, published, members))
+    }
+
+    /// Without its routes, and without its snippet, which may need the edges' maps.
+    pub fn for_calls(spec: &ServiceSpec, members: &[Member]) -> Self {
+        let mode = if spec.protocol() == Protocol::Tcp { Mode::Tcp } else { Mode::Http };
+        let mut part = Self::build(spec, mode, &[], members);
+        part.needs.tcp.clear();
+        Arc::make_mut(&mut part.backend).snippet = None;
+        part
+    }
+
+    fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], members: &[Member]) -> Self {
         let name = backend_name(&spec.name);
         let checks = members.iter().map(|member| &member.run.health);
         let profile = Profile::new(mode, spec.traffic.tuning, &spec.run.health, checks);
@@ -124,8 +136,26 @@ impl Contribution {
             files: bundles.map(|ca| (ca_file(ca), File::new(ca.as_str()))).collect(),
         };
         let routes = published.iter().map(|route| route_entry(route, &name)).collect();
-        Some(Self { backend: Arc::new(backend), needs, routes, checks })
+        Self { backend: Arc::new(backend), needs, routes, checks }
     }
+}
+
+fn members_of(fleet: &Fleet, service: &Service) -> Vec<Member> {
+    let exposed = fleet.replicas_of(service.name()).filter(|replica| replica.exposed);
+    let is_new = |replica: &crate::fleet::Replica| replica.revision == service.run_revision;
+    let mut members: Vec<_> =
+        exposed.filter_map(|it| Some((is_new(it), Member::of(fleet, service, it)?))).collect();
+    if let Some(rule) = fleet.trial_of(service) {
+        let old = members.iter().filter(|(is_new, it)| !is_new && it.standing == Standing::Enabled);
+        let canaries = (rule.replicas as usize).min(service.slots.len());
+        let (canary, old) = crate::rollout::canary_weights(rule.traffic, canaries, old.count());
+        members.iter_mut().for_each(|(is_new, it)| it.weight = if *is_new { canary } else { old });
+    }
+    members
+        .into_iter()
+        .map(|(_, member)| member)
+        .chain(Member::externals_in_transit(service))
+        .collect()
 }
 
 /// The key's final slash makes a prefix match end on a segment boundary.

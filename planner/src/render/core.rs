@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::local::{self, Call};
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
-use shared::proxy::render::{Core, RENDER_FORMAT, lines};
+use shared::proxy::render::{Core, Mode, RENDER_FORMAT, lines};
 use shared::proxy::{
     ACME_MAP, ADMIN_SOCKET, CURRENT, EDGE_MAP, HEALTH_STATE_FILE, METRICS_SOCKET, ROUTES_MAP,
     TRUSTED_MAP,
@@ -17,13 +18,13 @@ use super::contribution::TcpPort;
 use super::profile::Profile;
 
 #[derive(Default)]
-struct Writer {
-    core: Core,
+pub struct Writer {
+    pub core: Core,
     text: String,
 }
 
 impl Writer {
-    fn section(&mut self, heading: &str, body: &str) {
+    pub fn section(&mut self, heading: &str, body: &str) {
         let name = heading.split(" from ").next().unwrap_or(heading);
         self.core.sections.push((name.to_owned(), Digest::of(format!("{heading}\n{body}"))));
         self.text.extend([heading, "\n", body, "\n"]);
@@ -37,11 +38,13 @@ impl Writer {
     }
 }
 
+/// With no `edge`, it serves only its own node's calls.
 pub fn write(
     spec: &ProxySpec,
-    listen: ListenOverride,
+    edge: Option<ListenOverride>,
     profiles: &BTreeSet<Profile>,
     tcp: &BTreeSet<TcpPort>,
+    calls: &[(&Call, Mode)],
 ) -> (Core, String) {
     let mut out = Writer::default();
     out.core.format = RENDER_FORMAT;
@@ -50,6 +53,15 @@ pub fn write(
     out.core.ordered_maps =
         spec.maps.iter().filter(|map| map.ordered).map(|map| map.file.clone()).collect();
     out.section("global", &global(spec));
+    edge.into_iter().for_each(|listen| write_edge(&mut out, spec, listen, tcp));
+    local::write(&mut out, calls);
+    out.section("defaults edge-exporter", "  mode http\n  timeout client 30s\n  maxconn 8\n");
+    out.section("frontend exporter from edge-exporter", &exporter());
+    profiles.iter().for_each(|profile| out.profile(profile, spec.snippets.defaults.as_ref()));
+    (out.core, out.text)
+}
+
+fn write_edge(out: &mut Writer, spec: &ProxySpec, listen: ListenOverride, tcp: &BTreeSet<TcpPort>) {
     out.section("defaults edge", &edge_defaults(spec));
 
     let (http, https) = (
@@ -71,15 +83,12 @@ pub fn write(
         }
         out.section(&format!("frontend tcp-{number} from edge-tcp"), &body);
     }
-    out.section("defaults edge-exporter", "  mode http\n  timeout client 30s\n  maxconn 8\n");
-    out.section("frontend exporter from edge-exporter", &exporter());
+
     out.section("defaults answers", "  mode http\n  timeout connect 3s\n  timeout server 3s\n");
     out.section(
         "backend no-route from answers",
         "  http-request return status 404 content-type text/plain string \"No route for this host and path.\\n\"\n",
     );
-    profiles.iter().for_each(|profile| out.profile(profile, spec.snippets.defaults.as_ref()));
-    (out.core, out.text)
 }
 
 /// `max-spread-checks` makes a new server's first check come at once; it gets traffic after that.

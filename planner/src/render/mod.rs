@@ -4,6 +4,7 @@ mod automatic;
 mod certificates;
 mod contribution;
 mod core;
+mod local;
 mod member;
 mod profile;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use contribution::Needs;
 pub use contribution::{Contribution, backend_name};
+pub use local::Call;
 pub use member::{Member, Standing, origin_of};
 use profile::Profile;
 use shared::ids::ServiceName;
@@ -20,19 +22,34 @@ use shared::proxy::render::{
 };
 use shared::proxy::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP, Token};
 use shared::settings::ListenOverride;
+use shared::wire::node::NodeRole;
 
-use crate::fleet::{Duty, Node, Settings};
+use crate::fleet::{Duty, Fleet, Node, Settings};
 
-/// What makes one edge's render differ from another's.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+const MAX_CACHED_RENDERS: usize = 1024;
+
+/// What makes one proxy's render differ from another's.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Site {
     pub listen: ListenOverride,
     pub out_of_service: bool,
+    /// It is no edge.
+    pub only_calls: bool,
+    /// In order of service.
+    pub calls: Vec<Call>,
 }
 
 impl Site {
-    pub fn of(edge: &Node) -> Self {
-        Self { listen: edge.host.listen, out_of_service: edge.duty == Duty::OutOfService }
+    pub fn of(fleet: &Fleet, node: &Node) -> Self {
+        let calls = fleet
+            .local_ports_on(node.id)
+            .map(|port| Call { service: port.service.clone(), listeners: port.listeners(node) });
+        Self {
+            listen: node.host.listen,
+            out_of_service: node.duty == Duty::OutOfService,
+            only_calls: !node.has_role(NodeRole::Edge),
+            calls: calls.collect(),
+        }
     }
 }
 
@@ -128,6 +145,8 @@ pub struct Renderer {
     shards: [ShardPart; SHARDS],
     routes: MapPart,
     checks: MapPart,
+    /// The services that have local ports, as a proxy without their routes serves them.
+    called: Arc<BTreeMap<ServiceName, Contribution>>,
     renders: BTreeMap<Site, Arc<Render>>,
     is_sketch: bool,
 }
@@ -144,6 +163,7 @@ impl Renderer {
         Self {
             settings: self.settings.clone(),
             automatic: self.automatic.clone(),
+            called: self.called.clone(),
             table_files: self.table_files.clone(),
             ..Self::default()
         }
@@ -198,10 +218,63 @@ impl Renderer {
         true
     }
 
+    /// Returns whether that changed anything.
+    pub fn set_called(&mut self, service: &ServiceName, new: Option<Contribution>) -> bool {
+        if self.called.get(service) == new.as_ref() {
+            return false;
+        }
+        let called = Arc::make_mut(&mut self.called);
+        match new {
+            Some(new) => called.insert(service.clone(), new),
+            None => called.remove(service),
+        };
+        self.renders.retain(|site, _| site.calls.iter().all(|call| call.service != *service));
+        true
+    }
+
+    fn backend(&self, service: &ServiceName) -> Option<&Contribution> {
+        let name = backend_name(service);
+        self.shards[shard_of(name.as_str())].services.get(&name).map(|part| &**part)
+    }
+
     pub fn render(&mut self, site: Site) -> Arc<Render> {
         if let Some(render) = self.renders.get(&site) {
             return render.clone();
         }
+        let render = match (site.only_calls, site.calls.is_empty()) {
+            (false, true) => self.write(&site),
+            (false, false) => {
+                self.with_calls(Self { renders: BTreeMap::new(), ..self.clone() }, &site)
+            }
+            // Nothing of `[proxy]` goes to it: no snippet, map or key.
+            (true, _) => {
+                self.with_calls(Self { is_sketch: self.is_sketch, ..Self::default() }, &site)
+            }
+        };
+        // Sites that have gone would otherwise stay for as long as nothing else changes.
+        if self.renders.len() >= MAX_CACHED_RENDERS {
+            self.renders.clear();
+        }
+        self.renders.insert(site, render.clone());
+        render
+    }
+
+    /// On an edge, calls share the backend that the service's routes have.
+    fn with_calls(&self, mut base: Self, site: &Site) -> Arc<Render> {
+        for Call { service, .. } in &site.calls {
+            if base.backend(service).is_none() {
+                base.set_service(service, self.called.get(service).cloned());
+            }
+        }
+        base.write(site)
+    }
+
+    fn write(&mut self, site: &Site) -> Arc<Render> {
+        let calls = site
+            .calls
+            .iter()
+            .filter_map(|call| Some((call, self.backend(&call.service)?.backend.mode)));
+        let calls: Vec<_> = calls.collect();
         let Settings { proxy, outgoing_certificates, keyring, .. } = &*self.settings;
         let table_files = self.table_files.get_or_insert_with(|| {
             Arc::new(certificates::files(proxy, outgoing_certificates, keyring, &self.automatic))
@@ -217,7 +290,13 @@ impl Renderer {
             written.shard.clone()
         });
         let Needs { profiles, tcp, mut files } = needs;
-        let (core, text) = core::write(proxy, site.listen, &profiles, &tcp);
+        let (core, text) = core::write(
+            proxy,
+            Some(site.listen).filter(|_| !site.only_calls),
+            &profiles,
+            &tcp,
+            &calls,
+        );
         files.extend([
             (file_name(format!("{CORE_STEM}.cfg")), File::new(text)),
             (file_name(format!("{CORE_STEM}.json")), record_file(&core)),
@@ -225,8 +304,6 @@ impl Renderer {
             (file_name(ROUTES_MAP), self.routes.file()),
             (file_name(CHECKS_MAP), self.checks.file()),
         ]);
-        let render = Arc::new(Render::new(files, Arc::new(core), shards));
-        self.renders.insert(site, render.clone());
-        render
+        Arc::new(Render::new(files, Arc::new(core), shards))
     }
 }

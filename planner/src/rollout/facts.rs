@@ -15,24 +15,34 @@ impl Step<'_> {
         self.fleet.edges().map(|edge| edge.id).find(|edge| found(self.observed.node(*edge)))
     }
 
+    fn find_proxy(
+        &self,
+        replica: &Replica,
+        found: impl Fn(&crate::observed::NodeView) -> bool,
+    ) -> Option<NodeId> {
+        self.observed
+            .proxies_of(self.fleet, replica)
+            .find(|proxy| found(self.observed.node(*proxy)))
+    }
+
     /// A proxy whose live worker does not yet send traffic to the replica.
-    pub(super) fn edge_not_routing(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
-        self.find_edge(|edge| {
+    pub(super) fn proxy_not_routing(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
+        self.find_proxy(replica, |edge| {
             !edge.has_acknowledged(since) || edge.why_unrouted(replica.id).is_some()
         })
     }
 
     /// A proxy whose live worker may still send it new requests. A silent one always may.
-    pub(super) fn edge_not_withdrawn(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
-        self.find_edge(|edge| {
+    pub(super) fn proxy_not_withdrawn(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
+        self.find_proxy(replica, |edge| {
             !edge.has_acknowledged(since) || edge.hold_on(replica.id) == Some(Hold::StillRouted)
         })
     }
 
     /// A proxy that can still reach a replica that it has withdrawn.
-    pub(super) fn edge_not_drained(&self, replica: &Replica) -> Option<(NodeId, Hold)> {
+    pub(super) fn proxy_not_drained(&self, replica: &Replica) -> Option<(NodeId, Hold)> {
         let hold = |edge: NodeId| Some((edge, self.observed.node(edge).hold_on(replica.id)?));
-        self.fleet.edges().find_map(|edge| hold(edge.id))
+        self.observed.proxies_of(self.fleet, replica).find_map(hold)
     }
 
     /// A proxy whose check of a new external server has not passed, and what it has yet to do.
@@ -67,10 +77,10 @@ impl Step<'_> {
 
     /// Whether its node has taken the order to stop it, and has no process of it left.
     pub(super) fn has_stopped(&self, replica: &Replica, since: Fence) -> bool {
-        self.observed.node(replica.node).report().is_some_and(|report| {
-            report.workloads.fence.is_some_and(|fence| fence.covers(since))
-                && report.workloads.replica(replica.id).is_none()
-        })
+        self.observed
+            .node(replica.node)
+            .report()
+            .is_some_and(|report| report.workloads.has_dropped(replica.id, since))
     }
 
     /// Whether nothing is lost by stopping it: it is not ready, or its node is lost.
@@ -94,6 +104,6 @@ impl Step<'_> {
     /// Whether it can be counted on to take the traffic of a replica that leaves.
     pub(super) fn is_available(&self, replica: &Replica) -> bool {
         self.is_healthy(replica)
-            && self.find_edge(|edge| edge.why_unrouted(replica.id).is_some()).is_none()
+            && self.find_proxy(replica, |edge| edge.why_unrouted(replica.id).is_some()).is_none()
     }
 }

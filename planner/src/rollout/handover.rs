@@ -149,8 +149,10 @@ impl<'a, 'b> Handover<'a, 'b> {
 
     /// Puts a ready replica in the render, if its service has a backend.
     pub(super) fn offer(&mut self, service: &Service, replica: Replica) {
-        if service.has_backend() && replica.port.is_some() {
-            self.enter(Replica { exposed: true, ..replica }, Phase::Routing);
+        if self.step.fleet.is_proxied(service) && replica.port.is_some() {
+            let internal_only =
+                !service.has_backend() && (replica.internal_only || !replica.exposed);
+            self.enter(Replica { exposed: true, internal_only, ..replica }, Phase::Routing);
         } else {
             self.log(&replica, "ready");
             self.enter(replica, Phase::Serving);
@@ -181,7 +183,11 @@ impl<'a, 'b> Handover<'a, 'b> {
             self.log(&replica, format_args!("port {port} is in use, so the slot gets another"));
             return self.retire(replica);
         }
-        let unlisted = service.has_backend() && replica.port.is_some() && !replica.exposed;
+        let unlisted = replica.port.is_some()
+            && match replica.exposed {
+                true => replica.internal_only && service.has_backend(),
+                false => self.step.fleet.is_proxied(service),
+            };
         match (replica.phase, self.step.observed.condition(&replica)) {
             (Phase::Starting, Condition::Ready) => {
                 let failed_starts = report.map_or(0, |report| report.failure_count);
@@ -189,7 +195,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             }
             (Phase::Benched, Condition::Ready) => self.offer(service, replica),
             (Phase::Starting, _) => self.wait(&replica, WaitKind::Ready, replica.node),
-            (Phase::Serving, _) if unlisted => self.offer(service, replica),
+            (Phase::Serving | Phase::Routing, _) if unlisted => self.offer(service, replica),
             // With no healthy sibling it stays enabled, so that HAProxy's own check can bring it
             // back even if the coordinator is down by then.
             (Phase::Benched, _) if !any_healthy => self.offer(service, replica),
@@ -204,7 +210,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             }
             (Phase::Routing, Condition::Ready) => {
                 let since = self.stamp(&replica).fence;
-                match self.step.edge_not_routing(&replica, since) {
+                match self.step.proxy_not_routing(&replica, since) {
                     Some(edge) => self.wait(&replica, WaitKind::Routing, edge),
                     None => {
                         self.log(&replica, "serving");
@@ -237,8 +243,8 @@ impl<'a, 'b> Handover<'a, 'b> {
                 self.forget(&replica)
             };
         }
-        let unconfirmed = self.step.edge_not_withdrawn(&replica, stamp.fence);
-        let undrained = self.step.edge_not_drained(&replica);
+        let unconfirmed = self.step.proxy_not_withdrawn(&replica, stamp.fence);
+        let undrained = self.step.proxy_not_drained(&replica);
         if replica.phase == Phase::Gone {
             return match unconfirmed.or(undrained.map(|(edge, _)| edge)) {
                 Some(edge) => self.wait(&replica, WaitKind::Quarantine, edge),

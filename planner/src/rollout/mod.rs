@@ -1,14 +1,21 @@
 //! Moves the fleet towards what is wanted, one handover step at a time.
 
+mod autoscale;
+mod canary;
 mod certificates;
+mod cron;
 mod edge_service;
 mod facts;
 mod failover;
+mod gates;
 mod handover;
+mod local_ports;
+mod migration;
 mod node_steps;
 mod operation;
 mod slots;
 mod stages;
+mod tasks;
 mod wait;
 mod wanted;
 
@@ -19,15 +26,19 @@ use handover::{Handover, Stamps};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ServiceName};
+use shared::wire::node::NodeRole;
 
+pub use canary::weights as canary_weights;
+pub use migration::{Transfer, transfers};
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
+pub use tasks::node_for;
 pub use wait::{Wait, WaitKind};
-pub use wanted::{wanted_replicas, wanted_set};
+pub use wanted::{artifacts_for, wanted_replicas, wanted_set};
 
 use crate::Now;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Node};
 use crate::observed::Observed;
 use crate::placement::Shortage;
 use crate::render::{Contribution, Renderer};
@@ -62,6 +73,13 @@ pub struct Rollout {
     routing: Fence,
     /// The fence at which the automatic certificates or their challenges last changed.
     acme_routing: Fence,
+    /// The same as `routing`, for each proxy that is no edge.
+    local_routing: BTreeMap<NodeId, Fence>,
+    first: Fence,
+    next_job: Option<Moment>,
+    next_scaling: Option<Moment>,
+    trends: BTreeMap<ServiceName, autoscale::Trend>,
+    task_deadline: Option<Moment>,
     stamps: Stamps,
     progress: BTreeMap<ServiceName, Progress>,
     operations: BTreeMap<OperationId, operation::Clock>,
@@ -76,6 +94,12 @@ impl Rollout {
             renderer: Renderer::default(),
             routing: first,
             acme_routing: first,
+            local_routing: BTreeMap::new(),
+            first,
+            next_job: None,
+            next_scaling: None,
+            trends: BTreeMap::new(),
+            task_deadline: None,
             stamps: Stamps::new(),
             progress: BTreeMap::new(),
             operations: BTreeMap::new(),
@@ -92,7 +116,23 @@ impl Rollout {
         self.renderer.render(site)
     }
 
-    /// A proxy is in sync once it holds this fence.
+    /// The node's proxy is in sync once it holds this fence.
+    pub fn routing_of(&self, node: &Node) -> Fence {
+        match node.has_role(NodeRole::Edge) {
+            true => self.routing,
+            false => self.local_routing.get(&node.id).copied().unwrap_or(self.first),
+        }
+    }
+
+    fn reroute(&mut self, fleet: &Fleet, node: NodeId, fence: Fence) {
+        match fleet.node(node).map(|node| node.has_role(NodeRole::Edge)) {
+            Some(true) => self.routing = fence,
+            Some(false) => drop(self.local_routing.insert(node, fence)),
+            None => drop(self.local_routing.remove(&node)),
+        }
+    }
+
+    /// An edge is in sync once it holds this fence.
     pub fn routing(&self) -> Fence {
         self.routing
     }
@@ -127,7 +167,8 @@ impl Rollout {
     pub fn wake_at(&self) -> Option<Moment> {
         let drains = self.progress.values().flat_map(|progress| &progress.waits);
         let drains = drains.filter_map(Wait::ends_at);
-        drains.chain(self.operations.values().filter_map(|clock| clock.wake_at)).min()
+        let timers = [self.next_job, self.next_scaling, self.task_deadline].into_iter().flatten();
+        drains.chain(timers).chain(self.operations.values().filter_map(|clock| clock.wake_at)).min()
     }
 
     /// A node has become eligible, or the brake has lifted.
@@ -139,6 +180,7 @@ impl Rollout {
     pub fn forget_timers(&mut self, fleet: &mut Fleet) {
         self.stamps.clear();
         self.operations.clear();
+        self.trends.clear();
         fleet.touched.services.extend(self.progress.keys().cloned());
     }
 
@@ -164,6 +206,23 @@ impl Rollout {
                 for name in touched.iter().chain(short_of_room.difference(&touched)) {
                     self.hand_over(step, name);
                 }
+            }
+            let write_count = step.fleet.write_count();
+            self.advance_jobs(step);
+            self.advance_tasks(step);
+            step.close_unused_ports();
+            self.autoscale(step);
+            for node in std::mem::take(&mut step.fleet.touched.local_ports) {
+                self.reroute(step.fleet, node, step.fence);
+            }
+            if step.fleet.write_count() != write_count {
+                // A task that has ended frees room.
+                step.fleet
+                    .touched
+                    .services
+                    .extend(self.waiting(|wait| wait.kind == WaitKind::Room).cloned());
+                self.room_changed = true;
+                continue;
             }
             if std::mem::take(&mut self.room_changed) && self.fail_over(step) {
                 continue;
@@ -191,8 +250,14 @@ impl Rollout {
         let mut handover = Handover::new(step, &mut self.stamps, &mut self.rng, name);
         handover.run();
         let (progress, asks_proxies) = handover.finish();
-        if self.renderer.set_service(name, Contribution::of(step.fleet, name)) || asks_proxies {
+        let fleet = &*step.fleet;
+        let asks_edges = asks_proxies
+            && fleet.replicas_of(name).any(|replica| replica.exposed && !replica.internal_only);
+        if self.renderer.set_service(name, Contribution::of(fleet, name)) || asks_edges {
             self.routing = step.fence;
+        }
+        if self.renderer.set_called(name, Contribution::of_called(fleet, name)) || asks_proxies {
+            fleet.callers_of(name).for_each(|node| self.reroute(fleet, node, step.fence));
         }
         if progress.waits.is_empty() && progress.casualty.is_none() {
             self.progress.remove(name);
@@ -204,11 +269,13 @@ impl Rollout {
     /// Brings the render back in line with a fleet whose journal was undone, and takes no step.
     pub fn revert(&mut self, fleet: &Fleet, fence: Fence) {
         for name in &fleet.touched.services {
+            self.renderer.set_called(name, Contribution::of_called(fleet, name));
             self.renderer.set_service(name, Contribution::of(fleet, name));
         }
         self.renderer.set_proxy(fleet.settings());
         self.renderer.set_automatic(fleet.acme_hosts());
         self.acme_routing = fence;
+        self.local_routing = fleet.local_proxies().map(|node| (node.id, fence)).collect();
         self.stamps.retain(|id, _| fleet.replica(*id).is_some());
         self.operations.retain(|id, clock| fleet.operation(*id).is_some_and(|op| clock.is_for(op)));
         self.routing = fence;

@@ -25,10 +25,19 @@ pub fn watched<'a>(fleet: &'a Fleet, operation: &Operation) -> BTreeSet<&'a Serv
 /// Whether the last process that this step of a drain stops is gone.
 pub fn has_vacated(fleet: &Fleet, operation: &Operation, admission: Admission) -> bool {
     let replicas = operation.previous.nodes.keys().flat_map(|node| fleet.replicas_on(*node));
-    replicas.filter(|replica| replica.phase != Phase::Gone).all(|replica| {
-        admission < Admission::Emptied
-            && fleet.service(&replica.service).is_some_and(|service| !admission.stops(service))
-    })
+    (admission < Admission::Emptied || awaited_run(fleet, operation).is_none())
+        && replicas.filter(|replica| replica.phase != Phase::Gone).all(|replica| {
+            admission < Admission::Emptied
+                && fleet.service(&replica.service).is_some_and(|service| !admission.stops(service))
+        })
+}
+
+/// A drain lets runs finish. Each has its own time limit.
+pub fn awaited_run(fleet: &Fleet, operation: &Operation) -> Option<String> {
+    let nodes =
+        operation.previous.nodes.keys().filter(|_| matches!(operation.stage, Stage::Vacating(_)));
+    let task = nodes.flat_map(|node| fleet.tasks_on(*node)).next()?;
+    Some(format!("run {0} of {1} to end, or `tidewall job stop {0}`", task.id, task.service))
 }
 
 /// A drain can neither finish nor be taken back once its node is lost.
@@ -42,7 +51,7 @@ pub fn confirm_purges(step: &mut Step) {
     let gone = step.fleet.purging_volumes().filter(|volume| {
         let report = step.observed.node(volume.node).report();
         step.fleet.node(volume.node).is_none()
-            || report.is_some_and(|report| report.host.purged.contains(&volume.id))
+            || report.is_some_and(|report| report.host.purged.contains(&volume.stored_as()))
     });
     for volume in gone.cloned().collect::<Vec<_>>() {
         let operation = step

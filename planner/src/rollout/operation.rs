@@ -1,16 +1,19 @@
 //! When an operation may go on to its next stage, and when it must give up.
 
+use crate::fleet::{Holds, MigrationStep, Record};
 use shared::ids::{NodeId, ServiceName};
 use shared::service::UpdatePolicy;
 use shared::status::Failure;
 use shared::units::{Moment, Period};
 use shared::wire::Fence;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::certificates::CertificateWait;
 use super::stages::{abandon, end_unfinished, enter, roll_back, services_of};
 use super::wait::proxy_trouble;
 use super::{Progress, Rollout, Step, Wait, WaitKind};
-use super::{edge_service, node_steps};
+use super::{canary, edge_service, gates, migration, node_steps};
 use crate::fleet::{Admission, EdgeImpact, Fleet, Operation, Service, Stage, Target};
 use crate::observed::Observed;
 use shared::plan::Mode;
@@ -23,7 +26,7 @@ pub struct Clock {
     /// The first orders since it began, or turned round.
     first_orders: Fence,
     /// No wait is timed from before that, though it may be older.
-    began: Moment,
+    pub began: Moment,
     /// The render that ends this stage.
     pub render: Fence,
     /// When it last had a step under way. Waits that only queue are timed from here.
@@ -35,6 +38,10 @@ pub struct Clock {
     awaited_certificate: Option<CertificateWait>,
     /// When the wait for an external server to drain ends, which is no failure.
     drain_ends: Option<Moment>,
+    /// Since when each canary has been serving.
+    pub trials: BTreeMap<ServiceName, Moment>,
+    /// When a hold next ends or fails by itself.
+    hold_ends: Option<Moment>,
     pub wake_at: Option<Moment>,
 }
 
@@ -48,6 +55,7 @@ impl Clock {
             | WaitKind::Quarantine
             | WaitKind::Stranded
             | WaitKind::Arrival
+            | WaitKind::Held
             | WaitKind::Return => None,
             WaitKind::Ready => Some(plain + service.spec.run.health.min_uptime),
             WaitKind::Stop => {
@@ -60,6 +68,10 @@ impl Clock {
                     .filter(|_| !self.had_steps && self.awaited_edge.is_none())
             }
         }
+    }
+
+    pub fn look_again_at(&mut self, at: Moment) {
+        self.hold_ends = Some(self.hold_ends.map_or(at, |known| known.min(at)));
     }
 
     pub fn is_for(&self, operation: &Operation) -> bool {
@@ -82,7 +94,10 @@ impl Rollout {
         if operation.paused {
             self.operations.remove(&operation.id);
             let casualty = self.progress_of(operation).find_map(|(_, p)| p.casualty.clone());
-            return casualty.map(|failure| self.give_up(step, operation, failure)).is_some();
+            return casualty
+                .or_else(|| canary::failure(step, operation))
+                .map(|failure| self.give_up(step, operation, failure))
+                .is_some();
         }
         if let Some(failure) = node_steps::lost_node(step, operation) {
             end_unfinished(step, operation, failure);
@@ -91,6 +106,20 @@ impl Rollout {
         let mut clock = self.clock(step, operation);
         if matches!(operation.targets[..], [Target::Edge(_)]) {
             return self.advance_edge(step, operation, clock);
+        }
+        match self.advance_holds(step, operation, &mut clock) {
+            Ok(holds) if holds == operation.holds => {}
+            Ok(holds) => {
+                clock.active_at = step.now.moment;
+                self.operations.insert(operation.id, clock);
+                step.fleet
+                    .put(Record::Operation(Arc::new(Operation { holds, ..operation.clone() })));
+                return true;
+            }
+            Err(failure) => {
+                self.give_up(step, operation, failure);
+                return true;
+            }
         }
         let trouble = match self.next_stage(step, operation, &mut clock) {
             Some(stage) => {
@@ -105,6 +134,20 @@ impl Rollout {
         true
     }
 
+    fn advance_holds(
+        &mut self,
+        step: &mut Step,
+        operation: &Operation,
+        clock: &mut Clock,
+    ) -> Result<Holds, Failure> {
+        let mut holds = operation.holds.clone();
+        canary::failure(step, operation).map_or(Ok(()), Err)?;
+        canary::promote_proven(step, operation, clock, &mut holds);
+        self.advance_gates(step, operation, clock, &mut holds)?;
+        migration::advance(step, operation, &mut holds)?;
+        Ok(holds)
+    }
+
     /// Turns the operation round, or ends it if it has been turned already.
     pub fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
         if let Some(edge) = edge_service::edge_of(step.fleet, operation).cloned() {
@@ -112,6 +155,14 @@ impl Rollout {
         }
         match &operation.failure {
             _ if operation.mode.is_upkeep() => crate::upkeep::call_off(step, operation.id, failure),
+            None if operation
+                .holds
+                .migration
+                .as_ref()
+                .is_some_and(|it| it.step == MigrationStep::HandedOver) =>
+            {
+                end_unfinished(step, operation, failure)
+            }
             None if operation.mode.is_reversible() => roll_back(step, operation, failure),
             None => end_unfinished(step, operation, failure),
             Some(first) => {
@@ -140,6 +191,8 @@ impl Rollout {
                 awaited_external: None,
                 awaited_certificate: None,
                 drain_ends: None,
+                trials: BTreeMap::new(),
+                hold_ends: None,
                 wake_at: None,
             },
         }
@@ -192,9 +245,11 @@ impl Rollout {
             clock.awaited_edge.is_none()
         };
         let (done, next) = match operation.stage {
-            Stage::Rolling => {
-                (progress.all(|(name, p)| p.slots_to_go == 0 || leaving(name)), Stage::Switching)
-            }
+            Stage::Rolling => (
+                !operation.holds.is_holding()
+                    && progress.all(|(name, p)| p.slots_to_go == 0 || leaving(name)),
+                Stage::Switching,
+            ),
             Stage::Switching => {
                 (!operation.services().any(leaving) || edges_hold(), Stage::Retiring)
             }
@@ -333,11 +388,17 @@ impl Rollout {
         let purge = node_steps::awaited_purge(fleet, observed, operation);
         let purge_limit = purge.as_ref().map(|_| clock.active_at + edge_deadline);
         let certificate_limit = clock.awaited_certificate.as_ref().map(|wait| wait.until);
-        clock.wake_at =
-            [first.map(|(at, ..)| at), edge_limit, certificate_limit, drain_ends, purge_limit]
-                .into_iter()
-                .flatten()
-                .min();
+        clock.wake_at = [
+            first.map(|(at, ..)| at),
+            edge_limit,
+            certificate_limit,
+            drain_ends,
+            clock.hold_ends.take(),
+            purge_limit,
+        ]
+        .into_iter()
+        .flatten()
+        .min();
 
         let gave_up = |deadline: Period, what: String| {
             Failure::because(format!("gave up after {deadline} of waiting for {what}"))
@@ -390,7 +451,7 @@ impl Rollout {
         let resume = operation.paused.then(|| format!("`tidewall op resume {}`", operation.id));
         let mut waits: Vec<_> = self
             .waits_of(fleet, operation)
-            .filter(|(_, wait)| wait.kind != WaitKind::Turn)
+            .filter(|(_, wait)| !matches!(wait.kind, WaitKind::Turn | WaitKind::Held))
             .collect();
         waits.sort_by_key(|(name, wait)| (wait.kind.is_queued(), *name, wait.slot));
         let waits =
@@ -404,6 +465,10 @@ impl Rollout {
             .and_then(|clock| Some(clock.awaited_certificate.as_ref()?.what.clone()));
         resume
             .into_iter()
+            .chain(gates::describe(fleet, observed, operation))
+            .chain(canary::describe(fleet, observed, operation))
+            .chain(migration::describe(fleet, operation))
+            .chain(node_steps::awaited_run(fleet, operation))
             .chain(edge)
             .chain(certificate)
             .chain(waits)

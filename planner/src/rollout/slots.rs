@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
-use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
+use shared::ids::{OperationId, ReplicaId, Slot};
 use shared::plan::PlanKind;
 use shared::service::{Count, Role};
 
 use super::handover::Handover;
 use super::{Wait, WaitKind};
-use crate::fleet::{Lifecycle, Phase, Record, Replica, Service};
+use crate::fleet::{Lifecycle, MigrationStep, Phase, Record, Replica, Service};
 use crate::observed::Condition;
 use crate::placement::{self, Assignment};
 use crate::render::origin_of;
@@ -59,8 +59,11 @@ impl Handover<'_, '_> {
                 .for_each(|slot| self.queue(*slot, WaitKind::Repair(fault)));
         }
         let observed = self.step.observed;
-        let awake =
-            service.slots.iter().filter(|slot| !observed.is_dormant(fleet, service, slot.node));
+        let awake = service
+            .slots
+            .iter()
+            .filter_map(|slot| self.present_home(*slot))
+            .filter(|slot| !observed.is_dormant(fleet, service, slot.node));
         let homes: BTreeMap<_, _> = awake.map(|slot| (slot.slot, slot.node)).collect();
         let is_wanted = |replica: &Replica| {
             replica.revision == service.run_revision
@@ -88,12 +91,21 @@ impl Handover<'_, '_> {
             && self.operation.is_some()
             && !service.leaving
             && service.published != service.spec.routes;
-        let relieved = !(service.awaits_externals() || hands_on_routes);
+        let is_needed =
+            service.leaving && self.operation.is_some() && self.step.has_live_user(service.name());
+        let relieved = !(service.awaits_externals() || hands_on_routes || is_needed);
+        let is_gated =
+            self.operation.as_ref().is_some_and(|it| it.holds.gates.contains_key(service.name()));
+        let trial = self.step.fleet.trial_of(service);
+        let canaries: BTreeSet<_> =
+            homes.keys().take(trial.map_or(0, |rule| rule.replicas as usize)).collect();
         // Slots that are scaled away go first, highest first, since they free room.
         let (kept, dropped): (BTreeMap<_, _>, BTreeMap<_, _>) =
             slots.into_iter().partition(|(slot, _)| homes.contains_key(slot));
         for replica in dropped.into_values().rev().flat_map(|slot| slot.outdated) {
-            if relieved
+            if is_gated || trial.is_some() {
+                self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Held);
+            } else if relieved
                 && !self.is_paused()
                 && (homes.is_empty() || self.may_take(&replica, &mut budget))
             {
@@ -129,7 +141,14 @@ impl Handover<'_, '_> {
             let lifecycle = self.step.fleet.node(assignment.node).map(|node| node.lifecycle);
             let is_moving_in = slot.outdated.iter().all(|old| old.node != assignment.node)
                 && slot.outdated.iter().any(|old| self.step.is_healthy(old));
-            if let Some(current) = slot.current.take() {
+            let is_held = match &slot.current {
+                Some(current) => trial.is_some() && self.step.is_available(current),
+                None => is_gated || (trial.is_some() && !canaries.contains(&assignment.slot)),
+            };
+            if is_held {
+                self.progress.slots_to_go += 1;
+                self.queue(assignment, WaitKind::Held);
+            } else if let Some(current) = slot.current.take() {
                 if lost {
                     self.queue(assignment, WaitKind::Return);
                 }
@@ -148,6 +167,17 @@ impl Handover<'_, '_> {
                 self.progress.slots_to_go += 1;
                 self.begin(service, assignment, slot, &mut budget);
             }
+        }
+    }
+
+    /// While its data is migrated a slot runs on the source, and then nowhere until the target owns it.
+    fn present_home(&self, slot: Assignment) -> Option<Assignment> {
+        let migration =
+            self.operation.as_ref().and_then(|operation| operation.holds.migration.as_ref());
+        match migration.filter(|it| it.slot == slot.slot).map(|it| (it.step, it.from)) {
+            Some((MigrationStep::Copying, node)) => Some(Assignment { node, ..slot }),
+            Some((MigrationStep::Stopping | MigrationStep::CopyingTheRest, _)) => None,
+            Some((MigrationStep::HandedOver, _)) | None => Some(slot),
         }
     }
 
@@ -268,7 +298,8 @@ impl Handover<'_, '_> {
             return;
         }
         self.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
-        let may_stop_first = must_empty || service.spec.update.unavailable > 0;
+        let is_canary = self.step.fleet.trial_of(service).is_some();
+        let may_stop_first = must_empty || (service.spec.update.unavailable > 0 && !is_canary);
         for old in slot.outdated {
             if (unready(&old) || may_stop_first) && self.may_take(&old, budget) {
                 self.retire(old);
@@ -304,9 +335,12 @@ impl Handover<'_, '_> {
         if fleet.data_of(service, slot).any(|volume| volume.purging || volume.node != node) {
             return false;
         }
+        if !self.step.open_local_ports(self.rng, node, run) {
+            return false;
+        }
         let port = match run.role {
             Role::Worker => None,
-            Role::Server => match self.free_port(node) {
+            Role::Server => match self.step.free_port(self.rng, node) {
                 None => return false,
                 port => port,
             },
@@ -324,6 +358,7 @@ impl Handover<'_, '_> {
             origin: origin_of(&service.spec),
             phase: Phase::Starting,
             exposed: false,
+            internal_only: false,
             failed_starts: 0,
             operation,
         };
@@ -331,16 +366,5 @@ impl Handover<'_, '_> {
         self.step.fleet.put(Record::Replica(replica));
         self.step.fleet.record_volumes(service, slot, node);
         true
-    }
-
-    /// Searches from a random place, so that a port is rarely reused while it is in TIME_WAIT.
-    fn free_port(&mut self, node: NodeId) -> Option<u16> {
-        let ports = self.step.fleet.node(node)?.host.port_range.ports();
-        let from = self.rng.random_range(ports.clone());
-        let given = self.step.fleet.tenancy(node).map(|tenancy| &tenancy.ports);
-        let taken = &self.step.observed.node(node).taken_ports;
-        let mut search = (from..=*ports.end()).chain(*ports.start()..from);
-        search
-            .find(|port| !taken.contains(port) && !given.is_some_and(|given| given.contains(port)))
     }
 }

@@ -8,7 +8,7 @@ use shared::status::Failure;
 use shared::text::joined;
 
 use super::Step;
-use crate::fleet::{Fleet, Operation, Record, Service, Stage, Target};
+use crate::fleet::{Fleet, Operation, Record, Secret, Service, Stage, Target};
 use crate::observed::Observed;
 use crate::placement::{self, Assignment, cover_node};
 
@@ -50,6 +50,7 @@ pub fn enter(step: &mut Step, mut operation: Operation, stage: Stage) {
     if stage == Stage::Ended {
         operation.ended_at = Some(step.now.wall);
         operation.previous = Arc::default();
+        operation.holds = Default::default();
         fleet.touched.services.extend(operation.services().cloned());
     }
     fleet.put(Record::Operation(Arc::new(operation)));
@@ -115,7 +116,15 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
             }
             (None, None) => continue,
         };
+        fleet.mark_failed(name, operation.id);
         fleet.revise(service, operation.id);
+    }
+    super::migration::discard_copies(fleet, operation);
+    if let Some((old, known)) =
+        previous.secret.as_ref().and_then(|old| Some((old, fleet.secret(&old.name)?)))
+    {
+        let sealed = known.sealed.clone();
+        fleet.put(Record::Secret(Arc::new(Secret { sealed, ..Secret::clone(old) })));
     }
     let mut settings = fleet.settings().clone();
     if let Some(spec) = previous.fleet.clone() {
@@ -138,6 +147,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     let turned = Operation {
         stage: Stage::Rolling,
         paused: false,
+        holds: Default::default(),
         failure: Some(failure),
         ..operation.clone()
     };

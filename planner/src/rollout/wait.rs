@@ -48,6 +48,8 @@ pub enum WaitKind {
     Turn,
     /// A replica that is to go is kept until enough others serve.
     Cover,
+    /// Its operation holds it back, and says why.
+    Held,
     Repair(AssignmentError),
 }
 
@@ -62,6 +64,7 @@ impl WaitKind {
                 | Self::Node
                 | Self::Arrival
                 | Self::Return
+                | Self::Held
                 | Self::Repair(_)
         )
     }
@@ -73,7 +76,7 @@ impl WaitKind {
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
     pub fn is_queued(self) -> bool {
-        matches!(self, Self::Room | Self::Turn | Self::Cover | Self::Node)
+        matches!(self, Self::Room | Self::Turn | Self::Cover | Self::Node | Self::Held)
     }
 }
 
@@ -102,6 +105,16 @@ impl Wait {
         let (what, detail) = match self.kind {
             WaitKind::Ready if report.is_some_and(|r| r.state == RunState::AwaitingArtifact) => {
                 (format!("the artifact of {slot} to reach {on}"), None)
+            }
+            WaitKind::Ready
+                if report.is_some_and(|r| r.state == RunState::Launching)
+                    && fleet.local_ports_on(self.on).next().is_some()
+                    && proxy_trouble(observed, self.on).is_some() =>
+            {
+                (
+                    format!("the local proxy of {on} to listen for {slot}"),
+                    proxy_trouble(observed, self.on),
+                )
             }
             WaitKind::Ready => {
                 let trouble = self.trouble(fleet, observed);
@@ -142,7 +155,7 @@ impl Wait {
                 return format!("{on} to join, and run {slot}{}", why.unwrap_or_default());
             }
             WaitKind::Room => return format!("room for {slot} on {on}"),
-            WaitKind::Turn => return format!("the turn of {slot}"),
+            WaitKind::Turn | WaitKind::Held => return format!("the turn of {slot}"),
             WaitKind::Cover => {
                 return format!("enough other replicas to serve before {slot} stops");
             }

@@ -1,17 +1,21 @@
 //! A node's complete wanted set, with every variable filled in.
 
+use shared::ids::ServiceName;
 use shared::ids::{NodeId, ReplicaId, Slot};
-use shared::service::{Probe, Role};
-use shared::template::{Template, Variable};
+use shared::secret::Delivery;
+use shared::service::{Probe, Role, RunSpec};
+use shared::template::{Hole, Template, Variable};
 use shared::units::Period;
 use shared::wire::Fence;
+use shared::wire::node::NodeRole;
 use shared::wire::replica::{Check, Method, Restart, RunAs, Scheme, WantedReplica, WantedSet};
+use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
 
-use crate::fleet::{Fleet, Node, RemovalPhase, Replica, Service};
+use crate::fleet::{Fleet, Node, RemovalPhase, Replica, Service, Task, TaskProgress};
 
 pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
     let purge =
-        fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.id.clone());
+        fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.stored_as());
     let reboot = match fleet.tenure(node).and_then(|tenure| tenure.phase()) {
         Some(RemovalPhase::Rebooting(id)) => Some(id),
         _ => None,
@@ -20,6 +24,9 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         fence,
         replicas: wanted_replicas(fleet, node),
         purge: purge.collect(),
+        pulls: pulls(fleet, node),
+        gauged: gauged(fleet, node),
+        local_proxy: fleet.local_ports_on(node).next().is_some(),
         reboot,
         revocations: fleet.revocations(),
         deposit: crate::recovery::deposit_for(fleet, node),
@@ -28,9 +35,59 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
     let wanted = fleet.replicas_on(node).filter(|replica| replica.phase.is_wanted_on_node());
-    let resolve = |r: &Replica| Some(resolve(fleet.node(node)?, fleet.service(&r.service)?, r));
+    let resolve =
+        |r: &Replica| Some(resolve(fleet, fleet.node(node)?, fleet.service(&r.service)?, r));
+    let tasks = fleet
+        .tasks_on(node)
+        .filter(|task| task.progress == TaskProgress::Running)
+        .filter_map(|task| Some(resolve_task(fleet, fleet.node(node)?, task)));
     let hook = fleet.node(node).and_then(|node| super::edge_service::hook_task(fleet, node));
-    wanted.filter_map(resolve).chain(hook).chain(maintenance(fleet, node)).collect()
+    wanted.filter_map(resolve).chain(tasks).chain(hook).chain(maintenance(fleet, node)).collect()
+}
+
+pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::digest::Digest> {
+    let of_replicas =
+        wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
+    of_replicas.chain(pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact)).collect()
+}
+
+fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
+    let gates = fleet.running_operations().flat_map(|operation| {
+        let gates =
+            operation.holds.gates.iter().filter(move |(_, gate)| gate.pull_on.contains(&node));
+        gates.map(|(name, _)| PullId { operation: operation.id, service: name.clone() })
+    });
+    let pull = |id: PullId| {
+        let run = &fleet.service(&id.service)?.spec.run;
+        let (image, mut secrets) = (run.container.as_ref()?.image.clone(), deliveries(run));
+        secrets.retain(|name, _| image.login() == Some(name));
+        Some(Pull { id, image, artifact: run.artifact.map(|artifact| artifact.digest), secrets })
+    };
+    gates.filter_map(pull).collect()
+}
+
+fn gauged(fleet: &Fleet, node: NodeId) -> Vec<ServiceName> {
+    let is_edge = fleet.node(node).is_some_and(|node| node.has_role(NodeRole::Edge));
+    let trials = fleet.running_operations().flat_map(|operation| &operation.holds.trials);
+    let is_here = |name: &&ServiceName| {
+        is_edge
+            || fleet.local_port(node, name).is_some()
+            || fleet.replicas_on(node).any(|replica| replica.service == **name)
+    };
+    fleet
+        .autoscaled()
+        .map(|service| service.name())
+        .chain(trials)
+        .filter(is_here)
+        .cloned()
+        .collect()
+}
+
+fn deliveries(run: &RunSpec) -> Deliveries {
+    let delivery = |(name, version): (&_, &_)| {
+        (Clone::clone(name), Delivery { version: *version, value: None })
+    };
+    run.secret_versions.iter().map(delivery).collect()
 }
 
 fn maintenance(fleet: &Fleet, node: NodeId) -> Option<WantedReplica> {
@@ -50,7 +107,7 @@ pub(super) fn task(
 ) -> Option<WantedReplica> {
     let env =
         [("HOST", node.host.address.ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
-    let (once, never) = (Period::seconds(1), Period::ZERO);
+
     Some(WantedReplica {
         id,
         service: name.parse().ok()?,
@@ -59,38 +116,131 @@ pub(super) fn task(
         command: command.to_vec(),
         env: env.map(|(name, value)| (name.to_owned(), value)).into(),
         artifact: None,
-        check: Check {
-            method: Method::Running,
-            interval: once,
-            timeout: once,
-            min_uptime: never,
-            ready_within: once,
-        },
+        check: no_check(),
         stop_grace: Period::seconds(10),
         restart: Restart::Never,
         run_as: RunAs::Agent,
         limits: Default::default(),
         volumes: Default::default(),
+        volume_folders: Default::default(),
+        container: None,
+        secret_env: Default::default(),
+        files: Default::default(),
+        secrets: Default::default(),
+        calls: Vec::new(),
     })
 }
 
-fn resolve(node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
-    let run = service.run_of(replica.revision);
-    let value = |variable| match variable {
-        Variable::Host => node.host.address.ip().to_string(),
-        Variable::Port => replica.port.map(|port| port.to_string()).unwrap_or_default(),
-        Variable::TidewallService => replica.service.to_string(),
-        Variable::TidewallSlot => replica.slot.to_string(),
-        Variable::TidewallNode => node.name.to_string(),
-    };
-    let fill = |words: &[Template]| words.iter().map(|word| word.fill(value)).collect();
-    let given =
-        Variable::ALL.into_iter().filter(|v| *v != Variable::Port || replica.port.is_some());
-    let env = run.env.iter().map(|(name, text)| (name.to_string(), text.fill(value)));
+/// Who a program runs as, and where.
+struct Seat<'a> {
+    fleet: &'a Fleet,
+    node: &'a Node,
+    id: ReplicaId,
+    service: &'a ServiceName,
+    /// 0 for a task.
+    slot: Slot,
+    port: Option<u16>,
+    run: &'a RunSpec,
+}
+
+impl Seat<'_> {
+    fn value(&self, hole: &Hole) -> String {
+        let Self { fleet, node, run, .. } = self;
+        let address = |used| Some(fleet.local_port(node.id, used)?.address_for(node, run));
+        let inner_port = run.container.as_ref().and_then(|container| container.port);
+        let text = match hole {
+            Hole::Variable(Variable::Host) if run.container.is_some() => Some("0.0.0.0".into()),
+            Hole::Variable(Variable::Host) => Some(node.host.address.ip().to_string()),
+            Hole::Variable(Variable::Port) => inner_port.or(self.port).map(|port| port.to_string()),
+            Hole::Variable(Variable::TidewallService) => Some(self.service.to_string()),
+            Hole::Variable(Variable::TidewallSlot) => Some(self.slot.to_string()),
+            Hole::Variable(Variable::TidewallNode) => Some(node.name.to_string()),
+            Hole::HostOf(used) => address(used).map(|at| at.ip().to_string()),
+            Hole::PortOf(used) => address(used).map(|at| at.port().to_string()),
+            Hole::Secret(_) => None,
+        };
+        text.unwrap_or_default()
+    }
+
+    fn fill(&self, words: &[Template]) -> Vec<String> {
+        words.iter().map(|word| word.fill(|hole| self.value(hole))).collect()
+    }
+
+    fn wanted(&self, check: Check, restart: Restart) -> WantedReplica {
+        let (run, value) = (self.run, |hole: &Hole| self.value(hole));
+        let given =
+            Variable::ALL.into_iter().filter(|v| *v != Variable::Port || self.port.is_some());
+        let given = given.map(Hole::Variable).chain(run.uses.iter().flat_map(Hole::address_of));
+        let (secret, plain): (Vec<_>, Vec<_>) =
+            run.env.iter().partition(|(_, text)| text.secrets().next().is_some());
+        let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
+        let ports = run.uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
+        let folders = run.volumes.keys().filter_map(|name| {
+            let id = shared::volume::VolumeId {
+                service: self.service.clone(),
+                slot: self.slot,
+                name: name.clone(),
+                copy: None,
+            };
+            Some((name.clone(), self.fleet.volume(&id)?.stored_as().copy?))
+        });
+        WantedReplica {
+            id: self.id,
+            service: self.service.clone(),
+            slot: self.slot,
+            listen: self.port.map(|port| (self.node.host.address.ip(), port).into()),
+            command: self.fill(&run.command),
+            env: plain.chain(given.map(|hole| (hole.name(), value(&hole)))).collect(),
+            secret_env: secret
+                .into_iter()
+                .map(|(name, text)| (name.to_string(), text.pieces(value)))
+                .collect(),
+            secrets: deliveries(run),
+            files: run.files.clone(),
+            artifact: run.artifact.map(|artifact| artifact.digest),
+            container: run.container.as_ref().map(|container| WantedContainer {
+                image: container.image.clone(),
+                port: container.port,
+                user: container.user.clone(),
+                entrypoint: container.entrypoint.as_deref().map(|words| self.fill(words)),
+                init: container.init,
+            }),
+            calls: ports.map(|port| port.address_for(self.node, run)).collect(),
+            check,
+            stop_grace: run.stop_grace,
+            restart,
+            run_as: RunAs::Service,
+            limits: run.limits,
+            volumes: run.volumes.clone(),
+            volume_folders: folders.collect(),
+        }
+    }
+}
+
+fn no_check() -> Check {
+    let once = Period::seconds(1);
+    Check {
+        method: Method::Running,
+        interval: once,
+        timeout: once,
+        min_uptime: Period::ZERO,
+        ready_within: once,
+    }
+}
+
+fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
+    let Task { id, service, run, .. } = task;
+    Seat { fleet, node, id: *id, service, slot: Slot(0), port: None, run }
+        .wanted(no_check(), Restart::Never)
+}
+
+fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
+    let (&Replica { id, slot, port, .. }, run) = (replica, service.run_of(replica.revision));
+    let seat = Seat { fleet, node, id, service: service.name(), slot, port, run };
     let method = match (&run.health.probe, run.role) {
         (Probe::Implicit, Role::Server) => Method::Connect,
         (Probe::Implicit, Role::Worker) => Method::Running,
-        (Probe::Command { command }, _) => Method::Command { command: fill(command) },
+        (Probe::Command { command }, _) => Method::Command { command: seat.fill(command) },
         (Probe::Http { path, status, .. }, _) => Method::Http {
             path: path.clone(),
             origin: replica.origin.clone(),
@@ -98,26 +248,13 @@ fn resolve(node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
             over: if run.tls.is_some() { Scheme::Https } else { Scheme::Http },
         },
     };
-    WantedReplica {
-        id: replica.id,
-        service: replica.service.clone(),
-        slot: replica.slot,
-        listen: replica.listen(node),
-        command: fill(&run.command),
-        env: env.chain(given.map(|v| (v.name().to_owned(), value(v)))).collect(),
-        artifact: run.artifact.map(|artifact| artifact.digest),
-        check: Check {
-            method,
-            interval: run.health.interval,
-            timeout: run.health.timeout,
-            min_uptime: run.health.min_uptime,
-            // Later than the operation's own deadline, which gives the better account.
-            ready_within: (2 * service.spec.update.deadline.duration()).into(),
-        },
-        stop_grace: run.stop_grace,
-        restart: Restart::Always,
-        run_as: RunAs::Service,
-        limits: run.limits,
-        volumes: run.volumes.clone(),
-    }
+    let check = Check {
+        method,
+        interval: run.health.interval,
+        timeout: run.health.timeout,
+        min_uptime: run.health.min_uptime,
+        // Later than the operation's own deadline, which gives the better account.
+        ready_within: (2 * service.spec.update.deadline.duration()).into(),
+    };
+    seat.wanted(check, Restart::Always)
 }

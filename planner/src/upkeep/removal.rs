@@ -298,9 +298,9 @@ impl Round<'_, '_> {
         let view = observed.node(id);
         let is_unrouted = |replica: &Replica| {
             !replica.exposed
-                || fleet
-                    .edges()
-                    .all(|edge| observed.node(edge.id).why_unrouted(replica.id).is_some())
+                || observed
+                    .proxies_of(fleet, replica)
+                    .all(|proxy| observed.node(proxy).why_unrouted(replica.id).is_some())
         };
         let is_over = |replica: &Replica| {
             replica.phase == Phase::Gone

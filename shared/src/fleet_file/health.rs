@@ -1,7 +1,7 @@
 //! A service's `health` key.
 
 use super::interpolate::Names;
-use super::service::command;
+use super::program::command;
 use super::source::Located;
 use super::value::{Table, Value};
 use crate::service::{Health, Probe, Role, StatusRange};

@@ -5,11 +5,17 @@ use std::collections::BTreeMap;
 use super::{MAX_FILE_SIZE, Vars};
 use crate::invalid;
 use crate::service::MAX_LAUNCH_BYTES;
-use crate::template::{Template, Variable};
+use crate::template::{Hole, Template, Variable};
 use crate::text::{Invalid, nearest, quoted};
 
-/// A service's `env` entries as written, which `${NAME}` may refer to.
-pub type Names<'a> = BTreeMap<&'a str, &'a str>;
+/// A service's variables, which `${NAME}` may refer to.
+pub type Names<'a> = BTreeMap<String, Name<'a>>;
+
+pub enum Name<'a> {
+    /// An `env` entry, which may refer to others.
+    Written(&'a str),
+    Fixed(Template),
+}
 
 /// Bounds the work for entries that refer to each other, and ends cycles.
 const MAX_REFERENCES: usize = 1000;
@@ -106,7 +112,7 @@ impl Expansion<'_> {
             return Err(invalid!("it refers to variables more than {MAX_REFERENCES} times"));
         }
         if let Some(variable) = Variable::named(name) {
-            self.template.push_variable(variable);
+            self.template.append(&Hole::Variable(variable).into());
             return Ok(());
         }
         match self.names.get(name) {
@@ -114,10 +120,14 @@ impl Expansion<'_> {
                 "{} is defined in terms of itself; the node's own variables cannot be referred to",
                 reference(name)
             )),
-            Some(text) => self.expand(text, depth + 1),
+            Some(Name::Written(text)) => self.expand(text, depth + 1),
+            Some(Name::Fixed(text)) => {
+                self.template.append(text);
+                Ok(())
+            }
             None => {
                 let known = Variable::ALL.map(Variable::name).into_iter();
-                let nearest = nearest(name, known.chain(self.names.keys().copied()));
+                let nearest = nearest(name, known.chain(self.names.keys().map(String::as_str)));
                 Err(invalid!(
                     "{} is not one of the replica's variables; the nearest is {}. Write \"$${{\" \
                      to pass \"${{\" to the program",

@@ -5,10 +5,6 @@ use super::shape::Shape::{self, *};
 
 const WORDS: Shape = List(&Scalar);
 
-const fn reserved(name: &'static str) -> Key {
-    Key(name, Refused("this version of Tidewall does not support this key"), "")
-}
-
 #[rustfmt::skip]
 pub const ROOT: Shape = Keys(&[
     Key("project", Text, "Owns this file's services."),
@@ -16,7 +12,7 @@ pub const ROOT: Shape = Keys(&[
     Key("proxy", PROXY, "Settings of the edge proxies."),
     Key("group", Named(&GROUP), "Groups of nodes, by name."),
     Key("service", Named(&SERVICE), "Services, by name. Names are fleet-wide."),
-    reserved("job"),
+    Key("job", Named(&JOB), "Commands that run to an end, by name. They share the services' names."),
 ]);
 
 #[rustfmt::skip]
@@ -28,30 +24,69 @@ const FLEET: Shape = Keys(&[
     ]), "Bounds on automatic removals, across all groups."),
 ]);
 
+/// A table with the keys of a program, which services and jobs share, and these.
+macro_rules! program_with {
+    ($($own:expr,)*) => { Keys(&[
+        Key("command", WORDS, "The program and its arguments. There is no shell."),
+        Key("artifact", Text, "A file, folder or archive to ship, relative to this file."),
+        Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
+        Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
+        Key("env", Named(&Scalar), "Environment variables."),
+        Key("stop_grace", Duration, "The time between SIGTERM and SIGKILL."),
+        Key("limits", Keys(&[
+            Key("cpu", Amount, "The most CPUs that a replica may use."),
+            Key("memory", Amount, "The most memory that a replica may use."),
+            Key("pids", Whole, "The most processes and threads that a replica may have."),
+        ]), "Caps on each replica."),
+        Key("placement", Keys(&[
+            Key("labels", Named(&Scalar), "Labels that a node must have."),
+            Key("nodes", OneOrList(&Text), "The only nodes that it may run on."),
+            Key("spread", Text, "A label whose values the replicas are spread over."),
+        ]), "Where replicas run."),
+        Key("volumes", Named(&Either(&[Text, Keys(&[
+            Key("at", Text, "Where the replica finds it."),
+            Key("host_path", Text, "Existing data on the host, which is never purged."),
+        ])])), "Each slot's data, by name. A volume makes the service persistent."),
+        Key("image", Either(&[Text, Keys(&[
+            Key("name", Text, "An image in a registry."),
+            Key("login", Text, "A secret that holds USER:PASSWORD for that registry."),
+            Key("local", Text, "An image in this machine's Docker, to ship."),
+            Key("archive", Text, "A file that `docker save` wrote, to ship."),
+        ])]), "A container image. `command` then replaces its CMD."),
+        Key("entrypoint", WORDS, "Replaces the image's ENTRYPOINT."),
+        Key("user", Scalar, "Replaces the image's USER."),
+        Key("init", Flag, "Runs the container's program under Docker's own process 1."),
+        Key("uses", OneOrList(&Text), "Services that it calls. Each gives it NAME_HOST and NAME_PORT."),
+        Key("env_file", OneOrList(&Text), "Files of NAME=value lines, relative to this file."),
+        Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
+        Key("files", Named(&Either(&[Text, Keys(&[
+            Key("secret", Text, "The secret that the file holds."),
+        ])])), "Text files beside this one, or secrets, by where the replica finds them."),
+        $($own,)*
+    ]) };
+}
+
 #[rustfmt::skip]
-const SERVICE: Shape = Keys(&[
-    Key("command", WORDS, "The program and its arguments. There is no shell."),
-    Key("artifact", Text, "A file, folder or archive to ship, relative to this file."),
-    Key("replicas", Either(&[Whole, Word("global")]), "How many to run; \"global\" is one on each node."),
-    Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
-    Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
-    Key("env", Named(&Scalar), "Environment variables."),
-    Key("port", Flag, "`false` marks a worker that listens on nothing."),
-    Key("stop_grace", Duration, "The time between SIGTERM and SIGKILL."),
-    Key("limits", Keys(&[
-        Key("cpu", Amount, "The most CPUs that a replica may use."),
-        Key("memory", Amount, "The most memory that a replica may use."),
-        Key("pids", Whole, "The most processes and threads that a replica may have."),
-    ]), "Caps on each replica."),
-    Key("placement", Keys(&[
-        Key("labels", Named(&Scalar), "Labels that a node must have."),
-        Key("nodes", OneOrList(&Text), "The only nodes that it may run on."),
-        Key("spread", Text, "A label whose values the replicas are spread over."),
-    ]), "Where replicas run."),
-    Key("volumes", Named(&Either(&[Text, Keys(&[
-        Key("at", Text, "Where the replica finds it."),
-        Key("host_path", Text, "Existing data on the host, which is never purged."),
-    ])])), "Each slot's data, by name. A volume makes the service persistent."),
+const JOB: Shape = program_with![
+    Key("schedule", Text, "When it is due, as a cron pattern. Without it, only `tidewall run` runs it."),
+    Key("timezone", Text, "The schedule's time zone."),
+    Key("overlap", Text, "If the last run is still going: \"skip\", \"wait\", \"replace\" or \"allow\"."),
+    Key("timeout", Duration, "A run is stopped after this long."),
+    Key("catch_up", Duration, "How late a run may still begin."),
+    Key("keep", Whole, "How many results are kept."),
+];
+
+#[rustfmt::skip]
+const SERVICE: Shape = program_with![
+    Key("replicas", Either(&[Whole, Word("global"), Keys(&[
+        Key("min", Whole, "The fewest."),
+        Key("max", Whole, "The most."),
+        Key("cpu", Amount, "The CPUs that each replica should be using."),
+        Key("in_flight", Whole, "The requests that each replica should have at a time."),
+        Key("up_after", Duration, "The time over which the load is averaged."),
+        Key("down_after", Duration, "How long fewer must have been enough."),
+    ])]), "How many to run; \"global\" is one on each node."),
+    Key("port", Either(&[Flag, Whole]), "The port inside a container. `false` marks a worker that listens on nothing."),
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
     Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),
     Key("drain", Duration, "The longest wait for requests in flight."),
@@ -59,7 +94,13 @@ const SERVICE: Shape = Keys(&[
         Key("surge", Whole, "Replicas that may run above the count."),
         Key("unavailable", Whole, "Replicas that may be missing from the count."),
         Key("deadline", Duration, "For each step, not for the whole roll-out."),
-        reserved("canary"),
+        Key("canary", Either(&[Amount, Keys(&[
+            Key("traffic", Amount, "The canaries' share, such as \"10%\"."),
+            Key("replicas", Whole, "How many canaries run."),
+            Key("max_errors", Amount, "The share of failed requests above which it is rolled back."),
+            Key("min_requests", Whole, "It is not judged on fewer."),
+            Key("promote_after", Duration, "Without it, only `tidewall promote` goes on."),
+        ])]), "Tries a new revision on a share of the traffic first."),
     ]), "The pace of planned changes."),
     Key("route", OneOrList(&Either(&[Text, ROUTE])), "Such as \"shop.example.com/api\" or \"*.example.com\"."),
     Key("external", OneOrList(&Either(&[Text, Keys(&[
@@ -80,13 +121,12 @@ const SERVICE: Shape = Keys(&[
         Key("verify", Flag, "`false` accepts any certificate."),
     ]), "TLS from the proxies to the replicas."),
     Key("snippet", Text, "Raw lines for the service's HAProxy backend."),
-    reserved("image"),
-    reserved("user"),
-    reserved("uses"),
-    reserved("before_deploy"),
-    reserved("env_file"),
-    reserved("secrets"),
-]);
+    Key("protocol", Text, "How other services' calls are proxied: \"http\" or \"tcp\"."),
+    Key("before_deploy", Either(&[WORDS, Keys(&[
+        Key("command", WORDS, "The program and its arguments."),
+        Key("timeout", Duration, "It is stopped after this long."),
+    ])]), "Runs once before a new revision's replicas start. Its failure stops the deploy."),
+];
 
 #[rustfmt::skip]
 const HEALTH: Shape = Keys(&[

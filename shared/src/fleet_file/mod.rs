@@ -5,8 +5,10 @@ mod decode;
 mod group;
 mod health;
 mod interpolate;
+mod job;
 mod keys;
 mod placement;
+mod program;
 mod proxy;
 mod service;
 mod settings;
@@ -18,6 +20,8 @@ mod value;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::digest::Digest;
+use crate::image::ImageName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
@@ -49,8 +53,21 @@ pub struct FleetFile {
     pub proxy: Option<Arc<ProxySpec>>,
     #[serde(default)]
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
-    /// In order of name.
+    /// In order of name, and with the jobs among them.
     pub services: Vec<Arc<ServiceSpec>>,
+}
+
+/// An image that is shipped, and so needs no registry.
+pub enum ImageFile {
+    /// In the Docker of the machine that reads the fleet file.
+    Local(ImageName),
+    Archive(String),
+}
+
+pub struct ShippedImage {
+    pub archive: Artifact,
+    pub id: Digest,
+    pub exposed_port: Option<u16>,
 }
 
 /// The files that a fleet file names. The caller does the I/O.
@@ -63,6 +80,13 @@ pub trait Attachments {
     fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid>;
 
     fn file(&mut self, path: &str, limit: Size) -> Result<Vec<u8>, Invalid>;
+
+    fn image(&mut self, image: &ImageFile) -> Result<ShippedImage, Invalid> {
+        match image {
+            ImageFile::Local(name) => unattached(name.as_str()),
+            ImageFile::Archive(path) => unattached(path),
+        }
+    }
 }
 
 /// For a fleet file that has no files beside it. Naming one is an error.
@@ -133,6 +157,13 @@ fn read_root(root: &Table, attachments: &mut dyn Attachments) -> Result<FleetFil
                 let problem = format!("{} is already a route of service {owner}", route.claim());
                 return Err(value.table()?.blame("route", problem));
             }
+        }
+        file.services.push(Arc::new(spec));
+    }
+    for value in root.entries("job")? {
+        let spec = job::read(&value, attachments)?;
+        if file.services.iter().any(|other| other.name == spec.name) {
+            return Err(value.blame_key("a service has this name already"));
         }
         file.services.push(Arc::new(spec));
     }

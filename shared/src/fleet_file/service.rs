@@ -1,17 +1,19 @@
 //! A `[service.NAME]` table.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::interpolate::Names;
+use super::program::{self, Environment};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, health, placement, traffic};
-use crate::service::{Count, Health, MAX_REPLICAS, Role, RunSpec, ServiceSpec, UpdatePolicy};
-use crate::template::Template;
-use crate::units::{Period, Resources};
+use super::{Attachments, placement, traffic};
+use crate::group::Share;
+use crate::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
+use crate::release::{Autoscale, Canary};
+use crate::service::{Count, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
+use crate::units::Period;
 
-/// These make sense only for a service that has a `command`.
+/// These make sense only for a service that has a `command` or an `image`.
 const PROCESS_KEYS: &[&str] = &[
     "command",
     "artifact",
@@ -25,12 +27,17 @@ const PROCESS_KEYS: &[&str] = &[
     "placement",
     "volumes",
     "persistent",
+    "uses",
+    "secrets",
+    "files",
+    "env_file",
+    "before_deploy",
 ];
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
     let name = value.parsed_key()?;
     let table = value.table().map_err(|_| value.expected("a table such as [service.web]"))?;
-    let runs = table.get("command").is_some();
+    let runs = table.get("command").or(table.get("image")).is_some();
     if !runs {
         table.get("external").map_or_else(|| table.required("command"), Ok)?;
         if let Some(key) = PROCESS_KEYS.iter().find(|key| table.get(key).is_some()) {
@@ -38,77 +45,103 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
                 .blame(key, "this needs a `command`; an external server is not run by Tidewall"));
         }
     }
+    let environment = Environment::read(&table, attachments)?;
+    let listening = table.read("port", |value| port(value, table.get("image").is_some()))?;
+    let (count, autoscale) =
+        table.read("replicas", count)?.unwrap_or((Count::Fixed(runs.into()), None));
     let spec = ServiceSpec {
         name,
-        count: table.read("replicas", count)?.unwrap_or(Count::Fixed(runs.into())),
+        count,
+        autoscale,
+        job: None,
+        before_deploy: table
+            .read("before_deploy", |value| before_deploy(value, &environment.names))?,
         routes: table.each("route", traffic::route)?,
         traffic: traffic::read(&table)?,
         drain: table.amount_or("drain", Period::seconds(30))?,
         update: table.read("update", update)?.unwrap_or_default(),
         placement: placement::placement(&table)?,
-        run: Arc::new(run(&table, attachments)?),
+        run: Arc::new(program::run(
+            &table,
+            &environment,
+            listening.unwrap_or((Role::Server, None)),
+            attachments,
+        )?),
     };
     table.verdict(spec.check())?;
     Ok(spec)
 }
 
-fn run(table: &Table, attachments: &mut dyn Attachments) -> Result<RunSpec, Located> {
-    let entries = table.entries("env")?;
-    let mut names = Names::new();
-    for entry in &entries {
-        names.insert(entry.key(), entry.written("a string, number or boolean")?);
+fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> {
+    if !value.is_table() {
+        return Ok(BeforeDeploy {
+            command: program::command(value, names)?,
+            timeout: DEFAULT_TIME_LIMIT,
+        });
     }
-    let mut env = BTreeMap::new();
-    for entry in &entries {
-        env.insert(entry.parsed_key()?, entry.template(&names)?);
-    }
-    let role = table.read("port", role)?.unwrap_or(Role::Server);
-    let volumes = placement::volumes(table)?;
-    Ok(RunSpec {
-        persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
-        volumes,
-        limits: placement::limits(table)?,
-        command: table.read("command", |value| command(value, &names))?.unwrap_or_default(),
-        tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
-        env,
-        role,
-        health: (table.read("health", |value| health::read(value, role, &names))?)
-            .unwrap_or(Health::default_for(role)),
-        reserve: Resources {
-            cpu: table.read("cpu", Value::amount)?.unwrap_or_default(),
-            memory: table.read("memory", Value::amount)?.unwrap_or_default(),
-        },
-        stop_grace: table.amount_or("stop_grace", Period::seconds(10))?,
-        artifact: table.read("artifact", |value| {
-            attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
-        })?,
+    let table = value.table()?;
+    Ok(BeforeDeploy {
+        command: program::command(&table.required("command")?, names)?,
+        timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
     })
 }
 
-pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
-    let words = value.list().ok_or_else(|| {
-        value.expected("a list such as [\"./server\", \"--port\", \"${PORT}\"] (there is no shell)")
-    })?;
-    words.iter().map(|word| word.template(names)).collect()
-}
-
-fn role(value: &Value) -> Result<Role, Located> {
-    if value.is_integer() {
-        return Err(value.blame(
+fn port(value: &Value, has_image: bool) -> Result<(Role, Option<u16>), Located> {
+    let text = value.scalar("a port or false")?;
+    match text.trim().parse::<i64>().map(u16::try_from) {
+        Err(_) => Ok((if value.boolean()? { Role::Server } else { Role::Worker }, None)),
+        Ok(_) if !has_image => Err(value.blame(
             "Tidewall gives each replica its own port: listen on ${PORT}. Only `port = false`, \
              for a worker, can be set",
-        ));
+        )),
+        Ok(Ok(port @ 1..)) => Ok((Role::Server, Some(port))),
+        Ok(_) => Err(value.blame("use 1 to 65535")),
     }
-    Ok(if value.boolean()? { Role::Server } else { Role::Worker })
 }
 
-fn count(value: &Value) -> Result<Count, Located> {
+fn count(value: &Value) -> Result<(Count, Option<Autoscale>), Located> {
     const WANTED: &str = "a whole number or \"global\"";
-    match value.scalar(WANTED)?.as_str() {
-        "global" => Ok(Count::Global),
-        text if text.starts_with(char::is_alphabetic) => Err(value.expected(WANTED)),
-        _ => value.whole_number(MAX_REPLICAS).map(Count::Fixed),
+    if value.is_table() {
+        return autoscale(&value.table()?).map(|rule| (Count::Fixed(rule.min), Some(rule)));
     }
+    match value.scalar(WANTED)?.as_str() {
+        "global" => Ok((Count::Global, None)),
+        text if text.starts_with(char::is_alphabetic) => Err(value.expected(WANTED)),
+        _ => Ok((Count::Fixed(value.whole_number(MAX_REPLICAS)?), None)),
+    }
+}
+
+fn autoscale(table: &Table) -> Result<Autoscale, Located> {
+    Ok(Autoscale {
+        min: table.read("min", |value| value.whole_number(MAX_REPLICAS))?.unwrap_or(1),
+        max: table.required("max")?.whole_number(MAX_REPLICAS)?,
+        cpu: table.read("cpu", Value::amount)?,
+        in_flight: table.read("in_flight", |value| value.whole_number(1_000_000))?,
+        up_after: table.amount_or("up_after", Period::seconds(30))?,
+        down_after: table.amount_or("down_after", Period::seconds(300))?,
+    })
+}
+
+fn canary(value: &Value) -> Result<Canary, Located> {
+    let usual = Canary {
+        traffic: Share(100_000),
+        replicas: 1,
+        max_errors: Share(20_000),
+        min_requests: 50,
+        promote_after: None,
+    };
+    if !value.is_table() {
+        return Ok(Canary { traffic: value.amount()?, ..usual });
+    }
+    let table = value.table()?;
+    let number = |key, most| table.read(key, |value| value.whole_number(most));
+    Ok(Canary {
+        traffic: table.amount_or("traffic", usual.traffic)?,
+        replicas: number("replicas", MAX_REPLICAS)?.unwrap_or(usual.replicas),
+        max_errors: table.amount_or("max_errors", usual.max_errors)?,
+        min_requests: number("min_requests", 1_000_000_000)?.unwrap_or(usual.min_requests),
+        promote_after: table.read("promote_after", Value::amount)?,
+    })
 }
 
 fn update(value: &Value) -> Result<UpdatePolicy, Located> {
@@ -119,5 +152,6 @@ fn update(value: &Value) -> Result<UpdatePolicy, Located> {
         surge: amount("surge")?.unwrap_or(default.surge),
         unavailable: amount("unavailable")?.unwrap_or(default.unavailable),
         deadline: table.amount_or("deadline", default.deadline)?,
+        canary: table.read("canary", canary)?,
     })
 }

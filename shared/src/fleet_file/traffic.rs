@@ -24,6 +24,7 @@ pub fn read(table: &Table) -> Result<Traffic, Located> {
         },
         weight: weight(table)?,
         snippet: table.read("snippet", Value::parsed)?,
+        protocol: table.read("protocol", Value::parsed)?,
         externals: table.each("external", external)?,
     })
 }

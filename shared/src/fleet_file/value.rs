@@ -73,10 +73,6 @@ impl<'a> Value<'a> {
         self.raw.get_ref().is_str()
     }
 
-    pub fn is_integer(&self) -> bool {
-        self.raw.get_ref().is_integer()
-    }
-
     pub fn table(&self) -> Result<Table<'a>, Located> {
         let raw = self.raw.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
         Ok(Table { source: self.source, path: self.path.clone(), span: self.key.span(), raw })

@@ -6,6 +6,7 @@ pub mod manual;
 pub mod node;
 pub mod proxy;
 pub mod replica;
+pub mod workload;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use super::workload::{Gauge, Pulled};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -111,6 +112,9 @@ pub struct NodeReport {
     pub proxy: Option<ProxyReport>,
     #[serde(default)]
     pub host: HostReport,
+    /// In order of replica, for the services that the wanted set has it measure.
+    #[serde(default)]
+    pub gauges: Vec<Gauge>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -129,6 +133,13 @@ pub struct HostReport {
     /// The last order to reboot that it has obeyed.
     pub reboot: Option<(RebootId, RebootProgress)>,
     pub manual: Option<super::manual::Manual>,
+    /// Why it cannot run containers.
+    pub docker_problem: Option<String>,
+    /// Why it cannot run a local proxy.
+    pub haproxy_problem: Option<String>,
+    /// Where its containers reach it, if its own address is loopback.
+    pub container_gateway: Option<std::net::IpAddr>,
+    pub pulled: Vec<Pulled>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -150,6 +161,11 @@ pub struct Workloads {
 }
 
 impl Workloads {
+    /// Whether the node has taken the order that first left it out, and has no process of it left.
+    pub fn has_dropped(&self, id: crate::ids::ReplicaId, since: Fence) -> bool {
+        self.fence.is_some_and(|fence| fence.covers(since)) && self.replica(id).is_none()
+    }
+
     pub fn replica(&self, id: crate::ids::ReplicaId) -> Option<&ReplicaReport> {
         let index = self.replicas.binary_search_by_key(&id, |replica| replica.id).ok()?;
         self.replicas.get(index)

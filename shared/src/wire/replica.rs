@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
+use super::workload::{Deliveries, Pull, WantedContainer};
+use crate::secret::Piece;
+use crate::volume::MountPath;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,36 @@ pub struct WantedSet {
     pub revocations: crate::credentials::Revocations,
     #[serde(default)]
     pub deposit: Option<crate::recovery::Deposit>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pulls: Vec<Pull>,
+    /// Services whose replicas and traffic it is to measure.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gauged: Vec<ServiceName>,
+    /// False has a node that is no edge stop its HAProxy.
+    #[serde(default)]
+    pub local_proxy: bool,
+}
+
+impl WantedSet {
+    pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
+        let of_replicas = self.replicas.iter().filter_map(|replica| replica.artifact);
+        of_replicas.chain(self.pulls.iter().filter_map(|pull| pull.artifact))
+    }
+}
+
+impl WantedReplica {
+    /// Each as the node stores it.
+    pub fn stored_volumes(&self) -> impl Iterator<Item = (VolumeId, &Mount)> {
+        self.volumes.iter().map(|(name, mount)| {
+            let id = VolumeId {
+                service: self.service.clone(),
+                slot: self.slot,
+                name: name.clone(),
+                copy: None,
+            };
+            (id.in_folder(self.volume_folders.get(name).copied().unwrap_or(0)), mount)
+        })
+    }
 }
 
 /// Complete: the agent chooses nothing.
@@ -53,6 +86,22 @@ pub struct WantedReplica {
     pub limits: Limits,
     #[serde(default)]
     pub volumes: BTreeMap<VolumeName, Mount>,
+    /// For a volume that has been migrated, the number of its folder.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub volume_folders: BTreeMap<VolumeName, u32>,
+    /// With it, `artifact` is the archive of a shipped image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<WantedContainer>,
+    /// The variables that hold secrets.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_env: BTreeMap<String, Vec<Piece>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<MountPath, Piece>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: Deliveries,
+    /// It starts only once the node's proxy listens on these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<SocketAddr>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -183,6 +232,7 @@ pub enum Cause {
         limit: Size,
     },
     KeeperLost,
+    ContainerLost,
     #[serde(other)]
     Unknown,
 }
@@ -198,6 +248,7 @@ impl fmt::Display for Cause {
             Self::OutOfMemory { limit } => {
                 write!(f, "was killed for passing its memory limit of {limit}")
             }
+            Self::ContainerLost => f.write_str("lost its container, which Docker no longer runs"),
             Self::KeeperLost => f.write_str("lost its keeper process"),
             Self::Unknown => f.write_str("failed"),
         }

@@ -2,6 +2,7 @@
 //! panics with an account of what it saw, and cleans up what it started.
 
 pub mod browser;
+pub mod docker;
 mod fleet;
 pub mod haproxy;
 pub mod hosts;
@@ -92,9 +93,11 @@ pub fn workload() -> &'static Path {
             std::fs::create_dir_all(&dir).unwrap();
             let scratch = tempfile::tempdir_in(&dir).unwrap();
             let draft = scratch.path().join("workload");
-            let flags = ["--edition=2024", "-O", "-Cstrip=symbols", "-Cpanic=abort", "-o"];
-            let status =
-                Command::new("rustc").args(flags).arg(&draft).arg(source).status().unwrap();
+            let mut rustc = Command::new("rustc");
+            rustc.args(["--edition=2024", "-O", "-Cstrip=symbols", "-Cpanic=abort"]);
+            // Static, so that an image needs nothing else.
+            rustc.args(["-Ctarget-feature=+crt-static", "-o"]);
+            let status = rustc.arg(&draft).arg(source).status().unwrap();
             assert!(status.success(), "the workload does not compile");
             std::fs::rename(draft, &program).unwrap();
         }

@@ -269,6 +269,7 @@ impl Model {
             ..ProxyReport::default()
         };
         let report = Arc::new(NodeReport {
+            gauges: Default::default(),
             version: ReportVersion { boot: BootId::from_bits(1), sequence: 0 },
             agent_version: String::new(),
             workloads: Default::default(),
@@ -286,6 +287,7 @@ impl Model {
             for &Assignment { slot, node } in &service.slots {
                 let taken = self.fleet.tenancy(node).map_or(0, |tenancy| tenancy.ports.len());
                 let replica = Replica {
+                    internal_only: false,
                     id: ReplicaId::from_bits(self.next_id().wrapping_mul(0x9e37_79b9_7f4b)),
                     service: service.name().clone(),
                     slot,

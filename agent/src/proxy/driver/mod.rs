@@ -123,6 +123,23 @@ impl Driver {
         })
     }
 
+    /// For a local proxy whose last user has gone.
+    pub async fn retire(&mut self, fence: Fence) {
+        if fence.admit(self.highest_fence).is_err() {
+            return;
+        }
+        self.highest_fence = Some(fence);
+        if self.applied.take().is_some() {
+            self.renders.clear();
+        }
+        if let Some(master) = self.master.take() {
+            master.terminate();
+            master.ended().await;
+            crate::keeper::collect(&self.dir.join(KEEPER_DIR)).await;
+        }
+        (self.worker, self.old_workers, self.rejection, self.problem) = Default::default();
+    }
+
     pub fn master(&self) -> Option<&Kept> {
         self.master.as_ref()
     }

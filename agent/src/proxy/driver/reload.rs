@@ -57,6 +57,7 @@ impl Driver {
             folder: self.dir.clone(),
             stop_grace: Period::seconds(1),
             confinement: Default::default(),
+            hidden: Vec::new(),
             account: None,
             unit,
         };

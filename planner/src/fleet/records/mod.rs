@@ -3,18 +3,24 @@
 mod absence;
 mod acme;
 mod group;
+mod holds;
 mod node;
 mod operation;
+mod secret;
 mod service;
+mod task;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use super::calls::LocalPort;
 pub use absence::*;
 pub use acme::*;
 pub use group::*;
+pub use holds::*;
 pub use node::*;
 pub use operation::*;
+pub use secret::*;
 use serde::{Deserialize, Serialize};
 pub use service::*;
 use shared::access::{Access, AuditEntry};
@@ -28,12 +34,14 @@ use shared::ids::{
 };
 use shared::plan::Plan;
 use shared::route::Host;
+use shared::secret::SecretName;
 use shared::service::{Count, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::status::Event;
 use shared::units::{Moment, Timestamp};
 use shared::volume::VolumeId;
 use shared::wire::node::Grant;
+pub use task::*;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
@@ -109,6 +117,9 @@ pub struct PastRevision {
     pub operation: OperationId,
     pub spec: Arc<ServiceSpec>,
     pub count: Count,
+    /// Its operation was rolled back.
+    #[serde(default)]
+    pub failed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -132,6 +143,10 @@ pub enum Key {
     Audit(AuditId),
     Revision(ServiceName, Revision),
     Plan(OperationId),
+    Secret(SecretName),
+    Task(ReplicaId),
+    Appointment(ServiceName),
+    LocalPort(NodeId, ServiceName),
 }
 
 impl Key {
@@ -156,6 +171,10 @@ impl Key {
             Self::Audit(id) => ("audit", format!("{id:020}")),
             Self::JoinToken(secret) => ("join_token", secret.hex()),
             Self::Revision(name, revision) => ("revision", format!("{name}/{revision:020}")),
+            Self::Secret(name) => ("secret", name.to_string()),
+            Self::Task(id) => ("task", id.to_string()),
+            Self::Appointment(job) => ("appointment", job.to_string()),
+            Self::LocalPort(node, service) => ("local_port", format!("{node}/{service}")),
             Self::Plan(id) => ("plan", format!("{id:020}")),
         }
     }
@@ -182,6 +201,10 @@ pub enum Record {
     Administrator(Administrator),
     Audit(AuditEntry),
     Revision(PastRevision),
+    Secret(Arc<Secret>),
+    Task(Arc<Task>),
+    Appointment(Appointment),
+    LocalPort(LocalPort),
     /// Stored with its operation, and never held in memory.
     Plan(OperationId, Arc<Plan>),
 }
@@ -207,6 +230,10 @@ impl Record {
             Self::Audit(entry) => Key::Audit(entry.id),
             Self::JoinToken(token) => Key::JoinToken(token.secret),
             Self::Revision(past) => Key::Revision(past.spec.name.clone(), past.revision),
+            Self::Secret(secret) => Key::Secret(secret.name.clone()),
+            Self::Task(task) => Key::Task(task.id),
+            Self::Appointment(next) => Key::Appointment(next.job.clone()),
+            Self::LocalPort(port) => Key::LocalPort(port.node, port.service.clone()),
             Self::Plan(operation, _) => Key::Plan(*operation),
         }
     }

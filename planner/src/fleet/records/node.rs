@@ -64,6 +64,15 @@ pub struct Volume {
     pub node: NodeId,
     pub host_path: Option<HostPath>,
     pub purging: bool,
+    /// Which of its folders on the node it is. Each migration makes a new one.
+    #[serde(default)]
+    pub folder: u32,
+}
+
+impl Volume {
+    pub fn stored_as(&self) -> VolumeId {
+        self.id.in_folder(self.folder)
+    }
 }
 
 /// Whether an edge asks for traffic.

@@ -10,12 +10,13 @@ use shared::edge::ProxySpec;
 use shared::group::GroupSpec;
 use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, RequestId, ServiceName};
 use shared::plan::Mode;
+use shared::secret::SecretName;
 use shared::settings::FleetSpec;
 use shared::status::{Failure, OperationState};
 use shared::units::Timestamp;
 use shared::volume::VolumeId;
 
-use super::{Admission, Service};
+use super::{Admission, Holds, Secret, Service};
 
 /// What a plan changes, and an operation holds until it ends.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,6 +32,7 @@ pub enum Target {
     /// To be recycled or rebooted, by operations that hold the node itself in turn.
     Host(NodeName),
     Protection(NodeName),
+    Secret(SecretName),
 }
 
 impl Target {
@@ -56,6 +58,7 @@ impl fmt::Display for Target {
                 name.fmt(f)
             }
             Self::Volume(id) => id.fmt(f),
+            Self::Secret(name) => write!(f, "secret {name}"),
         }
     }
 }
@@ -74,6 +77,8 @@ pub struct Operation {
     #[serde(default)]
     pub paused: bool,
     pub impact: EdgeImpact,
+    #[serde(default)]
+    pub holds: Holds,
     /// Once set, the stages run again towards `previous`.
     pub failure: Option<Failure>,
     pub previous: Arc<Previous>,
@@ -91,6 +96,8 @@ pub struct Previous {
     pub nodes: BTreeMap<NodeId, Admission>,
     #[serde(default)]
     pub groups: BTreeMap<GroupName, Option<Arc<GroupSpec>>>,
+    #[serde(default)]
+    pub secret: Option<Arc<Secret>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

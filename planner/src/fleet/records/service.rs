@@ -87,9 +87,15 @@ impl Service {
 
     pub fn volumes_of(&self, slot: Slot) -> impl Iterator<Item = VolumeId> {
         let names = self.spec.run.volumes.keys();
-        names.map(move |name| VolumeId { service: self.name().clone(), slot, name: name.clone() })
+        names.map(move |name| VolumeId {
+            service: self.name().clone(),
+            slot,
+            name: name.clone(),
+            copy: None,
+        })
     }
 
+    /// On the edges.
     pub fn has_backend(&self) -> bool {
         !(self.spec.routes.is_empty() && self.published.is_empty())
     }
@@ -143,6 +149,9 @@ pub struct Replica {
     pub phase: Phase,
     /// Whether any proxy may know it.
     pub exposed: bool,
+    /// Whether those can only be local proxies.
+    #[serde(default)]
+    pub internal_only: bool,
     /// How often it failed before it was first ready.
     #[serde(default)]
     pub failed_starts: u32,

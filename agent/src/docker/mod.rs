@@ -1,0 +1,20 @@
+//! Containers, through the Docker Engine API.
+//!
+//! A container's keeper runs a small attendant as its program, so logs, adoption and stopping work
+//! as they do for a process.
+
+pub mod attendant;
+pub mod container;
+mod engine;
+mod images;
+
+pub use engine::{DEFAULT_SOCKET, Docker};
+pub use images::Images;
+
+use std::net::IpAddr;
+
+/// The host's address on Docker's default bridge.
+pub fn bridge_address() -> Option<IpAddr> {
+    let bridge = nix::ifaddrs::getifaddrs().ok()?.filter(|it| it.interface_name == "docker0");
+    bridge.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip().into())).next()
+}

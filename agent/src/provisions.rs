@@ -1,0 +1,85 @@
+//! What a replica is given beside its program: secrets in its environment, and files.
+
+use std::collections::BTreeMap;
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::Context;
+use shared::secret::{Opaque, Piece, SecretName};
+use shared::wire::replica::WantedReplica;
+use shared::wire::workload::Deliveries;
+use transport::disk;
+
+use crate::docker::container::Bind;
+
+/// Shorter ones would be found in every other line.
+const SHORTEST_HIDDEN: usize = 4;
+
+fn value_of<'a>(secrets: &'a Deliveries, name: &SecretName) -> anyhow::Result<&'a Opaque> {
+    let value = secrets.get(name).and_then(|delivery| delivery.value.as_ref());
+    value.with_context(|| format!("the coordinator could not give the node the secret {name}"))
+}
+
+pub fn text_of<'a>(secrets: &'a Deliveries, name: &SecretName) -> anyhow::Result<&'a str> {
+    let text = value_of(secrets, name)?.as_text();
+    text.with_context(|| format!("the secret {name} is not text, so it can only be a file"))
+}
+
+/// The whole of it, with the secrets filled in.
+pub fn environment(replica: &WantedReplica) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut env = replica.env.clone();
+    for (name, pieces) in &replica.secret_env {
+        let texts = pieces.iter().map(|piece| match piece {
+            Piece::Text(text) => Ok(&**text),
+            Piece::Secret(secret) => text_of(&replica.secrets, secret),
+        });
+        env.insert(name.clone(), texts.collect::<anyhow::Result<_>>()?);
+    }
+    Ok(env)
+}
+
+/// Each line of each secret, the longest first.
+pub fn to_hide(replica: &WantedReplica) -> Vec<String> {
+    let values = replica.secrets.values().filter_map(|it| it.value.as_ref()?.as_text());
+    let lines = values.flat_map(str::lines).map(str::trim);
+    let mut lines: Vec<_> =
+        lines.filter(|it| it.len() >= SHORTEST_HIDDEN).map(String::from).collect();
+    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    lines
+}
+
+fn write(path: &Path, content: &Piece, secrets: &Deliveries, mode: u32) -> anyhow::Result<()> {
+    let bytes = match content {
+        Piece::Text(text) => text.as_bytes(),
+        Piece::Secret(name) => &value_of(secrets, name)?.0,
+    };
+    let _ = fs::remove_file(path);
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    file.write_all(bytes)?;
+    Ok(file.set_permissions(Permissions::from_mode(mode))?)
+}
+
+/// For a process. They take the place of whatever the artifact has at their paths.
+pub fn place_files(replica: &WantedReplica, working_folder: &Path) -> anyhow::Result<()> {
+    for (at, content) in &replica.files {
+        let path = crate::volumes::make_way(working_folder, at.as_str());
+        (path.and_then(|path| write(&path, content, &replica.secrets, 0o400)))
+            .with_context(|| format!("cannot write the file {at}"))?;
+    }
+    Ok(())
+}
+
+/// For a container. Any user in it can read them; on the host, the folder keeps others out.
+pub fn bind_files(replica: &WantedReplica, dir: &Path) -> anyhow::Result<Vec<Bind>> {
+    let folder = dir.join("files");
+    disk::create_private_dir(&folder)?;
+    let bind = |(number, (at, content)): (usize, (&shared::volume::MountPath, _))| {
+        let source = folder.join(number.to_string());
+        write(&source, content, &replica.secrets, 0o444)
+            .with_context(|| format!("cannot write the file {at}"))?;
+        Ok(Bind { source, at: at.to_string(), read_only: true })
+    };
+    replica.files.iter().enumerate().map(bind).collect()
+}

@@ -1,0 +1,42 @@
+//! What the live worker has counted of each replica's requests.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use shared::ids::{ReplicaId, ServiceName};
+use shared::proxy::{BACKEND_PREFIX, Token};
+use shared::wire::proxy::WorkerId;
+
+use super::session::{Session, Sockets};
+use super::survey;
+
+/// The counts begin afresh with each worker.
+pub struct Counters {
+    pub replica: ReplicaId,
+    pub requests: u64,
+    pub errors: u64,
+    pub in_flight: u64,
+}
+
+pub async fn read(
+    dir: &Path,
+    services: &[ServiceName],
+) -> anyhow::Result<(WorkerId, Vec<Counters>)> {
+    let backend = |service| format!("{BACKEND_PREFIX}{service}").parse::<Token>();
+    let backends = services.iter().map(backend).collect::<Result<Vec<_>, _>>()?;
+    let backends: BTreeSet<_> = backends.iter().collect();
+    let mut session = Session::open(&Sockets::new(dir)?).await?;
+    let columns = ["pxname", "svname", "stot", "scur", "hrsp_5xx", "eresp", "econ"];
+    let rows = survey::stats(&mut session, Some(&backends), 4, columns).await?;
+    let counters = |[backend, server, numbers @ ..]: [String; 7]| {
+        backends.contains(&backend.parse::<Token>().ok()?).then_some(())?;
+        let [requests, in_flight, errors @ ..] = numbers.map(|it| it.parse::<u64>().unwrap_or(0));
+        Some(Counters {
+            replica: server.parse().ok()?,
+            requests,
+            errors: errors.iter().sum(),
+            in_flight,
+        })
+    };
+    Ok((session.worker, rows.into_iter().filter_map(counters).collect()))
+}

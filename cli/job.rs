@@ -1,0 +1,99 @@
+//! `tidewall run` and `tidewall job`.
+
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::json;
+use shared::ids::ReplicaId;
+use shared::job::{RunQuery, RunRequest, RunStatus, TaskState};
+use shared::text::printable;
+
+use crate::args::{JobCommand, RunFlags};
+use crate::connection::{BRIEFLY, Connection};
+use crate::failure::Failure;
+use crate::output::{Output, complain};
+use crate::show;
+
+/// A run is durable, so a coordinator that restarts is worth waiting for.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn begin(
+    connection: &Connection,
+    flags: RunFlags,
+    output: Output,
+) -> Result<(), Failure> {
+    let RunFlags { service, command, timeout, no_wait, .. } = flags;
+    let request = RunRequest {
+        id: ReplicaId::from_bits(transport::random_bits()),
+        service,
+        command,
+        timeout,
+    };
+    let mut run: RunStatus = connection.post("/v1/runs", &request).await?;
+    if no_wait {
+        output.say(run.id);
+    } else {
+        if output == Output::Text {
+            let wait = run.reason.as_ref().map(|why| format!(" It {}.", printable(why)));
+            complain(format_args!(
+                "Run {0} goes on if you close this terminal; `tidewall job stop {0}` ends it.{1}",
+                run.id,
+                wait.unwrap_or_default()
+            ));
+        }
+        run = until_ended(connection, run.id).await?;
+        run.output.iter().for_each(|line| output.say(printable(line)));
+    }
+    let document = json!({ "run": run });
+    if run.state == TaskState::Failed {
+        let message =
+            format_args!("run {} of {} {}", run.id, run.service, run.reason.unwrap_or_default());
+        return Err(Failure::new("run_failed", message).within(document));
+    }
+    output.document(&document);
+    Ok(())
+}
+
+async fn until_ended(connection: &Connection, id: ReplicaId) -> Result<RunStatus, Failure> {
+    let path = format!("/v1/runs/{id}");
+    loop {
+        let run: RunStatus =
+            connection.insist(PATIENCE, async |client| client.get(&path, &()).await).await?;
+        if run.state.has_ended() {
+            return Ok(run);
+        }
+        tokio::time::sleep(POLL_PAUSE).await;
+    }
+}
+
+pub async fn run(
+    connection: &Connection,
+    command: JobCommand,
+    output: Output,
+) -> Result<(), Failure> {
+    match command {
+        JobCommand::Ls => {
+            let jobs = connection.status().await?.jobs;
+            output.say(if jobs.is_empty() { "No jobs.".into() } else { show::jobs(&jobs) });
+            output.document(&json!({ "jobs": jobs }));
+        }
+        JobCommand::Runs { service } => {
+            let runs: Vec<RunStatus> = connection.get("/v1/runs", &RunQuery { service }).await?;
+            output.say(if runs.is_empty() { "No runs.".into() } else { show::runs(&runs) });
+            output.document(&json!({ "runs": runs }));
+        }
+        JobCommand::Stop { id, .. } => {
+            let path = format!("/v1/runs/{id}/stop");
+            connection
+                .insist(BRIEFLY, async |client| {
+                    client.send(client.request(Method::POST, &path)).await
+                })
+                .await?;
+            let run = until_ended(connection, id).await?;
+            output.say(show::runs(std::slice::from_ref(&run)));
+            output.document(&json!({ "run": run }));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! Pins each tag of a fleet file to a digest, before it is planned.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use shared::fleet_file::FleetFile;
+use shared::image::{Image, ImageName};
+use shared::secret::SecretName;
+use shared::service::{Role, ServiceSpec};
+use shared::wire::{Problem, ProblemCode};
+
+use super::Shared;
+use crate::registry::{self, Pin};
+
+const LOOKUPS_AT_ONCE: usize = 8;
+
+type Source = (ImageName, Option<SecretName>);
+
+fn unpinned(spec: &ServiceSpec) -> Option<Source> {
+    match &spec.run.container.as_ref()?.image {
+        Image::Registry { name, digest: None, login } => Some((name.clone(), login.clone())),
+        _ => None,
+    }
+}
+
+pub fn has_tags(file: &FleetFile) -> bool {
+    file.services.iter().any(|spec| unpinned(spec).is_some())
+}
+
+async fn look_up(shared: &Shared, (name, login): &Source) -> anyhow::Result<Pin> {
+    let Some(login) = login.clone() else { return registry::pin(name, None).await };
+    let vault = shared.vault.clone();
+    let value = shared.fleet.read(move |engine, _| Ok(vault.reveal(engine.fleet(), &login, None)));
+    registry::pin(name, Some(value.await??.as_text().unwrap_or_default())).await
+}
+
+pub async fn pin(shared: &Shared, file: &mut FleetFile) -> Result<(), Problem> {
+    let sources =
+        file.services.iter().filter_map(|spec| Some((unpinned(spec)?, spec.name.clone())));
+    let lookups = sources.collect::<BTreeMap<_, _>>().into_iter().map(async |(source, service)| {
+        let pin = look_up(shared, &source).await.map_err(|error| {
+            let detail = format_args!("the image of {service}, {}: {error:#}", source.0);
+            Problem::new(ProblemCode::Blocked, detail)
+        })?;
+        Ok::<_, Problem>((source, pin))
+    });
+    let pins: BTreeMap<_, _> =
+        stream::iter(lookups).buffered(LOOKUPS_AT_ONCE).try_collect().await?;
+    for spec in &mut file.services {
+        let Some(pin) = unpinned(spec).and_then(|source| pins.get(&source)) else { continue };
+        let run = Arc::make_mut(&mut Arc::make_mut(spec).run);
+        let Some(container) = &mut run.container else { continue };
+        container.port = container.port.or(pin.exposed_port.filter(|_| run.role == Role::Server));
+        if let Image::Registry { digest, .. } = &mut container.image {
+            *digest = Some(pin.digest);
+        }
+    }
+    Ok(())
+}

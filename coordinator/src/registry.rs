@@ -1,0 +1,160 @@
+//! Asks an image's registry what its tag stands for now.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use serde_json::Value;
+use shared::digest::Digest;
+use shared::image::{ImageName, exposed_port};
+use transport::client::root_cause;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+#[derive(Clone, Copy)]
+pub struct Pin {
+    /// For an image of several platforms, that of their list, so that each node pulls its own.
+    pub digest: Digest,
+    pub exposed_port: Option<u16>,
+}
+
+enum Authorization {
+    None,
+    Basic,
+    Bearer(String),
+}
+
+struct Repository<'a> {
+    http: reqwest::Client,
+    name: &'a ImageName,
+    login: Option<(&'a str, &'a str)>,
+    authorization: Authorization,
+}
+
+/// `login` is `USER:PASSWORD`.
+pub async fn pin(name: &ImageName, login: Option<&str>) -> anyhow::Result<Pin> {
+    let login = login.map(|it| it.split_once(':').context("its login must hold USER:PASSWORD"));
+    transport::tls::provider();
+    let mut http = reqwest::Client::builder()
+        .user_agent(concat!("tidewall/", env!("CARGO_PKG_VERSION")))
+        .timeout(CALL_TIMEOUT);
+    if name.repository_url().starts_with("http:") {
+        http = http.no_proxy();
+    }
+    let http =
+        http.build().context("cannot set up HTTPS: are the system's CA certificates installed?")?;
+    let mut repository =
+        Repository { http, name, login: login.transpose()?, authorization: Authorization::None };
+
+    let top = repository.get("manifests", name.version()).await?;
+    let mut manifest: Value = serde_json::from_slice(&top).context("its manifest is not JSON")?;
+    if let Some(platforms) = manifest["manifests"].as_array() {
+        let linux = platforms.iter().find(|it| it["platform"]["os"] == "linux");
+        let digest = digest_in(linux.context("it is not built for Linux")?)?;
+        manifest = serde_json::from_slice(&repository.get("manifests", &digest).await?)?;
+    }
+    let configuration = repository.get("blobs", &digest_in(&manifest["config"])?).await?;
+    Ok(Pin { digest: Digest::of(top), exposed_port: exposed_port(&configuration)? })
+}
+
+fn digest_in(descriptor: &Value) -> anyhow::Result<String> {
+    let digest =
+        descriptor["digest"].as_str().context("its manifest is of a kind that is too old")?;
+    Ok(digest.parse::<Digest>()?.to_string())
+}
+
+async fn send(request: RequestBuilder) -> anyhow::Result<Response> {
+    request
+        .send()
+        .await
+        .map_err(|error| anyhow!("the registry does not answer: {}", root_cause(&error)))
+}
+
+async fn body(mut response: Response) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        ensure!(
+            bytes.len() + chunk.len() <= MAX_DOCUMENT_BYTES,
+            "the registry's answer is over 4MiB"
+        );
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+impl Repository<'_> {
+    fn with_login(&self, request: RequestBuilder) -> RequestBuilder {
+        self.login
+            .iter()
+            .fold(request, |request, (user, password)| request.basic_auth(user, Some(password)))
+    }
+
+    fn refusal(&self, status: StatusCode) -> anyhow::Error {
+        match (status.as_u16(), self.login) {
+            (404, _) => anyhow!("the registry has no such image"),
+            (401 | 403, Some(_)) => anyhow!("the registry refuses its login, or has no such image"),
+            (401 | 403, None) => anyhow!("the registry has no such image, or it needs a `login`"),
+            _ => anyhow!("the registry answered {status}"),
+        }
+    }
+
+    async fn get(&mut self, kind: &str, reference: &str) -> anyhow::Result<Vec<u8>> {
+        let url = format!("{}/{kind}/{reference}", self.name.repository_url());
+        let request = |this: &Self| {
+            let request = this.http.get(&url).header("accept", MANIFEST_TYPES);
+            match &this.authorization {
+                Authorization::None => request,
+                Authorization::Basic => this.with_login(request),
+                Authorization::Bearer(token) => request.bearer_auth(token),
+            }
+        };
+        let mut response = send(request(self)).await?;
+        // A challenge from where it was redirected to gets no password.
+        if response.status() == StatusCode::UNAUTHORIZED && *response.url() == url.parse()? {
+            let challenge =
+                response.headers().get("www-authenticate").and_then(|it| it.to_str().ok());
+            self.authorization = self.authorize(challenge.unwrap_or_default()).await?;
+            response = send(request(self)).await?;
+        }
+        if !response.status().is_success() {
+            return Err(self.refusal(response.status()));
+        }
+        let bytes = body(response).await?;
+        let claimed = reference.strip_prefix("sha256:");
+        ensure!(
+            claimed.is_none_or(|hex| Digest::of(&bytes).hex() == hex),
+            "the registry sent other content than {reference}"
+        );
+        Ok(bytes)
+    }
+
+    async fn authorize(&self, challenge: &str) -> anyhow::Result<Authorization> {
+        let (scheme, rest) = challenge.split_once(' ').unwrap_or((challenge, ""));
+        if !scheme.eq_ignore_ascii_case("bearer") {
+            return Ok(Authorization::Basic);
+        }
+        let parameters = rest.split(',').filter_map(|pair| pair.split_once('='));
+        let parameters: BTreeMap<_, _> =
+            parameters.map(|(key, it)| (key.trim(), it.trim().trim_matches('"'))).collect();
+        let realm: Url =
+            parameters.get("realm").context("the registry names no place to log in")?.parse()?;
+        if realm.scheme() != "https" && self.name.repository_url().starts_with("https:") {
+            bail!("the registry asks for a login without HTTPS");
+        }
+        let scope = format!("repository:{}:pull", self.name.repository());
+        let query = [("service", parameters.get("service").copied()), ("scope", Some(&scope))];
+        let response = send(self.with_login(self.http.get(realm).query(&query))).await?;
+        if !response.status().is_success() {
+            return Err(self.refusal(response.status()));
+        }
+        let answer: Value = serde_json::from_slice(&body(response).await?).unwrap_or_default();
+        let token = answer["token"].as_str().or(answer["access_token"].as_str());
+        Ok(Authorization::Bearer(token.context("the registry gave no token")?.into()))
+    }
+}

@@ -1,0 +1,89 @@
+//! Who calls whom: `uses`, and the ports of the local proxies.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use shared::ids::{NodeId, ServiceName};
+use shared::service::RunSpec;
+use shared::wire::node::NodeRole;
+
+use super::{Admission, Fleet, Node, Phase, Service};
+
+/// Where the replicas of one node reach one service. It stays the same while any of them uses it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalPort {
+    pub node: NodeId,
+    pub service: ServiceName,
+    pub port: u16,
+    /// Where containers reach it, on a node whose own address is loopback.
+    pub gateway: Option<IpAddr>,
+}
+
+impl LocalPort {
+    pub fn listeners(&self, node: &Node) -> Vec<SocketAddr> {
+        let addresses = [node.host.address.ip()].into_iter().chain(self.gateway);
+        addresses.map(|ip| SocketAddr::new(ip, self.port)).collect()
+    }
+
+    pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {
+        let gateway = self.gateway.filter(|_| run.container.is_some());
+        SocketAddr::new(gateway.unwrap_or(node.host.address.ip()), self.port)
+    }
+}
+
+impl Fleet {
+    pub fn local_port(&self, node: NodeId, service: &ServiceName) -> Option<&LocalPort> {
+        self.local_ports.get(&(node, service.clone()))
+    }
+
+    pub fn local_ports_on(&self, node: NodeId) -> impl Iterator<Item = &LocalPort> {
+        let called = self.index.called_on.get(&node).into_iter().flatten();
+        called.filter_map(move |service| self.local_port(node, service))
+    }
+
+    /// The nodes whose proxy has a port for it.
+    pub fn callers_of(&self, service: &ServiceName) -> impl Iterator<Item = NodeId> {
+        self.index.callers_of.get(service).into_iter().flatten().copied()
+    }
+
+    pub fn is_called(&self, service: &ServiceName) -> bool {
+        self.index.callers_of.contains_key(service)
+    }
+
+    /// Whether any proxy, edge or local, sends it traffic.
+    pub fn is_proxied(&self, service: &Service) -> bool {
+        service.has_backend() || self.is_called(service.name())
+    }
+
+    /// The nodes that run a proxy and are no edges.
+    pub fn local_proxies(&self) -> impl Iterator<Item = &std::sync::Arc<Node>> {
+        let nodes = self.index.called_on.keys().filter_map(|id| self.node(*id));
+        nodes.filter(|node| !node.has_role(NodeRole::Edge))
+    }
+
+    /// Every service that it uses, also through others.
+    pub fn needs_of(&self, name: &ServiceName) -> BTreeSet<ServiceName> {
+        let (mut found, mut open) = (BTreeSet::new(), vec![name]);
+        while let Some(next) = open.pop() {
+            let used = self.service(next).into_iter().flat_map(|service| &service.spec.run.uses);
+            open.extend(used.filter(|used| found.insert((*used).clone())));
+        }
+        found
+    }
+
+    /// What may have a process on the node, each with its service.
+    pub fn runs_on(&self, node: NodeId) -> impl Iterator<Item = (&ServiceName, &RunSpec)> {
+        let replicas = self.replicas_on(node).filter(|replica| replica.phase != Phase::Gone);
+        let replicas = replicas.filter_map(|replica| {
+            Some((&replica.service, &**self.service(&replica.service)?.run_of(replica.revision)))
+        });
+        replicas.chain(self.tasks_on(node).map(|task| (&task.service, &*task.run)))
+    }
+
+    /// A job's next run may come to any open node, and a new port would reload its proxy each time.
+    pub fn is_kept_for_jobs(&self, port: &LocalPort) -> bool {
+        self.node(port.node).is_some_and(|node| node.admission == Admission::Open)
+            && self.jobs().any(|job| job.spec.run.uses.contains(&port.service))
+    }
+}

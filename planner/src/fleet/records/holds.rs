@@ -1,0 +1,69 @@
+//! What keeps an operation's services from simply rolling.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::volume::VolumeId;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holds {
+    pub gates: BTreeMap<ServiceName, Gate>,
+    /// Those whose canaries have not been promoted.
+    pub trials: BTreeSet<ServiceName>,
+    pub migration: Option<Migration>,
+}
+
+impl Holds {
+    pub fn is_holding(&self) -> bool {
+        !(self.gates.is_empty() && self.trials.is_empty())
+            || self.migration.as_ref().is_some_and(|it| it.step < MigrationStep::HandedOver)
+    }
+}
+
+/// Until it opens, no replica of the service starts or stops.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gate {
+    /// Nodes that must have the image.
+    pub pull_on: BTreeSet<NodeId>,
+    pub hook: Hook,
+    /// New services that must serve before the hook can run.
+    pub hook_needs: BTreeSet<ServiceName>,
+    /// Services that it uses, which roll first.
+    pub after: BTreeSet<ServiceName>,
+    /// False for a new service that some hook needs.
+    pub awaits_all_hooks: bool,
+}
+
+/// A service's `before_deploy`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hook {
+    Due,
+    Running(ReplicaId),
+    #[default]
+    Done,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Migration {
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub from: NodeId,
+    pub to: NodeId,
+    /// The new copies, on the target.
+    pub copies: Vec<VolumeId>,
+    pub step: MigrationStep,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MigrationStep {
+    /// The replica still runs on the source.
+    Copying,
+    Stopping,
+    /// The source has stored an order without the replica, and has no process of it.
+    CopyingTheRest,
+    /// The target owns the data, so there is no way back.
+    HandedOver,
+}

@@ -1,0 +1,20 @@
+//! Secrets, which the planner sees only sealed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shared::ids::{ProjectName, SecretVersion};
+use shared::secret::{Opaque, SecretName};
+use shared::units::Timestamp;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    pub name: SecretName,
+    /// Whose deploy tokens may give it to a service.
+    pub project: Option<ProjectName>,
+    /// `None` until a plan has put a value in force.
+    pub current: Option<SecretVersion>,
+    pub set_at: Timestamp,
+    /// The current value, those that something still runs with, and the last that was uploaded.
+    pub sealed: BTreeMap<SecretVersion, Opaque>,
+}

@@ -1,0 +1,81 @@
+//! Commands that run once, and when each job is next due.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shared::ids::{NodeId, ReplicaId, ServiceName};
+use shared::job::{TaskState, Trigger};
+use shared::placement::Placement;
+use shared::schedule::Timetable;
+use shared::service::RunSpec;
+use shared::status::Failure;
+use shared::units::{Moment, Period, Timestamp};
+use shared::wire::Fence;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub id: ReplicaId,
+    pub service: ServiceName,
+    /// Rises with each task of the service.
+    pub number: u64,
+    pub trigger: Trigger,
+    pub run: Arc<RunSpec>,
+    pub placement: Placement,
+    /// For the wait for a node, and then again for the run.
+    pub timeout: Period,
+    pub deadline: Moment,
+    pub node: Option<NodeId>,
+    pub progress: TaskProgress,
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskProgress {
+    Queued,
+    Running,
+    /// `since` is the first order that leaves it out.
+    Stopping {
+        why: String,
+        since: Fence,
+    },
+    Succeeded {
+        at: Timestamp,
+        output: Vec<String>,
+    },
+    Failed {
+        at: Timestamp,
+        failure: Failure,
+    },
+    Skipped {
+        why: String,
+    },
+}
+
+impl Task {
+    pub fn state(&self) -> TaskState {
+        match self.progress {
+            TaskProgress::Queued => TaskState::Queued,
+            TaskProgress::Running => TaskState::Running,
+            TaskProgress::Stopping { .. } => TaskState::Stopping,
+            TaskProgress::Succeeded { .. } => TaskState::Succeeded,
+            TaskProgress::Failed { .. } => TaskState::Failed,
+            TaskProgress::Skipped { .. } => TaskState::Skipped,
+        }
+    }
+
+    /// The node on which it may have a process.
+    pub fn occupies(&self) -> Option<NodeId> {
+        self.node.filter(|_| !self.state().has_ended())
+    }
+}
+
+/// It moves on in the commit that records a due time's task, so each time is taken exactly once.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Appointment {
+    pub job: ServiceName,
+    pub timetable: Timetable,
+    /// Every due time up to this has been taken.
+    pub since: Timestamp,
+    pub due: Option<Timestamp>,
+}

@@ -1,0 +1,46 @@
+//! Which local proxies a plan concerns, and what each will serve once it has ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use shared::ids::{NodeId, ServiceName};
+
+use super::drafts::Draft;
+use crate::fleet::Fleet;
+use crate::render::Call;
+
+/// `changing` is in order of name.
+pub fn callers(fleet: &Fleet, changing: &[&Draft]) -> BTreeMap<NodeId, Vec<Call>> {
+    let mut used = BTreeMap::<NodeId, BTreeSet<&ServiceName>>::new();
+    for draft in changing {
+        let uses = &draft.new.spec.run.uses;
+        let had_uses = draft.old.as_ref().is_some_and(|old| !old.spec.run.uses.is_empty());
+        let left = draft.old_slots().iter().filter(|_| had_uses).map(|slot| slot.node);
+        for node in fleet.callers_of(draft.new.name()).chain(left) {
+            used.entry(node).or_default();
+        }
+        for slot in draft.final_slots().iter().filter(|_| !uses.is_empty()) {
+            used.entry(slot.node).or_default().extend(uses);
+        }
+    }
+    let is_changing =
+        |name: &ServiceName| changing.binary_search_by(|it| it.new.name().cmp(name)).is_ok();
+    let calls = |(id, mut used): (NodeId, BTreeSet<_>)| {
+        let node = fleet.node(id)?;
+        let staying = fleet.runs_on(id).filter(|(name, _)| !is_changing(name));
+        used.extend(staying.flat_map(|(_, run)| &run.uses));
+        used.extend(
+            fleet.local_ports_on(id).filter(|it| fleet.is_kept_for_jobs(it)).map(|it| &it.service),
+        );
+        let call = |service: &ServiceName| Call {
+            service: service.clone(),
+            listeners: match fleet.local_port(id, service) {
+                Some(port) => port.listeners(node),
+                // It gets its port when its first user starts.
+                None => vec![SocketAddr::new(node.host.address.ip(), 0)],
+            },
+        };
+        Some((id, used.into_iter().map(call).collect()))
+    };
+    used.into_iter().filter_map(calls).collect()
+}

@@ -1,0 +1,111 @@
+//! What a definition needs of the fleet: its secrets, the services that it uses, Docker and HAProxy.
+
+use shared::ids::ServiceName;
+use shared::plan::{BlockerCode, ChangeKind};
+use shared::service::Role;
+use shared::text::{nearest, resembles};
+
+use super::Proposer;
+use super::blockers::{blocker, in_progress};
+use super::drafts::Draft;
+use crate::fleet::{Service, Target};
+
+fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let near = nearest(name, known).filter(|near| resembles(name, near));
+    near.map(|near| format!(" (the nearest is {near})")).unwrap_or_default()
+}
+
+fn is_callable(service: &Service) -> bool {
+    !service.leaving && service.spec.run.role == Role::Server
+}
+
+impl Proposer<'_> {
+    pub(super) fn check_needs(&mut self) {
+        let mut found = Vec::new();
+        for draft in &self.drafts.services {
+            let mut block = |code, message| found.push(blocker(code, draft.new.name(), message));
+            if draft.kind != ChangeKind::Move && !draft.new.leaving {
+                if self.drafts.secret.is_none() {
+                    self.check_secrets(draft, &mut block);
+                }
+                self.check_uses(draft, &mut block);
+            }
+            if draft.old.as_deref().is_some_and(is_callable) && !is_callable(&draft.new) {
+                self.check_users(draft.new.name(), &mut block);
+            }
+            self.check_hosts(draft, &mut block);
+        }
+        self.blockers.extend(found);
+    }
+
+    fn check_secrets(&self, draft: &Draft, block: &mut impl FnMut(BlockerCode, String)) {
+        let (fleet, name) = (self.fleet, draft.new.name());
+        for secret in draft.new.spec.secrets() {
+            let target = Target::Secret(secret.clone());
+            if !draft.new.spec.run.secret_versions.contains_key(secret) {
+                let hint = hint(secret.as_str(), fleet.secrets().map(|it| it.name.as_str()));
+                let message = format!(
+                    "{name} needs the secret {secret}, which does not exist{hint}; \
+                     `tidewall secret set {secret}` makes it"
+                );
+                block(BlockerCode::UnknownSecret, message);
+            } else if let Some(first) = fleet.operation_holding(&target) {
+                block(BlockerCode::OperationInProgress, in_progress(first, &target));
+            }
+        }
+    }
+
+    fn check_uses(&self, draft: &Draft, block: &mut impl FnMut(BlockerCode, String)) {
+        let (fleet, name) = (self.fleet, draft.new.name());
+        for used in &draft.new.spec.run.uses {
+            let planned = self.drafts.service(used).map(|draft| &draft.new);
+            let why = match planned.or(fleet.service(used).map(|service| &**service)) {
+                Some(service) if service.leaving => "is being removed".into(),
+                Some(service) if !is_callable(service) => "listens on no port".into(),
+                Some(_) => {
+                    // An operation that is making it would take it away again if it failed.
+                    let making = fleet.operation_on_service(used).filter(|first| {
+                        planned.is_none() && !first.previous.services.contains_key(used)
+                    });
+                    let Some(first) = making else { continue };
+                    let target = Target::Service(used.clone());
+                    block(BlockerCode::OperationInProgress, in_progress(first, &target));
+                    continue;
+                }
+                None => {
+                    let planned = self.drafts.services.iter().map(|draft| draft.new.name());
+                    let known = fleet.services().map(|service| service.name()).chain(planned);
+                    format!("is not a service{}", hint(used.as_str(), known.map(|it| it.as_str())))
+                }
+            };
+            block(BlockerCode::UnknownService, format!("{name} uses {used}, which {why}"));
+        }
+    }
+
+    fn check_users(&self, name: &ServiceName, block: &mut impl FnMut(BlockerCode, String)) {
+        let previous = self.fleet.running_operations().flat_map(|op| op.previous.services.values());
+        let mut others = self.fleet.services().chain(previous);
+        let user = others.find(|other| {
+            other.spec.run.uses.contains(name) && self.drafts.service(other.name()).is_none()
+        });
+        if let Some(user) = user {
+            let message = format!("{} uses {name}; change or remove it first", user.name());
+            block(BlockerCode::ServiceInUse, message);
+        }
+    }
+
+    fn check_hosts(&self, draft: &Draft, block: &mut impl FnMut(BlockerCode, String)) {
+        let (name, run) = (draft.new.name(), &draft.new.spec.run);
+        if run.container.is_none() && run.uses.is_empty() {
+            return;
+        }
+        let lack = |node| Some((node, self.observed.node(node).cannot_run(run)?));
+        if let Some((node, why)) = draft.arrivals().find_map(lack) {
+            let node = self.fleet.node_name(node);
+            let message = format!(
+                "{name} would run on {node}, which {why}. Install it there, or set `placement`"
+            );
+            block(BlockerCode::NodeCannotRun, message);
+        }
+    }
+}

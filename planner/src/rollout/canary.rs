@@ -1,0 +1,129 @@
+//! Canaries: their share of the traffic, and the verdict on what the proxies have measured.
+
+use shared::group::Share;
+use shared::ids::ServiceName;
+use shared::release::Canary;
+use shared::status::Failure;
+use shared::text::counted;
+use shared::traffic::MAX_WEIGHT;
+
+use super::Step;
+use super::operation::Clock;
+use crate::fleet::{Fleet, Holds, Operation, Phase, Replica, Service};
+use crate::observed::Observed;
+
+impl Fleet {
+    /// The service's rule, while its canaries are on trial.
+    pub fn trial_of(&self, service: &Service) -> Option<Canary> {
+        let rule = service.spec.update.canary?;
+        self.operation_on_service(service.name())?
+            .holds
+            .trials
+            .contains(service.name())
+            .then_some(rule)
+    }
+}
+
+/// The weights of each canary and each old replica that come nearest to `traffic`.
+pub fn weights(traffic: Share, canaries: usize, old: usize) -> (u16, u16) {
+    let share = f64::from(traffic);
+    let (canary, old) = (share / canaries.max(1) as f64, (1.0 - share) / old.max(1) as f64);
+    let scaled = |it: f64| (it / canary.max(old) * f64::from(MAX_WEIGHT)).round().max(1.0) as u16;
+    (scaled(canary), scaled(old))
+}
+
+struct Trial {
+    rule: Canary,
+    is_serving: bool,
+    requests: u64,
+    errors: u64,
+}
+
+impl Trial {
+    fn of(fleet: &Fleet, observed: &Observed, name: &ServiceName) -> Option<Self> {
+        let service = fleet.service(name)?;
+        let rule = fleet.trial_of(service)?;
+        let is_canary = |replica: &&Replica| replica.revision == service.run_revision;
+        let canaries: Vec<_> = fleet.replicas_of(name).filter(is_canary).collect();
+        let serving = canaries.iter().filter(|replica| replica.phase == Phase::Serving).count();
+        let gauges = || canaries.iter().flat_map(|replica| observed.traffic_to(fleet, replica));
+        Some(Self {
+            rule,
+            is_serving: serving >= (rule.replicas as usize).min(service.slots.len()),
+            requests: gauges().map(|gauge| gauge.request_count).fold(0, u64::saturating_add),
+            errors: gauges().map(|gauge| gauge.error_count).fold(0, u64::saturating_add),
+        })
+    }
+
+    fn has_evidence(&self) -> bool {
+        self.requests >= self.rule.min_requests.into()
+    }
+
+    fn tally(&self) -> String {
+        format!("{} of {} failed", self.errors, counted(self.requests as usize, "request"))
+    }
+}
+
+/// Also asked while the operation is paused, since the canaries go on serving.
+pub(super) fn failure(step: &Step, operation: &Operation) -> Option<Failure> {
+    operation.holds.trials.iter().find_map(|name| {
+        let trial = Trial::of(step.fleet, step.observed, name).filter(Trial::has_evidence)?;
+        let limit = trial.rule.max_errors;
+        (trial.errors as f64 > f64::from(limit) * trial.requests as f64).then(|| {
+            Failure::because(format!(
+                "the canary of {name} is over its limit of {limit} errors: {}",
+                trial.tally()
+            ))
+        })
+    })
+}
+
+pub(super) fn promote_proven(
+    step: &mut Step,
+    operation: &Operation,
+    clock: &mut Clock,
+    holds: &mut Holds,
+) {
+    holds.trials.retain(|name| {
+        let Some(trial) = Trial::of(step.fleet, step.observed, name) else { return false };
+        let Some(wait) = trial.rule.promote_after.filter(|_| trial.is_serving) else { return true };
+        let end = *clock.trials.entry(name.clone()).or_insert(step.now.moment) + wait;
+        if step.now.moment < end {
+            clock.look_again_at(end);
+            return true;
+        } else if trial.has_evidence() {
+            let message = format!("{name}: the canary is promoted after {wait}; {}", trial.tally());
+            step.fleet.log(step.now, Some(operation.id), message);
+        }
+        !trial.has_evidence()
+    });
+}
+
+pub(super) fn describe(fleet: &Fleet, observed: &Observed, operation: &Operation) -> Vec<String> {
+    let describe = |name: &ServiceName| {
+        let trial = Trial::of(fleet, observed, name).filter(|trial| trial.is_serving)?;
+        let Canary { traffic, min_requests, promote_after, .. } = trial.rule;
+        let or = promote_after.map(|wait| format!(", or {wait} and {min_requests} requests"));
+        Some(format!(
+            "`tidewall promote {name}`{} (the canary has {traffic} of the traffic; {})",
+            or.unwrap_or_default(),
+            trial.tally()
+        ))
+    };
+    operation.holds.trials.iter().filter_map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::weights;
+
+    #[test]
+    fn weights_give_the_share_whatever_the_counts() {
+        for (share, canaries, old) in [(0.1, 1, 3), (0.5, 1, 1), (0.05, 2, 40), (0.9, 1, 6)] {
+            let (each, other) = weights(share.into(), canaries, old);
+            let (own, rest) = (f64::from(each) * canaries as f64, f64::from(other) * old as f64);
+            assert!((own / (own + rest) - share).abs() < 0.01, "{share}: {each} and {other}");
+        }
+        assert_eq!(weights(0.001.into(), 1, 1), (1, 256), "a canary always gets some");
+    }
+}

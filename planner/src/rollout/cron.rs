@@ -1,0 +1,117 @@
+//! Turns each due time of a job into exactly one task: run, or recorded as skipped.
+
+use std::time::Duration;
+
+use rand::Rng;
+use shared::ids::ReplicaId;
+use shared::job::{JobSpec, MAX_ACTIVE_RUNS, Overlap, Trigger};
+use shared::schedule::Timetable;
+use shared::units::{Moment, Period, Timestamp};
+
+use super::{Rollout, Step};
+use crate::fleet::{Appointment, Record, Service, Task, TaskProgress};
+
+/// The wall clock may jump, so no sleep relies on it for longer.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// A clock that is set back by less repeats no run. One that was this wrong would stall the job.
+const LONGEST_SETBACK: Period = Period::seconds(24 * 3600);
+
+enum Verdict {
+    Run,
+    Skip(String),
+    Later,
+}
+
+impl Rollout {
+    pub(super) fn advance_jobs(&mut self, step: &mut Step) {
+        self.next_job = None;
+        for service in step.fleet.jobs().cloned().collect::<Vec<_>>() {
+            let Some(job) = &service.spec.job else { continue };
+            let due = match &job.schedule {
+                Some(timetable) => self.keep_appointment(step, &service, job, timetable),
+                None if step.fleet.appointment(service.name()).is_some() => {
+                    step.fleet.delete(crate::fleet::Key::Appointment(service.name().clone()));
+                    None
+                }
+                None => None,
+            };
+            self.next_job = self.next_job.into_iter().chain(due).min();
+        }
+    }
+
+    /// Takes at most one due time. Returns when to look again.
+    fn keep_appointment(
+        &mut self,
+        step: &mut Step,
+        service: &Service,
+        job: &JobSpec,
+        timetable: &Timetable,
+    ) -> Option<Moment> {
+        let (name, now) = (service.name(), step.now);
+        let after = |since: Timestamp| {
+            let (job, timetable, due) =
+                (name.clone(), timetable.clone(), timetable.due_after(since));
+            Record::Appointment(Appointment { job, timetable, since, due })
+        };
+        // The definition may yet be rolled back, and its migration may not have run.
+        if step.fleet.operation_on_service(name).is_some() {
+            return None;
+        }
+        let known = step.fleet.appointment(name);
+        let known =
+            known.filter(|it| it.timetable == *timetable && it.since < now.wall + LONGEST_SETBACK);
+        let Some(known) = known else {
+            step.fleet.put(after(now.wall));
+            return None;
+        };
+        let due = known.due?;
+        if now.wall < due {
+            return Some(now.moment + (due - now.wall).min(LONGEST_SLEEP));
+        }
+        let (verdict, taken) = match now.wall - due > job.catch_up.duration() {
+            true => {
+                let until = now.wall - job.catch_up;
+                let why = format!("it and any others up to {until} are over {} late", job.catch_up);
+                (Verdict::Skip(why), until)
+            }
+            false => (judge_overlap(step, service, job, due), due),
+        };
+        let progress = match verdict {
+            Verdict::Later => return Some(now.moment + LONGEST_SLEEP),
+            Verdict::Run => TaskProgress::Queued,
+            Verdict::Skip(why) => {
+                step.fleet.log(
+                    now,
+                    None,
+                    format!("{name}: the run due at {due} is skipped: {why}"),
+                );
+                TaskProgress::Skipped { why }
+            }
+        };
+        let (id, run) = (ReplicaId::from_bits(self.rng.random()), service.task_run(None));
+        let task =
+            step.fleet.new_task(id, service, Trigger::Schedule { due }, (run, job.timeout), now);
+        step.fleet.put_task(Task { progress, ..task }, now);
+        step.fleet.put(after(taken));
+        None
+    }
+}
+
+fn judge_overlap(step: &mut Step, service: &Service, job: &JobSpec, due: Timestamp) -> Verdict {
+    let active: Vec<_> = step.fleet.active_tasks_of(service.name()).cloned().collect();
+    // After a restart, a run that is on record as going may have ended long ago.
+    let is_known =
+        |task: &Task| task.node.is_none_or(|it| step.observed.node(it).report().is_some());
+    // One that began after this time was itself catching up, and is only waited for.
+    let rival = active.iter().find(|task| task.created_at <= due && is_known(task));
+    match (job.overlap, rival) {
+        _ if active.is_empty() => Verdict::Run,
+        (Overlap::Allow, _) if active.len() < MAX_ACTIVE_RUNS => Verdict::Run,
+        (Overlap::Skip, Some(rival)) => Verdict::Skip(format!("run {} was still going", rival.id)),
+        (Overlap::Replace, Some(rival)) => {
+            step.stop_task(rival.id, format!("was replaced by the run due at {due}"));
+            Verdict::Later
+        }
+        _ => Verdict::Later,
+    }
+}

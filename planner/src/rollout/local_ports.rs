@@ -1,0 +1,83 @@
+//! A node's proxy gets a port for a service before the first user starts, and keeps it until the
+//! last has gone.
+
+use std::collections::BTreeSet;
+
+use rand::Rng;
+use rand::rngs::SmallRng;
+use shared::ids::{NodeId, ServiceName};
+use shared::service::RunSpec;
+
+use super::Step;
+use crate::fleet::{Key, LocalPort, Record};
+
+impl Step<'_> {
+    /// Searches from a random place, so that a port is rarely reused while it is in TIME_WAIT.
+    pub(super) fn free_port(&self, rng: &mut SmallRng, node: NodeId) -> Option<u16> {
+        let ports = self.fleet.node(node)?.host.port_range.ports();
+        let from = rng.random_range(ports.clone());
+        let given = self.fleet.tenancy(node).map(|tenancy| &tenancy.ports);
+        let taken = &self.observed.node(node).taken_ports;
+        let mut search = (from..=*ports.end()).chain(*ports.start()..from);
+        search
+            .find(|port| !taken.contains(port) && !given.is_some_and(|given| given.contains(port)))
+    }
+
+    /// Returns false if the node is out of ports, or has yet to say where its containers reach it.
+    pub(super) fn open_local_ports(
+        &mut self,
+        rng: &mut SmallRng,
+        node: NodeId,
+        run: &RunSpec,
+    ) -> bool {
+        let gateway = match self.observed.node(node).report() {
+            _ if run.container.is_none() || run.uses.is_empty() => None,
+            Some(report) => report.host.container_gateway,
+            None => return false,
+        };
+        for service in &run.uses {
+            let known = self.fleet.local_port(node, service);
+            if self.fleet.service(service).is_none()
+                || known.is_some_and(|known| known.gateway.is_some() || gateway.is_none())
+            {
+                continue;
+            }
+            let port = known.map(|known| known.port).or_else(|| self.free_port(rng, node));
+            let Some(port) = port else { return false };
+            let service = service.clone();
+            self.fleet.put(Record::LocalPort(LocalPort { node, service, port, gateway }));
+        }
+        true
+    }
+
+    pub(super) fn close_unused_ports(&mut self) {
+        for node in std::mem::take(&mut self.fleet.touched.callers) {
+            let (fleet, observed) = (&*self.fleet, self.observed);
+            let tenants = fleet.tenants(node).into_iter().filter_map(|name| fleet.service(name));
+            let tenants = tenants.filter(|service| {
+                !service.spec.run.uses.is_empty()
+                    && service.slots.iter().any(|slot| slot.node == node)
+                    && (observed.node(node).lost || !observed.is_dormant(fleet, service, node))
+            });
+            let runs = tenants.map(|service| &*service.spec.run);
+            let runs = runs.chain(fleet.runs_on(node).map(|(_, run)| run));
+            let used: BTreeSet<_> = runs.flat_map(|run| &run.uses).collect();
+            let unused = fleet.local_ports_on(node).filter(|port| {
+                fleet.node(node).is_none()
+                    || fleet.service(&port.service).is_none()
+                    || !(used.contains(&port.service) || fleet.is_kept_for_jobs(port))
+            });
+            for service in unused.map(|port| port.service.clone()).collect::<Vec<_>>() {
+                self.fleet.delete(Key::LocalPort(node, service));
+            }
+        }
+    }
+
+    /// Whether something that may call it still runs. Services that use each other leave together.
+    pub(super) fn has_live_user(&self, name: &ServiceName) -> bool {
+        let needs = self.fleet.needs_of(name);
+        let nodes = self.fleet.callers_of(name).filter(|node| !self.observed.node(*node).lost);
+        (nodes.flat_map(|node| self.fleet.runs_on(node)))
+            .any(|(user, run)| run.uses.contains(name) && !needs.contains(user))
+    }
+}

@@ -1,0 +1,47 @@
+//! A `[job.NAME]` table. A job is a service without replicas, so it is planned like any other.
+
+use std::sync::Arc;
+
+use super::program::{self, Environment};
+use super::source::Located;
+use super::value::Value;
+use super::{Attachments, placement};
+use crate::job::{DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, JobSpec, MAX_KEPT_RUNS};
+use crate::schedule::Timetable;
+use crate::service::{Count, Role, ServiceSpec};
+use crate::units::Period;
+
+pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
+    let name = value.parsed_key()?;
+    let table = value.table().map_err(|_| value.expected("a table such as [job.backup]"))?;
+    table.get("image").map_or_else(|| table.required("command"), Ok)?;
+    let (pattern, zone) =
+        (table.read("schedule", Value::parsed)?, table.read("timezone", Value::parsed)?);
+    if pattern.is_none() && zone.is_some() {
+        return Err(table.blame("timezone", "this needs a `schedule`"));
+    }
+    let job = JobSpec {
+        schedule: pattern.map(|pattern| Timetable { pattern, zone }),
+        overlap: table.read("overlap", Value::parsed)?.unwrap_or_default(),
+        timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
+        catch_up: table.amount_or("catch_up", Period::seconds(3600))?,
+        kept_runs: (table.read("keep", |value| value.whole_number(MAX_KEPT_RUNS))?)
+            .unwrap_or(DEFAULT_KEPT_RUNS),
+    };
+    let environment = Environment::read(&table, attachments)?;
+    let spec = ServiceSpec {
+        name,
+        run: Arc::new(program::run(&table, &environment, (Role::Worker, None), attachments)?),
+        count: Count::Fixed(0),
+        routes: Vec::new(),
+        traffic: Default::default(),
+        drain: Period::ZERO,
+        update: Default::default(),
+        placement: placement::placement(&table)?,
+        before_deploy: None,
+        autoscale: None,
+        job: Some(job),
+    };
+    table.verdict(spec.check())?;
+    Ok(spec)
+}

@@ -1,0 +1,189 @@
+//! The keys that services and jobs share: what runs, and what it is given.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::interpolate::{Name, Names};
+use super::source::Located;
+use super::value::{Table, Value};
+use super::{Attachments, ImageFile, decode, health, placement, traffic};
+use crate::ids::ServiceName;
+use crate::image::{Container, Image};
+use crate::secret::{MAX_FILES_SIZE, Piece, SecretName, read_env_file};
+use crate::service::{Artifact, EnvName, Health, Role, RunSpec};
+use crate::template::{Hole, Template};
+use crate::units::{Period, Resources, Size};
+use crate::volume::MountPath;
+
+/// The variables that `${NAME}` can refer to, and those that the program gets.
+pub struct Environment<'a> {
+    pub names: Names<'a>,
+    variables: BTreeMap<EnvName, Template>,
+    uses: BTreeSet<ServiceName>,
+}
+
+impl<'a> Environment<'a> {
+    /// `env` and `secrets` win over `env_file`.
+    pub fn read(table: &Table<'a>, attachments: &mut dyn Attachments) -> Result<Self, Located> {
+        let mut fixed = BTreeMap::new();
+        table.each("env_file", |value| {
+            fixed.extend(env_file(value, attachments)?);
+            Ok(())
+        })?;
+        let mut secret_names = BTreeSet::new();
+        for (name, secret) in secrets(table)? {
+            secret_names.insert(name.clone());
+            fixed.insert(name, Hole::Secret(secret).into());
+        }
+        let uses: BTreeSet<_> = table.each("uses", Value::parsed)?.into_iter().collect();
+        let named = fixed.iter().map(|(name, text)| (name.to_string(), text.clone()));
+        let addresses = uses.iter().flat_map(Hole::address_of);
+        let addresses = addresses.map(|hole| (hole.name(), hole.into()));
+        let mut names: Names =
+            named.chain(addresses).map(|(name, text)| (name, Name::Fixed(text))).collect();
+
+        let entries = table.entries("env")?;
+        for entry in &entries {
+            if secret_names.contains(entry.key()) {
+                return Err(entry.blame("`secrets` sets this variable too"));
+            }
+            let text = entry.written("a string, number or boolean")?;
+            names.insert(entry.key().into(), Name::Written(text));
+        }
+        for entry in &entries {
+            fixed.insert(entry.parsed_key()?, entry.template(&names)?);
+        }
+        Ok(Self { names, variables: fixed, uses })
+    }
+}
+
+fn text_file(
+    value: &Value,
+    limit: Size,
+    attachments: &mut dyn Attachments,
+) -> Result<(String, Vec<u8>), Located> {
+    let path = value.string()?;
+    let bytes = attachments.file(&path, limit).map_err(|problem| value.blame(problem))?;
+    Ok((path, bytes))
+}
+
+fn env_file(
+    value: &Value,
+    attachments: &mut dyn Attachments,
+) -> Result<Vec<(EnvName, Template)>, Located> {
+    let (path, bytes) = text_file(value, MAX_FILES_SIZE, attachments)?;
+    let text = decode::to_text(&path, &bytes).map_err(|error| value.blame(error))?;
+    let entry = |(name, text): (String, String)| Ok((name.parse()?, text.as_str().into()));
+    (read_env_file(&text).and_then(|entries| entries.into_iter().map(entry).collect()))
+        .map_err(|problem| value.blame(format_args!("{path}: {problem}")))
+}
+
+/// A list gives each variable the secret of its own name.
+fn secrets(table: &Table) -> Result<Vec<(EnvName, SecretName)>, Located> {
+    if table.get("secrets").is_some_and(|value| value.is_table()) {
+        let entries = table.entries("secrets")?;
+        return entries.iter().map(|entry| Ok((entry.parsed_key()?, entry.parsed()?))).collect();
+    }
+    table.each("secrets", |value| Ok((value.parsed()?, value.parsed()?)))
+}
+
+fn files(
+    table: &Table,
+    attachments: &mut dyn Attachments,
+) -> Result<BTreeMap<MountPath, Piece>, Located> {
+    let mut file = |value: &Value| {
+        if value.is_table() {
+            return Ok(Piece::Secret(value.table()?.required("secret")?.parsed()?));
+        }
+        let (path, bytes) = text_file(value, MAX_FILES_SIZE, attachments)?;
+        let text = String::from_utf8(bytes).map_err(|_| {
+            value.blame(format_args!("{path} is not UTF-8 text; put it in the artifact or image"))
+        })?;
+        Ok(Piece::Text(text.into()))
+    };
+    table.entries("files")?.iter().map(|value| Ok((value.parsed_key()?, file(value)?))).collect()
+}
+
+pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
+    let words = value.list().ok_or_else(|| {
+        value.expected("a list such as [\"./server\", \"--port\", \"${PORT}\"] (there is no shell)")
+    })?;
+    words.iter().map(|word| word.template(names)).collect()
+}
+
+/// With the archive and the one exposed port of an image that is shipped.
+fn image(
+    value: &Value,
+    attachments: &mut dyn Attachments,
+) -> Result<(Image, Option<(Artifact, Option<u16>)>), Located> {
+    let registry = |name, login| Ok((Image::Registry { name, digest: None, login }, None));
+    if !value.is_table() {
+        return registry(value.parsed()?, None);
+    }
+    let table = value.table()?;
+    let login = table.read("login", Value::parsed)?;
+    let file = match (table.get("name"), table.get("local"), table.get("archive")) {
+        (Some(name), None, None) => return registry(name.parsed()?, login),
+        (None, Some(name), None) if login.is_none() => ImageFile::Local(name.parsed()?),
+        (None, None, Some(path)) if login.is_none() => ImageFile::Archive(path.string()?),
+        _ => {
+            return Err(value.blame("give one of `name` (with any `login`), `local` and `archive`"));
+        }
+    };
+    let shipped = attachments.image(&file).map_err(|problem| value.blame(problem))?;
+    Ok((Image::Shipped { id: shipped.id }, Some((shipped.archive, shipped.exposed_port))))
+}
+
+/// `port` is the one inside a container, if the table names one.
+pub fn run(
+    table: &Table,
+    environment: &Environment,
+    (role, port): (Role, Option<u16>),
+    attachments: &mut dyn Attachments,
+) -> Result<RunSpec, Located> {
+    let names = &environment.names;
+    let mut artifact = table.read("artifact", |value| {
+        attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
+    })?;
+    let container = match table.read("image", |value| image(value, attachments))? {
+        Some(_) if artifact.is_some() => {
+            return Err(table.blame("artifact", "an image has no artifact; `files` adds to it"));
+        }
+        Some((image, shipped)) => {
+            artifact = shipped.map(|(archive, _)| archive);
+            let exposed = shipped.and_then(|(_, port)| port).filter(|_| role == Role::Server);
+            Some(Container {
+                image,
+                port: port.or(exposed),
+                user: table.read("user", Value::amount)?,
+                entrypoint: table.read("entrypoint", |value| command(value, names))?,
+                init: table.read("init", Value::boolean)?.unwrap_or(false),
+            })
+        }
+        None => match ["user", "entrypoint", "init"].iter().find(|key| table.get(key).is_some()) {
+            Some(key) => return Err(table.blame(key, "this needs an `image`")),
+            None => None,
+        },
+    };
+    let volumes = placement::volumes(table)?;
+    Ok(RunSpec {
+        persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
+        volumes,
+        limits: placement::limits(table)?,
+        command: table.read("command", |value| command(value, names))?.unwrap_or_default(),
+        tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
+        env: environment.variables.clone(),
+        uses: environment.uses.clone(),
+        files: files(table, attachments)?,
+        secret_versions: BTreeMap::new(),
+        role,
+        health: (table.read("health", |value| health::read(value, role, names))?)
+            .unwrap_or(Health::default_for(role)),
+        reserve: Resources {
+            cpu: table.read("cpu", Value::amount)?.unwrap_or_default(),
+            memory: table.read("memory", Value::amount)?.unwrap_or_default(),
+        },
+        stop_grace: table.amount_or("stop_grace", Period::seconds(10))?,
+        artifact,
+        container,
+    })
+}

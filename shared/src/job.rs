@@ -1,0 +1,146 @@
+//! Commands that run to an end: jobs, one-off runs, and the command before a deploy.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{NodeName, OperationId, ProjectName, ReplicaId, ServiceName};
+use crate::schedule::Timetable;
+use crate::service::{Flaw, MAX_WAIT, require, require_period};
+use crate::status::shown_as_json_name;
+use crate::template::Template;
+use crate::units::{Period, Timestamp};
+
+pub const MAX_KEPT_RUNS: u32 = 100;
+pub const DEFAULT_KEPT_RUNS: u32 = 10;
+pub const DEFAULT_TIME_LIMIT: Period = Period::seconds(3600);
+/// Of one job or service at a time.
+pub const MAX_ACTIVE_RUNS: usize = 32;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct JobSpec {
+    /// Without it, the job runs only by `tidewall run`.
+    pub schedule: Option<Timetable>,
+    pub overlap: Overlap,
+    pub timeout: Period,
+    /// How late a run may still begin, after the coordinator was down or while another ran.
+    pub catch_up: Period,
+    pub kept_runs: u32,
+}
+
+/// What happens when a run is due while the last is still going.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Overlap {
+    #[default]
+    Skip,
+    Wait,
+    Replace,
+    Allow,
+}
+
+impl std::str::FromStr for Overlap {
+    type Err = crate::text::Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde_json::Value::from(text))
+            .map_err(|_| crate::invalid!("use \"skip\", \"wait\", \"replace\" or \"allow\""))
+    }
+}
+
+impl JobSpec {
+    pub(crate) fn check(&self) -> Result<(), Flaw> {
+        require_period("timeout", self.timeout, 100)?;
+        let sound = (Period::seconds(1)..=MAX_WAIT).contains(&self.catch_up);
+        require(sound, "catch_up", format_args!("use 1s to {MAX_WAIT}"))?;
+        let sound = (1..=MAX_KEPT_RUNS).contains(&self.kept_runs);
+        require(sound, "keep", format_args!("use 1 to {MAX_KEPT_RUNS}"))
+    }
+}
+
+/// It runs once, as a replica of the new revision would, before any does.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BeforeDeploy {
+    pub command: Vec<Template>,
+    pub timeout: Period,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Trigger {
+    Schedule { due: Timestamp },
+    Manual { by: String },
+    BeforeDeploy { operation: OperationId },
+}
+
+impl fmt::Display for Trigger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Schedule { due } => write!(f, "due {due}"),
+            Self::Manual { by } => write!(f, "by {by}"),
+            Self::BeforeDeploy { operation } => write!(f, "before_deploy of operation {operation}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskState {
+    Queued,
+    Running,
+    Stopping,
+    Succeeded,
+    Failed,
+    Skipped,
+}
+
+shown_as_json_name!(TaskState, Overlap);
+
+impl TaskState {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Skipped)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunStatus {
+    pub id: ReplicaId,
+    pub service: ServiceName,
+    pub trigger: Trigger,
+    pub state: TaskState,
+    pub node: Option<NodeName>,
+    pub created_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    /// Why it waits, failed or was skipped.
+    pub reason: Option<String>,
+    /// Its last lines, once it has ended.
+    pub output: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct JobStatus {
+    pub name: ServiceName,
+    pub project: ProjectName,
+    pub schedule: Option<String>,
+    pub next_run_at: Option<Timestamp>,
+    pub last_run: Option<RunStatus>,
+}
+
+/// The body of `POST /v1/runs`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunRequest {
+    /// The caller chooses it, so that a request repeated after a timeout takes effect once.
+    pub id: ReplicaId,
+    pub service: ServiceName,
+    /// Empty for a job's own.
+    #[serde(default)]
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub timeout: Option<Period>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct RunQuery {
+    pub service: Option<ServiceName>,
+}
