@@ -10,17 +10,19 @@ demo:
 test: haproxies hosts playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
-	@scripts/install-packages prometheus
+	@scripts/install-packages prometheus libfaketime
+	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
+	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
 	cargo test --locked --workspace --no-fail-fast
 
 ## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:
-	@scripts/install-packages shellcheck mypy pyflakes3
-	shellcheck .ci/run scripts/* packaging/*
+	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed
+	shellcheck .ci/run scripts/* packaging/* examples/stack/build-images examples/stack/app/start-postgres
 	pyflakes3 examples
-	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py
+	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
 	@scripts/install-conda-packages target/biome biome=2.4.10
 	target/biome/bin/biome ci --error-on-warnings
 	! cargo tree --locked --workspace --prefix none | grep -E '^(aws-lc-sys|openssl-sys) '

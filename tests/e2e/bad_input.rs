@@ -180,6 +180,12 @@ fn archives_are_unpacked_unless_they_would_escape() {
     fleet.write("escape.tgz", tar_of("../workload"));
     fleet.write("cut.tgz", &tar_of("workload")[..5000]);
 
+    let mut vast = tar::Header::new_gnu();
+    vast.set_path("vast").unwrap();
+    vast.set_size(5 << 30);
+    vast.set_cksum();
+    fleet.write("vast.tar", vast.as_bytes());
+
     let from = |archive: &str| {
         service("web", "v1", "").replace(&format!("{:?}", kit::workload()), &format!("{archive:?}"))
     };
@@ -187,6 +193,7 @@ fn archives_are_unpacked_unless_they_would_escape() {
     let load = Load::of(&fleet.proxies(), "web.test", &[("GET", "/")]);
     fleet.apply(&from("app.zip")).ok().says("No changes");
     fleet.apply(&from("escape.tgz")).exits(2).says("../workload would be unpacked outside");
+    fleet.apply(&from("vast.tar")).exits(2).says("vast is over the limit of 4GiB");
     fleet.apply(&from("cut.tgz")).exits(2).says("cannot pack cut.tgz");
     load.finish_without_failures();
 }

@@ -40,6 +40,7 @@ mod schemas;
 mod security;
 mod state;
 mod volumes;
+mod workloads;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

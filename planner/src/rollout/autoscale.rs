@@ -23,6 +23,8 @@ const TOLERANCE: f64 = 1.1;
 /// What is remembered of one service. Losing it only restarts its timers.
 #[derive(Debug, Default)]
 pub struct Trend {
+    /// The count at which the rest was seen.
+    count: u32,
     /// The load, in replicas at their target.
     samples: VecDeque<(Moment, f64)>,
     /// Since when fewer would have done, and the most that were needed in that time.
@@ -33,6 +35,9 @@ pub struct Trend {
 impl Trend {
     /// Returns the count to go to, if it is time for another.
     pub fn observe(&mut self, rule: &Autoscale, count: u32, load: f64, now: Moment) -> Option<u32> {
+        if self.count != count {
+            *self = Self { count, ..Self::default() };
+        }
         self.samples.push_back((now, load));
         let is_old = |(at, _): &(Moment, f64)| *at + rule.up_after <= now;
         let is_full = self.samples.front().is_some_and(is_old);
@@ -142,25 +147,29 @@ mod tests {
 
     use super::Trend;
 
-    /// The first second at which the count changes from 4, and to what.
-    fn first_change(load: impl Fn(u64) -> f64) -> Option<(u64, u32)> {
+    /// Each second at which the count changes, and to what. It begins at 4.
+    fn changes(load: impl Fn(u64) -> f64) -> Vec<(u64, u32)> {
         let (up_after, down_after) = (Period::seconds(10), Period::seconds(60));
         let rule =
             Autoscale { min: 2, max: 8, cpu: None, in_flight: Some(1), up_after, down_after };
-        let mut trend = Trend::default();
-        (0..300).find_map(|at| Some((at, trend.observe(&rule, 4, load(at), (at * 1000).into())?)))
+        let (mut trend, mut count) = (Trend::default(), 4);
+        let change = |at: u64| {
+            count = trend.observe(&rule, count, load(at), (at * 1000).into())?;
+            Some((at, count))
+        };
+        (0..300).filter_map(change).collect()
     }
 
     #[test]
     fn it_follows_lasting_load_within_its_bounds_and_ignores_noise() {
-        assert_eq!(first_change(|_| 5.5), Some((10, 6)));
-        assert_eq!(first_change(|_| 99.0), Some((10, 8)));
-        assert_eq!(first_change(|_| 0.0), Some((60, 2)));
+        assert_eq!(changes(|_| 5.5), [(10, 6)]);
+        assert_eq!(changes(|_| 99.0), [(10, 8)]);
+        assert_eq!(changes(|_| 0.0), [(60, 2)]);
         assert_eq!(
-            first_change(|at| if (20..40).contains(&at) { 2.9 } else { 0.0 }),
-            Some((60, 3))
+            changes(|at| if (20..40).contains(&at) { 2.9 } else { 0.0 }),
+            [(60, 3), (121, 2)]
         );
-        assert_eq!(first_change(|_| 4.3), None);
-        assert_eq!(first_change(|at| if at % 50 < 20 { 3.9 } else { 0.0 }), None);
+        assert_eq!(changes(|_| 4.3), []);
+        assert_eq!(changes(|at| if at % 50 < 20 { 3.9 } else { 0.0 }), []);
     }
 }

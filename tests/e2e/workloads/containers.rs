@@ -1,0 +1,130 @@
+//! Services in images, on the real Docker Engine.
+
+use kit::docker::{self, Image, Registry};
+use kit::{DevFleet, Load, Signal, eventually, until};
+use serde_json::Value;
+
+use super::set_secret;
+use crate::{Paused, await_wait, finish, fleet, pid, run, text};
+
+fn web(image: &str, more: &str) -> String {
+    format!("[service.web]\nimage = {image}\nroute = \"web.test\"\n{more}\n")
+}
+
+fn local(image: &Image) -> String {
+    format!("{{ local = {:?} }}", image.name)
+}
+
+fn inspect(replica: &Value) -> Option<Value> {
+    let found = docker::run(&["inspect", &format!("tidewall-{}", text(&replica["id"]))]);
+    found.json().get(0).cloned()
+}
+
+fn load(fleet: &DevFleet) -> Load {
+    Load::mixed(&fleet.proxies(), "web.test", "/slow?300")
+}
+
+#[test]
+fn a_tag_is_pinned_pulled_from_a_private_registry_and_collected() {
+    if !docker::is_available() {
+        return;
+    }
+    let fleet = fleet().nodes(2).agents("keep_images", "1s").start();
+    let (registry, first) = (Registry::private(&fleet), Image::of_workload("v1", ""));
+    let name = registry.publish(&first, "shop/web:latest");
+    fleet.apply(&web(&format!("{name:?}"), "")).exits(1).says("needs a `login`");
+    let file = web(&format!("{{ name = {name:?}, login = \"registry\" }}"), "replicas = 2");
+    set_secret(&fleet, "registry", "ci:wrong").ok();
+    fleet.apply(&file).exits(1).says("refuses its login");
+    set_secret(&fleet, "registry", Registry::LOGIN).ok();
+    fleet.apply(&file).ok().says("sha256:");
+    fleet.apply(&file).ok().says("No changes");
+
+    let load = load(&fleet);
+    fleet.apply(&file.replace(":latest", ":missing")).exits(1).says("no such image");
+    let second = Image::of_workload("v2", "");
+    registry.publish(&second, "shop/web:latest");
+    fleet.write("fleet.toml", &file);
+    run(&fleet, "plan --out v2.plan").ok();
+    // What is applied is what was reviewed, wherever the tag has gone since.
+    registry.publish(&Image::of_workload("v3", ""), "shop/web:latest");
+    let (old, paused) = (fleet.replicas("web"), Paused::new(registry.pid()));
+    let apply = fleet.spawn(&["apply", "v2.plan", "--yes"]);
+    await_wait(&fleet, "to pull the image of web");
+    assert_eq!(fleet.replicas("web"), old, "nothing starts or stops before the pull");
+    drop(paused);
+    apply.wait().ok();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v2");
+    finish(load);
+
+    assert!(old.iter().all(|replica| inspect(replica).is_none()));
+    until("the unused image is collected", || !docker::has_image(&first.id));
+    assert!(docker::has_image(&second.id));
+}
+
+#[test]
+fn a_shipped_image_has_all_that_a_process_has() {
+    if !docker::is_available() {
+        return;
+    }
+    let image = Image::of_workload("v1", "EXPOSE 8000\nUSER 1234");
+    let mut fleet = fleet().nodes(1).start();
+    set_secret(&fleet, "KEY", "s3cret-value").ok();
+    fleet.write("app.conf", "colour = green\n");
+    let more = "limits = { memory = \"32M\" }\nvolumes.data = \"/data\"\nsecrets = [\"KEY\"]\n\
+                files = { \"/etc/app.conf\" = \"app.conf\", \"/run/key\" = { secret = \"KEY\" } }\n\
+                health = { command = [\"/bin/sh\", \"-c\", \"test -d /data\"] }";
+    fleet.apply(&web(&local(&image), more)).ok();
+    let get = |fleet: &DevFleet, path: &str| fleet.get("web.test", path).body;
+    assert_eq!(
+        ["/env?PORT", "/env?KEY", "/read?/run/key", "/read?/etc/app.conf", "/count?/data/n"]
+            .map(|path| get(&fleet, path)),
+        ["8000", "s3cret-value", "s3cret-value\n", "colour = green\n", "1"]
+    );
+    run(&fleet, "logs web").ok().says("v1 is starting");
+
+    let replica = fleet.replicas("web").remove(0);
+    let container = inspect(&replica).unwrap();
+    let published = &container["NetworkSettings"]["Ports"]["8000/tcp"];
+    let address = format!("{}:{}", text(&published[0]["HostIp"]), text(&published[0]["HostPort"]));
+    assert_eq!((&address[..], &published[1]), (text(&replica["address"]), &Value::Null));
+    assert_eq!(container["State"]["Pid"], replica["pid"]);
+
+    let pids = fleet.workload_pids();
+    fleet.kill_daemons(&["node-1", "coordinator"]);
+    assert_eq!(fleet.workload_pids(), pids, "it is adopted");
+
+    let _ = kit::http::get(fleet.proxy(0), "web.test", "/allocate?200");
+    let restarted = eventually("it is restarted", || {
+        let now = fleet.replicas("web").remove(0);
+        if now["state"] == "serving" && now["pid"] != replica["pid"] { Ok(now) } else { Err(now) }
+    });
+    run(&fleet, "why web").ok().says("32MiB");
+    fleet.stop(Signal::SIGTERM).ok();
+    assert!(inspect(&replica).is_none() && !kit::is_running(pid(&restarted)));
+    fleet.resume();
+    assert_eq!(get(&fleet, "/count?/data/n"), "2");
+}
+
+#[test]
+fn a_container_is_ready_only_once_its_own_socket_accepts() {
+    if !docker::is_available() {
+        return;
+    }
+    let image = Image::of_workload("v1", "");
+    let fleet = fleet().nodes(1).start();
+    fleet.apply(&web(&local(&image), "")).ok();
+    let load = load(&fleet);
+    // Docker's proxy accepts on the published port all the while.
+    let deaf = "command = [\"/bin/busybox\", \"sleep\", \"600\"]\nupdate.deadline = \"4s\"";
+    fleet
+        .apply(&web(&local(&image), &format!("{deaf}\ninit = true")))
+        .exits(1)
+        .says("cannot connect to its HOST and PORT");
+    fleet.apply(&web("{ local = \"tidewall-test-none\" }", "")).exits(2).says("has no image");
+    fleet.apply(&web(&local(&image), "env.CRASH = \"last words\"")).exits(1).says("last words");
+    fleet.apply(&web(&local(&image), "command = [\"/none\"]")).exits(1).says("/none");
+    docker::run(&["save", "-o", fleet.path("web.tar").to_str().unwrap(), &image.name]).ok();
+    fleet.apply(&web("{ archive = \"web.tar\" }", "env.VERSION = \"v2\"")).ok();
+    assert!(load.finish_without_failures().versions.contains_key("v2"));
+}
