@@ -10,7 +10,7 @@ demo:
 test: haproxies hosts playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
-	@scripts/install-packages prometheus libfaketime
+	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto

@@ -8,6 +8,7 @@ use coordinator::CLIENT_FILE;
 use serde::Deserialize;
 use shared::status::Status;
 use shared::wire::{Problem, ProblemCode};
+use transport::addresses::Addresses;
 use transport::client::Client;
 use transport::identity::Identity;
 use transport::token::{Purpose, Token};
@@ -17,17 +18,26 @@ use crate::renewal::CredentialFiles;
 
 /// Long enough for a coordinator that has died to be started again.
 pub const BRIEFLY: Duration = Duration::from_secs(2);
+/// Long enough for a standby to take over from a leader that has died.
+const ELECTION: Duration = Duration::from_secs(8);
 const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 
 /// It has a token, or three paths, which are relative to the settings file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ClientSettings {
-    coordinator: String,
+    coordinator: Coordinators,
     token: Option<String>,
     ca: Option<PathBuf>,
     certificate: Option<PathBuf>,
     key: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`coordinator` is an address, or a list of them")]
+enum Coordinators {
+    One(String),
+    Several(Vec<String>),
 }
 
 pub struct Connection {
@@ -59,17 +69,22 @@ impl Connection {
             let settings: ClientSettings =
                 toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
             let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
+            let addresses = match settings.coordinator {
+                Coordinators::One(address) => address.into(),
+                Coordinators::Several(all) => {
+                    Addresses::any_of(all).context("`coordinator` names no address")?
+                }
+            };
             let mut files = None;
             let client = match (settings.token, settings.ca, settings.certificate, settings.key) {
-                (Some(token), None, None, None) => Client::with_token(
-                    settings.coordinator,
-                    &Token::parse(Purpose::Access, &token)?,
-                )?,
+                (Some(token), None, None, None) => {
+                    Client::with_token(addresses, &Token::parse(Purpose::Access, &token)?)?
+                }
                 (None, Some(ca), Some(certificate), Some(key)) => {
                     let read =
                         CredentialFiles::read(beside(&ca), beside(&certificate), beside(&key))?;
                     Client::renewing(
-                        settings.coordinator,
+                        addresses,
                         &Identity::Coordinator,
                         &files.insert(read).credential,
                     )?
@@ -81,6 +96,13 @@ impl Connection {
         open()
             .with_context(|| format!("cannot use the client settings {}", path.display()))
             .map_err(Failure::bad_input)
+    }
+
+    /// `address` is as people give it, with or without a port.
+    pub fn with_token(address: &str, token: &str) -> Result<Self, Failure> {
+        let given = agent::Settings { coordinator: Some(address.into()), ..Default::default() };
+        let token = Token::parse(Purpose::Access, token).map_err(Failure::bad_input)?;
+        Ok(Self { client: Client::with_token(given.coordinator_address()?, &token)?, files: None })
     }
 
     /// For a command that uses `client` itself, and may run for longer than a certificate lasts.
@@ -101,6 +123,8 @@ impl Connection {
         call: impl AsyncFn(&Client) -> Result<T, Problem>,
     ) -> Result<T, Problem> {
         let began = Instant::now();
+        let has_standbys = self.client.addresses().are_several();
+        let patience = if has_standbys { patience.max(ELECTION) } else { patience };
         loop {
             self.keep_current().await;
             let presented = self.certificate();

@@ -71,8 +71,8 @@ pub async fn run(
         connection.post("/v1/administrators", &request).await?;
 
     let address = connection.client.address();
-    let texts =
-        [ca, certificate, key, curl_settings(&dir), client_settings(address, Path::new(""))];
+    let settings = client_settings(connection.client.addresses().clone(), Path::new(""));
+    let texts = [ca, certificate, key, curl_settings(&dir), settings];
     for (file, text) in FILES.iter().zip(texts) {
         disk::replace(&dir.join(file), text.as_bytes(), Survives::PowerLoss)?;
     }

@@ -13,6 +13,7 @@ mod dev;
 mod explain;
 mod failure;
 mod follow;
+mod ha;
 mod hand_back;
 mod hold;
 mod host;
@@ -90,6 +91,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Agent(_) => unreachable!("it is started without a runtime"),
         Command::Dev(flags) => return dev::run(flags, output).await,
         Command::Host(command) => return host::run(command, cli.config.as_deref(), output).await,
+        Command::Ha(command) => return ha::run(command, cli.config.as_deref(), output).await,
         Command::Validate(file) => return input::validate(&file, output),
         Command::Workload(command) => return release::run(&connect()?, command, output).await,
         Command::Status => return look::status(&connect()?, output).await,

@@ -68,7 +68,7 @@ pub async fn state(
     let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
     if request.conn_data() == Some(&Identity::Coordinator) && !wait.is_zero() {
         shared.next_call.send_replace(Instant::now() + wait + wait / 2);
-        query.coordinator.into_iter().for_each(|address| shared.trust.note_coordinator(address));
+        shared.trust.note_coordinators(query.coordinators());
     }
     let Some((boot, sequence)) = query.boot.zip(query.sequence) else {
         return HttpResponse::Ok().json(shared.reporter.current());

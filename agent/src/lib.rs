@@ -131,7 +131,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
 
     let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
     let trust = trust::Trust::load(&dir);
-    let told = trust.coordinator();
+    let told = trust.coordinators();
     let shared = api::Shared {
         trust,
         wanted: wanted.subscribe(),

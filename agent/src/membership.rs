@@ -39,6 +39,8 @@ pub struct Membership {
     pub removed: bool,
     /// Where it joined, or was last told that the coordinator is.
     pub coordinator: RefCell<String>,
+    #[serde(default)]
+    pub standbys: RefCell<Vec<String>>,
     pub credential: LiveCredential,
 }
 
@@ -85,6 +87,7 @@ impl Membership {
             port: host.address.port(),
             removed: false,
             coordinator: coordinator.into(),
+            standbys: RefCell::default(),
             credential,
         };
         membership.save(dir)?;

@@ -25,23 +25,29 @@ fn internal(error: anyhow::Error) -> Problem {
 }
 
 impl Membership {
-    /// Tries the address that it was last told, and then that of its settings.
+    /// Tries the addresses that it was last told, and then that of its settings.
     async fn reach<T>(
         &self,
         settings: &Settings,
         call: impl AsyncFn(&str) -> Result<T, Problem>,
     ) -> Result<T, Problem> {
-        let known = self.coordinator.borrow().clone();
-        let other = settings.coordinator_address().ok().filter(|other| *other != known);
+        let (known, mut others) =
+            (self.coordinator.borrow().clone(), self.standbys.borrow().clone());
+        let given = settings.coordinator_address().ok();
+        others.extend(given.filter(|given| *given != known && !others.contains(given)));
         let is_not_there = |it: &Problem| {
             matches!(it.code, ProblemCode::Unavailable | ProblemCode::Unauthenticated)
         };
-        match (call(&known).await, other) {
-            (Err(first), Some(other)) if is_not_there(&first) => call(&other)
-                .await
-                .map_err(|second| if is_not_there(&second) { first } else { second }),
-            (answer, _) => answer,
+        let first = call(&known).await;
+        if first.as_ref().is_err_and(is_not_there) {
+            for other in others {
+                match call(&other).await {
+                    Err(problem) if is_not_there(&problem) => {}
+                    answer => return answer,
+                }
+            }
         }
+        first
     }
 
     /// One call to the coordinator, as this node.
@@ -111,7 +117,7 @@ impl Membership {
         dir: &Path,
         settings: &Settings,
         host: &HostFacts,
-        mut told: watch::Receiver<Option<SocketAddr>>,
+        mut told: watch::Receiver<Vec<SocketAddr>>,
     ) -> Problem {
         let mut last_complaint = None;
         loop {
@@ -144,13 +150,18 @@ impl Membership {
             if let Ok(Err(_)) = tokio::time::timeout(pause, told.changed()).await {
                 tokio::time::sleep(pause).await;
             }
-            told.borrow_and_update().iter().for_each(|address| self.follow(dir, *address));
+            self.follow(dir, &told.borrow_and_update().clone());
         }
     }
 
-    fn follow(&self, dir: &Path, address: SocketAddr) {
-        if self.coordinator.replace(address.to_string()) != address.to_string() {
-            tracing::info!("the coordinator is at {address}");
+    fn follow(&self, dir: &Path, told: &[SocketAddr]) {
+        let Some((leader, standbys)) = told.split_first() else { return };
+        let standbys: Vec<_> = standbys.iter().map(ToString::to_string).collect();
+        let has_moved = self.coordinator.replace(leader.to_string()) != leader.to_string();
+        if has_moved {
+            tracing::info!("the coordinator is at {leader}");
+        }
+        if self.standbys.replace(standbys.clone()) != standbys || has_moved {
             self.save(dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
         }
     }

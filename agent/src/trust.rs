@@ -18,7 +18,7 @@ const REVOKED_FILE: &str = "revoked.json";
 pub struct Trust {
     dir: PathBuf,
     revocations: watch::Sender<Revocations>,
-    coordinator: watch::Sender<Option<SocketAddr>>,
+    coordinators: watch::Sender<Vec<SocketAddr>>,
 }
 
 impl Trust {
@@ -30,7 +30,7 @@ impl Trust {
         Self {
             dir: dir.to_owned(),
             revocations: watch::Sender::new(revocations.unwrap_or_default()),
-            coordinator: watch::Sender::new(None),
+            coordinators: watch::Sender::default(),
         }
     }
 
@@ -55,12 +55,12 @@ impl Trust {
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))
     }
 
-    pub fn note_coordinator(&self, address: SocketAddr) {
-        self.coordinator.send_if_modified(|known| known.replace(address) != Some(address));
+    pub fn note_coordinators(&self, all: Vec<SocketAddr>) {
+        self.coordinators.send_if_modified(|known| std::mem::replace(known, all) != *known);
     }
 
-    /// Where the coordinator that last called says that it listens.
-    pub fn coordinator(&self) -> watch::Receiver<Option<SocketAddr>> {
-        self.coordinator.subscribe()
+    /// Where the coordinator that last called says that it listens, and then its standbys.
+    pub fn coordinators(&self) -> watch::Receiver<Vec<SocketAddr>> {
+        self.coordinators.subscribe()
     }
 }

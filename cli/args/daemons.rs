@@ -22,6 +22,9 @@ pub struct CoordinatorFlags {
     /// [default: 7400]
     #[arg(long)]
     pub port: Option<u16>,
+    /// Its name among several coordinators [default: the host's]
+    #[arg(long)]
+    pub name: Option<String>,
 }
 
 /// Each flag overrides the setting of the same name.

@@ -1,6 +1,7 @@
 //! The command line. The doc comments here are its help text.
 
 mod daemons;
+mod ha;
 mod host;
 mod nodes;
 mod state;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
+pub use ha::{EtcdFlags, HaCommand, HaJoinFlags};
 pub use host::{Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags};
 pub use nodes::{GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{NodeName, ServiceName};
@@ -18,6 +20,7 @@ use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
 
+use shared::wire::coordinators::MAX_COORDINATORS;
 use shared::wire::replica::MAX_LOG_LINES;
 pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};
@@ -133,6 +136,9 @@ pub enum Command {
     Backup(BackupFlags),
     /// Put a backup in the state folder of a coordinator that is stopped
     Restore(RestoreFlags),
+    /// Give the fleet several coordinators, on etcd
+    #[command(subcommand)]
+    Ha(HaCommand),
     /// List, follow, pause or abort operations
     #[command(subcommand)]
     Op(OpCommand),
@@ -303,6 +309,11 @@ pub struct DevFlags {
     /// Edge proxies [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=16))]
     pub proxies: Option<u16>,
+    /// Coordinators, of which more than one need --etcd [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_COORDINATORS as i64))]
+    pub coordinators: Option<u16>,
+    #[command(flatten)]
+    pub etcd: EtcdFlags,
     /// Where the fleet keeps its state. Run again with the same, it resumes
     #[arg(long, default_value = ".tidewall")]
     pub dir: PathBuf,

@@ -48,8 +48,9 @@ pub struct Daemons {
 impl Daemons {
     /// Ends the daemons that a `dev` which was killed left in the folder. Their workloads stay.
     pub async fn take_over(dir: &Path, layout: &Layout) -> Self {
+        let coordinators = layout.coordinator_names().into_iter().chain([COORDINATOR.into()]);
         let names: BTreeSet<_> =
-            layout.nodes.iter().map(|node| node.name.clone()).chain([COORDINATOR.into()]).collect();
+            layout.nodes.iter().map(|node| node.name.clone()).chain(coordinators).collect();
         for daemon in names.iter().filter_map(|name| ProcessHandle::holding(&dir.join(name))) {
             daemon.kill();
             daemon.ended().await;

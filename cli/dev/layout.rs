@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use shared::units::Timestamp;
 use shared::wire::node::NodeRole;
 use toml::{Table, Value};
+use transport::addresses::Addresses;
 use transport::disk::{self, Survives};
 
 use super::ports::{Block, Claim};
@@ -39,6 +40,9 @@ pub struct DevNode {
 pub struct Layout {
     first_proxy_port: u16,
     coordinator: Block,
+    /// The coordinators after the first, in a fleet that has been given `--etcd`.
+    #[serde(default)]
+    further_coordinators: Option<Vec<Block>>,
     pub nodes: Vec<DevNode>,
     /// How many workers have been terminated. Their names are not used again.
     #[serde(default)]
@@ -68,12 +72,14 @@ impl Layout {
         let fresh = || Self {
             first_proxy_port: 8080,
             coordinator: Block::random(),
+            further_coordinators: None,
             nodes: Vec::new(),
             terminated_count: 0,
             asked_node_count: None,
         };
         let mut layout = stored.unwrap_or_else(fresh);
         layout.first_proxy_port = flags.port.unwrap_or(layout.first_proxy_port);
+        layout.grow_coordinators(dir, flags)?;
         let wanted = [
             (NodeRole::Worker, flags.nodes.or(nodes)),
             (NodeRole::Edge, flags.proxies.or(proxies)),
@@ -103,6 +109,32 @@ impl Layout {
             }
         }
         Ok(layout)
+    }
+
+    fn grow_coordinators(&mut self, dir: &Path, flags: &DevFlags) -> anyhow::Result<()> {
+        let present = self.coordinator_blocks().count();
+        let count = flags.coordinators.map_or(present, usize::from);
+        ensure!(
+            count >= present,
+            "--coordinators {count} is fewer than the {present} that the fleet in {} has; use \
+             another --dir",
+            dir.display()
+        );
+        if count > 1 || !flags.etcd.endpoints.is_empty() {
+            self.further_coordinators.get_or_insert_default().resize_with(count - 1, Block::random);
+        }
+        Ok(())
+    }
+
+    fn coordinator_blocks(&self) -> impl Iterator<Item = &Block> {
+        [&self.coordinator].into_iter().chain(self.further_coordinators.iter().flatten())
+    }
+
+    pub fn coordinator_names(&self) -> Vec<String> {
+        match &self.further_coordinators {
+            None => vec![COORDINATOR.into()],
+            Some(more) => (1..=more.len() + 1).map(|it| format!("{COORDINATOR}-{it}")).collect(),
+        }
     }
 
     fn add(&mut self, role: NodeRole, block: Block) -> &DevNode {
@@ -173,6 +205,7 @@ impl Layout {
             .iter_mut()
             .map(|node| &mut node.block)
             .chain([&mut self.coordinator])
+            .chain(self.further_coordinators.iter_mut().flatten())
             .collect();
         let kept: Vec<_> = blocks.iter().map(|block| block.claim(&proxies)).collect();
         let known: Vec<Block> = blocks.iter().map(|block| **block).collect();
@@ -187,15 +220,20 @@ impl Layout {
     }
 
     pub fn write_client_settings(&self, dir: &Path) -> anyhow::Result<()> {
-        let address = loopback(self.coordinator.daemon_port());
-        let settings = coordinator::client_settings(address, &dir.join(COORDINATOR));
+        let addresses = self.coordinator_blocks().map(|block| loopback(block.daemon_port()));
+        let addresses = Addresses::any_of(addresses).context("there is no coordinator")?;
+        let first = dir.join(&self.coordinator_names()[0]);
+        let settings = coordinator::client_settings(addresses, &first);
         disk::replace(&dir.join(CLIENT_FILE), settings.as_bytes(), Survives::Crash)
     }
 
-    pub fn coordinator_settings(&self, dir: &Path) -> Table {
+    pub fn coordinator_settings(&self, dir: &Path, index: usize) -> Table {
+        let name = &self.coordinator_names()[index];
+        let block = self.coordinator_blocks().nth(index).expect("each name has a block");
         let provider =
             table([("provider", "local".into()), ("dir", dir.to_string_lossy().as_ref().into())]);
-        let mut settings = common_settings(dir, COORDINATOR, self.coordinator);
+        let mut settings = common_settings(dir, name, *block);
+        settings.insert("name".into(), name.as_str().into());
         settings.insert("groups".into(), table([(WORKER_GROUP, provider.into())]).into());
         settings
     }

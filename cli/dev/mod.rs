@@ -1,5 +1,6 @@
 //! `tidewall dev`: the real daemons, as separate processes on loopback.
 
+mod coordinators;
 mod daemon;
 mod hosts;
 mod layout;
@@ -20,6 +21,7 @@ use shared::plan::Intent;
 use shared::status::{NodeState, ReplicaState, Status};
 use shared::text::{counted, joined};
 use shared::units::Period;
+use shared::wire::coordinators::EtcdAccess;
 use shared::wire::node::{Grant, NodeRole};
 use transport::disk::Lock;
 
@@ -43,6 +45,8 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let mut layout = Layout::plan(&dir, &flags).map_err(Failure::bad_input)?;
     let haproxies = locate_haproxies(&flags, layout.edges().count()).map_err(Failure::bad_input)?;
     layout.check_proxy_ports(&dir).map_err(Failure::bad_input)?;
+    let etcd = coordinators::plan_etcd(&dir, &layout, &flags.etcd).await;
+    let etcd = etcd.map_err(Failure::bad_input)?;
 
     let _lock = Lock::on_state_dir(&dir)?;
     let mut daemons = Daemons::take_over(&dir, &layout).await;
@@ -52,7 +56,8 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let request =
         file.map(|(file, bundle)| Request::Fresh(Intent::Apply { file, prune: false }, bundle));
     let serve = async {
-        let connection = bring_up(&mut daemons, &dir, &hosts.layout, &haproxies, output).await?;
+        let connection =
+            bring_up(&mut daemons, &dir, &hosts.layout, &haproxies, etcd.as_ref(), output).await?;
         let urls = hosts.layout.edges().map(|(_, address)| format!("http://{address}")).collect();
         let deploy = async {
             deploy(&connection, request, output).await?;
@@ -96,18 +101,21 @@ async fn bring_up(
     dir: &Path,
     layout: &Layout,
     haproxies: &[Haproxy],
+    etcd: Option<&EtcdAccess>,
     output: Output,
 ) -> Result<Connection, Failure> {
     let (nodes, proxies) = (layout.nodes.len() - haproxies.len(), haproxies.len());
     let noun = if proxies == 1 { "proxy" } else { "proxies" };
+    let leaders = match layout.coordinator_names().len() {
+        1 => "a coordinator".into(),
+        count => counted(count, "coordinator"),
+    };
     output.say(format_args!(
-        "starting a coordinator, {} and {proxies} {noun} in {}",
+        "starting {leaders}, {} and {proxies} {noun} in {}",
         counted(nodes, "node"),
         dir.display()
     ));
-    layout.write_client_settings(dir)?;
-    daemons.start("coordinator", layout::COORDINATOR, &layout.coordinator_settings(dir))?;
-    let connection = daemons.unless_one_dies(connect(&dir.join(CLIENT_FILE))).await?;
+    let connection = coordinators::start(daemons, dir, layout, etcd).await?;
 
     let mut haproxies = haproxies.iter();
     for role in [NodeRole::Worker, NodeRole::Edge] {

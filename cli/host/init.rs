@@ -111,7 +111,7 @@ async fn join_own_fleet(
     join::join(&flags, &token).await
 }
 
-fn private_address() -> Result<IpAddr, Failure> {
+pub fn private_address() -> Result<IpAddr, Failure> {
     let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
     let addresses =
         interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {

@@ -1,5 +1,6 @@
 //! The commands that set up, check and retire the host that they run on.
 
+mod coordinator;
 mod doctor;
 mod handover;
 mod init;
@@ -11,6 +12,7 @@ mod systemd;
 
 use std::path::Path;
 
+pub use self::coordinator::add as add_coordinator;
 use crate::args::HostCommand;
 use crate::failure::Failure;
 use crate::output::Output;

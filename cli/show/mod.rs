@@ -12,7 +12,7 @@ pub use nodes::{groups, node_details, volumes};
 pub use plan::edit_lines;
 pub use plan::{plan, reason_lines};
 pub use status::or_dash;
-pub use status::{proxies, status};
+pub use status::{coordinators, proxies, status};
 
 /// Left-aligned columns under a dim header. A row may be shorter; its last cell sets no width.
 pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> String {

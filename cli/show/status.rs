@@ -3,6 +3,7 @@
 use console::style;
 use shared::status::{ProxyStatus, ReplicaState, ServiceStatus, Status};
 use shared::text::{counted, joined, printable};
+use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
 
 use super::nodes::{nodes, volumes};
 use super::table;
@@ -16,6 +17,9 @@ pub fn status(status: &Status) -> String {
     }
     if !status.jobs.is_empty() {
         blocks.push(super::jobs(&status.jobs));
+    }
+    if status.coordinators.len() > 1 {
+        blocks.push(coordinators(&status.coordinators));
     }
     blocks.push(nodes(&status.nodes));
     if !status.volumes.is_empty() {
@@ -62,6 +66,18 @@ pub fn status(status: &Status) -> String {
     );
     blocks.push(closing.join("\n"));
     blocks.join("\n\n")
+}
+
+pub fn coordinators(all: &[CoordinatorStatus]) -> String {
+    let row = |it: &CoordinatorStatus| {
+        let state = match it.state {
+            CoordinatorState::Leader => "leader",
+            CoordinatorState::Standby => "standby",
+            CoordinatorState::Down => "down",
+        };
+        vec![it.name.to_string(), state.into(), it.address.to_string()]
+    };
+    table(&["COORDINATOR", "STATE", "ADDRESS"], all.iter().map(row).collect())
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> String {

@@ -9,7 +9,7 @@ use shared::units::Size;
 use transport::blobs::{Blobs, Spare};
 
 /// For artifacts that no revision has used yet, such as those of saved plans.
-const SPARE: Spare = Spare {
+pub const SPARE: Spare = Spare {
     age: Duration::from_secs(7 * 24 * 3600),
     count: 1000,
     size: Size(8 << 30),

@@ -1,30 +1,37 @@
 //! The first administrator's credential, and the client settings that point to it.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shared::credentials::{FIRST_ADMINISTRATOR, Revocations};
+use transport::addresses::Addresses;
 use transport::ballast;
 use transport::ca::{self, Authority, CA_FILE, SigningRequest};
 use transport::disk::{self, Survives};
 use transport::identity::{Credential, Identity};
 use transport::live::LiveCredential;
 
+use crate::ha::Council;
+
 pub const CLIENT_FILE: &str = "client.toml";
 const CERTIFICATE_FILE: &str = "admin.pem";
 const KEY_FILE: &str = "admin.key";
 
+/// Whether each coordinator makes the file for itself.
+pub fn is_own_file(name: &str) -> bool {
+    [CERTIFICATE_FILE, KEY_FILE].contains(&name)
+}
+
 pub struct ClientFiles {
     dir: PathBuf,
     authority: Arc<Authority>,
-    address: SocketAddr,
+    council: Council,
     writing: Mutex<()>,
 }
 
 impl ClientFiles {
-    pub fn new(dir: PathBuf, authority: Arc<Authority>, address: SocketAddr) -> Self {
-        Self { dir, authority, address, writing: Mutex::new(()) }
+    pub fn new(dir: PathBuf, authority: Arc<Authority>, council: Council) -> Self {
+        Self { dir, authority, council, writing: Mutex::new(()) }
     }
 
     fn write(&self, name: &str, text: &str) -> anyhow::Result<()> {
@@ -55,7 +62,8 @@ impl ClientFiles {
             }
             Some(_) => {}
         }
-        let settings = client_settings(self.address, Path::new(""));
+        let addresses = Addresses::any_of(self.council.addresses()).expect("it has its own");
+        let settings = client_settings(addresses, Path::new(""));
         if std::fs::read_to_string(self.dir.join(CLIENT_FILE)).is_ok_and(|old| old == settings) {
             return Ok(());
         }
@@ -64,9 +72,13 @@ impl ClientFiles {
 }
 
 /// The text of a client settings file, for the administrator's credential in `dir`.
-pub fn client_settings(address: impl std::fmt::Display, dir: &Path) -> String {
+pub fn client_settings(address: impl Into<Addresses>, dir: &Path) -> String {
     // A JSON string is also a TOML string.
     let path = |name| serde_json::Value::from(dir.join(name).to_string_lossy());
     let (ca, certificate, key) = (path(CA_FILE), path(CERTIFICATE_FILE), path(KEY_FILE));
-    format!("coordinator = \"{address}\"\nca = {ca}\ncertificate = {certificate}\nkey = {key}\n")
+    let address = match address.into().all() {
+        [only] => serde_json::json!(only),
+        several => serde_json::json!(several),
+    };
+    format!("coordinator = {address}\nca = {ca}\ncertificate = {certificate}\nkey = {key}\n")
 }

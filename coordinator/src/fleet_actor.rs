@@ -25,8 +25,10 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::artifacts::Retention;
 use crate::engine::{Engine, Errand, News, Order};
+use crate::etcd::Ending;
 use crate::link::{Equipment, Link, LinkOrder, LinkParts};
 use crate::provider_link::ProviderLink;
+use crate::station::Threads;
 use crate::store::{Opened, Snapshot, Store};
 
 const MAX_QUEUED_REQUESTS: usize = 256;
@@ -65,26 +67,29 @@ pub struct FleetActor {
 }
 
 impl FleetActor {
-    /// Commits the new epoch before anything else happens. Links run on the caller's thread.
+    /// Commits the new epoch before anything else happens.
     pub fn launch(
-        Opened { store, records, damage }: Opened,
+        Opened { mut store, records, damage }: Opened,
         hold: Option<HoldCause>,
         state_dir: PathBuf,
         equipment: Equipment,
         providers: Vec<ProviderLink>,
+        threads: &Threads,
     ) -> anyhow::Result<FleetHandle> {
-        let mut store: Box<dyn Store> = Box::new(store);
         // Those that were saved from a damaged store are not in the new one yet.
         let salvaged = records.iter().filter(|_| damage.is_some());
         let mut writes: Vec<_> = salvaged.map(|it| (it.key(), Some(it.clone()))).collect();
-        let engine =
-            Engine::new(records, transport::random_bits()).at_address(equipment.address.ip());
+        let engine = Engine::new(records, transport::random_bits())
+            .at_address(equipment.council.own().address.ip());
         let now = Now { moment: engine.fleet().counters().clock, wall: SystemTime::now().into() };
         let cause = damage.map(|why| HoldCause::Damaged { why }).or(hold);
         let engine = cause.into_iter().fold(engine, |engine, cause| engine.holding(cause, now));
-        let engine = providers
+        let mut engine = providers
             .iter()
             .fold(engine, |engine, link| engine.with_provider(link.group.clone(), link.kind));
+        if !equipment.council.others().is_empty() {
+            engine.note_election(&equipment.council.own().name, now);
+        }
         writes.extend(engine.fleet().uncommitted());
         store.commit(&writes).context("cannot store a new epoch")?;
         if let Some(hold) = engine.fleet().hold() {
@@ -101,7 +106,7 @@ impl FleetActor {
             store,
             started: Instant::now(),
             links: BTreeMap::new(),
-            link_arbiter: Arbiter::current(),
+            link_arbiter: threads.links.handle(),
             equipment,
             state_dir,
             sweep_queued: false,
@@ -112,7 +117,7 @@ impl FleetActor {
             round_queued: false,
             alarm: None,
         };
-        let actor = Self::start_in_arbiter(&Arbiter::new().handle(), |_| actor);
+        let actor = Self::start_in_arbiter(&threads.fleet.handle(), |_| actor);
         Ok(FleetHandle {
             actor,
             committed,
@@ -127,8 +132,18 @@ impl FleetActor {
     }
 
     fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
+        self.equipment.lease.check()?;
+        self.engine.observe_coordinators(self.equipment.council.several());
         let writes = self.engine.plan(self.now());
         let commit = self.commit(&writes);
+        // Agents refuse a deposed leader's orders, but providers and CAs cannot tell.
+        self.equipment.lease.check()?;
+        if commit.is_ok()
+            && let Some(successor) = self.engine.successor_of(&self.equipment.council.own().name)
+        {
+            self.equipment.lease.end(Ending::HandedTo(successor));
+            return Ok(());
+        }
         if self.retention.note(&writes) && !std::mem::replace(&mut self.sweep_queued, true) {
             ctx.run_later(SWEEP_DELAY, |actor, _| actor.sweep_artifacts());
         }
@@ -266,7 +281,7 @@ impl FleetActor {
     /// Not on hold: the store may not know all that is in use.
     fn sweep_artifacts(&mut self) {
         self.sweep_queued = false;
-        if self.engine.refuse_on_hold().is_ok() {
+        if self.engine.refuse_on_hold().and(self.equipment.lease.check()).is_ok() {
             self.retention.sweep(&self.engine.fleet().artifacts_in_use());
         }
     }
@@ -332,6 +347,8 @@ impl<T: 'static> Handler<Request<T>> for FleetActor {
     type Result = Result<T, Problem>;
 
     fn handle(&mut self, Request(work): Request<T>, ctx: &mut Context<Self>) -> Self::Result {
+        self.equipment.lease.check()?;
+        self.engine.observe_coordinators(self.equipment.council.several());
         work(self, ctx)
     }
 }
@@ -393,6 +410,21 @@ impl FleetHandle {
             let records =
                 actor.store.snapshot().map_err(|why| Problem::new(ProblemCode::Storage, why))?;
             Ok((records, actor.engine.fleet().artifacts_in_use()))
+        });
+        self.request(work).await
+    }
+
+    /// Nothing is committed while it is copied, nor to the old store after that.
+    pub async fn move_store(
+        &self,
+        copy: impl FnOnce(&mut dyn Store) -> anyhow::Result<()> + Send + 'static,
+    ) -> Result<(), Problem> {
+        let work: Work<()> = Box::new(|actor, _| {
+            copy(&mut *actor.store).map_err(|error| {
+                Problem::new(ProblemCode::Storage, error.context("the store stays where it is"))
+            })?;
+            actor.equipment.lease.end(Ending::MovedToEtcd);
+            Ok(())
         });
         self.request(work).await
     }

@@ -6,11 +6,14 @@ mod artifacts;
 pub mod backup;
 mod bootstrap;
 pub mod engine;
+pub mod etcd;
 mod fleet_actor;
+mod ha;
 mod link;
 mod provider_link;
 mod registry;
 mod renewal;
+mod station;
 pub mod store;
 mod transfer;
 mod vault;
@@ -18,32 +21,30 @@ mod vault;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use bootstrap::ClientFiles;
 pub use bootstrap::{CLIENT_FILE, client_settings};
-use fleet_actor::FleetActor;
-use link::Equipment;
+use etcd::Lease;
+pub use ha::{check_vacant, take_in_files};
 use provider_link::ProviderLink;
 use serde::Deserialize;
 use shared::credentials::LONGEST_CERTIFICATE_LIFE;
-use shared::ids::GroupName;
+use shared::ids::{GroupName, NodeName};
 use shared::recovery::HoldCause;
 use shared::units::Period;
-use store::{Opened, Store};
-use transport::blobs::Blobs;
-use transport::ca::Authority;
+use station::Station;
+use store::Opened;
+use transport::ca::{self, Authority};
 use transport::disk::Lock;
-use transport::identity::Identity;
-use transport::live::LiveCredential;
-use transport::tls::{self, Strangers};
 use transport::{address, ballast, server};
 
 pub const DEFAULT_PORT: u16 = 7400;
 const STORE_FILE: &str = "fleet.db";
 const BLOBS_DIR: &str = "blobs";
 const SHORTEST_CERTIFICATE_LIFE: Period = Period::seconds(5);
+/// etcd, as it comes, grants none that is shorter.
+const SHORTEST_LEASE: Period = Period::seconds(2);
+const LONGEST_LEASE: Period = Period::seconds(60);
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -51,6 +52,12 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub address: IpAddr,
     pub port: u16,
+    /// By default the host's.
+    pub name: Option<NodeName>,
+    /// For the other coordinators, if the store is in etcd. By default `port` + 2.
+    pub peer_port: Option<u16>,
+    /// How long after its last word to etcd a leader is replaced.
+    pub lease: Period,
     /// The provider of each group that has one.
     pub groups: BTreeMap<GroupName, providers::Settings>,
     /// For each call to a provider.
@@ -67,6 +74,9 @@ impl Default for Settings {
             state_dir: "/var/lib/tidewall/coordinator".into(),
             address: Ipv4Addr::LOCALHOST.into(),
             port: DEFAULT_PORT,
+            name: None,
+            peer_port: None,
+            lease: Period::seconds(3),
             groups: BTreeMap::new(),
             provider_timeout: Period::seconds(90),
             request_rate: transport::limits::DEFAULT_RATE,
@@ -97,62 +107,50 @@ fn check_against_ca(opened: &mut Opened, dir: &Path) -> anyhow::Result<Option<Ho
     Ok(None)
 }
 
+/// Made anew, any of them would differ from the other coordinators'.
+fn ensure_shared_keys(dir: &Path) -> anyhow::Result<()> {
+    for file in [ca::CA_FILE, ca::KEY_FILE, vault::KEY_FILE].map(|name| dir.join(name)) {
+        ensure!(file.exists(), "{} is missing; run `tidewall ha join` again", file.display());
+    }
+    Ok(())
+}
+
 /// Runs until SIGTERM or SIGINT. Nothing needs flushing then: all is committed before it is done.
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
-    let terminated = server::termination()?;
+    let termination = server::termination()?;
+    let mut terminated = std::pin::pin!(async {
+        termination.await;
+        tracing::info!("stopping; replicas and proxies keep running");
+    });
     ensure!(settings.provider_timeout > Period::ZERO, "`provider_timeout` cannot be 0");
-    let life =
-        settings.certificate_life.within(SHORTEST_CERTIFICATE_LIFE, LONGEST_CERTIFICATE_LIFE);
-    let life = life.context("bad `certificate_life`")?;
+    (settings.certificate_life.within(SHORTEST_CERTIFICATE_LIFE, LONGEST_CERTIFICATE_LIFE))
+        .context("bad `certificate_life`")?;
+    settings.lease.within(SHORTEST_LEASE, LONGEST_LEASE).context("bad `lease`")?;
     let open = |(group, provider)| ProviderLink::open(group, provider, settings.provider_timeout);
     let providers = settings.groups.iter().map(open).collect::<anyhow::Result<_>>()?;
-    let dir = &settings.state_dir;
+    let dir = &settings.state_dir.clone();
     let _lock = Lock::on_state_dir(dir)?;
-    let address = SocketAddr::new(settings.address, settings.port);
-    let listener = address::listen(address)?;
+    let listener = address::listen(SocketAddr::new(settings.address, settings.port))?;
 
     backup::ensure_not_interrupted(dir)?;
     ballast::make_room(dir);
-    let mut opened = store::open(&dir.join(STORE_FILE))?;
-    let hold = check_against_ca(&mut opened, dir)?;
-    let authority = Arc::new(Authority::open_or_create(dir)?.with_life(life));
-    let credential =
-        LiveCredential::new(authority.issue(&Identity::Coordinator, Some(settings.address))?)?;
-    let blobs = Blobs::open(dir.join(BLOBS_DIR))?;
-    let has_secrets =
-        opened.records.iter().any(|record| matches!(record, planner::fleet::Record::Secret(_)));
-    let vault = Arc::new(vault::Vault::open(dir, has_secrets)?);
-    let equipment = Equipment {
-        vault: vault.clone(),
-        address,
-        authority: authority.clone(),
-        credential: credential.clone(),
-        blobs: blobs.clone(),
+    let sqlite = if dir.join(etcd::access::FILE).exists() {
+        ensure_shared_keys(dir)?;
+        None
+    } else {
+        let mut opened = store::open(&dir.join(STORE_FILE))?;
+        Some((check_against_ca(&mut opened, dir)?, opened))
     };
-    let fleet = FleetActor::launch(opened, hold, dir.clone(), equipment, providers)?;
-    let client_files = Arc::new(ClientFiles::new(dir.clone(), authority.clone(), address));
-    client_files.refresh(&fleet.revocations())?;
-
-    let tls = tls::server_config(&credential, Strangers::Heard)?;
-    let shared = api::Shared {
-        vault,
-        fleet,
-        authority,
-        credential,
-        blobs,
-        client_files,
-        state_dir: dir.clone(),
-    };
-    tokio::spawn(renewal::keep_renewed(shared.clone(), settings.address));
-    let server = server::serve(listener, tls, api::api, api::admit, shared, settings.request_rate)?;
-    tracing::info!(
-        "listening on {address}; the CLI's settings are in {}",
-        dir.join(CLIENT_FILE).display()
-    );
-    transport::systemd::ready();
-    tokio::select! {
-        ended = server => ended?,
-        () = terminated => tracing::info!("stopping; replicas and proxies keep running"),
+    let station = Station::open(settings, listener, providers)?;
+    tokio::spawn(renewal::keep_renewed(station.clone()));
+    if let Some((hold, opened)) = sqlite {
+        let office = station.take_office(opened, hold, Lease::endless(), None)?;
+        station.announce();
+        tokio::select! {
+            ended = office.hold() => tracing::info!("{}", ended?),
+            () = &mut terminated => return Ok(()),
+        }
     }
-    Ok(())
+    let access = etcd::access::load(dir)?.context("etcd.toml has gone")?;
+    ha::take_part(&station, &access, terminated).await
 }

@@ -22,7 +22,9 @@ use transport::identity::Identity;
 use transport::live::LiveCredential;
 
 use crate::engine::{News, Order};
+use crate::etcd::Lease;
 use crate::fleet_actor::{FleetActor, FromLink};
+use crate::ha::{Artifacts, Council};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -32,11 +34,13 @@ const APPLY_TIMEOUT: Duration = Duration::from_secs(150);
 /// What every Link works with.
 #[derive(Clone)]
 pub struct Equipment {
-    /// The coordinator's own, which each agent is told.
-    pub address: SocketAddr,
+    /// Each agent is told their addresses.
+    pub council: Council,
+    pub lease: Lease,
     pub authority: Arc<Authority>,
     pub credential: LiveCredential,
     pub blobs: Blobs,
+    pub artifacts: Artifacts,
     pub vault: Arc<crate::vault::Vault>,
 }
 
@@ -99,6 +103,7 @@ impl Handler<LinkOrder> for Link {
         };
         let call = async move {
             let news = match order {
+                _ if parts.equipment.lease.ending().is_some() => return,
                 Order::Watch { .. } | Order::Forget => return,
                 Order::PutReplicas(mut set) => {
                     if let Some(deposit) = &mut set.deposit {
@@ -110,7 +115,7 @@ impl Handler<LinkOrder> for Link {
                     )
                 }
                 Order::ShipBlob(digest) => {
-                    News::BlobShipped(ship(&agent, &parts.equipment.blobs, digest).await)
+                    News::BlobShipped(ship(&agent, &parts.equipment, digest).await)
                 }
                 Order::Apply(request) => News::Applied(apply(&agent, address, &request).await),
                 Order::FetchRender => News::RenderFetched(fetch_render(&agent).await),
@@ -131,11 +136,11 @@ impl LinkParts {
     }
 }
 
-/// Asks for the next report, for ever. An agent with nothing new answers after one heartbeat.
+/// Asks for the next report, for as long as it leads. An agent with nothing new answers after one heartbeat.
 async fn watch(parts: LinkParts, agent: Client, heartbeat: Period) {
     let (mut seen, mut pause) = (None, FIRST_PAUSE);
-    loop {
-        match next_report(&agent, parts.equipment.address, seen, heartbeat).await {
+    while parts.equipment.lease.ending().is_none() {
+        match next_report(&agent, &parts.equipment.council, seen, heartbeat).await {
             Ok(report) => {
                 seen = report.as_ref().map(|report| report.version).or(seen);
                 pause = FIRST_PAUSE;
@@ -153,15 +158,17 @@ async fn watch(parts: LinkParts, agent: Client, heartbeat: Period) {
 
 async fn next_report(
     agent: &Client,
-    coordinator: SocketAddr,
+    council: &Council,
     seen: Option<ReportVersion>,
     wait: Period,
 ) -> Result<Option<Arc<NodeReport>>, Problem> {
+    let standbys = joined(council.others().iter().map(|seat| seat.member.address), ",");
     let query = StateQuery {
         boot: seen.map(|v| v.boot),
         sequence: seen.map(|v| v.sequence),
         wait: Some(wait),
-        coordinator: Some(coordinator),
+        coordinator: Some(council.own().address),
+        standbys: Some(standbys).filter(|list| !list.is_empty()),
     };
     let request =
         agent.request(Method::GET, "/v1/state").query(&query).timeout(2 * wait.duration());
@@ -172,8 +179,13 @@ async fn next_report(
     agent.decode(response).await.map(Some)
 }
 
-async fn ship(agent: &Client, blobs: &Blobs, digest: Digest) -> Result<Arc<NodeReport>, Problem> {
-    agent.upload(digest, &blobs.path(digest)).await?;
+async fn ship(
+    agent: &Client,
+    equipment: &Equipment,
+    digest: Digest,
+) -> Result<Arc<NodeReport>, Problem> {
+    equipment.artifacts.fetch(digest).await?;
+    agent.upload(digest, &equipment.blobs.path(digest)).await?;
     agent.get("/v1/state", &StateQuery::default()).await
 }
 

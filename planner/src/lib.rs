@@ -4,6 +4,7 @@
 pub mod absence;
 pub mod acme;
 pub mod authority;
+pub mod coordinators;
 pub mod deploy;
 pub mod explain;
 pub mod fleet;

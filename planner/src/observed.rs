@@ -203,6 +203,8 @@ pub struct Observed {
     pub groups: BTreeMap<GroupName, GroupView>,
     /// The coordinator's own address, unless that is loopback.
     pub coordinator: Option<IpAddr>,
+    /// All of them, if there are several.
+    pub coordinators: Vec<crate::coordinators::Coordinator>,
     pub transfers: BTreeMap<(OperationId, MigrationStep), Result<Copied, String>>,
     unheard: NodeView,
 }

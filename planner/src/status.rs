@@ -84,6 +84,8 @@ impl View<'_> {
             host_path: volume.host_path.clone(),
         };
         Status {
+            leader: None,
+            coordinators: Vec::new(),
             fleet: self.fleet.counters().fleet,
             converged,
             brake,

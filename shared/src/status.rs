@@ -20,6 +20,11 @@ use crate::wire::node::NodeRole;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub fleet: FleetId,
+    /// The coordinator that gave this status.
+    #[serde(default)]
+    pub leader: Option<NodeName>,
+    #[serde(default)]
+    pub coordinators: Vec<crate::wire::coordinators::CoordinatorStatus>,
     /// No operation runs, every slot has one serving replica, and every proxy is in sync.
     pub converged: bool,
     pub services: Vec<ServiceStatus>,

@@ -15,6 +15,7 @@ mod edge_service;
 mod endurance;
 mod examples;
 mod failed_versions;
+mod ha;
 mod handover;
 mod installed;
 mod limits;
@@ -39,6 +40,7 @@ mod scaling;
 mod schemas;
 mod security;
 mod state;
+mod stores;
 mod volumes;
 mod workloads;
 
@@ -157,7 +159,8 @@ impl Agent {
         let settings: toml::Table = settings.parse().unwrap();
         let (first, token) = (ports.first, run(fleet, "token create").ok().stdout);
         let mut command = fleet.command(&["agent", "--state-dir", name, "--name", name]);
-        command.args(["--coordinator", settings["coordinator"].as_str().unwrap()]);
+        let coordinator = settings["coordinator"].get(0).unwrap_or(&settings["coordinator"]);
+        command.args(["--coordinator", coordinator.as_str().unwrap()]);
         command.args(["--token", token.trim(), "--cpu", "4", "--memory", "4GiB"]);
         command.args(["--port", &first.to_string()]);
         command.args(["--replica-ports", &format!("{}-{}", first + 1, first + 19)]);

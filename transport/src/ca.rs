@@ -120,14 +120,14 @@ impl Authority {
         self.fingerprint
     }
 
-    /// A new key with its certificate. `address` is for clients such as curl, which verify by it.
+    /// A new key with its certificate. `addresses` are for clients such as curl, which verify by them.
     pub fn issue(
         &self,
         identity: &Identity,
-        address: Option<IpAddr>,
+        addresses: impl IntoIterator<Item = IpAddr>,
     ) -> anyhow::Result<Credential> {
         let key = key_pair()?;
-        let certificate = self.certify(identity, address, &key, self.life)?;
+        let certificate = self.certify(identity, addresses, &key, self.life)?;
         Ok(Credential { ca: self.pem.clone(), certificate, key: key.serialize_pem() })
     }
 
@@ -152,7 +152,7 @@ impl Authority {
     fn certify(
         &self,
         identity: &Identity,
-        address: Option<IpAddr>,
+        addresses: impl IntoIterator<Item = IpAddr>,
         key: &impl PublicKeyData,
         life: Period,
     ) -> anyhow::Result<String> {
@@ -168,7 +168,7 @@ impl Authority {
         if let Some(name) = identity.server_name() {
             leaf.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             leaf.subject_alt_names.push(SanType::DnsName(name.try_into()?));
-            leaf.subject_alt_names.extend(address.map(SanType::IpAddress));
+            leaf.subject_alt_names.extend(addresses.into_iter().map(SanType::IpAddress));
         }
         Ok(leaf.signed_by(key, &self.issuer)?.pem())
     }

@@ -1,24 +1,26 @@
 //! Calls to a daemon. Every failure comes back as a [`Problem`].
 
 use std::error::Error;
-use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reqwest::{Body, Method, RequestBuilder, Response};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shared::digest::Digest;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 
+use crate::addresses::Addresses;
 use crate::identity::{Credential, Identity};
 use crate::live::LiveCredential;
 use crate::tls;
 use crate::token::Token;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Where there is another address to try.
+const HASTY_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +31,7 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
-    address: String,
+    addresses: Addresses,
     bearer: Option<String>,
     renewal: Option<Renewal>,
 }
@@ -43,10 +45,10 @@ struct Renewal {
 }
 
 impl Renewal {
-    fn http(&self, address: &str) -> reqwest::Client {
+    fn http(&self, addresses: &Addresses) -> reqwest::Client {
         let newest = self.credential.current();
         if !Arc::ptr_eq(&self.in_use.borrow().0, &newest) {
-            match Client::new(address, &self.server, &newest) {
+            match Client::new(addresses.clone(), &self.server, &newest) {
                 Ok(client) => drop(self.in_use.send_replace((newest, client.http))),
                 Err(error) => tracing::error!("cannot use a renewed certificate: {error:#}"),
             }
@@ -56,9 +58,9 @@ impl Renewal {
 }
 
 impl Client {
-    /// `address` is `host:port`.
+    /// `address` is `host:port`, or several of which any will do.
     pub fn new(
-        address: impl Display,
+        address: impl Into<Addresses>,
         server: &Identity,
         credential: &Credential,
     ) -> anyhow::Result<Self> {
@@ -70,7 +72,7 @@ impl Client {
 
     /// It presents each new certificate from its first call after the renewal.
     pub fn renewing(
-        address: impl Display,
+        address: impl Into<Addresses>,
         server: &Identity,
         credential: &LiveCredential,
     ) -> anyhow::Result<Self> {
@@ -82,37 +84,44 @@ impl Client {
     }
 
     /// For a node that has no certificate yet.
-    pub fn for_joining(address: impl Display, ca: Digest) -> anyhow::Result<Self> {
+    pub fn for_joining(address: impl Into<Addresses>, ca: Digest) -> anyhow::Result<Self> {
         Self::with(address, tls::client_config(ca, &Identity::Coordinator, None)?)
     }
 
-    pub fn with_token(address: impl Display, token: &Token) -> anyhow::Result<Self> {
+    pub fn with_token(address: impl Into<Addresses>, token: &Token) -> anyhow::Result<Self> {
         Ok(Self { bearer: Some(token.to_string()), ..Self::for_joining(address, token.ca)? })
     }
 
-    fn with(address: impl Display, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
+    fn with(address: impl Into<Addresses>, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
+        let addresses = address.into();
+        let patience =
+            if addresses.are_several() { HASTY_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
         let http = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
+            .connect_timeout(patience)
             .timeout(CALL_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
-        Ok(Self { http, address: address.to_string(), bearer: None, renewal: None })
+        Ok(Self { http, addresses, bearer: None, renewal: None })
     }
 
     /// As `host:port`.
     pub fn address(&self) -> &str {
-        &self.address
+        self.addresses.preferred()
+    }
+
+    pub fn addresses(&self) -> &Addresses {
+        &self.addresses
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.address));
+        let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.addresses));
         let request = renewed
             .as_ref()
             .unwrap_or(&self.http)
-            .request(method, format!("https://{}{path}", self.address));
+            .request(method, format!("https://{}{path}", self.address()));
         self.bearer.iter().fold(request, RequestBuilder::bearer_auth)
     }
 
@@ -128,8 +137,32 @@ impl Client {
         self.send_once(request).await
     }
 
+    /// It goes on to the next address only while nothing has been sent.
+    async fn deliver(&self, request: RequestBuilder) -> reqwest::Result<Response> {
+        let (http, request) = request.build_split();
+        let (mut request, mut untried) = (request?, self.addresses.all().len());
+        loop {
+            let address = self.address();
+            if let Ok(mut url) = reqwest::Url::parse(&format!("https://{address}")) {
+                url.set_path(request.url().path());
+                url.set_query(request.url().query());
+                *request.url_mut() = url;
+            }
+            untried -= 1;
+            let spare = if untried > 0 { request.try_clone() } else { None };
+            let answer = http.execute(request).await;
+            if !answer.as_ref().is_ok_and(|it| it.status() != StatusCode::SERVICE_UNAVAILABLE) {
+                self.addresses.pass_over(address);
+            }
+            match (answer, spare) {
+                (Err(error), Some(spare)) if error.is_connect() => request = spare,
+                (answer, _) => return answer,
+            }
+        }
+    }
+
     async fn send_once(&self, request: RequestBuilder) -> Result<Response, Problem> {
-        let response = request.send().await.map_err(|error| self.unanswered(&error))?;
+        let response = self.deliver(request).await.map_err(|error| self.unanswered(&error))?;
         let status = response.status();
         if !(status.is_client_error() || status.is_server_error()) {
             return Ok(response);
@@ -140,7 +173,7 @@ impl Client {
             429 => ProblemCode::RateLimited,
             _ => ProblemCode::Internal,
         };
-        let plain = |_| Problem::new(code, format_args!("{} answered {status}", self.address));
+        let plain = |_| Problem::new(code, format_args!("{} answered {status}", self.address()));
         Err(response.json().await.unwrap_or_else(plain))
     }
 
@@ -149,7 +182,7 @@ impl Client {
         serde_json::from_slice(&body).map_err(|error| {
             Problem::new(
                 ProblemCode::Internal,
-                format_args!("cannot read the answer of {}: {error}", self.address),
+                format_args!("cannot read the answer of {}: {error}", self.address()),
             )
         })
     }
@@ -200,7 +233,7 @@ impl Client {
     }
 
     fn unanswered(&self, error: &reqwest::Error) -> Problem {
-        let cause = root_cause(error);
+        let (cause, address) = (root_cause(error), self.addresses.all().join(" or "));
         // rustls errors reach here only as text inside I/O errors.
         let lapse = if cause.contains("fatal alert: CertificateExpired") {
             Some("finds that this credential's certificate has expired, or is not valid yet")
@@ -214,21 +247,13 @@ impl Client {
             None
         };
         if let Some(lapse) = lapse {
-            return Problem::new(
-                ProblemCode::Unauthenticated,
-                format_args!("{} {lapse}", self.address),
-            );
+            return Problem::new(ProblemCode::Unauthenticated, format_args!("{address} {lapse}"));
         } else if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
-            let detail = format_args!(
-                "{} does not belong to this credential's fleet: {cause}",
-                self.address
-            );
+            let detail =
+                format_args!("{address} does not belong to this credential's fleet: {cause}");
             return Problem::new(ProblemCode::Unauthenticated, detail);
         }
-        Problem::new(
-            ProblemCode::Unavailable,
-            format_args!("no answer from {}: {cause}", self.address),
-        )
+        Problem::new(ProblemCode::Unavailable, format_args!("no answer from {address}: {cause}"))
     }
 }
 

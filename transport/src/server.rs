@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use actix_tls::accept::rustls_0_23::TlsStream;
 use actix_web::body::BoxBody;
-use actix_web::dev::{Extensions, Server, ServiceRequest};
+use actix_web::dev::{Extensions, Server, ServerHandle, ServiceRequest};
 use actix_web::error::JsonPayloadError;
 use actix_web::http::StatusCode;
 use actix_web::http::header::RETRY_AFTER;
@@ -28,6 +28,7 @@ use crate::metrics::RequestCounts;
 use crate::routes::{Api, Audience};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(90);
+const SHUTDOWN_SECONDS: u64 = 1;
 const MAX_CONNECTIONS: usize = 4096;
 
 /// The answer to a caller who may not make the request.
@@ -170,8 +171,35 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
         .max_connections(MAX_CONNECTIONS)
         .keep_alive(KEEP_ALIVE)
         .tcp_nodelay(true)
+        .shutdown_timeout(SHUTDOWN_SECONDS)
         .disable_signals();
     Ok(server.listen_rustls_0_23(listener, tls)?.run())
+}
+
+/// A server whose listener may later pass to another.
+pub struct Running {
+    handle: ServerHandle,
+    task: tokio::task::JoinHandle<std::io::Result<()>>,
+}
+
+impl Running {
+    pub fn start(server: Server) -> Self {
+        Self { handle: server.handle(), task: tokio::spawn(server) }
+    }
+
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match (&mut self.task).await {
+            Ok(Ok(())) => anyhow::anyhow!("the server has stopped"),
+            Ok(Err(error)) => error.into(),
+            Err(error) => error.into(),
+        }
+    }
+
+    /// The requests that are under way get a moment to finish, which this does not wait for.
+    pub async fn stop_accepting(self) {
+        self.handle.pause().await;
+        drop(self.handle.stop(true));
+    }
 }
 
 /// Resolves on SIGTERM or SIGINT. They are caught from the call on, not from the first poll.

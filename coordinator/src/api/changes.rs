@@ -56,7 +56,7 @@ pub async fn check(
     caller: ReqData<Caller>,
     Json(plan): Json<serde_json::Value>,
 ) -> Answer<HttpResponse> {
-    let plan = runnable(&shared, &plan)?;
+    let plan = runnable(&shared, &plan).await?;
     let role = caller.confirmed(&shared)?.role;
     shared
         .fleet
@@ -68,8 +68,11 @@ pub async fn check(
     Ok(HttpResponse::NoContent().finish())
 }
 
-fn runnable(shared: &Shared, json: &serde_json::Value) -> Result<Plan, Problem> {
+async fn runnable(shared: &Shared, json: &serde_json::Value) -> Result<Plan, Problem> {
     let plan = Plan::verified(json)?;
+    for artifact in &plan.artifacts {
+        shared.artifacts.fetch(artifact.digest).await?;
+    }
     if let Some(missing) =
         plan.artifacts.iter().find(|artifact| !shared.blobs.touch(artifact.digest))
     {
@@ -78,6 +81,18 @@ fn runnable(shared: &Shared, json: &serde_json::Value) -> Result<Plan, Problem> 
         return Err(Problem::new(ProblemCode::StalePlan, detail));
     }
     Ok(plan)
+}
+
+/// Those in use were on a majority when they came, so a roll-back needs no more than the leader.
+async fn spread_new_artifacts(shared: &Shared, plan: &Plan) -> Result<(), Problem> {
+    if plan.artifacts.is_empty() || shared.council.others().is_empty() {
+        return Ok(());
+    }
+    let in_use = shared.fleet.read(|engine, _| Ok(engine.fleet().artifacts_in_use())).await?;
+    for artifact in plan.artifacts.iter().filter(|it| !in_use.contains(&it.digest)) {
+        shared.artifacts.spread(artifact.digest).await?;
+    }
+    Ok(())
 }
 
 /// The content of the plan's new certificates, checked to be what the plan says of them.
@@ -108,7 +123,7 @@ pub async fn submit(
     caller: ReqData<Caller>,
     Json(submission): Json<Submission>,
 ) -> Answer<Json<Option<OperationStatus>>> {
-    let plan = runnable(&shared, &submission.plan)?;
+    let plan = runnable(&shared, &submission.plan).await?;
     let keys = uploaded_keys(&shared, &plan)?;
     let is_full =
         transport::ballast::free_space(&shared.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);
@@ -119,6 +134,7 @@ pub async fn submit(
         );
         return Err(Problem::new(ProblemCode::Storage, detail).into());
     }
+    spread_new_artifacts(&shared, &plan).await?;
     let Caller { name: approver, role, .. } = caller.confirmed(&shared)?;
     let approval = Approval { approver, request: submission.request };
     let started = shared.fleet.command(move |engine, now| {
@@ -239,5 +255,7 @@ pub async fn put_blob(
 ) -> Answer<HttpResponse> {
     // Without room for its store, the coordinator could not even revoke the uploader's token.
     shared.blobs.receive(*digest, body, RESERVE).await?;
+    // Now, while the caller allows time for its size. Only a submission insists on it.
+    let _ = shared.artifacts.spread(*digest).await;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -5,6 +5,7 @@ mod access;
 mod acme;
 mod backup;
 mod changes;
+mod coordinators;
 mod dashboard;
 mod explaining;
 mod hold;
@@ -24,7 +25,8 @@ use std::sync::Arc;
 
 use access::Caller;
 pub use access::admit;
-pub use routes::api;
+pub use changes::RESERVE;
+pub use routes::{Who, api};
 
 use actix_web::web::{self, Data, Json, ReqData};
 use shared::ids::NodeName;
@@ -48,10 +50,16 @@ pub struct Shared {
     pub state_dir: std::path::PathBuf,
     pub blobs: Blobs,
     pub vault: Arc<crate::vault::Vault>,
+    pub council: crate::ha::Council,
+    pub artifacts: crate::ha::Artifacts,
+    /// If the store is there.
+    pub etcd: Option<crate::etcd::Etcd>,
 }
 
 async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
-    Ok(Json(shared.fleet.read(|engine, _| Ok(engine.status())).await?))
+    let mut status = shared.fleet.read(|engine, _| Ok(engine.status())).await?;
+    shared.council.describe(&mut status);
+    Ok(Json(status))
 }
 
 async fn freeze(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Frozen>> {

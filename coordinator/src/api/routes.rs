@@ -10,11 +10,12 @@ use transport::metrics::MEDIA_TYPE;
 use transport::routes::{Api, Audience, Proof, route};
 
 use super::{
-    absence, access, backup, changes, dashboard, explaining, hold, joining, logs, metrics, nodes,
-    renewal,
+    absence, access, backup, changes, coordinators, dashboard, explaining, hold, joining, logs,
+    metrics, nodes, renewal,
 };
 
 const A_SECRET_OR_COMMAND: Size = Size(256 << 10);
+const THREE_PEM_FILES: Size = Size(1 << 20);
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,6 +110,10 @@ pub fn api() -> Api<Who> {
         route("GET /v1/backup", Admin, backup::stream, "The records, the keys and the artifacts in use").serves("application/x-tar"),
         route("GET /v1/hold", Admin, hold::show, "Whether the coordinator holds, and how the fleet differs from its store"),
         route("POST /v1/hold/end", Admin, hold::end, "Ends a hold, under an epoch above every agent's"),
+
+        route("PUT /v1/coordinators/etcd", Admin, coordinators::move_to_etcd, "Moves the store from SQLite to etcd").body_up_to(THREE_PEM_FILES),
+        route("POST /v1/coordinators/keys", Admin, coordinators::keys, "The files that a new coordinator needs, with the fleet's keys"),
+        route("DELETE /v1/coordinators/{name}", Admin, coordinators::remove, "Forgets a coordinator that is down"),
 
         route("GET /v1/administrators", Admin, renewal::list, "The names that have, or had, certificates"),
         route("POST /v1/administrators", Admin, super::issuing::issue, "Issues an administrator's certificate"),

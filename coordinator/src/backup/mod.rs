@@ -13,6 +13,7 @@ mod restore;
 mod write;
 
 pub use read::{Credential, Summary, check};
+pub(crate) use restore::give_to;
 pub use restore::{ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
 use shared::digest::{Digest, Hasher};
@@ -32,7 +33,7 @@ struct Manifest {
 }
 
 /// In the coordinator's state folder.
-fn is_key_file(name: &str) -> bool {
+pub(crate) fn is_key_file(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     name.chars().all(is_plain) && (name.ends_with(".key") || name.ends_with(".pem"))
 }

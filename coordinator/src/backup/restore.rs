@@ -76,7 +76,7 @@ fn unpack(input: impl Read, dir: &Path) -> anyhow::Result<()> {
 }
 
 /// Root may restore for a coordinator that runs as a user of its own.
-fn give_to(owner: &fs::Metadata, path: &Path) -> io::Result<()> {
+pub(crate) fn give_to(owner: &fs::Metadata, path: &Path) -> io::Result<()> {
     let file = fs::symlink_metadata(path)?;
     if file.is_dir() {
         fs::read_dir(path)?.try_for_each(|entry| give_to(owner, &entry?.path()))?;
@@ -112,8 +112,11 @@ pub fn restore(input: impl Read, dir: &Path) -> anyhow::Result<Option<PathBuf>> 
         disk::sync_dir(dir)?;
         let aside = dir.join(format!("replaced-{}", Timestamp::from(SystemTime::now())));
         disk::create_private_dir(&aside)?;
-        let is_state =
-            |name: &str| is_key_file(name) || name.starts_with(STORE_FILE) || name == BLOBS_DIR;
+        let is_state = |name: &str| {
+            is_key_file(name)
+                || name.starts_with(STORE_FILE)
+                || [BLOBS_DIR, crate::etcd::access::FILE].contains(&name)
+        };
         move_entries(dir, &aside, is_state)?;
         move_entries(&unpacking, dir, |_| true)?;
         fs::remove_dir(&unpacking)?;

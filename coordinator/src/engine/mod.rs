@@ -10,6 +10,7 @@ mod absence;
 mod acme;
 mod commands;
 mod contact;
+mod coordinators;
 mod dispatch;
 mod groups;
 mod hold;

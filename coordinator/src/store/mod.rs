@@ -1,8 +1,12 @@
 //! Where the fleet's records are kept.
 
+mod etcd;
+mod etcd_keys;
+mod etcd_reading;
 mod opening;
 mod sqlite;
 
+pub use etcd::{EtcdStore, Term};
 pub use opening::{Opened, open};
 use planner::fleet::{Key, Record, Write};
 pub use sqlite::{FORMAT, Sqlite};
@@ -24,6 +28,7 @@ pub trait Store: Send {
 
     fn snapshot(&mut self) -> anyhow::Result<Box<dyn Snapshot>>;
 
-    /// All or nothing, and on disk before it returns.
+    /// All or nothing, and on disk before it returns. After an error it is nothing, unless the
+    /// store's lease has ended: then only the next leader will know.
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()>;
 }

@@ -17,7 +17,7 @@ use super::{Sqlite, Store};
 pub(super) struct Damage(pub String);
 
 pub struct Opened {
-    pub store: Sqlite,
+    pub store: Box<dyn Store>,
     pub records: Vec<Record>,
     /// What was wrong with the store that has been set aside.
     pub damage: Option<String>,
@@ -34,7 +34,7 @@ fn is_damage(error: &anyhow::Error) -> bool {
 fn load(path: &Path) -> anyhow::Result<Opened> {
     let mut store = Sqlite::open(path)?;
     store.verify()?;
-    Ok(Opened { records: store.load()?, store, damage: None })
+    Ok(Opened { records: store.load()?, store: Box::new(store), damage: None })
 }
 
 /// A damaged store is set aside, and a new one begins with the records that can still be read.
@@ -63,5 +63,5 @@ pub fn open(path: &Path) -> anyhow::Result<Opened> {
     set_aside().with_context(|| format!("{error:#}; and it cannot be set aside"))?;
     tracing::error!("{error:#}; it is now in {}", aside.display());
     let damage = Some(format!("{}; it is kept in {}", error.root_cause(), aside.display()));
-    Ok(Opened { store: Sqlite::open(path)?, records, damage })
+    Ok(Opened { store: Box::new(Sqlite::open(path)?), records, damage })
 }

@@ -107,7 +107,7 @@ impl Store for Sqlite {
         let connection = Connection::open_with_flags(&self.1, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         connection.execute_batch("BEGIN")?;
         // The first read fixes what the transaction sees.
-        connection.query_row("SELECT 1 FROM records LIMIT 1", [], |_| Ok(()))?;
+        connection.query_row("SELECT EXISTS (SELECT 1 FROM records)", [], |_| Ok(()))?;
         Ok(Box::new(Frozen(connection)))
     }
 

@@ -10,7 +10,7 @@ use shared::wire::Problem;
 use super::blockers::blocker;
 use super::{Proposal, Proposer, growth};
 use crate::fleet::{Duty, Fleet, Lifecycle, Node, Request, Target, Tenure};
-use crate::upkeep::{Exemption, exemption};
+use crate::upkeep::{Exemption, exemption_given};
 
 /// Changes to a node that its removal or its reboot is in charge of.
 pub fn interference(fleet: &Fleet, Proposal { plan, drafts }: &Proposal) -> Vec<Blocker> {
@@ -64,7 +64,7 @@ impl Proposer<'_> {
         let fleet = self.fleet;
         for node in fleet.existing_nodes(names)? {
             let (name, group) = (&node.name, &node.grant.group);
-            if let Some(why) = exemption(fleet, self.observed, node) {
+            if let Some(why) = exemption_given(fleet, self.observed, node, true) {
                 self.block(
                     BlockerCode::NeverDeleted,
                     name,

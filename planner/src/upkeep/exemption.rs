@@ -4,10 +4,11 @@ use std::fmt;
 
 use shared::ids::{GroupName, ServiceName};
 use shared::provider::InstanceState;
-use shared::upkeep::VerdictCode;
+use shared::upkeep::{Reason, VerdictCode};
 use shared::volume::VolumeId;
 
-use crate::fleet::{Duty, Fleet, Node};
+use crate::coordinators::can_spare;
+use crate::fleet::{Duty, Fleet, Node, Tenure};
 use crate::observed::Observed;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,7 +64,35 @@ impl fmt::Display for Exemption {
     }
 }
 
+/// The part of a control plane that must not go with the node.
+fn vital_program(
+    fleet: &Fleet,
+    observed: &Observed,
+    node: &Node,
+    tenure: &Tenure,
+    is_requested: bool,
+) -> Option<String> {
+    const COORDINATOR: &str = "a coordinator";
+    let is_coordinator = observed.coordinator == Some(node.host.address.ip())
+        || observed.coordinators.iter().any(|it| it.is_hosted_by(node));
+    let is_spared = || is_requested && can_spare(fleet, &observed.coordinators, node);
+    let reported = tenure.vital_programs.iter().map(String::as_str);
+    let mut programs = reported.chain(is_coordinator.then_some(COORDINATOR));
+    programs.find(|program| *program != COORDINATOR || !is_spared()).map(String::from)
+}
+
 pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exemption> {
+    let request = fleet.tenure(node.id).and_then(|tenure| tenure.request);
+    exemption_given(fleet, observed, node, request.is_some_and(|it| it.reason == Reason::Requested))
+}
+
+/// Nothing replaces a coordinator, so only a person's request takes one away.
+pub fn exemption_given(
+    fleet: &Fleet,
+    observed: &Observed,
+    node: &Node,
+    is_requested: bool,
+) -> Option<Exemption> {
     let (view, tenure) = (observed.node(node.id), fleet.tenure(node.id));
     let Some(group) = observed.groups.get(&node.grant.group) else {
         return Some(Exemption::NoProvider(node.grant.group.clone()));
@@ -79,7 +108,6 @@ pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exem
         && group
             .instance(instance)
             .is_some_and(|instance| instance.state != InstanceState::Attached);
-    let is_coordinator = observed.coordinator == Some(node.host.address.ip());
     let mut services = fleet.claims().services_on(node.id).filter_map(|name| fleet.service(name));
 
     if tenure.protected {
@@ -92,9 +120,7 @@ pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exem
         Some(Exemption::LastEdge)
     } else if view.lost && fleet.edges().any(|edge| edge.id == node.id) {
         Some(Exemption::SilentEdge)
-    } else if let Some(program) =
-        tenure.vital_programs.first().cloned().or(is_coordinator.then(|| "a coordinator".into()))
-    {
+    } else if let Some(program) = vital_program(fleet, observed, node, tenure, is_requested) {
         Some(Exemption::Runs(program))
     } else if let Some(volume) = fleet.volumes_on(node.id).next() {
         Some(Exemption::Volume(volume.id.clone()))

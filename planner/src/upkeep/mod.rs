@@ -21,7 +21,7 @@ use std::time::Duration;
 
 pub use actuator::{ActuatorStatus, Deletion, Offer, Results, start_deletions};
 pub use calls::{calls_due, known_instances};
-pub use exemption::{Exemption, disorder, exemption, minimum};
+pub use exemption::{Exemption, disorder, exemption, exemption_given, minimum};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 pub(crate) use requests::call_off;

@@ -2,6 +2,7 @@
 
 pub mod absence;
 pub mod api;
+pub mod coordinators;
 pub mod manual;
 pub mod node;
 pub mod proxy;

@@ -94,13 +94,25 @@ pub struct ReportVersion {
 }
 
 /// `GET /v1/state` waits up to `wait` for a report other than the one named, then answers 304.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct StateQuery {
     pub boot: Option<BootId>,
     pub sequence: Option<u64>,
     pub wait: Option<Period>,
     /// Where the coordinator that asks can itself be reached.
     pub coordinator: Option<SocketAddr>,
+    /// Where the fleet's other coordinators can, with commas between them.
+    pub standbys: Option<String>,
+}
+
+impl StateQuery {
+    /// The one that asks comes first.
+    pub fn coordinators(&self) -> Vec<SocketAddr> {
+        let standbys = self.standbys.iter().flat_map(|list| list.split(','));
+        let standbys = standbys.filter_map(|address| address.parse().ok());
+        let all = self.coordinator.into_iter().chain(standbys);
+        all.take(super::coordinators::MAX_COORDINATORS).collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

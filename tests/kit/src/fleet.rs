@@ -36,6 +36,12 @@ impl Builder {
         Self { proxies, ..self }.arguments(&["--proxies", &proxies.to_string()])
     }
 
+    /// They are `coordinator-1` and so on.
+    pub fn coordinators(mut self, count: usize, etcd: &crate::etcd::Cluster) -> Self {
+        self.arguments.extend(etcd.arguments());
+        self.arguments(&["--coordinators", &count.to_string()])
+    }
+
     /// One proxy for each of these programs.
     pub fn haproxies(self, programs: &[PathBuf]) -> Self {
         let add = |builder: Self, program: &PathBuf| {
@@ -227,6 +233,13 @@ impl Scratch {
             let run = self.run(&["status", "--json"]);
             if run.code == Some(0) && holds(&run.json()) { Ok(run.json()) } else { Err(run) }
         })
+    }
+
+    /// Waits until there is one.
+    #[track_caller]
+    pub fn leader(&self) -> String {
+        let status = self.status_once("a coordinator leads", |status| status["leader"].is_string());
+        status["leader"].as_str().unwrap().into()
     }
 
     #[track_caller]

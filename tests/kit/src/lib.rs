@@ -3,6 +3,7 @@
 
 pub mod browser;
 pub mod docker;
+pub mod etcd;
 mod fleet;
 pub mod haproxy;
 pub mod hosts;

@@ -1,0 +1,82 @@
+//! Moving the store to etcd, and adding and removing coordinators.
+
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Json, Path, ReqData};
+use shared::ids::NodeName;
+use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
+use shared::wire::{Problem, ProblemCode};
+use transport::server::Answer;
+
+use super::{Caller, Shared};
+use crate::etcd::{Etcd, access};
+use crate::ha;
+
+fn conflict(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::Conflict, detail)
+}
+
+fn internal(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::Internal, detail)
+}
+
+impl Shared {
+    fn etcd(&self) -> Result<&Etcd, Problem> {
+        self.etcd.as_ref().ok_or_else(|| {
+            conflict("the fleet's store is SQLite, for one coordinator; see `tidewall ha enable`")
+        })
+    }
+
+    async fn audit(&self, caller: &Caller, action: String) -> Result<(), Problem> {
+        let who = caller.confirmed(self)?.name;
+        let audited = self.fleet.command(move |engine, now| {
+            engine.audit(&who, action, None, now);
+            Ok(())
+        });
+        audited.await
+    }
+}
+
+/// Repeating it changes nothing.
+pub async fn move_to_etcd(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    Json(wanted): Json<EtcdAccess>,
+) -> Answer<HttpResponse> {
+    if shared.etcd.is_some() {
+        if access::load(&shared.state_dir).map_err(internal)? != Some(wanted) {
+            return Err(conflict(
+                "the fleet's store is in etcd already. To reach that another way, edit etcd.toml \
+                 in each coordinator's state folder, and restart them one by one",
+            )
+            .into());
+        }
+        return Ok(HttpResponse::NoContent().finish());
+    }
+    let etcd = Etcd::new(&wanted).map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
+    etcd.spawn(ha::check_vacant).await.map_err(internal)?.map_err(conflict)?;
+    let peer_address = shared.council.own().peer_address;
+    transport::address::listen(peer_address)
+        .map_err(|error| conflict(error.context("the coordinator needs its `peer_port`")))?;
+    let endpoints = wanted.endpoints.join(", ");
+    shared.audit(&caller, format!("asked to move the store to etcd at {endpoints}")).await?;
+    let dir = shared.state_dir.clone();
+    shared.fleet.move_store(move |store| ha::copy_to_etcd(store, &etcd, &wanted, &dir)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn keys(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<CoordinatorFiles>> {
+    shared.etcd()?;
+    shared.audit(&caller, "took the keys for a new coordinator".into()).await?;
+    Ok(Json(ha::files_for_newcomer(&shared.state_dir).map_err(internal)?))
+}
+
+pub async fn remove(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    name: Path<NodeName>,
+) -> Answer<HttpResponse> {
+    let removal = shared.etcd()?.spawn(|etcd| ha::remove(etcd, name.clone()));
+    removal.await.map_err(internal)??;
+    shared.audit(&caller, format!("removed the coordinator {name}")).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

@@ -1,0 +1,119 @@
+//! From one coordinator to several: the store moves to etcd, and each newcomer gets the keys.
+
+use std::fs;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, ensure};
+use planner::fleet::Record;
+use shared::digest::Digest;
+use shared::secret::Opaque;
+use shared::units::Timestamp;
+use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
+use transport::ca::{self, Authority, CA_FILE};
+use transport::disk::{self, Lock, Survives};
+
+use super::enrolment::{FOLDER, LEADER};
+use crate::backup::{give_to, is_key_file};
+use crate::etcd::{CALL_TIMEOUT, Etcd, Lease, Range, Revision, Unchanged, access};
+use crate::store::{EtcdStore, Store, Term};
+use crate::{STORE_FILE, bootstrap, vault};
+
+const NEEDED: [&str; 4] = [access::FILE, CA_FILE, ca::KEY_FILE, vault::KEY_FILE];
+
+/// Checks that etcd answers, and that no coordinator has ever used the prefix.
+pub async fn check_vacant(etcd: Etcd) -> anyhow::Result<()> {
+    let page = etcd.range(&Range { limit: 1, ..Range::under(FOLDER) }, CALL_TIMEOUT).await?;
+    ensure!(page.entries.is_empty(), taken(&etcd));
+    Ok(())
+}
+
+fn taken(etcd: &Etcd) -> String {
+    format!(
+        "etcd has a fleet under {0} already. Choose another prefix, or if that fleet is gone, run \
+         `etcdctl del --prefix {0}`",
+        etcd.prefix()
+    )
+}
+
+/// In one commit. The move counts only once `etcd.toml` is written; until then the old store does.
+pub fn copy_to_etcd(
+    from: &mut dyn Store,
+    etcd: &Etcd,
+    access: &EtcdAccess,
+    dir: &Path,
+) -> anyhow::Result<()> {
+    let while_nobody_leads = Unchanged(LEADER.into(), Revision::default());
+    let term = Term { fence: while_nobody_leads, lease: Lease::endless() };
+    let mut to = EtcdStore::open(etcd.clone(), term)?;
+    ensure!(to.load()?.is_empty(), taken(etcd));
+    let mut writes = Vec::new();
+    from.snapshot()?.for_each(&mut |json| {
+        // A long move must not look like a hang.
+        if writes.len() % 1000 == 0 {
+            transport::systemd::alive();
+        }
+        let record: Record = serde_json::from_str(json)?;
+        writes.push((record.key(), Some(record)));
+        Ok(())
+    })?;
+    to.commit(&writes)?;
+    access::save(dir, access)
+}
+
+/// So that it is never taken for the fleet's state again.
+pub(super) fn set_sqlite_aside(dir: &Path) -> anyhow::Result<()> {
+    let files = ["-wal", "-shm", ""].map(|suffix| format!("{STORE_FILE}{suffix}"));
+    let aside = dir.join(format!("replaced-{}", Timestamp::from(SystemTime::now())));
+    for name in files.iter().filter(|name| dir.join(name).exists()) {
+        disk::create_private_dir(&aside)?;
+        match fs::rename(dir.join(name), aside.join(name)) {
+            // Closing the store deletes its log.
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            moved => moved.with_context(|| format!("cannot move {name} to {}", aside.display()))?,
+        }
+    }
+    Ok(())
+}
+
+/// Every key but the first administrator's, which each coordinator makes for itself.
+pub fn files_for_newcomer(dir: &Path) -> anyhow::Result<CoordinatorFiles> {
+    let access = access::load(dir)?.context("there is no etcd.toml")?;
+    let mut files = std::collections::BTreeMap::new();
+    for entry in fs::read_dir(dir)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if is_key_file(&name) && !bootstrap::is_own_file(&name) {
+            let key = fs::read(dir.join(&name)).with_context(|| format!("cannot read {name}"))?;
+            files.insert(name, Opaque(key.into()));
+        }
+    }
+    files.extend(access::files(&access)?);
+    Ok(CoordinatorFiles { files })
+}
+
+/// Returns whether the folder has changed. One that has them already keeps its own.
+pub fn take_in_files(
+    dir: &Path,
+    CoordinatorFiles { files }: &CoordinatorFiles,
+) -> anyhow::Result<bool> {
+    for needed in NEEDED {
+        ensure!(files.contains_key(needed), "the coordinator did not send {needed}");
+    }
+    if Authority::exists_in(dir) {
+        let is_same = Digest::of(fs::read(dir.join(CA_FILE))?) == Digest::of(&files[CA_FILE].0);
+        ensure!(is_same, "it belongs to the coordinator of another fleet");
+        if NEEDED.iter().all(|name| dir.join(name).exists()) {
+            return Ok(false);
+        }
+    }
+    let _lock = Lock::on_state_dir(dir)?;
+    // With the first, no new fleet can begin here. Without the last, no coordinator starts.
+    let mut files: Vec<_> = files.iter().collect();
+    files.sort_by_key(|(name, _)| (*name != access::FILE, *name == CA_FILE));
+    for (name, content) in files {
+        ensure!(is_key_file(name) || name == access::FILE, "the coordinator sent {name:?}");
+        disk::replace(&dir.join(name), &content.0, Survives::PowerLoss)?;
+    }
+    give_to(&fs::metadata(dir)?, dir).context("cannot give the files to the folder's owner")?;
+    Ok(true)
+}

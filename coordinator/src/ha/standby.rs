@@ -1,0 +1,109 @@
+//! What a coordinator that does not lead does with its callers.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use actix_web::HttpRequest;
+use shared::wire::{Problem, ProblemCode};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use transport::identity::Identity;
+use transport::routes::Api;
+use transport::tls::{self, Strangers};
+use transport::{server, systemd};
+
+use crate::api::Who;
+use crate::station::Station;
+
+const MAX_CONNECTIONS: usize = 4096;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+/// A leader's Fleet actor pings the watchdog. Without one, this does.
+pub async fn idle(until: impl Future<Output = ()>) {
+    let ping = async {
+        while let Some(interval) = systemd::watchdog_interval() {
+            systemd::alive();
+            sleep(interval).await;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = until => {}
+        () = ping => {}
+    }
+}
+
+/// Passes each connection on as it is. TLS runs from the caller to the leader, which so checks the
+/// caller's own credential. All are cut at the end, so that none stays stuck on an old leader.
+pub async fn relay(
+    station: &Station,
+    leader: SocketAddr,
+    until: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let listener = station.listener.try_clone()?;
+    listener.set_nonblocking(true)?;
+    let (listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
+    let accept = async {
+        loop {
+            tokio::select! {
+                caller = listener.accept(), if connections.len() < MAX_CONNECTIONS => match caller {
+                    Ok((caller, _)) => drop(connections.spawn(pass_on(caller, leader))),
+                    Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
+                },
+                Some(_) = connections.join_next() => {}
+            }
+        }
+    };
+    tokio::select! {
+        () = idle(until) => Ok(()),
+        never = accept => never,
+    }
+}
+
+async fn pass_on(mut caller: TcpStream, leader: SocketAddr) -> std::io::Result<()> {
+    let mut leader = timeout(CONNECT_TIMEOUT, TcpStream::connect(leader)).await??;
+    [&caller, &leader].iter().try_for_each(|stream| stream.set_nodelay(true))?;
+    let ((mut from_caller, mut to_caller), (mut from_leader, mut to_leader)) =
+        (caller.split(), leader.split());
+    let upstream = async {
+        let _ = tokio::io::copy(&mut from_caller, &mut to_leader).await;
+        let _ = tokio::io::AsyncWriteExt::shutdown(&mut to_leader).await;
+        std::future::pending().await
+    };
+    // The leader closes what is idle, so its end is the end of both.
+    tokio::select! {
+        copied = tokio::io::copy(&mut from_leader, &mut to_caller) => copied.map(drop),
+        never = upstream => never,
+    }
+}
+
+/// Answers every request with the cause.
+pub async fn refuse(
+    station: &Station,
+    cause: String,
+    until: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let no_routes = || Api::<Who> { title: "", routes: Vec::new() };
+    let (listener, rate) = (station.listener.try_clone()?, station.settings.request_rate);
+    let tls = tls::server_config(&station.credential, Strangers::Heard)?;
+    let server = server::serve(listener, tls, no_routes, explain, Cause(cause), rate)?;
+    let server = server::Running::start(server);
+    idle(until).await;
+    server.stop_accepting().await;
+    Ok(())
+}
+
+#[derive(Clone)]
+struct Cause(String);
+
+/// A token cannot be checked without the store, so only a certificate earns etcd's addresses.
+fn explain(request: &HttpRequest, _: Who, Cause(cause): &Cause) -> Result<(), Problem> {
+    let cause = match request.conn_data::<Identity>() {
+        Some(_) => cause,
+        None if cause.starts_with("etcd") => cause.split(" (").next().unwrap_or_default(),
+        None => "see the coordinator's log",
+    };
+    Err(Problem::new(ProblemCode::Unavailable, format_args!("no coordinator leads: {cause}")))
+}

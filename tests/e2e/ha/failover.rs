@@ -1,0 +1,210 @@
+//! The leader dies, is paused or is drained, or etcd fails.
+
+use std::time::Instant;
+
+use kit::etcd::Cluster;
+use kit::{DevFleet, Load, Ports, Signal, items, service, until};
+use serde_json::Value;
+
+use super::{COORDINATORS, artifact_count, await_seat, fleet_on, release, seat, settings_for};
+use crate::{Agent, Paused, await_node, await_wait, begin, each, finish, run, text};
+
+/// An update of `web` to v2 that stops at its first new replica, until the file `gate` exists.
+fn begin_update(fleet: &DevFleet) -> (kit::Running, Load) {
+    fleet.apply(&service("web", "v1", "replicas = 4")).ok();
+    let load = Load::mixed(&fleet.proxies(), "web.test", "/slow?100");
+    let more = format!("replicas = 4\nenv.GATE = {:?}", fleet.path("gate"));
+    let update = fleet.start_apply(&release(fleet, "v2", &more));
+    await_wait(fleet, "answered 503");
+    (update, load)
+}
+
+fn proxy_facts(fleet: &DevFleet) -> [Value; 3] {
+    let status = fleet.status();
+    ["master_pid", "worker_pid", "reloads"].map(|key| status["proxies"][0][key].clone())
+}
+
+/// `--nocapture` shows how long it took.
+#[track_caller]
+fn await_other_leader(fleet: &DevFleet, old: &str, since: Instant) -> String {
+    let status = fleet.status_once("another leads", |status| status["leader"] != old);
+    println!("another led after {:.2?}", since.elapsed());
+    text(&status["leader"]).into()
+}
+
+fn others(name: &str) -> Vec<&'static str> {
+    COORDINATORS.into_iter().filter(|other| *other != name).collect()
+}
+
+#[test]
+fn the_leader_dies_in_mid_deploy_and_another_finishes_it() {
+    let etcd = Cluster::with_tls();
+    let fleet = fleet_on(&etcd);
+    let (update, load) = begin_update(&fleet);
+    let (proxy, old) = (proxy_facts(&fleet), fleet.leader());
+
+    // As when its host is lost: nothing starts it again.
+    let no_restarts = Paused::new(fleet.dev_pid());
+    kit::signal(fleet.daemon_pid(&old), Signal::SIGKILL);
+    let new = await_other_leader(&fleet, &old, Instant::now());
+    fleet.write("gate", "");
+    update.wait().ok();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v2");
+    await_seat(&fleet, &old, "down");
+    run(&fleet, "status").ok().says(&format!("the coordinator {old} is down"));
+
+    drop(no_restarts);
+    assert_eq!(await_seat(&fleet, &old, "standby")["leader"], new);
+    fleet.kill_daemons(&[&new]);
+    await_other_leader(&fleet, &new, Instant::now());
+    assert!(fleet.replicas("web").iter().all(|replica| replica["failure_count"] == 0));
+    fleet.converged();
+    assert_eq!(proxy_facts(&fleet), proxy);
+    finish(load);
+}
+
+#[test]
+fn a_paused_leader_that_wakes_up_changes_nothing() {
+    let etcd = Cluster::start();
+    let fleet = fleet_on(&etcd);
+    let (update, load) = begin_update(&fleet);
+    let (status, proxy, old) = (fleet.status(), proxy_facts(&fleet), fleet.leader());
+    let (operation, pid) = (status["operations"][0]["id"].to_string(), fleet.daemon_pid(&old));
+    drop(update);
+
+    // It will wake to news of a ready replica, in the midst of an update that is long over.
+    let paused = Paused::new(pid);
+    let paused_at = Instant::now();
+    fleet.write("gate", "");
+    let new = await_other_leader(&fleet, &old, paused_at);
+    let through_new = settings_for(&fleet, &status, &new);
+    let at_new = |line: &str| run(&fleet, &format!("{line} --config {}", through_new.display()));
+    at_new(&format!("op watch {operation}")).ok();
+    at_new("scale web 2 --yes").ok();
+    let pids = fleet.workload_pids();
+    let events = at_new("events --json").ok().json();
+
+    drop(paused);
+    await_seat(&fleet, &old, "standby");
+    let through_old = settings_for(&fleet, &status, &old);
+    let relayed = kit::eventually("it relays", || {
+        let run = run(&fleet, &format!("status --json --config {}", through_old.display()));
+        if run.code == Some(0) { Ok(run.json()) } else { Err(run) }
+    });
+    assert_eq!(relayed["leader"], new);
+    assert_eq!(fleet.daemon_pid(&old), pid);
+
+    // The next leader reads all from etcd, so this also shows that nothing was written there.
+    fleet.kill_daemons(&[&new]);
+    await_other_leader(&fleet, &new, Instant::now());
+    assert_eq!(fleet.workload_pids(), pids);
+    let later = run(&fleet, "events --json").ok().json();
+    let since = |it: &&Value| !items(&events["events"]).contains(it);
+    let mut news = items(&later["events"]).iter().filter(since);
+    assert!(news.all(|event| text(&event["message"]).ends_with(" leads")), "{later:#}");
+    assert_eq!(proxy_facts(&fleet), proxy);
+    finish(load);
+}
+
+#[test]
+fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
+    let mut etcd = Cluster::start();
+    let fleet = fleet_on(&etcd);
+    let (update, load) = begin_update(&fleet);
+    let (proxy, daemons) = (proxy_facts(&fleet), COORDINATORS.map(|name| fleet.daemon_pid(name)));
+
+    let first = etcd.leader();
+    etcd.kill(first);
+    fleet.apply(&service("other", "v1", "route = []")).ok();
+
+    let second = (first + 1) % 3;
+    etcd.kill(second);
+    fleet.write("gate", "");
+    kit::eventually("the leader gives up", || {
+        let logs = COORDINATORS.map(|name| fleet.path(format!("fleet/{name}/output.log")));
+        let logs = logs.map(|log| std::fs::read_to_string(log).unwrap());
+        let is_adrift = |log: &String| log.lines().last().unwrap().contains("no leader is known");
+        logs.iter().all(is_adrift).then_some(()).ok_or(logs)
+    });
+    run(&fleet, "scale other 2 --yes").exits(1).says("etcd has no quorum");
+    load.await_more(100);
+
+    etcd.revive(first);
+    update.wait().ok();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v2");
+    assert_eq!(fleet.replicas("other").len(), 1);
+    run(&fleet, "scale other 2 --yes").ok();
+    assert_eq!(COORDINATORS.map(|name| fleet.daemon_pid(name)), daemons);
+    assert_eq!(proxy_facts(&fleet), proxy);
+    finish(load);
+}
+
+#[test]
+fn an_artifact_is_on_a_majority_before_its_revision_commits() {
+    let etcd = Cluster::of(1, &[]);
+    let fleet = fleet_on(&etcd);
+    let old = fleet.leader();
+    let [holder, absent] = others(&old)[..] else { unreachable!() };
+    let count = |name: &str| artifact_count(&fleet, &format!("fleet/{name}"));
+    // A file in the place of the folder fails every write, as a broken disk would.
+    let blobs = |name: &str| fleet.path(format!("fleet/{name}/blobs"));
+    let mend =
+        |name| std::fs::remove_file(blobs(name)).and_then(|()| std::fs::create_dir(blobs(name)));
+    for name in [holder, absent] {
+        std::fs::remove_dir(blobs(name)).and_then(|()| std::fs::write(blobs(name), "")).unwrap();
+    }
+    let file = release(&fleet, "v1", "placement.nodes = \"node-1\"");
+    fleet.apply(&file).exits(1).says("is on 1 of 3 coordinators, which is no majority");
+    assert_eq!(fleet.status()["services"], serde_json::json!([]));
+
+    mend(holder).unwrap();
+    fleet.apply(&file).ok();
+    assert_eq!(count(holder), 1);
+
+    // The one that lacks it is left to lead, and gets it for a node that lacks it too.
+    let no_restarts = Paused::new(fleet.dev_pid());
+    let _elsewhere =
+        [&*old, holder].map(|name| kit::signal(fleet.daemon_pid(name), Signal::SIGTERM));
+    await_seat(&fleet, absent, "leader");
+    mend(absent).unwrap();
+    std::fs::remove_dir_all(blobs(&old)).unwrap();
+    drop(no_restarts);
+    until("the gaps are filled", || blobs(&old).exists() && count(absent) + count(&old) == 2);
+    fleet.apply(&file.replace("node-1", "node-2")).ok();
+    assert_eq!(fleet.get("web.test", "/").word(0), "v1");
+}
+
+#[test]
+fn a_leader_whose_node_is_drained_hands_over_first() {
+    let etcd = Cluster::of(1, &[]);
+    let fleet = fleet_on(&etcd);
+    let (old, ports) = (fleet.leader(), Ports::claim());
+    let _agent = Agent::start(&fleet, &old, Agent::command(&fleet, &old, &ports));
+    await_node(&fleet, &old, "ready");
+    fleet.apply(&service("web", "v1", "replicas = 3")).ok();
+    let (pid, load) =
+        (fleet.daemon_pid(&old), Load::mixed(&fleet.proxies(), "web.test", "/slow?100"));
+
+    let drain = begin(&fleet, &format!("node drain {old}"));
+    let status = fleet.status();
+    assert_ne!(status["leader"], old);
+    run(&fleet, &format!("op watch {drain}")).ok();
+    assert!(!crate::homes(&fleet, "web").contains(&old));
+    let status = await_seat(&fleet, &old, "standby");
+    assert_eq!(fleet.daemon_pid(&old), pid);
+
+    // Agents are told of all three, and curl can verify the leader through a standby.
+    let stored = transport::disk::load::<Value>(&fleet.path("fleet/node-1/membership.json"));
+    let stored = stored.unwrap().unwrap();
+    let mut known: Vec<_> = items(&stored["standbys"]).iter().map(text).collect();
+    known.push(text(&stored["coordinator"]));
+    let mut all = each(&status["coordinators"], "address");
+    [&mut known, &mut all].into_iter().for_each(|list| list.sort_unstable());
+    assert_eq!(known, all);
+    let mut curl = std::process::Command::new("curl");
+    curl.current_dir(fleet.path("fleet").join(&old)).args(["-sSf", "--noproxy", "*"]);
+    curl.args(["--cacert", "ca.pem", "--cert", "admin.pem", "--key", "admin.key"]);
+    curl.arg(format!("https://{}/v1/status", text(&seat(&status, &old)["address"])));
+    assert_eq!(kit::Running::start(curl).wait().ok().json()["leader"], status["leader"]);
+    finish(load);
+}
