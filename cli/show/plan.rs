@@ -151,6 +151,9 @@ pub fn edit_lines(edit: &Edit) -> impl Iterator<Item = String> {
 }
 
 fn proxy_lines(proxy: &ProxyForecast) -> Vec<String> {
+    if proxy.starts {
+        return vec![format!("{}: starts a proxy for its calls", style(&proxy.name).bold())];
+    }
     let ops = joined(proxy.ops.iter().map(|op| format!("{} {}", op.count, op.kind)), ", ");
     let what = match proxy.ruling.verdict {
         Verdict::Reload => changed("reloads, without dropping a connection".to_owned()).to_string(),
@@ -200,7 +203,7 @@ fn summary(plan: &Plan) -> String {
         _ => format!("{started} to start, {replaced} to {verb}, {stopped} to stop"),
     };
     let reloads =
-        plan.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload).count();
+        plan.proxies.iter().filter(|it| it.ruling.verdict == Verdict::Reload && !it.starts).count();
     format!(
         "Plan {}: {growth}{replicas}; {}.",
         plan.plan_id.short(),

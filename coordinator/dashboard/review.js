@@ -21,7 +21,7 @@ const tallyBadges = (steps) => tallies(steps).map(({ text, tone }) => badge(text
 export function planSummary(plan) {
   if (!plan.executable) return counted(plan.blockers.length, "blocker");
   if (plan.changes.length === 0) return "No changes: the fleet is already as asked";
-  const reloads = plan.proxies.filter((proxy) => proxy.verdict === "reload").length;
+  const reloads = plan.proxies.filter((it) => it.verdict === "reload" && !it.starts).length;
   const counts = tallies(stepsOf(plan)).map(({ text }) => text);
   return [
     ...(counts.length ? counts : [counted(plan.changes.length, "change")]),
@@ -88,6 +88,9 @@ const change = ({ target, kind, edits = [] }, steps = []) =>
   );
 
 function forecast(proxy) {
+  if (proxy.starts) {
+    return h("div.change", h("strong", proxy.name), h("p.muted", "Starts a proxy for its calls"));
+  }
   const ops = proxy.ops.map(({ kind, count }) => `${number(count)} ${words(kind)}`).join(", ");
   const what = {
     reload: "Reloads, without dropping a connection",

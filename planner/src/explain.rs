@@ -75,6 +75,9 @@ impl View<'_> {
     }
 
     fn why_service(&self, service: &Service) -> Vec<Subject> {
+        if service.spec.job.is_some() {
+            return vec![self.why_job(service)];
+        }
         let status = self.service(service);
         let serving =
             status.replicas.iter().filter(|replica| replica.state == ReplicaState::Serving);
@@ -97,6 +100,21 @@ impl View<'_> {
             .into_iter()
             .chain(slots)
             .collect()
+    }
+
+    fn why_job(&self, job: &Service) -> Subject {
+        let (fleet, name) = (self.fleet, job.name());
+        let next = fleet.appointment(name).and_then(|next| next.due);
+        let state =
+            next.map_or("runs only by `tidewall run`".into(), |at| format!("is due at {at}"));
+        let last = fleet.tasks_of(name).next_back().map(|task| self.run(task));
+        let account = last.iter().map(|run| {
+            let reason = run.reason.as_ref().map(|why| format!(": {why}"));
+            format!("its last run is {} ({}){}", run.id, run.state, reason.unwrap_or_default())
+        });
+        let reasons = account.chain(self.changed_by(Target::Service(name.clone()))).collect();
+        let output = last.map(|run| run.output).unwrap_or_default();
+        Subject { output, ..subject(SubjectKind::Service, name, state, reasons) }
     }
 
     fn changed_by(&self, target: Target) -> Option<String> {

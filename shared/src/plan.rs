@@ -456,6 +456,9 @@ pub struct ProxyForecast {
     #[serde(flatten)]
     pub ruling: Ruling,
     pub ops: Vec<OpCount>,
+    /// The node has needed no proxy so far. The verdict is then `reload`, as for any first render.
+    #[serde(default)]
+    pub starts: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

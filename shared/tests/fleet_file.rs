@@ -154,11 +154,11 @@ fn refusals_name_the_place_and_the_cause() {
             "update = { serge = 1 }",
             "3:12: service.web.update.serge: unknown key; the nearest valid key is `surge`",
         ),
+        ("uses = [\"web\"]", "3:1: service.web.uses: a service cannot use itself"),
         (
-            "secrets = {}",
-            "3:1: service.web.secrets: this version of Tidewall does not support this key",
+            "[job.nightly]\ncommand = [\"x\"]\ntimezone = \"UTC\"",
+            "5:1: job.nightly.timezone: this needs a `schedule`",
         ),
-        ("[job.nightly]", "3:2: job: this version of Tidewall does not support this key"),
         (
             "replicas = -1",
             "3:12: service.web.replicas: expected a whole number from 0 to 10000, found \"-1\"",

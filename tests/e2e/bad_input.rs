@@ -25,7 +25,7 @@ fn bad_files_change_nothing() {
             2,
             &[".toml:7:12", "expected a whole number or \"global\", found a list"],
         ),
-        (web("image = \"nginx\""), 2, &[".toml:7:1", "does not support"]),
+        (web("user = \"app\""), 2, &[".toml:7:", "this needs an `image`"]),
         (
             web("") + &service("api", "v1", "route = \"WEB.test/\""),
             2,

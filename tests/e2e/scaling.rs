@@ -78,7 +78,8 @@ fn recommending_changes_nothing_and_metrics_count_the_nodes() {
     });
     let counts = |sample: &str| {
         let metrics = metrics(&fleet);
-        assert!(metrics.lines().any(|line| line == sample), "{sample} is not in\n{metrics}");
+        let mut samples = metrics.lines().map(|line| line.trim_end_matches(".0"));
+        assert!(samples.any(|line| line == sample), "{sample} is not in\n{metrics}");
     };
     counts(r#"tidewall_nodes_by_verdict{group="dev",verdict="recommended"} 2"#);
 

@@ -12,6 +12,7 @@ use shared::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
 use shared::proxy::op::{Capabilities, Op};
 use shared::proxy::render::Render;
 use shared::service::{Count, ServiceSpec};
+use shared::wire::node::NodeRole;
 
 use super::drafts::{Draft, Drafts};
 use crate::deploy::{Baseline, judge};
@@ -73,7 +74,9 @@ pub fn per_proxy(
         let mut site = Site::of(fleet, drafts.edge.as_ref().unwrap_or(edge));
         site.calls = callers.get(&edge.id).cloned().unwrap_or(site.calls);
         let (ruling, ops) = judge(&after.render(site), &baseline);
-        ProxyForecast { name: edge.name.clone(), ops: tally(&ops), ruling }
+        let starts =
+            !edge.has_role(NodeRole::Edge) && fleet.local_ports_on(edge.id).next().is_none();
+        ProxyForecast { name: edge.name.clone(), ops: tally(&ops), ruling, starts }
     };
     let edges = fleet.edges().filter(|edge| {
         callers.contains_key(&edge.id)
@@ -82,8 +85,7 @@ pub fn per_proxy(
     // One that is left with no calls only stops.
     let locals =
         callers.iter().filter(|(_, calls)| !calls.is_empty()).filter_map(|(id, _)| fleet.node(*id));
-    let mut locals: Vec<_> =
-        locals.filter(|node| !node.has_role(shared::wire::node::NodeRole::Edge)).collect();
+    let mut locals: Vec<_> = locals.filter(|node| !node.has_role(NodeRole::Edge)).collect();
     locals.sort_by_key(|node| &node.name);
     edges.chain(locals).map(forecast).collect()
 }

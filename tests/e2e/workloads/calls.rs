@@ -51,7 +51,7 @@ fn only_the_proxies_that_use_a_service_take_part_in_its_handovers() {
         + &inner("cache", "v1", &on("node-1", ""))
         + &service("web", "v1", &on("node-2", "uses = [\"api\"]"))
         + &service("blog", "v1", &on("node-3", "uses = [\"cache\"]"));
-    fleet.apply(&file).ok();
+    fleet.apply(&file).ok().says("node-2: starts a proxy for its calls").says("1 proxy reload.");
     assert_eq!(local_proxies(&fleet), ["node-2", "node-3"]);
     let _silent = ["edge-1", "node-3"].map(|name| Paused::new(fleet.daemon_pid(name)));
     run(&fleet, "restart api --yes").ok();

@@ -130,6 +130,7 @@ fn overlap_rules_and_time_limits_hold() {
     await_run(&fleet, "waits", "failed", "passed its time limit of 2s");
     assert_eq!(lines_of(&fleet, "skips").len(), 1);
     assert!(runs(&fleet, "waits").iter().all(|run| run["state"] != "skipped"));
+    run(&fleet, "why skips").ok().says("is due at").says("was still going");
     run(&fleet, "job ls").ok().says("skips");
     run(&fleet, "rm skips --yes").ok();
 }
