@@ -35,6 +35,11 @@ impl Failure {
         Self { exit: BAD_INPUT, ..Self::new("bad_input", message) }
     }
 
+    /// The exit status of another program, which has said all there is to say.
+    pub fn passed_on(exit: u8) -> Self {
+        Self { exit, error: Value::Null, details: None, document: Value::Null }
+    }
+
     pub fn with_details(self, details: String) -> Self {
         Self { details: Some(details).filter(|details| !details.is_empty()), ..self }
     }
@@ -44,7 +49,9 @@ impl Failure {
     }
 
     pub fn report(mut self, output: Output) -> ExitCode {
-        if output == Output::Text {
+        if self.error.is_null() {
+            return self.exit.into();
+        } else if output == Output::Text {
             let message = self.error["message"].as_str().unwrap_or_default();
             complain(format_args!(
                 "{} {}",

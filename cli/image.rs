@@ -17,7 +17,7 @@ use crate::artifact::{self, Packed};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
-fn socket() -> anyhow::Result<PathBuf> {
+pub fn socket() -> anyhow::Result<PathBuf> {
     match std::env::var("DOCKER_HOST").unwrap_or_default().as_str() {
         "" => Ok(DEFAULT_SOCKET.into()),
         host => Ok(host.strip_prefix("unix://").context(

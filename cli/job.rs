@@ -1,5 +1,6 @@
 //! `tidewall run` and `tidewall job`.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use reqwest::Method;
@@ -7,12 +8,13 @@ use serde_json::json;
 use shared::ids::ReplicaId;
 use shared::job::{RunQuery, RunRequest, RunStatus, TaskState};
 use shared::text::printable;
+use shared::wire::logs::{FollowRequest, LogQuery, ServiceLog};
 
 use crate::args::{JobCommand, RunFlags};
 use crate::connection::{BRIEFLY, Connection};
 use crate::failure::Failure;
-use crate::output::{Output, complain};
-use crate::show;
+use crate::output::{Output, complain, print};
+use crate::{logs, show};
 
 /// A run is durable, so a coordinator that restarts is worth waiting for.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -42,8 +44,11 @@ pub async fn begin(
                 wait.unwrap_or_default()
             ));
         }
+        let has_shown = output == Output::Text && show_output(connection, &run).await?;
         run = until_ended(connection, run.id).await?;
-        run.output.iter().for_each(|line| output.say(printable(line)));
+        if !has_shown {
+            run.output.iter().for_each(|line| output.say(printable(line)));
+        }
     }
     let document = json!({ "run": run });
     if run.state == TaskState::Failed {
@@ -53,6 +58,20 @@ pub async fn begin(
     }
     output.document(&document);
     Ok(())
+}
+
+/// As it comes, to its end. Returns whether there was any.
+async fn show_output(connection: &Connection, run: &RunStatus) -> Result<bool, Failure> {
+    let query = LogQuery { run: Some(run.id), ..LogQuery::default() };
+    let (request, mut has_shown) = (FollowRequest { query, ..FollowRequest::default() }, false);
+    let show = |batch: &ServiceLog| {
+        batch.lines.iter().for_each(|line| print(logs::text_of(line)));
+        logs::warn(batch);
+        has_shown |= !batch.lines.is_empty();
+        ControlFlow::Continue(())
+    };
+    logs::follow(connection, &run.service, request, show).await?;
+    Ok(has_shown)
 }
 
 async fn until_ended(connection: &Connection, id: ReplicaId) -> Result<RunStatus, Failure> {

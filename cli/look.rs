@@ -3,45 +3,18 @@
 use console::style;
 use serde_json::json;
 use shared::access::AuditEntry;
-use shared::ids::Slot;
 use shared::status::Event;
 use shared::text::{joined, printable};
-use shared::wire::api::ServiceLog;
-use shared::wire::replica::LogQuery;
 
-use crate::args::LogFlags;
 use crate::connection::Connection;
 use crate::failure::Failure;
-use crate::output::{Output, complain};
+use crate::output::Output;
 use crate::show;
 
 pub async fn status(connection: &Connection, output: Output) -> Result<(), Failure> {
     let status = connection.status().await?;
     output.say(show::status(&status));
     output.document(&status);
-    Ok(())
-}
-
-pub async fn logs(connection: &Connection, flags: LogFlags, output: Output) -> Result<(), Failure> {
-    let path = format!("/v1/services/{}/logs", flags.service);
-    let query = LogQuery { tail: Some(flags.tail as usize), slot: flags.slot.map(Slot) };
-    let log: ServiceLog = connection.get(&path, &query).await?;
-    for entry in &log.lines {
-        let source = format!("{} {}/{}", entry.line.at, flags.service, entry.slot);
-        output.say(format_args!(
-            "{} {}",
-            style(source).dim(),
-            printable(&console::strip_ansi_codes(&entry.line.text))
-        ));
-    }
-    if output == Output::Text {
-        log.warnings
-            .iter()
-            .for_each(|warning| complain(format_args!("warning: no log from {warning}")));
-    }
-    output.document(
-        &json!({ "service": flags.service, "lines": log.lines, "warnings": log.warnings }),
-    );
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod connection;
 mod daemons;
 mod dashboard;
 mod dev;
+mod exec;
 mod explain;
 mod failure;
 mod follow;
@@ -18,10 +19,12 @@ mod hand_back;
 mod hold;
 mod host;
 mod image;
+mod import;
 mod input;
 mod issue;
 mod job;
 mod logging;
+mod logs;
 mod look;
 mod node;
 mod op;
@@ -36,6 +39,8 @@ mod token;
 
 use std::process::ExitCode;
 
+use agent::docker::attendant;
+use agent::exec::visitor;
 use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand};
 use change::Request;
 use clap::Parser;
@@ -46,19 +51,17 @@ use shared::plan::Intent;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
-    // There is one keeper for each replica, so it skips all that the other commands set up.
-    if let [_, command, dir] = &arguments[..]
-        && command == agent::keeper::COMMAND
-    {
-        return finish(Output::Text, agent::keeper::main(dir.as_ref()).map_err(Failure::from));
-    }
-    if let [_, command, dir] = &arguments[..]
-        && command == agent::docker::attendant::COMMAND
-    {
-        return finish(
-            Output::Text,
-            agent::docker::attendant::main(dir.as_ref()).map_err(Failure::from),
-        );
+    // There is one keeper for each replica, so these skip all that the other commands set up.
+    if let [_, command, dir] = &arguments[..] {
+        let ended = match command.to_str() {
+            Some(agent::keeper::COMMAND) => Some(agent::keeper::main(dir.as_ref())),
+            Some(attendant::COMMAND) => Some(attendant::main(dir.as_ref())),
+            Some(visitor::COMMAND) => Some(visitor::main(dir.as_ref())),
+            _ => None,
+        };
+        if let Some(ended) = ended {
+            return finish(Output::Text, ended.map_err(Failure::from));
+        }
     }
     match Cli::try_parse_from(&arguments) {
         Ok(cli) => {
@@ -93,10 +96,12 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Host(command) => return host::run(command, cli.config.as_deref(), output).await,
         Command::Ha(command) => return ha::run(command, cli.config.as_deref(), output).await,
         Command::Validate(file) => return input::validate(&file, output),
+        Command::Import(flags) => return import::run(flags, output).await,
         Command::Workload(command) => return release::run(&connect()?, command, output).await,
         Command::Status => return look::status(&connect()?, output).await,
         Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,
-        Command::Logs(flags) => return look::logs(&connect()?, flags, output).await,
+        Command::Logs(flags) => return logs::run(&connect()?, flags, output).await,
+        Command::Exec(flags) => return exec::run(&connect()?, flags, output).await,
         Command::Token(command) => return token::run(&connect()?, command, output).await,
         Command::Cert(command) => return cert::run(&connect()?, command, output).await,
         Command::Op(command) => return op::run(&connect()?, command, output).await,

@@ -4,17 +4,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use actix::{Addr, MailboxError};
-use actix_web::web::{self, Data, Json, Path, Query};
+use actix_web::web::{Data, Json, Path, Query};
 use actix_web::{HttpRequest, HttpResponse};
 use shared::digest::Digest;
-use shared::ids::{FleetId, ReplicaId};
+use shared::ids::FleetId;
 use shared::proxy::render::Render;
 use shared::recovery::Deposited;
 use shared::units::Period;
 use shared::wire::node::{ReportVersion, StateQuery};
 use shared::wire::proxy::WireRender;
 use shared::wire::replica::WantedSet;
-use shared::wire::replica::{LogQuery, ReplicaLog};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -24,7 +23,7 @@ use transport::server::Answer;
 
 use crate::manual::Helm;
 use crate::proxy::{GetRender, Proxy};
-use crate::replicas::{Replicas, replica_dir};
+use crate::replicas::Replicas;
 use crate::reports::Reporter;
 
 const LONGEST_WAIT: Period = Period::seconds(60);
@@ -38,6 +37,7 @@ pub struct Shared {
     /// The set in force.
     pub wanted: watch::Receiver<Option<Arc<WantedSet>>>,
     pub blobs: Blobs,
+    pub exec: crate::exec::Sessions,
     pub dir: PathBuf,
     pub fleet: FleetId,
     pub trust: crate::trust::Trust,
@@ -96,25 +96,6 @@ pub async fn deposit(shared: Data<Shared>) -> Answer<Json<Deposited>> {
     let wanted = crate::replicas::stored_wanted_set(&shared.dir).unwrap_or_default();
     let deposit = wanted.and_then(|wanted| wanted.deposit);
     Ok(Json(Deposited { deposit, revocations: shared.trust.revocations() }))
-}
-
-pub async fn logs(
-    shared: Data<Shared>,
-    id: Path<ReplicaId>,
-    Query(query): Query<LogQuery>,
-) -> Answer<Json<ReplicaLog>> {
-    if shared.reporter.current().workloads.replica(*id).is_none() {
-        return Err(Problem::new(
-            ProblemCode::NotFound,
-            format_args!("the node has no replica {id}"),
-        )
-        .into());
-    }
-    let dir = replica_dir(&shared.dir, *id);
-    let lines = web::block(move || crate::keeper::log::tail(&dir, query.line_count())).await;
-    Ok(Json(ReplicaLog {
-        lines: lines.map_err(|error| Problem::new(ProblemCode::Internal, error))?,
-    }))
 }
 
 pub async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {

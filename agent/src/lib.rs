@@ -4,9 +4,11 @@ mod accounts;
 mod api;
 mod cgroups;
 pub mod docker;
+pub mod exec;
 mod gauges;
 mod host;
 pub mod keeper;
+mod logs;
 mod manual;
 mod member;
 mod membership;
@@ -136,6 +138,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
         trust,
         wanted: wanted.subscribe(),
         next_call,
+        exec: exec::Sessions::default(),
         helm: manual::Helm::recall(&dir, reporter.clone()),
         reporter,
         replicas,

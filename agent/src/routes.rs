@@ -13,7 +13,7 @@ use transport::routes::{Api, Audience, Proof, route};
 use transport::server::denial;
 
 use crate::api::{self, Shared};
-use crate::{metrics, orders, transfer};
+use crate::{exec, logs, metrics, orders, transfer};
 
 const TYPED_BODY: Size = Size(1 << 20);
 
@@ -66,7 +66,9 @@ pub fn api() -> Api<Who> {
         route("PUT /v1/replicas", Driver, orders::put_replicas, "Sets all that the node runs; whatever is left out is stopped").body_up_to(MAX_PLAN_SIZE),
         route("POST /v1/replicas", Admin, orders::add_replica, "Adds one replica to the wanted set").body_up_to(TYPED_BODY),
         route("DELETE /v1/replicas/{id}", Admin, orders::remove_replica, "Takes one replica out of the wanted set, which stops it"),
-        route("GET /v1/replicas/{id}/logs", Driver, api::logs, "A replica's output"),
+        route("GET /v1/replicas/{id}/logs", Driver, logs::of_replica, "A replica's output"),
+        route("POST /v1/replicas/{id}/exec", Coordinator, exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(TYPED_BODY),
+        route("POST /v1/exec/{id}/input", Coordinator, exec::input, "Gives such a command input").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
         route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),
         route("GET /v1/blobs/{digest}", Coordinator, api::get_blob, "An artifact, for a coordinator that has lost it").serves("application/octet-stream"),
         route("PUT /v1/blobs/{digest}", Driver, orders::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),

@@ -3,6 +3,7 @@
 mod daemons;
 mod ha;
 mod host;
+mod inspect;
 mod nodes;
 mod state;
 mod tokens;
@@ -14,6 +15,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
 pub use ha::{EtcdFlags, HaCommand, HaJoinFlags};
 pub use host::{Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags};
+pub use inspect::{ExecFlags, LogFlags};
 pub use nodes::{GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand};
 use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
@@ -21,7 +23,6 @@ use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
 
 use shared::wire::coordinators::MAX_COORDINATORS;
-use shared::wire::replica::MAX_LOG_LINES;
 pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};
 pub use workloads::{JobCommand, RunFlags, SecretCommand, WorkloadCommand};
@@ -48,6 +49,8 @@ pub enum Command {
     Dev(DevFlags),
     /// Check a fleet file, without a fleet
     Validate(FileFlags),
+    /// Write a fleet file from a Compose file, and list what did not carry over
+    Import(crate::import::ImportFlags),
     /// Say what a proxy would do between two fleet files, without a fleet
     Diff(DiffFlags),
     /// Show what applying a fleet file would do
@@ -83,8 +86,10 @@ pub enum Command {
         /// A service, SERVICE/SLOT, a replica's id, a node, or an operation's number
         name: String,
     },
-    /// Show what a service's replicas have printed
+    /// Show what a service's replicas, or a job's runs, have printed
     Logs(LogFlags),
+    /// Run a command within a replica, with a terminal if this is one
+    Exec(ExecFlags),
     /// Set a service's number of replicas
     Scale {
         service: ServiceName,
@@ -176,7 +181,7 @@ pub enum Command {
     Agent(AgentFlags),
 }
 
-fn pair<K: std::str::FromStr<Err: ToString>, V: std::str::FromStr<Err: ToString>>(
+pub fn pair<K: std::str::FromStr<Err: ToString>, V: std::str::FromStr<Err: ToString>>(
     text: &str,
 ) -> Result<(K, V), String> {
     let (key, value) =
@@ -217,18 +222,6 @@ pub struct ChangeFlags {
     /// Print the operation's id instead of following it
     #[arg(long)]
     pub no_wait: bool,
-}
-
-#[derive(Args)]
-pub struct LogFlags {
-    pub service: ServiceName,
-    /// How many of the last lines to show
-    #[arg(long, short = 'n', default_value_t = 100, value_name = "N")]
-    #[arg(value_parser = value_parser!(u32).range(..=MAX_LOG_LINES as i64))]
-    pub tail: u32,
-    /// Only this slot's replicas
-    #[arg(long)]
-    pub slot: Option<u32>,
 }
 
 #[derive(Args)]

@@ -19,11 +19,11 @@ function pathOf(route) {
 
 function lines(service, log) {
   const chosen = log.lines.filter((line) => matches(line.text));
-  const line = ({ at, slot, node, text }) =>
+  const line = ({ at, slot, node, replica, text }) =>
     h(
       "div",
       time(at),
-      h("span.source", { title: `on ${node}` }, `${service}/${slot}`),
+      h("span.source", { title: `on ${node}` }, slot ? `${service}/${slot}` : `run ${replica}`),
       h("span.text", printable(text)),
     );
   const all = chosen.length > 0 ? h("div", chosen.map(line)) : empty("No lines.");

@@ -121,6 +121,7 @@ impl Station {
         });
         let tls = tls::server_config(&credential, Strangers::Heard)?;
         let shared = api::Shared {
+            exec: Default::default(),
             fleet,
             authority,
             credential,

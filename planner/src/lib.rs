@@ -19,6 +19,7 @@ pub mod render;
 pub mod rollout;
 mod runs;
 pub mod scaledown;
+pub mod sources;
 pub mod status;
 pub mod upkeep;
 

@@ -24,6 +24,8 @@ const HASTY_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a call that lasts as long as its caller likes.
+pub const UNTIMED: Duration = Duration::from_secs(365 * 24 * 3600);
 const RATE_RETRIES: u32 = 10;
 /// An upload slower than this on average is given up.
 const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
@@ -177,6 +179,15 @@ impl Client {
         Err(response.json().await.unwrap_or_else(plain))
     }
 
+    /// For an answer that has no set end. Read it with [`next_chunk`].
+    pub async fn begin_stream(&self, request: RequestBuilder) -> Result<Response, Problem> {
+        let begun = tokio::time::timeout(CALL_TIMEOUT, self.send(request.timeout(UNTIMED))).await;
+        begun.unwrap_or_else(|_| {
+            let detail = format_args!("no answer from {}: timed out", self.address());
+            Err(Problem::new(ProblemCode::Unavailable, detail))
+        })
+    }
+
     pub async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Problem> {
         let body = response.bytes().await.map_err(|error| self.unanswered(&error))?;
         serde_json::from_slice(&body).map_err(|error| {
@@ -260,6 +271,17 @@ impl Client {
 /// For a random time, so that hosts which were refused together do not return together.
 async fn stand_back() {
     tokio::time::sleep(Duration::from_millis(500 + crate::random_bits() % 1000)).await;
+}
+
+/// Every stream has a beat, so a long silence means that its server has gone.
+pub async fn next_chunk(stream: &mut Response) -> Result<Option<actix_web::web::Bytes>, Problem> {
+    let chunk = match tokio::time::timeout(CALL_TIMEOUT, stream.chunk()).await {
+        Ok(chunk) => chunk.map_err(|error| root_cause(&error)),
+        Err(_) => Err("timed out".into()),
+    };
+    chunk.map_err(|why| {
+        Problem::new(ProblemCode::Unavailable, format_args!("the connection broke: {why}"))
+    })
 }
 
 pub fn root_cause(error: &reqwest::Error) -> String {

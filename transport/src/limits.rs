@@ -121,6 +121,14 @@ pub(crate) fn too_large(limit: Size) -> Problem {
     Problem::new(ProblemCode::TooLarge, format_args!("the request is over the limit of {limit}"))
 }
 
+pub async fn whole_body(
+    body: actix_web::web::Payload,
+    limit: Size,
+) -> Result<actix_web::web::Bytes, Problem> {
+    let body = body.to_bytes_limited(limit.0 as usize).await.map_err(|_| too_large(limit))?;
+    body.map_err(|error| Problem::new(ProblemCode::BadRequest, error))
+}
+
 /// Refuses a body that says it is too large, unread, and cuts off one that trickles.
 pub(crate) fn bound_body(request: &mut ServiceRequest, limit: Size) -> Result<(), Problem> {
     let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok());

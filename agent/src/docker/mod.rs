@@ -6,6 +6,7 @@
 pub mod attendant;
 pub mod container;
 mod engine;
+pub(crate) mod exec;
 mod images;
 
 pub use engine::{DEFAULT_SOCKET, Docker};

@@ -1,15 +1,16 @@
 //! A program's output: time-stamped lines in two files of bounded size.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use shared::units::Timestamp;
-use shared::wire::replica::LogLine;
 
-const CURRENT_FILE: &str = "output.log";
-const PREVIOUS_FILE: &str = "output.log.1";
+use crate::logs::reader::Reader;
+
+pub(crate) const CURRENT_FILE: &str = "output.log";
+pub(crate) const PREVIOUS_FILE: &str = "output.log.1";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// Longer lines are split.
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -106,44 +107,9 @@ impl Writer {
     }
 }
 
-/// The last `count` lines, oldest first.
-pub fn tail(dir: &Path, count: usize) -> Vec<LogLine> {
-    let mut lines = tail_of(&dir.join(CURRENT_FILE), count).unwrap_or_default();
-    if lines.len() < count {
-        lines.splice(
-            ..0,
-            tail_of(&dir.join(PREVIOUS_FILE), count - lines.len()).unwrap_or_default(),
-        );
-    }
-    lines
-}
-
 /// What a report shows of the output since `since`.
 pub fn last_output(dir: &Path, since: Timestamp) -> Vec<String> {
-    let lines = tail(dir, LAST_OUTPUT_LINES).into_iter().filter(|line| line.at >= since);
+    let lines = Reader::open(dir).last(LAST_OUTPUT_LINES).lines.into_iter();
+    let lines = lines.filter(|line| line.at >= since);
     lines.map(|line| line.text.chars().take(LAST_OUTPUT_CHARS).collect()).collect()
-}
-
-fn tail_of(path: &Path, count: usize) -> std::io::Result<Vec<LogLine>> {
-    let mut file = File::open(path)?;
-    let size = file.metadata()?.len();
-    let mut window = 8 << 10;
-    loop {
-        let start = size.saturating_sub(window);
-        let mut bytes = Vec::new();
-        file.seek(SeekFrom::Start(start))?;
-        Read::take(&file, size - start).read_to_end(&mut bytes)?;
-        if start > 0 && bytes.iter().filter(|byte| **byte == b'\n').count() <= count {
-            window *= 4;
-            continue;
-        }
-        let parse = |line: &str| {
-            let (at, text) = line.split_once(' ')?;
-            Some(LogLine { at: at.parse().ok()?, text: text.to_owned() })
-        };
-        let mut lines: Vec<_> =
-            String::from_utf8_lossy(&bytes).lines().rev().take(count).filter_map(parse).collect();
-        lines.reverse();
-        return Ok(lines);
-    }
 }

@@ -10,14 +10,16 @@ mod tree;
 mod unit;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use anyhow::Context;
 pub use handle::{Kept, ProcessHandle, collect, release, start};
 pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::units::Period;
 use shared::wire::replica::Cause;
-pub use tree::{boot_id, cpu_time};
+pub use tree::{boot_id, cpu_time, signal_descendants, signal_session};
 pub use unit::{Keepers, Unit};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
@@ -46,6 +48,23 @@ pub struct Launch {
     /// Secrets, which its log must not hold.
     #[serde(default)]
     pub hidden: Vec<String>,
+}
+
+impl Launch {
+    pub fn in_folder(dir: &Path) -> anyhow::Result<Self> {
+        transport::disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")
+    }
+
+    /// With the user, the folder and the environment that its own program gets.
+    pub fn command_for(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.folder).env_clear().envs(inherited_env());
+        if let Some(account) = &self.account {
+            account.assume(&mut command, &self.folder);
+        }
+        command.envs(&self.env);
+        command
+    }
 }
 
 /// Written by the keeper once the program runs.

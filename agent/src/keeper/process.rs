@@ -6,12 +6,11 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill, killpg};
@@ -24,7 +23,7 @@ use transport::disk::{self, Lock, Survives};
 
 use super::tree::{self, MARKER, Stamp};
 use super::unit::{self, Unit};
-use super::{ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env, log};
+use super::{ENDING_FILE, Ending, Launch, STARTED_FILE, Started, log};
 
 /// An unfinished line is logged after this long, so that a hanging program's last words show.
 const PARTIAL_LINE_WAIT: Duration = Duration::from_secs(1);
@@ -41,7 +40,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
     for stale in [STARTED_FILE, ENDING_FILE] {
         let _ = fs::remove_file(dir.join(stale));
     }
-    let mut launch: Launch = disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")?;
+    let mut launch = Launch::in_folder(dir)?;
     let keeper = Stamp::own();
     let placed = launch.unit.map_or(Ok(()), |_| launch.confinement.move_into_own_group());
     let spawned = placed.and_then(|()| launch.confinement.around(|| spawn(&launch, &keeper)));
@@ -90,13 +89,9 @@ fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
     let (program, arguments) = launch.command.split_first().ok_or("the command is empty")?;
     let attempt = || -> io::Result<(Pid, PipeReader)> {
         let (output, input) = io::pipe()?;
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir(&launch.folder).env_clear().envs(inherited_env());
-        if let Some(account) = &launch.account {
-            account.assume(&mut command, &launch.folder);
-        }
-        let child = command
-            .envs(&launch.env)
+        let child = launch
+            .command_for(program)
+            .args(arguments)
             .env(MARKER, keeper.marker())
             .stdin(Stdio::null())
             .stdout(input.try_clone()?)

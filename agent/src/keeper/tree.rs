@@ -73,16 +73,28 @@ fn trees_in(all: &[Entry], is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
     }
 }
 
-fn signal_all(pids: &BTreeSet<i32>, signal: Signal) {
+fn signal_all(pids: &BTreeSet<i32>, signal: impl Into<Option<Signal>> + Copy) {
     for pid in pids {
         // It may have just ended.
         let _ = kill(Pid::from_raw(*pid), signal);
     }
 }
 
-pub fn signal_descendants(signal: Signal) {
+/// Returns whether there are any.
+pub fn signal_descendants(signal: impl Into<Option<Signal>> + Copy) -> bool {
     let me = Pid::this().as_raw();
-    signal_all(&trees(|entry| entry.parent == me), signal);
+    let found = trees(|entry| entry.parent == me);
+    signal_all(&found, signal);
+    !found.is_empty()
+}
+
+/// For those of a session's processes that `is_meant` confirms, and their descendants. Returns
+/// whether there are any.
+pub fn signal_session(leader: i32, is_meant: impl Fn(i32) -> bool, signal: Option<Signal>) -> bool {
+    let found =
+        trees(|entry| (entry.session == leader || entry.pid == leader) && is_meant(entry.pid));
+    signal_all(&found, signal);
+    !found.is_empty()
 }
 
 pub fn boot_id() -> String {

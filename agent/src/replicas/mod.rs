@@ -25,6 +25,7 @@ use transport::blobs::{Blobs, Spare};
 use transport::disk::{self, Survives};
 
 use crate::keeper::{self, Ending, Kept, log};
+use crate::logs::archive;
 use crate::reports::Reporter;
 use crate::volumes;
 
@@ -61,6 +62,7 @@ pub struct Replicas {
     facilities: Facilities,
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
+    is_log_sweep_due: bool,
     prober: Prober,
     reboot_order: watch::Sender<Option<RebootId>>,
     reporter: Reporter,
@@ -128,6 +130,7 @@ impl Replicas {
             blobs,
             facilities,
             purges: Vec::new(),
+            is_log_sweep_due: false,
             prober,
             reboot_order,
             reporter,
@@ -153,6 +156,7 @@ impl Replicas {
             self.purge(ctx);
         }
         self.reboot_order.send_replace(set.reboot);
+        self.sweep_logs_soon(ctx);
         self.facilities.wanted.send_replace(Some(Arc::new(set.clone())));
         self.feed(Event::Wanted(set), ctx);
     }
@@ -198,6 +202,10 @@ impl Replicas {
             }
             Effect::Remember(id, history) => remember(&replica_dir(&self.dir, id), &history),
             Effect::Remove(id) => {
+                if let Err(error) = archive::add(&self.dir, id) {
+                    tracing::warn!("cannot keep the log of {id}: {error}");
+                }
+                self.sweep_logs_soon(ctx);
                 let dir = replica_dir(&self.dir, id);
                 let removal = async move {
                     // One that was created and never started has had no keeper to end.
@@ -213,6 +221,7 @@ impl Replicas {
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
         let (id, dir) = (replica.id, replica_dir(&self.dir, replica.id));
         ballast::make_room(&self.dir);
+        archive::forget(&self.dir, id);
         let facilities = self.facilities.clone();
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
@@ -275,6 +284,19 @@ impl Replicas {
             self.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
         self.feed(Event::Blobs(self.blobs.list()), ctx);
+    }
+
+    /// Replicas that go together share a sweep.
+    fn sweep_logs_soon(&mut self, ctx: &mut Context<Self>) {
+        if !std::mem::replace(&mut self.is_log_sweep_due, true) {
+            ctx.run_later(archive::LINGER, |actor, ctx| {
+                actor.is_log_sweep_due = false;
+                let wanted = actor.facilities.wanted.borrow().clone();
+                if wanted.is_some_and(|wanted| archive::sweep(&actor.dir, &wanted.kept_logs)) {
+                    actor.sweep_logs_soon(ctx);
+                }
+            });
+        }
     }
 
     fn tidy(&mut self, ctx: &mut Context<Self>) {

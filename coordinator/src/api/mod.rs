@@ -7,6 +7,7 @@ mod backup;
 mod changes;
 mod coordinators;
 mod dashboard;
+mod exec;
 mod explaining;
 mod hold;
 mod images;
@@ -34,8 +35,11 @@ use shared::proxy::FileKind;
 use shared::status::{ProxyDiff, Status};
 use shared::wire::api::{Frozen, Resumed};
 use shared::wire::proxy::WireRender;
+use shared::wire::{Problem, ProblemCode};
 use transport::blobs::Blobs;
 use transport::ca::Authority;
+use transport::client::Client;
+use transport::identity::Identity;
 use transport::live::LiveCredential;
 use transport::server::Answer;
 
@@ -49,11 +53,19 @@ pub struct Shared {
     pub client_files: Arc<crate::bootstrap::ClientFiles>,
     pub state_dir: std::path::PathBuf,
     pub blobs: Blobs,
+    pub exec: exec::Sessions,
     pub vault: Arc<crate::vault::Vault>,
     pub council: crate::ha::Council,
     pub artifacts: crate::ha::Artifacts,
     /// If the store is there.
     pub etcd: Option<crate::etcd::Etcd>,
+}
+
+impl Shared {
+    fn agent(&self, node: &planner::fleet::Node) -> Result<Client, Problem> {
+        Client::renewing(node.host.address, &Identity::Node(node.id), &self.credential)
+            .map_err(|error| Problem::new(ProblemCode::Internal, error))
+    }
 }
 
 async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {

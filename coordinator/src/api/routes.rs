@@ -16,6 +16,7 @@ use super::{
 
 const A_SECRET_OR_COMMAND: Size = Size(256 << 10);
 const THREE_PEM_FILES: Size = Size(1 << 20);
+const POSITIONS_OF_ALL_REPLICAS: Size = Size(2 << 20);
 const NAMES_OF_ALL_NODES: Size = Size(1 << 20);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,7 +85,10 @@ pub fn api() -> Api<Who> {
         route("GET /v1/status", Reader, super::status, "The state of the fleet"),
         route("GET /v1/why", Reader, explaining::why, "Explains a service's or a node's state"),
         route("GET /v1/events", Reader, changes::events, "The events that are kept"),
-        route("GET /v1/services/{name}/logs", Reader, logs::of_service, "The output of a service's replicas"),
+        route("GET /v1/services/{name}/logs", Reader, logs::of_service, "The output of a service's replicas and runs"),
+        route("POST /v1/services/{name}/logs/follow", Reader, logs::follow, "Streams that output from given positions, as documents of the same form").serves("application/x-ndjson").body_up_to(POSITIONS_OF_ALL_REPLICAS),
+        route("POST /v1/services/{name}/exec", Deployer, super::exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(A_SECRET_OR_COMMAND),
+        route("POST /v1/exec/{id}/input", Deployer, super::exec::input, "Gives input to a command that the caller runs").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
         route("GET /v1/proxies/diff", Admin, super::proxy_diffs, "What each proxy lacks"),
         route("GET /v1/proxies/{name}/config", Admin, super::proxy_config, "A proxy's files, without keys"),
 

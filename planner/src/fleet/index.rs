@@ -35,6 +35,8 @@ pub struct Index {
     /// Those with a removal, or a request for one.
     pub in_upkeep: BTreeSet<NodeId>,
     pub tasks_of: BTreeMap<ServiceName, BTreeSet<(u64, ReplicaId)>>,
+    /// Also those that have ended.
+    pub tasks_given_to: BTreeMap<NodeId, BTreeSet<ReplicaId>>,
     pub active_tasks: BTreeSet<ReplicaId>,
     pub jobs: BTreeSet<ServiceName>,
     pub autoscaled: BTreeSet<ServiceName>,
@@ -116,6 +118,9 @@ impl Index {
                 );
                 if !task.state().has_ended() {
                     presence.mark(&mut self.active_tasks, task.id);
+                }
+                if let Some(node) = task.node {
+                    presence.mark_under(&mut self.tasks_given_to, node, task.id);
                 }
                 if let Some(node) = task.occupies() {
                     let tenancy = self.tenancy.entry(node).or_default();

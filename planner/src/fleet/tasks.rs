@@ -54,6 +54,11 @@ impl Fleet {
         ids.filter_map(|id| self.tasks.get(id))
     }
 
+    /// Those that have run there, for as long as their results are kept.
+    pub fn tasks_given_to(&self, node: NodeId) -> impl Iterator<Item = ReplicaId> {
+        self.index.tasks_given_to.get(&node).into_iter().flatten().copied()
+    }
+
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.index.jobs.iter().filter_map(|name| self.service(name))
     }

@@ -27,6 +27,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         pulls: pulls(fleet, node),
         gauged: gauged(fleet, node),
         local_proxy: fleet.local_ports_on(node).next().is_some(),
+        kept_logs: fleet.tasks_given_to(node).collect(),
         reboot,
         revocations: fleet.revocations(),
         deposit: crate::recovery::deposit_for(fleet, node),

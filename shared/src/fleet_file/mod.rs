@@ -26,6 +26,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
+pub use decode::to_text;
 pub use shape::json_schema;
 pub use source::FileError;
 use source::{Located, Source};

@@ -4,8 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::node::Grant;
-use super::replica::LogLine;
-use crate::ids::{EventId, GroupName, NodeName, ReplicaId, RequestId, Slot};
+use crate::ids::{EventId, GroupName, RequestId};
 use crate::units::{Period, Timestamp};
 
 /// The body of `POST /v1/operations`.
@@ -35,23 +34,6 @@ pub struct TokenRequest {
 pub struct IssuedToken {
     pub token: String,
     pub expires_at: Timestamp,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct ServiceLog {
-    /// Oldest first.
-    pub lines: Vec<ServiceLogLine>,
-    /// Replicas whose node did not answer.
-    pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct ServiceLogLine {
-    pub replica: ReplicaId,
-    pub slot: Slot,
-    pub node: NodeName,
-    #[serde(flatten)]
-    pub line: LogLine,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

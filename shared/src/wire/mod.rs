@@ -3,6 +3,8 @@
 pub mod absence;
 pub mod api;
 pub mod coordinators;
+pub mod exec;
+pub mod logs;
 pub mod manual;
 pub mod node;
 pub mod proxy;

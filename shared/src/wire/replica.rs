@@ -1,6 +1,6 @@
 //! The replicas that a node must run, and how they are doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -15,7 +15,7 @@ use crate::digest::Digest;
 use crate::ids::{RebootId, ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
 use crate::service::{Limits, StatusRange};
-use crate::units::{Period, Size, Timestamp};
+use crate::units::{Period, Size};
 use crate::volume::{Mount, VolumeId};
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
@@ -42,6 +42,9 @@ pub struct WantedSet {
     /// False has a node that is no edge stop its HAProxy.
     #[serde(default)]
     pub local_proxy: bool,
+    /// Runs whose logs the node is to keep once they have ended.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub kept_logs: BTreeSet<ReplicaId>,
 }
 
 impl WantedSet {
@@ -253,29 +256,4 @@ impl fmt::Display for Cause {
             Self::Unknown => f.write_str("failed"),
         }
     }
-}
-
-pub const MAX_LOG_LINES: usize = 10_000;
-
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
-pub struct LogQuery {
-    pub tail: Option<usize>,
-    pub slot: Option<Slot>,
-}
-
-impl LogQuery {
-    pub fn line_count(self) -> usize {
-        self.tail.unwrap_or(100).min(MAX_LOG_LINES)
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct LogLine {
-    pub at: Timestamp,
-    pub text: String,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct ReplicaLog {
-    pub lines: Vec<LogLine>,
 }

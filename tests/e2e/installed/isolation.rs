@@ -21,6 +21,11 @@ pub fn a_service_reaches_only_what_is_its_own(hosts: &Hosts) {
     assert_eq!(user_of(*pid), "tw-web\n");
     assert_eq!(user_of(status["proxies"][0]["worker_pid"].as_u64().unwrap()), "tidewall-haproxy\n");
 
+    let inside = host.sh("tidewall exec web -- sh -c 'id -un; umask; test -O workload'").stdout;
+    assert_eq!(inside, "tw-web\n0022\n");
+    let on_terminal = "script -qec \"tidewall exec web -- sh -c 'stat -c %U \\$(tty)'\" /dev/null";
+    host.sh(on_terminal).says("tw-web");
+
     // Every file and socket that the two daemons have, and one that is open to all.
     let paths = host.sh("find /var/lib/tidewall -mindepth 1 ! -type l; echo /etc/passwd").stdout;
     for part in ["membership.json", "master.sock", "ca.key", &format!("{web}/work/workload")] {

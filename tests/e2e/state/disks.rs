@@ -160,6 +160,9 @@ fn two_hundred_deploys_and_a_flood_of_logs_leave_disk_use_level() {
         kit::until("old artifacts are gone", || {
             fs::read_dir(hosts.path("fleet/blobs")).unwrap().count() == 11
         });
+        kit::until("old logs are gone", || {
+            fs::read_dir(hosts.path("one/logs")).unwrap().count() == 0
+        });
         ["fleet", "one", "edge"].map(|name| disk_use(&hosts.path(name)) >> 10)
     };
     let (early, late) = (deploy(0..40), deploy(40..200));

@@ -1,0 +1,236 @@
+//! `volumes`, `secrets` and `configs`: as volumes, as folders of the host, and as shipped files.
+
+use std::fs;
+use std::path::Path;
+
+use shared::secret::MAX_FILES;
+
+use super::Service;
+use super::compose::Compose;
+use super::draft::{self, Draft, Kind, key, table, text};
+use super::yaml::{Mistake, Node};
+
+struct Mount<'a> {
+    /// Empty for one without a name.
+    source: String,
+    target: String,
+    is_bind: bool,
+    is_read_only: bool,
+    from: &'a Node,
+}
+
+fn mount<'a>(compose: &Compose, from: &'a Node) -> Result<Mount<'a>, Mistake> {
+    if from.is_map() {
+        let part = |key| Ok::<_, Mistake>(compose.text_at(from, key)?.unwrap_or_default());
+        let (is_bind, is_read_only) = (part("type")? == "bind", compose.is_on(from, "read_only")?);
+        return Ok(Mount {
+            source: part("source")?,
+            target: part("target")?,
+            is_bind,
+            is_read_only,
+            from,
+        });
+    }
+    // A shell gives Compose this one.
+    let written = from.raw()?.replace("${PWD}", ".").replace("$PWD", ".");
+    let written =
+        compose.text(&Node { line: from.line, value: super::yaml::Value::Text(written) })?;
+    let (source, rest) = written.split_once(':').unwrap_or(("", &written));
+    let (target, options) = rest.split_once(':').unwrap_or((rest, ""));
+    let (is_bind, is_read_only) =
+        (source.starts_with(['.', '/', '~']), options.split(',').any(|it| it == "ro"));
+    Ok(Mount { source: source.into(), target: target.into(), is_bind, is_read_only, from })
+}
+
+/// The paths of the files within a folder. `None` if they are too many to ship.
+fn files_within(dir: &Path) -> Option<Vec<String>> {
+    let (mut files, mut folders, mut seen) = (Vec::new(), vec![String::new()], 0);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(dir.join(&folder)).into_iter().flatten().flatten() {
+            let path = format!("{folder}{}", entry.file_name().to_string_lossy());
+            if entry.path().is_dir() {
+                folders.push(path + "/")
+            } else {
+                files.push(path)
+            }
+            seen += 1;
+            (seen <= MAX_FILES).then_some(())?;
+        }
+    }
+    files.sort();
+    Some(files)
+}
+
+impl Mount<'_> {
+    fn as_volume(&self, name: &str, value: toml::Value, draft: &mut Draft) {
+        let name = draft::name(name);
+        let names =
+            std::iter::once(name.clone()).chain((2..).map(|number| format!("{name}-{number}")));
+        let free = names.map(|name| key("volumes", &name)).find(|key| !draft.has(key));
+        draft.set(free.unwrap_or_default(), value, self.from);
+        if self.is_read_only {
+            draft.note(
+                Kind::Changed,
+                self.from,
+                format_args!("{} is no longer read-only", self.target),
+            );
+        }
+    }
+
+    fn as_files(&self, compose: &Compose, within: &[String], draft: &mut Draft) {
+        for path in within {
+            let joined = |outer: &str| {
+                format!("{}/{path}", outer.trim_end_matches('/')).trim_end_matches('/').to_owned()
+            };
+            let source = compose.as_seen_from_out(&joined(&self.source));
+            draft.set(key("files", &joined(&self.target)), text(&source), self.from);
+        }
+        if !self.is_read_only {
+            draft.note(
+                Kind::Changed,
+                self.from,
+                format_args!("{} is shipped with each `apply`, and is read-only", self.source),
+            );
+        }
+    }
+
+    fn leave_out(&self, why: &str, draft: &mut Draft) {
+        draft.note(Kind::Dropped, self.from, format_args!("the mount at {}: {why}", self.target));
+    }
+
+    fn write_bind(&self, compose: &Compose, is_built: bool, draft: &mut Draft) {
+        let (Self { source, target, from, .. }, on_disk) = (self, compose.on_disk(&self.source));
+        let last_part = target.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        if source.starts_with('~') {
+            return self.leave_out("nodes do not have your home folder", draft);
+        } else if source.starts_with('/') {
+            let is_file = on_disk.exists() && !on_disk.is_dir();
+            if is_file || source.ends_with(".sock") || source.starts_with("/etc/") {
+                return self.leave_out("a `host_path` is a folder of data", draft);
+            }
+            self.as_volume(
+                last_part,
+                table([("at", text(target)), ("host_path", text(source))]),
+                draft,
+            );
+            let message = format!("{source} must exist on its node. Pin it there with `placement`");
+            return draft.note(Kind::ToDo, from, message);
+        } else if on_disk.is_file() {
+            return self.as_files(compose, &[String::new()], draft);
+        }
+        let is_configuration =
+            self.is_read_only || target.starts_with("/etc/") || target.ends_with(".d");
+        let is_empty = fs::read_dir(&on_disk).map_or(true, |mut entries| entries.next().is_none());
+        match files_within(&on_disk) {
+            _ if is_empty
+                && (is_configuration || (!on_disk.exists() && last_part.contains('.'))) =>
+            {
+                self.leave_out(&format!("{source} is missing or empty"), draft);
+            }
+            Some(files) if is_configuration => self.as_files(compose, &files, draft),
+            _ if is_configuration
+                || (is_built && !is_empty)
+                || source.trim_end_matches('/') == "." =>
+            {
+                self.leave_out(&format!("put the files of {source} in the image"), draft);
+            }
+            _ => {
+                self.as_volume(last_part, text(target), draft);
+                draft.note(
+                    Kind::ToDo,
+                    from,
+                    format_args!(
+                        "{source} is now a volume, which starts empty. Bring its data over"
+                    ),
+                );
+            }
+        }
+    }
+}
+
+pub fn volumes(
+    compose: &Compose,
+    service: &Service,
+    all: &[Service],
+    draft: &mut Draft,
+) -> Result<(), Mistake> {
+    for node in service.node.items_at("volumes") {
+        let mount = mount(compose, node)?;
+        let Mount { source, target, .. } = &mount;
+        if mount.is_bind {
+            mount.write_bind(compose, service.node.get("build").is_some(), draft);
+            continue;
+        } else if source.is_empty() {
+            mount.leave_out("it has no name, so its data was not meant to last", draft);
+            continue;
+        }
+        mount.as_volume(source, text(target), draft);
+        draft.note(
+            Kind::ToDo,
+            node,
+            format_args!(
+                "the volume {source} starts empty, and each slot has its own. Bring its data over"
+            ),
+        );
+        let has_it = |node| self::mount(compose, node).is_ok_and(|it| it.source == *source);
+        let mut others = all.iter().filter(|other| other.name != service.name);
+        if let Some(other) = others.find(|other| other.node.items_at("volumes").iter().any(has_it))
+        {
+            draft.note(
+                Kind::Changed,
+                node,
+                format_args!("the volume {source} is no longer shared with {}", other.origin),
+            );
+        }
+        let definition = compose.root.get("volumes").and_then(|all| all.get(source));
+        if let Some(driver) = definition.and_then(|it| it.get("driver_opts").or(it.get("driver"))) {
+            draft.note(Kind::Dropped, driver, format_args!("the driver of the volume {source}"));
+        }
+    }
+    Ok(())
+}
+
+pub fn secrets_and_configs(
+    compose: &Compose,
+    service: &Node,
+    draft: &mut Draft,
+) -> Result<(), Mistake> {
+    for (kind, folder) in [("secrets", "/run/secrets/"), ("configs", "/")] {
+        for node in service.items_at(kind) {
+            let name = compose.text(node.get("source").unwrap_or(node))?;
+            let target = compose.text_at(node, "target")?.unwrap_or(name.clone());
+            let at = key(
+                "files",
+                &if target.starts_with('/') { target } else { format!("{folder}{target}") },
+            );
+            let definition = compose.root.get(kind).and_then(|all| all.get(&name));
+            let file = definition.map(|it| compose.text_at(it, "file")).transpose()?.flatten();
+            match (kind, file.map(|file| compose.as_seen_from_out(&file))) {
+                ("configs", Some(file)) => draft.set(at, text(&file), node),
+                ("configs", None) => {
+                    let message = format!(
+                        "the config {name}, which is not a file. Save it as one, and add it to `files`"
+                    );
+                    draft.note(Kind::Dropped, node, message);
+                }
+                (_, file) => {
+                    draft.set(at, table([("secret", text(&name))]), node);
+                    let flag = file.map(|file| format!(" --file {file}")).unwrap_or_default();
+                    draft.note(
+                        Kind::ToDo,
+                        node,
+                        format_args!("`tidewall secret set {name}{flag}`"),
+                    );
+                }
+            }
+            if ["uid", "gid", "mode"].iter().any(|key| node.get(key).is_some()) {
+                draft.note(
+                    Kind::Changed,
+                    node,
+                    format_args!("every user in the container can read {name}"),
+                );
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! YAML as a tree that knows its lines, with aliases and merge keys resolved. Every scalar stays
+//! text, so `1.10` and `22:22` mean what they say.
+
+use std::collections::BTreeMap;
+
+use shared::text::quoted;
+use yaml_rust2::parser::{Event, Parser};
+use yaml_rust2::scanner::TScalarStyle;
+
+const MAX_DEPTH: usize = 32;
+/// With every alias written out, and each value counted as at least `NODE_BYTES`.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
+const NODE_BYTES: usize = 64;
+
+#[derive(Debug)]
+pub struct Mistake {
+    pub line: usize,
+    pub message: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub line: usize,
+    pub value: Value,
+}
+
+#[derive(Debug, Clone)]
+pub enum Value {
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<(String, Node)>),
+}
+
+impl Node {
+    pub fn blame(&self, message: impl std::fmt::Display) -> Mistake {
+        Mistake { line: self.line, message: message.to_string() }
+    }
+
+    pub fn entries(&self) -> &[(String, Self)] {
+        if let Value::Map(entries) = &self.value { entries } else { &[] }
+    }
+
+    /// A null counts as absent.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let found = self.entries().iter().find(|(name, _)| name == key);
+        found.map(|(_, node)| node).filter(|node| !matches!(node.value, Value::Null))
+    }
+
+    /// Such as `deploy.resources.limits`.
+    pub fn at(&self, path: &str) -> Option<&Self> {
+        path.split('.').try_fold(self, |node, key| node.get(key))
+    }
+
+    /// Of a list, or a lone value, at that path.
+    pub fn items_at(&self, path: &str) -> &[Self] {
+        self.at(path).map_or(&[], |node| match &node.value {
+            Value::List(items) => items,
+            _ => std::slice::from_ref(node),
+        })
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    pub fn raw(&self) -> Result<&str, Mistake> {
+        match &self.value {
+            Value::Text(text) => Ok(text),
+            _ => Err(self.blame("expected a single value here")),
+        }
+    }
+
+    /// Of a map, or of a list of `NAME=value` and `NAME`, at that path.
+    pub fn pairs_at(&self, path: &str) -> Result<Vec<(String, Self)>, Mistake> {
+        let pair = |item: &Self| {
+            let text = item.raw()?;
+            let (name, value) = match text.split_once('=') {
+                Some((name, value)) => (name, Value::Text(value.into())),
+                None => (text, Value::Null),
+            };
+            Ok((name.to_owned(), Self { line: item.line, value }))
+        };
+        match self.at(path) {
+            Some(map) if map.is_map() => Ok(map.entries().to_vec()),
+            _ => self.items_at(path).iter().map(pair).collect(),
+        }
+    }
+
+    fn depth(&self) -> usize {
+        1 + match &self.value {
+            Value::List(items) => items.iter().map(Self::depth).max().unwrap_or(0),
+            _ => self.entries().iter().map(|(_, node)| node.depth()).max().unwrap_or(0),
+        }
+    }
+}
+
+struct Loader<'a> {
+    parser: Parser<std::str::Chars<'a>>,
+    /// Each with its expanded size.
+    anchors: BTreeMap<usize, (Node, usize)>,
+    size: usize,
+}
+
+pub fn load(text: &str) -> Result<Node, Mistake> {
+    let mut loader =
+        Loader { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), size: 0 };
+    let mut document = None;
+    loop {
+        match loader.next()? {
+            (Event::StreamEnd, line) => {
+                return Ok(document.unwrap_or(Node { line, value: Value::Null }));
+            }
+            (Event::DocumentStart, line) => match loader.node(0)? {
+                None | Some(Node { value: Value::Null, .. }) => {}
+                Some(_) if document.is_some() => {
+                    return Err(Mistake { line, message: "a second document begins here".into() });
+                }
+                first => document = first,
+            },
+            _ => {}
+        }
+    }
+}
+
+impl Loader<'_> {
+    fn next(&mut self) -> Result<(Event, usize), Mistake> {
+        let next = self.parser.next_token().map(|(event, at)| (event, at.line()));
+        next.map_err(|error| Mistake {
+            line: error.marker().line(),
+            message: format!("not valid YAML: {}", error.info()),
+        })
+    }
+
+    /// `None` at the end of a list or a map.
+    fn node(&mut self, depth: usize) -> Result<Option<Node>, Mistake> {
+        let ((event, line), size_before) = (self.next()?, self.size);
+        let refuse = |message: String| Err(Mistake { line, message });
+        let too_deep = || refuse(format!("it is nested deeper than the limit of {MAX_DEPTH}"));
+        if depth > MAX_DEPTH {
+            return too_deep();
+        } else if self.size > MAX_EXPANDED_BYTES {
+            return refuse(
+                "with its aliases written out, the file is over the limit of 16MiB".into(),
+            );
+        }
+        self.size += NODE_BYTES;
+        let (value, anchor) = match event {
+            Event::Alias(anchor) => match self.anchors.get(&anchor) {
+                Some((node, _)) if depth + node.depth() > MAX_DEPTH => return too_deep(),
+                Some((node, size)) => {
+                    self.size += size;
+                    return Ok(Some(node.clone()));
+                }
+                None => return refuse("this alias is within its own anchor".into()),
+            },
+            Event::Scalar(text, ..) if text.contains('\0') => {
+                return refuse("this holds a NUL character".into());
+            }
+            Event::Scalar(text, style, anchor, _) => {
+                self.size += text.len();
+                let is_null = style == TScalarStyle::Plain
+                    && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+                (if is_null { Value::Null } else { Value::Text(text) }, anchor)
+            }
+            Event::SequenceStart(anchor, _) => {
+                let items = std::iter::from_fn(|| self.node(depth + 1).transpose());
+                (Value::List(items.collect::<Result<_, _>>()?), anchor)
+            }
+            Event::MappingStart(anchor, _) => (self.map(depth + 1)?, anchor),
+            _ => return Ok(None),
+        };
+        let node = Node { line, value };
+        if anchor > 0 {
+            self.anchors.insert(anchor, (node.clone(), self.size - size_before));
+        }
+        Ok(Some(node))
+    }
+
+    /// A map's own keys win over merged ones, and an earlier merge over a later.
+    fn map(&mut self, depth: usize) -> Result<Value, Mistake> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut names = std::collections::BTreeSet::new();
+        while let Some(key) = self.node(depth)? {
+            let value = self.node(depth)?.map_or(Value::Null, |node| node.value);
+            match (key.raw()?, value) {
+                ("<<", Value::Map(more)) => merged.extend(more),
+                ("<<", Value::List(maps)) if maps.iter().all(Node::is_map) => {
+                    merged.extend(maps.iter().flat_map(Node::entries).cloned());
+                }
+                ("<<", _) => return Err(key.blame("`<<` takes a map, or a list of maps")),
+                (name, _) if !names.insert(name.to_owned()) => {
+                    return Err(key.blame(format_args!("the key {} is here twice", quoted(name))));
+                }
+                (name, value) => entries.push((name.to_owned(), Node { line: key.line, value })),
+            }
+        }
+        entries.extend(merged.into_iter().filter(|(name, _)| names.insert(name.clone())));
+        Ok(Value::Map(entries))
+    }
+}

@@ -1,0 +1,105 @@
+//! Commands within replicas: checked, audited, and then relayed to and from an agent.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Json, Path, Payload, ReqData};
+use futures_util::stream;
+use planner::authority::may_run;
+use reqwest::Method;
+use shared::ids::{RequestId, ServiceName};
+use shared::text::quoted;
+use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
+use shared::wire::{Problem, ProblemCode};
+use transport::client::{Client, UNTIMED};
+use transport::server::Answer;
+
+use super::{Caller, Shared};
+
+const MAX_SESSIONS: usize = 256;
+
+/// For each command that is running: who began it, and the agent that has it.
+#[derive(Clone, Default)]
+pub struct Sessions(Arc<Mutex<BTreeMap<RequestId, (String, Client)>>>);
+
+/// The session lasts as long as this does.
+struct Session(Sessions, RequestId);
+
+impl Sessions {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<RequestId, (String, Client)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open(&self, id: RequestId, caller: &Caller, agent: &Client) -> Result<Session, Problem> {
+        let mut all = self.lock();
+        let refusal = match (all.len(), all.entry(id)) {
+            (MAX_SESSIONS.., _) => format!("the limit is {MAX_SESSIONS} commands at a time"),
+            (_, Entry::Occupied(_)) => format!("the id {id} is taken"),
+            (_, Entry::Vacant(entry)) => {
+                entry.insert((caller.name.clone(), agent.clone()));
+                return Ok(Session(self.clone(), id));
+            }
+        };
+        Err(Problem::new(ProblemCode::Conflict, refusal))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1);
+    }
+}
+
+pub async fn begin(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    name: Path<ServiceName>,
+    Json(request): Json<ExecRequest>,
+) -> Answer<HttpResponse> {
+    let caller = caller.confirmed(&shared)?;
+    may_run(&caller.role, &name)?;
+    request.check().map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
+    // Arguments are left out, since people put passwords in them.
+    let (who, slot, program) = (caller.name.clone(), request.slot, quoted(&request.command[0]));
+    let replica = shared.fleet.command(move |engine, now| {
+        let replica = engine.view().replica_to_enter(&name, slot)?;
+        let action = format!("exec in {name}/{} on {}: {program}", replica.slot, replica.node.name);
+        engine.audit(&who, action, None, now);
+        Ok(replica)
+    });
+    let replica = replica.await?;
+    let agent = shared.agent(&replica.node)?;
+    let session = shared.exec.open(request.id, &caller, &agent)?;
+    let begin = agent.request(Method::POST, &format!("/v1/replicas/{}/exec", replica.id));
+    let output = agent.begin_stream(begin.json(&request)).await.map_err(|problem| {
+        let detail = format_args!("the node {} cannot run it: {problem}", replica.node.name);
+        Problem::new(ProblemCode::Conflict, detail)
+    })?;
+    let relay = stream::unfold((output, session, caller, shared), async |mut state| {
+        let (output, _, caller, shared) = &mut state;
+        let chunk = transport::client::next_chunk(output).await.ok()??;
+        // The agent's beats bring this round every second.
+        caller.confirmed(shared).ok()?;
+        Some((Ok::<_, std::convert::Infallible>(chunk), state))
+    });
+    Ok(HttpResponse::Ok().content_type("application/octet-stream").streaming(relay))
+}
+
+/// Answers once the command has room for it.
+pub async fn input(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    id: Path<RequestId>,
+    body: Payload,
+) -> Answer<HttpResponse> {
+    let session = shared.exec.lock().get(&id).filter(|(owner, _)| *owner == caller.name).cloned();
+    let (_, agent) = session.ok_or_else(|| {
+        Problem::new(ProblemCode::NotFound, format_args!("you are running no command {id}"))
+    })?;
+    let frames = transport::limits::whole_body(body, MAX_FRAME_SIZE).await?;
+    let request = agent.request(Method::POST, &format!("/v1/exec/{id}/input"));
+    agent.send(request.body(frames).timeout(UNTIMED)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

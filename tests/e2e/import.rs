@@ -1,0 +1,111 @@
+//! Compose files as fleet files.
+
+use std::fs;
+
+use kit::{Scratch, items};
+
+use crate::{fleet, run, scratch, text};
+
+const COMPOSE: &str = include_str!("import/compose.yaml");
+
+fn with_project(compose: impl AsRef<[u8]>) -> Scratch {
+    let scratch = scratch();
+    scratch.write("shop/compose.yaml", compose);
+    for (name, content) in [
+        (".env", "TAG=v7\nDB_PASSWORD=hunter2\nREGION=\"eu\"\n"),
+        ("worker.env", "QUEUES=mail\n"),
+        ("admin.env", "PORT=80\nWEB_URL=http://web:3000/admin\nSESSION_SECRET=hunter3\n"),
+        ("nginx.conf", "events {}\n"),
+        ("settings.ini", "[shop]\n"),
+        ("initdb/1.sql", "select 1;\n"),
+    ] {
+        scratch.write(&format!("shop/{name}"), content);
+    }
+    scratch
+}
+
+#[test]
+fn a_whole_stack_becomes_a_valid_fleet_file_that_says_what_is_missing() {
+    // As Notepad saves it.
+    let scratch = with_project(format!("\u{feff}{}", COMPOSE.replace('\n', "\r\n")));
+    let imported = run(&scratch, "import shop/compose.yaml --json").ok().json();
+    let written = fs::read_to_string(scratch.path("fleet.toml")).unwrap();
+    assert_eq!(written, include_str!("import/fleet.toml"));
+    run(&scratch, "validate").ok();
+
+    let notes = items(&imported["notes"]);
+    assert_eq!(notes.len(), written.lines().filter(|line| line.starts_with('#')).count());
+    let note = notes.iter().find(|note| note["message"] == "`cap_add`").unwrap();
+    assert_eq!([text(&note["kind"]), text(&note["service"])], ["dropped", "web"]);
+    let line = COMPOSE.lines().nth(note["line"].as_u64().unwrap() as usize - 1);
+    assert!(line.unwrap().contains("cap_add"));
+
+    scratch.write("fleet.toml", "mine");
+    run(&scratch, "import shop/compose.yaml").exits(2).says("fleet.toml exists").says("--force");
+    assert_eq!(fs::read_to_string(scratch.path("fleet.toml")).unwrap(), "mine");
+    run(&scratch, "import shop/compose.yaml --force --out shop/compose.yaml")
+        .exits(2)
+        .says("itself");
+    run(&scratch, "import shop/compose.yaml --force --var TAG=v8")
+        .ok()
+        .says("line 32: Not carried over: `cap_add`");
+    run(&scratch, "validate --json").ok().says("shop/app:v8");
+    run(&scratch, "import shop/compose.yaml --out shop/initdb/fleet.toml").ok();
+    run(&scratch, "validate shop/initdb/fleet.toml").ok();
+}
+
+#[test]
+fn a_bad_compose_file_is_refused_with_its_line_and_nothing_is_written() {
+    let laughs =
+        (1..30).map(|n| format!("x-{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)));
+    let laughs = format!("x-0: &a0 ha\n{}", laughs.collect::<String>());
+    let many: String = (0..2000).map(|number| format!("V{number}=1,")).collect();
+    let service = |rest: &str| format!("services:\n  web:\n    {rest}\n");
+    for (compose, error) in [
+        (String::new(), "it has no `services`"),
+        (service("image: \"open"), "not valid YAML"),
+        (service("image: a\n    image: b"), "compose.yaml:4: the key \"image\" is here twice"),
+        (
+            service("image: app:${UNSET}"),
+            "compose.yaml:3: ${UNSET} has no value; pass --var UNSET=",
+        ),
+        (service("image: [a]"), "compose.yaml:3: expected a single value"),
+        (service("image: a\n    command: echo 'open"), "compose.yaml:4: a quote is never closed"),
+        (service("<<: *nowhere"), "compose.yaml:3: not valid YAML"),
+        (service("image: a\n  Web:\n    image: b"), "would both be named web"),
+        ("a: &a [*a]".into(), "within its own anchor"),
+        (format!("a: {}{}", "[".repeat(99), "]".repeat(99)), "nested deeper"),
+        (service(&format!("image: a\n    environment: [{many}]")), "the limit is 1000 settings"),
+        (laughs, "with its aliases written out"),
+        ("#".repeat(2 << 20), "over the limit of 1MiB"),
+    ] {
+        let scratch = with_project(compose);
+        run(&scratch, "import shop/compose.yaml").exits(2).says(error);
+        assert!(!scratch.path("fleet.toml").exists());
+    }
+}
+
+#[test]
+fn an_imported_stack_runs_and_its_services_find_each_other() {
+    if !kit::docker::is_available() {
+        return;
+    }
+    let image = kit::docker::Image::of_workload("v1", "");
+    let fleet = fleet().nodes(1).start();
+    let compose = format!(
+        "x-app: &app {{ build: ., image: {}, stop_grace_period: 0s }}\n\
+         services:\n  \
+           web:\n    <<: *app\n    ports: ['8000:80']\n    depends_on: [api]\n    \
+             environment: ['API_URL=http://api:4000/', 'TOKEN=${{TOKEN}}']\n  \
+           api:\n    <<: *app\n",
+        image.name
+    );
+    fleet.write("docker-compose.yml", compose);
+    fleet.write("token", "hunter2");
+    run(&fleet, "import").ok().says("tidewall secret set TOKEN").says("web.localhost");
+    run(&fleet, "secret set TOKEN --file token --yes").ok();
+    run(&fleet, "apply --yes").ok();
+    assert_eq!(fleet.get("web.localhost", "/env?TOKEN").body, "hunter2");
+    let call = ["exec", "web", "--", "sh", "-c", "busybox wget -qO- ${API_URL}env?PORT"];
+    assert_eq!(fleet.run(&call).ok().stdout, "4000");
+}
