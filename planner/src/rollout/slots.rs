@@ -91,8 +91,7 @@ impl Handover<'_, '_> {
             && self.operation.is_some()
             && !service.leaving
             && service.published != service.spec.routes;
-        let is_needed =
-            service.leaving && self.operation.is_some() && self.step.has_live_user(service.name());
+        let is_needed = service.leaving && self.step.has_live_user(service.name());
         let relieved = !(service.awaits_externals() || hands_on_routes || is_needed);
         let is_gated =
             self.operation.as_ref().is_some_and(|it| it.holds.gates.contains_key(service.name()));
