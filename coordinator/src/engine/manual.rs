@@ -51,11 +51,12 @@ impl Engine {
             .collect();
         let proxy = view
             .proxy()
+            .filter(|_| self.fleet.has_proxy(node))
             .map(|_| self.proxy_diff(node))
             .filter(|diff| diff.applied != Some(diff.wanted));
         let in_step = view.manual().is_none()
             && report.workloads.fence.is_some_and(|taken| taken.covers(peer.wanted))
-            && (view.proxy().is_none() || view.holds(self.rollout.routing()))
+            && (!self.fleet.has_proxy(node) || view.holds(self.rollout.routing_of(node)))
             && stops.is_empty()
             && starts.is_empty();
         Ok(HandBack {

@@ -56,6 +56,11 @@ impl Fleet {
         service.has_backend() || self.is_called(service.name())
     }
 
+    /// One whose last caller has gone still reports on its proxy, but has no render to hold.
+    pub fn has_proxy(&self, node: &Node) -> bool {
+        node.has_role(NodeRole::Edge) || self.index.called_on.contains_key(&node.id)
+    }
+
     /// The nodes that run a proxy and are no edges.
     pub fn local_proxies(&self) -> impl Iterator<Item = &std::sync::Arc<Node>> {
         let nodes = self.index.called_on.keys().filter_map(|id| self.node(*id));

@@ -132,11 +132,6 @@ impl Rollout {
         }
     }
 
-    /// An edge is in sync once it holds this fence.
-    pub fn routing(&self) -> Fence {
-        self.routing
-    }
-
     /// A proxy that holds this fence has every automatic certificate and every challenge.
     pub fn acme_routing(&self) -> Fence {
         self.acme_routing

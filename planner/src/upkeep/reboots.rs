@@ -156,7 +156,8 @@ impl Round<'_, '_> {
                 Failure::because(format!("{name} could not reboot: {message}")),
             ),
             Some(RebootProgress::Done)
-                if view.proxy().is_some() && !view.holds(self.rollout.routing()) =>
+                if self.step.fleet.has_proxy(node)
+                    && !view.holds(self.rollout.routing_of(node)) =>
             {
                 self.wait(node, "its proxy to be in sync".into())
             }

@@ -215,12 +215,12 @@ impl Round<'_, '_> {
         let routes_less = |proxy: &ProxyReport| {
             fleet.edges().filter_map(unrouted).any(|count| count < proxy.unrouted.len())
         };
-        let is_behind = view.proxy().is_some_and(|proxy| {
-            !view.has_acknowledged(self.rollout.routing()) || routes_less(proxy)
+        let is_behind = view.proxy().filter(|_| fleet.has_proxy(node)).is_some_and(|proxy| {
+            !view.has_acknowledged(self.rollout.routing_of(node)) || routes_less(proxy)
         });
         let health = match () {
             () if view.lost => Health::Lost,
-            () if !view.answers() || now.wall < node.joined_at + rule.grace || is_behind => {
+            () if !view.answers() || node.is_newer_than(rule.grace, now.wall) || is_behind => {
                 Health::Unproven
             }
             () if tenure.state() == UpkeepState::DontWantDelete && lacks_global() => {
@@ -329,7 +329,7 @@ impl Round<'_, '_> {
         // Until the replacement has joined, the launch has the deadline. Then its grace runs.
         let is_in_grace = || {
             fleet.nodes_in(group).any(|other| {
-                self.step.now.wall < other.joined_at + fleet.group_spec(group).recycle.grace
+                other.is_newer_than(fleet.group_spec(group).recycle.grace, self.step.now.wall)
             })
         };
         if tenure.removal.is_some()

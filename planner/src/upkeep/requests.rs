@@ -84,7 +84,7 @@ impl Round<'_, '_> {
             let is_in_grace = || {
                 fleet
                     .nodes_in(&tenure.group)
-                    .any(|node| now.wall < node.joined_at + spec.recycle.grace)
+                    .any(|node| node.is_newer_than(spec.recycle.grace, now.wall))
             };
             tenure.removal.is_none() && (is_closed || is_in_grace())
         };

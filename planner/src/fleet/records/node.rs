@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
 use shared::ids::{NodeId, NodeName};
 use shared::service::Count;
-use shared::units::Timestamp;
+use shared::units::{Period, Timestamp};
 use shared::volume::{HostPath, VolumeId};
 use shared::wire::node::{Grant, HostFacts, NodeRole};
 
@@ -98,6 +98,11 @@ pub enum Lifecycle {
 }
 
 impl Node {
+    /// A clock that has been set back far must not keep it new until the clock has caught up.
+    pub fn is_newer_than(&self, age: Period, now: Timestamp) -> bool {
+        now.since(self.joined_at).max(self.joined_at.since(now)) < age
+    }
+
     pub fn has_role(&self, role: NodeRole) -> bool {
         self.grant.roles.contains(&role)
     }
