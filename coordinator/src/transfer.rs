@@ -5,6 +5,7 @@ use std::time::Duration;
 use planner::fleet::Node;
 use planner::rollout::Transfer;
 use reqwest::{Body, Method, Response};
+use shared::ids::Epoch;
 use shared::volume::VolumeId;
 use shared::wire::workload::{Copied, VolumeQuery};
 use shared::wire::{Problem, ProblemCode};
@@ -28,7 +29,7 @@ pub async fn run(transfer: Transfer, credential: LiveCredential) -> Result<Copie
     for (original, copy) in &transfer.volumes {
         let mut tries = 1..TRIES;
         let copied = loop {
-            match one(&source, original, &target, copy).await {
+            match one(&source, original, &target, copy, transfer.epoch).await {
                 Err(problem)
                     if problem.code == ProblemCode::Unavailable && tries.next().is_some() =>
                 {
@@ -50,11 +51,12 @@ async fn one(
     original: &VolumeId,
     target: &Client,
     copy: &VolumeId,
+    epoch: Epoch,
 ) -> Result<Copied, Problem> {
     let request = |agent: &Client, method, path, volume: &VolumeId| {
         agent
             .request(method, path)
-            .query(&VolumeQuery { volume: volume.clone() })
+            .query(&VolumeQuery { volume: volume.clone(), epoch })
             .timeout(LONGEST_COPY)
     };
     let piped = |response: Response| Body::wrap_stream(response.bytes_stream());

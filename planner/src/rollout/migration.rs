@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use shared::ids::OperationId;
+use shared::ids::{Epoch, OperationId};
 use shared::status::Failure;
 use shared::volume::VolumeId;
 
@@ -19,6 +19,7 @@ use crate::observed::Observed;
 #[derive(Debug, Clone)]
 pub struct Transfer {
     pub id: (OperationId, MigrationStep),
+    pub epoch: Epoch,
     pub from: Arc<Node>,
     pub to: Arc<Node>,
     /// Each as the source stores it, and as the target is to.
@@ -39,6 +40,7 @@ pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
             |copy: &VolumeId| Some((fleet.volume(&copy.original())?.stored_as(), copy.clone()));
         Some(Transfer {
             id,
+            epoch: fleet.counters().epoch,
             from: fleet.node(migration.from)?.clone(),
             to: fleet.node(migration.to)?.clone(),
             volumes: migration.copies.iter().map(pair).collect::<Option<_>>()?,

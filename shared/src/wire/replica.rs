@@ -10,9 +10,9 @@ use crate::volume::MountPath;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Fence;
+use super::{Fence, Problem, ProblemCode};
 use crate::digest::Digest;
-use crate::ids::{RebootId, ReplicaId, ServiceName, Slot, VolumeName};
+use crate::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
 use crate::service::{Limits, StatusRange};
 use crate::units::{Period, Size};
@@ -48,6 +48,22 @@ pub struct WantedSet {
 }
 
 impl WantedSet {
+    /// A late copy must never reach data that the node has come to own. The epochs must be equal, so
+    /// that once a new leader's copy is made, one that its predecessor had begun is refused.
+    pub fn admit_copy(&self, copy: &VolumeId, epoch: Epoch) -> Result<(), Problem> {
+        let mut in_use = self.replicas.iter().flat_map(WantedReplica::stored_volumes);
+        let (code, why) = if copy.copy.is_none() || in_use.any(|(own, _)| own == *copy) {
+            (ProblemCode::Conflict, "is not a copy in the making")
+        } else if epoch < self.fence.epoch {
+            (ProblemCode::StaleFence, "comes from a coordinator that no longer leads")
+        } else if epoch > self.fence.epoch {
+            (ProblemCode::Unavailable, "comes before the node has taken the new leader's orders")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::new(code, format_args!("{copy} {why}")))
+    }
+
     pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
         let of_replicas = self.replicas.iter().filter_map(|replica| replica.artifact);
         of_replicas.chain(self.pulls.iter().filter_map(|pull| pull.artifact))

@@ -73,4 +73,6 @@ pub struct Copied {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct VolumeQuery {
     pub volume: crate::volume::VolumeId,
+    /// That of the coordinator which makes the copy.
+    pub epoch: crate::ids::Epoch,
 }
