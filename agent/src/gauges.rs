@@ -72,9 +72,11 @@ impl Meter {
             let (requests, errors) = last.remove(&row.replica).unwrap_or_default();
             self.counts.insert(row.replica, (row.requests, row.errors));
             let gauge = self.gauge(row.replica);
-            gauge.request_count += row.requests.saturating_sub(requests);
-            gauge.error_count += row.errors.saturating_sub(errors);
-            gauge.milli_in_flight += row.in_flight * 1000 / u64::from(SAMPLES_PER_REPORT);
+            let add = |sum: &mut u64, more| *sum = sum.saturating_add(more);
+            add(&mut gauge.request_count, row.requests.saturating_sub(requests));
+            add(&mut gauge.error_count, row.errors.saturating_sub(errors));
+            let in_flight = row.in_flight.saturating_mul(1000) / u64::from(SAMPLES_PER_REPORT);
+            add(&mut gauge.milli_in_flight, in_flight);
         }
     }
 

@@ -111,10 +111,11 @@ impl<'a> Parts<'a> {
                 && !segment.contains(char::is_uppercase)
         };
         let is_tag = |tag: &str| tag.len() <= 128 && made_of(tag, b"._-") && !tag.starts_with('.');
+        let is_host = |host: &str| made_of(host, b".-:[]") && !host.starts_with(['.', '-', ':']);
         let is_digest = |text: &str| text.starts_with("sha256:") && text.parse::<Digest>().is_ok();
         if self.untagged.len() > MAX_REFERENCE_BYTES {
             Err(invalid!("it is over the limit of {MAX_REFERENCE_BYTES} bytes"))
-        } else if !self.registry.is_none_or(|host| made_of(host, b".-:[]")) {
+        } else if !self.registry.is_none_or(is_host) {
             Err(invalid!("its registry is not a host"))
         } else if !self.path.split('/').all(is_segment) {
             Err(invalid!("its name must be made of a-z, 0-9 and \"._-/\""))
@@ -208,7 +209,9 @@ mod tests {
             let name: ImageName = name.parse().unwrap();
             assert_eq!((name.repository_url().as_str(), name.version()), (url, version));
         }
-        for bad in ["", "Web", "web:", "web:a b", "a//b", "a/../b", "web@sha256:12", "a.b?x/c"] {
+        for bad in
+            ["", "Web", "web:", "web:a b", "a//b", "a/../b", "../b", "web@sha256:12", "a.b?x/c"]
+        {
             assert!(bad.parse::<ImageName>().is_err(), "{bad}");
         }
     }

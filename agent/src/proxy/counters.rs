@@ -34,7 +34,7 @@ pub async fn read(
         Some(Counters {
             replica: server.parse().ok()?,
             requests,
-            errors: errors.iter().sum(),
+            errors: errors.into_iter().fold(0, u64::saturating_add),
             in_flight,
         })
     };

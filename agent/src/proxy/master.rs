@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::session::{REPLY_TIMEOUT, Sockets};
+use super::session::{MAX_REPLY_BYTES, REPLY_TIMEOUT, Sockets};
 
 pub const MASTER_SOCKET: &str = "master.sock";
 pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -17,7 +17,8 @@ pub async fn ask(sockets: &Sockets, command: &str, limit: Duration) -> anyhow::R
         stream.write_all(format!("{command}\n").as_bytes()).await?;
         stream.shutdown().await?;
         let mut reply = Vec::new();
-        stream.read_to_end(&mut reply).await?;
+        stream.take(MAX_REPLY_BYTES as u64).read_to_end(&mut reply).await?;
+        ensure!(reply.len() < MAX_REPLY_BYTES, "HAProxy's reply is over {MAX_REPLY_BYTES} bytes");
         Ok(String::from_utf8_lossy(&reply).into_owned())
     };
     timeout(limit, exchange).await.context("HAProxy's master does not answer")?
@@ -48,7 +49,7 @@ impl Processes {
         }
     }
 
-    fn parse(listing: &str) -> Option<Self> {
+    pub(super) fn parse(listing: &str) -> Option<Self> {
         let rows: Vec<Vec<_>> =
             listing.lines().map(|line| line.split_whitespace().collect()).collect();
         let of_kind = |kind: &'static str| rows.iter().filter(move |row| row.get(1) == Some(&kind));

@@ -4,6 +4,8 @@ mod binary;
 mod certificates;
 pub(crate) mod counters;
 mod driver;
+#[cfg(test)]
+mod garbled_replies;
 mod master;
 mod old_workers;
 mod ops;

@@ -16,6 +16,9 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Commands go out in writes of about this size, so neither side can block on a full buffer.
 const BATCH_BYTES: usize = 8 << 10;
 
+/// Well above `show stat` for the largest fleet. Tests, which are not optimised, have less.
+pub const MAX_REPLY_BYTES: usize = if cfg!(test) { 1 << 20 } else { 256 << 20 };
+
 /// The folder of HAProxy's sockets.
 pub struct Sockets(File);
 
@@ -106,6 +109,7 @@ impl Session {
                 return Ok(reply);
             }
             searched = self.received.len().saturating_sub(PROMPT.len());
+            ensure!(searched < MAX_REPLY_BYTES, "HAProxy's reply is over {MAX_REPLY_BYTES} bytes");
             self.received.reserve(16 << 10);
             if self.stream.read_buf(&mut self.received).await? == 0 {
                 bail!("HAProxy closed its socket");

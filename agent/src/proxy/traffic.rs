@@ -28,13 +28,13 @@ impl TrafficWatch {
             *self = Self::default();
             return Ok(());
         };
-        let (mut total, mut in_flight) = (0, 0);
+        let (mut total, mut in_flight) = (0_u64, 0_u32);
         for [name, all, current] in
             survey::stats(session, None, 2, ["pxname", "stot", "scur"]).await?
         {
             if name.starts_with(BACKEND_PREFIX) {
-                total += all.parse().unwrap_or(0);
-                in_flight += current.parse().unwrap_or(0);
+                total = total.wrapping_add(all.parse().unwrap_or(0));
+                in_flight = in_flight.saturating_add(current.parse().unwrap_or(0));
             }
         }
         let idle = in_flight == 0 && old_workers == 0;

@@ -184,7 +184,7 @@ impl Worker {
         let rows =
             survey::stats(session, Some(&backends_of(self.draining.keys())), 4, columns).await?;
         let load = |[backend, server, current, queued]: [String; 4]| {
-            let count = current.parse::<u32>().ok()? + queued.parse().unwrap_or(0);
+            let count = current.parse::<u32>().ok()?.saturating_add(queued.parse().unwrap_or(0));
             Some((
                 ServerRef { backend: backend.parse().ok()?, server: server.parse().ok()? },
                 count,

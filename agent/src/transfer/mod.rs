@@ -12,7 +12,6 @@ use std::path::PathBuf;
 use actix_web::HttpResponse;
 use actix_web::web::{self, Data, Json, Payload, Query};
 use anyhow::ensure;
-use shared::volume::VolumeId;
 use shared::wire::workload::{Copied, VolumeQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
@@ -50,7 +49,7 @@ pub async fn put(
     body: Payload,
 ) -> Answer<Json<Copied>> {
     let turn = WRITING.lock().await;
-    let folder = unused_folder(&shared, query.volume).await?;
+    let folder = unused_folder(&shared, query).await?;
     let copied = pipe::consume(body, move |input| {
         let _turn = turn;
         receive::apply(&folder, input)
@@ -58,16 +57,10 @@ pub async fn put(
     Ok(Json(copied.await.map_err(|error| Problem::new(ProblemCode::Storage, error))?))
 }
 
-/// A late copy must never reach data that the node has come to own.
-async fn unused_folder(shared: &Shared, id: VolumeId) -> Result<PathBuf, Problem> {
-    let set = shared.wanted.borrow().clone();
-    let mut replicas = set.iter().flat_map(|set| &set.replicas);
-    if id.copy.is_none() || replicas.any(|it| it.stored_volumes().any(|(own, _)| own == id)) {
-        return Err(Problem::new(
-            ProblemCode::Conflict,
-            format_args!("{id} is not a copy in the making"),
-        ));
-    }
+async fn unused_folder(shared: &Shared, query: VolumeQuery) -> Result<PathBuf, Problem> {
+    let (VolumeQuery { volume: id, epoch }, set) = (query, shared.wanted.borrow().clone());
+    set.ok_or_else(|| Problem::new(ProblemCode::Unavailable, "the node has no orders yet"))?
+        .admit_copy(&id, epoch)?;
     let dir = shared.dir.clone();
     let created = web::block(move || volumes::create(&dir, &id)).await;
     created.map_err(Into::into).flatten().map_err(|error| Problem::new(ProblemCode::Storage, error))
@@ -116,6 +109,26 @@ mod tests {
         assert_eq!(facts(to).unwrap(), facts(from).unwrap());
         assert!(!to.join("gone").exists() && to.join("turns/a\nb").exists());
         assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn any_stream_gives_an_error_or_a_copy_and_writes_only_in_the_volume() {
+        let [from, outer] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        fs::create_dir(from.path().join("folder")).unwrap();
+        fs::write(from.path().join("folder/file"), "precious").unwrap();
+        symlink("..", from.path().join("link")).unwrap();
+        let (to, mut sums) = (outer.path().join("volume"), Vec::new());
+        scan::write_sums(from.path(), &mut sums).unwrap();
+        fs::create_dir(&to).unwrap();
+        kit::mutation::feed(&[sums], 3000, |mut sums| scan::read_sums(&mut sums).is_ok());
+        kit::mutation::feed(&[changes(from.path(), &to)], 1000, |mut stream| {
+            let is_taken = receive::apply(&to, &mut stream).is_ok();
+            assert_eq!(fs::read_dir(outer.path()).unwrap().count(), 1);
+            transport::disk::remove_tree(&to).and_then(|()| Ok(fs::create_dir(&to)?)).unwrap();
+            is_taken
+        });
+        let endless = &mut std::io::BufReader::new(std::io::repeat(b' '));
+        assert!(receive::apply(&to, endless).is_err() && scan::read_sums(endless).is_err());
     }
 
     #[test]

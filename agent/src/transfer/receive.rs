@@ -36,6 +36,8 @@ pub fn apply(root: &Path, input: &mut dyn BufRead) -> anyhow::Result<Copied> {
                 chunk.resize(length, 0);
                 input.read_exact(&mut chunk).context("the copy was cut off")?;
                 let file = file.as_ref().context("a chunk belongs to no file")?;
+                let end = offset.saturating_add(length as u64);
+                ensure!(end <= file.metadata()?.len(), "a chunk ends past its file");
                 file.write_all_at(&chunk, offset).context("the target cannot store it")?;
                 copied.sent.0 += length as u64;
             }
@@ -43,6 +45,10 @@ pub fn apply(root: &Path, input: &mut dyn BufRead) -> anyhow::Result<Copied> {
             _ => bail!("this is not a list of changes"),
         }
     };
+    // A damaged size would otherwise show only after a sparse file of that size was read back.
+    let size_of = |entry: &Entry| if let Kind::File { size } = entry.kind { size } else { 0 };
+    let size = entries.iter().map(size_of).fold(0, u64::saturating_add);
+    ensure!(size == theirs.size.0, "the sizes of the files do not add up");
     let wanted: BTreeSet<_> = entries.iter().map(|entry| to_path(&entry.path)).collect();
     for folder in &folders {
         for found in fs::read_dir(root.join(folder))? {

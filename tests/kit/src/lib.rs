@@ -10,6 +10,7 @@ pub mod hosts;
 pub mod http;
 mod load;
 pub mod model;
+pub mod mutation;
 pub mod network;
 pub mod origin;
 pub mod pebble;
