@@ -13,6 +13,8 @@ use crate::world::World;
 
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const SHRINKS: &str = "max = 10\nscale_down.after = \"1m\"";
+/// To follow a group's keys.
+pub const CALLER: &str = "\n[service.caller]\ncommand = [\"works\"]\nuses = [\"web\"]\nreplicas = 2\nhealth.interval = \"1h\"";
 
 pub fn file(group: &str, replicas: u32, cpu: f32) -> Intent {
     apply(&format!(

@@ -1,146 +1,89 @@
-//! Made-up hosts: a worker runs the real supervisor over imagined processes, and an edge only
-//! remembers which servers it can reach.
+//! A made-up host: the real supervisor, over imagined processes and an imagined disk.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use agent::supervisor::Supervisor;
+use agent::supervisor::{History, Supervisor};
 use shared::ids::{BootId, ReplicaId};
-use shared::proxy::op::{Capabilities, ServerRef};
-use shared::proxy::render::Render;
-use shared::units::{Moment, Resources};
-use shared::wire::Fence;
+use shared::units::Moment;
+use shared::volume::VolumeId;
 use shared::wire::node::{HostReport, NodeReport, ReportVersion};
-use shared::wire::proxy::{
-    ApplyRequest, Basis, Hold, Lingering, ProxyReport, Traffic, Unrouted, WorkerId,
-};
-use shared::wire::replica::WantedReplica;
+use shared::wire::replica::{Restart, Trouble, WantedReplica, WantedSet};
+
+use crate::proxy::Proxy;
 
 pub struct Process {
     pub replica: Arc<WantedReplica>,
-    pub reserve: Resources,
+    pub pid: u32,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    Admitting,
-    Routed,
-    Disabled,
-    Draining,
+impl Process {
+    /// The first word of its command says how it behaves.
+    pub fn does(&self, behaviour: &str) -> bool {
+        self.replica.command[0] == behaviour
+    }
+
+    pub fn is_task(&self) -> bool {
+        self.replica.restart == Restart::Never
+    }
 }
 
+/// What is on the disk for one replica.
 #[derive(Default)]
-pub struct Edge {
-    pub render: Option<Arc<Render>>,
-    fence: Option<Fence>,
-    /// It has once had no server left to admit. One that has just joined gets no traffic before.
-    pub is_warm: bool,
-    pub servers: BTreeMap<ServerRef, (SocketAddr, Reach)>,
-}
-
-impl Edge {
-    /// Returns the servers whose admission or drain has begun, or `None` for a stale request.
-    pub fn apply(&mut self, request: ApplyRequest) -> Option<Vec<ServerRef>> {
-        if request.fence.admit(self.fence).is_err() || request.basis != self.report().basis {
-            return None;
-        }
-        let render = Arc::new(request.render.receive(self.render.as_deref()).unwrap());
-        let before = std::mem::take(&mut self.servers);
-        self.servers.extend(
-            before.iter().map(|(at, (address, _))| (at.clone(), (*address, Reach::Draining))),
-        );
-        for (backend, servers) in render.backends().map(|(name, backend)| (name, &backend.servers))
-        {
-            for (name, server) in servers {
-                let at = ServerRef { backend: backend.clone(), server: name.clone() };
-                let reach = match before.get(&at) {
-                    _ if !server.enabled => Reach::Disabled,
-                    Some((_, Reach::Routed)) => Reach::Routed,
-                    _ => Reach::Admitting,
-                };
-                self.servers.insert(at, (server.address, reach));
-            }
-        }
-        (self.render, self.fence) = (Some(render), Some(request.fence));
-        self.note_warmth();
-        Some(
-            self.servers
-                .iter()
-                .filter(|(at, now)| before.get(at) != Some(now))
-                .map(|(at, _)| at.clone())
-                .collect(),
-        )
-    }
-
-    pub fn settle(&mut self, at: &ServerRef) {
-        match self.servers.get_mut(at) {
-            Some((_, reach @ Reach::Admitting)) => *reach = Reach::Routed,
-            Some((_, Reach::Draining)) => drop(self.servers.remove(at)),
-            _ => {}
-        }
-        self.note_warmth();
-    }
-
-    fn note_warmth(&mut self) {
-        self.is_warm |= self.servers.values().all(|(_, reach)| *reach != Reach::Admitting);
-    }
-
-    fn report(&self) -> ProxyReport {
-        let those = |wanted| {
-            self.servers
-                .iter()
-                .filter(move |(_, (_, reach))| *reach == wanted)
-                .map(|(at, _)| at.clone())
-        };
-        let applied = self.render.as_ref().map(|render| render.id());
-        let worker = applied.map(|_| WorkerId { pid: 1, started: String::new() });
-        ProxyReport {
-            basis: Basis { applied, worker_ops: applied, worker },
-            acknowledged: self.fence,
-            capabilities: Capabilities::of("3.4".parse().unwrap()),
-            inventory: self.render.as_ref().map(|render| render.inventory()).unwrap_or_default(),
-            unrouted: those(Reach::Admitting)
-                .map(|at| Unrouted { at, why: String::new() })
-                .collect(),
-            lingering: those(Reach::Draining)
-                .map(|at| Lingering { at, hold: Hold::InFlight { count: 1 } })
-                .collect(),
-            traffic: self
-                .render
-                .as_ref()
-                .and_then(|render| render.out_of_service())
-                .map(|_| Traffic::Ceased),
-            ..ProxyReport::default()
-        }
-    }
+pub struct Folder {
+    pub history: History,
+    /// How it ended while no agent ran.
+    pub ending: Option<Trouble>,
 }
 
 #[derive(Default)]
 pub struct Host {
-    pub supervisor: Supervisor,
-    pub processes: BTreeMap<ReplicaId, Process>,
-    pub edge: Option<Edge>,
-    pub deposit: Option<shared::recovery::Deposit>,
     pub name: String,
+    pub is_edge: bool,
+    pub supervisor: Supervisor,
+    /// Each start of the agent has another.
+    pub boot: u64,
+    pub is_agent_down: bool,
+    /// Launches that wait for the local proxy.
+    pub waiting: Vec<Arc<WantedReplica>>,
+    pub processes: BTreeMap<ReplicaId, Process>,
+    pub proxy: Option<Proxy>,
+    pub is_measuring: bool,
+    pub wanted: Option<WantedSet>,
+    pub folders: BTreeMap<ReplicaId, Folder>,
+    /// The last write that each holds.
+    pub volumes: BTreeMap<VolumeId, u64>,
+    pub full_until: Moment,
     pub facts: HostReport,
     pub reboot_count: usize,
-    pub was_cut_off: bool,
     pub is_cut_off: bool,
+    pub was_silent: bool,
+    /// The replicas that were given up while this node was lost, when its local proxy did not count.
+    pub overlooked: BTreeSet<ReplicaId>,
     pub heard_at: Moment,
     sequence: u64,
 }
 
 impl Host {
+    pub fn new(name: &str, is_edge: bool) -> Self {
+        let facts = HostReport { can_reboot: true, ..HostReport::default() };
+        let proxy = is_edge.then(Proxy::default);
+        Self { name: name.into(), is_edge, proxy, facts, ..Self::default() }
+    }
+
+    pub fn answers(&self) -> bool {
+        !(self.is_cut_off || self.is_agent_down)
+    }
+
     pub fn report(&mut self) -> NodeReport {
         self.sequence += 1;
         NodeReport {
-            gauges: Default::default(),
-            version: ReportVersion { boot: BootId::from_bits(1), sequence: self.sequence },
+            version: ReportVersion { boot: BootId::from_bits(self.boot), sequence: self.sequence },
             agent_version: String::new(),
             workloads: self.supervisor.report(),
-            proxy: self.edge.as_ref().map(Edge::report),
+            proxy: self.proxy.as_ref().map(Proxy::report),
             host: self.facts.clone(),
+            gauges: self.proxy.iter().flat_map(|proxy| proxy.gauges.values().copied()).collect(),
         }
     }
 }

@@ -26,13 +26,13 @@ impl World {
     }
 
     pub fn send_errands(&mut self) {
-        for (_, errand) in self.engine.errands(self.now) {
-            self.soon(50, CloudEvent::Errand(self.run, errand));
+        for (_, errand) in self.engine.errands(self.clock()) {
+            self.soon(50, CloudEvent::Errand(self.term.run, errand));
         }
     }
 
     pub fn launch_instances(&mut self) {
-        while let Some(id) = self.cloud.launch(self.now.wall) {
+        while let Some(id) = self.cloud.launch(self.clock().wall) {
             if !matches!(self.cloud.fault, Fault::BadImage | Fault::BadImageAndNoAttaching) {
                 self.soon(15_000, CloudEvent::Boot(id));
             }
@@ -55,11 +55,12 @@ impl World {
                     CloudEvent::Findings(run, Findings { call: outcome, inventory }),
                 );
             }
-            CloudEvent::Findings(run, findings) if run == self.run => {
-                self.engine.take_findings(&GROUP.parse().unwrap(), findings, self.now);
+            CloudEvent::Findings(run, findings) if run == self.term.run => {
+                self.engine.take_findings(&GROUP.parse().unwrap(), findings, self.clock());
                 self.round(true);
             }
             CloudEvent::Findings(..) => {}
+            CloudEvent::Boot(id) if !self.has_leader() => self.soon(2000, CloudEvent::Boot(id)),
             CloudEvent::Boot(id) if self.cloud.instances.contains_key(&id) => {
                 self.join(id.as_str(), GROUP, &self.cloud_roles.clone())
             }
@@ -69,6 +70,7 @@ impl World {
                 if let Some(node) = self.node_of(&id) {
                     self.set_cut_off(node, true);
                     self.hosts.remove(&node);
+                    self.hosts_changed = true;
                 }
             }
             CloudEvent::Rebooted(node, order) => {
@@ -85,25 +87,24 @@ impl World {
         if let Call::Terminate { instance, .. } = call
             && let Some(node) = self.node_of(instance)
         {
-            let (host, seed) = (&self.hosts[&node], self.seed);
+            let host = &self.hosts[&node];
             let stored = match self.store.get(&Key::Node(node)) {
                 Some(Record::Node(node)) => Some(node.lifecycle),
                 _ => None,
             };
             assert!(
                 stored.is_none_or(|it| it == Lifecycle::Leaving) || host.processes.is_empty(),
-                "seed {seed}: {instance} is terminated with no stored intent"
+                "{instance} is terminated with no stored intent"
             );
             assert!(
-                host.processes.is_empty() || host.was_cut_off,
-                "seed {seed}: {instance} is terminated while it runs a replica"
+                host.processes.is_empty() || host.was_silent,
+                "{instance} is terminated while it runs a replica"
             );
             assert!(
-                host.edge
-                    .as_ref()
+                (host.proxy.as_ref().filter(|_| host.is_edge))
                     .and_then(|edge| edge.render.as_ref())
                     .is_none_or(|render| render.out_of_service().is_some()),
-                "seed {seed}: {instance} is terminated while its proxy is in service"
+                "{instance} is terminated while its proxy is in service"
             );
         }
         let outcome = self.cloud.take(call);
@@ -120,13 +121,9 @@ impl World {
     }
 
     pub fn reboot(&mut self, node: NodeId, order: RebootId) {
-        let (seed, host) = (self.seed, self.hosts.get_mut(&node).unwrap());
+        let host = self.host(node);
         if host.facts.reboot.as_ref().is_none_or(|(last, _)| *last != order) {
-            assert!(
-                host.processes.is_empty(),
-                "seed {seed}: {} reboots while it runs a replica",
-                host.name
-            );
+            assert!(host.processes.is_empty(), "{} reboots while it runs a replica", host.name);
             (host.facts.reboot, host.facts.reboot_required) =
                 (Some((order, RebootProgress::Begun)), false);
             host.reboot_count += 1;
@@ -134,7 +131,7 @@ impl World {
                 .hosts
                 .values()
                 .filter(|host| matches!(host.facts.reboot, Some((_, RebootProgress::Begun))));
-            assert_eq!(rebooting.count(), 1, "seed {seed}: hosts reboot together");
+            assert_eq!(rebooting.count(), 1, "hosts reboot together");
             self.set_cut_off(node, true);
             self.soon(50_000, CloudEvent::Rebooted(node, order));
         }

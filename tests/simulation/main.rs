@@ -1,43 +1,84 @@
-//! The real coordinator engine and replica supervisors, with made-up time, network, processes and
-//! proxies. One seed fixes a whole run; `TIDEWALL_SEEDS=FIRST-LAST` runs others.
+//! The real coordinator engine and replica supervisors, with made-up time, network, disks, processes,
+//! providers and proxies. One seed fixes a whole run. `TIDEWALL_SEEDS=FIRST-LAST` runs others, and
+//! `TIDEWALL_SEEDS=SEED` replays one with an account of all that happens.
 
+mod agents;
 mod cloud;
+mod coordinators;
+mod ending;
+mod faults;
+mod finds;
 mod groups;
 mod hosts;
 mod interleavings;
+mod ledger;
 mod machines;
+mod messages;
+mod network;
 mod operator;
 mod promises;
 mod provider_faults;
+mod proxy;
 mod restores;
+mod seeds;
 mod upkeep;
+mod volumes;
 mod world;
+
+use std::collections::BTreeMap;
 
 use world::World;
 
-fn seeds(usual_count: u64) -> std::ops::RangeInclusive<u64> {
-    let Ok(seeds) = std::env::var("TIDEWALL_SEEDS") else { return 1..=usual_count };
-    let (first, last) = seeds.split_once('-').expect("FIRST-LAST");
-    first.parse().unwrap()..=last.parse().unwrap()
-}
+/// A set of seeds that never meets one of these says nothing about it.
+const EXERCISED: [&str; 24] = [
+    "order lost",
+    "order late",
+    "order repeated",
+    "answer lost",
+    "stale order refused",
+    "partition",
+    "crash before a commit",
+    "crash after a commit",
+    "commit of unknown outcome",
+    "pause",
+    "deposed leader wakes",
+    "agent crash",
+    "replica crash",
+    "coordinator's disk full",
+    "node's disk full",
+    "clock jump",
+    "planned stop",
+    "drain expired",
+    "roll-back",
+    "start behind a local proxy",
+    "before_deploy",
+    "canary judged",
+    "scheduled run",
+    "volume handed over",
+];
 
 #[test]
 fn random_changes_under_faults_keep_every_promise_and_converge() {
-    let (mut stops, mut roll_backs) = (0, 0);
-    for seed in seeds(100) {
+    let mut tally = BTreeMap::<_, u64>::new();
+    let count = seeds::each(60, |seed| {
         let mut world = World::restless(seed);
         world.run();
-        (stops, roll_backs) = (stops + world.planned_stops, roll_backs + world.roll_backs());
-    }
-    assert!(seeds(100).count() == 1 || (stops > 0 && roll_backs > 0), "the runs exercised nothing");
+        world.tally.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    });
+    println!("{tally:#?}");
+    let missed: Vec<_> = EXERCISED.iter().filter(|what| !tally.contains_key(*what)).collect();
+    assert!(count < 60 || missed.is_empty(), "no seed has met {missed:?}");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let history = || {
-        let mut world = World::restless(7);
+    let history = |seed| {
+        let mut world = World::restless(seed);
         world.run();
-        world.store
+        (world.store, world.tally, world.now.moment, world.rng)
     };
-    assert_eq!(history(), history());
+    for seed in 7..10 {
+        assert!(history(seed) == history(seed), "seed {seed}");
+    }
+    assert!(history(7) != history(8));
 }

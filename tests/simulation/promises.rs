@@ -1,78 +1,198 @@
-//! What must hold at every step.
+//! What must hold on the hosts: after every step, and at each start and stop of a process.
 
-use std::sync::Arc;
-
-use planner::fleet::{Key, Record};
-use shared::ids::{NodeId, ReplicaId};
+use planner::fleet::{Key, Record, Service, Task};
+use shared::ids::{NodeId, ReplicaId, ServiceName};
+use shared::job::Trigger;
 use shared::proxy::map;
+use shared::template::Hole;
 use shared::units::Resources;
 
-use crate::hosts::{Edge, Process, Reach};
+use crate::hosts::{Host, Process};
+use crate::proxy::{Proxy, Reach, Server, service_of};
 use crate::world::{CAPACITY, World};
 
 impl World {
-    fn edges(&self) -> impl Iterator<Item = &Edge> {
-        self.hosts.values().filter_map(|host| host.edge.as_ref())
+    pub fn processes(&self) -> impl Iterator<Item = (&Host, &Process)> {
+        self.hosts.values().flat_map(|host| host.processes.values().map(move |it| (host, it)))
     }
 
-    pub fn launch(&mut self, node: NodeId, replica: Arc<shared::wire::replica::WantedReplica>) {
-        let (seed, id) = (self.seed, replica.id);
-        let Some(Record::Replica(stored)) = self.store.get(&Key::Replica(id)) else {
-            panic!("seed {seed}: {id} was started before it was committed");
-        };
-        let strangers = self
-            .edges()
-            .flat_map(|edge| &edge.servers)
-            .filter(|(at, _)| at.server.as_str() != id.to_string());
-        assert!(
-            strangers.into_iter().all(|(_, (address, _))| Some(*address) != replica.listen),
-            "seed {seed}: a routed port was reused"
-        );
-        let everywhere = self.hosts.values().flat_map(|host| host.processes.values());
-        let mut twins = everywhere.map(|other| &other.replica).filter(|other| {
-            (&other.service, other.slot) == (&replica.service, replica.slot) && other.id != id
-        });
-        assert!(
-            replica.volumes.is_empty() || twins.next().is_none(),
-            "seed {seed}: a persistent slot runs twice"
-        );
-        if !replica.volumes.is_empty() {
-            let home = self.data.entry((replica.service.clone(), replica.slot)).or_insert(node);
-            assert_eq!(*home, node, "seed {seed}: a slot was started away from its data");
+    pub fn stored_service(&self, name: &ServiceName) -> Option<&Service> {
+        match self.store.get(&Key::Service(name.clone()))? {
+            Record::Service(service) => Some(service),
+            _ => None,
         }
-        let processes = &mut self.hosts.get_mut(&node).unwrap().processes;
-        processes.insert(id, Process { replica, reserve: stored.reserve });
-        let reserved =
-            processes.values().fold(Resources::default(), |sum, process| sum + process.reserve);
-        assert!(reserved.fits_in(CAPACITY), "seed {seed}: {node} is over its capacity");
     }
 
-    pub fn check_stop(&mut self, id: ReplicaId) {
-        let reachable = self
-            .edges()
-            .flat_map(|edge| edge.servers.keys())
-            .any(|at| at.server.as_str() == id.to_string());
-        assert!(!reachable, "seed {}: {id} was stopped while a proxy could reach it", self.seed);
-        self.planned_stops += 1;
+    fn stored_task(&self, id: ReplicaId) -> Option<&Task> {
+        match self.store.get(&Key::Task(id))? {
+            Record::Task(task) => Some(task),
+            _ => None,
+        }
     }
 
-    /// Every route leads to a replica of its own service that runs and gets traffic.
-    pub fn check_routes(&self, node: NodeId) {
-        let edge = self.hosts[&node].edge.as_ref().unwrap();
-        let Some(render) = edge.render.as_ref().filter(|_| edge.is_warm) else { return };
+    /// Without the tasks that were written off with their node, and run until it is heard again.
+    fn counted<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Process> {
+        host.processes.values().filter(|process| {
+            let has_ended = |task: &Task| task.state().has_ended();
+            !(process.is_task() && self.stored_task(process.replica.id).is_none_or(has_ended))
+        })
+    }
+
+    /// Each server that a request could go to now: on an edge, or on a node that has a caller.
+    fn reachable(&self) -> impl Iterator<Item = (&Host, &Server)> {
+        self.hosts.values().flat_map(move |host| {
+            let servers = host.proxy.iter().flat_map(|it| it.servers.iter().map(move |s| (it, s)));
+            let counts = servers.filter(move |(proxy, (at, server))| {
+                let mut calls = self.counted(host).flat_map(|process| &process.replica.calls);
+                host.is_edge
+                    || (calls.any(|call| proxy.calls.get(call) == Some(&at.backend))
+                        && !host.overlooked.contains(&server.replica))
+            });
+            counts.map(move |(_, (_, server))| (host, server))
+        })
+    }
+
+    pub fn check_hosts(&self) {
+        for (node, host) in &self.hosts {
+            self.check_capacity(host);
+            self.check_calls(host);
+            if let Some(proxy) = host.proxy.as_ref().filter(|it| host.is_edge && it.is_warm) {
+                self.check_routes(*node, proxy);
+            }
+        }
+        let listening: Vec<_> = self
+            .processes()
+            .filter_map(|(_, it)| Some((it.replica.listen?, &it.replica)))
+            .collect();
+        for (host, server) in self.reachable() {
+            for (address, replica) in listening.iter().filter(|(at, _)| *at == server.address) {
+                assert!(
+                    replica.id == server.replica,
+                    "a routed port was reused: {} takes {address} for {}, and {} of {} listens there",
+                    host.name,
+                    server.replica,
+                    replica.id,
+                    replica.service
+                );
+            }
+        }
+    }
+
+    fn check_capacity(&self, host: &Host) {
+        let reserves = self.counted(host).filter_map(|it| self.ledger.reserves.get(&it.replica.id));
+        let reserved = reserves.fold(Resources::default(), |sum, reserve| sum + *reserve);
+        assert!(reserved.fits_in(CAPACITY), "{} is over its capacity", host.name);
+    }
+
+    /// Each address that a program was given leads to the service that it was given for.
+    fn check_calls(&self, host: &Host) {
+        let callers = self.counted(host).filter(|it| !host.overlooked.contains(&it.replica.id));
+        for Process { replica, .. } in callers {
+            let (id, name) = (replica.id, &host.name);
+            for call in &replica.calls {
+                let proxy = host.proxy.as_ref().unwrap();
+                let Some(backend) = proxy.calls.get(call) else {
+                    let port = call.port().to_string();
+                    let is_gone = |used: &&str| {
+                        let used = used.parse().unwrap();
+                        replica.env.get(&Hole::PortOf(Clone::clone(&used)).name()) == Some(&port)
+                            && self.ledger.removed.contains(&used)
+                    };
+                    // A service can be removed while a user is out of reach.
+                    assert!(
+                        host.was_silent && ["api", "db"].iter().any(is_gone),
+                        "the proxy on {name} has closed {call}, which {id} calls"
+                    );
+                    continue;
+                };
+                let used = service_of(backend.as_str());
+                let given = replica.env.get(&Hole::PortOf(used.clone()).name());
+                assert_eq!(given, Some(&call.port().to_string()), "{id} reaches {used} by mistake");
+                let is_stateless = self.stored_service(&used).is_some_and(Service::can_move);
+                assert!(
+                    !(is_stateless && proxy.proven.contains(backend) && host.overlooked.is_empty())
+                        || self.is_served(proxy, backend.as_str()),
+                    "nothing serves the calls to {used} on {name}"
+                );
+            }
+            let binds = |at| host.proxy.as_ref().is_some_and(|it| it.calls.contains_key(&at));
+            assert!(
+                !replica.listen.is_some_and(binds),
+                "the proxy on {name} wants the port of {id}"
+            );
+        }
+    }
+
+    fn check_routes(&self, node: NodeId, proxy: &Proxy) {
+        let Some(render) = &proxy.render else { return };
         for (route, backend) in map::entries(render.files()["routes.map"].text()) {
-            let own = edge.servers.iter().filter(|(at, (_, reach))| {
-                at.backend.as_str() == backend && *reach == Reach::Routed
-            });
-            let mut processes = own.filter_map(|(_, (address, _))| {
-                self.hosts
-                    .values()
-                    .flat_map(|host| host.processes.values())
-                    .find(|p| p.replica.listen == Some(*address))
-            });
-            let served =
-                processes.any(|process| route.starts_with(process.replica.service.as_str()));
-            assert!(served, "seed {}: nothing serves {route} on {node}", self.seed);
+            assert!(route.starts_with(service_of(backend).as_str()), "{route} leads to {backend}");
+            assert!(self.is_served(proxy, backend), "nothing serves {route} on {node}");
         }
+    }
+
+    /// No promise is made for a service that has had a crash, or that a backup takes back.
+    fn is_served(&self, proxy: &Proxy, backend: &str) -> bool {
+        let mut own = proxy.servers.iter().filter(|(at, _)| at.backend.as_str() == backend);
+        let runs = |id| self.hosts.values().any(|host| host.processes.contains_key(id));
+        own.any(|(_, server)| server.reach == Reach::Routed && runs(&server.replica))
+            || self.ledger.crashed.contains(&service_of(backend))
+            || self.ledger.is_restoring
+    }
+
+    pub fn check_start(&mut self, node: NodeId, process: &Process) {
+        let (replica, id) = (&process.replica, process.replica.id);
+        self.trace(format_args!(
+            "{node} starts {id} of {}: {:?}",
+            replica.service, replica.command
+        ));
+        if !replica.calls.is_empty() {
+            self.count("start behind a local proxy");
+        }
+        if process.is_task() {
+            assert!(self.ledger.spent.insert(id), "task {id} runs a second time");
+        }
+        assert!(
+            self.ledger.reserves.contains_key(&id) || replica.service.as_str() == "maintenance",
+            "{id} was started before it was committed"
+        );
+        for (_, Process { replica: other, .. }) in self.processes() {
+            let is_twin = (&other.service, other.slot) == (&replica.service, replica.slot);
+            assert!(!is_twin || replica.volumes.is_empty(), "a persistent slot runs twice: {id}");
+            assert!(other.listen.is_none() || other.listen != replica.listen, "{id} shares a port");
+        }
+        match self.ledger.triggers.get(&id).cloned() {
+            Some(Trigger::Schedule { due }) => {
+                self.count("scheduled run");
+                assert!(self.ledger.due_times.insert(due), "the run due at {due} runs twice");
+            }
+            Some(Trigger::BeforeDeploy { operation }) => {
+                self.count("before_deploy");
+                let is_first = self.ledger.hooks.insert((operation, replica.service.clone()));
+                assert!(is_first, "`before_deploy` runs twice in operation {operation}");
+            }
+            Some(Trigger::Manual { .. }) => {}
+            None if replica.env.contains_key("HOOKED") => {
+                let version = (replica.service.clone(), replica.command[1].clone());
+                assert!(self.ledger.prepared.contains(&version), "{id} starts before its hook");
+            }
+            None => {}
+        }
+    }
+
+    pub fn check_stop(&mut self, node: NodeId, id: ReplicaId) {
+        let process = &self.hosts[&node].processes[&id];
+        if process.is_task() || process.does("hangs") {
+            return;
+        }
+        self.trace(format_args!("{node} stops {id}"));
+        let (drain, mut has_expired) = (self.ledger.drains.get(&id).copied(), false);
+        for (host, server) in self.reachable().filter(|(_, server)| server.replica == id) {
+            has_expired = matches!((server.reach, drain),
+                (Reach::Draining { since }, Some(drain)) if since + drain <= self.now.moment);
+            assert!(has_expired, "{id} was stopped while {} could reach it", host.name);
+        }
+        assert!(drain.is_some(), "{id} was stopped before that was committed");
+        self.count(if has_expired { "drain expired" } else { "planned stop" });
     }
 }

@@ -10,9 +10,10 @@ use shared::upkeep::UpkeepState;
 use shared::wire::node::NodeRole::Worker;
 
 use crate::cloud::Fault;
-use crate::groups::{MINUTE, SHRINKS, file, reboot, recycle, scale, serving};
+use crate::faults::Mishap::{ClockJump, Crash, FullNode, FullStore, Pause};
+use crate::groups::{CALLER, MINUTE, SHRINKS, file, reboot, recycle, scale, serving};
 use crate::machines::CloudEvent;
-use crate::world::{Happening, World};
+use crate::world::World;
 
 #[test]
 fn a_host_that_matches_no_instance_is_never_taken_for_one_that_did_not_join() {
@@ -174,15 +175,15 @@ fn a_failed_scale_down_backs_off_longer_each_time() {
 #[test]
 fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
     let mut launches = 0;
-    for seed in crate::seeds(12) {
+    crate::seeds::each(8, |seed| {
         let mut world = World::in_a_cloud(seed, 3, &[Worker]);
         let group =
             "max = 6\nscale_down.after = \"40s\"\nback_off = \"20s\"\nrecycle.unavailable = "
                 .to_owned()
-                + ["0", "1"][seed as usize % 2];
+                + ["0", "1"][seed as usize % 2]
+                + ["", CALLER][seed as usize / 2 % 2];
         world.complete(file(&group, 3, 1.0));
-        world.faults_end = world.now.moment + 15 * MINUTE;
-        (0..8).for_each(|_| world.after(900_000, Happening::RestartCoordinator));
+        world.stir_with(15 * MINUTE, &[Crash, Crash, Pause, FullStore, FullNode, ClockJump]);
         while world.now.moment < world.faults_end {
             let nodes: Vec<_> = world.cloud.instances.keys().map(ToString::to_string).collect();
             let node = nodes[world.rng.random_range(0..nodes.len())].clone();
@@ -198,14 +199,15 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
                 4..6 => Some(recycle(&node)),
                 6 => Some(reboot(&node)),
                 7 => Some(Intent::Restart { service: "web".parse().unwrap() }),
-                8 => {
+                8 if world.has_leader() => {
                     let running = world
                         .engine
                         .fleet()
                         .running_operations()
                         .last()
                         .map(|operation| operation.id);
-                    running.into_iter().for_each(|id| world.engine.abort(id, world.now).unwrap());
+                    let now = world.clock();
+                    running.into_iter().for_each(|id| world.engine.abort(id, now).unwrap());
                     world.round(true);
                     None
                 }
@@ -221,11 +223,11 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
         }
         world.cloud.fault = Fault::None;
         world.pass(12 * MINUTE);
-        assert!(world.cloud.launch_count < 60, "seed {seed}: hosts were launched without end");
-        assert!(world.members().split(' ').count() <= 6, "seed {seed}");
+        assert!(world.cloud.launch_count < 60, "hosts were launched without end");
+        assert!(world.members().split(' ').count() <= 6);
         launches += world.cloud.launch_count - 3;
-    }
-    assert!(launches > 0, "the runs exercised nothing");
+    });
+    assert!(launches > 0 || crate::seeds::is_replay(), "the runs exercised nothing");
 }
 
 #[test]

@@ -11,72 +11,71 @@ use shared::ids::ReplicaId;
 use shared::recovery::{HoldCause, Resolution};
 
 use crate::seeds;
-use crate::world::{World, engine};
+use crate::world::World;
 
 type Store = BTreeMap<Key, Record>;
 
 impl World {
     fn pass_a_while(&mut self) {
-        let seconds = self.rng.random_range(0..120);
+        let seconds = self.rng.random_range(0..60);
         self.pass(Duration::from_secs(seconds));
-    }
-
-    fn start_on_hold(&mut self) {
-        self.run += 1;
-        let records = self.store.values().cloned().collect();
-        self.engine = engine(records, self.rng.random()).holding(HoldCause::Empty, self.now);
-        self.round(false);
     }
 
     fn restore(&mut self, backup: Store, resolution: Resolution) {
         // The orders under way arrive, and every node comes within reach.
         self.calm_down();
-        self.start_on_hold();
+        self.await_repairs();
+        self.ledger.begin_restore();
+        self.start_coordinator(Some(HoldCause::Empty));
         self.pass(Duration::from_secs(90));
         let witnesses = self.engine.witnesses();
         let testify = |(id, host)| {
             let machine = self.hosts.get_mut(&id).unwrap();
-            let records = machine.deposit.as_ref().map(|it| NodeRecords::read(it).unwrap());
-            let render = machine.edge.as_ref().and_then(|edge| edge.render.clone());
+            let records = machine
+                .wanted
+                .as_ref()
+                .and_then(|set| set.deposit.as_ref())
+                .map(|it| NodeRecords::read(it).unwrap());
+            let render = machine.proxy.as_ref().and_then(|edge| edge.render.clone());
             (id, Ok(Testimony { host, report: Arc::new(machine.report()), records, render }))
         };
         let inquiry: Inquiry = witnesses.into_iter().map(testify).collect();
         self.store = backup;
-        self.start_on_hold();
-        self.engine.end_hold(&inquiry, &Default::default(), resolution, "someone", self.now);
+        self.start_coordinator(Some(HoldCause::Empty));
+        self.engine.end_hold(&inquiry, &Default::default(), resolution, "someone", self.clock());
         self.round(false);
     }
 
-    fn processes(&self) -> BTreeSet<ReplicaId> {
-        self.hosts.values().flat_map(|host| host.processes.keys().copied()).collect()
+    fn replicas(&self) -> BTreeSet<ReplicaId> {
+        self.processes().filter(|(_, it)| !it.is_task()).map(|(_, it)| it.replica.id).collect()
     }
 }
 
 #[test]
 fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
     let mut differing = 0;
-    for seed in seeds(20) {
+    seeds::each(20, |seed| {
         let mut world = World::restless(seed);
         world.pass_a_while();
         let backup = if seed % 4 == 0 { Store::new() } else { world.store.clone() };
         world.run();
         let renders = |world: &World| -> Vec<_> {
-            let edges = world.hosts.values().filter_map(|host| host.edge.as_ref());
+            let edges = world.hosts.values().filter_map(|host| host.proxy.as_ref());
             edges.map(|edge| edge.render.as_ref().map(|render| render.id())).collect()
         };
-        let before = (world.processes(), renders(&world));
+        let before = (world.replicas(), renders(&world));
         differing += before.0.iter().filter(|id| !backup.contains_key(&Key::Replica(**id))).count();
         world.restore(backup, Resolution::Adopt);
         world.settle();
-        assert_eq!((world.processes(), renders(&world)), before, "seed {seed}");
-    }
-    assert!(differing > 0, "no backup was behind");
+        assert_eq!((world.replicas(), renders(&world)), before);
+    });
+    assert!(differing > 0 || seeds::is_replay(), "no backup was behind");
 }
 
 /// The world checks at each step that no reachable replica is stopped, and none runs twice.
 #[test]
 fn ending_a_hold_amid_changes_keeps_every_promise() {
-    for seed in seeds(30) {
+    seeds::each(30, |seed| {
         let mut world = World::restless(seed);
         world.pass_a_while();
         let backup = world.store.clone();
@@ -84,8 +83,8 @@ fn ending_a_hold_amid_changes_keeps_every_promise() {
         world.restore(backup, if seed % 2 == 0 { Resolution::Adopt } else { Resolution::Enforce });
         world.pass(Duration::from_secs(300));
         let status = world.engine.status();
-        assert!(status.hold.is_none() && status.proxies.iter().all(|it| it.in_sync), "seed {seed}");
+        assert!(status.hold.is_none() && status.proxies.iter().all(|it| it.in_sync));
         let is_known = |id: &ReplicaId| world.engine.fleet().replica(*id).is_some();
-        assert!(world.processes().iter().all(is_known), "seed {seed}");
-    }
+        assert!(world.replicas().iter().all(is_known));
+    });
 }

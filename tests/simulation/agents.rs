@@ -1,0 +1,284 @@
+//! The shell around each supervisor: it takes orders, runs processes, crashes, and adopts them again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agent::supervisor::{Effect, Event, Supervisor};
+use coordinator::engine::{News, Order};
+use rand::Rng;
+use rand::seq::IteratorRandom;
+use shared::ids::{NodeId, ReplicaId};
+use shared::proxy::op::ServerRef;
+use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome};
+use shared::wire::replica::{Cause, Restart, Trouble, WantedReplica, WantedSet};
+use shared::wire::workload::Gauge;
+use shared::wire::{Problem, ProblemCode};
+
+use crate::hosts::{Folder, Process};
+use crate::proxy::{Reach, service_of};
+use crate::world::{Happening, World};
+
+/// Each `u64` is a boot of the agent. What it has begun ends with it.
+pub enum HostEvent {
+    Agent(u64, Event),
+    Launch(u64, Arc<WantedReplica>),
+    Exit { id: ReplicaId, pid: u32, trouble: Option<Trouble> },
+    AgentStarts,
+    Settle(ServerRef, Reach),
+    Measure,
+}
+
+fn trouble(cause: Cause) -> Trouble {
+    Trouble { cause, output: Vec::new() }
+}
+
+fn exit(process: &Process, code: Option<i32>) -> HostEvent {
+    let trouble = code.map(|code| trouble(Cause::Exited { code }));
+    HostEvent::Exit { id: process.replica.id, pid: process.pid, trouble }
+}
+
+impl World {
+    /// `None` if the agent dies before it answers.
+    pub fn obey(&mut self, node: NodeId, order: Order) -> Option<News> {
+        Some(match order {
+            Order::PutReplicas(set) => {
+                let stored = self.store_wanted_set(node, set);
+                if stored.is_ok() && self.unlucky(self.weather.crashes, "agent crash at a commit") {
+                    self.crash_agent(node, Duration::from_secs(1));
+                    return None;
+                }
+                let taken = stored.map(|()| self.pursue_wanted_set(node));
+                News::ReplicasPut(taken.map(|()| Arc::new(self.host(node).report())))
+            }
+            Order::Apply(request) => News::Applied(self.apply(node, *request).map(|()| {
+                Box::new(ApplyAck { outcome: Outcome::Runtime, report: self.host(node).report() })
+            })),
+            _ => {
+                let render = self.hosts[&node].proxy.as_ref().and_then(|it| it.render.clone());
+                News::RenderFetched(render.ok_or(Problem::new(ProblemCode::NotFound, "no render")))
+            }
+        })
+    }
+
+    pub fn check_room(&self, node: NodeId) -> Result<(), Problem> {
+        match self.now.moment < self.hosts[&node].full_until {
+            true => Err(Problem::new(ProblemCode::Storage, "disk full")),
+            false => Ok(()),
+        }
+    }
+
+    fn store_wanted_set(&mut self, node: NodeId, set: WantedSet) -> Result<(), Problem> {
+        let admitted = set.fence.admit(self.hosts[&node].supervisor.fence());
+        admitted.inspect_err(|_| self.count("stale order refused"))?;
+        self.check_room(node)?;
+        self.host(node).wanted = Some(set);
+        Ok(())
+    }
+
+    fn pursue_wanted_set(&mut self, node: NodeId) {
+        let Some(set) = self.hosts[&node].wanted.clone() else { return };
+        self.purge(node, &set.purge);
+        let host = self.host(node);
+        if set.local_proxy {
+            host.proxy.get_or_insert_default();
+        } else if let Some(proxy) = host.proxy.as_mut().filter(|_| !host.is_edge) {
+            proxy.retire(set.fence);
+        }
+        if !set.gauged.is_empty() && !std::mem::replace(&mut host.is_measuring, true) {
+            self.after(2000, Happening::Host(node, HostEvent::Measure));
+        }
+        let reboot = set.reboot;
+        self.hosts_changed = true;
+        self.supervise(node, Event::Wanted(set));
+        self.retry_launches(node);
+        reboot.into_iter().for_each(|order| self.reboot(node, order));
+    }
+
+    fn apply(&mut self, node: NodeId, request: ApplyRequest) -> Result<(), Problem> {
+        self.check_room(node)?;
+        let (now, proxy) = (self.now.moment, self.host(node).proxy.as_mut());
+        let proxy = proxy.ok_or(Problem::new(ProblemCode::NotFound, "this node runs no proxy"))?;
+        for (at, reach) in proxy.apply(request, now)? {
+            let is_long = matches!(reach, Reach::Draining { .. })
+                && self.unlucky(self.weather.long_requests, "long request");
+            let event = HostEvent::Settle(at, reach);
+            self.after(if is_long { 40_000 } else { 1500 }, Happening::Host(node, event));
+        }
+        self.hosts_changed = true;
+        self.publish(node);
+        self.retry_launches(node);
+        Ok(())
+    }
+
+    pub fn on_the_host(&mut self, node: NodeId, event: HostEvent) {
+        let host = self.host(node);
+        match event {
+            HostEvent::Agent(boot, _) | HostEvent::Launch(boot, _) if boot != host.boot => {}
+            HostEvent::Agent(_, event) => self.supervise(node, event),
+            HostEvent::Launch(_, replica) => self.launch(node, replica),
+            HostEvent::Exit { id, pid, trouble } => self.end_process(node, id, pid, trouble),
+            HostEvent::AgentStarts => self.start_agent(node),
+            HostEvent::Settle(at, begun) => {
+                host.proxy.as_mut().unwrap().settle(&at, begun);
+                self.hosts_changed = true;
+                self.publish(node);
+            }
+            HostEvent::Measure => self.measure(node),
+        }
+    }
+
+    fn supervise(&mut self, node: NodeId, event: Event) {
+        let (now, host) = (self.now.moment, self.host(node));
+        let (before, boot) = (host.supervisor.report(), host.boot);
+        let effects = host.supervisor.handle(event, now);
+        if host.supervisor.report() != before {
+            self.publish(node);
+        }
+        for effect in effects {
+            let soon = self.up_to(300);
+            let (delay, event) = match effect {
+                Effect::Launch(replica) => (soon, HostEvent::Launch(boot, replica)),
+                Effect::Probe { replica, attempt, after } => {
+                    let failure = || trouble(Cause::CheckFailed { message: String::new() });
+                    let result =
+                        if replica.command[0] == "hangs" { Err(failure()) } else { Ok(()) };
+                    let probed = Event::Probed { id: replica.id, attempt, result };
+                    (after, HostEvent::Agent(boot, probed))
+                }
+                Effect::Terminate(id) => {
+                    self.check_stop(node, id);
+                    let is_slow = self.unlucky(self.weather.delays, "slow stop");
+                    let delay = if is_slow { soon * 30 } else { soon };
+                    (delay, exit(&self.hosts[&node].processes[&id], None))
+                }
+                Effect::Rest { id, attempt, time } => {
+                    (time, HostEvent::Agent(boot, Event::Rested { id, attempt }))
+                }
+                Effect::Remove(id) => {
+                    self.host(node).folders.remove(&id);
+                    (soon, HostEvent::Agent(boot, Event::Removed { id }))
+                }
+                Effect::Remember(id, history) => {
+                    self.host(node).folders.entry(id).or_default().history = history;
+                    continue;
+                }
+            };
+            self.at(delay, Happening::Host(node, event));
+        }
+    }
+
+    fn retry_launches(&mut self, node: NodeId) {
+        for replica in std::mem::take(&mut self.host(node).waiting) {
+            self.launch(node, replica);
+        }
+    }
+
+    fn launch(&mut self, node: NodeId, replica: Arc<WantedReplica>) {
+        let (id, pid, host) = (replica.id, self.rng.random(), self.host(node));
+        let listens = |at| host.proxy.as_ref().is_some_and(|proxy| proxy.calls.contains_key(at));
+        if !replica.calls.iter().all(listens) {
+            return match host.wanted.iter().flat_map(|set| &set.replicas).any(|it| it.id == id) {
+                true => host.waiting.push(replica),
+                false => self.supervise(node, Event::Ended { id, trouble: None }),
+            };
+        } else if let Some(taken) = replica.listen.as_ref().filter(|at| listens(at)) {
+            let trouble = Some(trouble(Cause::PortTaken { port: taken.port() }));
+            return self.supervise(node, Event::Ended { id, trouble });
+        }
+        host.folders.entry(id).or_default().history.spent = replica.restart == Restart::Never;
+        let process = Process { replica, pid };
+        self.check_start(node, &process);
+        self.write_to_volumes(node, &process);
+        let crashes = process.does("crashes")
+            || process.does(&format!("crashes-in-slot-{}", process.replica.slot));
+        let end = match process.is_task() {
+            true if process.does("hangs") => None,
+            true if process.does("lingers") => Some((40_000, 0)),
+            true => Some((300, i32::from(!process.does("works")))),
+            false => crashes.then_some((300, 1)),
+        };
+        if let Some((most_ms, code)) = end {
+            self.after(most_ms, Happening::Host(node, exit(&process, Some(code))));
+        }
+        self.host(node).processes.insert(id, process);
+        self.hosts_changed = true;
+        if !crashes {
+            self.supervise(node, Event::Launched { id, pid });
+        }
+    }
+
+    fn end_process(&mut self, node: NodeId, id: ReplicaId, pid: u32, trouble: Option<Trouble>) {
+        if self.hosts[&node].processes.get(&id).is_none_or(|process| process.pid != pid) {
+            return;
+        }
+        let process = self.host(node).processes.remove(&id).unwrap();
+        self.hosts_changed = true;
+        self.write_to_volumes(node, &process);
+        self.ledger.note_end(&process, trouble.as_ref());
+        match self.host(node) {
+            host if host.is_agent_down => host.folders.entry(id).or_default().ending = trouble,
+            _ => self.supervise(node, Event::Ended { id, trouble }),
+        }
+    }
+
+    pub fn crash_a_replica(&mut self, node: NodeId) {
+        if let Some(process) = self.hosts[&node].processes.values().choose(&mut self.rng) {
+            let event = exit(process, Some(1));
+            self.count("replica crash");
+            self.on_the_host(node, event);
+        }
+    }
+
+    /// Its replicas and its proxy run on.
+    pub fn crash_agent(&mut self, node: NodeId, time: Duration) {
+        self.count("agent crash");
+        self.last_heartbeat(node);
+        let host = self.host(node);
+        (host.is_agent_down, host.was_silent, host.boot) = (true, true, host.boot + 1);
+        (host.supervisor, host.waiting) = (Supervisor::default(), Vec::new());
+        self.publish(node);
+        self.at(time, Happening::Host(node, HostEvent::AgentStarts));
+    }
+
+    fn start_agent(&mut self, node: NodeId) {
+        let host = self.host(node);
+        for (id, Folder { history, ending }) in &mut host.folders {
+            let pid = host.processes.get(id).map(|process| process.pid);
+            *history = host.supervisor.adopt(*id, history.clone(), pid, ending.take()).clone();
+        }
+        host.is_agent_down = false;
+        self.pursue_wanted_set(node);
+        self.publish(node);
+    }
+
+    /// Each measured server gets some requests. A program that `errs` fails half of them.
+    fn measure(&mut self, node: NodeId) {
+        let erring = self.processes().filter(|(_, process)| process.does("errs"));
+        let erring: Vec<_> = erring.map(|(_, process)| process.replica.id).collect();
+        let host = self.host(node);
+        let gauged = host.wanted.as_ref().map(|set| set.gauged.clone()).unwrap_or_default();
+        host.is_measuring = !gauged.is_empty();
+        if let Some(proxy) = &mut host.proxy {
+            let old = std::mem::take(&mut proxy.gauges);
+            for (at, server) in proxy.servers.iter().filter(|(_, it)| it.reach == Reach::Routed) {
+                let (replica, old) = (server.replica, old.get(&server.replica));
+                let request_count = old.map_or(0, |old| old.request_count) + 10;
+                let error_count = if erring.contains(&replica) { request_count / 2 } else { 0 };
+                let gauge = Gauge {
+                    replica,
+                    request_count,
+                    error_count,
+                    milli_in_flight: 0,
+                    millicpu: None,
+                };
+                if gauged.contains(&service_of(at.backend.as_str())) {
+                    proxy.gauges.insert(replica, gauge);
+                }
+            }
+            self.publish(node);
+        }
+        if !gauged.is_empty() {
+            self.after(6000, Happening::Host(node, HostEvent::Measure));
+        }
+    }
+}

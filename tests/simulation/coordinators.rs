@@ -1,0 +1,223 @@
+//! The shell around the engine: rounds and their commits, crashes, pauses and elections.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use coordinator::engine::{Engine, News};
+use planner::Now;
+use planner::fleet::{MigrationStep, Record, Write};
+use rand::Rng;
+use shared::ids::{NodeId, OperationId};
+use shared::recovery::HoldCause;
+use shared::units::{Moment, Timestamp};
+
+use crate::machines::GROUP;
+use crate::world::{Happening, World};
+
+/// One run of the coordinator.
+#[derive(Default)]
+pub struct Term {
+    pub run: u64,
+    pub presence: Presence,
+    /// It goes on from the stored clock, so it is this far behind the true time.
+    lag: Duration,
+    /// It is paused for this long when it next has an order to send.
+    pub pause_due: Option<Duration>,
+    pub copies: BTreeSet<(OperationId, MigrationStep)>,
+}
+
+#[derive(Default)]
+pub enum Presence {
+    #[default]
+    Running,
+    /// With what it will find when it wakes.
+    Paused(Vec<Happening>),
+    Down,
+}
+
+/// A leader that was replaced while it was paused. It is never told, but for its commits failing.
+pub struct Deposed {
+    engine: Engine,
+    pub term: Term,
+    ends_at: Option<Moment>,
+}
+
+/// What the caller of a command learns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Stored,
+    Refused,
+    None,
+}
+
+pub fn engine(records: Vec<Record>, seed: u64) -> Engine {
+    Engine::new(records, seed).with_provider(GROUP.parse().unwrap(), "made-up")
+}
+
+impl World {
+    pub fn clock(&self) -> Now {
+        self.clock_of(&self.term)
+    }
+
+    fn clock_of(&self, term: &Term) -> Now {
+        let wall = Timestamp::default() + (self.now.moment.0 + self.weather.wall_lead).into();
+        Now { moment: Moment(self.now.moment.0 - term.lag), wall }
+    }
+
+    pub fn has_leader(&self) -> bool {
+        matches!(self.term.presence, Presence::Running)
+    }
+
+    pub fn leader_wakes_at(&self) -> Option<Moment> {
+        Some(self.engine.wake_at().filter(|_| self.has_leader())? + self.term.lag)
+    }
+
+    fn term_of(&mut self, run: u64) -> Option<&mut Term> {
+        let now = self.now.moment;
+        self.deposed.take_if(|deposed| deposed.ends_at.is_some_and(|end| end <= now));
+        let deposed = self.deposed.as_mut().map(|deposed| &mut deposed.term);
+        deposed.into_iter().chain([&mut self.term]).find(|term| term.run == run)
+    }
+
+    pub fn is_awake(&mut self, run: u64) -> bool {
+        self.term_of(run).is_some_and(|term| matches!(term.presence, Presence::Running))
+    }
+
+    pub fn keep_for(&mut self, run: u64, happening: Happening) {
+        if let Some(Term { presence: Presence::Paused(mail), .. }) = self.term_of(run) {
+            mail.push(happening);
+        }
+    }
+
+    pub fn tell(&mut self, run: u64, node: NodeId, news: News) {
+        if run == self.term.run {
+            self.engine.handle(node, news, self.clock());
+            self.round(true);
+        } else if let Some(mut deposed) = self.deposed.take() {
+            let (now, engine) = (self.clock_of(&deposed.term), &mut deposed.engine);
+            engine.handle(node, news, now);
+            let commit = if engine.plan(now).is_empty() { Ok(()) } else { Err("fenced".into()) };
+            for (node, order) in engine.act(commit, now) {
+                self.send(run, node, order);
+            }
+            self.deposed = Some(deposed);
+        }
+    }
+
+    fn commit(&mut self, writes: Vec<Write>) {
+        self.check_commit(&writes);
+        for (key, record) in writes {
+            match record {
+                Some(record) => self.store.insert(key, record),
+                None => self.store.remove(&key),
+            };
+        }
+    }
+
+    pub fn round(&mut self, may_fail: bool) -> Answer {
+        let writes = self.engine.plan(self.clock());
+        self.note_lost_nodes();
+        let mut outcome = Ok(());
+        if !writes.is_empty() {
+            let weather = if may_fail { self.weather } else { Default::default() };
+            if self.unlucky(weather.crashes, "crash before a commit") {
+                return self.crash();
+            } else if self.unlucky(weather.doubts, "commit of unknown outcome") {
+                // It can only step down. Whoever reads the store next finds out.
+                if self.rng.random() {
+                    self.commit(writes);
+                }
+                return self.crash();
+            } else if (may_fail && self.now.moment < self.store_full_until)
+                || self.unlucky(weather.refusals, "commit refused")
+            {
+                outcome = Err("disk full".to_owned());
+            } else {
+                self.commit(writes);
+                self.commit_count += 1;
+                if self.kill_after.remove(&self.commit_count) {
+                    self.restart_coordinator();
+                    return Answer::None;
+                } else if self.unlucky(weather.crashes, "crash after a commit") {
+                    return self.crash();
+                }
+            }
+        }
+        let answer = if outcome.is_ok() { Answer::Stored } else { Answer::Refused };
+        let orders = self.engine.act(outcome, self.clock());
+        self.send_errands();
+        self.begin_copies();
+        if let Some(time) = self.term.pause_due.take_if(|_| !orders.is_empty()) {
+            self.pause(time);
+        }
+        for (node, order) in orders {
+            self.happen(Happening::Send(self.term.run, node, order));
+        }
+        answer
+    }
+
+    pub fn crash(&mut self) -> Answer {
+        self.term.presence = Presence::Down;
+        let most_ms = if self.rng.random_bool(0.1) { 40_000 } else { 3000 };
+        self.after(most_ms, Happening::Election(self.term.run));
+        Answer::None
+    }
+
+    /// With standbys, a pause that outlasts the lease ends in an election.
+    pub fn pause(&mut self, time: Duration) {
+        const LEASE: Duration = Duration::from_secs(3);
+        self.count("pause");
+        self.term.presence = Presence::Paused(Vec::new());
+        self.at(time, Happening::Wake(self.term.run));
+        if self.weather.has_standbys && time > LEASE {
+            self.at(LEASE, Happening::Election(self.term.run));
+        }
+    }
+
+    pub fn wake(&mut self, run: u64) {
+        let Some(term) = self.term_of(run) else { return };
+        let Presence::Paused(mail) = std::mem::take(&mut term.presence) else {
+            unreachable!("nothing happens to a coordinator while it is paused")
+        };
+        let end = self.now.moment + self.up_to(5000);
+        if let Some(deposed) = self.deposed.as_mut().filter(|deposed| deposed.term.run == run) {
+            deposed.ends_at = Some(end);
+            self.count("deposed leader wakes");
+        }
+        mail.into_iter().for_each(|happening| self.happen(happening));
+    }
+
+    pub fn hold_election(&mut self) {
+        if self.now.moment < self.store_full_until && !self.has_leader() {
+            self.at(Duration::from_secs(1), Happening::Election(self.term.run));
+        } else if !self.has_leader() {
+            self.start_coordinator(None);
+        }
+    }
+
+    pub fn restart_coordinator(&mut self) {
+        self.start_coordinator(None);
+    }
+
+    /// As the daemon does, it commits its epoch before anything else.
+    pub fn start_coordinator(&mut self, hold: Option<HoldCause>) {
+        self.count("election");
+        let fresh = engine(self.store.values().cloned().collect(), self.rng.random());
+        let lag = match self.weather.resumes_clock {
+            true => self.now.moment - fresh.fleet().counters().clock,
+            false => Duration::ZERO,
+        };
+        let term = Term { run: self.term.run + 1, lag, ..Term::default() };
+        let now = self.clock_of(&term);
+        let fresh = hold.into_iter().fold(fresh, |engine, cause| engine.holding(cause, now));
+        let writes = fresh.fleet().uncommitted();
+        let engine = std::mem::replace(&mut self.engine, fresh.with_epoch_committed());
+        let term = std::mem::replace(&mut self.term, term);
+        if matches!(term.presence, Presence::Paused(_)) {
+            self.deposed = Some(Deposed { engine, term, ends_at: None });
+        }
+        self.commit(writes);
+        self.check_acknowledged();
+        self.round(false);
+    }
+}

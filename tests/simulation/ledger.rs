@@ -1,0 +1,224 @@
+//! What the world remembers of the past, and what must hold at each commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use planner::fleet::{Key, MigrationStep, Operation, Phase, Record, Replica, Service, Write};
+use planner::observed::Condition;
+use planner::upkeep::ActuatorStatus;
+use shared::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
+use shared::job::Trigger;
+use shared::units::{Period, Resources, Timestamp};
+use shared::volume::VolumeId;
+use shared::wire::replica::{Cause, Trouble};
+
+use crate::hosts::Process;
+use crate::world::World;
+
+#[derive(Default)]
+pub struct Ledger {
+    /// The changes that an operator was told are stored.
+    pub acknowledged: BTreeMap<OperationId, RequestId>,
+    requests: BTreeMap<RequestId, OperationId>,
+    /// Of each replica and task that was ever committed.
+    pub reserves: BTreeMap<ReplicaId, Resources>,
+    pub triggers: BTreeMap<ReplicaId, Trigger>,
+    /// For each replica whose stop is committed, the `drain` that it was owed.
+    pub drains: BTreeMap<ReplicaId, Period>,
+    pub writes: BTreeMap<VolumeId, u64>,
+    pub spent: BTreeSet<ReplicaId>,
+    pub due_times: BTreeSet<Timestamp>,
+    pub hooks: BTreeSet<(OperationId, ServiceName)>,
+    /// The versions whose `before_deploy` has succeeded.
+    pub prepared: BTreeSet<(ServiceName, String)>,
+    pub crashed: BTreeSet<ServiceName>,
+    pub removed: BTreeSet<ServiceName>,
+    /// The commits of a restore are not the planner's, and take back what was acknowledged.
+    pub is_restoring: bool,
+}
+
+impl Ledger {
+    pub fn note_end(&mut self, process: &Process, trouble: Option<&Trouble>) {
+        let (replica, cause) = (&process.replica, trouble.map(|trouble| &trouble.cause));
+        if let Some(Trigger::BeforeDeploy { .. }) = self.triggers.get(&replica.id) {
+            if cause == Some(&Cause::Exited { code: 0 }) {
+                self.prepared.insert((replica.service.clone(), replica.command[1].clone()));
+            }
+        } else if cause.is_some() && (process.does("works") || process.does("errs")) {
+            self.crashed.extend((!process.is_task()).then(|| replica.service.clone()));
+        }
+    }
+
+    /// A backup knows nothing of what came after it.
+    pub fn begin_restore(&mut self) {
+        self.is_restoring = true;
+        (self.acknowledged, self.requests, self.due_times, self.hooks) = Default::default();
+    }
+}
+
+impl World {
+    pub fn check_acknowledged(&self) {
+        // Only so many ended operations are kept.
+        for (id, request) in self.ledger.acknowledged.iter().rev().take(50) {
+            let stored = self.store.get(&Key::Operation(*id));
+            assert!(
+                matches!(stored, Some(Record::Operation(it)) if it.request == *request),
+                "operation {id} was acknowledged, and is lost"
+            );
+        }
+    }
+
+    /// Before the commit, so that a stop and the return of the node cannot come in between.
+    pub fn note_lost_nodes(&mut self) {
+        let view = self.engine.view();
+        for (_, host) in self.hosts.iter_mut().filter(|(id, _)| view.observed.node(**id).lost) {
+            let known = self.ledger.reserves.keys();
+            let is_given_up =
+                |id: &&ReplicaId| view.fleet.replica(**id).is_none_or(|it| it.phase.is_retiring());
+            host.overlooked.extend(known.filter(is_given_up));
+        }
+    }
+
+    /// The engine has the state after the commit, and the store the one before.
+    pub fn check_commit(&mut self, writes: &[Write]) {
+        for (key, new) in writes {
+            match (self.store.get(key).cloned(), new) {
+                (old, Some(Record::Replica(new))) => {
+                    let old = old.map(|old| match old {
+                        Record::Replica(old) => old.phase,
+                        _ => unreachable!("a key has one kind of record"),
+                    });
+                    self.note_replica(old, new);
+                }
+                (Some(Record::Replica(old)), None) => {
+                    self.ledger.drains.entry(old.id).or_default();
+                }
+                (_, Some(Record::Task(task))) => {
+                    self.ledger.reserves.insert(task.id, task.run.reserve);
+                    self.ledger.triggers.insert(task.id, task.trigger.clone());
+                }
+                (old, Some(Record::Operation(new))) => self.note_operation(old, new),
+                (Some(Record::Service(old)), new) => self.check_definition(&old, new, writes),
+                // A job that is removed and added again starts afresh.
+                (Some(Record::Appointment(_)), None) => self.ledger.due_times.clear(),
+                (Some(Record::Volume(old)), None) if old.id.copy.is_none() => {
+                    assert!(old.purging, "{} is forgotten", old.id);
+                    self.ledger.writes.remove(&old.id);
+                }
+                (_, Some(Record::Tenure(_))) => self.check_deletions(),
+                (_, Some(Record::Event(event))) => self.note_event(&event.message),
+                _ => {}
+            }
+        }
+    }
+
+    fn note_event(&mut self, message: &str) {
+        self.trace(format_args!("  {message}"));
+        if let Some((name, _)) = message.split_once(": the canary is promoted after") {
+            let service = self.stored_service(&name.parse().unwrap()).unwrap();
+            assert!(service.spec.run.command[0].to_string() != "errs", "a bad canary is promoted");
+            self.count("canary judged");
+        } else if message.contains("is over its limit of") {
+            self.count("canary judged");
+        }
+    }
+
+    fn note_operation(&mut self, old: Option<Record>, new: &Operation) {
+        let first = *self.ledger.requests.entry(new.request).or_insert(new.id);
+        assert!(first == new.id, "one request has two operations");
+        let Some(Record::Operation(old)) = old else { return };
+        let step = |it: &Operation| it.holds.migration.as_ref().map(|migration| migration.step);
+        if old.failure.is_none() && new.failure.is_some() {
+            self.count("roll-back");
+        } else if step(&old) != step(new) && step(new) == Some(MigrationStep::HandedOver) {
+            self.count("volume handed over");
+        }
+    }
+
+    /// What an operator has set changes only with an operation on it.
+    fn check_definition(&mut self, old: &Service, new: &Option<Record>, writes: &[Write]) {
+        let name = old.name();
+        let is_same = matches!(new, Some(Record::Service(new))
+            if (&new.spec, new.count) == (&old.spec, old.count));
+        let has_operation = || {
+            writes.iter().any(|(_, record)| {
+                matches!(record, Some(Record::Operation(it)) if it.services().any(|it| it == name))
+            })
+        };
+        assert!(
+            is_same || old.leaving || self.ledger.is_restoring || has_operation(),
+            "{name} has changed by itself"
+        );
+        self.ledger.removed.extend(new.is_none().then(|| name.clone()));
+    }
+
+    fn check_deletions(&self) {
+        let (fleet, status) = (self.engine.fleet(), ActuatorStatus::of(self.engine.fleet()));
+        let total = fleet.settings().fleet.removals.total as usize;
+        for group in status.deletions().map(|deletion| &deletion.group) {
+            let limit = total.min(fleet.group_spec(group).removals as usize);
+            assert!(status.count_in(group) <= limit, "{group} is over its budget of deletions");
+        }
+    }
+
+    fn note_replica(&mut self, old: Option<Phase>, new: &Replica) {
+        self.ledger.reserves.insert(new.id, new.reserve);
+        let service = self.engine.fleet().service(&new.service).cloned();
+        if !new.phase.is_wanted_on_node() {
+            let specs = service.as_deref().into_iter().chain(self.stored_service(&new.service));
+            let drain = specs.map(|service| service.spec.drain).min().unwrap_or_default();
+            self.ledger.drains.entry(new.id).or_insert(drain);
+        }
+        match (old, service.filter(|it| it.can_move() && !self.ledger.is_restoring)) {
+            (None, Some(service)) => self.check_surge(&service, new),
+            (Some(Phase::Serving), Some(service)) if new.phase.is_retiring() => {
+                self.check_availability(&service, new)
+            }
+            _ => {}
+        }
+    }
+
+    fn is_sound(&self, replica: &Replica) -> bool {
+        self.engine.view().observed.condition(replica) == Condition::Ready
+    }
+
+    fn in_slot<'a>(
+        &'a self,
+        service: &'a Service,
+        slot: Slot,
+    ) -> impl Iterator<Item = &'a Replica> {
+        self.engine.fleet().replicas_of(service.name()).filter(move |it| it.slot == slot)
+    }
+
+    /// Replacing a replica that is sick or lost spends nothing.
+    fn check_surge(&self, service: &Service, new: &Replica) {
+        let is_doubled = |slot| {
+            let others = self.in_slot(service, slot).filter(|it| it.phase != Phase::Gone);
+            others.filter(|it| it.id == new.id || self.is_sound(it)).count() > 1
+        };
+        let doubled = service.slots.iter().filter(|it| is_doubled(it.slot)).count();
+        assert!(
+            !is_doubled(new.slot)
+                || doubled <= service.spec.update.surge as usize
+                || self.ledger.crashed.contains(service.name()),
+            "{} is over its surge",
+            service.name()
+        );
+    }
+
+    fn check_availability(&self, service: &Service, leaving: &Replica) {
+        // One that serves goes back to `Routing` when its service gets its first caller.
+        let serves = |it: &Replica| {
+            it.phase == Phase::Serving || (it.phase == Phase::Routing && it.internal_only)
+        };
+        let serving =
+            self.engine.fleet().replicas_of(service.name()).filter(|it| serves(it)).count();
+        assert!(
+            !self.is_sound(leaving)
+                || service.home_of(leaving.slot).is_none()
+                || self.in_slot(service, leaving.slot).any(serves)
+                || serving + service.spec.update.unavailable as usize >= service.slots.len(),
+            "{} has too many slots unavailable",
+            service.name()
+        );
+    }
+}

@@ -1,0 +1,92 @@
+//! Volumes, each as the number of the last write that it holds, and their copies between hosts.
+
+use planner::rollout::Transfer;
+use shared::ids::NodeId;
+use shared::volume::VolumeId;
+use shared::wire::workload::Copied;
+
+use crate::hosts::Process;
+use crate::world::{Happening, World};
+
+/// Each stage passes through the coordinator, so a pause can come between any two.
+pub enum Copy {
+    Read(Transfer),
+    Write(Transfer, Vec<u64>),
+    Done(Transfer, Result<Copied, String>),
+}
+
+impl World {
+    /// A program writes when it starts and when it ends, and must find its last write each time.
+    pub fn write_to_volumes(&mut self, node: NodeId, process: &Process) {
+        for (folder, _) in process.replica.stored_volumes() {
+            let held =
+                self.hosts.get_mut(&node).unwrap().volumes.entry(folder.clone()).or_default();
+            let last = self.ledger.writes.entry(folder.original()).or_default();
+            assert_eq!(held, last, "{folder} on {node} lacks a write");
+            *last += 1;
+            *held = *last;
+        }
+    }
+
+    pub fn purge(&mut self, node: NodeId, folders: &[VolumeId]) {
+        let host = self.host(node);
+        let in_use = host.processes.values().flat_map(|process| process.replica.stored_volumes());
+        for (folder, _) in in_use {
+            assert!(!folders.contains(&folder), "{folder} is purged while it is in use");
+        }
+        host.volumes.retain(|folder, _| !folders.contains(folder));
+        host.facts.purged = folders.iter().cloned().collect();
+    }
+
+    pub fn begin_copies(&mut self) {
+        let wanted = self.engine.transfers();
+        self.term.copies.retain(|id| wanted.iter().any(|transfer| transfer.id == *id));
+        for transfer in wanted {
+            if self.term.copies.insert(transfer.id) {
+                self.after(1000, Happening::Copy(self.term.run, Box::new(Copy::Read(transfer))));
+            }
+        }
+    }
+
+    pub fn go_on_copying(&mut self, run: u64, copy: Copy) {
+        let (Copy::Read(transfer) | Copy::Write(transfer, _) | Copy::Done(transfer, _)) = &copy;
+        let leads = run == self.term.run;
+        if leads && !self.term.copies.contains(&transfer.id) {
+            return;
+        }
+        let next = match copy {
+            Copy::Read(transfer) => match self.read_source(&transfer) {
+                Some(writes) => Copy::Write(transfer, writes),
+                None => Copy::Done(transfer, Err("the source cannot be read".into())),
+            },
+            Copy::Write(transfer, writes) => {
+                let result = self.write_target(&transfer, writes).map_err(str::to_owned);
+                Copy::Done(transfer, result)
+            }
+            Copy::Done(transfer, result) if leads => {
+                self.engine.take_transfer(transfer.id, result);
+                self.round(true);
+                return;
+            }
+            Copy::Done(..) => return,
+        };
+        self.after(2000, Happening::Copy(run, Box::new(next)));
+    }
+
+    fn read_source(&self, transfer: &Transfer) -> Option<Vec<u64>> {
+        let source = self.hosts.get(&transfer.from.id).filter(|host| host.answers())?;
+        transfer.volumes.iter().map(|(folder, _)| source.volumes.get(folder).copied()).collect()
+    }
+
+    fn write_target(&mut self, transfer: &Transfer, writes: Vec<u64>) -> Result<Copied, &str> {
+        self.check_room(transfer.to.id).map_err(|_| "disk full")?;
+        let target =
+            Some(self.host(transfer.to.id)).filter(|it| it.answers()).ok_or("timed out")?;
+        for ((_, copy), write) in transfer.volumes.iter().zip(writes) {
+            let set = target.wanted.as_ref().ok_or("no orders yet")?;
+            set.admit_copy(copy, transfer.epoch).map_err(|_| "refused")?;
+            target.volumes.insert(copy.clone(), write);
+        }
+        Ok(Copied::default())
+    }
+}
