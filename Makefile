@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test lint bench simulate haproxies
+.PHONY: deb hosts demo playground test lint bench simulate safeguards chaos haproxies
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -21,6 +21,7 @@ test: haproxies hosts playground
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed
 	shellcheck .ci/run scripts/* packaging/* examples/stack/build-images examples/stack/app/start-postgres
+	scripts/remove-safeguards --check
 	pyflakes3 examples
 	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
 	@scripts/install-conda-packages target/biome biome=2.4.10
@@ -38,10 +39,21 @@ bench: haproxies
 	@scripts/install-packages build-essential haproxy
 	cargo bench --locked --bench figures
 
-## A longer run of the seeded simulation.
+## A longer run of the seeded simulation. With one seed, it tells all that happens.
 SEEDS ?= 1-10000
+TEST ?= random_changes
 simulate:
-	TIDEWALL_SEEDS=$(SEEDS) cargo test --locked --release --test simulation
+	TIDEWALL_SEEDS=$(SEEDS) cargo test --locked --release --test simulation -- $(TEST) --nocapture
+
+## Removes each main safeguard in turn from a copy of the source. The simulation must catch it.
+safeguards:
+	scripts/remove-safeguards
+
+## The fault campaign, on real daemons in network namespaces. It needs root.
+MINUTES ?= 30
+chaos:
+	@scripts/install-packages build-essential haproxy iproute2 etcd-server
+	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --test chaos -- --nocapture
 
 ## Builds the Debian package, in target/deb.
 deb:

@@ -135,6 +135,14 @@ fn answer(head: &str) -> io::Result<Option<(&'static str, String)>> {
             fs::OpenOptions::new().create(true).append(true).open(argument)?.write_all(b"x")?;
             return Ok(None);
         }
+        // `/receipt?7,100` adds the line `7` to the file named by `RECEIPTS`, and takes 100 ms.
+        "/receipt" => {
+            let (number, time) = argument.split_once(',').unwrap_or((argument, "0"));
+            let mut file =
+                fs::OpenOptions::new().create(true).append(true).open(var("RECEIPTS"))?;
+            file.write_all(format!("{number}\n").as_bytes())?;
+            thread::sleep(Duration::from_millis(time.parse().unwrap_or(0)));
+        }
         "/sick" => SICK.store(true, Ordering::Relaxed),
         "/flood" => (0..200_000).for_each(|line| println!("{line:0100}")),
         // Adds one to the count in that file.

@@ -5,9 +5,11 @@
 use std::fs::File;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::unistd::Pid;
 
 pub struct Namespace(File);
 
@@ -30,6 +32,21 @@ impl Namespace {
             setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
             work()
         })
+    }
+
+    /// With SIGKILL. Only what the test has started, and what that has, can be in the namespace.
+    pub fn kill_all(&self) {
+        let own = self.0.metadata().unwrap();
+        let is_inside = |pid: &i32| {
+            let theirs = std::fs::metadata(format!("/proc/{pid}/ns/net"));
+            theirs.is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
+        };
+        crate::until("no process is left on the host", || {
+            let entries = std::fs::read_dir("/proc").unwrap().flatten();
+            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let kill = |pid| nix::sys::signal::kill(Pid::from_raw(pid), crate::Signal::SIGKILL);
+            pids.filter(is_inside).map(kill).count() == 0
+        });
     }
 
     fn ip(&self, line: &str) {
@@ -75,6 +92,21 @@ impl Network {
     /// Its packets vanish. Its link stays up, so neither side is told.
     pub fn cut_off(&self, host: usize) {
         self.switch.ip(&format!("link set port{host} nomaster"));
+    }
+
+    /// Only the packets between these two vanish: each sends them to an address that nobody has.
+    pub fn sever(&self, one: usize, other: usize) {
+        for (from, to) in [(one, other), (other, one)] {
+            let to = Self::address(to);
+            self.host(from)
+                .ip(&format!("neighbour replace {to} lladdr 02:00:00:00:00:00 dev eth0"));
+        }
+    }
+
+    pub fn mend(&self, one: usize, other: usize) {
+        for (from, to) in [(one, other), (other, one)] {
+            self.host(from).ip(&format!("neighbour delete {} dev eth0", Self::address(to)));
+        }
     }
 
     pub fn reconnect(&self, host: usize) {

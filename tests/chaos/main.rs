@@ -1,0 +1,53 @@
+//! The fault campaign: real daemons, HAProxy and etcd on hosts in the test's own network namespaces,
+//! under load and continuous change, while daemons are killed and paused and links are cut.
+//!
+//! `TIDEWALL_CHAOS_SECONDS` sets its length, `TIDEWALL_SEED` the order of the faults, and
+//! `TIDEWALL_CHAOS_STORE=sqlite` runs one coordinator instead of three on etcd.
+
+mod changes;
+mod daemons;
+mod faults;
+mod report;
+mod site;
+mod traffic;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use kit::network::Network;
+use site::{Site, Store};
+
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
+
+fn setting<T: std::str::FromStr>(name: &str, usual: T) -> T {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}"));
+    std::env::var(name).map_or(usual, parse)
+}
+
+#[test]
+fn faults_of_the_control_plane_fail_no_request_and_lose_no_change() {
+    let Some(network) = Network::new(site::HOST_COUNT) else { return };
+    let length = Duration::from_secs(setting("TIDEWALL_CHAOS_SECONDS", 40)).min(LONGEST);
+    let (seed, store) = (setting("TIDEWALL_SEED", 1), setting("TIDEWALL_CHAOS_STORE", Store::Etcd));
+    let binary = setting("TIDEWALL_BINARY", env!("CARGO_BIN_EXE_tidewall").to_owned());
+    println!("{length:?} on {store:?}, with TIDEWALL_SEED={seed}");
+
+    network.host(site::OPERATOR).within(|| {
+        let site = Site::new(&network, binary, store);
+        site.while_tended(|| {
+            site.build();
+            changes::deploy_the_first_version(&site);
+            let end = Instant::now() + length;
+            let (requests, spells, mut changes) = thread::scope(|scope| {
+                let load = traffic::Load::start(scope, &site);
+                let faults = scope.spawn(|| faults::inflict(&site, seed, end));
+                let changes = changes::make(&site, end);
+                let spells = faults.join().unwrap();
+                changes::await_convergence(&site);
+                (load.finish(), spells, changes)
+            });
+            changes.look_for_losses(&site);
+            report::judge(&site, &requests, &spells, &changes);
+        });
+    });
+}
