@@ -45,7 +45,9 @@ impl Namespace {
             let entries = std::fs::read_dir("/proc").unwrap().flatten();
             let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
             let kill = |pid| nix::sys::signal::kill(Pid::from_raw(pid), crate::Signal::SIGKILL);
-            pids.filter(is_inside).map(kill).count() == 0
+            let left: Vec<_> = pids.filter(is_inside).collect();
+            left.iter().for_each(|pid| _ = kill(*pid));
+            left.is_empty()
         });
     }
 
