@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
+use reqwest::Method;
 use shared::ids::EventId;
 use shared::status::{Failure as OperationFailure, OperationState, OperationStatus};
 use shared::text::{joined, printable};
 use shared::units::Period;
 use shared::wire::api::WatchQuery;
+use transport::client::Client;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -17,6 +19,8 @@ use crate::output::{Output, print};
 
 /// The operation is durable, so a coordinator that restarts is worth waiting for.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// After which another coordinator is asked, in case this one is paused or cut off.
+const STALL: Duration = Duration::from_secs(4);
 const REFRESH: Period = Period::milliseconds(500);
 /// Without a terminal, a wait is mentioned once it has lasted this long, and then ever more rarely.
 const FIRST_REMINDER: Duration = Duration::from_secs(2);
@@ -91,9 +95,14 @@ pub async fn watch(
             format!("/v1/operations/{id}"),
             WatchQuery { after: Some(after), wait: Some(REFRESH) },
         );
-        let news = connection
-            .insist(PATIENCE, async |client| client.get::<OperationStatus>(&path, &query).await)
-            .await;
+        let ask = async |client: &Client| {
+            let mut request = client.request(Method::GET, &path).query(&query);
+            if client.addresses().are_several() {
+                request = request.timeout(STALL);
+            }
+            client.call::<OperationStatus>(request).await
+        };
+        let news = connection.insist(PATIENCE, ask).await;
         let news = news.map_err(|problem| {
             Failure::new("unavailable", format_args!("lost sight of operation {id}: {problem}"))
         })?;

@@ -1,5 +1,6 @@
 //! The figures in docs/performance.md. `cargo bench --bench figures -- WORD` runs those that match.
 
+mod failover;
 mod fleet;
 mod placement;
 mod routes;
@@ -14,6 +15,7 @@ fn main() {
     let figures: [(&str, fn()); _] = [
         ("scale", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
+        ("failover", failover::leader_to_leader),
         ("placement", placement::place_and_drain),
         ("shrink", placement::scale_down_pass),
         ("diff", routes::diff_of_one_change),

@@ -76,7 +76,7 @@ impl Default for Settings {
             port: DEFAULT_PORT,
             name: None,
             peer_port: None,
-            lease: Period::seconds(3),
+            lease: SHORTEST_LEASE,
             groups: BTreeMap::new(),
             provider_timeout: Period::seconds(90),
             request_rate: transport::limits::DEFAULT_RATE,
@@ -126,6 +126,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     (settings.certificate_life.within(SHORTEST_CERTIFICATE_LIFE, LONGEST_CERTIFICATE_LIFE))
         .context("bad `certificate_life`")?;
     settings.lease.within(SHORTEST_LEASE, LONGEST_LEASE).context("bad `lease`")?;
+    ensure!(settings.lease.duration().subsec_nanos() == 0, "`lease` is in whole seconds");
     let open = |(group, provider)| ProviderLink::open(group, provider, settings.provider_timeout);
     let providers = settings.groups.iter().map(open).collect::<anyhow::Result<_>>()?;
     let dir = &settings.state_dir.clone();

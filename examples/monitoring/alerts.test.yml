@@ -19,6 +19,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: tidewall_coordinator_up{coordinator="a"}
+        values: 1x10 0x20
+    alert_rule_test:
+      - { alertname: TidewallStandbyDown, eval_time: 10m }
+      - alertname: TidewallStandbyDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, coordinator: a }
+            exp_annotations:
+              summary: "The coordinator a is down, or cannot reach etcd."
+
+  - interval: 1m
+    input_series:
       - series: up{job="tidewall-agent",instance="a"}
         values: 0x30
       - series: up{job="tidewall-coordinator"}

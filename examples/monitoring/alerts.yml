@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "The coordinator does not answer, or Prometheus's token has expired. Traffic flows, but nothing fails over."
 
+      - alert: TidewallStandbyDown
+        expr: tidewall_coordinator_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The coordinator {{ $labels.coordinator }} is down, or cannot reach etcd."
+
       - alert: TidewallAgentDown
         expr: up{job="tidewall-agent"} == 0 and on () up{job="tidewall-coordinator"} == 1
         for: 5m

@@ -1,7 +1,8 @@
-//! The package, on hosts that boot with systemd. They share one test, because each step needs the last.
+//! The package, on hosts that boot with systemd. Most share one test, because each step needs the last.
 
 mod absence;
 mod guide;
+mod ha;
 mod isolation;
 mod lifecycle;
 mod units;

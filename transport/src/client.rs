@@ -1,10 +1,13 @@
 //! Calls to a daemon. Every failure comes back as a [`Problem`].
 
 use std::error::Error;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,8 +22,8 @@ use crate::tls;
 use crate::token::Token;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Where there is another address to try.
-const HASTY_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Of each of several addresses over the next.
+const HEAD_START: Duration = Duration::from_millis(150);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -96,13 +99,11 @@ impl Client {
 
     fn with(address: impl Into<Addresses>, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
         let addresses = address.into();
-        let patience =
-            if addresses.are_several() { HASTY_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
         let http = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(patience)
+            .connect_timeout(CONNECT_TIMEOUT)
             .timeout(CALL_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
@@ -139,28 +140,61 @@ impl Client {
         self.send_once(request).await
     }
 
-    /// It goes on to the next address only while nothing has been sent.
-    async fn deliver(&self, request: RequestBuilder) -> reqwest::Result<Response> {
-        let (http, request) = request.build_split();
-        let (mut request, mut untried) = (request?, self.addresses.all().len());
+    /// `None` if nothing answers there. A standby drops its callers while the leader changes, so that
+    /// is tried again.
+    async fn probe(&self, http: &reqwest::Client, address: &str) -> Option<StatusCode> {
         loop {
-            let address = self.address();
-            if let Ok(mut url) = reqwest::Url::parse(&format!("https://{address}")) {
-                url.set_path(request.url().path());
-                url.set_query(request.url().query());
-                *request.url_mut() = url;
-            }
-            untried -= 1;
-            let spare = if untried > 0 { request.try_clone() } else { None };
-            let answer = http.execute(request).await;
-            if !answer.as_ref().is_ok_and(|it| it.status() != StatusCode::SERVICE_UNAVAILABLE) {
-                self.addresses.pass_over(address);
-            }
-            match (answer, spare) {
-                (Err(error), Some(spare)) if error.is_connect() => request = spare,
-                (answer, _) => return answer,
+            let probe = http.get(format!("https://{address}/healthz"));
+            match self.bearer.iter().fold(probe, RequestBuilder::bearer_auth).send().await {
+                Ok(answer) => {
+                    let status = answer.status();
+                    // Read to its end, it leaves the connection for the call itself.
+                    return answer.bytes().await.ok().map(|_| status);
+                }
+                Err(error) if was_dropped(&error) => tokio::time::sleep(HEAD_START).await,
+                Err(_) => return None,
             }
         }
+    }
+
+    /// Prefers the first address that serves, or else one that can say why it does not. They race, so
+    /// that one which hangs costs no timeout.
+    async fn choose_address(&self, http: &reqwest::Client) {
+        let probe = |(address, place)| async move {
+            tokio::time::sleep(HEAD_START * place).await;
+            (address, self.probe(http, address).await)
+        };
+        let in_turn = self.addresses.in_turn().map(String::as_str);
+        let mut probes: FuturesUnordered<_> = in_turn.zip(0_u32..).map(probe).collect();
+        let race = async {
+            while let Some((address, status)) = probes.next().await {
+                let Some(status) = status else { continue };
+                self.addresses.prefer(address);
+                if status != StatusCode::SERVICE_UNAVAILABLE {
+                    break;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(CONNECT_TIMEOUT, race).await;
+    }
+
+    async fn deliver(&self, request: RequestBuilder) -> reqwest::Result<Response> {
+        let (http, request) = request.build_split();
+        let mut request = request?;
+        if self.addresses.are_in_doubt() {
+            self.choose_address(&http).await;
+        }
+        let address = self.address();
+        if let Ok(mut url) = reqwest::Url::parse(&format!("https://{address}")) {
+            url.set_path(request.url().path());
+            url.set_query(request.url().query());
+            *request.url_mut() = url;
+        }
+        let answer = http.execute(request).await;
+        if !answer.as_ref().is_ok_and(|it| it.status() != StatusCode::SERVICE_UNAVAILABLE) {
+            self.addresses.pass_over(address);
+        }
+        answer
     }
 
     async fn send_once(&self, request: RequestBuilder) -> Result<Response, Problem> {
@@ -184,6 +218,7 @@ impl Client {
         let begun = tokio::time::timeout(CALL_TIMEOUT, self.send(request.timeout(UNTIMED))).await;
         begun.unwrap_or_else(|_| {
             let detail = format_args!("no answer from {}: timed out", self.address());
+            self.addresses.pass_over(self.address());
             Err(Problem::new(ProblemCode::Unavailable, detail))
         })
     }
@@ -282,6 +317,19 @@ pub async fn next_chunk(stream: &mut Response) -> Result<Option<actix_web::web::
     chunk.map_err(|why| {
         Problem::new(ProblemCode::Unavailable, format_args!("the connection broke: {why}"))
     })
+}
+
+fn was_dropped(error: &reqwest::Error) -> bool {
+    let chain = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
+    let innermost = |mut error: &std::io::Error| {
+        // `source` skips an I/O error that another wraps.
+        while let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            error = inner;
+        }
+        error.kind()
+    };
+    let mut kinds = chain.filter_map(|error| error.downcast_ref()).map(innermost);
+    kinds.any(|kind| matches!(kind, ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset))
 }
 
 pub fn root_cause(error: &reqwest::Error) -> String {

@@ -22,7 +22,7 @@ pub const DEFAULT_RATE: NonZeroU32 = NonZeroU32::new(200).unwrap();
 /// A caller that has been idle may send this long's worth of requests at once.
 const BURST: Duration = Duration::from_secs(10);
 /// An address without a credential gets this much less.
-const STRANGERS_DIVISOR: u32 = 10;
+pub const STRANGERS_DIVISOR: NonZeroU32 = NonZeroU32::new(10).unwrap();
 const MAX_CALLERS: usize = 10_000;
 
 /// A body has this long, and more for each byte that has come.
@@ -101,7 +101,7 @@ impl RateLimit {
             account = Account::Crowd;
         }
         let (divisor, whose) = match account.is_stranger() {
-            true => (STRANGERS_DIVISOR, "an address without a valid credential"),
+            true => (STRANGERS_DIVISOR.get(), "an address without a valid credential"),
             false => (1, "each credential"),
         };
         let price = Duration::from_secs(divisor.into()) / self.rate.get();

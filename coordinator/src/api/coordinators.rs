@@ -1,5 +1,7 @@
 //! Moving the store to etcd, and adding and removing coordinators.
 
+use std::time::Duration;
+
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, ReqData};
 use shared::ids::NodeName;
@@ -10,6 +12,8 @@ use transport::server::Answer;
 use super::{Caller, Shared};
 use crate::etcd::{Etcd, access};
 use crate::ha;
+
+const NEXT_LOOK: Duration = Duration::from_secs(5);
 
 fn conflict(detail: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::Conflict, detail)
@@ -78,5 +82,9 @@ pub async fn remove(
     let removal = shared.etcd()?.spawn(|etcd| ha::remove(etcd, name.clone()));
     removal.await.map_err(internal)??;
     shared.audit(&caller, format!("removed the coordinator {name}")).await?;
+    // So that the caller's next request finds it gone. Only its return would outlast the timeout.
+    let mut seats = shared.council.changes();
+    let is_gone = seats.wait_for(|seats| seats.iter().all(|seat| seat.member.name != *name));
+    let _ = tokio::time::timeout(NEXT_LOOK, is_gone).await;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -9,6 +9,7 @@ use shared::ids::ServiceName;
 use shared::status::{NodeState, NodeStatus, OperationState, ProxyStatus, ReplicaState, Status};
 use shared::text::joined;
 use shared::units::Timestamp;
+use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
 use transport::metrics::{Labels, Page, RequestCounts};
 use transport::server::Answer;
 
@@ -22,7 +23,8 @@ pub async fn serve(shared: Data<Shared>, requests: Data<RequestCounts>) -> Answe
         let last_failure = failed.filter_map(|operation| operation.ended_at).max();
         Ok((engine.status(), engine.lapses().clone(), last_failure, engine.cannot_store()))
     });
-    let (status, lapses, last_failure, cannot_store) = read.await?;
+    let (mut status, lapses, last_failure, cannot_store) = read.await?;
+    shared.council.describe(&mut status);
     let mut page = Page::of_daemon(&requests, &shared.blobs);
     page.value("store_failing", "Whether the last commit failed", cannot_store);
     fleet(&mut page, &status, last_failure);
@@ -43,6 +45,14 @@ fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
         "holding",
         "Whether the coordinator holds, and gives no orders",
         status.hold.is_some(),
+    );
+    let is_up = |it: &CoordinatorStatus| {
+        (label("coordinator", &it.name), f64::from(it.state != CoordinatorState::Down))
+    };
+    page.gauge(
+        "coordinator_up",
+        "Whether it leads or stands by",
+        status.coordinators.iter().map(is_up),
     );
     page.value("frozen", "Whether automatic change is frozen", status.frozen);
     page.value("brake_engaged", "Whether the brake holds automatic moves", status.brake.is_some());

@@ -49,10 +49,6 @@ pub fn copy_to_etcd(
     ensure!(to.load()?.is_empty(), taken(etcd));
     let mut writes = Vec::new();
     from.snapshot()?.for_each(&mut |json| {
-        // A long move must not look like a hang.
-        if writes.len() % 1000 == 0 {
-            transport::systemd::alive();
-        }
         let record: Record = serde_json::from_str(json)?;
         writes.push((record.key(), Some(record)));
         Ok(())

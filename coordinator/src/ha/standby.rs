@@ -79,14 +79,15 @@ async fn pass_on(mut caller: TcpStream, leader: SocketAddr) -> std::io::Result<(
     }
 }
 
-/// Answers every request with the cause.
+/// Answers every request with the cause. All callers count as strangers, so their rate is raised.
 pub async fn refuse(
     station: &Station,
     cause: String,
     until: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let no_routes = || Api::<Who> { title: "", routes: Vec::new() };
-    let (listener, rate) = (station.listener.try_clone()?, station.settings.request_rate);
+    let listener = station.listener.try_clone()?;
+    let rate = station.settings.request_rate.saturating_mul(transport::limits::STRANGERS_DIVISOR);
     let tls = tls::server_config(&station.credential, Strangers::Heard)?;
     let server = server::serve(listener, tls, no_routes, explain, Cause(cause), rate)?;
     let server = server::Running::start(server);

@@ -170,6 +170,8 @@ impl EtcdStore {
             return Ok(());
         }
         for ops in batches_of(&self.unfolded) {
+            // A long commit must not look like a hang.
+            transport::systemd::alive();
             self.transact(ops, true)?;
         }
         self.transact(keys::ops(JOURNAL, None), false)?;

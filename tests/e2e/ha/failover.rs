@@ -6,8 +6,14 @@ use kit::etcd::Cluster;
 use kit::{DevFleet, Load, Ports, Signal, items, service, until};
 use serde_json::Value;
 
-use super::{COORDINATORS, artifact_count, await_seat, fleet_on, release, seat, settings_for};
-use crate::{Agent, Paused, await_node, await_wait, begin, each, finish, run, text};
+use super::{
+    COORDINATORS, artifact_count, await_seat, fleet_on, release, seat, settings_for,
+    steady_fleet_on,
+};
+use crate::daemon::{Daemon, Proof};
+use crate::{
+    Agent, Paused, await_node, await_wait, begin, each, finish, fleet, node, run, text, workers,
+};
 
 /// An update of `web` to v2 that stops at its first new replica, until the file `gate` exists.
 fn begin_update(fleet: &DevFleet) -> (kit::Running, Load) {
@@ -69,8 +75,7 @@ fn a_paused_leader_that_wakes_up_changes_nothing() {
     let fleet = fleet_on(&etcd);
     let (update, load) = begin_update(&fleet);
     let (status, proxy, old) = (fleet.status(), proxy_facts(&fleet), fleet.leader());
-    let (operation, pid) = (status["operations"][0]["id"].to_string(), fleet.daemon_pid(&old));
-    drop(update);
+    let pid = fleet.daemon_pid(&old);
 
     // It will wake to news of a ready replica, in the midst of an update that is long over.
     let paused = Paused::new(pid);
@@ -79,7 +84,7 @@ fn a_paused_leader_that_wakes_up_changes_nothing() {
     let new = await_other_leader(&fleet, &old, paused_at);
     let through_new = settings_for(&fleet, &status, &new);
     let at_new = |line: &str| run(&fleet, &format!("{line} --config {}", through_new.display()));
-    at_new(&format!("op watch {operation}")).ok();
+    update.wait().ok();
     at_new("scale web 2 --yes").ok();
     let pids = fleet.workload_pids();
     let events = at_new("events --json").ok().json();
@@ -142,7 +147,7 @@ fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
 #[test]
 fn an_artifact_is_on_a_majority_before_its_revision_commits() {
     let etcd = Cluster::of(1, &[]);
-    let fleet = fleet_on(&etcd);
+    let fleet = steady_fleet_on(&etcd);
     let old = fleet.leader();
     let [holder, absent] = others(&old)[..] else { unreachable!() };
     let count = |name: &str| artifact_count(&fleet, &format!("fleet/{name}"));
@@ -163,8 +168,9 @@ fn an_artifact_is_on_a_majority_before_its_revision_commits() {
 
     // The one that lacks it is left to lead, and gets it for a node that lacks it too.
     let no_restarts = Paused::new(fleet.dev_pid());
-    let _elsewhere =
-        [&*old, holder].map(|name| kit::signal(fleet.daemon_pid(name), Signal::SIGTERM));
+    for name in [&old, holder] {
+        kit::signal(fleet.daemon_pid(name), Signal::SIGTERM);
+    }
     await_seat(&fleet, absent, "leader");
     mend(absent).unwrap();
     std::fs::remove_dir_all(blobs(&old)).unwrap();
@@ -177,7 +183,7 @@ fn an_artifact_is_on_a_majority_before_its_revision_commits() {
 #[test]
 fn a_leader_whose_node_is_drained_hands_over_first() {
     let etcd = Cluster::of(1, &[]);
-    let fleet = fleet_on(&etcd);
+    let fleet = steady_fleet_on(&etcd);
     let (old, ports) = (fleet.leader(), Ports::claim());
     let _agent = Agent::start(&fleet, &old, Agent::command(&fleet, &old, &ports));
     await_node(&fleet, &old, "ready");
@@ -207,4 +213,49 @@ fn a_leader_whose_node_is_drained_hands_over_first() {
     curl.arg(format!("https://{}/v1/status", text(&seat(&status, &old)["address"])));
     assert_eq!(kit::Running::start(curl).wait().ok().json()["leader"], status["leader"]);
     finish(load);
+}
+
+#[test]
+fn a_coordinators_node_is_recycled_while_a_majority_stays() {
+    let (etcd, ports) = (Cluster::of(1, &[]), Ports::claim());
+    let fleet = fleet().nodes(2).proxies(0).coordinators(1, &etcd).start();
+    let start = |name: &str, port: u16| {
+        run(&fleet, &format!("ha join --state-dir on-{name}")).ok();
+        let line = format!(
+            "coordinator --settings fleet/coordinator-1/settings.toml --state-dir on-{name} \
+             --name {name} --port {port}"
+        );
+        let running = fleet.spawn(&line.split(' ').collect::<Vec<_>>());
+        await_seat(&fleet, name, "standby");
+        running
+    };
+    let _leader = start("node-1", ports.first);
+    fleet.kill_daemons(&["coordinator-1"]);
+    await_seat(&fleet, "node-1", "leader");
+    await_seat(&fleet, "coordinator-1", "standby");
+    fleet.status_once("the nodes are matched", |it| !node(it, "node-1")["instance"].is_null());
+    run(&fleet, "node recycle node-1 --yes").exits(1).says("its host runs a coordinator");
+
+    let _third = start("spare", ports.first + 4);
+    run(&fleet, "node recycle node-1 --yes").ok();
+    let status = fleet.converged();
+    assert_eq!(workers(&status), ["node-2", "node-3"]);
+    assert_ne!(status["leader"], "node-1");
+}
+
+#[test]
+fn an_agent_refuses_the_orders_of_an_earlier_epoch() {
+    let fleet = fleet().nodes(1).proxies(0).start();
+    let (agent, proof) = (Daemon::agent(&fleet, "node-1"), Proof::coordinator(&fleet));
+    let wanted = || agent.json("GET /v1/replicas", &proof, "");
+    until("it has had an order", || wanted()["fence"].is_object());
+    let mut old = wanted();
+    fleet.kill_daemons(&["coordinator"]);
+    until("it knows the new epoch", || wanted()["fence"]["epoch"] != old["fence"]["epoch"]);
+
+    old["fence"]["generation"] = 1_000_000.into();
+    let copy = format!("PUT /v1/volume?volume=db/1/data.1&epoch={}", old["fence"]["epoch"]);
+    for (route, body) in [("PUT /v1/replicas", old.to_string()), (&copy, String::new())] {
+        assert_eq!(agent.json(route, &proof, &body)["code"], "stale_fence", "{route}");
+    }
 }

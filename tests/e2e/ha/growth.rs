@@ -44,6 +44,7 @@ fn a_running_fleet_moves_to_etcd_and_gains_a_coordinator() {
     run(&fleet, &join).ok();
     let two = start_coordinator(&fleet, "two", "two", ports.first);
     let status = await_seat(&fleet, "two", "standby");
+    run(&fleet, "status").ok().says("differ in the provider of dev");
     until("it has the artifact", || artifact_count(&fleet, "two") == 1);
     run(&fleet, &join).ok();
     run(&fleet, "ha rm two").exits(1).says("two is running");

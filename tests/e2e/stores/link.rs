@@ -81,7 +81,8 @@ impl Link {
     /// Returns how many there were.
     pub fn deliver_late(&self) -> usize {
         let lost = std::mem::take(&mut self.state.lock().unwrap().lost);
-        lost.iter().map(|request| exchange(self.member, request).unwrap()).count()
+        lost.iter().for_each(|request| drop(exchange(self.member, request).unwrap()));
+        lost.len()
     }
 }
 
