@@ -141,10 +141,15 @@ pub async fn await_start(dir: &Path, kept: Kept) -> Option<Kept> {
     Kept::find(dir).await
 }
 
-/// Once its keeper has ended. Returns when the folder's container, if it had one, runs no more,
-/// with why it failed if the attendant knew.
-pub async fn reap(dir: &Path) -> Option<Cause> {
-    let (handle, running) = (Handle::in_folder(dir)?, Running::in_folder(dir));
+/// As its attendant saw it.
+pub fn cause_of_end(dir: &Path) -> Option<Cause> {
+    disk::load(&dir.join(CAUSE_FILE)).ok().flatten()
+}
+
+/// Once its keeper has ended. Returns when the folder's container, if it had one, runs no more.
+pub async fn reap(dir: &Path) {
+    let (Some(handle), running) = (Handle::in_folder(dir), Running::in_folder(dir)) else { return };
+    let _ = fs::remove_file(dir.join(CAUSE_FILE));
     loop {
         match async { handle.remove(&Docker::new(&handle.socket)?).await }.await {
             Ok(()) => break drop(fs::remove_file(dir.join(HANDLE_FILE))),
@@ -153,7 +158,5 @@ pub async fn reap(dir: &Path) -> Option<Cause> {
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
-    let cause = disk::load(&dir.join(CAUSE_FILE)).ok().flatten();
-    [RUNNING_FILE, CAUSE_FILE].iter().for_each(|file| drop(fs::remove_file(dir.join(file))));
-    cause
+    let _ = fs::remove_file(dir.join(RUNNING_FILE));
 }

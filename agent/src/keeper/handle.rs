@@ -132,16 +132,47 @@ pub async fn collect(dir: &Path) -> Ending {
     if disk::lock_holder(dir).is_some() {
         return ending;
     }
-    let _ = (fs::remove_file(started_file), fs::remove_file(ending_file));
-    match (ending, container::reap(dir).await) {
+    let ending = match (ending, container::cause_of_end(dir)) {
         (Ending::Failed(_), Some(cause)) => Ending::Failed(cause),
         (ending, _) => ending,
+    };
+    // A task's result stays, since the agent may die before it has stored it anywhere else.
+    if matches!(disk::load(&dir.join(LAUNCH_FILE)), Ok(Some(Launch { is_task: true, .. }))) {
+        let _ = disk::save(&ending_file, &ending, Survives::Crash);
+    } else {
+        let _ = fs::remove_file(ending_file);
     }
+    let _ = fs::remove_file(started_file);
+    container::reap(dir).await;
+    ending
 }
 
 /// Removes the control groups that a keeper which was killed has left.
 pub fn release(dir: &Path) {
     if let Ok(Some(launch)) = disk::load::<Launch>(&dir.join(LAUNCH_FILE)) {
         launch.confinement.remove();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tasks_ending_can_be_collected_again_and_a_replicas_only_once() {
+        let ending = Ending::Failed(Cause::Exited { code: 0 });
+        for (is_task, again) in [(true, ending.clone()), (false, Ending::Stopped)] {
+            let dir = tempfile::tempdir().unwrap();
+            let launch = json!({
+                "command": [], "env": {}, "folder": "/", "stop_grace": "1s", "is_task": is_task,
+            });
+            disk::save(&dir.path().join(LAUNCH_FILE), &launch, Survives::Crash).unwrap();
+            disk::save(&dir.path().join(ENDING_FILE), &ending, Survives::Crash).unwrap();
+            let runtime = actix::System::new();
+            assert_eq!(runtime.block_on(collect(dir.path())), ending);
+            assert_eq!(runtime.block_on(collect(dir.path())), again);
+        }
     }
 }

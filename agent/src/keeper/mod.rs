@@ -48,6 +48,9 @@ pub struct Launch {
     /// Secrets, which its log must not hold.
     #[serde(default)]
     pub hidden: Vec<String>,
+    /// It is never started again in this folder.
+    #[serde(default)]
+    pub is_task: bool,
 }
 
 impl Launch {

@@ -157,6 +157,7 @@ async fn of_process(
             account,
             unit: unit_of(&replica, keepers),
             hidden: provisions::to_hide(&replica),
+            is_task: replica.restart == Restart::Never,
         })
     };
     tokio::task::spawn_blocking(prepare).await?
@@ -189,6 +190,7 @@ async fn of_container(
         account: None,
         unit: unit_of(replica, facilities.keepers),
         hidden: provisions::to_hide(replica),
+        is_task: replica.restart == Restart::Never,
     })
 }
 

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::interpolate::{Name, Names};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, ImageFile, decode, health, placement, traffic};
+use super::{Attachments, ImageFile, ShippedImage, decode, health, placement, traffic};
 use crate::ids::ServiceName;
 use crate::image::{Container, Image};
 use crate::secret::{MAX_FILES_SIZE, Piece, SecretName, read_env_file};
-use crate::service::{Artifact, EnvName, Health, Role, RunSpec};
+use crate::service::{EnvName, Health, Role, RunSpec};
 use crate::template::{Hole, Template};
 use crate::units::{Period, Resources, Size};
 use crate::volume::MountPath;
@@ -110,11 +110,10 @@ pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
     words.iter().map(|word| word.template(names)).collect()
 }
 
-/// With the archive and the one exposed port of an image that is shipped.
 fn image(
     value: &Value,
     attachments: &mut dyn Attachments,
-) -> Result<(Image, Option<(Artifact, Option<u16>)>), Located> {
+) -> Result<(Image, Option<ShippedImage>), Located> {
     let registry = |name, login| Ok((Image::Registry { name, digest: None, login }, None));
     if !value.is_table() {
         return registry(value.parsed()?, None);
@@ -130,7 +129,7 @@ fn image(
         }
     };
     let shipped = attachments.image(&file).map_err(|problem| value.blame(problem))?;
-    Ok((Image::Shipped { id: shipped.id }, Some((shipped.archive, shipped.exposed_port))))
+    Ok((Image::Shipped { id: shipped.id }, Some(shipped)))
 }
 
 /// `port` is the one inside a container, if the table names one.
@@ -149,8 +148,8 @@ pub fn run(
             return Err(table.blame("artifact", "an image has no artifact; `files` adds to it"));
         }
         Some((image, shipped)) => {
-            artifact = shipped.map(|(archive, _)| archive);
-            let exposed = shipped.and_then(|(_, port)| port).filter(|_| role == Role::Server);
+            artifact = shipped.as_ref().map(|shipped| shipped.archive);
+            let exposed = shipped.and_then(|it| it.exposed_port).filter(|_| role == Role::Server);
             Some(Container {
                 image,
                 port: port.or(exposed),

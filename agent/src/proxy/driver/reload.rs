@@ -58,6 +58,7 @@ impl Driver {
             stop_grace: Period::seconds(1),
             confinement: Default::default(),
             hidden: Vec::new(),
+            is_task: false,
             account: None,
             unit,
         };
