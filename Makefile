@@ -34,10 +34,11 @@ playground:
 	scripts/build-playground target/playground
 	@echo "To try it: python3 -m http.server --bind 127.0.0.1 --directory target/playground"
 
-## Measures the figures in docs/performance.md. Run it on an otherwise idle machine.
+## Measures the figures in docs/performance.md. Run it as root, on an otherwise idle machine.
 bench: haproxies
-	@scripts/install-packages build-essential haproxy
-	cargo bench --locked --bench figures
+	@scripts/install-packages build-essential haproxy iproute2 wrk
+	@scripts/install-conda-packages target/peers nomad=1.11.3 traefik=3.7.1
+	cargo bench --locked --bench figures -- $(ONLY)
 
 ## A longer run of the seeded simulation. With one seed, it tells all that happens.
 SEEDS ?= 1-10000

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use kit::etcd::Cluster;
 use kit::{DevFleet, Signal, items, service, signal};
 
-use crate::{BINARY, report};
+use crate::BINARY;
+use crate::times::report;
 
 /// From the signal until a `tidewall status` has ended that names another leader.
 pub fn leader_to_leader() {

@@ -1,12 +1,12 @@
 //! Figures of a whole `dev` fleet, taken through the command line.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use kit::http::Connection;
 use kit::{DevFleet, service};
 
-use crate::{BINARY, report};
+use crate::times::report;
+use crate::{BINARY, process};
 
 /// From starting the `scale` process to the first answer of the new replica through the proxy.
 pub fn scale_to_traffic() {
@@ -28,12 +28,6 @@ pub fn scale_to_traffic() {
     report("scale → first answer of the new replica", (0..50).map(run).collect());
 }
 
-fn mebibytes(pid: u64, field: &str) -> f64 {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    let line = rollup.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
-}
-
 /// After a deploy of six replicas, a restart of them, and 30 s of rest.
 pub fn idle_memory() {
     let fleet = DevFleet::builder(BINARY).start();
@@ -41,8 +35,8 @@ pub fn idle_memory() {
     fleet.run(&["restart", "web", "--yes"]).ok();
     std::thread::sleep(Duration::from_secs(30));
     for name in ["node-1", "edge-1", "coordinator"] {
-        println!("idle {name}: {:.1} MiB resident", mebibytes(fleet.daemon_pid(name), "Rss:"));
+        println!("idle {name}: {:.1} MiB resident", process::resident(fleet.daemon_pid(name)));
     }
     let keeper = kit::parent_of(fleet.replicas("web")[0]["pid"].as_u64().unwrap());
-    println!("one keeper: {:.2} MiB proportional set size", mebibytes(keeper, "Pss:"));
+    println!("one keeper: {:.2} MiB proportional set size", process::proportional(keeper));
 }

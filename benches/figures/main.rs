@@ -1,11 +1,16 @@
 //! The figures in docs/performance.md. `cargo bench --bench figures -- WORD` runs those that match.
 
+mod api;
+mod artifact;
 mod failover;
 mod fleet;
+mod peers;
 mod placement;
+mod process;
 mod routes;
-
-use std::time::Duration;
+mod scale;
+mod throughput;
+mod times;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_tidewall");
 
@@ -13,29 +18,20 @@ fn main() {
     let only =
         std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     let figures: [(&str, fn()); _] = [
-        ("scale", fleet::scale_to_traffic),
+        ("peers", peers::side_by_side),
+        ("large", scale::large_fleet),
+        ("artifact", artifact::large_artifact),
+        ("throughput", throughput::against_hand_written),
+        ("replica", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
         ("failover", failover::leader_to_leader),
         ("placement", placement::place_and_drain),
         ("shrink", placement::scale_down_pass),
         ("diff", routes::diff_of_one_change),
-        ("route", routes::route_edit_to_traffic),
+        ("route", routes::new_route_to_traffic),
+        ("churn", routes::memory_under_churn),
     ];
     for (_, measure) in figures.iter().filter(|(name, _)| name.contains(&only)) {
         measure();
     }
-}
-
-fn report(what: &str, mut times: Vec<Duration>) {
-    times.sort();
-    let at = |share: f64| {
-        times[((times.len() - 1) as f64 * share).round() as usize].as_secs_f64() * 1000.0
-    };
-    println!(
-        "{what}: median {:.3} ms, p90 {:.3} ms, max {:.3} ms ({} runs)",
-        at(0.5),
-        at(0.9),
-        at(1.0),
-        times.len()
-    );
 }

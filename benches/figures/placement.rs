@@ -9,7 +9,7 @@ use shared::plan::Intent;
 use shared::units::Period;
 use shared::wire::node::NodeRole;
 
-use crate::report;
+use crate::times::report;
 
 /// With one edge, and the workers in three zones.
 pub fn fleet_of(workers: usize) -> Model {

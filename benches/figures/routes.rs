@@ -1,7 +1,7 @@
 //! Figures of a proxy with thousands of routes.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kit::http::Connection;
 use kit::origin::Origin;
@@ -10,7 +10,9 @@ use planner::deploy::diff;
 use shared::fleet_file::{self, NoAttachments};
 use shared::proxy::op::Capabilities;
 
-use crate::{BINARY, report};
+use crate::api::Api;
+use crate::times::{poll, report, timed};
+use crate::{BINARY, process};
 
 /// Each route has a service, and so a backend, of its own.
 fn services(count: usize, keys: &str) -> String {
@@ -41,81 +43,61 @@ pub fn diff_of_one_change() {
     }
 }
 
-/// From starting the `apply` process, and from its submitting the plan, to the first 200.
-pub fn route_edit_to_traffic() {
-    let Some(program) = haproxy::branch("3.4") else { return };
-    let fleet = DevFleet::builder(BINARY).nodes(0).haproxies(&[program]).start();
-    let origin = Origin::start("origin", None);
-    // Rare checks, since all 3,000 servers are one origin on the same two cores.
+/// An edge with that many routes, and the keys that each of their services has.
+fn routed_fleet(origin: &Origin, routes: usize) -> Option<(DevFleet, String)> {
+    let fleet = DevFleet::builder(BINARY).nodes(0).haproxies(&[haproxy::branch("3.4")?]).start();
+    // Rare checks, since all the servers are one origin on the same two cores.
     let keys = format!("external = \"{}\"\nhealth.interval = \"60s\"", origin.address);
-    fleet.apply(&services(3000, &keys)).ok();
-    let reloads = fleet.reloads();
-    let mut client = Connection::open(fleet.proxy(0)).unwrap();
-    let mut first_200 = |round: usize, began: Instant| {
-        while client.request("GET", &format!("edit-{round}.test"), "/", "").unwrap().status != 200 {
-            assert!(began.elapsed() < kit::PATIENCE);
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        began.elapsed()
-    };
-    let edit = |round: usize| format!("[service.s7]\nroute = \"edit-{round}.test\"\n{keys}");
+    fleet.apply(&services(routes, &keys)).ok();
+    Some((fleet, keys))
+}
 
+fn rerouted(service: usize, round: usize, keys: &str) -> String {
+    format!("[service.s{service}]\nroute = \"new-{round}.test\"\n{keys}")
+}
+
+/// From starting the `apply` process, and from its submitting the plan, to the first 200.
+pub fn new_route_to_traffic() {
+    let origin = Origin::start("origin", None);
+    let Some((fleet, keys)) = routed_fleet(&origin, 3000) else { return };
+    let (reloads, mut client) = (fleet.reloads(), Connection::open(fleet.proxy(0)).unwrap());
+    let mut await_200 = |round: usize| {
+        poll(|| client.request("GET", &format!("new-{round}.test"), "/", "").unwrap().status == 200)
+    };
     let by_command = |round| {
-        fleet.write("fleet.toml", edit(round));
-        let began = Instant::now();
-        let apply = fleet.spawn(&["apply", "--yes"]);
-        let time = first_200(round, began);
+        fleet.write("fleet.toml", rerouted(round, round, &keys));
+        let (began, apply) = (Instant::now(), fleet.spawn(&["apply", "--yes"]));
+        await_200(round);
+        let time = began.elapsed();
         apply.wait().ok();
         time
     };
-    report(
-        "route edit among 3,000, from starting `tidewall apply`",
-        (0..100).map(by_command).collect(),
-    );
+    report("a new route among 3,000, from starting `apply`", (0..100).map(by_command).collect());
 
-    let file = |name: &str| fleet.path(format!("fleet/coordinator/{name}"));
-    let admin = transport::identity::Credential::read(
-        &file("ca.pem"),
-        &file("admin.pem"),
-        &file("admin.key"),
-    )
-    .unwrap();
-    let settings: toml::Table =
-        std::fs::read_to_string(file("client.toml")).unwrap().parse().unwrap();
-    let runtime = actix::System::new();
-    let api = transport::client::Client::new(
-        settings["coordinator"].as_str().unwrap(),
-        &transport::identity::Identity::Coordinator,
-        &admin,
-    )
-    .unwrap();
+    let api = Api::of(&fleet.path("fleet/coordinator"));
     let by_api = |round| {
-        let file = fleet_file::read(
-            "bench",
-            edit(round).as_bytes(),
-            &Default::default(),
-            &mut NoAttachments,
-        )
-        .unwrap();
-        let intent = shared::plan::Intent::Apply { file, prune: false };
-        let plan = runtime.block_on(api.post("/v1/plans", &intent)).unwrap();
-        let submission = shared::wire::api::Submission {
-            request: shared::ids::RequestId::from_bits(round as u64),
-            plan,
-        };
-        let began = Instant::now();
-        let operation: shared::status::OperationStatus =
-            runtime.block_on(api.post("/v1/operations", &submission)).unwrap();
-        let time = first_200(round, began);
-        let ended = || {
-            runtime.block_on(api.get::<shared::status::OperationStatus>(
-                &format!("/v1/operations/{}", operation.id),
-                &(),
-            ))
-        };
-        kit::until("it has ended", || ended().unwrap().state.has_ended());
+        let (plan, mut operation) = (api.plan(&rerouted(round, round, &keys)), None);
+        let time = timed(|| {
+            operation = Some(api.submit(plan));
+            await_200(round);
+        });
+        api.await_success(operation.unwrap());
         time
     };
-    report("route edit among 3,000, from submitting the plan", (100..200).map(by_api).collect());
+    report("a new route among 3,000, from submitting its plan", (100..400).map(by_api).collect());
     assert_eq!(fleet.reloads(), reloads);
+}
+
+pub fn memory_under_churn() {
+    let origin = Origin::start("origin", None);
+    let Some((fleet, keys)) = routed_fleet(&origin, 5000) else { return };
+    let (api, pid) = (Api::of(&fleet.path("fleet/coordinator")), fleet.daemon_pid("coordinator"));
+    let after_changes = |thousand: usize| {
+        (0..1000).for_each(|n| api.apply(&rerouted(n * 5, thousand * 1000 + n, &keys)));
+        process::resident(pid)
+    };
+    let (resident, peak) = ([0, 1, 2].map(after_changes), process::peak_resident(pid));
+    println!(
+        "5,000 routes: the coordinator has {resident:.0?} MiB after each 1,000 changes, and at most {peak:.0}"
+    );
 }

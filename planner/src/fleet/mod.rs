@@ -13,6 +13,7 @@ mod tasks;
 mod touching;
 mod volumes;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -154,7 +155,13 @@ impl Fleet {
     fn write(&mut self, key: Key, after: Option<Record>) {
         self.write_count += 1;
         let before = self.swap(&key, after.clone());
-        self.journal.entry(key).or_insert(Journalled { before, after: None }).after = after;
+        match self.journal.entry(key) {
+            // Such as an event that later ones of the same round have pushed out.
+            Entry::Occupied(entry) if entry.get().before.is_none() && after.is_none() => {
+                entry.remove();
+            }
+            entry => entry.or_insert(Journalled { before, after: None }).after = after,
+        }
     }
 
     /// It differs whenever anything has been written since.

@@ -20,8 +20,9 @@ use shared::provider::{Instance, Inventory};
 use shared::proxy::op::Capabilities;
 use shared::text::joined;
 use shared::units::{Period, Resources};
-use shared::wire::node::{Grant, HostFacts, NodeReport, NodeRole, ReportVersion};
+use shared::wire::node::{Grant, HostFacts, NodeReport, NodeRole, ReportVersion, Workloads};
 use shared::wire::proxy::{Basis, ProxyReport, WorkerId};
+use shared::wire::replica::{ReplicaReport, RunState, WantedReplica, WantedSet};
 
 #[track_caller]
 pub fn file(text: &str) -> FleetFile {
@@ -49,6 +50,28 @@ pub fn drain(nodes: &str) -> Intent {
 
 pub fn resources(cpu: &str, memory: &str) -> Resources {
     Resources { cpu: cpu.parse().unwrap(), memory: memory.parse().unwrap() }
+}
+
+/// That of a worker whose replicas are ready as soon as they are wanted.
+pub fn instant_report(sequence: u64, set: Option<&WantedSet>) -> NodeReport {
+    let ready = |wanted: &WantedReplica| ReplicaReport {
+        id: wanted.id,
+        state: RunState::Ready,
+        pid: Some(1000),
+        failure_count: 0,
+        last_failure: None,
+        unready: None,
+    };
+    let mut replicas: Vec<_> = set.iter().flat_map(|set| &set.replicas).map(ready).collect();
+    replicas.sort_by_key(|replica| replica.id);
+    NodeReport {
+        version: ReportVersion { boot: BootId::from_bits(1), sequence },
+        agent_version: env!("CARGO_PKG_VERSION").into(),
+        workloads: Workloads { fence: set.map(|set| set.fence), replicas, ..Workloads::default() },
+        proxy: None,
+        host: Default::default(),
+        gauges: Vec::new(),
+    }
 }
 
 #[derive(Clone)]

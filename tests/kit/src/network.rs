@@ -26,6 +26,14 @@ impl Namespace {
         })
     }
 
+    /// `None`, with a word that the run is skipped, without the right to make one.
+    pub fn with_loopback() -> Option<Self> {
+        let skip = |error| crate::skip(format_args!("root, to make network namespaces ({error})"));
+        let namespace = Self::new().map_err(skip).ok()?;
+        namespace.ip("link set lo up");
+        Some(namespace)
+    }
+
     /// The sockets, threads and processes that `work` makes stay in the namespace.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_a_new_thread(|| {
@@ -67,8 +75,7 @@ pub struct Network {
 impl Network {
     /// `None`, with a word that the test is skipped, without the right to make namespaces.
     pub fn new(host_count: usize) -> Option<Self> {
-        let skip = |error| crate::skip(format_args!("root, to make network namespaces ({error})"));
-        let switch = Namespace::new().map_err(skip).ok()?;
+        let switch = Namespace::with_loopback()?;
         switch.ip("link add name switch up type bridge");
         let path = format!("/proc/{}/fd/{}", std::process::id(), switch.0.as_raw_fd());
         let plug_in = |number| {

@@ -1,0 +1,78 @@
+//! A connection to a coordinator, for figures that leave out the start of the CLI.
+
+use std::path::Path;
+
+use serde_json::Value;
+use shared::fleet_file::{self, NoAttachments};
+use shared::ids::{OperationId, RequestId};
+use shared::plan::Intent;
+use shared::status::{OperationState, OperationStatus};
+use shared::wire::api::Submission;
+use transport::client::Client;
+use transport::identity::{Credential, Identity};
+
+pub struct Api {
+    runtime: tokio::runtime::Runtime,
+    client: Client,
+}
+
+impl Api {
+    pub fn of(state_dir: &Path) -> Self {
+        let [ca, certificate, key] =
+            ["ca.pem", "admin.pem", "admin.key"].map(|it| state_dir.join(it));
+        let admin = Credential::read(&ca, &certificate, &key).unwrap();
+        let settings = std::fs::read_to_string(state_dir.join("client.toml")).unwrap();
+        let settings: toml::Table = settings.parse().unwrap();
+        let address = settings["coordinator"].as_str().unwrap();
+        Self {
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+            client: Client::new(address, &Identity::Coordinator, &admin).unwrap(),
+        }
+    }
+
+    pub fn plan(&self, file: &str) -> Value {
+        let file =
+            fleet_file::read("bench", file.as_bytes(), &Default::default(), &mut NoAttachments);
+        let intent = Intent::Apply { file: file.unwrap(), prune: false };
+        self.runtime.block_on(self.client.post("/v1/plans", &intent)).unwrap()
+    }
+
+    pub fn submit(&self, plan: Value) -> OperationId {
+        let submission =
+            Submission { request: RequestId::from_bits(transport::random_bits()), plan };
+        let operation = self.client.post::<OperationStatus>("/v1/operations", &submission);
+        self.runtime.block_on(operation).unwrap().id
+    }
+
+    pub fn await_success(&self, id: OperationId) {
+        // No event is that late, so the answer comes when it ends.
+        let (path, query) =
+            (format!("/v1/operations/{id}"), [("after", "999999999"), ("wait", "10s")]);
+        loop {
+            let operation: OperationStatus =
+                self.runtime.block_on(self.client.get(&path, &query)).unwrap();
+            if operation.state.has_ended() {
+                return assert_eq!(operation.state, OperationState::Succeeded);
+            }
+        }
+    }
+
+    pub fn apply(&self, file: &str) {
+        self.await_success(self.submit(self.plan(file)));
+    }
+
+    /// The question goes through the Fleet actor.
+    pub fn answers(&self) -> bool {
+        let secrets = self.client.get::<Value>("/v1/secrets", &());
+        self.runtime.block_on(secrets).is_ok()
+    }
+}
+
+/// A service of the workload as it is on this machine, routed at `NAME.test`.
+pub fn installed(name: &str, version: &str, replicas: usize) -> String {
+    format!(
+        "[service.{name}]\ncommand = [{:?}]\nreplicas = {replicas}\nenv.VERSION = {version:?}\n\
+         health = \"/healthz\"\nroute = \"{name}.test\"\n",
+        kit::workload()
+    )
+}

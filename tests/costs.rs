@@ -1,0 +1,136 @@
+//! The work for one change follows its own size, not the fleet's. These are counts, never times.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use coordinator::engine::{Engine, News, Order};
+use kit::model::{apply, file, instant_report, resources, table};
+use planner::Now;
+use planner::deploy::diff;
+use planner::fleet::{Applicant, JoinToken};
+use planner::proposal::Approval;
+use shared::digest::Digest;
+use shared::ids::{NodeId, RequestId};
+use shared::proxy::op::Capabilities;
+use shared::units::Period;
+use shared::wire::node::{Grant, HostFacts, NodeRole};
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Cost {
+    commits: usize,
+    records: usize,
+    stored_bytes: usize,
+    messages: usize,
+    sent_bytes: usize,
+}
+
+/// The engine, with agents that answer at once.
+struct Rig {
+    engine: Engine,
+    answers: VecDeque<(NodeId, News)>,
+    sequence: u64,
+}
+
+impl Rig {
+    /// As many services of three replicas as nodes.
+    fn of(nodes: u32) -> Self {
+        let (mut engine, now, secret) =
+            (Engine::new(Vec::new(), 1), Now::default(), Digest::of("x"));
+        let (roles, group) = (vec![NodeRole::Worker], "default".parse().unwrap());
+        let grant = Grant { roles, group, labels: Default::default() };
+        let expires_at = now.wall + Period::seconds(1);
+        engine.add_join_token(JoinToken { secret, grant, expires_at }, now).unwrap();
+        for number in 1..=nodes {
+            let host = HostFacts {
+                address: (((127 << 24) + number).to_be_bytes(), 1).into(),
+                capacity: resources("4", "4G"),
+                port_range: "20000-29999".parse().unwrap(),
+                listen: Default::default(),
+            };
+            let (id, name) = (NodeId::from_bits(number.into()), format!("n{number}"));
+            let (key, name) = (Digest::of(&name), name.parse().unwrap());
+            engine
+                .join(Applicant { secret, id, name, key, host, haproxy_problem: None }, now)
+                .unwrap();
+        }
+        let mut rig = Self { engine, answers: VecDeque::new(), sequence: 0 };
+        rig.settle();
+        rig.change(
+            &(0..nodes).map(|n| table(&format!("s{n}"), "replicas = 3")).collect::<String>(),
+        );
+        rig
+    }
+
+    fn change(&mut self, file: &str) -> Cost {
+        let plan = self.engine.preview(apply(file), Now::default()).unwrap();
+        let approval =
+            Approval { approver: "test".into(), request: RequestId::from_bits(self.sequence) };
+        self.engine.submit(plan, Default::default(), approval, Now::default()).unwrap();
+        let cost = self.settle();
+        assert!(self.engine.status().converged);
+        cost
+    }
+
+    fn settle(&mut self) -> Cost {
+        let (mut cost, now) = (Cost::default(), Now::default());
+        loop {
+            self.answers.drain(..).for_each(|(node, news)| self.engine.handle(node, news, now));
+            let writes = self.engine.plan(now);
+            cost.commits += usize::from(!writes.is_empty());
+            cost.records += writes.len();
+            cost.stored_bytes += writes.iter().map(|(_, it)| size_of_json(it)).sum::<usize>();
+            for (node, order) in self.engine.act(Ok(()), now) {
+                self.sequence += 1;
+                let report = |set| Arc::new(instant_report(self.sequence, set));
+                let news = match &order {
+                    Order::Watch { .. } => News::Heard(Some(report(None))),
+                    Order::PutReplicas(set) => {
+                        cost.sent_bytes += size_of_json(set);
+                        News::ReplicasPut(Ok(report(Some(set))))
+                    }
+                    _ => panic!("{order:?} is not needed"),
+                };
+                cost.messages += 1;
+                self.answers.push_back((node, news));
+            }
+            if self.answers.is_empty() {
+                return cost;
+            }
+        }
+    }
+}
+
+fn size_of_json(value: &impl serde::Serialize) -> usize {
+    serde_json::to_vec(value).unwrap().len()
+}
+
+#[test]
+fn a_rolling_update_costs_the_same_in_a_fleet_ten_times_the_size() {
+    let update = table("s7", "replicas = 3\nenv.VERSION = 2");
+    let [small, large] = [20, 200].map(|nodes| Rig::of(nodes).change(&update));
+    println!("{small:?}\n{large:?}");
+    let counts = |cost: Cost| (cost.commits, cost.records, cost.messages);
+    assert_eq!(counts(small), counts(large));
+    assert!(large.commits <= 8 && large.records <= 50 && large.messages <= 9, "{large:?}");
+    assert!(large.stored_bytes < 20_000 && large.sent_bytes < 80_000, "{large:?}");
+}
+
+#[test]
+fn a_heartbeat_writes_and_sends_nothing() {
+    let mut rig = Rig::of(20);
+    rig.answers.extend((1..=20).map(|number| (NodeId::from_bits(number), News::Heard(None))));
+    let cost = rig.settle();
+    assert_eq!((cost.records, cost.messages), (0, 0));
+}
+
+#[test]
+fn a_route_edit_among_thousands_is_two_ops_and_a_few_kilobytes() {
+    let routed = |n| table(&format!("s{n}"), &format!("route = \"s{n}.test/app\""));
+    let old: String = (0..2000).map(routed).collect();
+    let new = old.replace("\"s999.test/app", "\"s999.test/new");
+    let capabilities = Capabilities::of("3.4".parse().unwrap());
+    let (baseline, next) = planner::proposal::offline(&file(&old), &file(&new), capabilities);
+    let decision = diff(&next, &baseline);
+    assert_eq!(decision.ops.len(), 2, "{:?}", decision.ops);
+    assert!(size_of_json(&decision.files) < 12_000, "{}", size_of_json(&decision.files));
+}
