@@ -32,8 +32,7 @@ struct Rig {
 }
 
 impl Rig {
-    /// As many services of three replicas as nodes.
-    fn of(nodes: u32) -> Self {
+    fn joined(nodes: u32) -> Self {
         let (mut engine, now, secret) =
             (Engine::new(Vec::new(), 1), Now::default(), Digest::of("x"));
         let (roles, group) = (vec![NodeRole::Worker], "default".parse().unwrap());
@@ -55,17 +54,27 @@ impl Rig {
         }
         let mut rig = Self { engine, answers: VecDeque::new(), sequence: 0 };
         rig.settle();
+        rig
+    }
+
+    /// As many services of three replicas as nodes.
+    fn of(nodes: u32) -> Self {
+        let mut rig = Self::joined(nodes);
         rig.change(
             &(0..nodes).map(|n| table(&format!("s{n}"), "replicas = 3")).collect::<String>(),
         );
         rig
     }
 
-    fn change(&mut self, file: &str) -> Cost {
+    fn submit(&mut self, file: &str) {
         let plan = self.engine.preview(apply(file), Now::default()).unwrap();
         let approval =
             Approval { approver: "test".into(), request: RequestId::from_bits(self.sequence) };
         self.engine.submit(plan, Default::default(), approval, Now::default()).unwrap();
+    }
+
+    fn change(&mut self, file: &str) -> Cost {
+        self.submit(file);
         let cost = self.settle();
         assert!(self.engine.status().converged);
         cost
@@ -133,4 +142,19 @@ fn a_route_edit_among_thousands_is_two_ops_and_a_few_kilobytes() {
     let decision = diff(&next, &baseline);
     assert_eq!(decision.ops.len(), 2, "{:?}", decision.ops);
     assert!(size_of_json(&decision.files) < 12_000, "{}", size_of_json(&decision.files));
+}
+
+#[test]
+fn sets_go_out_a_few_hundred_at_a_time_and_slow_nodes_hold_up_no_others() {
+    let (mut rig, mut now) = (Rig::joined(600), Now::default());
+    rig.submit(&table("everywhere", "replicas = \"global\""));
+    let mut round = |now| {
+        rig.engine.plan(now);
+        (rig.engine.act(Ok(()), now).len(), rig.engine.wake_at().unwrap())
+    };
+    let (first, wake_at) = round(now);
+    assert_eq!((first, round(now).0), (500, 0));
+    assert_eq!(wake_at, now.moment + Period::seconds(2));
+    now.moment = wake_at;
+    assert_eq!(round(now).0, 100);
 }

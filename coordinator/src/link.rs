@@ -110,9 +110,9 @@ impl Handler<LinkOrder> for Link {
                         deposit.seal =
                             Some(parts.equipment.authority.seal(parts.node, &deposit.text));
                     }
-                    News::ReplicasPut(
-                        agent.call(agent.request(Method::PUT, "/v1/replicas").json(&set)).await,
-                    )
+                    let request = agent.request(Method::PUT, "/v1/replicas").json(&set);
+                    drop(set);
+                    News::ReplicasPut(agent.call(request).await)
                 }
                 Order::ShipBlob(digest) => {
                     News::BlobShipped(ship(&agent, &parts.equipment, digest).await)

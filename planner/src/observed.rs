@@ -1,6 +1,6 @@
 //! What the agents and providers have reported. It may be stale, and it is lost when the coordinator restarts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -197,7 +197,7 @@ pub enum Condition {
 
 #[derive(Debug, Clone, Default)]
 pub struct Observed {
-    pub nodes: BTreeMap<NodeId, NodeView>,
+    pub nodes: HashMap<NodeId, NodeView>,
     pub brake: Brake,
     /// Those that have a provider.
     pub groups: BTreeMap<GroupName, GroupView>,

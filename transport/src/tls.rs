@@ -25,9 +25,13 @@ use crate::live::LiveCredential;
 )]
 pub fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(|| {
+        use ring::kx_group::{SECP256R1, SECP384R1, X25519};
+        // rustls would offer P-384 first, which costs several times the rest of a handshake.
+        let kx_groups = vec![X25519, SECP256R1, SECP384R1];
+        let provider = CryptoProvider { kx_groups, ..ring::default_provider() };
         // Losing the race to another thread leaves the same provider installed.
-        let _ = ring::default_provider().install_default();
-        Arc::new(ring::default_provider())
+        let _ = provider.clone().install_default();
+        Arc::new(provider)
     })
 }
 

@@ -57,6 +57,7 @@ impl Engine {
             News::Heard(report) => return self.heard(node, report, now),
             News::Silent(problem) => return self.silent(node, problem.detail),
             News::ReplicasPut(answer) => {
+                self.pacing.end(node);
                 if answer.as_ref().is_err_and(|problem| problem.code != ProblemCode::ManualMode) {
                     peer.offered = None;
                 }

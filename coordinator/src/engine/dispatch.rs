@@ -27,6 +27,7 @@ impl Engine {
                 self.due.insert(node);
             }
         }
+        self.pacing.forget_slow_calls(now.moment);
         for node in take(&mut self.due) {
             orders.extend(self.workload_orders(node, now).into_iter().map(|order| (node, order)));
         }
@@ -86,9 +87,13 @@ impl Engine {
         let taken = if is_manual { peer.offered } else { report.workloads.fence };
         let behind = !taken.is_some_and(|taken| taken.covers(peer.wanted));
         if behind && peer.replicas.is_open(now.moment) {
-            peer.replicas.begin();
-            peer.offered = Some(self.fence);
-            orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
+            if self.pacing.admits(node, now.moment) {
+                peer.replicas.begin();
+                peer.offered = Some(self.fence);
+                orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
+            } else {
+                self.due.insert(node);
+            }
         }
         // A node gets only the artifacts of its own replicas, whatever it asks for.
         let is_its_own = |digest: &&_| artifacts_for(&self.fleet, node).contains(*digest);

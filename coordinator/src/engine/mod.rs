@@ -16,6 +16,7 @@ mod groups;
 mod hold;
 mod lane;
 mod manual;
+mod pacing;
 mod proxies;
 mod workloads;
 
@@ -106,6 +107,7 @@ pub struct Engine {
     peers: BTreeMap<NodeId, Peer>,
     /// Nodes that may be owed a call.
     due: BTreeSet<NodeId>,
+    pacing: pacing::Pacing,
     /// Members whose last call failed.
     silent: BTreeSet<NodeId>,
     /// Those of them that are not yet lost.
@@ -150,6 +152,7 @@ impl Engine {
             fence,
             peers: BTreeMap::new(),
             due: BTreeSet::new(),
+            pacing: Default::default(),
             silent: BTreeSet::new(),
             planned_at: None,
             longest_gap: Duration::MAX,
@@ -290,6 +293,7 @@ impl Engine {
         lanes
             .filter_map(|lane| lane.rests_until(self.dispatched_at))
             .chain(planning)
+            .chain(self.pacing.opens_at())
             .chain(self.next_pulse())
             .chain(self.next_errand())
             .chain(self.acme.wake_at(self.dispatched_at))

@@ -14,7 +14,7 @@ mod touching;
 mod volumes;
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub use index::Tenancy;
@@ -73,7 +73,8 @@ pub struct Fleet {
     tenures: BTreeMap<NodeId, Arc<Tenure>>,
     volumes: BTreeMap<VolumeId, Volume>,
     services: BTreeMap<ServiceName, Arc<Service>>,
-    replicas: BTreeMap<ReplicaId, Replica>,
+    /// Only ever looked up, so its order decides nothing.
+    replicas: HashMap<ReplicaId, Replica>,
     operations: BTreeMap<OperationId, Arc<Operation>>,
     events: BTreeMap<EventId, Event>,
     tokens: BTreeMap<Digest, JoinToken>,

@@ -2,7 +2,7 @@
 //!
 //! ready → routed by every proxy → old one withdrawn by every proxy → drained → stopped → port free
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ pub struct Stamp {
     withdrawn_at: Option<Moment>,
 }
 
-pub type Stamps = BTreeMap<ReplicaId, Stamp>;
+pub type Stamps = HashMap<ReplicaId, Stamp>;
 
 /// One pass over one service.
 pub struct Handover<'a, 'b> {

@@ -31,7 +31,7 @@ impl Round<'_, '_> {
         });
         let mut current =
             queue.iter().find(|tenure| tenure.removal.is_some()).map(|tenure| tenure.name.clone());
-        let disorder = disorder(fleet, observed).filter(|_| !queue.is_empty());
+        let disorder = queue.first().and_then(|_| disorder(fleet, observed));
         for tenure in queue.iter().filter(|tenure| tenure.removal.is_none()) {
             let Some(request) = tenure.request else { continue };
             let window = self.step.fleet.group_spec(&tenure.group).reboot.window.as_ref();
