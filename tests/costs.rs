@@ -95,7 +95,7 @@ impl Rig {
                     Order::Watch { .. } => News::Heard(Some(report(None))),
                     Order::PutReplicas(set) => {
                         cost.sent_bytes += size_of_json(set);
-                        News::ReplicasPut(Ok(report(Some(set))))
+                        News::ReplicasPut(Ok(report(Some(&**set))))
                     }
                     _ => panic!("{order:?} is not needed"),
                 };

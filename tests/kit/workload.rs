@@ -91,7 +91,7 @@ fn await_removal(file: &str) {
 }
 
 fn is_nth_request(n: u64) -> bool {
-    REQUEST_COUNT.fetch_add(1, Ordering::Relaxed) % n == 0
+    REQUEST_COUNT.fetch_add(1, Ordering::Relaxed).is_multiple_of(n)
 }
 
 /// As a POST, which no proxy repeats.

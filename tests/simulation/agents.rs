@@ -42,7 +42,7 @@ impl World {
     pub fn obey(&mut self, node: NodeId, order: Order) -> Option<News> {
         Some(match order {
             Order::PutReplicas(set) => {
-                let stored = self.store_wanted_set(node, set);
+                let stored = self.store_wanted_set(node, *set);
                 if stored.is_ok() && self.unlucky(self.weather.crashes, "agent crash at a commit") {
                     self.crash_agent(node, Duration::from_secs(1));
                     return None;

@@ -161,9 +161,9 @@ fn time_service() -> Option<Finding> {
 
 fn disk(dir: &Path) -> Option<Finding> {
     let disk = dir.ancestors().find_map(|dir| nix::sys::statvfs::statvfs(dir).ok())?;
-    let free = disk.blocks_available() as u64 * disk.fragment_size() as u64;
+    let free = disk.blocks_available() * disk.fragment_size();
     // Some file systems count no inodes.
-    let inodes = (disk.files() > 0).then_some(disk.files_available() as u64);
+    let inodes = (disk.files() > 0).then_some(disk.files_available());
     Some(judge_disk(dir, free, inodes))
 }
 

@@ -90,7 +90,7 @@ impl Engine {
             if self.pacing.admits(node, now.moment) {
                 peer.replicas.begin();
                 peer.offered = Some(self.fence);
-                orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence)));
+                orders.push(Order::PutReplicas(wanted_set(&self.fleet, node, self.fence).into()));
             } else {
                 self.due.insert(node);
             }

@@ -59,7 +59,7 @@ pub enum Order {
     },
     /// The node has been removed.
     Forget,
-    PutReplicas(WantedSet),
+    PutReplicas(Box<WantedSet>),
     ShipBlob(Digest),
     Apply(Box<ApplyRequest>),
     FetchRender,

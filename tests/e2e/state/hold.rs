@@ -27,7 +27,8 @@ fn a_store_that_is_old_damaged_or_empty_holds_until_it_has_adopted_the_fleet() {
     hosts.apply(&(service("web", "v2", "replicas = 2") + &database)).ok();
     let (pids, before, load) = (hosts.pids(), hosts.converged(), hosts.load("web"));
 
-    let faults: [(&str, fn(&Hosts)); 4] = [
+    type Fault = fn(&Hosts);
+    let faults: [(&str, Fault); 4] = [
         // It has the epoch that the nodes have, so the next start outranks them.
         ("out of date", |hosts| {
             remove_store(hosts);
