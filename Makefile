@@ -6,7 +6,8 @@ demo:
 	cargo build --locked
 	@cargo run --locked --quiet --package tidewall-test-kit --example demo -- $${CARGO_TARGET_DIR:-target}/debug/tidewall
 
-## Runs every test.
+## Runs every test. Most wait for daemons much of the time, so more run at once than there are cores.
+TEST_THREADS ?= 4
 test: haproxies hosts playground
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
@@ -15,7 +16,7 @@ test: haproxies hosts playground
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
-	cargo test --locked --workspace --no-fail-fast
+	RUST_TEST_THREADS=$(TEST_THREADS) cargo test --locked --workspace --no-fail-fast
 
 ## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:

@@ -25,13 +25,9 @@ use crate::live::LiveCredential;
 )]
 pub fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(|| {
-        use ring::kx_group::{SECP256R1, SECP384R1, X25519};
-        // rustls would offer P-384 first, which costs several times the rest of a handshake.
-        let kx_groups = vec![X25519, SECP256R1, SECP384R1];
-        let provider = CryptoProvider { kx_groups, ..ring::default_provider() };
         // Losing the race to another thread leaves the same provider installed.
-        let _ = provider.clone().install_default();
-        Arc::new(provider)
+        let _ = ring::default_provider().install_default();
+        Arc::new(ring::default_provider())
     })
 }
 
@@ -92,7 +88,10 @@ pub fn client_config(
 ) -> anyhow::Result<ClientConfig> {
     let name = server.server_name().with_context(|| format!("{server} is not a server"))?;
     let verifier = Verifier { ca, name: name.try_into()?, provider: provider() };
-    let builder = ClientConfig::builder_with_provider(provider())
+    // Offered more, a rustls server picks P-384, which costs several times the rest of a handshake.
+    let kx_groups = vec![ring::kx_group::X25519];
+    let offer = CryptoProvider { kx_groups, ..CryptoProvider::clone(&provider()) };
+    let builder = ClientConfig::builder_with_provider(offer.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
