@@ -103,6 +103,13 @@ fn describe(summary: &Summary, output: Output) {
     }
 }
 
+/// Only an empty file or an earlier backup, so that a slip of the hand destroys nothing.
+fn may_be_replaced(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+    start.is_empty() || start.starts_with(MAGIC) || start.starts_with(backup::MANIFEST.as_bytes())
+}
+
 pub async fn take(
     connection: &Connection,
     flags: BackupFlags,
@@ -115,6 +122,7 @@ pub async fn take(
     let begin = || {
         let is_special = path.symlink_metadata().is_ok_and(|old| !old.is_file());
         ensure!(!is_special, "it is not a regular file");
+        ensure!(may_be_replaced(&path), "it exists, and is not a backup");
         Ok(tempfile::Builder::new().prefix(".tidewall-backup-").tempfile_in(folder)?)
     };
     let mut draft = begin().with_context(cannot_write).map_err(Failure::bad_input)?;

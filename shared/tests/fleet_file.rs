@@ -221,6 +221,7 @@ fn refusals_name_the_place_and_the_cause() {
             "[service.Web]\ncommand = [\"x\"]",
             "3:10: service.Web: \"Web\" is not a valid service name",
         ),
+        ("env.URL = \"${DB_HOST}\"", "`uses` gives it the address of a service"),
         ("[service.api]", "3:10: service.api: `command` is missing"),
         ("[service.api]\ncommand = [\"./api\"]", "empty without an `artifact`"),
     ] {

@@ -21,7 +21,8 @@ use shared::units::Timestamp;
 pub(crate) use write::Contents;
 
 const FORMAT: u32 = 1;
-const MANIFEST: &str = "manifest.json";
+/// A tar file begins with the name of its first entry.
+pub const MANIFEST: &str = "manifest.json";
 const CHECKSUM: &str = "checksum";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use shared::template::Template;
 use shared::units::Period;
 use shared::wire::{Problem, ProblemCode};
 
-use super::{Appointment, Fleet, Key, Record, Service, Task, TaskProgress};
+use super::{Appointment, Fleet, Key, Record, Service, Stage, Task, TaskProgress};
 use crate::Now;
 
 impl Service {
@@ -61,6 +61,18 @@ impl Fleet {
 
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.index.jobs.iter().filter_map(|name| self.service(name))
+    }
+
+    /// The definition that runs have. A new one waits for its operation's migrations and canaries, and
+    /// until it has rolled out, so a service that is being made has none yet.
+    pub fn proven(&self, name: &ServiceName) -> Option<&Arc<Service>> {
+        let current = self.service(name).filter(|service| !service.leaving)?;
+        match self.operation_on_service(name) {
+            Some(it) if it.stage == Stage::Rolling && it.failure.is_none() => {
+                it.previous.services.get(name)
+            }
+            _ => Some(current),
+        }
     }
 
     pub fn appointment(&self, job: &ServiceName) -> Option<&Appointment> {
@@ -127,7 +139,7 @@ impl Fleet {
     ) -> Result<bool, Problem> {
         let RunRequest { id, service: name, command, timeout } = request;
         let refuse = |code, why: &dyn std::fmt::Display| Err(Problem::new(code, why));
-        let service = self.existing_service(&name)?;
+        let service = self.proven(&name).map_or_else(|| self.existing_service(&name), Ok)?;
         if self.task(id).is_some_and(|earlier| earlier.service == name) {
             return Ok(false);
         } else if self.task(id).is_some() || self.replica(id).is_some() {

@@ -16,8 +16,11 @@ pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blo
 
 pub fn in_progress(first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
+    let on_trial = first.holds.trials.first();
+    let promote = on_trial.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
     format!(
-        "operation {id} ({mode}) is still changing {target}; `tidewall op abort {id}` rolls it back"
+        "operation {id} ({mode}) is still changing {target}; {}`tidewall op abort {id}` rolls it back",
+        promote.unwrap_or_default()
     )
 }
 

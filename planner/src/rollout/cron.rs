@@ -25,7 +25,8 @@ enum Verdict {
 impl Rollout {
     pub(super) fn advance_jobs(&mut self, step: &mut Step) {
         self.next_job = None;
-        for service in step.fleet.jobs().cloned().collect::<Vec<_>>() {
+        let jobs = step.fleet.jobs().filter_map(|job| step.fleet.proven(job.name()));
+        for service in jobs.cloned().collect::<Vec<_>>() {
             let Some(job) = &service.spec.job else { continue };
             let due = match &job.schedule {
                 Some(timetable) => self.keep_appointment(step, &service, job, timetable),
@@ -53,10 +54,6 @@ impl Rollout {
                 (name.clone(), timetable.clone(), timetable.due_after(since));
             Record::Appointment(Appointment { job, timetable, since, due })
         };
-        // The definition may yet be rolled back, and its migration may not have run.
-        if step.fleet.operation_on_service(name).is_some() {
-            return None;
-        }
         let known = step.fleet.appointment(name);
         let known =
             known.filter(|it| it.timetable == *timetable && it.since < now.wall + LONGEST_SETBACK);

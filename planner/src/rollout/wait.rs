@@ -155,7 +155,10 @@ impl Wait {
                 return format!("{on} to join, and run {slot}{}", why.unwrap_or_default());
             }
             WaitKind::Room => return format!("room for {slot} on {on}"),
-            WaitKind::Turn | WaitKind::Held => return format!("the turn of {slot}"),
+            WaitKind::Turn => return format!("the turn of {slot}"),
+            WaitKind::Held => {
+                return format!("the images, migrations or canaries that come before {slot}");
+            }
             WaitKind::Cover => {
                 return format!("enough other replicas to serve before {slot} stops");
             }

@@ -125,6 +125,11 @@ impl Expansion<'_> {
                 self.template.append(text);
                 Ok(())
             }
+            None if name.ends_with("_HOST") || name.ends_with("_PORT") => Err(invalid!(
+                "{} is not one of the replica's variables; `uses` gives it the address of a service. \
+                 Write \"$${{\" to pass \"${{\" to the program",
+                reference(name)
+            )),
             None => {
                 let known = Variable::ALL.map(Variable::name).into_iter();
                 let nearest = nearest(name, known.chain(self.names.keys().map(String::as_str)));

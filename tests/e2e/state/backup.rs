@@ -129,6 +129,7 @@ fn a_backup_that_is_not_whole_is_refused_and_changes_nothing() {
     hosts.write("wrong", "wrong");
     run(&hosts, "backup plain").ok();
     run(&hosts, "backup sealed --passphrase-file passphrase").ok();
+    run(&hosts, "backup wrong").exits(2).says("it exists, and is not a backup");
     run(&hosts, "backup fleet").exits(2).says("not a regular file");
     run(&hosts, "backup absent/file").exits(2).says("cannot write absent/file");
     hosts.kill_coordinator();

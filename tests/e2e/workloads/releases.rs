@@ -59,6 +59,28 @@ fn a_canary_that_fails_some_requests_but_no_health_check_is_rolled_back_unattend
 }
 
 #[test]
+fn jobs_and_runs_keep_the_old_version_while_a_canary_waits() {
+    let fleet = fleet().nodes(1).start();
+    let file = |version: &str| {
+        let tick = shell(&format!("echo {version} >> {:?}", fleet.path("ticks")));
+        service("web", version, "update.canary = \"50%\"")
+            + &format!("[job.tick]\nschedule = \"* * * * * *\"\ncommand = {tick}\n")
+    };
+    fleet.apply(&file("v1")).ok();
+    let apply = fleet.start_apply(&file("v2"));
+    await_wait(&fleet, "tidewall promote web");
+    let so_far = lines_of(&fleet, "ticks").len();
+    kit::until("the job goes on", || lines_of(&fleet, "ticks").len() >= so_far + 2);
+    assert!(lines_of(&fleet, "ticks").iter().all(|line| line == "v1"));
+    assert_eq!(run(&fleet, "run web -- printenv VERSION").ok().stdout, "v1\n");
+    run(&fleet, "restart web --yes").exits(1).says("`tidewall promote web` lets it go on");
+
+    run(&fleet, "promote web").ok();
+    apply.wait().ok();
+    kit::until("the job has followed", || lines_of(&fleet, "ticks").contains(&"v2".into()));
+}
+
+#[test]
 fn a_good_canary_has_its_share_until_it_is_promoted() {
     let fleet = fleet().nodes(2).start();
     let file = |version, more| {
