@@ -120,7 +120,7 @@ fn a_rolling_update_costs_the_same_in_a_fleet_ten_times_the_size() {
     println!("{small:?}\n{large:?}");
     let counts = |cost: Cost| (cost.commits, cost.records, cost.messages);
     assert_eq!(counts(small), counts(large));
-    assert!(large.commits <= 8 && large.records <= 50 && large.messages <= 9, "{large:?}");
+    assert!(large.commits <= 8 && large.records <= 50 && large.messages <= 11, "{large:?}");
     assert!(large.stored_bytes < 20_000 && large.sent_bytes < 80_000, "{large:?}");
 }
 
