@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test lint bench simulate safeguards chaos haproxies
+.PHONY: deb hosts demo playground test lint bench simulate endurance safeguards chaos haproxies
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -40,6 +40,11 @@ bench: haproxies
 	@scripts/install-packages build-essential haproxy iproute2 wrk
 	@scripts/install-conda-packages target/peers nomad=1.11.3 traefik=3.7.1
 	cargo bench --locked --bench figures -- $(ONLY)
+
+## A thousand changes of each kind under load, where `make test` has a hundred.
+endurance: haproxies
+	@scripts/install-packages build-essential haproxy
+	TIDEWALL_HUNDREDS=10 cargo test --locked --workspace --test e2e -- --test-threads 1 endurance::
 
 ## A longer run of the seeded simulation. With one seed, it tells all that happens.
 SEEDS ?= 1-10000
