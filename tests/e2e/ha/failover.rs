@@ -128,7 +128,7 @@ fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
     kit::eventually("the leader gives up", || {
         let logs = COORDINATORS.map(|name| fleet.path(format!("fleet/{name}/output.log")));
         let logs = logs.map(|log| std::fs::read_to_string(log).unwrap());
-        let is_adrift = |log: &String| log.lines().last().unwrap().contains("no leader is known");
+        let is_adrift = |log: &String| log.lines().last().unwrap().contains("etcd has no quorum");
         logs.iter().all(is_adrift).then_some(()).ok_or(logs)
     });
     run(&fleet, "scale other 2 --yes").exits(1).says("etcd has no quorum");
