@@ -13,7 +13,7 @@ use crate::http::Connection;
 const MOST_TIME: Duration = Duration::from_secs(600);
 const MOST_REQUESTS: usize = 500_000;
 /// Leaves the two cores of a small machine some time for the fleet.
-const PAUSE: Duration = Duration::from_millis(2);
+const PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Clone, Default)]
 pub struct Tally {
@@ -160,7 +160,7 @@ impl Client {
     /// A new connection is made only after a failure, or after the proxy has said `close`.
     fn request(&mut self) -> std::io::Result<String> {
         if let Some(ca) = &self.tls {
-            thread::sleep(25 * PAUSE);
+            thread::sleep(10 * PAUSE);
             let response =
                 ca.connect(self.proxy, &self.host)?.0.request("GET", &self.host, "/", "")?;
             return version_in(&response);
