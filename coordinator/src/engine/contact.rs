@@ -200,6 +200,8 @@ impl Engine {
     }
 
     fn review_brake(&mut self, now: Now) {
+        // A pause makes every call time out, and the silence that follows would hide the cause.
+        self.announce_brake(now);
         let lost_after = self.fleet.settings().fleet.lost_after;
         self.observed.brake.review(
             &self.silent,
@@ -207,6 +209,10 @@ impl Engine {
             now.moment,
             lost_after,
         );
+        self.announce_brake(now);
+    }
+
+    fn announce_brake(&mut self, now: Now) {
         let cause = self.observed.brake.cause();
         if std::mem::replace(&mut self.was_braking, cause.is_some()) != cause.is_some() {
             let message = cause.map_or("the brake is lifted".into(), |cause| {
