@@ -19,6 +19,7 @@ use crate::proxy::{Reach, service_of};
 use crate::world::{Happening, World};
 
 /// Each `u64` is a boot of the agent. What it has begun ends with it.
+#[expect(clippy::large_enum_variant, reason = "most of them are the large one")]
 pub enum HostEvent {
     Agent(u64, Event),
     Launch(u64, Arc<WantedReplica>),
