@@ -256,11 +256,13 @@ fn resizes(
     resizes
 }
 
-/// Eight replicas fill a node, and four are at the threshold.
+/// Eight replicas fill a node, and four are at the threshold. `make simulate TEST=never_flaps` runs
+/// it for a week, which unoptimised would take minutes.
 #[test]
-fn a_week_of_demand_near_the_threshold_never_flaps() {
+fn demand_near_the_threshold_never_flaps() {
+    let days = if cfg!(debug_assertions) { 1 } else { 7 };
     for (group, demand) in [("scale_down = {}", 8..=9), ("scale_down.headroom = 0.3", 6..=10)] {
-        let resizes = resizes(&format!("max = 10\n{group}"), demand, 7 * 24 * 60 * MINUTE);
+        let resizes = resizes(&format!("max = 10\n{group}"), demand, days * 24 * 60 * MINUTE);
         assert!(
             resizes.iter().all(|(at, change)| *change < 0 && *at < 120 * MINUTE),
             "{resizes:?}"
