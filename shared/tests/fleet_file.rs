@@ -154,10 +154,10 @@ fn refusals_name_the_place_and_the_cause() {
             "update = { serge = 1 }",
             "3:12: service.web.update.serge: unknown key; the nearest valid key is `surge`",
         ),
-        ("uses = [\"web\"]", "3:1: service.web.uses: a service cannot use itself"),
+        ("uses = [\"web\"]", "3:8: service.web.uses: a service cannot use itself"),
         (
             "[job.nightly]\ncommand = [\"x\"]\ntimezone = \"UTC\"",
-            "5:1: job.nightly.timezone: this needs a `schedule`",
+            "5:12: job.nightly.timezone: this needs a `schedule`",
         ),
         (
             "replicas = -1",
