@@ -39,7 +39,9 @@ playground:
 bench: haproxies
 	@scripts/install-packages build-essential haproxy iproute2 wrk
 	@scripts/install-conda-packages target/peers nomad=1.11.3 traefik=3.7.1
-	cargo bench --locked --bench figures -- $(ONLY)
+	cargo build --locked --release
+	TIDEWALL_BINARY=$$(realpath $${CARGO_TARGET_DIR:-target}/release/tidewall) \
+		cargo bench --locked --profile optimised --bench figures -- $(ONLY)
 
 ## A thousand changes of each kind under load, where `make test` has a hundred.
 endurance: haproxies
@@ -50,7 +52,7 @@ endurance: haproxies
 SEEDS ?= 1-10000
 TEST ?= random_changes
 simulate:
-	TIDEWALL_SEEDS=$(SEEDS) cargo test --locked --release --test simulation -- $(TEST) --nocapture
+	TIDEWALL_SEEDS=$(SEEDS) cargo test --locked --profile optimised --test simulation -- $(TEST) --nocapture
 
 ## Removes each main safeguard in turn from a copy of the source. The simulation must catch it.
 safeguards:
@@ -60,7 +62,7 @@ safeguards:
 MINUTES ?= 30
 chaos:
 	@scripts/install-packages build-essential haproxy iproute2 etcd-server
-	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --test chaos -- --nocapture
+	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --profile optimised --test chaos -- --nocapture
 
 ## Builds the Debian package, in target/deb.
 deb:

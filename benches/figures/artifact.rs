@@ -11,7 +11,7 @@ use crate::{BINARY, process};
 const NODES: usize = 10;
 
 pub fn large_artifact() {
-    let fleet = DevFleet::builder(BINARY).nodes(NODES).start();
+    let fleet = DevFleet::builder(&*BINARY).nodes(NODES).start();
     let api = Api::of(&fleet.path("fleet/coordinator"));
     // A heartbeat that came a second late would show as a lost node.
     api.apply(&format!("[fleet]\nlost_after = \"1s\"\n{}", installed("small", "v0", 1)));

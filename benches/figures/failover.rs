@@ -11,7 +11,7 @@ use crate::times::report;
 /// From the signal until a `tidewall status` has ended that names another leader.
 pub fn leader_to_leader() {
     let etcd = Cluster::start();
-    let fleet = DevFleet::builder(BINARY).coordinators(3, &etcd).start();
+    let fleet = DevFleet::builder(&*BINARY).coordinators(3, &etcd).start();
     fleet.apply(&service("web", "v1", "replicas = 6")).ok();
     let cases = [
         ("killed, with its host", Signal::SIGKILL, false),

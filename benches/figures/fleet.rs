@@ -10,7 +10,7 @@ use crate::{BINARY, process};
 
 /// From starting the `scale` process to the first answer of the new replica through the proxy.
 pub fn scale_to_traffic() {
-    let fleet = DevFleet::builder(BINARY).start();
+    let fleet = DevFleet::builder(&*BINARY).start();
     fleet.apply(&service("web", "v1", "replicas = 2")).ok();
     let mut client = Connection::open(fleet.proxy(0)).unwrap();
     let run = |_| {
@@ -30,7 +30,7 @@ pub fn scale_to_traffic() {
 
 /// After a deploy of six replicas, a restart of them, and 30 s of rest.
 pub fn idle_memory() {
-    let fleet = DevFleet::builder(BINARY).start();
+    let fleet = DevFleet::builder(&*BINARY).start();
     fleet.apply(&service("web", "v1", "replicas = 6")).ok();
     fleet.run(&["restart", "web", "--yes"]).ok();
     std::thread::sleep(Duration::from_secs(30));

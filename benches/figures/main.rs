@@ -12,7 +12,12 @@ mod scale;
 mod throughput;
 mod times;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_tidewall");
+use std::sync::LazyLock;
+
+/// `make bench` names the release build, so that the harness need not be built like one.
+static BINARY: LazyLock<String> = LazyLock::new(|| {
+    std::env::var("TIDEWALL_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_tidewall").into())
+});
 
 fn main() {
     let only =

@@ -45,7 +45,7 @@ pub fn diff_of_one_change() {
 
 /// An edge with that many routes, and the keys that each of their services has.
 fn routed_fleet(origin: &Origin, routes: usize) -> Option<(DevFleet, String)> {
-    let fleet = DevFleet::builder(BINARY).nodes(0).haproxies(&[haproxy::branch("3.4")?]).start();
+    let fleet = DevFleet::builder(&*BINARY).nodes(0).haproxies(&[haproxy::branch("3.4")?]).start();
     // Rare checks, since all the servers are one origin on the same two cores.
     let keys = format!("external = \"{}\"\nhealth.interval = \"60s\"", origin.address);
     fleet.apply(&services(routes, &keys)).ok();

@@ -78,7 +78,7 @@ pub fn against_hand_written() {
         };
         let _others = [by_hand(1, EQUIVALENT), by_hand(2, BARE)];
         let fleet =
-            DevFleet::builder(BINARY).nodes(0).haproxies(std::slice::from_ref(&program)).start();
+            DevFleet::builder(&*BINARY).nodes(0).haproxies(std::slice::from_ref(&program)).start();
         let service = |n| {
             format!(
                 "[service.s{n}]\nroute = \"s{n}.test\"\nexternal = \"{}\"\nhealth.interval = \"60s\"\n",

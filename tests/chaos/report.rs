@@ -52,7 +52,7 @@ fn cause_of(request: &Request, spells: &[Spell]) -> Option<Fault> {
 
 pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Changes) {
     let (receipts, mut rows) = (receipts(site), BTreeMap::<_, Row>::new());
-    let [mut promised, mut killed_hosts, mut lost_callers] = [Row::default(); 3];
+    let [mut promised, mut killed_hosts] = [Row::default(); 2];
     for request in requests {
         let (cause, count) = (cause_of(request, spells), receipts.get(&request.number).copied());
         let (number, count) = (request.number, count.unwrap_or(0));
@@ -60,9 +60,6 @@ pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Chan
         assert!(request.kind == Kind::Get || count <= 1, "request {number}, a POST, was doubled");
         if cause == Some(Fault::HostKilled) {
             killed_hosts.add(request, count);
-        } else if cause == Some(Fault::WorkerLost) && request.kind == Kind::Call {
-            // No handover waits for the local proxy of a lost node.
-            lost_callers.add(request, count);
         } else {
             rows.entry(cause).or_default().add(request, count);
             promised.add(request, count);
@@ -78,7 +75,6 @@ pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Chan
     }
     promised.print("all of these", spells.len() - times(Fault::HostKilled));
     killed_hosts.print("apart: host killed", times(Fault::HostKilled));
-    lost_callers.print("apart: calls with a worker lost", times(Fault::WorkerLost));
 
     println!("\n{:<12}{:>7}{:>14}{:>11}", "change", "asked", "acknowledged", "succeeded");
     for (change, it) in &changes.counts {

@@ -82,3 +82,31 @@ fn the_copy_of_a_deposed_leader_never_reaches_a_volume_that_has_been_handed_over
     assert_eq!(world.end_of(id).state, OperationState::Succeeded);
     world.settle();
 }
+
+#[test]
+fn a_callee_outlives_the_requests_to_its_callers_on_a_lost_node() {
+    let mut world = World::calm(1);
+    world.complete(apply(&format!("{API}{WEB}")));
+    let only = |world: &World, service: &str| {
+        let (host, process) =
+            world.processes().find(|(_, it)| it.replica.service.as_str() == service).unwrap();
+        (host.name.to_string(), process.replica.id)
+    };
+    let ((host, caller), (other_host, callee)) = (only(&world, "web"), only(&world, "api"));
+    assert_ne!(host, other_host);
+    world.cut_off(&host, true);
+    // With nowhere to fail over to yet, the edges go on sending requests to the caller.
+    world.engine.set_frozen(Some("an operator".into()), world.now);
+    world.pass(MINUTE);
+    let id = world.begin(Intent::Restart { service: "api".parse().unwrap() });
+    let runs = |world: &World| world.processes().any(|(_, it)| it.replica.id == callee);
+    world.pass(Duration::from_secs(20));
+    assert!(runs(&world));
+
+    world.engine.set_frozen(None, world.now);
+    world.round(false);
+    world.until(|world| !runs(world));
+    assert!(!world.engine.fleet().replica(caller).unwrap().exposed);
+    assert_eq!(world.end_of(id).state, OperationState::Succeeded);
+    assert!(!world.tally.contains_key("drain expired"));
+}

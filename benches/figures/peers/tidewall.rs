@@ -18,7 +18,7 @@ pub struct Tidewall {
 
 impl Tidewall {
     pub fn start(haproxy: PathBuf) -> Self {
-        let fleet = DevFleet::builder(BINARY).nodes(NODES).haproxies(&[haproxy]).start();
+        let fleet = DevFleet::builder(&*BINARY).nodes(NODES).haproxies(&[haproxy]).start();
         Self { api: Api::of(&fleet.path("fleet/coordinator")), fleet, last: None }
     }
 

@@ -38,7 +38,7 @@ fn start_coordinator(scratch: &Scratch) -> Running {
 /// As many services as nodes. Returns the times of one service's rolling update.
 fn measure(nodes: u32) -> Times {
     println!("{nodes} simulated nodes and {} replicas:", nodes * REPLICAS);
-    let scratch = Scratch::new(BINARY);
+    let scratch = Scratch::new(&*BINARY);
     let coordinator = start_coordinator(&scratch);
     let pid = coordinator.pid();
     kit::until("it listens", || coordinator.so_far().stderr.contains("listening on"));

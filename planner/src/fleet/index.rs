@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
+use shared::service::Count;
 use shared::units::Resources;
 use shared::volume::VolumeId;
 use shared::wire::node::NodeRole;
@@ -39,6 +40,7 @@ pub struct Index {
     pub tasks_given_to: BTreeMap<NodeId, BTreeSet<ReplicaId>>,
     pub active_tasks: BTreeSet<ReplicaId>,
     pub jobs: BTreeSet<ServiceName>,
+    pub global: BTreeSet<ServiceName>,
     pub autoscaled: BTreeSet<ServiceName>,
     /// Who has a local port for each service, and the reverse.
     pub callers_of: BTreeMap<ServiceName, BTreeSet<NodeId>>,
@@ -131,6 +133,9 @@ impl Index {
             Record::Service(service) => {
                 if service.spec.job.is_some() {
                     presence.mark(&mut self.jobs, service.name().clone());
+                }
+                if service.count == Count::Global {
+                    presence.mark(&mut self.global, service.name().clone());
                 }
                 if service.spec.autoscale.is_some() {
                     presence.mark(&mut self.autoscaled, service.name().clone());

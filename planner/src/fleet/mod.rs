@@ -375,6 +375,10 @@ impl Fleet {
         self.services.get(name)
     }
 
+    pub fn global_services(&self) -> impl Iterator<Item = &Arc<Service>> {
+        self.index.global.iter().filter_map(|name| self.service(name))
+    }
+
     pub fn autoscaled(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.index.autoscaled.iter().filter_map(|name| self.service(name))
     }

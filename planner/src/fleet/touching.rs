@@ -69,7 +69,7 @@ impl Fleet {
                     self.touched.callers.extend(callers);
                 }
             }
-            Some(Record::Replica(replica)) if new.is_none() || replica.phase == Phase::Gone => {
+            Some(Record::Replica(replica)) if new.is_none() || !replica.phase.is_wanted_on_node() => {
                 self.touch_calls(replica.node)
             }
             Some(Record::Node(node)) => self.touch_calls(node.id),

@@ -40,7 +40,7 @@ pub fn cover(
 pub fn cover_node(fleet: &mut Fleet, observed: &Observed, node: NodeId, now: Now) {
     let Some(node) = fleet.node(node).cloned() else { return };
     let services: Vec<_> =
-        fleet.services().filter(|service| lacks(service, observed, &node)).cloned().collect();
+        fleet.global_services().filter(|service| lacks(service, observed, &node)).cloned().collect();
     if services.is_empty() {
         return;
     }

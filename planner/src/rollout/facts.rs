@@ -45,6 +45,23 @@ impl Step<'_> {
         self.observed.proxies_of(self.fleet, replica).find_map(hold)
     }
 
+    /// A lost node that may only be cut off, and whose callers of the replica still get requests. Its
+    /// proxy hears of no withdrawal. Callers that cannot be replaced elsewhere are not worth a wait.
+    pub(super) fn lost_node_calling(&self, replica: &Replica) -> Option<NodeId> {
+        let is_lost = |node: &NodeId| self.observed.node(*node).lost;
+        let calls = |caller: &Replica| {
+            caller.exposed
+                && caller.phase.is_wanted_on_node()
+                && self.fleet.service(&caller.service).is_some_and(|service| {
+                    service.can_move()
+                        && service.run_of(caller.revision).uses.contains(&replica.service)
+                })
+        };
+        // One that is itself on a lost node cannot be told to stop.
+        let nodes = self.fleet.callers_of(&replica.service).filter(|_| !is_lost(&replica.node));
+        nodes.filter(is_lost).find(|node| self.fleet.replicas_on(*node).any(calls))
+    }
+
     /// A proxy whose check of a new external server has not passed, and what it has yet to do.
     pub(super) fn external_not_routed(&self, service: &Service) -> Option<(NodeId, String)> {
         let mut new = Member::externals(&service.spec, &[]);

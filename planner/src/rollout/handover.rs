@@ -254,14 +254,16 @@ impl<'a, 'b> Handover<'a, 'b> {
         if let Some(edge) = unconfirmed {
             return self.wait(&replica, WaitKind::Withdrawal, edge);
         }
-        let Some((edge, hold)) = undrained else {
+        let withdrawn_at = stamp.withdrawn_at.unwrap_or(self.step.now.moment);
+        let until = withdrawn_at + drain;
+        let holder = undrained.map(|(edge, hold)| (edge, WaitKind::Drain { hold, until }));
+        let lost = || Some((self.step.lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
+        let Some((edge, kind)) = holder.or_else(lost) else {
             return self.enter(Replica { exposed: false, ..replica }, Phase::Stopping);
         };
-        let withdrawn_at = stamp.withdrawn_at.unwrap_or(self.step.now.moment);
         self.stamps.insert(replica.id, Stamp { withdrawn_at: Some(withdrawn_at), ..stamp });
-        let until = withdrawn_at + drain;
         if self.step.now.moment < until {
-            return self.wait(&replica, WaitKind::Drain { hold, until }, edge);
+            return self.wait(&replica, kind, edge);
         }
         self.step.fleet.touched.lapses.push(Lapse::DrainExpired(self.name.clone()));
         let edge = self.step.fleet.node_name(edge);

@@ -52,6 +52,7 @@ impl Clock {
         let plain = wait.since.max(self.began) + deadline;
         match wait.kind {
             WaitKind::Drain { .. }
+            | WaitKind::LostCallers { .. }
             | WaitKind::Quarantine
             | WaitKind::Stranded
             | WaitKind::Arrival
@@ -434,8 +435,11 @@ impl Rollout {
                 || cannot_store(observed, node, clock).is_some()
                 || fleet.node(node).is_none()
         };
-        let waits = self.waits_of(fleet, operation).map(|(_, wait)| wait);
-        let waits = waits.filter(|wait| !wait.kind.is_queued() || wait.kind == WaitKind::Node);
+        let waits = || self.waits_of(fleet, operation).map(|(_, wait)| wait);
+        if waits().any(|wait| matches!(wait.kind, WaitKind::LostCallers { .. })) {
+            return false;
+        }
+        let waits = waits().filter(|wait| !wait.kind.is_queued() || wait.kind == WaitKind::Node);
         let mut awaited = waits.map(|wait| wait.on).chain(clock.awaited_edge).peekable();
         awaited.peek().is_some() && awaited.all(hopeless)
     }

@@ -32,6 +32,10 @@ pub enum WaitKind {
         hold: Hold,
         until: Moment,
     },
+    /// For the callers on a lost node to get no more requests, or until `until`.
+    LostCallers {
+        until: Moment,
+    },
     Stop,
     /// The replica is gone; only its port is held back.
     Quarantine,
@@ -83,7 +87,7 @@ impl WaitKind {
 impl Wait {
     pub fn ends_at(&self) -> Option<Moment> {
         match self.kind {
-            WaitKind::Drain { until, .. } => Some(until),
+            WaitKind::Drain { until, .. } | WaitKind::LostCallers { until } => Some(until),
             _ => None,
         }
     }
@@ -140,6 +144,9 @@ impl Wait {
             }
             WaitKind::Drain { hold, .. } => {
                 (format!("the old {slot} to drain on {on}"), Some(describe_hold(hold)))
+            }
+            WaitKind::LostCallers { .. } => {
+                (format!("the callers of the old {slot} on {on} to be replaced"), None)
             }
             WaitKind::Node | WaitKind::Return => {
                 return self.describe_absence(service, fleet, observed);
