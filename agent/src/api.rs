@@ -21,7 +21,7 @@ use transport::blobs::Blobs;
 use transport::identity::Identity;
 use transport::server::Answer;
 
-use crate::manual::Helm;
+use crate::manual::ManualMode;
 use crate::proxy::{GetRender, Proxy};
 use crate::replicas::Replicas;
 use crate::reports::Reporter;
@@ -31,7 +31,7 @@ const LONGEST_WAIT: Period = Period::seconds(60);
 #[derive(Clone)]
 pub struct Shared {
     pub reporter: Reporter,
-    pub helm: Helm,
+    pub manual_mode: ManualMode,
     pub replicas: Addr<Replicas>,
     pub proxy: crate::proxy::ProxySlot,
     /// The set in force.

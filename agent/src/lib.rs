@@ -139,7 +139,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
         wanted: wanted.subscribe(),
         next_call,
         exec: exec::Sessions::default(),
-        helm: manual::Helm::recall(&dir, reporter.clone()),
+        manual_mode: manual::ManualMode::recall(&dir, reporter.clone()),
         reporter,
         replicas,
         proxy,

@@ -14,14 +14,14 @@ use crate::reports::Reporter;
 const MANUAL_FILE: &str = "manual.json";
 
 #[derive(Clone)]
-pub struct Helm {
+pub struct ManualMode {
     /// A coordinator's orders run side by side, and an administrator's alone.
     manual: Arc<RwLock<Option<Manual>>>,
     file: PathBuf,
     reporter: Reporter,
 }
 
-impl Helm {
+impl ManualMode {
     pub fn recall(dir: &Path, reporter: Reporter) -> Self {
         let file = dir.join(MANUAL_FILE);
         let manual: Option<Manual> =

@@ -77,11 +77,7 @@ pub fn erase(state_dir: &Path) -> anyhow::Result<Option<PathBuf>> {
         })?;
     }
     for entry in std::fs::read_dir(state_dir)? {
-        let entry = entry?;
-        match entry.file_type()?.is_dir() {
-            true => disk::remove_tree(&entry.path())?,
-            false => std::fs::remove_file(entry.path())?,
-        }
+        disk::remove_any(&entry?.path())?;
     }
     Ok(kept)
 }

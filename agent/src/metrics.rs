@@ -64,14 +64,12 @@ pub async fn of_haproxy(
         );
         Problem::new(ProblemCode::Unavailable, detail)
     };
-    // By way of /proc, because a socket's path may be only 107 bytes long.
-    let dir = std::fs::File::open(shared.dir.join(crate::PROXY_DIR))
+    let sockets = crate::proxy::Sockets::new(&shared.dir.join(crate::PROXY_DIR))
         .map_err(|error| unavailable(&error))?;
-    let socket =
-        format!("/proc/self/fd/{}/{METRICS_SOCKET}", std::os::fd::AsRawFd::as_raw_fd(&dir));
+    let socket = sockets.path(METRICS_SOCKET);
     let client =
         reqwest::Client::builder().unix_socket(socket).no_proxy().timeout(EXPORTER_TIMEOUT);
-    let client = client.tls_backend_preconfigured(transport::metrics::no_tls()).build();
+    let client = client.tls_certs_only([]).build();
     let scopes: Vec<_> = query.scopes().map(|scope| ("scope", scope)).collect();
     let answer = async { client?.get("http://haproxy/metrics").query(&scopes).send().await };
     let answer = answer.await.map_err(|error| unavailable(&root_cause(&error)))?;

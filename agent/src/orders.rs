@@ -47,9 +47,12 @@ impl Shared {
         let written = actix_web::rt::spawn(async move {
             let Some(by) = administrator else {
                 shared.check(claimed)?;
-                return shared.helm.obey(work(&shared, claimed)).await;
+                return shared.manual_mode.obey(work(&shared, claimed)).await;
             };
-            shared.helm.by_hand(by, async { work(&shared, shared.fence_by_hand()).await }).await
+            shared
+                .manual_mode
+                .by_hand(by, async { work(&shared, shared.fence_by_hand()).await })
+                .await
         });
         written.await.map_err(|error| Problem::new(ProblemCode::Internal, error))?
     }
@@ -80,7 +83,7 @@ impl Shared {
 
     async fn want(&self, mut set: WantedSet) -> Result<NodeReport, Problem> {
         if set.fence.is_by_hand() {
-            check_typed(&set.replicas)?;
+            check_written_by_hand(&set.replicas)?;
             set.deposit = self.wanted().ok().and_then(|stored| stored.deposit);
         }
         self.replicas.send(Want(set)).await.map_err(stopping)??;
@@ -97,7 +100,7 @@ impl Shared {
 }
 
 /// For slips that a coordinator never makes.
-fn check_typed(replicas: &[WantedReplica]) -> Result<(), Problem> {
+fn check_written_by_hand(replicas: &[WantedReplica]) -> Result<(), Problem> {
     let (mut ids, mut addresses) = (BTreeSet::new(), BTreeMap::new());
     for WantedReplica { id, listen, check, .. } in replicas {
         if !ids.insert(id) {
@@ -178,7 +181,7 @@ pub async fn put_blob(
     shared.blobs.receive(*digest, body, RESERVE).await?;
     let announce = async { shared.replicas.send(BlobStored).await.map_err(stopping) };
     match administrator(&request) {
-        Some(by) => shared.helm.by_hand(by, announce).await?,
+        Some(by) => shared.manual_mode.by_hand(by, announce).await?,
         None => announce.await?,
     }
     Ok(HttpResponse::NoContent().finish())
@@ -222,6 +225,6 @@ pub async fn edit_render(
 }
 
 pub async fn hand_back(shared: Data<Shared>) -> Answer<Json<NodeReport>> {
-    shared.helm.hand_back().await?;
+    shared.manual_mode.hand_back().await?;
     Ok(Json(shared.reporter.current()))
 }

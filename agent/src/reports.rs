@@ -40,9 +40,14 @@ impl Reporter {
     }
 
     pub fn edit_host(&self, edit: impl FnOnce(&mut HostReport)) {
-        let mut host = self.0.borrow().host.clone();
-        edit(&mut host);
-        self.set(host, |report| &mut report.host);
+        // Under the lock, since several threads edit this part.
+        self.0.send_if_modified(|report| {
+            let before = report.host.clone();
+            edit(&mut report.host);
+            let changed = report.host != before;
+            report.version.sequence += u64::from(changed);
+            changed
+        });
     }
 
     fn set<T: PartialEq>(&self, new: T, part: fn(&mut NodeReport) -> &mut T) {

@@ -1,5 +1,7 @@
 //! Every route of the agent, and who may call it.
 
+use std::time::Duration;
+
 use actix_web::HttpRequest;
 use actix_web::web::Json;
 use shared::plan::MAX_PLAN_SIZE;
@@ -15,9 +17,11 @@ use transport::server::denial;
 use crate::api::{self, Shared};
 use crate::{exec, logs, metrics, orders, transfer};
 
-const TYPED_BODY: Size = Size(1 << 20);
+const MEDIUM_BODY: Size = Size(1 << 20);
 
 const ANY_VOLUME: Size = Size(1 << 50);
+/// The sender reads the whole volume, and sends next to nothing of what has not changed.
+const LONGEST_SCAN: Duration = Duration::from_secs(12 * 3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Who {
@@ -64,10 +68,10 @@ pub fn api() -> Api<Who> {
         route("GET /v1/state", Driver, api::state, "The node's replicas, artifacts and proxy").answers::<NodeReport>().or_status(304, "No newer report came in time."),
         route("GET /v1/replicas", Driver, orders::wanted, "The wanted set in force"),
         route("PUT /v1/replicas", Driver, orders::put_replicas, "Sets all that the node runs; whatever is left out is stopped").body_up_to(MAX_PLAN_SIZE),
-        route("POST /v1/replicas", Admin, orders::add_replica, "Adds one replica to the wanted set").body_up_to(TYPED_BODY),
+        route("POST /v1/replicas", Admin, orders::add_replica, "Adds one replica to the wanted set").body_up_to(MEDIUM_BODY),
         route("DELETE /v1/replicas/{id}", Admin, orders::remove_replica, "Takes one replica out of the wanted set, which stops it"),
         route("GET /v1/replicas/{id}/logs", Driver, logs::of_replica, "A replica's output"),
-        route("POST /v1/replicas/{id}/exec", Coordinator, exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(TYPED_BODY),
+        route("POST /v1/replicas/{id}/exec", Coordinator, exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(MEDIUM_BODY),
         route("POST /v1/exec/{id}/input", Coordinator, exec::input, "Gives such a command input").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
         route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),
         route("GET /v1/blobs/{digest}", Coordinator, api::get_blob, "An artifact, for a coordinator that has lost it").serves("application/octet-stream"),
@@ -75,11 +79,11 @@ pub fn api() -> Api<Who> {
 
         route("POST /v1/apply", Driver, orders::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),
         route("GET /v1/volume/sums", Coordinator, transfer::sums, "The checksums of a copy of a volume").serves("application/octet-stream"),
-        route("POST /v1/volume/changes", Coordinator, transfer::changes, "What a volume has that a copy with these checksums lacks").serves("application/octet-stream").body_up_to(ANY_VOLUME),
-        route("PUT /v1/volume", Coordinator, transfer::put, "Applies such changes to a copy, and verifies it").body_up_to(ANY_VOLUME),
+        route("POST /v1/volume/changes", Coordinator, transfer::changes, "What a volume has that a copy with these checksums lacks").serves("application/octet-stream").body_up_to(ANY_VOLUME).body_within(LONGEST_SCAN),
+        route("PUT /v1/volume", Coordinator, transfer::put, "Applies such changes to a copy, and verifies it").body_up_to(ANY_VOLUME).body_within(LONGEST_SCAN),
 
         route("GET /v1/render", Driver, api::render, "The files of the applied render"),
-        route("PATCH /v1/render", Admin, orders::edit_render, "Changes the applied render's routes and servers").body_up_to(TYPED_BODY),
+        route("PATCH /v1/render", Admin, orders::edit_render, "Changes the applied render's routes and servers").body_up_to(MEDIUM_BODY),
 
         route("DELETE /v1/manual", Driver, orders::hand_back, "Ends manual mode"),
     ];

@@ -107,11 +107,7 @@ pub fn make_way(working_folder: &Path, at: &str) -> anyhow::Result<PathBuf> {
         ensure!(!parent.is_symlink(), "a folder on the way to it is a link");
         fs::create_dir_all(parent)?;
     }
-    match fs::symlink_metadata(&path) {
-        Ok(old) if old.is_dir() => disk::remove_tree(&path)?,
-        Ok(_) => fs::remove_file(&path)?,
-        Err(_) => {}
-    }
+    disk::remove_any(&path)?;
     Ok(path)
 }
 

@@ -12,10 +12,12 @@ use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shared::digest::Digest;
+use shared::units::Size;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 
-use crate::addresses::Addresses;
+use crate::address_list::Addresses;
+use crate::blobs::Blobs;
 use crate::identity::{Credential, Identity};
 use crate::live::LiveCredential;
 use crate::tls;
@@ -30,6 +32,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a call that lasts as long as its caller likes.
 pub const UNTIMED: Duration = Duration::from_secs(365 * 24 * 3600);
 const RATE_RETRIES: u32 = 10;
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
 /// An upload slower than this on average is given up.
 const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
 
@@ -263,6 +266,13 @@ impl Client {
         self.upload_once(digest, file).await
     }
 
+    /// It leaves `reserve` free on the disk.
+    pub async fn download(&self, digest: Digest, to: &Blobs, reserve: Size) -> Result<(), Problem> {
+        let request = self.request(Method::GET, &format!("/v1/blobs/{}", digest.hex()));
+        let body = self.send(request.timeout(DOWNLOAD_TIMEOUT)).await?.bytes_stream();
+        to.receive(digest, Box::pin(body), reserve).await
+    }
+
     async fn upload_once(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
         let unreadable = |error: std::io::Error| {
             Problem::new(
@@ -317,6 +327,16 @@ pub async fn next_chunk(stream: &mut Response) -> Result<Option<actix_web::web::
     chunk.map_err(|why| {
         Problem::new(ProblemCode::Unavailable, format_args!("the connection broke: {why}"))
     })
+}
+
+/// For answers from outside the fleet.
+pub async fn read_bounded(answer: &mut Response, limit: Size) -> anyhow::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = answer.chunk().await.map_err(reqwest::Error::without_url)? {
+        anyhow::ensure!((body.len() + chunk.len()) as u64 <= limit.0, "the answer is over {limit}");
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
 }
 
 fn was_dropped(error: &reqwest::Error) -> bool {

@@ -43,6 +43,15 @@ pub fn remove_tree(dir: &Path) -> anyhow::Result<()> {
     removed.with_context(|| format!("cannot remove {}", dir.display()))
 }
 
+/// Whatever is there, if anything. A link is not followed.
+pub fn remove_any(path: &Path) -> anyhow::Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.is_dir() => remove_tree(path),
+        Ok(_) => fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display())),
+        Err(_) => Ok(()),
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Survives {
     /// Enough for facts about processes, which do not outlive the kernel either.

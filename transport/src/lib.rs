@@ -1,7 +1,7 @@
 //! What the daemons and the CLI need to reach and trust each other, and to keep what they receive.
 
 pub mod address;
-pub mod addresses;
+pub mod address_list;
 pub mod ballast;
 pub mod blobs;
 pub mod ca;

@@ -26,7 +26,7 @@ pub const STRANGERS_DIVISOR: NonZeroU32 = NonZeroU32::new(10).unwrap();
 const MAX_CALLERS: usize = 10_000;
 
 /// A body has this long, and more for each byte that has come.
-const BODY_TIME: Duration = Duration::from_secs(30);
+pub(crate) const BODY_TIME: Duration = Duration::from_secs(30);
 const SLOWEST_BYTES_PER_SECOND: u64 = 16 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -130,13 +130,16 @@ pub async fn whole_body(
 }
 
 /// Refuses a body that says it is too large, unread, and cuts off one that trickles.
-pub(crate) fn bound_body(request: &mut ServiceRequest, limit: Size) -> Result<(), Problem> {
+pub(crate) fn bound_body(
+    request: &mut ServiceRequest,
+    (limit, time): (Size, Duration),
+) -> Result<(), Problem> {
     let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok());
     if declared.and_then(|length| length.parse::<u64>().ok()).is_some_and(|length| length > limit.0)
     {
         return Err(too_large(limit));
     }
-    let deadline = tokio::time::Instant::now() + BODY_TIME;
+    let deadline = tokio::time::Instant::now() + time;
     let chunks =
         stream::try_unfold((request.take_payload(), deadline), async |(mut body, deadline)| {
             let Ok(chunk) = tokio::time::timeout_at(deadline, body.next()).await else {

@@ -113,12 +113,3 @@ pub fn relay(answer: reqwest::Response) -> HttpResponse {
         .insert_header(("x-content-type-options", "nosniff"))
         .streaming(answer.bytes_stream())
 }
-
-/// For a client that speaks plain HTTP, and so need not load the host's CAs.
-pub fn no_tls() -> rustls::ClientConfig {
-    rustls::ClientConfig::builder_with_provider(crate::tls::provider())
-        .with_safe_default_protocol_versions()
-        .expect("ring has cipher suites for them")
-        .with_root_certificates(rustls::RootCertStore::empty())
-        .with_no_client_auth()
-}

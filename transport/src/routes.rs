@@ -1,6 +1,8 @@
 //! A daemon's table of routes. It is served, guarded and documented from the same entries, and an
 //! entry's types are those in its handler's signature.
 
+use std::time::Duration;
+
 use actix_web::http::Method;
 use actix_web::web::{self, Data, Json, Path, Payload, Query, ReqData};
 use actix_web::{FromRequest, Handler, HttpRequest, HttpResponse, Responder};
@@ -42,6 +44,7 @@ pub struct Route<A> {
     pub(crate) audience: A,
     pub(crate) summary: &'static str,
     pub(crate) body_limit: Size,
+    pub(crate) body_time: Duration,
     pub(crate) handler: actix_web::Route,
     pub(crate) types: Types,
 }
@@ -95,6 +98,7 @@ where
         audience,
         summary,
         body_limit: SMALL_BODY,
+        body_time: crate::limits::BODY_TIME,
         handler: web::to(handler),
         types,
     }
@@ -104,6 +108,12 @@ impl<A> Route<A> {
     #[must_use]
     pub fn body_up_to(self, body_limit: Size) -> Self {
         Self { body_limit, ..self }
+    }
+
+    /// For a body that is made as it is sent, and so may stall for long.
+    #[must_use]
+    pub fn body_within(self, body_time: Duration) -> Self {
+        Self { body_time, ..self }
     }
 
     /// For a handler that takes its body as untyped JSON.

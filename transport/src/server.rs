@@ -128,7 +128,7 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
                 QueryConfig::default()
                     .error_handler(|error, _| refuse(ProblemCode::BadRequest, error)),
             );
-        let guarded = |handler: actix_web::Route, line: &'static str, audience: A, limit: Size| {
+        let guarded = |handler: actix_web::Route, line: &'static str, audience: A, limit| {
             let (shared, rate, counts) = (shared.clone(), rate.clone(), counts.clone());
             handler.wrap(from_fn(move |mut request: ServiceRequest, next: Next<BoxBody>| {
                 let admitted = admit(request.request(), audience, &shared);
@@ -156,13 +156,18 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
                 route.handler,
                 route.line,
                 route.audience,
-                route.body_limit,
+                (route.body_limit, route.body_time),
             )));
         }
         let unknown = web::to(async || {
             HttpResponse::from_error(refuse(ProblemCode::NotFound, "no such route"))
         });
-        app.default_service(guarded(unknown, "unknown", A::OF_UNKNOWN_ROUTES, Size(u64::MAX)))
+        app.default_service(guarded(
+            unknown,
+            "unknown",
+            A::OF_UNKNOWN_ROUTES,
+            (Size(u64::MAX), limits::BODY_TIME),
+        ))
     };
     // `on_connect` has no effect after `listen`.
     let server = HttpServer::new(app)

@@ -64,11 +64,15 @@ impl Running {
         disk::load(&dir.join(RUNNING_FILE)).ok().flatten()
     }
 
-    /// For when Docker does not answer. A container's control group is named after its id.
+    /// For when Docker does not answer.
     pub(super) fn is_alive(&self) -> bool {
-        fs::read_to_string(format!("/proc/{}/cgroup", self.pid))
-            .is_ok_and(|it| it.contains(&self.id))
+        holds(&self.id, self.pid)
     }
+}
+
+/// A container's control group is named after its id.
+pub(super) fn holds(container: &str, pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container))
 }
 
 pub struct Recipe<'a> {

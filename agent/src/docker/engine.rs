@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use transport::client::root_cause;
 
@@ -97,23 +97,6 @@ impl Docker {
             anyhow::ensure!(pending.len() < MAX_MESSAGE_BYTES, "Docker's message has no end");
         }
         Ok(last)
-    }
-
-    /// Runs a command in a container, without input. Returns its exit status.
-    pub async fn execute(&self, container: &str, command: &[String]) -> anyhow::Result<i64> {
-        let create = self.request(Method::POST, &format!("/containers/{container}/exec"));
-        let create = create.json(&json!({ "Cmd": command, "AttachStdout": true }));
-        let created: Value = self.send(create).await?.json().await?;
-        let id = created["Id"].as_str().context("Docker gave the command no id")?;
-        let start = self.lengthy(Method::POST, &format!("/exec/{id}/start")).json(&json!({}));
-        tokio::io::copy(&mut self.hijack(start).await?, &mut tokio::io::sink()).await?;
-        loop {
-            let state = self.inspect("exec", id).await?.context("the container has gone")?;
-            match state["ExitCode"].as_i64().filter(|_| state["Running"] == false) {
-                Some(code) => return Ok(code),
-                None => tokio::time::sleep(Duration::from_millis(5)).await,
-            }
-        }
     }
 
     /// The next piece of a stream without a terminal, with its number: 1 is stdout, and 2 stderr.

@@ -1,6 +1,5 @@
-//! A visitor's command within a container.
+//! A visitor's or a health check's command within a container.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -23,21 +22,22 @@ struct Exec {
 }
 
 impl Exec {
-    async fn create(container: &Handle, request: &ExecRequest) -> anyhow::Result<Self> {
-        let (docker, terminal) = (Docker::new(&container.socket)?, request.terminal.as_ref());
+    async fn create(container: &Handle, settings: Value) -> anyhow::Result<Self> {
+        let docker = Docker::new(&container.socket)?;
         let create = docker.request(Method::POST, &format!("/containers/{}/exec", container.name));
-        let create = create.json(&json!({
-            "Cmd": request.command,
-            "AttachStdin": true,
-            "AttachStdout": true,
-            "AttachStderr": true,
-            "Tty": terminal.is_some(),
-            "ConsoleSize": terminal.map(|it| [it.window.rows, it.window.columns]),
-            "Env": terminal.map(|it| [format!("TERM={}", it.kind)]),
-        }));
-        let created: Value = docker.send(create).await?.json().await?;
+        let created: Value = docker.send(create.json(&settings)).await?.json().await?;
         let id = created["Id"].as_str().context("Docker gave the command no id")?.into();
         Ok(Self { docker, id })
+    }
+
+    async fn start(&self, is_terminal: bool) -> anyhow::Result<Upgraded> {
+        let start = self.docker.lengthy(Method::POST, &format!("/exec/{}/start", self.id));
+        self.docker.hijack(start.json(&json!({ "Tty": is_terminal }))).await
+    }
+
+    async fn exit_status(&self) -> anyhow::Result<u8> {
+        let has_ended = |state: &Value| state["Running"] == false && state["ExitCode"].is_i64();
+        Ok(self.state_once(has_ended).await?["ExitCode"].as_i64().unwrap_or(1) as u8)
     }
 
     async fn resize(&self, Window { rows, columns }: Window) {
@@ -74,14 +74,18 @@ impl Exec {
         let state = tokio::time::timeout(Duration::from_secs(10), self.state_once(has_begun)).await;
         let state = state.ok()?.ok()?;
         let (leader, container) = (state["Pid"].as_i64()?, state["ContainerID"].as_str()?);
-        // A container's control group is named after its id, so no stranger is hit.
-        let is_inside = |pid: i32| {
-            fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container))
-        };
+        let is_inside = |pid: i32| super::container::holds(container, pid as u32);
         let leader = i32::try_from(leader).ok().filter(|pid| *pid > 0)?;
         end_all(|signal| signal_session(leader, is_inside, signal)).await;
         Some(())
     }
+}
+
+/// Without input, and with its output dropped. Returns its exit status.
+pub async fn run_unattended(container: &Handle, command: &[String]) -> anyhow::Result<u8> {
+    let exec = Exec::create(container, json!({ "Cmd": command, "AttachStdout": true })).await?;
+    tokio::io::copy(&mut exec.start(false).await?, &mut tokio::io::sink()).await?;
+    exec.exit_status().await
 }
 
 pub async fn run(
@@ -91,10 +95,18 @@ pub async fn run(
     output: &Outgoing,
     interruption: impl Future<Output = anyhow::Error>,
 ) -> anyhow::Result<u8> {
-    let (exec, is_terminal) = (Exec::create(container, request).await?, request.terminal.is_some());
-    let start = exec.docker.lengthy(Method::POST, &format!("/exec/{}/start", exec.id));
-    let stream = exec.docker.hijack(start.json(&json!({ "Tty": is_terminal }))).await?;
-    let (mut printed, typed) = tokio::io::split(stream);
+    let (terminal, is_terminal) = (request.terminal.as_ref(), request.terminal.is_some());
+    let settings = json!({
+        "Cmd": request.command,
+        "AttachStdin": true,
+        "AttachStdout": true,
+        "AttachStderr": true,
+        "Tty": is_terminal,
+        "ConsoleSize": terminal.map(|it| [it.window.rows, it.window.columns]),
+        "Env": terminal.map(|it| [format!("TERM={}", it.kind)]),
+    });
+    let exec = Exec::create(container, settings).await?;
+    let (mut printed, typed) = tokio::io::split(exec.start(is_terminal).await?);
     let to_its_end = async {
         if is_terminal {
             output.pass_on(printed, Frame::Stdout).await;
@@ -105,8 +117,7 @@ pub async fn run(
                     .await;
             }
         }
-        let has_ended = |state: &Value| state["Running"] == false && state["ExitCode"].is_i64();
-        Ok(exec.state_once(has_ended).await?["ExitCode"].as_i64().unwrap_or(1) as u8)
+        exec.exit_status().await
     };
     let fed = async {
         // Before version 23, Docker ignores the size that it was given at first.

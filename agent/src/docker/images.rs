@@ -30,6 +30,9 @@ const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(60);
 struct Receipt {
     reference: String,
     id: String,
+    /// A name that came with its archive, and that Docker did not have before.
+    #[serde(default)]
+    brought_name: Option<String>,
 }
 
 #[derive(Clone)]
@@ -93,6 +96,7 @@ impl Images {
         {
             return Ok(id);
         }
+        let mut brought_name = None;
         let name = match (image, archive) {
             (Image::Registry { name, login, .. }, _) => {
                 let login =
@@ -102,12 +106,15 @@ impl Images {
             }
             (_, archive) => {
                 let archive = self.blobs.path(archive.context("it has no artifact")?);
-                load(&docker, &archive, &reference).await?
+                let known = names(&docker).await?;
+                let name = load(&docker, &archive, &reference).await?;
+                brought_name = Some(name.clone()).filter(|name| !known.contains(name));
+                name
             }
         };
         let id = id_of(&docker, &name).await?.context("Docker does not have it after all")?;
         disk::create_private_dir(&self.dir)?;
-        disk::save(&file, &Receipt { reference, id: id.clone() }, Survives::Crash)?;
+        disk::save(&file, &Receipt { reference, id: id.clone(), brought_name }, Survives::Crash)?;
         Ok(id)
     }
 
@@ -162,14 +169,13 @@ impl Images {
                 set.pulls.iter().filter_map(|pull| reference(&pull.image, pull.artifact));
             let in_use: BTreeSet<_> = of_replicas.chain(of_pulls).collect();
             for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
-                let Ok(Some(Receipt { reference, .. })) = disk::load(&entry.path()) else {
+                let Ok(Some(receipt)) = disk::load::<Receipt>(&entry.path()) else {
                     continue;
                 };
                 let idle = entry.metadata().and_then(|file| file.modified()).map(|at| at.elapsed());
-                if in_use.contains(&reference) {
-                    self.touch(&reference);
-                } else if matches!(idle, Ok(Ok(idle)) if idle >= age)
-                    && self.remove(&reference).await
+                if in_use.contains(&receipt.reference) {
+                    self.touch(&receipt.reference);
+                } else if matches!(idle, Ok(Ok(idle)) if idle >= age) && self.remove(&receipt).await
                 {
                     let _ = fs::remove_file(entry.path());
                 }
@@ -178,10 +184,26 @@ impl Images {
     }
 
     /// Docker refuses while any container uses it, and keeps an image that has another name too.
-    async fn remove(&self, reference: &str) -> bool {
+    async fn remove(&self, Receipt { reference, id, brought_name }: &Receipt) -> bool {
         let Ok(docker) = self.docker() else { return false };
-        docker.find(docker.request(Method::DELETE, &format!("/images/{reference}"))).await.is_ok()
+        let delete = async |name: &str| {
+            docker.find(docker.request(Method::DELETE, &format!("/images/{name}"))).await.is_ok()
+        };
+        // The name may have gone to another image since.
+        if let Some(name) = brought_name.as_ref().filter(|name| *name != id)
+            && id_of(&docker, name).await.is_ok_and(|now| now.as_ref() == Some(id))
+        {
+            delete(name).await;
+        }
+        delete(reference).await
     }
+}
+
+async fn names(docker: &Docker) -> anyhow::Result<BTreeSet<String>> {
+    let images: Vec<serde_json::Value> =
+        docker.send(docker.request(Method::GET, "/images/json")).await?.json().await?;
+    let tags = images.iter().filter_map(|image| image["RepoTags"].as_array()).flatten();
+    Ok(tags.filter_map(|tag| tag.as_str().map(String::from)).collect())
 }
 
 async fn pull(

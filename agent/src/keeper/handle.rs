@@ -137,7 +137,7 @@ pub async fn collect(dir: &Path) -> Ending {
         (ending, _) => ending,
     };
     // A task's result stays, since the agent may die before it has stored it anywhere else.
-    if matches!(disk::load(&dir.join(LAUNCH_FILE)), Ok(Some(Launch { is_task: true, .. }))) {
+    if matches!(disk::load(&dir.join(LAUNCH_FILE)), Ok(Some(Launch { runs_once: true, .. }))) {
         let _ = disk::save(&ending_file, &ending, Survives::Crash);
     } else {
         let _ = fs::remove_file(ending_file);
@@ -163,10 +163,10 @@ mod tests {
     #[test]
     fn a_tasks_ending_can_be_collected_again_and_a_replicas_only_once() {
         let ending = Ending::Failed(Cause::Exited { code: 0 });
-        for (is_task, again) in [(true, ending.clone()), (false, Ending::Stopped)] {
+        for (runs_once, again) in [(true, ending.clone()), (false, Ending::Stopped)] {
             let dir = tempfile::tempdir().unwrap();
             let launch = json!({
-                "command": [], "env": {}, "folder": "/", "stop_grace": "1s", "is_task": is_task,
+                "command": [], "env": {}, "folder": "/", "stop_grace": "1s", "is_task": runs_once,
             });
             disk::save(&dir.path().join(LAUNCH_FILE), &launch, Survives::Crash).unwrap();
             disk::save(&dir.path().join(ENDING_FILE), &ending, Survives::Crash).unwrap();

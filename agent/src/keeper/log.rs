@@ -56,6 +56,15 @@ impl Writer {
         }
     }
 
+    /// How much of the line's end could be the start of a secret, and so must not be split from the rest.
+    fn unfinished_secret_length(&self) -> usize {
+        let begun = |secret: &String| {
+            let mut lengths = (1..secret.len().min(MAX_LINE_BYTES / 2)).rev();
+            lengths.find(|length| self.partial.ends_with(&secret.as_bytes()[..*length]))
+        };
+        self.hidden.iter().filter_map(begun).max().unwrap_or(0)
+    }
+
     pub fn has_partial_line(&self) -> bool {
         !self.partial.is_empty()
     }
@@ -74,10 +83,13 @@ impl Writer {
             let limit = MAX_LINE_BYTES + if byte & 0xC0 == 0x80 { 3 } else { 0 };
             if byte == b'\n' || self.partial.len() >= limit {
                 self.hide_secrets();
+                let carried = if byte == b'\n' { 0 } else { self.unfinished_secret_length() };
+                let next = self.partial.split_off(self.partial.len() - carried);
                 self.echo.inspect(|echo| echo(&self.partial));
                 lines.extend_from_slice(stamp.as_bytes());
                 lines.append(&mut self.partial);
                 lines.push(b'\n');
+                self.partial.extend(next);
             }
             if byte != b'\n' {
                 self.partial.push(byte);
@@ -112,4 +124,22 @@ pub fn last_output(dir: &Path, since: Timestamp) -> Vec<String> {
     let lines = Reader::open(dir).last(LAST_OUTPUT_LINES).lines.into_iter();
     let lines = lines.filter(|line| line.at >= since);
     lines.map(|line| line.text.chars().take(LAST_OUTPUT_CHARS).collect()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_wherever_a_long_line_is_split() {
+        const SECRET: &str = "SESAME-SEED";
+        for before in MAX_LINE_BYTES - SECRET.len() - 1..=MAX_LINE_BYTES {
+            let dir = tempfile::tempdir().unwrap();
+            let mut log = Writer::new(dir.path()).hiding(vec![SECRET.into()]);
+            log.write(format!("{}{SECRET}y\n", "x".repeat(before)).as_bytes());
+            let lines = Reader::open(dir.path()).last(9).lines;
+            let text: String = lines.into_iter().map(|line| line.text).collect();
+            assert_eq!(text.strip_prefix(&"x".repeat(before)), Some("[secret]y"), "{before}");
+        }
+    }
 }

@@ -49,8 +49,8 @@ pub struct Launch {
     #[serde(default)]
     pub hidden: Vec<String>,
     /// It is never started again in this folder.
-    #[serde(default)]
-    pub is_task: bool,
+    #[serde(default, rename = "is_task")]
+    pub runs_once: bool,
 }
 
 impl Launch {

@@ -27,7 +27,8 @@ pub async fn read(
     let backends: BTreeSet<_> = backends.iter().collect();
     let mut session = Session::open(&Sockets::new(dir)?).await?;
     let columns = ["pxname", "svname", "stot", "scur", "hrsp_5xx", "eresp", "econ"];
-    let rows = survey::stats(&mut session, Some(&backends), 4, columns).await?;
+    let rows =
+        survey::stats(&mut session, Some(&backends), survey::StatsOf::Servers, columns).await?;
     let counters = |[backend, server, numbers @ ..]: [String; 7]| {
         backends.contains(&backend.parse::<Token>().ok()?).then_some(())?;
         let [requests, in_flight, errors @ ..] = numbers.map(|it| it.parse::<u64>().unwrap_or(0));

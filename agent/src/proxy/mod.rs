@@ -23,6 +23,7 @@ use std::sync::Arc;
 use actix::prelude::*;
 pub use binary::Haproxy;
 use driver::Driver;
+pub(crate) use session::Sockets;
 use shared::proxy::render::Render;
 use shared::wire::Problem;
 use shared::wire::proxy::{ApplyRequest, Outcome};

@@ -65,7 +65,7 @@ impl Worker {
             }
             Op::ServerAdd { at, server } => {
                 // A server that is still being removed comes back as it is; the read-back mends the rest.
-                let was_routed = self.held.remove(at).is_some();
+                let was_routed = self.still_routed.remove(at).is_some();
                 let exists = self.draining.remove(at).is_some() || was_routed;
                 let mut commands = match exists {
                     true => Vec::new(),
@@ -90,7 +90,7 @@ impl Worker {
             }
             Op::ServerDel { at } => {
                 if self.admitting.remove(at).is_none() && self.awaits_successor(at, render) {
-                    self.held.insert(at.clone(), Instant::now());
+                    self.still_routed.insert(at.clone(), Instant::now());
                     return Vec::new();
                 }
                 self.draining.insert(at.clone(), Drain::default());

@@ -28,9 +28,12 @@ impl Sockets {
     }
 
     /// By way of /proc, because a socket's path may be only 107 bytes long.
+    pub fn path(&self, name: &str) -> String {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd())
+    }
+
     pub async fn connect(&self, name: &str) -> anyhow::Result<UnixStream> {
-        let connection =
-            UnixStream::connect(format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd())).await;
+        let connection = UnixStream::connect(self.path(name)).await;
         connection.with_context(|| format!("cannot connect to HAProxy's {name}"))
     }
 }

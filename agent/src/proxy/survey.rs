@@ -78,13 +78,21 @@ pub async fn servers(
         .collect())
 }
 
-/// The `columns` of `show stat`, for rows of one `kind`: 2 for backends, 4 for servers.
+/// As `show stat` numbers them.
+#[derive(Clone, Copy)]
+pub enum StatsOf {
+    Backends = 2,
+    Servers = 4,
+}
+
+/// The `columns` of `show stat`.
 pub async fn stats<const N: usize>(
     session: &mut Session,
     backends: Option<&BTreeSet<&Token>>,
-    kind: u8,
+    kind: StatsOf,
     columns: [&str; N],
 ) -> anyhow::Result<Vec<[String; N]>> {
+    let kind = kind as u8;
     let commands = match backends.filter(|backends| backends.len() <= MAX_SINGLE_LISTINGS) {
         Some(backends) => {
             backends.iter().map(|backend| format!("show stat {backend} {kind} -1")).collect()
@@ -188,7 +196,7 @@ impl Survey {
         let in_scope = |name: &Token| {
             name.as_str().starts_with(BACKEND_PREFIX) && only.is_none_or(|only| only.contains(name))
         };
-        let statuses = stats(session, only, 2, ["pxname", "status"]).await?;
+        let statuses = stats(session, only, StatsOf::Backends, ["pxname", "status"]).await?;
         let published =
             |[name, status]: [String; 2]| Some((name.parse().ok()?, !status.contains("UNPUB")));
         let mut held: BTreeMap<Token, bool> = statuses.into_iter().filter_map(published).collect();

@@ -30,7 +30,8 @@ impl TrafficWatch {
         };
         let (mut total, mut in_flight) = (0_u64, 0_u32);
         for [name, all, current] in
-            survey::stats(session, None, 2, ["pxname", "stot", "scur"]).await?
+            survey::stats(session, None, survey::StatsOf::Backends, ["pxname", "stot", "scur"])
+                .await?
         {
             if name.starts_with(BACKEND_PREFIX) {
                 total = total.wrapping_add(all.parse().unwrap_or(0));

@@ -29,7 +29,7 @@ pub struct Worker {
     /// Servers that get traffic once HAProxy's own check passes, with why it has not yet.
     pub(super) admitting: BTreeMap<ServerRef, String>,
     /// Removed servers that are still routed, and since when.
-    pub(super) held: BTreeMap<ServerRef, Instant>,
+    pub(super) still_routed: BTreeMap<ServerRef, Instant>,
     pub(super) draining: BTreeMap<ServerRef, Drain>,
     pub(super) doomed_backends: BTreeSet<Token>,
     /// What only the pending reload will do.
@@ -52,7 +52,7 @@ impl Worker {
             capabilities: session.version.parse().map(Capabilities::of).unwrap_or_default(),
             inventory: survey::inventory(session).await?,
             admitting: BTreeMap::new(),
-            held: BTreeMap::new(),
+            still_routed: BTreeMap::new(),
             draining: BTreeMap::new(),
             doomed_backends: BTreeSet::new(),
             postponed: Vec::new(),
@@ -81,7 +81,9 @@ impl Worker {
         session.run(&checks).await?;
         ops.retain(|op| match op {
             Op::ServerEnable { at } => !self.admitting.contains_key(at),
-            Op::ServerDel { at } => !self.draining.contains_key(at) && !self.held.contains_key(at),
+            Op::ServerDel { at } => {
+                !self.draining.contains_key(at) && !self.still_routed.contains_key(at)
+            }
             Op::BackendDel { backend } => !self.doomed_backends.contains(backend),
             _ => true,
         });
@@ -104,7 +106,7 @@ impl Worker {
 
     pub fn is_busy(&self) -> bool {
         !(self.admitting.is_empty()
-            && self.held.is_empty()
+            && self.still_routed.is_empty()
             && self.draining.is_empty()
             && self.doomed_backends.is_empty())
     }
@@ -116,7 +118,7 @@ impl Worker {
             !self.awaits_successor(at, render) || since.elapsed() >= LONGEST_HOLD
         };
         let released: Vec<_> = self
-            .held
+            .still_routed
             .iter()
             .filter(|(at, since)| free(at, since))
             .map(|(at, _)| at.clone())
@@ -126,7 +128,7 @@ impl Worker {
             .ask_all(&released.iter().map(|at| set_state(at, "drain")).collect::<Vec<_>>())
             .await?;
         for at in released {
-            self.held.remove(&at);
+            self.still_routed.remove(&at);
             self.draining.insert(at, Drain::default());
         }
         self.delete_drained(session).await?;
@@ -159,7 +161,9 @@ impl Worker {
 
         let down = self.admitting.keys().filter(|at| rows.get(at).is_some_and(|row| !row.up));
         let columns = ["pxname", "svname", "check_status", "check_code"];
-        let down = survey::stats(session, Some(&backends_of(down)), 4, columns).await?;
+        let down =
+            survey::stats(session, Some(&backends_of(down)), survey::StatsOf::Servers, columns)
+                .await?;
         for [backend, server, status, code] in down {
             let at = backend
                 .parse()
@@ -181,8 +185,13 @@ impl Worker {
     /// A server counts as drained only once HAProxy agrees to delete it.
     async fn delete_drained(&mut self, session: &mut Session) -> anyhow::Result<()> {
         let columns = ["pxname", "svname", "scur", "qcur"];
-        let rows =
-            survey::stats(session, Some(&backends_of(self.draining.keys())), 4, columns).await?;
+        let rows = survey::stats(
+            session,
+            Some(&backends_of(self.draining.keys())),
+            survey::StatsOf::Servers,
+            columns,
+        )
+        .await?;
         let load = |[backend, server, current, queued]: [String; 4]| {
             let count = current.parse::<u32>().ok()?.saturating_add(queued.parse().unwrap_or(0));
             Some((
@@ -215,14 +224,20 @@ impl Worker {
     }
 
     async fn delete_backends(&mut self, session: &mut Session) -> anyhow::Result<()> {
-        let in_use = backends_of(self.draining.keys().chain(self.held.keys()));
+        let in_use = backends_of(self.draining.keys().chain(self.still_routed.keys()));
         let empty: Vec<_> =
             self.doomed_backends.iter().filter(|name| !in_use.contains(name)).cloned().collect();
         // A delete can succeed without saying so, so the listing decides.
         session
             .ask_all(&empty.iter().map(|name| format!("del backend {name}")).collect::<Vec<_>>())
             .await?;
-        let left = survey::stats(session, Some(&empty.iter().collect()), 2, ["pxname"]).await?;
+        let left = survey::stats(
+            session,
+            Some(&empty.iter().collect()),
+            survey::StatsOf::Backends,
+            ["pxname"],
+        )
+        .await?;
         for name in empty.iter().filter(|name| !left.iter().any(|[left]| left == name.as_str())) {
             self.doomed_backends.remove(name);
         }
@@ -247,7 +262,7 @@ impl Worker {
             Op::ServerDel { at } => Some(at),
             _ => None,
         });
-        let routed = self.held.keys().chain(postponed).map(|at| (at, Hold::StillRouted));
+        let routed = self.still_routed.keys().chain(postponed).map(|at| (at, Hold::StillRouted));
         let draining =
             self.draining.iter().map(|(at, drain)| (at, Hold::InFlight { count: drain.in_flight }));
         draining.chain(routed).map(|(at, hold)| Lingering { at: at.clone(), hold })

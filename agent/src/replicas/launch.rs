@@ -64,6 +64,8 @@ pub async fn launch(
     if let Some(kept) = Kept::find(dir).await {
         return Ok(kept);
     }
+    // Its history is kept there, even if it gets no further.
+    disk::create_private_dir(dir).map_err(cannot_start)?;
     let mut wanted = facilities.wanted.subscribe();
     let lacks_it = |set: &Option<Arc<WantedSet>>| {
         set.iter().flat_map(|set| &set.replicas).all(|other| other.id != replica.id)
@@ -157,7 +159,7 @@ async fn of_process(
             account,
             unit: unit_of(&replica, keepers),
             hidden: provisions::to_hide(&replica),
-            is_task: replica.restart == Restart::Never,
+            runs_once: replica.restart == Restart::Never,
         })
     };
     tokio::task::spawn_blocking(prepare).await?
@@ -170,7 +172,6 @@ async fn of_container(
     dir: &Path,
     facilities: &Facilities,
 ) -> anyhow::Result<Launch> {
-    disk::create_private_dir(dir)?;
     let docker = facilities.images.docker()?;
     let image = docker.inspect("images", &image_id).await?.unwrap_or_default();
     let user =
@@ -190,7 +191,7 @@ async fn of_container(
         account: None,
         unit: unit_of(replica, facilities.keepers),
         hidden: provisions::to_hide(replica),
-        is_task: replica.restart == Restart::Never,
+        runs_once: replica.restart == Restart::Never,
     })
 }
 
@@ -200,7 +201,6 @@ fn prepare(dir: &Path, artifact: Option<&Path>, account: Option<&Account>) -> an
     if fs::read_to_string(&marker).is_ok_and(|unpacked| unpacked == boot) && folder.is_dir() {
         return Ok(());
     }
-    disk::create_private_dir(dir)?;
     disk::remove_tree(&folder)?;
     fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     if let Some(account) = account {

@@ -21,12 +21,11 @@ use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, History, Supervisor};
 use tokio::sync::watch;
 use transport::ballast;
-use transport::blobs::{Blobs, Spare};
+use transport::blobs::Spare;
 use transport::disk::{self, Survives};
 
 use crate::keeper::{self, Ending, Kept, log};
 use crate::logs::archive;
-use crate::reports::Reporter;
 use crate::volumes;
 
 const WANTED_FILE: &str = "wanted.json";
@@ -57,15 +56,12 @@ struct Run {
 pub struct Replicas {
     supervisor: Supervisor,
     runs: BTreeMap<ReplicaId, Run>,
-    dir: PathBuf,
-    blobs: Blobs,
     facilities: Facilities,
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     is_log_sweep_due: bool,
     prober: Prober,
     reboot_order: watch::Sender<Option<RebootId>>,
-    reporter: Reporter,
     started: Instant,
 }
 
@@ -89,8 +85,7 @@ impl Replicas {
         facilities: Facilities,
         reboot_order: watch::Sender<Option<RebootId>>,
     ) -> anyhow::Result<Addr<Self>> {
-        let Facilities { state_dir: dir, blobs, cgroups, keepers, reporter, .. } =
-            facilities.clone();
+        let Facilities { state_dir: dir, cgroups, keepers, reporter, .. } = facilities.clone();
         let dir = dir.as_path();
         reporter.edit_host(|host| host.unenforced = cgroups.unenforced());
         let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
@@ -126,21 +121,18 @@ impl Replicas {
         let mut actor = Self {
             supervisor,
             runs,
-            dir: dir.to_owned(),
-            blobs,
             facilities,
             purges: Vec::new(),
             is_log_sweep_due: false,
             prober,
             reboot_order,
-            reporter,
             started,
         };
         Ok(Self::create(|ctx| {
             for id in actor.runs.keys() {
                 actor.await_end(*id, ctx);
             }
-            actor.feed(Event::Blobs(actor.blobs.list()), ctx);
+            actor.feed(Event::Blobs(actor.facilities.blobs.list()), ctx);
             if let Some(wanted) = wanted {
                 actor.want(wanted, ctx);
             }
@@ -151,7 +143,7 @@ impl Replicas {
 
     fn want(&mut self, set: WantedSet, ctx: &mut Context<Self>) {
         self.purges.clone_from(&set.purge);
-        self.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
+        self.facilities.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
         if !self.purges.is_empty() {
             self.purge(ctx);
         }
@@ -163,13 +155,15 @@ impl Replicas {
 
     /// A volume is reported as purged once its last file is gone.
     fn purge(&mut self, ctx: &mut Context<Self>) {
-        let ((mut gone, problem), dir) =
-            (volumes::discard(&self.dir, &self.purges), self.dir.clone());
+        let ((mut gone, problem), dir) = (
+            volumes::discard(&self.facilities.state_dir, &self.purges),
+            self.facilities.state_dir.clone(),
+        );
         let emptied = tokio::task::spawn_blocking(move || volumes::empty_trash(&dir));
         ctx.spawn(emptied.into_actor(self).map(move |emptied, actor, _| {
             let failure = emptied.unwrap_or_else(|error| Err(error.into())).err();
             gone.retain(|id| failure.is_none() && actor.purges.contains(id));
-            actor.reporter.edit_host(|host| {
+            actor.facilities.reporter.edit_host(|host| {
                 host.purged = gone;
                 host.purge_problem = problem.or(failure.map(|error| format!("{error:#}")));
             });
@@ -183,7 +177,7 @@ impl Replicas {
         for effect in self.supervisor.handle(event, Moment(self.started.elapsed())) {
             self.perform(effect, ctx);
         }
-        self.reporter.set_workloads(self.supervisor.report());
+        self.facilities.reporter.set_workloads(self.supervisor.report());
     }
 
     fn later(&self, event: impl Future<Output = Event> + 'static, ctx: &mut Context<Self>) {
@@ -200,13 +194,15 @@ impl Replicas {
                     actor.feed(Event::Rested { id, attempt }, ctx)
                 });
             }
-            Effect::Remember(id, history) => remember(&replica_dir(&self.dir, id), &history),
+            Effect::Remember(id, history) => {
+                remember(&replica_dir(&self.facilities.state_dir, id), &history)
+            }
             Effect::Remove(id) => {
-                if let Err(error) = archive::add(&self.dir, id) {
+                if let Err(error) = archive::add(&self.facilities.state_dir, id) {
                     tracing::warn!("cannot keep the log of {id}: {error}");
                 }
                 self.sweep_logs_soon(ctx);
-                let dir = replica_dir(&self.dir, id);
+                let dir = replica_dir(&self.facilities.state_dir, id);
                 let removal = async move {
                     // One that was created and never started has had no keeper to end.
                     crate::docker::container::reap(&dir).await;
@@ -219,9 +215,9 @@ impl Replicas {
     }
 
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
-        let (id, dir) = (replica.id, replica_dir(&self.dir, replica.id));
-        ballast::make_room(&self.dir);
-        archive::forget(&self.dir, id);
+        let (id, dir) = (replica.id, replica_dir(&self.facilities.state_dir, replica.id));
+        ballast::make_room(&self.facilities.state_dir);
+        archive::forget(&self.facilities.state_dir, id);
         let facilities = self.facilities.clone();
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
@@ -241,7 +237,8 @@ impl Replicas {
 
     fn await_end(&self, id: ReplicaId, ctx: &mut Context<Self>) {
         let Some(Run { kept, since }) = self.runs.get(&id) else { return };
-        let (kept, since, dir) = (kept.clone(), *since, replica_dir(&self.dir, id));
+        let (kept, since, dir) =
+            (kept.clone(), *since, replica_dir(&self.facilities.state_dir, id));
         let end = async move {
             kept.ended().await;
             trouble(keeper::collect(&dir).await, &dir, since)
@@ -260,7 +257,7 @@ impl Replicas {
         ctx: &mut Context<Self>,
     ) {
         let (id, prober, dir) =
-            (replica.id, self.prober.clone(), replica_dir(&self.dir, replica.id));
+            (replica.id, self.prober.clone(), replica_dir(&self.facilities.state_dir, replica.id));
         let since = self.runs.get(&id).map(|run| run.since).unwrap_or_default();
         let probe = async move {
             if !after.is_zero() {
@@ -279,11 +276,11 @@ impl Replicas {
         if self.supervisor.fence().is_some() {
             let in_use = self.supervisor.artifacts_in_use();
             for digest in &in_use {
-                self.blobs.touch(*digest);
+                self.facilities.blobs.touch(*digest);
             }
-            self.blobs.sweep(&in_use, SPARE_ARTIFACTS);
+            self.facilities.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
-        self.feed(Event::Blobs(self.blobs.list()), ctx);
+        self.feed(Event::Blobs(self.facilities.blobs.list()), ctx);
     }
 
     /// Replicas that go together share a sweep.
@@ -292,7 +289,9 @@ impl Replicas {
             ctx.run_later(archive::LINGER, |actor, ctx| {
                 actor.is_log_sweep_due = false;
                 let wanted = actor.facilities.wanted.borrow().clone();
-                if wanted.is_some_and(|wanted| archive::sweep(&actor.dir, &wanted.kept_logs)) {
+                if wanted.is_some_and(|wanted| {
+                    archive::sweep(&actor.facilities.state_dir, &wanted.kept_logs)
+                }) {
                     actor.sweep_logs_soon(ctx);
                 }
             });
@@ -301,8 +300,8 @@ impl Replicas {
 
     fn tidy(&mut self, ctx: &mut Context<Self>) {
         self.sweep_artifacts(ctx);
-        ballast::refill(&self.dir);
-        if self.reporter.current().host.purge_problem.is_some() {
+        ballast::refill(&self.facilities.state_dir);
+        if self.facilities.reporter.current().host.purge_problem.is_some() {
             self.purge(ctx);
         }
         ctx.run_later(SWEEP_INTERVAL, Self::tidy);
@@ -329,8 +328,9 @@ impl Handler<Want> for Replicas {
     /// The set is on disk before it is acted on, so that a reboot brings back exactly these.
     fn handle(&mut self, Want(set): Want, ctx: &mut Context<Self>) -> Self::Result {
         set.fence.admit(self.supervisor.fence())?;
-        ballast::make_room(&self.dir);
-        let stored = disk::save(&self.dir.join(WANTED_FILE), &set, Survives::PowerLoss);
+        ballast::make_room(&self.facilities.state_dir);
+        let stored =
+            disk::save(&self.facilities.state_dir.join(WANTED_FILE), &set, Survives::PowerLoss);
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
         self.want(set, ctx);
         Ok(())

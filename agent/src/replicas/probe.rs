@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
-use crate::docker::Docker;
 use crate::docker::container::{Handle, Running};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -138,7 +137,7 @@ impl Drop for Group {
 }
 
 async fn run_in(container: &Handle, command: &[String]) -> anyhow::Result<()> {
-    let code = Docker::new(&container.socket)?.execute(&container.name, command).await?;
+    let code = crate::docker::exec::run_unattended(container, command).await?;
     anyhow::ensure!(code == 0, "{} ended with status {code}", quoted(&command.join(" ")));
     Ok(())
 }

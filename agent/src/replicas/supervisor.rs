@@ -15,7 +15,7 @@ use shared::wire::replica::{
 };
 
 /// Failed checks in a row that make a ready replica unhealthy.
-const MISSES_ALLOWED: u32 = 3;
+const MISSES_TO_FAIL: u32 = 3;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// A replica that has run this long starts its back-off afresh.
@@ -279,6 +279,10 @@ impl Entry {
                     self.back_off = Duration::ZERO;
                 }
                 self.back_off = (self.back_off * 2).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+                if wanted.is_none() {
+                    // No rest would ever end, and the first wanted set may yet ask for it.
+                    self.stage = Stage::Idle;
+                }
                 return wanted.map(|_| Effect::Rest {
                     id,
                     attempt: self.attempt,
@@ -332,7 +336,7 @@ impl Entry {
                     .min(interval)
                     .clamp(Duration::from_millis(least), Duration::from_millis(500))
             }
-            (Stage::Ready { pid, misses }, Err(_)) if misses + 1 < MISSES_ALLOWED => {
+            (Stage::Ready { pid, misses }, Err(_)) if misses + 1 < MISSES_TO_FAIL => {
                 self.stage = Stage::Ready { pid, misses: misses + 1 };
                 interval
             }

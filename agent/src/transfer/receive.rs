@@ -54,7 +54,7 @@ pub fn apply(root: &Path, input: &mut dyn BufRead) -> anyhow::Result<Copied> {
         for found in fs::read_dir(root.join(folder))? {
             let path = folder.join(found?.file_name());
             if !wanted.contains(&*path) {
-                remove(&root.join(path))?;
+                disk::remove_any(&root.join(path))?;
             }
         }
     }
@@ -69,20 +69,13 @@ pub fn apply(root: &Path, input: &mut dyn BufRead) -> anyhow::Result<Copied> {
     Ok(Copied { size: theirs.size, ..copied })
 }
 
-fn remove(place: &Path) -> anyhow::Result<()> {
-    match fs::symlink_metadata(place)?.is_dir() {
-        true => disk::remove_tree(place),
-        false => Ok(fs::remove_file(place)?),
-    }
-}
-
 /// Keeps what is there if it is of the same kind. Returns a file open.
 fn make(place: &Path, kind: &Kind) -> anyhow::Result<Option<File>> {
     let stays = match (fs::symlink_metadata(place), kind) {
         (Err(_), _) => false,
         (Ok(old), Kind::Folder) if old.is_dir() => true,
         (Ok(old), Kind::File { .. }) if old.is_file() => true,
-        (Ok(_), _) => remove(place).map(|()| false)?,
+        (Ok(_), _) => disk::remove_any(place).map(|()| false)?,
     };
     if stays {
         fs::set_permissions(place, Permissions::from_mode(0o700))?;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use reqwest::{Client, ClientBuilder, NoProxy, Proxy, Response, redirect};
+use shared::units::Size;
 
 use super::Environment;
 
@@ -40,10 +41,6 @@ pub fn link_local_client() -> anyhow::Result<Client> {
 }
 
 pub async fn read_text(mut response: Response, max_bytes: usize) -> anyhow::Result<String> {
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-        ensure!(body.len() + chunk.len() <= max_bytes, "the answer is over {max_bytes} bytes");
-        body.extend_from_slice(&chunk);
-    }
+    let body = transport::client::read_bounded(&mut response, Size(max_bytes as u64)).await?;
     Ok(String::from_utf8_lossy(&body).into_owned())
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use shared::proxy::decision::{Reason, ReasonCode, Ruling};
 use shared::proxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, Stage, Subject};
 use shared::proxy::render::Render;
 use shared::proxy::{FileKind, FileName};
@@ -18,7 +17,6 @@ use crate::proxy::session::Session;
 use crate::proxy::survey::Scope;
 
 const MAX_FILES: usize = 20_000;
-const MEND_ROUNDS: u64 = 12;
 
 fn check_limits(request: &ApplyRequest) -> Result<(), Problem> {
     let mut batches =
@@ -228,74 +226,5 @@ impl Driver {
         self.surveyed = false;
         let worker = self.worker.as_mut().context("HAProxy has no worker")?;
         worker.execute(session, &ops[..count], &staged.render).await.map(|()| count)
-    }
-
-    /// Runs the ops that the worker lacks within `scope` until it lacks none, and returns them.
-    ///
-    /// One failure is no cause for a reload: someone else on the socket may be making a further
-    /// change, or holding HAProxy's lock on its certificates.
-    pub(super) async fn mend(
-        &mut self,
-        session: &mut Session,
-        scope: &Scope<'_>,
-    ) -> anyhow::Result<Vec<Op>> {
-        let (mut done, mut failure) = (Vec::new(), anyhow::anyhow!("the worker keeps changing"));
-        for round in 0..MEND_ROUNDS {
-            match self.mend_once(session, scope).await {
-                Ok(ops) if ops.is_empty() => return Ok(done),
-                Ok(ops) => {
-                    failure = anyhow::anyhow!("the worker still lacks {}", ops[0]);
-                    done.extend(ops);
-                }
-                Err(error) if error.is::<tokio::time::error::Elapsed>() => return Err(error),
-                Err(error) => {
-                    failure = error;
-                    tokio::time::sleep(std::time::Duration::from_millis(1 + round)).await;
-                }
-            }
-        }
-        Err(failure)
-    }
-
-    async fn mend_once(
-        &mut self,
-        session: &mut Session,
-        scope: &Scope<'_>,
-    ) -> anyhow::Result<Vec<Op>> {
-        let (Some(worker), Some(applied)) = (&mut self.worker, &self.applied) else {
-            return Ok(Vec::new());
-        };
-        let render = &applied.render;
-        let ops = worker.differences(session, render, scope).await?;
-        if ops.is_empty() {
-            return Ok(ops);
-        }
-        let is_dynamic = |name: &shared::proxy::Token| {
-            worker.capabilities.dynamic_backends
-                && render.backend(name.as_str()).is_none_or(|b| b.snippet.is_none())
-        };
-        for op in &ops {
-            if let Op::BackendAdd { backend, .. } | Op::BackendDel { backend } = op {
-                anyhow::ensure!(is_dynamic(backend), "only a reload can do {op}");
-            }
-        }
-        worker.execute(session, &ops, render).await.map(|()| ops)
-    }
-
-    /// Gives up on ops for the live worker.
-    pub(super) fn owe_reload(
-        &mut self,
-        why: &anyhow::Error,
-        fallback: Option<u64>,
-    ) -> anyhow::Result<()> {
-        let (Some(worker), Some(applied)) = (&self.worker, &mut self.applied) else {
-            return Ok(());
-        };
-        tracing::warn!("a reload is needed: {why:#}");
-        applied.note.ruling =
-            Ruling::reload(Reason::new(ReasonCode::OpRefused, format_args!("{why:#}")));
-        (applied.note.outgrown, applied.note.fallback) = (Some(worker.id.clone()), fallback);
-        (self.worker_ops, self.surveyed) = (None, false);
-        self.renders.save_note(applied)
     }
 }

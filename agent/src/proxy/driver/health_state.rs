@@ -38,9 +38,6 @@ impl Driver {
     }
 
     pub(super) fn hold_down(&mut self, render: &Render, servers: Vec<ServerRef>) {
-        if self.held_down.as_ref() == Some(&servers) {
-            return;
-        }
         // Format 1, as `show servers state` prints it: stopped, after a failed check. The file's
         // address, port and weight override the configuration's, so they must be the same.
         let mut text = String::from("1\n");
@@ -52,8 +49,11 @@ impl Driver {
                 at.backend, at.server
             );
         }
+        if self.health_state.as_ref() == Some(&text) {
+            return;
+        }
         match disk::replace(&self.dir.join(HEALTH_STATE_FILE), text.as_bytes(), Survives::Crash) {
-            Ok(()) => self.held_down = Some(servers),
+            Ok(()) => self.health_state = Some(text),
             Err(error) => tracing::warn!("{error:#}"),
         }
     }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod health_state;
+mod mend;
 mod reload;
 mod upkeep;
 
@@ -13,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
-use shared::proxy::op::ServerRef;
 use shared::proxy::render::Render;
 use shared::wire::Fence;
 use shared::wire::proxy::{Basis, ProxyReport, Rejection, WorkerId};
@@ -63,8 +63,8 @@ pub struct Driver {
     worker_ops: Option<Digest>,
     /// Whether the worker has been read since anything last went wrong.
     surveyed: bool,
-    /// The servers that the health state file holds down.
-    held_down: Option<Vec<ServerRef>>,
+    /// What was last written to the health state file.
+    health_state: Option<String>,
     /// Applies whose old folders are still on disk. Removing them waits for a quiet moment.
     unpruned: usize,
 
@@ -108,7 +108,7 @@ impl Driver {
             traffic: TrafficWatch::default(),
             worker_ops: None,
             surveyed: false,
-            held_down: None,
+            health_state: None,
             unpruned: 1,
             next_reload: now,
             next_start: now,

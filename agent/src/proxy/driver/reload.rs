@@ -58,7 +58,7 @@ impl Driver {
             stop_grace: Period::seconds(1),
             confinement: Default::default(),
             hidden: Vec::new(),
-            is_task: false,
+            runs_once: false,
             account: None,
             unit,
         };

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use shared::proxy::decision::ReasonCode;
 use shared::wire::proxy::Rejection;
 use transport::disk::{self, Survives};
 
@@ -14,7 +13,6 @@ use crate::proxy::session::Session;
 use crate::proxy::survey::Scope;
 use crate::proxy::worker::Worker;
 
-const MAX_DRIFT_SHOWN: usize = 10;
 /// A reload by someone else leaves the sockets unanswered for a moment.
 const CONTACT_ATTEMPTS: u32 = 20;
 
@@ -180,40 +178,5 @@ impl Driver {
         self.hold_down(&render, admitting);
         self.surveyed = true;
         Ok(())
-    }
-
-    fn reloaded_in_vain(&self) -> bool {
-        self.applied.as_ref().is_some_and(|applied| {
-            let mending = applied
-                .note
-                .ruling
-                .reasons
-                .iter()
-                .any(|reason| reason.code == ReasonCode::OpRefused);
-            mending && self.lineage.running == Some(applied.render.id())
-        })
-    }
-
-    /// Returns whether the files had drifted.
-    fn restore_files(&mut self) -> anyhow::Result<bool> {
-        let Some(applied) = &self.applied else { return Ok(false) };
-        let drift = self.renders.drift(applied);
-        if drift.is_empty() {
-            return Ok(false);
-        }
-        let restored = self.renders.stage(applied.render.clone(), applied.note.clone(), None)?;
-        self.unpruned += 1;
-        self.switch_to(restored)?;
-        self.note_drift(drift);
-        Ok(true)
-    }
-
-    fn note_drift(&mut self, mut drift: Vec<String>) {
-        if !drift.is_empty() {
-            drift.truncate(MAX_DRIFT_SHOWN);
-            tracing::warn!("drift found and being repaired: {}", drift.join("; "));
-            self.drift_count += 1;
-            self.last_drift = drift;
-        }
     }
 }
