@@ -6,7 +6,7 @@ use shared::credentials::{Administrator, FIRST_ADMINISTRATOR};
 use shared::ids::TokenName;
 use shared::text::printable;
 
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::show;
@@ -30,11 +30,7 @@ pub async fn revoke(
     name: TokenName,
     output: Output,
 ) -> Result<(), Failure> {
-    let path = format!("/v1/administrators/{name}");
-    let revoke = async |client: &transport::client::Client| {
-        client.send(client.request(Method::DELETE, &path)).await
-    };
-    connection.insist(BRIEFLY, revoke).await?;
+    connection.send(Method::DELETE, &format!("/v1/administrators/{name}")).await?;
     output.say(format_args!("The certificates of {name} no longer work."));
     if name.as_str() == FIRST_ADMINISTRATOR {
         output

@@ -14,6 +14,7 @@ use tempfile::{NamedTempFile, TempPath};
 
 /// They change all the time, and a `dev` fleet's folder holds its keys.
 const LEFT_OUT: [&str; 2] = [".git", ".tidewall"];
+const MAX_PADDING_BYTES: u64 = 64 << 20;
 /// 2000-01-01. Some programs refuse files dated 1970.
 const FIXED_TIME: u64 = 946_684_800;
 
@@ -195,7 +196,8 @@ impl Packer {
     }
 
     fn add_tar(&mut self, archive: impl Read) -> anyhow::Result<()> {
-        for entry in tar::Archive::new(archive).entries()? {
+        let mut archive = tar::Archive::new(archive);
+        for entry in archive.entries()? {
             let mut entry = entry.context("it is not a whole tar archive")?;
             let (name, size, mode) =
                 (entry.path()?.into_owned(), entry.size(), entry.header().mode().unwrap_or(0));
@@ -213,6 +215,9 @@ impl Packer {
             };
             self.add(&name, content)?;
         }
+        // gzip compares its checksum only at the very end, after the padding.
+        io::copy(&mut archive.into_inner().take(MAX_PADDING_BYTES), &mut io::sink())
+            .context("it is damaged")?;
         Ok(())
     }
 

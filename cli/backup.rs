@@ -106,8 +106,11 @@ fn describe(summary: &Summary, output: Output) {
 /// Only an empty file or an earlier backup, so that a slip of the hand destroys nothing.
 fn may_be_replaced(path: &Path) -> bool {
     let mut start = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
-    start.is_empty() || start.starts_with(MAGIC) || start.starts_with(backup::MANIFEST.as_bytes())
+    match File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)) {
+        Ok(0) => true,
+        Ok(_) => start.starts_with(MAGIC) || start.starts_with(backup::MANIFEST.as_bytes()),
+        Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+    }
 }
 
 pub async fn take(

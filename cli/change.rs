@@ -1,10 +1,13 @@
 //! The path of every changing command: plan, show, ask, start, follow.
 
+use std::fs::Permissions;
 use std::io::{BufRead, IsTerminal, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use reqwest::Method;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use shared::fleet_file::FileError;
 use shared::ids::RequestId;
@@ -23,10 +26,12 @@ use crate::{follow, show};
 
 /// A submission that got no answer may have been taken, so it is repeated until one comes.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
+/// A plan holds the services' environment.
+const PRIVATE: u32 = 0o600;
 
 pub enum Request {
     Fresh(Intent, Bundle),
-    Saved(Value),
+    Saved(Box<RawValue>),
 }
 
 impl From<Intent> for Request {
@@ -65,34 +70,37 @@ pub async fn run(
     flags: &ChangeFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let (mut document, bundle) = match request {
+    let (text, bundle): (Box<RawValue>, _) = match request {
         Request::Saved(json) => (json, None),
         Request::Fresh(intent, bundle) => {
             (connection.post("/v1/plans", &intent).await?, Some(bundle))
         }
     };
-    let plan = Plan::verified(&document)?;
-    match review_and_run(connection, &plan, &mut document, bundle, flags, output).await {
-        Ok(()) => {
-            output.document(&document);
-            Ok(())
-        }
-        Err(failure) => Err(failure.within(document)),
+    let (plan, mut started) = (Plan::verified(text.get())?, None);
+    let outcome =
+        review_and_run(connection, &plan, &text, &mut started, bundle, flags, output).await;
+    // The tree of a large plan takes long to build, and only programs see it.
+    if output == Output::Text {
+        return outcome;
     }
+    let mut document = json!(text);
+    started.into_iter().for_each(|operation| document["operation"] = json!(operation));
+    outcome.map(|()| output.document(&document)).map_err(|failure| failure.within(document))
 }
 
-/// Adds the operation to `document`, if it gets that far. There is no bundle for a saved plan.
+/// Sets `started`, if it gets that far. There is no bundle for a saved plan.
 async fn review_and_run(
     connection: &Connection,
     plan: &Plan,
-    document: &mut Value,
+    text: &RawValue,
+    started: &mut Option<OperationStatus>,
     bundle: Option<Bundle>,
     flags: &ChangeFlags,
     output: Output,
 ) -> Result<(), Failure> {
     if bundle.is_none() {
         let check = |client: &transport::client::Client| {
-            client.request(Method::POST, "/v1/plans/check").json(&*document)
+            client.request(Method::POST, "/v1/plans/check").json(text)
         };
         connection.insist(BRIEFLY, async |client| client.send(check(client)).await).await?;
     }
@@ -103,7 +111,7 @@ async fn review_and_run(
     }
     if let Some(path) = &flags.out {
         upload(connection, plan, bundle.as_ref()).await?;
-        save(path, document)?;
+        save(path, &json!(text))?;
         output.say(format_args!("Saved. Carry it out with: tidewall apply {}", path.display()));
     }
     if !plan.executable {
@@ -122,12 +130,13 @@ async fn review_and_run(
     upload(connection, plan, bundle.as_ref()).await?;
     let submission = Submission {
         request: RequestId::from_bits(transport::random_bits()),
-        plan: document.clone(),
+        plan: text.to_owned(),
     };
-    let started = connection
+    let answer = connection
         .insist(SUBMIT_PATIENCE, async |client| client.post("/v1/operations", &submission).await);
-    let Some(mut operation): Option<OperationStatus> = started.await? else { return Ok(()) };
-    let outcome = if flags.no_wait {
+    *started = answer.await?;
+    let Some(operation) = started else { return Ok(()) };
+    if flags.no_wait {
         output.say(operation.id);
         Ok(())
     } else {
@@ -135,10 +144,8 @@ async fn review_and_run(
             "Operation {} has started. It goes on if you close this terminal.",
             operation.id
         ));
-        follow::to_the_end(connection, &mut operation, output).await
-    };
-    document["operation"] = json!(operation);
-    outcome
+        follow::to_the_end(connection, operation, output).await
+    }
 }
 
 pub fn ask(question: &str, output: Output) -> Result<(), Failure> {
@@ -188,22 +195,26 @@ async fn upload(
 /// Refuses to write over anything but a plan, such as the fleet file after a slip of the hand.
 fn save(path: &Path, plan: &Value) -> Result<(), Failure> {
     let is_file = std::fs::metadata(path).is_ok_and(|file| file.is_file());
-    let old = if is_file { input::read_up_to(path, 64).unwrap_or_default() } else { Vec::new() };
-    if old.trim_ascii_start().first().is_some_and(|first| *first != b'{') {
+    let is_plan = |old: Vec<u8>| {
+        let json = old.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&old).trim_ascii();
+        json.is_empty()
+            || serde_json::from_slice(json).is_ok_and(|it: Value| it["plan_id"].is_string())
+    };
+    if is_file && !input::read_up_to(path, MAX_PLAN_SIZE.0).is_ok_and(is_plan) {
         return Err(Failure::bad_input(format_args!(
             "{} exists and is not a plan, so it is left alone",
             path.display()
         )));
     }
     let mut options = std::fs::OpenOptions::new();
-    // A plan holds the services' environment.
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let written = options
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .open(path)
-        .and_then(|mut file| file.write_all(format!("{plan:#}\n").as_bytes()));
+    let opened = options.write(true).create(true).truncate(true).mode(PRIVATE).open(path);
+    let written = opened.and_then(|mut file| {
+        if is_file {
+            // It fails for another user's file, whose mode is theirs to choose.
+            let _ = file.set_permissions(Permissions::from_mode(PRIVATE));
+        }
+        file.write_all(format!("{plan:#}\n").as_bytes())
+    });
     written.map_err(|error| {
         Failure::bad_input(format_args!("cannot write {}: {error}", path.display()))
     })

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use coordinator::CLIENT_FILE;
+use reqwest::Method;
 use serde::Deserialize;
 use shared::status::Status;
 use shared::wire::{Problem, ProblemCode};
-use transport::addresses::Addresses;
+use transport::address_list::Addresses;
 use transport::client::Client;
 use transport::identity::Identity;
 use transport::token::{Purpose, Token};
@@ -53,6 +54,11 @@ fn default_settings() -> Option<PathBuf> {
         .map(|dir| dir.join("tidewall"));
     let dirs = [Some(".tidewall".into()), own, Some(coordinator::Settings::default().state_dir)];
     dirs.into_iter().flatten().map(|dir: PathBuf| dir.join(CLIENT_FILE)).find(|file| file.exists())
+}
+
+/// Between two tries of something that `began` then. It adds at most an eighth to the wait.
+pub async fn pause(began: Instant, longest: Duration) {
+    tokio::time::sleep((began.elapsed() / 8).max(Duration::from_millis(10)).min(longest)).await;
 }
 
 impl Connection {
@@ -139,11 +145,7 @@ impl Connection {
                 Err(problem)
                     if problem.code == ProblemCode::Unavailable && began.elapsed() < patience =>
                 {
-                    tokio::time::sleep(
-                        (began.elapsed() / 8)
-                            .clamp(Duration::from_millis(5), Duration::from_secs(1)),
-                    )
-                    .await;
+                    pause(began, Duration::from_secs(1)).await;
                 }
                 answer => return answer,
             }
@@ -165,6 +167,12 @@ impl Connection {
         body: &impl serde::Serialize,
     ) -> Result<T, Problem> {
         self.insist(BRIEFLY, async |client| client.post(path, body).await).await
+    }
+
+    /// For a call with no body either way. It must be safe to repeat.
+    pub async fn send(&self, method: Method, path: &str) -> Result<(), Problem> {
+        let call = async |client: &Client| client.send(client.request(method.clone(), path)).await;
+        self.insist(BRIEFLY, call).await.map(drop)
     }
 
     pub async fn status(&self) -> Result<Status, Problem> {

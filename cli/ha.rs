@@ -15,7 +15,7 @@ use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
 use transport::client::Client;
 
 use crate::args::{EtcdFlags, HaCommand, HaJoinFlags};
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::{Output, complain};
 use crate::{change, host, input, show};
@@ -36,10 +36,9 @@ pub async fn run(command: HaCommand, config: Option<&Path>, output: Output) -> R
             Ok(())
         }
         HaCommand::Rm { name, .. } => {
-            let path = format!("/v1/coordinators/{name}");
-            let remove =
-                async |client: &Client| client.send(client.request(Method::DELETE, &path)).await;
-            Connection::open(config)?.insist(BRIEFLY, remove).await?;
+            Connection::open(config)?
+                .send(Method::DELETE, &format!("/v1/coordinators/{name}"))
+                .await?;
             output.say(format_args!(
                 "{name} is no longer a coordinator. Its state folder has the fleet's keys: erase it."
             ));

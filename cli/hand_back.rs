@@ -10,7 +10,7 @@ use shared::wire::manual::HandBack;
 
 use crate::args::HandBackFlags;
 use crate::change::ask;
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::{Connection, pause};
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::proxy;
@@ -45,10 +45,7 @@ pub async fn run(
             ask("Hand back?", output)?;
         }
         for HandBack { node, .. } in manual {
-            let request = async |client: &transport::client::Client| {
-                client.send(client.request(Method::POST, &path(node))).await
-            };
-            connection.insist(BRIEFLY, request).await?;
+            connection.send(Method::POST, &path(node)).await?;
             resumed.push(node);
             await_in_step(connection, node).await?;
             output.say(format_args!("{node} is as the coordinator wants it."));
@@ -86,8 +83,7 @@ async fn await_in_step(connection: &Connection, name: &NodeName) -> Result<(), F
             );
             return Err(Failure::new("deadline", message));
         }
-        let pause = (began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_secs(1));
-        tokio::time::sleep(pause).await;
+        pause(began, Duration::from_secs(1)).await;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use shared::text::printable;
 use shared::wire::logs::{FollowRequest, LogQuery, ServiceLog};
 
 use crate::args::{JobCommand, RunFlags};
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::{Output, complain, print};
 use crate::{logs, show};
@@ -103,12 +103,7 @@ pub async fn run(
             output.document(&json!({ "runs": runs }));
         }
         JobCommand::Stop { id, .. } => {
-            let path = format!("/v1/runs/{id}/stop");
-            connection
-                .insist(BRIEFLY, async |client| {
-                    client.send(client.request(Method::POST, &path)).await
-                })
-                .await?;
+            connection.send(Method::POST, &format!("/v1/runs/{id}/stop")).await?;
             let run = until_ended(connection, id).await?;
             output.say(show::runs(std::slice::from_ref(&run)));
             output.document(&json!({ "run": run }));

@@ -41,12 +41,13 @@ use std::process::ExitCode;
 
 use agent::docker::attendant;
 use agent::exec::visitor;
-use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand};
+use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand, WorkloadCommand};
 use change::Request;
 use clap::Parser;
 use connection::Connection;
 use failure::Failure;
 use output::Output;
+use shared::ids::Revision;
 use shared::plan::Intent;
 
 fn main() -> ExitCode {
@@ -63,7 +64,13 @@ fn main() -> ExitCode {
             return finish(Output::Text, ended.map_err(Failure::from));
         }
     }
-    match Cli::try_parse_from(&arguments) {
+    run_command(&arguments)
+}
+
+/// Inlined, its large frame would be part of every keeper's stack.
+#[inline(never)]
+fn run_command(arguments: &[std::ffi::OsString]) -> ExitCode {
+    match Cli::try_parse_from(arguments) {
         Ok(cli) => {
             let output = if cli.json { Output::Json } else { Output::Text };
             match &cli.command {
@@ -97,7 +104,22 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Ha(command) => return ha::run(command, cli.config.as_deref(), output).await,
         Command::Validate(file) => return input::validate(&file, output),
         Command::Import(flags) => return import::run(flags, output).await,
-        Command::Workload(command) => return release::run(&connect()?, command, output).await,
+        Command::Workload(command) => match command {
+            WorkloadCommand::Promote { service, no_wait, .. } => {
+                return release::promote(&connect()?, service, no_wait, output).await;
+            }
+            WorkloadCommand::History { service } => {
+                return release::history(&connect()?, service, output).await;
+            }
+            WorkloadCommand::Rollback { service, to, flags } => {
+                (Intent::Rollback { service, to: to.map(Revision) }.into(), flags)
+            }
+            WorkloadCommand::Secret(command) => {
+                return secret::run(&connect()?, command, output).await;
+            }
+            WorkloadCommand::Run(flags) => return job::begin(&connect()?, flags, output).await,
+            WorkloadCommand::Job(command) => return job::run(&connect()?, command, output).await,
+        },
         Command::Status => return look::status(&connect()?, output).await,
         Command::Dashboard(flags) => return dashboard::run(connect()?, flags, output).await,
         Command::Logs(flags) => return logs::run(&connect()?, flags, output).await,

@@ -8,7 +8,7 @@ use shared::wire::Problem;
 use shared::wire::api::Resumed;
 
 use crate::args::OpCommand;
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::{change, follow, show};
@@ -51,7 +51,12 @@ pub async fn run(
             }
             post(connection, id, "abort").await?;
             follow::watch(connection, &mut operation, output).await?;
-            output.say(follow::aftermath(&operation));
+            let aftermath = follow::aftermath(&operation);
+            if operation.failure.as_ref().is_some_and(|failure| !failure.leftovers.is_empty()) {
+                let failure = Failure::new("operation_failed", aftermath);
+                return Err(failure.within(json!({ "operation": operation })));
+            }
+            output.say(aftermath);
             operation
         }
     };
@@ -60,12 +65,7 @@ pub async fn run(
 }
 
 async fn post(connection: &Connection, id: u64, action: &str) -> Result<(), Problem> {
-    let path = format!("/v1/operations/{id}/{action}");
-    connection
-        .insist(BRIEFLY, async |client| {
-            client.send(client.request(Method::POST, &path)).await.map(drop)
-        })
-        .await
+    connection.send(Method::POST, &format!("/v1/operations/{id}/{action}")).await
 }
 
 pub async fn freeze(connection: &Connection, output: Output) -> Result<(), Failure> {

@@ -1,40 +1,18 @@
-//! Releases: promoting a canary, a service's history, and the commands that go with them.
+//! Releases: promoting a canary, and a service's history.
 
 use console::style;
 use serde_json::json;
-use shared::ids::{Revision, ServiceName};
-use shared::plan::Intent;
+use shared::ids::ServiceName;
 use shared::release::RevisionStatus;
 use shared::status::OperationStatus;
 use shared::text::printable;
 
-use crate::args::WorkloadCommand;
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
-use crate::{change, follow, job, secret, show};
+use crate::{follow, show};
 
-pub async fn run(
-    connection: &Connection,
-    command: WorkloadCommand,
-    output: Output,
-) -> Result<(), Failure> {
-    match command {
-        WorkloadCommand::Promote { service, no_wait, .. } => {
-            promote(connection, service, no_wait, output).await
-        }
-        WorkloadCommand::History { service } => history(connection, service, output).await,
-        WorkloadCommand::Rollback { service, to, flags } => {
-            let intent = Intent::Rollback { service, to: to.map(Revision) };
-            change::run(connection, intent.into(), &flags, output).await
-        }
-        WorkloadCommand::Secret(command) => secret::run(connection, command, output).await,
-        WorkloadCommand::Run(flags) => job::begin(connection, flags, output).await,
-        WorkloadCommand::Job(command) => job::run(connection, command, output).await,
-    }
-}
-
-async fn promote(
+pub async fn promote(
     connection: &Connection,
     service: ServiceName,
     no_wait: bool,
@@ -52,7 +30,7 @@ async fn promote(
     Ok(())
 }
 
-async fn history(
+pub async fn history(
     connection: &Connection,
     service: ServiceName,
     output: Output,

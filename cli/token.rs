@@ -10,7 +10,7 @@ use shared::wire::api::{IssuedToken, TokenRequest};
 use shared::wire::node::{Grant, NodeRole};
 
 use crate::args::{RoleName, TokenCommand, TokenFlags};
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::show;
@@ -76,12 +76,7 @@ pub async fn run(
             output.document(&json!({ "tokens": tokens }));
         }
         TokenCommand::Revoke { name, .. } => {
-            let path = format!("/v1/access-tokens/{name}");
-            connection
-                .insist(BRIEFLY, async |client| {
-                    client.send(client.request(Method::DELETE, &path)).await
-                })
-                .await?;
+            connection.send(Method::DELETE, &format!("/v1/access-tokens/{name}")).await?;
             output.say(format_args!("The token {name} no longer works."));
             output.document(&json!({ "revoked": name }));
         }

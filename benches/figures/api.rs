@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use shared::fleet_file::{self, NoAttachments};
 use shared::ids::{OperationId, RequestId};
 use shared::plan::Intent;
@@ -30,14 +31,14 @@ impl Api {
         }
     }
 
-    pub fn plan(&self, file: &str) -> Value {
+    pub fn plan(&self, file: &str) -> Box<RawValue> {
         let file =
             fleet_file::read("bench", file.as_bytes(), &Default::default(), &mut NoAttachments);
         let intent = Intent::Apply { file: file.unwrap(), prune: false };
         self.runtime.block_on(self.client.post("/v1/plans", &intent)).unwrap()
     }
 
-    pub fn submit(&self, plan: Value) -> OperationId {
+    pub fn submit(&self, plan: Box<RawValue>) -> OperationId {
         let submission =
             Submission { request: RequestId::from_bits(transport::random_bits()), plan };
         let operation = self.client.post::<OperationStatus>("/v1/operations", &submission);
@@ -59,6 +60,14 @@ impl Api {
 
     pub fn apply(&self, file: &str) {
         self.await_success(self.submit(self.plan(file)));
+    }
+
+    pub fn is_converged(&self) -> bool {
+        #[derive(serde::Deserialize)]
+        struct Status {
+            converged: bool,
+        }
+        self.runtime.block_on(self.client.get::<Status>("/v1/status", &())).unwrap().converged
     }
 
     /// The question goes through the Fleet actor.

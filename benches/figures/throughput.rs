@@ -8,7 +8,7 @@ use kit::{DevFleet, Ports, Running, Scratch, eventually, haproxy};
 
 use crate::BINARY;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
 const TIMEOUTS: &str =
     "defaults\n  mode http\n  timeout connect 3s\n  timeout client 60s\n  timeout server 60s\n";
 

@@ -38,7 +38,7 @@ pub struct Cli {
     #[arg(long, global = true, display_order = 100)]
     pub json: bool,
     /// The client's settings file [default: .tidewall/client.toml, then
-    /// ~/.config/tidewall/client.toml]
+    /// ~/.config/tidewall/client.toml, then that of this host's coordinator]
     #[arg(long, global = true, env = "TIDEWALL_CONFIG", value_name = "FILE", display_order = 101)]
     pub config: Option<PathBuf>,
 }
@@ -162,7 +162,7 @@ pub enum Command {
     /// Look at the edge proxies, or take one out of service
     #[command(subcommand)]
     Proxy(ProxyCommand),
-    /// List the proxies' certificates, or renew an automatic one
+    /// List or renew the proxies' certificates; issue or revoke an administrator's
     #[command(subcommand)]
     Cert(crate::cert::CertCommand),
     /// Make, list or revoke tokens

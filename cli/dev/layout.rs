@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use shared::units::Timestamp;
 use shared::wire::node::NodeRole;
 use toml::{Table, Value};
-use transport::addresses::Addresses;
+use transport::address_list::Addresses;
 use transport::disk::{self, Survives};
 
 use super::ports::{Block, Claim};

@@ -223,10 +223,7 @@ async fn await_status(
             );
             return Err(failure.with_details(crate::show::status(&status)));
         }
-        tokio::time::sleep(
-            (began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(250)),
-        )
-        .await;
+        crate::connection::pause(began, Duration::from_millis(250)).await;
     }
 }
 

@@ -72,7 +72,7 @@ pub async fn pursue(
             last_wait = wait;
         }
         let longest = Duration::from_secs(if goal == Goal::Back { 10 } else { 1 });
-        tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(20), longest)).await;
+        crate::connection::pause(began, longest).await;
     }
 }
 

@@ -10,7 +10,7 @@ use shared::text::{joined, printable};
 use shared::wire::absence::Standing;
 use shared::wire::{Problem, ProblemCode};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use transport::disk::{self, Survives};
 use transport::token::{Purpose, Token};
 
@@ -159,7 +159,7 @@ async fn wait_for<T>(
         if began.elapsed() > Duration::from_secs(2) && !std::mem::replace(&mut has_told, true) {
             complain(format_args!("Waiting for {}", printable(&wait)));
         }
-        sleep((began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(2))).await;
+        crate::connection::pause(began.into_std(), Duration::from_secs(2)).await;
     }
 }
 

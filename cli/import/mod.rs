@@ -96,7 +96,7 @@ fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>
             "it runs only in a profile"
         } else if node.get("image").or(node.get("build")).is_none() {
             "it has no `image` or `build` of its own; `docker compose config` prints a file without `extends`"
-        } else if image.and_then(|it| it.split(':').next()?.rsplit('/').next()) == Some("traefik") {
+        } else if image.and_then(network::base_name) == Some("traefik") {
             "Tidewall's proxies take Traefik's place"
         } else if let Some(other) = services.iter().find(|other| other.name == name) {
             return Err(node

@@ -96,7 +96,7 @@ impl<'a> Network<'a> {
             }
         }
         let image = compose.text_at(service, "image")?.unwrap_or_default();
-        let image = image.split('@').next().and_then(|it| it.rsplit('/').next()?.split(':').next());
+        let image = base_name(&image);
         let usual = STORES.iter().find(|(name, _)| Some(*name) == image).map(|(_, port)| *port);
         let (labelled, routes) = traefik::read(compose, service, draft)?;
         let is_mapped = |port: &u16| mappings.iter().any(|it| it.inner == *port);
@@ -191,5 +191,20 @@ impl<'a> Network<'a> {
         };
         draft.note(Kind::Dropped, from, format_args!("the publishing of port {inner}: {why_not}"));
         None
+    }
+}
+
+/// Without its registry, folders, tag and digest.
+pub fn base_name(image: &str) -> Option<&str> {
+    image.split('@').next()?.rsplit('/').next()?.split(':').next()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_image_is_known_however_it_is_written() {
+        for image in ["traefik", "traefik:v3", "registry:5000/a/traefik:v3", "traefik@sha256:0"] {
+            assert_eq!(super::base_name(image), Some("traefik"), "{image}");
+        }
     }
 }

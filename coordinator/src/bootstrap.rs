@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shared::credentials::{FIRST_ADMINISTRATOR, Revocations};
-use transport::addresses::Addresses;
+use transport::address_list::Addresses;
 use transport::ballast;
 use transport::ca::{self, Authority, CA_FILE, SigningRequest};
 use transport::disk::{self, Survives};

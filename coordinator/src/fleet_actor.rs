@@ -3,16 +3,14 @@
 //! It has a thread to itself, so a commit or a long plan delays no heartbeat. News that arrives
 //! meanwhile is planned together in the next round.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
 use anyhow::Context as _;
 use planner::Now;
-use planner::fleet::MigrationStep;
-use planner::fleet::{Key, Record, Write};
+use planner::fleet::{Key, MigrationStep, Record, Write};
 use shared::access::Access;
 use shared::credentials::Revocations;
 use shared::digest::Digest;
@@ -21,39 +19,38 @@ use shared::ids::{GroupName, NodeId};
 use shared::recovery::HoldCause;
 use shared::units::Moment;
 use shared::wire::{Problem, ProblemCode};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
-use crate::artifacts::Retention;
-use crate::engine::{Engine, Errand, News, Order};
-use crate::etcd::Ending;
+use crate::engine::{Engine, News, Order, ProviderErrand};
+use crate::fleet_handle::FleetHandle;
+use crate::lease::Ending;
 use crate::link::{Equipment, Link, LinkOrder, LinkParts};
 use crate::provider_link::ProviderLink;
+use crate::retention::Retention;
 use crate::station::Threads;
-use crate::store::{Opened, Snapshot, Store};
+use crate::store::{Opened, Store};
 
-const MAX_QUEUED_REQUESTS: usize = 256;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// From the commit that frees an artifact, so that a run of deploys shares a sweep.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
 /// The committed access tokens, by the digests of their secrets.
-type AccessBySecret = BTreeMap<Digest, Access>;
+pub(crate) type AccessBySecret = BTreeMap<Digest, Access>;
 
 fn access_by_secret(engine: &Engine) -> AccessBySecret {
     engine.fleet().access_tokens().map(|token| (token.secret, token.access.clone())).collect()
 }
 
 pub struct FleetActor {
-    engine: Engine,
-    store: Box<dyn Store>,
+    pub(crate) engine: Engine,
+    pub(crate) store: Box<dyn Store>,
     started: Instant,
     /// What the fleet's clock read then.
     resumed_at: Moment,
     providers: BTreeMap<GroupName, ProviderLink>,
     links: BTreeMap<NodeId, Addr<Link>>,
     link_arbiter: ArbiterHandle,
-    equipment: Equipment,
+    pub(crate) equipment: Equipment,
     state_dir: PathBuf,
     retention: Retention,
     sweep_queued: bool,
@@ -118,22 +115,16 @@ impl FleetActor {
             alarm: None,
         };
         let actor = Self::start_in_arbiter(&threads.fleet.handle(), |_| actor);
-        Ok(FleetHandle {
-            actor,
-            committed,
-            access: known_access,
-            revocations: known_revocations,
-            admission: Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS)),
-        })
+        Ok(FleetHandle::new(actor, committed, known_access, known_revocations))
     }
 
-    fn now(&self) -> Now {
+    pub(crate) fn now(&self) -> Now {
         Now { moment: self.resumed_at + self.started.elapsed(), wall: SystemTime::now().into() }
     }
 
-    fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
+    pub(crate) fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
         self.equipment.lease.check()?;
-        self.engine.observe_coordinators(self.equipment.council.several());
+        self.engine.observe_coordinators(self.equipment.council.for_planner());
         let writes = self.engine.plan(self.now());
         let commit = self.commit(&writes);
         // Agents refuse a deposed leader's orders, but providers and CAs cannot tell.
@@ -166,8 +157,8 @@ impl FleetActor {
             }
         }
         self.tend_transfers(ctx);
-        for (group, errand) in self.engine.errands(self.now()) {
-            self.send_errand(&group, errand, ctx);
+        for (group, errand) in self.engine.provider_errands(self.now()) {
+            self.send_to_provider(group, errand, ctx);
         }
         for errand in self.engine.acme_errands(self.now()) {
             self.send_to_ca(errand, ctx);
@@ -197,46 +188,55 @@ impl FleetActor {
             };
             let (keep, dropped) = tokio::sync::oneshot::channel();
             entry.insert(keep);
-            let (id, credential, fleet) =
-                (transfer.id, self.equipment.credential.clone(), ctx.address());
-            self.link_arbiter.spawn(async move {
-                let result = tokio::select! {
-                    result = crate::transfer::run(transfer, credential) => result,
-                    _ = dropped => return,
-                };
-                fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
-                    actor.engine.take_transfer(id, result);
-                    actor.queue_round(ctx);
-                    Ok(())
-                })));
+            let (id, copy) =
+                (transfer.id, crate::transfer::run(transfer, self.equipment.credential.clone()));
+            let copy = async move {
+                tokio::select! {
+                    result = copy => Some(result),
+                    _ = dropped => None,
+                }
+            };
+            self.delegate(copy, ctx, move |engine, result, _| {
+                result.into_iter().for_each(|result| engine.take_transfer(id, result))
             });
         }
     }
 
-    /// It runs beside the Links, so that a long plan cannot make it time out.
-    fn send_errand(&self, group: &GroupName, errand: Errand, ctx: &mut Context<Self>) {
-        let (Some(link), fleet) = (self.providers.get(group).cloned(), ctx.address()) else {
-            return;
-        };
+    /// The work runs beside the Links, so that a long plan cannot make it time out. It never begins
+    /// or goes on after the lease has ended.
+    fn delegate<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+        ctx: &mut Context<Self>,
+        take: impl FnOnce(&mut Engine, T, Now) + Send + 'static,
+    ) {
+        let (lease, fleet) = (self.equipment.lease.clone(), ctx.address());
         self.link_arbiter.spawn(async move {
-            let findings = link.run(errand).await;
+            let outcome = tokio::select! {
+                biased;
+                _ = lease.ended() => return,
+                outcome = work => outcome,
+            };
             fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
-                actor.engine.take_findings(&link.group, findings, actor.now());
+                let now = actor.now();
+                take(&mut actor.engine, outcome, now);
                 actor.queue_round(ctx);
                 Ok(())
             })));
         });
     }
 
+    fn send_to_provider(&self, group: GroupName, errand: ProviderErrand, ctx: &mut Context<Self>) {
+        let Some(link) = self.providers.get(&group).cloned() else { return };
+        self.delegate(async move { link.run(errand).await }, ctx, move |engine, findings, now| {
+            engine.take_findings(&group, findings, now)
+        });
+    }
+
     fn send_to_ca(&self, errand: planner::acme::Errand, ctx: &mut Context<Self>) {
-        let fleet = ctx.address();
-        self.link_arbiter.spawn(async move {
-            let outcome = crate::acme::run(&errand).await;
-            fleet.do_send(Request::<()>(Box::new(move |actor, ctx| {
-                actor.engine.take_acme_outcome(&errand, outcome, actor.now());
-                actor.queue_round(ctx);
-                Ok(())
-            })));
+        let call = async move { (crate::acme::run(&errand).await, errand) };
+        self.delegate(call, ctx, |engine, (outcome, errand), now| {
+            engine.take_acme_outcome(&errand, outcome, now)
         });
     }
 
@@ -334,10 +334,10 @@ impl Handler<FromLink> for FleetActor {
     }
 }
 
-type Work<T> =
+pub(crate) type Work<T> =
     Box<dyn FnOnce(&mut FleetActor, &mut Context<FleetActor>) -> Result<T, Problem> + Send>;
 
-struct Request<T>(Work<T>);
+pub(crate) struct Request<T>(pub Work<T>);
 
 impl<T: 'static> Message for Request<T> {
     type Result = Result<T, Problem>;
@@ -348,99 +348,7 @@ impl<T: 'static> Handler<Request<T>> for FleetActor {
 
     fn handle(&mut self, Request(work): Request<T>, ctx: &mut Context<Self>) -> Self::Result {
         self.equipment.lease.check()?;
-        self.engine.observe_coordinators(self.equipment.council.several());
+        self.engine.observe_coordinators(self.equipment.council.for_planner());
         work(self, ctx)
-    }
-}
-
-/// How the API reaches the Fleet actor.
-#[derive(Clone)]
-pub struct FleetHandle {
-    actor: Addr<FleetActor>,
-    committed: watch::Receiver<()>,
-    access: watch::Receiver<AccessBySecret>,
-    revocations: watch::Receiver<Revocations>,
-    admission: Arc<Semaphore>,
-}
-
-impl FleetHandle {
-    async fn request<T: Send + 'static>(&self, work: Work<T>) -> Result<T, Problem> {
-        let busy = |why: &dyn std::fmt::Display| {
-            Problem::new(
-                ProblemCode::Unavailable,
-                format_args!("the coordinator is too busy: {why}"),
-            )
-        };
-        let _permit = self.admission.try_acquire().map_err(|error| busy(&error))?;
-        self.actor
-            .send(Request(work))
-            .timeout(REQUEST_TIMEOUT)
-            .await
-            .map_err(|error| busy(&error))?
-    }
-
-    pub async fn read<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&Engine, Now) -> Result<T, Problem> + Send + 'static,
-    ) -> Result<T, Problem> {
-        self.request(Box::new(|actor, _| read(&actor.engine, actor.now()))).await
-    }
-
-    /// Answers once the command is on disk.
-    pub async fn command<T: Send + 'static>(
-        &self,
-        command: impl FnOnce(&mut Engine, Now) -> Result<T, Problem> + Send + 'static,
-    ) -> Result<T, Problem> {
-        let work: Work<T> = Box::new(|actor, ctx| {
-            let now = actor.now();
-            let answer = command(&mut actor.engine, now)?;
-            actor.round(ctx).map(|()| answer)
-        });
-        self.request(work).await
-    }
-
-    pub async fn stored(&self, key: Key) -> Result<Option<Record>, Problem> {
-        let unreadable = |error| Problem::new(ProblemCode::Storage, error);
-        self.request(Box::new(move |actor, _| actor.store.get(&key).map_err(unreadable))).await
-    }
-
-    /// The records, and the artifacts that they use.
-    pub async fn snapshot(&self) -> Result<(Box<dyn Snapshot>, BTreeSet<Digest>), Problem> {
-        let work: Work<_> = Box::new(|actor, _| {
-            let records =
-                actor.store.snapshot().map_err(|why| Problem::new(ProblemCode::Storage, why))?;
-            Ok((records, actor.engine.fleet().artifacts_in_use()))
-        });
-        self.request(work).await
-    }
-
-    /// Nothing is committed while it is copied, nor to the old store after that.
-    pub async fn move_store(
-        &self,
-        copy: impl FnOnce(&mut dyn Store) -> anyhow::Result<()> + Send + 'static,
-    ) -> Result<(), Problem> {
-        let work: Work<()> = Box::new(|actor, _| {
-            copy(&mut *actor.store).map_err(|error| {
-                Problem::new(ProblemCode::Storage, error.context("the store stays where it is"))
-            })?;
-            actor.equipment.lease.end(Ending::MovedToEtcd);
-            Ok(())
-        });
-        self.request(work).await
-    }
-
-    pub fn revocations(&self) -> Revocations {
-        self.revocations.borrow().clone()
-    }
-
-    pub fn access(&self, secret: Digest) -> Option<Access> {
-        self.access.borrow().get(&secret).cloned()
-    }
-
-    /// Changes at each commit from now on.
-    pub fn commits(&self) -> watch::Receiver<()> {
-        let mut commits = self.committed.clone();
-        commits.mark_unchanged();
-        commits
     }
 }

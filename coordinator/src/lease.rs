@@ -13,6 +13,8 @@ pub enum Ending {
     Expired,
     HandedTo(NodeName),
     MovedToEtcd,
+    /// It was elected, and could not take charge.
+    Unfit(String),
     Failed(String),
 }
 
@@ -22,7 +24,7 @@ impl fmt::Display for Ending {
             Self::Expired => f.write_str("its lease in etcd was not renewed in time"),
             Self::HandedTo(name) => write!(f, "its node is out of service, so {name} takes over"),
             Self::MovedToEtcd => f.write_str("the store has moved to etcd"),
-            Self::Failed(why) => f.write_str(why),
+            Self::Unfit(why) | Self::Failed(why) => f.write_str(why),
         }
     }
 }

@@ -2,17 +2,19 @@
 
 mod acme;
 mod api;
-mod artifacts;
 pub mod backup;
 mod bootstrap;
 pub mod engine;
 pub mod etcd;
 mod fleet_actor;
+mod fleet_handle;
 mod ha;
+pub mod lease;
 mod link;
 mod provider_link;
 mod registry;
 mod renewal;
+mod retention;
 mod station;
 pub mod store;
 mod transfer;
@@ -24,8 +26,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 pub use bootstrap::{CLIENT_FILE, client_settings};
-use etcd::Lease;
 pub use ha::{check_vacant, take_in_files};
+use lease::Lease;
 use provider_link::ProviderLink;
 use serde::Deserialize;
 use shared::credentials::LONGEST_CERTIFICATE_LIFE;
@@ -148,7 +150,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         let office = station.take_office(opened, hold, Lease::endless(), None)?;
         station.announce();
         tokio::select! {
-            ended = office.hold() => tracing::info!("{}", ended?),
+            ended = office.serve() => tracing::info!("{}", ended?),
             () = &mut terminated => return Ok(()),
         }
     }

@@ -22,9 +22,9 @@ use transport::identity::Identity;
 use transport::live::LiveCredential;
 
 use crate::engine::{News, Order};
-use crate::etcd::Lease;
 use crate::fleet_actor::{FleetActor, FromLink};
-use crate::ha::{Artifacts, Council};
+use crate::ha::{Council, Replicator};
+use crate::lease::Lease;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub struct Equipment {
     pub authority: Arc<Authority>,
     pub credential: LiveCredential,
     pub blobs: Blobs,
-    pub artifacts: Artifacts,
+    pub artifacts: Replicator,
     pub vault: Arc<crate::vault::Vault>,
 }
 
@@ -130,7 +130,7 @@ impl LinkParts {
     /// Waits until the Fleet actor has taken it, so that no node can flood its mailbox.
     async fn tell(&self, news: News) {
         if let Some(fleet) = self.fleet.upgrade() {
-            // It fails only while the process is ending.
+            // It fails only once this coordinator has stopped leading.
             let _ = fleet.send(FromLink(self.node, news)).await;
         }
     }

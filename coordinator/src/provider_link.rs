@@ -7,7 +7,7 @@ use shared::ids::GroupName;
 use shared::text::printable;
 use shared::units::Period;
 
-use crate::engine::{Errand, Findings};
+use crate::engine::{Findings, ProviderErrand};
 
 #[derive(Clone)]
 pub struct ProviderLink {
@@ -28,7 +28,7 @@ impl ProviderLink {
         Ok(Self { group: group.clone(), kind: settings.kind(), provider: provider.into(), timeout })
     }
 
-    pub async fn run(&self, Errand { call, known }: Errand) -> Findings {
+    pub async fn run(&self, ProviderErrand { call, known }: ProviderErrand) -> Findings {
         let mut outcome = Ok(());
         if let Some(call) = call {
             outcome = self.in_time(self.provider.call(&self.group, &call)).await;

@@ -8,10 +8,11 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 use shared::digest::Digest;
 use shared::image::{ImageName, exposed_port};
+use shared::units::Size;
 use transport::client::root_cause;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+const MAX_DOCUMENT: Size = Size(4 << 20);
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -77,15 +78,7 @@ async fn send(request: RequestBuilder) -> anyhow::Result<Response> {
 }
 
 async fn body(mut response: Response) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-        ensure!(
-            bytes.len() + chunk.len() <= MAX_DOCUMENT_BYTES,
-            "the registry's answer is over 4MiB"
-        );
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes)
+    transport::client::read_bounded(&mut response, MAX_DOCUMENT).await
 }
 
 impl Repository<'_> {

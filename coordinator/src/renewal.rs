@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use tokio::time::timeout;
 use transport::identity::Identity;
 
-use crate::fleet_actor::FleetHandle;
+use crate::fleet_handle::FleetHandle;
 use crate::station::Station;
 
 /// It names every coordinator's address, for clients such as curl that come through a standby.

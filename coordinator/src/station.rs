@@ -17,9 +17,10 @@ use transport::server;
 use transport::tls::{self, Strangers};
 
 use crate::bootstrap::{CLIENT_FILE, ClientFiles};
-use crate::etcd::{Ending, Etcd, Lease};
+use crate::etcd::Etcd;
 use crate::fleet_actor::FleetActor;
-use crate::ha::{self, Artifacts, Council, Member};
+use crate::ha::{self, Council, Member, Replicator};
+use crate::lease::{Ending, Lease};
 use crate::link::Equipment;
 use crate::provider_link::ProviderLink;
 use crate::store::Opened;
@@ -98,7 +99,7 @@ impl Station {
         let dir = settings.state_dir.clone();
         let has_secrets = opened.records.iter().any(|record| matches!(record, Record::Secret(_)));
         let vault = Arc::new(Vault::open(&dir, has_secrets)?);
-        let artifacts = Artifacts::new(blobs.clone(), council.clone(), credential.clone());
+        let artifacts = Replicator::new(blobs.clone(), council.clone(), credential.clone());
         let equipment = Equipment {
             council: council.clone(),
             lease: lease.clone(),
@@ -161,7 +162,7 @@ pub struct Office {
 
 impl Office {
     /// For as long as the lease lasts.
-    pub async fn hold(mut self) -> anyhow::Result<Ending> {
+    pub async fn serve(mut self) -> anyhow::Result<Ending> {
         let ending = tokio::select! {
             ending = self.lease.ended() => ending,
             error = self.server.failure() => return Err(error),

@@ -177,10 +177,6 @@ fn check_service(
 }
 
 fn overlap(a: &Host, b: &Host) -> bool {
-    let covers = |wide: &Host, other: &Host| {
-        wide.as_str().strip_prefix("*.").is_some_and(|parent| {
-            other.as_str().split_once('.').is_some_and(|(_, rest)| rest == parent)
-        })
-    };
+    let covers = |wide: &Host, other: &Host| other.wildcard().is_some_and(|it| it == wide.as_str());
     a == b || covers(a, b) || covers(b, a)
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::fleet::MigrationStep;
 use shared::ids::OperationId;
@@ -23,6 +24,8 @@ use shared::wire::workload::{Copied, Gauge};
 use crate::fleet::{Fleet, Lifecycle, Replica, Service};
 use crate::movement::Brake;
 
+const TAKEN_PORT_MEMORY: Duration = Duration::from_secs(600);
+
 #[derive(Debug, Clone, Default)]
 pub struct NodeView {
     report: Option<Arc<NodeReport>>,
@@ -35,8 +38,10 @@ pub struct NodeView {
     /// When it last refused an order because it could not store it, until it takes one.
     pub cannot_store: Option<(Moment, String)>,
     pub lost: bool,
-    /// Ports that something outside the fleet was found to hold.
-    pub taken_ports: BTreeSet<u16>,
+    /// Ports that something outside the fleet was found to hold, and when.
+    pub taken_ports: BTreeMap<u16, Moment>,
+    /// Those of the report's replicas, in its order. Searching these touches far less memory.
+    replica_ids: Vec<ReplicaId>,
     unrouted: BTreeMap<ReplicaId, String>,
     lingering: BTreeMap<ReplicaId, Hold>,
 }
@@ -48,6 +53,10 @@ impl NodeView {
 
     pub fn report(&self) -> Option<&Arc<NodeReport>> {
         self.report.as_ref()
+    }
+
+    fn replica(&self, id: ReplicaId) -> Option<&ReplicaReport> {
+        self.report.as_ref()?.workloads.replicas.get(self.replica_ids.binary_search(&id).ok()?)
     }
 
     pub fn proxy(&self) -> Option<&ProxyReport> {
@@ -76,7 +85,9 @@ impl NodeView {
     }
 
     pub fn set_report(&mut self, report: Arc<NodeReport>) {
-        self.taken_ports.extend(report.workloads.replicas.iter().filter_map(taken_port));
+        let (taken, now) = (report.workloads.replicas.iter().filter_map(taken_port), self.heard);
+        self.taken_ports.retain(|_, found| now < *found + TAKEN_PORT_MEMORY);
+        self.taken_ports.extend(taken.map(|port| (port, now)));
         let (unrouted, lingering) = (&mut self.unrouted, &mut self.lingering);
         unrouted.clear();
         lingering.clear();
@@ -86,6 +97,7 @@ impl NodeView {
                 .extend(proxy.unrouted.iter().filter_map(|s| Some((id(&s.at)?, s.why.clone()))));
             lingering.extend(proxy.lingering.iter().filter_map(|s| Some((id(&s.at)?, s.hold))));
         }
+        self.replica_ids = report.workloads.replicas.iter().map(|replica| replica.id).collect();
         self.report = Some(report);
     }
 
@@ -215,7 +227,7 @@ impl Observed {
     }
 
     pub fn replica(&self, replica: &Replica) -> Option<&ReplicaReport> {
-        self.node(replica.node).report.as_ref()?.workloads.replica(replica.id)
+        self.node(replica.node).replica(replica.id)
     }
 
     /// Whether the service's slots on the node are meant to run nothing for now: a drain has stopped
@@ -251,7 +263,7 @@ impl Observed {
 
     pub fn condition(&self, replica: &Replica) -> Condition {
         let node = self.node(replica.node);
-        match self.replica(replica) {
+        match node.replica(replica.id) {
             _ if node.lost || node.report.is_none() => Condition::Unknown,
             Some(report) if report.state == RunState::Ready => Condition::Ready,
             _ => Condition::Unready,

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::ser::Formatter;
+use serde_transcode::Transcoder;
 
 pub fn to_vec(value: &impl Serialize) -> Vec<u8> {
     without(value, &[])
@@ -14,6 +15,15 @@ pub fn to_vec(value: &impl Serialize) -> Vec<u8> {
 
 /// Leaves those keys out of the outermost object.
 pub fn without(value: &impl Serialize, left_out: &[&str]) -> Vec<u8> {
+    write(value, left_out).expect("our types have string keys")
+}
+
+/// The same for JSON from outside.
+pub fn of_text(json: &str, left_out: &[&str]) -> serde_json::Result<Vec<u8>> {
+    write(&Transcoder::new(&mut serde_json::Deserializer::from_str(json)), left_out)
+}
+
+fn write(value: &impl Serialize, left_out: &[&str]) -> serde_json::Result<Vec<u8>> {
     let text = Text::default();
     let sorter = Sorter {
         text: &text,
@@ -24,8 +34,8 @@ pub fn without(value: &impl Serialize, left_out: &[&str]) -> Vec<u8> {
         scratch: Vec::new(),
     };
     let mut serializer = serde_json::Serializer::with_formatter(&text, sorter);
-    value.serialize(&mut serializer).expect("our types have string keys");
-    text.0.into_inner()
+    value.serialize(&mut serializer)?;
+    Ok(text.0.into_inner())
 }
 
 /// Shared, since a formatter is not otherwise given what has been written.
@@ -158,5 +168,7 @@ mod tests {
         let mut tree = serde_json::to_value(&value).unwrap();
         tree.sort_all_objects();
         assert_eq!(String::from_utf8(to_vec(&value)).unwrap(), tree.to_string());
+        let as_saved = serde_json::to_string_pretty(&value).unwrap().replace('é', "\\u00e9");
+        assert_eq!(of_text(&as_saved, &[]).unwrap(), to_vec(&value));
     }
 }

@@ -111,7 +111,7 @@ pub enum KeyKind {
 
 impl Certificate {
     pub fn covers(&self, host: &Host) -> bool {
-        let wildcard = host.as_str().split_once('.').map(|(_, parent)| format!("*.{parent}"));
+        let wildcard = host.wildcard();
         self.names.contains(host) || wildcard.is_some_and(|name| self.names.contains(name.as_str()))
     }
 }

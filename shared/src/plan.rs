@@ -313,7 +313,7 @@ pub struct Change {
     /// The digest of the target's new definition.
     pub result: Option<Digest>,
     pub edits: Vec<Edit>,
-    /// What happens before its replicas are replaced, such as a migration or a canary.
+    /// What happens before its replicas are replaced, such as `before_deploy` or a canary.
     #[serde(default)]
     pub preludes: Vec<String>,
     pub actions: Vec<Action>,
@@ -486,13 +486,18 @@ impl Plan {
     ///
     /// The digest is taken of the JSON as given, so an added key counts as an edit, and a plan from
     /// an earlier release keeps its id.
-    pub fn verified(json: &Value) -> Result<Self, Problem> {
+    pub fn verified(json: &str) -> Result<Self, Problem> {
+        #[derive(Deserialize)]
+        struct Head {
+            plan_id: Option<String>,
+            #[serde(default)]
+            version: u64,
+        }
         let unreadable = |why: &dyn fmt::Display| {
             Problem::new(ProblemCode::BadRequest, format_args!("this is not a plan: {why}"))
         };
-        let claimed = json.get("plan_id").and_then(Value::as_str);
-        let claimed = claimed.ok_or_else(|| unreadable(&"it has no plan_id"))?;
-        let version = json.get("version").and_then(Value::as_u64).unwrap_or(0);
+        let Head { plan_id, version } = serde_json::from_str(json).map_err(|it| unreadable(&it))?;
+        let claimed = plan_id.ok_or_else(|| unreadable(&"it has no plan_id"))?;
         if version > PLAN_FORMAT.into() {
             return Err(Problem::new(
                 ProblemCode::EditedPlan,
@@ -501,12 +506,13 @@ impl Plan {
                 ),
             ));
         }
-        if claimed != Digest::of(canonical::without(json, &UNSEALED)).to_string() {
+        let sealed = canonical::of_text(json, &UNSEALED).map_err(|error| unreadable(&error))?;
+        if claimed != Digest::of(sealed).to_string() {
             return Err(Problem::new(
                 ProblemCode::EditedPlan,
                 "the plan was edited after it was made: it does not match its plan_id",
             ));
         }
-        Self::deserialize(json).map_err(|error| unreadable(&error))
+        serde_json::from_str(json).map_err(|error| unreadable(&error))
     }
 }

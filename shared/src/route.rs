@@ -11,6 +11,8 @@ use crate::settings::Listen;
 use crate::text::{Invalid, checked_text, quoted};
 
 const MAX_HOST_LENGTH: usize = 253;
+/// What a health check sends in the place of a wildcard.
+const EXAMPLE_LABEL: &str = "health-check";
 const MAX_PATH_LENGTH: usize = 512;
 
 checked_text!(
@@ -48,6 +50,9 @@ fn host(text: &str) -> Result<String, Invalid> {
     };
     if name.len() > MAX_HOST_LENGTH || !name.split('.').all(label) {
         return refuse("use up to 253 letters, digits and hyphens, in labels joined by dots");
+    }
+    if !wildcard.is_empty() && EXAMPLE_LABEL.len() + 1 + name.len() > MAX_HOST_LENGTH {
+        return refuse("at most 240 characters may follow \"*.\"");
     }
     Ok(format!("{wildcard}{name}"))
 }
@@ -89,7 +94,12 @@ impl Host {
     /// A name that this host matches, for a health check to send.
     #[must_use]
     pub fn example(&self) -> Self {
-        Self(self.0.replacen('*', "health-check", 1).into())
+        Self(self.0.replacen('*', EXAMPLE_LABEL, 1).into())
+    }
+
+    /// The one that matches it, such as `*.example.com` for `shop.example.com`.
+    pub fn wildcard(&self) -> Option<String> {
+        self.0.split_once('.').map(|(_, parent)| format!("*.{parent}"))
     }
 }
 

@@ -483,7 +483,7 @@ impl RunSpec {
         })
     }
 
-    fn check_surroundings(&self) -> Result<(), Flaw> {
+    fn check_mounts_and_uses(&self) -> Result<(), Flaw> {
         let in_container = self.container.is_some();
         self.volumes.values().try_for_each(|mount| mount.at.check(in_container, "volumes"))?;
         require(self.files.len() <= MAX_FILES, "files", format_args!("the limit is {MAX_FILES}"))?;
@@ -516,7 +516,7 @@ impl RunSpec {
     }
 
     fn check(&self) -> Result<(), Flaw> {
-        self.check_surroundings()?;
+        self.check_mounts_and_uses()?;
         self.limits.check(self.reserve)?;
         volume::check(&self.volumes)?;
         require(

@@ -352,3 +352,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_example_of_any_wildcard_is_a_host() {
+    let wildcard = |length: usize| format!("*.{}b", &"ab.".repeat(90)[..length - 1]);
+    let longest: tidewall_shared::route::Host = wildcard(240).parse().unwrap();
+    assert_eq!(longest.example().as_str().parse(), Ok(longest.example()));
+    assert!(wildcard(241).parse::<tidewall_shared::route::Host>().is_err());
+}

@@ -179,6 +179,9 @@ fn archives_are_unpacked_unless_they_would_escape() {
     fleet.write("app.tar.gz", tar_of("./workload"));
     fleet.write("escape.tgz", tar_of("../workload"));
     fleet.write("cut.tgz", &tar_of("workload")[..5000]);
+    let mut flipped = tar_of("workload");
+    flipped[5000] ^= 1;
+    fleet.write("flipped.tgz", flipped);
 
     let mut vast = tar::Header::new_gnu();
     vast.set_path("vast").unwrap();
@@ -194,6 +197,7 @@ fn archives_are_unpacked_unless_they_would_escape() {
     fleet.apply(&from("app.zip")).ok().says("No changes");
     fleet.apply(&from("escape.tgz")).exits(2).says("../workload would be unpacked outside");
     fleet.apply(&from("vast.tar")).exits(2).says("vast is over the limit of 4GiB");
+    fleet.apply(&from("flipped.tgz")).exits(2).says("it is damaged");
     fleet.apply(&from("cut.tgz")).exits(2).says("cannot pack cut.tgz");
     load.finish_without_failures();
 }

@@ -98,6 +98,10 @@ fn https_with_redirects_http2_and_rotation() {
     );
     assert_eq!(fleet.workload_pids(), pids);
     load.finish_without_failures();
+    let store = rusqlite::Connection::open(fleet.path("fleet/coordinator/fleet.db")).unwrap();
+    let settings = "SELECT value FROM records WHERE kind = 'settings'";
+    let settings: String = store.query_row(settings, [], |row| row.get(0)).unwrap();
+    assert_eq!(settings.matches("BEGIN PRIVATE KEY").count(), 1, "the old key is forgotten");
 
     let shown = [
         &["proxy", "config"][..],

@@ -106,7 +106,13 @@ fn nothing_changes_without_consent() {
     fleet.run(&["apply"]).exits(2).says("start   web/1 on node-1").says("--yes");
     fleet.run(&["apply", "--dry-run", "--yes"]).ok();
     fleet.run(&["apply", "--out", "saved.plan"]).ok();
-    fleet.run(&["plan", "--out", "fleet.toml"]).exits(2).says("is not a plan");
+    fleet.write("package.json", "{}");
+    for other in ["fleet.toml", "package.json"] {
+        fleet.run(&["plan", "--out", other]).exits(2).says("is not a plan");
+    }
+    let loose = fleet.write("loose.plan", std::fs::read(fleet.path("saved.plan")).unwrap());
+    fleet.run(&["plan", "--out", "loose.plan"]).ok();
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&loose.metadata().unwrap()) & 0o777, 0o600);
     assert_eq!(fleet.run(&["apply", "--json"]).exits(2).json()["error"]["code"], "bad_input");
     assert!(fleet.replicas("web").is_empty());
     assert_eq!(fleet.run(&["apply", "--yes", "--no-wait"]).ok().stdout, "1\n");

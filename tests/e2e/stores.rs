@@ -5,7 +5,8 @@ mod link;
 
 use std::collections::BTreeMap;
 
-use coordinator::etcd::{Etcd, Lease, Revision, Unchanged};
+use coordinator::etcd::{Etcd, Revision, Unchanged};
+use coordinator::lease::Lease;
 use coordinator::store::{EtcdStore, Snapshot, Sqlite, Store, Term};
 use kit::etcd::Cluster;
 use planner::fleet::{Key, Record, Write};

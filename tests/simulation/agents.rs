@@ -105,6 +105,10 @@ impl World {
             let event = HostEvent::Settle(at, reach);
             self.after(if is_long { 40_000 } else { 1500 }, Happening::Host(node, event));
         }
+        self.host(node).forget_finished_calls();
+        let host = &self.hosts[&node];
+        let servers = host.proxy.iter().flat_map(|proxy| proxy.servers.values());
+        self.trace(format_args!("{} reaches {:?}", host.name, servers.collect::<Vec<_>>()));
         self.hosts_changed = true;
         self.publish(node);
         self.retry_launches(node);
@@ -225,6 +229,9 @@ impl World {
     pub fn crash_a_replica(&mut self, node: NodeId) {
         if let Some(process) = self.hosts[&node].processes.values().choose(&mut self.rng) {
             let event = exit(process, Some(1));
+            self.ledger
+                .crashed
+                .extend((!process.is_task()).then(|| process.replica.service.clone()));
             self.count("replica crash");
             self.on_the_host(node, event);
         }

@@ -4,20 +4,47 @@ use std::time::Duration;
 
 use kit::model::apply;
 use planner::fleet::MigrationStep;
-use shared::ids::Slot;
-use shared::plan::Intent;
+use shared::ids::{OperationId, ReplicaId, Slot};
+use shared::plan::{BlockerCode, Intent};
 use shared::status::OperationState;
 
 use crate::groups::{CALLER, MINUTE, reboot, recycle, serving};
+use crate::proxy::Reach;
 use crate::volumes::Copy;
 use crate::world::{Happening, World};
 
 const API: &str = "[service.api]\ncommand = [\"works\"]\n";
 const WEB: &str = "[service.web]\ncommand = [\"works\"]\nuses = [\"api\"]\nroute = \"web.test\"\n";
+const SITE: &str = "[service.site]\ncommand = [\"works\"]\nroute = \"site.test\"\n";
+const HANGS: &str = "[service.bad]\ncommand = [\"hangs\"]\n";
 
 impl World {
     fn runs(&self, service: &str) -> bool {
         self.processes().any(|(_, process)| process.replica.service.as_str() == service)
+    }
+
+    /// The host and the id of a service's one process.
+    fn only(&self, service: &str) -> (String, ReplicaId) {
+        let (host, process) =
+            self.processes().find(|(_, it)| it.replica.service.as_str() == service).unwrap();
+        (host.name.clone(), process.replica.id)
+    }
+
+    fn abort(&mut self, id: OperationId) {
+        self.engine.abort(id, self.now).unwrap();
+        self.round(false);
+    }
+
+    /// The file's services are left half removed, since the edge `host-5` is cut off.
+    fn after_an_abandoned_roll_back(file: &str) -> Self {
+        let mut world = Self::calm(1);
+        let id = world.begin(apply(&format!("{file}{HANGS}")));
+        world.pass(Duration::from_secs(10));
+        world.cut_off("host-5", true);
+        world.abort(id);
+        world.end_of(id);
+        world.pass(MINUTE);
+        world
     }
 
     fn cut_off(&mut self, name: &str, is_cut_off: bool) {
@@ -27,14 +54,7 @@ impl World {
 
 #[test]
 fn a_service_outlives_its_users_after_a_roll_back_has_given_up() {
-    let mut world = World::calm(1);
-    let id = world.begin(apply(&format!("{API}{WEB}[service.bad]\ncommand = [\"hangs\"]")));
-    world.pass(Duration::from_secs(10));
-    world.cut_off("host-5", true);
-    world.engine.abort(id, world.now).unwrap();
-    world.round(false);
-    world.end_of(id);
-    world.pass(MINUTE);
+    let mut world = World::after_an_abandoned_roll_back(&format!("{API}{WEB}"));
     assert!(world.runs("web") && world.runs("api"), "the silent edge still sends requests");
     world.cut_off("host-5", false);
     world.settle();
@@ -87,12 +107,7 @@ fn the_copy_of_a_deposed_leader_never_reaches_a_volume_that_has_been_handed_over
 fn a_callee_outlives_the_requests_to_its_callers_on_a_lost_node() {
     let mut world = World::calm(1);
     world.complete(apply(&format!("{API}{WEB}")));
-    let only = |world: &World, service: &str| {
-        let (host, process) =
-            world.processes().find(|(_, it)| it.replica.service.as_str() == service).unwrap();
-        (host.name.to_string(), process.replica.id)
-    };
-    let ((host, caller), (other_host, callee)) = (only(&world, "web"), only(&world, "api"));
+    let ((host, caller), (other_host, callee)) = (world.only("web"), world.only("api"));
     assert_ne!(host, other_host);
     world.cut_off(&host, true);
     // With nowhere to fail over to yet, the edges go on sending requests to the caller.
@@ -109,4 +124,119 @@ fn a_callee_outlives_the_requests_to_its_callers_on_a_lost_node() {
     assert!(!world.engine.fleet().replica(caller).unwrap().exposed);
     assert_eq!(world.end_of(id).state, OperationState::Succeeded);
     assert!(!world.tally.contains_key("drain expired"));
+}
+
+#[test]
+fn a_paused_drain_of_an_edge_can_be_aborted_and_the_last_live_edge_stays() {
+    let mut world = World::calm(1);
+    let drain = || Intent::DrainProxy { proxy: "host-4".parse().unwrap() };
+    let id = world.begin(drain());
+    world.engine.set_paused(id, true, world.now).unwrap();
+    world.abort(id);
+    world.pass(MINUTE);
+    assert_eq!(world.engine.fleet().operation(id).unwrap().state(), OperationState::Failed);
+
+    world.cut_off("host-5", true);
+    world.pass(MINUTE);
+    let blockers = world.engine.preview(drain(), world.now).unwrap().blockers;
+    assert_eq!(blockers[0].code, BlockerCode::LastProxy);
+}
+
+#[test]
+fn a_slot_with_two_outdated_replicas_is_replaced() {
+    let mut world = World::calm(1);
+    world.complete(apply(SITE));
+    let (host, _) = world.only("site");
+    // The silent edge keeps the fail-over from finishing.
+    [&host, "host-5"].into_iter().for_each(|name| world.cut_off(name, true));
+    world.pass(MINUTE);
+    let id = world.begin(Intent::Restart { service: "site".parse().unwrap() });
+    [&host, "host-5"].into_iter().for_each(|name| world.cut_off(name, false));
+    assert_eq!(world.end_of(id).state, OperationState::Succeeded);
+}
+
+#[test]
+fn a_service_without_replicas_keeps_its_local_port_while_a_caller_runs() {
+    let api = format!("{API}persistent = true\n");
+    let mut world = World::after_an_abandoned_roll_back(&format!("{api}{WEB}"));
+    let id = world.begin(apply(&api.replace("works", "crashes")));
+    world.end_of(id);
+    world.pass(MINUTE);
+    assert!(world.runs("web") && !world.runs("api"));
+    assert!(world.engine.fleet().is_called(&"api".parse().unwrap()));
+    world.cut_off("host-5", false);
+    world.settle();
+    assert_eq!(world.engine.fleet().services().count(), 0);
+}
+
+#[test]
+fn a_service_that_a_roll_back_would_remove_gets_no_new_user() {
+    let mut world = World::after_an_abandoned_roll_back(&format!("{API}{WEB}"));
+    world.begin(apply(&API.replace("works", "hangs")));
+    let user = apply("[service.user]\ncommand = [\"works\"]\nuses = [\"api\"]");
+    let blockers = world.engine.preview(user, world.now).unwrap().blockers;
+    assert_eq!(blockers[0].code, BlockerCode::OperationInProgress);
+}
+
+#[test]
+fn a_roll_back_fills_a_full_node_again() {
+    let mut world = World::calm(1);
+    let site = |more| format!("{SITE}placement.nodes = \"host-1\"\n{more}\n");
+    world.complete(apply(&site("replicas = 4\ncpu = 1")));
+    let id = world.begin(apply(&(site("replicas = 2\ncpu = 0.1") + HANGS)));
+    world.pass(MINUTE);
+    world.abort(id);
+    assert_eq!(world.end_of(id).failure.unwrap().leftovers, [""; 0]);
+}
+
+#[test]
+fn a_roll_back_keeps_no_slot_where_only_the_smaller_version_fits() {
+    let mut world = World::calm(1);
+    world.complete(apply(&format!("{SITE}cpu = 3")));
+    world.complete(apply(&format!("{API}replicas = 2\ncpu = 2")));
+    let (host, _) = world.only("site");
+    let id = world.begin(apply(&format!("{SITE}cpu = 0.1\n{HANGS}")));
+    world.pass(MINUTE);
+    world.cut_off(&host, true);
+    world.pass(MINUTE);
+    world.abort(id);
+    world.cut_off(&host, false);
+    world.settle();
+    assert_eq!(world.only("site").0, host);
+}
+
+#[test]
+fn a_route_comes_back_only_once_the_edges_have_checked_its_replicas_again() {
+    let mut world = World::calm(1);
+    for file in [SITE, &SITE.replace("\"site.test\"", "[]"), SITE] {
+        world.complete(apply(file));
+        world.settle();
+    }
+    assert!(world.runs("site"));
+}
+
+#[test]
+fn a_new_leader_returns_no_route_to_replicas_that_it_has_not_heard_of() {
+    let mut world = World::calm(1);
+    world.complete(apply(SITE));
+    let id = world.begin(Intent::Remove { service: "site".parse().unwrap() });
+    world.until(|world| {
+        let proxies = world.hosts.values().filter_map(|host| host.proxy.as_ref());
+        proxies.flat_map(|it| it.servers.values()).any(|it| it.reach != Reach::Routed)
+    });
+    world.abort(id);
+    world.restart_coordinator();
+    assert_eq!(world.engine.fleet().service(&"site".parse().unwrap()).unwrap().published, []);
+    world.settle();
+}
+
+#[test]
+fn the_last_replica_that_serves_stays_routed_on_a_lost_node() {
+    let mut world = World::calm(1);
+    world.complete(apply(SITE));
+    let (host, replica) = world.only("site");
+    world.begin(apply(&format!("{}replicas = \"global\"", SITE.replace("works", "hangs"))));
+    world.cut_off(&host, true);
+    world.pass(MINUTE);
+    assert!(!world.engine.fleet().replica(replica).unwrap().phase.is_retiring());
 }

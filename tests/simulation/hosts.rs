@@ -10,7 +10,7 @@ use shared::volume::VolumeId;
 use shared::wire::node::{HostReport, NodeReport, ReportVersion};
 use shared::wire::replica::{Restart, Trouble, WantedReplica, WantedSet};
 
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, Reach};
 
 pub struct Process {
     pub replica: Arc<WantedReplica>,
@@ -73,6 +73,20 @@ impl Host {
 
     pub fn answers(&self) -> bool {
         !(self.is_cut_off || self.is_agent_down)
+    }
+
+    /// A request through a local proxy ends with its caller, and a caller is promised nothing of a
+    /// service that had gone before it started.
+    pub fn forget_finished_calls(&mut self) {
+        let Some(proxy) = self.proxy.as_mut().filter(|_| !self.is_edge) else { return };
+        let calls = self.processes.values().flat_map(|process| &process.replica.calls);
+        let called: BTreeSet<_> = calls.filter_map(|call| proxy.calls.get(call)).collect();
+        proxy.servers.retain(|at, server| {
+            called.contains(&at.backend) || !matches!(server.reach, Reach::Draining { .. })
+        });
+        proxy.proven.retain(|backend| {
+            called.contains(backend) || proxy.servers.keys().any(|at| at.backend == *backend)
+        });
     }
 
     pub fn report(&mut self) -> NodeReport {

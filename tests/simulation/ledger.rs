@@ -25,6 +25,7 @@ pub struct Ledger {
     /// For each replica whose stop is committed, the `drain` that it was owed.
     pub drains: BTreeMap<ReplicaId, Period>,
     pub writes: BTreeMap<VolumeId, u64>,
+    served: BTreeSet<ReplicaId>,
     pub spent: BTreeSet<ReplicaId>,
     pub due_times: BTreeSet<Timestamp>,
     pub hooks: BTreeSet<(OperationId, ServiceName)>,
@@ -80,6 +81,13 @@ impl World {
 
     /// The engine has the state after the commit, and the store the one before.
     pub fn check_commit(&mut self, writes: &[Write]) {
+        for record in writes.iter().filter_map(|(_, record)| record.as_ref()) {
+            match record {
+                Record::Event(event) => self.trace(format_args!("  {}", event.message)),
+                Record::LocalPort(port) => self.trace(format_args!("  {port:?}")),
+                _ => {}
+            }
+        }
         for (key, new) in writes {
             match (self.store.get(key).cloned(), new) {
                 (old, Some(Record::Replica(new))) => {
@@ -112,7 +120,6 @@ impl World {
     }
 
     fn note_event(&mut self, message: &str) {
-        self.trace(format_args!("  {message}"));
         if let Some((name, _)) = message.split_once(": the canary is promoted after") {
             let service = self.stored_service(&name.parse().unwrap()).unwrap();
             assert!(service.spec.run.command[0].to_string() != "errs", "a bad canary is promoted");
@@ -168,7 +175,14 @@ impl World {
             let drain = specs.map(|service| service.spec.drain).min().unwrap_or_default();
             self.ledger.drains.entry(new.id).or_insert(drain);
         }
-        match (old, service.filter(|it| it.can_move() && !self.ledger.is_restoring)) {
+        self.ledger.served.extend((new.phase == Phase::Serving).then_some(new.id));
+        let is_bound = self.engine.fleet().operation_on_service(&new.service).is_none_or(|it| {
+            // Steps that one commit holds together with a roll-back had the other budget.
+            let stored = self.store.get(&Key::Operation(it.id));
+            it.failure.is_none()
+                || matches!(stored, Some(Record::Operation(stored)) if stored.failure.is_some())
+        });
+        match (old, service.filter(|it| it.can_move() && is_bound && !self.ledger.is_restoring)) {
             (None, Some(service)) => self.check_surge(&service, new),
             (Some(Phase::Serving), Some(service)) if new.phase.is_retiring() => {
                 self.check_availability(&service, new)
@@ -206,9 +220,10 @@ impl World {
     }
 
     fn check_availability(&self, service: &Service, leaving: &Replica) {
-        // One that serves goes back to `Routing` when its service gets its first caller.
+        // One that serves goes back to `Routing` when its service gets its first caller or route.
         let serves = |it: &Replica| {
-            it.phase == Phase::Serving || (it.phase == Phase::Routing && it.internal_only)
+            let has_served = it.internal_only || self.ledger.served.contains(&it.id);
+            it.phase == Phase::Serving || (it.phase == Phase::Routing && has_served)
         };
         let serving =
             self.engine.fleet().replicas_of(service.name()).filter(|it| serves(it)).count();

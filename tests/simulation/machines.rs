@@ -1,6 +1,6 @@
 //! The cloud's side of the world: errands, and hosts that boot, reboot and are switched off.
 
-use coordinator::engine::{Errand, Findings};
+use coordinator::engine::{Findings, ProviderErrand};
 use planner::fleet::{Key, Lifecycle, Record};
 use shared::ids::{NodeId, RebootId};
 use shared::provider::{Call, InstanceId};
@@ -13,7 +13,7 @@ pub const GROUP: &str = "cloud";
 
 pub enum CloudEvent {
     /// With the run of the coordinator that sent it.
-    Errand(u64, Errand),
+    ProviderErrand(u64, ProviderErrand),
     Findings(u64, Findings),
     Boot(InstanceId),
     PowerOff(InstanceId),
@@ -26,8 +26,8 @@ impl World {
     }
 
     pub fn send_errands(&mut self) {
-        for (_, errand) in self.engine.errands(self.clock()) {
-            self.soon(50, CloudEvent::Errand(self.term.run, errand));
+        for (_, errand) in self.engine.provider_errands(self.clock()) {
+            self.soon(50, CloudEvent::ProviderErrand(self.term.run, errand));
         }
     }
 
@@ -45,7 +45,7 @@ impl World {
 
     pub fn in_the_cloud(&mut self, event: CloudEvent) {
         match event {
-            CloudEvent::Errand(run, Errand { call, .. }) => {
+            CloudEvent::ProviderErrand(run, ProviderErrand { call, .. }) => {
                 let outcome = call.as_ref().map_or(Ok(()), |call| self.call_provider(call));
                 let hangs = self.cloud.fault == Fault::Hangs;
                 let inventory =

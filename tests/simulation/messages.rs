@@ -68,7 +68,7 @@ fn any_plan_file_gives_an_error_or_an_operation() {
     let plans = intents.clone().map(|it| world.engine.preview(it, world.now).unwrap().to_json());
     feed_json(&plans, 200, |bytes| {
         let Ok(document) = serde_json::from_slice::<Value>(bytes) else { return false };
-        let verified = Plan::verified(&document).is_ok();
+        let verified = Plan::verified(&String::from_utf8_lossy(bytes)).is_ok();
         let _ = serde_json::from_value(document).map(|plan| world.engine.replan(&plan, world.now));
         verified
     });

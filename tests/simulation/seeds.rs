@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
-const MOST_FAILURES: usize = 20;
+const MOST_FAILURES: usize = 100;
 const PROGRESS_EVERY: usize = 1000;
 
 static CHOSEN: LazyLock<Option<RangeInclusive<u64>>> = LazyLock::new(|| {

@@ -41,7 +41,7 @@ type ByAddress = Mutex<HashMap<IpAddr, Arc<Agent>>>;
 pub struct Agents {
     pub counts: Arc<Counts>,
     all: Arc<ByAddress>,
-    runtime: tokio::runtime::Runtime,
+    _runtime: tokio::runtime::Runtime,
 }
 
 impl Agents {
@@ -55,14 +55,21 @@ impl Agents {
         let client = Client::for_joining(coordinator, token.ca).unwrap();
         let joins = stream::iter(0..count).map(|number| join(&client, &token, number, &all));
         runtime.block_on(joins.buffer_unordered(8).count());
-        Self { counts, all, runtime }
+        Self { counts, all, _runtime: runtime }
     }
 
-    /// How many have a wanted set of an epoch after this one.
+    /// That of each agent's wanted set, if it has one.
+    fn epochs(&self) -> Vec<u64> {
+        let epoch = |agent: &Arc<Agent>| Some(agent.report.borrow().workloads.fence?.epoch.0);
+        self.all.lock().unwrap().values().filter_map(epoch).collect()
+    }
+
+    pub fn highest_epoch(&self) -> u64 {
+        self.epochs().into_iter().max().unwrap()
+    }
+
     pub fn count_past(&self, epoch: u64) -> usize {
-        let _entered = self.runtime.enter();
-        let fence = |agent: &Arc<Agent>| agent.report.borrow().workloads.fence;
-        self.all.lock().unwrap().values().filter_map(fence).filter(|it| it.epoch.0 > epoch).count()
+        self.epochs().into_iter().filter(|it| *it > epoch).count()
     }
 }
 

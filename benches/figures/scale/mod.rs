@@ -17,6 +17,7 @@ use crate::{BINARY, process};
 
 const REPLICAS: u32 = 30;
 const REST: Duration = Duration::from_secs(30);
+const SETTLING: Duration = Duration::from_secs(3);
 
 fn service(number: u32, version: u32) -> String {
     let (cpu, memory) =
@@ -67,15 +68,17 @@ fn measure(nodes: u32) -> Times {
     println!("  a rolling update of one service's {REPLICAS} replicas: {updates}");
 
     let moves = || agents.counts.starts.load(Relaxed) + agents.counts.stops.load(Relaxed);
-    let before = moves();
+    let (before, epoch) = (moves(), agents.highest_epoch());
     kit::signal(pid, Signal::SIGKILL);
     coordinator.wait();
     let (began, coordinator) = (Instant::now(), start_coordinator(&scratch));
     poll(|| api.answers());
     let serving = began.elapsed();
-    poll(|| agents.count_past(1) == nodes as usize);
+    poll(|| agents.count_past(epoch) == nodes as usize);
     let in_charge = began.elapsed();
-    scratch.converged();
+    // A move would follow the reports, which have all come by now.
+    std::thread::sleep(SETTLING);
+    assert!(api.is_converged());
     println!(
         "  after SIGKILL: serving in {serving:.2?}, every node has the new epoch in {in_charge:.2?}, \
          {} replicas started or stopped; at most {:.0} MiB",

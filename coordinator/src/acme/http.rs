@@ -4,15 +4,16 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use reqwest::{Certificate, Client, redirect};
 use shared::acme::AcmeSpec;
 use shared::units::Period;
+use shared::units::Size;
 
-const MAX_ANSWER_BYTES: usize = 1 << 20;
+const MAX_ANSWER: Size = Size(1 << 20);
 
 #[derive(Clone, Copy, Default)]
 pub struct LastAnswer {
@@ -59,11 +60,7 @@ impl Https {
         let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
         let answer = self.client.execute(request.try_into()?).await;
         let mut answer = answer.map_err(reqwest::Error::without_url)?;
-        let mut body = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(reqwest::Error::without_url)? {
-            ensure!(body.len() + chunk.len() <= MAX_ANSWER_BYTES, "its answer is over 1MiB");
-            body.extend_from_slice(&chunk);
-        }
+        let body = transport::client::read_bounded(&mut answer, MAX_ANSWER).await?;
         let (parts, _) = http::Response::from(answer).into_parts();
         let retry_after = parts.headers.get(http::header::RETRY_AFTER);
         let retry_after = retry_after.and_then(|value| pause_in(value.to_str().ok()?));

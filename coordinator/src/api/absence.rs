@@ -2,23 +2,13 @@
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json};
-use shared::ids::NodeId;
 use shared::wire::absence::{Goal, Progress, Standing};
-use shared::wire::{Problem, ProblemCode};
-use transport::identity::Identity;
 use transport::server::Answer;
 
-use super::Shared;
-
-fn caller(request: &HttpRequest) -> Result<NodeId, Problem> {
-    match request.conn_data() {
-        Some(&Identity::Node(node)) => Ok(node),
-        _ => Err(Problem::new(ProblemCode::Forbidden, "only a node can ask this")),
-    }
-}
+use super::{Shared, calling_node};
 
 pub async fn standing(shared: Data<Shared>, request: HttpRequest) -> Answer<Json<Standing>> {
-    let node = caller(&request)?;
+    let node = calling_node(&request)?;
     Ok(Json(shared.fleet.read(move |engine, now| engine.standing_of(node, now)).await?))
 }
 
@@ -27,6 +17,6 @@ pub async fn pursue(
     request: HttpRequest,
     Json(goal): Json<Goal>,
 ) -> Answer<Json<Progress>> {
-    let (node, seed) = (caller(&request)?, transport::random_bits());
+    let (node, seed) = (calling_node(&request)?, transport::random_bits());
     Ok(Json(shared.fleet.command(move |engine, now| engine.pursue(node, goal, seed, now)).await?))
 }

@@ -20,7 +20,7 @@ use transport::token::{Purpose, Token};
 use super::Shared;
 use super::joining::validity;
 use super::routes::Who;
-use crate::fleet_actor::FleetHandle;
+use crate::fleet_handle::FleetHandle;
 
 #[derive(Clone)]
 pub struct Caller {

@@ -41,11 +41,7 @@ impl Write for Body {
 }
 
 pub async fn stream(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<HttpResponse> {
-    let who = caller.into_inner().name;
-    let audited = shared.fleet.command(move |engine, now| {
-        engine.audit(&who, "took a backup".into(), None, now);
-        Ok(())
-    });
+    let audited = shared.audit(&caller, "took a backup".into());
     // A full disk is the worst time to be refused one.
     audited.await.unwrap_or_else(|problem| tracing::warn!("a backup goes unaudited: {problem}"));
     let (records, artifacts) = shared.fleet.snapshot().await?;

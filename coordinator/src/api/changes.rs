@@ -1,15 +1,16 @@
-//! Plans, their artifacts, and the operations that carry them out.
+//! Plans, and the operations that carry them out.
 
 use std::sync::Arc;
 
 use actix_web::HttpResponse;
-use actix_web::web::{Data, Json, Path, Payload, Query, ReqData};
-
+use actix_web::web::{Data, Json, Path, Query, ReqData};
 use planner::Now;
 use planner::authority::{may_plan, may_steer};
 use planner::fleet::{Key, Record};
 use planner::proposal::Approval;
-use shared::digest::Digest;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
 use shared::ids::{EventId, OperationId};
 use shared::plan::{Intent, Plan};
@@ -18,13 +19,11 @@ use shared::units::{Period, Size};
 use shared::wire::api::{Submission, WatchQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::time::{Instant, timeout_at};
-
 use transport::server::Answer;
 
 use super::{Caller, Shared};
 use crate::engine::Engine;
 
-pub const RESERVE: Size = Size(64 << 20);
 /// With less, no deploy begins. The ballast is for finishing those under way, and for making room.
 const ROOM_TO_DEPLOY: Size = Size(2 << 20);
 const LONGEST_WAIT: Period = Period::seconds(20);
@@ -50,13 +49,18 @@ pub async fn plan(
     Ok(Json(plan.await?))
 }
 
+/// A plan as it was sent, since its id is the digest of that.
+#[derive(Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct PlanText(#[schemars(with = "Plan")] Box<RawValue>);
+
 /// Says whether a saved plan would be accepted, and changes nothing.
 pub async fn check(
     shared: Data<Shared>,
     caller: ReqData<Caller>,
-    Json(plan): Json<serde_json::Value>,
+    Json(plan): Json<PlanText>,
 ) -> Answer<HttpResponse> {
-    let plan = runnable(&shared, &plan).await?;
+    let plan = runnable(&shared, plan.0).await?;
     let role = caller.confirmed(&shared)?.role;
     shared
         .fleet
@@ -68,8 +72,9 @@ pub async fn check(
     Ok(HttpResponse::NoContent().finish())
 }
 
-async fn runnable(shared: &Shared, json: &serde_json::Value) -> Result<Plan, Problem> {
-    let plan = Plan::verified(json)?;
+async fn runnable(shared: &Shared, json: Box<RawValue>) -> Result<Plan, Problem> {
+    let plan = Plan::verified(json.get())?;
+    drop(json);
     for artifact in &plan.artifacts {
         shared.artifacts.fetch(artifact.digest).await?;
     }
@@ -123,7 +128,7 @@ pub async fn submit(
     caller: ReqData<Caller>,
     Json(submission): Json<Submission>,
 ) -> Answer<Json<Option<OperationStatus>>> {
-    let plan = runnable(&shared, &submission.plan).await?;
+    let plan = runnable(&shared, submission.plan).await?;
     let keys = uploaded_keys(&shared, &plan)?;
     let is_full =
         transport::ballast::free_space(&shared.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);
@@ -242,20 +247,4 @@ pub async fn stored_plan(shared: Data<Shared>, id: Path<OperationId>) -> Answer<
                 .into())
         }
     }
-}
-
-pub async fn has_blob(shared: Data<Shared>, digest: Path<Digest>) -> HttpResponse {
-    if shared.blobs.touch(*digest) { HttpResponse::Ok() } else { HttpResponse::NotFound() }.finish()
-}
-
-pub async fn put_blob(
-    shared: Data<Shared>,
-    digest: Path<Digest>,
-    body: Payload,
-) -> Answer<HttpResponse> {
-    // Without room for its store, the coordinator could not even revoke the uploader's token.
-    shared.blobs.receive(*digest, body, RESERVE).await?;
-    // Now, while the caller allows time for its size. Only a submission insists on it.
-    let _ = shared.artifacts.spread(*digest).await;
-    Ok(HttpResponse::NoContent().finish())
 }

@@ -29,15 +29,6 @@ impl Shared {
             conflict("the fleet's store is SQLite, for one coordinator; see `tidewall ha enable`")
         })
     }
-
-    async fn audit(&self, caller: &Caller, action: String) -> Result<(), Problem> {
-        let who = caller.confirmed(self)?.name;
-        let audited = self.fleet.command(move |engine, now| {
-            engine.audit(&who, action, None, now);
-            Ok(())
-        });
-        audited.await
-    }
 }
 
 /// Repeating it changes nothing.
@@ -57,7 +48,10 @@ pub async fn move_to_etcd(
         return Ok(HttpResponse::NoContent().finish());
     }
     let etcd = Etcd::new(&wanted).map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
-    etcd.spawn(ha::check_vacant).await.map_err(internal)?.map_err(conflict)?;
+    let vacant = etcd.spawn(ha::check_vacant).await.map_err(internal)?;
+    // If an earlier request has moved the store meanwhile, the fleet in etcd is this one.
+    shared.fleet.read(|_, _| Ok(())).await?;
+    vacant.map_err(conflict)?;
     let peer_address = shared.council.own().peer_address;
     transport::address::listen(peer_address)
         .map_err(|error| conflict(error.context("the coordinator needs its `peer_port`")))?;

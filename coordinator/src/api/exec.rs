@@ -70,7 +70,7 @@ pub async fn begin(
         Ok(replica)
     });
     let replica = replica.await?;
-    let agent = shared.agent(&replica.node)?;
+    let agent = shared.agent(replica.node.id, &replica.node.host)?;
     let session = shared.exec.open(request.id, &caller, &agent)?;
     let begin = agent.request(Method::POST, &format!("/v1/replicas/{}/exec", replica.id));
     let output = agent.begin_stream(begin.json(&request)).await.map_err(|problem| {

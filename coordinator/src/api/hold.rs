@@ -13,8 +13,6 @@ use shared::ids::NodeId;
 use shared::recovery::{Deposit, Deposited, HoldReport, ResolutionRequest};
 use shared::wire::node::{HostFacts, NodeReport};
 use shared::wire::{Problem, ProblemCode};
-use transport::client::Client;
-use transport::identity::Identity;
 use transport::server::Answer;
 
 use super::{Caller, Shared};
@@ -23,12 +21,6 @@ const CALLS_AT_ONCE: usize = 64;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Taking on a higher one could leave no number above it.
 const HIGHEST_CREDIBLE_COUNT: u64 = 1 << 48;
-const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
-
-fn agent(shared: &Shared, id: NodeId, host: &HostFacts) -> Result<Client, Problem> {
-    Client::new(host.address, &Identity::Node(id), &shared.credential.current())
-        .map_err(|error| Problem::new(ProblemCode::Internal, error))
-}
 
 fn unseal(shared: &Shared, id: NodeId, deposit: &Deposit) -> Result<NodeRecords, Problem> {
     let records = match deposit.seal {
@@ -47,7 +39,7 @@ async fn question(
     id: NodeId,
     host: HostFacts,
 ) -> Result<(Testimony, Revocations), Problem> {
-    let agent = agent(shared, id, &host)?;
+    let agent = shared.agent(id, &host)?;
     let get = |path| agent.request(Method::GET, path).timeout(CALL_TIMEOUT);
     let mut report: NodeReport = agent.call(get("/v1/state")).await?;
     let proxy = report.proxy.as_mut().map(|proxy| &mut proxy.acknowledged);
@@ -95,10 +87,7 @@ async fn fetch(
     host: &HostFacts,
     digest: Digest,
 ) -> Result<(), Problem> {
-    let agent = agent(shared, id, host)?;
-    let request = agent.request(Method::GET, &format!("/v1/blobs/{}", digest.hex()));
-    let body = agent.send(request.timeout(DOWNLOAD_TIMEOUT)).await?.bytes_stream();
-    shared.blobs.receive(digest, Box::pin(body), super::changes::RESERVE).await
+    shared.agent(id, host)?.download(digest, &shared.blobs, super::RESERVE).await
 }
 
 /// Those that were uploaded after the backup. Returns what could not be had.

@@ -13,11 +13,7 @@ use transport::certificate::check_caller;
 use transport::identity::Identity;
 use transport::server::Answer;
 
-use super::{Caller, Shared};
-
-fn bad_request(detail: impl std::fmt::Display) -> Problem {
-    Problem::new(ProblemCode::BadRequest, detail)
-}
+use super::{Caller, Shared, bad_request};
 
 pub async fn issue(
     shared: Data<Shared>,

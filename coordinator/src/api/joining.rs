@@ -15,13 +15,9 @@ use transport::identity::Identity;
 use transport::server::Answer;
 use transport::token::{Purpose, Token};
 
-use super::{Caller, Shared};
+use super::{Caller, Shared, bad_request};
 
 const LONGEST_VALIDITY: Period = Period::seconds(365 * 24 * 3600);
-
-fn bad_request(detail: impl std::fmt::Display) -> Problem {
-    Problem::new(ProblemCode::BadRequest, detail)
-}
 
 pub fn validity(time: Period) -> Result<Period, Problem> {
     time.within(Period::milliseconds(1), LONGEST_VALIDITY).map_err(bad_request)
@@ -78,15 +74,12 @@ pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Ans
     Ok(Json(Joined { fleet, node: node.id, roles, certificate, ca }))
 }
 
-/// The node is the one that the certificate names, so none can speak for another.
 pub async fn hello(
     shared: Data<Shared>,
     request: HttpRequest,
     Json(host): Json<HostFacts>,
 ) -> Answer<HttpResponse> {
-    let Some(&Identity::Node(node)) = request.conn_data() else {
-        return Err(Problem::new(ProblemCode::Forbidden, "only a node can say hello").into());
-    };
+    let node = super::calling_node(&request)?;
     shared.fleet.command(move |engine, _| engine.hello(node, host)).await?;
     Ok(HttpResponse::NoContent().finish())
 }

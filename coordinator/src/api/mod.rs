@@ -4,11 +4,13 @@ mod absence;
 mod access;
 mod acme;
 mod backup;
+mod blobs;
 mod changes;
 mod coordinators;
 mod dashboard;
 mod exec;
 mod explaining;
+mod fleet;
 mod hold;
 mod images;
 mod issuing;
@@ -26,24 +28,20 @@ use std::sync::Arc;
 
 use access::Caller;
 pub use access::admit;
-pub use changes::RESERVE;
+pub use blobs::RESERVE;
 pub use routes::{Who, api};
 
-use actix_web::web::{self, Data, Json, ReqData};
-use shared::ids::NodeName;
-use shared::proxy::FileKind;
-use shared::status::{ProxyDiff, Status};
-use shared::wire::api::{Frozen, Resumed};
-use shared::wire::proxy::WireRender;
+use actix_web::HttpRequest;
+use shared::ids::NodeId;
+use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};
 use transport::blobs::Blobs;
 use transport::ca::Authority;
 use transport::client::Client;
 use transport::identity::Identity;
 use transport::live::LiveCredential;
-use transport::server::Answer;
 
-use crate::fleet_actor::FleetHandle;
+use crate::fleet_handle::FleetHandle;
 
 #[derive(Clone)]
 pub struct Shared {
@@ -56,60 +54,35 @@ pub struct Shared {
     pub exec: exec::Sessions,
     pub vault: Arc<crate::vault::Vault>,
     pub council: crate::ha::Council,
-    pub artifacts: crate::ha::Artifacts,
+    pub artifacts: crate::ha::Replicator,
     /// If the store is there.
     pub etcd: Option<crate::etcd::Etcd>,
 }
 
 impl Shared {
-    fn agent(&self, node: &planner::fleet::Node) -> Result<Client, Problem> {
-        Client::renewing(node.host.address, &Identity::Node(node.id), &self.credential)
+    fn agent(&self, node: NodeId, host: &HostFacts) -> Result<Client, Problem> {
+        Client::renewing(host.address, &Identity::Node(node), &self.credential)
             .map_err(|error| Problem::new(ProblemCode::Internal, error))
     }
-}
 
-async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
-    let mut status = shared.fleet.read(|engine, _| Ok(engine.status())).await?;
-    shared.council.describe(&mut status);
-    Ok(Json(status))
-}
-
-async fn freeze(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Frozen>> {
-    let who = caller.into_inner().name;
-    let was_frozen = shared
-        .fleet
-        .command(|engine, now| {
-            engine.audit(&who, "freeze".into(), None, now);
-            Ok(engine.set_frozen(Some(who), now))
-        })
-        .await?;
-    Ok(Json(Frozen { was_frozen }))
-}
-
-async fn resume(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Resumed>> {
-    let who = caller.into_inner().name;
-    let resumed = shared.fleet.command(move |engine, now| {
-        engine.refuse_on_hold()?;
-        engine.audit(&who, "resume".into(), None, now);
-        Ok(Resumed {
-            brake: engine.lift_brake(),
-            was_frozen: engine.set_frozen(None, now),
-            groups: engine.resume_reboots(),
-        })
-    });
-    Ok(Json(resumed.await?))
-}
-
-async fn proxy_diffs(shared: Data<Shared>) -> Answer<Json<Vec<ProxyDiff>>> {
-    Ok(Json(shared.fleet.read(|engine, _| Ok(engine.proxy_diffs())).await?))
-}
-
-/// Without the text of certificates, which holds their keys.
-async fn proxy_config(shared: Data<Shared>, name: web::Path<NodeName>) -> Answer<Json<WireRender>> {
-    let render = shared.fleet.read(move |engine, _| engine.applied_render(&name)).await?;
-    let mut files = WireRender::new(&render, None);
-    for file in files.files.iter_mut().filter(|file| file.name.kind() == FileKind::Certificate) {
-        file.text = None;
+    async fn audit(&self, caller: &Caller, action: String) -> Result<(), Problem> {
+        let who = caller.confirmed(self)?.name;
+        let audited = self.fleet.command(move |engine, now| {
+            engine.audit(&who, action, None, now);
+            Ok(())
+        });
+        audited.await
     }
-    Ok(Json(files))
+}
+
+/// The one that the certificate names, so that no node can speak for another.
+fn calling_node(request: &HttpRequest) -> Result<NodeId, Problem> {
+    match request.conn_data() {
+        Some(&Identity::Node(node)) => Ok(node),
+        _ => Err(Problem::new(ProblemCode::Forbidden, "only a node can ask this")),
+    }
+}
+
+fn bad_request(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::BadRequest, detail)
 }

@@ -9,12 +9,11 @@ use reqwest::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shared::ids::NodeName;
+use shared::wire::Problem;
 use shared::wire::api::ExporterQuery;
 use shared::wire::manual::HandBack;
 use shared::wire::node::NodeRole;
-use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
-use transport::identity::Identity;
 use transport::metrics::relay;
 use transport::server::Answer;
 
@@ -23,8 +22,7 @@ use super::{Caller, Shared};
 async fn agent(shared: &Shared, name: NodeName) -> Result<Client, Problem> {
     let node =
         shared.fleet.read(move |engine, _| engine.fleet().existing_node(&name).cloned()).await?;
-    Client::new(node.host.address, &Identity::Node(node.id), &shared.credential.current())
-        .map_err(|error| Problem::new(ProblemCode::Internal, error))
+    shared.agent(node.id, &node.host)
 }
 
 pub async fn differences(shared: Data<Shared>, name: Path<NodeName>) -> Answer<Json<HandBack>> {
@@ -37,13 +35,8 @@ pub async fn resume(
     caller: ReqData<Caller>,
     name: Path<NodeName>,
 ) -> Answer<HttpResponse> {
-    let (who, action) = (caller.into_inner().name, format!("node resume {name}"));
-    let agent = agent(&shared, name.into_inner()).await?;
-    let audited = shared.fleet.command(move |engine, now| {
-        engine.audit(&who, action, None, now);
-        Ok(())
-    });
-    audited.await?;
+    let agent = agent(&shared, name.clone()).await?;
+    shared.audit(&caller, format!("node resume {name}")).await?;
     agent.send(agent.request(Method::DELETE, "/v1/manual")).await?;
     Ok(HttpResponse::NoContent().finish())
 }

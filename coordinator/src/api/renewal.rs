@@ -30,9 +30,7 @@ pub async fn of_node(
     request: HttpRequest,
     Json(renewal): Json<RenewalRequest>,
 ) -> Answer<Json<Renewed>> {
-    let Some(&Identity::Node(id)) = request.conn_data() else {
-        return Err(forbidden("only a node can renew a node's certificate").into());
-    };
+    let id = super::calling_node(&request)?;
     let signing = signing_request(&renewal)?;
     let node = shared.fleet.read(move |engine, _| engine.fleet().member(id).cloned()).await?;
     if node.key != signing.key_digest() {

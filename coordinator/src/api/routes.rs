@@ -1,17 +1,16 @@
 //! Every route of the coordinator, and who may call it.
 
-use super::{releases, runs, secrets};
 use actix_web::web::Json;
 use shared::access::Role;
-use shared::plan::{MAX_PLAN_SIZE, Plan};
+use shared::plan::MAX_PLAN_SIZE;
 use shared::service::MAX_ARTIFACT_SIZE;
 use shared::units::Size;
 use transport::metrics::MEDIA_TYPE;
 use transport::routes::{Api, Audience, Proof, route};
 
 use super::{
-    absence, access, backup, changes, coordinators, dashboard, explaining, hold, joining, logs,
-    metrics, nodes, renewal,
+    absence, access, backup, blobs, changes, coordinators, dashboard, explaining, fleet, hold,
+    joining, logs, metrics, nodes, releases, renewal, runs, secrets,
 };
 
 const A_SECRET_OR_COMMAND: Size = Size(256 << 10);
@@ -82,21 +81,21 @@ pub fn api() -> Api<Who> {
         route("GET /ui/{name}", Anyone, dashboard::file, "The dashboard's scripts and styles").serves("*/*"),
         route("GET /v1/whoami", Reader, dashboard::whoami, "The caller's name and role"),
 
-        route("GET /v1/status", Reader, super::status, "The state of the fleet"),
+        route("GET /v1/status", Reader, fleet::status, "The state of the fleet"),
         route("GET /v1/why", Reader, explaining::why, "Explains a service's or a node's state"),
         route("GET /v1/events", Reader, changes::events, "The events that are kept"),
         route("GET /v1/services/{name}/logs", Reader, logs::of_service, "The output of a service's replicas and runs"),
         route("POST /v1/services/{name}/logs/follow", Reader, logs::follow, "Streams that output from given positions, as documents of the same form").serves("application/x-ndjson").body_up_to(POSITIONS_OF_ALL_REPLICAS),
         route("POST /v1/services/{name}/exec", Deployer, super::exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(A_SECRET_OR_COMMAND),
         route("POST /v1/exec/{id}/input", Deployer, super::exec::input, "Gives input to a command that the caller runs").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
-        route("GET /v1/proxies/diff", Admin, super::proxy_diffs, "What each proxy lacks"),
-        route("GET /v1/proxies/{name}/config", Admin, super::proxy_config, "A proxy's files, without keys"),
+        route("GET /v1/proxies/diff", Admin, fleet::proxy_diffs, "What each proxy lacks"),
+        route("GET /v1/proxies/{name}/config", Admin, fleet::proxy_config, "A proxy's files, without keys"),
 
         route("POST /v1/plans", Deployer, changes::plan, "Plans a change").body_up_to(MAX_PLAN_SIZE),
-        route("POST /v1/plans/check", Deployer, changes::check, "Says whether a plan would still be accepted").takes::<Plan>().body_up_to(MAX_PLAN_SIZE),
+        route("POST /v1/plans/check", Deployer, changes::check, "Says whether a plan would still be accepted").body_up_to(MAX_PLAN_SIZE),
         route("POST /v1/plans/loss", Reader, explaining::loss, "Forecasts the loss of nodes").body_up_to(NAMES_OF_ALL_NODES),
-        route("HEAD /v1/blobs/{digest}", Deployer, changes::has_blob, "Says whether the coordinator has an artifact").serves("application/octet-stream").or_status(404, "It does not."),
-        route("PUT /v1/blobs/{digest}", Deployer, changes::put_blob, "Stores an artifact as a plain tar file, or a certificate with its key").body_up_to(MAX_ARTIFACT_SIZE),
+        route("HEAD /v1/blobs/{digest}", Deployer, blobs::has_blob, "Says whether the coordinator has an artifact").serves("application/octet-stream").or_status(404, "It does not."),
+        route("PUT /v1/blobs/{digest}", Deployer, blobs::put_blob, "Stores an artifact as a plain tar file, or a certificate with its key").body_up_to(MAX_ARTIFACT_SIZE),
 
         route("POST /v1/operations", Deployer, changes::submit, "Carries out a plan; answers null if it changes nothing").body_up_to(MAX_PLAN_SIZE),
         route("GET /v1/operations", Reader, changes::list, "The operations that are kept"),
@@ -108,8 +107,8 @@ pub fn api() -> Api<Who> {
         route("POST /v1/certificates/{host}/renew", Admin, super::acme::renew, "Has a host's automatic certificate ordered now"),
         route("GET /v1/nodes/{name}/resume", Admin, nodes::differences, "What handing a node back would change"),
         route("POST /v1/nodes/{name}/resume", Admin, nodes::resume, "Ends a node's manual mode"),
-        route("POST /v1/freeze", Admin, super::freeze, "Stops automatic change"),
-        route("POST /v1/resume", Admin, super::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
+        route("POST /v1/freeze", Admin, fleet::freeze, "Stops automatic change"),
+        route("POST /v1/resume", Admin, fleet::resume, "Ends a freeze, lifts the brake, and lets automatic reboots go on"),
 
         route("GET /v1/backup", Admin, backup::stream, "The records, the keys and the artifacts in use").serves("application/x-tar"),
         route("GET /v1/hold", Admin, hold::show, "Whether the coordinator holds, and how the fleet differs from its store"),

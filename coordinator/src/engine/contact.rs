@@ -10,6 +10,7 @@ use shared::ids::NodeId;
 use shared::units::Moment;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::Outcome;
+use shared::wire::replica::{ReplicaReport, RunState};
 use shared::wire::{Problem, ProblemCode};
 
 use super::lane::Lane;
@@ -142,7 +143,15 @@ impl Engine {
             before != Some(report.workloads.replica(replica.id))
                 || !replica.phase.is_wanted_on_node()
         });
-        let mut services: Vec<_> = changed.map(|replica| replica.service.clone()).collect();
+        let mut services = Vec::new();
+        for replica in changed {
+            let is_ready = |it: &ReplicaReport| it.state == RunState::Ready;
+            let can_wait = report.workloads.replica(replica.id).is_some_and(is_ready);
+            match can_wait.then(|| self.pacing.postponed()).flatten() {
+                Some(postponed) => drop(postponed.insert(replica.service.clone())),
+                None => services.push(replica.service.clone()),
+            }
+        }
         if old.as_ref().map(|old| &old.proxy) != Some(&report.proxy) && report.proxy.is_some() {
             services.extend(self.rollout.awaiting_proxies().cloned());
         }

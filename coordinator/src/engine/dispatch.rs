@@ -27,7 +27,7 @@ impl Engine {
                 self.due.insert(node);
             }
         }
-        self.pacing.forget_slow_calls(now.moment);
+        self.pacing.begin_round(now.moment);
         for node in take(&mut self.due) {
             orders.extend(self.workload_orders(node, now).into_iter().map(|order| (node, order)));
         }

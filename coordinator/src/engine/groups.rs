@@ -22,7 +22,7 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
 /// Make the call, if there is one, and then list the group.
 #[derive(Debug)]
-pub struct Errand {
+pub struct ProviderErrand {
     pub call: Option<Call>,
     pub known: Vec<InstanceId>,
 }
@@ -56,7 +56,7 @@ impl Engine {
     }
 
     /// To be asked after [`Self::act`], so that every call follows from a committed intent.
-    pub fn errands(&mut self, now: Now) -> Vec<(GroupName, Errand)> {
+    pub fn provider_errands(&mut self, now: Now) -> Vec<(GroupName, ProviderErrand)> {
         let (mut errands, now) = (Vec::new(), now.moment);
         if !self.gives_orders() {
             return errands;
@@ -99,7 +99,7 @@ impl Engine {
                 (lane.in_flight, view.calling) = (true, call.clone());
                 errands.push((
                     group.clone(),
-                    Errand { call, known: known_instances(&self.fleet, group) },
+                    ProviderErrand { call, known: known_instances(&self.fleet, group) },
                 ));
             }
         }

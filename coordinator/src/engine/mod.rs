@@ -25,7 +25,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use groups::{Errand, Findings};
+pub use groups::{Findings, ProviderErrand};
 use lane::Lane;
 use planner::Now;
 use planner::fleet::{Fleet, Record, Write};
@@ -214,6 +214,7 @@ impl Engine {
     pub fn plan(&mut self, now: Now) -> Vec<Write> {
         self.now = now;
         self.watch_for_pause(now);
+        self.fleet.touched.services.extend(self.pacing.take_due(now.moment));
         let resting =
             self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
         if !resting && self.is_holding() {
@@ -293,7 +294,7 @@ impl Engine {
         lanes
             .filter_map(|lane| lane.rests_until(self.dispatched_at))
             .chain(planning)
-            .chain(self.pacing.opens_at())
+            .chain(self.pacing.wake_at())
             .chain(self.next_pulse())
             .chain(self.next_errand())
             .chain(self.acme.wake_at(self.dispatched_at))

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use shared::secret::Opaque;
 use shared::text::quoted;
 use shared::wire::coordinators::EtcdAccess;
-use transport::addresses::Addresses;
+use transport::address_list::Addresses;
 use transport::disk::{self, Survives};
 
 pub const FILE: &str = "etcd.toml";

@@ -1,7 +1,6 @@
 //! A client of etcd's v3 API, through the JSON gateway that every member serves.
 
 pub mod access;
-mod lease;
 mod messages;
 
 use std::sync::Arc;
@@ -9,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-pub use lease::{Ending, Lease};
 pub use messages::{Entry, LeaseId, Op, Outcome, Page, Range, Revision, Txn, Unchanged};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -19,7 +17,7 @@ use shared::wire::coordinators::EtcdAccess;
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use transport::addresses::Addresses;
+use transport::address_list::Addresses;
 use transport::client::root_cause;
 
 /// For a small call to one member. It leaves time to try the others within a lease.

@@ -65,7 +65,7 @@ impl Council {
     }
 
     /// For the planner, to which one alone is none.
-    pub fn several(&self) -> Vec<Coordinator> {
+    pub fn for_planner(&self) -> Vec<Coordinator> {
         let seats = self.seats.borrow();
         let describe = |Seat { member, is_up }: &Seat| Coordinator {
             name: member.name.clone(),

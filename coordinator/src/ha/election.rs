@@ -14,13 +14,16 @@ use tokio::time::sleep;
 
 use super::council::{Council, Member};
 use super::enrolment::{LEADER, Leader, Register, put, up_key};
-use crate::etcd::{CALL_TIMEOUT, Ending, Error, Etcd, Lease, LeaseId, Txn};
+use crate::etcd::{CALL_TIMEOUT, Error, Etcd, LeaseId, Txn};
+use crate::lease::{Ending, Lease};
 use crate::store::Term;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 const RENEWALS_IN_LEASE: u32 = 8;
 /// One that has just started or lost its lease may soon do so again, so the others go first.
 const DEFERENCE: Duration = Duration::from_secs(1);
+/// One that could not take charge counts as down for this long, so that no leader hands over to it.
+const ABSTENTION: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone)]
 pub enum Role {
@@ -157,10 +160,18 @@ impl Candidate {
             never = self.keep_looking(id, lease) => match never {},
         };
         self.assume(Role::Undecided);
-        if let Ending::HandedTo(successor) = ending
-            && let Err(error) = self.hand_over(id, successor).await
-        {
-            tracing::warn!("cannot hand over, so there will be an election: {error}");
+        match ending {
+            Ending::HandedTo(successor) => {
+                if let Err(error) = self.hand_over(id, successor).await {
+                    tracing::warn!("cannot hand over, so there will be an election: {error}");
+                }
+            }
+            Ending::Unfit(cause) if self.council.others().iter().any(|seat| seat.is_up) => {
+                self.assume(Role::Adrift(cause));
+                let _ = self.etcd.revoke(id).await;
+                sleep(ABSTENTION).await;
+            }
+            _ => {}
         }
     }
 

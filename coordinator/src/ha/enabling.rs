@@ -2,22 +2,21 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use planner::fleet::Record;
 use shared::digest::Digest;
 use shared::secret::Opaque;
-use shared::units::Timestamp;
 use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
 use transport::ca::{self, Authority, CA_FILE};
 use transport::disk::{self, Lock, Survives};
 
 use super::enrolment::{FOLDER, LEADER};
 use crate::backup::{give_to, is_key_file};
-use crate::etcd::{CALL_TIMEOUT, Etcd, Lease, Range, Revision, Unchanged, access};
+use crate::etcd::{CALL_TIMEOUT, Etcd, Range, Revision, Unchanged, access};
+use crate::lease::Lease;
 use crate::store::{EtcdStore, Store, Term};
-use crate::{STORE_FILE, bootstrap, vault};
+use crate::{bootstrap, vault};
 
 const NEEDED: [&str; 4] = [access::FILE, CA_FILE, ca::KEY_FILE, vault::KEY_FILE];
 
@@ -55,21 +54,6 @@ pub fn copy_to_etcd(
     })?;
     to.commit(&writes)?;
     access::save(dir, access)
-}
-
-/// So that it is never taken for the fleet's state again.
-pub(super) fn set_sqlite_aside(dir: &Path) -> anyhow::Result<()> {
-    let files = ["-wal", "-shm", ""].map(|suffix| format!("{STORE_FILE}{suffix}"));
-    let aside = dir.join(format!("replaced-{}", Timestamp::from(SystemTime::now())));
-    for name in files.iter().filter(|name| dir.join(name).exists()) {
-        disk::create_private_dir(&aside)?;
-        match fs::rename(dir.join(name), aside.join(name)) {
-            // Closing the store deletes its log.
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-            moved => moved.with_context(|| format!("cannot move {name} to {}", aside.display()))?,
-        }
-    }
-    Ok(())
 }
 
 /// Every key but the first administrator's, which each coordinator makes for itself.

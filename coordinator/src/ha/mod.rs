@@ -2,8 +2,8 @@
 
 mod council;
 mod election;
+mod enabling;
 mod enrolment;
-mod migration;
 mod peer_api;
 mod replication;
 mod standby;
@@ -13,13 +13,14 @@ use std::time::Duration;
 use anyhow::Context;
 pub use council::{Council, Member};
 use election::{Election, Role};
+pub use enabling::{check_vacant, copy_to_etcd, files_for_newcomer, take_in_files};
 pub use enrolment::remove;
-pub use migration::{check_vacant, copy_to_etcd, files_for_newcomer, take_in_files};
-pub use replication::{Artifacts, keep_standbys_current};
+pub use replication::{Replicator, keep_standbys_current};
 use shared::recovery::HoldCause;
 use shared::wire::coordinators::EtcdAccess;
 
-use crate::etcd::{Ending, Etcd};
+use crate::etcd::Etcd;
+use crate::lease::Ending;
 use crate::station::Station;
 use crate::store::{EtcdStore, Opened, Store, Term};
 
@@ -35,7 +36,8 @@ pub async fn take_part(
     terminated: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let etcd = Etcd::new(access).context("bad settings in etcd.toml")?;
-    migration::set_sqlite_aside(&station.settings.state_dir)?;
+    // So that it is never taken for the fleet's state again.
+    crate::store::set_aside(&station.settings.state_dir.join(crate::STORE_FILE), "replaced")?;
     let peers = peer_api::serve(station)?;
     let life = station.settings.lease.duration();
     let mut election =
@@ -57,7 +59,7 @@ async fn play_roles(station: &Station, etcd: &Etcd, election: &mut Election) -> 
                 if let Err(error) = lead(station, etcd, &term).await {
                     let cause = format!("{} cannot lead: {error:#}", station.council.own().name);
                     tracing::error!("{cause}");
-                    term.lease.end(Ending::Failed(cause.clone()));
+                    term.lease.end(Ending::Unfit(cause.clone()));
                     let pause = tokio::time::sleep(PAUSE_AFTER_FAILURE);
                     standby::refuse(station, cause, pause).await?;
                 }
@@ -85,6 +87,6 @@ async fn lead(station: &Station, etcd: &Etcd, term: &Term) -> anyhow::Result<()>
     let opened = Opened { store: Box::new(store), records, damage: None };
     let office = station.take_office(opened, hold, term.lease.clone(), Some(etcd.clone()))?;
     tracing::info!("leading");
-    tracing::warn!("no longer leading: {}", office.hold().await?);
+    tracing::warn!("no longer leading: {}", office.serve().await?);
     Ok(())
 }

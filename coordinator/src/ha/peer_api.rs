@@ -71,8 +71,7 @@ pub fn serve(station: &Station) -> anyhow::Result<Server> {
 }
 
 async fn has_blob(station: Data<Station>, digest: Path<Digest>) -> HttpResponse {
-    if station.blobs.touch(*digest) { HttpResponse::Ok() } else { HttpResponse::NotFound() }
-        .finish()
+    station.blobs.answer_whether_held(*digest)
 }
 
 async fn get_blob(station: Data<Station>, digest: Path<Digest>) -> Answer<HttpResponse> {
@@ -96,6 +95,6 @@ async fn brief(station: Data<Station>, Json(briefing): Json<Briefing>) -> Json<V
     }
     let Some(in_use) = briefing.artifacts else { return Json(Vec::new()) };
     // One that has come since the briefing was written is within the grace of spare ones.
-    station.blobs.sweep(&in_use, crate::artifacts::SPARE);
+    station.blobs.sweep(&in_use, crate::retention::SPARE);
     Json(in_use.difference(&station.blobs.list()).copied().collect())
 }

@@ -19,14 +19,13 @@ use transport::live::LiveCredential;
 use super::council::{Council, Member};
 use super::peer_api::Briefing;
 use crate::api::RESERVE;
-use crate::fleet_actor::FleetHandle;
+use crate::fleet_handle::FleetHandle;
 
 const BRIEFING_INTERVAL: Duration = Duration::from_secs(5);
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(3);
-const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
-pub struct Artifacts {
+pub struct Replicator {
     blobs: Blobs,
     council: Council,
     credential: LiveCredential,
@@ -45,7 +44,7 @@ async fn has(peer: &Client, digest: Digest) -> Result<bool, Problem> {
     }
 }
 
-impl Artifacts {
+impl Replicator {
     pub fn new(blobs: Blobs, council: Council, credential: LiveCredential) -> Self {
         Self { blobs, council, credential, fetching: Arc::default() }
     }
@@ -100,9 +99,7 @@ impl Artifacts {
         if !has(&peer, digest).await? {
             return Ok(false);
         }
-        let request = peer.request(Method::GET, &path(digest)).timeout(DOWNLOAD_TIMEOUT);
-        let body = Box::pin(peer.send(request).await?.bytes_stream());
-        self.blobs.receive(digest, body, RESERVE).await.map(|()| true)
+        peer.download(digest, &self.blobs, RESERVE).await.map(|()| true)
     }
 
     /// Gets it from another coordinator if this one lacks it. It fails only if one that may have it
@@ -140,7 +137,7 @@ impl Artifacts {
 }
 
 /// Fills the gaps of the leader, and of each standby that is new or was down.
-pub async fn keep_standbys_current(artifacts: Artifacts, fleet: FleetHandle) -> Infallible {
+pub async fn keep_standbys_current(artifacts: Replicator, fleet: FleetHandle) -> Infallible {
     let mut changes = artifacts.council.changes();
     let mut last_complaints = Vec::new();
     loop {

@@ -17,9 +17,8 @@ use serde::{Deserialize, Serialize};
 use super::etcd_keys::{self as keys, Changes, JOURNAL};
 use super::etcd_reading::{Attempts, Reader, read};
 use super::{Snapshot, Store};
-use crate::etcd::{
-    CALL_TIMEOUT, Ending, Entry, Error, Etcd, Lease, Op, Range, Revision, Txn, Unchanged,
-};
+use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, Op, Range, Revision, Txn, Unchanged};
+use crate::lease::{Ending, Lease};
 
 const HEAD: &str = "head";
 const FORMAT: u32 = 1;
@@ -181,6 +180,10 @@ impl EtcdStore {
 
     /// Of one that was never finished. It writes no head, since a full etcd takes only deletions.
     fn discard_journal(&self) {
+        // The transaction that would finish it may still be on its way.
+        if self.term.lease.ending().is_some() {
+            return;
+        }
         let txn = self.fenced(keys::ops(JOURNAL, None));
         let _ = self.etcd.wait(|etcd| async move { etcd.txn(&txn, CALL_TIMEOUT).await });
     }

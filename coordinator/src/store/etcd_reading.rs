@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::Snapshot;
 use super::etcd_keys::{self as keys, Changes, PLANS, RECORDS};
-use crate::etcd::{CALL_TIMEOUT, Error, Etcd, Lease, Page, Range, Revision};
+use crate::etcd::{CALL_TIMEOUT, Error, Etcd, Page, Range, Revision};
+use crate::lease::Lease;
 
 /// For one read or write, however often it is tried. It is within a request's and the watchdog's.
 const PATIENCE: Duration = Duration::from_secs(15);

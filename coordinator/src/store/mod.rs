@@ -7,7 +7,7 @@ mod opening;
 mod sqlite;
 
 pub use etcd::{EtcdStore, Term};
-pub use opening::{Opened, open};
+pub use opening::{Opened, open, set_aside};
 use planner::fleet::{Key, Record, Write};
 pub use sqlite::{FORMAT, Sqlite};
 

@@ -1,7 +1,7 @@
 //! Opens the store at a start, whatever has become of it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Context;
@@ -37,6 +37,23 @@ fn load(path: &Path) -> anyhow::Result<Opened> {
     Ok(Opened { records: store.load()?, store: Box::new(store), damage: None })
 }
 
+/// Moves its files to a folder `LABEL-TIME` beside it, which is made only if there are any.
+pub fn set_aside(path: &Path, label: &str) -> anyhow::Result<PathBuf> {
+    let aside = path.with_file_name(format!("{label}-{}", Timestamp::from(SystemTime::now())));
+    // The log first: left behind, it would be taken for the next store's.
+    let names = ["-wal", "-shm", ""]
+        .map(|suffix| format!("{}{suffix}", path.file_name().unwrap_or_default().display()));
+    for name in names.iter().filter(|name| path.with_file_name(name).exists()) {
+        transport::disk::create_private_dir(&aside)?;
+        match fs::rename(path.with_file_name(name), aside.join(name)) {
+            // Closing the store deletes its log.
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            moved => moved.with_context(|| format!("cannot move {name} to {}", aside.display()))?,
+        }
+    }
+    Ok(aside)
+}
+
 /// A damaged store is set aside, and a new one begins with the records that can still be read.
 pub fn open(path: &Path) -> anyhow::Result<Opened> {
     let error = match load(path) {
@@ -48,19 +65,8 @@ pub fn open(path: &Path) -> anyhow::Result<Opened> {
     if !records.iter().any(|record| matches!(record, Record::Counters(_))) {
         records.clear();
     }
-    let aside = path.with_file_name(format!("damaged-{}", Timestamp::from(SystemTime::now())));
-    let set_aside = || -> anyhow::Result<()> {
-        transport::disk::create_private_dir(&aside)?;
-        // The log first: left behind, it would be taken for the new store's.
-        for suffix in ["-wal", "-shm", ""] {
-            let name = format!("{}{suffix}", path.file_name().unwrap_or_default().display());
-            if path.with_file_name(&name).exists() {
-                fs::rename(path.with_file_name(&name), aside.join(&name))?;
-            }
-        }
-        Ok(())
-    };
-    set_aside().with_context(|| format!("{error:#}; and it cannot be set aside"))?;
+    let aside = set_aside(path, "damaged")
+        .with_context(|| format!("{error:#}; and it cannot be set aside"))?;
     tracing::error!("{error:#}; it is now in {}", aside.display());
     let damage = Some(format!("{}; it is kept in {}", error.root_cause(), aside.display()));
     Ok(Opened { store: Box::new(Sqlite::open(path)?), records, damage })

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 pub use calls::{Call, Caller, Errand};
 pub use outcomes::{Answer, Fault, FaultKind, request_renewal};
+pub(crate) use report::EXPIRY_WARNING;
 use shared::acme::{AcmeSpec, MAX_AUTOMATIC_HOSTS, obstacle};
 use shared::edge::Certificate;
 use shared::route::{Host, Route, Tls};
@@ -35,8 +36,7 @@ impl<'a> Coverage<'a> {
     }
 
     pub fn covers(&self, host: &Host) -> bool {
-        let wildcard = || host.as_str().split_once('.').map(|(_, parent)| format!("*.{parent}"));
-        self.0.contains(host.as_str()) || wildcard().is_some_and(|it| self.0.contains(&*it))
+        self.0.contains(host.as_str()) || host.wildcard().is_some_and(|it| self.0.contains(&*it))
     }
 }
 

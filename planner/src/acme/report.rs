@@ -12,7 +12,7 @@ use crate::fleet::{AcmeHost, Fleet};
 use crate::observed::Observed;
 use crate::status::View;
 
-const SOON: Period = Period::seconds(14 * 24 * 3600);
+pub const EXPIRY_WARNING: Period = Period::seconds(14 * 24 * 3600);
 const MOST_WARNINGS: usize = 10;
 
 impl AcmeHost {
@@ -99,7 +99,7 @@ impl View<'_> {
                 (Some(at), true) => {
                     Some(format!("the certificate for {host} was not renewed, and expires at {at}"))
                 }
-                (Some(at), false) => (is_stuck && at < self.now.wall + SOON)
+                (Some(at), false) => (is_stuck && at < self.now.wall + EXPIRY_WARNING)
                     .then(|| format!("the certificate for {host} expires at {at}")),
             }
         };

@@ -8,7 +8,7 @@ use shared::digest::Digest;
 use shared::ids::{EventId, OperationId, Revision, ServiceName};
 use shared::status::Event;
 
-use super::{Counters, Fleet, Key, PastRevision, Record, Service, Stage};
+use super::{Counters, Fleet, Key, PastRevision, Phase, Record, Replica, Service, Stage};
 use crate::Now;
 
 const KEPT_EVENTS: usize = 5000;
@@ -54,6 +54,9 @@ impl Fleet {
     pub(crate) fn revise(&mut self, service: Service, operation: OperationId) {
         let Service { revision, count, .. } = service;
         let spec = service.spec.clone();
+        if service.has_backend() && self.service(&spec.name).is_some_and(|old| !old.has_backend()) {
+            self.route_again(&spec.name);
+        }
         self.put(Record::Service(Arc::new(service)));
         let targets = self.roll_back_targets(&spec.name);
         self.forget_revisions(&spec.name, KEPT_REVISIONS_PER_SERVICE - 1, &targets);
@@ -64,6 +67,14 @@ impl Fleet {
             count,
             failed: false,
         }));
+    }
+
+    /// The edges dropped its replicas with its last route, and must check them before a new one counts.
+    fn route_again(&mut self, name: &ServiceName) {
+        let served = self.replicas_of(name).filter(|it| it.exposed && it.phase == Phase::Serving);
+        for replica in served.cloned().collect::<Vec<_>>() {
+            self.put(Record::Replica(Replica { phase: Phase::Routing, ..replica }));
+        }
     }
 
     pub(crate) fn delete_service(&mut self, name: &ServiceName) {
@@ -122,9 +133,7 @@ impl Fleet {
     /// The artifacts of every service and of every revision that is kept.
     pub fn artifacts_in_use(&self) -> BTreeSet<Digest> {
         let previous = self.running_operations().flat_map(|op| op.previous.services.values());
-        let runs = self.services().chain(previous).flat_map(|service| {
-            service.older_runs.iter().map(|(_, run)| run).chain([&service.spec.run])
-        });
+        let runs = self.services().chain(previous).flat_map(|service| service.runs());
         let runs = runs.chain(self.revisions.values().map(|past| &past.spec.run));
         let runs = runs.chain(self.active_tasks().map(|task| &task.run));
         runs.filter_map(|run| Some(run.artifact?.digest)).collect()

@@ -171,4 +171,14 @@ impl Index {
             _ => {}
         }
     }
+
+    /// For a node that has been removed. It stays while a volume or a run still refers to it.
+    pub fn forget_if_vacant(&mut self, node: NodeId) {
+        let is_vacant = |it: &Tenancy| {
+            it.replicas.len() + it.ports.len() + it.volumes.len() + it.tasks.len() == 0
+        };
+        if self.tenancy.get(&node).is_some_and(is_vacant) {
+            self.tenancy.remove(&node);
+        }
+    }
 }

@@ -139,6 +139,7 @@ impl Fleet {
             self.delete(Key::Replica(replica));
         }
         self.delete(Key::Node(id));
+        self.index.forget_if_vacant(id);
         if self.departures.len() >= KEPT_DEPARTURES {
             let unused = |old: &&Departure| {
                 self.claims.services_on(old.id).next().is_none()

@@ -63,9 +63,7 @@ impl Fleet {
         let previous = self.running_operations().map(|operation| &operation.previous);
         let previous: Vec<_> = previous.collect();
         let services = self.services().chain(previous.iter().flat_map(|it| it.services.values()));
-        let runs = services.flat_map(|service| {
-            service.older_runs.iter().map(|(_, run)| run).chain([&service.spec.run])
-        });
+        let runs = services.flat_map(|service| service.runs());
         let runs = runs.chain(self.active_tasks().map(|task| &task.run));
         let restorable = previous.iter().filter_map(|it| it.secret.as_ref());
         let restorable = restorable.filter(|old| old.name == *name).filter_map(|old| old.current);

@@ -63,7 +63,7 @@ impl Fleet {
         self.index.jobs.iter().filter_map(|name| self.service(name))
     }
 
-    /// The definition that runs have. A new one waits for its operation's migrations and canaries, and
+    /// The definition that runs have. A new one waits for its operation's `before_deploy` and canaries, and
     /// until it has rolled out, so a service that is being made has none yet.
     pub fn proven(&self, name: &ServiceName) -> Option<&Arc<Service>> {
         let current = self.service(name).filter(|service| !service.leaving)?;
@@ -104,7 +104,7 @@ impl Fleet {
 
     /// Also forgets the oldest results. Skipped runs are counted apart, so they push out no others.
     pub(crate) fn put_task(&mut self, task: Task, now: Now) {
-        let (name, state) = (task.service.clone(), task.state());
+        let (newest, name, state) = (task.id, task.service.clone(), task.state());
         self.put(Record::Task(Arc::new(task)));
         self.store_clock(now.moment);
         let kept = self.service(&name).map_or(0, |service| {
@@ -114,7 +114,10 @@ impl Fleet {
             old.state().has_ended()
                 && (old.state() == TaskState::Skipped) == (state == TaskState::Skipped)
         };
-        let expired = self.tasks_of(&name).rev().filter(is_alike).skip(kept as usize);
+        // One that began long ago may be the last to end, and someone awaits its result.
+        let (latest, others): (Vec<_>, Vec<_>) =
+            self.tasks_of(&name).rev().filter(is_alike).partition(|old| old.id == newest);
+        let expired = latest.into_iter().chain(others).skip(kept as usize);
         for id in expired.map(|old| old.id).collect::<Vec<_>>() {
             self.delete(Key::Task(id));
         }

@@ -29,6 +29,11 @@ impl Fleet {
                 if wanted(old) != wanted(new) || replica.phase == Phase::Stopping {
                     self.touched.wanted_sets.insert(replica.node);
                 }
+                // Its room is the same in every phase but the last.
+                if wanted(old) && wanted(new) {
+                    self.touched.services.insert(replica.service.clone());
+                    return;
+                }
                 &replica.service
             }
             (_, Some(Record::Operation(operation))) => {
@@ -69,7 +74,9 @@ impl Fleet {
                     self.touched.callers.extend(callers);
                 }
             }
-            Some(Record::Replica(replica)) if new.is_none() || !replica.phase.is_wanted_on_node() => {
+            Some(Record::Replica(replica))
+                if new.is_none() || !replica.phase.is_wanted_on_node() =>
+            {
                 self.touch_calls(replica.node)
             }
             Some(Record::Node(node)) => self.touch_calls(node.id),

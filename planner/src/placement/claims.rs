@@ -68,6 +68,10 @@ impl Claims {
 
     pub fn refresh(&mut self, fleet: &Fleet) {
         for name in std::mem::take(&mut self.stale) {
+            let claims = claims_of(fleet, &name);
+            if claims == self.of(&name) {
+                continue;
+            }
             for (node, claim) in self.by_service.remove(&name).unwrap_or_default() {
                 self.by_node.insert(node, self.on(node) - claim);
                 let services = self.services_on.entry(node).or_default();
@@ -77,7 +81,6 @@ impl Claims {
                     self.by_node.remove(&node);
                 }
             }
-            let claims = claims_of(fleet, &name);
             for (node, claim) in &claims {
                 self.by_node.insert(*node, self.on(*node) + *claim);
                 self.services_on.entry(*node).or_default().insert(name.clone());

@@ -39,8 +39,11 @@ pub fn cover(
 /// Does that for every service, on a node that has become eligible.
 pub fn cover_node(fleet: &mut Fleet, observed: &Observed, node: NodeId, now: Now) {
     let Some(node) = fleet.node(node).cloned() else { return };
-    let services: Vec<_> =
-        fleet.global_services().filter(|service| lacks(service, observed, &node)).cloned().collect();
+    let services: Vec<_> = fleet
+        .global_services()
+        .filter(|service| lacks(service, observed, &node))
+        .cloned()
+        .collect();
     if services.is_empty() {
         return;
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use shared::plan::{ActionKind, Blocker, BlockerCode};
-use shared::units::Period;
 
 use super::drafts::{Draft, Drafts};
 use crate::Now;
 use crate::fleet::{Duty, Fleet, Operation, Target};
 use crate::observed::Observed;
+use crate::upkeep::Exemption;
 
 pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blocker {
     Blocker { code, target: target.to_string(), message }
@@ -24,7 +24,7 @@ pub fn in_progress(first: &Operation, target: &Target) -> String {
     )
 }
 
-pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
+pub fn conflicts(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     for target in drafts.targets() {
         if let Some(first) = fleet.operation_holding(&target) {
@@ -45,7 +45,7 @@ pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     }
     blockers.extend(taken_routes(fleet, drafts));
     blockers.extend(unservable_routes(fleet, drafts));
-    blockers.extend(edge_conflict(fleet, drafts));
+    blockers.extend(edge_conflict(fleet, observed, drafts));
     blockers
 }
 
@@ -73,7 +73,7 @@ fn unservable_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     blockers
 }
 
-fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
+fn edge_conflict(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Option<Blocker> {
     // A hook must stay the same from an edge's plan to the end of its operation.
     let opposed = |target: &Target| match target {
         Target::Edge(_) => drafts.proxy.is_some(),
@@ -88,8 +88,8 @@ fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
         return Some(blocker(BlockerCode::OperationInProgress, target, message));
     }
     let edge = drafts.edge.as_ref().filter(|edge| edge.duty == Duty::OutOfService)?;
-    let alone = !fleet.edges().any(|other| other.id != edge.id && other.duty == Duty::InService);
-    let message = format!("{} is the last proxy in service", edge.name);
+    let alone = Exemption::is_last_edge(fleet, observed, edge);
+    let message = format!("{} is the last proxy in service that answers", edge.name);
     alone.then(|| blocker(BlockerCode::LastProxy, &edge.name, message))
 }
 
@@ -145,10 +145,11 @@ pub fn warnings(
     running: &[Draft],
     now: Now,
 ) -> Vec<String> {
-    const SOON: Period = Period::seconds(14 * 24 * 3600);
     let mut warnings = Vec::new();
     let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates);
-    for certificate in certificates.filter(|certificate| certificate.expires_at < now.wall + SOON) {
+    for certificate in certificates
+        .filter(|certificate| certificate.expires_at < now.wall + crate::acme::EXPIRY_WARNING)
+    {
         let (name, at) =
             (shared::text::joined(certificate.names.first(), ""), certificate.expires_at);
         warnings.push(format!(

@@ -87,7 +87,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     if let Some(artifact) = run.artifact {
         keys.add("artifact", format_args!("{} ({})", artifact.digest.short(), artifact.size));
     }
-    add_surroundings(&mut keys, spec);
+    add_image_uses_and_files(&mut keys, spec);
     add_release(&mut keys, spec);
     if run.is_runnable() && spec.job.is_none() {
         keys.add("replicas", count);
@@ -136,7 +136,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys
 }
 
-fn add_surroundings(keys: &mut Keys, spec: &ServiceSpec) {
+fn add_image_uses_and_files(keys: &mut Keys, spec: &ServiceSpec) {
     let run = &spec.run;
     if let Some(container) = &run.container {
         keys.add("image", &container.image);

@@ -69,7 +69,7 @@ pub fn of(fleet: &Fleet, outlines: &[Outline]) -> Holds {
         needs
     };
     let hooked: Vec<_> = outlines.iter().filter(|outline| outline.has_hook).collect();
-    // A migration needs its database, so one that is new goes ahead of it.
+    // A `before_deploy` may need its database, so one that is new goes ahead of it.
     let ahead: BTreeSet<_> = hooked.iter().flat_map(|outline| needs(outline, true)).collect();
     let mut holds = Holds::default();
     for outline in outlines {

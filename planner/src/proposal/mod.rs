@@ -149,7 +149,7 @@ pub(crate) fn propose_within(
     let (mode, kind) = (intent.mode(), intent.mode().kind());
     let running = changes::as_they_run(fleet, observed, &drafts, &moves);
     let changes = changes::of(fleet, &drafts, &running, mode);
-    let mut blockers = blockers::conflicts(fleet, &drafts);
+    let mut blockers = blockers::conflicts(fleet, observed, &drafts);
     blockers.extend(found);
     let certificates = certificates::planned(fleet, &drafts, now);
     blockers.extend(certificates::excess(fleet, &drafts, &certificates));

@@ -65,7 +65,8 @@ impl Proposer<'_> {
                 Some(_) => {
                     // An operation that is making it would take it away again if it failed.
                     let making = fleet.operation_on_service(used).filter(|first| {
-                        planned.is_none() && !first.previous.services.contains_key(used)
+                        let before = first.previous.services.get(used);
+                        planned.is_none() && !before.is_some_and(|it| is_callable(it))
                     });
                     let Some(first) = making else { continue };
                     let target = Target::Service(used.clone());

@@ -115,7 +115,7 @@ fn secrets_on(fleet: &Fleet, node: NodeId) -> Vec<Secret> {
     used.into_iter().filter_map(part).collect()
 }
 
-/// It is sealed on its way out, since the planner has no keys.
+/// It is sealed on its way out, since the planner lacks the key for that.
 pub fn deposit_for(fleet: &Fleet, id: NodeId) -> Option<Deposit> {
     let node = fleet.node(id)?.clone();
     let wanted = fleet.replicas_on(id).filter(|replica| replica.phase.is_wanted_on_node());

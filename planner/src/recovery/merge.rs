@@ -126,9 +126,7 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
         (operation.failure, operation.paused) = (Some(failure.clone()), false);
         // The steward ends its own, once it has put their nodes back.
         if !operation.mode.is_upkeep() {
-            (operation.stage, operation.ended_at) = (Stage::Ended, Some(now.wall));
-            operation.previous = Arc::default();
-            operation.holds = Default::default();
+            operation = operation.at(Stage::Ended, now.wall);
         }
         fleet.put(Record::Operation(Arc::new(operation)));
     }

@@ -78,9 +78,7 @@ pub fn artifacts(inquiry: &Inquiry) -> BTreeMap<shared::digest::Digest, Vec<Node
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for (id, testimony) in answers(inquiry) {
         let services = testimony.records.iter().flat_map(|records| &records.services);
-        let runs = services.flat_map(|service| {
-            service.older_runs.iter().map(|(_, run)| run).chain([&service.spec.run])
-        });
+        let runs = services.flat_map(|service| service.runs());
         let used = runs.filter_map(|run| Some(run.artifact?.digest));
         for digest in used.filter(|digest| testimony.report.workloads.blobs.contains(digest)) {
             holders.entry(digest).or_default().push(id);

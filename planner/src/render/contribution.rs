@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use shared::digest::Digest;
 use shared::ids::ServiceName;
-use shared::proxy::render::{Backend, File, Files, Mode, Server};
+use shared::proxy::render::{Backend, File, Files, Mode, Server, check_options};
 use shared::proxy::{BACKEND_PREFIX, FileName, Token};
 use shared::route::{HttpRoute, Prefix, Route, Tls};
 use shared::service::{Health, Probe, RunSpec, ServiceSpec};
 use shared::settings::Listen;
 use shared::traffic::{CaBundle, Protocol};
-use shared::units::Period;
 use shared::wire::replica::Origin;
 
 use super::member::{Member, Standing, origin_of};
@@ -184,12 +183,8 @@ fn ca_file(bundle: &CaBundle) -> FileName {
     file_name(format!("{}.ca", Digest::of(bundle.as_str()).short()))
 }
 
-/// One passing check is enough, because the agent has already found the replica ready.
 fn options(run: &RunSpec) -> Arc<[Token]> {
-    // HAProxy also takes `inter` as the check's connect timeout.
-    let inter = run.health.interval.max(Period::seconds(1)).as_millis();
-    let mut options =
-        format!("check inter {inter}ms fastinter 250ms downinter 250ms rise 1 fall 3");
+    let mut options = check_options(run.health.interval);
     if let Some(tls) = &run.tls {
         // Only a server from the file infers this from `ssl`; one added at run time does not.
         options += " check-ssl";

@@ -137,6 +137,7 @@ fn edge_defaults(spec: &ProxySpec) -> String {
 }
 
 /// A route's value is `backend`, or `backend|redirect|prefix` with the last two empty if unused.
+/// The rules are ordered so that a request for a plain route evaluates few of them.
 fn frontend(spec: &ProxySpec, http: Listen, https: Option<Listen>) -> String {
     let mut binds = format!("  bind {}\n", http.0);
     if let Some(Listen(address)) = https {
@@ -161,6 +162,8 @@ fn frontend(spec: &ProxySpec, http: Listen, https: Option<Listen>) -> String {
         .filter(|port| *port != 443)
         .map(|port| format!(":{port}"));
     let (port, snippet) = (port.unwrap_or_default(), lines(spec.snippets.frontend.as_ref()));
+    let host = "req.fhdr(host),word(1,:/),lower,rtrim(.)";
+    let target = format!("{host},concat(,txn.path,/)");
     let routes = format!("map_beg({CURRENT}/{ROUTES_MAP})");
     format!(
         r#"{binds}{ready}  http-request set-var(txn.trusted) src,map_ip({CURRENT}/{TRUSTED_MAP})
@@ -169,16 +172,16 @@ fn frontend(spec: &ProxySpec, http: Listen, https: Option<Listen>) -> String {
   http-request del-header forwarded unless trusted
   http-request del-header x-real-ip unless trusted
   http-request add-header x-forwarded-for %[src]
-  http-request set-header x-forwarded-proto %[ssl_fc,iif(https,http)] unless {{ req.fhdr(x-forwarded-proto) -m found }}
+  http-request set-header x-forwarded-proto %[ssl_fc,iif(https,http)] unless trusted {{ req.fhdr(x-forwarded-proto) -m found }}
   http-request set-var(txn.path) path
-  http-request set-var(txn.target) req.fhdr(host),word(1,:/),lower,rtrim(.),concat(,txn.path,/)
-  http-request set-var(txn.route) var(txn.target),{routes}
-  http-request set-var(txn.route) 'var(txn.target),regsub("^[^./]+","*"),{routes}' unless {{ var(txn.route) -m found }}
-{snippet}  http-request redirect code 308 location https://%[var(txn.target),field(1,/)]{port}%[pathq] if {{ var(txn.route) -m sub |https| }} !{{ req.hdr(x-forwarded-proto,1) -i https }}
+  http-request set-var(txn.route) {target},{routes}
+  http-request set-var(txn.route) '{target},regsub("^[^./]+","*"),{routes}' unless {{ var(txn.route) -m found }}
+{snippet}  http-request allow unless {{ var(txn.route) -m sub | }}
+  http-request redirect code 308 location https://%[{host}]{port}%[pathq] if {{ var(txn.route) -m sub |https| }} !{{ req.hdr(x-forwarded-proto,1) -i https }}
   acl stripped var(txn.route) -m sub |/
   http-request set-header x-forwarded-prefix %[var(txn.route),field(3,|)] if stripped
   http-request set-path '%[var(txn.route),field(3,|),concat(|,txn.path),regsub("^([^|]*)[|]\1/?","/")]' if stripped
-  http-after-response set-header connection close if {{ res.ver -m beg 1 }} !{{ status 101 }} {out_of_service}
+  http-after-response set-header connection close if {out_of_service} {{ res.ver -m beg 1 }} !{{ status 101 }}
   use_backend %[var(txn.route),field(1,|)]
   default_backend no-route
 "#

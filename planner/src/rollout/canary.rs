@@ -8,7 +8,7 @@ use shared::text::counted;
 use shared::traffic::MAX_WEIGHT;
 
 use super::Step;
-use super::operation::Clock;
+use super::deadlines::Clock;
 use crate::fleet::{Fleet, Holds, Operation, Phase, Replica, Service};
 use crate::observed::Observed;
 

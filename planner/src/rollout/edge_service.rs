@@ -14,7 +14,7 @@ use shared::units::Period;
 use shared::wire::proxy::Traffic;
 use shared::wire::replica::WantedReplica;
 
-use super::operation::Clock;
+use super::deadlines::Clock;
 use super::wait::proxy_trouble;
 use super::{Rollout, Step};
 use crate::fleet::{Duty, Fleet, Node, Operation, Record, Stage, Target};
@@ -134,15 +134,14 @@ fn enter(step: &mut Step, operation: Operation, stage: Stage, edge: Option<&Node
         step.fleet.log(step.now, Some(operation.id), format!("{}: {what}", edge.name));
         step.fleet.touched.wanted_sets.insert(edge.id);
     }
-    let ended_at = (stage == Stage::Ended).then_some(step.now.wall);
-    step.fleet.put(Record::Operation(Arc::new(Operation { stage, ended_at, ..operation })));
+    step.fleet.put(Record::Operation(Arc::new(operation.at(stage, step.now.wall))));
 }
 
 /// An edge that could not be taken out is put back, hook and all. One that could not be put back
 /// stays in service, where it does no harm.
 pub fn fail(step: &mut Step, operation: &Operation, edge: &Node, failure: Failure) {
     let edge_in_service = Node { duty: Duty::InService, ..edge.clone() };
-    let failed = |failure| Operation { failure: Some(failure), ..operation.clone() };
+    let failed = |failure| Operation { failure: Some(failure), paused: false, ..operation.clone() };
     match &operation.failure {
         None if edge.duty == Duty::OutOfService => {
             step.fleet.log(

@@ -2,6 +2,7 @@
 
 use shared::ids::{NodeId, ServiceName};
 use shared::proxy::EXTERNAL_PREFIX;
+use shared::units::Resources;
 use shared::wire::Fence;
 use shared::wire::proxy::Hold;
 
@@ -11,10 +12,6 @@ use crate::observed::Condition;
 use crate::render::{Member, backend_name};
 
 impl Step<'_> {
-    fn find_edge(&self, found: impl Fn(&crate::observed::NodeView) -> bool) -> Option<NodeId> {
-        self.fleet.edges().map(|edge| edge.id).find(|edge| found(self.observed.node(*edge)))
-    }
-
     fn find_proxy(
         &self,
         replica: &Replica,
@@ -62,15 +59,19 @@ impl Step<'_> {
         nodes.filter(is_lost).find(|node| self.fleet.replicas_on(*node).any(calls))
     }
 
+    fn proxies_of_externals(&self, service: &ServiceName) -> impl Iterator<Item = NodeId> {
+        self.fleet.edges().map(|edge| edge.id).chain(self.observed.callers_of(self.fleet, service))
+    }
+
     /// A proxy whose check of a new external server has not passed, and what it has yet to do.
     pub(super) fn external_not_routed(&self, service: &Service) -> Option<(NodeId, String)> {
         let mut new = Member::externals(&service.spec, &[]);
         new.retain(|member| service.published_externals.iter().all(|old| old.name != member.name));
-        self.fleet.edges().find_map(|edge| {
-            self.observed.node(edge.id).proxy()?.unrouted.iter().find_map(|unrouted| {
+        self.proxies_of_externals(service.name()).find_map(|proxy| {
+            self.observed.node(proxy).proxy()?.unrouted.iter().find_map(|unrouted| {
                 let member = new.iter().find(|member| member.name == unrouted.at.server)?;
                 Some((
-                    edge.id,
+                    proxy,
                     format!("route {} to {} ({})", service.name(), member.address, unrouted.why),
                 ))
             })
@@ -79,8 +80,9 @@ impl Step<'_> {
 
     pub(super) fn external_not_drained(&self, service: &ServiceName) -> Option<NodeId> {
         let backend = backend_name(service);
-        self.find_edge(|edge| {
-            let mut lingering = edge.proxy().into_iter().flat_map(|proxy| &proxy.lingering);
+        self.proxies_of_externals(service).find(|node| {
+            let mut lingering =
+                self.observed.node(*node).proxy().into_iter().flat_map(|proxy| &proxy.lingering);
             lingering.any(|server| {
                 server.at.backend == backend
                     && server.at.server.as_str().starts_with(EXTERNAL_PREFIX)
@@ -89,7 +91,7 @@ impl Step<'_> {
     }
 
     pub(super) fn edge_not_holding(&self, render: Fence) -> Option<NodeId> {
-        self.find_edge(|edge| !edge.holds(render))
+        self.fleet.edges().map(|edge| edge.id).find(|edge| !self.observed.node(*edge).holds(render))
     }
 
     /// Whether its node has taken the order to stop it, and has no process of it left.
@@ -112,6 +114,35 @@ impl Step<'_> {
         replica.phase == Phase::Stopping
             && self.observed.node(replica.node).lost
             && service().is_none_or(|service| !service.run_of(replica.revision).persistent)
+    }
+
+    /// Whether taking `reserve` leaves the replicas there no room to be replaced beside themselves. A
+    /// plan keeps that room free, but the node that a roll-back returns to may have been full.
+    pub(super) fn would_crowd_out_a_successor(&self, node: NodeId, reserve: Resources) -> bool {
+        let Some((node, tenancy)) = self.fleet.node(node).zip(self.fleet.tenancy(node)) else {
+            return false;
+        };
+        let mut free = node.host.capacity - tenancy.reserved;
+        let (mut growth, mut overlap) = (Resources::default(), Resources::default());
+        for old in self.fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone) {
+            let Some(service) = self.fleet.service(&old.service) else { continue };
+            let (spec, need) = (&service.spec, service.spec.run.reserve);
+            let is_wanted = |it: &&Replica| {
+                (it.slot, it.node, it.revision) == (old.slot, node.id, service.run_revision)
+                    && !it.phase.is_retiring()
+            };
+            match self.fleet.replicas_of(&old.service).find(is_wanted) {
+                Some(wanted) if wanted.id == old.id => {}
+                None if !old.phase.is_retiring() && service.home_of(old.slot) == Some(node.id) => {
+                    growth = growth + (need - old.reserve);
+                    if !spec.run.persistent && spec.update.unavailable == 0 {
+                        overlap = overlap.max(need.min(old.reserve));
+                    }
+                }
+                _ => free = free + old.reserve,
+            }
+        }
+        (growth + overlap).fits_in(free) && !(growth + overlap).fits_in(free - reserve)
     }
 
     pub(super) fn is_healthy(&self, replica: &Replica) -> bool {

@@ -7,7 +7,7 @@ use shared::job::Trigger;
 use shared::status::Failure;
 use shared::wire::workload::PullId;
 
-use super::operation::Clock;
+use super::deadlines::Clock;
 use super::{Rollout, Step};
 use crate::fleet::{Fleet, Gate, Holds, Hook, Operation, TaskProgress};
 use crate::observed::Observed;
@@ -71,7 +71,7 @@ impl Rollout {
         for (name, gate) in holds.gates.iter_mut().filter(|(_, gate)| !gate.pull_on.is_empty()) {
             await_pull(step, operation, clock, name, gate)?;
         }
-        // Each node has every image before anything is changed for good, as by a migration.
+        // Each node has every image before anything is changed for good, as by a `before_deploy`.
         if holds.gates.values().any(|gate| !gate.pull_on.is_empty()) {
             return Ok(());
         }

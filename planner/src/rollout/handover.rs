@@ -208,6 +208,9 @@ impl<'a, 'b> Handover<'a, 'b> {
                 self.log(&replica, format_args!("unrouted, because it {cause}"));
                 self.enter(replica, Phase::Benched);
             }
+            (Phase::Routing, Condition::Unknown) if !self.step.is_out_of_action(&replica) => {
+                self.wait(&replica, WaitKind::Ready, replica.node)
+            }
             (Phase::Routing, Condition::Ready) => {
                 let since = self.stamp(&replica).fence;
                 match self.step.proxy_not_routing(&replica, since) {
@@ -257,7 +260,8 @@ impl<'a, 'b> Handover<'a, 'b> {
         let withdrawn_at = stamp.withdrawn_at.unwrap_or(self.step.now.moment);
         let until = withdrawn_at + drain;
         let holder = undrained.map(|(edge, hold)| (edge, WaitKind::Drain { hold, until }));
-        let lost = || Some((self.step.lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
+        let lost =
+            || Some((self.step.lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
         let Some((edge, kind)) = holder.or_else(lost) else {
             return self.enter(Replica { exposed: false, ..replica }, Phase::Stopping);
         };

@@ -1,18 +1,20 @@
 //! Moves the fleet towards what is wanted, one handover step at a time.
 
+mod account;
 mod autoscale;
 mod canary;
 mod certificates;
 mod cron;
+mod deadlines;
 mod edge_service;
 mod facts;
 mod failover;
 mod gates;
 mod handover;
-mod local_ports;
 mod migration;
 mod node_steps;
 mod operation;
+mod ports;
 mod slots;
 mod stages;
 mod tasks;
@@ -82,7 +84,7 @@ pub struct Rollout {
     task_deadline: Option<Moment>,
     stamps: Stamps,
     progress: BTreeMap<ServiceName, Progress>,
-    operations: BTreeMap<OperationId, operation::Clock>,
+    operations: BTreeMap<OperationId, deadlines::Clock>,
     rng: SmallRng,
     /// Whether a slot that had nowhere to go may have somewhere now.
     room_changed: bool,

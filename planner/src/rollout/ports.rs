@@ -1,5 +1,5 @@
-//! A node's proxy gets a port for a service before the first user starts, and keeps it until the
-//! last has gone.
+//! Gives out a node's ports. Its proxy gets one for a service before the first user starts, and
+//! keeps it until the last has gone.
 
 use std::collections::BTreeSet;
 
@@ -19,8 +19,9 @@ impl Step<'_> {
         let given = self.fleet.tenancy(node).map(|tenancy| &tenancy.ports);
         let taken = &self.observed.node(node).taken_ports;
         let mut search = (from..=*ports.end()).chain(*ports.start()..from);
-        search
-            .find(|port| !taken.contains(port) && !given.is_some_and(|given| given.contains(port)))
+        search.find(|port| {
+            !taken.contains_key(port) && !given.is_some_and(|given| given.contains(port))
+        })
     }
 
     /// Returns false if the node is out of ports, or has yet to say where its containers reach it.
@@ -73,11 +74,12 @@ impl Step<'_> {
         }
     }
 
-    /// Whether something that may call it still runs. Services that use each other leave together.
-    pub(super) fn has_live_user(&self, name: &ServiceName) -> bool {
+    /// Where something that may call it still runs. Services that use each other leave together.
+    pub(super) fn node_of_live_user(&self, name: &ServiceName) -> Option<NodeId> {
         let needs = self.fleet.needs_of(name);
-        let nodes = self.fleet.callers_of(name).filter(|node| !self.observed.node(*node).lost);
-        (nodes.flat_map(|node| self.fleet.runs_on(node)))
-            .any(|(user, run)| run.uses.contains(name) && !needs.contains(user))
+        self.observed.callers_of(self.fleet, name).find(|node| {
+            let mut runs = self.fleet.runs_on(*node);
+            runs.any(|(user, run)| run.uses.contains(name) && !needs.contains(user))
+        })
     }
 }

@@ -19,6 +19,7 @@ struct Budget {
     surge: usize,
     /// Available replicas that may still be taken away.
     spare: isize,
+    is_any_available: bool,
 }
 
 /// The replicas of one slot that have a process, or are about to.
@@ -85,14 +86,20 @@ impl Handover<'_, '_> {
             surge: (update.surge as usize)
                 .saturating_sub(slots.values().filter(|slot| slot.len() > 1).count()),
             spare: available as isize + unavailable as isize - homes.len() as isize,
+            is_any_available: available > 0,
         };
         // External servers, or another service, that take over its traffic must be there first.
         let hands_on_routes = homes.is_empty()
             && self.operation.is_some()
             && !service.leaving
             && service.published != service.spec.routes;
-        let is_needed = service.leaving && self.step.has_live_user(service.name());
-        let relieved = !(service.awaits_externals() || hands_on_routes || is_needed);
+        let user = service.leaving.then(|| self.step.node_of_live_user(service.name())).flatten();
+        let relieved = !(service.awaits_externals() || hands_on_routes || user.is_some());
+        // Even with no replica left it keeps its local ports, or they could go to another service.
+        if let Some(node) = user.filter(|_| homes.is_empty() && slots.is_empty()) {
+            self.progress.replicas_to_retire += 1;
+            self.queue(Assignment { slot: Slot(1), node }, WaitKind::Callers);
+        }
         let is_gated =
             self.operation.as_ref().is_some_and(|it| it.holds.gates.contains_key(service.name()));
         let trial = self.step.fleet.trial_of(service);
@@ -131,6 +138,9 @@ impl Handover<'_, '_> {
                 slot.leaving.push(unused.clone());
                 self.retire(unused);
             }
+            if slot.current.is_none() {
+                self.keep_one_outdated(service, &mut slot);
+            }
             let returning = |r: &&Replica| {
                 r.phase == Phase::Withdrawn
                     && is_wanted(r)
@@ -166,6 +176,20 @@ impl Handover<'_, '_> {
                 self.progress.slots_to_go += 1;
                 self.begin(service, assignment, slot, &mut budget);
             }
+        }
+    }
+
+    /// A roll-back can find a slot in mid-handover, with neither replica wanted. The two would use up
+    /// the surge that their successor needs.
+    fn keep_one_outdated(&mut self, service: &Service, slot: &mut Occupants) {
+        let available = slot.outdated.iter().filter(|old| self.step.is_available(old));
+        let Some(best) = available.max_by_key(|old| old.revision == service.run_revision) else {
+            return;
+        };
+        let best = best.id;
+        for spare in slot.outdated.extract_if(.., |old| old.id != best).collect::<Vec<_>>() {
+            slot.leaving.push(spare.clone());
+            self.retire(spare);
         }
     }
 
@@ -229,7 +253,10 @@ impl Handover<'_, '_> {
 
     /// Whether a replica can go without leaving too few; if so, the budget pays for it.
     fn may_take(&self, replica: &Replica, budget: &mut Budget) -> bool {
-        if self.step.is_out_of_action(replica) {
+        if self.step.observed.node(replica.node).lost {
+            // Its node may only be cut off, and it the last that serves.
+            return budget.is_any_available || !replica.exposed;
+        } else if self.step.is_out_of_action(replica) {
             return true;
         }
         // One that has not been serving was never counted.
@@ -246,7 +273,8 @@ impl Handover<'_, '_> {
         let condition = self.step.observed.condition(current);
         let arriving = match current.phase {
             Phase::Starting => true,
-            Phase::Routing => condition == Condition::Ready,
+            // After a restart of the coordinator, its node may not have been heard from yet.
+            Phase::Routing => !self.step.is_out_of_action(current),
             _ => false,
         };
         // A replica that was sick before the operation began is not the operation's to mend.
@@ -292,7 +320,11 @@ impl Handover<'_, '_> {
         let was_failing =
             self.only_moves() && !slot.outdated.is_empty() && slot.outdated.iter().all(unready);
         let operation = self.operation_id().filter(|_| !was_failing);
-        if within_budget && self.start(service, assignment, operation) {
+        let is_planned = self.operation.as_ref().is_some_and(|it| it.failure.is_none());
+        let gives_way = !is_planned
+            && slot.len() == 0
+            && self.step.would_crowd_out_a_successor(assignment.node, service.spec.run.reserve);
+        if within_budget && !gives_way && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
         }

@@ -8,7 +8,7 @@ use shared::status::Failure;
 use shared::text::joined;
 
 use super::Step;
-use crate::fleet::{Fleet, Operation, Record, Secret, Service, Stage, Target};
+use crate::fleet::{Fleet, Operation, Record, Secret, Service, Settings, Stage, Target};
 use crate::observed::Observed;
 use crate::placement::{self, Assignment, cover_node};
 
@@ -16,7 +16,7 @@ pub fn services_of(fleet: &Fleet, operation: &Operation) -> Vec<Arc<Service>> {
     operation.services().filter_map(|name| fleet.service(name).cloned()).collect()
 }
 
-pub fn enter(step: &mut Step, mut operation: Operation, stage: Stage) {
+pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
     let fleet = &mut *step.fleet;
     for service in services_of(fleet, &operation) {
         match stage {
@@ -29,11 +29,16 @@ pub fn enter(step: &mut Step, mut operation: Operation, stage: Stage) {
             _ => {}
         }
     }
-    if operation.targets.contains(&Target::ProxyTable) && stage == Stage::Closing {
-        fleet.put(Record::Settings(crate::fleet::Settings {
-            outgoing_certificates: Vec::new(),
-            ..fleet.settings().clone()
-        }));
+    if operation.targets.contains(&Target::ProxyTable)
+        && matches!(stage, Stage::Closing | Stage::Ended)
+    {
+        let mut settings = fleet.settings().clone();
+        settings.outgoing_certificates.retain(|_| stage != Stage::Closing);
+        // Until the end, a roll-back may need the old keys.
+        if stage == Stage::Ended {
+            settings.prune_keyring();
+        }
+        fleet.put(Record::Settings(settings));
     }
     if let Stage::Vacating(admission) = stage {
         for id in operation.previous.nodes.keys() {
@@ -46,14 +51,10 @@ pub fn enter(step: &mut Step, mut operation: Operation, stage: Stage) {
             fleet.log(step.now, Some(operation.id), format!("{node} is drained"));
         }
     }
-    operation.stage = stage;
     if stage == Stage::Ended {
-        operation.ended_at = Some(step.now.wall);
-        operation.previous = Arc::default();
-        operation.holds = Default::default();
         fleet.touched.services.extend(operation.services().cloned());
     }
-    fleet.put(Record::Operation(Arc::new(operation)));
+    fleet.put(Record::Operation(Arc::new(operation.at(stage, step.now.wall))));
 }
 
 fn switch(fleet: &mut Fleet, service: &Service, operation: &Operation, now: crate::Now) {
@@ -176,10 +177,11 @@ fn restored_slots(
         return placement::global(since.iter().map(|slot| slot.node), &old.slots, &since)
             .unwrap_or_else(|_| old.slots.clone());
     }
+    // Where another version has gone there may be no room for this one, so fail-over places it.
+    let may_stay = old.can_move() && old.run_revision == current.run_revision;
     let restored = |slot: &Assignment| {
-        let elsewhere = current
-            .home_of(slot.slot)
-            .filter(|_| old.can_move() && observed.is_absent(fleet, slot.node));
+        let elsewhere =
+            current.home_of(slot.slot).filter(|_| may_stay && observed.is_absent(fleet, slot.node));
         Assignment { node: elsewhere.unwrap_or(slot.node), ..*slot }
     };
     old.slots.iter().map(restored).collect()
@@ -206,6 +208,11 @@ pub fn abandon(step: &mut Step, operation: Operation) {
             || service.slots.is_empty()
             || step.fleet.replicas_of(service.name()).any(|replica| step.is_healthy(replica))
     });
+    if can_switch && operation.targets.contains(&Target::ProxyTable) {
+        let outgoing_certificates = Vec::new();
+        let settings = Settings { outgoing_certificates, ..step.fleet.settings().clone() };
+        step.fleet.put(Record::Settings(settings));
+    }
     let stages = if can_switch {
         &[Stage::Switching, Stage::Retiring, Stage::Ended][..]
     } else {

@@ -52,6 +52,8 @@ pub enum WaitKind {
     Turn,
     /// A replica that is to go is kept until enough others serve.
     Cover,
+    /// A service that is being removed is kept until what calls it has stopped.
+    Callers,
     /// Its operation holds it back, and says why.
     Held,
     Repair(AssignmentError),
@@ -80,7 +82,10 @@ impl WaitKind {
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
     pub fn is_queued(self) -> bool {
-        matches!(self, Self::Room | Self::Turn | Self::Cover | Self::Node | Self::Held)
+        matches!(
+            self,
+            Self::Room | Self::Turn | Self::Cover | Self::Callers | Self::Node | Self::Held
+        )
     }
 }
 
@@ -161,10 +166,13 @@ impl Wait {
                 let why = group.and_then(|group| group.trouble()).map(|why| format!(" ({why})"));
                 return format!("{on} to join, and run {slot}{}", why.unwrap_or_default());
             }
+            WaitKind::Callers => (format!("the last caller of {service} on {on} to stop"), None),
             WaitKind::Room => return format!("room for {slot} on {on}"),
             WaitKind::Turn => return format!("the turn of {slot}"),
             WaitKind::Held => {
-                return format!("the images, migrations or canaries that come before {slot}");
+                return format!(
+                    "the images, `before_deploy` commands or canaries that come before {slot}"
+                );
             }
             WaitKind::Cover => {
                 return format!("enough other replicas to serve before {slot} stops");

@@ -151,9 +151,7 @@ impl<'a> Quorum<'a> {
             .nodes()
             .filter(|node| stays(node.id))
             .for_each(|node| *groups.entry(&node.grant.group).or_default() += 1);
-        let global = fleet
-            .services()
-            .filter(|service| service.count == Count::Global && service.has_backend());
+        let global = fleet.global_services().filter(|service| fleet.is_proxied(service));
         Self {
             groups,
             edges: fleet

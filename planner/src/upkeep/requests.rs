@@ -170,13 +170,7 @@ impl Round<'_, '_> {
 
     fn end_request(&mut self, operation: &Operation, failure: Option<Failure>) {
         self.steward.waiting_since.remove(&Subject::Request(operation.id));
-        let ended_at = Some(self.step.now.wall);
-        self.step.fleet.put(Record::Operation(Arc::new(Operation {
-            stage: Stage::Ended,
-            paused: false,
-            failure,
-            ended_at,
-            ..operation.clone()
-        })));
+        let ended = Operation { failure, ..operation.clone() }.at(Stage::Ended, self.step.now.wall);
+        self.step.fleet.put(Record::Operation(Arc::new(ended)));
     }
 }

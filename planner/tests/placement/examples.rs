@@ -200,7 +200,10 @@ fn data_is_held_in_a_rebalance_without_holding_up_the_rest() {
 fn no_edit_of_a_plan_passes_even_if_it_is_hashed_again() {
     let (_, plan) = drain_of_three();
     let later = Plan { created_at: plan.created_at + Period::seconds(9), ..plan.clone() };
-    assert_eq!(Plan::verified(&later.to_json()).and_then(|later| confirm(&later, &plan)), Ok(()));
+    assert_eq!(
+        Plan::verified(&later.to_json().to_string()).and_then(|later| confirm(&later, &plan)),
+        Ok(())
+    );
 
     let shop = || plan.moves[0].service.clone();
     let oak = || "oak".parse().unwrap();
@@ -226,8 +229,11 @@ fn no_edit_of_a_plan_passes_even_if_it_is_hashed_again() {
     for (edit, fault) in edits {
         let mut edited = plan.clone();
         edit(&mut edited);
-        assert_eq!(Plan::verified(&edited.to_json()).unwrap_err().code, ProblemCode::EditedPlan);
-        let hashed_again = Plan::verified(&edited.sealed().to_json()).unwrap();
+        assert_eq!(
+            Plan::verified(&edited.to_json().to_string()).unwrap_err().code,
+            ProblemCode::EditedPlan
+        );
+        let hashed_again = Plan::verified(&edited.sealed().to_json().to_string()).unwrap();
         assert_eq!(validate(&hashed_again), fault);
         assert!(confirm(&hashed_again, &plan).is_err());
     }
@@ -240,9 +246,7 @@ fn a_plan_id_is_the_digest_of_its_sorted_json_without_the_time() {
     model.now.wall = model.now.wall + Period::seconds(60);
     assert_eq!(model.plan(REBALANCE).plan_id, plan.plan_id);
     // Its id was computed with Python's `json` and `hashlib`.
-    let saved =
-        Plan::verified(&serde_json::from_str(include_str!("empty-rebalance.json")).unwrap())
-            .unwrap();
+    let saved = Plan::verified(include_str!("empty-rebalance.json")).unwrap();
     assert_eq!((saved.plan_id, confirm(&saved, &plan)), (plan.plan_id, Ok(())));
 }
 

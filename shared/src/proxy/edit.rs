@@ -17,8 +17,6 @@ use crate::route::Route;
 use crate::text::Invalid;
 use crate::traffic::DEFAULT_WEIGHT;
 
-const PLAIN_CHECK: &str = "check inter 1000ms fastinter 250ms downinter 250ms rise 1 fall 3";
-
 /// What it does not name stays as it is, and `null` removes. A slip of the hand is an error, so
 /// unknown fields are too.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -121,7 +119,10 @@ fn edit_server(
             // Its siblings' options say how the service is checked, and whether it speaks TLS.
             let options = match backend.servers.values().next() {
                 Some(sibling) => sibling.options.clone(),
-                None => PLAIN_CHECK.split(' ').map(str::parse).collect::<Result<_, _>>()?,
+                None => super::render::check_options(crate::units::Period::seconds(1))
+                    .split(' ')
+                    .map(str::parse)
+                    .collect::<Result<_, _>>()?,
             };
             let server = Server { address, weight: DEFAULT_WEIGHT, enabled: true, options };
             let replaced = backend.servers.insert(at.server.clone(), server.clone());

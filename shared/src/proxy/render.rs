@@ -284,3 +284,10 @@ pub fn edge_map(out_of_service: Option<Period>) -> File {
 
 /// The files that a worker holds in memory, and can therefore change at run time.
 pub type Inventory = BTreeSet<FileName>;
+
+/// One passing check is enough, because the agent has already found the replica ready.
+pub fn check_options(interval: crate::units::Period) -> String {
+    // HAProxy also takes `inter` as the check's connect timeout.
+    let inter = interval.as_millis().max(1000);
+    format!("check inter {inter}ms fastinter 250ms downinter 250ms rise 1 fall 3")
+}

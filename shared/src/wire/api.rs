@@ -13,7 +13,7 @@ pub struct Submission {
     pub request: RequestId,
     /// The plan exactly as it was reviewed; its id is checked against this JSON.
     #[schemars(with = "crate::plan::Plan")]
-    pub plan: serde_json::Value,
+    pub plan: Box<serde_json::value::RawValue>,
 }
 
 /// `GET /v1/operations/{id}` waits up to `wait` for an event later than `after`, or the end.

@@ -216,6 +216,28 @@ fn a_leader_whose_node_is_drained_hands_over_first() {
 }
 
 #[test]
+fn a_cordoned_leader_leads_again_if_its_successor_cannot() {
+    let etcd = Cluster::of(1, &[]);
+    let fleet = fleet().nodes(0).proxies(0).coordinators(2, &etcd).start();
+    let (able, ports) = (fleet.leader(), Ports::claim());
+    let _agent = Agent::start(&fleet, &able, Agent::command(&fleet, &able, &ports));
+    await_node(&fleet, &able, "ready");
+    fleet.write("value", "a secret");
+    run(&fleet, "secret set word --file value --yes").ok();
+    let unable = others(&able)[0];
+    std::fs::remove_file(fleet.path(format!("fleet/{unable}/secrets.key"))).unwrap();
+
+    run(&fleet, &format!("node cordon {able} --yes --no-wait"));
+    let log = fleet.path(format!("fleet/{unable}/output.log"));
+    until("it has tried", || std::fs::read_to_string(&log).unwrap().contains("cannot lead"));
+    kit::eventually("the node can be opened again", || {
+        let run = run(&fleet, &format!("node uncordon {able} --yes"));
+        if run.code == Some(0) { Ok(()) } else { Err(run) }
+    });
+    assert_eq!(fleet.leader(), able);
+}
+
+#[test]
 fn a_coordinators_node_is_recycled_while_a_majority_stays() {
     let (etcd, ports) = (Cluster::of(1, &[]), Ports::claim());
     let fleet = fleet().nodes(2).proxies(0).coordinators(1, &etcd).start();

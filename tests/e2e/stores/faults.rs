@@ -1,6 +1,6 @@
 //! The store in etcd, when calls are lost, its leader is replaced, or etcd runs out of room.
 
-use coordinator::etcd::Ending;
+use coordinator::lease::Ending;
 use coordinator::store::{EtcdStore, Store};
 use kit::etcd::Cluster;
 
@@ -47,6 +47,25 @@ fn a_large_commit_that_is_cut_off_anywhere_is_whole_or_absent() {
             break;
         }
     }
+}
+
+#[test]
+fn the_end_of_a_journal_that_comes_after_its_leader_gave_up_finds_the_rest() {
+    let (cluster, term) = (Cluster::of(1, &[]), term());
+    let writes = [events(0..100, "new"), vec![event(100, "x".repeat(1100 << 10))]].concat();
+    let lease = term.lease.clone();
+    let link = Link::to(&cluster.url(0), move |number| {
+        if number != 1 {
+            return Fate::Delivered;
+        }
+        lease.end(Ending::Expired);
+        Fate::Lost
+    });
+    EtcdStore::open(client(&link.url(), "/"), term).unwrap().commit(&writes).unwrap_err();
+    assert_eq!(link.deliver_late(), 1);
+    let mut model = Model::new();
+    apply(&mut model, &writes);
+    assert!(super::model_of(open(&cluster.urls(), "/").load().unwrap()) == model);
 }
 
 #[test]

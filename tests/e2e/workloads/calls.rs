@@ -84,3 +84,22 @@ fn a_pooled_connection_survives_a_reload_and_is_closed_at_drain() {
     assert!(pooled.request("GET", "db", "/", "").is_err());
     assert_ne!(kit::http::get(first, "db", "/").unwrap().word(3), old.word(3));
 }
+
+#[test]
+fn an_external_server_without_a_route_is_replaced_only_by_one_that_answers() {
+    let fleet = fleet().nodes(1).start();
+    let [old, new] = ["old", "new"].map(|name| kit::origin::Origin::start(name, None));
+    let api = |address: std::net::SocketAddr, deadline: &str| {
+        format!(
+            "[service.api]\nexternal = \"{address}\"\nprotocol = \"http\"\nupdate.deadline = {deadline:?}\n"
+        )
+    };
+    fleet.apply(&(api(old.address, "1m") + &service("web", "v1", "uses = [\"api\"]"))).ok();
+    let load = Load::of(&fleet.proxies(), "web.test", &[("POST", "/call?API/")]);
+    let unused = kit::Ports::claim();
+    let dead = ([127, 0, 0, 1], unused.first).into();
+    fleet.apply(&api(dead, "4s")).exits(1).says("node-1 to route api to");
+    fleet.apply(&api(new.address, "1m")).ok();
+    assert_eq!(fleet.get("web.test", "/call?API/").word(0), "new");
+    load.finish_without_failures();
+}

@@ -128,3 +128,18 @@ fn a_container_is_ready_only_once_its_own_socket_accepts() {
     fleet.apply(&web("{ archive = \"web.tar\" }", "env.VERSION = \"v2\"")).ok();
     assert!(load.finish_without_failures().versions.contains_key("v2"));
 }
+
+#[test]
+fn an_archives_image_is_collected_with_the_name_that_it_brought() {
+    if !docker::is_available() {
+        return;
+    }
+    let image = Image::of_workload("v1", "");
+    let fleet = fleet().nodes(1).proxies(0).agents("keep_images", "1s").start();
+    docker::run(&["save", "-o", fleet.path("web.tar").to_str().unwrap(), &image.name]).ok();
+    docker::run(&["image", "rm", &image.name]).ok();
+    fleet.apply(&web("{ archive = \"web.tar\" }", "")).ok();
+    assert!(docker::has_image(&image.name));
+    run(&fleet, "rm web --yes").ok();
+    kit::until("it is gone", || !docker::has_image(&image.id));
+}

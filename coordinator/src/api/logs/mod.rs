@@ -62,7 +62,7 @@ pub async fn of_service(
     let mut agents = BTreeMap::<NodeId, Client>::new();
     for Source { node, .. } in &sources {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
-            entry.insert(shared.agent(node)?);
+            entry.insert(shared.agent(node.id, &node.host)?);
         }
     }
     let last = ReplicaLogQuery { tail: query.tail, since: query.since, after: None };

@@ -130,6 +130,16 @@ pub enum Stage {
 }
 
 impl Operation {
+    /// One that has ended keeps nothing that only running it needs.
+    #[must_use]
+    pub fn at(self, stage: Stage, now: Timestamp) -> Self {
+        if stage != Stage::Ended {
+            return Self { stage, ..self };
+        }
+        let (previous, holds) = Default::default();
+        Self { stage, ended_at: Some(now), paused: false, previous, holds, ..self }
+    }
+
     pub fn services(&self) -> impl Iterator<Item = &ServiceName> {
         self.targets.iter().filter_map(|target| match target {
             Target::Service(name) => Some(name),

@@ -81,6 +81,11 @@ impl Service {
         self.count != Count::Global && !self.spec.run.persistent
     }
 
+    /// The one that is wanted, and those that replicas still have.
+    pub fn runs(&self) -> impl Iterator<Item = &Arc<RunSpec>> {
+        self.older_runs.iter().map(|(_, run)| run).chain([&self.spec.run])
+    }
+
     pub fn permits(&self, node: &Node) -> bool {
         self.spec.placement.permits(&node.name, &node.grant.labels)
     }

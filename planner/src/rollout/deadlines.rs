@@ -1,0 +1,267 @@
+//! An operation's timers, and what makes it give up.
+
+use std::collections::BTreeMap;
+
+use shared::ids::{NodeId, ServiceName};
+use shared::service::UpdatePolicy;
+use shared::status::Failure;
+use shared::units::{Moment, Period};
+use shared::wire::Fence;
+
+use super::account::describe_edge_wait;
+use super::certificates::CertificateWait;
+use super::stages::services_of;
+use super::{Rollout, Step, Wait, WaitKind, node_steps};
+use crate::fleet::{EdgeImpact, Fleet, Operation, Service, Stage};
+use crate::observed::Observed;
+
+/// The timers of one running operation.
+#[derive(Debug, Clone)]
+pub struct Clock {
+    pub stage: Stage,
+    pub rolling_back: bool,
+    /// The first orders since it began, or turned round.
+    pub first_orders: Fence,
+    /// No wait is timed from before that, though it may be older.
+    pub began: Moment,
+    /// The render that ends this stage.
+    pub render: Fence,
+    /// When it last had a step under way. Waits that only queue are timed from here.
+    pub active_at: Moment,
+    pub had_steps: bool,
+    pub awaited_edge: Option<NodeId>,
+    /// What that edge has yet to do about an external server, if that is the wait.
+    pub awaited_external: Option<String>,
+    pub awaited_certificate: Option<CertificateWait>,
+    /// When the wait for an external server to drain ends, which is no failure.
+    pub drain_ends: Option<Moment>,
+    /// Since when each canary has been serving.
+    pub trials: BTreeMap<ServiceName, Moment>,
+    /// When a hold next ends or fails by itself.
+    pub hold_ends: Option<Moment>,
+    pub wake_at: Option<Moment>,
+}
+
+impl Clock {
+    /// When a wait fails the operation, if it can.
+    fn limit(&self, fleet: &Fleet, service: &Service, wait: &Wait) -> Option<Moment> {
+        let deadline = service.spec.update.deadline;
+        let plain = wait.since.max(self.began) + deadline;
+        match wait.kind {
+            WaitKind::Drain { .. }
+            | WaitKind::LostCallers { .. }
+            | WaitKind::Quarantine
+            | WaitKind::Stranded
+            | WaitKind::Arrival
+            | WaitKind::Held
+            | WaitKind::Return => None,
+            WaitKind::Ready => Some(plain + service.spec.run.health.min_uptime),
+            WaitKind::Stop => {
+                Some(plain + service.run_of(fleet.replica(wait.replica?)?.revision).stop_grace)
+            }
+            WaitKind::Routing | WaitKind::Withdrawal => Some(plain),
+            WaitKind::Repair(_) => Some(self.began).filter(|_| !service.leaving),
+            WaitKind::Room
+            | WaitKind::Turn
+            | WaitKind::Cover
+            | WaitKind::Callers
+            | WaitKind::Node => Some(self.active_at + deadline)
+                .filter(|_| !self.had_steps && self.awaited_edge.is_none()),
+        }
+    }
+
+    pub fn look_again_at(&mut self, at: Moment) {
+        self.hold_ends = Some(self.hold_ends.map_or(at, |known| known.min(at)));
+    }
+
+    pub fn is_for(&self, operation: &Operation) -> bool {
+        (self.stage, self.rolling_back) == (operation.stage, operation.failure.is_some())
+    }
+}
+
+impl Rollout {
+    pub(super) fn clock(&self, step: &Step, operation: &Operation) -> Clock {
+        let rolling_back = operation.failure.is_some();
+        let known =
+            self.operations.get(&operation.id).filter(|clock| clock.rolling_back == rolling_back);
+        match known {
+            Some(clock) if clock.stage == operation.stage => clock.clone(),
+            _ => Clock {
+                stage: operation.stage,
+                rolling_back,
+                began: known.map_or(step.now.moment, |clock| clock.began),
+                first_orders: known.map_or(step.fence, |clock| clock.first_orders),
+                render: self.routing,
+                active_at: step.now.moment,
+                had_steps: false,
+                awaited_edge: None,
+                awaited_external: None,
+                awaited_certificate: None,
+                drain_ends: None,
+                trials: BTreeMap::new(),
+                hold_ends: None,
+                wake_at: None,
+            },
+        }
+    }
+
+    /// What ends the operation's present direction, if anything does yet.
+    pub(super) fn trouble(
+        &self,
+        step: &Step,
+        operation: &Operation,
+        clock: &mut Clock,
+    ) -> Option<Failure> {
+        let mishap = if clock.rolling_back { None } else { self.mishap(step, operation, clock) };
+        mishap.or_else(|| self.overdue(step, operation, clock)).or_else(|| {
+            let stuck = clock.rolling_back && self.is_hopeless(step, operation, clock);
+            stuck.then(|| Failure::because("the roll-back cannot go on"))
+        })
+    }
+
+    /// A replica of the operation that has failed, or a render of it that HAProxy has refused.
+    fn mishap(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
+        let casualty = self.progress_of(operation).find_map(|(_, p)| p.casualty.clone());
+        let uncertified = || clock.awaited_certificate.as_ref()?.failure.clone();
+        casualty.or_else(|| self.full_disk(step, operation, clock)).or_else(uncertified).or_else(
+            || {
+                let (edge, message) = step
+                    .fleet
+                    .edges()
+                    .find_map(|edge| Some((edge, refusal(step.observed, edge.id, clock)?)))?;
+                let failure =
+                    Failure::because(format!("{} refused the change: {message}", edge.name));
+                (operation.impact == EdgeImpact::Refusable).then_some(failure)
+            },
+        )
+    }
+
+    /// Waiting out the deadline would only delay the news. A stop goes on by itself once there is room.
+    fn full_disk(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
+        let steps = self.steps_of(step.fleet, operation).filter(|wait| wait.kind != WaitKind::Stop);
+        steps.map(|wait| wait.on).chain(clock.awaited_edge).find_map(|node| {
+            let why = cannot_store(step.observed, node, clock)?;
+            Some(Failure::because(format!(
+                "{} cannot store the change: {why}",
+                step.fleet.node_name(node)
+            )))
+        })
+    }
+
+    fn steps_of<'a>(
+        &'a self,
+        fleet: &'a Fleet,
+        operation: &'a Operation,
+    ) -> impl Iterator<Item = &'a Wait> {
+        self.waits_of(fleet, operation).map(|(_, wait)| wait).filter(|wait| !wait.kind.is_queued())
+    }
+
+    /// A wait that has passed its deadline. Also sets the clock's alarm for the next one.
+    fn overdue(&self, step: &Step, operation: &Operation, clock: &mut Clock) -> Option<Failure> {
+        let (fleet, observed, now) = (&*step.fleet, step.observed, step.now.moment);
+        let has_steps = self.steps_of(fleet, operation).next().is_some();
+        if has_steps || clock.had_steps {
+            clock.active_at = now;
+        }
+        clock.had_steps = has_steps;
+        // A service's waits follow each other, and a large operation has many.
+        let mut last: Option<&Service> = None;
+        let timed = |(name, wait)| {
+            last = last.filter(|it| it.name() == name).or_else(|| Some(&**fleet.service(name)?));
+            let service = last?;
+            Some((clock.limit(fleet, service, wait)?, service, wait))
+        };
+        let first = self.waits_of(fleet, operation).filter_map(timed).min_by_key(|(at, ..)| *at);
+        let (drain_ends, edge_deadline) = (clock.drain_ends.take(), edge_deadline(step, operation));
+        let edge_limit = clock
+            .awaited_edge
+            .filter(|_| !has_steps && drain_ends.is_none())
+            .map(|_| clock.active_at + edge_deadline);
+        let purge = node_steps::awaited_purge(fleet, observed, operation);
+        let purge_limit = purge.as_ref().map(|_| clock.active_at + edge_deadline);
+        let certificate_limit = clock.awaited_certificate.as_ref().map(|wait| wait.until);
+        clock.wake_at = [
+            first.map(|(at, ..)| at),
+            edge_limit,
+            certificate_limit,
+            drain_ends,
+            clock.hold_ends.take(),
+            purge_limit,
+        ]
+        .into_iter()
+        .flatten()
+        .min();
+
+        let gave_up = |deadline: Period, what: String| {
+            Failure::because(format!("gave up after {deadline} of waiting for {what}"))
+        };
+        if let Some((_, service, wait)) = first.filter(|(at, ..)| *at <= now) {
+            let output =
+                wait.trouble(fleet, observed).map(|t| t.output.clone()).unwrap_or_default();
+            let what = wait.describe(service.name(), fleet, observed);
+            return Some(Failure { output, ..gave_up(service.spec.update.deadline, what) });
+        }
+        if let Some(what) = purge.filter(|_| purge_limit.is_some_and(|at| at <= now)) {
+            return Some(gave_up(edge_deadline, what));
+        }
+        let edge = clock.awaited_edge.filter(|_| edge_limit.is_some_and(|at| at <= now))?;
+        Some(gave_up(edge_deadline, describe_edge_wait(fleet, observed, edge, clock)))
+    }
+
+    /// Whatever failed the operation by its silence would hold the roll-back just as long.
+    fn is_hopeless(&self, step: &Step, operation: &Operation, clock: &Clock) -> bool {
+        let (fleet, observed) = (&*step.fleet, step.observed);
+        let patience = fleet
+            .settings()
+            .fleet
+            .lost_after
+            .duration()
+            .min(edge_deadline(step, operation).duration() / 2);
+        // One proxy's refusal holds back the others too.
+        let refused = fleet.edges().any(|edge| refusal(observed, edge.id, clock).is_some());
+        let hopeless = |node: NodeId| {
+            let view = observed.node(node);
+            (view.silence.is_some() && step.now.moment - view.heard >= patience)
+                || (refused && view.proxy().is_some())
+                || cannot_store(observed, node, clock).is_some()
+                || fleet.node(node).is_none()
+        };
+        let waits = || self.waits_of(fleet, operation).map(|(_, wait)| wait);
+        if waits().any(|wait| matches!(wait.kind, WaitKind::LostCallers { .. })) {
+            return false;
+        }
+        let waits = waits().filter(|wait| !wait.kind.is_queued() || wait.kind == WaitKind::Node);
+        let mut awaited = waits.map(|wait| wait.on).chain(clock.awaited_edge).peekable();
+        awaited.peek().is_some() && awaited.all(hopeless)
+    }
+}
+
+/// Only since the operation last turned: there may be room again.
+fn cannot_store<'a>(observed: &'a Observed, node: NodeId, clock: &Clock) -> Option<&'a str> {
+    let (at, why) = observed.node(node).cannot_store.as_ref()?;
+    (*at > clock.began).then_some(why)
+}
+
+/// HAProxy's message, if the proxy has refused a render made since the operation last turned.
+fn refusal<'a>(observed: &'a Observed, edge: NodeId, clock: &Clock) -> Option<&'a str> {
+    let rejection = observed.node(edge).proxy()?.rejection.as_ref()?;
+    rejection.fence.covers(clock.first_orders).then_some(&rejection.message)
+}
+
+/// For a wait on the proxies: that of a service whose external server they await, else the longest.
+fn edge_deadline(step: &Step, operation: &Operation) -> Period {
+    let unproven = services_of(step.fleet, operation).into_iter().filter(|service| {
+        operation.stage == Stage::Rolling && step.external_not_routed(service).is_some()
+    });
+    let shortest = unproven.map(|service| service.spec.update.deadline).min();
+    shortest.unwrap_or_else(|| longest_deadline(step.fleet, operation))
+}
+
+pub(super) fn longest_deadline(fleet: &Fleet, operation: &Operation) -> Period {
+    let services = operation.services().filter_map(|name| fleet.service(name));
+    let services = services.chain(operation.previous.services.values());
+    services
+        .map(|service| service.spec.update.deadline)
+        .max()
+        .unwrap_or(UpdatePolicy::default().deadline)
+}
