@@ -127,6 +127,7 @@ impl World {
                 host.proxy.as_mut().unwrap().settle(&at, begun);
                 self.hosts_changed = true;
                 self.publish(node);
+                self.retry_launches(node);
             }
             HostEvent::Measure => self.measure(node),
         }
@@ -181,7 +182,10 @@ impl World {
     fn launch(&mut self, node: NodeId, replica: Arc<WantedReplica>) {
         let (id, pid, host) = (replica.id, self.rng.random(), self.host(node));
         let listens = |at| host.proxy.as_ref().is_some_and(|proxy| proxy.calls.contains_key(at));
-        if !replica.calls.iter().all(listens) {
+        let mut servers = host.proxy.iter().flat_map(|proxy| proxy.servers.values());
+        let awaits_checks =
+            !replica.calls.is_empty() && servers.any(|it| it.reach == Reach::Admitting);
+        if awaits_checks || !replica.calls.iter().all(listens) {
             return match host.wanted.iter().flat_map(|set| &set.replicas).any(|it| it.id == id) {
                 true => host.waiting.push(replica),
                 false => self.supervise(node, Event::Ended { id, trouble: None }),

@@ -147,6 +147,9 @@ impl World {
             let found = (Some(node.id), &replica.command);
             assert_eq!(found, (service.home_of(replica.slot), &command), "{}", replica.id);
         }
+        for service in fleet.services() {
+            assert_eq!(service.published, service.spec.routes, "{} is not routed", service.name());
+        }
         for (node, host) in &self.hosts {
             for server in host.proxy.iter().flat_map(|proxy| proxy.servers.values()) {
                 let is_stored = self.store.contains_key(&Key::Replica(server.replica));

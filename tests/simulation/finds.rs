@@ -159,7 +159,8 @@ fn a_slot_with_two_outdated_replicas_is_replaced() {
 fn a_service_without_replicas_keeps_its_local_port_while_a_caller_runs() {
     let api = format!("{API}persistent = true\n");
     let mut world = World::after_an_abandoned_roll_back(&format!("{api}{WEB}"));
-    let id = world.begin(apply(&api.replace("works", "crashes")));
+    let id = world.begin(apply(&api.replace("works", "hangs")));
+    world.abort(id);
     world.end_of(id);
     world.pass(MINUTE);
     assert!(world.runs("web") && !world.runs("api"));
@@ -239,4 +240,49 @@ fn the_last_replica_that_serves_stays_routed_on_a_lost_node() {
     world.cut_off(&host, true);
     world.pass(MINUTE);
     assert!(!world.engine.fleet().replica(replica).unwrap().phase.is_retiring());
+}
+
+#[test]
+fn a_service_that_was_leaving_loses_its_new_route_before_its_replicas() {
+    let mut world = World::after_an_abandoned_roll_back(SITE);
+    let id = world.begin(apply(&format!("{SITE}{API}")));
+    world.cut_off("host-5", false);
+    let site = "site".parse().unwrap();
+    world.until(|world| world.stored_service(&site).is_some_and(|it| !it.published.is_empty()));
+    world.abort(id);
+    assert!(world.engine.fleet().replicas_of(&site).any(|it| !it.phase.is_retiring()));
+    world.settle();
+    assert_eq!(world.processes().count(), 0);
+}
+
+#[test]
+fn what_is_left_of_a_failed_first_deploy_starts_only_after_its_before_deploy() {
+    let hooked = format!("{SITE}before_deploy = [\"works\", \"1\"]\n")
+        .replace("[\"works\"]", "[\"works\", \"1\"]");
+    let mut world = World::after_an_abandoned_roll_back(&hooked);
+    let service: shared::ids::ServiceName = "site".parse().unwrap();
+    for intent in
+        [Intent::Restart { service: service.clone() }, Intent::Scale { service, count: 2 }]
+    {
+        let refusal = world.engine.preview(intent, world.now).unwrap_err();
+        assert_eq!(refusal.detail, "site is being removed; apply its file to keep it");
+    }
+    world.cut_off("host-5", false);
+    world.complete(apply(&hooked));
+    assert_eq!(world.tally["before_deploy"], 2);
+}
+
+#[test]
+fn a_route_that_a_roll_back_had_to_leave_comes_back_by_itself() {
+    let mut world = World::calm(1);
+    world.complete(apply(SITE));
+    let (id, site) =
+        (world.begin(Intent::Remove { service: "site".parse().unwrap() }), "site".parse().unwrap());
+    world.until(|world| world.engine.fleet().replicas_of(&site).all(|it| it.phase.is_retiring()));
+    world.cut_off("host-5", true);
+    world.abort(id);
+    assert!(!world.end_of(id).failure.unwrap().leftovers.is_empty());
+    world.cut_off("host-5", false);
+    world.settle();
+    assert_eq!(world.stored_service(&site).unwrap().published.len(), 1);
 }

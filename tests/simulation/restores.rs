@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use planner::fleet::{Key, Record};
+use kit::model::apply;
+use planner::fleet::{Key, Phase, Record};
 use planner::recovery::{Inquiry, NodeRecords, Testimony};
 use rand::Rng;
 use shared::ids::ReplicaId;
@@ -46,6 +47,19 @@ impl World {
         self.round(false);
     }
 
+    fn lines_of_renders(&self) -> BTreeSet<String> {
+        let mut lines = BTreeSet::new();
+        for host in self.hosts.values() {
+            let renders = host.proxy.iter().flat_map(|proxy| &proxy.render);
+            for (name, file) in renders.flat_map(|render| render.files()) {
+                lines.extend(
+                    file.text().lines().map(|line| format!("{} {name}: {line}", host.name)),
+                );
+            }
+        }
+        lines
+    }
+
     fn replicas(&self) -> BTreeSet<ReplicaId> {
         self.processes().filter(|(_, it)| !it.is_task()).map(|(_, it)| it.replica.id).collect()
     }
@@ -59,15 +73,17 @@ fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
         world.pass_a_while();
         let backup = if seed % 4 == 0 { Store::new() } else { world.store.clone() };
         world.run();
-        let renders = |world: &World| -> Vec<_> {
-            let edges = world.hosts.values().filter_map(|host| host.proxy.as_ref());
-            edges.map(|edge| edge.render.as_ref().map(|render| render.id())).collect()
-        };
-        let before = (world.replicas(), renders(&world));
-        differing += before.0.iter().filter(|id| !backup.contains_key(&Key::Replica(**id))).count();
+        // Any new leader gives a global service the nodes that have got room for it since.
+        world.restart_coordinator();
+        world.pass(Duration::from_secs(10));
+        world.settle();
+        let (replicas, lines) = (world.replicas(), world.lines_of_renders());
+        differing += replicas.iter().filter(|id| !backup.contains_key(&Key::Replica(**id))).count();
         world.restore(backup, Resolution::Adopt);
         world.settle();
-        assert_eq!((world.replicas(), renders(&world)), before);
+        assert_eq!(world.replicas(), replicas);
+        let after = world.lines_of_renders();
+        assert!(after == lines, "{:?}", after.symmetric_difference(&lines).collect::<Vec<_>>());
     });
     assert!(differing > 0 || seeds::is_replay(), "no backup was behind");
 }
@@ -87,4 +103,54 @@ fn ending_a_hold_amid_changes_keeps_every_promise() {
         let is_known = |id: &ReplicaId| world.engine.fleet().replica(*id).is_some();
         assert!(world.replicas().iter().all(is_known));
     });
+}
+
+fn hooked(version: u32) -> shared::plan::Intent {
+    apply(&format!(
+        "[service.web]\ncommand = [\"works\", {version}]\nenv.HOOKED = \"yes\"\nroute = \"web.test\"\n\
+         before_deploy = [\"{}\", {version}]",
+        if version == 1 { "works" } else { "hangs" }
+    ))
+}
+
+#[test]
+fn adopting_starts_no_version_whose_before_deploy_has_not_finished() {
+    let mut world = World::calm(1);
+    world.complete(hooked(1));
+    let (backup, replicas) = (world.store.clone(), world.replicas());
+    world.begin(hooked(2));
+    world.pass(Duration::from_secs(10));
+    world.restore(backup, Resolution::Adopt);
+    world.settle();
+    assert_eq!(world.replicas(), replicas);
+}
+
+#[test]
+fn a_replica_that_was_routed_just_after_the_backup_is_known_to_be() {
+    let mut world = World::calm(1);
+    world.complete(hooked(1));
+    let (old, web) = (world.replicas(), "web".parse().unwrap());
+    world.begin(shared::plan::Intent::Restart { service: Clone::clone(&web) });
+    let backup = world.store.clone();
+    world
+        .until(|world| world.engine.fleet().replicas_of(&web).any(|it| it.phase == Phase::Routing));
+    world.restore(backup, Resolution::Adopt);
+    let new = world.engine.fleet().replicas_of(&web).find(|it| !old.contains(&it.id));
+    assert!(new.unwrap().exposed);
+}
+
+#[test]
+fn a_run_that_was_stopped_just_after_the_backup_does_not_run_again() {
+    let mut world = World::calm(1);
+    world.complete(apply("[job.report]\ncommand = [\"hangs\"]\ntimeout = \"30s\""));
+    let (id, service) = (ReplicaId::from_bits(1), "report".parse().unwrap());
+    let request = shared::job::RunRequest { id, service, command: Vec::new(), timeout: None };
+    world.engine.request_run(request, "someone", world.now).unwrap();
+    world.round(false);
+    world.pass(Duration::from_secs(10));
+    let backup = world.store.clone();
+    world.until(|world| world.processes().count() == 0);
+    world.restore(backup, Resolution::Adopt);
+    world.pass(Duration::from_secs(10));
+    assert!(world.engine.fleet().task(id).unwrap().state().has_ended());
 }

@@ -23,7 +23,7 @@ impl Draft {
         mode == Mode::Apply
             && self.new.spec.before_deploy.is_some()
             && !self.new.leaving
-            && (self.old.is_none() || self.replaces_replicas())
+            && (self.old.as_ref().is_none_or(|old| old.leaving) || self.replaces_replicas())
     }
 
     /// With no old replica serving, there is nothing to protect.

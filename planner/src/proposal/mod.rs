@@ -34,7 +34,7 @@ use shared::plan::{
     Blocker, BlockerCode, Impact, Intent, MAX_UNNAMED_SERVICES, Move, PLAN_FORMAT, Plan, PlanKind,
 };
 use shared::service::Artifact;
-use shared::wire::Problem;
+use shared::wire::{Problem, ProblemCode};
 
 use crate::Now;
 use crate::fleet::{Fleet, Target};
@@ -66,6 +66,14 @@ impl Proposer<'_> {
 
     fn draft(&mut self, intent: &Intent) -> Result<(), Problem> {
         let (fleet, revision) = (self.fleet, self.fleet.counters().revision.next());
+        // What is left of a failed first deploy may be a version whose `before_deploy` never ran.
+        if let Intent::Scale { service, .. } | Intent::Restart { service } = intent
+            && fleet.service(service).is_some_and(|it| it.leaving)
+            && fleet.operation_on_service(service).is_none()
+        {
+            let detail = format_args!("{service} is being removed; apply its file to keep it");
+            return Err(Problem::new(ProblemCode::Conflict, detail));
+        }
         self.drafts = match intent {
             Intent::Apply { file, prune } => Drafts::of_file(fleet, file, *prune, revision)?,
             Intent::Scale { service, count } => Drafts::scaling(fleet, service, *count, revision)?,

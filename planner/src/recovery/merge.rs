@@ -13,8 +13,8 @@ use shared::wire::replica::RunState;
 use super::{Inquiry, Mark, NodeRecords, answers, later_records, services};
 use crate::Now;
 use crate::fleet::{
-    Counters, Fleet, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Secret, Settings,
-    Stage, Task, TaskProgress, Volume,
+    Counters, Fleet, Hook, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Secret,
+    Settings, Stage, Task, TaskProgress, Volume,
 };
 use crate::render::backend_name;
 
@@ -40,7 +40,8 @@ pub fn resolve(
     let later: Vec<_> = later.into_iter().filter(|it| fleet.node(it.node.id).is_some()).collect();
     if !later.is_empty() {
         call_off_purges(fleet, now);
-        end_tasks(fleet, now);
+        end_tasks(fleet, now, |_| true);
+        forget_appointments(fleet);
         take_automatic_certificates(fleet, &later);
         if resolution == Resolution::Adopt {
             end_operations(fleet, now);
@@ -50,6 +51,12 @@ pub fn resolve(
         later.iter().for_each(|records| take_replicas(fleet, inquiry, records));
         services::merge(fleet, &later, resolution);
     }
+    note_exposure(fleet, inquiry);
+    // An order to stop a run leaves no mark in the counters.
+    end_tasks(fleet, now, |task| {
+        let answer = task.node.and_then(|node| inquiry.get(&node)?.as_ref().ok());
+        answer.is_some_and(|it| it.report.workloads.replica(task.id).is_none())
+    });
     fleet.put(Record::Settings(Settings { hold: None, ..fleet.settings().clone() }));
 }
 
@@ -122,6 +129,7 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
     let failure =
         Failure { rolled_back: false, ..Failure::because("its outcome was lost with the store") };
     for operation in fleet.running_operations().cloned().collect::<Vec<_>>() {
+        take_back_unprepared(fleet, &operation);
         let mut operation = Operation::clone(&operation);
         (operation.failure, operation.paused) = (Some(failure.clone()), false);
         // The steward ends its own, once it has put their nodes back.
@@ -129,6 +137,18 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
             operation = operation.at(Stage::Ended, now.wall);
         }
         fleet.put(Record::Operation(Arc::new(operation)));
+    }
+}
+
+/// Without its operation, a version would start although its `before_deploy` may never have run.
+/// If it has, a node has that version, and the merge brings it back.
+fn take_back_unprepared(fleet: &mut Fleet, operation: &Operation) {
+    for (name, _) in operation.holds.gates.iter().filter(|(_, gate)| gate.hook != Hook::Done) {
+        match (operation.previous.services.get(name), fleet.service(name)) {
+            (Some(old), _) => fleet.put(Record::Service(old.clone())),
+            (None, Some(_)) => fleet.delete_service(name),
+            (None, None) => {}
+        }
     }
 }
 
@@ -157,14 +177,17 @@ fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
     }
 }
 
-/// They have ended long ago, and a node that was told of one again would run it again. Nor is it
-/// known which due times have had their runs, so each job goes on from now.
-fn end_tasks(fleet: &mut Fleet, now: Now) {
+/// They have ended long ago, and a node that was told of one again would run it again.
+fn end_tasks(fleet: &mut Fleet, now: Now, is_past: impl Fn(&Task) -> bool) {
     let failure = Failure::because("its outcome was lost with the store");
-    for task in fleet.active_tasks().cloned().collect::<Vec<_>>() {
+    for task in fleet.active_tasks().filter(|task| is_past(task)).cloned().collect::<Vec<_>>() {
         let progress = TaskProgress::Failed { at: now.wall, failure: failure.clone() };
         fleet.put_task(Task { progress, ..Task::clone(&task) }, now);
     }
+}
+
+/// It is not known which due times have had their runs, so each job goes on from now.
+fn forget_appointments(fleet: &mut Fleet) {
     for job in fleet.jobs().map(|job| job.name().clone()).collect::<Vec<_>>() {
         fleet.delete(Key::Appointment(job));
     }
@@ -212,6 +235,25 @@ fn take_replicas(fleet: &mut Fleet, inquiry: &Inquiry, records: &NodeRecords) {
             operation: None,
             ..replica.clone()
         }));
+    }
+}
+
+/// A proxy may have a replica that neither the store nor its node knows to be routed.
+fn note_exposure(fleet: &mut Fleet, inquiry: &Inquiry) {
+    for (node, testimony) in answers(inquiry) {
+        let is_edge = fleet.edges().any(|edge| edge.id == node);
+        let backends = testimony.render.iter().flat_map(|render| render.backends());
+        let rendered = backends.flat_map(|(_, backend)| backend.servers.keys());
+        let lingering = testimony.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
+        for server in rendered.chain(lingering.map(|it| &it.at.server)) {
+            let known = server.as_str().parse().ok().and_then(|id| fleet.replica(id));
+            if let Some(old) = known.filter(|it| !it.exposed || (it.internal_only && is_edge)) {
+                let phase = if old.phase == Phase::Starting { Phase::Routing } else { old.phase };
+                let replica =
+                    Replica { phase, exposed: true, internal_only: !is_edge, ..old.clone() };
+                fleet.put(Record::Replica(replica));
+            }
+        }
     }
 }
 

@@ -30,7 +30,9 @@ pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) 
         let all = || copies.iter().copied().chain(stored.as_deref());
         let Some(newest) = all().max_by_key(|service| service.revision) else { continue };
         let mut service = match (resolution, &stored) {
-            (Resolution::Adopt, _) => adopted(fleet, newest, stored.as_deref(), &ahead),
+            (Resolution::Adopt, _) => {
+                adopted(fleet, &prepared(fleet, newest), stored.as_deref(), &ahead)
+            }
             (Resolution::Enforce, Some(stored)) => Service::clone(stored),
             (Resolution::Enforce, None) => leaving(newest),
         };
@@ -58,6 +60,19 @@ pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) 
             _ => fleet.revise(service, OperationId::default()),
         }
     }
+}
+
+/// Nodes hear of a version before its `before_deploy` has run. Unless a replica shows that it has,
+/// the service keeps the program that it runs.
+fn prepared(fleet: &Fleet, newest: &Service) -> Service {
+    let mut service = newest.clone();
+    let running = fleet.replicas_of(newest.name()).map(|replica| replica.revision).max();
+    let has_begun = fleet.replicas_of(newest.name()).any(|it| it.revision == newest.run_revision);
+    if let Some(revision) = running.filter(|_| newest.spec.before_deploy.is_some() && !has_begun) {
+        Arc::make_mut(&mut service.spec).run = newest.run_of(revision).clone();
+        service.run_revision = revision;
+    }
+    service
 }
 
 fn leaving(service: &Service) -> Service {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ReplicaId, ServiceName};
+use shared::route::Route;
 use shared::service::Count;
 use shared::status::Failure;
 use shared::units::{Moment, Period};
@@ -301,6 +302,20 @@ impl<'a, 'b> Handover<'a, 'b> {
         }
     }
 
+    /// Those that an abandoned roll-back could not return. One that another service has too must
+    /// change hands in one step, which takes an operation.
+    fn may_settle_routes(&self, service: &Service) -> bool {
+        let is_its_own = |route: &Route| self.step.fleet.claimants(&route.claim()).count() == 1;
+        let mut replicas = self.step.fleet.replicas_of(self.name);
+        self.operation.is_none()
+            && !service.leaving
+            && service.published != service.spec.routes
+            && self.progress.slots_to_go == 0
+            && !service.awaits_externals()
+            && replicas.any(|replica| replica.exposed && self.step.is_available(replica))
+            && service.published.iter().chain(&service.spec.routes).all(is_its_own)
+    }
+
     /// Forgets what no replica runs any more, global slots whose node has been removed, and a
     /// service whose abandoned removal has finished.
     fn tidy(&mut self, service: &Service) {
@@ -309,6 +324,9 @@ impl<'a, 'b> Handover<'a, 'b> {
             return self.step.fleet.delete_service(self.name);
         }
         let fleet = &*self.step.fleet;
+        if self.may_settle_routes(service) {
+            return super::stages::switch(self.step.fleet, service, None, self.step.now);
+        }
         let used = |revision| fleet.replicas_of(self.name).any(|r| r.revision == revision);
         let obsolete = |slot: &crate::placement::Assignment| {
             service.count == Count::Global

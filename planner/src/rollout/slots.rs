@@ -149,7 +149,7 @@ impl Handover<'_, '_> {
             let lost = observed.node(assignment.node).lost;
             let lifecycle = self.step.fleet.node(assignment.node).map(|node| node.lifecycle);
             let is_moving_in = slot.outdated.iter().all(|old| old.node != assignment.node)
-                && slot.outdated.iter().any(|old| self.step.is_healthy(old));
+                && slot.outdated.iter().any(|old| !self.step.is_out_of_action(old));
             let is_held = match &slot.current {
                 Some(current) => trial.is_some() && self.step.is_available(current),
                 None => is_gated || (trial.is_some() && !canaries.contains(&assignment.slot)),
@@ -322,7 +322,7 @@ impl Handover<'_, '_> {
         let operation = self.operation_id().filter(|_| !was_failing);
         let is_planned = self.operation.as_ref().is_some_and(|it| it.failure.is_none());
         let gives_way = !is_planned
-            && slot.len() == 0
+            && slot.staying().all(|old| old.node != assignment.node)
             && self.step.would_crowd_out_a_successor(assignment.node, service.spec.run.reserve);
         if within_budget && !gives_way && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use shared::ids::OperationId;
 use shared::plan::{Mode, PlanKind};
 use shared::service::{Count, ServiceSpec};
 use shared::status::Failure;
@@ -20,7 +21,7 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
     let fleet = &mut *step.fleet;
     for service in services_of(fleet, &operation) {
         match stage {
-            Stage::Switching => switch(fleet, &service, &operation, step.now),
+            Stage::Switching => switch(fleet, &service, Some(operation.id), step.now),
             Stage::Retiring if service.leaving => {
                 let slots = Vec::new();
                 fleet.put(Record::Service(Arc::new(Service { slots, ..Service::clone(&service) })));
@@ -57,18 +58,19 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
     fleet.put(Record::Operation(Arc::new(operation.at(stage, step.now.wall))));
 }
 
-fn switch(fleet: &mut Fleet, service: &Service, operation: &Operation, now: crate::Now) {
+pub fn switch(
+    fleet: &mut Fleet,
+    service: &Service,
+    operation: Option<OperationId>,
+    now: crate::Now,
+) {
     let switched = service.switched();
     let routes = &switched.published;
     if *routes != service.published {
         let shown =
             if routes.is_empty() { "none".into() } else { joined(routes.iter().take(5), ", ") };
         let more = if routes.len() > 5 { ", …" } else { "" };
-        fleet.log(
-            now,
-            Some(operation.id),
-            format!("{}: routes are now {shown}{more}", service.name()),
-        );
+        fleet.log(now, operation, format!("{}: routes are now {shown}{more}", service.name()));
     }
     if switched != *service {
         fleet.put(Record::Service(Arc::new(switched)));
@@ -81,8 +83,9 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     let (previous, revision) = (&operation.previous, fleet.next_revision());
     fleet.log(step.now, Some(operation.id), format!("rolling back: {}", failure.reason));
     for name in operation.services() {
-        let restored =
-            previous.services.get(name).map(|old| Service { revision, ..Service::clone(old) });
+        // One that was on its way out goes like a new one: its routes first, and then its replicas.
+        let restored = previous.services.get(name).filter(|old| !old.leaving);
+        let restored = restored.map(|old| Service { revision, ..Service::clone(old) });
         if let (PlanKind::Movement, Some(old), Some(current)) =
             (operation.mode.kind(), previous.services.get(name), fleet.service(name))
         {
