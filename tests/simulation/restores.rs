@@ -8,7 +8,8 @@ use kit::model::apply;
 use planner::fleet::{Key, Phase, Record};
 use planner::recovery::{Inquiry, NodeRecords, Testimony};
 use rand::Rng;
-use shared::ids::ReplicaId;
+use shared::ids::{ReplicaId, Slot};
+use shared::plan::Intent;
 use shared::recovery::{HoldCause, Resolution};
 
 use crate::seeds;
@@ -41,6 +42,8 @@ impl World {
             (id, Ok(Testimony { host, report: Arc::new(machine.report()), records, render }))
         };
         let inquiry: Inquiry = witnesses.into_iter().map(testify).collect();
+        // Again, since a late order may have started something during the hold.
+        self.ledger.begin_restore();
         self.store = backup;
         self.start_coordinator(Some(HoldCause::Empty));
         self.engine.end_hold(&inquiry, &Default::default(), resolution, "someone", self.clock());
@@ -105,7 +108,7 @@ fn ending_a_hold_amid_changes_keeps_every_promise() {
     });
 }
 
-fn hooked(version: u32) -> shared::plan::Intent {
+fn hooked(version: u32) -> Intent {
     apply(&format!(
         "[service.web]\ncommand = [\"works\", {version}]\nenv.HOOKED = \"yes\"\nroute = \"web.test\"\n\
          before_deploy = [\"{}\", {version}]",
@@ -130,7 +133,7 @@ fn a_replica_that_was_routed_just_after_the_backup_is_known_to_be() {
     let mut world = World::calm(1);
     world.complete(hooked(1));
     let (old, web) = (world.replicas(), "web".parse().unwrap());
-    world.begin(shared::plan::Intent::Restart { service: Clone::clone(&web) });
+    world.begin(Intent::Restart { service: Clone::clone(&web) });
     let backup = world.store.clone();
     world
         .until(|world| world.engine.fleet().replicas_of(&web).any(|it| it.phase == Phase::Routing));
@@ -153,4 +156,30 @@ fn a_run_that_was_stopped_just_after_the_backup_does_not_run_again() {
     world.restore(backup, Resolution::Adopt);
     world.pass(Duration::from_secs(10));
     assert!(world.engine.fleet().task(id).unwrap().state().has_ended());
+}
+
+#[test]
+fn a_migration_that_the_backup_has_as_under_way_never_touches_the_live_data() {
+    for (resolution, has_finished) in [
+        (Resolution::Adopt, true),
+        (Resolution::Enforce, true),
+        (Resolution::Adopt, false),
+        (Resolution::Enforce, false),
+    ] {
+        let mut world = World::calm(1);
+        world.complete(apply("[service.db]\ncommand = [\"works\"]\nvolumes.data = \"data\""));
+        let (service, to) = ("db".parse().unwrap(), "host-2".parse().unwrap());
+        let id = world.begin(Intent::Migrate { service, slot: Slot(1), to });
+        let backup = world.store.clone();
+        if has_finished {
+            world.end_of(id);
+        }
+        let replicas = world.replicas();
+        world.restore(backup, resolution);
+        world.settle();
+        assert_eq!(world.replicas(), replicas, "{resolution:?}");
+        let volumes = world.engine.fleet().volumes().map(|it| (it.node, it.stored_as()));
+        let folders: Vec<_> = volumes.collect();
+        assert!(folders.len() == 2 && folders[0] != folders[1], "{folders:?}");
+    }
 }

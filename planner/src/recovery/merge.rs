@@ -6,11 +6,10 @@ use std::sync::Arc;
 use shared::credentials::Revocations;
 use shared::ids::{NodeId, ReplicaId};
 use shared::recovery::Resolution;
-use shared::status::Failure;
 use shared::wire::Fence;
 use shared::wire::replica::RunState;
 
-use super::{Inquiry, Mark, NodeRecords, answers, later_records, services};
+use super::{Inquiry, Mark, NodeRecords, answers, later_records, migrations, services};
 use crate::Now;
 use crate::fleet::{
     Counters, Fleet, Hook, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Secret,
@@ -29,6 +28,7 @@ pub fn resolve(
     let Some(known) = fleet.hold().map(|hold| hold.known) else { return };
     let later = later_records(inquiry, known);
     raise_counters(fleet, inquiry);
+    let migrations = migrations::end_all(fleet, now);
     for (name, at) in &revocations.0 {
         if !fleet.revocations().covers(name, *at) {
             fleet.revoke_until(name, *at);
@@ -51,6 +51,7 @@ pub fn resolve(
         later.iter().for_each(|records| take_replicas(fleet, inquiry, records));
         services::merge(fleet, &later, resolution);
     }
+    migrations.iter().for_each(|migration| migrations::settle(fleet, inquiry, migration));
     note_exposure(fleet, inquiry);
     // An order to stop a run leaves no mark in the counters.
     end_tasks(fleet, now, |task| {
@@ -126,8 +127,7 @@ fn call_off_purges(fleet: &mut Fleet, now: Now) {
 
 /// The fleet has moved on from them, and a roll-back would undo what has just been adopted.
 fn end_operations(fleet: &mut Fleet, now: Now) {
-    let failure =
-        Failure { rolled_back: false, ..Failure::because("its outcome was lost with the store") };
+    let failure = super::outcome_lost();
     for operation in fleet.running_operations().cloned().collect::<Vec<_>>() {
         take_back_unprepared(fleet, &operation);
         let mut operation = Operation::clone(&operation);
@@ -179,7 +179,7 @@ fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
 
 /// They have ended long ago, and a node that was told of one again would run it again.
 fn end_tasks(fleet: &mut Fleet, now: Now, is_past: impl Fn(&Task) -> bool) {
-    let failure = Failure::because("its outcome was lost with the store");
+    let failure = super::outcome_lost();
     for task in fleet.active_tasks().filter(|task| is_past(task)).cloned().collect::<Vec<_>>() {
         let progress = TaskProgress::Failed { at: now.wall, failure: failure.clone() };
         fleet.put_task(Task { progress, ..Task::clone(&task) }, now);

@@ -6,6 +6,7 @@
 mod deposit;
 mod differences;
 mod merge;
+mod migrations;
 mod services;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use shared::ids::{EventId, NodeId, Revision};
 use shared::proxy::render::Render;
 use shared::recovery::HoldCause;
+use shared::status::Failure;
 use shared::wire::node::{HostFacts, NodeReport};
 
 use crate::fleet::Counters;
@@ -60,6 +62,10 @@ pub struct Testimony {
 
 /// For each node that was asked: its answer, or why there is none.
 pub type Inquiry = BTreeMap<NodeId, Result<Testimony, String>>;
+
+fn outcome_lost() -> Failure {
+    Failure { rolled_back: false, ..Failure::because("its outcome was lost with the store") }
+}
 
 fn answers(inquiry: &Inquiry) -> impl Iterator<Item = (NodeId, &Testimony)> {
     inquiry.iter().filter_map(|(id, answer)| Some((*id, answer.as_ref().ok()?)))
