@@ -67,7 +67,8 @@ fn prepare_process() {
     crate::logging::start();
 
     // Each replica and each node takes descriptors, and the usual soft limit is 1,024.
-    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+    use nix::sys::resource::Resource::RLIMIT_NOFILE;
+    use nix::sys::resource::{getrlimit, setrlimit};
     if let Ok((soft, hard)) = getrlimit(RLIMIT_NOFILE) {
         let _ = setrlimit(RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
     }

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use shared::digest::Digest;
 use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
-use shared::fleet_file::{self, Attachments, FileError, FleetFile, MAX_FILE_SIZE};
-use shared::fleet_file::{ImageFile, ShippedImage};
+use shared::fleet_file::{
+    self, Attachments, FileError, FleetFile, ImageFile, MAX_FILE_SIZE, ShippedImage,
+};
 use shared::invalid;
 use shared::service::Artifact;
 use shared::text::{Invalid, counted, joined};

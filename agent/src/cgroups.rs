@@ -1,9 +1,8 @@
 //! Limits, through the kernel's control groups: version 2, or version 1 where a host still has it.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};

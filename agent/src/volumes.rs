@@ -2,18 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
-
-use crate::docker::container::Bind;
-use anyhow::{Context, ensure};
-use shared::volume::Mount;
-use shared::volume::VolumeId;
-use shared::wire::replica::WantedReplica;
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use shared::volume::{Mount, VolumeId};
+use shared::wire::replica::WantedReplica;
 use transport::disk;
 
 use crate::accounts::{self, Account};
+use crate::docker::container::Bind;
 
 pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.

@@ -21,7 +21,6 @@ use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
 use shared::service::MAX_REPLICAS;
-
 use shared::wire::coordinators::MAX_COORDINATORS;
 pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};

@@ -1,8 +1,7 @@
 //! The commands about nodes, their groups and their volumes.
 
 use clap::{Args, Subcommand};
-use shared::ids::NodeName;
-use shared::ids::{ServiceName, Slot};
+use shared::ids::{NodeName, ServiceName, Slot};
 use shared::wire::node::Label;
 
 use super::{ChangeFlags, pair};

@@ -10,7 +10,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use agent::proxy::Haproxy;
-
 use coordinator::CLIENT_FILE;
 use daemon::Daemons;
 use hosts::Hosts;

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use shared::route::Route;
 use toml::Value;
 
-use super::Service;
 use super::compose::Compose;
 use super::draft::{Draft, Kind, table, text};
-use super::traefik;
 use super::yaml::{Mistake, Node};
+use super::{Service, traefik};
 
 /// Images that other services call, and that should not face the world, with their ports.
 const STORES: &[(&str, u16)] = &[

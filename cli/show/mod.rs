@@ -9,10 +9,8 @@ mod status;
 use console::{measure_text_width, style};
 pub use jobs::{jobs, runs};
 pub use nodes::{groups, node_details, volumes};
-pub use plan::edit_lines;
-pub use plan::{plan, reason_lines};
-pub use status::or_dash;
-pub use status::{coordinators, proxies, status};
+pub use plan::{edit_lines, plan, reason_lines};
+pub use status::{coordinators, or_dash, proxies, status};
 
 /// Left-aligned columns under a dim header. A row may be shorter; its last cell sets no width.
 pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> String {

@@ -5,13 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::fleet::MigrationStep;
-use shared::ids::OperationId;
-use shared::ids::ServiceName;
-use shared::ids::{GroupName, NodeId, NodeName, ReplicaId};
+use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::provider::{Call, Instance, InstanceId, Inventory};
-use shared::service::Count;
-use shared::service::RunSpec;
+use shared::service::{Count, RunSpec};
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
@@ -21,7 +17,7 @@ use shared::wire::proxy::{Hold, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
 use shared::wire::workload::{Copied, Gauge};
 
-use crate::fleet::{Fleet, Lifecycle, Replica, Service};
+use crate::fleet::{Fleet, Lifecycle, MigrationStep, Replica, Service};
 use crate::movement::Brake;
 
 const TAKEN_PORT_MEMORY: Duration = Duration::from_secs(600);

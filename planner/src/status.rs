@@ -1,6 +1,8 @@
 //! What is wanted and what was seen, put together for people.
 
 use shared::ids::EventId;
+use shared::plan::Mode;
+use shared::service::Limits;
 use shared::status::{
     ExternalStatus, NodeState, NodeStatus, OperationStatus, ProxyStatus, ReplicaState,
     ReplicaStatus, ServiceStatus, Status, VolumeStatus,
@@ -16,8 +18,6 @@ use crate::observed::{Condition, Observed};
 use crate::render::Member;
 use crate::rollout::{Rollout, WaitKind};
 use crate::upkeep::Steward;
-use shared::plan::Mode;
-use shared::service::Limits;
 
 pub struct View<'a> {
     pub fleet: &'a Fleet,

@@ -1,8 +1,7 @@
 //! SHA-256 digests: the ids of artifacts, files, renders and plans.
 
-use std::fmt;
-use std::io;
 use std::str::FromStr;
+use std::{fmt, io};
 
 use serde::Serialize;
 use sha2::{Digest as _, Sha256};

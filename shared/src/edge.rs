@@ -9,10 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::acme::{self, AcmeSpec};
+use crate::flaw::{Flaw, require, require_period};
 use crate::invalid;
 use crate::proxy::{BUILT_IN_MAPS, FileName, map};
 use crate::route::{Host, HttpRoute, PathPrefix, Route, Tls};
-use crate::service::{Artifact, Flaw, MAX_LAUNCH_BYTES, require, require_period};
+use crate::service::{Artifact, MAX_LAUNCH_BYTES};
 use crate::settings::Listen;
 use crate::text::{Invalid, checked_text, quoted};
 use crate::traffic::Snippet;

@@ -6,9 +6,10 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require, require_period};
 use crate::provider::MAX_INSTANCES;
 use crate::schedule::Window;
-use crate::service::{Flaw, MAX_LAUNCH_BYTES, require, require_period};
+use crate::service::MAX_LAUNCH_BYTES;
 use crate::text::{Invalid, quoted};
 use crate::units::Period;
 use crate::{invalid, serde_as_text};

@@ -5,9 +5,10 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require, require_period};
 use crate::ids::{NodeName, OperationId, ProjectName, ReplicaId, ServiceName};
 use crate::schedule::Timetable;
-use crate::service::{Flaw, MAX_WAIT, require, require_period};
+use crate::service::MAX_WAIT;
 use crate::status::shown_as_json_name;
 use crate::template::Template;
 use crate::units::{Period, Timestamp};

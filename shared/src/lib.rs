@@ -7,6 +7,7 @@ pub mod credentials;
 pub mod digest;
 pub mod edge;
 pub mod explanation;
+pub mod flaw;
 pub mod fleet_file;
 pub mod group;
 pub mod ids;

@@ -7,9 +7,9 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require};
 use crate::ids::NodeName;
 use crate::serde_as_text;
-use crate::service::{Flaw, require};
 use crate::text::{Invalid, joined};
 use crate::wire::node::Label;
 

@@ -3,10 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require, require_period};
 use crate::group::Share;
 use crate::ids::{OperationId, Revision};
 use crate::plan::Edit;
-use crate::service::{Flaw, MAX_REPLICAS, require, require_period};
+use crate::service::MAX_REPLICAS;
 use crate::units::{Cpu, Period, Timestamp};
 
 /// A new revision first gets a share of the traffic, beside the old one.

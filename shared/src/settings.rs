@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{Flaw, require, require_period};
+use crate::flaw::{Flaw, require, require_period};
 use crate::text::{Invalid, quoted};
 use crate::units::Period;
 use crate::{invalid, serde_as_text};

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use crate::ids::ServiceName;
-use crate::secret::{Piece, SecretName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::ids::ServiceName;
+use crate::secret::{Piece, SecretName};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]

@@ -7,9 +7,9 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require, require_period};
 use crate::invalid;
 use crate::route::Host;
-use crate::service::{Flaw, require, require_period};
 use crate::text::{Invalid, checked_text, joined, quoted};
 use crate::units::Period;
 

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flaw::{Flaw, require};
 use crate::ids::{ServiceName, Slot, VolumeName};
-use crate::service::{Flaw, require};
 use crate::text::{Invalid, checked_text, quoted};
 use crate::{invalid, serde_as_text};
 

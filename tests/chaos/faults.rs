@@ -63,7 +63,8 @@ pub struct Spell {
 }
 
 fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
-    use {Fault::*, Harm::*};
+    use Fault::*;
+    use Harm::*;
     let mut deck = vec![Leader(CutOff), Worker(Paused), Edge(Paused), Edge(CutOff)];
     deck.extend([Worker(CutOff), WorkerLost, HostKilled]);
     if store == Store::Etcd {

@@ -123,7 +123,7 @@ fn a_call_that_fails_returns_the_node_until_it_is_to_be_terminated() {
     let recycle = begin(&site, "node recycle vm-1");
     await_output(&site, "why vm-1", "could not terminate vm-1");
     run(&site, "node ls").ok().says("deleting (requested)").says("the cloud is out of order");
-    run(&site, &format!("op abort {recycle} --yes")).ok();
+    run(&site, &format!("op abort {recycle} --yes")).exits(1).says("past the point of return");
     run(&site, &format!("op watch {recycle}")).exits(1).says("past the point of return");
     run(&site, "node uncordon vm-1 --yes").exits(1);
     site.cloud().faults.clear();

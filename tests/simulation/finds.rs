@@ -286,3 +286,13 @@ fn a_route_that_a_roll_back_had_to_leave_comes_back_by_itself() {
     world.settle();
     assert_eq!(world.stored_service(&site).unwrap().published.len(), 1);
 }
+
+#[test]
+fn no_roll_back_returns_to_a_first_deploy_that_failed() {
+    let mut world = World::after_an_abandoned_roll_back(&format!("{SITE}env.VERSION = \"1\"\n"));
+    let id = world.begin(apply(SITE));
+    world.cut_off("host-5", false);
+    assert_eq!(world.end_of(id).state, OperationState::Succeeded);
+    let back = Intent::Rollback { service: "site".parse().unwrap(), to: None };
+    assert!(world.engine.preview(back, world.now).is_err());
+}

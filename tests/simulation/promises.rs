@@ -43,7 +43,9 @@ impl World {
         self.hosts.values().flat_map(move |host| {
             let servers = host.proxy.iter().flat_map(|it| it.servers.iter().map(move |s| (it, s)));
             let counts = servers.filter(move |(proxy, (at, server))| {
-                let mut calls = self.counted(host).flat_map(|process| &process.replica.calls);
+                let callers =
+                    self.counted(host).filter(|it| !host.overlooked.contains(&it.replica.id));
+                let mut calls = callers.flat_map(|process| &process.replica.calls);
                 host.is_edge
                     || (calls.any(|call| proxy.calls.get(call) == Some(&at.backend))
                         && !host.overlooked.contains(&server.replica))

@@ -116,13 +116,6 @@ impl<A> Route<A> {
         Self { body_time, ..self }
     }
 
-    /// For a handler that takes its body as untyped JSON.
-    #[must_use]
-    pub fn takes<T: JsonSchema>(mut self) -> Self {
-        self.types.request = Some(Content::json::<T>());
-        self
-    }
-
     /// For a handler that makes its own `HttpResponse`, with this as JSON.
     #[must_use]
     pub fn answers<T: JsonSchema>(mut self) -> Self {

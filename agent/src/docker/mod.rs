@@ -9,10 +9,10 @@ mod engine;
 pub(crate) mod exec;
 mod images;
 
+use std::net::IpAddr;
+
 pub use engine::{DEFAULT_SOCKET, Docker};
 pub use images::Images;
-
-use std::net::IpAddr;
 
 /// The host's address on Docker's default bridge.
 pub fn bridge_address() -> Option<IpAddr> {

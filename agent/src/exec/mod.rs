@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use actix_web::HttpResponse;
 use actix_web::web::{Bytes, Data, Json, Path, Payload};
+use channel::FrameReader;
 use futures_util::stream;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -25,7 +26,6 @@ use transport::server::Answer;
 use crate::api::Shared;
 use crate::keeper::inherited_env;
 use crate::replicas::replica_dir;
-use channel::FrameReader;
 
 const MAX_SESSIONS: usize = 64;
 const BEAT: Duration = Duration::from_secs(1);

@@ -6,7 +6,6 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::docker::container::{self, Running};
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use shared::wire::replica::Cause;
@@ -17,6 +16,7 @@ use transport::disk::{self, Survives};
 use super::{
     COMMAND, ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env,
 };
+use crate::docker::container::{self, Running};
 
 /// A process that need not be our child. Unlike a pid, it can never come to mean another.
 #[derive(Debug, Clone)]

@@ -4,6 +4,7 @@ pub mod archive;
 pub mod reader;
 
 use actix_web::web::{self, Data, Json, Path, Query};
+use reader::Reader;
 use shared::ids::ReplicaId;
 use shared::wire::logs::{ReplicaLog, ReplicaLogQuery, line_count};
 use shared::wire::{Problem, ProblemCode};
@@ -11,7 +12,6 @@ use transport::server::Answer;
 
 use crate::api::Shared;
 use crate::replicas::replica_dir;
-use reader::Reader;
 
 pub async fn of_replica(
     shared: Data<Shared>,

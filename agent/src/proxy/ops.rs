@@ -6,7 +6,6 @@ use anyhow::Context;
 use shared::proxy::op::{Op, ServerRef};
 use shared::proxy::render::Render;
 use shared::proxy::{FileName, map};
-
 use shared::text::joined;
 
 use super::certificates;

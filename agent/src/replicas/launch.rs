@@ -3,21 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::net::TcpListener;
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::docker::container::{self, Recipe};
-use crate::docker::{Images, attendant};
-use crate::provisions;
-use crate::reports::Reporter;
 use anyhow::{Context, ensure};
 use shared::service::MAX_ARTIFACT_ENTRIES;
 use shared::wire::node::NodeReport;
-use shared::wire::replica::WantedSet;
-use shared::wire::replica::{Cause, Restart, RunAs, WantedReplica};
+use shared::wire::replica::{Cause, Restart, RunAs, WantedReplica, WantedSet};
 use shared::wire::workload::WantedContainer;
-use std::time::Duration;
 use tokio::sync::watch;
 use transport::blobs::Blobs;
 use transport::disk;
@@ -25,7 +19,11 @@ use transport::disk;
 use super::supervisor::History;
 use crate::accounts::{self, Account};
 use crate::cgroups::Cgroups;
+use crate::docker::container::{self, Recipe};
+use crate::docker::{Images, attendant};
 use crate::keeper::{self, Ending, Keepers, Kept, Launch, Unit};
+use crate::provisions;
+use crate::reports::Reporter;
 
 /// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
 /// reboot they are unpacked again.

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
-use crate::docker::container::{Handle, Running};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use shared::route::RequestPath;
@@ -15,6 +14,7 @@ use tokio::net::TcpStream;
 use transport::client::root_cause;
 
 use crate::accounts::Account;
+use crate::docker::container::{Handle, Running};
 use crate::keeper::{Keepers, inherited_env};
 
 const MAX_BODY_BYTES: usize = 64 << 10;

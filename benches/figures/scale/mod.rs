@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use agents::Agents;
 use kit::network::Namespace;
 use kit::{Running, Scratch, Signal};
-use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
 
 use crate::api::Api;
 use crate::times::{Times, poll, timed};

@@ -10,8 +10,7 @@ use http_body_util::BodyExt;
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use reqwest::{Certificate, Client, redirect};
 use shared::acme::AcmeSpec;
-use shared::units::Period;
-use shared::units::Size;
+use shared::units::{Period, Size};
 
 const MAX_ANSWER: Size = Size(1 << 20);
 

@@ -28,10 +28,9 @@ use std::sync::Arc;
 
 use access::Caller;
 pub use access::admit;
+use actix_web::HttpRequest;
 pub use blobs::RESERVE;
 pub use routes::{Who, api};
-
-use actix_web::HttpRequest;
 use shared::ids::NodeId;
 use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};

@@ -71,7 +71,7 @@ pub fn files_for_newcomer(dir: &Path) -> anyhow::Result<CoordinatorFiles> {
     Ok(CoordinatorFiles { files })
 }
 
-/// Returns whether the folder has changed. One that has them already keeps its own.
+/// Returns whether the folder has changed. One that has them already, for this prefix, keeps its own.
 pub fn take_in_files(
     dir: &Path,
     CoordinatorFiles { files }: &CoordinatorFiles,
@@ -82,7 +82,12 @@ pub fn take_in_files(
     if Authority::exists_in(dir) {
         let is_same = Digest::of(fs::read(dir.join(CA_FILE))?) == Digest::of(&files[CA_FILE].0);
         ensure!(is_same, "it belongs to the coordinator of another fleet");
-        if NEEDED.iter().all(|name| dir.join(name).exists()) {
+        // After a restore the fleet has a new prefix, and the old one would have a leader of its own.
+        let prefix = |text: &[u8]| toml::from_slice::<toml::Table>(text).ok()?.remove("prefix");
+        let own = fs::read(dir.join(access::FILE)).unwrap_or_default();
+        if prefix(&own) == prefix(&files[access::FILE].0)
+            && NEEDED.iter().all(|name| dir.join(name).exists())
+        {
             return Ok(false);
         }
     }

@@ -101,10 +101,10 @@ impl Fleet {
     }
 
     pub(crate) fn mark_failed(&mut self, name: &ServiceName, operation: OperationId) {
-        let failed = self.revisions_of(name).find(|past| past.operation == operation).cloned();
-        failed
-            .into_iter()
-            .for_each(|past| self.put(Record::Revision(PastRevision { failed: true, ..past })));
+        let failed = self.revisions_of(name).filter(|past| past.operation == operation);
+        for past in failed.cloned().collect::<Vec<_>>() {
+            self.put(Record::Revision(PastRevision { failed: true, ..past }));
+        }
     }
 
     /// The last revision of each of the three last versions that did not fail: the one that runs, the

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shared::edge::ProxySpec;
+use shared::flaw::Flaw;
 use shared::fleet_file::FleetFile;
 use shared::group::{GroupSpec, MAX_GROUPS};
 use shared::ids::{GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName};
 use shared::plan::ChangeKind;
-use shared::service::{Count, Flaw, ServiceSpec};
+use shared::service::{Count, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::wire::Problem;
 

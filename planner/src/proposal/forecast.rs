@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::local_forecast;
 use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
 use shared::ids::{ReplicaId, Slot};
@@ -15,6 +14,7 @@ use shared::service::{Count, ServiceSpec};
 use shared::wire::node::NodeRole;
 
 use super::drafts::{Draft, Drafts};
+use super::local_forecast;
 use crate::deploy::{Baseline, judge};
 use crate::fleet::{Fleet, Service, Settings};
 use crate::observed::Observed;

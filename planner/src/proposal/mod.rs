@@ -67,7 +67,9 @@ impl Proposer<'_> {
     fn draft(&mut self, intent: &Intent) -> Result<(), Problem> {
         let (fleet, revision) = (self.fleet, self.fleet.counters().revision.next());
         // What is left of a failed first deploy may be a version whose `before_deploy` never ran.
-        if let Intent::Scale { service, .. } | Intent::Restart { service } = intent
+        if let Intent::Scale { service, .. }
+        | Intent::Restart { service }
+        | Intent::Rollback { service, .. } = intent
             && fleet.service(service).is_some_and(|it| it.leaving)
             && fleet.operation_on_service(service).is_none()
         {

@@ -10,12 +10,11 @@ use shared::wire::{Problem, ProblemCode};
 
 use super::Proposal;
 use super::drafts::{Draft, NodeDraft};
-use crate::Now;
 use crate::fleet::{
     Admission, EdgeImpact, Fleet, Key, Operation, Previous, Record, Stage, Target, Volume,
 };
-use crate::movement;
 use crate::observed::Observed;
+use crate::{Now, movement};
 
 const AUDITED_TARGETS: usize = 20;
 

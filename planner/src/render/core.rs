@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::local::{self, Call};
 use shared::digest::Digest;
 use shared::edge::ProxySpec;
 use shared::proxy::render::{Core, Mode, RENDER_FORMAT, lines};
@@ -15,6 +14,7 @@ use shared::traffic::Snippet;
 
 use super::certificates::CRT_LIST;
 use super::contribution::TcpPort;
+use super::local::{self, Call};
 use super::profile::Profile;
 
 #[derive(Default)]

@@ -24,17 +24,16 @@ mod wanted;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use canary::weights as canary_weights;
 use handover::{Handover, Stamps};
+pub use migration::{Transfer, transfers};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ServiceName};
-use shared::wire::node::NodeRole;
-
-pub use canary::weights as canary_weights;
-pub use migration::{Transfer, transfers};
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
+use shared::wire::node::NodeRole;
 pub use tasks::node_for;
 pub use wait::{Wait, WaitKind};
 pub use wanted::{artifacts_for, wanted_replicas, wanted_set};

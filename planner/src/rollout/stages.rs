@@ -120,8 +120,13 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
             }
             (None, None) => continue,
         };
+        let is_going = service.leaving;
         fleet.mark_failed(name, operation.id);
         fleet.revise(service, operation.id);
+        // That revision has the failed definition too, and no later roll-back may return to it.
+        if is_going {
+            fleet.mark_failed(name, operation.id);
+        }
     }
     super::migration::discard_copies(fleet, operation);
     if let Some((old, known)) =

@@ -1,7 +1,6 @@
 //! A node's complete wanted set, with every variable filled in.
 
-use shared::ids::ServiceName;
-use shared::ids::{NodeId, ReplicaId, Slot};
+use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::secret::Delivery;
 use shared::service::{Probe, Role, RunSpec};
 use shared::template::{Hole, Template, Variable};

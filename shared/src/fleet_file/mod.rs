@@ -20,21 +20,20 @@ mod value;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::digest::Digest;
-use crate::image::ImageName;
+pub use decode::to_text;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use toml::de::DeTable;
-
-pub use decode::to_text;
 pub use shape::json_schema;
 pub use source::FileError;
 use source::{Located, Source};
+use toml::de::DeTable;
 use value::{Table, Value};
 
+use crate::digest::Digest;
 use crate::edge::{Certificate, ProxySpec};
 use crate::group::{GroupSpec, MAX_GROUPS};
 use crate::ids::{GroupName, ProjectName};
+use crate::image::ImageName;
 use crate::service::{Artifact, ServiceSpec};
 use crate::settings::FleetSpec;
 use crate::text::Invalid;

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::interpolate::{self, Names};
 use super::source::{Located, Source};
-use crate::service::Flaw;
+use crate::flaw::Flaw;
 use crate::template::Template;
 use crate::text::{Invalid, printable, quoted};
 

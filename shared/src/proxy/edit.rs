@@ -8,8 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::op::{Op, ServerRef};
-use super::render::{Backend, File, Files, Mode, Render, SHARDS, Server, Shard};
-use super::render::{shard_of, shard_stem, shard_text};
+use super::render::{
+    Backend, File, Files, Mode, Render, SHARDS, Server, Shard, shard_of, shard_stem, shard_text,
+};
 use super::{BACKEND_PREFIX, FileName, ROUTES_MAP, Token, map};
 use crate::ids::ServiceName;
 use crate::invalid;

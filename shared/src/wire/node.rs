@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::workload::{Gauge, Pulled};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Fence;
 use super::proxy::ProxyReport;
 use super::replica::ReplicaReport;
+use super::workload::{Gauge, Pulled};
 use crate::digest::Digest;
 use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId};
 use crate::invalid;

@@ -4,19 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::workload::{Deliveries, Pull, WantedContainer};
-use crate::secret::Piece;
-use crate::volume::MountPath;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::workload::{Deliveries, Pull, WantedContainer};
 use super::{Fence, Problem, ProblemCode};
 use crate::digest::Digest;
 use crate::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
+use crate::secret::Piece;
 use crate::service::{Limits, StatusRange};
 use crate::units::{Period, Size};
-use crate::volume::{Mount, VolumeId};
+use crate::volume::{Mount, MountPath, VolumeId};
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -139,6 +139,10 @@ fn bad_input_is_refused_with_its_cause() {
         .exits(1)
         .says("secrets.key is missing");
     run(&fleet, "ha join --state-dir two").ok();
+    let access = std::fs::read_to_string(fleet.path("two/etcd.toml")).unwrap();
+    fleet.write("two/etcd.toml", access.replace("\"/tidewall/\"", "\"/before-a-restore/\""));
+    run(&fleet, "ha join --state-dir two").ok();
+    assert_eq!(std::fs::read_to_string(fleet.path("two/etcd.toml")).unwrap(), access);
     for file in ["ca.pem", "ca.key"] {
         std::fs::copy(foreign.join(file), fleet.path("two").join(file)).unwrap();
     }

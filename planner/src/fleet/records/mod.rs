@@ -13,7 +13,6 @@ mod task;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use super::calls::LocalPort;
 pub use absence::*;
 pub use acme::*;
 pub use group::*;
@@ -42,6 +41,8 @@ use shared::units::{Moment, Timestamp};
 use shared::volume::VolumeId;
 use shared::wire::node::Grant;
 pub use task::*;
+
+pub use super::calls::LocalPort;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {

@@ -1,295 +1,20 @@
-//! What an operator wants of one service.
+//! The rules of a service that its types do not hold.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use crate::image::Container;
-use crate::job::{BeforeDeploy, JobSpec};
-use crate::release::{Autoscale, Canary};
-use crate::secret::{MAX_FILES, MAX_FILES_SIZE, Piece, SecretName};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::digest::Digest;
-use crate::ids::{SecretVersion, ServiceName, VolumeName};
-use crate::invalid;
-use crate::placement::Placement;
-use crate::route::{Host, RequestPath, Route};
+use super::{
+    Count, MAX_LAUNCH_BYTES, MAX_REPLICAS, MAX_ROUTES, MAX_USES, Probe, Role, RunSpec, ServiceSpec,
+};
+use crate::flaw::{Flaw, require, require_period};
+use crate::release::Autoscale;
+use crate::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
 use crate::template::{Hole, Template, Variable};
-use crate::text::{Invalid, checked_text, quoted};
-use crate::traffic::{BackendTls, Protocol, Traffic};
-use crate::units::{Cpu, Period, Resources, Size};
-use crate::volume::{self, Mount, MountPath};
-
-pub const MAX_REPLICAS: u32 = 10_000;
-pub const MAX_ROUTES: usize = 10_000;
-pub const MAX_USES: usize = 64;
-/// For commands and environment together; Linux allows a single argument no more.
-pub const MAX_LAUNCH_BYTES: usize = 128 * 1024;
-pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
-pub const MAX_ARTIFACT_ENTRIES: usize = 500_000;
-pub const MAX_WAIT: Period = Period::seconds(24 * 3600);
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct ServiceSpec {
-    pub name: ServiceName,
-    pub run: Arc<RunSpec>,
-    pub count: Count,
-    pub routes: Vec<Route>,
-    #[serde(default)]
-    pub traffic: Traffic,
-    /// The longest wait for requests in flight.
-    pub drain: Period,
-    pub update: UpdatePolicy,
-    #[serde(default)]
-    pub placement: Placement,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub before_deploy: Option<BeforeDeploy>,
-    /// With it, `count` is its minimum.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub autoscale: Option<Autoscale>,
-    /// A job has runs in place of replicas.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub job: Option<JobSpec>,
-}
-
-/// The part of a service that cannot change without replacing its replicas.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct RunSpec {
-    /// Empty for a service that has only external servers, or that runs its image's own.
-    pub command: Vec<Template>,
-    pub artifact: Option<Artifact>,
-    pub env: BTreeMap<EnvName, Template>,
-    pub role: Role,
-    pub health: Health,
-    pub reserve: Resources,
-    pub stop_grace: Period,
-    #[serde(default)]
-    pub tls: Option<BackendTls>,
-    #[serde(default)]
-    pub limits: Limits,
-    #[serde(default)]
-    pub volumes: BTreeMap<VolumeName, Mount>,
-    /// A slot never runs twice, and never leaves its node. Any volume makes it so.
-    #[serde(default)]
-    pub persistent: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub container: Option<Container>,
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub uses: BTreeSet<ServiceName>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub files: BTreeMap<MountPath, Piece>,
-    /// Of each secret that the service names. The planner fills it in.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub secret_versions: BTreeMap<SecretName, SecretVersion>,
-}
-
-/// Caps on a replica's whole process tree.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Limits {
-    #[serde(rename = "millicpu")]
-    pub cpu: Option<Cpu>,
-    pub memory: Option<Size>,
-    /// Processes and threads.
-    pub pids: Option<u32>,
-}
-
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum LimitKind {
-    Cpu,
-    Memory,
-    Pids,
-}
-
-impl Limits {
-    pub const MAX_PIDS: u32 = 4_194_304;
-
-    pub fn kinds(self) -> impl Iterator<Item = LimitKind> {
-        let kinds = [
-            self.cpu.and(Some(LimitKind::Cpu)),
-            self.memory.and(Some(LimitKind::Memory)),
-            self.pids.and(Some(LimitKind::Pids)),
-        ];
-        kinds.into_iter().flatten()
-    }
-
-    fn check(self, reserve: Resources) -> Result<(), Flaw> {
-        if let Some(cpu) = self.cpu {
-            // The kernel's least quota is 1 ms in each 100.
-            require(cpu >= Cpu(10), "limits.cpu", "the least is 0.01")?;
-            require(
-                cpu >= reserve.cpu,
-                "limits.cpu",
-                format_args!("it is below the {} that `cpu` reserves", reserve.cpu),
-            )?;
-        }
-        if let Some(memory) = self.memory {
-            require(memory >= Size(4 << 20), "limits.memory", "the least is 4MiB")?;
-            require(
-                memory >= reserve.memory,
-                "limits.memory",
-                format_args!("it is below the {} that `memory` reserves", reserve.memory),
-            )?;
-        }
-        // The keeper is counted for the instant in which it starts the program.
-        let sound = self.pids.is_none_or(|pids| (2..=Self::MAX_PIDS).contains(&pids));
-        require(sound, "limits.pids", format_args!("use 2 to {}", Self::MAX_PIDS))
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Server,
-    /// Listens on nothing, so it gets no port.
-    Worker,
-}
-
-/// A tar file that becomes the replica's working folder.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Artifact {
-    pub digest: Digest,
-    pub size: Size,
-}
-
-checked_text!(EnvName, |text| {
-    let valid = text.len() <= 255
-        && !text.is_empty()
-        && !text.contains(|c: char| c == '=' || c.is_control() || c.is_whitespace());
-    if !valid {
-        Err(invalid!("{} is not a valid variable name", quoted(text)))
-    } else if Variable::named(text).is_some() {
-        Err(invalid!("{text} is set by Tidewall for each replica; read it as ${{{text}}}"))
-    } else {
-        Ok(text.to_owned())
-    }
-});
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Count {
-    Fixed(u32),
-    /// One on every worker node.
-    Global,
-}
-
-impl fmt::Display for Count {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Fixed(count) => count.fmt(f),
-            Self::Global => f.write_str("global"),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Health {
-    pub probe: Probe,
-    pub interval: Period,
-    pub timeout: Period,
-    pub min_uptime: Period,
-}
-
-impl Health {
-    pub fn default_for(role: Role) -> Self {
-        Self {
-            probe: Probe::Implicit,
-            interval: Period::seconds(2),
-            timeout: Period::seconds(5),
-            min_uptime: match role {
-                Role::Server => Period::ZERO,
-                Role::Worker => Period::seconds(10),
-            },
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Probe {
-    /// A server's socket accepts; a worker is running.
-    Implicit,
-    Http {
-        path: RequestPath,
-        host: Option<Host>,
-        status: StatusRange,
-    },
-    Command {
-        command: Vec<Template>,
-    },
-}
-
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-pub struct StatusRange {
-    pub first: u16,
-    pub last: u16,
-}
-
-impl StatusRange {
-    pub const SUCCESS: Self = Self { first: 200, last: 299 };
-
-    pub fn contains(self, status: u16) -> bool {
-        (self.first..=self.last).contains(&status)
-    }
-}
-
-impl fmt::Display for StatusRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.first == self.last {
-            write!(f, "{}", self.first)
-        } else {
-            write!(f, "{}-{}", self.first, self.last)
-        }
-    }
-}
-
-/// The disruption budget, shared by every cause of change.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct UpdatePolicy {
-    pub surge: u32,
-    pub unavailable: u32,
-    /// For each step, not for the whole roll-out.
-    pub deadline: Period,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub canary: Option<Canary>,
-}
-
-impl Default for UpdatePolicy {
-    fn default() -> Self {
-        Self { surge: 1, unavailable: 0, deadline: Period::seconds(300), canary: None }
-    }
-}
-
-/// A rule that a table breaks, with the fleet file key to blame.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{key}: {problem}")]
-pub struct Flaw {
-    pub key: &'static str,
-    pub problem: Invalid,
-}
-
-pub(crate) fn require(
-    holds: bool,
-    key: &'static str,
-    problem: impl fmt::Display,
-) -> Result<(), Flaw> {
-    if holds { Ok(()) } else { Err(Flaw { key, problem: invalid!("{problem}") }) }
-}
-
-pub(crate) fn require_period(key: &'static str, period: Period, least_ms: u64) -> Result<(), Flaw> {
-    let checked = period.within(Period::milliseconds(least_ms), MAX_WAIT);
-    checked.map(drop).map_err(|problem| Flaw { key, problem })
-}
+use crate::text::quoted;
+use crate::traffic::Protocol;
+use crate::volume;
 
 impl ServiceSpec {
-    /// The rules that the types do not hold. The reader and the coordinator both apply them.
+    /// The reader and the coordinator both apply them.
     pub fn check(&self) -> Result<(), Flaw> {
         self.run.check()?;
         self.check_traffic()?;
@@ -323,26 +48,6 @@ impl ServiceSpec {
         )?;
         require_period("drain", self.drain, 0)?;
         require_period("update.deadline", self.update.deadline, 100)
-    }
-
-    /// How a proxy speaks to it.
-    pub fn protocol(&self) -> Protocol {
-        match (self.routes.first(), &self.run.health.probe) {
-            (Some(route), _) if route.tcp().is_some() => Protocol::Tcp,
-            (Some(_), _) => Protocol::Http,
-            (None, Probe::Http { .. }) => self.traffic.protocol.unwrap_or(Protocol::Http),
-            (None, _) => self.traffic.protocol.unwrap_or(Protocol::Tcp),
-        }
-    }
-
-    pub fn secrets(&self) -> BTreeSet<&SecretName> {
-        let run = &self.run;
-        let files = run.files.values().filter_map(|content| match content {
-            Piece::Secret(name) => Some(name),
-            Piece::Text(_) => None,
-        });
-        let login = run.container.as_ref().and_then(|container| container.image.login());
-        run.env.values().flat_map(Template::secrets).chain(files).chain(login).collect()
     }
 
     fn check_release(&self) -> Result<(), Flaw> {
@@ -450,10 +155,6 @@ impl ServiceSpec {
 }
 
 impl RunSpec {
-    pub fn is_runnable(&self) -> bool {
-        !self.command.is_empty() || self.container.is_some()
-    }
-
     /// For one that runs once, with this environment.
     pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), Flaw> {
         let size: usize = command.iter().map(|word| word.size() + 1).sum();
