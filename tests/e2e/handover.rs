@@ -209,3 +209,15 @@ fn a_service_that_is_scaled_to_nothing_serves_until_its_route_has_moved() {
     switch.wait().ok();
     assert_eq!(load.finish_without_failures().versions.len(), 2);
 }
+
+#[test]
+fn no_new_server_waits_a_whole_interval_for_its_first_check() {
+    let Some(haproxy) = kit::haproxy::branch("3.4") else { return };
+    let fleet = fleet().nodes(2).haproxies(&[haproxy]).start();
+    // About one server in a hundred misses the check that HAProxy makes as it is added.
+    for name in ["one", "two", "three"] {
+        let more = "replicas = 60\nhealth.interval = \"1h\"\nupdate.deadline = \"1m\"";
+        fleet.apply(&service(name, "v1", more)).ok();
+        fleet.run(&["rm", name, "--yes"]).ok();
+    }
+}

@@ -10,7 +10,7 @@ use shared::text::joined;
 
 use super::certificates;
 use super::session::{Command, Session};
-use super::worker::{Drain, Worker, set_state};
+use super::worker::{Drain, FIRST_CHECK_PATIENCE, Worker, set_state};
 
 /// Well within HAProxy's 16 KiB buffer, beyond which a payload is dropped whole.
 const PAYLOAD_BYTES: usize = 8 << 10;
@@ -71,6 +71,8 @@ impl Worker {
                     false => says(format!("add server {at} {server}"), "New server registered"),
                 };
                 if server.enabled && !was_routed {
+                    let first_check = (Instant::now(), FIRST_CHECK_PATIENCE);
+                    self.newly_added.extend((!exists).then(|| (at.clone(), first_check)));
                     commands.extend(self.enable(at));
                 }
                 commands

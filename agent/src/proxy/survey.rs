@@ -27,6 +27,7 @@ pub struct Row {
     pub in_maintenance: bool,
     pub in_drain: bool,
     pub checked: bool,
+    pub is_being_checked: bool,
     pub check_passed: bool,
 }
 
@@ -52,6 +53,7 @@ pub fn parse_servers(listing: &str) -> Option<Rows> {
             in_drain: admin & 0x18 != 0,
             check_passed: number(11)? == 3,
             checked: number(13)? & 0x04 != 0,
+            is_being_checked: number(13)? & 0x01 != 0,
         };
         Some((at, row))
     };

@@ -9,10 +9,13 @@ use shared::proxy::render::{Inventory, Render};
 use shared::wire::proxy::{Hold, Lingering, Unrouted, WorkerId};
 
 use super::session::{Command, Session};
-use super::survey::{self, Scope, Survey};
+use super::survey::{self, Row, Rows, Scope, Survey};
 
 /// How long a backend's last serving server is kept for successors that have not passed a check.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
+/// HAProxy begins a new server's check within 2 ms. If that is before the check has been enabled, the
+/// next is a whole interval away, so a server that is still unchecked after this long is added anew.
+pub(super) const FIRST_CHECK_PATIENCE: Duration = Duration::from_millis(20);
 const UNCHECKED: &str = "HAProxy has not checked it yet";
 
 #[derive(Debug, Default)]
@@ -28,6 +31,8 @@ pub struct Worker {
     pub inventory: Inventory,
     /// Servers that get traffic once HAProxy's own check passes, with why it has not yet.
     pub(super) admitting: BTreeMap<ServerRef, String>,
+    /// Those of them that were added at run time, with when, and how long their first check may take to begin.
+    pub(super) newly_added: BTreeMap<ServerRef, (Instant, Duration)>,
     /// Removed servers that are still routed, and since when.
     pub(super) still_routed: BTreeMap<ServerRef, Instant>,
     pub(super) draining: BTreeMap<ServerRef, Drain>,
@@ -52,6 +57,7 @@ impl Worker {
             capabilities: session.version.parse().map(Capabilities::of).unwrap_or_default(),
             inventory: survey::inventory(session).await?,
             admitting: BTreeMap::new(),
+            newly_added: BTreeMap::new(),
             still_routed: BTreeMap::new(),
             draining: BTreeMap::new(),
             doomed_backends: BTreeSet::new(),
@@ -113,7 +119,7 @@ impl Worker {
 
     /// Takes each admission and each delete as far as it can go now.
     pub async fn settle(&mut self, session: &mut Session, render: &Render) -> anyhow::Result<()> {
-        self.admit(session).await?;
+        self.admit(session, render).await?;
         let free = |at: &ServerRef, since: &Instant| {
             !self.awaits_successor(at, render) || since.elapsed() >= LONGEST_HOLD
         };
@@ -147,7 +153,36 @@ impl Worker {
             && successors.all(|successor| self.admitting.contains_key(&successor))
     }
 
-    async fn admit(&mut self, session: &mut Session) -> anyhow::Result<()> {
+    /// These have never had a request. A refusal leaves one as it was, or for the read-back to mend.
+    async fn add_unchecked_anew(
+        &mut self,
+        session: &mut Session,
+        render: &Render,
+        rows: &Rows,
+    ) -> anyhow::Result<()> {
+        let overdue =
+            self.newly_added.extract_if(.., |_, (at, patience)| at.elapsed() >= *patience);
+        let mut commands = Vec::new();
+        for (at, (_, patience)) in overdue.collect::<Vec<_>>() {
+            let is_unchecked =
+                |row: &Row| row.up && row.in_drain && !row.check_passed && !row.is_being_checked;
+            let server = survey::wanted_server(render, &at).filter(|server| server.enabled);
+            if let Some(server) = server.filter(|_| rows.get(&at).is_some_and(is_unchecked)) {
+                commands.extend([
+                    set_state(&at, "maint").line,
+                    format!("del server {at}"),
+                    format!("add server {at} {server}"),
+                    format!("enable health {at}"),
+                    set_state(&at, "drain").line,
+                ]);
+                self.newly_added.insert(at, (Instant::now(), patience * 2));
+            }
+        }
+        session.ask_all(&commands).await.map(drop)
+    }
+
+    async fn admit(&mut self, session: &mut Session, render: &Render) -> anyhow::Result<()> {
+        self.newly_added.retain(|at, _| self.admitting.contains_key(at));
         if self.admitting.is_empty() {
             return Ok(());
         }
@@ -158,6 +193,8 @@ impl Worker {
         let passed: Vec<_> = self.admitting.keys().filter(passed).cloned().collect();
         session.run(&passed.iter().map(|at| set_state(at, "ready")).collect::<Vec<_>>()).await?;
         passed.iter().for_each(|at| drop(self.admitting.remove(at)));
+
+        self.add_unchecked_anew(session, render, &rows).await?;
 
         let down = self.admitting.keys().filter(|at| rows.get(at).is_some_and(|row| !row.up));
         let columns = ["pxname", "svname", "check_status", "check_code"];
