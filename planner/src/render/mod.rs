@@ -5,6 +5,7 @@ mod certificates;
 mod contribution;
 mod core;
 mod local;
+mod map_part;
 mod member;
 mod profile;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use contribution::Needs;
 pub use contribution::{Contribution, backend_name};
 pub use local::Call;
+use map_part::MapPart;
 pub use member::{Member, Standing, origin_of};
 use profile::Profile;
 use shared::ids::ServiceName;
@@ -64,40 +66,6 @@ pub(crate) fn file_name(text: impl AsRef<str>) -> FileName {
 
 pub(crate) fn record_file(record: &impl serde::Serialize) -> File {
     File::new(serde_json::to_string(record).expect("our types have string keys"))
-}
-
-#[derive(Debug, Clone, Default)]
-struct MapPart {
-    entries: Arc<BTreeMap<Token, Token>>,
-    file: Option<File>,
-}
-
-impl MapPart {
-    fn swap(&mut self, old: &[(Token, Token)], new: &[(Token, Token)]) {
-        if old == new {
-            return;
-        }
-        let entries = Arc::make_mut(&mut self.entries);
-        for (key, value) in old {
-            // Another service may have taken the key over already.
-            if entries.get(key) == Some(value) {
-                entries.remove(key);
-            }
-        }
-        entries.extend(new.iter().cloned());
-        self.file = None;
-    }
-
-    fn file(&mut self) -> File {
-        let write = || {
-            let lines = self
-                .entries
-                .iter()
-                .flat_map(|(key, value)| [key.as_str(), " ", value.as_str(), "\n"]);
-            File::new(lines.collect::<String>())
-        };
-        self.file.get_or_insert_with(write).clone()
-    }
 }
 
 #[derive(Debug, Clone)]
