@@ -273,7 +273,10 @@ impl FleetActor {
 
     fn queue_round(&mut self, ctx: &mut Context<Self>) {
         if !std::mem::replace(&mut self.round_queued, true) {
-            ctx.notify(Round);
+            match self.engine.gathering_time() {
+                Some(time) => drop(ctx.notify_later(Round, time)),
+                None => ctx.notify(Round),
+            }
         }
     }
 

@@ -31,8 +31,6 @@ pub struct NodeView {
     pub silence: Option<String>,
     /// Why it answers, yet did not take the last order.
     pub refusal: Option<String>,
-    /// When it last refused an order because it could not store it, until it takes one.
-    pub cannot_store: Option<(Moment, String)>,
     pub lost: bool,
     /// Ports that something outside the fleet was found to hold, and when.
     pub taken_ports: BTreeMap<u16, Moment>,
@@ -206,6 +204,8 @@ pub enum Condition {
 #[derive(Debug, Clone, Default)]
 pub struct Observed {
     pub nodes: HashMap<NodeId, NodeView>,
+    /// When each last refused an order because it could not store it, until it takes one.
+    pub cannot_store: BTreeMap<NodeId, (Moment, String)>,
     pub brake: Brake,
     /// Those that have a provider.
     pub groups: BTreeMap<GroupName, GroupView>,

@@ -14,7 +14,7 @@ use shared::wire::replica::{ReplicaReport, RunState};
 use shared::wire::{Problem, ProblemCode};
 
 use super::lane::Lane;
-use super::{Engine, News, Peer};
+use super::{Engine, News};
 
 /// Ends a call, and returns its answer if it succeeded.
 fn settle<T>(lane: &mut Lane, answer: Result<T, Problem>, now: Now) -> Option<T> {
@@ -33,16 +33,6 @@ fn settle<T>(lane: &mut Lane, answer: Result<T, Problem>, now: Now) -> Option<T>
             lane.unstored_at = Some(now.moment).filter(|_| problem.code == ProblemCode::Storage);
             None
         }
-    }
-}
-
-impl Peer {
-    fn show_refusals(&self, view: &mut NodeView) {
-        let lanes = [&self.replicas, &self.blobs, &self.proxy];
-        view.refusal = lanes.into_iter().find_map(|lane| lane.refusal.clone());
-        let unstored =
-            lanes.into_iter().filter_map(|lane| lane.unstored_at.zip(lane.refusal.clone()));
-        view.cannot_store = unstored.max();
     }
 }
 
@@ -80,12 +70,27 @@ impl Engine {
                 None
             }
         };
-        peer.show_refusals(view);
         // Only the watch, whose answers are in order, may tell of a restart of the agent.
         let boot = view.report().map(|known| known.version.boot);
+        self.show_refusals(node);
         if let Some(report) = answer.filter(|report| Some(report.version.boot) == boot) {
             self.take_report(node, report, now);
         }
+    }
+
+    fn show_refusals(&mut self, node: NodeId) {
+        let (Some(peer), Some(view)) = (self.peers.get(&node), self.observed.nodes.get_mut(&node))
+        else {
+            return;
+        };
+        let lanes = [&peer.replicas, &peer.blobs, &peer.proxy];
+        view.refusal = lanes.into_iter().find_map(|lane| lane.refusal.clone());
+        let unstored =
+            lanes.into_iter().filter_map(|lane| lane.unstored_at.zip(lane.refusal.clone()));
+        match unstored.max() {
+            Some(latest) => self.observed.cannot_store.insert(node, latest),
+            None => self.observed.cannot_store.remove(&node),
+        };
     }
 
     fn heard(&mut self, node: NodeId, report: Option<Arc<NodeReport>>, now: Now) {
@@ -135,7 +140,7 @@ impl Engine {
             self.peers.get_mut(&node).filter(|_| report.workloads.missing_blobs.is_empty())
         {
             peer.blobs.drop_refusal();
-            peer.show_refusals(view);
+            self.show_refusals(node);
         }
         self.fleet.touched.upkeep |= old.as_ref().is_none_or(|old| old.host != report.host);
         let changed = self.fleet.replicas_on(node).filter(|replica| {

@@ -70,6 +70,7 @@ impl Engine {
 
     fn forget(&mut self, node: NodeId) -> Option<(NodeId, Order)> {
         self.observed.nodes.remove(&node);
+        self.observed.cannot_store.remove(&node);
         self.silent.remove(&node);
         self.fading.remove(&node);
         self.peers.remove(&node).map(|_| (node, Order::Forget))

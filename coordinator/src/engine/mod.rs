@@ -268,6 +268,11 @@ impl Engine {
         orders
     }
 
+    /// How long news may wait for its round, if at all.
+    pub fn gathering_time(&self) -> Option<Duration> {
+        self.pacing.gathering_time()
+    }
+
     /// When a round is next needed even if no news comes.
     pub fn wake_at(&self) -> Option<Moment> {
         let retry_at = self.store_failure.as_ref().map(|failure| failure.retry_at);

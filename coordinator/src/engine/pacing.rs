@@ -11,6 +11,8 @@ const MOST_AT_ONCE: usize = 500;
 /// A call stops counting after this long, so that slow nodes cannot hold up the others.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(10);
+/// Each round visits every wait of the change, so while sets queue, their answers share rounds.
+const GATHERING: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Pacing {
@@ -62,6 +64,10 @@ impl Pacing {
         ended.map(|wave| wave.postponed).unwrap_or_default()
     }
 
+    pub fn gathering_time(&self) -> Option<Duration> {
+        self.has_backlog.then_some(GATHERING)
+    }
+
     /// When a round is needed even if no call ends.
     pub fn wake_at(&self) -> Option<Moment> {
         let ends_by = self.wave.as_ref()?.ends_by;
@@ -82,12 +88,14 @@ mod tests {
         for end in [start + LONGEST_POSTPONEMENT, start] {
             assert_eq!(pacing.postponed(), None);
             assert!(!nodes().all(|node| pacing.admits(node, start)));
+            assert_eq!(pacing.gathering_time(), Some(GATHERING));
             pacing.postponed().unwrap().clone_from(&web);
             assert_eq!(pacing.wake_at(), Some(start + PATIENCE));
             assert_eq!(pacing.take_due(start), [].into());
             if end == start {
                 nodes().for_each(|node| pacing.end(node));
                 pacing.begin_round(start);
+                assert_eq!(pacing.gathering_time(), None);
             }
             assert_eq!(pacing.take_due(end), web);
         }

@@ -17,6 +17,7 @@ const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/001-records.sql"))];
 pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 /// What the write-ahead log shrinks back to after a large commit.
 const LOG_BYTES: u32 = 4 << 20;
+const BATCH: usize = 256;
 
 pub struct Sqlite(Connection, PathBuf);
 
@@ -137,14 +138,36 @@ impl Sqlite {
             )?;
             let mut delete =
                 transaction.prepare_cached("DELETE FROM records WHERE kind = ?1 AND name = ?2")?;
-            for (key, record) in writes {
+            for_each_encoded(writes, |(key, _), value| {
                 let (kind, name) = key.parts();
-                match record {
-                    Some(record) => put.execute((kind, name, serde_json::to_string(record)?))?,
+                match value {
+                    Some(value) => put.execute((kind, name, value))?,
                     None => delete.execute((kind, name))?,
                 };
-            }
+                Ok(())
+            })?;
         }
         Ok(transaction.commit()?)
     }
+}
+
+/// A large commit is encoded on another thread, a few batches ahead of `take`.
+fn for_each_encoded(
+    writes: &[Write],
+    mut take: impl FnMut(&Write, Option<String>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let encode = |(_, record): &Write| record.as_ref().map(serde_json::to_string).transpose();
+    if writes.len() <= BATCH {
+        return writes.iter().try_for_each(|write| take(write, encode(write)?));
+    }
+    std::thread::scope(|scope| {
+        let (sender, encoded) = std::sync::mpsc::sync_channel(4);
+        std::thread::Builder::new().spawn_scoped(scope, move || {
+            let send = |batch: &[Write]| sender.send(batch.iter().map(encode).collect::<Vec<_>>());
+            // It fails only once `take` has.
+            let _ = writes.chunks(BATCH).try_for_each(send);
+        })?;
+        let mut pairs = writes.iter().zip(encoded.into_iter().flatten());
+        pairs.try_for_each(|(write, value)| take(write, value?))
+    })
 }

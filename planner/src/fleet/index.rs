@@ -9,7 +9,7 @@ use shared::units::Resources;
 use shared::volume::VolumeId;
 use shared::wire::node::NodeRole;
 
-use super::records::{Node, Phase, Record, Stage, Target};
+use super::records::{Node, Phase, Record, Replica, Stage, Target};
 
 /// What is on a node now.
 #[derive(Debug, Clone, Default)]
@@ -48,7 +48,7 @@ pub struct Index {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Presence {
+enum Presence {
     Added,
     Removed,
 }
@@ -83,7 +83,19 @@ impl Presence {
 }
 
 impl Index {
-    pub fn update(&mut self, record: &Record, presence: Presence) {
+    pub fn replace(&mut self, old: Option<&Record>, new: Option<&Record>) {
+        // Most writes only take a replica to its next phase.
+        if let (Some(Record::Replica(old)), Some(Record::Replica(new))) = (old, new) {
+            let place = |it: &Replica| (it.node, it.port, it.reserve, it.phase == Phase::Gone);
+            if old.service == new.service && place(old) == place(new) {
+                return;
+            }
+        }
+        old.into_iter().for_each(|record| self.update(record, Presence::Removed));
+        new.into_iter().for_each(|record| self.update(record, Presence::Added));
+    }
+
+    fn update(&mut self, record: &Record, presence: Presence) {
         match record {
             Record::Tenure(tenure) if tenure.removal.is_some() || tenure.request.is_some() => {
                 presence.mark(&mut self.in_upkeep, tenure.node)

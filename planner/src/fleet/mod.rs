@@ -17,8 +17,8 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use index::Index;
 pub use index::Tenancy;
-use index::{Index, Presence};
 pub use membership::Applicant;
 pub use records::*;
 use shared::access::AuditEntry;
@@ -195,11 +195,7 @@ impl Fleet {
 
     fn swap(&mut self, key: &Key, new: Option<Record>) -> Option<Record> {
         let old = self.take(key);
-        for (record, presence) in [(&old, Presence::Removed), (&new, Presence::Added)] {
-            if let Some(record) = record {
-                self.index.update(record, presence);
-            }
-        }
+        self.index.replace(old.as_ref(), new.as_ref());
         self.touch(key, old.as_ref(), new.as_ref());
         let depositaries = crate::recovery::depositaries(self, old.as_ref(), new.as_ref());
         self.touched.wanted_sets.extend(depositaries);

@@ -1,5 +1,6 @@
 //! An operation's timers, and what makes it give up.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use shared::ids::{NodeId, ServiceName};
@@ -138,6 +139,9 @@ impl Rollout {
 
     /// Waiting out the deadline would only delay the news. A stop goes on by itself once there is room.
     fn full_disk(&self, step: &Step, operation: &Operation, clock: &Clock) -> Option<Failure> {
+        if step.observed.cannot_store.is_empty() {
+            return None;
+        }
         let steps = self.steps_of(step.fleet, operation).filter(|wait| wait.kind != WaitKind::Stop);
         steps.map(|wait| wait.on).chain(clock.awaited_edge).find_map(|node| {
             let why = cannot_store(step.observed, node, clock)?;
@@ -172,13 +176,14 @@ impl Rollout {
             Some((clock.limit(fleet, service, wait)?, service, wait))
         };
         let first = self.waits_of(fleet, operation).filter_map(timed).min_by_key(|(at, ..)| *at);
-        let (drain_ends, edge_deadline) = (clock.drain_ends.take(), edge_deadline(step, operation));
+        let drain_ends = clock.drain_ends.take();
+        let edge_deadline = LazyCell::new(|| edge_deadline(step, operation));
         let edge_limit = clock
             .awaited_edge
             .filter(|_| !has_steps && drain_ends.is_none())
-            .map(|_| clock.active_at + edge_deadline);
+            .map(|_| clock.active_at + *edge_deadline);
         let purge = node_steps::awaited_purge(fleet, observed, operation);
-        let purge_limit = purge.as_ref().map(|_| clock.active_at + edge_deadline);
+        let purge_limit = purge.as_ref().map(|_| clock.active_at + *edge_deadline);
         let certificate_limit = clock.awaited_certificate.as_ref().map(|wait| wait.until);
         clock.wake_at = [
             first.map(|(at, ..)| at),
@@ -202,10 +207,10 @@ impl Rollout {
             return Some(Failure { output, ..gave_up(service.spec.update.deadline, what) });
         }
         if let Some(what) = purge.filter(|_| purge_limit.is_some_and(|at| at <= now)) {
-            return Some(gave_up(edge_deadline, what));
+            return Some(gave_up(*edge_deadline, what));
         }
         let edge = clock.awaited_edge.filter(|_| edge_limit.is_some_and(|at| at <= now))?;
-        Some(gave_up(edge_deadline, describe_edge_wait(fleet, observed, edge, clock)))
+        Some(gave_up(*edge_deadline, describe_edge_wait(fleet, observed, edge, clock)))
     }
 
     /// Whatever failed the operation by its silence would hold the roll-back just as long.
@@ -238,7 +243,7 @@ impl Rollout {
 
 /// Only since the operation last turned: there may be room again.
 fn cannot_store<'a>(observed: &'a Observed, node: NodeId, clock: &Clock) -> Option<&'a str> {
-    let (at, why) = observed.node(node).cannot_store.as_ref()?;
+    let (at, why) = observed.cannot_store.get(&node)?;
     (*at > clock.began).then_some(why)
 }
 
