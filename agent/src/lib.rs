@@ -21,6 +21,7 @@ mod replicas;
 mod reports;
 mod routes;
 mod settings;
+mod timer;
 mod transfer;
 mod trust;
 mod volumes;

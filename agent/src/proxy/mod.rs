@@ -74,7 +74,10 @@ impl Proxy {
             let address = ctx.address();
             let alarm = actix::spawn(async move {
                 match master {
-                    Some(master) => drop(tokio::time::timeout(pause, master.ended()).await),
+                    Some(master) => tokio::select! {
+                        () = crate::timer::sleep(pause) => {}
+                        () = master.ended() => {}
+                    },
                     None => tokio::time::sleep(pause).await,
                 }
                 address.do_send(Tend);

@@ -260,9 +260,7 @@ impl Replicas {
             (replica.id, self.prober.clone(), replica_dir(&self.facilities.state_dir, replica.id));
         let since = self.runs.get(&id).map(|run| run.since).unwrap_or_default();
         let probe = async move {
-            if !after.is_zero() {
-                tokio::time::sleep(after).await;
-            }
+            crate::timer::sleep(after).await;
             let result = prober.probe(&replica, &dir).await.map_err(|message| Trouble {
                 cause: Cause::CheckFailed { message },
                 output: log::last_output(&dir, since),

@@ -179,7 +179,7 @@ impl Driver {
             || self.worker.as_ref().is_some_and(Worker::is_busy)
             || self.old_workers.lingering().next().is_some();
         let poll =
-            awaited.then(|| (self.changed_at.elapsed() / 16).max(Duration::from_micros(500)));
+            awaited.then(|| (self.changed_at.elapsed() / 16).max(Duration::from_micros(250)));
         let timer = match self.reload_owed() {
             true => self.next_reload,
             false => self.next_drift_check,
