@@ -19,6 +19,8 @@ use crate::{ballast, disk};
 
 /// An upload that sends nothing for this long is given up.
 const STALL: Duration = Duration::from_secs(60);
+/// An upload is synced in pieces of this size, since every other sync on the disk may wait behind one.
+const SYNC_BYTES: u64 = 4 << 20;
 
 /// How much is kept of the artifacts that are not in use. The most recently used stay.
 #[derive(Debug, Clone, Copy)]
@@ -151,7 +153,7 @@ impl Blobs {
         let (file, draft) =
             tempfile::NamedTempFile::new_in(&self.dir).map_err(storage)?.into_parts();
         let mut file = BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(file));
-        let (mut hasher, mut size) = (Hasher::default(), 0);
+        let (mut hasher, mut size, mut synced) = (Hasher::default(), 0, 0);
         while let Some(chunk) =
             tokio::time::timeout(STALL, body.next()).await.map_err(|e| cut_off(&e))?
         {
@@ -168,6 +170,11 @@ impl Blobs {
             }
             hasher.update(&chunk);
             file.write_all(&chunk).await.map_err(storage)?;
+            if size - synced >= SYNC_BYTES {
+                file.flush().await.map_err(storage)?;
+                file.get_ref().sync_data().await.map_err(storage)?;
+                synced = size;
+            }
         }
         let actual = hasher.finish();
         if actual != digest {
