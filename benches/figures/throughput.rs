@@ -33,12 +33,13 @@ const EQUIVALENT: [&str; 2] = [
 const BARE: [&str; 2] = ["", "  use_backend %[req.hdr(host),map_str(hosts.map)]\n"];
 
 fn start(program: &Path, configuration: String, routes: usize) -> (Running, Scratch) {
-    let scratch = Scratch::new(program);
+    // Linux shares the cores out by session, and an agent's HAProxy has one to itself.
+    let scratch = Scratch::new("setsid");
     let map = |end: &str| (0..routes).map(|n| format!("s{n}.test{end} s{n}\n")).collect::<String>();
     scratch.write("hosts.map", map(""));
     scratch.write("prefixes.map", map("/"));
     scratch.write("haproxy.cfg", format!("global\n  maxconn 1000\n{TIMEOUTS}{configuration}"));
-    (scratch.spawn(&["-f", "haproxy.cfg"]), scratch)
+    (scratch.spawn(&[program.to_str().unwrap(), "-f", "haproxy.cfg"]), scratch)
 }
 
 fn requests_a_second(proxy: SocketAddr, host: &str) -> f64 {

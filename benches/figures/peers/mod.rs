@@ -107,7 +107,7 @@ fn under_load(
         fleet.remove(&name);
         time
     };
-    UnderLoad { times: (0..5).map(run).collect(), sent, failed }
+    UnderLoad { times: (0..9).map(run).collect(), sent, failed }
 }
 
 fn control_memory(fleet: &dyn Orchestrator) -> f64 {
