@@ -1,5 +1,6 @@
-//! The leader dies, is paused or is drained, or etcd fails.
+//! The leader dies, is paused, cut off or drained, or etcd fails.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use kit::etcd::Cluster;
@@ -73,27 +74,50 @@ fn the_leader_dies_in_mid_deploy_and_another_finishes_it() {
 fn a_paused_leader_that_wakes_up_changes_nothing() {
     let etcd = Cluster::start();
     let fleet = fleet_on(&etcd);
-    let (update, load) = begin_update(&fleet);
-    let (status, proxy, old) = (fleet.status(), proxy_facts(&fleet), fleet.leader());
+    depose_and_bring_back(&fleet, |leader| fleet.daemon_pid(leader));
+}
+
+/// Unlike a paused one, it still hears from agents and clients all the while.
+#[test]
+fn a_leader_that_is_cut_off_from_etcd_changes_nothing() {
+    let (etcd, ports) = (Cluster::of(1, &[]), Ports::claim());
+    let fleet = fleet_on(&etcd);
+    let mut gateways = BTreeMap::new();
+    for (name, port) in COORDINATORS.into_iter().zip(ports.first..) {
+        let (gateway, url) = etcd.gateway(port);
+        let file = format!("fleet/{name}/etcd.toml");
+        let direct = std::fs::read_to_string(fleet.path(&file)).unwrap();
+        fleet.write(&file, direct.replace(&etcd.url(0), &url));
+        gateways.insert(name, gateway);
+    }
+    fleet.kill_daemons(&COORDINATORS);
+    fleet.converged();
+    depose_and_bring_back(&fleet, |leader| gateways[leader].pid());
+}
+
+/// `process_to_pause` is given the leader's name.
+fn depose_and_bring_back(fleet: &DevFleet, process_to_pause: impl Fn(&str) -> u64) {
+    let (update, load) = begin_update(fleet);
+    let (status, proxy, old) = (fleet.status(), proxy_facts(fleet), fleet.leader());
     let pid = fleet.daemon_pid(&old);
 
-    // It will wake to news of a ready replica, in the midst of an update that is long over.
-    let paused = Paused::new(pid);
+    // It will have news of a ready replica, in the midst of an update that another finishes.
+    let paused = Paused::new(process_to_pause(&old));
     let paused_at = Instant::now();
     fleet.write("gate", "");
-    let new = await_other_leader(&fleet, &old, paused_at);
-    let through_new = settings_for(&fleet, &status, &new);
-    let at_new = |line: &str| run(&fleet, &format!("{line} --config {}", through_new.display()));
+    let new = await_other_leader(fleet, &old, paused_at);
+    let through_new = settings_for(fleet, &status, &new);
+    let at_new = |line: &str| run(fleet, &format!("{line} --config {}", through_new.display()));
     update.wait().ok();
     at_new("scale web 2 --yes").ok();
     let pids = fleet.workload_pids();
     let events = at_new("events --json").ok().json();
 
     drop(paused);
-    await_seat(&fleet, &old, "standby");
-    let through_old = settings_for(&fleet, &status, &old);
+    await_seat(fleet, &old, "standby");
+    let through_old = settings_for(fleet, &status, &old);
     let relayed = kit::eventually("it relays", || {
-        let run = run(&fleet, &format!("status --json --config {}", through_old.display()));
+        let run = run(fleet, &format!("status --json --config {}", through_old.display()));
         if run.code == Some(0) { Ok(run.json()) } else { Err(run) }
     });
     assert_eq!(relayed["leader"], new);
@@ -101,13 +125,13 @@ fn a_paused_leader_that_wakes_up_changes_nothing() {
 
     // The next leader reads all from etcd, so this also shows that nothing was written there.
     fleet.kill_daemons(&[&new]);
-    await_other_leader(&fleet, &new, Instant::now());
+    await_other_leader(fleet, &new, Instant::now());
     assert_eq!(fleet.workload_pids(), pids);
-    let later = run(&fleet, "events --json").ok().json();
+    let later = run(fleet, "events --json").ok().json();
     let since = |it: &&Value| !items(&events["events"]).contains(it);
     let mut news = items(&later["events"]).iter().filter(since);
     assert!(news.all(|event| text(&event["message"]).ends_with(" leads")), "{later:#}");
-    assert_eq!(proxy_facts(&fleet), proxy);
+    assert_eq!(proxy_facts(fleet), proxy);
     finish(load);
 }
 

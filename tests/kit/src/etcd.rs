@@ -1,5 +1,6 @@
 //! A real etcd cluster on loopback, with its data in a folder of its own.
 
+use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::Value;
@@ -103,6 +104,16 @@ impl Cluster {
             format!("--initial-cluster={}", all.collect::<Vec<_>>().join(",")),
         ]);
         self.members[member] = Some(Running::start(command));
+    }
+
+    /// etcd's own TCP relay to the first member, and its URL. Pausing it cuts off only its callers.
+    pub fn gateway(&self, port: u16) -> (Running, String) {
+        let (address, mut command) = (format!("127.0.0.1:{port}"), Command::new("etcd"));
+        command.args(["gateway", "start", "--listen-addr", &address]);
+        command.arg(format!("--endpoints=127.0.0.1:{}", self.ports.first));
+        let running = Running::start(command);
+        eventually("the gateway listens", || TcpStream::connect(&address));
+        (running, format!("{}://{address}", self.scheme))
     }
 
     /// Runs `etcdctl` on the members that have not been killed.
