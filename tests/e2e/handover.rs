@@ -216,7 +216,8 @@ fn no_new_server_waits_a_whole_interval_for_its_first_check() {
     let fleet = fleet().nodes(2).haproxies(&[haproxy]).start();
     // About one server in a hundred misses the check that HAProxy makes as it is added.
     for name in ["one", "two", "three"] {
-        let more = "replicas = 60\nhealth.interval = \"1h\"\nupdate.deadline = \"1m\"";
+        let more = "replicas = 60\nhealth = { path = \"/healthz\", interval = \"1h\" }\n\
+                    update.deadline = \"1m\"";
         fleet.apply(&service(name, "v1", more)).ok();
         fleet.run(&["rm", name, "--yes"]).ok();
     }
