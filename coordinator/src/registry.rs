@@ -10,6 +10,7 @@ use shared::digest::Digest;
 use shared::image::{ImageName, exposed_port};
 use shared::units::Size;
 use transport::client::root_cause;
+use transport::in_flight::droppable;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_DOCUMENT: Size = Size(4 << 20);
@@ -71,8 +72,7 @@ fn digest_in(descriptor: &Value) -> anyhow::Result<String> {
 }
 
 async fn send(request: RequestBuilder) -> anyhow::Result<Response> {
-    request
-        .send()
+    droppable(request.send())
         .await
         .map_err(|error| anyhow!("the registry does not answer: {}", root_cause(&error)))
 }

@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use crate::address_list::Addresses;
 use crate::blobs::Blobs;
 use crate::identity::{Credential, Identity};
+use crate::in_flight::droppable;
 use crate::live::LiveCredential;
 use crate::tls;
 use crate::token::Token;
@@ -148,7 +149,8 @@ impl Client {
     async fn probe(&self, http: &reqwest::Client, address: &str) -> Option<StatusCode> {
         loop {
             let probe = http.get(format!("https://{address}/healthz"));
-            match self.bearer.iter().fold(probe, RequestBuilder::bearer_auth).send().await {
+            let probe = self.bearer.iter().fold(probe, RequestBuilder::bearer_auth);
+            match droppable(probe.send()).await {
                 Ok(answer) => {
                     let status = answer.status();
                     // Read to its end, it leaves the connection for the call itself.
@@ -193,7 +195,7 @@ impl Client {
             url.set_query(request.url().query());
             *request.url_mut() = url;
         }
-        let answer = http.execute(request).await;
+        let answer = droppable(http.execute(request)).await;
         if !answer.as_ref().is_ok_and(|it| it.status() != StatusCode::SERVICE_UNAVAILABLE) {
             self.addresses.pass_over(address);
         }

@@ -10,6 +10,7 @@ pub mod client;
 pub mod disk;
 pub mod envelope;
 pub mod identity;
+pub mod in_flight;
 pub mod limits;
 pub mod live;
 pub mod metrics;

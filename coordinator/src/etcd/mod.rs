@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use transport::address_list::Addresses;
 use transport::client::root_cause;
+use transport::in_flight::droppable;
 
 /// For a small call to one member. It leaves time to try the others within a lease.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -94,7 +95,8 @@ impl Etcd {
         // Without the header, a member that is cut off waits for a leader instead of saying so.
         let request = self.http.post(url).header("grpc-metadata-hasleader", "true");
         let unanswered = |error| Error::Unanswered(root_cause(&error));
-        let response = request.body(body).timeout(timeout).send().await.map_err(unanswered)?;
+        let response =
+            droppable(request.body(body).timeout(timeout).send()).await.map_err(unanswered)?;
         let status = response.status();
         let answer = response.bytes().await.map_err(unanswered)?;
         if status.is_success() {

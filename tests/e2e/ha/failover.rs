@@ -70,10 +70,15 @@ fn the_leader_dies_in_mid_deploy_and_another_finishes_it() {
     finish(load);
 }
 
+/// Its lease is short enough to wait out, and too long for a busy machine to depose the successor.
+fn fleet_to_depose_on(etcd: &Cluster) -> DevFleet {
+    fleet().nodes(2).coordinators(3, etcd).coordinator("lease", "10s").start()
+}
+
 #[test]
 fn a_paused_leader_that_wakes_up_changes_nothing() {
     let etcd = Cluster::start();
-    let fleet = fleet_on(&etcd);
+    let fleet = fleet_to_depose_on(&etcd);
     depose_and_bring_back(&fleet, |leader| fleet.daemon_pid(leader));
 }
 
@@ -81,7 +86,7 @@ fn a_paused_leader_that_wakes_up_changes_nothing() {
 #[test]
 fn a_leader_that_is_cut_off_from_etcd_changes_nothing() {
     let (etcd, ports) = (Cluster::of(1, &[]), Ports::claim());
-    let fleet = fleet_on(&etcd);
+    let fleet = fleet_to_depose_on(&etcd);
     let mut gateways = BTreeMap::new();
     for (name, port) in COORDINATORS.into_iter().zip(ports.first..) {
         let (gateway, url) = etcd.gateway(port);
