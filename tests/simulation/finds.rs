@@ -6,7 +6,7 @@ use kit::model::apply;
 use planner::fleet::MigrationStep;
 use shared::ids::{OperationId, ReplicaId, Slot};
 use shared::plan::{BlockerCode, Intent};
-use shared::status::OperationState;
+use shared::status::{NodeState, OperationState};
 
 use crate::groups::{CALLER, MINUTE, reboot, recycle, serving};
 use crate::proxy::Reach;
@@ -295,4 +295,90 @@ fn no_roll_back_returns_to_a_first_deploy_that_failed() {
     assert_eq!(world.end_of(id).state, OperationState::Succeeded);
     let back = Intent::Rollback { service: "site".parse().unwrap(), to: None };
     assert!(world.engine.preview(back, world.now).is_err());
+}
+
+#[test]
+fn a_service_that_was_leaving_starts_no_version_whose_before_deploy_was_cut_short() {
+    let mut world = World::calm(1);
+    world.complete(apply(&format!("{API}route = \"api.test\"")));
+    let Intent::Apply { file, .. } = apply(SITE) else { unreachable!() };
+    let (id, api) = (world.begin(Intent::Apply { file, prune: true }), "api".parse().unwrap());
+    world.until(|world| world.engine.fleet().replicas_of(&api).all(|it| it.phase.is_retiring()));
+    world.cut_off("host-5", true);
+    world.abort(id);
+    world.end_of(id);
+    let left = world.stored_service(&"site".parse().unwrap()).unwrap().clone();
+    assert!(left.leaving && !left.published.is_empty());
+
+    let id = world.begin(apply(&format!("{SITE}env.NEW = \"1\"\nbefore_deploy = [\"hangs\"]")));
+    world.abort(id);
+    world.pass(MINUTE);
+    assert_eq!(world.stored_service(left.name()).unwrap().spec, left.spec);
+    assert!(world.processes().all(|(_, it)| !it.replica.env.contains_key("NEW")));
+}
+
+#[test]
+fn the_last_replica_outlives_a_roll_back_to_global_slots_on_lost_nodes() {
+    let (mut world, workers) = (World::calm(1), ["host-1", "host-2", "host-3"]);
+    world.complete(apply(&format!("{SITE}replicas = \"global\"")));
+    let id = world.begin(apply(&format!("{SITE}env.NEW = \"1\"\n{HANGS}")));
+    world.pass(MINUTE);
+    workers.iter().for_each(|host| world.cut_off(host, true));
+    world.pass(MINUTE);
+    let (_, last) = world.only("site");
+    world.abort(id);
+    world.pass(MINUTE);
+    assert!(!world.engine.fleet().replica(last).unwrap().phase.is_retiring());
+    workers.iter().for_each(|host| world.cut_off(host, false));
+    world.settle();
+    assert_eq!(world.processes().count(), 3);
+}
+
+#[test]
+fn a_lost_node_that_returns_just_after_a_failed_commit_is_back() {
+    let mut world = World::calm(1);
+    world.cut_off("host-1", true);
+    world.pass(MINUTE);
+    world.store_full_until = world.now.moment + MINUTE;
+    world.ask(apply(API));
+    world.cut_off("host-1", false);
+    let node = world.node("host-1").id;
+    world.until(|world| world.engine.view().observed.node(node).silence.is_none());
+    assert!(world.engine.cannot_store() && world.node("host-1").state == NodeState::Lost);
+    world.engine.set_frozen(Some("someone".into()), world.now);
+    world.store_full_until = world.now.moment;
+    world.round(false);
+    world.pass(MINUTE);
+    assert_eq!(world.node("host-1").state, NodeState::Ready);
+}
+
+/// Rolls the first file out, and then the second as far as it goes, and takes that back.
+fn roll_back_on_one_node(first: &str, second: &str) {
+    let confined = |file: &str| file.replace("command", "placement.nodes = \"host-1\"\ncommand");
+    let mut world = World::calm(1);
+    world.complete(apply(&confined(first)));
+    let id = world.begin(apply(&format!("{}\n{HANGS}", confined(second))));
+    world.pass(MINUTE);
+    world.abort(id);
+    let failure = world.end_of(id).failure.unwrap();
+    assert!(failure.leftovers.is_empty(), "{failure:?}");
+}
+
+#[test]
+fn persistent_slots_that_have_grown_make_room_for_those_that_a_roll_back_brings_back() {
+    let db = format!("{API}persistent = true\n");
+    roll_back_on_one_node(
+        &format!("{db}replicas = 4\ncpu = 1"),
+        &format!("{db}replicas = 2\ncpu = 2"),
+    );
+}
+
+#[test]
+fn in_a_roll_back_a_replica_grows_after_its_neighbour_has_used_the_room() {
+    let file = |api_cpu: f32, version: u8| {
+        format!(
+            "{API}cpu = {api_cpu}\nupdate.unavailable = 1\n{SITE}cpu = 1.5\nenv.V = \"{version}\""
+        )
+    };
+    roll_back_on_one_node(&file(2.0, 1), &file(0.5, 2));
 }

@@ -53,8 +53,6 @@ impl Engine {
         if matches!(reviewed.intent, Intent::RemoveNodes { force: true, .. }) {
             self.fleet.touched.lapses.push(planner::lapses::Lapse::Forced);
         }
-        // Someone is waiting for this one, so it is tried at once even on a disk that was full.
-        self.store_failure = None;
         Ok(Some(proposal::accept(
             &mut self.fleet,
             &self.observed,
@@ -89,7 +87,6 @@ impl Engine {
                     &operation,
                     failure,
                 );
-                self.store_failure = None;
                 Ok(())
             }
             OperationState::RollingBack | OperationState::Failed => Ok(()),

@@ -215,8 +215,9 @@ impl Engine {
         self.now = now;
         self.watch_for_pause(now);
         self.fleet.touched.services.extend(self.pacing.take_due(now.moment));
-        let resting =
-            self.store_failure.as_ref().is_some_and(|failure| now.moment < failure.retry_at);
+        // An operator's change tries the store at once, and all that has waited for it goes along.
+        let resting = self.store_failure.as_ref().is_some_and(|it| now.moment < it.retry_at)
+            && self.fleet.uncommitted().is_empty();
         if !resting && self.is_holding() {
             self.store_hold(now);
         } else if !resting {
@@ -233,11 +234,10 @@ impl Engine {
                 }
             }
         }
-        let writes = self.fleet.uncommitted();
-        if !resting || !writes.is_empty() {
+        if !resting {
             self.store_failure = None;
         }
-        writes
+        self.fleet.uncommitted()
     }
 
     /// Ends the round. If the commit failed, everything since the last one is taken back.

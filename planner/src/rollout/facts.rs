@@ -2,7 +2,6 @@
 
 use shared::ids::{NodeId, ServiceName};
 use shared::proxy::EXTERNAL_PREFIX;
-use shared::units::Resources;
 use shared::wire::Fence;
 use shared::wire::proxy::Hold;
 
@@ -114,35 +113,6 @@ impl Step<'_> {
         replica.phase == Phase::Stopping
             && self.observed.node(replica.node).lost
             && service().is_none_or(|service| !service.run_of(replica.revision).persistent)
-    }
-
-    /// Whether taking `reserve` leaves the replicas there no room to be replaced beside themselves. A
-    /// plan keeps that room free, but the node that a roll-back returns to may have been full.
-    pub(super) fn would_crowd_out_a_successor(&self, node: NodeId, reserve: Resources) -> bool {
-        let Some((node, tenancy)) = self.fleet.node(node).zip(self.fleet.tenancy(node)) else {
-            return false;
-        };
-        let mut free = node.host.capacity - tenancy.reserved;
-        let (mut growth, mut overlap) = (Resources::default(), Resources::default());
-        for old in self.fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone) {
-            let Some(service) = self.fleet.service(&old.service) else { continue };
-            let (spec, need) = (&service.spec, service.spec.run.reserve);
-            let is_wanted = |it: &&Replica| {
-                (it.slot, it.node, it.revision) == (old.slot, node.id, service.run_revision)
-                    && !it.phase.is_retiring()
-            };
-            match self.fleet.replicas_of(&old.service).find(is_wanted) {
-                Some(wanted) if wanted.id == old.id => {}
-                None if !old.phase.is_retiring() && service.home_of(old.slot) == Some(node.id) => {
-                    growth = growth + (need - old.reserve);
-                    if !spec.run.persistent && spec.update.unavailable == 0 {
-                        overlap = overlap.max(need.min(old.reserve));
-                    }
-                }
-                _ => free = free + old.reserve,
-            }
-        }
-        (growth + overlap).fits_in(free) && !(growth + overlap).fits_in(free - reserve)
     }
 
     pub(super) fn is_healthy(&self, replica: &Replica) -> bool {

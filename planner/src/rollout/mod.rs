@@ -5,6 +5,7 @@ mod autoscale;
 mod canary;
 mod certificates;
 mod cron;
+mod crowding;
 mod deadlines;
 mod edge_service;
 mod facts;

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
-use shared::ids::{OperationId, ReplicaId, Slot};
+use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
 use shared::plan::PlanKind;
 use shared::service::{Count, Role};
+use shared::units::Resources;
 
+use super::crowding::Crowding;
 use super::handover::Handover;
 use super::{Wait, WaitKind};
 use crate::fleet::{Lifecycle, MigrationStep, Phase, Record, Replica, Service};
@@ -82,10 +84,11 @@ impl Handover<'_, '_> {
         let unavailable = update.unavailable.max(replacing.into());
         let available =
             slots.values().filter(|slot| slot.staying().any(|r| self.step.is_available(r))).count();
+        let starved = if replacing { self.starved_count(service, &homes, &slots) } else { 0 };
         let mut budget = Budget {
             surge: (update.surge as usize)
                 .saturating_sub(slots.values().filter(|slot| slot.len() > 1).count()),
-            spare: available as isize + unavailable as isize - homes.len() as isize,
+            spare: (available + starved) as isize + unavailable as isize - homes.len() as isize,
             is_any_available: available > 0,
         };
         // External servers, or another service, that take over its traffic must be there first.
@@ -108,10 +111,18 @@ impl Handover<'_, '_> {
         // Slots that are scaled away go first, highest first, since they free room.
         let (kept, dropped): (BTreeMap<_, _>, BTreeMap<_, _>) =
             slots.into_iter().partition(|(slot, _)| homes.contains_key(slot));
+        // Global slots are dormant on lost nodes, but what they replace may be all that serves.
+        let awaits_nodes = homes.is_empty()
+            && service.slots.iter().any(|slot| {
+                observed.node(slot.node).lost && !self.is_stopped_on(service, slot.node)
+            });
         for replica in dropped.into_values().rev().flat_map(|slot| slot.outdated) {
+            let is_last_resort =
+                awaits_nodes && replica.exposed && !self.is_stopped_on(service, replica.node);
             if is_gated || trial.is_some() {
                 self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Held);
             } else if relieved
+                && !is_last_resort
                 && !self.is_paused()
                 && (homes.is_empty() || self.may_take(&replica, &mut budget))
             {
@@ -177,6 +188,32 @@ impl Handover<'_, '_> {
                 self.begin(service, assignment, slot, &mut budget);
             }
         }
+    }
+
+    /// Empty slots that lack the room which a larger, outdated sibling holds. If they counted as
+    /// unavailable, that one could never be replaced.
+    fn starved_count(
+        &self,
+        service: &Service,
+        homes: &BTreeMap<Slot, NodeId>,
+        slots: &BTreeMap<Slot, Occupants>,
+    ) -> usize {
+        let need = service.spec.run.reserve;
+        let outdated = slots.values().flat_map(|slot| &slot.outdated);
+        let hogged: BTreeSet<_> =
+            outdated.filter(|old| !old.reserve.fits_in(need)).map(|old| old.node).collect();
+        let empty = homes.iter().filter(|(slot, _)| !slots.contains_key(slot));
+        empty.filter(|(_, node)| hogged.contains(node) && !self.has_room(**node, need)).count()
+    }
+
+    fn has_room(&self, node: NodeId, need: Resources) -> bool {
+        let fleet = &*self.step.fleet;
+        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
+        fleet.node(node).is_some_and(|node| need.fits_in(node.host.capacity - reserved))
+    }
+
+    fn is_stopped_on(&self, service: &Service, node: NodeId) -> bool {
+        self.step.fleet.node(node).is_some_and(|node| node.admission.stops(service))
     }
 
     /// A roll-back can find a slot in mid-handover, with neither replica wanted. The two would use up
@@ -321,9 +358,13 @@ impl Handover<'_, '_> {
             self.only_moves() && !slot.outdated.is_empty() && slot.outdated.iter().all(unready);
         let operation = self.operation_id().filter(|_| !was_failing);
         let is_planned = self.operation.as_ref().is_some_and(|it| it.failure.is_none());
+        let (need, crowding) =
+            (service.spec.run.reserve, || Crowding::on(self.step.fleet, assignment.node));
         let gives_way = !is_planned
-            && slot.staying().all(|old| old.node != assignment.node)
-            && self.step.would_crowd_out_a_successor(assignment.node, service.spec.run.reserve);
+            && match slot.staying().find(|old| old.node == assignment.node) {
+                None => crowding().bars_arrival(need),
+                Some(old) => crowding().bars_growth(need - old.reserve),
+            };
         if within_budget && !gives_way && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
@@ -357,9 +398,7 @@ impl Handover<'_, '_> {
         operation: Option<OperationId>,
     ) -> bool {
         let (fleet, run) = (&*self.step.fleet, &service.spec.run);
-        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
-        if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
-        {
+        if !self.has_room(node, run.reserve) {
             return false;
         }
         // A plan never asks for this. It keeps a fault elsewhere from costing anyone's data.

@@ -84,7 +84,9 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     fleet.log(step.now, Some(operation.id), format!("rolling back: {}", failure.reason));
     for name in operation.services() {
         // One that was on its way out goes like a new one: its routes first, and then its replicas.
-        let restored = previous.services.get(name).filter(|old| !old.leaving);
+        // Behind a shut gate nothing has changed, though, and nothing of the new version may start.
+        let is_untouched = operation.holds.gates.contains_key(name);
+        let restored = previous.services.get(name).filter(|old| !old.leaving || is_untouched);
         let restored = restored.map(|old| Service { revision, ..Service::clone(old) });
         if let (PlanKind::Movement, Some(old), Some(current)) =
             (operation.mode.kind(), previous.services.get(name), fleet.service(name))
