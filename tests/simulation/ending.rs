@@ -3,14 +3,27 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use planner::fleet::{Key, Service};
+use planner::fleet::{Fleet, Key, Service};
 use shared::plan::Intent;
 use shared::units::Moment;
 
 use crate::proxy::Reach;
-use crate::world::World;
+use crate::world::{CAPACITY, World};
 
 const CONVERGES_WITHIN: Duration = Duration::from_secs(1200);
+
+/// A stated limit: a roll-back has left a slot empty, its room is held by a larger replica of the
+/// failed version, and stopping that one would exceed `unavailable`.
+fn is_boxed_in(fleet: &Fleet, service: &Service) -> bool {
+    let (need, replicas) = (service.spec.run.reserve, || fleet.replicas_of(service.name()));
+    let mut empty = service.slots.iter().filter(|it| replicas().all(|other| other.slot != it.slot));
+    service.can_move()
+        && empty.any(|slot| {
+            let reserved = fleet.tenancy(slot.node).map(|it| it.reserved).unwrap_or_default();
+            !need.fits_in(CAPACITY - reserved)
+                && replicas().any(|it| it.node == slot.node && !it.reserve.fits_in(need))
+        })
+}
 
 impl World {
     /// Lets the faults end, then opens every node again.
@@ -68,6 +81,8 @@ impl World {
             return Some(None);
         } else if !nodes.is_empty() {
             return Some(Some(Intent::Uncordon { nodes }));
+        } else if let Some(service) = fleet.services().find(|it| is_boxed_in(fleet, it)) {
+            return Some(Some(Intent::Scale { service: service.name().clone(), count: 1 }));
         }
         let broken = fleet.services().find(|service| is_broken(service))?.name();
         let is_used = |name| fleet.services().any(|it| it.spec.run.uses.contains(name));

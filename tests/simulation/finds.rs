@@ -30,7 +30,7 @@ impl World {
         (host.name.clone(), process.replica.id)
     }
 
-    fn abort(&mut self, id: OperationId) {
+    pub fn abort(&mut self, id: OperationId) {
         self.engine.abort(id, self.now).unwrap();
         self.round(false);
     }
@@ -350,35 +350,4 @@ fn a_lost_node_that_returns_just_after_a_failed_commit_is_back() {
     world.round(false);
     world.pass(MINUTE);
     assert_eq!(world.node("host-1").state, NodeState::Ready);
-}
-
-/// Rolls the first file out, and then the second as far as it goes, and takes that back.
-fn roll_back_on_one_node(first: &str, second: &str) {
-    let confined = |file: &str| file.replace("command", "placement.nodes = \"host-1\"\ncommand");
-    let mut world = World::calm(1);
-    world.complete(apply(&confined(first)));
-    let id = world.begin(apply(&format!("{}\n{HANGS}", confined(second))));
-    world.pass(MINUTE);
-    world.abort(id);
-    let failure = world.end_of(id).failure.unwrap();
-    assert!(failure.leftovers.is_empty(), "{failure:?}");
-}
-
-#[test]
-fn persistent_slots_that_have_grown_make_room_for_those_that_a_roll_back_brings_back() {
-    let db = format!("{API}persistent = true\n");
-    roll_back_on_one_node(
-        &format!("{db}replicas = 4\ncpu = 1"),
-        &format!("{db}replicas = 2\ncpu = 2"),
-    );
-}
-
-#[test]
-fn in_a_roll_back_a_replica_grows_after_its_neighbour_has_used_the_room() {
-    let file = |api_cpu: f32, version: u8| {
-        format!(
-            "{API}cpu = {api_cpu}\nupdate.unavailable = 1\n{SITE}cpu = 1.5\nenv.V = \"{version}\""
-        )
-    };
-    roll_back_on_one_node(&file(2.0, 1), &file(0.5, 2));
 }

@@ -8,6 +8,7 @@ mod coordinators;
 mod ending;
 mod faults;
 mod finds;
+mod full_nodes;
 mod groups;
 mod hosts;
 mod interleavings;

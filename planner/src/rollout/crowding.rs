@@ -4,13 +4,28 @@
 use shared::ids::NodeId;
 use shared::units::Resources;
 
-use crate::fleet::{Fleet, Phase, Replica};
+use crate::fleet::{Fleet, Phase, Replica, Service};
 
 /// A replica that is yet to be replaced where it runs.
 struct Replacement {
     old: Resources,
     new: Resources,
     must_overlap: bool,
+}
+
+impl Replacement {
+    fn of(service: &Service, old: &Replica) -> Self {
+        let spec = &service.spec;
+        let must_overlap = !spec.run.persistent && spec.update.unavailable == 0;
+        Self { old: old.reserve, new: spec.run.reserve, must_overlap }
+    }
+
+    /// `growing` is larger than what it replaces. Of two that grow and overlap, less room is needed
+    /// if the one that frees more goes first. The order has no cycle, so no two wait for each other.
+    fn goes_before(&self, growing: &Self) -> bool {
+        let frees_more = growing.old.fits_in(self.old) && growing.old != self.old;
+        self.must_overlap && (self.new.fits_in(self.old) || !growing.must_overlap || frees_more)
+    }
 }
 
 #[derive(Default)]
@@ -28,7 +43,6 @@ impl Crowding {
         let (mut free, mut pending) = (node.host.capacity - tenancy.reserved, Vec::new());
         for old in fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone) {
             let Some(service) = fleet.service(&old.service) else { continue };
-            let spec = &service.spec;
             let is_wanted = |it: &&Replica| {
                 (it.slot, it.node, it.revision) == (old.slot, node.id, service.run_revision)
                     && !it.phase.is_retiring()
@@ -36,12 +50,7 @@ impl Crowding {
             match fleet.replicas_of(&old.service).find(is_wanted) {
                 Some(wanted) if wanted.id == old.id => {}
                 None if !old.phase.is_retiring() && service.home_of(old.slot) == Some(node.id) => {
-                    let must_overlap = !spec.run.persistent && spec.update.unavailable == 0;
-                    pending.push(Replacement {
-                        old: old.reserve,
-                        new: spec.run.reserve,
-                        must_overlap,
-                    });
+                    pending.push(Replacement::of(service, old));
                 }
                 _ => free = free + old.reserve,
             }
@@ -61,13 +70,11 @@ impl Crowding {
         (growth + overlap).fits_in(self.free) && !(growth + overlap).fits_in(self.free - reserve)
     }
 
-    /// Only a replacement that does not grow is waited for, so that no two wait for each other.
-    pub fn bars_growth(&self, growth: Resources) -> bool {
-        self.pending.iter().any(|it| {
-            it.must_overlap
-                && it.new.fits_in(it.old)
-                && it.new.fits_in(self.free)
-                && !it.new.fits_in(self.free - growth)
-        })
+    /// Whether replacing `old` now would take the room of a replacement that should go first.
+    pub fn bars_growth(&self, service: &Service, old: &Replica) -> bool {
+        let own = Replacement::of(service, old);
+        let left = self.free - (own.new - own.old);
+        let mut earlier = self.pending.iter().filter(|other| other.goes_before(&own));
+        earlier.any(|other| other.new.fits_in(self.free) && !other.new.fits_in(left))
     }
 }

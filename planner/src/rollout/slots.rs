@@ -363,7 +363,7 @@ impl Handover<'_, '_> {
         let gives_way = !is_planned
             && match slot.staying().find(|old| old.node == assignment.node) {
                 None => crowding().bars_arrival(need),
-                Some(old) => crowding().bars_growth(need - old.reserve),
+                Some(old) => crowding().bars_growth(service, old),
             };
         if within_budget && !gives_way && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
