@@ -92,7 +92,8 @@ impl World {
             now: Now::default(),
             agenda: BTreeMap::new(),
             scheduled: 0,
-            engine: engine(Vec::new(), seed),
+            // With the same seed, the planner and the operator would draw the same ids.
+            engine: engine(Vec::new(), seed ^ (1 << 63)),
             term: Term::default(),
             deposed: None,
             store: BTreeMap::new(),
