@@ -41,13 +41,16 @@ impl Crowding {
             return Self::default();
         };
         let (mut free, mut pending) = (node.host.capacity - tenancy.reserved, Vec::new());
-        for old in fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone) {
+        let here: Vec<_> =
+            fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone).collect();
+        for old in &here {
             let Some(service) = fleet.service(&old.service) else { continue };
             let is_wanted = |it: &&Replica| {
-                (it.slot, it.node, it.revision) == (old.slot, node.id, service.run_revision)
+                (it.slot, it.revision, &it.service)
+                    == (old.slot, service.run_revision, &old.service)
                     && !it.phase.is_retiring()
             };
-            match fleet.replicas_of(&old.service).find(is_wanted) {
+            match here.iter().copied().find(is_wanted) {
                 Some(wanted) if wanted.id == old.id => {}
                 None if !old.phase.is_retiring() && service.home_of(old.slot) == Some(node.id) => {
                     pending.push(Replacement::of(service, old));
@@ -56,6 +59,10 @@ impl Crowding {
             }
         }
         Self { free, pending }
+    }
+
+    pub fn will_hold(&self, reserve: Resources) -> bool {
+        reserve.fits_in(self.free)
     }
 
     /// Whether a replica that is new to the node would take the room for the replacements.

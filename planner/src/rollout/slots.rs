@@ -6,7 +6,6 @@ use rand::Rng;
 use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
 use shared::plan::PlanKind;
 use shared::service::{Count, Role};
-use shared::units::Resources;
 
 use super::crowding::Crowding;
 use super::handover::Handover;
@@ -203,13 +202,8 @@ impl Handover<'_, '_> {
         let hogged: BTreeSet<_> =
             outdated.filter(|old| !old.reserve.fits_in(need)).map(|old| old.node).collect();
         let empty = homes.iter().filter(|(slot, _)| !slots.contains_key(slot));
-        empty.filter(|(_, node)| hogged.contains(node) && !self.has_room(**node, need)).count()
-    }
-
-    fn has_room(&self, node: NodeId, need: Resources) -> bool {
-        let fleet = &*self.step.fleet;
-        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
-        fleet.node(node).is_some_and(|node| need.fits_in(node.host.capacity - reserved))
+        let lacks_room = |node| !Crowding::on(self.step.fleet, node).will_hold(need);
+        empty.filter(|(_, node)| hogged.contains(node) && lacks_room(**node)).count()
     }
 
     fn is_stopped_on(&self, service: &Service, node: NodeId) -> bool {
@@ -360,11 +354,13 @@ impl Handover<'_, '_> {
         let is_planned = self.operation.as_ref().is_some_and(|it| it.failure.is_none());
         let (need, crowding) =
             (service.spec.run.reserve, || Crowding::on(self.step.fleet, assignment.node));
-        let gives_way = !is_planned
-            && match slot.staying().find(|old| old.node == assignment.node) {
-                None => crowding().bars_arrival(need),
-                Some(old) => crowding().bars_growth(service, old),
-            };
+        let may_crowd = within_budget && !is_planned;
+        let in_place = slot.staying().find(|old| old.node == assignment.node);
+        let growing = in_place.filter(|old| may_crowd && !need.fits_in(old.reserve));
+        if growing.is_some_and(|old| crowding().bars_growth(service, old)) {
+            return self.queue(assignment, WaitKind::Room);
+        }
+        let gives_way = may_crowd && in_place.is_none() && crowding().bars_arrival(need);
         if within_budget && !gives_way && self.start(service, assignment, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
@@ -398,7 +394,9 @@ impl Handover<'_, '_> {
         operation: Option<OperationId>,
     ) -> bool {
         let (fleet, run) = (&*self.step.fleet, &service.spec.run);
-        if !self.has_room(node, run.reserve) {
+        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
+        if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
+        {
             return false;
         }
         // A plan never asks for this. It keeps a fault elsewhere from costing anyone's data.
