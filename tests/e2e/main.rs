@@ -4,6 +4,7 @@ mod access;
 mod acme;
 mod aws;
 mod bad_input;
+mod browser_ports;
 mod by_hand;
 mod cloud;
 mod daemon;

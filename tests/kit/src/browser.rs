@@ -174,8 +174,19 @@ impl Browser {
     /// Exceptions and breaches of the security policy since the last call; not refused requests.
     #[track_caller]
     pub fn errors(&self) -> Vec<String> {
+        self.log(|source| source != "network")
+    }
+
+    /// Why each request has failed, since the last call of this or of `errors`.
+    #[track_caller]
+    pub fn failed_requests(&self) -> Vec<String> {
+        self.log(|source| source == "network")
+    }
+
+    #[track_caller]
+    fn log(&self, is_wanted: impl Fn(&Value) -> bool) -> Vec<String> {
         let log = self.post("/se/log", json!({ "type": "browser" })).unwrap();
-        let entries = items(&log).iter().filter(|entry| entry["source"] != "network");
+        let entries = items(&log).iter().filter(|entry| is_wanted(&entry["source"]));
         entries.map(|entry| entry["message"].to_string()).collect()
     }
 }
