@@ -151,9 +151,7 @@ impl View<'_> {
                 shortage.filter(|_| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
             reasons.extend(shortage.map(|why| format!("it cannot move: {why}")));
         }
-        let stopped = home
-            .and_then(|node| fleet.node(node))
-            .is_some_and(|node| node.admission.stops(service));
+        let stopped = home.is_some_and(|node| fleet.is_stopped_on(service, node));
         if stopped {
             reasons.push(format!("a drain has stopped it, until `tidewall node uncordon {node}`"));
         }

@@ -229,7 +229,7 @@ impl Observed {
     /// Whether the service's slots on the node are meant to run nothing for now: a drain has stopped
     /// them, or they are global and so cannot leave a node that is gone.
     pub fn is_dormant(&self, fleet: &Fleet, service: &Service, node: NodeId) -> bool {
-        fleet.node(node).is_some_and(|node| node.admission.stops(service))
+        fleet.is_stopped_on(service, node)
             || (service.count == Count::Global && self.is_absent(fleet, node))
     }
 

@@ -17,11 +17,6 @@ fn fleet_on(etcd: &Cluster) -> DevFleet {
     fleet().nodes(2).coordinators(3, etcd).start()
 }
 
-/// No stall of a busy machine ends a lease, so only the test changes the leader.
-fn steady_fleet_on(etcd: &Cluster) -> DevFleet {
-    fleet().nodes(2).coordinators(3, etcd).coordinator("lease", "30s").start()
-}
-
 /// Like [`service`], with an artifact of its own.
 fn release(fleet: &Scratch, version: &str, more: &str) -> String {
     fleet.write("release/version", version);

@@ -16,7 +16,7 @@ use crate::world::{Happening, World};
 const API: &str = "[service.api]\ncommand = [\"works\"]\n";
 const WEB: &str = "[service.web]\ncommand = [\"works\"]\nuses = [\"api\"]\nroute = \"web.test\"\n";
 const SITE: &str = "[service.site]\ncommand = [\"works\"]\nroute = \"site.test\"\n";
-const HANGS: &str = "[service.bad]\ncommand = [\"hangs\"]\n";
+pub const HANGS: &str = "[service.bad]\ncommand = [\"hangs\"]\n";
 
 impl World {
     fn runs(&self, service: &str) -> bool {

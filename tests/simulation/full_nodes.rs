@@ -6,6 +6,7 @@ use kit::model::apply;
 use planner::fleet::Phase;
 use shared::plan::Intent;
 
+use crate::finds::HANGS;
 use crate::groups::MINUTE;
 use crate::world::World;
 
@@ -26,7 +27,7 @@ struct RolledBack {
 fn roll_back(first: &[String], second: &[String]) -> RolledBack {
     let mut world = World::calm(1);
     world.complete(apply(&first.concat()));
-    let id = world.begin(apply(&(second.concat() + "[service.bad]\ncommand = [\"hangs\"]")));
+    let id = world.begin(apply(&(second.concat() + HANGS)));
     world.pass(MINUTE);
     world.abort(id);
     let (api, fewest) = ("api".parse().unwrap(), Cell::new(usize::MAX));

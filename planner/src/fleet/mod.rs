@@ -324,6 +324,11 @@ impl Fleet {
         self.nodes.get(&id)
     }
 
+    /// Whether a drain has stopped the service's slots on that node.
+    pub fn is_stopped_on(&self, service: &Service, node: NodeId) -> bool {
+        self.node(node).is_some_and(|node| node.admission.stops(service))
+    }
+
     /// Those whose agent has ever answered.
     pub fn members(&self) -> impl Iterator<Item = &Arc<Node>> {
         self.nodes().filter(|node| node.lifecycle == Lifecycle::Ready)

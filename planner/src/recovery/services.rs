@@ -89,7 +89,7 @@ fn adopted(
     if newest.leaving {
         return leaving(newest);
     }
-    let is_stopped = |node| fleet.node(node).is_some_and(|node| node.admission.stops(newest));
+    let is_stopped = |node| fleet.is_stopped_on(newest, node);
     // Each source overrides those before it.
     let unrefuted = stored.iter().flat_map(|stored| &stored.slots).copied().filter(|slot| {
         fleet.knows_node(slot.node) && (!ahead.contains(&slot.node) || is_stopped(slot.node))

@@ -113,11 +113,12 @@ impl Handover<'_, '_> {
         // Global slots are dormant on lost nodes, but what they replace may be all that serves.
         let awaits_nodes = homes.is_empty()
             && service.slots.iter().any(|slot| {
-                observed.node(slot.node).lost && !self.is_stopped_on(service, slot.node)
+                observed.node(slot.node).lost && !self.step.fleet.is_stopped_on(service, slot.node)
             });
         for replica in dropped.into_values().rev().flat_map(|slot| slot.outdated) {
-            let is_last_resort =
-                awaits_nodes && replica.exposed && !self.is_stopped_on(service, replica.node);
+            let is_last_resort = awaits_nodes
+                && replica.exposed
+                && !self.step.fleet.is_stopped_on(service, replica.node);
             if is_gated || trial.is_some() {
                 self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Held);
             } else if relieved
@@ -204,10 +205,6 @@ impl Handover<'_, '_> {
         let empty = homes.iter().filter(|(slot, _)| !slots.contains_key(slot));
         let lacks_room = |node| !Crowding::on(self.step.fleet, node).will_hold(need);
         empty.filter(|(_, node)| hogged.contains(node) && lacks_room(**node)).count()
-    }
-
-    fn is_stopped_on(&self, service: &Service, node: NodeId) -> bool {
-        self.step.fleet.node(node).is_some_and(|node| node.admission.stops(service))
     }
 
     /// A roll-back can find a slot in mid-handover, with neither replica wanted. The two would use up

@@ -7,10 +7,7 @@ use kit::etcd::Cluster;
 use kit::{DevFleet, Load, Ports, Signal, items, service, until};
 use serde_json::Value;
 
-use super::{
-    COORDINATORS, artifact_count, await_seat, fleet_on, release, seat, settings_for,
-    steady_fleet_on,
-};
+use super::{COORDINATORS, artifact_count, await_seat, fleet_on, release, seat, settings_for};
 use crate::daemon::{Daemon, Proof};
 use crate::{
     Agent, Paused, await_node, await_wait, begin, each, finish, fleet, node, run, text, workers,
@@ -70,15 +67,19 @@ fn the_leader_dies_in_mid_deploy_and_another_finishes_it() {
     finish(load);
 }
 
-/// Its lease is short enough to wait out, and too long for a busy machine to depose the successor.
-fn fleet_to_depose_on(etcd: &Cluster) -> DevFleet {
-    fleet().nodes(2).coordinators(3, etcd).coordinator("lease", "10s").start()
+/// Short enough to wait out, and too long for a busy machine to depose the successor.
+const LEASE_TO_WAIT_OUT: &str = "10s";
+/// No stall of a busy machine ends it, so only the test changes the leader.
+const STEADY_LEASE: &str = "30s";
+
+fn fleet_with_lease(etcd: &Cluster, lease: &str) -> DevFleet {
+    fleet().nodes(2).coordinators(3, etcd).coordinator("lease", lease).start()
 }
 
 #[test]
 fn a_paused_leader_that_wakes_up_changes_nothing() {
     let etcd = Cluster::start();
-    let fleet = fleet_to_depose_on(&etcd);
+    let fleet = fleet_with_lease(&etcd, LEASE_TO_WAIT_OUT);
     depose_and_bring_back(&fleet, |leader| fleet.daemon_pid(leader));
 }
 
@@ -86,7 +87,7 @@ fn a_paused_leader_that_wakes_up_changes_nothing() {
 #[test]
 fn a_leader_that_is_cut_off_from_etcd_changes_nothing() {
     let (etcd, ports) = (Cluster::of(1, &[]), Ports::claim());
-    let fleet = fleet_to_depose_on(&etcd);
+    let fleet = fleet_with_lease(&etcd, LEASE_TO_WAIT_OUT);
     let mut gateways = BTreeMap::new();
     for (name, port) in COORDINATORS.into_iter().zip(ports.first..) {
         let (gateway, url) = etcd.gateway(port);
@@ -176,7 +177,7 @@ fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
 #[test]
 fn an_artifact_is_on_a_majority_before_its_revision_commits() {
     let etcd = Cluster::of(1, &[]);
-    let fleet = steady_fleet_on(&etcd);
+    let fleet = fleet_with_lease(&etcd, STEADY_LEASE);
     let old = fleet.leader();
     let [holder, absent] = others(&old)[..] else { unreachable!() };
     let count = |name: &str| artifact_count(&fleet, &format!("fleet/{name}"));
@@ -212,7 +213,7 @@ fn an_artifact_is_on_a_majority_before_its_revision_commits() {
 #[test]
 fn a_leader_whose_node_is_drained_hands_over_first() {
     let etcd = Cluster::of(1, &[]);
-    let fleet = steady_fleet_on(&etcd);
+    let fleet = fleet_with_lease(&etcd, STEADY_LEASE);
     let (old, ports) = (fleet.leader(), Ports::claim());
     let _agent = Agent::start(&fleet, &old, Agent::command(&fleet, &old, &ports));
     await_node(&fleet, &old, "ready");
