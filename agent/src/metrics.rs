@@ -9,7 +9,7 @@ use shared::wire::api::ExporterQuery;
 use shared::wire::replica::RunState;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::root_cause;
-use transport::in_flight::droppable;
+use transport::in_flight;
 use transport::metrics::{Page, RequestCounts, relay};
 use transport::server::Answer;
 
@@ -73,7 +73,7 @@ pub async fn of_haproxy(
     let client = client.tls_certs_only([]).build();
     let scopes: Vec<_> = query.scopes().map(|scope| ("scope", scope)).collect();
     let answer =
-        async { droppable(client?.get("http://haproxy/metrics").query(&scopes).send()).await };
+        async { in_flight::send(client?.get("http://haproxy/metrics").query(&scopes)).await };
     let answer = answer.await.map_err(|error| unavailable(&root_cause(&error)))?;
     if !answer.status().is_success() {
         let detail = format_args!("HAProxy's exporter answered {}; check `scope`", answer.status());

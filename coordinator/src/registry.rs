@@ -10,7 +10,7 @@ use shared::digest::Digest;
 use shared::image::{ImageName, exposed_port};
 use shared::units::Size;
 use transport::client::root_cause;
-use transport::in_flight::droppable;
+use transport::in_flight;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_DOCUMENT: Size = Size(4 << 20);
@@ -72,7 +72,7 @@ fn digest_in(descriptor: &Value) -> anyhow::Result<String> {
 }
 
 async fn send(request: RequestBuilder) -> anyhow::Result<Response> {
-    droppable(request.send())
+    in_flight::send(request)
         .await
         .map_err(|error| anyhow!("the registry does not answer: {}", root_cause(&error)))
 }

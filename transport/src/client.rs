@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use crate::address_list::Addresses;
 use crate::blobs::Blobs;
 use crate::identity::{Credential, Identity};
-use crate::in_flight::droppable;
+use crate::in_flight;
 use crate::live::LiveCredential;
 use crate::tls;
 use crate::token::Token;
@@ -150,7 +150,7 @@ impl Client {
         loop {
             let probe = http.get(format!("https://{address}/healthz"));
             let probe = self.bearer.iter().fold(probe, RequestBuilder::bearer_auth);
-            match droppable(probe.send()).await {
+            match in_flight::send(probe).await {
                 Ok(answer) => {
                     let status = answer.status();
                     // Read to its end, it leaves the connection for the call itself.
@@ -195,7 +195,7 @@ impl Client {
             url.set_query(request.url().query());
             *request.url_mut() = url;
         }
-        let answer = droppable(http.execute(request)).await;
+        let answer = in_flight::send(RequestBuilder::from_parts(http.clone(), request)).await;
         if !answer.as_ref().is_ok_and(|it| it.status() != StatusCode::SERVICE_UNAVAILABLE) {
             self.addresses.pass_over(address);
         }

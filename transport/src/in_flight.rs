@@ -5,6 +5,7 @@
 
 use std::pin::Pin;
 
+use reqwest::{RequestBuilder, Response};
 use tokio::runtime::Handle;
 
 struct InFlight<F> {
@@ -19,8 +20,9 @@ impl<F> Drop for InFlight<F> {
     }
 }
 
-/// Every `send` or `execute` of a client that keeps connections goes through this.
-pub async fn droppable<F: Future>(call: F) -> F::Output {
+#[expect(clippy::disallowed_methods, reason = "every other call goes through this one")]
+pub async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
+    let call = request.send();
     let mut in_flight = InFlight { call: Box::pin(Some(call)), runtime: Handle::current() };
     in_flight.call.as_mut().as_pin_mut().expect("only dropping empties it").await
 }
@@ -43,7 +45,7 @@ mod tests {
         let (call, mut connection) = runtime.block_on(async {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let url = format!("http://{}/", listener.local_addr().unwrap());
-            let mut call = Box::pin(droppable(http.get(url).send()));
+            let mut call = Box::pin(send(http.get(url)));
             let asked = async {
                 let (mut connection, _) = listener.accept().await.unwrap();
                 assert!(connection.read(&mut [0; 1024]).await.unwrap() > 0);
@@ -71,7 +73,7 @@ mod tests {
             let url = format!("http://{}/", connection.local_addr().unwrap());
             let mut first = [0; 3];
             tokio::select! {
-                answer = http.get(url).send() => panic!("it was not reused: {answer:?}"),
+                answer = send(http.get(url)) => panic!("it was not reused: {answer:?}"),
                 read = connection.read_exact(&mut first) => read.unwrap(),
             };
             assert_eq!(&first, b"GET");

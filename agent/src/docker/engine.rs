@@ -8,6 +8,7 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use transport::client::root_cause;
+use transport::in_flight;
 
 pub const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -46,7 +47,7 @@ impl Docker {
     }
 
     async fn answer(&self, request: RequestBuilder) -> anyhow::Result<Response> {
-        request.send().await.map_err(|error| {
+        in_flight::send(request).await.map_err(|error| {
             anyhow!("Docker does not answer at {}: {}", self.socket.display(), root_cause(&error))
         })
     }

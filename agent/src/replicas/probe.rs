@@ -12,6 +12,7 @@ use shared::text::quoted;
 use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
 use tokio::net::TcpStream;
 use transport::client::root_cause;
+use transport::in_flight;
 
 use crate::accounts::Account;
 use crate::docker::container::{Handle, Running};
@@ -99,7 +100,7 @@ impl Prober {
         if let Some(host) = &origin.host {
             request = request.header("host", host.as_str());
         }
-        match request.send().await {
+        match in_flight::send(request).await {
             Ok(mut response) => {
                 // Hanging up on an answer that is being written fills some programs' logs with errors.
                 let mut left = MAX_BODY_BYTES;

@@ -11,7 +11,7 @@ use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use reqwest::{Certificate, Client, redirect};
 use shared::acme::AcmeSpec;
 use shared::units::{Period, Size};
-use transport::in_flight::droppable;
+use transport::in_flight;
 
 const MAX_ANSWER: Size = Size(1 << 20);
 
@@ -58,7 +58,8 @@ impl Https {
     ) -> anyhow::Result<BytesResponse> {
         let (head, body) = request.into_parts();
         let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
-        let answer = droppable(self.client.execute(request.try_into()?)).await;
+        let request = reqwest::RequestBuilder::from_parts(self.client.clone(), request.try_into()?);
+        let answer = in_flight::send(request).await;
         let mut answer = answer.map_err(reqwest::Error::without_url)?;
         let body = transport::client::read_bounded(&mut answer, MAX_ANSWER).await?;
         let (parts, _) = http::Response::from(answer).into_parts();

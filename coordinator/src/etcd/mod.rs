@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use transport::address_list::Addresses;
 use transport::client::root_cause;
-use transport::in_flight::droppable;
+use transport::in_flight;
 
 /// For a small call to one member. It leaves time to try the others within a lease.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -96,7 +96,7 @@ impl Etcd {
         let request = self.http.post(url).header("grpc-metadata-hasleader", "true");
         let unanswered = |error| Error::Unanswered(root_cause(&error));
         let response =
-            droppable(request.body(body).timeout(timeout).send()).await.map_err(unanswered)?;
+            in_flight::send(request.body(body).timeout(timeout)).await.map_err(unanswered)?;
         let status = response.status();
         let answer = response.bytes().await.map_err(unanswered)?;
         if status.is_success() {

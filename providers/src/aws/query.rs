@@ -13,7 +13,7 @@ use reqwest::header::{CONTENT_TYPE, DATE};
 use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use shared::text::printable;
-use transport::in_flight::droppable;
+use transport::in_flight;
 
 use super::credentials::Chain;
 use super::failure::{Cause, Failure, Retries};
@@ -124,7 +124,7 @@ impl Client {
         let signed = self
             .signed(request, credentials)
             .map_err(|error| (Cause::Refused, format!("cannot sign it: {error:#}")))?;
-        let response = droppable(signed.send()).await.map_err(|error| {
+        let response = in_flight::send(signed).await.map_err(|error| {
             let unsent = error.is_connect() || error.is_builder();
             let cause = if unsent { Cause::Passing } else { Cause::InDoubt };
             (cause, format!("{:#}", anyhow::Error::new(error)))

@@ -8,7 +8,7 @@ use aws_credential_types::Credentials;
 use reqwest::header::AUTHORIZATION;
 use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
-use transport::in_flight::droppable;
+use transport::in_flight;
 
 use crate::aws::failure::{Cause, Failure, Retries};
 use crate::aws::{Environment, http};
@@ -99,7 +99,7 @@ async fn fetch(
 ) -> anyhow::Result<String> {
     let mut retries = Retries::default();
     loop {
-        let (cause, message) = match droppable(request().send()).await {
+        let (cause, message) = match in_flight::send(request()).await {
             Ok(answer) if answer.status().is_success() => {
                 return http::read_text(answer, MAX_ANSWER_BYTES).await;
             }

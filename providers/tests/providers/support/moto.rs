@@ -3,6 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
+use transport::in_flight;
+
 use super::repository;
 
 /// The kernel picks the port. Standard input closes if the test is killed, and that ends moto too.
@@ -62,7 +64,7 @@ impl Moto {
             .header("authorization", signature)
             .header("content-type", "application/x-www-form-urlencoded")
             .body(format!("Action={form}"));
-        let response = request.send().await.unwrap();
+        let response = in_flight::send(request).await.unwrap();
         let (status, body) = (response.status(), response.text().await.unwrap());
         assert!(status.is_success(), "{form}: {body}");
         body
@@ -80,7 +82,8 @@ impl Moto {
     /// From here on, moto checks each request's signature and permissions.
     pub async fn enforce_iam(&self) {
         let request = self.http.post(format!("{}/moto-api/reset-auth", self.url));
-        let response = request.header("content-type", "text/plain").body("0").send().await;
+        let response =
+            in_flight::send(request.header("content-type", "text/plain").body("0")).await;
         assert!(response.unwrap().status().is_success());
     }
 }
