@@ -32,6 +32,10 @@ use crate::store::{Opened, Store};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// From the commit that frees an artifact, so that a run of deploys shares a sweep.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
+/// A commit of so many records leaves freed memory that is worth giving back.
+const LARGE_COMMIT: usize = 1000;
+/// From the last such commit, so that a large change is not slowed on its way.
+const SHRINK_DELAY: Duration = Duration::from_secs(5);
 
 /// The committed access tokens, by the digests of their secrets.
 pub(crate) type AccessBySecret = BTreeMap<Digest, Access>;
@@ -60,6 +64,7 @@ pub struct FleetActor {
     transfers: BTreeMap<(OperationId, MigrationStep), tokio::sync::oneshot::Sender<()>>,
     round_queued: bool,
     alarm: Option<SpawnHandle>,
+    shrink: Option<SpawnHandle>,
 }
 
 impl FleetActor {
@@ -112,6 +117,7 @@ impl FleetActor {
             transfers: BTreeMap::new(),
             round_queued: false,
             alarm: None,
+            shrink: None,
         };
         let actor = Self::start_in_arbiter(&threads.fleet.handle(), |_| actor);
         Ok(FleetHandle::new(actor, committed, known_access, known_revocations))
@@ -136,6 +142,9 @@ impl FleetActor {
         }
         if self.retention.note(&writes) && !std::mem::replace(&mut self.sweep_queued, true) {
             ctx.run_later(SWEEP_DELAY, |actor, _| actor.sweep_artifacts());
+        }
+        if writes.len() >= LARGE_COMMIT {
+            self.shrink_later(ctx);
         }
         for (node, mut order) in self.engine.act(commit.clone(), self.now()) {
             if let Order::PutReplicas(set) = &mut order {
@@ -285,6 +294,13 @@ impl FleetActor {
         self.sweep_queued = false;
         if self.engine.refuse_on_hold().and(self.equipment.lease.check()).is_ok() {
             self.retention.sweep(&self.engine.fleet().artifacts_in_use());
+        }
+    }
+
+    fn shrink_later(&mut self, ctx: &mut Context<Self>) {
+        let shrink = ctx.run_later(SHRINK_DELAY, |_, _| crate::heap::shrink());
+        if let Some(earlier) = self.shrink.replace(shrink) {
+            ctx.cancel_future(earlier);
         }
     }
 

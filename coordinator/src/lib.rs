@@ -9,6 +9,7 @@ pub mod etcd;
 mod fleet_actor;
 mod fleet_handle;
 mod ha;
+mod heap;
 pub mod lease;
 mod link;
 mod provider_link;
