@@ -173,10 +173,14 @@ pub async fn survey(
     {
         let listing = session.ask(&format!("show map {}", name.path())).await?;
         // Each line starts with the entry's address in memory.
-        let held: Vec<_> =
+        let mut held: Vec<_> =
             map::entries(&listing).flat_map(|(_, entry)| map::entries(entry)).collect();
         let wanted: Vec<_> = map::entries(file.text()).collect();
         let ordered = render.core().ordered_maps.contains(name);
+        if !ordered {
+            // HAProxy lists added entries last. In the file's order, most maps need no closer look.
+            held.sort();
+        }
         if held != wanted {
             let order = if ordered { Order::FirstMatchWins } else { Order::Ignored };
             survey.ops.extend(map::edits(name, &held, &wanted, order, true));
