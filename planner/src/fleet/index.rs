@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
+use shared::ids::{GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId, ServiceName};
 use shared::service::Count;
 use shared::units::Resources;
 use shared::volume::VolumeId;
@@ -39,6 +39,7 @@ pub struct Index {
     /// Also those that have ended.
     pub tasks_given_to: BTreeMap<NodeId, BTreeSet<ReplicaId>>,
     pub active_tasks: BTreeSet<ReplicaId>,
+    pub by_project: BTreeMap<ProjectName, BTreeSet<ServiceName>>,
     pub jobs: BTreeSet<ServiceName>,
     pub global: BTreeSet<ServiceName>,
     pub autoscaled: BTreeSet<ServiceName>,
@@ -143,6 +144,8 @@ impl Index {
                 }
             }
             Record::Service(service) => {
+                let project = service.project.clone();
+                presence.mark_under(&mut self.by_project, project, service.name().clone());
                 if service.spec.job.is_some() {
                     presence.mark(&mut self.jobs, service.name().clone());
                 }

@@ -24,8 +24,8 @@ pub use records::*;
 use shared::access::AuditEntry;
 use shared::digest::Digest;
 use shared::ids::{
-    AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ReplicaId, Revision,
-    ServiceName, TokenName,
+    AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId,
+    Revision, ServiceName, TokenName,
 };
 use shared::secret::SecretName;
 use shared::status::Event;
@@ -374,6 +374,11 @@ impl Fleet {
 
     pub fn service(&self, name: &ServiceName) -> Option<&Arc<Service>> {
         self.services.get(name)
+    }
+
+    pub fn services_of_project(&self, project: &ProjectName) -> &BTreeSet<ServiceName> {
+        static NONE: BTreeSet<ServiceName> = BTreeSet::new();
+        self.index.by_project.get(project).unwrap_or(&NONE)
     }
 
     pub fn global_services(&self) -> impl Iterator<Item = &Arc<Service>> {

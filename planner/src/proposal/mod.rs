@@ -167,9 +167,12 @@ pub(crate) fn propose_within(
     warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
 
-    let kept: Vec<_> = match &intent {
-        Intent::Apply { file, prune: false } => unnamed(fleet, file).collect(),
-        _ => Vec::new(),
+    let (unnamed_service_count, unnamed_services) = match &intent {
+        Intent::Apply { file, prune: false } => (
+            count_unnamed(fleet, file),
+            unnamed(fleet, file).take(MAX_UNNAMED_SERVICES).cloned().collect(),
+        ),
+        _ => (0, Vec::new()),
     };
     let plan = Plan {
         version: PLAN_FORMAT,
@@ -199,8 +202,8 @@ pub(crate) fn propose_within(
         new_nodes: Vec::new(),
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
         certificates,
-        unnamed_service_count: kept.len(),
-        unnamed_services: kept.into_iter().take(MAX_UNNAMED_SERVICES).cloned().collect(),
+        unnamed_service_count,
+        unnamed_services,
         warnings,
         artifacts: if kind == PlanKind::Deployment {
             artifacts(fleet, &drafts)
@@ -227,7 +230,12 @@ fn unnamed<'a>(
     fleet: &'a Fleet,
     file: &'a FleetFile,
 ) -> impl Iterator<Item = &'a shared::ids::ServiceName> {
-    let own = fleet.services().filter(|service| service.project == file.project);
-    own.map(|service| service.name())
-        .filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
+    let own = fleet.services_of_project(&file.project).iter();
+    own.filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
+}
+
+/// Without visiting them.
+fn count_unnamed(fleet: &Fleet, file: &FleetFile) -> usize {
+    let own = fleet.services_of_project(&file.project);
+    own.len().saturating_sub(file.services.iter().filter(|spec| own.contains(&spec.name)).count())
 }

@@ -85,7 +85,8 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     for proxy in fresh.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload) {
         let promised = reviewed.proxies.iter().find(|promised| promised.name == proxy.name);
         if promised.is_none_or(|promised| promised.ruling.verdict != Verdict::Reload) {
-            return stale(format!("{} would now reload", proxy.name));
+            let why = joined(proxy.ruling.reasons.iter().take(1).map(|it| &it.message), "");
+            return stale(format!("{} would now reload ({why})", proxy.name));
         }
     }
     Ok(())

@@ -81,6 +81,16 @@ impl Contribution {
         part
     }
 
+    /// Most servers have the same options, and one copy of them will do.
+    pub(super) fn share_options_with(&mut self, other: &Self) {
+        let Some(theirs) = other.backend.servers.values().next() else { return };
+        for server in Arc::make_mut(&mut self.backend).servers.values_mut() {
+            if server.options == theirs.options {
+                server.options = theirs.options.clone();
+            }
+        }
+    }
+
     fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], members: &[Member]) -> Self {
         let name = backend_name(&spec.name);
         let checks = members.iter().map(|member| &member.run.health);

@@ -60,6 +60,14 @@ impl MapPart {
     }
 
     pub fn file(&mut self) -> File {
+        self.write(File::new)
+    }
+
+    pub fn sketch(&mut self) -> File {
+        self.write(File::sketched_map)
+    }
+
+    fn write(&mut self, file_of: fn(String) -> File) -> File {
         if !self.edits.is_empty() {
             let mut rest: &str = self.written.text();
             let mut text = String::with_capacity(rest.len() + 128);
@@ -69,7 +77,7 @@ impl MapPart {
                 text.extend(value.iter().flat_map(|it| [key.as_str(), " ", it.as_str(), "\n"]));
                 rest = after;
             }
-            self.written = File::new(text + rest);
+            self.written = file_of(text + rest);
         }
         self.written.clone()
     }

@@ -120,8 +120,8 @@ pub struct Renderer {
 }
 
 impl Renderer {
-    /// A copy that leaves the files of the backends that change from now on empty. Its renders can be
-    /// compared with real ones, for far less work, and are good for nothing else.
+    /// A copy that neither writes the backends that change from now on, nor hashes their maps. Its
+    /// renders can be compared with real ones, for far less work, and are good for nothing else.
     pub fn sketch(&self) -> Self {
         Self { is_sketch: true, ..self.clone() }
     }
@@ -179,7 +179,10 @@ impl Renderer {
         }
         let services = Arc::make_mut(&mut part.services);
         match new {
-            Some(new) => services.insert(name, Arc::new(new)),
+            Some(mut new) => {
+                services.values().take(1).for_each(|other| new.share_options_with(other));
+                services.insert(name, Arc::new(new))
+            }
             None => services.remove(&name),
         };
         self.renders.clear();
@@ -265,12 +268,13 @@ impl Renderer {
             &tcp,
             &calls,
         );
+        let map_file = if self.is_sketch { MapPart::sketch } else { MapPart::file };
         files.extend([
             (file_name(format!("{CORE_STEM}.cfg")), File::new(text)),
             (file_name(format!("{CORE_STEM}.json")), record_file(&core)),
             (file_name(EDGE_MAP), edge_map(site.out_of_service.then_some(proxy.drain_quiet))),
-            (file_name(ROUTES_MAP), self.routes.file()),
-            (file_name(CHECKS_MAP), self.checks.file()),
+            (file_name(ROUTES_MAP), map_file(&mut self.routes)),
+            (file_name(CHECKS_MAP), map_file(&mut self.checks)),
         ]);
         Arc::new(Render::new(files, Arc::new(core), shards))
     }

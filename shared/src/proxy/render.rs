@@ -44,6 +44,15 @@ impl File {
         Self { digest: content.digest, size: content.size.0 as usize, text: "".into() }
     }
 
+    /// Saves hashing a large map. It differs from every real one, so a comparison reads its lines.
+    pub fn sketched_map(text: String) -> Self {
+        Self {
+            digest: Digest::of("no map ends without a newline"),
+            size: text.len(),
+            text: text.into(),
+        }
+    }
+
     pub fn size(&self) -> usize {
         self.size
     }
