@@ -177,7 +177,7 @@ pub async fn survey(
             map::entries(&listing).flat_map(|(_, entry)| map::entries(entry)).collect();
         let wanted: Vec<_> = map::entries(file.text()).collect();
         let ordered = render.core().ordered_maps.contains(name);
-        if !ordered {
+        if !ordered && held != wanted {
             // HAProxy lists added entries last. In the file's order, most maps need no closer look.
             held.sort();
         }
