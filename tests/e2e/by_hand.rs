@@ -36,11 +36,12 @@ fn curl_alone_starts_a_replica_and_moves_a_route_while_the_coordinator_is_down()
     let before = fleet.workload_pids();
     let [worker, edge] = ["node-1", "edge-1"].map(|name| Daemon::agent(&fleet, name));
     let follow = |heading: &str| {
+        // The port comes first, since an agent's own may be 19000.
         let script = (documented("Addresses") + &documented(heading))
+            .replace("19000", &(fleet.ports.first + 9).to_string())
             .replace("10.0.0.5:7401", &worker.address.to_string())
             .replace("10.0.0.2:7401", &edge.address.to_string())
-            .replace("10.0.0.5", "127.0.0.1")
-            .replace("19000", &(fleet.ports.first + 9).to_string());
+            .replace("10.0.0.5", "127.0.0.1");
         shell(&fleet, &script)
     };
     follow("A certificate");

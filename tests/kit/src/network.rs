@@ -13,8 +13,11 @@ use nix::unistd::Pid;
 
 pub struct Namespace(File);
 
+/// It has the test's name, for a panic or a skip to show.
 fn on_a_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let result = std::thread::scope(|scope| scope.spawn(work).join());
+    let name = std::thread::current().name().unwrap_or("this run").to_owned();
+    let thread = std::thread::Builder::new().name(name);
+    let result = std::thread::scope(|scope| thread.spawn_scoped(scope, work).unwrap().join());
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
