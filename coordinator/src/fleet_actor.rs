@@ -36,6 +36,8 @@ const SWEEP_DELAY: Duration = Duration::from_secs(1);
 const LARGE_COMMIT: usize = 1000;
 /// From the last such commit, so that a large change is not slowed on its way.
 const SHRINK_DELAY: Duration = Duration::from_secs(5);
+/// From taking office. A node that has not answered by then holds up no more plans.
+const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
 
 /// The committed access tokens, by the digests of their secrets.
 pub(crate) type AccessBySecret = BTreeMap<Digest, Access>;
@@ -60,6 +62,8 @@ pub struct FleetActor {
     revocations: watch::Sender<Revocations>,
     commits: watch::Sender<()>,
     access: watch::Sender<AccessBySecret>,
+    /// Dropped when it ends.
+    roll_call: Option<watch::Sender<()>>,
     /// Dropping its sender ends a copy.
     transfers: BTreeMap<(OperationId, MigrationStep), tokio::sync::oneshot::Sender<()>>,
     round_queued: bool,
@@ -99,6 +103,7 @@ impl FleetActor {
         let (revocations, known_revocations) = watch::channel(engine.fleet().revocations());
         let (commits, committed) = watch::channel(());
         let (access, known_access) = watch::channel(access_by_secret(&engine));
+        let (roll_call, roll_call_end) = watch::channel(());
         let actor = Self {
             resumed_at: engine.fleet().counters().clock,
             providers: providers.into_iter().map(|link| (link.group.clone(), link)).collect(),
@@ -114,13 +119,14 @@ impl FleetActor {
             revocations,
             commits,
             access,
+            roll_call: Some(roll_call),
             transfers: BTreeMap::new(),
             round_queued: false,
             alarm: None,
             shrink: None,
         };
         let actor = Self::start_in_arbiter(&threads.fleet.handle(), |_| actor);
-        Ok(FleetHandle::new(actor, committed, known_access, known_revocations))
+        Ok(FleetHandle::new(actor, committed, known_access, known_revocations, roll_call_end))
     }
 
     pub(crate) fn now(&self) -> Now {
@@ -164,6 +170,7 @@ impl FleetActor {
                 self.links.remove(&node);
             }
         }
+        self.roll_call.take_if(|_| self.engine.has_tried_every_node());
         self.tend_transfers(ctx);
         for (group, errand) in self.engine.provider_errands(self.now()) {
             self.send_to_provider(group, errand, ctx);
@@ -322,6 +329,7 @@ impl Actor for FleetActor {
         }
         // A failure is logged, shown in `status`, and tried again by the round's own alarm.
         let _ = self.round(ctx);
+        ctx.run_later(LONGEST_ROLL_CALL, |actor, _| actor.roll_call = None);
         self.tidy(ctx);
     }
 }

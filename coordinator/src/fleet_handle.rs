@@ -27,6 +27,7 @@ pub struct FleetHandle {
     committed: watch::Receiver<()>,
     access: watch::Receiver<AccessBySecret>,
     revocations: watch::Receiver<Revocations>,
+    roll_call: watch::Receiver<()>,
     admission: Arc<Semaphore>,
 }
 
@@ -36,9 +37,16 @@ impl FleetHandle {
         committed: watch::Receiver<()>,
         access: watch::Receiver<AccessBySecret>,
         revocations: watch::Receiver<Revocations>,
+        roll_call: watch::Receiver<()>,
     ) -> Self {
         let admission = Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS));
-        Self { actor, committed, access, revocations, admission }
+        Self { actor, committed, access, revocations, roll_call, admission }
+    }
+
+    /// For whatever makes a plan. Before the nodes' first reports, a new leader would forecast a
+    /// reload of every proxy, and take every node to have Docker.
+    pub async fn await_roll_call(&self) {
+        let _ended = self.roll_call.clone().changed().await;
     }
 
     async fn request<T: Send + 'static>(&self, work: Work<T>) -> Result<T, Problem> {

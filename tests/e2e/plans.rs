@@ -34,6 +34,23 @@ fn the_same_file_again_does_nothing() {
 }
 
 #[test]
+fn a_coordinator_that_has_only_just_started_plans_as_the_last_one_did() {
+    let fleet = fleet().nodes(1).start();
+    fleet.apply(&service("web", "v1", "")).ok();
+    let before = saved(&fleet, &service("web", "v2", ""));
+    assert_eq!(before["proxies"][0]["verdict"], "runtime");
+    for _ in 0..3 {
+        // The command keeps trying, and so reaches the next coordinator before any report does.
+        kit::signal(fleet.daemon_pid("coordinator"), kit::Signal::SIGKILL);
+        let after = kit::eventually("a coordinator answers", || {
+            let run = fleet.run(&["plan", "fleet.toml", "--json"]);
+            if run.code == Some(0) { Ok(run.json()) } else { Err(run) }
+        });
+        assert_eq!(after["proxies"], before["proxies"]);
+    }
+}
+
+#[test]
 fn a_saved_plan_needs_nothing_else_and_works_once() {
     let fleet = fleet().nodes(1).start();
     fs::create_dir(fleet.path("dist")).unwrap();

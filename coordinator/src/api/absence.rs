@@ -18,5 +18,6 @@ pub async fn pursue(
     Json(goal): Json<Goal>,
 ) -> Answer<Json<Progress>> {
     let (node, seed) = (calling_node(&request)?, transport::random_bits());
+    shared.fleet.await_roll_call().await;
     Ok(Json(shared.fleet.command(move |engine, now| engine.pursue(node, goal, seed, now)).await?))
 }

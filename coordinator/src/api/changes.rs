@@ -33,6 +33,7 @@ pub async fn plan(
     caller: ReqData<Caller>,
     Json(mut intent): Json<Intent>,
 ) -> Answer<Json<Plan>> {
+    shared.fleet.await_roll_call().await;
     let role = caller.confirmed(&shared)?.role;
     if matches!(&intent, Intent::Apply { file, .. } if super::images::has_tags(file)) {
         // First, since a look-up sends a secret to whichever registry the file names.
@@ -75,6 +76,7 @@ pub async fn check(
 async fn runnable(shared: &Shared, json: Box<RawValue>) -> Result<Plan, Problem> {
     let plan = Plan::verified(json.get())?;
     drop(json);
+    shared.fleet.await_roll_call().await;
     for artifact in &plan.artifacts {
         shared.artifacts.fetch(artifact.digest).await?;
     }

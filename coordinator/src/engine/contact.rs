@@ -78,6 +78,11 @@ impl Engine {
         }
     }
 
+    /// Whether each has reported, or failed to, since this coordinator took office.
+    pub fn has_tried_every_node(&self) -> bool {
+        self.observed.nodes.values().all(|view| view.report().is_some() || view.silence.is_some())
+    }
+
     fn show_refusals(&mut self, node: NodeId) {
         let (Some(peer), Some(view)) = (self.peers.get(&node), self.observed.nodes.get_mut(&node))
         else {

@@ -69,7 +69,7 @@ async fn play_roles(station: &Station, etcd: &Etcd, election: &mut Election) -> 
                 standby::relay(station, leader.address, election.changed()).await?;
             }
             Role::Adrift(cause) => {
-                tracing::error!("no leader is known: {cause}");
+                tracing::error!("neither leading nor standing by: {cause}");
                 standby::refuse(station, cause, election.changed()).await?;
             }
             // Callers wait in the listener's queue.
