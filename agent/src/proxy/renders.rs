@@ -2,10 +2,12 @@
 //! files switch as a unit and a crash at any point leaves a whole render.
 
 use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,7 @@ const RENDERS_DIR: &str = "renders";
 const TRIAL_DIR: &str = "trial";
 /// No render's file starts with a dot.
 const MANIFEST_FILE: &str = ".manifest";
-const WRITER_THREADS: usize = 4;
+const SYNC_THREADS: usize = 4;
 
 /// The circumstances of an apply, which switch together with its files.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -60,13 +62,30 @@ pub struct Renders {
     dir: PathBuf,
 }
 
-fn write_new(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    file.write_all(bytes)?;
-    file.sync_data()
+    file.write_all(bytes)
 }
 
-fn point(link: &Path, target: PathBuf) -> std::io::Result<()> {
+fn sync(path: &Path) -> io::Result<()> {
+    fs::File::open(path)?.sync_all()
+}
+
+/// Syncs mostly wait, and those that overlap share a commit of the file system's journal.
+fn sync_during(paths: &[PathBuf], work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    thread::scope(|scope| {
+        let start = |batch| {
+            let sync_all = move || <[PathBuf]>::iter(batch).try_for_each(|path| sync(path));
+            thread::Builder::new().spawn_scoped(scope, sync_all)
+        };
+        let batches = paths.chunks(paths.len().div_ceil(SYNC_THREADS));
+        let threads = batches.map(start).collect::<io::Result<Vec<_>>>()?;
+        work()?;
+        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
+    })
+}
+
+fn point(link: &Path, target: PathBuf) -> io::Result<()> {
     let draft = link.with_extension("new");
     let _ = fs::remove_file(&draft);
     symlink(target, &draft)?;
@@ -77,7 +96,9 @@ impl Renders {
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
         disk::create_private_dir(&dir.join(RENDERS_DIR))?;
         disk::create_private_dir(&dir.join(TRIAL_DIR))?;
-        Ok(Self { dir: dir.to_owned() })
+        let renders = Self { dir: dir.to_owned() };
+        // The last agent may have died before it did.
+        renders.sync_switch().map(|()| renders)
     }
 
     fn relative(folder: u64) -> PathBuf {
@@ -163,37 +184,29 @@ impl Renders {
                     base.render.files().get(name).map(File::digest) == Some(file.digest())
                 })
             };
-            let manifest = disk::encode(&stored.manifest())?;
-            let files = || stored.render.files().iter();
-            let changed = files().filter(|(name, file)| same(name, file).is_none());
-            let changed: Vec<_> = changed
-                .map(|(name, file)| (name.as_str(), file.text().as_bytes()))
-                .chain([(MANIFEST_FILE, &manifest[..])])
-                .collect();
-            // Syncs mostly wait, and those that overlap share a commit of the file system's journal.
-            std::thread::scope(|scope| {
-                let write_all = |batch: &[(&str, &[u8])]| {
-                    batch.iter().try_for_each(|(name, bytes)| write_new(&dir.join(name), bytes))
-                };
-                let batches = changed.chunks(changed.len().div_ceil(WRITER_THREADS));
-                let writers: Vec<_> = batches
-                    .map(|batch| {
-                        std::thread::Builder::new().spawn_scoped(scope, move || write_all(batch))
-                    })
-                    .collect::<Result<_, _>>()?;
-                for (name, file, base) in
-                    files().filter_map(|(name, file)| Some((name, file, same(name, file)?)))
-                {
-                    let path = dir.join(name.as_str());
-                    fs::hard_link(self.path(base.folder).join(name.as_str()), &path)
-                        .or_else(|_| write_new(&path, file.text().as_bytes()))?;
+            let (mut written, mut kept) = (vec![dir.join(MANIFEST_FILE)], Vec::new());
+            write_new(&written[0], &disk::encode(&stored.manifest())?)?;
+            for (name, file) in stored.render.files() {
+                let path = dir.join(name.as_str());
+                match same(name, file) {
+                    Some(base) => {
+                        kept.push((self.path(base.folder).join(name.as_str()), path, file))
+                    }
+                    None => {
+                        write_new(&path, file.text().as_bytes())?;
+                        written.push(path);
+                    }
                 }
-                writers.into_iter().try_for_each(|writer| {
-                    writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-            })?;
-            disk::sync_dir(&dir)?;
-            Ok(disk::sync_dir(&self.dir.join(RENDERS_DIR))?)
+            }
+            written.push(self.dir.join(RENDERS_DIR));
+            Ok(sync_during(&written, || {
+                for (original, path, file) in kept {
+                    fs::hard_link(original, &path).or_else(|_| {
+                        write_new(&path, file.text().as_bytes()).and_then(|()| sync(&path))
+                    })?;
+                }
+                sync(&dir)
+            })?)
         };
         write()
             .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
@@ -208,9 +221,13 @@ impl Renders {
         Ok(dir)
     }
 
+    /// Until [`Self::sync_switch`], a loss of power may bring back the render before.
     pub fn switch_to(&self, stored: &Stored) -> anyhow::Result<()> {
         point(&self.dir.join(CURRENT), Self::relative(stored.folder))
-            .context("cannot switch the proxy's files")?;
+            .context("cannot switch the proxy's files")
+    }
+
+    pub fn sync_switch(&self) -> anyhow::Result<()> {
         disk::sync_dir(&self.dir).context("cannot sync the proxy's folder")
     }
 

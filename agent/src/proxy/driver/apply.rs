@@ -109,13 +109,16 @@ impl Driver {
     }
 
     pub(super) fn switch_to(&mut self, stored: Stored) -> anyhow::Result<()> {
+        self.switch_unsynced(stored)?;
+        self.renders.sync_switch()
+    }
+
+    fn switch_unsynced(&mut self, stored: Stored) -> anyhow::Result<()> {
         // Until the worker has been read again, nothing is known of it relative to this render.
         self.surveyed = false;
-        let switched = self.renders.switch_to(&stored);
-        if self.renders.current_folder() == Some(stored.folder) {
-            self.applied = Some(stored);
-        }
-        switched
+        self.renders.switch_to(&stored)?;
+        self.applied = Some(stored);
+        Ok(())
     }
 
     /// Puts the files in force, but only if HAProxy can load them and bind their ports.
@@ -178,10 +181,12 @@ impl Driver {
         let (fallback, was_surveyed) = (self.last_good(), self.surveyed);
         let staged = self.renders.stage(render.clone(), note, self.applied.as_ref())?;
         let loaded = self.vet(&mut session, &staged, &ops).await?;
-        self.switch_to(staged)?;
+        self.switch_unsynced(staged)?;
 
-        let worker = self.worker.as_mut().context("HAProxy has no worker")?;
-        let scope = match worker.execute(&mut session, &ops[loaded..], &render).await {
+        // A loss of power ends the worker too, so only the ACK has to wait for the switch's sync.
+        let executed = self.execute(&mut session, &ops[loaded..], &render).await;
+        self.renders.sync_switch()?;
+        let scope = match executed {
             Ok(()) => Scope::touched_by(&ops),
             Err(error) => {
                 tracing::warn!("{error:#}; reading the worker to mend it");
@@ -224,7 +229,15 @@ impl Driver {
         let count = ops.iter().take_while(|op| op.stage() == Stage::LoadCertificates).count();
         // If this goes no further, the next survey takes back what was loaded.
         self.surveyed = false;
-        let worker = self.worker.as_mut().context("HAProxy has no worker")?;
-        worker.execute(session, &ops[..count], &staged.render).await.map(|()| count)
+        self.execute(session, &ops[..count], &staged.render).await.map(|()| count)
+    }
+
+    async fn execute(
+        &mut self,
+        session: &mut Session,
+        ops: &[Op],
+        render: &Render,
+    ) -> anyhow::Result<()> {
+        self.worker.as_mut().context("HAProxy has no worker")?.execute(session, ops, render).await
     }
 }
