@@ -3,7 +3,9 @@
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, bail};
 use nix::errno::Errno;
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 /// The version of every JSON file that a daemon keeps.
 const FORMAT: u32 = 1;
+const SYNC_THREADS: usize = 4;
 
 pub fn create_private_dir(dir: &Path) -> anyhow::Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
@@ -61,6 +64,20 @@ pub enum Survives {
 
 pub fn sync_dir(dir: &Path) -> io::Result<()> {
     File::open(dir)?.sync_all()
+}
+
+/// Files and folders alike. Syncs mostly wait, and those that overlap share a commit of the file
+/// system's journal.
+pub fn sync_together(paths: &[PathBuf]) -> io::Result<()> {
+    let sync = |batch: &[PathBuf]| batch.iter().try_for_each(|path| File::open(path)?.sync_all());
+    let mut batches = paths.chunks(paths.len().div_ceil(SYNC_THREADS).max(1));
+    let own = batches.next().unwrap_or_default();
+    thread::scope(|scope| {
+        let others = batches.map(|it| thread::Builder::new().spawn_scoped(scope, move || sync(it)));
+        let others = others.collect::<io::Result<Vec<_>>>()?;
+        sync(own)?;
+        others.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
+    })
 }
 
 /// Replaces a file as a whole. Only its owner can read it.

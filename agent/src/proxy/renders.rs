@@ -1,13 +1,13 @@
 //! Renders on disk. Each has a folder of its own, and one link names the folder in force, so the
 //! files switch as a unit and a crash at any point leaves a whole render.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, symlink};
-use std::panic::resume_unwind;
+use std::os::unix::fs::{DirEntryExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,6 @@ const RENDERS_DIR: &str = "renders";
 const TRIAL_DIR: &str = "trial";
 /// No render's file starts with a dot.
 const MANIFEST_FILE: &str = ".manifest";
-const SYNC_THREADS: usize = 4;
 
 /// The circumstances of an apply, which switch together with its files.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -67,22 +66,8 @@ fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.write_all(bytes)
 }
 
-fn sync(path: &Path) -> io::Result<()> {
-    fs::File::open(path)?.sync_all()
-}
-
-/// Syncs mostly wait, and those that overlap share a commit of the file system's journal.
-fn sync_during(paths: &[PathBuf], work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    thread::scope(|scope| {
-        let start = |batch| {
-            let sync_all = move || <[PathBuf]>::iter(batch).try_for_each(|path| sync(path));
-            thread::Builder::new().spawn_scoped(scope, sync_all)
-        };
-        let batches = paths.chunks(paths.len().div_ceil(SYNC_THREADS));
-        let threads = batches.map(start).collect::<io::Result<Vec<_>>>()?;
-        work()?;
-        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
-    })
+fn inodes(dir: &Path) -> io::Result<BTreeMap<OsString, u64>> {
+    fs::read_dir(dir)?.map(|entry| entry.map(|it| (it.file_name(), it.ino()))).collect()
 }
 
 fn point(link: &Path, target: PathBuf) -> io::Result<()> {
@@ -177,41 +162,61 @@ impl Renders {
         let stored =
             Stored { folder: self.folders().max().map_or(1, |last| last + 1), render, note };
         let dir = self.path(stored.folder);
-        let write = || -> anyhow::Result<()> {
-            fs::create_dir(&dir)?;
-            let same = |name: &FileName, file: &File| {
-                base.filter(|base| {
-                    base.render.files().get(name).map(File::digest) == Some(file.digest())
-                })
-            };
-            let (mut written, mut kept) = (vec![dir.join(MANIFEST_FILE)], Vec::new());
-            write_new(&written[0], &disk::encode(&stored.manifest())?)?;
-            for (name, file) in stored.render.files() {
-                let path = dir.join(name.as_str());
-                match same(name, file) {
-                    Some(base) => {
-                        kept.push((self.path(base.folder).join(name.as_str()), path, file))
-                    }
-                    None => {
-                        write_new(&path, file.text().as_bytes())?;
-                        written.push(path);
-                    }
-                }
-            }
-            written.push(self.dir.join(RENDERS_DIR));
-            Ok(sync_during(&written, || {
-                for (original, path, file) in kept {
-                    fs::hard_link(original, &path).or_else(|_| {
-                        write_new(&path, file.text().as_bytes()).and_then(|()| sync(&path))
-                    })?;
-                }
-                sync(&dir)
-            })?)
-        };
-        write()
+        self.fill(&dir, &stored, base)
             .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
             .with_context(|| format!("cannot write {}", dir.display()))?;
         Ok(stored)
+    }
+
+    fn fill(&self, dir: &Path, stored: &Stored, base: Option<&Stored>) -> anyhow::Result<()> {
+        let original = |name: &str| {
+            let (base, file) = base.zip(stored.render.files().get(name))?;
+            let is_same = base.render.files().get(name)?.digest() == file.digest();
+            is_same.then(|| self.path(base.folder).join(name))
+        };
+        // Making every link anew would take longer than all the rest, and the spare has most of them.
+        let linked = match base.and_then(|base| self.strip_spare(base, |it| original(it).is_some()))
+        {
+            Some((spare, linked)) => fs::rename(self.path(spare), dir).map(|()| linked)?,
+            None => fs::create_dir(dir).map(|()| BTreeSet::new())?,
+        };
+        let mut unsynced =
+            vec![dir.to_owned(), self.dir.join(RENDERS_DIR), dir.join(MANIFEST_FILE)];
+        write_new(&dir.join(MANIFEST_FILE), &disk::encode(&stored.manifest())?)?;
+        let files = stored.render.files().iter().map(|(name, file)| (name.as_str(), file));
+        for (name, file) in files.filter(|(name, _)| !linked.contains(*name)) {
+            let path = dir.join(name);
+            if original(name).is_none_or(|original| fs::hard_link(original, &path).is_err()) {
+                write_new(&path, file.text().as_bytes())?;
+                unsynced.push(path);
+            }
+        }
+        Ok(disk::sync_together(&unsynced)?)
+    }
+
+    /// Takes all but wanted links to `base`'s files out of the newest folder that is not in use.
+    /// Returns that folder, and the names that are left in it.
+    fn strip_spare(
+        &self,
+        base: &Stored,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Option<(u64, BTreeSet<String>)> {
+        let spare = self.unused(Some(base)).max()?;
+        let originals = inodes(&self.path(base.folder)).ok()?;
+        let mut left = BTreeSet::new();
+        for (name, inode) in inodes(&self.path(spare)).ok()? {
+            match name.to_str().filter(|it| originals.get(&name) == Some(&inode) && is_wanted(it)) {
+                Some(name) => drop(left.insert(name.to_owned())),
+                None => fs::remove_file(self.path(spare).join(name)).ok()?,
+            }
+        }
+        Some((spare, left))
+    }
+
+    fn unused(&self, applied: Option<&Stored>) -> impl Iterator<Item = u64> {
+        let (own, fallback) = applied.map(|it| (it.folder, it.note.fallback)).unzip();
+        let used = [self.current_folder(), own, fallback.flatten()];
+        self.folders().filter(move |folder| !used.contains(&Some(*folder)))
     }
 
     /// A folder in which `current` is the staged render.
@@ -239,12 +244,66 @@ impl Renders {
         )
     }
 
+    /// Leaves a spare folder for the next render, with nothing in it that `applied` lacks.
     pub fn prune(&self, applied: Option<&Stored>) {
-        let kept = [self.current_folder(), applied.and_then(|applied| applied.note.fallback)];
-        for folder in self.folders().filter(|folder| !kept.contains(&Some(*folder))) {
+        let spare = applied.and_then(|it| self.strip_spare(it, |_| true)).map(|(spare, _)| spare);
+        for folder in self.unused(applied).filter(|folder| Some(*folder) != spare) {
             if let Err(error) = fs::remove_dir_all(self.path(folder)) {
                 tracing::warn!("cannot remove an old render: {error}");
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use planner::render::{Renderer, Site};
+    use shared::proxy::decision::Verdict;
+
+    use super::*;
+
+    const KEY: &str = "site.pem";
+
+    /// Puts a render in force that has this key, and falls back to that folder.
+    fn apply(renders: &Renders, key: &str, base: Option<&Stored>, fallback: Option<u64>) -> Stored {
+        let mut files = Renderer::default().render(Site::default()).files().clone();
+        files.insert(KEY.parse().unwrap(), File::new(key));
+        let render = Arc::new(Render::from_files(files, None).unwrap());
+        let ruling = Ruling { verdict: Verdict::Runtime, reasons: vec![], omitted_reason_count: 0 };
+        let note = Note { fence: Fence::default(), ruling, outgrown: None, fallback };
+        let stored = renders.stage(render, note, base).unwrap();
+        renders.switch_to(&stored).unwrap();
+        assert_eq!(renders.drift(&stored), [""; 0]);
+        stored
+    }
+
+    #[test]
+    fn the_spare_folder_keeps_no_old_key_and_passes_on_no_edit() {
+        let dir = tempfile::tempdir().unwrap();
+        let renders = Renders::open(dir.path()).unwrap();
+        let first = apply(&renders, "one", None, None);
+        let second = apply(&renders, "two", Some(&first), None);
+        renders.prune(Some(&second));
+        let spare = renders.path(first.folder);
+        assert!(!spare.join(KEY).exists());
+
+        let main = spare.join("00-main.cfg");
+        fs::remove_file(&main).and_then(|()| fs::write(&main, "edited")).unwrap();
+        fs::write(spare.join("stray.cfg"), "").unwrap();
+        apply(&renders, "three", Some(&second), None);
+        assert_eq!(renders.folders().count(), 2, "the spare was not used");
+    }
+
+    #[test]
+    fn the_folder_to_fall_back_to_is_never_the_spare() {
+        let dir = tempfile::tempdir().unwrap();
+        let renders = Renders::open(dir.path()).unwrap();
+        let good = apply(&renders, "good", None, None);
+        let mut last = good.clone();
+        for key in ["one", "two", "three"] {
+            last = apply(&renders, key, Some(&last), Some(good.folder));
+            renders.prune(Some(&last));
+            assert_eq!(renders.load(good.folder).unwrap().render.id(), good.render.id());
         }
     }
 }
