@@ -22,6 +22,8 @@ use transport::disk::{self, Survives};
 const RENDERS_DIR: &str = "renders";
 /// Has a `current` link of its own, so that HAProxy can check a render that is not in force.
 const TRIAL_DIR: &str = "trial";
+/// Has old files until a quiet moment, since freeing their blocks waits for the disk.
+const SCRAP_DIR: &str = "scrap";
 /// No render's file starts with a dot.
 const MANIFEST_FILE: &str = ".manifest";
 
@@ -79,8 +81,9 @@ fn point(link: &Path, target: PathBuf) -> io::Result<()> {
 
 impl Renders {
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
-        disk::create_private_dir(&dir.join(RENDERS_DIR))?;
-        disk::create_private_dir(&dir.join(TRIAL_DIR))?;
+        for name in [RENDERS_DIR, TRIAL_DIR, SCRAP_DIR] {
+            disk::create_private_dir(&dir.join(name))?;
+        }
         let renders = Self { dir: dir.to_owned() };
         // The last agent may have died before it did.
         renders.sync_switch().map(|()| renders)
@@ -203,11 +206,12 @@ impl Renders {
     ) -> Option<(u64, BTreeSet<String>)> {
         let spare = self.unused(Some(base)).max()?;
         let originals = inodes(&self.path(base.folder)).ok()?;
+        let scrap = || self.dir.join(SCRAP_DIR).join(transport::random_bits().to_string());
         let mut left = BTreeSet::new();
         for (name, inode) in inodes(&self.path(spare)).ok()? {
             match name.to_str().filter(|it| originals.get(&name) == Some(&inode) && is_wanted(it)) {
                 Some(name) => drop(left.insert(name.to_owned())),
-                None => fs::remove_file(self.path(spare).join(name)).ok()?,
+                None => fs::rename(self.path(spare).join(name), scrap()).ok()?,
             }
         }
         Some((spare, left))
@@ -247,9 +251,11 @@ impl Renders {
     /// Leaves a spare folder for the next render, with nothing in it that `applied` lacks.
     pub fn prune(&self, applied: Option<&Stored>) {
         let spare = applied.and_then(|it| self.strip_spare(it, |_| true)).map(|(spare, _)| spare);
-        for folder in self.unused(applied).filter(|folder| Some(*folder) != spare) {
-            if let Err(error) = fs::remove_dir_all(self.path(folder)) {
-                tracing::warn!("cannot remove an old render: {error}");
+        let folders = self.unused(applied).filter(|folder| Some(*folder) != spare);
+        let scrap = fs::read_dir(self.dir.join(SCRAP_DIR)).into_iter().flatten().flatten();
+        for path in folders.map(|folder| self.path(folder)).chain(scrap.map(|it| it.path())) {
+            if let Err(error) = disk::remove_any(&path) {
+                tracing::warn!("{error:#}");
             }
         }
     }
@@ -286,6 +292,7 @@ mod tests {
         renders.prune(Some(&second));
         let spare = renders.path(first.folder);
         assert!(!spare.join(KEY).exists());
+        assert_eq!(fs::read_dir(dir.path().join(SCRAP_DIR)).unwrap().count(), 0);
 
         let main = spare.join("00-main.cfg");
         fs::remove_file(&main).and_then(|()| fs::write(&main, "edited")).unwrap();
