@@ -14,5 +14,6 @@ pub async fn loss(
     shared: Data<Shared>,
     Json(query): Json<LossQuery>,
 ) -> Answer<Json<LossForecast>> {
+    shared.fleet.await_roll_call().await;
     Ok(Json(shared.fleet.read(move |engine, _| engine.forecast_loss(&query.lose)).await?))
 }
