@@ -210,18 +210,20 @@ fn kill_the_agent_at_every_step(branch: &str, reloading: bool) {
         for nth in 1.. {
             round += 1;
             let (agent, no_restart) = (fleet.daemon_pid("edge-1"), Paused::new(fleet.dev_pid()));
-            let Some(_strace) = attach(agent, calls, nth) else { return };
+            let kill = format!("inject={calls}:signal=KILL:when={nth}");
+            let Some(strace) = attach(agent, &["-e", &kill]) else { return };
             let mut apply = fleet.start_apply(&file(round));
             until("the agent is dead or the apply done", || {
                 !kit::is_running(agent) || apply.has_ended()
             });
+            drop(strace);
             let killed = !kit::is_running(agent);
             let on_disk = round_on_disk(&fleet.proxy_dir(0), &program);
             assert!(
                 [round - 1, round].map(|round| round.to_string()).contains(&on_disk),
                 "{calls} {nth}"
             );
-            drop((_strace, no_restart));
+            drop(no_restart);
             apply.wait().ok();
             assert_eq!(fleet.get(&format!("round-{round}.test"), "/").status, 200, "{calls} {nth}");
             fleet.converged();
@@ -236,32 +238,61 @@ fn kill_the_agent_at_every_step(branch: &str, reloading: bool) {
     load.finish_without_failures();
 }
 
-fn attach(pid: u64, calls: &str, nth: u32) -> Option<Running> {
+struct Tracer(Running);
+
+impl Drop for Tracer {
+    /// After SIGTERM, strace can wait for ever for a process that is just dying.
+    fn drop(&mut self) {
+        if !self.0.has_ended() {
+            kit::signal(self.0.pid(), Signal::SIGKILL);
+        }
+    }
+}
+
+fn attach(pid: u64, fault: &[&str]) -> Option<Tracer> {
     let mut strace = Command::new("strace");
-    strace.args([
-        "-f",
-        "-b",
-        "execve",
-        "-o",
-        "/dev/null",
-        "-p",
-        &pid.to_string(),
-        "-e",
-        &format!("inject={calls}:signal=KILL:when={nth}"),
-    ]);
+    strace.args(["-f", "-b", "execve", "-o", "/dev/null", "-p", &pid.to_string()]).args(fault);
     let mut strace = Running::start(strace);
     until("strace has tried to attach", || {
         strace.so_far().stderr.contains("attached") || strace.has_ended()
     });
     if strace.so_far().stderr.contains("attached") {
-        return Some(strace);
+        return Some(Tracer(strace));
     }
     assert!(std::env::var_os("CI").is_none(), "{:?}", strace.so_far());
     let _ = writeln!(
         std::io::stderr(),
-        "SKIPPED: killing the agent at every step needs the right to use ptrace"
+        "SKIPPED: making an agent's system calls fail needs the right to use ptrace"
     );
     None
+}
+
+#[test]
+fn a_render_is_not_acknowledged_while_its_switch_cannot_be_synced() {
+    let (fleet, origin) = (fleet().nodes(0).start(), Origin::start("origin", None));
+    let file =
+        |host| format!("[service.web]\nroute = \"{host}\"\nexternal = \"{}\"", origin.address);
+    fleet.apply(&file("old.test")).ok();
+    let dir = fleet.proxy_dir(0);
+    let fault = ["-e", "inject=fsync:error=EIO", "-P", dir.to_str().unwrap()];
+    let Some(strace) = attach(fleet.daemon_pid("edge-1"), &fault) else { return };
+
+    let mut apply = fleet.start_apply(&file("new.test"));
+    let log = || fs::read_to_string(fleet.path("fleet/edge-1/output.log")).unwrap();
+    until("it has been tried three times", || {
+        log().matches("was not taken: cannot sync").count() >= 3 || apply.has_ended()
+    });
+    assert!(!apply.has_ended(), "{:?}", apply.so_far());
+    assert_eq!(fleet.status()["proxies"][0]["in_sync"], false);
+    // Whichever render a loss of power would bring back is still whole.
+    let routes = fs::read_dir(dir.join("renders")).unwrap().flatten();
+    let routes: String =
+        routes.map(|it| fs::read_to_string(it.path().join("routes.map")).unwrap()).collect();
+    assert!(routes.contains("old.test") && routes.contains("new.test"), "{routes}");
+
+    drop(strace);
+    apply.wait().ok();
+    assert_eq!(fleet.get("new.test", "/").status, 200);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Renders on disk. Each has a folder of its own, and one link names the folder in force, so the
 //! files switch as a unit and a crash at any point leaves a whole render.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
@@ -58,9 +59,10 @@ impl Stored {
     }
 }
 
-#[derive(Clone)]
 pub struct Renders {
     dir: PathBuf,
+    /// Until it is, a loss of power may bring back the render before.
+    is_switch_synced: Cell<bool>,
 }
 
 fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -84,9 +86,8 @@ impl Renders {
         for name in [RENDERS_DIR, TRIAL_DIR, SCRAP_DIR] {
             disk::create_private_dir(&dir.join(name))?;
         }
-        let renders = Self { dir: dir.to_owned() };
-        // The last agent may have died before it did.
-        renders.sync_switch().map(|()| renders)
+        // The last agent may have died before it synced.
+        Ok(Self { dir: dir.to_owned(), is_switch_synced: false.into() })
     }
 
     fn relative(folder: u64) -> PathBuf {
@@ -162,6 +163,7 @@ impl Renders {
         note: Note,
         base: Option<&Stored>,
     ) -> anyhow::Result<Stored> {
+        self.sync_switch()?;
         let stored =
             Stored { folder: self.folders().max().map_or(1, |last| last + 1), render, note };
         let dir = self.path(stored.folder);
@@ -230,14 +232,19 @@ impl Renders {
         Ok(dir)
     }
 
-    /// Until [`Self::sync_switch`], a loss of power may bring back the render before.
     pub fn switch_to(&self, stored: &Stored) -> anyhow::Result<()> {
+        self.is_switch_synced.set(false);
         point(&self.dir.join(CURRENT), Self::relative(stored.folder))
             .context("cannot switch the proxy's files")
     }
 
+    /// Due before a render is acknowledged, and before the one that it replaced is taken apart.
     pub fn sync_switch(&self) -> anyhow::Result<()> {
-        disk::sync_dir(&self.dir).context("cannot sync the proxy's folder")
+        if !self.is_switch_synced.get() {
+            disk::sync_dir(&self.dir).context("cannot sync the proxy's folder")?;
+            self.is_switch_synced.set(true);
+        }
+        Ok(())
     }
 
     pub fn save_note(&self, stored: &Stored) -> anyhow::Result<()> {

@@ -176,7 +176,7 @@ impl Driver {
             if let Err(error) = self.renders.save_note(applied) {
                 tracing::warn!("{error:#}");
             }
-            return Ok(Outcome::Unchanged);
+            return self.renders.sync_switch().map(|()| Outcome::Unchanged);
         }
         let (fallback, was_surveyed) = (self.last_good(), self.surveyed);
         let staged = self.renders.stage(render.clone(), note, self.applied.as_ref())?;

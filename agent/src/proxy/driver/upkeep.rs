@@ -28,7 +28,8 @@ impl Driver {
     }
 
     fn prune(&mut self) {
-        if std::mem::take(&mut self.unpruned) > 0 {
+        if self.unpruned > 0 && self.renders.sync_switch().is_ok() {
+            self.unpruned = 0;
             self.renders.prune(self.applied.as_ref());
         }
     }
@@ -176,6 +177,7 @@ impl Driver {
         // Last, so that a reload by someone else during any of the above is seen before a report.
         self.old_workers.refresh(&self.sockets, worker.id.pid, &render).await?;
         self.hold_down(&render, admitting);
+        self.renders.sync_switch()?;
         self.surveyed = true;
         Ok(())
     }
