@@ -305,7 +305,10 @@ impl FleetActor {
     }
 
     fn shrink_later(&mut self, ctx: &mut Context<Self>) {
-        let shrink = ctx.run_later(SHRINK_DELAY, |_, _| crate::heap::shrink());
+        let shrink = ctx.run_later(SHRINK_DELAY, |actor, ctx| match actor.engine.is_in_wave() {
+            true => actor.shrink_later(ctx),
+            false => crate::heap::shrink(),
+        });
         if let Some(earlier) = self.shrink.replace(shrink) {
             ctx.cancel_future(earlier);
         }

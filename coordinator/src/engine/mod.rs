@@ -268,6 +268,11 @@ impl Engine {
         orders
     }
 
+    /// Whether a change to very many nodes is still on its way to them.
+    pub fn is_in_wave(&self) -> bool {
+        self.pacing.is_in_wave()
+    }
+
     /// How long news may wait for its round, if at all.
     pub fn gathering_time(&self) -> Option<Duration> {
         self.pacing.gathering_time()

@@ -58,6 +58,10 @@ impl Pacing {
         self.wave.as_mut().map(|wave| &mut wave.postponed)
     }
 
+    pub fn is_in_wave(&self) -> bool {
+        self.wave.is_some()
+    }
+
     pub fn take_due(&mut self, now: Moment) -> BTreeSet<ServiceName> {
         let is_over = self.calls.is_empty() && !self.has_backlog;
         let ended = self.wave.take_if(|wave| is_over || wave.ends_by <= now);
@@ -97,7 +101,9 @@ mod tests {
                 pacing.begin_round(start);
                 assert_eq!(pacing.gathering_time(), None);
             }
+            assert!(pacing.is_in_wave());
             assert_eq!(pacing.take_due(end), web);
+            assert!(!pacing.is_in_wave());
         }
     }
 }
