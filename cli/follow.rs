@@ -125,10 +125,13 @@ pub async fn to_the_end(
     match (operation.state, &operation.failure) {
         (OperationState::Failed, Some(failure)) => Err(explain(operation, failure)),
         _ => {
+            let cuts =
+                operation.cuts.describe().map(|cuts| format!(", but {}", style(cuts).yellow()));
             output.say(format_args!(
-                "{} in {:.2}s.",
+                "{} in {:.2}s{}.",
                 style("Done").green().bold(),
-                began.elapsed().as_secs_f64()
+                began.elapsed().as_secs_f64(),
+                cuts.unwrap_or_default()
             ));
             Ok(())
         }
@@ -142,6 +145,7 @@ fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
         details.extend(failure.output.iter().map(|line| format!("  | {}", printable(line))));
     }
     details.push(aftermath(operation));
+    details.extend(operation.cuts.describe().map(|cuts| format!("On the way, {cuts}.")));
     let message = format_args!("operation {} failed: {}", operation.id, failure.reason);
     Failure::new("operation_failed", message).with_details(details.join("\n"))
 }

@@ -140,6 +140,7 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
             }
             ProxyCommand::Drain { proxy, flags } => (Intent::DrainProxy { proxy }.into(), flags),
             ProxyCommand::Return { proxy, flags } => (Intent::ReturnProxy { proxy }.into(), flags),
+            ProxyCommand::Upgrade { flags } => (Intent::UpgradeProxies.into(), flags),
         },
         Command::Why { name } => return explain::why(&connect()?, name, output).await,
         Command::Freeze { .. } => return op::freeze(&connect()?, output).await,

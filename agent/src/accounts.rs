@@ -82,10 +82,15 @@ impl Account {
 
     /// Lets this user, and no other, reach what is its own within one of the agent's folders.
     pub fn let_through(&self, dir: &Path) -> anyhow::Result<()> {
-        chown(dir, None, Some(self.gid))
-            .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(0o710)))
-            .with_context(|| format!("cannot open {} to {}", dir.display(), self.name))
+        open_to_group(dir, self.gid)
     }
+}
+
+/// Lets a group, and no other, pass through one of the agent's folders.
+pub fn open_to_group(dir: &Path, gid: u32) -> anyhow::Result<()> {
+    chown(dir, None, Some(gid))
+        .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(0o710)))
+        .with_context(|| format!("cannot open {} to group {gid}", dir.display()))
 }
 
 /// Does `work` with only that user's rights to files. A service can swap anything in its folders for

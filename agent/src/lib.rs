@@ -109,7 +109,9 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let images =
         docker::Images::new(&settings.docker_socket, &dir, blobs.clone(), reporter.clone());
     let (wanted, _) = tokio::sync::watch::channel(None);
+    let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
     let facilities = replicas::Facilities {
+        next_call: awaited_call.clone(),
         state_dir: dir.clone(),
         blobs: blobs.clone(),
         cgroups,
@@ -132,7 +134,6 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     )
     .await?;
 
-    let (next_call, awaited_call) = tokio::sync::watch::channel(tokio::time::Instant::now());
     let trust = trust::Trust::load(&dir);
     let told = trust.coordinators();
     let shared = api::Shared {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use shared::ids::{FleetId, NodeId};
+use shared::wire::node::Feature;
 use shared::wire::node::{HostFacts, JoinRequest, Joined, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
@@ -67,6 +68,7 @@ impl Membership {
         let coordinator = settings.coordinator_address()?;
         let client = Client::for_joining(&coordinator, token.ca)?;
         let request = JoinRequest {
+            features: Feature::ALL.into(),
             secret: token.secret,
             name: settings.node_name()?,
             csr: ca::signing_request(&key)?,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use shared::credentials::{RenewalRequest, Renewed};
 use shared::units::Timestamp;
+use shared::wire::node::Feature;
 use shared::wire::node::{HostFacts, JoinRequest, Joined, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
@@ -94,6 +95,7 @@ impl Membership {
             return Err(refused(&"its join token is for another fleet"));
         }
         let request = JoinRequest {
+            features: Feature::ALL.into(),
             secret: token.secret.clone(),
             name: settings.node_name().map_err(internal)?,
             csr: ca::signing_request(&credential.key).map_err(internal)?,

@@ -1,12 +1,17 @@
 //! The node's latest report. Each actor owns one part of it, and the API waits on changes.
 
 use shared::ids::BootId;
-use shared::wire::node::{HostReport, NodeReport, ReportVersion, Workloads};
+use shared::wire::node::{Feature, HostReport, NodeReport, ReportVersion, Workloads};
 use shared::wire::proxy::ProxyReport;
 use tokio::sync::watch;
 
 #[derive(Clone)]
 pub struct Reporter(watch::Sender<NodeReport>);
+
+/// A kernel that has it binds the wildcard even while no interface has such an address.
+fn has_ipv6() -> bool {
+    std::net::UdpSocket::bind("[::]:0").is_ok()
+}
 
 impl Reporter {
     pub fn new() -> Self {
@@ -18,7 +23,11 @@ impl Reporter {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             workloads: Workloads::default(),
             proxy: None,
-            host: HostReport::default(),
+            host: HostReport {
+                features: Feature::ALL.into(),
+                has_ipv6: has_ipv6(),
+                ..HostReport::default()
+            },
             gauges: Vec::new(),
         }))
     }
@@ -59,6 +68,10 @@ impl Reporter {
             }
             changed
         });
+    }
+
+    pub fn is_manual(&self) -> bool {
+        self.0.borrow().host.manual.is_some()
     }
 
     pub fn current(&self) -> NodeReport {

@@ -289,6 +289,11 @@ pub enum ProxyCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// After an upgrade of Tidewall, reload every proxy into this version's configuration
+    Upgrade {
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
 }
 
 #[derive(Args)]

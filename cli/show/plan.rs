@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use console::{StyledObject, style};
 use shared::plan::{
-    Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, ProxyForecast,
+    Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, ProxyForecast, StopLimit,
 };
 use shared::proxy::decision::{Ruling, Verdict};
 use shared::text::{counted, joined, printable};
@@ -93,6 +93,8 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
     let mut lines = vec![heading.bold().to_string()];
     lines.extend(change.edits.iter().flat_map(edit_lines));
     lines.extend(change.preludes.iter().map(|step| format!("    first {}", printable(step))));
+    let limit = plan.stop_limits.binary_search_by(|it| it.service.as_str().cmp(target));
+    lines.extend(limit.ok().map(|at| limit_line(&plan.stop_limits[at])));
     if change.actions.len() <= MAX_ACTION_LINES {
         lines.extend(change.actions.iter().map(|action| {
             let moved = plan.moves.iter().find(|moved| {
@@ -122,6 +124,15 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
         ))
     }));
     lines
+}
+
+fn limit_line(StopLimit { drain, stop_grace, .. }: &StopLimit) -> String {
+    let drain = drain.map(|time| format!("{time} for its open connections (drain), then "));
+    let line = format!(
+        "    each replica that stops gets {}{stop_grace} to exit (stop_grace)",
+        drain.unwrap_or_default()
+    );
+    style(line).dim().to_string()
 }
 
 fn verb(action: &Action) -> String {

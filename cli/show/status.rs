@@ -108,7 +108,7 @@ fn service(service: &ServiceStatus) -> String {
     for replica in &service.replicas {
         let state = match replica.state {
             ReplicaState::Serving => style(replica.state).green(),
-            ReplicaState::Failed => style(replica.state).red(),
+            ReplicaState::Failed | ReplicaState::Unhealthy => style(replica.state).red(),
             _ => style(replica.state).yellow(),
         };
         rows.push(vec![

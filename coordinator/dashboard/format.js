@@ -65,6 +65,7 @@ export const naturally = COLLATOR.compare;
 const COMMANDS = new Map([
   ["drain_proxy", "drain proxy"],
   ["return_proxy", "return proxy"],
+  ["upgrade_proxies", "upgrade proxies"],
 ]);
 
 export const modeName = (mode) => capitalised(COMMANDS.get(mode) ?? words(mode));

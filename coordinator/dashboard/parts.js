@@ -17,7 +17,7 @@ const TONES = {
   ],
   busy: ["running", "starting", "joining", "pending", "stopping", "changing", "move"],
   warn: ["draining", "cordoned", "paused", "rolling_back", "reload", "reload_due", "behind"],
-  bad: ["lost", "failed", "down", "expired", "blocked", "remove"],
+  bad: ["lost", "failed", "unhealthy", "down", "expired", "blocked", "remove"],
 };
 
 /** A state that this page does not know is shown plainly. */

@@ -44,6 +44,7 @@ pub async fn pin(name: &ImageName, login: Option<&str>) -> anyhow::Result<Pin> {
     let login = login.map(|it| it.split_once(':').context("its login must hold USER:PASSWORD"));
     transport::tls::provider();
     let mut http = reqwest::Client::builder()
+        .http1_only()
         .user_agent(concat!("tidewall/", env!("CARGO_PKG_VERSION")))
         .timeout(CALL_TIMEOUT);
     if name.repository_url().starts_with("http:") {

@@ -25,7 +25,7 @@ const TAKEN_PORT_MEMORY: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone, Default)]
 pub struct NodeView {
     report: Option<Arc<NodeReport>>,
-    /// When it last answered, or when this coordinator began to ask.
+    /// When it last answered, or may have been able to, or when this coordinator began to ask.
     pub heard: Moment,
     /// Why it does not answer.
     pub silence: Option<String>,
@@ -86,10 +86,17 @@ impl NodeView {
         unrouted.clear();
         lingering.clear();
         if let Some(proxy) = &report.proxy {
-            let id = |server: &shared::proxy::op::ServerRef| server.server.as_str().parse().ok();
+            let id =
+                |server: &shared::proxy::op::ServerRef| shared::proxy::replica_of(&server.server);
             unrouted
                 .extend(proxy.unrouted.iter().filter_map(|s| Some((id(&s.at)?, s.why.clone()))));
-            lingering.extend(proxy.lingering.iter().filter_map(|s| Some((id(&s.at)?, s.hold))));
+            for (replica, hold) in proxy.lingering.iter().filter_map(|s| Some((id(&s.at)?, s.hold)))
+            {
+                lingering
+                    .entry(replica)
+                    .and_modify(|known| *known = both(*known, hold))
+                    .or_insert(hold);
+            }
         }
         self.replica_ids = report.workloads.replicas.iter().map(|replica| replica.id).collect();
         self.report = Some(report);
@@ -182,6 +189,20 @@ impl GroupView {
             .as_ref()
             .map(|why| format!("the provider could not list its instances: {why}"));
         failed.or(unlisted)
+    }
+}
+
+/// A replica can have two servers, in each of several workers.
+fn both(first: Hold, second: Hold) -> Hold {
+    match (first, second) {
+        (Hold::StillRouted, _) | (_, Hold::StillRouted) => Hold::StillRouted,
+        (Hold::InFlight { count }, Hold::InFlight { count: more }) => {
+            Hold::InFlight { count: count.saturating_add(more) }
+        }
+        (hold @ Hold::InFlight { count: 1.. }, _) | (_, hold @ Hold::InFlight { count: 1.. }) => {
+            hold
+        }
+        (hold @ Hold::OldWorker { .. }, _) | (_, hold) => hold,
     }
 }
 

@@ -1,8 +1,9 @@
 //! What is wanted and what was seen, put together for people.
 
-use shared::ids::EventId;
+use shared::ids::{EventId, NodeId};
 use shared::plan::Mode;
-use shared::service::Limits;
+use shared::proxy::render::RenderFormat;
+use shared::service::{Count, Limits};
 use shared::status::{
     ExternalStatus, NodeState, NodeStatus, OperationStatus, ProxyStatus, ReplicaState,
     ReplicaStatus, ServiceStatus, Status, VolumeStatus,
@@ -75,6 +76,9 @@ impl View<'_> {
                 "{who} froze the fleet at {at}; nothing changes by itself until `tidewall resume`"
             )
         }));
+        if self.fleet.settings().render_format < RenderFormat::default() {
+            warnings.push("the proxies have an earlier release's configuration, under which a reload can fail requests. Once every agent is upgraded, run `tidewall proxy upgrade`".into());
+        }
         let certificates = self.certificates();
         warnings.extend(self.certificate_warnings(&certificates));
         let volume = |volume: &crate::fleet::Volume| VolumeStatus {
@@ -113,6 +117,12 @@ impl View<'_> {
             })
     }
 
+    /// A shutdown has stopped a slot that has nowhere else to run. Nobody asked for it to be down.
+    fn is_down_with_host(&self, service: &Service, node: NodeId) -> bool {
+        let absence = self.fleet.tenure(node).and_then(|tenure| tenure.absence);
+        service.count != Count::Global && absence.is_some_and(|it| !it.admission.stops(service))
+    }
+
     fn notes(&self, service: &Service) -> Vec<String> {
         const SHOWN: usize = 10;
         let (fleet, name) = (self.fleet, service.name());
@@ -127,6 +137,9 @@ impl View<'_> {
                 }
                 Some(host) if host.lifecycle == Lifecycle::Leaving => {
                     format!("{name}/{number} goes with {node}, which is being deleted")
+                }
+                Some(_) if self.is_down_with_host(service, slot.node) => {
+                    format!("{name}/{number} is down until {node} is back")
                 }
                 Some(_) if self.observed.node(slot.node).lost => {
                     format!("{name}/{number} is not counted while {node} is lost")
@@ -171,7 +184,10 @@ impl View<'_> {
             wanted: service
                 .slots
                 .iter()
-                .filter(|slot| !self.observed.is_dormant(self.fleet, service, slot.node))
+                .filter(|slot| {
+                    !self.observed.is_dormant(self.fleet, service, slot.node)
+                        || self.is_down_with_host(service, slot.node)
+                })
                 .count(),
             notes: self.notes(service),
             routes: service.published.iter().map(ToString::to_string).collect(),
@@ -209,19 +225,22 @@ impl View<'_> {
         let state = match (replica.phase, report.map(|report| report.state)) {
             (Phase::Gone, _) => return None,
             (Phase::Stopping, _) | (_, Some(RunState::Stopping)) => ReplicaState::Stopping,
-            (Phase::Withdrawn, _) => ReplicaState::Draining,
+            (Phase::Withdrawn | Phase::Restarting, _) => ReplicaState::Draining,
             _ if unknown => ReplicaState::Pending,
             (Phase::Serving, Some(RunState::Ready)) if routed() => ReplicaState::Serving,
             (_, Some(RunState::Ready | RunState::Starting | RunState::Launching)) => {
                 ReplicaState::Starting
             }
+            (_, Some(RunState::Unhealthy | RunState::Stuck)) => ReplicaState::Unhealthy,
             (_, Some(RunState::Failed | RunState::Finished)) => ReplicaState::Failed,
             (_, Some(RunState::AwaitingArtifact | RunState::Unknown) | None) => {
                 ReplicaState::Pending
             }
         };
-        let trouble =
-            report.and_then(|report| report.last_failure.as_ref().or(report.unready.as_ref()));
+        let trouble = report.and_then(|report| {
+            let present = report.unready.as_ref().filter(|_| state == ReplicaState::Unhealthy);
+            present.or(report.last_failure.as_ref()).or(report.unready.as_ref())
+        });
         let unheard =
             unknown.then(|| format!("may be running, but there is no report from {}", node.name));
         Some(ReplicaStatus {
@@ -280,7 +299,11 @@ impl View<'_> {
         let view = self.observed.node(node.id);
         let report = view.proxy().cloned().unwrap_or_default();
         let problem =
-            view.silence.clone().or(report.rejection.map(|r| r.message)).or(report.problem);
+            view.silence.clone().or(report.rejection.map(|r| r.message)).or(report.problem).or(
+                report
+                    .is_full
+                    .then(|| "HAProxy is at its limit of connections, so new clients wait".into()),
+            );
         ProxyStatus {
             name: node.name.clone(),
             edge: node.has_role(NodeRole::Edge),
@@ -339,6 +362,7 @@ impl View<'_> {
                 self.rollout.operation_waits(operation, self.fleet, self.observed)
             },
             failure: operation.failure.clone(),
+            cuts: operation.cuts,
             events: events.filter(|event| event.operation == Some(operation.id)).cloned().collect(),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -38,6 +39,14 @@ pub struct ProxySpec {
     /// For the hosts that none of them covers.
     pub acme: Option<AcmeSpec>,
     pub trusted_proxies: Vec<Network>,
+    /// Connections from `trusted_proxies` begin with a PROXY header.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub proxy_protocol: bool,
+    /// Where clients reach `https`, if something in front of the edges changes the port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redirect_port: Option<NonZeroU16>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ipv4_only: bool,
     pub client_timeout: Period,
     pub request_timeout: Period,
     pub keep_alive_timeout: Period,
@@ -60,8 +69,11 @@ impl Default for ProxySpec {
             certificates: Vec::new(),
             acme: None,
             trusted_proxies: Vec::new(),
+            proxy_protocol: false,
+            redirect_port: None,
+            ipv4_only: false,
             client_timeout: Period::seconds(60),
-            // Both are below the default `drain`, so that idle clients let an old worker go in time.
+
             request_timeout: Period::seconds(20),
             keep_alive_timeout: Period::seconds(25),
             snippets: Snippets::default(),
@@ -219,6 +231,12 @@ impl ProxySpec {
         at_most(self.certificates.len(), MAX_CERTIFICATES, "certificates")?;
         at_most(self.trusted_proxies.len(), MAX_TRUSTED_PROXIES, "trusted_proxies")?;
         at_most(self.maps.len(), MAX_MAPS, "maps")?;
+        require(
+            !self.proxy_protocol || !self.trusted_proxies.is_empty(),
+            "proxy_protocol",
+            "it needs `trusted_proxies`, which says who sends it",
+        )?;
+        crate::traffic::check_persistence(self.snippets.defaults.as_ref(), "snippets.defaults")?;
         let shared_port = self.https.is_some_and(|https| https.0.port() == self.http.0.port());
         require(!shared_port, "https", "it needs another port than `http`")?;
         require(

@@ -24,6 +24,7 @@ pub mod schedule;
 pub mod secret;
 pub mod service;
 pub mod settings;
+pub mod signal;
 pub mod status;
 pub mod template;
 pub mod text;

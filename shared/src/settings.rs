@@ -48,7 +48,7 @@ impl FleetSpec {
     }
 }
 
-/// Where a proxy listens: `:80` for every IPv4 interface, or an address and a port.
+/// Where a proxy listens: `:80` for every interface, or an address and a port.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Listen(pub SocketAddr);
 

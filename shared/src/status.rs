@@ -12,6 +12,7 @@ use crate::ids::{
 };
 use crate::plan::Mode;
 use crate::proxy::decision::{Reason, Verdict};
+use crate::text::{counted, joined};
 use crate::units::{Resources, Timestamp};
 use crate::upkeep::{GroupStatus, NodeUpkeep};
 use crate::volume::{HostPath, VolumeId};
@@ -130,6 +131,8 @@ pub enum ReplicaState {
     Pending,
     Starting,
     Serving,
+    /// It has been ready, and runs on, but fails its checks.
+    Unhealthy,
     Draining,
     Stopping,
     Failed,
@@ -217,7 +220,33 @@ pub struct OperationStatus {
     pub slot_count: usize,
     pub waits: Vec<String>,
     pub failure: Option<Failure>,
+    #[serde(default)]
+    pub cuts: Cuts,
     pub events: Vec<Event>,
+}
+
+/// What an operation ended by force, because its time had run out.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Cuts {
+    /// Requests and connections that outlasted `drain`.
+    pub connections: u32,
+    /// Replicas that outlasted `stop_grace`, and got SIGKILL.
+    pub killed_replicas: u32,
+}
+
+impl Cuts {
+    /// `None` if there were none.
+    pub fn describe(self) -> Option<String> {
+        let part = |count: u32, noun, what| {
+            let verb = if count == 1 { "was" } else { "were" };
+            (count > 0).then(|| format!("{} {verb} {what}", counted(count as usize, noun)))
+        };
+        let parts = [
+            part(self.connections, "connection", "cut after `drain`"),
+            part(self.killed_replicas, "replica", "killed after `stop_grace`"),
+        ];
+        Some(joined(parts.into_iter().flatten(), ", and ")).filter(|text| !text.is_empty())
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -44,6 +44,30 @@ checked_text!(
     }
 );
 
+impl Snippet {
+    /// The words of each line, without comments.
+    pub fn directives(&self) -> impl Iterator<Item = Vec<&str>> {
+        let lines = self.as_str().lines().filter_map(|line| line.split('#').next());
+        lines.map(|line| line.split_whitespace().collect())
+    }
+
+    pub fn has_word(&self, word: &str) -> bool {
+        self.directives().any(|words| words.contains(&word))
+    }
+}
+
+/// These two send a client to its server whatever state that is in, so no drain could end.
+pub(crate) fn check_persistence(snippet: Option<&Snippet>, key: &'static str) -> Result<(), Flaw> {
+    let forces =
+        |words: Vec<&str>| matches!(words[..], ["force-persist", ..] | ["option", "persist", ..]);
+    require(
+        !snippet.is_some_and(|snippet| snippet.directives().any(forces)),
+        key,
+        "`force-persist` and `option persist` would keep sending clients to a replica that is being \
+ stopped; remove the line",
+    )
+}
+
 /// Whether the text is PEM blocks and nothing else, each line ended by a line feed.
 pub fn is_bare_pem(text: &str) -> bool {
     let plain = |b: u8| b.is_ascii_alphanumeric() || b"+/=- ".contains(&b);
@@ -63,6 +87,9 @@ pub struct Traffic {
     /// For a service without routes. By default HTTP if its health check is, else TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<Protocol>,
+    /// A cookie ties each client to one server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sticky: bool,
 }
 
 impl Default for Traffic {
@@ -73,6 +100,7 @@ impl Default for Traffic {
             snippet: None,
             externals: Vec::new(),
             protocol: None,
+            sticky: false,
         }
     }
 }
@@ -93,7 +121,7 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            balance: Balance::RoundRobin,
+            balance: Balance::Auto,
             connect_timeout: Period::seconds(3),
             response_timeout: Period::seconds(60),
             tunnel_timeout: Period::seconds(3600),
@@ -103,23 +131,32 @@ impl Default for Tuning {
 }
 
 /// Only algorithms under which HAProxy can add servers at run time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
 pub enum Balance {
+    #[serde(rename = "always_roundrobin")]
     RoundRobin,
     LeastConn,
     Random,
     Source,
     Uri,
+    /// The default: to the least busy server, or in turn where shares have to hold. Stores spell the
+    /// default `roundrobin`.
+    #[serde(rename = "roundrobin")]
+    Auto,
 }
 
 impl Balance {
-    const ALL: [Self; 5] =
-        [Self::RoundRobin, Self::LeastConn, Self::Random, Self::Source, Self::Uri];
+    const ALL: [Self; 6] =
+        [Self::Auto, Self::RoundRobin, Self::LeastConn, Self::Random, Self::Source, Self::Uri];
 }
 
 impl fmt::Display for Balance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Auto => "auto",
             Self::RoundRobin => "roundrobin",
             Self::LeastConn => "leastconn",
             Self::Random => "random",
@@ -138,8 +175,6 @@ impl FromStr for Balance {
     }
 }
 
-crate::serde_as_text!(Balance);
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
@@ -149,14 +184,17 @@ pub enum Protocol {
 
 crate::status::shown_as_json_name!(Protocol);
 
-impl FromStr for Protocol {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::deserialize(serde_json::Value::from(text))
-            .map_err(|_| invalid!("{} is not \"http\" or \"tcp\"", quoted(text)))
-    }
+/// What a server speaks in place of HTTP/1.1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Http2 {
+    #[serde(rename = "http2")]
+    Plain,
+    /// Unless it has a check of its own, it is asked through `grpc.health.v1`.
+    Grpc,
 }
+
+crate::status::shown_as_json_name!(Http2);
 
 /// A server that Tidewall routes to and does not run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -178,6 +216,7 @@ impl Traffic {
     pub(crate) fn check(&self) -> Result<(), Flaw> {
         let Tuning { connect_timeout, response_timeout, tunnel_timeout, retry_count, .. } =
             self.tuning;
+        check_persistence(self.snippet.as_ref(), "snippet")?;
         require_period("timeouts.connect", connect_timeout, 1)?;
         require_period("timeouts.response", response_timeout, 1)?;
         require_period("timeouts.tunnel", tunnel_timeout, 1)?;

@@ -104,6 +104,7 @@ impl Client {
     fn with(address: impl Into<Addresses>, tls: rustls::ClientConfig) -> anyhow::Result<Self> {
         let addresses = address.into();
         let http = reqwest::Client::builder()
+            .http1_only()
             .tls_backend_preconfigured(tls)
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())

@@ -102,6 +102,7 @@ impl Recipe<'_> {
                 words => json!(words),
             }),
             "User": container.user,
+            "StopSignal": replica.stop_signal,
             "Env": self.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
             "Labels": { "tidewall.service": replica.service, "tidewall.slot": replica.slot.to_string() },
             "ExposedPorts": ports(|_| json!({})),

@@ -71,7 +71,11 @@ impl Kept {
         }
     }
 
-    /// SIGTERM now, and SIGKILL for the whole tree after the grace time.
+    pub fn keeper_pid(&self) -> u32 {
+        self.keeper.pid
+    }
+
+    /// Its stop signal now, and SIGKILL for the whole tree after the grace time.
     pub fn terminate(&self) {
         self.keeper.terminate();
     }
@@ -134,6 +138,8 @@ pub async fn collect(dir: &Path) -> Ending {
     }
     let ending = match (ending, container::cause_of_end(dir)) {
         (Ending::Failed(_), Some(cause)) => Ending::Failed(cause),
+        // This is how Docker tells of SIGKILL.
+        (Ending::Stopped, Some(Cause::Exited { code: 137 })) => Ending::Killed,
         (ending, _) => ending,
     };
     // A task's result stays, since the agent may die before it has stored it anywhere else.

@@ -17,9 +17,10 @@ use anyhow::Context;
 pub use handle::{Kept, ProcessHandle, collect, release, start};
 pub use process::main;
 use serde::{Deserialize, Serialize};
+use shared::signal::StopSignal;
 use shared::units::Period;
 use shared::wire::replica::Cause;
-pub use tree::{boot_id, cpu_time, signal_descendants, signal_session};
+pub use tree::{boot_id, cpu_time, descendants, is_suspended, signal_descendants, signal_session};
 pub use unit::{Keepers, Unit};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
@@ -37,6 +38,8 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     pub folder: PathBuf,
     pub stop_grace: Period,
+    #[serde(default)]
+    pub stop_signal: Option<StopSignal>,
     #[serde(default)]
     pub confinement: crate::cgroups::Confinement,
     /// The user that the program runs as, if not the keeper's.
@@ -82,6 +85,8 @@ struct Started {
 pub enum Ending {
     /// It was asked to stop, or the host went down.
     Stopped,
+    /// It was asked to stop, and outlasted its grace time.
+    Killed,
     Failed(Cause),
 }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use shared::text::quoted;
@@ -65,6 +65,11 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
                     log,
                     signals,
                     grace: launch.stop_grace.duration(),
+                    stop_signal: launch
+                        .stop_signal
+                        .as_ref()
+                        .and_then(|it| it.as_str().parse().ok())
+                        .unwrap_or(Signal::SIGTERM),
                 }
                 .keep()
             }
@@ -156,12 +161,13 @@ struct Keeper {
     log: log::Writer,
     signals: Signals,
     grace: Duration,
+    stop_signal: Signal,
 }
 
 impl Keeper {
     /// Returns once no process of the tree is left. As a subreaper it is the parent of them all.
     fn keep(mut self) -> Ending {
-        let (mut cause, mut kill_at, mut asked) = (None, None, false);
+        let (mut cause, mut kill_at, mut asked, mut has_killed) = (None, None, false, false);
         loop {
             let had_exited = cause.is_some();
             if !self.reap(&mut cause) {
@@ -171,22 +177,27 @@ impl Keeper {
                 let _ = kill(self.program, Signal::SIGUSR2);
             }
             if cause.is_some() && !had_exited {
-                tree::signal_descendants(Signal::SIGTERM);
+                tree::signal_descendants(self.stop_signal);
                 kill_at.get_or_insert(Instant::now() + self.grace);
             } else if kill_at.is_none() && self.signals.stop.load(Ordering::Relaxed) {
                 asked = true;
-                let _ = killpg(self.program, Signal::SIGTERM);
+                // Only the program knows how to wind its children down.
+                let _ = kill(self.program, self.stop_signal);
                 kill_at = Some(Instant::now() + self.grace);
             }
             if kill_at.is_some_and(|at| at <= Instant::now()) {
-                tree::signal_descendants(Signal::SIGKILL);
+                has_killed |= tree::signal_descendants(Signal::SIGKILL);
                 kill_at = Some(Instant::now() + KILL_INTERVAL);
             }
             self.wait(kill_at.map(|at| at.saturating_duration_since(Instant::now())));
         }
         while self.wait(Some(Duration::ZERO)) {}
         self.log.end_line();
-        cause.filter(|_| !asked).map_or(Ending::Stopped, Ending::Failed)
+        match cause.filter(|_| !asked) {
+            Some(cause) => Ending::Failed(cause),
+            None if has_killed => Ending::Killed,
+            None => Ending::Stopped,
+        }
     }
 
     /// Returns whether any child is left.

@@ -13,6 +13,7 @@ struct Entry {
     session: i32,
     started: u64,
     zombie: bool,
+    suspended: bool,
     /// Of CPU time, with that of the children that it has waited for.
     ticks: u64,
 }
@@ -25,6 +26,7 @@ fn entry(pid: i32) -> Option<Entry> {
     Some(Entry {
         pid,
         zombie: *fields.first()? == "Z",
+        suspended: *fields.first()? == "T",
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
@@ -78,6 +80,15 @@ fn signal_all(pids: &BTreeSet<i32>, signal: impl Into<Option<Signal>> + Copy) {
         // It may have just ended.
         let _ = kill(Pid::from_raw(*pid), signal);
     }
+}
+
+pub fn descendants(of: u32) -> BTreeSet<i32> {
+    trees(|entry| entry.parent as u32 == of)
+}
+
+/// Whether it is `root` or a child of it, and a signal has stopped it. One under a debugger is not.
+pub fn is_suspended(pid: u32, root: u32) -> bool {
+    entry(pid as i32).is_some_and(|it| it.suspended && (pid == root || it.parent as u32 == root))
 }
 
 /// Returns whether there are any.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use shared::ids::{ReplicaId, ServiceName};
-use shared::proxy::{BACKEND_PREFIX, Token};
+use shared::proxy::{BACKEND_PREFIX, Token, replica_of};
 use shared::wire::proxy::WorkerId;
 
 use super::session::{Session, Sockets};
@@ -33,11 +33,23 @@ pub async fn read(
         backends.contains(&backend.parse::<Token>().ok()?).then_some(())?;
         let [requests, in_flight, errors @ ..] = numbers.map(|it| it.parse::<u64>().unwrap_or(0));
         Some(Counters {
-            replica: server.parse().ok()?,
+            replica: replica_of(&server.parse().ok()?)?,
             requests,
             errors: errors.into_iter().fold(0, u64::saturating_add),
             in_flight,
         })
     };
-    Ok((session.worker, rows.into_iter().filter_map(counters).collect()))
+    let mut all: Vec<_> = rows.into_iter().filter_map(counters).collect();
+    all.sort_by_key(|it| it.replica);
+    // A replica may have two servers.
+    all.dedup_by(|second, first| {
+        let is_same = first.replica == second.replica;
+        if is_same {
+            first.requests = first.requests.saturating_add(second.requests);
+            first.errors = first.errors.saturating_add(second.errors);
+            first.in_flight = first.in_flight.saturating_add(second.in_flight);
+        }
+        is_same
+    });
+    Ok((session.worker, all))
 }

@@ -57,6 +57,9 @@ async fn read_everything(dir: &Path, render: &Render) -> anyhow::Result<()> {
     worker.draining.insert(at, Default::default());
     worker.settle(session, render).await?;
     worker.differences(session, render, &Scope::default()).await?;
+    let tunables = super::tunables::Tunables::read(session).await?;
+    tunables.restore(session).await?;
+    super::server_settings::Rota::default().restore(session, render).await?;
     TrafficWatch::default().sample(session, render, 0).await?;
     super::counters::read(dir, &["web".parse()?]).await.map(drop)
 }
@@ -85,6 +88,9 @@ fn any_listing_gives_an_error_or_a_reading() {
     let processes =
         "#<PID> <type>\n10 master 3 [failed: 0] 0d00h00m09s 3.4.7\n50 worker 0 0d 3.4.7\n";
     feed_text(&[processes], 3000, |listing| Processes::parse(listing).is_some());
+    let streams =
+        "0x1: proto=tcpv4 fe=http be=svc.web srv=a\n0x2: fe=GLOBAL be=<NONE> srv=<none>\n";
+    feed_text(&[streams], 3000, |listing| super::old_workers::Streams::parse(listing).is_some());
     let name: FileName = "sites.crt-list".parse().unwrap();
     let certificate = "a.pem".parse::<FileName>().unwrap().path();
     let list = format!("{certificate} a.test *.b.test\n");

@@ -10,10 +10,12 @@ mod master;
 mod old_workers;
 mod ops;
 mod renders;
+mod server_settings;
 mod session;
 mod slot;
 mod survey;
 mod traffic;
+mod tunables;
 mod worker;
 
 use std::path::PathBuf;

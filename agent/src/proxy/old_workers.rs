@@ -1,14 +1,15 @@
-//! Workers from before a reload. They cannot be drained, so every server that one knows can still
-//! get a request until it exits.
+//! Workers from before a reload. One that forwards holds a server only by the requests that it has
+//! begun. One that does not can send a request to any server that it knows, until it exits.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use shared::digest::Digest;
 use shared::proxy::op::ServerRef;
 use shared::proxy::render::Render;
+use shared::proxy::{BACKEND_PREFIX, SUCCESSOR_PREFIX};
 use shared::wire::proxy::{Hold, Lingering};
 
 use super::master::{self, Processes};
@@ -16,24 +17,115 @@ use super::session::{REPLY_TIMEOUT, Sockets};
 use super::survey;
 
 struct OldWorker {
-    servers: Vec<ServerRef>,
-    /// Those of them that the render with this id lacks.
-    departed: (Option<Digest>, Vec<ServerRef>),
+    /// Those that it may still reach.
+    servers: BTreeSet<ServerRef>,
+    can_forward: bool,
+    /// It learns of the reload a moment after its successor has started.
+    is_stopping: bool,
+    /// The servers that the render with this id lacks, each with the requests that may be for it.
+    departed: (Option<Digest>, BTreeMap<ServerRef, u32>),
+}
+
+/// The requests and connections in `show sess`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Streams {
+    /// By backend and server. One that has yet to be given either has none.
+    counts: BTreeMap<(Option<String>, Option<String>), u32>,
+}
+
+impl Streams {
+    /// `None` unless it lists the stream that asked.
+    pub(super) fn parse(listing: &str) -> Option<Self> {
+        let (mut streams, mut is_listing) = (Self::default(), false);
+        for line in listing.lines() {
+            let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name));
+            let (Some(frontend), Some(backend), Some(server)) =
+                (field("fe="), field("be="), field("srv="))
+            else {
+                continue;
+            };
+            if frontend == "GLOBAL" {
+                is_listing = true;
+                continue;
+            }
+            let backend = Some(backend).filter(|it| *it != "<NONE>" && *it != frontend);
+            let server = Some(server).filter(|it| *it != "<none>");
+            *streams
+                .counts
+                .entry((backend.map(Into::into), server.map(Into::into)))
+                .or_default() += 1;
+        }
+        is_listing.then_some(streams)
+    }
+
+    fn that_may_be_for(&self, at: &ServerRef) -> u32 {
+        let (backend, server) = (Some(at.backend.to_string()), Some(at.server.to_string()));
+        let keys = [(backend.clone(), server), (backend, None), (None, None)];
+        keys.iter().filter_map(|key| self.counts.get(key)).sum()
+    }
 }
 
 /// `None` if it has exited. One that is exiting stops answering a moment before it leaves the list.
-async fn read(sockets: &Sockets, pid: u32) -> anyhow::Result<Option<Vec<ServerRef>>> {
+async fn ask<T>(
+    sockets: &Sockets,
+    pid: u32,
+    command: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> anyhow::Result<Option<T>> {
     let patience = Instant::now() + Duration::from_millis(500);
     loop {
-        let listing =
-            master::ask(sockets, &format!("@!{pid} show servers state"), REPLY_TIMEOUT).await;
-        if let Some(rows) = listing.ok().as_deref().and_then(survey::parse_servers) {
-            return Ok(Some(rows.into_keys().collect()));
+        let reply = master::ask(sockets, &format!("@!{pid} {command}"), REPLY_TIMEOUT).await;
+        if let Some(answer) = reply.ok().as_deref().and_then(&parse) {
+            return Ok(Some(answer));
         } else if !Processes::list(sockets).await?.workers.contains(&pid) {
             return Ok(None);
         }
         ensure!(Instant::now() < patience, "cannot read HAProxy's old worker {pid}");
         tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+impl OldWorker {
+    fn new(rows: survey::Rows) -> Self {
+        let can_forward = rows.keys().any(|at| at.backend.as_str().starts_with(SUCCESSOR_PREFIX));
+        let servers = rows.into_keys().filter(|at| at.backend.as_str().starts_with(BACKEND_PREFIX));
+        Self {
+            servers: servers.collect(),
+            can_forward,
+            is_stopping: false,
+            departed: Default::default(),
+        }
+    }
+
+    fn forwards(&self) -> bool {
+        self.can_forward && self.is_stopping
+    }
+
+    async fn count(&mut self, sockets: &Sockets, pid: u32, render: &Render) -> anyhow::Result<()> {
+        if self.departed.0 != Some(render.id()) {
+            let gone = self.servers.iter().filter(|at| survey::wanted_server(render, at).is_none());
+            self.departed = (Some(render.id()), gone.map(|at| (at.clone(), 0)).collect());
+        }
+        if self.departed.1.is_empty() {
+            return Ok(());
+        }
+        if !self.is_stopping {
+            let flag = |info: &str| {
+                info.lines().find_map(|line| Some(line.strip_prefix("Stopping: ")? == "1"))
+            };
+            self.is_stopping = ask(sockets, pid, "show info", flag).await?.unwrap_or(true);
+        }
+        let streams = ask(sockets, pid, "show sess", Streams::parse).await?.unwrap_or_default();
+        let forwards = self.forwards();
+        self.departed.1.retain(|at, count| {
+            *count = streams.that_may_be_for(at);
+            let is_released = forwards && *count == 0;
+            if is_released {
+                self.servers.remove(at);
+            }
+            !is_released
+        });
+        Ok(())
     }
 }
 
@@ -53,15 +145,14 @@ impl OldWorkers {
         self.0.retain(|pid, _| *pid != live && pids.contains(pid));
         for pid in pids.into_iter().filter(|pid| *pid != live) {
             if let Entry::Vacant(unread) = self.0.entry(pid)
-                && let Some(servers) = read(sockets, pid).await?
+                && let Some(rows) =
+                    ask(sockets, pid, "show servers state", survey::parse_servers).await?
             {
-                unread.insert(OldWorker { servers, departed: (None, Vec::new()) });
+                unread.insert(OldWorker::new(rows));
             }
         }
-        for worker in self.0.values_mut().filter(|worker| worker.departed.0 != Some(render.id())) {
-            let gone =
-                worker.servers.iter().filter(|at| survey::wanted_server(render, at).is_none());
-            worker.departed = (Some(render.id()), gone.cloned().collect());
+        for (pid, worker) in &mut self.0 {
+            worker.count(sockets, *pid, render).await?;
         }
         Ok(())
     }
@@ -71,12 +162,45 @@ impl OldWorkers {
     }
 
     pub fn lingering(&self) -> impl Iterator<Item = Lingering> {
-        self.0.iter().flat_map(|(pid, worker)| {
-            worker
-                .departed
-                .1
-                .iter()
-                .map(|at| Lingering { at: at.clone(), hold: Hold::OldWorker { pid: *pid } })
+        self.0.iter().flat_map(|(&pid, worker)| {
+            worker.departed.1.iter().map(move |(at, &count)| Lingering {
+                at: at.clone(),
+                hold: if count > 0 { Hold::InFlight { count } } else { Hold::OldWorker { pid } },
+            })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_counts_for_every_server_that_it_may_yet_get() {
+        let stream = |rest: &str| format!("0x1: proto=tcpv4 src=127.0.0.1:5 {rest} ts=00\n");
+        let count = |rests: &[&str]| {
+            let listing: String = rests
+                .iter()
+                .chain(&["fe=GLOBAL be=<NONE> srv=<none>"])
+                .map(|it| stream(it))
+                .collect();
+            let at =
+                ServerRef { backend: "svc.web".parse().unwrap(), server: "a".parse().unwrap() };
+            Streams::parse(&listing).unwrap().that_may_be_for(&at)
+        };
+        let others = [
+            "fe=http be=svc.web srv=b",
+            "fe=http be=svc.api srv=<none>",
+            "fe=http be=successor srv=h1",
+        ];
+        assert_eq!(count(&others), 0);
+        let own = [
+            "fe=http be=svc.web srv=a",
+            "fe=http be=svc.web srv=<none>",
+            "fe=http be=<NONE> srv=<none>",
+            "fe=http be=http srv=<none>",
+        ];
+        assert_eq!(count(&own), 4);
+        assert_eq!(Streams::parse("Can't find the target PID"), None);
     }
 }

@@ -4,13 +4,14 @@ use std::time::Instant;
 
 use anyhow::Context;
 use shared::proxy::op::{Op, ServerRef};
-use shared::proxy::render::Render;
+use shared::proxy::render::{Render, Server};
 use shared::proxy::{FileName, map};
 use shared::text::joined;
 
 use super::certificates;
 use super::session::{Command, Session};
-use super::worker::{Drain, FIRST_CHECK_PATIENCE, Worker, set_state};
+use super::survey::wanted_server;
+use super::worker::{Drain, FIRST_CHECK_PATIENCE, Worker, set_state, withdraw};
 
 /// Well within HAProxy's 16 KiB buffer, beyond which a payload is dropped whole.
 const PAYLOAD_BYTES: usize = 8 << 10;
@@ -70,12 +71,19 @@ impl Worker {
                     true => Vec::new(),
                     false => says(format!("add server {at} {server}"), "New server registered"),
                 };
-                if server.enabled && !was_routed {
+                if server.enabled && server.is_last_resort() {
+                    commands.push(set_state(at, "ready"));
+                } else if server.enabled && !was_routed {
                     let first_check = (Instant::now(), FIRST_CHECK_PATIENCE);
                     self.newly_added.extend((!exists).then(|| (at.clone(), first_check)));
                     commands.extend(self.enable(at));
                 }
                 commands
+            }
+            Op::ServerEnable { at }
+                if wanted_server(render, at).is_some_and(Server::is_last_resort) =>
+            {
+                vec![set_state(at, "ready"), Command::silent(format!("set server {at} health up"))]
             }
             Op::ServerEnable { at } => self.enable(at),
             Op::ServerDisable { at } => {
@@ -95,7 +103,7 @@ impl Worker {
                     return Vec::new();
                 }
                 self.draining.insert(at.clone(), Drain::default());
-                vec![set_state(at, "drain")]
+                vec![withdraw(at)]
             }
             Op::MapAdd { map, key, value } => {
                 says(format!("add map {} {key} {value}", map.path()), "")

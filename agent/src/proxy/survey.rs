@@ -3,20 +3,20 @@
 //! The same reading serves as the read-back before an ACK, to adopt a worker, and to find drift.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
-use shared::ids::ReplicaId;
+
 use shared::proxy::map::{self, Order};
 use shared::proxy::op::{Op, ServerRef, Subject};
 use shared::proxy::render::{Inventory, Render, Server};
-use shared::proxy::{BACKEND_PREFIX, EXTERNAL_PREFIX, FileKind, FileName, Token};
+use shared::proxy::{BACKEND_PREFIX, EXTERNAL_PREFIX, FileKind, FileName, Token, replica_of};
 
 use super::certificates;
 use super::session::Session;
 
 /// Beyond this many backends, one listing of everything is cheaper than one of each.
-const MAX_SINGLE_LISTINGS: usize = 32;
+pub const MAX_SINGLE_LISTINGS: usize = 32;
 
 /// A line of `show servers state`.
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +29,10 @@ pub struct Row {
     pub checked: bool,
     pub is_being_checked: bool,
     pub check_passed: bool,
+    pub check_ip: Option<IpAddr>,
+    /// 0 for the server's own.
+    pub check_port: u16,
+    pub speaks_tls: bool,
 }
 
 pub type Rows = BTreeMap<ServerRef, Row>;
@@ -54,6 +58,9 @@ pub fn parse_servers(listing: &str) -> Option<Rows> {
             check_passed: number(11)? == 3,
             checked: number(13)? & 0x04 != 0,
             is_being_checked: number(13)? & 0x01 != 0,
+            speaks_tls: number(20) == Some(1),
+            check_port: number(21).unwrap_or(0),
+            check_ip: fields.get(22).and_then(|ip| ip.parse().ok()),
         };
         Some((at, row))
     };
@@ -83,6 +90,7 @@ pub async fn servers(
 /// As `show stat` numbers them.
 #[derive(Clone, Copy)]
 pub enum StatsOf {
+    Frontends = 1,
     Backends = 2,
     Servers = 4,
 }
@@ -154,6 +162,8 @@ pub struct Survey {
     pub down: Vec<ServerRef>,
     /// Servers whose check someone has switched off.
     pub unchecked: Vec<ServerRef>,
+    /// Servers that get traffic, and whose last check, if any, has not passed.
+    pub unproven: Vec<ServerRef>,
 }
 
 pub async fn survey(
@@ -235,8 +245,8 @@ impl Survey {
             }
         }
         let from_snippet = |at: &ServerRef| {
-            let ours = at.server.as_str().parse::<ReplicaId>().is_ok()
-                || at.server.as_str().starts_with(EXTERNAL_PREFIX);
+            let ours =
+                replica_of(&at.server).is_some() || at.server.as_str().starts_with(EXTERNAL_PREFIX);
             !ours
                 && render
                     .backend(at.backend.as_str())
@@ -258,8 +268,12 @@ impl Survey {
         match spec.enabled {
             false if !row.in_maintenance => self.ops.push(Op::ServerDisable { at }),
             true if row.in_maintenance || row.in_drain => self.ops.push(Op::ServerEnable { at }),
+            // No check would bring it back.
+            true if spec.is_last_resort() && !row.up => self.ops.push(Op::ServerEnable { at }),
+            true if spec.is_last_resort() => {}
             true if !row.checked => self.unchecked.push(at),
             true if !row.up => self.down.push(at),
+            true if !row.check_passed => self.unproven.push(at),
             _ => {}
         }
     }

@@ -8,6 +8,7 @@ use shared::proxy::op::{Capabilities, Op, ServerRef};
 use shared::proxy::render::{Inventory, Render};
 use shared::wire::proxy::{Hold, Lingering, Unrouted, WorkerId};
 
+use super::server_settings::cookie_commands;
 use super::session::{Command, Session};
 use super::survey::{self, Row, Rows, Scope, Survey};
 
@@ -33,6 +34,8 @@ pub struct Worker {
     pub(super) admitting: BTreeMap<ServerRef, String>,
     /// Those of them that were added at run time, with when, and how long their first check may take to begin.
     pub(super) newly_added: BTreeMap<ServerRef, (Instant, Duration)>,
+    /// Servers from its files that it has not checked yet. `None` until it has been read.
+    unproven: Option<BTreeSet<ServerRef>>,
     /// Removed servers that are still routed, and since when.
     pub(super) still_routed: BTreeMap<ServerRef, Instant>,
     pub(super) draining: BTreeMap<ServerRef, Drain>,
@@ -43,6 +46,12 @@ pub struct Worker {
 
 pub(super) fn set_state(at: &ServerRef, state: &str) -> Command {
     Command::silent(format!("set server {at} state {state}"))
+}
+
+/// In `drain` a server would go on admitting clients that a cookie or a table ties to it. Requests
+/// in flight go on in either state.
+pub(super) fn withdraw(at: &ServerRef) -> Command {
+    set_state(at, "maint")
 }
 
 fn backends_of<'a>(servers: impl Iterator<Item = &'a ServerRef>) -> BTreeSet<&'a Token> {
@@ -58,6 +67,7 @@ impl Worker {
             inventory: survey::inventory(session).await?,
             admitting: BTreeMap::new(),
             newly_added: BTreeMap::new(),
+            unproven: None,
             still_routed: BTreeMap::new(),
             draining: BTreeMap::new(),
             doomed_backends: BTreeSet::new(),
@@ -79,8 +89,11 @@ impl Worker {
         if scope.files.is_none() {
             self.inventory = survey::inventory(session).await?;
         }
-        let Survey { mut ops, down, unchecked } =
+        let Survey { mut ops, down, unchecked, unproven } =
             survey::survey(session, render, &self.inventory, scope).await?;
+        if scope.backends.is_none() {
+            self.unproven.get_or_insert_with(|| unproven.into_iter().collect());
+        }
         down.iter().for_each(|at| self.await_check(at));
         let checks: Vec<_> =
             unchecked.iter().map(|at| Command::silent(format!("enable health {at}"))).collect();
@@ -112,13 +125,36 @@ impl Worker {
 
     pub fn is_busy(&self) -> bool {
         !(self.admitting.is_empty()
+            && self.unproven().next().is_none()
             && self.still_routed.is_empty()
             && self.draining.is_empty()
             && self.doomed_backends.is_empty())
     }
 
+    pub fn unproven(&self) -> impl Iterator<Item = &ServerRef> {
+        self.unproven.iter().flatten()
+    }
+
+    /// One that fails its first check waits like a new one.
+    async fn prove(&mut self, session: &mut Session) -> anyhow::Result<()> {
+        let rows = survey::servers(session, Some(&backends_of(self.unproven()))).await?;
+        let is_pending =
+            |row: &Row| row.up && row.checked && !row.check_passed && !row.in_maintenance;
+        let judged = self
+            .unproven
+            .iter_mut()
+            .flat_map(|all| all.extract_if(.., |at| !rows.get(at).is_some_and(is_pending)));
+        for at in judged.collect::<Vec<_>>() {
+            if rows.get(&at).is_some_and(|row| !row.up && !row.in_maintenance) {
+                self.await_check(&at);
+            }
+        }
+        Ok(())
+    }
+
     /// Takes each admission and each delete as far as it can go now.
     pub async fn settle(&mut self, session: &mut Session, render: &Render) -> anyhow::Result<()> {
+        self.prove(session).await?;
         self.admit(session, render).await?;
         let free = |at: &ServerRef, since: &Instant| {
             !self.awaits_successor(at, render) || since.elapsed() >= LONGEST_HOLD
@@ -130,9 +166,7 @@ impl Worker {
             .map(|(at, _)| at.clone())
             .collect();
         // One that is gone already is refused here, and forgotten below.
-        session
-            .ask_all(&released.iter().map(|at| set_state(at, "drain")).collect::<Vec<_>>())
-            .await?;
+        session.ask_all(&released.iter().map(withdraw).collect::<Vec<_>>()).await?;
         for at in released {
             self.still_routed.remove(&at);
             self.draining.insert(at, Drain::default());
@@ -144,8 +178,10 @@ impl Worker {
     /// Whether taking the server out now would leave its backend only servers still being admitted.
     pub(super) fn awaits_successor(&self, at: &ServerRef, render: &Render) -> bool {
         let Some(backend) = render.backend(at.backend.as_str()) else { return false };
-        let enabled =
-            backend.servers.iter().filter(|(_, server)| server.enabled && server.weight > 0);
+        let enabled = backend
+            .servers
+            .iter()
+            .filter(|(_, server)| server.enabled && server.weight > 0 && !server.is_last_resort());
         let mut successors = enabled
             .map(|(name, _)| ServerRef { backend: at.backend.clone(), server: name.clone() })
             .peekable();
@@ -191,6 +227,9 @@ impl Worker {
         self.admitting.retain(|at, _| rows.get(at).is_some_and(|row| !row.in_maintenance));
         let passed = |at: &&ServerRef| rows.get(at).is_some_and(|row| row.up && row.check_passed);
         let passed: Vec<_> = self.admitting.keys().filter(passed).cloned().collect();
+        let cookies =
+            backends_of(passed.iter()).into_iter().flat_map(|name| cookie_commands(render, name));
+        session.ask_all(&cookies.collect::<Vec<_>>()).await?;
         session.run(&passed.iter().map(|at| set_state(at, "ready")).collect::<Vec<_>>()).await?;
         passed.iter().for_each(|at| drop(self.admitting.remove(at)));
 

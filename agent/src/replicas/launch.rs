@@ -42,6 +42,8 @@ pub struct Facilities {
     pub keepers: Keepers,
     pub images: Images,
     pub reporter: Reporter,
+    /// When a coordinator should next have called.
+    pub next_call: watch::Receiver<tokio::time::Instant>,
     /// The set in force.
     pub wanted: watch::Sender<Option<Arc<WantedSet>>>,
 }
@@ -153,6 +155,7 @@ async fn of_process(
             env: provisions::environment(&replica)?,
             folder,
             stop_grace: replica.stop_grace,
+            stop_signal: replica.stop_signal.clone(),
             confinement: cgroups.confine(replica.id, replica.limits),
             account,
             unit: unit_of(&replica, keepers),
@@ -185,6 +188,7 @@ async fn of_container(
         env: Default::default(),
         folder: dir.to_owned(),
         stop_grace: (replica.stop_grace.duration() + attendant::PATIENCE).into(),
+        stop_signal: None,
         confinement: Default::default(),
         account: None,
         unit: unit_of(replica, facilities.keepers),

@@ -1,12 +1,16 @@
 //! The Replicas actor: the shell that carries out the supervisor's effects.
 
+mod grpc;
 mod launch;
+mod listener;
 mod probe;
 pub mod supervisor;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -48,9 +52,36 @@ pub fn replica_dir(state_dir: &Path, id: ReplicaId) -> PathBuf {
 }
 
 /// A replica's process, and since when its output counts as this run's.
+#[derive(Clone)]
 struct Run {
     kept: Kept,
     since: Timestamp,
+    socket: Rc<Cell<Option<listener::Held>>>,
+}
+
+impl Run {
+    fn new(kept: Kept, since: Timestamp) -> Self {
+        Self { kept, since, socket: Rc::default() }
+    }
+}
+
+/// For a replica that has passed a check, which a stranger on its port may have answered. Docker
+/// holds a container's port from the start.
+async fn check_owner(replica: &WantedReplica, run: Run) -> Result<(), Cause> {
+    let Some(address) = replica.listen.filter(|_| replica.container.is_none()) else {
+        return Ok(());
+    };
+    if let Some(held) = run.socket.take().filter(listener::Held::still_is) {
+        run.socket.set(Some(held));
+        return Ok(());
+    }
+    let kept = run.kept;
+    match tokio::task::spawn_blocking(move || listener::owner(address, &kept)).await {
+        Ok(listener::Owner::Replica(held)) => run.socket.set(Some(held)),
+        Ok(listener::Owner::Stranger) => return Err(Cause::PortTaken { port: address.port() }),
+        Ok(listener::Owner::Unknown) | Err(_) => {}
+    }
+    Ok(())
 }
 
 pub struct Replicas {
@@ -67,7 +98,7 @@ pub struct Replicas {
 
 fn trouble(ending: Ending, dir: &Path, since: Timestamp) -> Option<Trouble> {
     match ending {
-        Ending::Stopped => None,
+        Ending::Stopped | Ending::Killed => None,
         Ending::Failed(cause) => Some(Trouble { cause, output: log::last_output(dir, since) }),
     }
 }
@@ -98,15 +129,14 @@ impl Replicas {
             match Kept::find(&dir).await {
                 Some(kept) => {
                     supervisor.adopt(id, history, Some(kept.pid), None);
-                    runs.insert(id, Run { kept, since });
+                    runs.insert(id, Run::new(kept, since));
                 }
                 None => {
-                    let history = supervisor.adopt(
-                        id,
-                        history,
-                        None,
-                        trouble(keeper::collect(&dir).await, &dir, since),
-                    );
+                    let ending = keeper::collect(&dir).await;
+                    if ending == Ending::Killed {
+                        supervisor.handle(Event::Killed { id }, Moment::default());
+                    }
+                    let history = supervisor.adopt(id, history, None, trouble(ending, &dir, since));
                     remember(&dir, history);
                 }
             }
@@ -174,6 +204,8 @@ impl Replicas {
         if let Event::Ended { id, trouble: Some(trouble) } = &event {
             tracing::info!("replica {id} {}", trouble.cause);
         }
+        let is_overdue = *self.facilities.next_call.borrow() < tokio::time::Instant::now();
+        self.supervisor.set_alone(is_overdue || self.facilities.reporter.is_manual());
         for effect in self.supervisor.handle(event, Moment(self.started.elapsed())) {
             self.perform(effect, ctx);
         }
@@ -227,7 +259,7 @@ impl Replicas {
         ctx.spawn(launch.into_actor(self).map(move |launched, actor, ctx| match launched {
             Ok(kept) => {
                 let pid = kept.pid;
-                actor.runs.insert(id, Run { kept, since });
+                actor.runs.insert(id, Run::new(kept, since));
                 actor.await_end(id, ctx);
                 actor.feed(Event::Launched { id, pid }, ctx);
             }
@@ -236,14 +268,19 @@ impl Replicas {
     }
 
     fn await_end(&self, id: ReplicaId, ctx: &mut Context<Self>) {
-        let Some(Run { kept, since }) = self.runs.get(&id) else { return };
+        let Some(Run { kept, since, .. }) = self.runs.get(&id) else { return };
         let (kept, since, dir) =
             (kept.clone(), *since, replica_dir(&self.facilities.state_dir, id));
         let end = async move {
             kept.ended().await;
-            trouble(keeper::collect(&dir).await, &dir, since)
+            let ending = keeper::collect(&dir).await;
+            (ending == Ending::Killed, trouble(ending, &dir, since))
         };
-        ctx.spawn(end.into_actor(self).map(move |trouble, actor, ctx| {
+        ctx.spawn(end.into_actor(self).map(move |(was_killed, trouble), actor, ctx| {
+            if was_killed {
+                tracing::warn!("replica {id} was killed, because it outlasted its `stop_grace`");
+                actor.feed(Event::Killed { id }, ctx);
+            }
             actor.runs.remove(&id);
             actor.feed(Event::Ended { id, trouble }, ctx);
         }));
@@ -258,13 +295,17 @@ impl Replicas {
     ) {
         let (id, prober, dir) =
             (replica.id, self.prober.clone(), replica_dir(&self.facilities.state_dir, replica.id));
-        let since = self.runs.get(&id).map(|run| run.since).unwrap_or_default();
+        let run = self.runs.get(&id).cloned();
+        let since = run.as_ref().map(|run| run.since).unwrap_or_default();
         let probe = async move {
             crate::timer::sleep(after).await;
-            let result = prober.probe(&replica, &dir).await.map_err(|message| Trouble {
-                cause: Cause::CheckFailed { message },
-                output: log::last_output(&dir, since),
-            });
+            let result = match (prober.probe(&replica, &dir).await, run) {
+                (Err(message), _) => Err(Cause::CheckFailed { message }),
+                (Ok(()), Some(run)) => check_owner(&replica, run).await,
+                (Ok(()), None) => Ok(()),
+            };
+            let result =
+                result.map_err(|cause| Trouble { cause, output: log::last_output(&dir, since) });
             Event::Probed { id, attempt, result }
         };
         self.later(probe, ctx);

@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 use transport::client::root_cause;
 use transport::in_flight;
 
+use super::grpc;
 use crate::accounts::Account;
 use crate::docker::container::{Handle, Running};
 use crate::keeper::{Keepers, inherited_env};
@@ -23,7 +24,8 @@ const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct Prober {
-    http: reqwest::Client,
+    http1: reqwest::Client,
+    http2: reqwest::Client,
     keepers: Keepers,
 }
 
@@ -32,14 +34,17 @@ impl Prober {
         transport::tls::provider();
         // A fresh connection each time, as a new client would have. The replica is on this host,
         // and judging its certificate is the proxies' job.
-        let http = reqwest::Client::builder()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .pool_max_idle_per_host(0)
-            .tls_danger_accept_invalid_certs(true)
-            .user_agent("tidewall-health-check")
-            .build()?;
-        Ok(Self { http, keepers })
+        let client = || {
+            reqwest::Client::builder()
+                .no_proxy()
+                .redirect(reqwest::redirect::Policy::none())
+                .pool_max_idle_per_host(0)
+                .tls_danger_accept_invalid_certs(true)
+                .user_agent("tidewall-health-check")
+        };
+        let (http1, http2) =
+            (client().http1_only().build()?, client().http2_prior_knowledge().build()?);
+        Ok(Self { http1, http2, keepers })
     }
 
     pub async fn probe(&self, replica: &WantedReplica, dir: &Path) -> Result<(), String> {
@@ -67,7 +72,23 @@ impl Prober {
                     })
                 }
                 Method::Http { path, origin, status, over } => {
-                    self.request(*over, address()?, path, origin, *status).await
+                    let client =
+                        if replica.check.http2.is_some() { &self.http2 } else { &self.http1 };
+                    get(client, *over, address()?, path, origin, *status).await
+                }
+                Method::Grpc { over } => {
+                    let address = address()?;
+                    let post =
+                        self.http2.post(format!("{}://{address}{}", over.as_str(), grpc::PATH));
+                    match in_flight::send(grpc::ask(post)).await {
+                        Ok(response) => grpc::judge(response).await,
+                        Err(error) if error.is_connect() => {
+                            Err(not_listening(address, root_cause(&error)))
+                        }
+                        Err(error) => {
+                            Err(format!("its gRPC health check failed: {}", root_cause(&error)))
+                        }
+                    }
                 }
                 Method::Command { command } => match Handle::in_folder(dir) {
                     Some(container) => {
@@ -84,41 +105,40 @@ impl Prober {
         (tokio::time::timeout(timeout.duration(), check).await)
             .unwrap_or_else(|_| Err(format!("no answer within {timeout}")))
     }
+}
 
-    async fn request(
-        &self,
-        over: Scheme,
-        address: SocketAddr,
-        path: &RequestPath,
-        origin: &Origin,
-        expected: StatusRange,
-    ) -> Result<(), String> {
-        let mut request = self
-            .http
-            .get(format!("{}://{address}{path}", over.as_str()))
-            .header("x-forwarded-proto", origin.scheme.as_str());
-        if let Some(host) = &origin.host {
-            request = request.header("host", host.as_str());
-        }
-        match in_flight::send(request).await {
-            Ok(mut response) => {
-                // Hanging up on an answer that is being written fills some programs' logs with errors.
-                let mut left = MAX_BODY_BYTES;
-                while left > 0
-                    && let Ok(Ok(Some(chunk))) =
-                        tokio::time::timeout(BODY_PATIENCE, response.chunk()).await
-                {
-                    left = left.saturating_sub(chunk.len().max(1024));
-                }
-                let status = response.status();
-                expected
-                    .contains(status.as_u16())
-                    .then_some(())
-                    .ok_or(format!("GET {path} answered {status}, not {expected}"))
+async fn get(
+    client: &reqwest::Client,
+    over: Scheme,
+    address: SocketAddr,
+    path: &RequestPath,
+    origin: &Origin,
+    expected: StatusRange,
+) -> Result<(), String> {
+    let mut request = client
+        .get(format!("{}://{address}{path}", over.as_str()))
+        .header("x-forwarded-proto", origin.scheme.as_str());
+    if let Some(host) = &origin.host {
+        request = request.header("host", host.as_str());
+    }
+    match in_flight::send(request).await {
+        Ok(mut response) => {
+            // Hanging up on an answer that is being written fills some programs' logs with errors.
+            let mut left = MAX_BODY_BYTES;
+            while left > 0
+                && let Ok(Ok(Some(chunk))) =
+                    tokio::time::timeout(BODY_PATIENCE, response.chunk()).await
+            {
+                left = left.saturating_sub(chunk.len().max(1024));
             }
-            Err(error) if error.is_connect() => Err(not_listening(address, root_cause(&error))),
-            Err(error) => Err(format!("GET {path} failed: {}", root_cause(&error))),
+            let status = response.status();
+            expected
+                .contains(status.as_u16())
+                .then_some(())
+                .ok_or(format!("GET {path} answered {status}, not {expected}"))
         }
+        Err(error) if error.is_connect() => Err(not_listening(address, root_cause(&error))),
+        Err(error) => Err(format!("GET {path} failed: {}", root_cause(&error))),
     }
 }
 

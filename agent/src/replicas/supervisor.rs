@@ -1,6 +1,6 @@
 //! What to do about each replica, free of I/O: `handle(event, now)` returns the effects.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,11 +11,13 @@ use shared::units::Moment;
 use shared::wire::Fence;
 use shared::wire::node::Workloads;
 use shared::wire::replica::{
-    Method, ReplicaReport, Restart, RunState, Trouble, WantedReplica, WantedSet,
+    Cause, Method, ReplicaReport, Restart, RunState, Trouble, WantedReplica, WantedSet,
 };
 
 /// Failed checks in a row that make a ready replica unhealthy.
 const MISSES_TO_FAIL: u32 = 3;
+/// Far more than stop between two reports.
+const KILLS_REMEMBERED: usize = 256;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// A replica that has run this long starts its back-off afresh.
@@ -57,6 +59,10 @@ pub enum Event {
         attempt: Attempt,
         result: Result<(), Trouble>,
     },
+    /// It outlasted its grace time. `Ended` follows.
+    Killed {
+        id: ReplicaId,
+    },
     Rested {
         id: ReplicaId,
         attempt: Attempt,
@@ -93,6 +99,12 @@ enum Stage {
         pid: u32,
         misses: u32,
     },
+    /// It has been ready, and has failed its checks since then.
+    Unhealthy {
+        pid: u32,
+        since: Moment,
+        is_stuck: bool,
+    },
     Terminating {
         pid: u32,
     },
@@ -118,9 +130,16 @@ pub struct Supervisor {
     entries: BTreeMap<ReplicaId, Entry>,
     artifacts: BTreeSet<Digest>,
     blobs: BTreeSet<Digest>,
+    killed: VecDeque<ReplicaId>,
+    /// No coordinator is there to order a restart.
+    is_alone: bool,
 }
 
 impl Supervisor {
+    pub fn set_alone(&mut self, is_alone: bool) {
+        self.is_alone = is_alone;
+    }
+
     /// Takes over a replica of the last agent, before any event. If `pid` is `None`, it has ended.
     pub fn adopt(
         &mut self,
@@ -163,6 +182,11 @@ impl Supervisor {
                 self.blobs = blobs;
                 None
             }
+            Event::Killed { id } => {
+                self.killed.truncate(KILLS_REMEMBERED - 1);
+                self.killed.push_front(id);
+                return effects;
+            }
             Event::Removed { id } => self.entries.remove(&id).map(|_| id),
             Event::Launched { id, .. }
             | Event::Ended { id, .. }
@@ -180,8 +204,25 @@ impl Supervisor {
         };
         let all = || self.wanted.keys().chain(self.entries.keys()).copied().collect();
         let ids: BTreeSet<_> = id.map_or_else(all, |id| [id].into());
-        effects.extend(ids.into_iter().filter_map(|id| self.pursue(id, now)));
+        for id in ids {
+            effects.extend(self.restart_if_due(id, now).into_iter().flatten());
+            effects.extend(self.pursue(id, now));
+        }
         effects
+    }
+
+    /// A coordinator drains a stuck replica first, and knows how its siblings are doing.
+    fn restart_if_due(&mut self, id: ReplicaId, now: Moment) -> Option<[Effect; 2]> {
+        let (replica, entry) = (self.wanted.get(&id)?, self.entries.get_mut(&id)?);
+        let Stage::Unhealthy { pid, since, is_stuck: true } = entry.stage else { return None };
+        let unattended_at = since + replica.check.restart_after? + replica.check.unattended_delay;
+        if replica.restart_pid != Some(pid) && !(self.is_alone && now >= unattended_at) {
+            return None;
+        }
+        let trouble = entry.unready.take()?;
+        entry.fail(trouble);
+        entry.stage = Stage::Terminating { pid };
+        Some([Effect::Remember(id, entry.history.clone()), Effect::Terminate(id)])
     }
 
     /// The step that brings a replica closer to being as wanted.
@@ -190,7 +231,10 @@ impl Supervisor {
             let entry = self.entries.get_mut(&id).filter(|_| self.fence.is_some())?;
             let (stage, effect) = match entry.stage {
                 Stage::Idle | Stage::Resting => (Stage::Removing, Effect::Remove(id)),
-                Stage::Unchecked { pid } | Stage::Starting { pid } | Stage::Ready { pid, .. } => {
+                Stage::Unchecked { pid }
+                | Stage::Starting { pid }
+                | Stage::Ready { pid, .. }
+                | Stage::Unhealthy { pid, .. } => {
                     (Stage::Terminating { pid }, Effect::Terminate(id))
                 }
                 Stage::Launching | Stage::Terminating { .. } | Stage::Removing => return None,
@@ -236,6 +280,8 @@ impl Supervisor {
                     (RunState::Starting, Some(pid))
                 }
                 Stage::Ready { pid, .. } => (RunState::Ready, Some(pid)),
+                Stage::Unhealthy { pid, is_stuck: false, .. } => (RunState::Unhealthy, Some(pid)),
+                Stage::Unhealthy { pid, is_stuck: true, .. } => (RunState::Stuck, Some(pid)),
                 Stage::Terminating { pid } => (RunState::Failed, Some(pid)),
                 Stage::Resting => (RunState::Failed, None),
             };
@@ -252,6 +298,7 @@ impl Supervisor {
             fence: self.fence,
             replicas: self.entries.iter().filter_map(report).collect(),
             blobs: self.blobs.iter().copied().collect(),
+            killed: self.killed.iter().copied().collect(),
             missing_blobs: self.artifacts_in_use().difference(&self.blobs).copied().collect(),
         }
     }
@@ -295,7 +342,7 @@ impl Entry {
                 self.stage = Stage::Idle;
             }
             Event::Probed { attempt, result, .. } if attempt == self.attempt => {
-                return self.probed(wanted?, result, now - self.launched_at);
+                return self.probed(wanted?, result, now);
             }
             _ => {}
         }
@@ -308,20 +355,35 @@ impl Entry {
         self.history.ready_pid = None;
     }
 
+    fn give_up(&mut self, id: ReplicaId, pid: u32, trouble: Trouble) -> Option<Effect> {
+        self.fail(trouble);
+        self.stage = Stage::Terminating { pid };
+        Some(Effect::Terminate(id))
+    }
+
     fn probed(
         &mut self,
         replica: &Arc<WantedReplica>,
         result: Result<(), Trouble>,
-        uptime: Duration,
+        now: Moment,
     ) -> Option<Effect> {
-        let check = &replica.check;
+        let (check, uptime) = (&replica.check, now - self.launched_at);
+        let is_stuck = |since: Moment| check.restart_after.is_some_and(|time| now >= since + time);
         let interval = check.interval.duration();
         let after = match (self.stage, result) {
+            // Only another port helps.
+            (
+                Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
+                Err(trouble @ Trouble { cause: Cause::PortTaken { .. }, .. }),
+            ) => return self.give_up(replica.id, pid, trouble),
             (Stage::Starting { .. }, Ok(())) if uptime < check.min_uptime.duration() => {
                 self.unready = None;
                 check.min_uptime.duration() - uptime
             }
-            (Stage::Starting { pid } | Stage::Ready { pid, .. }, Ok(())) => {
+            (
+                Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
+                Ok(()),
+            ) => {
                 (self.stage, self.unready) = (Stage::Ready { pid, misses: 0 }, None);
                 self.history.ready_pid = Some(pid);
                 Some(interval).filter(|_| check.method != Method::Running)?
@@ -340,10 +402,18 @@ impl Entry {
                 self.stage = Stage::Ready { pid, misses: misses + 1 };
                 interval
             }
-            (Stage::Starting { pid } | Stage::Ready { pid, .. }, Err(trouble)) => {
-                self.fail(trouble);
-                self.stage = Stage::Terminating { pid };
-                return Some(Effect::Terminate(replica.id));
+            (Stage::Ready { pid, .. }, Err(trouble)) => {
+                self.stage = Stage::Unhealthy { pid, since: now, is_stuck: is_stuck(now) };
+                self.unready = Some(trouble);
+                interval
+            }
+            (Stage::Unhealthy { pid, since, .. }, Err(trouble)) => {
+                self.stage = Stage::Unhealthy { pid, since, is_stuck: is_stuck(since) };
+                self.unready = Some(trouble);
+                interval
+            }
+            (Stage::Starting { pid }, Err(trouble)) => {
+                return self.give_up(replica.id, pid, trouble);
             }
             _ => return None,
         };

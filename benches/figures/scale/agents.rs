@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use actix_web::web::Query;
 use futures_util::{StreamExt, stream};
 use kit::model::instant_report;
+use shared::wire::node::Feature;
 use shared::wire::node::{HostFacts, JoinRequest, Joined, NodeReport, StateQuery};
 use shared::wire::replica::WantedSet;
 use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -78,6 +79,7 @@ async fn join(client: &Client, token: &Token, number: u32, all: &ByAddress) {
     let address = IpAddr::from(Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 1).to_bits() + number));
     let key = ca::new_key().unwrap();
     let request = JoinRequest {
+        features: Feature::ALL.into(),
         secret: token.secret.clone(),
         name: format!("n{number}").parse().unwrap(),
         csr: ca::signing_request(&key).unwrap(),

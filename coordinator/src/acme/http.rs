@@ -33,6 +33,7 @@ impl Https {
         // reqwest panics unless the process has its cryptography installed.
         transport::tls::provider();
         let mut builder = Client::builder()
+            .http1_only()
             .https_only(true)
             .redirect(redirect::Policy::none())
             .connect_timeout(Duration::from_secs(10))

@@ -69,13 +69,13 @@ fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
 }
 
 fn services(page: &mut Page, status: &Status, lapses: &Lapses) {
-    use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping};
+    use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping, Unhealthy};
     let services =
         || status.services.iter().map(|service| (label("service", &service.name), service));
     let wanted = services().map(|(labels, service)| (labels, service.wanted as f64));
     page.gauge("service_replicas_wanted", "Replicas that a service should have", wanted);
     let by_state = services().flat_map(|(labels, service)| {
-        [Pending, Starting, Serving, Draining, Stopping, Failed].map(|state| {
+        [Pending, Starting, Serving, Unhealthy, Draining, Stopping, Failed].map(|state| {
             let count = service.replicas.iter().filter(|replica| replica.state == state).count();
             ([labels.clone(), label("state", state)].concat(), count as f64)
         })

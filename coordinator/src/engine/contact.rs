@@ -46,7 +46,7 @@ impl Engine {
         self.due.insert(node);
         let answer = match news {
             News::Heard(report) => return self.heard(node, report, now),
-            News::Silent(problem) => return self.silent(node, problem.detail),
+            News::Silent(problem) => return self.silent(node, problem.detail, now),
             News::ReplicasPut(answer) => {
                 self.pacing.end(node);
                 if answer.as_ref().is_err_and(|problem| problem.code != ProblemCode::ManualMode) {
@@ -119,11 +119,14 @@ impl Engine {
         }
     }
 
-    fn silent(&mut self, node: NodeId, why: String) {
+    fn silent(&mut self, node: NodeId, why: String, now: Now) {
         let Some(view) = self.observed.nodes.get_mut(&node) else { return };
         let is_member =
             self.fleet.node(node).is_some_and(|node| node.lifecycle == Lifecycle::Ready);
-        view.silence = Some(why);
+        // It may have been well until its next heartbeat was due.
+        if view.silence.replace(why).is_none() {
+            view.heard = now.moment.min(view.heard + self.heartbeat);
+        }
         if is_member && self.silent.insert(node) && !view.lost {
             self.fading.insert(node);
             self.hurry_provider(node);
@@ -141,6 +144,9 @@ impl Engine {
             return;
         }
         view.set_report(report.clone());
+        if self.fleet.node(node).is_some_and(|record| !record.agrees_with(&report.host)) {
+            self.arrived.insert(node);
+        }
         if let Some(peer) =
             self.peers.get_mut(&node).filter(|_| report.workloads.missing_blobs.is_empty())
         {
@@ -253,6 +259,9 @@ impl Engine {
             if self.observed.node(node).silence.is_none() {
                 self.set_lost(node, false, now);
                 self.fleet.welcome(node);
+                if let Some(report) = self.observed.node(node).report() {
+                    self.fleet.note_abilities(node, &report.host);
+                }
                 self.hurry_provider(node);
                 planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
                 self.rollout.reconsider();

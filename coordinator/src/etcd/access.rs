@@ -114,6 +114,7 @@ pub(super) fn client(access: &EtcdAccess) -> anyhow::Result<(Client, Addresses)>
     let roots = |ca: &Opaque| Certificate::from_pem_bundle(&ca.0).ok().filter(|it| !it.is_empty());
     let roots = access.ca.as_ref().map_or(Some(Vec::new()), roots);
     let builder = Client::builder()
+        .http1_only()
         .no_proxy()
         .redirect(redirect::Policy::none())
         .connect_timeout(super::CALL_TIMEOUT)

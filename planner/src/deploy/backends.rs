@@ -22,6 +22,11 @@ const DYNAMIC_KEYWORDS: &[(&str, usize)] = &[
     ("ca-file", 1),
     ("sni", 1),
     ("check-sni", 1),
+    ("backup", 0),
+    ("proto", 1),
+    ("check-proto", 1),
+    ("alpn", 1),
+    ("check-alpn", 1),
 ];
 
 /// The ops for one backend, or the first reason why they cannot be made.
@@ -152,7 +157,7 @@ fn at(backend: &Token, server: &Token) -> ServerRef {
 }
 
 fn update_server(at: &ServerRef, old: &Server, new: &Server) -> Steps {
-    if old.options != new.options {
+    if (old.id, &old.options) != (new.id, &new.options) {
         return Err(Reason::new(ReasonCode::ServerOptionsChanged, at));
     }
     let at = || at.clone();

@@ -86,9 +86,22 @@ impl Fleet {
         replicas.chain(self.tasks_on(node).map(|task| (&task.service, &*task.run)))
     }
 
-    /// A job's next run may come to any open node, and a new port would reload its proxy each time.
+    /// A job's next run may come to any open node, and a port that came or went would reload its proxy.
     pub fn is_kept_for_jobs(&self, port: &LocalPort) -> bool {
-        self.node(port.node).is_some_and(|node| node.admission == Admission::Open)
-            && self.jobs().any(|job| job.spec.run.uses.contains(&port.service))
+        self.jobs().any(|job| job.spec.run.uses.contains(&port.service))
+            && self.keeps_job_ports(port.node)
+    }
+
+    /// They alone keep no proxy running on a node that gets no runs.
+    pub fn keeps_job_ports(&self, id: NodeId) -> bool {
+        self.node(id)
+            .is_some_and(|node| node.admission == Admission::Open || node.has_role(NodeRole::Edge))
+            || self.runs_on(id).any(|(_, run)| !run.uses.is_empty())
+    }
+
+    /// The nodes that may get a run of the job, and whose proxy a new port would reload.
+    pub fn proxies_for_job<'a>(&'a self, job: &'a Service) -> impl Iterator<Item = NodeId> {
+        let nodes = self.edges().chain(self.local_proxies());
+        nodes.filter(|node| job.may_run_on(node)).map(|node| node.id)
     }
 }

@@ -104,6 +104,8 @@ impl Fleet {
                 listen: Default::default(),
             },
             lifecycle: Lifecycle::Expected,
+            features: shared::wire::node::Feature::ALL.into(),
+            has_ipv6: false,
             duty: Default::default(),
             admission: Default::default(),
             joined_at: now.wall,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shared::digest::Digest;
 use shared::ids::{NodeId, NodeName};
+use shared::wire::node::{Feature, HostReport};
 use shared::wire::node::{HostFacts, NodeRole, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 
@@ -106,6 +107,9 @@ impl Fleet {
             duty: Default::default(),
             admission: Default::default(),
             joined_at: now.wall,
+            // Its first report puts these right.
+            features: Feature::ALL.into(),
+            has_ipv6: false,
         };
         self.fill_vacancy(&mut node, now);
         let node = Arc::new(node);
@@ -174,6 +178,17 @@ impl Fleet {
         if let Some(node) = self.node(id).filter(|node| node.lifecycle == Lifecycle::Joining) {
             self.put(Record::Node(Arc::new(Node {
                 lifecycle: Lifecycle::Ready,
+                ..Node::clone(node)
+            })));
+        }
+    }
+
+    /// Renders and plans go by these, also while the node is silent.
+    pub fn note_abilities(&mut self, id: NodeId, host: &HostReport) {
+        if let Some(node) = self.node(id).filter(|node| !node.agrees_with(host)) {
+            self.put(Record::Node(Arc::new(Node {
+                features: host.features.clone(),
+                has_ipv6: host.has_ipv6,
                 ..Node::clone(node)
             })));
         }

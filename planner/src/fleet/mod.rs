@@ -27,6 +27,7 @@ use shared::ids::{
     AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId,
     Revision, ServiceName, TokenName,
 };
+use shared::proxy::render::RenderFormat;
 use shared::secret::SecretName;
 use shared::status::Event;
 use shared::volume::VolumeId;
@@ -134,8 +135,15 @@ impl Fleet {
             journal: Default::default(),
             touched: Default::default(),
         };
+        // A fleet of the first release may never have stored its settings.
+        fleet.settings.render_format = RenderFormat::unnamed();
+        let mut is_new = true;
         for record in records {
+            is_new = false;
             fleet.swap(&record.key(), Some(record));
+        }
+        if is_new {
+            fleet.put(Record::Settings(Settings::default()));
         }
         fleet.put(Record::Counters(Counters {
             epoch: fleet.counters.epoch.next(),

@@ -26,7 +26,8 @@ impl Fleet {
             }
             (Key::Service(name), _) => name,
             (_, Some(Record::Replica(replica))) => {
-                if wanted(old) != wanted(new) || replica.phase == Phase::Stopping {
+                let has_new_order = matches!(old, Some(Record::Replica(old)) if old.restart_pid != replica.restart_pid);
+                if wanted(old) != wanted(new) || replica.phase == Phase::Stopping || has_new_order {
                     self.touched.wanted_sets.insert(replica.node);
                 }
                 // Its room is the same in every phase but the last.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use shared::plan::{ActionKind, Blocker, BlockerCode};
+use shared::plan::{ActionKind, Blocker, BlockerCode, ChangeKind};
+use shared::service::{DEFAULT_DRAIN, Role};
 
 use super::drafts::{Draft, Drafts};
 use crate::Now;
@@ -76,7 +77,7 @@ fn unservable_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
 fn edge_conflict(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Option<Blocker> {
     // A hook must stay the same from an edge's plan to the end of its operation.
     let opposed = |target: &Target| match target {
-        Target::Edge(_) => drafts.proxy.is_some(),
+        Target::Edge(_) => drafts.changes_every_edge(),
         Target::ProxyTable => drafts.edge.is_some(),
         _ => false,
     };
@@ -132,10 +133,7 @@ pub fn unreachable_data(fleet: &Fleet, observed: &Observed, running: &[Draft]) -
         );
         Some(blocker(BlockerCode::NodeLost, name, message))
     };
-    persistent
-        .filter(|draft| draft.kind != shared::plan::ChangeKind::Move)
-        .filter_map(held)
-        .collect()
+    persistent.filter(|draft| draft.kind != ChangeKind::Move).filter_map(held).collect()
 }
 
 pub fn warnings(
@@ -156,6 +154,13 @@ pub fn warnings(
             "the certificate for {name} {} at {at}",
             if at < now.wall { "expired" } else { "expires" }
         ));
+    }
+    for draft in drafts.services.iter().filter(|it| it.kind != ChangeKind::Move && !it.new.leaving)
+    {
+        let spec = &draft.new.spec;
+        if spec.job.is_none() && spec.run.role == Role::Worker && spec.drain != DEFAULT_DRAIN {
+            warnings.push(format!("{} has no connections to drain; `stop_grace` gives it time to finish its work, and is {}", spec.name, spec.run.stop_grace));
+        }
     }
     let proxy = &fleet.settings().proxy;
     if drafts.edge.is_some() && proxy.ready_path.is_none() && proxy.before_drain.is_empty() {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::digest::Digest;
-use shared::plan::{Action, ActionKind, Assignments, Change, ChangeKind, Mode, Move, Placed};
+use shared::plan::{
+    Action, ActionKind, Assignments, Change, ChangeKind, Mode, Move, Placed, StopLimit,
+};
 
 use super::drafts::{Draft, Drafts, NodeDraft};
 use super::edits;
@@ -105,7 +107,13 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
         let revision = settings.groups.get(name).map(|(revision, _)| *revision).unwrap_or_default();
         change(Target::Group(name.clone()), revision, Digest::of_json(spec), edits)
     });
-    fleet_table.into_iter().chain(proxy_table).chain(groups).chain(edge).collect()
+    let format = drafts.render_format.map(|format| {
+        let [from, to] = [settings.render_format, format].map(|it| Some((it as u32).to_string()));
+        let edits =
+            vec![shared::plan::Edit { key: "format of the configuration".into(), from, to }];
+        change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
+    });
+    fleet_table.into_iter().chain(proxy_table).chain(format).chain(groups).chain(edge).collect()
 }
 
 fn of_tenure(fleet: &Fleet, target: &Target, tenure: &Tenure) -> Change {
@@ -181,6 +189,16 @@ fn preludes(fleet: &Fleet, draft: &Draft, mode: Mode) -> Vec<String> {
         .into_iter()
         .chain(canary)
         .collect()
+}
+
+/// `None` unless the plan stops a replica of the service.
+pub fn stop_limit(fleet: &Fleet, draft: &Draft) -> Option<StopLimit> {
+    let old = draft.old.as_ref().filter(|_| draft.changes_anything())?;
+    draft.steps().iter().any(|(_, kind)| *kind != ActionKind::Start).then(|| StopLimit {
+        service: old.name().clone(),
+        drain: fleet.is_proxied(old).then_some(draft.new.spec.drain),
+        stop_grace: old.spec.run.stop_grace,
+    })
 }
 
 pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {

@@ -9,6 +9,7 @@ use shared::fleet_file::FleetFile;
 use shared::group::{GroupSpec, MAX_GROUPS};
 use shared::ids::{GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName};
 use shared::plan::ChangeKind;
+use shared::proxy::render::RenderFormat;
 use shared::service::{Count, ServiceSpec};
 use shared::settings::FleetSpec;
 use shared::wire::Problem;
@@ -30,6 +31,7 @@ pub struct Drafts {
     pub services: Vec<Draft>,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    pub render_format: Option<RenderFormat>,
     /// An edge with the duty that it is to have.
     pub edge: Option<Node>,
     /// In order of name.
@@ -99,6 +101,14 @@ impl Drafts {
         Ok(Self::of_one(fleet, Draft::removed(fleet.existing_service(name)?, revision)))
     }
 
+    pub fn upgrading_proxies(fleet: &Fleet) -> Self {
+        let is_due = fleet.settings().render_format < RenderFormat::default()
+            || fleet
+                .operation_holding(&Target::ProxyTable)
+                .is_some_and(|it| it.previous.render_format.is_some());
+        Self { render_format: is_due.then(RenderFormat::default), ..Self::default() }
+    }
+
     /// Asking for the duty that it has runs the steps again, which is how a failed hook is retried.
     pub fn of_edge(fleet: &Fleet, name: &NodeName, duty: Duty) -> Result<Self, Problem> {
         let edge = Node { duty, ..Node::clone(fleet.existing_edge(name)?) };
@@ -156,7 +166,7 @@ impl Drafts {
 
     pub fn targets(&self) -> Vec<Target> {
         let fleet = self.fleet.as_ref().map(|_| Target::FleetTable);
-        let proxy = self.proxy.as_ref().map(|_| Target::ProxyTable);
+        let proxy = self.changes_every_edge().then_some(Target::ProxyTable);
         let services = self.services.iter().map(|draft| Target::Service(draft.new.name().clone()));
         let edge = self.edge.as_ref().map(|edge| Target::Edge(edge.name.clone()));
         let nodes = self.nodes.iter().map(|node| Target::Node(node.old.name.clone()));
@@ -184,8 +194,12 @@ impl Drafts {
         self.services.get(at)
     }
 
+    pub fn changes_every_edge(&self) -> bool {
+        self.proxy.is_some() || self.render_format.is_some()
+    }
+
     pub fn reach_the_edge(&self, running: &[Draft]) -> bool {
-        self.proxy.is_some()
+        self.changes_every_edge()
             || running.iter().any(|draft| draft.new.has_backend() && draft.changes_anything())
     }
 }

@@ -117,6 +117,12 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys.add("health.interval", run.health.interval);
     keys.add("health.timeout", run.health.timeout);
     keys.add("health.min_uptime", run.health.min_uptime);
+    if run.health.restart_after != shared::service::default_restart_after() {
+        keys.add(
+            "health.restart_after",
+            run.health.restart_after.map_or("false".into(), |time| time.to_string()),
+        );
+    }
     spec.routes.iter().for_each(|route| keys.add(format!("route {route}"), ""));
     if let Some(tls) = &run.tls {
         keys.add(
@@ -127,9 +133,17 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         );
         tls.name.iter().for_each(|name| keys.add("backend_tls.name", name));
     }
+    if let Some(protocol) =
+        run.http2.map(|it| it.to_string()).or(spec.traffic.protocol.map(|it| it.to_string()))
+    {
+        keys.add("protocol", protocol);
+    }
     add_traffic(&mut keys, &spec.traffic);
     keys.add("drain", spec.drain);
     keys.add("stop_grace", run.stop_grace);
+    if let Some(signal) = &run.stop_signal {
+        keys.add("stop_signal", signal);
+    }
     keys.add("update.surge", spec.update.surge);
     keys.add("update.unavailable", spec.update.unavailable);
     keys.add("update.deadline", spec.update.deadline);
@@ -336,6 +350,11 @@ pub fn of_proxy(spec: &ProxySpec) -> Keys {
     spec.trusted_proxies
         .iter()
         .for_each(|network| keys.add(format!("trusted_proxies {network}"), ""));
+    keys.add_unless("proxy_protocol", spec.proxy_protocol, false);
+    keys.add_unless("ipv6", !spec.ipv4_only, true);
+    if let Some(port) = spec.redirect_port {
+        keys.add("redirect_port", port);
+    }
     keys.add_unless("timeouts.client", spec.client_timeout, default.client_timeout);
     keys.add_unless("timeouts.request", spec.request_timeout, default.request_timeout);
     keys.add_unless("timeouts.keep_alive", spec.keep_alive_timeout, default.keep_alive_timeout);
@@ -367,7 +386,7 @@ fn add_traffic(keys: &mut Keys, traffic: &Traffic) {
             format_args!("weight {}", external.weight),
         );
     }
-    traffic.protocol.iter().for_each(|protocol| keys.add("protocol", protocol));
+    keys.add_unless("sticky", traffic.sticky, false);
     keys.add_unless("weight", traffic.weight, default.weight);
     keys.add_unless("balance", tuning.balance, default.tuning.balance);
     keys.add_unless("timeouts.connect", tuning.connect_timeout, default.tuning.connect_timeout);

@@ -8,6 +8,7 @@ use shared::digest::Digest;
 use shared::fleet_file::FleetFile;
 use shared::ids::{ReplicaId, Slot};
 use shared::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
+use shared::proxy::LAST_RESORT_SUFFIX;
 use shared::proxy::op::{Capabilities, Op};
 use shared::proxy::render::Render;
 use shared::service::{Count, ServiceSpec};
@@ -29,7 +30,7 @@ pub fn per_proxy(
 ) -> Vec<ProxyForecast> {
     let changing: Vec<_> = running.iter().filter(|draft| draft.changes_anything()).collect();
     let (callers, reaches_edges) = (
-        local_forecast::callers(fleet, &changing),
+        local_forecast::callers(fleet, &changing, drafts.render_format.is_some()),
         drafts.reach_the_edge(running) || drafts.edge.is_some(),
     );
     if !reaches_edges && callers.is_empty() {
@@ -104,6 +105,9 @@ fn around_deployment(
             ..fleet.settings().clone()
         });
     }
+    if let Some(render_format) = drafts.render_format {
+        after.set_proxy(&Settings { render_format, ..fleet.settings().clone() });
+    }
     for draft in changing {
         after.set_service(draft.new.name(), final_contribution(fleet, draft));
     }
@@ -141,9 +145,12 @@ fn around_moves(fleet: &Fleet, renderer: &Renderer, changing: &[&Draft]) -> [Ren
     [before, after]
 }
 
+/// A replica counts as one server, though it may have two.
 fn tally(ops: &[Op]) -> Vec<OpCount> {
     let mut counts = BTreeMap::new();
-    for (first, op) in ops.iter().enumerate() {
+    let is_for_last_resort =
+        |op: &Op| op.server().is_some_and(|at| at.server.as_str().ends_with(LAST_RESORT_SUFFIX));
+    for (first, op) in ops.iter().filter(|op| !is_for_last_resort(op)).enumerate() {
         counts.entry(op.kind()).or_insert((first, 0)).1 += 1;
     }
     let mut counts: Vec<_> = counts.into_iter().collect();
@@ -182,7 +189,10 @@ fn stand_ins(spec: &ServiceSpec) -> impl Fn(Slot) -> Member {
         // From the range that RFC 5737 sets aside for documentation.
         let address =
             SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 20_000 + (slot.0 % 10_001) as u16));
-        first.sibling(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address)
+        Member {
+            slot: Some(slot),
+            ..first.sibling(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address)
+        }
     }
 }
 

@@ -6,12 +6,19 @@ use std::net::SocketAddr;
 use shared::ids::{NodeId, ServiceName};
 
 use super::drafts::Draft;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Service};
 use crate::render::Call;
 
 /// `changing` is in order of name.
-pub fn callers(fleet: &Fleet, changing: &[&Draft]) -> BTreeMap<NodeId, Vec<Call>> {
+pub fn callers(
+    fleet: &Fleet,
+    changing: &[&Draft],
+    concerns_all: bool,
+) -> BTreeMap<NodeId, Vec<Call>> {
     let mut used = BTreeMap::<NodeId, BTreeSet<&ServiceName>>::new();
+    if concerns_all {
+        used.extend(fleet.local_proxies().map(|node| (node.id, BTreeSet::new())));
+    }
     for draft in changing {
         let uses = &draft.new.spec.run.uses;
         let had_uses = draft.old.as_ref().is_some_and(|old| !old.spec.run.uses.is_empty());
@@ -22,15 +29,31 @@ pub fn callers(fleet: &Fleet, changing: &[&Draft]) -> BTreeMap<NodeId, Vec<Call>
         for slot in draft.final_slots().iter().filter(|_| !uses.is_empty()) {
             used.entry(slot.node).or_default().extend(uses);
         }
+        if let Some(job) = draft.old.as_ref().filter(|old| old.spec.job.is_some()) {
+            for node in job.spec.run.uses.iter().flat_map(|used| fleet.callers_of(used)) {
+                used.entry(node).or_default();
+            }
+        }
+        for node in fleet.proxies_for_job(&draft.new).filter(|_| !uses.is_empty()) {
+            used.entry(node).or_default().extend(uses);
+        }
     }
     let is_changing =
         |name: &ServiceName| changing.binary_search_by(|it| it.new.name().cmp(name)).is_ok();
+    let jobs = fleet.jobs().map(|job| -> &Service { job }).filter(|job| !is_changing(job.name()));
+    let jobs = jobs
+        .chain(changing.iter().map(|draft| &draft.new))
+        .filter(|it| it.spec.job.is_some() && !it.leaving);
+    let used_by_jobs: BTreeSet<_> = jobs.flat_map(|job| &job.spec.run.uses).collect();
     let calls = |(id, mut used): (NodeId, BTreeSet<_>)| {
         let node = fleet.node(id)?;
         let staying = fleet.runs_on(id).filter(|(name, _)| !is_changing(name));
         used.extend(staying.flat_map(|(_, run)| &run.uses));
         used.extend(
-            fleet.local_ports_on(id).filter(|it| fleet.is_kept_for_jobs(it)).map(|it| &it.service),
+            fleet
+                .local_ports_on(id)
+                .map(|it| &it.service)
+                .filter(|it| used_by_jobs.contains(it) && fleet.keeps_job_ports(id)),
         );
         let call = |service: &ServiceName| Call {
             service: service.clone(),

@@ -20,6 +20,7 @@ mod review;
 mod secrets;
 mod slots;
 mod upkeep;
+mod versions;
 mod volumes;
 
 use std::collections::BTreeMap;
@@ -87,6 +88,7 @@ impl Proposer<'_> {
             Intent::ReturnProxy { proxy } => {
                 Drafts::of_edge(fleet, proxy, crate::fleet::Duty::InService)?
             }
+            Intent::UpgradeProxies => Drafts::upgrading_proxies(fleet),
             Intent::Cordon { nodes } => return self.cordon(nodes),
             Intent::Uncordon { nodes } => return self.uncordon(nodes),
             Intent::Drain { nodes, stop_persistent, destinations } => {
@@ -155,6 +157,7 @@ pub(crate) fn propose_within(
     };
     proposer.draft(&intent)?;
     proposer.check_needs();
+    proposer.check_versions();
     let Proposer { drafts, mut moves, impacts, blockers: found, mut warnings, .. } = proposer;
     let (mode, kind) = (intent.mode(), intent.mode().kind());
     let running = changes::as_they_run(fleet, observed, &drafts, &moves);
@@ -201,6 +204,7 @@ pub(crate) fn propose_within(
         impacts,
         new_nodes: Vec::new(),
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
+        stop_limits: running.iter().filter_map(|draft| changes::stop_limit(fleet, draft)).collect(),
         certificates,
         unnamed_service_count,
         unnamed_services,

@@ -77,8 +77,10 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
         });
     }
     let Plan { plan_id, created_at, .. } = *reviewed;
+    // These follow from the services' revisions, which have been compared.
+    let stop_limits = reviewed.stop_limits.clone();
     if fresh.kind == PlanKind::Movement
-        && *reviewed != (Plan { plan_id, created_at, ..fresh.clone() })
+        && *reviewed != (Plan { plan_id, created_at, stop_limits, ..fresh.clone() })
     {
         return stale("it no longer says what a new plan would".into());
     }
@@ -133,6 +135,10 @@ pub fn accept(
         previous.proxy = Some(settings.replace_proxy(spec, revision));
         settings.keyring.extend(keys);
         settings.prune_keyring();
+    }
+    if let Some(format) = drafts.render_format {
+        previous.render_format = Some(std::mem::replace(&mut settings.render_format, format));
+        settings.proxy_revision = revision;
     }
     for (name, spec) in drafts.groups {
         previous.groups.insert(
@@ -199,6 +205,7 @@ pub fn accept(
         impact,
         failure: None,
         previous: Arc::new(previous),
+        cuts: Default::default(),
         started_at: now.wall,
         ended_at: None,
     })));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shared::edge::{Certificate, Keyring, ProxySpec};
 use shared::ids::{NodeId, Revision};
+use shared::proxy::render::RenderFormat;
 use shared::recovery::Deposit;
 use shared::wire::node::NodeRole;
 
@@ -42,6 +43,8 @@ pub struct NodeRecords {
 pub struct EdgeRecords {
     pub proxy: Arc<ProxySpec>,
     pub proxy_revision: Revision,
+    #[serde(default = "RenderFormat::unnamed")]
+    pub render_format: RenderFormat,
     pub outgoing_certificates: Vec<Certificate>,
     pub keyring: Keyring,
     /// Those that are served, without their orders.
@@ -68,6 +71,7 @@ fn edge_records(fleet: &Fleet) -> EdgeRecords {
     EdgeRecords {
         proxy: settings.proxy.clone(),
         proxy_revision: settings.proxy_revision,
+        render_format: settings.render_format,
         outgoing_certificates: settings.outgoing_certificates.clone(),
         keyring: settings.keyring.clone(),
         automatic_certificates: served

@@ -159,6 +159,7 @@ fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
         fleet.put(Record::Settings(Settings {
             proxy: edge.proxy.clone(),
             proxy_revision: edge.proxy_revision,
+            render_format: edge.render_format,
             outgoing_certificates: Vec::new(),
             keyring: edge.keyring.clone(),
             ..fleet.settings().clone()

@@ -1,16 +1,18 @@
 //! One service's share of a render: its backend, its routes, its check targets and its files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shared::digest::Digest;
 use shared::ids::ServiceName;
-use shared::proxy::render::{Backend, File, Files, Mode, Server, check_options};
-use shared::proxy::{BACKEND_PREFIX, FileName, Token};
+use shared::proxy::render::{
+    Backend, File, Files, LAST_RESORT_ID, Mode, RenderFormat, Server, check_options, server_id,
+};
+use shared::proxy::{BACKEND_PREFIX, FileName, LAST_RESORT_SUFFIX, Token};
 use shared::route::{HttpRoute, Prefix, Route, Tls};
 use shared::service::{Health, Probe, RunSpec, ServiceSpec};
 use shared::settings::Listen;
-use shared::traffic::{CaBundle, Protocol};
+use shared::traffic::{Balance, CaBundle, Protocol};
 use shared::wire::replica::Origin;
 
 use super::member::{Member, Standing, origin_of};
@@ -28,6 +30,7 @@ pub struct Contribution {
     pub(super) needs: Needs,
     pub(super) routes: Vec<(Token, Token)>,
     pub(super) checks: Vec<(Token, Token)>,
+    balance: Balance,
 }
 
 /// What a backend needs in the rest of the render.
@@ -81,20 +84,43 @@ impl Contribution {
         part
     }
 
+    /// All that its shard's files follow from.
+    pub(super) fn in_shard(&self) -> (&Backend, &Needs, Balance) {
+        (&self.backend, &self.needs, self.balance)
+    }
+
     /// Most servers have the same options, and one copy of them will do.
     pub(super) fn share_options_with(&mut self, other: &Self) {
-        let Some(theirs) = other.backend.servers.values().next() else { return };
+        let theirs = || other.backend.servers.values().take(2);
         for server in Arc::make_mut(&mut self.backend).servers.values_mut() {
-            if server.options == theirs.options {
-                server.options = theirs.options.clone();
+            if let Some(same) = theirs().find(|it| it.options == server.options) {
+                server.options = same.options.clone();
             }
         }
+    }
+
+    /// As a render of that format has it.
+    pub(super) fn in_format(self: &Arc<Self>, format: RenderFormat) -> Arc<Self> {
+        if format >= RenderFormat::V2 {
+            return self.clone();
+        }
+        let mut part = Self::clone(self);
+        let backend = Arc::make_mut(&mut part.backend);
+        part.needs.profiles = self.needs.profiles.iter().map(|it| it.in_v1(self.balance)).collect();
+        if let Some(profile) = part.needs.profiles.first() {
+            backend.profile = profile.name();
+        }
+        backend.servers.retain(|_, server| !server.is_last_resort());
+        for server in backend.servers.values_mut() {
+            server.id = None;
+        }
+        Arc::new(part)
     }
 
     fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], members: &[Member]) -> Self {
         let name = backend_name(&spec.name);
         let checks = members.iter().map(|member| &member.run.health);
-        let profile = Profile::new(mode, spec.traffic.tuning, &spec.run.health, checks);
+        let profile = Profile::new(mode, spec, checks);
         let rendered = || members.iter().filter(|member| member.standing != Standing::Draining);
 
         // A server that was added with another check keeps it, under its own name.
@@ -112,22 +138,12 @@ impl Contribution {
                     .map(|target| (member.name.clone(), target)),
             );
         }
-        let usual_options = options(&spec.run);
-        let server = |member: &Member| Server {
-            address: member.address,
-            weight: member.weight,
-            enabled: member.standing == Standing::Enabled,
-            options: if Arc::ptr_eq(&member.run, &spec.run) {
-                usual_options.clone()
-            } else {
-                options(&member.run)
-            },
-        };
         let backend = Backend {
             profile: profile.name(),
             mode,
             snippet: spec.traffic.snippet.clone(),
-            servers: rendered().map(|member| (member.name.clone(), server(member))).collect(),
+            sticky: spec.traffic.sticky,
+            servers: servers(spec, &profile, rendered()),
         };
         let bundles = rendered().filter_map(|member| member.run.tls.as_ref()?.ca.as_ref());
         // A port is bound from the start of an operation, so that a conflict shows before any
@@ -145,7 +161,13 @@ impl Contribution {
             files: bundles.map(|ca| (ca_file(ca), File::new(ca.as_str()))).collect(),
         };
         let routes = published.iter().map(|route| route_entry(route, &name)).collect();
-        Self { backend: Arc::new(backend), needs, routes, checks }
+        Self {
+            backend: Arc::new(backend),
+            needs,
+            routes,
+            checks,
+            balance: spec.traffic.tuning.balance,
+        }
     }
 }
 
@@ -193,18 +215,81 @@ fn ca_file(bundle: &CaBundle) -> FileName {
     file_name(format!("{}.ca", Digest::of(bundle.as_str()).short()))
 }
 
-fn options(run: &RunSpec) -> Arc<[Token]> {
-    let mut options = check_options(run.health.interval);
-    if let Some(tls) = &run.tls {
-        // Only a server from the file infers this from `ssl`; one added at run time does not.
-        options += " check-ssl";
-        options += &match &tls.ca {
-            Some(ca) => format!(" ssl verify required ca-file {}", ca_file(ca).path()),
-            None => " ssl verify none".into(),
+fn servers<'a>(
+    spec: &ServiceSpec,
+    profile: &Profile,
+    members: impl Iterator<Item = &'a Member>,
+) -> BTreeMap<Token, Server> {
+    // The operator's own spare servers would have to share with them.
+    let has_spares = spec.traffic.snippet.as_ref().is_some_and(|it| it.has_word("backup"));
+    let has_last_resorts = profile.has_last_resorts() && !has_spares;
+    let usual = Options::of(&spec.run);
+    let (mut servers, mut ids) = (BTreeMap::new(), BTreeSet::new());
+    for member in members {
+        let options = if Arc::ptr_eq(&member.run, &spec.run) {
+            usual.clone()
+        } else {
+            Options::of(&member.run)
         };
-        if let Some(name) = tls.name.as_ref().map(|name| name.example()) {
-            options += &format!(" sni str({name}) check-sni {name} verifyhost {name}");
+        // Two external servers may draw the same one, which HAProxy would refuse.
+        let id = (server_id(member.name.as_str(), member.slot)..LAST_RESORT_ID)
+            .find(|id| ids.insert(*id));
+        let (address, weight) = (member.address, member.weight);
+        let enabled = member.standing == Standing::Enabled;
+        servers.insert(
+            member.name.clone(),
+            Server { id, address, weight, enabled, options: options.checked },
+        );
+        if has_last_resorts && member.slot.is_some() {
+            let (id, enabled) =
+                (id.map(|id| id + LAST_RESORT_ID), enabled && member.is_last_resort);
+            servers.insert(
+                token(format!("{}{LAST_RESORT_SUFFIX}", member.name)),
+                Server { id, address, weight, enabled, options: options.last_resort },
+            );
         }
     }
-    options.split(' ').map(token).collect()
+    servers
+}
+
+#[derive(Clone)]
+struct Options {
+    checked: Arc<[Token]>,
+    last_resort: Arc<[Token]>,
+}
+
+impl Options {
+    fn of(run: &RunSpec) -> Self {
+        let (mut checked, mut last_resort) =
+            (check_options(run.health.interval), "backup".to_owned());
+        let mut add = |for_both: &str, for_checks: &str| {
+            checked.extend([for_both, for_checks]);
+            last_resort += for_both;
+        };
+        if let Some(tls) = &run.tls {
+            // Only a server from the file infers this from `ssl`; one added at run time does not.
+            add("", " check-ssl");
+            match &tls.ca {
+                Some(ca) => {
+                    add(&format!(" ssl verify required ca-file {}", ca_file(ca).path()), "")
+                }
+                None => add(" ssl verify none", ""),
+            }
+            if let Some(name) = tls.name.as_ref().map(|name| name.example()) {
+                add(&format!(" sni str({name})"), &format!(" check-sni {name}"));
+                add(&format!(" verifyhost {name}"), "");
+            }
+        }
+        if run.http2.is_some() {
+            add(
+                " proto h2",
+                if matches!(run.health.probe, Probe::Http { .. }) { " check-proto h2" } else { "" },
+            );
+            if run.tls.is_some() {
+                add(" alpn h2", " check-alpn h2");
+            }
+        }
+        let words = |text: String| text.split(' ').map(token).collect();
+        Self { checked: words(checked), last_resort: words(last_resort) }
+    }
 }

@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 
 use shared::ids::ServiceName;
-use shared::proxy::render::Mode;
+use shared::proxy::render::{Mode, RenderFormat};
 
-use super::backend_name;
 use super::core::Writer;
+use super::{backend_name, forwarding};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Call {
@@ -25,18 +25,44 @@ const HTTP_DEFAULTS: &str = "  mode http
 const TCP_DEFAULTS: &str = "  mode tcp\n  timeout client 60s\n";
 
 pub fn write(out: &mut Writer, calls: &[(&Call, Mode)]) {
-    for (mode, defaults) in [(Mode::Http, HTTP_DEFAULTS), (Mode::Tcp, TCP_DEFAULTS)] {
-        let mut calls = calls.iter().filter(|(_, own)| *own == mode).peekable();
-        if calls.peek().is_some() {
-            out.section(&format!("defaults calls-{mode}"), defaults);
-        }
-        for (Call { service, listeners }, _) in calls {
-            out.core.binds.extend(listeners);
-            let binds: String = listeners.iter().map(|at| format!("  bind {at}\n")).collect();
-            out.section(
-                &format!("frontend call-{service} from calls-{mode}"),
-                &format!("{binds}  default_backend {}\n", backend_name(service)),
-            );
-        }
+    let of_mode = |mode| calls.iter().filter(move |(_, own)| *own == mode).map(|(call, _)| *call);
+    let forwards = out.format >= RenderFormat::V2;
+    if forwards || of_mode(Mode::Http).next().is_some() {
+        out.section(
+            "defaults calls-http",
+            &[HTTP_DEFAULTS, out.since_v2(forwarding::CLOSE)].concat(),
+        );
     }
+    let forward = out.since_v2(&forwarding::calls_rule()).to_owned();
+    if forwards {
+        let mut body = forwarding::calls_bind() + &forward;
+        for Call { service, listeners } in of_mode(Mode::Http) {
+            if let Some(at) = listeners.first() {
+                body += &format!(
+                    "  use_backend {} if {{ dst_port {} }}\n",
+                    backend_name(service),
+                    at.port()
+                );
+            }
+        }
+        out.section("frontend forwarded-calls from calls-http", &body);
+    }
+    for call in of_mode(Mode::Http) {
+        frontend(out, call, Mode::Http, &forward);
+    }
+    if of_mode(Mode::Tcp).next().is_some() {
+        out.section("defaults calls-tcp", TCP_DEFAULTS);
+    }
+    for call in of_mode(Mode::Tcp) {
+        frontend(out, call, Mode::Tcp, "");
+    }
+}
+
+fn frontend(out: &mut Writer, Call { service, listeners }: &Call, mode: Mode, rules: &str) {
+    out.core.binds.extend(listeners);
+    let binds: String = listeners.iter().map(|at| format!("  bind {at}\n")).collect();
+    out.section(
+        &format!("frontend call-{service} from calls-{mode}"),
+        &format!("{binds}{rules}  default_backend {}\n", backend_name(service)),
+    );
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
-use shared::ids::ReplicaId;
+use shared::ids::{ReplicaId, Slot};
 use shared::proxy::{EXTERNAL_PREFIX, Token};
 use shared::route::{Route, Tls};
 use shared::service::{Probe, RunSpec, ServiceSpec};
@@ -45,6 +45,12 @@ pub struct Member {
     pub run: Arc<RunSpec>,
     pub origin: Origin,
     pub standing: Standing,
+    /// For a replica. Only external servers are stored.
+    #[serde(skip)]
+    pub slot: Option<Slot>,
+    /// It may get requests while it fails its checks, if all the others do too.
+    #[serde(skip)]
+    pub is_last_resort: bool,
 }
 
 impl Member {
@@ -57,6 +63,8 @@ impl Member {
             run,
             origin,
             standing: Standing::Enabled,
+            slot: Some(Slot(0)),
+            is_last_resort: true,
         }
     }
 
@@ -77,10 +85,12 @@ impl Member {
             },
             run: service.run_of(replica.revision).clone(),
             origin: replica.origin.clone(),
+            slot: Some(replica.slot),
+            is_last_resort: !replica.has_exited,
             standing: match replica.phase {
                 Phase::Routing | Phase::Serving => Standing::Enabled,
                 Phase::Benched => Standing::Disabled,
-                Phase::Withdrawn => Standing::Draining,
+                Phase::Withdrawn | Phase::Restarting => Standing::Draining,
                 Phase::Starting | Phase::Stopping | Phase::Gone => return None,
             },
         })
@@ -94,10 +104,11 @@ impl Member {
             return Vec::new();
         }
         let treatment = Digest::of_json(&(&spec.name, &spec.run.health, &spec.run.tls));
+        let http2 = spec.run.http2.map(|it| it.to_string()).unwrap_or_default();
         let member = |&External { address, weight }: &External| {
             let name = token(format!(
                 "{EXTERNAL_PREFIX}{}",
-                Digest::of(format!("{treatment}{address}")).short()
+                Digest::of(format!("{treatment}{address}{http2}")).short()
             ));
             let origin = known
                 .iter()
@@ -110,6 +121,8 @@ impl Member {
                 run: spec.run.clone(),
                 origin,
                 standing: Standing::Enabled,
+                slot: None,
+                is_last_resort: false,
             }
         };
         spec.traffic.externals.iter().map(member).collect()

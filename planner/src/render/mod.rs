@@ -4,6 +4,8 @@ mod automatic;
 mod certificates;
 mod contribution;
 mod core;
+mod edge;
+mod forwarding;
 mod local;
 mod map_part;
 mod member;
@@ -20,7 +22,8 @@ pub use member::{Member, Standing, origin_of};
 use profile::Profile;
 use shared::ids::ServiceName;
 use shared::proxy::render::{
-    CORE_STEM, File, Files, Render, SHARDS, Shard, edge_map, shard_of, shard_stem, shard_text,
+    CORE_STEM, File, Files, Render, RenderFormat, SHARDS, Shard, edge_map, shard_of, shard_stem,
+    shard_text,
 };
 use shared::proxy::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP, Token};
 use shared::settings::ListenOverride;
@@ -35,6 +38,7 @@ const MAX_CACHED_RENDERS: usize = 1024;
 pub struct Site {
     pub listen: ListenOverride,
     pub out_of_service: bool,
+    pub has_ipv6: bool,
     /// It is no edge.
     pub only_calls: bool,
     /// In order of service.
@@ -49,6 +53,7 @@ impl Site {
         Self {
             listen: node.host.listen,
             out_of_service: node.duty == Duty::OutOfService,
+            has_ipv6: node.has_ipv6 && node.host.listen.loopback_offset.is_none(),
             only_calls: !node.has_role(NodeRole::Edge),
             calls: calls.collect(),
         }
@@ -81,13 +86,17 @@ struct ShardPart {
 }
 
 impl ShardPart {
-    fn written(&mut self, index: usize, is_sketch: bool) -> &WrittenShard {
+    fn written(&mut self, index: usize, format: RenderFormat, is_sketch: bool) -> &WrittenShard {
         self.written.get_or_insert_with(|| {
+            let parts: Vec<_> =
+                self.services.iter().map(|(name, part)| (name, part.in_format(format))).collect();
             let backends =
-                self.services.iter().map(|(name, part)| (name.clone(), part.backend.clone()));
+                parts.iter().map(|(name, part)| (Token::clone(name), part.backend.clone()));
             let shard: Arc<Shard> = Arc::new(backends.collect());
             let mut needs = Needs::default();
-            self.services.values().for_each(|part| needs.include(&part.needs));
+            for (_, part) in &parts {
+                needs.include(&part.needs);
+            }
             let files = &mut needs.files;
             if !shard.is_empty() {
                 let stem = shard_stem(index);
@@ -126,6 +135,10 @@ impl Renderer {
         Self { is_sketch: true, ..self.clone() }
     }
 
+    pub fn format(&self) -> RenderFormat {
+        self.settings.render_format
+    }
+
     /// With the same `[proxy]` table.
     pub fn without_services(&self) -> Self {
         Self {
@@ -140,8 +153,15 @@ impl Renderer {
     /// Returns whether that changed anything.
     pub fn set_proxy(&mut self, settings: &Settings) -> bool {
         let old = &self.settings;
-        let changed = (old.proxy_revision, &old.proxy, &old.outgoing_certificates)
-            != (settings.proxy_revision, &settings.proxy, &settings.outgoing_certificates);
+        let has_new_format = old.render_format != settings.render_format;
+        let changed = has_new_format
+            || (old.proxy_revision, &old.proxy, &old.outgoing_certificates)
+                != (settings.proxy_revision, &settings.proxy, &settings.outgoing_certificates);
+        if has_new_format {
+            for shard in &mut self.shards {
+                shard.written = None;
+            }
+        }
         if changed {
             (self.settings, self.table_files) = (Arc::new(settings.clone()), None);
             self.renders.clear();
@@ -172,9 +192,7 @@ impl Renderer {
             .swap(old.map_or(&[], |old| &old.routes), borrowed.map_or(&[], |new| &new.routes));
         self.checks
             .swap(old.map_or(&[], |old| &old.checks), borrowed.map_or(&[], |new| &new.checks));
-        if old.map(|old| (&old.backend, &old.needs))
-            != borrowed.map(|new| (&new.backend, &new.needs))
-        {
+        if old.map(Contribution::in_shard) != borrowed.map(Contribution::in_shard) {
             part.written = None;
         }
         let services = Arc::make_mut(&mut part.services);
@@ -219,7 +237,12 @@ impl Renderer {
             }
             // Nothing of `[proxy]` goes to it: no snippet, map or key.
             (true, _) => {
-                self.with_calls(Self { is_sketch: self.is_sketch, ..Self::default() }, &site)
+                let settings =
+                    Arc::new(Settings { render_format: self.format(), ..Settings::default() });
+                self.with_calls(
+                    Self { settings, is_sketch: self.is_sketch, ..Self::default() },
+                    &site,
+                )
             }
         };
         // Sites that have gone would otherwise stay for as long as nothing else changes.
@@ -246,28 +269,23 @@ impl Renderer {
             .iter()
             .filter_map(|call| Some((call, self.backend(&call.service)?.backend.mode)));
         let calls: Vec<_> = calls.collect();
+        let format = self.format();
         let Settings { proxy, outgoing_certificates, keyring, .. } = &*self.settings;
         let table_files = self.table_files.get_or_insert_with(|| {
             Arc::new(certificates::files(proxy, outgoing_certificates, keyring, &self.automatic))
         });
         let mut needs = Needs {
-            profiles: Profile::standard(),
+            profiles: Profile::standard(format),
             files: Files::clone(table_files),
             ..Needs::default()
         };
         let shards = std::array::from_fn(|index| {
-            let written = self.shards[index].written(index, self.is_sketch);
+            let written = self.shards[index].written(index, format, self.is_sketch);
             needs.include(&written.needs);
             written.shard.clone()
         });
         let Needs { profiles, tcp, mut files } = needs;
-        let (core, text) = core::write(
-            proxy,
-            Some(site.listen).filter(|_| !site.only_calls),
-            &profiles,
-            &tcp,
-            &calls,
-        );
+        let (core, text) = core::write(proxy, format, site, &profiles, &tcp, &calls);
         let map_file = if self.is_sketch { MapPart::sketch } else { MapPart::file };
         files.extend([
             (file_name(format!("{CORE_STEM}.cfg")), File::new(text)),

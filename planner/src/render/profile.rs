@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use shared::digest::Digest;
-use shared::proxy::render::Mode;
+use shared::ids::ServiceName;
+use shared::proxy::render::{Mode, RenderFormat};
 use shared::proxy::{CHECKS_MAP, CURRENT, Token};
-use shared::service::{Health, Probe, StatusRange};
+use shared::service::{Health, Probe, ServiceSpec, StatusRange};
 use shared::traffic::{Balance, Tuning};
 use shared::units::Period;
 
-use super::token;
+use super::{backend_name, token};
 
 const CHECK_TIMEOUT: Period = Period::seconds(5);
 
@@ -20,11 +21,14 @@ pub struct Profile {
     /// What an HTTP check expects; without it, a check only connects.
     status: Option<StatusRange>,
     check_timeout: Period,
+    /// The service whose cookie it sets.
+    sticky: Option<ServiceName>,
+    format: RenderFormat,
 }
 
 impl Profile {
     /// Always loaded, so that HAProxy 3.4 can add an ordinary service at run time.
-    pub fn standard() -> BTreeSet<Self> {
+    pub fn standard(format: RenderFormat) -> BTreeSet<Self> {
         let profiles = [Balance::RoundRobin, Balance::LeastConn].map(|balance| {
             let tuning = Tuning { balance, ..Tuning::default() };
             [None, Some(StatusRange::SUCCESS)].map(|status| Self {
@@ -32,24 +36,38 @@ impl Profile {
                 tuning,
                 status,
                 check_timeout: CHECK_TIMEOUT,
+                sticky: None,
+                format,
             })
         });
         profiles.into_iter().flatten().collect()
     }
 
     /// One of the standard ones, whose check only connects.
-    pub fn plain() -> Self {
+    pub fn plain(format: RenderFormat) -> Self {
         let tuning = Tuning { balance: Balance::RoundRobin, ..Tuning::default() };
-        Self { mode: Mode::Http, tuning, status: None, check_timeout: CHECK_TIMEOUT }
+        Self {
+            mode: Mode::Http,
+            tuning,
+            status: None,
+            check_timeout: CHECK_TIMEOUT,
+            sticky: None,
+            format,
+        }
     }
 
     /// A backend has one kind of check, so while its servers differ in theirs it only connects.
     pub fn new<'a>(
         mode: Mode,
-        tuning: Tuning,
-        wanted: &Health,
+        spec: &ServiceSpec,
         running: impl Iterator<Item = &'a Health>,
     ) -> Self {
+        let (mut tuning, wanted) = (spec.traffic.tuning, &spec.run.health);
+        if tuning.balance == Balance::Auto {
+            // `leastconn` shuns a server that hangs, but ignores weights while servers are idle.
+            tuning.balance =
+                if spec.has_unequal_shares() { Balance::RoundRobin } else { Balance::LeastConn };
+        }
         let status = |health: &Health| match health.probe {
             Probe::Http { status, .. } => Some(status),
             Probe::Implicit | Probe::Command { .. } => None,
@@ -59,6 +77,8 @@ impl Profile {
             tuning,
             status: status(wanted),
             check_timeout: CHECK_TIMEOUT.max(wanted.timeout),
+            sticky: spec.traffic.sticky.then(|| spec.name.clone()),
+            format: RenderFormat::V2,
         };
         for health in running {
             profile.status = profile.status.filter(|agreed| status(health) == Some(*agreed));
@@ -68,6 +88,23 @@ impl Profile {
             profile.check_timeout = CHECK_TIMEOUT;
         }
         profile
+    }
+
+    /// `balance` is the service's own.
+    #[must_use]
+    pub fn in_v1(&self, balance: Balance) -> Self {
+        let balance = if balance == Balance::Auto { Balance::RoundRobin } else { balance };
+        Self {
+            tuning: Tuning { balance, ..self.tuning },
+            sticky: None,
+            format: RenderFormat::V1,
+            ..*self
+        }
+    }
+
+    /// A check that only connects fails only for a server that could take no request anyway.
+    pub fn has_last_resorts(&self) -> bool {
+        self.status.is_some() && self.format >= RenderFormat::V2
     }
 
     pub fn is_http(&self) -> bool {
@@ -108,6 +145,17 @@ impl Profile {
   http-request disable-l7-retry unless { method GET HEAD OPTIONS PUT DELETE }
 ",
             );
+        }
+        if self.has_last_resorts() {
+            body.push_str("  option allbackups\n");
+        }
+        if let Some(service) = &self.sticky {
+            // Services can share a host, so each has a cookie of its own.
+            body.push_str(&format!(
+r#"  cookie tidewall-{service} insert indirect nocache httponly dynamic attr SameSite=Lax
+  dynamic-cookie-key {}
+  http-after-response replace-header set-cookie ^(tidewall-{service}=.*) "\1; Secure" if {{ ssl_fc }}
+"#, backend_name(service)));
         }
         if let Some(status) = self.status {
             // Path and host come from a map, so changing them needs no reload and no flag day.

@@ -43,6 +43,11 @@ impl Rollout {
             .chain(migration::describe(fleet, operation))
             .chain(node_steps::awaited_run(fleet, operation))
             .chain(edge)
+            .chain(
+                self.operations
+                    .get(&operation.id)
+                    .and_then(|it| Some(it.proof.unserved.clone()?.1)),
+            )
             .chain(certificate)
             .chain(waits)
             .chain(edge_service::describe_wait(fleet, observed, operation))

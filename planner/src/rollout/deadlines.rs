@@ -11,6 +11,7 @@ use shared::wire::Fence;
 
 use super::account::describe_edge_wait;
 use super::certificates::CertificateWait;
+use super::proof::Proof;
 use super::stages::services_of;
 use super::{Rollout, Step, Wait, WaitKind, node_steps};
 use crate::fleet::{EdgeImpact, Fleet, Operation, Service, Stage};
@@ -41,6 +42,7 @@ pub struct Clock {
     /// When a hold next ends or fails by itself.
     pub hold_ends: Option<Moment>,
     pub wake_at: Option<Moment>,
+    pub proof: Proof,
 }
 
 impl Clock {
@@ -51,6 +53,7 @@ impl Clock {
         match wait.kind {
             WaitKind::Drain { .. }
             | WaitKind::LostCallers { .. }
+            | WaitKind::Restart { .. }
             | WaitKind::Quarantine
             | WaitKind::Stranded
             | WaitKind::Arrival
@@ -102,6 +105,8 @@ impl Rollout {
                 trials: BTreeMap::new(),
                 hold_ends: None,
                 wake_at: None,
+                proof: known
+                    .map_or_else(|| Proof::begin(step, operation), |clock| clock.proof.clone()),
             },
         }
     }

@@ -4,6 +4,7 @@ use shared::ids::{NodeId, ServiceName};
 use shared::proxy::EXTERNAL_PREFIX;
 use shared::wire::Fence;
 use shared::wire::proxy::Hold;
+use shared::wire::replica::RunState;
 
 use super::Step;
 use crate::fleet::{Phase, Replica, Service};
@@ -113,6 +114,33 @@ impl Step<'_> {
         replica.phase == Phase::Stopping
             && self.observed.node(replica.node).lost
             && service().is_none_or(|service| !service.run_of(replica.revision).persistent)
+    }
+
+    /// Whether the process that was last ready is gone, if that is known.
+    pub(super) fn has_exited(&self, replica: &Replica) -> Option<bool> {
+        if self.observed.node(replica.node).lost {
+            return None;
+        }
+        match self.observed.replica(replica)?.state {
+            RunState::Ready | RunState::Unhealthy | RunState::Stuck => Some(false),
+            _ => Some(true),
+        }
+    }
+
+    pub(super) fn was_killed(&self, replica: &Replica) -> bool {
+        self.observed
+            .node(replica.node)
+            .report()
+            .is_some_and(|it| it.workloads.killed.contains(&replica.id))
+    }
+
+    /// Over all proxies, once they have withdrawn it.
+    pub(super) fn in_flight_to(&self, replica: &Replica) -> u32 {
+        let count = |proxy| match self.observed.node(proxy).hold_on(replica.id) {
+            Some(Hold::InFlight { count }) => count,
+            Some(Hold::OldWorker { .. } | Hold::StillRouted) | None => 0,
+        };
+        self.observed.proxies_of(self.fleet, replica).map(count).fold(0, u32::saturating_add)
     }
 
     pub(super) fn is_healthy(&self, replica: &Replica) -> bool {

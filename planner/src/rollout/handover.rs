@@ -10,12 +10,13 @@ use rand::rngs::SmallRng;
 use shared::ids::{NodeId, OperationId, ReplicaId, ServiceName};
 use shared::route::Route;
 use shared::service::Count;
-use shared::status::Failure;
+use shared::status::{Cuts, Failure};
+use shared::text::counted;
 use shared::units::{Moment, Period};
 use shared::wire::Fence;
 
 use super::{Progress, Step, Wait, WaitKind};
-use crate::fleet::{Key, Operation, Phase, Record, Replica, Service};
+use crate::fleet::{Key, Operation, Phase, Record, Replica, Service, Target};
 use crate::lapses::Lapse;
 use crate::observed::{Condition, taken_port};
 
@@ -26,8 +27,8 @@ const START_ATTEMPTS: u32 = 3;
 #[derive(Debug, Clone, Copy)]
 pub struct Stamp {
     phase: Phase,
-    since: Moment,
-    fence: Fence,
+    pub(super) since: Moment,
+    pub(super) fence: Fence,
     withdrawn_at: Option<Moment>,
 }
 
@@ -80,6 +81,8 @@ impl<'a, 'b> Handover<'a, 'b> {
             }
         }
         if let Some(service) = service {
+            self.restart_one_stuck(&service);
+            self.open_job_ports(&service);
             self.fill_slots(&service);
             self.tidy(&service);
         }
@@ -102,11 +105,22 @@ impl<'a, 'b> Handover<'a, 'b> {
         let node = self.step.fleet.node_name(replica.node);
         let message =
             format!("{}/{} {} on {node}: {what}", replica.service, replica.slot, replica.id);
-        // What a drain or an uncordon stops or starts belongs in its account too.
-        let operation = self.operation_id().or_else(|| {
-            Some(self.step.fleet.operation_holding(&crate::fleet::Target::Node(node))?.id)
-        });
+        let operation = self.accountable(replica).map(|operation| operation.id);
         self.step.fleet.log(self.step.now, operation, message);
+    }
+
+    /// What a drain or an uncordon stops or starts belongs in its account too.
+    fn accountable(&self, replica: &Replica) -> Option<&Arc<Operation>> {
+        let fleet = &*self.step.fleet;
+        let on_node = || fleet.operation_holding(&Target::Node(fleet.node_name(replica.node)));
+        fleet.operation_on_service(self.name).or_else(on_node)
+    }
+
+    fn count_cut(&mut self, replica: &Replica, add: impl FnOnce(&mut Cuts)) {
+        if let Some(mut operation) = self.accountable(replica).cloned() {
+            add(&mut Arc::make_mut(&mut operation).cuts);
+            self.step.fleet.put(Record::Operation(operation));
+        }
     }
 
     pub(super) fn enter(&mut self, replica: Replica, phase: Phase) {
@@ -119,7 +133,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         self.step.fleet.delete(Key::Replica(replica.id));
     }
 
-    fn stamp(&mut self, replica: &Replica) -> Stamp {
+    pub(super) fn stamp(&mut self, replica: &Replica) -> Stamp {
         if let Some(stamp) =
             self.stamps.get(&replica.id).filter(|stamp| stamp.phase == replica.phase)
         {
@@ -127,8 +141,10 @@ impl<'a, 'b> Handover<'a, 'b> {
         }
         let Step { now, fence, .. } = *self.step;
         let stamp = Stamp { phase: replica.phase, since: now.moment, fence, withdrawn_at: None };
-        self.asks_proxies |=
-            matches!(replica.phase, Phase::Routing | Phase::Withdrawn | Phase::Gone);
+        self.asks_proxies |= matches!(
+            replica.phase,
+            Phase::Routing | Phase::Restarting | Phase::Withdrawn | Phase::Gone
+        );
         if replica.phase == Phase::Stopping {
             self.step.fleet.touched.wanted_sets.insert(replica.node);
         }
@@ -136,7 +152,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         stamp
     }
 
-    fn wait(&mut self, replica: &Replica, kind: WaitKind, on: NodeId) {
+    pub(super) fn wait(&mut self, replica: &Replica, kind: WaitKind, on: NodeId) {
         let since = self.stamp(replica).since;
         self.progress.waits.push(Wait {
             slot: replica.slot,
@@ -150,6 +166,9 @@ impl<'a, 'b> Handover<'a, 'b> {
 
     /// Puts a ready replica in the render, if its service has a backend.
     pub(super) fn offer(&mut self, service: &Service, replica: Replica) {
+        let is_ready = self.step.observed.condition(&replica) == Condition::Ready;
+        let replica =
+            Replica { has_exited: replica.has_exited && !is_ready, restart_pid: None, ..replica };
         if self.step.fleet.is_proxied(service) && replica.port.is_some() {
             let internal_only =
                 !service.has_backend() && (replica.internal_only || !replica.exposed);
@@ -184,6 +203,12 @@ impl<'a, 'b> Handover<'a, 'b> {
             self.log(&replica, format_args!("port {port} is in use, so the slot gets another"));
             return self.retire(replica);
         }
+        let has_exited = self.step.has_exited(&replica).filter(|_| replica.phase.is_rendered());
+        let mut replica = replica;
+        if let Some(has_exited) = has_exited.filter(|it| *it != replica.has_exited) {
+            replica.has_exited = has_exited;
+            self.step.fleet.put(Record::Replica(replica.clone()));
+        }
         let unlisted = replica.port.is_some()
             && match replica.exposed {
                 true => replica.internal_only && service.has_backend(),
@@ -194,16 +219,17 @@ impl<'a, 'b> Handover<'a, 'b> {
                 let failed_starts = report.map_or(0, |report| report.failure_count);
                 self.offer(service, Replica { failed_starts, ..replica });
             }
-            (Phase::Benched, Condition::Ready) => self.offer(service, replica),
+            (Phase::Benched | Phase::Restarting, Condition::Ready) => self.offer(service, replica),
+            (Phase::Restarting, _) => self.drain_for_restart(service, replica),
             (Phase::Starting, _) => self.wait(&replica, WaitKind::Ready, replica.node),
             (Phase::Serving | Phase::Routing, _) if unlisted => self.offer(service, replica),
-            // With no healthy sibling it stays enabled, so that HAProxy's own check can bring it
-            // back even if the coordinator is down by then.
+            // With no healthy sibling it stays enabled, as a last resort, and so that HAProxy's own
+            // check can bring it back even if the coordinator is down by then.
             (Phase::Benched, _) if !any_healthy => self.offer(service, replica),
             (Phase::Routing | Phase::Serving, Condition::Unready)
                 if any_healthy && replica.exposed =>
             {
-                let cause = report.and_then(|report| report.last_failure.as_ref());
+                let cause = report.and_then(|it| it.unready.as_ref().or(it.last_failure.as_ref()));
                 let cause =
                     cause.map_or("is not ready".into(), |trouble| trouble.cause.to_string());
                 self.log(&replica, format_args!("unrouted, because it {cause}"));
@@ -240,7 +266,12 @@ impl<'a, 'b> Handover<'a, 'b> {
                 };
                 return self.wait(&replica, kind, replica.node);
             }
-            self.log(&replica, "stopped");
+            if self.step.was_killed(&replica) {
+                self.log(&replica, "killed, because it had not stopped within its `stop_grace`");
+                self.count_cut(&replica, |cuts| cuts.killed_replicas += 1);
+            } else {
+                self.log(&replica, "stopped");
+            }
             return if replica.exposed {
                 self.enter(replica, Phase::Gone)
             } else {
@@ -271,11 +302,13 @@ impl<'a, 'b> Handover<'a, 'b> {
             return self.wait(&replica, kind, edge);
         }
         self.step.fleet.touched.lapses.push(Lapse::DrainExpired(self.name.clone()));
-        let edge = self.step.fleet.node_name(edge);
-        self.log(
-            &replica,
-            format_args!("stopping after {drain} of drain, though {edge} still holds it"),
-        );
+        let (edge, count) = (self.step.fleet.node_name(edge), self.step.in_flight_to(&replica));
+        let loss = match count {
+            0 => format!("though {edge} still holds it"),
+            count => format!("which cuts {}", counted(count as usize, "connection")),
+        };
+        self.log(&replica, format_args!("stopping after {drain} of drain, {loss}"));
+        self.count_cut(&replica, |cuts| cuts.connections = cuts.connections.saturating_add(count));
         self.enter(replica, Phase::Stopping);
     }
 
@@ -299,6 +332,15 @@ impl<'a, 'b> Handover<'a, 'b> {
                 output: trouble.output.clone(),
                 ..Failure::because(reason)
             });
+        }
+    }
+
+    /// Now, as its plan says, so that no run has to reload a proxy.
+    fn open_job_ports(&mut self, service: &Service) {
+        if self.operation.is_some() && service.spec.job.is_some() {
+            for node in self.step.fleet.proxies_for_job(service).collect::<Vec<_>>() {
+                self.step.open_local_ports(self.rng, node, &service.spec.run);
+            }
         }
     }
 

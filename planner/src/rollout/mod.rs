@@ -16,6 +16,8 @@ mod migration;
 mod node_steps;
 mod operation;
 mod ports;
+mod proof;
+mod restart;
 mod slots;
 mod stages;
 mod tasks;
@@ -193,6 +195,7 @@ impl Rollout {
             step.fleet.touched.services.extend(freed.cloned().collect::<Vec<_>>());
         }
         node_steps::confirm_purges(step);
+        step.prepare_new_edges(&mut self.rng);
         loop {
             while !step.fleet.touched.services.is_empty() {
                 self.room_changed = true;
@@ -225,6 +228,10 @@ impl Rollout {
                 continue;
             }
             let is_edge = |node: &NodeId| step.fleet.edges().any(|edge| edge.id == *node);
+            if self.renderer.format() != step.fleet.settings().render_format {
+                self.local_routing =
+                    step.fleet.local_proxies().map(|node| (node.id, step.fence)).collect();
+            }
             // An edge's own record is part of its render.
             if self.renderer.set_proxy(step.fleet.settings())
                 | step.fleet.touched.nodes.iter().any(is_edge)

@@ -8,7 +8,7 @@ use shared::status::Failure;
 
 use super::deadlines::{Clock, longest_deadline};
 use super::stages::{abandon, end_unfinished, enter, roll_back, services_of};
-use super::{Progress, Rollout, Step, Wait, canary, edge_service, migration, node_steps};
+use super::{Progress, Rollout, Step, Wait, canary, edge_service, migration, node_steps, proof};
 use crate::fleet::{
     Admission, EdgeImpact, Fleet, Holds, MigrationStep, Operation, Record, Service, Stage, Target,
 };
@@ -55,8 +55,13 @@ impl Rollout {
                 return true;
             }
         }
+        if let Err(failure) = proof::watch(step, operation, &mut clock) {
+            self.give_up(step, operation, failure);
+            return true;
+        }
         let trouble = match self.next_stage(step, operation, &mut clock) {
             Some(stage) => {
+                self.operations.insert(operation.id, clock);
                 enter(step, operation.clone(), stage);
                 return true;
             }
@@ -184,7 +189,12 @@ impl Rollout {
                 };
                 (node_steps::has_vacated(step.fleet, operation, admission), next)
             }
-            Stage::Closing => (edges_hold(), Stage::Ended),
+            Stage::Closing => {
+                if edges_hold() {
+                    clock.awaited_edge = self.unproven_proxy(step, operation, clock);
+                }
+                (clock.awaited_edge.is_none() && clock.proof.unserved.is_none(), Stage::Ended)
+            }
             Stage::Hook(_) | Stage::Quieting | Stage::Ended => (false, Stage::Ended),
         };
         let done = done && !self.awaits_externals(step, operation, clock);

@@ -7,6 +7,7 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 use shared::ids::{NodeId, ServiceName};
 use shared::service::RunSpec;
+use shared::wire::node::NodeRole;
 
 use super::Step;
 use crate::fleet::{Key, LocalPort, Record};
@@ -31,6 +32,38 @@ impl Step<'_> {
         node: NodeId,
         run: &RunSpec,
     ) -> bool {
+        let starts_proxy = !run.uses.is_empty()
+            && self.fleet.node(node).is_some_and(|it| !self.fleet.has_proxy(it));
+        let is_open = self.open_ports_of(rng, node, run);
+        if is_open && starts_proxy {
+            self.open_ports_of_jobs(rng, node);
+        }
+        is_open
+    }
+
+    /// An edge that also runs workloads gets the jobs' ports with its first render.
+    pub(super) fn prepare_new_edges(&mut self, rng: &mut SmallRng) {
+        let is_new = |id: &NodeId| {
+            self.fleet.node(*id).is_some_and(|node| node.has_role(NodeRole::Edge))
+                && self.observed.node(*id).proxy().is_some_and(|it| it.basis.applied.is_none())
+        };
+        for node in self.fleet.touched.nodes.iter().copied().filter(is_new).collect::<Vec<_>>() {
+            self.open_ports_of_jobs(rng, node);
+        }
+    }
+
+    /// While a proxy has yet to start, they cost no reload.
+    fn open_ports_of_jobs(&mut self, rng: &mut SmallRng, id: NodeId) {
+        let jobs = self
+            .fleet
+            .jobs()
+            .filter(|job| self.fleet.node(id).is_some_and(|node| job.may_run_on(node)));
+        for run in jobs.map(|job| job.spec.run.clone()).collect::<Vec<_>>() {
+            self.open_ports_of(rng, id, &run);
+        }
+    }
+
+    fn open_ports_of(&mut self, rng: &mut SmallRng, node: NodeId, run: &RunSpec) -> bool {
         let gateway = match self.observed.node(node).report() {
             _ if run.container.is_none() || run.uses.is_empty() => None,
             Some(report) => report.host.container_gateway,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rand::Rng;
 use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
 use shared::plan::PlanKind;
+use shared::proxy::render::server_id;
 use shared::service::{Count, Role};
 
 use super::crowding::Crowding;
@@ -358,7 +359,7 @@ impl Handover<'_, '_> {
             return self.queue(assignment, WaitKind::Room);
         }
         let gives_way = may_crowd && in_place.is_none() && crowding().bars_arrival(need);
-        if within_budget && !gives_way && self.start(service, assignment, operation) {
+        if within_budget && !gives_way && self.start(service, assignment, &slot, operation) {
             budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
             return;
         }
@@ -388,6 +389,7 @@ impl Handover<'_, '_> {
         &mut self,
         service: &Service,
         Assignment { slot, node }: Assignment,
+        occupants: &Occupants,
         operation: Option<OperationId>,
     ) -> bool {
         let (fleet, run) = (&*self.step.fleet, &service.spec.run);
@@ -411,7 +413,13 @@ impl Handover<'_, '_> {
             },
         };
         let mut ids = std::iter::repeat_with(|| ReplicaId::from_bits(self.rng.random()));
-        let Some(id) = ids.find(|id| self.step.fleet.replica(*id).is_none()) else { return false };
+        let as_server = |id: ReplicaId| server_id(&id.to_string(), Some(slot));
+        let siblings = || occupants.staying().chain(&occupants.leaving);
+        let is_free = |id: &ReplicaId| {
+            self.step.fleet.replica(*id).is_none()
+                && siblings().all(|other| as_server(other.id) != as_server(*id))
+        };
+        let Some(id) = ids.find(is_free) else { return false };
         let replica = Replica {
             id,
             service: service.name().clone(),
@@ -425,6 +433,8 @@ impl Handover<'_, '_> {
             exposed: false,
             internal_only: false,
             failed_starts: 0,
+            has_exited: false,
+            restart_pid: None,
             operation,
         };
         self.log(&replica, "starting");

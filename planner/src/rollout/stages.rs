@@ -144,6 +144,9 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     if let Some(spec) = previous.proxy.clone() {
         settings.replace_proxy(spec, revision);
     }
+    if let Some(format) = previous.render_format {
+        (settings.render_format, settings.proxy_revision) = (format, revision);
+    }
     for (name, spec) in &previous.groups {
         match spec {
             Some(spec) => settings.groups.insert(name.clone(), (revision, spec.clone())),

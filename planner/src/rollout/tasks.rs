@@ -9,7 +9,21 @@ use crate::fleet::{Fleet, Lifecycle, Stage, Task, TaskProgress};
 use crate::observed::Observed;
 use crate::placement::{Room, Space, share};
 
-/// The emptiest node that can run it, or why there is none.
+fn lacks_ports(fleet: &Fleet, task: &Task, node: NodeId) -> bool {
+    task.run.uses.iter().any(|used| fleet.local_port(node, used).is_none())
+}
+
+/// A plan opens a service's ports on the nodes of its slots, and a job's wherever it may run.
+fn reloads_unplanned(fleet: &Fleet, task: &Task, node: NodeId) -> bool {
+    let has_slot = || {
+        fleet.service(&task.service).is_some_and(|it| it.slots.iter().any(|slot| slot.node == node))
+    };
+    lacks_ports(fleet, task, node)
+        && fleet.node(node).is_some_and(|it| fleet.has_proxy(it))
+        && !has_slot()
+}
+
+/// The emptiest node that can run it with no reload, else with one, or why there is none.
 pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeId, String> {
     let (room, need) = (Room::new(fleet, observed), task.run.reserve);
     let reserved = |space: &Space| {
@@ -25,11 +39,14 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
     let roomy: Vec<_> = room.candidates(&task.placement).filter(has_room).collect();
     let lack = |space: &Space| observed.node(space.node.id).cannot_run(&task.run);
     let best = roomy.iter().filter(|space| lack(space).is_none()).min_by_key(|space| {
-        // A node that has its local ports already is spared a reload.
-        let new_ports =
-            task.run.uses.iter().any(|it| fleet.local_port(space.node.id, it).is_none());
+        let new_ports = lacks_ports(fleet, task, space.node.id);
         let (resources, task_count) = reserved(space);
-        (new_ports, task_count, share(resources, space.node.host.capacity))
+        (
+            reloads_unplanned(fleet, task, space.node.id),
+            new_ports,
+            task_count,
+            share(resources, space.node.host.capacity),
+        )
     });
     best.map(|space| space.node.id).ok_or_else(|| {
         let unable = roomy.first().and_then(|it| Some(format!("{} {}", it.node.name, lack(it)?)));
@@ -146,6 +163,7 @@ impl Rollout {
     fn start_task(&mut self, step: &mut Step, task: &Task) {
         step.fleet.refresh_claims();
         let Ok(node) = node_for(step.fleet, step.observed, task) else { return };
+        let reloads = reloads_unplanned(step.fleet, task, node);
         let ports = step.fleet.node(node).map_or(0, |node| node.host.port_range.ports().len());
         let given = step.fleet.tenancy(node).map_or(0, |tenancy| tenancy.ports.len());
         // Half of its ports, opened and closed again, would be a change on every pass.
@@ -154,6 +172,9 @@ impl Rollout {
         {
             let deadline = step.now.moment + task.timeout;
             let task = Task { node: Some(node), deadline, ..task.clone() };
+            if reloads {
+                step.log_task(&task, "reloads that node's proxy, since no other node can run it");
+            }
             step.log_unless_routine(&task, "is starting");
             step.update_task(&task, TaskProgress::Running);
         }

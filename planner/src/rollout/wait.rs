@@ -32,6 +32,10 @@ pub enum WaitKind {
         hold: Hold,
         until: Moment,
     },
+    /// The replica is stuck, and another one's restart has not helped so far.
+    Restart {
+        until: Moment,
+    },
     /// For the callers on a lost node to get no more requests, or until `until`.
     LostCallers {
         until: Moment,
@@ -65,6 +69,7 @@ impl WaitKind {
         !matches!(
             self,
             Self::Ready
+                | Self::Restart { .. }
                 | Self::Stop
                 | Self::Stranded
                 | Self::Node
@@ -77,7 +82,7 @@ impl WaitKind {
 
     /// Whether an operation that holds the service must see it end.
     pub fn is_owed(self) -> bool {
-        !matches!(self, Self::Quarantine | Self::Stranded | Self::Return)
+        !matches!(self, Self::Quarantine | Self::Stranded | Self::Return | Self::Restart { .. })
     }
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
@@ -92,7 +97,9 @@ impl WaitKind {
 impl Wait {
     pub fn ends_at(&self) -> Option<Moment> {
         match self.kind {
-            WaitKind::Drain { until, .. } | WaitKind::LostCallers { until } => Some(until),
+            WaitKind::Drain { until, .. }
+            | WaitKind::LostCallers { until }
+            | WaitKind::Restart { until } => Some(until),
             _ => None,
         }
     }
@@ -167,6 +174,11 @@ impl Wait {
                 return format!("{on} to join, and run {slot}{}", why.unwrap_or_default());
             }
             WaitKind::Callers => (format!("the last caller of {service} on {on} to stop"), None),
+            WaitKind::Restart { .. } => {
+                return format!(
+                    "the replica that was restarted last to be ready, before {slot} is restarted too"
+                );
+            }
             WaitKind::Room => return format!("room for {slot} on {on}"),
             WaitKind::Turn => return format!("the turn of {slot}"),
             WaitKind::Held => {

@@ -4,6 +4,7 @@ use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::secret::Delivery;
 use shared::service::{Probe, Role, RunSpec};
 use shared::template::{Hole, Template, Variable};
+use shared::traffic::Http2;
 use shared::units::Period;
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
@@ -118,6 +119,8 @@ pub(super) fn task(
         artifact: None,
         check: no_check(),
         stop_grace: Period::seconds(10),
+        stop_signal: None,
+        restart_pid: None,
         restart: Restart::Never,
         run_as: RunAs::Agent,
         limits: Default::default(),
@@ -208,6 +211,8 @@ impl Seat<'_> {
             calls: ports.map(|port| port.address_for(self.node, run)).collect(),
             check,
             stop_grace: run.stop_grace,
+            stop_signal: run.stop_signal.clone(),
+            restart_pid: None,
             restart,
             run_as: RunAs::Service,
             limits: run.limits,
@@ -225,6 +230,9 @@ fn no_check() -> Check {
         timeout: once,
         min_uptime: Period::ZERO,
         ready_within: once,
+        restart_after: None,
+        unattended_delay: Period::ZERO,
+        http2: None,
     }
 }
 
@@ -237,7 +245,9 @@ fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
 fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
     let (&Replica { id, slot, port, .. }, run) = (replica, service.run_of(replica.revision));
     let seat = Seat { fleet, node, id, service: service.name(), slot, port, run };
+    let over = if run.tls.is_some() { Scheme::Https } else { Scheme::Http };
     let method = match (&run.health.probe, run.role) {
+        (Probe::Implicit, Role::Server) if run.http2 == Some(Http2::Grpc) => Method::Grpc { over },
         (Probe::Implicit, Role::Server) => Method::Connect,
         (Probe::Implicit, Role::Worker) => Method::Running,
         (Probe::Command { command }, _) => Method::Command { command: seat.fill(command) },
@@ -245,7 +255,7 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
             path: path.clone(),
             origin: replica.origin.clone(),
             status: *status,
-            over: if run.tls.is_some() { Scheme::Https } else { Scheme::Http },
+            over,
         },
     };
     let check = Check {
@@ -255,6 +265,18 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
         min_uptime: run.health.min_uptime,
         // Later than the operation's own deadline, which gives the better account.
         ready_within: (2 * service.spec.update.deadline.duration()).into(),
+        restart_after: run.health.restart_after,
+        unattended_delay: unattended_delay(service, run, slot),
+        http2: run.http2,
     };
-    seat.wanted(check, Restart::Always)
+    WantedReplica { restart_pid: replica.restart_pid, ..seat.wanted(check, Restart::Always) }
+}
+
+/// Agents do not know of each other, so with no coordinator they take turns by slot. Each first
+/// gives the requests that a proxy may have sent their time.
+fn unattended_delay(service: &Service, run: &RunSpec, slot: Slot) -> Period {
+    const TURNS: u32 = 10;
+    let turn = run.health.restart_after.unwrap_or_default().duration();
+    let drain = if run.role == Role::Server { service.spec.drain } else { Period::ZERO };
+    (drain.duration() + turn * (slot.0.saturating_sub(1) % TURNS)).into()
 }

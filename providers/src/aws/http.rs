@@ -12,6 +12,7 @@ fn builder(connect: Duration, total: Duration) -> ClientBuilder {
     // reqwest panics unless the process has its cryptography installed.
     transport::tls::provider();
     Client::builder()
+        .http1_only()
         .user_agent(concat!("tidewall/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
         .no_proxy()

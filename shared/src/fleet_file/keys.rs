@@ -32,7 +32,8 @@ macro_rules! program_with {
         Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
         Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
         Key("env", Named(&Scalar), "Environment variables."),
-        Key("stop_grace", Duration, "The time between SIGTERM and SIGKILL."),
+        Key("stop_grace", Duration, "The time between the stop signal and SIGKILL."),
+        Key("stop_signal", Text, "What asks the program to stop. By default SIGTERM, or the image's own."),
         Key("limits", Keys(&[
             Key("cpu", Amount, "The most CPUs that a replica may use."),
             Key("memory", Amount, "The most memory that a replica may use."),
@@ -121,7 +122,8 @@ const SERVICE: Shape = program_with![
         Key("verify", Flag, "`false` accepts any certificate."),
     ]), "TLS from the proxies to the replicas."),
     Key("snippet", Text, "Raw lines for the service's HAProxy backend."),
-    Key("protocol", Text, "How other services' calls are proxied: \"http\" or \"tcp\"."),
+    Key("protocol", Text, "What it speaks: \"http\", \"http2\", \"grpc\" or \"tcp\"."),
+    Key("sticky", Flag, "Ties each client to one replica, by a cookie."),
     Key("before_deploy", Either(&[WORDS, Keys(&[
         Key("command", WORDS, "The program and its arguments."),
         Key("timeout", Duration, "It is stopped after this long."),
@@ -137,6 +139,7 @@ const HEALTH: Shape = Keys(&[
     Key("interval", Duration, "The time between checks."),
     Key("timeout", Duration, "For one check."),
     Key("min_uptime", Duration, "How long a replica must have run to be ready."),
+    Key("restart_after", Either(&[Duration, Flag]), "How long it may fail before it is restarted; `false` is never."),
 ]);
 
 #[rustfmt::skip]
@@ -158,6 +161,9 @@ const PROXY: Shape = Keys(&[
         Key("key", Text, "The key's file."),
     ])])), "PEM files, each with a chain and its key."),
     Key("trusted_proxies", OneOrList(&Text), "Addresses or networks whose forwarding headers are believed."),
+    Key("proxy_protocol", Flag, "Connections from `trusted_proxies` begin with a PROXY header."),
+    Key("redirect_port", Whole, "The port that redirects to HTTPS name, if it is not that of `https`."),
+    Key("ipv6", Flag, "`false` makes listeners such as \":80\" take IPv4 clients only."),
     Key("timeouts", Keys(&[
         Key("client", Duration, "For a client's silence."),
         Key("request", Duration, "For a request's headers."),

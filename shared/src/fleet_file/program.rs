@@ -182,6 +182,8 @@ pub fn run(
             memory: table.read("memory", Value::amount)?.unwrap_or_default(),
         },
         stop_grace: table.amount_or("stop_grace", Period::seconds(10))?,
+        stop_signal: table.read("stop_signal", Value::parsed)?,
+        http2: table.read("protocol", traffic::protocol)?.and_then(|(_, http2)| http2),
         artifact,
         container,
     })

@@ -1,5 +1,7 @@
 //! The `[proxy]` table.
 
+use std::num::NonZeroU16;
+
 use super::source::Located;
 use super::value::{Table, Value};
 use super::{Attachments, decode};
@@ -23,6 +25,9 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpe
         certificates,
         acme,
         trusted_proxies: table.each("trusted_proxies", Value::parsed)?,
+        proxy_protocol: table.read("proxy_protocol", Value::boolean)?.unwrap_or(false),
+        redirect_port: table.read("redirect_port", port)?,
+        ipv4_only: table.read("ipv6", Value::boolean)? == Some(false),
         client_timeout: timeouts.amount_or("client", default.client_timeout)?,
         request_timeout: timeouts.amount_or("request", default.request_timeout)?,
         keep_alive_timeout: timeouts.amount_or("keep_alive", default.keep_alive_timeout)?,
@@ -51,6 +56,10 @@ fn certificate(value: &Value, attachments: &mut dyn Attachments) -> Result<Certi
         (value.string()?, None)
     };
     attachments.certificate(&chain, key.as_deref()).map_err(|problem| value.blame(problem))
+}
+
+fn port(value: &Value) -> Result<NonZeroU16, Located> {
+    value.scalar("a port")?.trim().parse().map_err(|_| value.blame("use 1 to 65535"))
 }
 
 fn hook(value: &Value) -> Result<Vec<String>, Located> {

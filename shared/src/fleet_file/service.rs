@@ -10,7 +10,7 @@ use super::{Attachments, placement, traffic};
 use crate::group::Share;
 use crate::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
 use crate::release::{Autoscale, Canary};
-use crate::service::{Count, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
+use crate::service::{Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
 use crate::units::Period;
 
 /// These make sense only for a service that has a `command` or an `image`.
@@ -23,6 +23,7 @@ const PROCESS_KEYS: &[&str] = &[
     "env",
     "port",
     "stop_grace",
+    "stop_signal",
     "limits",
     "placement",
     "volumes",
@@ -58,7 +59,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
             .read("before_deploy", |value| before_deploy(value, &environment.names))?,
         routes: table.each("route", traffic::route)?,
         traffic: traffic::read(&table)?,
-        drain: table.amount_or("drain", Period::seconds(30))?,
+        drain: table.amount_or("drain", DEFAULT_DRAIN)?,
         update: table.read("update", update)?.unwrap_or_default(),
         placement: placement::placement(&table)?,
         run: Arc::new(program::run(

@@ -6,7 +6,7 @@ use super::value::{Table, Value};
 use crate::route::{HttpRoute, Prefix, Route, Tls};
 use crate::text::quoted;
 use crate::traffic::{
-    BackendTls, DEFAULT_WEIGHT, External, MAX_RETRIES, MAX_WEIGHT, Traffic, Tuning,
+    BackendTls, DEFAULT_WEIGHT, External, Http2, MAX_RETRIES, MAX_WEIGHT, Protocol, Traffic, Tuning,
 };
 
 pub fn read(table: &Table) -> Result<Traffic, Located> {
@@ -24,9 +24,22 @@ pub fn read(table: &Table) -> Result<Traffic, Located> {
         },
         weight: weight(table)?,
         snippet: table.read("snippet", Value::parsed)?,
-        protocol: table.read("protocol", Value::parsed)?,
+        protocol: table.read("protocol", protocol)?.map(|(protocol, _)| protocol),
+        sticky: table.read("sticky", Value::boolean)?.unwrap_or(false),
         externals: table.each("external", external)?,
     })
+}
+
+pub fn protocol(value: &Value) -> Result<(Protocol, Option<Http2>), Located> {
+    match value.string()?.as_str() {
+        "http" => Ok((Protocol::Http, None)),
+        "http2" => Ok((Protocol::Http, Some(Http2::Plain))),
+        "grpc" => Ok((Protocol::Http, Some(Http2::Grpc))),
+        "tcp" => Ok((Protocol::Tcp, None)),
+        other => {
+            Err(value.blame(format_args!("{} is not one of http, http2, grpc, tcp", quoted(other))))
+        }
+    }
 }
 
 fn weight(table: &Table) -> Result<u16, Located> {

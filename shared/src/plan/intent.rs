@@ -36,6 +36,8 @@ pub enum Intent {
     ReturnProxy {
         proxy: NodeName,
     },
+    /// Reloads every proxy into this version's format of configuration.
+    UpgradeProxies,
     Cordon {
         nodes: Vec<NodeName>,
     },
@@ -126,6 +128,7 @@ pub enum Mode {
     Remove,
     DrainProxy,
     ReturnProxy,
+    UpgradeProxies,
     Cordon,
     Uncordon,
     Drain,
@@ -152,6 +155,7 @@ impl fmt::Display for Mode {
             Self::Remove => "remove",
             Self::DrainProxy => "proxy drain",
             Self::ReturnProxy => "proxy return",
+            Self::UpgradeProxies => "proxy upgrade",
             Self::Cordon => "node cordon",
             Self::Uncordon => "node uncordon",
             Self::Drain => "node drain",
@@ -180,6 +184,7 @@ impl Intent {
             Self::Remove { .. } => Mode::Remove,
             Self::DrainProxy { .. } => Mode::DrainProxy,
             Self::ReturnProxy { .. } => Mode::ReturnProxy,
+            Self::UpgradeProxies => Mode::UpgradeProxies,
             Self::Cordon { .. } => Mode::Cordon,
             Self::Uncordon { .. } => Mode::Uncordon,
             Self::Drain { .. } => Mode::Drain,
@@ -227,6 +232,7 @@ impl Mode {
             | Self::Remove
             | Self::DrainProxy
             | Self::ReturnProxy
+            | Self::UpgradeProxies
             | Self::Rollback
             | Self::SetSecret
             | Self::RemoveSecret => PlanKind::Deployment,

@@ -14,7 +14,7 @@ use crate::digest::Digest;
 use crate::ids::{FleetId, GroupName, NodeId, NodeName, Revision, ServiceName, Slot};
 use crate::proxy::decision::Ruling;
 use crate::service::Artifact;
-use crate::units::{Resources, Size, Timestamp};
+use crate::units::{Period, Resources, Size, Timestamp};
 use crate::volume::VolumeId;
 use crate::wire::{Problem, ProblemCode};
 
@@ -54,6 +54,9 @@ pub struct Plan {
     #[serde(default)]
     pub new_nodes: Vec<NewNode>,
     pub proxies: Vec<ProxyForecast>,
+    /// For each service that has replicas stopped, in order of name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stop_limits: Vec<StopLimit>,
     /// Those that will be ordered by ACME, and installed with no reload.
     #[serde(default)]
     pub certificates: Vec<crate::acme::PlannedCertificate>,
@@ -65,6 +68,16 @@ pub struct Plan {
     /// What the coordinator must hold before the plan can run.
     pub artifacts: Vec<Artifact>,
     pub intent: Intent,
+}
+
+/// How long a replica that is stopped may take.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StopLimit {
+    pub service: ServiceName,
+    /// For its open connections, if proxies send it any.
+    pub drain: Option<Period>,
+    /// For its program, after that.
+    pub stop_grace: Period,
 }
 
 /// What happens to one target.
@@ -209,6 +222,8 @@ pub enum BlockerCode {
     UnknownService,
     ServiceInUse,
     NodeCannotRun,
+    AgentTooOld,
+    UpgradeDue,
     #[serde(other)]
     Other,
 }

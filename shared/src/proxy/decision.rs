@@ -72,7 +72,7 @@ impl ReasonCode {
     fn explanation(self) -> &'static str {
         match self {
             Self::UnknownBaseline => "what the proxy runs is not known",
-            Self::FormatChanged => "the proxy runs a render of another format",
+            Self::FormatChanged => "its configuration gets another format",
             Self::ReloadPending => "a reload is already due",
             Self::SectionChanged => "the section changes, which no runtime op can do",
             Self::ProfileAdded => "a new mix of timeouts, balancing and check has to be loaded",

@@ -11,7 +11,7 @@ use super::op::{Op, ServerRef};
 use super::render::{
     Backend, File, Files, Mode, Render, SHARDS, Server, Shard, shard_of, shard_stem, shard_text,
 };
-use super::{BACKEND_PREFIX, FileName, ROUTES_MAP, Token, map};
+use super::{BACKEND_PREFIX, FileName, LAST_RESORT_SUFFIX, ROUTES_MAP, Token, map};
 use crate::ids::ServiceName;
 use crate::invalid;
 use crate::route::Route;
@@ -51,12 +51,26 @@ impl RenderEdit {
                     ops = None;
                     let profile = (old.core().plain_profile.clone())
                         .ok_or_else(|| invalid!("this render has no settings for a new service"))?;
-                    Backend { profile, mode: Mode::Http, snippet: None, servers: BTreeMap::new() }
+                    Backend {
+                        profile,
+                        mode: Mode::Http,
+                        snippet: None,
+                        sticky: false,
+                        servers: BTreeMap::new(),
+                    }
                 }
             };
             for (server, address) in servers {
                 let at = ServerRef { backend: name.clone(), server: server.clone() };
                 edit_server(&mut backend, at, *address, &mut ops)?;
+                // It would go on leading to the address that the server had.
+                let twin: Token = format!("{server}{LAST_RESORT_SUFFIX}").parse()?;
+                if backend.servers.get(&twin).is_some_and(|twin| Some(twin.address) != *address)
+                    && !servers.contains_key(&twin)
+                {
+                    let at = ServerRef { backend: name.clone(), server: twin };
+                    edit_server(&mut backend, at, None, &mut ops)?;
+                }
             }
             let index = shard_of(name.as_str());
             Arc::make_mut(&mut shards[index]).insert(name, Arc::new(backend));
@@ -118,14 +132,15 @@ fn edit_server(
         }
         (_, Some(address)) => {
             // Its siblings' options say how the service is checked, and whether it speaks TLS.
-            let options = match backend.servers.values().next() {
+            let options = match backend.servers.values().find(|it| !it.is_last_resort()) {
                 Some(sibling) => sibling.options.clone(),
                 None => super::render::check_options(crate::units::Period::seconds(1))
                     .split(' ')
                     .map(str::parse)
                     .collect::<Result<_, _>>()?,
             };
-            let server = Server { address, weight: DEFAULT_WEIGHT, enabled: true, options };
+            let id = Some(super::render::server_id(at.server.as_str(), None));
+            let server = Server { id, address, weight: DEFAULT_WEIGHT, enabled: true, options };
             let replaced = backend.servers.insert(at.server.clone(), server.clone());
             replaced.is_none().then_some(Op::ServerAdd { at, server })
         }

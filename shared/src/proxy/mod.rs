@@ -60,6 +60,18 @@ pub const BACKEND_PREFIX: &str = "svc.";
 /// Starts the name of an external server. A replica's server is named after its id.
 pub const EXTERNAL_PREFIX: &str = "ext-";
 
+/// Ends the name of a replica's second server, which is not checked, and gets requests only while
+/// every checked server is down.
+pub const LAST_RESORT_SUFFIX: &str = ".last";
+/// Starts the name of each backend by which an old worker passes requests on to the newest.
+pub const SUCCESSOR_PREFIX: &str = "successor";
+
+/// The replica behind either of its servers.
+pub fn replica_of(server: &Token) -> Option<crate::ids::ReplicaId> {
+    let name = server.as_str();
+    name.strip_suffix(LAST_RESORT_SUFFIX).unwrap_or(name).parse().ok()
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileKind {
     Config,

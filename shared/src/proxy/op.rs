@@ -208,6 +208,18 @@ impl Op {
         }
     }
 
+    pub fn server(&self) -> Option<&ServerRef> {
+        match self {
+            Self::ServerAdd { at, .. }
+            | Self::ServerEnable { at }
+            | Self::ServerDisable { at }
+            | Self::ServerSetAddress { at, .. }
+            | Self::ServerSetWeight { at, .. }
+            | Self::ServerDel { at } => Some(at),
+            _ => None,
+        }
+    }
+
     /// The backend or the file that the op changes.
     pub fn subject(&self) -> Subject<'_> {
         match self {

@@ -14,17 +14,34 @@ use serde::{Deserialize, Serialize};
 use super::{EDGE_MAP, FileKind, FileName, Token, map};
 use crate::digest::{Digest, Hasher};
 use crate::edge::Snippets;
+use crate::ids::Slot;
 use crate::invalid;
-use crate::service::Artifact;
+use crate::service::{Artifact, MAX_REPLICAS};
 use crate::text::Invalid;
 use crate::traffic::Snippet;
 use crate::units::Period;
 
-pub const RENDER_FORMAT: u32 = 1;
 /// Backends are spread over this many files, so that a small change writes little.
 pub const SHARDS: usize = 32;
 /// Sorts before the shards, which is the order in which HAProxy reads a folder.
 pub const CORE_STEM: &str = "00-main";
+
+/// A fleet's renders keep their format through an upgrade, until a plan reloads its proxies.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RenderFormat {
+    V1 = 1,
+    /// Old workers forward, and servers have ids and last resorts.
+    #[default]
+    V2 = 2,
+}
+
+impl RenderFormat {
+    /// That of a record which names none.
+    pub fn unnamed() -> Self {
+        Self::V1
+    }
+}
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct File {
@@ -116,6 +133,9 @@ pub struct Backend {
     pub mode: Mode,
     /// The operator's own lines. A backend that has any cannot be created at run time.
     pub snippet: Option<Snippet>,
+    /// Its profile sets a cookie, with the backend's name as the key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sticky: bool,
     pub servers: BTreeMap<Token, Server>,
 }
 
@@ -128,6 +148,9 @@ impl Backend {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Server {
+    /// HAProxy's hashes and stick tables go by it, so it is the same on every proxy and in every worker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<u32>,
     pub address: SocketAddr,
     pub weight: u16,
     pub enabled: bool,
@@ -135,10 +158,41 @@ pub struct Server {
     pub options: Arc<[Token]>,
 }
 
+impl Server {
+    pub fn is_last_resort(&self) -> bool {
+        self.has_option("backup")
+    }
+
+    pub fn has_option(&self, keyword: &str) -> bool {
+        self.options.iter().any(|word| word.as_str() == keyword)
+    }
+}
+
+/// Added to a server's id, it gives that of its last resort.
+pub const LAST_RESORT_ID: u32 = 1 << 30;
+
+/// A replica's id has its slot in the low bits, so only replicas of one slot can have the same.
+pub fn server_id(name: &str, slot: Option<Slot>) -> u32 {
+    const SLOT_BITS: u32 = 14;
+    const FIRST_WITHOUT_SLOT: u32 = MAX_REPLICAS + 1;
+    let digest = Digest::of(name);
+    let word = |at: usize| {
+        u32::from(u16::from_be_bytes([digest.as_bytes()[at], digest.as_bytes()[at + 1]]))
+    };
+    let low = match slot {
+        Some(slot) => slot.0 % FIRST_WITHOUT_SLOT,
+        None => FIRST_WITHOUT_SLOT + word(2) % ((1 << SLOT_BITS) - FIRST_WITHOUT_SLOT),
+    };
+    word(0).max(1) << SLOT_BITS | low
+}
+
 /// What follows the server's name, in the file and on `add server`, apart from `disabled`.
 impl fmt::Display for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} weight {}", self.address, self.weight)?;
+        if let Some(id) = self.id {
+            write!(f, " id {id}")?;
+        }
         self.options.iter().try_for_each(|word| write!(f, " {word}"))
     }
 }
@@ -252,6 +306,12 @@ impl Render {
     fn snippets(&self) -> impl Iterator<Item = &str> {
         let own = self.backends().filter_map(|(_, backend)| backend.snippet.as_ref());
         self.core.snippets.named().map(|(_, snippet)| snippet).chain(own).map(Snippet::as_str)
+    }
+
+    /// Whether a snippet that applies to the backend has that word.
+    pub fn backend_has_word(&self, backend: &Backend, word: &str) -> bool {
+        let defaults = self.core.snippets.defaults.as_ref().filter(|_| backend.mode == Mode::Http);
+        defaults.into_iter().chain(&backend.snippet).any(|snippet| snippet.has_word(word))
     }
 
     /// Whether any snippet has `name` as a whole word.

@@ -19,9 +19,10 @@ use crate::placement::Placement;
 use crate::release::{Autoscale, Canary};
 use crate::route::{Host, RequestPath, Route};
 use crate::secret::{Piece, SecretName};
+use crate::signal::StopSignal;
 use crate::template::{Template, Variable};
 use crate::text::{checked_text, quoted};
-use crate::traffic::{BackendTls, Protocol, Traffic};
+use crate::traffic::{BackendTls, Http2, Protocol, Traffic};
 use crate::units::{Cpu, Period, Resources, Size};
 use crate::volume::{Mount, MountPath};
 
@@ -33,6 +34,7 @@ pub const MAX_LAUNCH_BYTES: usize = 128 * 1024;
 pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
 pub const MAX_ARTIFACT_ENTRIES: usize = 500_000;
 pub const MAX_WAIT: Period = Period::seconds(24 * 3600);
+pub const DEFAULT_DRAIN: Period = Period::seconds(30);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceSpec {
@@ -68,6 +70,10 @@ pub struct RunSpec {
     pub health: Health,
     pub reserve: Resources,
     pub stop_grace: Period,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<StopSignal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub http2: Option<Http2>,
     #[serde(default)]
     pub tls: Option<BackendTls>,
     #[serde(default)]
@@ -196,6 +202,17 @@ pub struct Health {
     pub interval: Period,
     pub timeout: Period,
     pub min_uptime: Period,
+    /// How long a replica that has been ready may fail its checks. `None` is for ever.
+    #[serde(default = "default_restart_after", skip_serializing_if = "is_default_restart_after")]
+    pub restart_after: Option<Period>,
+}
+
+pub const fn default_restart_after() -> Option<Period> {
+    Some(Period::seconds(120))
+}
+
+fn is_default_restart_after(time: &Option<Period>) -> bool {
+    *time == default_restart_after()
 }
 
 impl Health {
@@ -204,6 +221,7 @@ impl Health {
             probe: Probe::Implicit,
             interval: Period::seconds(2),
             timeout: Period::seconds(5),
+            restart_after: default_restart_after(),
             min_uptime: match role {
                 Role::Server => Period::ZERO,
                 Role::Worker => Period::seconds(10),
@@ -279,6 +297,14 @@ impl ServiceSpec {
             (None, Probe::Http { .. }) => self.traffic.protocol.unwrap_or(Protocol::Http),
             (None, _) => self.traffic.protocol.unwrap_or(Protocol::Tcp),
         }
+    }
+
+    /// Whether its servers are to get set shares of the requests, which are not all the same.
+    pub fn has_unequal_shares(&self) -> bool {
+        let own = self.run.is_runnable().then_some(self.traffic.weight);
+        let weights = self.traffic.externals.iter().map(|external| external.weight).chain(own);
+        let weights: BTreeSet<_> = weights.filter(|weight| *weight > 0).collect();
+        self.update.canary.is_some() || weights.len() > 1
     }
 
     pub fn secrets(&self) -> BTreeSet<&SecretName> {

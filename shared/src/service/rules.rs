@@ -144,6 +144,18 @@ impl ServiceSpec {
             "balance",
             "a `tcp` route has no URI",
         )?;
+        require(
+            !self.traffic.sticky
+                || (self.protocol() == Protocol::Http && self.run.role == Role::Server),
+            "sticky",
+            "a cookie needs HTTP; `balance = \"source\"` ties a TCP client to a replica",
+        )?;
+        require(
+            self.run.http2.is_none()
+                || (self.protocol() == Protocol::Http && self.run.role == Role::Server),
+            "protocol",
+            "a service with `port = false` or a `tcp` route speaks no HTTP/2",
+        )?;
         let weighted = (runs && self.traffic.weight > 0)
             || externals.iter().any(|external| external.weight > 0);
         require(
@@ -278,6 +290,9 @@ impl RunSpec {
         require_period("stop_grace", self.stop_grace, 0)?;
         require_period("health.interval", self.health.interval, 10)?;
         require_period("health.timeout", self.health.timeout, 10)?;
+        if let Some(time) = self.health.restart_after {
+            require_period("health.restart_after", time, 0)?;
+        }
         require_period("health.min_uptime", self.health.min_uptime, 0)
     }
 }

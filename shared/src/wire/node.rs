@@ -70,6 +70,8 @@ pub struct JoinRequest {
     /// From a node that has joined before, and needs only a new certificate.
     #[serde(default)]
     pub rejoins: Option<Rejoining>,
+    #[serde(default)]
+    pub features: BTreeSet<Feature>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -129,9 +131,33 @@ pub struct NodeReport {
     pub gauges: Vec<Gauge>,
 }
 
+/// Something that an agent can do, and those of an earlier release cannot.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    /// It runs renders of format 2.
+    Forwarding,
+    RestartAfter,
+    StopSignal,
+    Http2Checks,
+    /// From a newer version.
+    #[serde(other)]
+    Other,
+}
+
+impl Feature {
+    /// Those of this version.
+    pub const ALL: [Self; 4] =
+        [Self::Forwarding, Self::RestartAfter, Self::StopSignal, Self::Http2Checks];
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HostReport {
+    pub features: BTreeSet<Feature>,
+    pub has_ipv6: bool,
     /// Of the volumes that the wanted set in force purges, those that are gone.
     pub purged: BTreeSet<VolumeId>,
     /// Why one of the others is not.
@@ -170,6 +196,9 @@ pub struct Workloads {
     pub replicas: Vec<ReplicaReport>,
     pub blobs: Vec<Digest>,
     pub missing_blobs: Vec<Digest>,
+    /// The latest of those that had to be killed, because they outlasted their `stop_grace`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub killed: Vec<crate::ids::ReplicaId>,
 }
 
 impl Workloads {

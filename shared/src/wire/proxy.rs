@@ -175,6 +175,9 @@ pub struct ProxyReport {
     pub reload_count: u64,
     /// Servers that the applied render enables and the worker does not send traffic to.
     pub unrouted: Vec<Unrouted>,
+    /// Servers that a new worker routes to, and has yet to check.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unproven: Vec<ServerRef>,
     /// Servers that the applied render lacks and some worker can still reach.
     pub lingering: Vec<Lingering>,
     pub pending_backend_deletes: Vec<Token>,
@@ -183,6 +186,8 @@ pub struct ProxyReport {
     pub rejection: Option<Rejection>,
     /// Why HAProxy is not running or not answering.
     pub problem: Option<String>,
+    /// It has as many connections as it may, so new clients wait.
+    pub is_full: bool,
     /// Only while the edge is out of service.
     pub traffic: Option<Traffic>,
     pub drift_count: u64,
@@ -215,7 +220,7 @@ pub struct Lingering {
 pub enum Hold {
     /// It gets no new request, but these have not ended.
     InFlight { count: u32 },
-    /// A worker from before a reload knows it, and cannot be told to drain.
+    /// A worker from before a reload knows it, and does not forward.
     OldWorker { pid: u32 },
     /// The live worker still sends it new requests.
     #[serde(other)]

@@ -14,6 +14,8 @@ use crate::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
 use crate::route::{Host, RequestPath};
 use crate::secret::Piece;
 use crate::service::{Limits, StatusRange};
+use crate::signal::StopSignal;
+use crate::traffic::Http2;
 use crate::units::{Period, Size};
 use crate::volume::{Mount, MountPath, VolumeId};
 
@@ -96,6 +98,11 @@ pub struct WantedReplica {
     pub artifact: Option<Digest>,
     pub check: Check,
     pub stop_grace: Period,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<StopSignal>,
+    /// This process has been drained, and is to be restarted if it is still stuck.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart_pid: Option<u32>,
     #[serde(default)]
     pub restart: Restart,
     #[serde(default)]
@@ -150,6 +157,14 @@ pub struct Check {
     pub min_uptime: Period,
     /// A start that has passed no check by then is tried afresh.
     pub ready_within: Period,
+    /// One that has been ready, and then fails for this long, is stuck. `None` is never.
+    #[serde(default = "crate::service::default_restart_after")]
+    pub restart_after: Option<Period>,
+    /// How much longer a stuck one is left while no coordinator can drain it.
+    #[serde(default)]
+    pub unattended_delay: Period,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub http2: Option<Http2>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -162,6 +177,9 @@ pub enum Method {
         origin: Origin,
         status: StatusRange,
         #[serde(default)]
+        over: Scheme,
+    },
+    Grpc {
         over: Scheme,
     },
     Command {
@@ -198,10 +216,10 @@ pub struct ReplicaReport {
     pub id: ReplicaId,
     pub state: RunState,
     pub pid: Option<u32>,
-    /// How often it has crashed, failed to start or been found unhealthy.
+    /// How often it has crashed, failed to start or been restarted as stuck.
     pub failure_count: u32,
     pub last_failure: Option<Trouble>,
-    /// Why it is not ready yet, while it starts.
+    /// Why it is not ready, while it runs.
     pub unready: Option<Trouble>,
 }
 
@@ -212,7 +230,11 @@ pub enum RunState {
     Launching,
     Starting,
     Ready,
-    /// Down, or being stopped for being unhealthy. It will be started again.
+    /// It has been ready, and runs on, but fails its checks.
+    Unhealthy,
+    /// It has been unhealthy for `restart_after`.
+    Stuck,
+    /// Down, or being stopped for a fault. It will be started again.
     Failed,
     Stopping,
     /// A task that has ended. `last_failure` says how, also for status 0.

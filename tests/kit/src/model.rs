@@ -322,6 +322,8 @@ impl Model {
                     phase: Phase::Serving,
                     exposed: true,
                     failed_starts: 0,
+                    has_exited: false,
+                    restart_pid: None,
                     operation: None,
                 };
                 self.fleet.put(Record::Replica(replica));

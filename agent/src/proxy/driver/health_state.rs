@@ -15,13 +15,17 @@ impl Driver {
     /// Holds down every server that the outgoing worker, whose servers are `rows`, has not found up.
     pub(super) fn hold_down_unproven(&mut self, render: &Render, rows: &Rows) {
         let serves = |at: &ServerRef| {
-            rows.get(at).is_some_and(|row| row.up && !row.in_drain && !row.in_maintenance)
+            rows.get(at)
+                .is_some_and(|row| row.up && row.checked && !row.in_drain && !row.in_maintenance)
         };
         let serving: std::collections::BTreeSet<_> =
             rows.keys().filter(|at| serves(at)).map(|at| &at.backend).collect();
         let mut down = Vec::new();
         for (name, backend) in render.backends() {
-            let enabled = backend.servers.iter().filter(|(_, server)| server.enabled);
+            let enabled = backend
+                .servers
+                .iter()
+                .filter(|(_, server)| server.enabled && !server.is_last_resort());
             let enabled = enabled
                 .map(|(server, _)| ServerRef { backend: name.clone(), server: server.clone() });
             let (proven, unproven): (Vec<_>, Vec<_>) = enabled.partition(serves);

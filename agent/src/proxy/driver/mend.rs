@@ -63,6 +63,19 @@ impl Driver {
         worker.execute(session, &ops, render).await.map(|()| ops)
     }
 
+    /// All that no op covers. Returns the commands that it took.
+    pub(super) async fn restore_settings(
+        &mut self,
+        session: &mut Session,
+    ) -> anyhow::Result<Vec<String>> {
+        let (Some(tunables), Some(applied)) = (&self.lineage.tunables, &self.applied) else {
+            return Ok(Vec::new());
+        };
+        let mut repairs = tunables.restore(session).await?;
+        repairs.extend(self.rota.restore(session, &applied.render).await?);
+        Ok(repairs)
+    }
+
     /// Gives up on ops for the live worker.
     pub(super) fn owe_reload(
         &mut self,

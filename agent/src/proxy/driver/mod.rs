@@ -4,14 +4,16 @@ mod apply;
 mod health_state;
 mod mend;
 mod reload;
+mod revival;
 mod upkeep;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
 use shared::proxy::render::Render;
@@ -23,12 +25,15 @@ use super::KEEPER_DIR;
 use super::binary::Haproxy;
 use super::old_workers::OldWorkers;
 use super::renders::{Renders, Stored};
+use super::server_settings::Rota;
 use super::session::Sockets;
 use super::traffic::TrafficWatch;
+use super::tunables::Tunables;
 use super::worker::Worker;
 use crate::Settings;
 use crate::keeper::{Keepers, Kept};
 
+const WORKERS_GROUP: &str = "tidewall-haproxy";
 const LINEAGE_FILE: &str = "lineage.json";
 /// How soon a reload by someone else is noticed.
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
@@ -41,6 +46,8 @@ struct Lineage {
     running: Option<Digest>,
     listeners: BTreeSet<SocketAddr>,
     reload_count: u64,
+    /// As that worker began.
+    tunables: Option<Tunables>,
 }
 
 pub struct Driver {
@@ -59,6 +66,9 @@ pub struct Driver {
     worker: Option<Worker>,
     old_workers: OldWorkers,
     traffic: TrafficWatch,
+    rota: Rota,
+    is_full: bool,
+    next_load_check: Instant,
     /// What the worker holds while a reload is owed, if that is known.
     worker_ops: Option<Digest>,
     /// Whether the worker has been read since anything last went wrong.
@@ -81,10 +91,21 @@ pub struct Driver {
     last_drift: Vec<String>,
 }
 
+/// An old worker connects to sockets in this folder, and whoever can do so can claim any address.
+/// So it is open to HAProxy's own group, and to no service.
+fn let_workers_through(dir: &Path) -> anyhow::Result<()> {
+    let group = nix::unistd::Group::from_name(WORKERS_GROUP)?
+        .with_context(|| format!("the host has no group {WORKERS_GROUP}"))?;
+    crate::accounts::open_to_group(dir, group.gid.as_raw())
+}
+
 impl Driver {
     pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
         let haproxy = Haproxy::locate(settings.haproxy.as_deref())?;
         disk::create_private_dir(&dir.join(KEEPER_DIR))?;
+        if settings.keepers == Keepers::Units {
+            let_workers_through(&dir)?;
+        }
         let renders = Renders::open(&dir)?;
         let applied = renders.current_folder().and_then(|folder| {
             let complain =
@@ -106,6 +127,9 @@ impl Driver {
             worker: None,
             old_workers: OldWorkers::default(),
             traffic: TrafficWatch::default(),
+            rota: Rota::default(),
+            is_full: false,
+            next_load_check: now,
             worker_ops: None,
             surveyed: false,
             health_state: None,
@@ -212,7 +236,9 @@ impl Driver {
             report.inventory = worker.inventory.clone();
             report.traffic = self.traffic.state.filter(|_| self.surveyed);
             report.unrouted = worker.unrouted();
-            // The coordinator keeps the last hold on a server, and the live worker's say more.
+            report.unproven = worker.unproven().cloned().collect();
+            report.is_full = self.is_full;
+
             report.lingering = self.old_workers.lingering().chain(worker.lingering()).collect();
             report.pending_backend_deletes = worker.doomed_backends.iter().cloned().collect();
         }

@@ -1,10 +1,13 @@
 //! Getting a new worker: starting HAProxy, reloading it, and going back if that fails.
 
-use std::net::{SocketAddr, TcpListener};
+use std::collections::BTreeSet;
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow, bail};
+use nix::sys::socket::{setsockopt, sockopt};
 use shared::proxy::render::Render;
+use shared::settings::Listen;
 use shared::units::{Period, Timestamp};
 use shared::wire::proxy::WorkerId;
 
@@ -18,15 +21,34 @@ const UNPRIVILEGED_WORKERS: &str = "/usr/share/tidewall/haproxy-user.cfg";
 const FIRST_START_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_START_PAUSE: Duration = Duration::from_secs(5);
 
+/// Whether a listener on `[::]` takes IPv4 clients too. Beside one on `0.0.0.0` it does not.
+fn is_dual(address: &SocketAddr, all: &BTreeSet<SocketAddr>) -> bool {
+    address.ip() == Ipv6Addr::UNSPECIFIED && !all.contains(&Listen::any(address.port()).0)
+}
+
+fn try_bind(address: &SocketAddr, is_dual: bool) -> std::io::Result<()> {
+    if address.ip() != Ipv6Addr::UNSPECIFIED || is_dual {
+        return TcpListener::bind(address).map(drop);
+    }
+    let socket = tokio::net::TcpSocket::new_v6()?;
+    socket.set_reuseaddr(true)?;
+    setsockopt(&socket, sockopt::Ipv6V6Only, &true)?;
+    socket.bind(*address)
+}
+
 impl Driver {
     /// HAProxy's own check does not bind, and a reload that cannot bind closes the live ports for
     /// about two seconds. This socket has no SO_REUSEPORT, so another HAProxy is found too.
     pub(super) fn check_binds(&self, render: &Render) -> anyhow::Result<()> {
+        let binds = &render.core().binds;
         let ours = |address: &SocketAddr| {
             let overlaps = |held: &SocketAddr| {
+                let is_any = held.ip().is_unspecified() || address.ip().is_unspecified();
                 held.ip() == address.ip()
-                    || held.ip().is_unspecified()
-                    || address.ip().is_unspecified()
+                    || (is_any
+                        && (held.is_ipv4() == address.is_ipv4()
+                            || is_dual(held, &self.lineage.listeners)
+                            || is_dual(address, binds)))
             };
             self.master.is_some()
                 && self
@@ -35,10 +57,10 @@ impl Driver {
                     .iter()
                     .any(|held| held.port() == address.port() && overlaps(held))
         };
-        for address in &render.core().binds {
-            match TcpListener::bind(address) {
+        for address in binds {
+            match try_bind(address, is_dual(address, binds)) {
                 Err(error) if error.kind() == std::io::ErrorKind::AddrInUse && ours(address) => {}
-                bound => drop(bound.with_context(|| format!("cannot listen on {address}"))?),
+                bound => bound.with_context(|| format!("cannot listen on {address}"))?,
             }
         }
         Ok(())
@@ -56,6 +78,7 @@ impl Driver {
             env: Default::default(),
             folder: self.dir.clone(),
             stop_grace: Period::seconds(1),
+            stop_signal: None,
             confinement: Default::default(),
             hidden: Vec::new(),
             runs_once: false,

@@ -6,11 +6,12 @@ use anyhow::anyhow;
 use shared::wire::proxy::Rejection;
 use transport::disk::{self, Survives};
 
-use super::{Driver, LINEAGE_FILE, Lineage};
+use super::{Driver, IDLE_PAUSE, LINEAGE_FILE, Lineage};
 use crate::keeper::{self, Ending};
 use crate::proxy::KEEPER_DIR;
 use crate::proxy::session::Session;
 use crate::proxy::survey::Scope;
+use crate::proxy::tunables::{Load, Tunables};
 use crate::proxy::worker::Worker;
 
 /// A reload by someone else leaves the sockets unanswered for a moment.
@@ -43,7 +44,17 @@ impl Driver {
     }
 
     async fn upkeep(&mut self) -> anyhow::Result<()> {
-        let mut session = self.contact().await?;
+        let was_suspended = self.wake_suspended();
+        let mut session = match self.contact().await {
+            Err(error) if !error.is::<tokio::time::error::Elapsed>() => {
+                self.replace_deaf_worker().await.map_err(|_| error)?;
+                self.contact().await?
+            }
+            session => session?,
+        };
+        if was_suspended {
+            self.replace_woken_worker()?;
+        }
         let Some(applied) = self.applied.clone() else { return Ok(()) };
         match session.take() {
             None if Instant::now() < self.next_start => return Ok(()),
@@ -96,7 +107,7 @@ impl Driver {
             }
         }
         let how = match keeper::collect(&self.dir.join(KEEPER_DIR)).await {
-            Ending::Stopped => "was stopped".into(),
+            Ending::Stopped | Ending::Killed => "was stopped".into(),
             Ending::Failed(cause) => cause.to_string(),
         };
         self.went_wrong(&anyhow!("HAProxy {how}"));
@@ -107,13 +118,16 @@ impl Driver {
     /// Takes up with a worker that this agent has not spoken to before.
     pub(super) async fn meet(&mut self, session: &mut Session) -> anyhow::Result<()> {
         self.surveyed = false;
-        self.worker = Some(Worker::meet(session).await?);
+        let (worker, tunables) = (Worker::meet(session).await?, Tunables::read(session).await?);
+        self.worker = Some(worker);
         self.changed_at = Instant::now();
         if self.lineage.worker.as_ref() == Some(&session.worker) {
+            self.lineage.tunables.get_or_insert(tunables);
             return Ok(());
         }
         let master = self.master.as_ref().map(|master| master.pid);
         self.lineage = Lineage {
+            tunables: Some(tunables),
             worker: Some(session.worker.clone()),
             master,
             running: self.render().map(|render| render.id()),
@@ -131,8 +145,22 @@ impl Driver {
         Ok(())
     }
 
+    /// A listener that is closed or throttled does not wait for the next check of drift.
+    async fn check_load(&mut self, session: &mut Session) -> anyhow::Result<()> {
+        if Instant::now() >= self.next_load_check {
+            self.next_load_check = Instant::now() + IDLE_PAUSE / 2;
+            let load = Load::read(session).await?;
+            self.is_full = load.is_full;
+            if self.lineage.tunables.as_ref().is_some_and(|it| !it.repairs(&load).is_empty()) {
+                self.next_drift_check = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
     /// Brings the worker's facts up to date, mending what has drifted.
     async fn observe(&mut self, mut session: Session) -> anyhow::Result<()> {
+        self.check_load(&mut session).await?;
         let routine =
             self.surveyed && Instant::now() >= self.next_drift_check && !self.reload_owed();
         if routine {
@@ -141,9 +169,17 @@ impl Driver {
         }
         if (routine || !self.surveyed) && !self.reload_owed() {
             self.next_drift_check = Instant::now() + self.drift_interval;
-            match self.mend(&mut session, &Scope::default()).await {
-                Ok(ops) if routine => self
-                    .note_drift(ops.iter().map(|op| format!("the worker lacked {op}")).collect()),
+            let mended = async {
+                let ops = self.mend(&mut session, &Scope::default()).await?;
+                let mut lacks: Vec<_> = ops.iter().map(ToString::to_string).collect();
+                if routine {
+                    lacks.extend(self.restore_settings(&mut session).await?);
+                }
+                anyhow::Ok(lacks)
+            };
+            match mended.await {
+                Ok(lacks) if routine => self
+                    .note_drift(lacks.iter().map(|it| format!("the worker lacked {it}")).collect()),
                 Ok(_) => {}
                 Err(error)
                     if error.is::<std::io::Error>()

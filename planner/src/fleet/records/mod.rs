@@ -32,6 +32,7 @@ use shared::ids::{
     ServiceName, TokenName,
 };
 use shared::plan::Plan;
+use shared::proxy::render::RenderFormat;
 use shared::route::Host;
 use shared::secret::SecretName;
 use shared::service::{Count, ServiceSpec};
@@ -64,6 +65,8 @@ pub struct Settings {
     pub fleet_revision: Revision,
     pub proxy: Arc<ProxySpec>,
     pub proxy_revision: Revision,
+    #[serde(default = "RenderFormat::unnamed")]
+    pub render_format: RenderFormat,
     /// Certificates that `proxy` no longer has. They are served until the routes have switched.
     #[serde(default)]
     pub outgoing_certificates: Vec<Certificate>,

@@ -1,12 +1,14 @@
 //! Nodes, and the volumes on them.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use shared::digest::Digest;
 use shared::ids::{NodeId, NodeName};
 use shared::service::Count;
 use shared::units::{Period, Timestamp};
 use shared::volume::{HostPath, VolumeId};
-use shared::wire::node::{Grant, HostFacts, NodeRole};
+use shared::wire::node::{Feature, Grant, HostFacts, HostReport, NodeRole};
 
 use super::Service;
 
@@ -24,6 +26,11 @@ pub struct Node {
     #[serde(default)]
     pub admission: Admission,
     pub joined_at: Timestamp,
+    /// As its agent last reported them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub features: BTreeSet<Feature>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_ipv6: bool,
 }
 
 /// What a node may run. Each step also forbids what those before it do.
@@ -101,6 +108,11 @@ impl Node {
     /// A clock that has been set back far must not keep it new until the clock has caught up.
     pub fn is_newer_than(&self, age: Period, now: Timestamp) -> bool {
         now.since(self.joined_at).max(self.joined_at.since(now)) < age
+    }
+
+    /// Whether the record says what the node's agent does.
+    pub fn agrees_with(&self, host: &HostReport) -> bool {
+        (&self.features, self.has_ipv6) == (&host.features, host.has_ipv6)
     }
 
     pub fn has_role(&self, role: NodeRole) -> bool {

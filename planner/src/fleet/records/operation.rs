@@ -10,9 +10,10 @@ use shared::edge::ProxySpec;
 use shared::group::GroupSpec;
 use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, RequestId, ServiceName};
 use shared::plan::Mode;
+use shared::proxy::render::RenderFormat;
 use shared::secret::SecretName;
 use shared::settings::FleetSpec;
-use shared::status::{Failure, OperationState};
+use shared::status::{Cuts, Failure, OperationState};
 use shared::units::Timestamp;
 use shared::volume::VolumeId;
 
@@ -82,6 +83,8 @@ pub struct Operation {
     /// Once set, the stages run again towards `previous`.
     pub failure: Option<Failure>,
     pub previous: Arc<Previous>,
+    #[serde(default)]
+    pub cuts: Cuts,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
 }
@@ -92,6 +95,8 @@ pub struct Previous {
     pub services: BTreeMap<ServiceName, Arc<Service>>,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub render_format: Option<RenderFormat>,
     #[serde(default)]
     pub nodes: BTreeMap<NodeId, Admission>,
     #[serde(default)]

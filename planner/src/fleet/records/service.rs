@@ -13,6 +13,7 @@ use shared::route::Route;
 use shared::service::{Count, RunSpec, ServiceSpec};
 use shared::units::Resources;
 use shared::volume::VolumeId;
+use shared::wire::node::NodeRole;
 use shared::wire::replica::Origin;
 
 use super::Node;
@@ -90,6 +91,14 @@ impl Service {
         self.spec.placement.permits(&node.name, &node.grant.labels)
     }
 
+    /// Whether it is a job whose runs may come to the node.
+    pub fn may_run_on(&self, node: &Node) -> bool {
+        self.spec.job.is_some()
+            && !self.leaving
+            && node.has_role(NodeRole::Worker)
+            && self.permits(node)
+    }
+
     pub fn volumes_of(&self, slot: Slot) -> impl Iterator<Item = VolumeId> {
         let names = self.spec.run.volumes.keys();
         names.map(move |name| VolumeId {
@@ -160,6 +169,12 @@ pub struct Replica {
     /// How often it failed before it was first ready.
     #[serde(default)]
     pub failed_starts: u32,
+    /// The process that was last ready has ended, so whatever has its port is no last resort.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_exited: bool,
+    /// The stuck process that its node is to restart, until the replica is ready again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart_pid: Option<u32>,
     /// The operation that started it, which fails if it does.
     pub operation: Option<OperationId>,
 }
@@ -180,6 +195,8 @@ pub enum Phase {
     Serving,
     /// Sick, and disabled in the render until it recovers.
     Benched,
+    /// Stuck, and out of the render until every proxy has drained it. Then it starts again in place.
+    Restarting,
     /// Out of the render, and running until every proxy has drained it.
     Withdrawn,
     Stopping,

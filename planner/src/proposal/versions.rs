@@ -1,0 +1,93 @@
+//! What a plan needs of a fleet that is being upgraded: agents that can do it, and proxies that
+//! have this version's format of configuration.
+
+use shared::edge::ProxySpec;
+use shared::plan::{BlockerCode, ChangeKind, Mode};
+use shared::proxy::render::RenderFormat;
+use shared::service::{RunSpec, ServiceSpec, default_restart_after};
+use shared::text::joined;
+use shared::wire::node::{Feature, NodeRole};
+
+use super::Proposer;
+use super::blockers::blocker;
+use crate::fleet::{Node, Target};
+
+const SHOWN_NODES: usize = 5;
+
+/// Each with the key that asks for it.
+fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
+    let needs = [
+        (run.stop_signal.is_some(), Feature::StopSignal, "stop_signal"),
+        (
+            run.health.restart_after != default_restart_after(),
+            Feature::RestartAfter,
+            "health.restart_after",
+        ),
+        (run.http2.is_some(), Feature::Http2Checks, "protocol"),
+    ];
+    needs.into_iter().filter(|(is_needed, ..)| *is_needed).map(|(_, feature, key)| (feature, key))
+}
+
+fn service_key_beyond_v1(spec: &ServiceSpec) -> Option<&'static str> {
+    spec.traffic.sticky.then_some("sticky").or(spec.run.http2.map(|_| "protocol"))
+}
+
+fn proxy_key_beyond_v1(spec: &ProxySpec) -> Option<&'static str> {
+    spec.proxy_protocol.then_some("proxy_protocol")
+}
+
+/// `None` if they all have it.
+fn lacking<'a>(nodes: impl Iterator<Item = &'a Node>, feature: Feature) -> Option<String> {
+    let old: Vec<_> = nodes.filter(|node| !node.features.contains(&feature)).collect();
+    let more = if old.len() > SHOWN_NODES { " and others" } else { "" };
+    let names = joined(old.iter().take(SHOWN_NODES).map(|node| &node.name), ", ");
+    (!old.is_empty())
+        .then(|| format!("needs a newer agent; upgrade Tidewall on {names}{more} first"))
+}
+
+impl Proposer<'_> {
+    pub(super) fn check_versions(&mut self) {
+        let (fleet, drafts) = (self.fleet, &self.drafts);
+        let nodes = || fleet.nodes_by_name().map(|node| -> &Node { node });
+        // An upgrade that is still running may yet be rolled back.
+        let is_v1 = fleet.settings().render_format == RenderFormat::V1
+            || fleet.running_operations().any(|it| it.mode == Mode::UpgradeProxies);
+        let due = |target: &dyn std::fmt::Display, key| {
+            let message = format!(
+                "`{key}` of {target} needs the proxies' new configuration; run `tidewall proxy upgrade` first"
+            );
+            blocker(BlockerCode::UpgradeDue, target, message)
+        };
+
+        let mut found = Vec::new();
+        // Any node may come to run a proxy.
+        if let Some(why) = drafts.render_format.and_then(|_| lacking(nodes(), Feature::Forwarding))
+        {
+            let message = format!("the proxies' new configuration {why}");
+            found.push(blocker(BlockerCode::AgentTooOld, Target::ProxyTable, message));
+        }
+        let key = drafts.proxy.as_deref().and_then(proxy_key_beyond_v1);
+        found.extend(key.filter(|_| is_v1).map(|key| due(&Target::ProxyTable, key)));
+        for draft in
+            drafts.services.iter().filter(|it| it.kind != ChangeKind::Move && !it.new.leaving)
+        {
+            let (service, name) = (&draft.new, draft.new.name());
+            found.extend(
+                service_key_beyond_v1(&service.spec).filter(|_| is_v1).map(|key| due(name, key)),
+            );
+            // A fail-over may put it on any node that its placement allows.
+            let workers =
+                || nodes().filter(|it| it.has_role(NodeRole::Worker) && service.permits(it));
+            for (feature, key) in features_of(&service.spec.run) {
+                if let Some(why) = lacking(workers(), feature) {
+                    found.push(blocker(
+                        BlockerCode::AgentTooOld,
+                        name,
+                        format!("`{key}` of {name} {why}"),
+                    ));
+                }
+            }
+        }
+        self.blockers.extend(found);
+    }
+}

@@ -1,0 +1,165 @@
+//! A deployment succeeds only once every proxy has loaded it, and can really serve its services.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use shared::ids::{NodeId, ServiceName};
+use shared::plan::{Mode, PlanKind};
+use shared::proxy::BACKEND_PREFIX;
+use shared::status::Failure;
+use shared::units::{Moment, Period};
+use shared::wire::Fence;
+
+use super::deadlines::{Clock, longest_deadline};
+use super::{Rollout, Step};
+use crate::fleet::{EdgeImpact, Operation, Service, Stage, Target};
+use crate::observed::NodeView;
+
+/// After a reload, a service that no proxy can reach is down, so the deadline is too long a wait.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Debug, Clone, Default)]
+pub struct Proof {
+    /// Services that a proxy could not serve before the operation, and that are not its to mend.
+    excused: BTreeSet<ServiceName>,
+    /// Since when a proxy has been unable to serve a service, and what is awaited of it.
+    pub unserved: Option<(Moment, String)>,
+    /// The proxies that serve calls, each with the render that it must hold at the end.
+    callers: Option<Vec<(NodeId, Fence)>>,
+}
+
+/// A proxy that routes to none of a service's servers, though some should be well.
+struct Unserved<'a> {
+    proxy: NodeId,
+    service: &'a Service,
+    why: &'a str,
+}
+
+fn is_proved(operation: &Operation) -> bool {
+    operation.mode.kind() == PlanKind::Deployment && operation.failure.is_none()
+}
+
+fn takes_orders(view: &NodeView) -> bool {
+    view.answers() && view.manual().is_none()
+}
+
+/// Of the operation's services, or of all if it changes what they share.
+fn unserved<'a>(step: &'a Step, operation: &Operation) -> Vec<Unserved<'a>> {
+    let (fleet, mut found) = (&*step.fleet, Vec::new());
+    let concerns_all = operation.targets.contains(&Target::ProxyTable);
+    for proxy in fleet.edges().chain(fleet.local_proxies()).map(|node| node.id) {
+        let view = step.observed.node(proxy);
+        let Some(report) = view.proxy().filter(|_| takes_orders(view)) else { continue };
+        for down in report.unrouted.chunk_by(|a, b| a.at.backend == b.at.backend) {
+            let name = down[0].at.backend.as_str().strip_prefix(BACKEND_PREFIX);
+            let Some(service) = name.and_then(|name| fleet.service(&name.parse().ok()?)) else {
+                continue;
+            };
+            let holder = fleet.operation_on_service(service.name());
+            if service.leaving || !holder.map_or(concerns_all, |it| it.id == operation.id) {
+                continue;
+            }
+            let healthy = fleet.replicas_of(service.name()).filter(|it| step.is_healthy(it));
+            let externals = service.published_externals.iter().filter(|it| it.weight > 0);
+            let mut are_down = (healthy.map(|it| view.why_unrouted(it.id).is_some()))
+                .chain(externals.map(|member| down.iter().any(|it| it.at.server == member.name)))
+                .peekable();
+            if are_down.peek().is_some() && are_down.all(|is_down| is_down) {
+                found.push(Unserved { proxy, service, why: &down[0].why });
+            }
+        }
+    }
+    found
+}
+
+impl Proof {
+    pub fn begin(step: &Step, operation: &Operation) -> Self {
+        if !is_proved(operation) {
+            return Self::default();
+        }
+        let services = unserved(step, operation).into_iter().map(|it| it.service);
+        let foreign = services
+            .filter(|it| it.slots.is_empty() || !operation.services().any(|own| own == it.name()));
+        Self { excused: foreign.map(|it| it.name().clone()).collect(), ..Self::default() }
+    }
+}
+
+/// Fails once a proxy has been unable to serve a service for too long.
+pub(super) fn watch(step: &Step, operation: &Operation, clock: &mut Clock) -> Result<(), Failure> {
+    let may_break = operation.impact == EdgeImpact::Refusable;
+    if !is_proved(operation) || !(may_break || operation.stage == Stage::Closing) {
+        return Ok(());
+    }
+    let (proof, now) = (&mut clock.proof, step.now.moment);
+    let since = proof.unserved.take().map_or(now, |(since, _)| since);
+    let mut found = unserved(step, operation).into_iter();
+    let Some(Unserved { proxy, service, why }) =
+        found.find(|it| !proof.excused.contains(it.service.name()))
+    else {
+        return Ok(());
+    };
+    let what = format!(
+        "{} to reach any server of {} ({why})",
+        step.fleet.node_name(proxy),
+        service.name()
+    );
+    let deadline = longest_deadline(step.fleet, operation);
+    let patience = if may_break { deadline.min(Period::from(PATIENCE)) } else { deadline };
+    if now >= since + patience {
+        return Err(Failure::because(format!("gave up after {patience} of waiting for {what}")));
+    }
+    proof.unserved = Some((since, what));
+    clock.look_again_at(since + patience);
+    Ok(())
+}
+
+impl Rollout {
+    /// For the last stage: a proxy that has yet to load its calls, or to check its servers.
+    pub(super) fn unproven_proxy(
+        &self,
+        step: &Step,
+        operation: &Operation,
+        clock: &mut Clock,
+    ) -> Option<NodeId> {
+        if !is_proved(operation) {
+            return None;
+        }
+        let first_orders = clock.first_orders;
+        let callers =
+            clock.proof.callers.get_or_insert_with(|| self.renders_for_calls(step, operation));
+        let can_answer = |id: NodeId| {
+            let view = step.observed.node(id);
+            let rejection = view.proxy().and_then(|proxy| proxy.rejection.as_ref());
+            step.fleet.node(id).is_some_and(|node| step.fleet.has_proxy(node))
+                && takes_orders(view)
+                && rejection.is_none_or(|it| it.fence.covers(first_orders))
+        };
+        let behind = callers
+            .iter()
+            .find(|(id, render)| can_answer(*id) && !step.observed.node(*id).holds(*render));
+        let edges = step.fleet.edges().filter(|_| operation.impact != EdgeImpact::None);
+        let mut concerned = edges.map(|edge| edge.id).chain(callers.iter().map(|(id, _)| *id));
+        let is_checking = |id: &NodeId| {
+            can_answer(*id)
+                && step.observed.node(*id).proxy().is_some_and(|it| !it.unproven.is_empty())
+        };
+        behind.map(|(id, _)| *id).or_else(|| concerned.find(is_checking))
+    }
+
+    fn renders_for_calls(&self, step: &Step, operation: &Operation) -> Vec<(NodeId, Fence)> {
+        let fleet = &*step.fleet;
+        let mut nodes: BTreeSet<_> =
+            operation.services().flat_map(|name| fleet.callers_of(name)).collect();
+        let services = operation.services().filter_map(|name| fleet.service(name));
+        for service in services.chain(operation.previous.services.values()) {
+            if !service.spec.run.uses.is_empty() {
+                nodes.extend(service.slots.iter().map(|slot| slot.node));
+                nodes.extend(fleet.proxies_for_job(service));
+            }
+        }
+        if operation.mode == Mode::UpgradeProxies {
+            nodes.extend(fleet.local_proxies().map(|node| node.id));
+        }
+        nodes.into_iter().filter_map(|id| Some((id, self.routing_of(fleet.node(id)?)))).collect()
+    }
+}

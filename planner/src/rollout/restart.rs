@@ -1,0 +1,70 @@
+//! Restarts replicas that are stuck: in place, drained first, and one of a service at a time.
+
+use shared::units::Moment;
+use shared::wire::proxy::Hold;
+use shared::wire::replica::RunState;
+
+use super::WaitKind;
+use super::handover::Handover;
+use crate::fleet::{Phase, Replica, Service};
+use crate::lapses::Lapse;
+
+impl Handover<'_, '_> {
+    /// That of a process which is stuck, and which its node has not been told to restart.
+    fn stuck_pid(&self, replica: &Replica) -> Option<u32> {
+        let report = self.step.observed.replica(replica)?;
+        let is_stuck =
+            report.state == RunState::Stuck && !self.step.observed.node(replica.node).lost;
+        report.pid.filter(|pid| is_stuck && replica.restart_pid != Some(*pid))
+    }
+
+    pub(super) fn restart_one_stuck(&mut self, service: &Service) {
+        let own =
+            || self.step.fleet.replicas_of(service.name()).filter(|it| !it.phase.is_retiring());
+        let Some(next) = own().filter(|it| self.stuck_pid(it).is_some()).min_by_key(|it| it.slot)
+        else {
+            return;
+        };
+        let is_present = |it: &&Replica| !self.step.observed.node(it.node).lost;
+        if own().filter(is_present).any(|it| it.phase == Phase::Restarting) {
+            return;
+        }
+        let unrecovered: Vec<_> =
+            own().filter(is_present).filter(|it| it.restart_pid.is_some()).cloned().collect();
+        let next = next.clone();
+        if let Some(until) = self.end_of_pause(service, &unrecovered) {
+            return self.wait(&next, WaitKind::Restart { until }, next.node);
+        }
+        self.log(&next, "is stuck, so it is drained and restarted");
+        self.enter(next, Phase::Restarting);
+    }
+
+    /// A restart that has not helped points to a cause outside the replicas, so each one doubles
+    /// the wait for the next.
+    fn end_of_pause(&mut self, service: &Service, unrecovered: &[Replica]) -> Option<Moment> {
+        const MOST_DOUBLINGS: usize = 4;
+        let last = unrecovered.iter().map(|replica| self.stamp(replica).since).max()?;
+        let factor = 1 << (unrecovered.len() - 1).min(MOST_DOUBLINGS);
+        let until = last + service.spec.update.deadline.duration() * factor;
+        (self.step.now.moment < until).then_some(until)
+    }
+
+    /// A silent proxy holds it no longer than `drain`: the replica serves nobody well anyway.
+    pub(super) fn drain_for_restart(&mut self, service: &Service, replica: Replica) {
+        let stamp = self.stamp(&replica);
+        let until = stamp.since + service.spec.drain;
+        let unconfirmed = self.step.proxy_not_withdrawn(&replica, stamp.fence);
+        let holder = unconfirmed
+            .map(|proxy| (proxy, Hold::StillRouted))
+            .or_else(|| self.step.proxy_not_drained(&replica));
+        if let Some((proxy, hold)) = holder.filter(|_| replica.exposed) {
+            if self.step.now.moment < until {
+                return self.wait(&replica, WaitKind::Drain { hold, until }, proxy);
+            }
+            self.step.fleet.touched.lapses.push(Lapse::DrainExpired(service.name().clone()));
+        }
+        let restart_pid = self.step.observed.replica(&replica).and_then(|report| report.pid);
+        self.log(&replica, "restarting");
+        self.enter(Replica { restart_pid, ..replica }, Phase::Starting);
+    }
+}
