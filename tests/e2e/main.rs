@@ -17,8 +17,10 @@ mod endurance;
 mod examples;
 mod exec;
 mod failed_versions;
+mod forwarding;
 mod ha;
 mod handover;
+mod health;
 mod import;
 mod installed;
 mod limits;
@@ -43,8 +45,12 @@ mod request_limits;
 mod scaling;
 mod schemas;
 mod security;
+mod sessions;
 mod state;
+mod stopping;
 mod stores;
+mod traffic;
+mod tunables;
 mod volumes;
 mod workloads;
 
@@ -145,7 +151,11 @@ fn stalling(fleet: &Scratch, name: &str, version: &str, more: &str) -> String {
             fleet.path(name).display().to_string() + step
         )
     };
-    let script = format!("{}; trap : TERM; ./workload; {}", stall(".start"), stall(".stop"));
+    let script = format!(
+        "{}; trap 'kill $!' TERM; ./workload & wait; wait; {}",
+        stall(".start"),
+        stall(".stop")
+    );
     kit::service(name, version, &format!("stop_grace = \"60s\"\n{more}"))
         .replace("[\"./workload\"]", &format!("[\"sh\", \"-c\", {script:?}]"))
 }

@@ -1,14 +1,12 @@
-//! Reloads: who needs one, how they are paced, and what an old worker still holds.
+//! Reloads: who needs one, and how they are paced.
 
-use std::time::{Duration, Instant};
-
-use kit::http::{self, Connection};
+use kit::http;
 use kit::{DevFleet, Load, haproxy, is_running, items, service};
 
-use crate::{BRANCHES, Held, await_wait, fleet, fleet_on, pid};
+use crate::{BRANCHES, fleet, fleet_on, pid};
 
 /// The long idle timeouts keep a slow machine from closing the connections that tests hold.
-fn force_reload(fleet: &DevFleet, round: u32) {
+pub fn force_reload(fleet: &DevFleet, round: u32) {
     let proxy = format!(
         "[proxy]\ntimeouts = {{ request = \"5m\", keep_alive = \"5m\", client = \"{}s\" }}",
         300 + round
@@ -28,86 +26,6 @@ fn forced_reloads_under_load_fail_no_request() {
     }
     load.finish_without_failures();
     assert_eq!(fleet.reloads(), before.iter().map(|count| count + 10).collect::<Vec<_>>());
-}
-
-/// `open` leaves something in each proxy's worker; after a reload, `finish` ends it. Until the last
-/// has ended, the replica that only old workers know must not be stopped.
-fn an_old_worker_holds_the_stop<T>(open: impl Fn(&DevFleet, usize) -> T, finish: impl Fn(T, u64)) {
-    let Some(fleet) = fleet_on(&BRANCHES).map(|fleet| fleet.nodes(1).start()) else { return };
-    fleet.apply(&(service("web", "v1", "drain = \"5m\"") + &service("other", "v1", ""))).ok();
-    force_reload(&fleet, 0);
-    let old = pid(&fleet.replicas("web")[0]);
-    let opened: Vec<_> = (0..fleet.proxies().len()).map(|index| open(&fleet, index)).collect();
-    force_reload(&fleet, 1);
-    let update = fleet.start_apply(&service("web", "v2", "drain = \"5m\""));
-    // The wait names the first proxy that holds it, so each in turn is shown to hold it.
-    for (index, opened) in opened.into_iter().enumerate() {
-        await_wait(&fleet, &format!("to drain on edge-{} (HAProxy's old worker", index + 1));
-        fleet.kill_daemons(&[format!("edge-{}", index + 1)]);
-        await_wait(&fleet, &format!("to drain on edge-{} (HAProxy's old worker", index + 1));
-        assert_eq!(http::get(fleet.proxy(index), "web.test", "/").unwrap().word(0), "v2");
-        finish(opened, old);
-    }
-    update.wait().ok();
-    assert!(!is_running(old));
-}
-
-fn last_request(mut connection: Connection, old: u64) {
-    let response = connection.request("POST", "web.test", "/", "x").unwrap();
-    assert_eq!((response.status, response.word(3)), (200, &*old.to_string()));
-}
-
-#[test]
-fn an_old_worker_holds_the_stop_for_a_ten_second_request() {
-    an_old_worker_holds_the_stop(
-        |fleet, index| (Held::begin(fleet, fleet.proxy(index), "web.test"), Instant::now()),
-        |(held, began), old| {
-            kit::until("it has lasted 10 s", || {
-                began.elapsed() >= Duration::from_secs(10) || !is_running(old)
-            });
-            held.succeeds();
-        },
-    );
-}
-
-#[test]
-fn an_old_worker_holds_the_stop_for_a_connection_that_has_sent_nothing() {
-    an_old_worker_holds_the_stop(
-        |fleet, index| {
-            let accepted = || {
-                let info = haproxy::admin(&fleet.proxy_dir(index), "show info");
-                info.lines().any(|line| line == "CurrConns: 1")
-            };
-            let connection = Connection::open(fleet.proxy(index)).unwrap();
-            kit::until("the worker has accepted it", accepted);
-            connection
-        },
-        last_request,
-    );
-}
-
-#[test]
-fn an_old_worker_holds_the_stop_for_a_request_after_a_long_response_from_another_backend() {
-    an_old_worker_holds_the_stop(
-        |fleet, index| {
-            // The headers go out before the reload, so they cannot say `connection: close`.
-            let (mut connection, file) = (
-                Connection::open(fleet.proxy(index)).unwrap(),
-                fleet.write(&format!("body-{index}"), ""),
-            );
-            connection
-                .send("GET", "other.test", &format!("/late-body?{}", file.display()), "", "")
-                .unwrap();
-            std::io::BufRead::fill_buf(&mut connection.0).unwrap();
-            (connection, file)
-        },
-        |(mut connection, file), old| {
-            std::fs::remove_file(file).unwrap();
-            let response = connection.receive().unwrap();
-            assert_eq!((response.word(1), response.header("connection")), ("other", None));
-            last_request(connection, old);
-        },
-    );
 }
 
 #[test]
@@ -169,4 +87,27 @@ fn while_a_reload_waits_its_turn_other_changes_reach_the_worker() {
     update.wait().ok();
     assert_eq!(fleet.reloads(), [reloads[0] + 1]);
     load.finish_without_failures();
+}
+
+#[test]
+fn no_run_of_a_job_or_a_hook_reloads_a_proxy_that_its_plan_did_not_name() {
+    let fleet = fleet().nodes(2).start();
+    let services = service("api", "v1", "")
+        + &service("db", "v1", "")
+        + &service("web", "v1", "replicas = 2\nuses = ['api']");
+    fleet.apply(&services).ok();
+    let before = fleet.reloads();
+    let job = "[job.report]\ncommand = ['true']\nuses = ['db']\n";
+    fleet.apply(job).ok().says("node-1: reloads").says("node-2: reloads");
+    let planned = fleet.reloads();
+    assert_eq!(planned, [before[0], before[1] + 1, before[2] + 1]);
+    fleet.run(&["run", "report"]).ok();
+
+    let hooked = |version| service("admin", version, "uses = ['web']\nbefore_deploy = ['true']");
+    fleet.apply(&hooked("v1")).ok();
+    let with_admin = fleet.reloads();
+    assert_eq!(with_admin[1] + with_admin[2], planned[1] + planned[2] + 1);
+    fleet.apply(&hooked("v2")).ok();
+    fleet.run(&["run", "report"]).ok();
+    assert_eq!(fleet.reloads(), with_admin);
 }

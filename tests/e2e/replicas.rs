@@ -39,10 +39,14 @@ fn a_crashed_replica_restarts_in_place_and_shows_why() {
 }
 
 #[test]
-fn an_unhealthy_replica_is_restarted() {
+fn an_only_replica_that_is_stuck_is_restarted() {
     let fleet = fleet().nodes(1).start();
     fleet
-        .apply(&service("web", "v1", "health = { path = \"/healthz\", interval = \"50ms\" }"))
+        .apply(&service(
+            "web",
+            "v1",
+            "health = { path = \"/healthz\", interval = \"50ms\", restart_after = \"200ms\" }",
+        ))
         .ok();
     let old = fleet.replicas("web").remove(0);
     fleet.get("web.test", "/sick");

@@ -26,9 +26,36 @@ pub fn a_service_reaches_only_what_is_its_own(hosts: &Hosts) {
     let on_terminal = "script -qec \"tidewall exec web -- sh -c 'stat -c %U \\$(tty)'\" /dev/null";
     host.sh(on_terminal).says("tw-web");
 
+    // Whoever reaches the socket by which old workers forward can claim any address.
+    let forward_as = |user: &str| {
+        host.try_sh(&format!(
+"printf 'PROXY TCP4 192.0.2.7 192.0.2.1 1 80\\r\\nGET /?echo HTTP/1.0\\r\\nhost: web.test\\r\\n\\r\\n' |
+setpriv --reuid {user} --regid {user} --clear-groups perl -MIO::Socket::UNIX -e '
+$s = IO::Socket::UNIX->new(shift) or die $!; print $s <STDIN>; print <$s>' /var/lib/tidewall/agent/proxy/next.sock"
+))
+    };
+    forward_as("tidewall-haproxy").ok().says("x-forwarded-for: 192.0.2.7");
+    forward_as("tw-web").says("Permission denied");
+    let mut idle = hosts.network(0).within(|| kit::http::Connection::open(super::PROXY)).unwrap();
+    assert_eq!(idle.request("GET", "web.test", "/", "").unwrap().status, 200);
+    host.sh("systemctl reload tidewall-haproxy");
+    let worker = &status["proxies"][0]["worker_pid"];
+    eventually("the worker is old", || {
+        let now = super::status(hosts);
+        kit::items(&now["proxies"][0]["old_worker_pids"]).contains(worker).then_some(()).ok_or(now)
+    });
+    assert_eq!(idle.request("POST", "web.test", "/", "x").unwrap().status, 200);
+
     // Every file and socket that the two daemons have, and one that is open to all.
     let paths = host.sh("find /var/lib/tidewall -mindepth 1 ! -type l; echo /etc/passwd").stdout;
-    for part in ["membership.json", "master.sock", "ca.key", &format!("{web}/work/workload")] {
+    for part in [
+        "membership.json",
+        "master.sock",
+        "next.sock",
+        "next-calls.sock",
+        "ca.key",
+        &format!("{web}/work/workload"),
+    ] {
         assert!(paths.contains(part), "{part}: {paths}");
     }
     let name = "a-service-whose-name-is-too-long-for-a-user";

@@ -23,6 +23,8 @@ pub fn a_worker_hands_over_before_it_reboots(hosts: &mut Hosts) {
     let away = status(hosts);
     assert_eq!(services_on(&away, "host-2"), [""; 0]);
     assert_ne!(node_state(&away, "host-2"), Some("ready"));
+    let db = kit::items(&away["services"]).iter().find(|it| it["name"] == "db").unwrap();
+    assert_eq!((&db["wanted"], &away["converged"]), (&1.into(), &false.into()));
 
     hosts.start(1);
     assert_eq!(services_on(&settled(hosts), "host-2"), ["db"]);
