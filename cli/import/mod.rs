@@ -35,7 +35,7 @@ const MAX_SERVICES: usize = 200;
 /// A service's keys that some part of the import reads, or that have nothing to say here.
 #[rustfmt::skip]
 const KNOWN_KEYS: &[&str] = &[
-    "image", "build", "command", "entrypoint", "user", "init", "stop_grace_period", "healthcheck",
+    "image", "build", "command", "entrypoint", "user", "init", "stop_grace_period", "stop_signal", "healthcheck",
     "environment", "env_file", "ports", "expose", "labels", "depends_on", "links", "volumes",
     "secrets", "configs", "deploy", "scale", "cpus", "mem_limit", "mem_reservation", "pids_limit",
     "container_name", "networks", "restart",

@@ -110,7 +110,9 @@ pub fn commands(
             draft.set(key, words, node);
         }
     }
-    for (from, to) in [("user", "user"), ("stop_grace_period", "stop_grace")] {
+    for (from, to) in
+        [("user", "user"), ("stop_grace_period", "stop_grace"), ("stop_signal", "stop_signal")]
+    {
         let Some(node) = service.node.get(from) else { continue };
         draft.set(to, text(&compose.text(node)?), node);
     }
