@@ -29,9 +29,10 @@ mod volumes;
 use std::path::Path;
 
 use anyhow::Context;
-pub use host::last_reboot;
+pub use host::{Obeyed, last_reboot};
+pub use logs::reader::Reader as LogReader;
 pub use member::{Member, erase, unenforced_limits};
-use membership::Membership;
+pub use membership::Membership;
 pub use replicas::supervisor;
 use reports::Reporter;
 pub use settings::Settings;

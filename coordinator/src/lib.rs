@@ -19,7 +19,7 @@ mod retention;
 mod station;
 pub mod store;
 mod transfer;
-mod vault;
+pub mod vault;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

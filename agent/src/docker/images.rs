@@ -27,7 +27,7 @@ const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(60);
 
 /// An image that this agent brought. The file's time is that of its last use.
 #[derive(Serialize, Deserialize)]
-struct Receipt {
+pub struct Receipt {
     reference: String,
     id: String,
     /// A name that came with its archive, and that Docker did not have before.

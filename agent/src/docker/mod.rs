@@ -12,7 +12,7 @@ mod images;
 use std::net::IpAddr;
 
 pub use engine::{DEFAULT_SOCKET, Docker};
-pub use images::Images;
+pub use images::{Images, Receipt};
 
 /// The host's address on Docker's default bridge.
 pub fn bridge_address() -> Option<IpAddr> {

@@ -6,7 +6,7 @@ mod reboot;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use reboot::{RebootMethod, Reboots, last_reboot};
+pub use reboot::{Obeyed, RebootMethod, Reboots, last_reboot};
 
 use crate::Settings;
 use crate::reports::Reporter;

@@ -35,7 +35,7 @@ pub enum Pretence {
 
 /// The last order, stored before it is obeyed.
 #[derive(Serialize, Deserialize)]
-struct Obeyed {
+pub struct Obeyed {
     order: RebootId,
     /// The host's boot, which is to end. `None` if only the agent is.
     boot: Option<String>,

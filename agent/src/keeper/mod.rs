@@ -75,7 +75,7 @@ impl Launch {
 
 /// Written by the keeper once the program runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Started {
+pub struct Started {
     keeper: tree::Stamp,
     program: u32,
 }

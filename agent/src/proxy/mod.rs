@@ -25,6 +25,8 @@ use std::sync::Arc;
 use actix::prelude::*;
 pub use binary::Haproxy;
 use driver::Driver;
+pub use driver::Lineage;
+pub use renders::{Manifest, Renders};
 pub(crate) use session::Sockets;
 use shared::proxy::render::Render;
 use shared::wire::Problem;

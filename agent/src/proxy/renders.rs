@@ -40,7 +40,7 @@ pub struct Note {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub struct Manifest {
     files: Vec<(FileName, Digest)>,
     note: Note,
 }

@@ -40,7 +40,7 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 
 /// What is known of the last worker that was seen.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct Lineage {
+pub struct Lineage {
     worker: Option<WorkerId>,
     master: Option<u32>,
     running: Option<Digest>,
