@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test lint bench simulate endurance safeguards chaos haproxies
+.PHONY: deb hosts demo playground test lint bench simulate endurance safeguards chaos haproxies released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -8,7 +8,7 @@ demo:
 
 ## Runs every test. Most wait for daemons much of the time, so more run at once than there are cores.
 TEST_THREADS ?= 4
-test: haproxies hosts playground
+test: haproxies hosts playground released
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
@@ -79,3 +79,14 @@ hosts:
 haproxies:
 	@scripts/install-packages patchelf
 	@scripts/unpack-haproxies target/haproxy
+
+## Builds the released commit as target/released/tidewall, for the test that upgrades a fleet of it.
+released:
+	@scripts/install-packages build-essential git
+	@scripts/build-release target/released
+
+## Has the released binary write a sample of each stored format, into a folder that must be new. It needs Docker.
+SAMPLES ?= tests/formats/v1
+samples: released
+	@scripts/install-packages haproxy busybox-static curl docker-registry etcd-server etcd-client jq openssl pebble sqlite3
+	scripts/write-samples target/released/tidewall $(SAMPLES)
