@@ -6,15 +6,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-/// That build of HAProxy. If it is not to be had, this says so by name, past the output capture.
+/// That build of HAProxy. `None`, with a word that the test is skipped, if it is not to be had.
 pub fn branch(branch: &str) -> Option<PathBuf> {
     let program = crate::repository().join("target/haproxy").join(branch).join("haproxy");
     if !program.exists() {
-        let test = std::thread::current().name().unwrap_or("this run").to_owned();
-        let _ = writeln!(
-            io::stderr(),
-            "SKIPPED: {test} needs HAProxy {branch}; `make haproxies` gets it"
-        );
+        crate::skip(format_args!("HAProxy {branch}, which `make haproxies` gets"));
         return None;
     }
     Some(program)
