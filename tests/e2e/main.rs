@@ -51,6 +51,7 @@ mod stopping;
 mod stores;
 mod traffic;
 mod tunables;
+mod upgrade;
 mod volumes;
 mod workloads;
 

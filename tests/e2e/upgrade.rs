@@ -1,0 +1,245 @@
+//! From the released commit to this one, a daemon at a time and under load.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use kit::tls::{TestCa, leaf};
+use kit::{Load, Ports, Running, Scratch, http, items, service};
+use serde_json::{Value, json};
+
+use crate::{Agent, BINARY, await_node, each, finish, node, run};
+
+/// In the order of their upgrade. The last has a local proxy, which counts as an edge does.
+const NODES: [&str; 4] = ["node-1", "edge-1", "edge-2", "node-2"];
+const NOTICE: &str = "tidewall proxy upgrade";
+
+/// The test runs each daemon itself, since `dev` can start only its own program.
+struct Fleet {
+    // First, so that they end before their folder goes.
+    agents: BTreeMap<&'static str, (Agent, Ports)>,
+    coordinator: Option<Running>,
+    /// Its `binary` is the version of the command line, and of each daemon that is started.
+    cli: Scratch,
+    ports: Ports,
+    ca: Arc<TestCa>,
+}
+
+const HTTP: u16 = 1;
+const HTTPS: u16 = 5;
+
+impl Fleet {
+    fn start(binary: PathBuf, haproxy: &Path) -> Self {
+        let (cli, ports, ca) = (Scratch::new(binary), Ports::claim(), TestCa::quick());
+        let mut fleet = Self { agents: BTreeMap::new(), coordinator: None, cli, ports, ca };
+        fleet.restart_coordinator();
+        for name in NODES {
+            let edge = name.strip_prefix("edge-").map(|it| it.parse::<u16>().unwrap() - 1);
+            let role = if edge.is_some() { "--edge" } else { "--worker" };
+            let (token, ports) = (fleet.cli.run(&["token", "create", role]).ok(), Ports::claim());
+            let mut settings = json!({
+                "name": name,
+                "state_dir": name,
+                "coordinator": fleet.address(0).to_string(),
+                "token": token.stdout.trim(),
+                "port": ports.first,
+                "replica_ports": format!("{}-{}", ports.first + 1, ports.first + 19),
+                "haproxy": haproxy,
+                "reload_interval": "0s",
+            });
+            if let Some(index) = edge {
+                settings["http"] = fleet.address(HTTP + index).to_string().into();
+                settings["loopback_offset"] = index.into();
+            }
+            fleet.cli.write(&format!("{name}.toml"), toml::to_string(&settings).unwrap());
+            let agent = Agent::start(&fleet.cli, name, fleet.agent_command(name));
+            fleet.agents.insert(name, (agent, ports));
+            await_node(&fleet.cli, name, "ready");
+        }
+        fleet.await_calm();
+        fleet
+    }
+
+    fn address(&self, offset: u16) -> SocketAddr {
+        ([127, 0, 0, 1], self.ports.first + offset).into()
+    }
+
+    fn edges(&self, offset: u16) -> [SocketAddr; 2] {
+        [offset, offset + 1].map(|offset| self.address(offset))
+    }
+
+    fn agent_command(&self, name: &str) -> Command {
+        self.cli.command(&["agent", "--settings", &format!("{name}.toml")])
+    }
+
+    fn restart_coordinator(&mut self) {
+        self.coordinator = None;
+        let port = self.ports.first.to_string();
+        let arguments = ["coordinator", "--state-dir", "fleet", "--port", &port];
+        self.coordinator = Some(self.cli.spawn(&arguments));
+        self.await_calm();
+    }
+
+    fn restart_agent(&mut self, name: &'static str) {
+        let command = self.agent_command(name);
+        let (agent, _) = self.agents.get_mut(name).unwrap();
+        agent.process = None;
+        // Or what the old one last reported could pass for the new one's.
+        self.cli.status_once("the agent is missed", |it| node(it, name)["problem"].is_string());
+        agent.process = Some(Running::start(command));
+        self.await_calm();
+    }
+
+    #[track_caller]
+    fn await_calm(&self) {
+        self.cli.status_once("every node answers, and every proxy is in sync", |status| {
+            status["converged"] == true
+                && items(&status["nodes"]).iter().all(|node| node["problem"].is_null())
+                && items(&status["proxies"]).iter().all(|proxy| proxy["in_sync"] == true)
+        });
+    }
+
+    /// The version is in the services, in a route and in the certificate, which is returned.
+    fn write_file(&self, version: &str, more: &str) -> String {
+        let certificate = self.ca.issue(&["secure.test", &format!("{version}.test")]);
+        self.cli.write("site.pem", &certificate);
+        let routes = format!(
+            "route = [\"web.test\", {{ host = \"secure.test\", tls = true }}, \"{version}.test\"]"
+        );
+        let file = [
+            "[fleet]\nlost_after = \"10m\"\n".into(),
+            format!("[proxy]\nhttps = {}\n", self.ports.first + HTTPS),
+            "certificates = [\"site.pem\"]\n".into(),
+            service("api", version, "route = []\nreplicas = 2"),
+            service("web", version, &format!("{routes}\nreplicas = \"global\"\nuses = [\"api\"]")),
+            format!("{more}\n[job.report]\nuses = [\"api\"]\n"),
+            format!("command = [\"sh\", \"-c\", {:?}]\n", self.await_removal("hold")),
+        ];
+        self.cli.write("fleet.toml", file.concat());
+        certificate
+    }
+
+    fn await_removal(&self, file: &str) -> String {
+        format!("while [ -e {} ]; do sleep 0.1; done", self.cli.path(file).display())
+    }
+
+    #[track_caller]
+    fn deploy(&self, version: &str) {
+        let certificate = leaf(&self.write_file(version, ""));
+        run(&self.cli, "apply --yes").ok();
+        self.await_calm();
+        for (plain, secure) in self.edges(HTTP).into_iter().zip(self.edges(HTTPS)) {
+            for path in ["/", "/call?API/"] {
+                let answer = http::get(plain, &format!("{version}.test"), path).unwrap();
+                assert_eq!((answer.status, answer.word(0)), (200, version));
+            }
+            assert_eq!(self.ca.connect(secure, "secure.test").unwrap().1, certificate);
+        }
+    }
+
+    /// One key of each proxy.
+    fn proxies(&self, key: &str) -> Vec<u64> {
+        let status = self.cli.status();
+        items(&status["proxies"]).iter().map(|proxy| proxy[key].as_u64().unwrap()).collect()
+    }
+
+    fn replica_pids(&self) -> Vec<u64> {
+        ["api", "web"]
+            .iter()
+            .flat_map(|it| self.cli.replicas(it))
+            .map(|it| crate::pid(&it))
+            .collect()
+    }
+
+    fn is_upgrade_due(&self) -> bool {
+        self.cli.status()["warnings"].to_string().contains(NOTICE)
+    }
+
+    fn runs(&self) -> Value {
+        run(&self.cli, "job runs report --json").ok().json()["runs"].take()
+    }
+
+    #[track_caller]
+    fn assert_needs_newer_agents(&self, line: &str) {
+        let plan = run(&self.cli, &format!("{line} --yes --json")).exits(1).json();
+        assert!(each(&plan["blockers"], "code").contains(&"agent_too_old"), "{plan:#}");
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        if let Some(coordinator) = self.coordinator.as_ref().filter(|_| std::thread::panicking()) {
+            eprintln!("--- {:?}", coordinator.so_far());
+        }
+    }
+}
+
+#[test]
+fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_told_to() {
+    let released = kit::repository().join("target/released/tidewall");
+    if !released.exists() {
+        return kit::skip("the released binary, which `make released` builds");
+    }
+    let Some(haproxy) = kit::haproxy::branch("2.6") else { return };
+    let mut fleet = Fleet::start(released, &haproxy);
+    fleet.deploy("v1");
+    let hold = fleet.cli.write("hold", "");
+    let follower = fleet.cli.spawn(&["run", "report"]);
+    kit::until("the job runs", || each(&fleet.runs(), "state") == ["running"]);
+    drop(follower);
+
+    let requests = [("GET", "/"), ("POST", "/call?API/"), ("POST", "/call?API/slow?200")];
+    let loads = [
+        Load::of(&fleet.edges(HTTP), "web.test", &requests),
+        Load::over_tls(&fleet.edges(HTTPS), "secure.test", &fleet.ca),
+    ];
+    let (workers, reloads) = (fleet.proxies("worker_pid"), fleet.proxies("reloads"));
+    assert_eq!(workers.len(), NODES.len());
+    let assert_no_reload = |fleet: &Fleet| {
+        assert_eq!((&fleet.proxies("worker_pid"), &fleet.proxies("reloads")), (&workers, &reloads));
+    };
+
+    fleet.cli.binary = BINARY.into();
+    for (step, daemon) in ["coordinator"].into_iter().chain(NODES).enumerate() {
+        let pids = fleet.replica_pids();
+        match daemon {
+            "coordinator" => fleet.restart_coordinator(),
+            name => fleet.restart_agent(name),
+        }
+        loads.iter().for_each(|load| load.await_more(10));
+        assert_eq!(fleet.replica_pids(), pids, "after the upgrade of {daemon}");
+        assert_no_reload(&fleet);
+
+        fleet.write_file("unused", "stop_signal = \"SIGINT\"");
+        if step < NODES.len() {
+            fleet.assert_needs_newer_agents("apply");
+            fleet.assert_needs_newer_agents("proxy upgrade");
+        } else {
+            run(&fleet.cli, "plan").ok();
+        }
+        // With no agent upgraded, with one of each role, and with all.
+        if step % 2 == 0 {
+            fleet.deploy(&format!("v{}", step + 2));
+            assert_no_reload(&fleet);
+        }
+    }
+
+    std::fs::remove_file(hold).unwrap();
+    kit::until("the run that began before has ended", || fleet.runs()[0]["state"] != "running");
+    run(&fleet.cli, "run report").ok();
+    assert_eq!(each(&fleet.runs(), "state"), ["succeeded"; 2]);
+    assert_no_reload(&fleet);
+
+    assert!(fleet.is_upgrade_due());
+    let pids = fleet.replica_pids();
+    run(&fleet.cli, "proxy upgrade --yes").ok();
+    fleet.await_calm();
+    assert!(!fleet.is_upgrade_due());
+    assert_eq!(fleet.replica_pids(), pids);
+    fleet.deploy("v7");
+    let once_more: Vec<_> = reloads.iter().map(|count| count + 1).collect();
+    assert_eq!(fleet.proxies("reloads"), once_more);
+    loads.into_iter().for_each(finish);
+}
