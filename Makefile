@@ -13,9 +13,11 @@ test: haproxies hosts playground released
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
+	@scripts/install-packages gunicorn python3-celery nodejs node-ws
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
+	@scripts/install-python-packages target/grpc grpcio==1.76.0 grpcio-health-checking==1.76.0 protobuf==6.33.1
 	RUST_TEST_THREADS=$(TEST_THREADS) cargo test --locked --workspace --no-fail-fast
 
 ## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
@@ -61,7 +63,7 @@ safeguards:
 ## The fault campaign, on real daemons in network namespaces. It needs root.
 MINUTES ?= 30
 chaos:
-	@scripts/install-packages build-essential haproxy iproute2 etcd-server
+	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs
 	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --profile optimised --test chaos -- --nocapture
 
 ## Builds the Debian package, in target/deb.

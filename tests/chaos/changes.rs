@@ -1,4 +1,4 @@
-//! The operator, who deploys, drains and recycles without a break, and notes what was acknowledged.
+//! The operator, who deploys, reloads, drains and recycles without a break, and notes what was acknowledged.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ const KEPT_OPERATIONS: u64 = 150;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Change {
     Deploy,
+    /// A deploy that also reloads the edges and the local proxies.
+    Reload,
     Drain,
     Uncordon,
     Recycle,
@@ -35,16 +37,22 @@ pub struct Counts {
 pub struct Changes {
     pub counts: BTreeMap<Change, Counts>,
     pub losses: Vec<String>,
+    pub reload_count: u64,
     /// The plan of each acknowledged operation.
     plans: BTreeMap<u64, Value>,
     /// That of the last deploy that succeeded.
     version: u64,
 }
 
-fn fleet_file(site: &Site, version: u64) -> String {
+/// Another `edition` takes a reload of every proxy.
+fn fleet_file(site: &Site, version: u64, edition: u64) -> String {
     let table = |name, more| {
         let receipts = site.fleet.path(RECEIPTS_FILE);
-        let more = format!("env.RECEIPTS = {receipts:?}\nupdate.deadline = \"40s\"\n{more}");
+        let more = format!(
+            "env.RECEIPTS = {receipts:?}\nupdate.deadline = \"40s\"\ntimeouts.response = \"{}ms\"\n\
+             health = {{ path = \"/healthz\", restart_after = \"2s\" }}\n{more}",
+            60_000 + edition
+        );
         service(name, &version.to_string(), &more)
     };
     format!(
@@ -56,12 +64,19 @@ fn fleet_file(site: &Site, version: u64) -> String {
 }
 
 pub fn deploy_the_first_version(site: &Site) {
-    site.fleet.apply(&fleet_file(site, 0)).ok();
+    site.fleet.apply(&fleet_file(site, 0, 0)).ok();
     site.fleet.converged();
 }
 
 pub fn await_convergence(site: &Site) {
     site.fleet.converged();
+}
+
+pub fn reloads_of_edges(site: &Site) -> u64 {
+    let status = site.fleet.converged();
+    let is_edge = |proxy: &&Value| proxy["name"].as_str().unwrap().starts_with("edge-");
+    let edges = items(&status["proxies"]).iter().filter(is_edge);
+    edges.map(|proxy| proxy["reloads"].as_u64().unwrap()).sum()
 }
 
 fn operations(site: &Site) -> Option<Vec<Value>> {
@@ -83,8 +98,8 @@ fn ended_operations(site: &Site) -> Vec<Value> {
 
 pub fn make(site: &Site, end: Instant) -> Changes {
     use Change::*;
-    let mut changes = Changes::default();
-    let turns = (1..).zip([Deploy, Drain, Uncordon, Deploy, Recycle].into_iter().cycle());
+    let (mut changes, mut edition) = (Changes::default(), 0);
+    let turns = (1..).zip([Reload, Drain, Uncordon, Deploy, Recycle].into_iter().cycle());
     // Even a run that is short of time has one of each.
     for (turn, change) in turns.take_while(|(turn, _)| *turn <= 5 || Instant::now() < end) {
         let status = site.fleet.status_once("a coordinator answers", |_| true);
@@ -94,15 +109,18 @@ pub fn make(site: &Site, end: Instant) -> Changes {
         let names: Vec<_> = workers.iter().map(|node| node["name"].as_str().unwrap()).collect();
         let busiest = names.last().unwrap();
         let line = match change {
-            Deploy => {
-                site.fleet.write("fleet.toml", fleet_file(site, turn));
+            Deploy | Reload => {
+                if change == Reload {
+                    edition = turn;
+                }
+                site.fleet.write("fleet.toml", fleet_file(site, turn, edition));
                 "apply fleet.toml".into()
             }
             Drain => format!("node drain {busiest}"),
             Uncordon => format!("node uncordon {}", names.join(" ")),
             Recycle => format!("node recycle {busiest}"),
         };
-        if changes.carry_out(site, change, &line) && change == Deploy {
+        if changes.carry_out(site, change, &line) && matches!(change, Deploy | Reload) {
             changes.version = turn;
             changes.check_version(site);
         }
@@ -155,6 +173,10 @@ impl Changes {
                 self.losses.push(format!("{path} is at version {served} after {}", self.version));
             }
         }
+    }
+
+    pub fn count_reloads(&mut self, site: &Site, before: u64) {
+        self.reload_count = reloads_of_edges(site) - before;
     }
 
     pub fn look_for_losses(&mut self, site: &Site) {

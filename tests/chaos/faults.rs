@@ -8,7 +8,8 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::site::{COORDINATORS, Site, Store};
+use crate::site::{COORDINATORS, EDGES, Site, Store};
+use crate::traffic::PROXY;
 
 pub const LOST_AFTER: Duration = Duration::from_secs(12);
 /// HAProxy's checks have found out by then that a host is back without its replicas.
@@ -32,7 +33,9 @@ pub enum Fault {
     Edge(Harm),
     /// It is cut off from the coordinators until it is lost, and its replicas go on serving.
     WorkerLost,
-    /// Every process of a worker. This one alone is not a fault of the control plane.
+    /// A replica fails its checks and goes on serving, until it is restarted or replaced.
+    ReplicaSick,
+    /// Every process of a worker. This one alone may fail requests.
     HostKilled,
 }
 
@@ -46,6 +49,7 @@ impl std::fmt::Display for Fault {
             Self::Worker(harm) => ("worker's agent", harm),
             Self::Edge(harm) => ("edge's agent", harm),
             Self::WorkerLost => return f.pad("worker cut off until lost"),
+            Self::ReplicaSick => return f.pad("replica failing its checks"),
             Self::HostKilled => return f.pad("host killed"),
         };
         let harm = match harm {
@@ -66,7 +70,7 @@ fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
     use Fault::*;
     use Harm::*;
     let mut deck = vec![Leader(CutOff), Worker(Paused), Edge(Paused), Edge(CutOff)];
-    deck.extend([Worker(CutOff), WorkerLost, HostKilled]);
+    deck.extend([Worker(CutOff), WorkerLost, ReplicaSick, HostKilled]);
     if store == Store::Etcd {
         deck.extend([Standby(Killed), Standby(CutOff), EtcdMember(Killed), EtcdMember(Paused)]);
         deck.extend([EtcdQuorum(Killed), EtcdQuorum(Paused)]);
@@ -83,6 +87,10 @@ pub fn inflict(site: &Site, seed: u64, end: Instant) -> Vec<Spell> {
     loop {
         for fault in deck(site.store, &mut rng) {
             sleep(Duration::from_millis(rng.random_range(500..3000)));
+            if fault == Fault::ReplicaSick && Instant::now() < end {
+                spells.push(sicken_a_replica(site));
+                continue;
+            }
             let victims = choose(site, fault, &mut rng);
             let time = match fault {
                 Fault::WorkerLost => {
@@ -107,6 +115,16 @@ pub fn inflict(site: &Site, seed: u64, end: Instant) -> Vec<Spell> {
     }
 }
 
+fn sicken_a_replica(site: &Site) -> Spell {
+    let (began, fault) = (Instant::now(), Fault::ReplicaSick);
+    let answer =
+        site.network.host(EDGES.start).within(|| kit::http::get(PROXY, "web.test", "/sick"));
+    let pid = answer.unwrap().word(3).parse().expect("a replica answers");
+    println!("{} {fault}: {pid}", crate::report::time_of_day());
+    kit::until("the sick replica is gone", || !kit::is_running(pid));
+    Spell { fault, time: began..Instant::now() }
+}
+
 fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
     let leader = || match site.store {
         Store::Sqlite => format!("coordinator-{}", COORDINATORS.start),
@@ -117,6 +135,7 @@ fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
     };
     let (kind, count, spared) = match fault {
         Fault::Leader(_) => return vec![leader()],
+        Fault::ReplicaSick => return Vec::new(),
         Fault::Standby(_) => ("coordinator-", 1, leader()),
         Fault::EtcdMember(_) => ("etcd-", 1, String::new()),
         Fault::EtcdQuorum(_) => ("etcd-", 2, String::new()),
@@ -137,6 +156,7 @@ fn harm_of(fault: Fault) -> Harm {
         Worker(harm) | Edge(harm) => harm,
         WorkerLost => Harm::CutOff,
         HostKilled => Harm::Killed,
+        ReplicaSick => unreachable!("it harms no daemon"),
     }
 }
 

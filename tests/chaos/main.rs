@@ -7,6 +7,7 @@
 mod changes;
 mod daemons;
 mod faults;
+mod http2;
 mod report;
 mod site;
 mod traffic;
@@ -27,6 +28,9 @@ fn setting<T: std::str::FromStr>(name: &str, usual: T) -> T {
 #[test]
 fn faults_of_the_control_plane_fail_no_request_and_lose_no_change() {
     let Some(network) = Network::new(site::HOST_COUNT) else { return };
+    if !std::path::Path::new(http2::NODE).exists() {
+        return kit::skip("Node.js, which `make test` installs");
+    }
     let length = Duration::from_secs(setting("TIDEWALL_CHAOS_SECONDS", 40)).min(LONGEST);
     let (seed, store) = (setting("TIDEWALL_SEED", 1), setting("TIDEWALL_CHAOS_STORE", Store::Etcd));
     let binary = setting("TIDEWALL_BINARY", env!("CARGO_BIN_EXE_tidewall").to_owned());
@@ -37,6 +41,7 @@ fn faults_of_the_control_plane_fail_no_request_and_lose_no_change() {
         site.while_tended(|| {
             site.build();
             changes::deploy_the_first_version(&site);
+            let reloads = changes::reloads_of_edges(&site);
             let end = Instant::now() + length;
             let (requests, spells, mut changes) = thread::scope(|scope| {
                 let load = traffic::Load::start(scope, &site);
@@ -47,6 +52,7 @@ fn faults_of_the_control_plane_fail_no_request_and_lose_no_change() {
                 (load.finish(), spells, changes)
             });
             changes.look_for_losses(&site);
+            changes.count_reloads(&site, reloads);
             report::judge(&site, &requests, &spells, &changes);
         });
     });

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 
 use shared::units::Timestamp;
 
-use crate::changes::Changes;
+use crate::changes::{Change, Changes};
 use crate::faults::{Fault, Spell};
-use crate::site::Site;
+use crate::site::{EDGES, Site};
 use crate::traffic::{Kind, RECEIPTS_FILE, Request};
 
 /// As in the daemons' logs.
@@ -56,7 +56,8 @@ pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Chan
     for request in requests {
         let (cause, count) = (cause_of(request, spells), receipts.get(&request.number).copied());
         let (number, count) = (request.number, count.unwrap_or(0));
-        assert!(request.failure.is_some() || count > 0, "no replica took request {number}");
+        let is_owed = request.failure.is_none() && request.kind.leaves_a_receipt();
+        assert!(!is_owed || count > 0, "no replica took request {number}");
         assert!(request.kind == Kind::Get || count <= 1, "request {number}, a POST, was doubled");
         if cause == Some(Fault::HostKilled) {
             killed_hosts.add(request, count);
@@ -82,6 +83,7 @@ pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Chan
         println!("{change:<12}{:>7}{:>14}{:>11}", it.asked, it.acknowledged, it.succeeded);
     }
     println!("acknowledged changes lost: {}", changes.losses.len());
+    println!("reloads of edges: {}", changes.reload_count);
     let exit_count: usize = site.daemons().values().map(|daemon| daemon.exit_count).sum();
     println!("daemons that ended by themselves: {exit_count}");
 
@@ -90,6 +92,8 @@ pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Chan
     for (change, it) in &changes.counts {
         assert!(it.asked < 5 || it.succeeded > 0, "no {change:?} has ever succeeded");
     }
+    let reloading = changes.counts[&Change::Reload].succeeded as u64;
+    assert!(changes.reload_count >= reloading * EDGES.len() as u64, "a reload reloaded nothing");
     let succeeded: usize = changes.counts.values().map(|counts| counts.succeeded).sum();
     assert!(succeeded > 0 && promised.sent > 0 && !spells.is_empty(), "nothing was exercised");
 }

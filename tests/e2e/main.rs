@@ -36,6 +36,7 @@ mod plans;
 mod playground;
 mod provider_faults;
 mod proxy_faults;
+mod real_programs;
 mod reboots;
 mod recycling;
 mod reloads;
