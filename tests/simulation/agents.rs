@@ -3,19 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent::supervisor::{Effect, Event, Supervisor};
+use agent::supervisor::{Attempt, Effect, Event, Supervisor};
 use coordinator::engine::{News, Order};
 use rand::Rng;
 use rand::seq::IteratorRandom;
 use shared::ids::{NodeId, ReplicaId};
-use shared::proxy::op::ServerRef;
-use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome};
-use shared::wire::replica::{Cause, Restart, Trouble, WantedReplica, WantedSet};
+
+use shared::wire::proxy::ApplyAck;
+use shared::wire::replica::{Cause, Restart, RunState, Trouble, WantedReplica, WantedSet};
 use shared::wire::workload::Gauge;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::hosts::{Folder, Process};
-use crate::proxy::{Reach, service_of};
+use crate::proxy::{Proxy, service_of};
+use crate::proxying::ProxyEvent;
+use crate::worker::Reach;
 use crate::world::{Happening, World};
 
 /// Each `u64` is a boot of the agent. What it has begun ends with it.
@@ -24,8 +26,10 @@ pub enum HostEvent {
     Agent(u64, Event),
     Launch(u64, Arc<WantedReplica>),
     Exit { id: ReplicaId, pid: u32, trouble: Option<Trouble> },
+    Probe { boot: u64, id: ReplicaId, pid: Option<u32>, attempt: Attempt },
     AgentStarts,
-    Settle(ServerRef, Reach),
+    Upgrade,
+    Proxy(ProxyEvent),
     Measure,
 }
 
@@ -41,6 +45,7 @@ fn exit(process: &Process, code: Option<i32>) -> HostEvent {
 impl World {
     /// `None` if the agent dies before it answers.
     pub fn obey(&mut self, node: NodeId, order: Order) -> Option<News> {
+        self.check_features(node, &order);
         Some(match order {
             Order::PutReplicas(set) => {
                 let stored = self.store_wanted_set(node, *set);
@@ -51,9 +56,11 @@ impl World {
                 let taken = stored.map(|()| self.pursue_wanted_set(node));
                 News::ReplicasPut(taken.map(|()| Arc::new(self.host(node).report())))
             }
-            Order::Apply(request) => News::Applied(self.apply(node, *request).map(|()| {
-                Box::new(ApplyAck { outcome: Outcome::Runtime, report: self.host(node).report() })
-            })),
+            Order::Apply(request) => {
+                News::Applied(self.apply(node, *request).map(|outcome| {
+                    Box::new(ApplyAck { outcome, report: self.host(node).report() })
+                }))
+            }
             _ => {
                 let render = self.hosts[&node].proxy.as_ref().and_then(|it| it.render.clone());
                 News::RenderFetched(render.ok_or(Problem::new(ProblemCode::NotFound, "no render")))
@@ -81,7 +88,7 @@ impl World {
         self.purge(node, &set.purge);
         let host = self.host(node);
         if set.local_proxy {
-            host.proxy.get_or_insert_default();
+            host.proxy.get_or_insert_with(|| Proxy::new(host.setup));
         } else if let Some(proxy) = host.proxy.as_mut().filter(|_| !host.is_edge) {
             proxy.retire(set.fence);
         }
@@ -95,45 +102,25 @@ impl World {
         reboot.into_iter().for_each(|order| self.reboot(node, order));
     }
 
-    fn apply(&mut self, node: NodeId, request: ApplyRequest) -> Result<(), Problem> {
-        self.check_room(node)?;
-        let (now, proxy) = (self.now.moment, self.host(node).proxy.as_mut());
-        let proxy = proxy.ok_or(Problem::new(ProblemCode::NotFound, "this node runs no proxy"))?;
-        for (at, reach) in proxy.apply(request, now)? {
-            let is_long = matches!(reach, Reach::Draining { .. })
-                && self.unlucky(self.weather.long_requests, "long request");
-            let event = HostEvent::Settle(at, reach);
-            self.after(if is_long { 40_000 } else { 1500 }, Happening::Host(node, event));
-        }
-        self.host(node).forget_finished_calls();
-        let host = &self.hosts[&node];
-        let servers = host.proxy.iter().flat_map(|proxy| proxy.servers.values());
-        self.trace(format_args!("{} reaches {:?}", host.name, servers.collect::<Vec<_>>()));
-        self.hosts_changed = true;
-        self.publish(node);
-        self.retry_launches(node);
-        Ok(())
-    }
-
     pub fn on_the_host(&mut self, node: NodeId, event: HostEvent) {
         let host = self.host(node);
         match event {
-            HostEvent::Agent(boot, _) | HostEvent::Launch(boot, _) if boot != host.boot => {}
+            HostEvent::Agent(boot, _)
+            | HostEvent::Launch(boot, _)
+            | HostEvent::Probe { boot, .. }
+                if boot != host.boot => {}
             HostEvent::Agent(_, event) => self.supervise(node, event),
             HostEvent::Launch(_, replica) => self.launch(node, replica),
             HostEvent::Exit { id, pid, trouble } => self.end_process(node, id, pid, trouble),
+            HostEvent::Probe { id, pid, attempt, .. } => self.probe(node, id, pid, attempt),
             HostEvent::AgentStarts => self.start_agent(node),
-            HostEvent::Settle(at, begun) => {
-                host.proxy.as_mut().unwrap().settle(&at, begun);
-                self.hosts_changed = true;
-                self.publish(node);
-                self.retry_launches(node);
-            }
+            HostEvent::Proxy(event) => self.in_the_proxy(node, event),
+            HostEvent::Upgrade => self.upgrade_agent(node),
             HostEvent::Measure => self.measure(node),
         }
     }
 
-    fn supervise(&mut self, node: NodeId, event: Event) {
+    pub fn supervise(&mut self, node: NodeId, event: Event) {
         let (now, host) = (self.now.moment, self.host(node));
         let (before, boot) = (host.supervisor.report(), host.boot);
         let effects = host.supervisor.handle(event, now);
@@ -145,14 +132,18 @@ impl World {
             let (delay, event) = match effect {
                 Effect::Launch(replica) => (soon, HostEvent::Launch(boot, replica)),
                 Effect::Probe { replica, attempt, after } => {
-                    let failure = || trouble(Cause::CheckFailed { message: String::new() });
-                    let result =
-                        if replica.command[0] == "hangs" { Err(failure()) } else { Ok(()) };
-                    let probed = Event::Probed { id: replica.id, attempt, result };
-                    (after, HostEvent::Agent(boot, probed))
+                    let pid = self.hosts[&node].processes.get(&replica.id).map(|it| it.pid);
+                    (after, HostEvent::Probe { boot, id: replica.id, pid, attempt })
                 }
                 Effect::Terminate(id) => {
-                    self.check_stop(node, id);
+                    let mut wanted = self.hosts[&node].wanted.iter().flat_map(|set| &set.replicas);
+                    match before.replica(id).map(|it| it.state) {
+                        _ if !wanted.any(|it| it.id == id) => self.check_stop(node, id),
+                        Some(RunState::Starting) => {
+                            self.count("start given up");
+                        }
+                        _ => self.check_restart(node, id),
+                    }
                     let is_slow = self.unlucky(self.weather.delays, "slow stop");
                     let delay = if is_slow { soon * 30 } else { soon };
                     (delay, exit(&self.hosts[&node].processes[&id], None))
@@ -173,7 +164,7 @@ impl World {
         }
     }
 
-    fn retry_launches(&mut self, node: NodeId) {
+    pub fn retry_launches(&mut self, node: NodeId) {
         for replica in std::mem::take(&mut self.host(node).waiting) {
             self.launch(node, replica);
         }
@@ -181,8 +172,9 @@ impl World {
 
     fn launch(&mut self, node: NodeId, replica: Arc<WantedReplica>) {
         let (id, pid, host) = (replica.id, self.rng.random(), self.host(node));
-        let listens = |at| host.proxy.as_ref().is_some_and(|proxy| proxy.calls.contains_key(at));
-        let mut servers = host.proxy.iter().flat_map(|proxy| proxy.servers.values());
+        let listens = |at| host.proxy.as_ref().is_some_and(|proxy| proxy.called_at(at).is_some());
+        let mut servers =
+            host.proxy.iter().flat_map(|it| &it.worker).flat_map(|it| it.servers.values());
         let awaits_checks =
             !replica.calls.is_empty() && servers.any(|it| it.reach == Reach::Admitting);
         if awaits_checks || !replica.calls.iter().all(listens) {
@@ -195,7 +187,7 @@ impl World {
             return self.supervise(node, Event::Ended { id, trouble });
         }
         host.folders.entry(id).or_default().history.spent = replica.restart == Restart::Never;
-        let process = Process { replica, pid };
+        let process = Process { replica, pid, health: Default::default() };
         self.check_start(node, &process);
         self.write_to_volumes(node, &process);
         let crashes = process.does("crashes")
@@ -259,6 +251,7 @@ impl World {
             *history = host.supervisor.adopt(*id, history.clone(), pid, ending.take()).clone();
         }
         host.is_agent_down = false;
+        self.in_the_proxy(node, ProxyEvent::ReloadDue);
         self.pursue_wanted_set(node);
         self.publish(node);
     }
@@ -272,7 +265,8 @@ impl World {
         host.is_measuring = !gauged.is_empty();
         if let Some(proxy) = &mut host.proxy {
             let old = std::mem::take(&mut proxy.gauges);
-            for (at, server) in proxy.servers.iter().filter(|(_, it)| it.reach == Reach::Routed) {
+            let servers = proxy.worker.iter().flat_map(|worker| &worker.servers);
+            for (at, server) in servers.filter(|(_, it)| it.is_up()) {
                 let (replica, old) = (server.replica, old.get(&server.replica));
                 let request_count = old.map_or(0, |old| old.request_count) + 10;
                 let error_count = if erring.contains(&replica) { request_count / 2 } else { 0 };

@@ -7,7 +7,7 @@ use planner::fleet::{Fleet, Key, Service};
 use shared::plan::Intent;
 use shared::units::Moment;
 
-use crate::proxy::Reach;
+use crate::proxy::Proxy;
 use crate::world::{CAPACITY, World};
 
 const CONVERGES_WITHIN: Duration = Duration::from_secs(1200);
@@ -39,6 +39,7 @@ impl World {
         }
         self.settle();
         self.check_patience(began);
+        self.wake_idle_clients();
         self.check_nothing_is_orphaned();
         self.check_acknowledged();
     }
@@ -134,17 +135,17 @@ impl World {
         let is_run = |id| fleet.task(id).is_some_and(|task| task.occupies().is_some());
         let running = self.processes().filter(|(_, it)| !is_run(it.replica.id)).count();
         let on_record: usize = fleet.nodes().map(|node| fleet.replicas_on(node.id).count()).sum();
-        let proxies = self.hosts.values().filter_map(|host| host.proxy.as_ref());
-        let mut servers = proxies.flat_map(|proxy| proxy.servers.values());
+        let mut proxies = self.hosts.values().filter_map(|host| host.proxy.as_ref());
         let is_taken = |(id, host): (&_, &crate::hosts::Host)| {
             let has_ports = fleet.local_ports_on(*id).next().is_some();
             host.wanted.as_ref().is_none_or(|set| set.local_proxy == has_ports)
         };
         let is_at_rest = on_record <= running
+            && !self.processes().any(|(_, process)| self.is_ill(process))
             && self.has_leader()
             && fleet.running_operations().next().is_none()
             && fleet.purging_volumes().next().is_none()
-            && servers.all(|server| server.reach == Reach::Routed)
+            && proxies.all(Proxy::is_at_rest)
             && self.hosts.iter().all(is_taken);
         is_at_rest && {
             let status = self.engine.status();
@@ -166,7 +167,7 @@ impl World {
             assert_eq!(service.published, service.spec.routes, "{} is not routed", service.name());
         }
         for (node, host) in &self.hosts {
-            for server in host.proxy.iter().flat_map(|proxy| proxy.servers.values()) {
+            for (.., server) in host.proxy.iter().flat_map(Proxy::servers) {
                 let is_stored = self.store.contains_key(&Key::Replica(server.replica));
                 assert!(is_stored, "{} has an orphaned server {}", host.name, server.replica);
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::Rng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
+use crate::illness::Illness;
 use crate::world::{Happening, World};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -21,6 +22,8 @@ pub struct Weather {
     pub refusals: f64,
     /// and for each drain, that a request outlasts it.
     pub long_requests: f64,
+    /// That a client is idle on the outgoing worker at a reload.
+    pub idle_clients: f64,
     pub has_standbys: bool,
     /// Whether a new coordinator goes on from the stored clock, as the daemon does, or has the true time.
     pub resumes_clock: bool,
@@ -35,6 +38,9 @@ pub enum Mishap {
     Pause,
     AgentCrash,
     ReplicaCrash,
+    Busy,
+    Outage,
+    Stuck,
     FullStore,
     FullNode,
     ClockJump,
@@ -45,7 +51,19 @@ impl World {
         use Mishap::*;
         self.stir_with(
             time,
-            &[Partition, Crash, Pause, AgentCrash, ReplicaCrash, FullStore, FullNode, ClockJump],
+            &[
+                Partition,
+                Crash,
+                Pause,
+                AgentCrash,
+                ReplicaCrash,
+                Busy,
+                Outage,
+                Stuck,
+                FullStore,
+                FullNode,
+                ClockJump,
+            ],
         );
     }
 
@@ -60,6 +78,7 @@ impl World {
             doubts: chance(0.02),
             refusals: chance(0.05),
             long_requests: chance(0.6),
+            idle_clients: 0.2 + chance(0.7),
             has_standbys: rng.random_bool(0.7),
             resumes_clock: true,
             wall_lead: self.weather.wall_lead,
@@ -107,6 +126,9 @@ impl World {
             Mishap::Pause => self.term.pause_due = Some(time),
             Mishap::AgentCrash => self.crash_agent(node, time),
             Mishap::ReplicaCrash => self.crash_a_replica(node),
+            Mishap::Busy => self.make_some_replica_ill(Illness::Busy(time)),
+            Mishap::Outage => self.make_some_replica_ill(Illness::Outage(time)),
+            Mishap::Stuck => self.make_some_replica_ill(Illness::Stuck),
             Mishap::FullStore => {
                 self.count("coordinator's disk full");
                 self.store_full_until = self.now.moment + time;

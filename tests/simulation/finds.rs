@@ -9,7 +9,7 @@ use shared::plan::{BlockerCode, Intent};
 use shared::status::{NodeState, OperationState};
 
 use crate::groups::{CALLER, MINUTE, reboot, recycle, serving};
-use crate::proxy::Reach;
+
 use crate::volumes::Copy;
 use crate::world::{Happening, World};
 
@@ -223,7 +223,7 @@ fn a_new_leader_returns_no_route_to_replicas_that_it_has_not_heard_of() {
     let id = world.begin(Intent::Remove { service: "site".parse().unwrap() });
     world.until(|world| {
         let proxies = world.hosts.values().filter_map(|host| host.proxy.as_ref());
-        proxies.flat_map(|it| it.servers.values()).any(|it| it.reach != Reach::Routed)
+        proxies.flat_map(|it| it.servers()).any(|(.., it)| it.is_deleted())
     });
     world.abort(id);
     world.restart_coordinator();

@@ -10,11 +10,13 @@ use shared::volume::VolumeId;
 use shared::wire::node::{HostReport, NodeReport, ReportVersion};
 use shared::wire::replica::{Restart, Trouble, WantedReplica, WantedSet};
 
-use crate::proxy::{Proxy, Reach};
+use crate::illness::Health;
+use crate::proxy::{Proxy, Setup};
 
 pub struct Process {
     pub replica: Arc<WantedReplica>,
     pub pid: u32,
+    pub health: Health,
 }
 
 impl Process {
@@ -47,6 +49,7 @@ pub struct Host {
     /// Launches that wait for the local proxy.
     pub waiting: Vec<Arc<WantedReplica>>,
     pub processes: BTreeMap<ReplicaId, Process>,
+    pub setup: Setup,
     pub proxy: Option<Proxy>,
     pub is_measuring: bool,
     pub wanted: Option<WantedSet>,
@@ -61,14 +64,17 @@ pub struct Host {
     /// The replicas that were given up while this node was lost, when its local proxy did not count.
     pub overlooked: BTreeSet<ReplicaId>,
     pub heard_at: Moment,
+    /// When a coordinator last reached it, as of its last check of a replica.
+    pub contact_at: Moment,
+    pub is_alone: bool,
     sequence: u64,
 }
 
 impl Host {
-    pub fn new(name: &str, is_edge: bool) -> Self {
+    pub fn new(name: &str, is_edge: bool, setup: Setup) -> Self {
         let facts = HostReport { can_reboot: true, ..HostReport::default() };
-        let proxy = is_edge.then(Proxy::default);
-        Self { name: name.into(), is_edge, proxy, facts, ..Self::default() }
+        let proxy = is_edge.then(|| Proxy::new(setup));
+        Self { name: name.into(), is_edge, setup, proxy, facts, ..Self::default() }
     }
 
     pub fn answers(&self) -> bool {
@@ -77,16 +83,18 @@ impl Host {
 
     /// A request through a local proxy ends with its caller, and a caller is promised nothing of a
     /// service that had gone before it started.
-    pub fn forget_finished_calls(&mut self) {
+    pub fn forget_finished_calls(&mut self, now: Moment) {
         let Some(proxy) = self.proxy.as_mut().filter(|_| !self.is_edge) else { return };
         let calls = self.processes.values().flat_map(|process| &process.replica.calls);
-        let called: BTreeSet<_> = calls.filter_map(|call| proxy.calls.get(call)).collect();
-        proxy.servers.retain(|at, server| {
-            called.contains(&at.backend) || !matches!(server.reach, Reach::Draining { .. })
-        });
-        proxy.proven.retain(|backend| {
-            called.contains(backend) || proxy.servers.keys().any(|at| at.backend == *backend)
-        });
+        let called: BTreeSet<_> = calls.filter_map(|call| proxy.called_at(call)).cloned().collect();
+        let old = proxy.old_workers.iter_mut().map(|old| &mut old.in_flight);
+        for servers in old.chain(proxy.worker.as_mut().map(|worker| &mut worker.servers)) {
+            servers.retain(|at, server| called.contains(&at.backend) || !server.is_draining());
+        }
+        let has_servers =
+            |backend: &str| proxy.worker.iter().any(|it| it.servers_of(backend).next().is_some());
+        proxy.proven.retain(|backend| called.contains(backend) || has_servers(backend.as_str()));
+        proxy.tidy(now);
     }
 
     pub fn report(&mut self) -> NodeReport {

@@ -7,11 +7,14 @@ use planner::observed::Condition;
 use planner::upkeep::ActuatorStatus;
 use shared::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
 use shared::job::Trigger;
-use shared::units::{Period, Resources, Timestamp};
+use shared::plan::Mode;
+use shared::status::OperationState;
+use shared::units::{Moment, Period, Resources, Timestamp};
 use shared::volume::VolumeId;
 use shared::wire::replica::{Cause, Trouble};
 
 use crate::hosts::Process;
+use crate::illness::Restart;
 use crate::world::World;
 
 #[derive(Default)]
@@ -26,6 +29,9 @@ pub struct Ledger {
     pub drains: BTreeMap<ReplicaId, Period>,
     pub writes: BTreeMap<VolumeId, u64>,
     served: BTreeSet<ReplicaId>,
+    pub stopped: BTreeMap<ReplicaId, Moment>,
+    pub restarts: BTreeMap<ReplicaId, Restart>,
+    pub has_asked_for_upgrade: bool,
     pub spent: BTreeSet<ReplicaId>,
     pub due_times: BTreeSet<Timestamp>,
     pub hooks: BTreeSet<(OperationId, ServiceName)>,
@@ -73,8 +79,11 @@ impl World {
         let view = self.engine.view();
         for (_, host) in self.hosts.iter_mut().filter(|(id, _)| view.observed.node(**id).lost) {
             let known = self.ledger.reserves.keys();
-            let is_given_up =
-                |id: &&ReplicaId| view.fleet.replica(**id).is_none_or(|it| it.phase.is_retiring());
+            let is_given_up = |id: &&ReplicaId| {
+                view.fleet
+                    .replica(**id)
+                    .is_none_or(|it| it.phase.is_retiring() || it.phase == Phase::Restarting)
+            };
             host.overlooked.extend(known.filter(is_given_up));
         }
     }
@@ -91,6 +100,9 @@ impl World {
         for (key, new) in writes {
             match (self.store.get(key).cloned(), new) {
                 (old, Some(Record::Replica(new))) => {
+                    if let Some(Record::Replica(old)) = &old {
+                        self.note_restart(old, new);
+                    }
                     let old = old.map(|old| match old {
                         Record::Replica(old) => old.phase,
                         _ => unreachable!("a key has one kind of record"),
@@ -132,10 +144,13 @@ impl World {
     fn note_operation(&mut self, old: Option<Record>, new: &Operation) {
         let first = *self.ledger.requests.entry(new.request).or_insert(new.id);
         assert!(first == new.id, "one request has two operations");
+        self.ledger.has_asked_for_upgrade |= new.mode == Mode::UpgradeProxies;
         let Some(Record::Operation(old)) = old else { return };
         let step = |it: &Operation| it.holds.migration.as_ref().map(|migration| migration.step);
         if old.failure.is_none() && new.failure.is_some() {
             self.count("roll-back");
+        } else if new.mode == Mode::UpgradeProxies && new.state() == OperationState::Succeeded {
+            self.count("proxies upgraded");
         } else if step(&old) != step(new) && step(new) == Some(MigrationStep::HandedOver) {
             self.count("volume handed over");
         }
@@ -175,6 +190,7 @@ impl World {
             let drain = specs.map(|service| service.spec.drain).min().unwrap_or_default();
             self.ledger.drains.entry(new.id).or_insert(drain);
         }
+
         self.ledger.served.extend((new.phase == Phase::Serving).then_some(new.id));
         let is_bound = self.engine.fleet().operation_on_service(&new.service).is_none_or(|it| {
             // Steps that one commit holds together with a roll-back had the other budget.

@@ -11,19 +11,25 @@ mod finds;
 mod full_nodes;
 mod groups;
 mod hosts;
+mod illness;
 mod interleavings;
 mod ledger;
 mod machines;
 mod messages;
 mod network;
+mod old_worker;
 mod operator;
 mod promises;
 mod provider_faults;
 mod proxy;
+mod proxying;
+mod restarts;
 mod restores;
 mod seeds;
 mod upkeep;
+mod versions;
 mod volumes;
+mod worker;
 mod world;
 
 use std::collections::BTreeMap;
@@ -31,7 +37,7 @@ use std::collections::BTreeMap;
 use world::World;
 
 /// A set of seeds that never meets one of these says nothing about it.
-const EXERCISED: [&str; 24] = [
+const EXERCISED: &[&str] = &[
     "order lost",
     "order late",
     "order repeated",
@@ -56,6 +62,18 @@ const EXERCISED: [&str; 24] = [
     "canary judged",
     "scheduled run",
     "volume handed over",
+    "reload of HAProxy 2.6",
+    "reload of HAProxy 3.4",
+    "backend added at run time",
+    "ops before a paced reload",
+    "forwarded past a stopped replica",
+    "recovery with no restart",
+    "last resort",
+    "ordered restart",
+    "restart of an only replica",
+    "restart with no coordinator",
+    "plan blocked by an old agent",
+    "proxies upgraded",
 ];
 
 #[test]

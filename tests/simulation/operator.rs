@@ -8,7 +8,8 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use shared::ids::{ReplicaId, RequestId, Slot};
 use shared::job::RunRequest;
-use shared::plan::{Intent, Plan};
+use shared::plan::{BlockerCode, Intent, Plan};
+use shared::proxy::render::RenderFormat;
 use shared::status::VolumeState;
 
 use crate::coordinators::Answer;
@@ -16,6 +17,9 @@ use crate::world::{Happening, World};
 
 /// Each may use those before it.
 const SERVICES: [&str; 5] = ["db", "api", "queue", "web", "report"];
+
+pub const WATCHED: &str =
+    "env.WATCHED = \"yes\"\nhealth.interval = \"2s\"\nhealth.restart_after = \"10s\"\n";
 
 /// Which features this operator uses at all.
 #[derive(Debug, Clone, Copy, Default)]
@@ -28,6 +32,10 @@ pub struct Habits {
     drains: bool,
     short_drains: bool,
     broken_versions: bool,
+    /// It changes what no HAProxy can change at run time.
+    reloads: bool,
+    /// Its services are checked often enough for an illness to show.
+    checks: bool,
 }
 
 impl Habits {
@@ -41,6 +49,8 @@ impl Habits {
             drains: rng.random(),
             short_drains: rng.random(),
             broken_versions: rng.random(),
+            reloads: rng.random(),
+            checks: rng.random(),
         }
     }
 
@@ -50,6 +60,9 @@ impl Habits {
         };
         let nodes = names(&format!("host-{}", rng.random_range(1..=3)));
         let unused = fleet.volumes().filter(|it| fleet.volume_state(it) == VolumeState::Unused);
+        if fleet.settings().render_format == RenderFormat::V1 && rng.random_bool(0.3) {
+            return Intent::UpgradeProxies;
+        }
         match (rng.random_range(0..24), unused.choose(rng)) {
             (0..2, _) => Intent::Scale { service, count: rng.random_range(1..7) },
             (2..4, _) => Intent::Restart { service },
@@ -74,7 +87,10 @@ impl Habits {
     fn apply(self, share: f64, rng: &mut SmallRng) -> Intent {
         let known = SERVICES.into_iter().filter(|name| self.jobs || *name != "report");
         let chosen: Vec<_> = known.filter(|_| rng.random_bool(share)).collect();
-        let text: String = chosen.into_iter().map(|name| self.table(name, rng)).collect();
+        let mut text: String = chosen.into_iter().map(|name| self.table(name, rng)).collect();
+        if self.reloads && rng.random() {
+            text += &format!("[proxy]\ntimeouts.client = \"{}s\"\n", rng.random_range(60..64));
+        }
         Intent::Apply { file: kit::model::file(&text), prune: rng.random_bool(0.1) }
     }
 
@@ -102,7 +118,8 @@ impl Habits {
             0 => "\"global\"".into(),
             count => (count % 3 + 1).to_string(),
         };
-        let drain = if self.short_drains && rng.random_bool(0.7) { "2s" } else { "1d" };
+        let drain =
+            if (self.short_drains || self.checks) && rng.random_bool(0.7) { "2s" } else { "1d" };
         let mut more = match name {
             "db" => "volumes.data = \"data\"\n".into(),
             "queue" => "port = false\nhealth.command = [\"true\"]\nhealth.min_uptime = \"1s\"\n\
@@ -115,6 +132,10 @@ impl Habits {
             more += "update.canary = { traffic = \"20%\", min_requests = 20, promote_after = \"5s\" }\n";
             behaviour = if rng.random_bool(0.3) { "errs" } else { behaviour };
         }
+        more += if self.checks { WATCHED } else { "health.interval = \"1h\"\n" };
+        if self.checks && name != "queue" {
+            more += "health.path = \"/healthz\"\n";
+        }
         if self.hooks && rng.random_bool(0.4) {
             let hook = self.behaviour(&["fails", "hangs"], rng);
             more += &format!(
@@ -123,7 +144,7 @@ impl Habits {
         }
         format!(
             "[service.{name}]\n{common}{more}command = [\"{behaviour}\", {version}]\nreplicas = {replicas}\n\
-             drain = \"{drain}\"\nhealth.interval = \"1h\"\nupdate.surge = {}\nupdate.deadline = \"30s\"\n",
+             drain = \"{drain}\"\nupdate.surge = {}\nupdate.deadline = \"30s\"\n",
             rng.random_range(1..3),
         )
     }
@@ -165,6 +186,9 @@ impl World {
     /// Approves whatever plan can be carried out.
     pub fn ask(&mut self, intent: Intent) -> Option<Plan> {
         let plan = self.engine.preview(intent, self.clock()).ok().filter(|_| self.has_leader())?;
+        if plan.blockers.iter().any(|it| it.code == BlockerCode::AgentTooOld) {
+            self.count("plan blocked by an old agent");
+        }
         if plan.executable {
             let id = RequestId::from_bits(self.rng.random());
             self.submit(Request { plan: plan.clone(), id });

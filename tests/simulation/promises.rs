@@ -3,12 +3,13 @@
 use planner::fleet::{Key, Record, Service, Task};
 use shared::ids::{NodeId, ReplicaId, ServiceName};
 use shared::job::Trigger;
-use shared::proxy::map;
+
 use shared::template::Hole;
 use shared::units::Resources;
 
 use crate::hosts::{Host, Process};
-use crate::proxy::{Proxy, Reach, Server, service_of};
+use crate::proxy::{Proxy, service_of};
+use crate::worker::{Reach, Server, Worker};
 use crate::world::{CAPACITY, World};
 
 impl World {
@@ -38,20 +39,56 @@ impl World {
         })
     }
 
-    /// Each server that a request could go to now: on an edge, or on a node that has a caller.
-    fn reachable(&self) -> impl Iterator<Item = (&Host, &Server)> {
+    /// Whether a request to this replica matters: on an edge, or on a node that has a caller.
+    fn has_clients(&self, host: &Host, backend: &str, replica: ReplicaId) -> bool {
+        let callers = self.counted(host).filter(|it| !host.overlooked.contains(&it.replica.id));
+        let calls = callers.flat_map(|process| &process.replica.calls);
+        let mut called = calls.filter_map(|call| host.proxy.as_ref()?.called_at(call));
+        host.is_edge
+            || (called.any(|it| it.as_str() == backend) && !host.overlooked.contains(&replica))
+    }
+
+    /// Each server that has a request, or that the live worker could send one to.
+    pub fn reachable(&self) -> impl Iterator<Item = (&Host, &Server)> {
         self.hosts.values().flat_map(move |host| {
-            let servers = host.proxy.iter().flat_map(|it| it.servers.iter().map(move |s| (it, s)));
-            let counts = servers.filter(move |(proxy, (at, server))| {
-                let callers =
-                    self.counted(host).filter(|it| !host.overlooked.contains(&it.replica.id));
-                let mut calls = callers.flat_map(|process| &process.replica.calls);
-                host.is_edge
-                    || (calls.any(|call| proxy.calls.get(call) == Some(&at.backend))
-                        && !host.overlooked.contains(&server.replica))
-            });
-            counts.map(move |(_, (_, server))| (host, server))
+            let servers = host.proxy.iter().flat_map(Proxy::servers);
+            let counts = servers
+                .filter(move |(_, at, it)| self.has_clients(host, at.backend.as_str(), it.replica));
+            counts.map(move |(.., server)| (host, server))
         })
+    }
+
+    /// Whatever it asks for, it fares no worse than a client of the live worker.
+    pub fn check_idle_client(&mut self, node: NodeId, pid: u32) {
+        let host = &self.hosts[&node];
+        let proxy = host.proxy.as_ref().unwrap();
+        let old = proxy.old_workers.iter().find(|old| old.worker.pid == pid).unwrap();
+        let calls = old.worker.calls.values().map(|backend| backend.as_str());
+        let asked = old.worker.routes().map(|(_, to)| to).filter(|_| host.is_edge).chain(calls);
+        let stopped = asked.filter(|backend| old.worker.is_http(backend)).find_map(|backend| {
+            let is_offered =
+                proxy.worker.as_ref().is_some_and(|it| !it.choices(backend).is_empty());
+            let mut replicas = old.worker.choices(backend).into_iter().map(|it| it.replica);
+            replicas.find(|id| {
+                is_offered
+                    && self.ledger.stopped.contains_key(id)
+                    && self.has_clients(host, backend, *id)
+            })
+        });
+        let Some(id) = stopped else { return };
+        // A stated limit: a worker of the first release is waited for, but only for `drain`.
+        let has_had_its_time = old.worker.started_from.core().format == 1
+            && old.since + self.ledger.drains[&id] <= self.ledger.stopped[&id];
+        assert!(
+            old.forwards || has_had_its_time,
+            "an old worker on {} sends an idle client to {id}, which was stopped",
+            host.name
+        );
+        self.count(if old.forwards {
+            "forwarded past a stopped replica"
+        } else {
+            "idle client outlasts a drain"
+        });
     }
 
     pub fn check_hosts(&self) {
@@ -67,7 +104,8 @@ impl World {
             .filter_map(|(_, it)| Some((it.replica.listen?, &it.replica)))
             .collect();
         for (host, server) in self.reachable() {
-            for (address, replica) in listening.iter().filter(|(at, _)| *at == server.address) {
+            for (address, replica) in listening.iter().filter(|(at, _)| *at == server.spec.address)
+            {
                 assert!(
                     replica.id == server.replica,
                     "a routed port was reused: {} takes {address} for {}, and {} of {} listens there",
@@ -93,7 +131,7 @@ impl World {
             let (id, name) = (replica.id, &host.name);
             for call in &replica.calls {
                 let proxy = host.proxy.as_ref().unwrap();
-                let Some(backend) = proxy.calls.get(call) else {
+                let Some(backend) = proxy.called_at(call) else {
                     let port = call.port().to_string();
                     let is_gone = |used: &&str| {
                         let used = used.parse().unwrap();
@@ -117,7 +155,7 @@ impl World {
                     "nothing serves the calls to {used} on {name}"
                 );
             }
-            let binds = |at| host.proxy.as_ref().is_some_and(|it| it.calls.contains_key(&at));
+            let binds = |at| host.proxy.as_ref().is_some_and(|it| it.called_at(&at).is_some());
             assert!(
                 !replica.listen.is_some_and(binds),
                 "the proxy on {name} wants the port of {id}"
@@ -126,8 +164,7 @@ impl World {
     }
 
     fn check_routes(&self, node: NodeId, proxy: &Proxy) {
-        let Some(render) = &proxy.render else { return };
-        for (route, backend) in map::entries(render.files()["routes.map"].text()) {
+        for (route, backend) in proxy.worker.iter().flat_map(|worker| worker.routes()) {
             assert!(route.starts_with(service_of(backend).as_str()), "{route} leads to {backend}");
             assert!(self.is_served(proxy, backend), "nothing serves {route} on {node}");
         }
@@ -135,9 +172,14 @@ impl World {
 
     /// No promise is made for a service that has had a crash, or that a backup takes back.
     fn is_served(&self, proxy: &Proxy, backend: &str) -> bool {
-        let mut own = proxy.servers.iter().filter(|(at, _)| at.backend.as_str() == backend);
+        let mut choices = proxy.worker.iter().flat_map(|worker| worker.choices(backend));
         let runs = |id| self.hosts.values().any(|host| host.processes.contains_key(id));
-        own.any(|(_, server)| server.reach == Reach::Routed && runs(&server.replica))
+        let lacks_last_resorts = |worker: &Worker| {
+            worker.started_from.core().format == 1
+                && worker.servers_of(backend).any(|it| it.reach == Reach::Down)
+        };
+        choices.any(|server| runs(&server.replica))
+            || proxy.worker.as_ref().is_some_and(lacks_last_resorts)
             || self.ledger.crashed.contains(&service_of(backend))
             || self.ledger.is_restoring
     }
@@ -195,6 +237,7 @@ impl World {
             assert!(has_expired, "{id} was stopped while {} could reach it", host.name);
         }
         assert!(drain.is_some(), "{id} was stopped before that was committed");
+        self.ledger.stopped.insert(id, self.now.moment);
         self.count(if has_expired { "drain expired" } else { "planned stop" });
     }
 }

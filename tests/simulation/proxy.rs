@@ -1,45 +1,53 @@
-//! A made-up HAProxy, which only remembers where it listens and which servers it can reach.
+//! A made-up HAProxy with its driver: it takes renders by ops or by a reload, and reports what it holds.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use shared::digest::Digest;
 use shared::ids::{ReplicaId, ServiceName};
-use shared::proxy::op::{Capabilities, ServerRef};
-use shared::proxy::render::{CORE_STEM, Render};
+use shared::proxy::op::{Capabilities, HaproxyVersion, ServerRef};
+use shared::proxy::render::Render;
 use shared::proxy::{BACKEND_PREFIX, Token};
 use shared::units::Moment;
 use shared::wire::proxy::{
-    ApplyRequest, Basis, Hold, Lingering, ProxyReport, Traffic, Unrouted, WorkerId,
+    ApplyMode, ApplyRequest, Basis, Hold, Lingering, Outcome, ProxyReport, Traffic, Unrouted,
+    WorkerId,
 };
 use shared::wire::workload::Gauge;
 use shared::wire::{Fence, Problem, ProblemCode};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    Admitting,
-    Routed,
-    Disabled,
-    Draining { since: Moment },
+use crate::old_worker::OldWorker;
+use crate::worker::{NEW, Reach, Server, Worker};
+
+/// What a host has installed.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub version: HaproxyVersion,
+    pub reload_interval: Duration,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Server {
-    pub replica: ReplicaId,
-    pub address: SocketAddr,
-    pub reach: Reach,
+impl Default for Setup {
+    fn default() -> Self {
+        Self { version: NEW, reload_interval: Duration::from_secs(1) }
+    }
 }
 
 #[derive(Default)]
 pub struct Proxy {
+    pub setup: Setup,
+    /// The files in force.
     pub render: Option<Arc<Render>>,
     fence: Option<Fence>,
     highest_fence: Option<Fence>,
+    pub worker: Option<Worker>,
+    pub old_workers: Vec<OldWorker>,
+    last_pid: u32,
+    /// While a reload waits its turn: the render that the worker holds.
+    outgrown: Option<Digest>,
+    pub next_reload: Moment,
     /// It has once had no server left to admit. One that has just joined gets no traffic before.
     pub is_warm: bool,
-    pub servers: BTreeMap<ServerRef, Server>,
-    /// Each listener for calls, with its backend.
-    pub calls: BTreeMap<SocketAddr, Token>,
     /// The backends that have had a routed server since they were added.
     pub proven: BTreeSet<Token>,
     pub gauges: BTreeMap<ReplicaId, Gauge>,
@@ -49,104 +57,156 @@ pub fn service_of(backend: &str) -> ServiceName {
     backend.strip_prefix(BACKEND_PREFIX).unwrap().parse().unwrap()
 }
 
-fn calls_in(render: &Render) -> BTreeMap<SocketAddr, Token> {
-    let text = render.files()[format!("{CORE_STEM}.cfg").as_str()].text();
-    let call = |section: &str| {
-        let after = |keyword| section.split(keyword).nth(1).unwrap().lines().next().unwrap();
-        (after("  bind ").parse().unwrap(), after("  default_backend ").parse().unwrap())
-    };
-    text.split("frontend call-").skip(1).map(call).collect()
-}
-
 impl Proxy {
-    /// Returns the servers whose admission or drain has begun.
-    pub fn apply(
-        &mut self,
-        request: ApplyRequest,
-        now: Moment,
-    ) -> Result<Vec<(ServerRef, Reach)>, Problem> {
+    pub fn new(setup: Setup) -> Self {
+        Self { setup, ..Self::default() }
+    }
+
+    pub fn apply(&mut self, request: ApplyRequest, now: Moment) -> Result<Outcome, Problem> {
         request.fence.admit(self.highest_fence)?;
         if request.basis != self.basis() {
             return Err(Problem::new(ProblemCode::StaleBaseline, "stale"));
         }
         (self.fence, self.highest_fence) = (Some(request.fence), Some(request.fence));
-        if self.basis().applied == Some(request.render.id) {
-            return Ok(Vec::new());
-        }
-        let render = Arc::new(request.render.receive(self.render.as_deref()).unwrap());
-        let before = self.servers.clone();
-        for server in self.servers.values_mut() {
-            if !matches!(server.reach, Reach::Draining { .. }) {
-                server.reach = Reach::Draining { since: now };
+        let needs_reload = request.mode == ApplyMode::Reload || self.owes_reload();
+        let render = match self.render.clone() {
+            Some(held) if held.id() != request.render.id => request.render.receive(Some(&held)),
+            Some(held) if needs_reload => Ok(Render::clone(&held)),
+            Some(_) => return Ok(Outcome::Unchanged),
+            None => request.render.receive(None),
+        };
+        let render = self.render.insert(Arc::new(render.unwrap()));
+        Ok(match &mut self.worker {
+            Some(worker) if !needs_reload => {
+                let ops = request.chunks.concat();
+                worker.execute(&ops, render, now);
+                worker.check_equals(render);
+                if ops.is_empty() { Outcome::FileOnly } else { Outcome::Runtime }
             }
-        }
-        for (backend, servers) in render.backends().map(|(name, it)| (name, &it.servers)) {
-            for (name, server) in servers {
-                let at = ServerRef { backend: backend.clone(), server: name.clone() };
-                let reach = match before.get(&at).map(|old| old.reach) {
-                    _ if !server.enabled => Reach::Disabled,
-                    Some(Reach::Routed) => Reach::Routed,
-                    _ => Reach::Admitting,
-                };
-                let replica = name.as_str().parse().unwrap();
-                self.servers.insert(at, Server { replica, address: server.address, reach });
+            Some(worker) if now < self.next_reload => {
+                self.outgrown = request.basis.worker_ops;
+                if let Some(in_place) = request.in_place {
+                    worker.execute(&in_place.ops, render, now);
+                    self.outgrown = Some(in_place.worker_ops);
+                }
+                Outcome::Scheduled
             }
+            _ => {
+                self.reload(now);
+                Outcome::Reloaded
+            }
+        })
+    }
+
+    pub fn owes_reload(&self) -> bool {
+        self.outgrown.is_some()
+    }
+
+    pub fn reload(&mut self, now: Moment) {
+        (self.last_pid, self.outgrown) = (self.last_pid + 1, None);
+        let render = self.render.clone().unwrap();
+        let mut worker = Worker::start(self.last_pid, self.setup.version, render);
+        if let Some(outgoing) = self.worker.take() {
+            worker.inherit_health(&outgoing);
+            self.old_workers.push(OldWorker::new(outgoing, now));
+            self.next_reload = now + self.setup.reload_interval;
         }
-        self.proven.retain(|backend| render.backend(backend.as_str()).is_some());
-        (self.calls, self.render) = (calls_in(&render), Some(render));
-        self.note_warmth();
-        let changed = self.servers.iter().filter(|(at, server)| before.get(at) != Some(server));
-        Ok(changed.map(|(at, server)| (at.clone(), server.reach)).collect())
+        self.worker = Some(worker);
     }
 
     /// For a local proxy whose last user has gone.
     pub fn retire(&mut self, fence: Fence) {
         if fence.admit(self.highest_fence).is_ok() {
-            *self = Self { highest_fence: Some(fence), ..Self::default() };
+            let (highest_fence, last_pid) = (Some(fence), self.last_pid);
+            *self = Self { highest_fence, last_pid, ..Self::new(self.setup) };
         }
     }
 
-    /// Ends an admission or a drain, unless another has taken its place.
-    pub fn settle(&mut self, at: &ServerRef, begun: Reach) {
-        match self.servers.get_mut(at).filter(|server| server.reach == begun) {
-            Some(Server { reach: reach @ Reach::Admitting, .. }) => {
-                *reach = Reach::Routed;
-                self.proven.insert(at.backend.clone());
-            }
-            Some(Server { reach: Reach::Draining { .. }, .. }) => drop(self.servers.remove(at)),
-            _ => {}
-        }
-        self.note_warmth();
+    pub fn old_worker(&mut self, pid: u32) -> Option<&mut OldWorker> {
+        self.old_workers.iter_mut().find(|old| old.worker.pid == pid)
     }
 
-    fn note_warmth(&mut self) {
-        self.is_warm |= self.servers.values().all(|server| server.reach != Reach::Admitting);
+    pub fn settle(&mut self, pid: u32, at: &ServerRef, begun: Reach, now: Moment) {
+        if let Some(worker) = self.worker.as_mut().filter(|worker| worker.pid == pid) {
+            worker.settle(at, begun, now);
+        } else if let Some(old) = self.old_worker(pid) {
+            old.in_flight.retain(|other, server| (other, server.reach) != (at, begun));
+        }
+    }
+
+    /// After every change.
+    pub fn tidy(&mut self, now: Moment) {
+        let (Some(worker), Some(render)) = (&mut self.worker, &self.render) else { return };
+        worker.tidy(render, now);
+        self.old_workers.retain(|old| !old.has_exited());
+        self.is_warm |= worker.servers.values().all(|server| server.reach != Reach::Admitting);
+        let routed = worker.servers.iter().filter(|(_, server)| server.is_up());
+        self.proven.extend(routed.map(|(at, _)| at.backend.clone()));
+        self.proven.retain(|backend| render.backend(backend.as_str()).is_some());
+    }
+
+    /// The live worker's servers, and those to which an old one has requests, each with the pid.
+    pub fn servers(&self) -> impl Iterator<Item = (u32, &ServerRef, &Server)> {
+        let live = self.worker.iter().map(|worker| (worker.pid, &worker.servers));
+        let old = self.old_workers.iter().map(|old| (old.worker.pid, &old.in_flight));
+        live.chain(old).flat_map(|(pid, it)| it.iter().map(move |(at, it)| (pid, at, it)))
+    }
+
+    /// Where the live worker sends the calls to this address.
+    pub fn called_at(&self, address: &std::net::SocketAddr) -> Option<&Token> {
+        self.worker.as_ref()?.calls.get(address)
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        !self.owes_reload() && self.servers().all(|(.., server)| server.reach == Reach::Routed)
     }
 
     fn basis(&self) -> Basis {
         let applied = self.render.as_ref().map(|render| render.id());
-        let worker = applied.map(|_| WorkerId { pid: 1, started: String::new() });
-        Basis { applied, worker_ops: applied, worker }
+        let id = |worker: &Worker| WorkerId { pid: worker.pid, started: String::new() };
+        let worker = self.worker.as_ref().map(id);
+        Basis { applied, worker_ops: self.outgrown.or(applied), worker }
     }
 
     pub fn report(&self) -> ProxyReport {
-        let those = |wanted: fn(Reach) -> bool| {
-            self.servers.iter().filter(move |(_, it)| wanted(it.reach)).map(|(at, _)| at.clone())
+        let (Some(worker), Some(render)) = (&self.worker, &self.render) else {
+            return ProxyReport::default();
         };
-        let render = self.render.as_ref();
+        let enabled = render.backends().flat_map(|(name, backend)| {
+            let enabled = backend.servers.iter().filter(|(_, server)| server.enabled);
+            enabled.map(|(server, _)| ServerRef { backend: name.clone(), server: server.clone() })
+        });
+        let unrouted = enabled.filter(|at| !worker.servers.get(at).is_some_and(Server::is_up));
+        let is_wanted = |at: &ServerRef| {
+            render
+                .backend(at.backend.as_str())
+                .is_some_and(|it| it.servers.contains_key(&at.server))
+        };
+        let own_holds = worker.servers.iter().map(|(at, server)| match server.is_draining() {
+            true => (at, Hold::InFlight { count: 1 }),
+            false => (at, Hold::StillRouted),
+        });
+        let holds = self.old_workers.iter().flat_map(OldWorker::holds).chain(own_holds);
+        let traffic = match self.old_workers.is_empty() {
+            true => Traffic::Ceased,
+            false => Traffic::Flowing { in_flight: 0 },
+        };
         ProxyReport {
             basis: self.basis(),
+            running: Some(worker.started_from.id()),
             acknowledged: self.fence,
-            capabilities: Capabilities::of("3.4".parse().unwrap()),
-            inventory: render.map(|render| render.inventory()).unwrap_or_default(),
-            listeners: self.calls.keys().copied().collect(),
-            unrouted: those(|reach| reach == Reach::Admitting)
-                .map(|at| Unrouted { at, why: String::new() })
+            haproxy_version: Some(self.setup.version.to_string()),
+            capabilities: Capabilities::of(self.setup.version),
+            inventory: worker.started_from.inventory(),
+            listeners: worker.calls.keys().copied().collect(),
+            old_worker_pids: self.old_workers.iter().map(|old| old.worker.pid).collect(),
+            reload_pending: self.owes_reload(),
+            unrouted: unrouted.map(|at| Unrouted { at, why: String::new() }).collect(),
+            lingering: (holds.filter(|(at, _)| !is_wanted(at)))
+                .map(|(at, hold)| Lingering { at: at.clone(), hold })
                 .collect(),
-            lingering: those(|reach| matches!(reach, Reach::Draining { .. }))
-                .map(|at| Lingering { at, hold: Hold::InFlight { count: 1 } })
-                .collect(),
-            traffic: render.and_then(|render| render.out_of_service()).map(|_| Traffic::Ceased),
+            pending_backend_deletes: worker.doomed_backends().cloned().collect(),
+            traffic: render.out_of_service().map(|_| traffic),
             ..ProxyReport::default()
         }
     }

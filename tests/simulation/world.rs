@@ -9,9 +9,9 @@ use planner::fleet::{Applicant, JoinToken, Key, Record};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use shared::digest::Digest;
-use shared::ids::NodeId;
+use shared::ids::{NodeId, ServiceName};
 use shared::units::{Cpu, Moment, Period, Resources, Size, Timestamp};
-use shared::wire::node::{Grant, HostFacts, NodeRole};
+use shared::wire::node::{Feature, Grant, HostFacts, NodeRole};
 
 use crate::agents::HostEvent;
 use crate::cloud::Cloud;
@@ -22,7 +22,9 @@ use crate::ledger::Ledger;
 use crate::machines::CloudEvent;
 use crate::network::Caller;
 use crate::operator::{Habits, Request};
+use crate::proxy::Setup;
 use crate::volumes::Copy;
+use crate::worker::{NEW, OLD};
 
 pub const CAPACITY: Resources = Resources { cpu: Cpu(4000), memory: Size(1 << 30) };
 
@@ -71,6 +73,8 @@ pub struct World {
     pub hosts: BTreeMap<NodeId, Host>,
     /// A process or a proxy has changed since the promises were last checked.
     pub hosts_changed: bool,
+    /// Until when each service fails its checks.
+    pub outages: BTreeMap<ServiceName, Moment>,
     pub cloud: Cloud,
     pub cloud_roles: Vec<NodeRole>,
     pub weather: Weather,
@@ -78,6 +82,7 @@ pub struct World {
     pub habits: Habits,
     pub ledger: Ledger,
     pub tally: BTreeMap<&'static str, u64>,
+    pub joins_old_agents: bool,
     pub commit_count: usize,
     /// The commits right after which the coordinator is killed, before it can act on them.
     pub kill_after: BTreeSet<usize>,
@@ -100,6 +105,7 @@ impl World {
             store_full_until: Moment::default(),
             hosts: BTreeMap::new(),
             hosts_changed: false,
+            outages: BTreeMap::new(),
             cloud: Cloud::default(),
             cloud_roles: Vec::new(),
             weather: Weather::default(),
@@ -107,6 +113,7 @@ impl World {
             habits: Habits::default(),
             ledger: Ledger::default(),
             tally: BTreeMap::new(),
+            joins_old_agents: false,
             commit_count: 0,
             kill_after: BTreeSet::new(),
             join_count: 0,
@@ -115,7 +122,11 @@ impl World {
 
     /// Three workers and two edges, with no operator and no faults.
     pub fn calm(seed: u64) -> Self {
-        let mut world = Self::empty(seed);
+        Self::empty(seed).with_five_nodes()
+    }
+
+    fn with_five_nodes(self) -> Self {
+        let mut world = self;
         for number in 1..=5 {
             let role = if number <= 3 { NodeRole::Worker } else { NodeRole::Edge };
             world.join(&format!("host-{number}"), "default", &[role]);
@@ -126,8 +137,13 @@ impl World {
 
     /// The seed also picks the length of the run, and which faults and features it has at all.
     pub fn restless(seed: u64) -> Self {
-        let mut world = Self::calm(seed);
+        let mut world = Self::empty(seed);
+        if seed.is_multiple_of(5) {
+            world.go_back_to_the_release();
+        }
+        let mut world = world.with_five_nodes();
         let seconds = world.rng.random_range(30..=150);
+        world.upgrade_agents_within(seconds * 400);
         world.habits = Habits::random(&mut world.rng);
         world.stir(Duration::from_secs(seconds));
         world.at(Duration::ZERO, Happening::Operator);
@@ -162,7 +178,13 @@ impl World {
             haproxy_problem: None,
         };
         let id = self.engine.join(applicant, now).unwrap().id;
-        self.hosts.insert(id, Host::new(name, roles.contains(&NodeRole::Edge)));
+        // A fleet has the new HAProxy, the old one, or both.
+        let version = [OLD, NEW, [OLD, NEW][self.join_count as usize % 2]][self.seed as usize % 3];
+        let reload_interval = Duration::from_secs(if self.seed.is_multiple_of(4) { 10 } else { 1 });
+        let setup = Setup { version, reload_interval };
+        let mut host = Host::new(name, roles.contains(&NodeRole::Edge), setup);
+        host.facts.features.extend(Feature::ALL.into_iter().filter(|_| !self.joins_old_agents));
+        self.hosts.insert(id, host);
         self.round(false);
     }
 

@@ -1,0 +1,65 @@
+//! Replicas that fail their checks. The world's own promises say how a restart is made; these, that one is.
+
+use std::time::Duration;
+
+use kit::model::apply;
+use shared::ids::ReplicaId;
+
+use crate::groups::MINUTE;
+use crate::illness::Illness;
+use crate::operator::WATCHED;
+use crate::world::World;
+
+fn watched(replicas: u32) -> World {
+    let mut world = World::calm(2);
+    world.complete(apply(&format!(
+        "[service.web]\ncommand = [\"works\"]\nroute = \"web.test\"\nreplicas = {replicas}\n\
+         drain = \"5s\"\nhealth.path = \"/healthz\"\n{WATCHED}"
+    )));
+    world.settle();
+    world
+}
+
+fn pids(world: &World) -> Vec<(ReplicaId, u32)> {
+    world.processes().map(|(_, process)| (process.replica.id, process.pid)).collect()
+}
+
+#[test]
+fn a_short_outage_restarts_nothing_and_leaves_the_service_routed() {
+    let mut world = watched(3);
+    let before = pids(&world);
+    world.make_ill(before[0].0, Illness::Outage(Duration::from_secs(9)));
+    world.settle();
+    world.pass(5 * MINUTE);
+    assert_eq!(pids(&world), before);
+    assert!(world.tally.contains_key("last resort"));
+}
+
+#[test]
+fn a_long_outage_leaves_some_replicas_running() {
+    let mut world = watched(5);
+    let before = pids(&world);
+    world.make_ill(before[0].0, Illness::Outage(2 * MINUTE));
+    world.settle();
+    let spared = pids(&world).iter().filter(|it| before.contains(it)).count();
+    assert!((2..5).contains(&spared), "{spared} of 5 were not restarted");
+}
+
+#[test]
+fn stuck_replicas_are_restarted_in_place_with_or_without_a_coordinator() {
+    for (replicas, has_coordinator) in [(1, true), (3, true), (1, false), (3, false)] {
+        let mut world = watched(replicas);
+        let before = pids(&world);
+        if !has_coordinator {
+            world.pause(10 * MINUTE);
+        }
+        before.iter().for_each(|(id, _)| world.make_ill(*id, Illness::Stuck));
+        world.pass(2 * MINUTE);
+        let after = pids(&world);
+        assert_eq!(after.len(), before.len());
+        for (old, new) in before.iter().zip(after) {
+            assert!(old.0 == new.0 && old.1 != new.1, "{replicas} replicas, {has_coordinator}");
+        }
+        world.settle();
+    }
+}
