@@ -16,7 +16,7 @@ use crate::input::read_up_to;
 
 /// Each key comes after those that it depends on.
 #[rustfmt::skip]
-const ORDER: [&str; 19] = [
+const ORDER: [&str; 20] = [
     "image", "port", "route", "replicas", "uses", "entrypoint", "command", "user", "init", "stop_grace", "stop_signal",
     "cpu", "memory", "limits", "placement", "health", "env_file", "secrets", "env", "volumes",
 ];

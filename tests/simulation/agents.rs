@@ -8,7 +8,6 @@ use coordinator::engine::{News, Order};
 use rand::Rng;
 use rand::seq::IteratorRandom;
 use shared::ids::{NodeId, ReplicaId};
-
 use shared::wire::proxy::ApplyAck;
 use shared::wire::replica::{Cause, Restart, RunState, Trouble, WantedReplica, WantedSet};
 use shared::wire::workload::Gauge;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coordinator::engine::News;
 use kit::model::apply;
 use planner::fleet::MigrationStep;
 use shared::ids::{OperationId, ReplicaId, Slot};
@@ -9,7 +10,7 @@ use shared::plan::{BlockerCode, Intent};
 use shared::status::{NodeState, OperationState};
 
 use crate::groups::{CALLER, MINUTE, reboot, recycle, serving};
-
+use crate::network::timed_out;
 use crate::volumes::Copy;
 use crate::world::{Happening, World};
 
@@ -350,4 +351,17 @@ fn a_lost_node_that_returns_just_after_a_failed_commit_is_back() {
     world.round(false);
     world.pass(MINUTE);
     assert_eq!(world.node("host-1").state, NodeState::Ready);
+}
+
+#[test]
+fn a_node_that_dies_just_before_a_heartbeat_is_lost_no_sooner_than_lost_after() {
+    let mut world = World::calm(1);
+    let node = *world.hosts.keys().next().unwrap();
+    world.tell(world.term.run, node, News::Heard(None));
+    let death = world.now.moment + Duration::from_millis(7400);
+    world.host(node).is_cut_off = true;
+    let silence = News::Silent(timed_out());
+    world.at(death - world.now.moment, Happening::News(world.term.run, node, silence));
+    world.until(|world| world.engine.view().observed.node(node).lost);
+    assert_eq!(world.now.moment - death, Duration::from_secs(30));
 }

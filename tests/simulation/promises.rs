@@ -3,7 +3,6 @@
 use planner::fleet::{Key, Record, Service, Task};
 use shared::ids::{NodeId, ReplicaId, ServiceName};
 use shared::job::Trigger;
-
 use shared::template::Hole;
 use shared::units::Resources;
 
