@@ -116,7 +116,7 @@ fn servers() {
             web("health = '/a'"),
             web("health = '/b'"),
             "2.6",
-            "runtime map_set server_add server_del",
+            "runtime map_set server_add server_add server_del server_del",
         ),
         (
             external("'10.0.0.1:80'"),
@@ -154,7 +154,7 @@ fn backends() {
             one.clone(),
             with_api("balance = 'leastconn'; health = '/'"),
             "3.4",
-            "runtime backend_add map_add server_add backend_publish map_add",
+            "runtime backend_add map_add server_add server_add backend_publish map_add",
         ),
         (one.clone(), with_api("retries = 1"), "3.4", "reload | ProfileAdded"),
         (
@@ -163,7 +163,7 @@ fn backends() {
             "3.4",
             "runtime map_del server_del backend_del | ProfileRemoved",
         ),
-        (one.clone(), web("balance = 'leastconn'"), "3.4", "reload | BackendChanged"),
+        (one.clone(), web("balance = 'roundrobin'"), "3.4", "reload | BackendChanged"),
         (one.clone(), web("health = '/'"), "3.4", "reload | BackendChanged"),
         (one.clone(), with_api("snippet = 'fullconn 9'"), "3.4", "reload | BackendHasSnippet"),
         (with_api("snippet = 'fullconn 9'"), one.clone(), "3.4", "reload | BackendHasSnippet"),
@@ -312,7 +312,7 @@ fn renders_that_no_fleet_file_leads_to() {
         ),
         (&replace(&config, "weight", "weight "), "reload | UndescribedChange"),
         (&replace("00-main.cfg", "global", "global "), "reload | UndescribedChange"),
-        (&replace("00-main.json", "\"format\":1", "\"format\":2"), "reload | FormatChanged"),
+        (&replace("00-main.json", "\"format\":2", "\"format\":1"), "reload | FormatChanged"),
         (&replace("https.crtlist", " a.test", " b.test"), "reload | CrtListEntryChanged"),
         (&replace(&ca, "one", "two"), "runtime ca_set"),
     ] {
@@ -423,7 +423,7 @@ fn in_place_ops() {
             "cert_set server_add",
         ),
         // A backend that changes shape is left alone.
-        (web(""), web("balance = 'leastconn'; env.V = 2"), ""),
+        (web(""), web("balance = 'roundrobin'; env.V = 2"), ""),
     ] {
         let (mut baseline, next) = sides(&old, &new, "2.6");
         let decision = diff(&next, &baseline);

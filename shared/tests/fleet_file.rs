@@ -204,7 +204,7 @@ fn refusals_name_the_place_and_the_cause() {
         ("route = { host = \"a.test\", redirect = true }", "this needs `tls = true`"),
         ("route = { tcp = 5432, host = \"a.test\" }", "has no other key"),
         ("route = [\"a.test\", { tcp = 5432 }]", "not both"),
-        ("balance = \"static-rr\"", "is not one of roundrobin, leastconn"),
+        ("balance = \"static-rr\"", "is not one of auto, roundrobin, leastconn"),
         ("weight = 0", "no server would get a request"),
         ("weight = 257", "from 0 to 256"),
         ("backend_tls = {}", "give either a `ca` file"),

@@ -70,14 +70,14 @@ fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
     use Fault::*;
     use Harm::*;
     let mut deck = vec![Leader(CutOff), Worker(Paused), Edge(Paused), Edge(CutOff)];
-    deck.extend([Worker(CutOff), WorkerLost, ReplicaSick, HostKilled]);
+    deck.extend([Worker(CutOff), WorkerLost, HostKilled]);
     if store == Store::Etcd {
         deck.extend([Standby(Killed), Standby(CutOff), EtcdMember(Killed), EtcdMember(Paused)]);
         deck.extend([EtcdQuorum(Killed), EtcdQuorum(Paused)]);
     }
     deck.shuffle(rng);
     // These come first, so that even a short run has them.
-    let mut first = vec![Leader(Killed), Leader(Paused), Worker(Killed), Edge(Killed)];
+    let mut first = vec![Leader(Killed), Leader(Paused), Worker(Killed), Edge(Killed), ReplicaSick];
     first.shuffle(rng);
     [first, deck].concat()
 }

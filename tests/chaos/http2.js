@@ -5,12 +5,16 @@ const readline = require("node:readline");
 
 const [address, host] = process.argv.slice(2);
 let session;
+let openedAt;
 
 const lines = readline.createInterface({ input: process.stdin });
 lines.on("close", () => process.exit());
 lines.on("line", (path) => {
+  // On HAProxy 2.6 it would stay with its first worker, until that has seen too many reloads.
+  if (Date.now() - openedAt > 60_000) session?.close();
   // Node closes a session when it gets GOAWAY.
   if (!session || session.closed || session.destroyed) {
+    openedAt = Date.now();
     session = http2.connect(`http://${address}`).on("error", () => {});
   }
   let outcome = "no answer";

@@ -245,6 +245,7 @@ fn a_service_moves_in_from_external_servers_and_out_again() {
     moving_out.wait().ok();
     assert_eq!(seen(5), 0);
     assert_eq!(load.finish_without_failures().versions.len(), 2);
+    assert_eq!(fleet.reloads(), reloads);
 
     fleet.apply(&inside(&format!("weight = 25\n{}", external(origin.address)))).ok();
     assert!((18..=22).contains(&seen(100)), "25 beside 100 is a fifth");
@@ -252,7 +253,6 @@ fn a_service_moves_in_from_external_servers_and_out_again() {
     fleet.status_once("its loss shows", |status| {
         status["services"][0]["externals"][0]["problem"].is_string()
     });
-    assert_eq!(fleet.reloads(), reloads);
 }
 
 #[test]

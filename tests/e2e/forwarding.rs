@@ -9,7 +9,7 @@ use kit::{DevFleet, haproxy, is_running, service};
 use crate::reloads::force_reload;
 use crate::{BRANCHES, Held, await_wait, fleet_on, pid};
 
-const LONG_DRAIN: &str = "drain = '20m'";
+const LONG_DRAIN: &str = "drain = '20m'\ntimeouts.response = '20m'";
 
 fn edges(fleet: &DevFleet) -> std::ops::Range<usize> {
     0..fleet.proxies().len()
@@ -71,8 +71,10 @@ fn idle_clients_reach_the_new_replica_and_are_seen_as_before() {
              timeouts = {{ request = '20m', keep_alive = '20m', client = '{client}' }}\n\
              snippets = {{ defaults = {:?}, frontend = {:?} }}\n{}",
             fleet.ports.first + 10,
-            rules("defaults"),
-            rules("frontend"),
+            rules("defaults") + "\noption originalto",
+            rules("frontend")
+                + "\noption forwardfor header x-client except 10.0.0.0/8\n\
+unique-id-format %ci\nunique-id-header x-id",
             service(
                 "web",
                 version,
@@ -90,6 +92,10 @@ fn idle_clients_reach_the_new_replica_and_are_seen_as_before() {
                 (open(), ca.connect(https, "web.test").unwrap().0, open());
             let seen = [as_seen(&ask(&mut plain)), as_seen(&ask(&mut secure))];
             assert!(seen[1].0.contains(",1,web.test") && seen[1].1 == 8, "{seen:?}");
+            for header in ["x-original-to", "x-client", "x-id"] {
+                let line = format!("{header}: 127.0.0.1");
+                assert_eq!(seen[0].0.to_lowercase().matches(&line).count(), 1, "{seen:?}");
+            }
             ask(&mut upgrading);
             (plain, secure, upgrading, seen)
         })

@@ -161,7 +161,7 @@ fn a_stranger_that_takes_the_port_during_a_start_is_not_taken_for_the_replica() 
 #[test]
 fn a_change_after_which_a_proxy_reaches_no_replica_is_rolled_back() {
     let fleet = fleet().nodes(1).start();
-    let web = |more: &str| service("web", "v1", &format!("update.deadline = '10s'\n{more}"));
+    let web = |more: &str| service("web", "v1", more);
     fleet.apply(&web("")).ok();
     let wrong = "'default-server proto h2'";
     for file in

@@ -298,7 +298,7 @@ fn a_service_that_is_failing_already_does_not_keep_its_node_from_being_drained()
         ))
         .ok();
     std::fs::remove_file(gate).unwrap();
-    kit::until("it has failed", || fleet.replicas("web")[0]["failure_count"] != 0);
+    kit::until("it has failed", || fleet.replicas("web")[0]["state"] == "unhealthy");
     fleet.run(&["node", "drain", "node-1", "--yes"]).ok();
     fleet.write("gate", "");
     fleet.converged();

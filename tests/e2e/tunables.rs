@@ -13,6 +13,14 @@ fn drift_counts(status: &serde_json::Value) -> Vec<u64> {
     items(&status["proxies"]).iter().map(|proxy| proxy["drift_count"].as_u64().unwrap()).collect()
 }
 
+/// Those of the process, and of each frontend and server.
+fn limits(fleet: &DevFleet, index: usize) -> Vec<String> {
+    let ask = |command| haproxy::admin(&fleet.proxy_dir(index), command);
+    let (info, stat) = (ask("show info"), ask("show stat"));
+    let own = info.lines().filter(|it| it.starts_with("Maxconn:") || it.contains("RateLimit:"));
+    own.chain(stat.lines().filter_map(|row| row.split(',').nth(6))).map(Into::into).collect()
+}
+
 #[test]
 fn whatever_the_socket_changes_is_put_back() {
     let Some(fleet) = fleet_on(&BRANCHES) else { return };
@@ -20,6 +28,7 @@ fn whatever_the_socket_changes_is_put_back() {
     fleet.apply(&service("web", "v1", "")).ok();
     let server = format!("svc.web/{}", crate::text(&fleet.replicas("web")[0]["id"]));
     let (reloads, edges) = (fleet.reloads(), 0..fleet.proxies().len());
+    let intact: Vec<_> = edges.clone().map(|index| limits(&fleet, index)).collect();
     let tamper = |command: &str| {
         let before = drift_counts(&fleet.converged());
         // Not every version takes every command.
@@ -29,6 +38,10 @@ fn whatever_the_socket_changes_is_put_back() {
         assert!(!changed.is_empty(), "{command}");
         fleet.status_once(&format!("`{command}` is found"), |status| {
             changed.iter().all(|index| drift_counts(status)[*index] > before[*index])
+        });
+        kit::eventually(&format!("`{command}` is undone"), || {
+            let now: Vec<_> = edges.clone().map(|index| limits(&fleet, index)).collect();
+            if now == intact { Ok(()) } else { Err((now, &intact)) }
         });
         until("every edge serves", || edges.clone().all(|index| serves(&fleet, index)));
     };

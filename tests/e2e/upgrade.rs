@@ -1,7 +1,7 @@
 //! From the released commit to this one, a daemon at a time and under load.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -111,7 +111,7 @@ impl Fleet {
         let file = [
             "[fleet]\nlost_after = \"10m\"\n".into(),
             format!("[proxy]\nhttps = {}\n", self.ports.first + HTTPS),
-            "certificates = [\"site.pem\"]\n".into(),
+            "certificates = [\"site.pem\"]\ntimeouts.keep_alive = \"20m\"\n".into(),
             service("api", version, "route = []\nreplicas = 2"),
             service("web", version, &format!("{routes}\nreplicas = \"global\"\nuses = [\"api\"]")),
             format!("{more}\n[job.report]\nuses = [\"api\"]\n"),
@@ -139,6 +139,20 @@ impl Fleet {
         }
     }
 
+    /// As with `docker run -p`, which the release took for the replica's own.
+    fn deploy_with_a_lent_port(&self) -> TcpListener {
+        let note = self.cli.path("port");
+        let script =
+            format!("echo $PORT >{0}.new; mv {0}.new {0}; exec sleep 3600", note.display());
+        self.cli.write("fleet.toml", format!("[service.lent]\ncommand = ['sh', '-c', '{script}']"));
+        let apply = self.cli.spawn(&["apply", "--yes"]);
+        kit::until("the replica has a port", || note.exists());
+        let port = std::fs::read_to_string(note).unwrap();
+        let listener = TcpListener::bind(format!("127.0.0.1:{}", port.trim())).unwrap();
+        apply.wait().ok();
+        listener
+    }
+
     /// One key of each proxy.
     fn proxies(&self, key: &str) -> Vec<u64> {
         let status = self.cli.status();
@@ -146,7 +160,7 @@ impl Fleet {
     }
 
     fn replica_pids(&self) -> Vec<u64> {
-        ["api", "web"]
+        ["api", "web", "lent"]
             .iter()
             .flat_map(|it| self.cli.replicas(it))
             .map(|it| crate::pid(&it))
@@ -159,6 +173,26 @@ impl Fleet {
 
     fn runs(&self) -> Value {
         run(&self.cli, "job runs report --json").ok().json()["runs"].take()
+    }
+
+    /// A client that is left on a worker of the new format must still be served.
+    fn abort_an_upgrade(&self) {
+        let before = self.proxies("reloads")[0];
+        let silent = crate::Paused::new(self.agents["edge-2"].0.process.as_ref().unwrap().pid());
+        let upgrade = self.cli.spawn(&["proxy", "upgrade", "--yes"]);
+        kit::until("edge-1 has the new format", || self.proxies("reloads")[0] > before);
+        let mut idle = http::Connection::open(self.address(HTTP)).unwrap();
+        assert_eq!(idle.request("POST", "web.test", "/", "x").unwrap().status, 200);
+
+        let id = self.cli.status()["operations"][0]["id"].to_string();
+        let abort = self.cli.spawn(&["op", "abort", &id, "--yes"]);
+        kit::until("edge-1 has gone back", || self.proxies("reloads")[0] > before + 1);
+        assert_eq!(idle.request("POST", "web.test", "/", "x").unwrap().status, 200);
+        drop(silent);
+        upgrade.wait().exits(1);
+        abort.wait();
+        self.await_calm();
+        assert!(self.is_upgrade_due());
     }
 
     #[track_caller]
@@ -185,6 +219,7 @@ fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_tol
     let Some(haproxy) = kit::haproxy::branch("2.6") else { return };
     let mut fleet = Fleet::start(released, &haproxy);
     fleet.deploy("v1");
+    let _lender = fleet.deploy_with_a_lent_port();
     let hold = fleet.cli.write("hold", "");
     let follower = fleet.cli.spawn(&["run", "report"]);
     kit::until("the job runs", || each(&fleet.runs(), "state") == ["running"]);
@@ -233,7 +268,8 @@ fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_tol
     assert_no_reload(&fleet);
 
     assert!(fleet.is_upgrade_due());
-    let pids = fleet.replica_pids();
+    fleet.abort_an_upgrade();
+    let (pids, reloads) = (fleet.replica_pids(), fleet.proxies("reloads"));
     run(&fleet.cli, "proxy upgrade --yes").ok();
     fleet.await_calm();
     assert!(!fleet.is_upgrade_due());

@@ -92,7 +92,7 @@ impl World {
             host.contact_at = now;
         }
         host.is_alone = now - host.contact_at >= ALONE_AFTER;
-        host.supervisor.set_alone(host.is_alone);
+        host.supervisor.set_alone(host.is_alone, now);
         if let Some(Process { health, .. }) =
             host.processes.get_mut(&id).filter(|it| Some(it.pid) == pid)
         {

@@ -60,7 +60,7 @@ impl Habits {
         };
         let nodes = names(&format!("host-{}", rng.random_range(1..=3)));
         let unused = fleet.volumes().filter(|it| fleet.volume_state(it) == VolumeState::Unused);
-        if fleet.settings().render_format == RenderFormat::V1 && rng.random_bool(0.3) {
+        if fleet.settings().render_format < RenderFormat::V2 && rng.random_bool(0.3) {
             return Intent::UpgradeProxies;
         }
         match (rng.random_range(0..24), unused.choose(rng)) {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use kit::model::apply;
 use shared::ids::ReplicaId;
+use shared::plan::Intent;
+use shared::wire::replica::RunState;
 
 use crate::groups::MINUTE;
 use crate::illness::Illness;
@@ -62,4 +64,44 @@ fn stuck_replicas_are_restarted_in_place_with_or_without_a_coordinator() {
         }
         world.settle();
     }
+}
+
+#[test]
+fn an_outage_of_many_deadlines_leaves_the_last_replica_serving() {
+    let mut world = watched(3);
+    let before = pids(&world);
+    let deadline = world.engine.fleet().services().next().unwrap().spec.update.deadline.duration();
+    world.make_ill(before[0].0, Illness::Outage(30 * deadline));
+    world.pass(15 * deadline);
+    assert_eq!(pids(&world).iter().filter(|it| before.contains(it)).count(), 1);
+
+    // Nor does a coordinator's short absence make those that wait restart at once.
+    world.pause(Duration::from_secs(25));
+    world.pass(MINUTE);
+    assert_eq!(pids(&world).iter().filter(|it| before.contains(it)).count(), 1);
+}
+
+#[test]
+fn a_replica_that_its_restart_has_not_mended_fails_no_operation() {
+    let mut world = watched(3);
+    let before = pids(&world);
+    world.make_ill(before[0].0, Illness::Stuck);
+    world.until(|world| !pids(world).contains(&before[0]) && pids(world).len() == 3);
+    world.make_ill(before[0].0, Illness::Stuck);
+    let began = world.now.moment;
+    world.complete(Intent::Scale { service: "web".parse().unwrap(), count: 4 });
+    assert!(world.now.moment - began < MINUTE / 2);
+}
+
+#[test]
+fn a_new_agent_does_not_take_an_unhealthy_replica_for_ready() {
+    let mut world = watched(1);
+    let id = pids(&world)[0].0;
+    let node = world.engine.fleet().replica(id).unwrap().node;
+    let state = |world: &World| Some(world.hosts[&node].supervisor.report().replica(id)?.state);
+    world.make_ill(id, Illness::Stuck);
+    world.until(|world| state(world) == Some(RunState::Unhealthy));
+    world.crash_agent(node, Duration::from_secs(1));
+    world.until(|world| !world.hosts[&node].is_agent_down);
+    assert_eq!(state(&world), Some(RunState::Unhealthy));
 }

@@ -6,7 +6,7 @@ mod listener;
 mod probe;
 pub mod supervisor;
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -56,28 +56,31 @@ pub fn replica_dir(state_dir: &Path, id: ReplicaId) -> PathBuf {
 struct Run {
     kept: Kept,
     since: Timestamp,
-    socket: Rc<Cell<Option<listener::Held>>>,
+    /// The last of its own that was seen on its port.
+    socket: Rc<RefCell<Option<listener::Held>>>,
+    may_lend_port: bool,
 }
 
 impl Run {
     fn new(kept: Kept, since: Timestamp) -> Self {
-        Self { kept, since, socket: Rc::default() }
+        Self { kept, since, socket: Rc::default(), may_lend_port: false }
     }
 }
 
-/// For a replica that has passed a check, which a stranger on its port may have answered. Docker
+/// A stranger on a replica's port may pass its checks, or get its requests as a last resort. Docker
 /// holds a container's port from the start.
 async fn check_owner(replica: &WantedReplica, run: Run) -> Result<(), Cause> {
-    let Some(address) = replica.listen.filter(|_| replica.container.is_none()) else {
+    let Some(address) =
+        replica.listen.filter(|_| replica.container.is_none() && !run.may_lend_port)
+    else {
         return Ok(());
     };
-    if let Some(held) = run.socket.take().filter(listener::Held::still_is) {
-        run.socket.set(Some(held));
+    if run.socket.borrow().as_ref().is_some_and(listener::Held::still_is) {
         return Ok(());
     }
     let kept = run.kept;
     match tokio::task::spawn_blocking(move || listener::owner(address, &kept)).await {
-        Ok(listener::Owner::Replica(held)) => run.socket.set(Some(held)),
+        Ok(listener::Owner::Replica(held)) => *run.socket.borrow_mut() = Some(held),
         Ok(listener::Owner::Stranger) => return Err(Cause::PortTaken { port: address.port() }),
         Ok(listener::Owner::Unknown) | Err(_) => {}
     }
@@ -128,8 +131,9 @@ impl Replicas {
             let since = Timestamp::default();
             match Kept::find(&dir).await {
                 Some(kept) => {
-                    supervisor.adopt(id, history, Some(kept.pid), None);
-                    runs.insert(id, Run::new(kept, since));
+                    let may_lend_port =
+                        supervisor.adopt(id, history, Some(kept.pid), None).may_lend_port;
+                    runs.insert(id, Run { may_lend_port, ..Run::new(kept, since) });
                 }
                 None => {
                     let ending = keeper::collect(&dir).await;
@@ -205,8 +209,9 @@ impl Replicas {
             tracing::info!("replica {id} {}", trouble.cause);
         }
         let is_overdue = *self.facilities.next_call.borrow() < tokio::time::Instant::now();
-        self.supervisor.set_alone(is_overdue || self.facilities.reporter.is_manual());
-        for effect in self.supervisor.handle(event, Moment(self.started.elapsed())) {
+        let now = Moment(self.started.elapsed());
+        self.supervisor.set_alone(is_overdue || self.facilities.reporter.is_manual(), now);
+        for effect in self.supervisor.handle(event, now) {
             self.perform(effect, ctx);
         }
         self.facilities.reporter.set_workloads(self.supervisor.report());
@@ -299,10 +304,13 @@ impl Replicas {
         let since = run.as_ref().map(|run| run.since).unwrap_or_default();
         let probe = async move {
             crate::timer::sleep(after).await;
-            let result = match (prober.probe(&replica, &dir).await, run) {
-                (Err(message), _) => Err(Cause::CheckFailed { message }),
-                (Ok(()), Some(run)) => check_owner(&replica, run).await,
-                (Ok(()), None) => Ok(()),
+            let answer = prober
+                .probe(&replica, &dir)
+                .await
+                .map_err(|message| Cause::CheckFailed { message });
+            let result = match run.filter(|run| answer.is_ok() || run.socket.borrow().is_some()) {
+                Some(run) => check_owner(&replica, run).await.and(answer),
+                None => answer,
             };
             let result =
                 result.map_err(|cause| Trouble { cause, output: log::last_output(&dir, since) });

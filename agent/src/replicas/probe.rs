@@ -29,22 +29,45 @@ pub struct Prober {
     keepers: Keepers,
 }
 
+/// A fresh connection each time, as a new client would have. The replica is on this host, and
+/// judging its certificate is the proxies' job.
+fn client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .pool_max_idle_per_host(0)
+        .tls_danger_accept_invalid_certs(true)
+        .user_agent("tidewall-health-check")
+}
+
 impl Prober {
     pub fn new(keepers: Keepers) -> anyhow::Result<Self> {
         transport::tls::provider();
-        // A fresh connection each time, as a new client would have. The replica is on this host,
-        // and judging its certificate is the proxies' job.
-        let client = || {
-            reqwest::Client::builder()
-                .no_proxy()
-                .redirect(reqwest::redirect::Policy::none())
-                .pool_max_idle_per_host(0)
-                .tls_danger_accept_invalid_certs(true)
-                .user_agent("tidewall-health-check")
-        };
         let (http1, http2) =
             (client().http1_only().build()?, client().http2_prior_knowledge().build()?);
         Ok(Self { http1, http2, keepers })
+    }
+
+    /// HTTP/2 names the host in the URL, and not in a header.
+    fn request(
+        &self,
+        replica: &WantedReplica,
+        over: Scheme,
+        address: SocketAddr,
+        path: &RequestPath,
+        origin: &Origin,
+    ) -> anyhow::Result<reqwest::RequestBuilder> {
+        let url = |host: &dyn std::fmt::Display| format!("{}://{host}{path}", over.as_str());
+        let request = match (replica.check.http2, &origin.host) {
+            (None, None) => self.http1.get(url(&address)),
+            (None, Some(host)) => self.http1.get(url(&address)).header("host", host.as_str()),
+            (Some(_), Some(host)) if reqwest::Url::parse(&url(host))?.domain().is_some() => {
+                let client = client().http2_prior_knowledge().resolve(host.as_str(), address);
+                client.build()?.get(url(host))
+            }
+            (Some(_), _) => self.http2.get(url(&address)),
+        };
+        Ok(request.header("x-forwarded-proto", origin.scheme.as_str()))
     }
 
     pub async fn probe(&self, replica: &WantedReplica, dir: &Path) -> Result<(), String> {
@@ -72,9 +95,9 @@ impl Prober {
                     })
                 }
                 Method::Http { path, origin, status, over } => {
-                    let client =
-                        if replica.check.http2.is_some() { &self.http2 } else { &self.http1 };
-                    get(client, *over, address()?, path, origin, *status).await
+                    let address = address()?;
+                    let request = self.request(replica, *over, address, path, origin);
+                    get(request.map_err(|error| error.to_string())?, address, path, *status).await
                 }
                 Method::Grpc { over } => {
                     let address = address()?;
@@ -108,19 +131,11 @@ impl Prober {
 }
 
 async fn get(
-    client: &reqwest::Client,
-    over: Scheme,
+    request: reqwest::RequestBuilder,
     address: SocketAddr,
     path: &RequestPath,
-    origin: &Origin,
     expected: StatusRange,
 ) -> Result<(), String> {
-    let mut request = client
-        .get(format!("{}://{address}{path}", over.as_str()))
-        .header("x-forwarded-proto", origin.scheme.as_str());
-    if let Some(host) = &origin.host {
-        request = request.header("host", host.as_str());
-    }
     match in_flight::send(request).await {
         Ok(mut response) => {
             // Hanging up on an answer that is being written fills some programs' logs with errors.

@@ -39,6 +39,22 @@ pub struct History {
     /// For a task: it has been started, and never is again.
     #[serde(default)]
     pub spent: bool,
+    /// That process has failed its checks since.
+    #[serde(default)]
+    pub is_unhealthy: bool,
+    /// The first release let another program hold a replica's port, and that process was ready then.
+    #[serde(default = "is_from_the_first_release")]
+    pub may_lend_port: bool,
+}
+
+fn is_from_the_first_release() -> bool {
+    true
+}
+
+impl History {
+    fn forget_process(&mut self) {
+        (self.ready_pid, self.is_unhealthy, self.may_lend_port) = (None, false, false);
+    }
 }
 
 #[derive(Debug)]
@@ -131,13 +147,13 @@ pub struct Supervisor {
     artifacts: BTreeSet<Digest>,
     blobs: BTreeSet<Digest>,
     killed: VecDeque<ReplicaId>,
-    /// No coordinator is there to order a restart.
-    is_alone: bool,
+    /// Since when no coordinator has been there to order a restart.
+    alone_since: Option<Moment>,
 }
 
 impl Supervisor {
-    pub fn set_alone(&mut self, is_alone: bool) {
-        self.is_alone = is_alone;
+    pub fn set_alone(&mut self, is_alone: bool, now: Moment) {
+        self.alone_since = self.alone_since.or(Some(now)).filter(|_| is_alone);
     }
 
     /// Takes over a replica of the last agent, before any event. If `pid` is `None`, it has ended.
@@ -152,7 +168,9 @@ impl Supervisor {
             history.failure_count = history.failure_count.saturating_add(1);
             history.last_failure = trouble;
         }
-        history.ready_pid = history.ready_pid.filter(|ready| Some(*ready) == pid);
+        if pid.is_none() || history.ready_pid != pid {
+            history.forget_process();
+        }
         let stage = pid.map_or(Stage::Idle, |pid| Stage::Unchecked { pid });
         &self.entries.entry(id).or_insert(Entry { stage, history, ..Entry::default() }).history
     }
@@ -215,8 +233,11 @@ impl Supervisor {
     fn restart_if_due(&mut self, id: ReplicaId, now: Moment) -> Option<[Effect; 2]> {
         let (replica, entry) = (self.wanted.get(&id)?, self.entries.get_mut(&id)?);
         let Stage::Unhealthy { pid, since, is_stuck: true } = entry.stage else { return None };
-        let unattended_at = since + replica.check.restart_after? + replica.check.unattended_delay;
-        if replica.restart_pid != Some(pid) && !(self.is_alone && now >= unattended_at) {
+        let stuck_at = since + replica.check.restart_after?;
+        // Or all that have waited for their turn would go at once when the coordinator does.
+        let unattended_at =
+            self.alone_since.map(|it| it.max(stuck_at) + replica.check.unattended_delay);
+        if replica.restart_pid != Some(pid) && unattended_at.is_none_or(|at| now < at) {
             return None;
         }
         let trouble = entry.unready.take()?;
@@ -252,11 +273,12 @@ impl Supervisor {
                 Some(Effect::Launch(replica))
             }
             Stage::Unchecked { pid } => {
-                let was_ready = entry.history.ready_pid == Some(pid);
-                entry.stage = if was_ready {
-                    Stage::Ready { pid, misses: 0 }
-                } else {
-                    Stage::Starting { pid }
+                entry.stage = match entry.history.ready_pid == Some(pid) {
+                    true if entry.history.is_unhealthy => {
+                        Stage::Unhealthy { pid, since: now, is_stuck: false }
+                    }
+                    true => Stage::Ready { pid, misses: 0 },
+                    false => Stage::Starting { pid },
                 };
                 entry.launched_at = now;
                 Some(Effect::Probe { replica, attempt: entry.attempt, after: Duration::ZERO })
@@ -274,7 +296,8 @@ impl Supervisor {
                 Stage::Idle => (RunState::AwaitingArtifact, None),
                 Stage::Launching => (RunState::Launching, None),
                 Stage::Unchecked { pid } if entry.history.ready_pid == Some(pid) => {
-                    (RunState::Ready, Some(pid))
+                    let is_unhealthy = entry.history.is_unhealthy;
+                    (if is_unhealthy { RunState::Unhealthy } else { RunState::Ready }, Some(pid))
                 }
                 Stage::Unchecked { pid } | Stage::Starting { pid } => {
                     (RunState::Starting, Some(pid))
@@ -321,7 +344,8 @@ impl Entry {
                 {
                     self.fail(trouble);
                 }
-                (self.stage, self.unready, self.history.ready_pid) = (Stage::Resting, None, None);
+                (self.stage, self.unready) = (Stage::Resting, None);
+                self.history.forget_process();
                 if now - self.launched_at >= STABLE_AFTER {
                     self.back_off = Duration::ZERO;
                 }
@@ -352,7 +376,7 @@ impl Entry {
     fn fail(&mut self, trouble: Trouble) {
         self.history.failure_count = self.history.failure_count.saturating_add(1);
         self.history.last_failure = Some(trouble);
-        self.history.ready_pid = None;
+        self.history.forget_process();
     }
 
     fn give_up(&mut self, id: ReplicaId, pid: u32, trouble: Trouble) -> Option<Effect> {
@@ -385,7 +409,7 @@ impl Entry {
                 Ok(()),
             ) => {
                 (self.stage, self.unready) = (Stage::Ready { pid, misses: 0 }, None);
-                self.history.ready_pid = Some(pid);
+                (self.history.ready_pid, self.history.is_unhealthy) = (Some(pid), false);
                 Some(interval).filter(|_| check.method != Method::Running)?
             }
             (Stage::Starting { .. }, Err(trouble))
@@ -404,6 +428,7 @@ impl Entry {
             }
             (Stage::Ready { pid, .. }, Err(trouble)) => {
                 self.stage = Stage::Unhealthy { pid, since: now, is_stuck: is_stuck(now) };
+                self.history.is_unhealthy = true;
                 self.unready = Some(trouble);
                 interval
             }

@@ -6,10 +6,9 @@ use planner::fleet::{self, Applicant};
 use shared::digest::Digest;
 use shared::ids::NodeId;
 use shared::placement::MAX_LABELS;
-use shared::proxy::render::RenderFormat;
+
 use shared::units::Period;
 use shared::wire::api::{IssuedToken, TokenRequest};
-use shared::wire::node::Feature;
 use shared::wire::node::{HostFacts, JoinRequest, Joined};
 use shared::wire::{Problem, ProblemCode};
 use transport::ca::SigningRequest;
@@ -62,8 +61,7 @@ pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Ans
         haproxy_problem: request.haproxy_problem,
     };
     let admitted = shared.fleet.command(move |engine, now| {
-        let is_v2 = engine.fleet().settings().render_format >= RenderFormat::V2;
-        if is_v2 && !request.features.contains(&Feature::Forwarding) {
+        if !planner::proposal::features_in_use(engine.fleet()).is_subset(&request.features) {
             return Err(bad_request(
                 "this agent is too old for the fleet; upgrade Tidewall on its host",
             ));

@@ -108,7 +108,7 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
         change(Target::Group(name.clone()), revision, Digest::of_json(spec), edits)
     });
     let format = drafts.render_format.map(|format| {
-        let [from, to] = [settings.render_format, format].map(|it| Some((it as u32).to_string()));
+        let [from, to] = [settings.render_format, format].map(|it| Some(it.number().to_string()));
         let edits =
             vec![shared::plan::Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)

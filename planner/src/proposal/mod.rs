@@ -36,6 +36,7 @@ use shared::plan::{
 };
 use shared::service::Artifact;
 use shared::wire::{Problem, ProblemCode};
+pub use versions::features_in_use;
 
 use crate::Now;
 use crate::fleet::{Fleet, Target};

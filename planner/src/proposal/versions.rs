@@ -1,6 +1,8 @@
 //! What a plan needs of a fleet that is being upgraded: agents that can do it, and proxies that
 //! have this version's format of configuration.
 
+use std::collections::BTreeSet;
+
 use shared::edge::ProxySpec;
 use shared::plan::{BlockerCode, ChangeKind, Mode};
 use shared::proxy::render::RenderFormat;
@@ -10,7 +12,7 @@ use shared::wire::node::{Feature, NodeRole};
 
 use super::Proposer;
 use super::blockers::blocker;
-use crate::fleet::{Node, Target};
+use crate::fleet::{Fleet, Node, Target};
 
 const SHOWN_NODES: usize = 5;
 
@@ -45,12 +47,19 @@ fn lacking<'a>(nodes: impl Iterator<Item = &'a Node>, feature: Feature) -> Optio
         .then(|| format!("needs a newer agent; upgrade Tidewall on {names}{more} first"))
 }
 
+/// What an agent must support to join.
+pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
+    let own = fleet.services().flat_map(|it| features_of(&it.spec.run)).map(|(feature, _)| feature);
+    let is_upgraded = fleet.settings().render_format > RenderFormat::V1;
+    own.chain(is_upgraded.then_some(Feature::Forwarding)).collect()
+}
+
 impl Proposer<'_> {
     pub(super) fn check_versions(&mut self) {
         let (fleet, drafts) = (self.fleet, &self.drafts);
         let nodes = || fleet.nodes_by_name().map(|node| -> &Node { node });
         // An upgrade that is still running may yet be rolled back.
-        let is_v1 = fleet.settings().render_format == RenderFormat::V1
+        let is_v1 = fleet.settings().render_format < RenderFormat::V2
             || fleet.running_operations().any(|it| it.mode == Mode::UpgradeProxies);
         let due = |target: &dyn std::fmt::Display, key| {
             let message = format!(
@@ -75,9 +84,8 @@ impl Proposer<'_> {
             found.extend(
                 service_key_beyond_v1(&service.spec).filter(|_| is_v1).map(|key| due(name, key)),
             );
-            // A fail-over may put it on any node that its placement allows.
-            let workers =
-                || nodes().filter(|it| it.has_role(NodeRole::Worker) && service.permits(it));
+            // A fail-over, or a new label, may put it on any worker.
+            let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
             for (feature, key) in features_of(&service.spec.run) {
                 if let Some(why) = lacking(workers(), feature) {
                     found.push(blocker(

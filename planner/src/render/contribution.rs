@@ -20,6 +20,9 @@ use super::profile::Profile;
 use super::{file_name, token};
 use crate::fleet::{Fleet, Service};
 
+/// HAProxy draws lots from a ring that takes 768 bytes for each unit of a server's weight.
+const WEIGHT_IN_A_DRAW: u16 = 8;
+
 pub fn backend_name(service: &ServiceName) -> Token {
     token(format!("{BACKEND_PREFIX}{service}"))
 }
@@ -31,6 +34,8 @@ pub struct Contribution {
     pub(super) routes: Vec<(Token, Token)>,
     pub(super) checks: Vec<(Token, Token)>,
     balance: Balance,
+    /// The weight of all its servers, if they have [`WEIGHT_IN_A_DRAW`] in its place.
+    true_weight: Option<u16>,
 }
 
 /// What a backend needs in the rest of the render.
@@ -85,8 +90,8 @@ impl Contribution {
     }
 
     /// All that its shard's files follow from.
-    pub(super) fn in_shard(&self) -> (&Backend, &Needs, Balance) {
-        (&self.backend, &self.needs, self.balance)
+    pub(super) fn in_shard(&self) -> (&Backend, &Needs, Balance, Option<u16>) {
+        (&self.backend, &self.needs, self.balance, self.true_weight)
     }
 
     /// Most servers have the same options, and one copy of them will do.
@@ -113,6 +118,7 @@ impl Contribution {
         backend.servers.retain(|_, server| !server.is_last_resort());
         for server in backend.servers.values_mut() {
             server.id = None;
+            server.weight = self.true_weight.filter(|_| server.weight > 0).unwrap_or(server.weight);
         }
         Arc::new(part)
     }
@@ -138,12 +144,21 @@ impl Contribution {
                     .map(|target| (member.name.clone(), target)),
             );
         }
+        let weights: BTreeSet<_> = rendered().map(|it| it.weight).filter(|it| *it > 0).collect();
+        // A snippet may bring servers of its own.
+        let may_scale =
+            profile.draws_lots() && weights.len() == 1 && spec.traffic.snippet.is_none();
+        let true_weight = weights.first().copied().filter(|_| may_scale);
+        let mut servers = servers(spec, &profile, rendered());
+        for server in servers.values_mut().filter(|it| may_scale && it.weight > 0) {
+            server.weight = WEIGHT_IN_A_DRAW;
+        }
         let backend = Backend {
             profile: profile.name(),
             mode,
             snippet: spec.traffic.snippet.clone(),
             sticky: spec.traffic.sticky,
-            servers: servers(spec, &profile, rendered()),
+            servers,
         };
         let bundles = rendered().filter_map(|member| member.run.tls.as_ref()?.ca.as_ref());
         // A port is bound from the start of an operation, so that a conflict shows before any
@@ -167,6 +182,7 @@ impl Contribution {
             routes,
             checks,
             balance: spec.traffic.tuning.balance,
+            true_weight,
         }
     }
 }

@@ -33,6 +33,11 @@ impl Writer {
         if self.format >= RenderFormat::V2 { text } else { "" }
     }
 
+    /// Nothing, if no worker can have forwarded yet.
+    pub fn if_receiving<'a>(&self, text: &'a str) -> &'a str {
+        if self.format >= RenderFormat::V1Receiving { text } else { "" }
+    }
+
     fn profile(&mut self, profile: &Profile, snippet: Option<&Snippet>) {
         let (name, body) =
             (profile.name(), profile.body() + &lines(snippet.filter(|_| profile.is_http())));
@@ -50,7 +55,7 @@ pub fn write(
     calls: &[(&Call, Mode)],
 ) -> (Core, String) {
     let mut out = Writer { format, ..Writer::default() };
-    out.core.format = format as u32;
+    out.core.format = format.number();
     out.core.snippets = spec.snippets.clone();
     out.core.plain_profile = Some(Profile::plain(format).name());
     out.core.ordered_maps =

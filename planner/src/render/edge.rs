@@ -1,5 +1,6 @@
 //! The part of a render that takes public traffic: an edge's listeners, and the rules of its routes.
 
+use shared::traffic::Snippet;
 use std::collections::BTreeSet;
 use std::net::{Ipv6Addr, SocketAddr};
 
@@ -8,10 +9,11 @@ use shared::proxy::render::{RenderFormat, lines};
 use shared::proxy::{ACME_MAP, CURRENT, EDGE_MAP, ROUTES_MAP, TRUSTED_MAP};
 use shared::settings::Listen;
 
+use super::Site;
 use super::certificates::CRT_LIST;
 use super::contribution::TcpPort;
 use super::core::Writer;
-use super::{Site, forwarding};
+use super::forwarding::{self, Place};
 
 const HOST: &str = "req.fhdr(host),word(1,:/),lower,rtrim(.)";
 /// `..` as a whole segment, in each spelling that some server takes for one.
@@ -65,6 +67,11 @@ fn expect_proxy(spec: &ProxySpec) -> String {
     format!("  tcp-request connection expect-proxy layer4 if {is_trusted}\n")
 }
 
+fn snippet_lines(out: &Writer, snippet: Option<&Snippet>, place: Place) -> String {
+    let text = lines(snippet);
+    if out.format >= RenderFormat::V2 { forwarding::applied_once(&text, place) } else { text }
+}
+
 /// Without `idle-close-on-response`, a reload closes idle connections under a client's next request.
 fn defaults(out: &Writer, spec: &ProxySpec) -> String {
     let [client, request, keep_alive] =
@@ -77,9 +84,10 @@ fn defaults(out: &Writer, spec: &ProxySpec) -> String {
   timeout http-keep-alive {keep_alive}ms
   option idle-close-on-response
   option http-ignore-probes
-{}{}",
+{}{}{}",
+        out.if_receiving(&forwarding::edge_admission()),
         out.since_v2(&forwarding::edge_defaults()),
-        lines(spec.snippets.defaults.as_ref()),
+        snippet_lines(out, spec.snippets.defaults.as_ref(), Place::Defaults),
     )
 }
 
@@ -87,14 +95,14 @@ fn listeners(out: &mut Writer, spec: &ProxySpec, site: &Site) -> String {
     let http = site.listen.http.unwrap_or(site.listen.place(spec.http));
     let mut text = format!("  bind {}\n", bind(out, spec, site, http, ""));
     if let Some(https) = spec.https {
-        let forwarded = out.since_v2(&forwarding::tls_address()).to_owned();
+        let forwarded = out.if_receiving(&forwarding::tls_address()).to_owned();
         // With `strict-sni` there is no default certificate, which could not be removed at run time.
         text += &format!(
             "  bind {} ssl crt-list {CURRENT}/{CRT_LIST} strict-sni alpn h2,http/1.1\n",
             bind(out, spec, site, site.listen.place(https), &forwarded)
         );
     }
-    text + out.since_v2(&forwarding::edge_bind()) + &expect_proxy(spec)
+    text + out.if_receiving(&forwarding::edge_bind()) + &expect_proxy(spec)
 }
 
 /// What the edge answers itself, ahead of every redirect and snippet.
@@ -170,7 +178,8 @@ fn rules(out: &Writer, spec: &ProxySpec, site: &Site) -> String {
     } else {
         ("", &*forward)
     };
-    let snippet = [out.since_v2(&refuse_dot_segments()), early, &lines(snippet)].concat();
+    let snippet = snippet_lines(out, snippet, Place::Frontend);
+    let snippet = [out.since_v2(&refuse_dot_segments()), early, &snippet].concat();
     format!(
         r#"{answers}  http-request set-var(txn.trusted) src,map_ip({CURRENT}/{TRUSTED_MAP})
   acl trusted var(txn.trusted) -m found

@@ -28,17 +28,82 @@ pub const CLOSE: &str =
 const IS_FORWARDED: &str = "!{ src -m found }";
 const IS_TO_FORWARD: &str = "{ var(txn.forward) -m bool }";
 
-/// These come before every snippet. The decision is kept, as the worker may turn old in mid-request.
-pub fn edge_defaults() -> String {
+/// These and then [`edge_defaults`] come before every snippet.
+pub fn edge_admission() -> String {
     format!(
         "  tcp-request connection expect-proxy layer4 if {IS_FORWARDED}
   tcp-request connection accept if {IS_FORWARDED}
-  http-request set-var(txn.forward) stopping
+"
+    )
+}
+
+/// The decision is kept, as the worker may turn old in mid-request.
+pub fn edge_defaults() -> String {
+    format!(
+        "  http-request set-var(txn.forward) stopping
   http-request allow if {IS_TO_FORWARD}
   http-response allow if {IS_TO_FORWARD}
 {CLOSE}  http-after-response allow if {IS_TO_FORWARD}
 "
     )
+}
+
+/// Where a snippet of the edge's stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Defaults,
+    Frontend,
+}
+
+/// A few directives add a header with no rule, and so to a forwarded request too, which would then
+/// get it twice. They become rules.
+pub fn applied_once(snippet: &str, place: Place) -> String {
+    let rewritten = |line: &str| {
+        let words: Vec<_> = line.split('#').next()?.split_whitespace().collect();
+        match words[..] {
+            ["unique-id-header", name] => {
+                Some(format!("  http-request add-header {name} %[unique-id]\n"))
+            }
+            // Every backend has these from the same snippet.
+            ["option", "forwardfor" | "originalto", ..] if place == Place::Defaults => {
+                Some("\n".into())
+            }
+            ["option", "forwardfor", ref options @ ..] => {
+                address_rule("x-forwarded-for", "src", options)
+            }
+            ["option", "originalto", ref options @ ..] => {
+                address_rule("x-original-to", "dst", options)
+            }
+            _ => None,
+        }
+    };
+    snippet.split_inclusive('\n').map(|line| rewritten(line).unwrap_or(line.into())).collect()
+}
+
+/// `None` leaves an option that is not known to HAProxy's judgement.
+fn address_rule(header: &str, address: &str, mut options: &[&str]) -> Option<String> {
+    let (mut header, mut condition, mut if_none) = (header.to_owned(), String::new(), false);
+    while !options.is_empty() {
+        options = match options {
+            ["header", name, rest @ ..] => {
+                header = (*name).into();
+                rest
+            }
+            ["except", network, rest @ ..] => {
+                condition = format!(" !{{ {address} {network} }}");
+                rest
+            }
+            ["if-none", rest @ ..] => {
+                if_none = true;
+                rest
+            }
+            _ => return None,
+        };
+    }
+    if if_none {
+        condition += &format!(" !{{ req.fhdr({header}) -m found }}");
+    }
+    Some(format!("  http-request add-header {header} %[{address}] if TRUE{condition}\n"))
 }
 
 /// HAProxy 2.6 runs the connection rules of `defaults` only for a frontend that has one of its own.
@@ -64,13 +129,15 @@ pub fn calls_rule() -> String {
 }
 
 /// The newest worker has the timeouts that count. No connection is used twice, or it would keep
-/// each worker in turn alive, and pass through them all.
+/// each worker in turn alive, and pass through them all. Without `proto h2`, HAProxy 3.4 at times
+/// speaks HTTP/1 on such a connection, once it has had requests for several hosts.
 pub fn write_backends(out: &mut Writer, is_edge: bool) {
     out.section(
         "defaults forwarding",
         "  mode http
   timeout connect 10s
   timeout server 24d
+  timeout tunnel 24d
   retries 10
   option http-server-close
   http-reuse never
@@ -94,7 +161,7 @@ pub fn write_backends(out: &mut Writer, is_edge: bool) {
             "  use-server tls-h2 if {{ ssl_fc }} {{ fc_http_major 2 }} !{{ req.hdr(upgrade) -m found }}
   use-server tls-h1 if {{ ssl_fc }}
 {}  server tls-h1 {tls} alpn http/1.1
-  server tls-h2 {tls} alpn h2
+  server tls-h2 {tls} alpn h2 proto h2
 ",
             plain(PLAIN_SOCKET)
         );

@@ -26,15 +26,15 @@ const TCP_DEFAULTS: &str = "  mode tcp\n  timeout client 60s\n";
 
 pub fn write(out: &mut Writer, calls: &[(&Call, Mode)]) {
     let of_mode = |mode| calls.iter().filter(move |(_, own)| *own == mode).map(|(call, _)| *call);
-    let forwards = out.format >= RenderFormat::V2;
-    if forwards || of_mode(Mode::Http).next().is_some() {
+    let receives = out.format >= RenderFormat::V1Receiving;
+    if receives || of_mode(Mode::Http).next().is_some() {
         out.section(
             "defaults calls-http",
             &[HTTP_DEFAULTS, out.since_v2(forwarding::CLOSE)].concat(),
         );
     }
     let forward = out.since_v2(&forwarding::calls_rule()).to_owned();
-    if forwards {
+    if receives {
         let mut body = forwarding::calls_bind() + &forward;
         for Call { service, listeners } in of_mode(Mode::Http) {
             if let Some(at) = listeners.first() {

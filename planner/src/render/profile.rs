@@ -107,6 +107,12 @@ impl Profile {
         self.status.is_some() && self.format >= RenderFormat::V2
     }
 
+    /// From 3.2 on, `leastconn` overlooks idle backup servers once the last busy active one is
+    /// down, and requests wait for nothing. The least busy of many random picks does its work there.
+    pub fn draws_lots(&self) -> bool {
+        self.has_last_resorts() && self.tuning.balance == Balance::LeastConn
+    }
+
     pub fn is_http(&self) -> bool {
         self.mode == Mode::Http
     }
@@ -148,6 +154,9 @@ impl Profile {
         }
         if self.has_last_resorts() {
             body.push_str("  option allbackups\n");
+        }
+        if self.draws_lots() {
+            body.push_str(".if version_atleast(3.2)\n  balance random(16)\n.endif\n");
         }
         if let Some(service) = &self.sticky {
             // Services can share a host, so each has a cookie of its own.

@@ -54,6 +54,7 @@ impl Clock {
             WaitKind::Drain { .. }
             | WaitKind::LostCallers { .. }
             | WaitKind::Restart { .. }
+            | WaitKind::Recovery
             | WaitKind::Quarantine
             | WaitKind::Stranded
             | WaitKind::Arrival
@@ -105,8 +106,7 @@ impl Rollout {
                 trials: BTreeMap::new(),
                 hold_ends: None,
                 wake_at: None,
-                proof: known
-                    .map_or_else(|| Proof::begin(step, operation), |clock| clock.proof.clone()),
+                proof: known.map(|clock| clock.proof.clone()).unwrap_or_default(),
             },
         }
     }

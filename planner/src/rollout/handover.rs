@@ -221,6 +221,9 @@ impl<'a, 'b> Handover<'a, 'b> {
             }
             (Phase::Benched | Phase::Restarting, Condition::Ready) => self.offer(service, replica),
             (Phase::Restarting, _) => self.drain_for_restart(service, replica),
+            (Phase::Starting, _) if replica.restart_pid.is_some() => {
+                self.wait(&replica, WaitKind::Recovery, replica.node)
+            }
             (Phase::Starting, _) => self.wait(&replica, WaitKind::Ready, replica.node),
             (Phase::Serving | Phase::Routing, _) if unlisted => self.offer(service, replica),
             // With no healthy sibling it stays enabled, as a last resort, and so that HAProxy's own

@@ -80,6 +80,7 @@ impl Rollout {
         clock: &mut Clock,
     ) -> Result<Holds, Failure> {
         let mut holds = operation.holds.clone();
+        proof::note_excused(step, operation, &mut holds);
         canary::failure(step, operation).map_or(Ok(()), Err)?;
         canary::promote_proven(step, operation, clock, &mut holds);
         self.advance_gates(step, operation, clock, &mut holds)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use shared::ids::{NodeId, ServiceName};
+use shared::ids::NodeId;
 use shared::plan::{Mode, PlanKind};
 use shared::proxy::BACKEND_PREFIX;
 use shared::status::Failure;
@@ -12,7 +12,7 @@ use shared::wire::Fence;
 
 use super::deadlines::{Clock, longest_deadline};
 use super::{Rollout, Step};
-use crate::fleet::{EdgeImpact, Operation, Service, Stage, Target};
+use crate::fleet::{EdgeImpact, Holds, Operation, Service, Stage, Target};
 use crate::observed::NodeView;
 
 /// After a reload, a service that no proxy can reach is down, so the deadline is too long a wait.
@@ -20,8 +20,6 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Default)]
 pub struct Proof {
-    /// Services that a proxy could not serve before the operation, and that are not its to mend.
-    excused: BTreeSet<ServiceName>,
     /// Since when a proxy has been unable to serve a service, and what is awaited of it.
     pub unserved: Option<(Moment, String)>,
     /// The proxies that serve calls, each with the render that it must hold at the end.
@@ -72,15 +70,13 @@ fn unserved<'a>(step: &'a Step, operation: &Operation) -> Vec<Unserved<'a>> {
     found
 }
 
-impl Proof {
-    pub fn begin(step: &Step, operation: &Operation) -> Self {
-        if !is_proved(operation) {
-            return Self::default();
-        }
+/// On the operation's record, so that neither a pause nor a new leader excuses what it has broken.
+pub(super) fn note_excused(step: &Step, operation: &Operation, holds: &mut Holds) {
+    if holds.excused.is_none() && is_proved(operation) {
         let services = unserved(step, operation).into_iter().map(|it| it.service);
         let foreign = services
             .filter(|it| it.slots.is_empty() || !operation.services().any(|own| own == it.name()));
-        Self { excused: foreign.map(|it| it.name().clone()).collect(), ..Self::default() }
+        holds.excused = Some(foreign.map(|it| it.name().clone()).collect());
     }
 }
 
@@ -93,9 +89,10 @@ pub(super) fn watch(step: &Step, operation: &Operation, clock: &mut Clock) -> Re
     let (proof, now) = (&mut clock.proof, step.now.moment);
     let since = proof.unserved.take().map_or(now, |(since, _)| since);
     let mut found = unserved(step, operation).into_iter();
-    let Some(Unserved { proxy, service, why }) =
-        found.find(|it| !proof.excused.contains(it.service.name()))
-    else {
+    let is_excused = |service: &Service| {
+        operation.holds.excused.as_ref().is_some_and(|all| all.contains(service.name()))
+    };
+    let Some(Unserved { proxy, service, why }) = found.find(|it| !is_excused(it.service)) else {
         return Ok(());
     };
     let what = format!(

@@ -31,8 +31,9 @@ impl Handover<'_, '_> {
         }
         let unrecovered: Vec<_> =
             own().filter(is_present).filter(|it| it.restart_pid.is_some()).cloned().collect();
+        let is_the_last = !own().any(|it| it.id != next.id && it.phase != Phase::Starting);
         let next = next.clone();
-        if let Some(until) = self.end_of_pause(service, &unrecovered) {
+        if let Some(until) = self.end_of_pause(service, &unrecovered, is_the_last) {
             return self.wait(&next, WaitKind::Restart { until }, next.node);
         }
         self.log(&next, "is stuck, so it is drained and restarted");
@@ -40,11 +41,17 @@ impl Handover<'_, '_> {
     }
 
     /// A restart that has not helped points to a cause outside the replicas, so each one doubles
-    /// the wait for the next.
-    fn end_of_pause(&mut self, service: &Service, unrecovered: &[Replica]) -> Option<Moment> {
+    /// the wait for the next. The last replica serves whatever can still be served, so it waits longest.
+    fn end_of_pause(
+        &mut self,
+        service: &Service,
+        unrecovered: &[Replica],
+        is_the_last: bool,
+    ) -> Option<Moment> {
         const MOST_DOUBLINGS: usize = 4;
         let last = unrecovered.iter().map(|replica| self.stamp(replica).since).max()?;
-        let factor = 1 << (unrecovered.len() - 1).min(MOST_DOUBLINGS);
+        let doublings = if is_the_last { MOST_DOUBLINGS } else { unrecovered.len() - 1 };
+        let factor = 1 << doublings.min(MOST_DOUBLINGS);
         let until = last + service.spec.update.deadline.duration() * factor;
         (self.step.now.moment < until).then_some(until)
     }

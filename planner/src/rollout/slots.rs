@@ -301,7 +301,7 @@ impl Handover<'_, '_> {
     fn succeed(&mut self, assignment: Assignment, current: &Replica, outdated: Vec<Replica>) {
         let condition = self.step.observed.condition(current);
         let arriving = match current.phase {
-            Phase::Starting => true,
+            Phase::Starting => current.restart_pid.is_none(),
             // After a restart of the coordinator, its node may not have been heard from yet.
             Phase::Routing => !self.step.is_out_of_action(current),
             _ => false,

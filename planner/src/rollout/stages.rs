@@ -1,5 +1,6 @@
 //! What changes when an operation enters a stage, turns round, or is abandoned.
 
+use shared::proxy::render::RenderFormat;
 use std::sync::Arc;
 
 use shared::ids::OperationId;
@@ -145,6 +146,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         settings.replace_proxy(spec, revision);
     }
     if let Some(format) = previous.render_format {
+        let format = format.max(RenderFormat::V1Receiving);
         (settings.render_format, settings.proxy_revision) = (format, revision);
     }
     for (name, spec) in &previous.groups {

@@ -25,6 +25,8 @@ pub struct Wait {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WaitKind {
     Ready,
+    /// For a stuck replica that has been restarted, which is no operation's to mend.
+    Recovery,
     Routing,
     Withdrawal,
     /// The replica is stopped at `until` even if it has not drained.
@@ -69,6 +71,7 @@ impl WaitKind {
         !matches!(
             self,
             Self::Ready
+                | Self::Recovery
                 | Self::Restart { .. }
                 | Self::Stop
                 | Self::Stranded
@@ -82,7 +85,14 @@ impl WaitKind {
 
     /// Whether an operation that holds the service must see it end.
     pub fn is_owed(self) -> bool {
-        !matches!(self, Self::Quarantine | Self::Stranded | Self::Return | Self::Restart { .. })
+        !matches!(
+            self,
+            Self::Quarantine
+                | Self::Stranded
+                | Self::Return
+                | Self::Recovery
+                | Self::Restart { .. }
+        )
     }
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
@@ -132,7 +142,7 @@ impl Wait {
                     proxy_trouble(observed, self.on),
                 )
             }
-            WaitKind::Ready => {
+            WaitKind::Ready | WaitKind::Recovery => {
                 let trouble = self.trouble(fleet, observed);
                 let uptime =
                     fleet.service(service).map(|service| service.spec.run.health.min_uptime);

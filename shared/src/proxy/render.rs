@@ -30,13 +30,20 @@ pub const CORE_STEM: &str = "00-main";
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RenderFormat {
-    V1 = 1,
+    V1,
+    /// After an upgrade that was rolled back: format 1, with the sockets that the workers of that
+    /// upgrade still forward to.
+    V1Receiving,
     /// Old workers forward, and servers have ids and last resorts.
     #[default]
-    V2 = 2,
+    V2,
 }
 
 impl RenderFormat {
+    pub fn number(self) -> u32 {
+        if self >= Self::V2 { 2 } else { 1 }
+    }
+
     /// That of a record which names none.
     pub fn unnamed() -> Self {
         Self::V1

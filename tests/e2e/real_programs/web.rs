@@ -71,7 +71,7 @@ impl Site {
     /// are used again only when it has gone.
     fn see_through(&self, update: Running, open: Open, [old, new]: [&str; 2]) {
         self.busy.iter().for_each(|client| client.await_version(new));
-        await_wait(&self.fleet, "to drain");
+        await_wait(&self.fleet, "chat/1 to drain");
         // Each kind in turn is the last to hold the replica.
         if old == "v1" {
             open.downloads.into_iter().for_each(Download::finish);
@@ -123,4 +123,19 @@ fn updates_with_reloads_fail_no_request() {
     }
     site.see_through(fleet.start_apply(&services("v3")), open, ["v2", "v3"]);
     site.finish_on("v3");
+}
+
+#[test]
+fn a_server_of_http2_alone_is_checked_by_its_host_and_updated_with_no_reload() {
+    let Some(fleet) = fleet_with(&[NODE]) else { return };
+    let keys = "protocol = 'http2'\nroute = 'strict.test'\nhealth = '/healthz'";
+    let strict = |version| program("strict", &[NODE, "strict.js"], version, keys);
+    fleet.apply(&strict("v1")).ok();
+    let (reloads, load) =
+        (fleet.reloads(), Load::of(&fleet.proxies(), "strict.test", &[("POST", "/")]));
+    fleet.apply(&strict("v2")).ok();
+    load.await_more(20);
+    finish(load);
+    assert_eq!(fleet.reloads(), reloads);
+    assert_eq!(fleet.get("strict.test", "/").body, "v2");
 }

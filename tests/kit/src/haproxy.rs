@@ -38,8 +38,11 @@ pub fn admin(dir: &Path, command: &str) -> String {
 pub fn servers(dir: &Path) -> Vec<String> {
     let listing = admin(dir, "show servers state");
     let rows = listing.lines().skip(2).map(|line| line.split(' ').collect::<Vec<_>>());
-    let mut servers: Vec<_> =
-        rows.filter(|row| row.len() > 3).map(|row| format!("{}/{}", row[1], row[3])).collect();
+    let rows = rows.filter(|row| row.len() > 3 && row[1].starts_with("svc."));
+    // A replica's last resort counts as the replica, so one that is left behind alone still shows.
+    let name = |row: Vec<&str>| format!("{}/{}", row[1], row[3].trim_end_matches(".last"));
+    let mut servers: Vec<_> = rows.map(name).collect();
     servers.sort();
+    servers.dedup();
     servers
 }

@@ -1,5 +1,7 @@
 //! HAProxy's processes that a signal has stopped, or has told to finish with no successor.
 
+use std::time::Instant;
+
 use anyhow::anyhow;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -42,7 +44,8 @@ impl Driver {
             crate::proxy::session::REPLY_TIMEOUT,
         )
         .await?;
-        if info.lines().any(|line| line == "Stopping: 1") {
+        if info.lines().any(|line| line == "Stopping: 1") && self.next_reload <= Instant::now() {
+            self.next_reload = Instant::now() + self.reload_interval;
             self.note_drift(vec!["HAProxy's worker was told to finish".into()]);
             master::reload(&self.sockets).await?;
         }

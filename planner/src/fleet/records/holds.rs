@@ -12,6 +12,9 @@ pub struct Holds {
     /// Those whose canaries have not been promoted.
     pub trials: BTreeSet<ServiceName>,
     pub migration: Option<Migration>,
+    /// Services that a proxy could not serve when the operation began, and that are not its to mend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excused: Option<BTreeSet<ServiceName>>,
 }
 
 impl Holds {

@@ -14,4 +14,6 @@ new WebSocketServer({ server }).on("connection", (socket) => {
   socket.on("message", (message) => socket.send(`${VERSION} ${message}`));
   socket.on("error", console.error);
 });
+// Closing an idle connection races with the proxy's next request on it.
+server.keepAliveTimeout = 0;
 server.listen(PORT, HOST);
