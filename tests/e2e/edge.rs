@@ -218,15 +218,15 @@ fn websockets_and_tcp_connections_hold_back_a_stop() {
 fn a_service_moves_in_from_external_servers_and_out_again() {
     let fleet = fleet().nodes(1).proxies(2).agents("drift_interval", "200ms").start();
     let origin = Origin::start("legacy", None);
-    let external =
-        |address: SocketAddr| format!("external = \"{address}\"\nupdate.deadline = \"3s\"");
+    let external = |address: SocketAddr| format!("external = \"{address}\"");
     let outside = |address| {
         format!("[service.web]\nroute = \"web.test\"\nhealth = \"/healthz\"\n{}", external(address))
     };
     fleet.apply(&outside(origin.address)).ok();
     let (reloads, load) =
         (fleet.reloads(), Load::of(&fleet.proxies(), "web.test", &[("GET", "/"), ("POST", "/")]));
-    fleet.apply(&outside(fleet.proxy(9))).exits(1).says("HAProxy's own check of it gives L4CON");
+    let unreachable = outside(fleet.proxy(9)) + "\nupdate.deadline = '3s'";
+    fleet.apply(&unreachable).exits(1).says("HAProxy's own check of it gives L4CON");
     let seen = |count| (0..count).filter(|_| fleet.get("web.test", "/").word(0) == "v1").count();
 
     let inside =

@@ -8,6 +8,7 @@ mod web;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kit::DevFleet;
 use kit::tls::TestCa;
@@ -23,6 +24,12 @@ const GUNICORN: &str = "/usr/bin/gunicorn";
 
 fn folder() -> PathBuf {
     kit::repository().join("tests/e2e/real_programs")
+}
+
+/// Their clients keep two cores busy, so these tests take turns.
+fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A worker, and an edge for each HAProxy branch, if these files are installed.

@@ -39,10 +39,6 @@ fn whatever_the_socket_changes_is_put_back() {
         fleet.status_once(&format!("`{command}` is found"), |status| {
             changed.iter().all(|index| drift_counts(status)[*index] > before[*index])
         });
-        kit::eventually(&format!("`{command}` is undone"), || {
-            let now: Vec<_> = edges.clone().map(|index| limits(&fleet, index)).collect();
-            if now == intact { Ok(()) } else { Err((now, &intact)) }
-        });
         until("every edge serves", || edges.clone().all(|index| serves(&fleet, index)));
     };
     for command in [
@@ -56,6 +52,10 @@ fn whatever_the_socket_changes_is_put_back() {
         format!("set server {server}.last health down"),
     ] {
         tamper(&command);
+        kit::eventually(&format!("`{command}` is undone"), || {
+            let now: Vec<_> = edges.clone().map(|index| limits(&fleet, index)).collect();
+            if now == intact { Ok(()) } else { Err((now, &intact)) }
+        });
     }
     assert_eq!(fleet.reloads(), reloads);
 

@@ -29,6 +29,7 @@ pub struct Profile {
 impl Profile {
     /// Always loaded, so that HAProxy 3.4 can add an ordinary service at run time.
     pub fn standard(format: RenderFormat) -> BTreeSet<Self> {
+        let format = if format < RenderFormat::V2 { RenderFormat::V1 } else { format };
         let profiles = [Balance::RoundRobin, Balance::LeastConn].map(|balance| {
             let tuning = Tuning { balance, ..Tuning::default() };
             [None, Some(StatusRange::SUCCESS)].map(|status| Self {

@@ -8,6 +8,7 @@ use crate::{Agent, BRANCHES, await_node, await_wait};
 
 #[test]
 fn deploys_take_no_reload_and_no_call_fails_with_or_without_one() {
+    let _turn = super::turn();
     let python = kit::repository().join("target/grpc/bin/python");
     let python = python.to_str().unwrap();
     let Some(fleet) = fleet_with(&[python]) else { return };

@@ -45,7 +45,7 @@ impl Site {
             Client::start(&fleet, NODE, "http2.js chat.test", &https),
             Client::start(&fleet, NODE, "websocket.js 4 chat.test", &http),
         ];
-        let slow_posts = Load::of(&http, "shop.test", &[("POST", "/slow?20")]);
+        let slow_posts = Load::of(&http, "shop.test", &[("POST", "/slow?50")]);
         Some(Self { busy, slow_posts, https, fleet })
     }
 
@@ -92,6 +92,7 @@ impl Site {
 
 #[test]
 fn updates_without_a_reload_fail_no_request() {
+    let _turn = super::turn();
     let Some(site) = Site::start() else { return };
     let reloads = site.fleet.reloads();
     for versions @ [_, new] in [["v1", "v2"], ["v2", "v3"]] {
@@ -104,6 +105,7 @@ fn updates_without_a_reload_fail_no_request() {
 
 #[test]
 fn updates_with_reloads_fail_no_request() {
+    let _turn = super::turn();
     let Some(site) = Site::start() else { return };
     let fleet = &site.fleet;
 

@@ -48,7 +48,7 @@ def client(port):
                     report(f"ok {answer.decode()}")
             except grpc.RpcError as error:
                 report(f"failed {error.code()} {error.details()!r}")
-            time.sleep(0.02)
+            time.sleep(0.08)
 
 
 for port in ports:

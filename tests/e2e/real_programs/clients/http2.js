@@ -37,7 +37,7 @@ async function client(port) {
         session.on("error", (error) => console.log(port, "failed", error.message));
       }
       console.log(port, await post(session));
-      await sleep(60 * Math.random());
+      await sleep(200 * Math.random());
     }
   }
   await Promise.all([postInTurn(), postInTurn(), postInTurn()]);
