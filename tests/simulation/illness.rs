@@ -135,6 +135,12 @@ impl World {
     }
 
     pub fn note_restart(&mut self, old: &Replica, replica: &Replica) {
+        // An apply may have shortened the drain meanwhile.
+        if let Some(restart) = self.ledger.restarts.get_mut(&replica.id)
+            && let Some(service) = self.engine.fleet().service(&replica.service)
+        {
+            restart.drain_ends = restart.drain_ends.min(restart.began + service.spec.drain);
+        }
         // With nothing to drain, one commit has both steps.
         let is_ordered = replica.restart_pid.is_some() && replica.restart_pid != old.restart_pid;
         if old.phase == Phase::Restarting || !(replica.phase == Phase::Restarting || is_ordered) {

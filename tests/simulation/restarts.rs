@@ -105,3 +105,19 @@ fn a_new_agent_does_not_take_an_unhealthy_replica_for_ready() {
     world.until(|world| !world.hosts[&node].is_agent_down);
     assert_eq!(state(&world), Some(RunState::Unhealthy));
 }
+
+#[test]
+fn changes_during_an_outage_leave_the_service_routed() {
+    let mut world = watched(3);
+    let before = pids(&world);
+    let table = format!(
+        "[service.web]\ncommand = ['works', '2']\nroute = 'web.test'\nreplicas = 3\nhealth.path = '/healthz'\n{WATCHED}"
+    );
+    world.make_ill(before[0].0, Illness::Outage(Duration::from_secs(14)));
+    world.pass(Duration::from_secs(7));
+    let id = world.begin(apply(&table));
+    world.pass(Duration::from_secs(3));
+    assert!(before.iter().all(|it| pids(&world).contains(it)), "a last resort was stopped");
+    world.settle();
+    assert!(world.engine.fleet().operation(id).unwrap().failure.is_none());
+}

@@ -43,6 +43,7 @@ pub fn resolve(
         end_tasks(fleet, now, |_| true);
         forget_appointments(fleet);
         take_automatic_certificates(fleet, &later);
+        take_render_format(fleet, &later);
         if resolution == Resolution::Adopt {
             end_operations(fleet, now);
             take_proxy_table(fleet, &later);
@@ -159,11 +160,19 @@ fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
         fleet.put(Record::Settings(Settings {
             proxy: edge.proxy.clone(),
             proxy_revision: edge.proxy_revision,
-            render_format: edge.render_format,
+
             outgoing_certificates: Vec::new(),
             keyring: edge.keyring.clone(),
             ..fleet.settings().clone()
         }));
+    }
+}
+
+/// Only `tidewall proxy upgrade` changes it, whichever way the hold ends.
+fn take_render_format(fleet: &mut Fleet, later: &[&NodeRecords]) {
+    if let Some(edge) = later.iter().rev().find_map(|records| records.edge.as_ref()) {
+        let render_format = edge.render_format;
+        fleet.put(Record::Settings(Settings { render_format, ..fleet.settings().clone() }));
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Handover<'a, 'b> {
     pub(super) operation: Option<Arc<Operation>>,
     pub(super) progress: Progress,
     stamps: &'a mut Stamps,
-    name: &'a ServiceName,
+    pub(super) name: &'a ServiceName,
     asks_proxies: bool,
 }
 

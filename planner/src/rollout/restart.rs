@@ -1,5 +1,6 @@
 //! Restarts replicas that are stuck: in place, drained first, and one of a service at a time.
 
+use crate::observed::Condition;
 use shared::units::Moment;
 use shared::wire::proxy::Hold;
 use shared::wire::replica::RunState;
@@ -26,12 +27,17 @@ impl Handover<'_, '_> {
             return;
         };
         let is_present = |it: &&Replica| !self.step.observed.node(it.node).lost;
-        if own().filter(is_present).any(|it| it.phase == Phase::Restarting) {
+        // Until the proxies route to one that has recovered, the stuck one may be all that they have.
+        let is_returning = |it: &Replica| {
+            it.phase == Phase::Routing && self.step.observed.condition(it) == Condition::Ready
+        };
+        if own().filter(is_present).any(|it| it.phase == Phase::Restarting || is_returning(it)) {
             return;
         }
-        let unrecovered: Vec<_> =
-            own().filter(is_present).filter(|it| it.restart_pid.is_some()).cloned().collect();
         let is_the_last = !own().any(|it| it.id != next.id && it.phase != Phase::Starting);
+        let is_awaited =
+            |it: &&Replica| it.restart_pid.is_some() || (is_the_last && it.id != next.id);
+        let unrecovered: Vec<_> = own().filter(is_present).filter(is_awaited).cloned().collect();
         let next = next.clone();
         if let Some(until) = self.end_of_pause(service, &unrecovered, is_the_last) {
             return self.wait(&next, WaitKind::Restart { until }, next.node);

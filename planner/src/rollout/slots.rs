@@ -1,5 +1,6 @@
 //! The handover, slot by slot: what starts and what leaves, within the disruption budget.
 
+use shared::wire::replica::RunState;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
@@ -280,11 +281,31 @@ impl Handover<'_, '_> {
         self.operation.as_ref().is_some_and(|operation| operation.paused)
     }
 
+    /// Those that fail their checks, and still take the requests since no replica passes.
+    fn last_resorts(&self) -> impl Iterator<Item = &Replica> {
+        let own = || self.step.fleet.replicas_of(self.name);
+        let is_needed = !own().any(|it| self.step.is_available(it));
+        own().filter(move |it| {
+            is_needed && it.exposed && it.phase.is_rendered() && self.is_unhealthy(it)
+        })
+    }
+
+    fn is_unhealthy(&self, replica: &Replica) -> bool {
+        let report = self.step.observed.replica(replica);
+        report.is_some_and(|it| matches!(it.state, RunState::Unhealthy | RunState::Stuck))
+    }
+
+    fn is_last_resort(&self, replica: &Replica) -> bool {
+        self.is_unhealthy(replica) && self.last_resorts().any(|it| it.id == replica.id)
+    }
+
     /// Whether a replica can go without leaving too few; if so, the budget pays for it.
     fn may_take(&self, replica: &Replica, budget: &mut Budget) -> bool {
         if self.step.observed.node(replica.node).lost {
             // Its node may only be cut off, and it the last that serves.
             return budget.is_any_available || !replica.exposed;
+        } else if self.is_last_resort(replica) {
+            return self.last_resorts().any(|other| other.id != replica.id);
         } else if self.step.is_out_of_action(replica) {
             return true;
         }
@@ -321,7 +342,11 @@ impl Handover<'_, '_> {
             self.queue(assignment, WaitKind::Cover);
         }
         for old in outdated {
-            if condition == Condition::Unready && !arriving && !self.step.is_healthy(&old) {
+            if condition == Condition::Unready
+                && !arriving
+                && !self.step.is_healthy(&old)
+                && !self.is_last_resort(&old)
+            {
                 self.retire(old);
             }
         }
@@ -367,7 +392,20 @@ impl Handover<'_, '_> {
         let is_canary = self.step.fleet.trial_of(service).is_some();
         let may_stop_first = must_empty || (service.spec.update.unavailable > 0 && !is_canary);
         for old in slot.outdated {
-            if (unready(&old) || may_stop_first) && self.may_take(&old, budget) {
+            let may_go = match self.is_last_resort(&old) {
+                // One at a time, and only if its successor could not start otherwise.
+                true => {
+                    (may_stop_first || within_budget)
+                        && self.replicas().iter().all(|it| {
+                            it.phase.is_rendered()
+                                || it.phase == Phase::Gone
+                                || it.restart_pid.is_some()
+                        })
+                        && (may_stop_first || self.may_take(&old, budget))
+                }
+                false => (unready(&old) || may_stop_first) && self.may_take(&old, budget),
+            };
+            if may_go {
                 self.retire(old);
             }
         }

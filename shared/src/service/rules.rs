@@ -125,7 +125,7 @@ impl ServiceSpec {
         require(
             self.traffic.protocol.is_none_or(|protocol| protocol == self.protocol()),
             "protocol",
-            "its routes say otherwise",
+            "it does not go with its routes: a `tcp` route speaks \"tcp\", and any other HTTP",
         )?;
         require(
             externals.is_empty() || !matches!(self.run.health.probe, Probe::Command { .. }),
@@ -148,7 +148,7 @@ impl ServiceSpec {
             !self.traffic.sticky
                 || (self.protocol() == Protocol::Http && self.run.role == Role::Server),
             "sticky",
-            "a cookie needs HTTP; `balance = \"source\"` ties a TCP client to a replica",
+            "a cookie needs an HTTP `route` or `protocol`; `balance = \"source\"` ties a TCP client to a replica",
         )?;
         require(
             self.run.http2.is_none()
@@ -291,7 +291,7 @@ impl RunSpec {
         require_period("health.interval", self.health.interval, 10)?;
         require_period("health.timeout", self.health.timeout, 10)?;
         if let Some(time) = self.health.restart_after {
-            require_period("health.restart_after", time, 0)?;
+            require_period("health.restart_after", time, 100)?;
         }
         require_period("health.min_uptime", self.health.min_uptime, 0)
     }
