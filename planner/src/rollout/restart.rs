@@ -35,6 +35,14 @@ impl Handover<'_, '_> {
             return;
         }
         let is_the_last = !own().any(|it| it.id != next.id && it.phase != Phase::Starting);
+        // An operation that is replacing the others has its own deadline, and its own budget.
+        let is_leaving = |it: &Replica| matches!(it.phase, Phase::Withdrawn | Phase::Stopping);
+        let is_making_way = self.step.fleet.replicas_of(service.name()).any(is_leaving);
+        let is_replacing =
+            self.operation.as_ref().is_some_and(|it| !it.paused && !it.holds.is_holding());
+        if is_replacing && (is_making_way || (is_the_last && service.slots.len() > 1)) {
+            return;
+        }
         let is_awaited =
             |it: &&Replica| it.restart_pid.is_some() || (is_the_last && it.id != next.id);
         let unrecovered: Vec<_> = own().filter(is_present).filter(is_awaited).cloned().collect();
