@@ -1,5 +1,6 @@
 //! Replicas that run and fail their checks, and what is promised about restarting them.
 
+use shared::plan::Mode;
 use std::time::Duration;
 
 use agent::supervisor::{Attempt, Event};
@@ -135,6 +136,13 @@ impl World {
     }
 
     pub fn note_restart(&mut self, old: &Replica, replica: &Replica) {
+        // A stated limit: a drain does not wait for a service that fails its checks.
+        let operation = self.engine.fleet().operation_on_service(&replica.service);
+        let is_drained =
+            replica.phase.is_retiring() && operation.is_some_and(|it| it.mode == Mode::Drain);
+        if is_drained && self.passes_checks(replica.id) == Some(false) {
+            self.ledger.crashed.insert(replica.service.clone());
+        }
         // An apply may have shortened the drain meanwhile.
         if let Some(restart) = self.ledger.restarts.get_mut(&replica.id)
             && let Some(service) = self.engine.fleet().service(&replica.service)

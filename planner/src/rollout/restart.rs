@@ -84,7 +84,11 @@ impl Handover<'_, '_> {
             }
             self.step.fleet.touched.lapses.push(Lapse::DrainExpired(service.name().clone()));
         }
-        let restart_pid = self.step.observed.replica(&replica).and_then(|report| report.pid);
+        // A new leader may not have heard from its node yet.
+        let Some(restart_pid) = self.step.observed.replica(&replica).map(|report| report.pid)
+        else {
+            return self.wait(&replica, WaitKind::Recovery, replica.node);
+        };
         self.log(&replica, "restarting");
         self.enter(Replica { restart_pid, ..replica }, Phase::Starting);
     }

@@ -1,5 +1,6 @@
 //! The handover, slot by slot: what starts and what leaves, within the disruption budget.
 
+use shared::plan::Mode;
 use shared::wire::replica::RunState;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -330,9 +331,12 @@ impl Handover<'_, '_> {
         // A replica that was sick before the operation began is not the operation's to mend.
         let owed = current.operation.is_some() && current.operation == self.operation_id();
         let available = self.step.is_available(current);
-        let is_excused = self.only_moves()
-            && current.operation.is_none()
-            && outdated.iter().all(|old| self.step.is_out_of_action(old));
+        // A drain must be able to end. No other move is worth the requests of a last resort.
+        let is_drain = self.operation.as_ref().is_some_and(|it| it.mode == Mode::Drain);
+        let is_spare =
+            |old| self.step.is_out_of_action(old) && (is_drain || !self.is_last_resort(old));
+        let is_excused =
+            self.only_moves() && current.operation.is_none() && outdated.iter().all(is_spare);
         if available || is_excused {
             return outdated.into_iter().for_each(|old| self.retire(old));
         } else if arriving {
