@@ -44,6 +44,15 @@ impl Write for Sink {
     }
 }
 
+/// Follows a tar archive, whose reader would take an end between two entries for a proper one.
+struct CutOff;
+
+impl Read for CutOff {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut off"))
+    }
+}
+
 enum Content<'a> {
     Folder,
     File { size: u64, mode: u32, bytes: &'a mut dyn Read },
@@ -196,7 +205,7 @@ impl Packer {
     }
 
     fn add_tar(&mut self, archive: impl Read) -> anyhow::Result<()> {
-        let mut archive = tar::Archive::new(archive);
+        let mut archive = tar::Archive::new(archive.chain(CutOff));
         for entry in archive.entries()? {
             let mut entry = entry.context("it is not a whole tar archive")?;
             let (name, size, mode) =
@@ -216,7 +225,7 @@ impl Packer {
             self.add(&name, content)?;
         }
         // gzip compares its checksum only at the very end, after the padding.
-        io::copy(&mut archive.into_inner().take(MAX_PADDING_BYTES), &mut io::sink())
+        io::copy(&mut archive.into_inner().into_inner().0.take(MAX_PADDING_BYTES), &mut io::sink())
             .context("it is damaged")?;
         Ok(())
     }

@@ -54,11 +54,13 @@ fn ask_passphrase(prompt: &str) -> anyhow::Result<String> {
 }
 
 fn new_passphrase(flags: &BackupFlags) -> anyhow::Result<Option<String>> {
-    let given = given_passphrase(&flags.passphrase)?;
-    if given.is_some() || !flags.encrypt {
-        return Ok(given);
+    if flags.plain {
+        return Ok(None);
+    } else if let Some(given) = given_passphrase(&flags.passphrase)? {
+        return Ok(Some(given));
     }
-    let first = ask_passphrase("Passphrase: ")?;
+    let first = ask_passphrase("Passphrase: ")
+        .context("a backup holds the fleet's keys, so it is encrypted unless you pass --plain")?;
     ensure!(first == ask_passphrase("Once more: ")?, "the two passphrases differ");
     Ok(Some(first))
 }

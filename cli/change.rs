@@ -42,20 +42,20 @@ impl From<Intent> for Request {
 
 impl Request {
     /// A saved plan is JSON, so it starts with a brace, which no TOML file can.
-    pub fn from_file(flags: &FileFlags, prune: bool) -> Result<Self, Failure> {
+    pub fn from_file(flags: &FileFlags, prune: bool, start_empty: bool) -> Result<Self, Failure> {
         let bytes = input::read_named(&flags.file, MAX_PLAN_SIZE.0)?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         if !json.trim_ascii_start().starts_with(b"{") {
             let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
-            return Ok(Self::Fresh(Intent::Apply { file, prune }, bundle));
+            return Ok(Self::Fresh(Intent::Apply { file, prune, start_empty }, bundle));
         }
         let refuse =
             |message: String| FileError::whole(&flags.file.to_string_lossy(), message).into();
         if bytes.len() as u64 > MAX_PLAN_SIZE.0 {
             return Err(refuse(format!("the plan is over the limit of {MAX_PLAN_SIZE}")));
-        } else if prune || !flags.vars.vars.is_empty() {
+        } else if prune || start_empty || !flags.vars.vars.is_empty() {
             return Err(refuse(
-                "a saved plan is complete, so --var and --prune do not apply".into(),
+                "a saved plan is complete, so --start-empty, --var and --prune do not apply".into(),
             ));
         }
         serde_json::from_slice(json)

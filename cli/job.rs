@@ -25,8 +25,9 @@ pub async fn begin(
     flags: RunFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let RunFlags { service, command, timeout, no_wait, .. } = flags;
+    let RunFlags { service, command, timeout, no_wait, slot, .. } = flags;
     let request = RunRequest {
+        slot: slot.map(shared::ids::Slot),
         id: ReplicaId::from_bits(transport::random_bits()),
         service,
         command,

@@ -64,6 +64,9 @@ pub async fn run(connection: &Connection, flags: LogFlags, output: Output) -> Re
     if tail.is_none() && log.lines.len() == MAX_LOG_LINES {
         complain(format_args!("warning: only the last {MAX_LOG_LINES} lines are shown"));
     }
+    if let Some(at) = log.kept_since {
+        complain(format_args!("warning: output from before {at} is not all kept"));
+    }
     if output == Output::Json && !is_following {
         let document = json!({ "service": service, "lines": log.lines, "warnings": log.warnings });
         output.document(&document);

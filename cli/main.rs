@@ -164,17 +164,22 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Volume(VolumeCommand::Migrate { slot: (service, slot), to, flags }) => {
             (Intent::Migrate { service, slot, to }.into(), flags)
         }
+        Command::Volume(VolumeCommand::Rename { from, to, flags }) => {
+            (Intent::RenameVolume { from, to }.into(), flags)
+        }
         Command::Volume(VolumeCommand::Purge { volumes, flags }) => {
             (Intent::PurgeVolumes { volumes }.into(), flags)
         }
         Command::Plan { lose, .. } if !lose.is_empty() => {
             return explain::loss(&connect()?, lose, output).await;
         }
-        Command::Plan { file, prune, out, .. } => {
+        Command::Plan { file, prune, start_empty, out, .. } => {
             let flags = args::ChangeFlags { dry_run: true, out, ..Default::default() };
-            (Request::from_file(&file, prune)?, flags)
+            (Request::from_file(&file, prune, start_empty)?, flags)
         }
-        Command::Apply { file, prune, flags } => (Request::from_file(&file, prune)?, flags),
+        Command::Apply { file, prune, start_empty, flags } => {
+            (Request::from_file(&file, prune, start_empty)?, flags)
+        }
         Command::Scale { service, count, flags } => {
             (Intent::Scale { service, count }.into(), flags)
         }

@@ -24,6 +24,7 @@ pub async fn run(
 ) -> Result<(), Failure> {
     let (intent, flags) = match command {
         SecretCommand::Ls => return list(connection, output).await,
+        SecretCommand::Rollback { name, flags } => (Intent::RollbackSecret { name }, flags),
         SecretCommand::Rm { name, flags } => (Intent::RemoveSecret { name }, flags),
         SecretCommand::Set { name, file, project, flags } => {
             let (path, upload) = (

@@ -1,5 +1,7 @@
 //! What a replica is given beside its program: secrets in its environment, and files.
 
+use shared::secret::EnvPiece;
+use shared::url;
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions, Permissions};
 use std::io::Write;
@@ -32,20 +34,26 @@ pub fn environment(replica: &WantedReplica) -> anyhow::Result<BTreeMap<String, S
     let mut env = replica.env.clone();
     for (name, pieces) in &replica.secret_env {
         let texts = pieces.iter().map(|piece| match piece {
-            Piece::Text(text) => Ok(&**text),
-            Piece::Secret(secret) => text_of(&replica.secrets, secret),
+            EnvPiece::Text(text) => Ok(text.to_string()),
+            EnvPiece::Secret(secret) => text_of(&replica.secrets, secret).map(String::from),
+            EnvPiece::SecretInUrl(secret) => text_of(&replica.secrets, secret).map(url::encode),
+            EnvPiece::Sealed(_) => {
+                anyhow::bail!("the coordinator could not unseal {name}; apply its `env_file` again")
+            }
         });
         env.insert(name.clone(), texts.collect::<anyhow::Result<_>>()?);
     }
     Ok(env)
 }
 
-/// Each line of each secret, the longest first.
+/// Each line of each secret, also as it is in a URL, the longest first.
 pub fn to_hide(replica: &WantedReplica) -> Vec<String> {
     let values = replica.secrets.values().filter_map(|it| it.value.as_ref()?.as_text());
     let lines = values.flat_map(str::lines).map(str::trim);
-    let mut lines: Vec<_> =
-        lines.filter(|it| it.len() >= SHORTEST_HIDDEN).map(String::from).collect();
+    let spellings =
+        lines.filter(|it| it.len() >= SHORTEST_HIDDEN).flat_map(|it| [it.into(), url::encode(it)]);
+    let mut lines: Vec<String> = spellings.collect();
+    lines.dedup();
     lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
     lines
 }

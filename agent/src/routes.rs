@@ -71,6 +71,7 @@ pub fn api() -> Api<Who> {
         route("POST /v1/replicas", Admin, orders::add_replica, "Adds one replica to the wanted set").body_up_to(MEDIUM_BODY),
         route("DELETE /v1/replicas/{id}", Admin, orders::remove_replica, "Takes one replica out of the wanted set, which stops it"),
         route("GET /v1/replicas/{id}/logs", Driver, logs::of_replica, "A replica's output"),
+        route("GET /v1/services/{name}/logs", Driver, logs::of_gone_replicas, "The output of a service's replicas that are gone"),
         route("POST /v1/replicas/{id}/exec", Coordinator, exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(MEDIUM_BODY),
         route("POST /v1/exec/{id}/input", Coordinator, exec::input, "Gives such a command input").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
         route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),

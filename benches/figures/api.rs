@@ -34,7 +34,7 @@ impl Api {
     pub fn plan(&self, file: &str) -> Box<RawValue> {
         let file =
             fleet_file::read("bench", file.as_bytes(), &Default::default(), &mut NoAttachments);
-        let intent = Intent::Apply { file: file.unwrap(), prune: false };
+        let intent = Intent::Apply { file: file.unwrap(), prune: false, start_empty: false };
         self.runtime.block_on(self.client.post("/v1/plans", &intent)).unwrap()
     }
 

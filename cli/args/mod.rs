@@ -59,11 +59,14 @@ pub enum Command {
         /// Also remove the project's services that the file no longer names
         #[arg(long)]
         prune: bool,
+        /// Let a slot begin on other data than it had, as after a rename
+        #[arg(long)]
+        start_empty: bool,
         /// Save the plan, and upload its artifacts, for `apply PLAN`
         #[arg(long, value_name = "PLAN")]
         out: Option<PathBuf>,
         /// Instead, say whether the fleet would survive losing a node, or all with a label; may be repeated
-        #[arg(long, value_name = "NODE|LABEL=VALUE", conflicts_with_all = ["file", "prune", "out", "vars"])]
+        #[arg(long, value_name = "NODE|LABEL=VALUE", conflicts_with_all = ["file", "prune", "start_empty", "out", "vars"])]
         lose: Vec<NodeSelector>,
     },
     /// Carry out a fleet file or a saved plan
@@ -73,6 +76,9 @@ pub enum Command {
         /// Also remove the project's services that the file no longer names
         #[arg(long)]
         prune: bool,
+        /// Let a slot begin on other data than it had, as after a rename
+        #[arg(long)]
+        start_empty: bool,
         #[command(flatten)]
         flags: ChangeFlags,
     },

@@ -112,6 +112,15 @@ pub enum VolumeCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// Give a volume's data the name that the fleet file is about to use
+    Rename {
+        #[arg(value_name = "SERVICE/SLOT/NAME")]
+        from: shared::volume::VolumeId,
+        #[arg(value_name = "SERVICE/SLOT/NEW")]
+        to: shared::volume::VolumeId,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
     /// Move a slot and its volumes to another node: copy, stop, copy the rest, verify, start
     Migrate {
         #[arg(value_name = "SERVICE/SLOT", value_parser = slot)]

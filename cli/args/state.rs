@@ -16,9 +16,9 @@ pub struct PassphraseFlags {
 pub struct BackupFlags {
     /// It is replaced only once the new backup is whole
     pub file: PathBuf,
-    /// Ask for a passphrase to encrypt it with
+    /// Do not encrypt it, though it holds the keys of the whole fleet
     #[arg(long, conflicts_with = "passphrase_file")]
-    pub encrypt: bool,
+    pub plain: bool,
     #[command(flatten)]
     pub passphrase: PassphraseFlags,
     /// Accepted for scripts; it never asks

@@ -55,6 +55,12 @@ pub enum SecretCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// Return a secret to its value before, and roll the services that have it
+    Rollback {
+        name: SecretName,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
     /// List secrets, without their values
     Ls,
     /// Delete a secret that nothing uses
@@ -72,6 +78,9 @@ pub struct RunFlags {
     /// In place of its own
     #[arg(last = true)]
     pub command: Vec<String>,
+    /// The slot whose volumes it gets, if the service has several
+    #[arg(long, value_name = "N")]
+    pub slot: Option<u32>,
     /// It is stopped after this long [default: the job's own, or 1h]
     #[arg(long, value_name = "TIME")]
     pub timeout: Option<Period>,

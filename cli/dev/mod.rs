@@ -52,8 +52,9 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let claims = layout.claim_ports()?;
     let mut hosts = Hosts { dir: &dir, layout, claims, output };
     hosts.prepare(&mut daemons).await?;
-    let request =
-        file.map(|(file, bundle)| Request::Fresh(Intent::Apply { file, prune: false }, bundle));
+    let request = file.map(|(file, bundle)| {
+        Request::Fresh(Intent::Apply { file, prune: false, start_empty: false }, bundle)
+    });
     let serve = async {
         let connection =
             bring_up(&mut daemons, &dir, &hosts.layout, &haproxies, etcd.as_ref(), output).await?;

@@ -2,8 +2,9 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use shared::env_file;
 use shared::fleet_file::{FileError, to_text};
-use shared::secret::{MAX_FILES_SIZE, read_env_file};
+use shared::secret::MAX_FILES_SIZE;
 use shared::units::Size;
 
 use super::draft;
@@ -29,8 +30,13 @@ fn read_text(path: &Path, limit: Size) -> Result<String, FileError> {
     to_text(&name, &bytes)
 }
 
-pub fn read_variables(path: &Path) -> Result<Vec<(String, String)>, FileError> {
-    read_env_file(&read_text(path, MAX_FILES_SIZE)?)
+/// As a fleet file's `env_file` would.
+pub fn read_as_text(path: &Path) -> Option<Vec<(String, String)>> {
+    env_file::read(&read_text(path, MAX_FILES_SIZE).ok()?).ok()
+}
+
+pub fn read_variables(path: &Path) -> Result<Vec<(String, Option<String>)>, FileError> {
+    env_file::read_for_compose(&read_text(path, MAX_FILES_SIZE)?)
         .map_err(|why| FileError::whole(&path.to_string_lossy(), why.0))
 }
 
@@ -58,9 +64,12 @@ impl Compose {
         let entries = if dot_env.is_file() { read_variables(&dot_env)? } else { Vec::new() };
         for (name, value) in entries.into_iter().filter(|it| given.iter().all(|own| own.0 != it.0))
         {
-            let filled =
-                value.contains("${").then(|| variables.fill(&value, Place::Elsewhere).ok());
-            variables.0.insert(name, filled.flatten().unwrap_or(value));
+            let Some(value) = value else { continue };
+            let filled = variables.fill(&value, Place::EnvFile);
+            let blame =
+                |why| FileError::whole(&dot_env.to_string_lossy(), format!("{name}: {why}"));
+            let filled = filled.map_err(blame)?;
+            variables.0.insert(name, filled);
         }
         Ok(Self { root, variables, dir: real_folder(file)?, out_dir: real_folder(out)? })
     }

@@ -1,5 +1,7 @@
 //! `environment` and `env_file`: as variables, as secrets, and as other services' addresses.
 
+use super::compose::read_as_text;
+use super::variables::{Variables, is_secret};
 use std::collections::BTreeMap;
 
 use shared::template::Variable;
@@ -29,8 +31,9 @@ pub struct Environment {
 
 impl Environment {
     pub fn read(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<Self, Mistake> {
-        let fill = |value: &str, from: &Node| {
-            let value = compose.variables.fill(value, Place::Environment);
+        let fill = |variables: &Variables, name: &str, value: &str, from: &Node| {
+            let value = variables
+                .fill(value, if looks_secret(name) { Place::Secret } else { Place::Environment });
             Ok(Setting { value: value.map_err(|why| from.blame(why))?, from: from.clone() })
         };
         let mut all = Self { files: Vec::new(), of_files: Settings::new(), own: Settings::new() };
@@ -38,10 +41,23 @@ impl Environment {
             let path = compose.text(node.get("path").unwrap_or(node))?;
             match read_variables(&compose.on_disk(&path)) {
                 Ok(entries) => {
+                    // An entry can refer to those before it, unless the project has that name too.
+                    let mut known = Variables(compose.variables.0.clone());
                     for (name, value) in entries {
-                        let plain = Setting { value: value.replace(MARK, ""), from: node.clone() };
-                        let filled = value.contains("${").then(|| fill(&plain.value, node).ok());
-                        all.of_files.insert(name, filled.flatten().unwrap_or(plain));
+                        let inherited =
+                            compose.variables.0.contains_key(&name).then(|| format!("${{{name}}}"));
+                        let Some(value) = value.or(inherited).map(|it| it.replace(MARK, "")) else {
+                            continue;
+                        };
+                        let in_file = |why: Mistake| {
+                            node.blame(format_args!("{name} in {path}: {}", why.message))
+                        };
+                        all.of_files.insert(
+                            name.clone(),
+                            fill(&known, &name, &value, node).map_err(in_file)?,
+                        );
+                        let plain = known.fill(&value, Place::EnvFile).unwrap_or_default();
+                        known.0.entry(name).or_insert(plain);
                     }
                     all.files.push((path, node.clone()));
                 }
@@ -55,8 +71,8 @@ impl Environment {
         for (name, node) in service.pairs_at("environment")? {
             let setting = match node.value {
                 Value::Null if all.of_files.contains_key(&name) => continue,
-                Value::Null => fill(&format!("${{{name}}}"), &node)?,
-                _ => fill(node.raw()?, &node)?,
+                Value::Null => fill(&compose.variables, &name, &format!("${{{name}}}"), &node)?,
+                _ => fill(&compose.variables, &name, node.raw()?, &node)?,
             };
             all.own.insert(name, setting);
         }
@@ -111,7 +127,9 @@ impl Environment {
         settings.extend(self.own);
         for (name, Setting { value, from }) in settings {
             let is_as_given = value == hole(&name) || (name == "HOST" && value == "0.0.0.0");
-            if !is_taken(&name) {
+            let builds_on_it =
+                given.contains(&name) && !is_as_given && value.contains(&hole(&name));
+            if !is_taken(&name) || builds_on_it {
                 write_variable(&name, &value, &from, draft);
             } else if !is_as_given && name != "PORT" {
                 draft.note(Kind::Changed, &from, format_args!("Tidewall sets {name} itself"));
@@ -127,9 +145,9 @@ impl Environment {
         draft: &mut Draft,
     ) -> Settings {
         let Some((_, first)) = self.files.first() else { return Settings::new() };
-        let on_disk =
-            self.files.iter().flat_map(|(path, _)| read_variables(&compose.on_disk(path)));
-        let on_disk: BTreeMap<_, _> = on_disk.flatten().collect();
+        let on_disk: Option<Vec<_>> =
+            self.files.iter().map(|(path, _)| read_as_text(&compose.on_disk(path))).collect();
+        let on_disk: BTreeMap<_, _> = on_disk.into_iter().flatten().flatten().collect();
         let obstacle = self
             .of_files
             .iter()
@@ -145,7 +163,10 @@ impl Environment {
         draft.note(Kind::Changed, first, message);
         let mut settings = self.of_files.clone();
         for (name, setting) in &mut settings {
-            if looks_secret(name) && !setting.value.is_empty() && !setting.value.contains(MARK) {
+            // Addresses in it may be holes by now.
+            if is_secret(name, &setting.value)
+                && !setting.value.contains(&format!("{MARK}{SECRET}"))
+            {
                 setting.value = secret_hole(name);
             }
         }

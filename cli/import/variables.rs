@@ -20,6 +20,12 @@ pub fn secret_hole(name: &str) -> String {
     hole(&format!("{SECRET}{name}"))
 }
 
+/// By its name, or by being a URL with a password.
+pub fn is_secret(name: &str, value: &str) -> bool {
+    let user = value.split_once("://").and_then(|(_, rest)| Some(rest.rsplit_once('@')?.0));
+    !value.is_empty() && (looks_secret(name) || user.is_some_and(|it| it.contains(':')))
+}
+
 pub fn looks_secret(name: &str) -> bool {
     let name = name.to_uppercase();
     let is_telling = |word: &str| {
@@ -33,6 +39,10 @@ pub fn looks_secret(name: &str) -> bool {
 pub enum Place {
     /// A variable without a value, or with one that looks secret, becomes a secret.
     Environment,
+    /// The value of a setting whose own name looks secret: every variable in it becomes one.
+    Secret,
+    /// A variable without a value is empty.
+    EnvFile,
     Elsewhere,
 }
 
@@ -75,6 +85,13 @@ impl Variables {
                 }
                 (None, parts) => parts,
             };
+            let is_password =
+                filled.contains("://") && filled.ends_with(':') && text.starts_with('@');
+            let place = if is_password && matches!(place, Place::Environment) {
+                Place::Secret
+            } else {
+                place
+            };
             filled.push_str(&self.evaluate(expression, place, depth)?);
             if filled.len() > MAX_FILLED_BYTES {
                 return Err(invalid!("with its variables, it is over the limit of 1MiB"));
@@ -96,12 +113,12 @@ impl Variables {
             }
             (Some('+'), Some(_), _) | (Some('-'), None, _) => argument(),
             (Some('+'), None, _) => Ok(String::new()),
-            (_, Some(value), Place::Environment) if looks_secret(name) && !value.is_empty() => {
-                Ok(secret_hole(name))
-            }
+            (_, Some(value), Place::Environment) if is_secret(name, value) => Ok(secret_hole(name)),
+            (_, Some(value), Place::Secret) if !value.is_empty() => Ok(secret_hole(name)),
             (_, Some(value), _) => Ok(value.replace(MARK, "")),
-            (_, None, Place::Environment) => Ok(secret_hole(name)),
-            (_, None, Place::Elsewhere) => Err(invalid!(
+            (_, None, Place::Environment | Place::Secret) => Ok(secret_hole(name)),
+            (None, None, Place::EnvFile) => Ok(String::new()),
+            (_, None, Place::EnvFile | Place::Elsewhere) => Err(invalid!(
                 "${{{name}}} has no value; pass --var {name}=VALUE, or set it in .env"
             )),
         }

@@ -94,13 +94,13 @@ pub fn groups(groups: &[GroupStatus]) -> String {
 
 pub fn volumes(volumes: &[VolumeStatus]) -> String {
     let row = |volume: &VolumeStatus| {
-        let host_path = printable(&joined(&volume.host_path, ""));
+        let folder = printable(&joined(&volume.folder, ""));
         vec![
             volume.name.to_string(),
             volume.node.to_string(),
             volume.state.to_string().replace('_', " "),
-            host_path,
+            folder,
         ]
     };
-    table(&["VOLUME", "NODE", "STATE", "HOST PATH"], volumes.iter().map(row).collect())
+    table(&["VOLUME", "NODE", "STATE", "FOLDER"], volumes.iter().map(row).collect())
 }

@@ -97,7 +97,10 @@ impl Station {
         let Self { settings, authority, credential, blobs, client_files, council, .. } =
             self.clone();
         let dir = settings.state_dir.clone();
-        let has_secrets = opened.records.iter().any(|record| matches!(record, Record::Secret(_)));
+        let has_secrets = opened.records.iter().any(|record| match record {
+            Record::Service(service) => service.spec.run.env.values().any(|it| it.is_hidden()),
+            other => matches!(other, Record::Secret(_)),
+        });
         let vault = Arc::new(Vault::open(&dir, has_secrets)?);
         let artifacts = Replicator::new(blobs.clone(), council.clone(), credential.clone());
         let equipment = Equipment {

@@ -1,6 +1,13 @@
 //! Seals secrets for the store, with a key that is kept beside it and not in it.
 
+use ring::{hkdf, hmac};
+use shared::fleet_file::FleetFile;
+use shared::ids::ServiceName;
+use shared::secret::EnvPiece;
+use shared::service::ServiceSpec;
+use shared::template::{Hole, Template};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use planner::fleet::Fleet;
@@ -15,7 +22,11 @@ pub const KEY_FILE: &str = "secrets.key";
 /// The first byte of a sealed value. A random nonce and the ciphertext follow.
 const FORMAT: u8 = 1;
 
-pub struct Vault(LessSafeKey);
+pub struct Vault {
+    key: LessSafeKey,
+    /// Derives the nonces of values that must seal alike each time.
+    nonces: hmac::Key,
+}
 
 fn random<const N: usize>() -> [u8; N] {
     generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose()
@@ -24,6 +35,11 @@ fn random<const N: usize>() -> [u8; N] {
 /// A sealed value opens only under its own name and version.
 fn binding(name: &SecretName, version: SecretVersion) -> Aad<String> {
     Aad::from(format!("{name}/{version}"))
+}
+
+/// A value from an `env_file` opens only for its own service. No secret's name has a space.
+fn owner(service: &ServiceName) -> Aad<String> {
+    Aad::from(format!("env_file {service}"))
 }
 
 impl Vault {
@@ -42,14 +58,46 @@ impl Vault {
                 key
             }
         };
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &key.0);
-        Ok(Self(LessSafeKey::new(key.map_err(|_| anyhow!("{} is damaged", file.display()))?)))
+        let nonces = hkdf::Salt::new(hkdf::HKDF_SHA256, b"env_file nonces").extract(&key.0);
+        let damaged = |_| anyhow!("{} is damaged", file.display());
+        let nonces = nonces.expand(&[], hmac::HMAC_SHA256).map_err(damaged)?.into();
+        Ok(Self {
+            key: LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key.0).map_err(damaged)?),
+            nonces,
+        })
     }
 
     pub fn seal(&self, name: &SecretName, version: SecretVersion, value: &Opaque) -> Opaque {
-        let (nonce, mut text) = (random::<NONCE_LEN>(), value.0.to_vec());
+        self.lock(random(), binding(name, version), &value.0)
+    }
+
+    /// So that no plan or history holds them. An unchanged value seals alike, and so changes nothing.
+    pub fn seal_env_files(&self, file: &mut FleetFile) {
+        let has_any = |spec: &&mut Arc<ServiceSpec>| spec.run.env.values().any(Template::is_hidden);
+        for spec in file.services.iter_mut().filter(has_any).map(Arc::make_mut) {
+            for (variable, text) in &mut Arc::make_mut(&mut spec.run).env {
+                *text = text.map_private(|value| {
+                    let tag = hmac::sign(
+                        &self.nonces,
+                        format!("{} {variable} {value}", spec.name).as_bytes(),
+                    );
+                    let nonce = std::array::from_fn(|at| tag.as_ref()[at]);
+                    Hole::Sealed(self.lock(nonce, owner(&spec.name), value.as_bytes())).into()
+                });
+            }
+        }
+    }
+
+    fn unlock(&self, sealed: &Opaque, binding: Aad<String>) -> Option<Opaque> {
+        let (nonce, text) = sealed.0.strip_prefix(&[FORMAT])?.split_first_chunk()?;
+        let (nonce, mut text) = (Nonce::assume_unique_for_key(*nonce), text.to_vec());
+        Some(Opaque((&*self.key.open_in_place(nonce, binding, &mut text).ok()?).into()))
+    }
+
+    fn lock(&self, nonce: [u8; NONCE_LEN], binding: Aad<String>, value: &[u8]) -> Opaque {
+        let mut text = value.to_vec();
         let unique = Nonce::assume_unique_for_key(nonce);
-        let sealed = self.0.seal_in_place_append_tag(unique, binding(name, version), &mut text);
+        let sealed = self.key.seal_in_place_append_tag(unique, binding, &mut text);
         sealed.expect("a secret is far below the cipher's limit");
         Opaque([&[FORMAT], &nonce[..], &text].concat().into())
     }
@@ -68,17 +116,21 @@ impl Vault {
         let (version, sealed) = stored.with_context(|| {
             format!("there is no secret {name}; `tidewall secret set {name}` makes it")
         })?;
-        let open = || {
-            let (nonce, text) = sealed.0.strip_prefix(&[FORMAT])?.split_first_chunk()?;
-            let (nonce, mut text) = (Nonce::assume_unique_for_key(*nonce), text.to_vec());
-            let value = self.0.open_in_place(nonce, binding(name, version), &mut text).ok()?;
-            Some(Opaque((&*value).into()))
-        };
-        open().with_context(|| format!("the secret {name} does not open with this {KEY_FILE}"))
+        self.unlock(sealed, binding(name, version))
+            .with_context(|| format!("the secret {name} does not open with this {KEY_FILE}"))
     }
 
     /// Adds the values that the set names, and no others. A replica without its own says so.
     pub fn fill(&self, fleet: &Fleet, set: &mut WantedSet) {
+        for replica in &mut set.replicas {
+            for piece in replica.secret_env.values_mut().flatten() {
+                if let EnvPiece::Sealed(sealed) = piece
+                    && let Some(value) = self.unlock(sealed, owner(&replica.service))
+                {
+                    *piece = EnvPiece::Text(String::from_utf8_lossy(&value.0).into());
+                }
+            }
+        }
         let of_replicas = set.replicas.iter_mut().flat_map(|replica| &mut replica.secrets);
         for (name, delivery) in
             of_replicas.chain(set.pulls.iter_mut().flat_map(|it| &mut it.secrets))

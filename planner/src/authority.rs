@@ -1,5 +1,8 @@
 //! What a role may change.
 
+use shared::explanation::Explanation;
+use shared::job::RunStatus;
+use shared::status::{OperationStatus, Status};
 use std::collections::BTreeSet;
 
 use shared::access::Role;
@@ -48,7 +51,7 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
             require_service(services, service)?;
             check_service(fleet, services, &*fleet.rollback_target(service, *to)?)
         }
-        Intent::Apply { file, prune } => {
+        Intent::Apply { file, prune, .. } => {
             check_tables(fleet, file)?;
             let members = || fleet.services().filter(|service| service.project == file.project);
             if members().next().is_some()
@@ -73,6 +76,75 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
 /// To run a command with its environment, or to do what else shows as much of it as a plan.
 pub fn may_run(role: &Role, service: &ServiceName) -> Result<(), Problem> {
     scope(role)?.map_or(Ok(()), |services| require_service(services, service))
+}
+
+/// To see what a service has printed. A `deploy` token sees that of its own projects.
+pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Problem> {
+    let Role::Deploy { services } = role else { return Ok(()) };
+    let project = |name| fleet.service(name).map(|it| &it.project);
+    let is_near =
+        project(name).is_some_and(|theirs| services.iter().any(|own| project(own) == Some(theirs)));
+    if is_near || services.contains(name) {
+        Ok(())
+    } else {
+        Err(forbidden(format_args!("read the output of {name}, which is another project's")))
+    }
+}
+
+/// An answer that holds lines which programs have printed.
+pub trait Printed: Sized {
+    fn withhold(&mut self, role: &Role, fleet: &Fleet);
+
+    #[must_use]
+    fn seen_by(mut self, role: &Role, fleet: &Fleet) -> Self {
+        self.withhold(role, fleet);
+        self
+    }
+}
+
+impl Printed for RunStatus {
+    fn withhold(&mut self, role: &Role, fleet: &Fleet) {
+        if may_read(role, fleet, &self.service).is_err() {
+            self.output.clear();
+        }
+    }
+}
+
+impl Printed for OperationStatus {
+    fn withhold(&mut self, role: &Role, fleet: &Fleet) {
+        let mut services = fleet.operation(self.id).into_iter().flat_map(|it| it.services());
+        if let Some(failure) = &mut self.failure
+            && services.any(|name| may_read(role, fleet, name).is_err())
+        {
+            failure.output.clear();
+        }
+    }
+}
+
+impl Printed for Status {
+    fn withhold(&mut self, role: &Role, fleet: &Fleet) {
+        for service in
+            self.services.iter_mut().filter(|it| may_read(role, fleet, &it.name).is_err())
+        {
+            service.replicas.iter_mut().for_each(|replica| replica.output.clear());
+        }
+        self.jobs
+            .iter_mut()
+            .flat_map(|job| &mut job.last_run)
+            .for_each(|run| run.withhold(role, fleet));
+        self.operations.iter_mut().for_each(|it| it.withhold(role, fleet));
+    }
+}
+
+impl Printed for Explanation {
+    fn withhold(&mut self, role: &Role, fleet: &Fleet) {
+        for subject in self.subjects.iter_mut().filter(|_| matches!(role, Role::Deploy { .. })) {
+            let service = subject.name.split(['/', ' ']).next().and_then(|it| it.parse().ok());
+            if service.is_none_or(|name| may_read(role, fleet, &name).is_err()) {
+                subject.output.clear();
+            }
+        }
+    }
 }
 
 /// To abort, pause or resume it.

@@ -1,5 +1,6 @@
 //! Which replicas and runs `logs` reads, and which replica `exec` enters.
 
+use shared::wire::node::{Feature, NodeRole};
 use std::sync::Arc;
 
 use shared::ids::{ReplicaId, ServiceName, Slot};
@@ -42,6 +43,16 @@ impl View<'_> {
                 && query.run.is_none_or(|run| run == source.id)
         };
         replicas.chain(runs).filter(is_chosen).collect()
+    }
+
+    /// Any worker may have had a replica of the service once.
+    pub fn keepers_of_logs(&self) -> Vec<Arc<Node>> {
+        let keeps = |node: &&Arc<Node>| {
+            node.has_role(NodeRole::Worker)
+                && node.features.contains(&Feature::KeptLogs)
+                && self.observed.node(node.id).answers()
+        };
+        self.fleet.nodes().filter(keeps).cloned().collect()
     }
 
     /// Refuses a service, a slot or a run that there is not.

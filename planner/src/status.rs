@@ -29,6 +29,22 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
+    fn folder_of(&self, volume: &crate::fleet::Volume) -> Option<String> {
+        let own = || {
+            let root = self.observed.node(volume.node).report()?.host.volumes_dir.as_ref()?;
+            let stored = volume.stored_as();
+            let is_in_use = |it: &&crate::fleet::Volume| {
+                self.fleet.volume_state(it) == shared::status::VolumeState::InUse
+            };
+            let name = &self.fleet.twin_of(volume).filter(is_in_use).unwrap_or(volume).id;
+            Some(match name.copy {
+                None => format!("{root}/{name}"),
+                Some(_) => format!("{root}/{}", stored.numbered(stored.copy.unwrap_or(0))),
+            })
+        };
+        volume.host_path.as_ref().map(ToString::to_string).or_else(own)
+    }
+
     pub fn status(&self, mut warnings: Vec<String>) -> Status {
         let members: Vec<_> = self.fleet.nodes_by_name().collect();
         let edges = members.iter().filter(|node| {
@@ -86,6 +102,7 @@ impl View<'_> {
             node: self.fleet.node_name(volume.node),
             state: self.fleet.volume_state(volume),
             host_path: volume.host_path.clone(),
+            folder: self.folder_of(volume),
         };
         Status {
             leader: None,

@@ -36,7 +36,7 @@ fn a_deploy_token_changes_its_own_services_and_nothing_that_reaches_beyond_them(
         (restart("db"), Some("change the service db")),
         (apply(&table("db", "")), Some("change the service db")),
         (
-            Intent::Apply { file: file(&table("web", "")), prune: true },
+            Intent::Apply { file: file(&table("web", "")), prune: true, start_empty: false },
             Some("change the service db"),
         ),
         (apply("[fleet]\nlost_after = \"1h\""), Some("change [fleet]")),

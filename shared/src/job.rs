@@ -1,5 +1,6 @@
 //! Commands that run to an end: jobs, one-off runs, and the command before a deploy.
 
+use crate::ids::Slot;
 use std::fmt;
 
 use schemars::JsonSchema;
@@ -64,6 +65,9 @@ impl JobSpec {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct BeforeDeploy {
     pub command: Vec<Template>,
+    /// For several slots with volumes: whether it runs for each, or only for the first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub each_slot: Option<bool>,
     pub timeout: Period,
 }
 
@@ -139,6 +143,9 @@ pub struct RunRequest {
     pub command: Vec<String>,
     #[serde(default)]
     pub timeout: Option<Period>,
+    /// Whose volumes it gets. A service with one slot needs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<Slot>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

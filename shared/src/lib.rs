@@ -6,6 +6,7 @@ mod canonical;
 pub mod credentials;
 pub mod digest;
 pub mod edge;
+pub mod env_file;
 pub mod explanation;
 pub mod flaw;
 pub mod fleet_file;
@@ -31,6 +32,7 @@ pub mod text;
 pub mod traffic;
 pub mod units;
 pub mod upkeep;
+pub mod url;
 pub mod volume;
 pub mod wire;
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{ProjectName, SecretVersion, ServiceName};
-use crate::text::{Invalid, checked_text, quoted};
+use crate::text::{Invalid, checked_text};
 use crate::units::{Size, Timestamp};
 use crate::{invalid, serde_as_text};
 
@@ -62,7 +62,18 @@ impl Opaque {
     }
 }
 
-/// Part of a variable's value, or a file's content.
+/// Part of a variable's value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EnvPiece {
+    Text(Arc<str>),
+    Secret(SecretName),
+    SecretInUrl(SecretName),
+    /// The sender turns it into text.
+    Sealed(Opaque),
+}
+
+/// A file's content.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Piece {
@@ -96,71 +107,4 @@ pub struct SecretStatus {
     pub version: SecretVersion,
     pub set_at: Timestamp,
     pub services: Vec<ServiceName>,
-}
-
-/// The `NAME=value` lines of an environment file. Values are text: nothing in them is expanded.
-pub fn read_env_file(text: &str) -> Result<Vec<(String, String)>, Invalid> {
-    let (mut entries, mut lines) = (Vec::new(), text.lines().zip(1..));
-    while let Some((line, number)) = lines.next() {
-        let line = line.trim_start();
-        if line.is_empty() || line.starts_with('#') {
-            continue;
-        }
-        let (name, value) = (line.strip_prefix("export ").unwrap_or(line).split_once('='))
-            .ok_or_else(|| invalid!("line {number} is not NAME=value"))?;
-        let (name, trimmed) = (name.trim(), value.trim_start());
-        let value = match trimmed.chars().next() {
-            Some(quote @ ('"' | '\'')) => {
-                let rest = lines.by_ref().map(|(line, _)| line);
-                unquote(quote, std::iter::once(&trimmed[1..]).chain(rest))
-                    .map_err(|why| invalid!("line {number}: the value of {} {why}", quoted(name)))?
-            }
-            _ => value.split(" #").next().unwrap_or_default().trim().to_owned(),
-        };
-        entries.push((name.to_owned(), value));
-    }
-    Ok(entries)
-}
-
-/// Reads on until the closing quote. Only double quotes know escapes.
-fn unquote<'a>(quote: char, lines: impl Iterator<Item = &'a str>) -> Result<String, &'static str> {
-    let mut value = String::new();
-    for line in lines {
-        let mut rest = line.chars();
-        while let Some(next) = rest.next() {
-            match next {
-                _ if next == quote => {
-                    let after = rest.as_str().trim();
-                    let is_end = after.is_empty() || after.starts_with('#');
-                    return is_end.then_some(value).ok_or("goes on after its closing quote");
-                }
-                '\\' if quote == '"' => match rest.next() {
-                    Some('n') => value.push('\n'),
-                    Some('t') => value.push('\t'),
-                    Some('r') => value.push('\r'),
-                    Some(plain @ ('"' | '\\' | '$')) => value.push(plain),
-                    other => value.extend(['\\'].into_iter().chain(other)),
-                },
-                _ => value.push(next),
-            }
-        }
-        value.push('\n');
-    }
-    Err("has no closing quote")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::read_env_file;
-
-    #[test]
-    fn environment_files_are_read_as_people_write_them() {
-        let text = "# note\n\nA=1\nexport B = two words # note\nC=\"x\\n#y\" # note\nD='${A}\\n'\n\
-                    E=\nF=a=b#c\nG=\"one\ntwo\"\n";
-        let values: Vec<_> = read_env_file(text).unwrap().into_iter().map(|(_, v)| v).collect();
-        assert_eq!(values, ["1", "two words", "x\n#y", "${A}\\n", "", "a=b#c", "one\ntwo"]);
-        let error = |text| read_env_file(text).unwrap_err().0;
-        assert_eq!(error("A=1\nhunter2"), "line 2 is not NAME=value");
-        assert_eq!(error("A=\"open"), "line 1: the value of \"A\" has no closing quote");
-    }
 }

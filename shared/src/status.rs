@@ -53,6 +53,8 @@ pub struct VolumeStatus {
     pub name: VolumeId,
     pub node: NodeName,
     pub state: VolumeState,
+    /// Where its data is on its node, once that has reported.
+    pub folder: Option<String>,
     pub host_path: Option<HostPath>,
 }
 

@@ -1,12 +1,14 @@
 //! Text with holes for the variables that are known only once a replica is placed.
 
+use crate::digest::Digest;
+use crate::url;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::ServiceName;
-use crate::secret::{Piece, SecretName};
+use crate::secret::{EnvPiece, Opaque, SecretName};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -45,6 +47,11 @@ pub enum Hole {
     HostOf(ServiceName),
     PortOf(ServiceName),
     Secret(SecretName),
+    /// Percent-encoded.
+    SecretInUrl(SecretName),
+    /// From an `env_file`. The coordinator seals it before it plans.
+    Private(String),
+    Sealed(Opaque),
 }
 
 impl Hole {
@@ -59,6 +66,9 @@ impl Hole {
             Self::HostOf(service) => format!("{}_HOST", stem(service)),
             Self::PortOf(service) => format!("{}_PORT", stem(service)),
             Self::Secret(name) => format!("secret {name}"),
+            Self::SecretInUrl(name) => format!("secret {name}|url"),
+            Self::Private(_) => "hidden".into(),
+            Self::Sealed(sealed) => format!("hidden {}", Digest::of(&sealed.0).short()),
         }
     }
 }
@@ -106,15 +116,60 @@ impl Template {
 
     pub fn secrets(&self) -> impl Iterator<Item = &SecretName> {
         self.holes().filter_map(|hole| match hole {
-            Hole::Secret(name) => Some(name),
+            Hole::Secret(name) | Hole::SecretInUrl(name) => Some(name),
             _ => None,
+        })
+    }
+
+    /// Whether any of its value must stay out of plans.
+    pub fn is_hidden(&self) -> bool {
+        self.secrets().next().is_some()
+            || self.holes().any(|hole| matches!(hole, Hole::Private(_) | Hole::Sealed(_)))
+    }
+
+    /// With each value from an `env_file` replaced.
+    #[must_use]
+    pub fn map_private(&self, replace: impl Fn(&str) -> Self) -> Self {
+        let mut mapped = Self::default();
+        for part in &self.0 {
+            mapped.append(&match part {
+                Part::Hole(Hole::Private(text)) => replace(text),
+                other => Self(vec![other.clone()]),
+            });
+        }
+        mapped
+    }
+
+    /// Fit to stand anywhere in a URL.
+    #[must_use]
+    pub fn url_encoded(&self) -> Self {
+        let encoded = |part: &Part| match part {
+            Part::Text(text) => Part::Text(url::encode(text)),
+            Part::Hole(Hole::Private(text)) => Part::Hole(Hole::Private(url::encode(text))),
+            Part::Hole(Hole::Secret(name)) => Part::Hole(Hole::SecretInUrl(name.clone())),
+            Part::Hole(_) => part.clone(),
+        };
+        Self(self.0.iter().map(encoded).collect())
+    }
+
+    /// The first secret without the `url` filter whose value breaks the URL that it stands in.
+    pub fn secret_that_breaks_url(
+        &self,
+        value: impl Fn(&SecretName) -> Option<String>,
+    ) -> Option<&SecretName> {
+        let sketch = |parts: &[Part]| Self(parts.to_vec()).fill(|_| "x".into());
+        self.0.iter().enumerate().find_map(|(at, part)| {
+            let Part::Hole(Hole::Secret(name)) = part else { return None };
+            url::breaks(&sketch(&self.0[..at]), &value(name)?, &sketch(&self.0[at + 1..]))
+                .then_some(name)
         })
     }
 
     /// Bytes of text, with each hole counted as the length of its name.
     pub fn size(&self) -> usize {
         let size = |part: &Part| match part {
-            Part::Text(text) => text.len(),
+            Part::Text(text) | Part::Hole(Hole::Private(text)) => text.len(),
+            Part::Hole(Hole::Sealed(sealed)) => sealed.0.len(),
             Part::Hole(hole) => hole.name().len(),
         };
         self.0.iter().map(size).sum()
@@ -130,11 +185,15 @@ impl Template {
     }
 
     /// With all but its secrets filled in.
-    pub fn pieces(&self, value: impl Fn(&Hole) -> String) -> Vec<Piece> {
+    pub fn pieces(&self, value: impl Fn(&Hole) -> String) -> Vec<EnvPiece> {
         let piece = |part: &Part| match part {
-            Part::Text(text) => Piece::Text(text.as_str().into()),
-            Part::Hole(Hole::Secret(name)) => Piece::Secret(name.clone()),
-            Part::Hole(hole) => Piece::Text(value(hole).into()),
+            Part::Text(text) | Part::Hole(Hole::Private(text)) => {
+                EnvPiece::Text(text.as_str().into())
+            }
+            Part::Hole(Hole::Secret(name)) => EnvPiece::Secret(name.clone()),
+            Part::Hole(Hole::SecretInUrl(name)) => EnvPiece::SecretInUrl(name.clone()),
+            Part::Hole(Hole::Sealed(sealed)) => EnvPiece::Sealed(sealed.clone()),
+            Part::Hole(hole) => EnvPiece::Text(value(hole).into()),
         };
         self.0.iter().map(piece).collect()
     }

@@ -116,7 +116,7 @@ impl VolumeId {
         Self { copy: Some(copy), ..self.clone() }
     }
 
-    /// As its node stores it. Each migration gives it a new folder, so none is ever renamed.
+    /// As its node knows it. Each migration gives it a new number, so no order can mistake a copy for it.
     #[must_use]
     pub fn in_folder(&self, folder: u32) -> Self {
         Self { copy: Some(folder).filter(|folder| *folder > 0), ..self.clone() }

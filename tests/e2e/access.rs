@@ -110,3 +110,32 @@ fn a_token_that_is_revoked_between_the_headers_and_the_body_is_refused() {
     connection.0.get_mut().write_all(body.as_bytes()).unwrap();
     assert_eq!(connection.receive().unwrap().status, 401);
 }
+
+#[test]
+fn a_deploy_token_neither_uses_nor_reads_another_projects_service() {
+    let fleet = fleet().nodes(1).start();
+    let shop = |more| {
+        let job = "[job.tell]\ncommand = ['sh', '-c', 'echo hush; exit 1']";
+        format!("project = 'shop'\n{}{job}", service("db", "v1", more))
+    };
+    let trial = |more| format!("project = 'trial'\n{}", service("app", "v1", more));
+    fleet.apply(&shop("")).ok();
+    fleet.apply(&trial("")).ok();
+    fleet.run(&["run", "tell"]).exits(1);
+    token(&fleet, "ci", &["--role", "deploy", "--service", "app"]);
+
+    run_as(&fleet, "ci", "logs app").ok();
+    for line in ["logs db", "logs db -f", "logs tell"] {
+        run_as(&fleet, "ci", line).exits(1).says("another project's");
+    }
+    for line in ["status --json", "job runs --json", "why tell --json"] {
+        crate::run(&fleet, line).ok().says("hush");
+        assert!(!run_as(&fleet, "ci", line).ok().stdout.contains("hush"), "{line}");
+    }
+
+    fleet.write("app.toml", trial("uses = 'db'"));
+    run_as(&fleet, "ci", "apply app.toml --yes").exits(1).says("open_to = [\"trial\"]");
+    fleet.apply(&shop("open_to = 'trial'")).ok();
+    run_as(&fleet, "ci", "apply app.toml --yes").ok();
+    fleet.apply(&shop("")).exits(1).says("app of project trial uses db");
+}

@@ -179,6 +179,9 @@ fn archives_are_unpacked_unless_they_would_escape() {
     fleet.write("app.tar.gz", tar_of("./workload"));
     fleet.write("escape.tgz", tar_of("../workload"));
     fleet.write("cut.tgz", &tar_of("workload")[..5000]);
+    let mut whole = Vec::new();
+    std::io::copy(&mut flate2::read::GzDecoder::new(&tar_of("workload")[..]), &mut whole).unwrap();
+    fleet.write("between.tar", &whole[..whole.len() - 1024]);
     let mut flipped = tar_of("workload");
     flipped[5000] ^= 1;
     fleet.write("flipped.tgz", flipped);
@@ -199,6 +202,7 @@ fn archives_are_unpacked_unless_they_would_escape() {
     fleet.apply(&from("vast.tar")).exits(2).says("vast is over the limit of 4GiB");
     fleet.apply(&from("flipped.tgz")).exits(2).says("it is damaged");
     fleet.apply(&from("cut.tgz")).exits(2).says("cannot pack cut.tgz");
+    fleet.apply(&from("between.tar")).exits(2).says("not a whole tar archive");
     load.finish_without_failures();
 }
 

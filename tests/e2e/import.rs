@@ -109,3 +109,30 @@ fn an_imported_stack_runs_and_its_services_find_each_other() {
     let call = ["exec", "web", "--", "sh", "-c", "busybox wget -qO- ${API_URL}env?PORT"];
     assert_eq!(fleet.run(&call).ok().stdout, "4000");
 }
+
+#[test]
+fn env_files_are_read_as_compose_reads_them_and_no_password_is_copied() {
+    let scratch = crate::scratch();
+    scratch
+        .write(".env", "ZONE=eu\nPLACE=$ZONE-1\nPG=hunter2\nDSN=db://app:hunter2@elsewhere/shop\n");
+    scratch.write(
+        "job.env",
+        "NAME=shop\nURL=/$NAME/$PLACE\nPRICE=$$5\nTEXT='$NAME'\nESCAPED=\"\\$NAME\"\nZONE\nUNSET\n",
+    );
+    scratch.write("compose.yaml", "services:\n  db: {image: 'db:1', expose: [5432]}\n  job:\n    image: job:1\n    env_file: job.env\n    \
+environment: ['POSTGRES_PASSWORD=${PG}', 'A=${DSN}', 'B=db://app:${PG}@elsewhere', 'DB_HOST=db:5432']\n");
+    scratch.run(&["import"]).ok();
+    let text = std::fs::read_to_string(scratch.path("fleet.toml")).unwrap();
+    let expected = toml::toml! {
+        NAME = "shop"
+        URL = "/shop/eu-1"
+        PRICE = "$5"
+        TEXT = "$NAME"
+        ESCAPED = "$NAME"
+        ZONE = "eu"
+        B = "db://app:${PG}@elsewhere"
+        DB_HOST = "${DB_HOST}:${DB_PORT}"
+    };
+    assert_eq!(text.parse::<toml::Table>().unwrap()["service"]["job"]["env"], expected.into());
+    assert!(!text.contains("hunter2"), "{text}");
+}

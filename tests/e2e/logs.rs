@@ -85,7 +85,7 @@ fn a_follower_gets_every_line_once_through_a_deploy_and_restarts_of_the_daemons(
     until("it sees that nobody reads", || piped.try_wait().unwrap().is_some());
 
     let all = run(&fleet, "logs count/1 --since 1h --json").ok().json();
-    assert_eq!(all["lines"][0]["text"], "v2 0");
+    assert_eq!(all["lines"][0]["text"], "v1 0");
     let third = kit::eventually("it has a third line", || {
         let log = run(&fleet, "logs count/1 --since 1h --json").ok().json();
         items(&log["lines"]).get(2).cloned().ok_or(log)
@@ -98,10 +98,13 @@ fn a_follower_gets_every_line_once_through_a_deploy_and_restarts_of_the_daemons(
 
     run(&fleet, "rm count --yes").ok();
     one_slot.wait().exits(1).says("count/2 v2 ends at").says("there is no service count");
-    for node in ["node-1", "node-2"] {
-        let archive = fleet.path(format!("fleet/{node}/logs"));
-        until("no log is left", || fs::read_dir(&archive).unwrap().count() == 0);
-    }
+    let kept = run(&fleet, "logs count --since 1h")
+        .ok()
+        .says("count/1 v1 ends at")
+        .says("count/2 v2 ends at");
+    assert_eq!(kept.stderr, "");
+    run(&fleet, "logs count --since 200h").ok().says("is not all kept");
+    run(&fleet, "logs other").exits(1).says("there is no service other");
 }
 
 #[test]

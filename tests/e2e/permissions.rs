@@ -122,6 +122,7 @@ const AGENT: &[(&str, &[Kind])] = &[
     ("GET /v1/replicas", DRIVERS),
     ("PUT /v1/replicas", DRIVERS),
     ("GET /v1/replicas/{id}/logs", DRIVERS),
+    ("GET /v1/services/{name}/logs", DRIVERS),
     ("PUT /v1/blobs/{digest}", DRIVERS),
     ("POST /v1/apply", DRIVERS),
     ("GET /v1/render", DRIVERS),

@@ -167,3 +167,120 @@ fn a_slot_whose_node_is_removed_starts_empty_only_after_a_purge() {
     kit::until("the removed node has stopped it", || !is_running(pid(&old[0])));
     assert!(fleet.path("fleet/node-1/volumes/db/1/data/count").exists());
 }
+
+#[test]
+fn a_new_name_starts_empty_only_when_asked_to_and_a_rename_takes_the_data_along() {
+    let fleet = fleet().nodes(2).start();
+    let file = |name: &str, volume: &str, more: &str| {
+        let keys = format!(
+            "route = 'db.test'\nvolumes.{volume} = 'var/data'\nenv.LOCK = {:?}\n{more}",
+            fleet.path("lock")
+        );
+        let caller = service("web", "v1", &format!("uses = ['{name}']"));
+        fleet.write("fleet.toml", service(name, "v1", &keys) + &caller);
+    };
+    let folders = |expected: &[&str]| {
+        kit::eventually("only these volumes are left", || {
+            let listing = run(&fleet, "volume ls --json").ok().json();
+            let mut all = each(&listing["volumes"], "folder").into_iter().zip(expected);
+            let is_right = items(&listing["volumes"]).len() == expected.len()
+                && all.all(|(folder, end)| {
+                    folder.ends_with(end) && std::path::Path::new(folder).join("count").exists()
+                });
+            if is_right { Ok(()) } else { Err(listing.clone()) }
+        })
+    };
+    file("db", "data", "");
+    run(&fleet, "apply --yes").ok();
+    assert_eq!(write(&fleet), 1);
+
+    file("db", "rows", "env.CRASH = 'no'");
+    run(&fleet, "apply --yes").exits(1).says("tidewall volume rename db/1/data db/1/rows");
+    run(&fleet, "volume rename db/1/data db/1/rows --yes").ok();
+    assert_eq!(write(&fleet), 2);
+    run(&fleet, "apply --yes").exits(1).says("Rolled back");
+    assert_eq!(write(&fleet), 3);
+    file("db", "rows", "");
+    run(&fleet, "apply --yes").ok();
+    assert_eq!(write(&fleet), 4);
+    folders(&["volumes/db/1/rows"]);
+    run(&fleet, "rollback db --yes").exits(1).says("would run on other data");
+
+    file("pg", "rows", "");
+    run(&fleet, "apply --prune --yes").exits(1).says("pg/1/rows would start empty");
+    run(&fleet, "volume rename db/1/rows pg/1/rows --yes").ok();
+    run(&fleet, "apply --yes").exits(1).says("which stays in use");
+    run(&fleet, "apply --prune --yes").ok();
+    assert_eq!(write(&fleet), 5);
+    folders(&["volumes/pg/1/rows"]);
+    assert!(!fleet.path("lock.twice").exists());
+
+    // The first name is free again, and has nothing of what it had.
+    file("db", "data", "");
+    run(&fleet, "apply --prune --yes").exits(1).says("db/1/data would start empty");
+    run(&fleet, "apply --prune --start-empty --yes").ok();
+    assert_eq!(write(&fleet), 1);
+    folders(&["volumes/db/1/data", "volumes/pg/1/rows"]);
+    run(&fleet, "volume purge pg --yes").ok();
+    assert_eq!(write(&fleet), 2);
+
+    let own = format!("volumes.data = {{ at = 'var/data', host_path = {:?} }}", fleet.path("own"));
+    fleet.apply(&service("db", "v1", &own)).exits(1).says("db/1/data would be another folder");
+}
+
+#[test]
+fn several_sets_of_data_are_asked_for_and_commands_reach_the_right_one() {
+    let fleet = fleet().nodes(2).start();
+    let db = |version, more: &str| service("db", version, &format!("{VOLUME}\n{more}"));
+    let hook = |more| {
+        format!("before_deploy = {{ command = ['sh', '-c', 'printf h >>var/data/log']{more} }}")
+    };
+    let log = |slot| run(&fleet, &format!("run db --slot {slot} -- cat var/data/log")).ok().stdout;
+    fleet.apply(&db("v1", &hook(""))).ok();
+    run(&fleet, "exec db -- cat var/data/log").ok().says("h");
+
+    run(&fleet, "scale db 2 --yes").exits(1).says("separate_data = true");
+    let two = |more| format!("replicas = 2\nseparate_data = true\n{}", hook(more));
+    fleet.apply(&db("v2", &two(""))).exits(1).says("each_slot");
+    fleet.apply(&db("v2", &two(", each_slot = true"))).ok();
+    fleet.apply(&db("v3", &two(", each_slot = false"))).ok();
+    assert!(log(1).lines().any(|it| it == "hhh") && log(2).lines().any(|it| it == "h"));
+    run(&fleet, "run db -- true").exits(2).says("--slot");
+
+    let id = run(&fleet, "run db --slot 1 --no-wait -- sleep 600").ok().stdout;
+    let migrate = format!("volume migrate db/1 --to {} --yes", homes(&fleet, "db")[1]);
+    run(&fleet, &migrate).exits(1).says(&format!("tidewall job stop {}", id.trim()));
+}
+
+#[test]
+fn a_slot_runs_once_whichever_of_its_files_the_agent_loses() {
+    let fleet = fleet().nodes(1).start();
+    fleet
+        .apply(&service("db", "v1", &format!("{VOLUME}\nenv.LOCK = {:?}", fleet.path("lock"))))
+        .ok();
+    let dir = fleet.path("fleet/node-1/replicas").join(crate::text(&fleet.replicas("db")[0]["id"]));
+    let garble = |name: &str| std::fs::write(dir.join(name), "\0{").unwrap();
+    let harms: [&dyn Fn(); 5] = [
+        &|| garble("started.json"),
+        &|| garble("history.json"),
+        &|| garble("launch.json"),
+        &|| garble("../../wanted.json"),
+        &|| std::fs::remove_dir_all(dir.parent().unwrap()).unwrap(),
+    ];
+    let first = pid(&fleet.replicas("db")[0]);
+    for (index, harm) in harms.into_iter().enumerate() {
+        assert!(is_running(first), "it was stopped after harm {index}");
+        harm();
+        fleet.kill_daemons(&["node-1"]);
+        // Only the new agent can carry this out.
+        fleet.converged();
+        fleet.apply(&format!("[job.probe]\ncommand = ['true']\nenv.N = {index}")).ok();
+        run(&fleet, "run probe").ok();
+    }
+    kit::until("it is started afresh", || {
+        !is_running(first)
+            && kit::http::get(fleet.proxy(0), "db.test", "/").is_ok_and(|it| it.status == 200)
+    });
+    assert_eq!(write(&fleet), 1);
+    assert!(!fleet.path("lock.twice").exists());
+}

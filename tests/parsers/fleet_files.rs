@@ -76,7 +76,8 @@ fn any_file_gives_an_error_or_a_plan() {
         let Ok(file) = read.map_err(|error| error.to_string()) else { return false };
         let sent = serde_json::to_string(&file).unwrap();
         assert_eq!(serde_json::from_str::<FleetFile>(&sent).unwrap(), file);
-        let (intent, renderer) = (Intent::Apply { file, prune: false }, Default::default());
+        let (intent, renderer) =
+            (Intent::Apply { file, prune: false, start_empty: false }, Default::default());
         let _ =
             planner::proposal::propose(&model.fleet, &model.observed, &renderer, intent, model.now);
         true

@@ -105,7 +105,10 @@ fn schedules_and_windows() {
 #[test]
 fn env_files_tokens_and_certificates() {
     let lines = "# note\r\nexport A=1\nB=\"two\\n\" # words\nC='x y'\n";
-    feed_text(&[lines], 5000, |text| secret::read_env_file(text).is_ok());
+    feed_text(&[lines], 5000, |text| {
+        let _ = shared::env_file::read_for_compose(text);
+        shared::env_file::read(text).is_ok()
+    });
     let token = Token::generate(Purpose::Join, Digest::of("ca")).to_string();
     feed_text(&[&token], CASES, |text| Token::parse(Purpose::Join, text).is_ok());
     let request = ca::signing_request(&ca::new_key().unwrap()).unwrap();

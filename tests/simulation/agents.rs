@@ -20,7 +20,6 @@ use crate::worker::Reach;
 use crate::world::{Happening, World};
 
 /// Each `u64` is a boot of the agent. What it has begun ends with it.
-#[expect(clippy::large_enum_variant, reason = "most of them are the large one")]
 pub enum HostEvent {
     Agent(u64, Event),
     Launch(u64, Arc<WantedReplica>),
@@ -96,7 +95,7 @@ impl World {
         }
         let reboot = set.reboot;
         self.hosts_changed = true;
-        self.supervise(node, Event::Wanted(set));
+        self.supervise(node, Event::Wanted(set.into()));
         self.retry_launches(node);
         reboot.into_iter().for_each(|order| self.reboot(node, order));
     }

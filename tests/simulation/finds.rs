@@ -303,7 +303,10 @@ fn a_service_that_was_leaving_starts_no_version_whose_before_deploy_was_cut_shor
     let mut world = World::calm(1);
     world.complete(apply(&format!("{API}route = \"api.test\"")));
     let Intent::Apply { file, .. } = apply(SITE) else { unreachable!() };
-    let (id, api) = (world.begin(Intent::Apply { file, prune: true }), "api".parse().unwrap());
+    let (id, api) = (
+        world.begin(Intent::Apply { file, prune: true, start_empty: false }),
+        "api".parse().unwrap(),
+    );
     world.until(|world| world.engine.fleet().replicas_of(&api).all(|it| it.phase.is_retiring()));
     world.cut_off("host-5", true);
     world.abort(id);

@@ -111,7 +111,7 @@ fn any_order_or_status_gives_an_error_or_is_taken() {
     feed_json(&sets, 1000, |bytes| {
         let Ok(set) = serde_json::from_slice::<WantedSet>(bytes) else { return false };
         let _ = set.deposit.as_ref().map(planner::recovery::NodeRecords::read);
-        Supervisor::default().handle(Event::Wanted(set), world.now.moment);
+        Supervisor::default().handle(Event::Wanted(set.into()), world.now.moment);
         true
     });
     let proxies = world.hosts.values().filter_map(|host| host.proxy.as_ref()?.render.clone());

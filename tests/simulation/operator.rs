@@ -91,7 +91,11 @@ impl Habits {
         if self.reloads && rng.random() {
             text += &format!("[proxy]\ntimeouts.client = \"{}s\"\n", rng.random_range(60..64));
         }
-        Intent::Apply { file: kit::model::file(&text), prune: rng.random_bool(0.1) }
+        Intent::Apply {
+            file: kit::model::file(&text),
+            prune: rng.random_bool(0.1),
+            start_empty: false,
+        }
     }
 
     /// The first word of a command says how the program behaves.
@@ -121,7 +125,7 @@ impl Habits {
         let drain =
             if (self.short_drains || self.checks) && rng.random_bool(0.7) { "2s" } else { "1d" };
         let mut more = match name {
-            "db" => "volumes.data = \"data\"\n".into(),
+            "db" => "volumes.data = \"data\"\nseparate_data = true\n".into(),
             "queue" => "port = false\nhealth.command = [\"true\"]\nhealth.min_uptime = \"1s\"\n\
                         update.unavailable = 1\n"
                 .into(),
@@ -172,7 +176,7 @@ impl World {
             (8, Some(_), Some(service)) => self.engine.promote(&service, "someone", now).map(drop),
             (9, _, Some(service)) if self.habits.jobs => {
                 let (id, command) = (ReplicaId::from_bits(rng.random()), vec!["lingers".into()]);
-                let request = RunRequest { id, service, command, timeout: None };
+                let request = RunRequest { slot: None, id, service, command, timeout: None };
                 self.engine.request_run(request, "someone", now)
             }
             _ => {

@@ -147,7 +147,8 @@ fn a_run_that_was_stopped_just_after_the_backup_does_not_run_again() {
     let mut world = World::calm(1);
     world.complete(apply("[job.report]\ncommand = [\"hangs\"]\ntimeout = \"30s\""));
     let (id, service) = (ReplicaId::from_bits(1), "report".parse().unwrap());
-    let request = shared::job::RunRequest { id, service, command: Vec::new(), timeout: None };
+    let request =
+        shared::job::RunRequest { slot: None, id, service, command: Vec::new(), timeout: None };
     world.engine.request_run(request, "someone", world.now).unwrap();
     world.round(false);
     world.pass(Duration::from_secs(10));

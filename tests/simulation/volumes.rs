@@ -18,7 +18,7 @@ pub enum Copy {
 impl World {
     /// A program writes when it starts and when it ends, and must find its last write each time.
     pub fn write_to_volumes(&mut self, node: NodeId, process: &Process) {
-        for (folder, _) in process.replica.stored_volumes() {
+        for folder in process.replica.stored_volumes().map(|(it, _)| it.stored_as) {
             let held =
                 self.hosts.get_mut(&node).unwrap().volumes.entry(folder.clone()).or_default();
             let last = self.ledger.writes.entry(folder.original()).or_default();
@@ -31,7 +31,7 @@ impl World {
     pub fn purge(&mut self, node: NodeId, folders: &[VolumeId]) {
         let host = self.host(node);
         let in_use = host.processes.values().flat_map(|process| process.replica.stored_volumes());
-        for (folder, _) in in_use {
+        for folder in in_use.map(|(it, _)| it.stored_as) {
             assert!(!folders.contains(&folder), "{folder} is purged while it is in use");
         }
         host.volumes.retain(|folder, _| !folders.contains(folder));

@@ -1,10 +1,14 @@
 //! The agent's side of a keeper: starting one, finding one, and learning how it ended.
 
+use super::tree;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -18,6 +22,8 @@ use super::{
 };
 use crate::docker::container::{self, Running};
 
+const NOTE_PATIENCE: Duration = Duration::from_secs(2);
+
 /// A process that need not be our child. Unlike a pid, it can never come to mean another.
 #[derive(Debug, Clone)]
 pub struct ProcessHandle {
@@ -30,9 +36,12 @@ impl ProcessHandle {
     /// The process that holds the folder's lock.
     pub fn holding(dir: &Path) -> Option<Self> {
         let pid = disk::lock_holder(dir)?;
+        Self::open(pid).filter(|_| disk::lock_holder(dir) == Some(pid))
+    }
+
+    fn open(pid: u32) -> Option<Self> {
         let fd = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
-        let fd = Arc::new(Receiver::from_owned_fd_unchecked(fd).ok()?);
-        (disk::lock_holder(dir) == Some(pid)).then_some(Self { pid, fd })
+        Some(Self { pid, fd: Arc::new(Receiver::from_owned_fd_unchecked(fd).ok()?) })
     }
 
     pub fn terminate(&self) {
@@ -60,12 +69,25 @@ impl Kept {
     pub async fn find(dir: &Path) -> Option<Self> {
         let keeper = ProcessHandle::holding(dir)?;
         // A keeper takes the lock first, and writes the pid a moment later.
+        let overdue = Instant::now() + NOTE_PATIENCE;
         loop {
             let started = disk::load::<Started>(&dir.join(STARTED_FILE)).ok().flatten();
             if let Some(started) = started.filter(|started| started.keeper.pid == keeper.pid) {
                 let pid =
                     Running::in_folder(dir).map_or(started.program, |container| container.pid);
                 return Some(Self { pid, keeper });
+            }
+            if Instant::now() > overdue
+                && let Some(pid) = tree::first_child(keeper.pid)
+            {
+                tracing::warn!(
+                    "{} is damaged or missing; going by its keeper's processes",
+                    dir.join(STARTED_FILE).display()
+                );
+                return Some(Self {
+                    pid: Running::in_folder(dir).map_or(pid, |container| container.pid),
+                    keeper,
+                });
             }
             tokio::time::timeout(Duration::from_millis(1), keeper.ended()).await.err()?;
         }
@@ -83,6 +105,21 @@ impl Kept {
     pub async fn ended(&self) {
         self.keeper.ended().await;
     }
+}
+
+/// Keepers that run though their folders in `parent`, or the locks in those, are gone. Each gets its
+/// folder back, so that it counts as running until it has ended.
+pub fn strays(parent: &Path) -> anyhow::Result<BTreeMap<PathBuf, Kept>> {
+    let mut strays = BTreeMap::new();
+    for (pid, dir) in tree::keepers().filter(|(_, dir)| dir.parent() == Some(parent)) {
+        if disk::lock_holder(&dir) != Some(pid)
+            && let Some((program, keeper)) = tree::first_child(pid).zip(ProcessHandle::open(pid))
+        {
+            disk::create_private_dir(&dir)?;
+            strays.insert(dir, Kept { pid: program, keeper });
+        }
+    }
+    Ok(strays)
 }
 
 /// `None` if the program has ended already, in which case [`collect`] says how.

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Context;
-pub use handle::{Kept, ProcessHandle, collect, release, start};
+pub use handle::{Kept, ProcessHandle, collect, release, start, strays};
 pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::signal::StopSignal;

@@ -1,7 +1,11 @@
 //! Finds the processes of a tree in /proc.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -80,6 +84,25 @@ fn signal_all(pids: &BTreeSet<i32>, signal: impl Into<Option<Signal>> + Copy) {
         // It may have just ended.
         let _ = kill(Pid::from_raw(*pid), signal);
     }
+}
+
+pub fn first_child(of: u32) -> Option<u32> {
+    let children = all_entries().into_iter().filter(|it| it.parent as u32 == of && !it.zombie);
+    children.min_by_key(|it| (it.started, it.pid)).map(|it| it.pid as u32)
+}
+
+/// This user's, each with its folder. Another's process could claim to be one.
+pub fn keepers() -> impl Iterator<Item = (u32, PathBuf)> {
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|process| {
+        let pid = process.file_name().to_str()?.parse().ok()?;
+        let line = fs::read(process.path().join("cmdline")).ok()?;
+        let [_, command, dir, []] = line.split(|byte| *byte == 0).collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let is_own = command == super::COMMAND.as_bytes()
+            && process.metadata().ok()?.uid() == nix::unistd::geteuid().as_raw();
+        is_own.then(|| (pid, OsStr::from_bytes(dir).into()))
+    })
 }
 
 pub fn descendants(of: u32) -> BTreeSet<i32> {

@@ -1,4 +1,4 @@
-//! The route that reads a replica's log, while it runs and for a time afterwards.
+//! The routes that read a replica's log, while it runs and for a time afterwards.
 
 pub mod archive;
 pub mod reader;
@@ -6,6 +6,8 @@ pub mod reader;
 use actix_web::web::{self, Data, Json, Path, Query};
 use reader::Reader;
 use shared::ids::ReplicaId;
+use shared::ids::ServiceName;
+use shared::wire::logs::{KeptLogs, LogQuery};
 use shared::wire::logs::{ReplicaLog, ReplicaLogQuery, line_count};
 use shared::wire::{Problem, ProblemCode};
 use transport::server::Answer;
@@ -36,4 +38,14 @@ pub async fn of_replica(
     let log = web::block(read).await.map_err(|why| Problem::new(ProblemCode::Internal, why))?;
     let unknown = || Problem::new(ProblemCode::NotFound, "the node does not have its log");
     Ok(Json(log.ok_or_else(unknown)?))
+}
+
+pub async fn of_gone_replicas(
+    shared: Data<Shared>,
+    name: Path<ServiceName>,
+    Query(query): Query<LogQuery>,
+) -> Answer<Json<KeptLogs>> {
+    let dir = shared.dir.clone();
+    let logs = web::block(move || archive::read(&dir, &name, query)).await;
+    Ok(Json(logs.map_err(|why| Problem::new(ProblemCode::Internal, why))?))
 }

@@ -88,7 +88,12 @@ impl Reader {
         if let Some(older) = older.first().filter(|_| lines.len() < count) {
             lines.splice(..0, older.last(count - lines.len()).0);
         }
-        ReplicaLog { lines, position, ..ReplicaLog::default() }
+        ReplicaLog {
+            lines,
+            position,
+            kept_since: older.first().map(|it| it.began),
+            ..ReplicaLog::default()
+        }
     }
 
     pub fn after(&self, position: LogPosition) -> ReplicaLog {
@@ -101,7 +106,7 @@ impl Reader {
             if is_newest || !bytes.is_empty() {
                 let lines = String::from_utf8_lossy(&bytes).lines().filter_map(parse).collect();
                 let has_more = !is_newest || part.size.saturating_sub(start) > PAGE_BYTES;
-                return ReplicaLog { lines, position, has_more, has_gap, is_closed: false };
+                return ReplicaLog { lines, position, has_more, has_gap, ..ReplicaLog::default() };
             }
             start = 0;
         }

@@ -6,8 +6,10 @@ mod listener;
 mod probe;
 pub mod supervisor;
 
+use shared::wire::replica::Restart;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -121,15 +123,25 @@ impl Replicas {
     ) -> anyhow::Result<Addr<Self>> {
         let Facilities { state_dir: dir, cgroups, keepers, reporter, .. } = facilities.clone();
         let dir = dir.as_path();
-        reporter.edit_host(|host| host.unenforced = cgroups.unenforced());
+        reporter.edit_host(|host| {
+            host.unenforced = cgroups.unenforced();
+            host.volumes_dir = Some(dir.join(volumes::VOLUMES_DIR).display().to_string());
+        });
         let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
         disk::create_private_dir(&dir.join(crate::REPLICAS_DIR))?;
+        let mut strays = keeper::strays(&dir.join(crate::REPLICAS_DIR))?;
         for entry in fs::read_dir(dir.join(crate::REPLICAS_DIR))?.flatten() {
             let Ok(id) = entry.file_name().to_string_lossy().parse() else { continue };
             let dir = entry.path();
             let history = disk::load(&dir.join(HISTORY_FILE)).ok().flatten().unwrap_or_default();
             let since = Timestamp::default();
-            match Kept::find(&dir).await {
+            let stray = strays.remove(&dir).inspect(|kept| {
+                tracing::warn!(
+                    "replica {id} has lost its folder, so it is stopped and started afresh"
+                );
+                kept.terminate();
+            });
+            match Kept::find(&dir).await.or(stray) {
                 Some(kept) => {
                     let may_lend_port =
                         supervisor.adopt(id, history, Some(kept.pid), None).may_lend_port;
@@ -176,6 +188,14 @@ impl Replicas {
     }
 
     fn want(&mut self, set: WantedSet, ctx: &mut Context<Self>) {
+        let (dir, ids) = (
+            &self.facilities.state_dir,
+            set.replicas.iter().map(|it| it.id).collect::<BTreeSet<_>>(),
+        );
+        let before = self.facilities.wanted.borrow().clone();
+        let leaving = before.iter().flat_map(|it| &it.replicas).filter(|it| !ids.contains(&it.id));
+        leaving.filter(|it| it.restart == Restart::Always).for_each(|it| archive::label(dir, it));
+        volumes::arrange(dir, &set.moved_volumes);
         self.purges.clone_from(&set.purge);
         self.facilities.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
         if !self.purges.is_empty() {
@@ -184,7 +204,7 @@ impl Replicas {
         self.reboot_order.send_replace(set.reboot);
         self.sweep_logs_soon(ctx);
         self.facilities.wanted.send_replace(Some(Arc::new(set.clone())));
-        self.feed(Event::Wanted(set), ctx);
+        self.feed(Event::Wanted(set.into()), ctx);
     }
 
     /// A volume is reported as purged once its last file is gone.
@@ -346,6 +366,7 @@ impl Replicas {
     }
 
     fn tidy(&mut self, ctx: &mut Context<Self>) {
+        self.sweep_logs_soon(ctx);
         self.sweep_artifacts(ctx);
         ballast::refill(&self.facilities.state_dir);
         if self.facilities.reporter.current().host.purge_problem.is_some() {

@@ -59,7 +59,7 @@ impl History {
 
 #[derive(Debug)]
 pub enum Event {
-    Wanted(WantedSet),
+    Wanted(Box<WantedSet>),
     Blobs(BTreeSet<Digest>),
     Launched {
         id: ReplicaId,

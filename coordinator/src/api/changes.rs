@@ -1,5 +1,6 @@
 //! Plans, and the operations that carry them out.
 
+use planner::authority::Printed;
 use std::sync::Arc;
 
 use actix_web::HttpResponse;
@@ -42,9 +43,12 @@ pub async fn plan(
     }
     if let Intent::Apply { file, .. } = &mut intent {
         super::images::pin(&shared, file).await?;
+        shared.vault.seal_env_files(file);
     }
+    let vault = shared.vault.clone();
     let plan = shared.fleet.read(move |engine, now| {
         may_plan(&role, engine.fleet(), &intent)?;
+        super::secrets::check_urls(&vault, engine.fleet(), &intent)?;
         engine.preview(intent, now)
     });
     Ok(Json(plan.await?))
@@ -154,6 +158,7 @@ pub async fn submit(
 
 pub async fn watch(
     shared: Data<Shared>,
+    caller: ReqData<Caller>,
     id: Path<OperationId>,
     query: Query<WatchQuery>,
 ) -> Answer<Json<OperationStatus>> {
@@ -161,7 +166,11 @@ pub async fn watch(
     let deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
     let mut commits = shared.fleet.commits();
     loop {
-        let operation = shared.fleet.read(move |engine, _| engine.operation(id, after)).await?;
+        let role = caller.role.clone();
+        let operation = shared
+            .fleet
+            .read(move |engine, _| Ok(engine.operation(id, after)?.seen_by(&role, engine.fleet())))
+            .await?;
         if operation.state.has_ended() || !operation.events.is_empty() || Instant::now() >= deadline
         {
             return Ok(Json(operation));
@@ -172,12 +181,18 @@ pub async fn watch(
     }
 }
 
-pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<OperationStatus>>> {
-    let list = shared.fleet.read(|engine, _| {
+pub async fn list(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+) -> Answer<Json<Vec<OperationStatus>>> {
+    let role = caller.into_inner().role;
+    let list = shared.fleet.read(move |engine, _| {
         Ok(engine
             .fleet()
             .operations()
-            .map(|operation| engine.view().operation(operation, None))
+            .map(|operation| {
+                engine.view().operation(operation, None).seen_by(&role, engine.fleet())
+            })
             .collect())
     });
     Ok(Json(list.await?))

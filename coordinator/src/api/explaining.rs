@@ -1,13 +1,24 @@
 //! Questions that change nothing.
 
+use super::access::Caller;
+use actix_web::web::ReqData;
 use actix_web::web::{Data, Json, Query};
+use planner::authority::Printed;
 use shared::explanation::{Explanation, LossForecast, LossQuery, WhyQuery};
 use transport::server::Answer;
 
 use super::Shared;
 
-pub async fn why(shared: Data<Shared>, Query(query): Query<WhyQuery>) -> Answer<Json<Explanation>> {
-    Ok(Json(shared.fleet.read(move |engine, _| engine.view().why(&query.name)).await?))
+pub async fn why(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    Query(query): Query<WhyQuery>,
+) -> Answer<Json<Explanation>> {
+    let role = caller.into_inner().role;
+    let why = shared
+        .fleet
+        .read(move |engine, _| Ok(engine.view().why(&query.name)?.seen_by(&role, engine.fleet())));
+    Ok(Json(why.await?))
 }
 
 pub async fn loss(

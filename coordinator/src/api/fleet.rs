@@ -1,6 +1,7 @@
 //! The fleet as a whole: its status, its proxies, and whether it changes by itself.
 
 use actix_web::web::{self, Data, Json, ReqData};
+use planner::authority::Printed;
 use shared::ids::NodeName;
 use shared::proxy::FileKind;
 use shared::status::{ProxyDiff, Status};
@@ -10,8 +11,12 @@ use transport::server::Answer;
 
 use super::{Caller, Shared};
 
-pub async fn status(shared: Data<Shared>) -> Answer<Json<Status>> {
-    let mut status = shared.fleet.read(|engine, _| Ok(engine.status())).await?;
+pub async fn status(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<Json<Status>> {
+    let role = caller.into_inner().role;
+    let mut status = shared
+        .fleet
+        .read(move |engine, _| Ok(engine.status().seen_by(&role, engine.fleet())))
+        .await?;
     shared.council.describe(&mut status);
     Ok(Json(status))
 }

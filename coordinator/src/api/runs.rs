@@ -2,7 +2,9 @@
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
+use planner::authority::Printed;
 use planner::authority::may_run;
+use shared::access::Role;
 use shared::ids::ReplicaId;
 use shared::job::{RunQuery, RunRequest, RunStatus};
 use shared::wire::Problem;
@@ -10,8 +12,13 @@ use transport::server::Answer;
 
 use super::{Caller, Shared};
 
-async fn status(shared: &Shared, id: ReplicaId) -> Result<RunStatus, Problem> {
-    shared.fleet.read(move |engine, _| Ok(engine.view().run(engine.existing_task(id)?))).await
+async fn status(shared: &Shared, role: Role, id: ReplicaId) -> Result<RunStatus, Problem> {
+    shared
+        .fleet
+        .read(move |engine, _| {
+            Ok(engine.view().run(engine.existing_task(id)?).seen_by(&role, engine.fleet()))
+        })
+        .await
 }
 
 pub async fn begin(
@@ -25,18 +32,24 @@ pub async fn begin(
         engine.request_run(request, &name, now)
     });
     begun.await?;
-    Ok(Json(status(&shared, id).await?))
+    Ok(Json(status(&shared, caller.into_inner().role, id).await?))
 }
 
-pub async fn one(shared: Data<Shared>, id: Path<ReplicaId>) -> Answer<Json<RunStatus>> {
-    Ok(Json(status(&shared, *id).await?))
+pub async fn one(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    id: Path<ReplicaId>,
+) -> Answer<Json<RunStatus>> {
+    Ok(Json(status(&shared, caller.into_inner().role, *id).await?))
 }
 
 /// Oldest first.
 pub async fn list(
     shared: Data<Shared>,
+    caller: ReqData<Caller>,
     Query(query): Query<RunQuery>,
 ) -> Answer<Json<Vec<RunStatus>>> {
+    let role = caller.into_inner().role;
     let runs = shared.fleet.read(move |engine, _| {
         let fleet = engine.fleet();
         let mut tasks: Vec<_> = match &query.service {
@@ -44,7 +57,7 @@ pub async fn list(
             None => fleet.tasks().collect(),
         };
         tasks.sort_by_key(|task| (task.created_at, task.number));
-        Ok(tasks.into_iter().map(|task| engine.view().run(task)).collect())
+        Ok(tasks.into_iter().map(|task| engine.view().run(task).seen_by(&role, fleet)).collect())
     });
     Ok(Json(runs.await?))
 }

@@ -1,7 +1,11 @@
 //! Secrets go in and never come out, but to the nodes that need them.
 
+use crate::vault::Vault;
 use actix_web::web::{Data, Json, Path, ReqData};
+use planner::fleet::Fleet;
+use shared::plan::Intent;
 use shared::secret::{MAX_SECRET_SIZE, SecretName, SecretStatus, SecretUpload, StagedSecret};
+use shared::service::{EnvName, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
 use transport::server::Answer;
 
@@ -36,4 +40,52 @@ pub async fn stage(
         }
     });
     Ok(Json(StagedSecret { version: version.await? }))
+}
+
+/// Refuses a new variable, or a new value, with which a secret breaks the URL that it stands in.
+pub fn check_urls(vault: &Vault, fleet: &Fleet, intent: &Intent) -> Result<(), Problem> {
+    let check = |spec: &ServiceSpec, is_new: &dyn Fn(&EnvName, &SecretName) -> bool, version| {
+        for (variable, text) in &spec.run.env {
+            let value = |name: &SecretName| {
+                let value =
+                    is_new(variable, name).then(|| vault.reveal(fleet, name, version))?.ok()?;
+                value.as_text().map(String::from)
+            };
+            if let Some(secret) = text.secret_that_breaks_url(value) {
+                let detail = format_args!(
+                    "the value of the secret {secret} would break the URL in {variable} of {}; \
+write its reference with the `url` filter, as in ${{PASSWORD|url}}",
+                    spec.name
+                );
+                return Err(Problem::new(ProblemCode::Blocked, detail));
+            }
+        }
+        Ok(())
+    };
+    let check_definition = |spec: &ServiceSpec| {
+        let old = fleet.service(&spec.name).map(|it| &it.spec.run.env);
+        check(spec, &|name, _| old.is_none_or(|old| old.get(name) != spec.run.env.get(name)), None)
+    };
+    let check_value = |name: &SecretName, version| {
+        let mut holders = fleet
+            .holders_of(name)
+            .filter(|_| fleet.secret(name).is_some_and(|it| it.current != version));
+        holders.try_for_each(|holder| check(&holder.spec, &|_, secret| secret == name, version))
+    };
+    match intent {
+        Intent::Apply { file, .. } => {
+            file.services.iter().try_for_each(|spec| check_definition(spec))
+        }
+        Intent::Rollback { service, to } => {
+            fleet.rollback_target(service, *to).map_or(Ok(()), |spec| check_definition(&spec))
+        }
+        Intent::SetSecret { name, version, .. } => check_value(name, Some(*version)),
+        Intent::RollbackSecret { name } => {
+            match fleet.secret(name).and_then(|it| it.earlier.last()) {
+                Some(version) => check_value(name, Some(*version)),
+                None => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
 }

@@ -27,6 +27,10 @@ pub struct Index {
     pub tenancy: BTreeMap<NodeId, Tenancy>,
     pub by_name: BTreeMap<NodeName, Arc<Node>>,
     pub purging: BTreeSet<VolumeId>,
+    /// By their old names.
+    pub renamed: BTreeSet<VolumeId>,
+    /// What their nodes know renamed volumes as, each with its name.
+    pub origins: BTreeSet<(VolumeId, VolumeId)>,
     pub edges: BTreeSet<(NodeName, NodeId)>,
     /// A route that is changing hands has two services.
     pub route_claims: BTreeMap<String, BTreeSet<ServiceName>>,
@@ -116,6 +120,12 @@ impl Index {
                     &mut self.tenancy.entry(volume.node).or_default().volumes,
                     volume.id.clone(),
                 );
+                if volume.renamed_to.is_some() {
+                    presence.mark(&mut self.renamed, volume.id.clone());
+                }
+                if let Some(origin) = &volume.origin {
+                    presence.mark(&mut self.origins, (origin.clone(), volume.id.clone()));
+                }
                 if volume.purging {
                     presence.mark(&mut self.purging, volume.id.clone());
                 }

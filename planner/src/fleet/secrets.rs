@@ -66,7 +66,9 @@ impl Fleet {
         let runs = services.flat_map(|service| service.runs());
         let runs = runs.chain(self.active_tasks().map(|task| &task.run));
         let restorable = previous.iter().filter_map(|it| it.secret.as_ref());
-        let restorable = restorable.filter(|old| old.name == *name).filter_map(|old| old.current);
+        let restorable = restorable
+            .filter(|old| old.name == *name)
+            .flat_map(|old| old.current.into_iter().chain(old.earlier.first().copied()));
         runs.filter_map(|run| run.secret_versions.get(name).copied()).chain(restorable).collect()
     }
 
@@ -94,12 +96,15 @@ impl Fleet {
                 project: None,
                 current: None,
                 set_at: now.wall,
+                earlier: Vec::new(),
                 sealed: Default::default(),
             },
         };
         let version = secret.sealed.keys().next_back().copied().unwrap_or_default().next();
         let in_use = self.versions_in_use(name);
-        secret.sealed.retain(|old, _| in_use.contains(old) || secret.current == Some(*old));
+        secret.sealed.retain(|old, _| {
+            in_use.contains(old) || secret.current == Some(*old) || secret.earlier.contains(old)
+        });
         secret.sealed.insert(version, seal(version));
         self.put(Record::Secret(Arc::new(secret)));
         Ok(version)

@@ -1,5 +1,6 @@
 //! Tasks: adding one, finding them, and keeping the last results.
 
+use shared::ids::Slot;
 use std::sync::Arc;
 
 use shared::ids::{NodeId, ReplicaId, ServiceName};
@@ -15,13 +16,17 @@ use super::{Appointment, Fleet, Key, Record, Service, Stage, Task, TaskProgress}
 use crate::Now;
 
 impl Service {
-    /// What it runs, as a task: no port, and none of the volumes that a replica may be using.
+    /// What it runs, as a task, which has no port.
     pub fn task_run(&self, command: Option<Vec<Template>>) -> Arc<RunSpec> {
         let mut run = RunSpec::clone(&self.spec.run);
         run.command = command.unwrap_or(run.command);
         (run.role, run.health) = (Role::Worker, Health::default_for(Role::Worker));
-        run.volumes.retain(|_, _| self.spec.job.is_some());
         Arc::new(run)
+    }
+
+    /// A job's are the hosts' own folders.
+    pub fn has_slot_volumes(&self) -> bool {
+        self.spec.job.is_none() && !self.spec.run.volumes.is_empty()
     }
 }
 
@@ -79,6 +84,34 @@ impl Fleet {
         self.appointments.get(job)
     }
 
+    /// Where a task finds the slot's volumes.
+    pub fn node_of_data(&self, service: &Service, slot: Slot) -> Option<NodeId> {
+        service.home_of(slot).or_else(|| Some(self.data_of(service, slot).next()?.node))
+    }
+
+    fn slot_for_run(
+        &self,
+        service: &Service,
+        asked: Option<Slot>,
+    ) -> Result<Option<Slot>, Problem> {
+        let (name, refuse) =
+            (service.name(), |why: String| Err(Problem::new(ProblemCode::BadRequest, why)));
+        let slot = asked.or(service.slots.first().map(|it| it.slot)).unwrap_or(Slot(1));
+        match asked {
+            None if !service.has_slot_volumes() => Ok(None),
+            Some(_) if !service.has_slot_volumes() => {
+                refuse(format!("{name} has no volumes, so a run has no slot"))
+            }
+            None if service.slots.len() > 1 => {
+                refuse(format!("each slot of {name} has its own data; choose one with --slot"))
+            }
+            _ if self.node_of_data(service, slot).is_none() => {
+                refuse(format!("{name} has no slot {slot}"))
+            }
+            _ => Ok(Some(slot)),
+        }
+    }
+
     pub(crate) fn new_task(
         &self,
         id: ReplicaId,
@@ -90,6 +123,7 @@ impl Fleet {
         Task {
             id,
             service: service.name().clone(),
+            slot: None,
             number: self.tasks_of(service.name()).next_back().map_or(1, |last| last.number + 1),
             trigger,
             run,
@@ -140,7 +174,7 @@ impl Fleet {
         by: &str,
         now: Now,
     ) -> Result<bool, Problem> {
-        let RunRequest { id, service: name, command, timeout } = request;
+        let RunRequest { id, service: name, command, timeout, slot } = request;
         let refuse = |code, why: &dyn std::fmt::Display| Err(Problem::new(code, why));
         let service = self.proven(&name).map_or_else(|| self.existing_service(&name), Ok)?;
         if self.task(id).is_some_and(|earlier| earlier.service == name) {
@@ -174,6 +208,7 @@ impl Fleet {
         }
         let task =
             self.new_task(id, service, Trigger::Manual { by: by.into() }, (run, timeout), now);
+        let task = task.beside(self.slot_for_run(service, slot)?);
         self.put_task(task, now);
         Ok(true)
     }

@@ -63,6 +63,14 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<
     changes.extend(drafts.nodes.iter().map(of_node));
     changes.extend(services.map(|draft| of_service(fleet, draft, mode)));
     changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
+    changes.extend(drafts.rename.iter().map(|[old, new]| {
+        let edit = shared::plan::Edit {
+            key: "name".into(),
+            from: Some(old.id.to_string()),
+            to: Some(new.id.to_string()),
+        };
+        update(Target::Volume(old.id.clone()), vec![edit])
+    }));
     changes
 }
 
@@ -153,6 +161,7 @@ fn of_service(fleet: &Fleet, draft: &Draft, mode: Mode) -> Change {
             .unwrap_or_default();
         edits = edits::between(before, edits::of_service(&new.spec, new.count));
         edits.retain(|edit| draft.old.is_some() || edits::is_notable(edit));
+        edits::hide_earlier_values(&mut edits, &new.spec);
     }
     let action = |(Assignment { slot, node }, kind)| Action {
         slot,
@@ -185,10 +194,13 @@ fn preludes(fleet: &Fleet, draft: &Draft, mode: Mode) -> Vec<String> {
             rule.traffic, rule.max_errors
         )
     });
-    hook.map(|hook| format!("run {} once", edits::words(&hook.command)))
-        .into_iter()
-        .chain(canary)
-        .collect()
+    hook.map(|hook| {
+        let times = if hook.each_slot == Some(true) { "for each slot" } else { "once" };
+        format!("run {} {times}", edits::words(&hook.command))
+    })
+    .into_iter()
+    .chain(canary)
+    .collect()
 }
 
 /// `None` unless the plan stops a replica of the service.

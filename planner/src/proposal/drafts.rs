@@ -37,6 +37,8 @@ pub struct Drafts {
     /// In order of name.
     pub nodes: Vec<NodeDraft>,
     pub purges: Vec<Volume>,
+    /// A volume under its old name, and under its new one.
+    pub rename: Option<[Volume; 2]>,
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// With the target that each stands for.
     pub tenures: Vec<(Target, Tenure)>,
@@ -170,7 +172,11 @@ impl Drafts {
         let services = self.services.iter().map(|draft| Target::Service(draft.new.name().clone()));
         let edge = self.edge.as_ref().map(|edge| Target::Edge(edge.name.clone()));
         let nodes = self.nodes.iter().map(|node| Target::Node(node.old.name.clone()));
-        let volumes = self.purges.iter().map(|volume| Target::Volume(volume.id.clone()));
+        let volumes = self
+            .purges
+            .iter()
+            .chain(self.rename.iter().flatten())
+            .map(|volume| Target::Volume(volume.id.clone()));
         fleet
             .into_iter()
             .chain(proxy)

@@ -64,6 +64,19 @@ pub fn between(before: Keys, after: Keys) -> Vec<Edit> {
     edits
 }
 
+/// A variable that is hidden now may have had the same value in clear.
+pub fn hide_earlier_values(edits: &mut [Edit], new: &ServiceSpec) {
+    for edit in edits {
+        let value = edit.key.strip_prefix("env.").and_then(|name| new.run.env.get(name));
+        if let (Some(from), Some(value)) = (&mut edit.from, value)
+            && value.is_hidden()
+            && !from.contains("${")
+        {
+            *from = "(hidden)".into();
+        }
+    }
+}
+
 /// For a new service, the tuning keys would bury what it is.
 pub fn is_notable(edit: &Edit) -> bool {
     let tuning = ["health.", "update.", "drain", "stop_grace"];
@@ -161,6 +174,7 @@ fn add_image_uses_and_files(keys: &mut Keys, spec: &ServiceSpec) {
         keys.add_unless("init", container.init, false);
     }
     run.uses.iter().for_each(|used| keys.add(format!("uses {used}"), ""));
+    spec.open_to.iter().for_each(|project| keys.add(format!("open_to {project}"), ""));
     for (at, content) in &run.files {
         keys.add(
             format!("files {at}"),
@@ -178,6 +192,7 @@ fn add_image_uses_and_files(keys: &mut Keys, spec: &ServiceSpec) {
 fn add_release(keys: &mut Keys, spec: &ServiceSpec) {
     if let Some(hook) = &spec.before_deploy {
         keys.add("before_deploy", words(&hook.command));
+        hook.each_slot.iter().for_each(|each| keys.add("before_deploy.each_slot", each));
         keys.add_unless("before_deploy.timeout", hook.timeout, shared::job::DEFAULT_TIME_LIMIT);
     }
     if let Some(rule) = spec.update.canary {
@@ -216,6 +231,7 @@ fn add_placement(keys: &mut Keys, spec: &ServiceSpec) {
     rule.nodes.iter().for_each(|node| keys.add(format!("placement.nodes {node}"), ""));
     rule.spread.iter().for_each(|label| keys.add("placement.spread", label));
     keys.add_unless("persistent", run.persistent, false);
+    keys.add_unless("separate_data", spec.separate_data, false);
     for (name, mount) in &run.volumes {
         let host = mount.host_path.as_ref().map(|path| format!(" (the host's {path})"));
         keys.add(
@@ -246,6 +262,9 @@ pub fn of_volume(fleet: &Fleet, volume: &Volume) -> Keys {
             format!("its tie to {node}, which has been removed")
         }
         Some(path) => format!("its tie to {node}; the data in {path} stays"),
+        None if let Some(old) = fleet.twin_of(volume) => {
+            format!("its name; the data stays as {}", old.id)
+        }
         None => format!("its data on {node}, for good"),
     };
     keys.add(what, "");

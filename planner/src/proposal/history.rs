@@ -29,6 +29,21 @@ impl Fleet {
                 format_args!("{name} has no {which}; `tidewall history {name}` lists them");
             Problem::new(ProblemCode::NotFound, detail)
         })?;
+        let since = self
+            .revisions_of(name)
+            .find(|it| it.revision > past.revision && !it.failed)
+            .filter(|_| to.is_none());
+        let then = since.into_iter().flat_map(|it| &it.spec.run.secret_versions);
+        if let Some((secret, _)) = then.into_iter().find(|(secret, version)| {
+            present.run.secret_versions.get(*secret).is_some_and(|now| now != *version)
+        }) {
+            let detail = format_args!(
+                "the secret {secret} has changed since {name} did. `tidewall secret rollback {secret}` undoes that; \
+`tidewall rollback {name} --to {}` returns to the earlier definition, with today's secrets",
+                past.revision
+            );
+            return Err(Problem::new(ProblemCode::Conflict, detail));
+        }
         Ok(past.spec.clone())
     }
 

@@ -1,5 +1,7 @@
 //! What an operator names, or a refusal with the nearest name that exists.
 
+use crate::fleet::Secret;
+use shared::secret::SecretName;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -25,6 +27,12 @@ impl Fleet {
     pub fn existing_service(&self, name: &ServiceName) -> Result<&Arc<Service>, Problem> {
         let names = || self.services().map(|service| service.name().as_str());
         self.service(name).ok_or_else(|| Self::not_found("service", name.as_str(), names()))
+    }
+
+    pub fn existing_secret(&self, name: &SecretName) -> Result<&Arc<Secret>, Problem> {
+        self.secret(name).ok_or_else(|| {
+            Self::not_found("secret", name.as_str(), self.secrets().map(|it| it.name.as_str()))
+        })
     }
 
     /// By its name or its id.

@@ -53,9 +53,29 @@ impl Proposer<'_> {
             let message = format!("{name} uses the host's own {path}, which Tidewall never copies");
             self.block(BlockerCode::VolumeUnavailable, name, message);
         }
+        if let Some(task) = fleet.active_tasks_of(name).find(|it| it.slot == Some(slot)) {
+            let message = format!(
+                "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
+                task.id
+            );
+            self.block(BlockerCode::VolumeInUse, name, message);
+        }
+        if let Some(twin) = fleet.data_of(service, slot).find_map(|it| fleet.twin_of(it)) {
+            self.block(
+                BlockerCode::VolumeUnavailable,
+                name,
+                format!("its data is also {}; finish that rename first", twin.id),
+            );
+        }
         let copy_of = |volume: &Volume| {
             let folder = fleet.next_folder(&volume.id);
-            Volume { id: volume.id.numbered(folder), node: target.id, folder, ..volume.clone() }
+            Volume {
+                id: volume.id.numbered(folder),
+                node: target.id,
+                folder,
+                origin: None,
+                ..volume.clone()
+            }
         };
         let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
         self.warnings.push(format!(

@@ -3,6 +3,7 @@
 mod blockers;
 mod certificates;
 mod changes;
+mod data;
 mod drafts;
 mod edits;
 mod evacuation;
@@ -79,7 +80,7 @@ impl Proposer<'_> {
             return Err(Problem::new(ProblemCode::Conflict, detail));
         }
         self.drafts = match intent {
-            Intent::Apply { file, prune } => Drafts::of_file(fleet, file, *prune, revision)?,
+            Intent::Apply { file, prune, .. } => Drafts::of_file(fleet, file, *prune, revision)?,
             Intent::Scale { service, count } => Drafts::scaling(fleet, service, *count, revision)?,
             Intent::Restart { service } => Drafts::restarting(fleet, service, revision)?,
             Intent::Remove { service } => Drafts::removing(fleet, service, revision)?,
@@ -106,6 +107,8 @@ impl Proposer<'_> {
             Intent::Label { nodes, labels } => return self.label(nodes, labels),
             Intent::RemoveNodes { nodes, force } => return self.remove(nodes, *force),
             Intent::PurgeVolumes { volumes } => return self.purge(volumes),
+            Intent::RenameVolume { from, to } => return self.rename_volume(from, to),
+            Intent::RollbackSecret { name } => return self.roll_back_secret(name),
             Intent::Rollback { service, to } => {
                 Drafts::rolling_back(fleet, service, *to, revision)?
             }
@@ -158,6 +161,7 @@ pub(crate) fn propose_within(
     };
     proposer.draft(&intent)?;
     proposer.check_needs();
+    proposer.check_data(&intent);
     proposer.check_versions();
     let Proposer { drafts, mut moves, impacts, blockers: found, mut warnings, .. } = proposer;
     let (mode, kind) = (intent.mode(), intent.mode().kind());
@@ -172,7 +176,7 @@ pub(crate) fn propose_within(
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
 
     let (unnamed_service_count, unnamed_services) = match &intent {
-        Intent::Apply { file, prune: false } => (
+        Intent::Apply { file, prune: false, .. } => (
             count_unnamed(fleet, file),
             unnamed(fleet, file).take(MAX_UNNAMED_SERVICES).cloned().collect(),
         ),

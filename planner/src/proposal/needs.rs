@@ -4,6 +4,7 @@ use shared::ids::ServiceName;
 use shared::plan::{BlockerCode, ChangeKind};
 use shared::service::Role;
 use shared::text::{nearest, resembles};
+use std::sync::Arc;
 
 use super::Proposer;
 use super::blockers::{blocker, in_progress};
@@ -19,6 +20,10 @@ fn is_callable(service: &Service) -> bool {
     !service.leaving && service.spec.run.role == Role::Server
 }
 
+fn admits(used: &Service, user: &Service) -> bool {
+    used.project == user.project || used.spec.open_to.contains(&user.project)
+}
+
 impl Proposer<'_> {
     pub(super) fn check_needs(&mut self) {
         let mut found = Vec::new();
@@ -29,6 +34,7 @@ impl Proposer<'_> {
                     self.check_secrets(draft, &mut block);
                 }
                 self.check_uses(draft, &mut block);
+                self.check_guests(draft, &mut block);
             }
             if draft.old.as_deref().is_some_and(is_callable) && !is_callable(&draft.new) {
                 self.check_users(draft.new.name(), &mut block);
@@ -62,6 +68,23 @@ impl Proposer<'_> {
             let why = match planned.or(fleet.service(used).map(|service| &**service)) {
                 Some(service) if service.leaving => "is being removed".into(),
                 Some(service) if !is_callable(service) => "listens on no port".into(),
+                // What has used it since before that took leave goes on.
+                Some(service)
+                    if !admits(service, &draft.new)
+                        && !draft
+                            .old
+                            .as_ref()
+                            .is_some_and(|old| old.spec.run.uses.contains(used)) =>
+                {
+                    let (theirs, own) = (&service.project, &draft.new.project);
+                    block(
+                        BlockerCode::NotOpen,
+                        format!(
+                            "{name} uses {used}, which belongs to project {theirs}; that needs `open_to = [\"{own}\"]` in {used}"
+                        ),
+                    );
+                    continue;
+                }
                 Some(_) => {
                     // An operation that is making it would take it away again if it failed.
                     let making = fleet.operation_on_service(used).filter(|first| {
@@ -80,6 +103,30 @@ impl Proposer<'_> {
                 }
             };
             block(BlockerCode::UnknownService, format!("{name} uses {used}, which {why}"));
+        }
+    }
+
+    /// Closing a service to a project would not stop those of its services that use it.
+    fn check_guests(&self, draft: &Draft, block: &mut impl FnMut(BlockerCode, String)) {
+        let Some(old) = draft.old.as_ref().filter(|old| old.spec.open_to != draft.new.spec.open_to)
+        else {
+            return;
+        };
+        let is_shut_out = |user: &&Arc<Service>| {
+            user.spec.run.uses.contains(old.name())
+                && admits(old, user)
+                && !admits(&draft.new, user)
+        };
+        if let Some(user) = self.fleet.services().find(is_shut_out) {
+            block(
+                BlockerCode::ServiceInUse,
+                format!(
+                    "{} of project {} uses {}; change or remove it first",
+                    user.name(),
+                    user.project,
+                    old.name()
+                ),
+            );
         }
     }
 

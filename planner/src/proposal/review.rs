@@ -186,8 +186,13 @@ pub fn accept(
         previous.nodes.insert(draft.old.id, draft.old.admission);
         write_node(fleet, draft, plan.mode, id, now);
     }
+    drafts.rename.into_iter().flatten().for_each(|volume| fleet.put(Record::Volume(volume)));
     for volume in drafts.purges {
-        match volume.host_path.is_some() || fleet.node(volume.node).is_none() {
+        // Purging a new name while the old one is still known takes the rename back.
+        let old = fleet.twin_of(&volume).filter(|it| it.renamed_to.is_some()).cloned();
+        old.iter()
+            .for_each(|old| fleet.put(Record::Volume(Volume { renamed_to: None, ..old.clone() })));
+        match old.is_some() || volume.host_path.is_some() || fleet.node(volume.node).is_none() {
             true => fleet.delete(Key::Volume(volume.id)),
             false => fleet.put(Record::Volume(Volume { purging: true, ..volume })),
         }

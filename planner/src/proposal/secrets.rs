@@ -1,5 +1,6 @@
 //! Plans that put a secret's value in force, rolling its services, or that delete it.
 
+use crate::fleet::Fleet;
 use std::sync::Arc;
 
 use shared::digest::Digest;
@@ -12,7 +13,10 @@ use shared::wire::{Problem, ProblemCode};
 
 use super::Proposer;
 use super::drafts::Draft;
-use crate::fleet::{Fleet, Key, Record, Secret, Service, Target};
+use crate::fleet::{Key, Record, Secret, Service, Target};
+
+/// Beside the one in force.
+const KEPT_VALUES: usize = 5;
 
 pub struct SecretDraft {
     pub old: Arc<Secret>,
@@ -35,7 +39,30 @@ impl Proposer<'_> {
             Problem::new(ProblemCode::StalePlan, detail)
         })?;
         let project = project.or(old.project.as_ref()).cloned();
-        let new = Secret { project, current: Some(version), ..Secret::clone(old) };
+        let mut earlier = old.earlier.clone();
+        earlier.extend(old.current.filter(|it| *it != version));
+        earlier.drain(..earlier.len().saturating_sub(KEPT_VALUES));
+        self.put_in_force(
+            old,
+            Secret { project, current: Some(version), earlier, ..Secret::clone(old) },
+            version,
+        );
+        Ok(())
+    }
+
+    pub(super) fn roll_back_secret(&mut self, name: &SecretName) -> Result<(), Problem> {
+        let old = self.fleet.existing_secret(name)?;
+        let mut new = Secret::clone(old);
+        let version = new.earlier.pop().filter(|it| old.sealed.contains_key(it));
+        let version = version.ok_or_else(|| {
+            Problem::new(ProblemCode::NotFound, format_args!("{name} has no earlier value"))
+        })?;
+        self.put_in_force(old, Secret { current: Some(version), ..new }, version);
+        Ok(())
+    }
+
+    fn put_in_force(&mut self, old: &Arc<Secret>, new: Secret, version: SecretVersion) {
+        let (fleet, name) = (self.fleet, &old.name);
         let revision = fleet.counters().revision.next();
         for holder in fleet.holders_of(name).filter(|holder| !holder.leaving) {
             let mut run = RunSpec::clone(&holder.spec.run);
@@ -54,14 +81,11 @@ impl Proposer<'_> {
             self.drafts.secret = Some(SecretDraft { old: old.clone(), new: Some(new) });
         }
         self.assign_slots();
-        Ok(())
     }
 
     pub(super) fn remove_secret(&mut self, name: &SecretName) -> Result<(), Problem> {
         let fleet = self.fleet;
-        let old = fleet.secret(name).ok_or_else(|| {
-            Fleet::not_found("secret", name.as_str(), fleet.secrets().map(|it| it.name.as_str()))
-        })?;
+        let old = fleet.existing_secret(name)?;
         if !fleet.versions_in_use(name).is_empty() {
             let holders = joined(fleet.holders_of(name).map(|holder| holder.name()), ", ");
             let holders =

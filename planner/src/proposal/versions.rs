@@ -1,6 +1,7 @@
 //! What a plan needs of a fleet that is being upgraded: agents that can do it, and proxies that
 //! have this version's format of configuration.
 
+use shared::template::{Hole, Template};
 use std::collections::BTreeSet;
 
 use shared::edge::ProxySpec;
@@ -26,6 +27,11 @@ fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
             "health.restart_after",
         ),
         (run.http2.is_some(), Feature::Http2Checks, "protocol"),
+        (
+            run.env.values().flat_map(Template::holes).any(|it| matches!(it, Hole::SecretInUrl(_))),
+            Feature::UrlFilter,
+            "|url",
+        ),
     ];
     needs.into_iter().filter(|(is_needed, ..)| *is_needed).map(|(_, feature, key)| (feature, key))
 }

@@ -115,6 +115,16 @@ fn take_node(
     }
     for volume in &records.volumes {
         fleet.put(Record::Volume(Volume { purging: false, ..volume.clone() }));
+        // The store may know it by a name from before a rename.
+        let is_former = |it: &&Volume| {
+            volume.origin.is_some()
+                && it.stored_as() == volume.stored_as()
+                && records.volumes.iter().all(|theirs| theirs.id != it.id)
+        };
+        let former = fleet.volumes_on(id).find(is_former).cloned();
+        if let Some(former) = former {
+            fleet.put(Record::Volume(Volume { renamed_to: Some(volume.id.clone()), ..former }));
+        }
     }
 }
 
@@ -213,8 +223,8 @@ fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolut
     for theirs in &records.secrets {
         let mut secret = fleet.secret(&theirs.name).map_or(theirs, |known| known).clone();
         secret.sealed.extend(theirs.sealed.clone());
-        let is_newer = theirs.current.is_some_and(|it| secret.sealed.contains_key(&it))
-            && theirs.current > secret.current;
+        // After a `secret rollback`, the newer value has the lower number.
+        let is_newer = theirs.current.is_some_and(|it| secret.sealed.contains_key(&it));
         let current = if is_newer && resolution == Resolution::Adopt {
             theirs.current
         } else {
@@ -225,6 +235,9 @@ fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolut
             .keys()
             .next()
             .copied());
+        if current == theirs.current {
+            secret.earlier.clone_from(&theirs.earlier);
+        }
         fleet.put(Record::Secret(Arc::new(Secret { current, ..secret })));
     }
 }

@@ -2,6 +2,7 @@
 //! `before_deploy`, and the services that it uses.
 
 use rand::Rng;
+use shared::ids::Slot;
 use shared::ids::{NodeId, ReplicaId, ServiceName};
 use shared::job::Trigger;
 use shared::status::Failure;
@@ -80,9 +81,15 @@ impl Rollout {
                 Hook::Due
                     if gate.hook_needs.iter().all(|used| self.has_rolled(operation, used)) =>
                 {
-                    self.begin_hook(step, operation, name)
+                    self.begin_hook(step, operation, name, None)
                 }
-                Hook::Running(id) => hook_outcome(step.fleet, name, id)?,
+                Hook::Running(id) => match hook_outcome(step.fleet, name, id)? {
+                    Hook::Done => match next_slot(step.fleet, id) {
+                        Some(slot) => self.begin_hook(step, operation, name, Some(slot)),
+                        None => Hook::Done,
+                    },
+                    hook => hook,
+                },
                 hook => hook,
             };
         }
@@ -100,7 +107,14 @@ impl Rollout {
             && self.progress.get(name).is_none_or(|progress| progress.slots_to_go == 0)
     }
 
-    fn begin_hook(&mut self, step: &mut Step, operation: &Operation, name: &ServiceName) -> Hook {
+    /// By default beside its first slot.
+    fn begin_hook(
+        &mut self,
+        step: &mut Step,
+        operation: &Operation,
+        name: &ServiceName,
+        slot: Option<Slot>,
+    ) -> Hook {
         let Some(service) = step.fleet.service(name).cloned() else { return Hook::Done };
         let Some(hook) = &service.spec.before_deploy else { return Hook::Done };
         let mut earlier = step.fleet.active_tasks_of(name).map(|task| &task.trigger);
@@ -115,7 +129,8 @@ impl Rollout {
             service.task_run(Some(hook.command.clone())),
         );
         let task = step.fleet.new_task(id, &service, trigger, (run, hook.timeout), step.now);
-        step.fleet.put_task(task, step.now);
+        let first = step.fleet.slots_for_hook(&service).first().copied();
+        step.fleet.put_task(task.beside(slot.or(first)), step.now);
         Hook::Running(id)
     }
 }
@@ -147,6 +162,16 @@ fn await_pull(
         Some(_) => clock.look_again_at(clock.began + deadline),
     }
     Ok(())
+}
+
+/// For a `before_deploy` that runs for each slot, the one after this task's.
+fn next_slot(fleet: &Fleet, id: ReplicaId) -> Option<Slot> {
+    let task = fleet.task(id)?;
+    let (service, done) = (fleet.service(&task.service)?, task.slot?);
+    let slots = fleet.slots_for_hook(service).into_iter().filter(|slot| *slot > done);
+    slots.min().filter(|_| {
+        service.spec.before_deploy.as_ref().is_some_and(|it| it.each_slot == Some(true))
+    })
 }
 
 fn hook_outcome(fleet: &Fleet, name: &ServiceName, id: ReplicaId) -> Result<Hook, Failure> {

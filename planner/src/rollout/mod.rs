@@ -211,6 +211,7 @@ impl Rollout {
             self.advance_jobs(step);
             self.advance_tasks(step);
             step.close_unused_ports();
+            node_steps::finish_renames(step);
             self.autoscale(step);
             for node in std::mem::take(&mut step.fleet.touched.local_ports) {
                 self.reroute(step.fleet, node, step.fence);

@@ -1,5 +1,7 @@
 //! What an operation on nodes or volumes waits for, beside the services that it holds.
 
+use crate::fleet::Volume;
+use shared::status::VolumeState;
 use std::collections::BTreeSet;
 
 use shared::ids::ServiceName;
@@ -76,4 +78,19 @@ pub fn awaited_purge(fleet: &Fleet, observed: &Observed, operation: &Operation) 
         volume.id,
         why.map(|why| format!(" ({why})")).unwrap_or_default()
     ))
+}
+
+/// Drops each old name that no definition, replica or roll-back has any more.
+pub fn finish_renames(step: &mut Step) {
+    let fleet = &*step.fleet;
+    let is_needed = |old: &&Volume| {
+        let mut runs = fleet.service(&old.id.service).into_iter().flat_map(|it| it.runs());
+        let mut services = [Some(&old.id), old.renamed_to.as_ref()].into_iter().flatten();
+        (old.id.copy.is_none() && runs.any(|run| run.volumes.contains_key(&old.id.name)))
+            || fleet.volume_state(old) == VolumeState::InUse
+            || services.any(|id| fleet.operation_on_service(&id.service).is_some())
+    };
+    for old in fleet.renamed_volumes().filter(|it| !is_needed(it)).cloned().collect::<Vec<_>>() {
+        step.fleet.delete(Key::Volume(old.id));
+    }
 }

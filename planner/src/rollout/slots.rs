@@ -64,11 +64,11 @@ impl Handover<'_, '_> {
                 .for_each(|slot| self.queue(*slot, WaitKind::Repair(fault)));
         }
         let observed = self.step.observed;
-        let awake = service
-            .slots
-            .iter()
-            .filter_map(|slot| self.present_home(*slot))
-            .filter(|slot| !observed.is_dormant(fleet, service, slot.node));
+        let awake =
+            service.slots.iter().filter_map(|slot| self.present_home(*slot)).filter(|slot| {
+                !observed.is_dormant(fleet, service, slot.node)
+                    && !fleet.must_yield_data(service, slot.slot)
+            });
         let homes: BTreeMap<_, _> = awake.map(|slot| (slot.slot, slot.node)).collect();
         let is_wanted = |replica: &Replica| {
             replica.revision == service.run_revision
@@ -122,7 +122,9 @@ impl Handover<'_, '_> {
             let is_last_resort = awaits_nodes
                 && replica.exposed
                 && !self.step.fleet.is_stopped_on(service, replica.node);
-            if is_gated || trial.is_some() {
+            if self.step.fleet.must_yield_data(service, replica.slot) && !self.is_paused() {
+                self.retire(replica);
+            } else if is_gated || trial.is_some() {
                 self.queue(Assignment { slot: replica.slot, node: replica.node }, WaitKind::Held);
             } else if relieved
                 && !is_last_resort
@@ -444,7 +446,7 @@ impl Handover<'_, '_> {
         if fleet.data_of(service, slot).any(|volume| volume.purging || volume.node != node) {
             return false;
         }
-        if !self.step.open_local_ports(self.rng, node, run) {
+        if fleet.is_data_lent(service, slot) || !self.step.open_local_ports(self.rng, node, run) {
             return false;
         }
         let port = match run.role {

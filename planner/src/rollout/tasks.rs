@@ -1,5 +1,6 @@
 //! Takes each task from the queue to its result. None is ever started a second time.
 
+use shared::ids::Slot;
 use shared::ids::{NodeId, ReplicaId};
 use shared::job::Trigger;
 use shared::status::Failure;
@@ -23,8 +24,30 @@ fn reloads_unplanned(fleet: &Fleet, task: &Task, node: NodeId) -> bool {
         && !has_slot()
 }
 
+fn node_with_data(
+    fleet: &Fleet,
+    observed: &Observed,
+    task: &Task,
+    slot: Slot,
+) -> Result<NodeId, String> {
+    let name = &task.service;
+    let node = fleet.service(name).and_then(|service| fleet.node_of_data(service, slot));
+    let node = node.ok_or_else(|| format!("{name} has no slot {slot}"))?;
+    let migration = fleet.operation_on_service(name).and_then(|it| it.holds.migration.as_ref());
+    if migration.is_some_and(|it| it.slot == slot) {
+        Err(format!("{name}/{slot} is being migrated"))
+    } else if observed.is_absent(fleet, node) || observed.node(node).report().is_none() {
+        Err(format!("{} has the data of {name}/{slot}, and does not answer", fleet.node_name(node)))
+    } else {
+        Ok(node)
+    }
+}
+
 /// The emptiest node that can run it with no reload, else with one, or why there is none.
 pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeId, String> {
+    if let Some(slot) = task.slot {
+        return node_with_data(fleet, observed, task, slot);
+    }
     let (room, need) = (Room::new(fleet, observed), task.run.reserve);
     let reserved = |space: &Space| {
         let tenancy = fleet.tenancy(space.node.id);
@@ -174,6 +197,12 @@ impl Rollout {
             let task = Task { node: Some(node), deadline, ..task.clone() };
             if reloads {
                 step.log_task(&task, "reloads that node's proxy, since no other node can run it");
+            }
+            // A new service's `before_deploy` is the first to write to them.
+            if let (Some(slot), Trigger::BeforeDeploy { .. }, Some(service)) =
+                (task.slot, &task.trigger, step.fleet.service(&task.service).cloned())
+            {
+                step.fleet.record_volumes(&service, slot, node);
             }
             step.log_unless_routine(&task, "is starting");
             step.update_task(&task, TaskProgress::Running);

@@ -8,6 +8,7 @@ use shared::traffic::Http2;
 use shared::units::Period;
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
+use shared::wire::replica::MovedVolume;
 use shared::wire::replica::{Check, Method, Restart, RunAs, Scheme, WantedReplica, WantedSet};
 use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
 
@@ -24,6 +25,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         fence,
         replicas: wanted_replicas(fleet, node),
         purge: purge.collect(),
+        moved_volumes: moved_volumes(fleet, node),
         pulls: pulls(fleet, node),
         gauged: gauged(fleet, node),
         local_proxy: fleet.local_ports_on(node).next().is_some(),
@@ -32,6 +34,13 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         revocations: fleet.revocations(),
         deposit: crate::recovery::deposit_for(fleet, node),
     }
+}
+
+/// One that still has two names goes to that of the replica which starts on it.
+fn moved_volumes(fleet: &Fleet, node: NodeId) -> Vec<MovedVolume> {
+    let settled = fleet.volumes_on(node).filter(|it| !it.purging && fleet.twin_of(it).is_none());
+    let all = settled.map(|it| MovedVolume { name: it.id.clone(), stored_as: it.stored_as() });
+    all.filter(|it| it.name != it.stored_as).collect()
 }
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
@@ -126,6 +135,7 @@ pub(super) fn task(
         limits: Default::default(),
         volumes: Default::default(),
         volume_folders: Default::default(),
+        volume_origins: Default::default(),
         container: None,
         secret_env: Default::default(),
         files: Default::default(),
@@ -140,7 +150,7 @@ struct Seat<'a> {
     node: &'a Node,
     id: ReplicaId,
     service: &'a ServiceName,
-    /// 0 for a task.
+    /// 0 for a task that has no slot's volumes.
     slot: Slot,
     port: Option<u16>,
     run: &'a RunSpec,
@@ -160,7 +170,7 @@ impl Seat<'_> {
             Hole::Variable(Variable::TidewallNode) => Some(node.name.to_string()),
             Hole::HostOf(used) => address(used).map(|at| at.ip().to_string()),
             Hole::PortOf(used) => address(used).map(|at| at.port().to_string()),
-            Hole::Secret(_) => None,
+            Hole::Secret(_) | Hole::SecretInUrl(_) | Hole::Private(_) | Hole::Sealed(_) => None,
         };
         text.unwrap_or_default()
     }
@@ -175,25 +185,27 @@ impl Seat<'_> {
             Variable::ALL.into_iter().filter(|v| *v != Variable::Port || self.port.is_some());
         let given = given.map(Hole::Variable).chain(run.uses.iter().flat_map(Hole::address_of));
         let (secret, plain): (Vec<_>, Vec<_>) =
-            run.env.iter().partition(|(_, text)| text.secrets().next().is_some());
+            run.env.iter().partition(|(_, text)| text.is_hidden());
         let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
         let ports = run.uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
-        let folders = run.volumes.keys().filter_map(|name| {
+        let records = run.volumes.keys().filter_map(|name| {
             let id = shared::volume::VolumeId {
                 service: self.service.clone(),
                 slot: self.slot,
                 name: name.clone(),
                 copy: None,
             };
-            Some((name.clone(), self.fleet.volume(&id)?.stored_as().copy?))
+            Some((name.clone(), self.fleet.volume(&id)?))
         });
+        let folders = records.clone().filter_map(|(name, it)| Some((name, it.stored_as().copy?)));
+        let origins = records.filter_map(|(name, it)| Some((name, it.origin.clone()?)));
         WantedReplica {
             id: self.id,
             service: self.service.clone(),
             slot: self.slot,
             listen: self.port.map(|port| (self.node.host.address.ip(), port).into()),
             command: self.fill(&run.command),
-            env: plain.chain(given.map(|hole| (hole.name(), value(&hole)))).collect(),
+            env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
             secret_env: secret
                 .into_iter()
                 .map(|(name, text)| (name.to_string(), text.pieces(value)))
@@ -218,6 +230,7 @@ impl Seat<'_> {
             limits: run.limits,
             volumes: run.volumes.clone(),
             volume_folders: folders.collect(),
+            volume_origins: origins.collect(),
         }
     }
 }
@@ -238,7 +251,7 @@ fn no_check() -> Check {
 
 fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
     let Task { id, service, run, .. } = task;
-    Seat { fleet, node, id: *id, service, slot: Slot(0), port: None, run }
+    Seat { fleet, node, id: *id, service, slot: task.slot.unwrap_or(Slot(0)), port: None, run }
         .wanted(no_check(), Restart::Never)
 }
 

@@ -1,5 +1,6 @@
 //! `${var.NAME}` in any string, and `${NAME}` in commands and the environment.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::{MAX_FILE_SIZE, Vars};
@@ -22,7 +23,7 @@ const MAX_REFERENCES: usize = 1000;
 const MAX_DEPTH: usize = 16;
 
 enum Piece<'a> {
-    Text(&'a str),
+    Text(Cow<'a, str>),
     Name(&'a str),
 }
 
@@ -31,16 +32,20 @@ fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<Piece<'a>>, Inval
     let mut pieces = Vec::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
-            pieces.extend([Piece::Text(before), Piece::Text("${")]);
+            pieces.extend([Piece::Text(before.into()), Piece::Text("${".into())]);
             text = after;
             continue;
         }
         let (name, rest) = after.split_once('}').ok_or_else(|| {
             invalid!("a \"${{\" is never closed; write \"$${{\" for the text itself")
         })?;
-        pieces.push(Piece::Text(before));
+        pieces.push(Piece::Text(before.into()));
         pieces.push(match name.strip_prefix("var.") {
-            Some(var) => Piece::Text(vars.get(var).ok_or_else(|| {
+            Some(var) if var.strip_suffix("|url").is_some_and(|it| !it.contains('|')) => {
+                let unfiltered = format!("${{{}}}", &name[..name.len() - "|url".len()]);
+                Piece::Text(crate::url::encode(&plain(&unfiltered, vars)?).into())
+            }
+            Some(var) => Piece::Text(vars.get(var).map(Cow::from).ok_or_else(|| {
                 invalid!(
                     "{} has no value; pass --var {}=VALUE",
                     reference(name),
@@ -51,7 +56,7 @@ fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<Piece<'a>>, Inval
         });
         text = rest;
     }
-    pieces.push(Piece::Text(text));
+    pieces.push(Piece::Text(text.into()));
     Ok(pieces)
 }
 
@@ -63,7 +68,7 @@ pub fn plain(text: &str, vars: &Vars) -> Result<String, Invalid> {
     let mut filled = String::new();
     for piece in pieces(text, vars)? {
         match piece {
-            Piece::Text(text) => filled.push_str(text),
+            Piece::Text(text) => filled.push_str(&text),
             Piece::Name(name) => {
                 return Err(invalid!(
                     "{} is unknown here: only ${{var.NAME}} works outside `command` and `env`; \
@@ -96,7 +101,7 @@ impl Expansion<'_> {
     fn expand(&mut self, text: &str, depth: usize) -> Result<(), Invalid> {
         for piece in pieces(text, self.vars)? {
             match piece {
-                Piece::Text(text) => self.template.push_text(text),
+                Piece::Text(text) => self.template.push_text(&text),
                 Piece::Name(name) => self.refer(name, depth)?,
             }
             if self.template.size() > MAX_LAUNCH_BYTES {
@@ -110,6 +115,16 @@ impl Expansion<'_> {
         self.references += 1;
         if self.references > MAX_REFERENCES {
             return Err(invalid!("it refers to variables more than {MAX_REFERENCES} times"));
+        }
+        if let Some((name, filter)) = name.split_once('|') {
+            if filter != "url" {
+                return Err(invalid!("{} is not a filter; the only one is `url`", quoted(filter)));
+            }
+            let outer = std::mem::take(&mut self.template);
+            self.refer(name, depth)?;
+            let inner = std::mem::replace(&mut self.template, outer);
+            self.template.append(&inner.url_encoded());
+            return Ok(());
         }
         if let Some(variable) = Variable::named(name) {
             self.template.append(&Hole::Variable(variable).into());

@@ -41,6 +41,8 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         before_deploy: None,
         autoscale: None,
         job: Some(job),
+        separate_data: false,
+        open_to: Default::default(),
     };
     table.verdict(spec.check())?;
     Ok(spec)

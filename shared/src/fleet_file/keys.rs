@@ -89,6 +89,8 @@ const SERVICE: Shape = program_with![
     ])]), "How many to run; \"global\" is one on each node."),
     Key("port", Either(&[Flag, Whole]), "The port inside a container. `false` marks a worker that listens on nothing."),
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
+    Key("separate_data", Flag, "Lets several slots, each with its own volumes, answer behind one address."),
+    Key("open_to", OneOrList(&Text), "Other projects whose services may use it."),
     Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),
     Key("drain", Duration, "The longest wait for requests in flight."),
     Key("update", Keys(&[
@@ -127,6 +129,7 @@ const SERVICE: Shape = program_with![
     Key("before_deploy", Either(&[WORDS, Keys(&[
         Key("command", WORDS, "The program and its arguments."),
         Key("timeout", Duration, "It is stopped after this long."),
+        Key("each_slot", Flag, "With several slots that have volumes: whether it runs for each, or for the first."),
     ])]), "Runs once before a new revision's replicas start. Its failure stops the deploy."),
 ];
 

@@ -8,7 +8,7 @@ use super::value::{Table, Value};
 use super::{Attachments, ImageFile, ShippedImage, decode, health, placement, traffic};
 use crate::ids::ServiceName;
 use crate::image::{Container, Image};
-use crate::secret::{MAX_FILES_SIZE, Piece, SecretName, read_env_file};
+use crate::secret::{MAX_FILES_SIZE, Piece, SecretName};
 use crate::service::{EnvName, Health, Role, RunSpec};
 use crate::template::{Hole, Template};
 use crate::units::{Period, Resources, Size};
@@ -47,7 +47,10 @@ impl<'a> Environment<'a> {
                 return Err(entry.blame("`secrets` sets this variable too"));
             }
             let text = entry.written("a string, number or boolean")?;
-            names.insert(entry.key().into(), Name::Written(text));
+            // It may build on the address that `uses` gives its name.
+            if !uses.iter().flat_map(Hole::address_of).any(|hole| hole.name() == entry.key()) {
+                names.insert(entry.key().into(), Name::Written(text));
+            }
         }
         for entry in &entries {
             fixed.insert(entry.parsed_key()?, entry.template(&names)?);
@@ -72,8 +75,8 @@ fn env_file(
 ) -> Result<Vec<(EnvName, Template)>, Located> {
     let (path, bytes) = text_file(value, MAX_FILES_SIZE, attachments)?;
     let text = decode::to_text(&path, &bytes).map_err(|error| value.blame(error))?;
-    let entry = |(name, text): (String, String)| Ok((name.parse()?, text.as_str().into()));
-    (read_env_file(&text).and_then(|entries| entries.into_iter().map(entry).collect()))
+    let entry = |(name, text): (String, String)| Ok((name.parse()?, Hole::Private(text).into()));
+    (crate::env_file::read(&text).and_then(|entries| entries.into_iter().map(entry).collect()))
         .map_err(|problem| value.blame(format_args!("{path}: {problem}")))
 }
 
@@ -107,7 +110,8 @@ pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
     let words = value.list().ok_or_else(|| {
         value.expected("a list such as [\"./server\", \"--port\", \"${PORT}\"] (there is no shell)")
     })?;
-    words.iter().map(|word| word.template(names)).collect()
+    // Every user of a host can read a command line, so nothing in one is hidden.
+    words.iter().map(|word| Ok(word.template(names)?.map_private(|text| text.into()))).collect()
 }
 
 fn image(

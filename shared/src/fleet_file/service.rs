@@ -55,6 +55,8 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         count,
         autoscale,
         job: None,
+        separate_data: table.read("separate_data", Value::boolean)?.unwrap_or(false),
+        open_to: table.each("open_to", Value::parsed)?.into_iter().collect(),
         before_deploy: table
             .read("before_deploy", |value| before_deploy(value, &environment.names))?,
         routes: table.each("route", traffic::route)?,
@@ -78,12 +80,14 @@ fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> 
         return Ok(BeforeDeploy {
             command: program::command(value, names)?,
             timeout: DEFAULT_TIME_LIMIT,
+            each_slot: None,
         });
     }
     let table = value.table()?;
     Ok(BeforeDeploy {
         command: program::command(&table.required("command")?, names)?,
         timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
+        each_slot: table.read("each_slot", Value::boolean)?,
     })
 }
 

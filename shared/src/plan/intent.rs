@@ -1,5 +1,6 @@
 //! What an operator can ask for, and the kinds of plan that answer it.
 
+use crate::volume::VolumeId;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -19,6 +20,9 @@ pub enum Intent {
     Apply {
         file: FleetFile,
         prune: bool,
+        /// Lets a slot begin on other data than it had.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        start_empty: bool,
     },
     Scale {
         service: ServiceName,
@@ -96,6 +100,11 @@ pub enum Intent {
     PurgeVolumes {
         volumes: Vec<String>,
     },
+    /// Gives a volume's data another name. What uses the old one runs on.
+    RenameVolume {
+        from: VolumeId,
+        to: VolumeId,
+    },
     /// By default to the last definition that differs and did not fail.
     Rollback {
         service: ServiceName,
@@ -110,6 +119,10 @@ pub enum Intent {
         project: Option<ProjectName>,
     },
     RemoveSecret {
+        name: SecretName,
+    },
+    /// Returns to the value before.
+    RollbackSecret {
         name: SecretName,
     },
     Migrate {
@@ -136,6 +149,7 @@ pub enum Mode {
     Label,
     RemoveNodes,
     PurgeVolumes,
+    RenameVolume,
     Recycle,
     Reboot,
     Protect,
@@ -143,6 +157,7 @@ pub enum Mode {
     Rollback,
     SetSecret,
     RemoveSecret,
+    RollbackSecret,
     Migrate,
 }
 
@@ -171,6 +186,8 @@ impl fmt::Display for Mode {
             Self::SetSecret => "secret set",
             Self::RemoveSecret => "secret rm",
             Self::Migrate => "volume migrate",
+            Self::RenameVolume => "volume rename",
+            Self::RollbackSecret => "secret rollback",
         })
     }
 }
@@ -200,6 +217,8 @@ impl Intent {
             Self::SetSecret { .. } => Mode::SetSecret,
             Self::RemoveSecret { .. } => Mode::RemoveSecret,
             Self::Migrate { .. } => Mode::Migrate,
+            Self::RenameVolume { .. } => Mode::RenameVolume,
+            Self::RollbackSecret { .. } => Mode::RollbackSecret,
         }
     }
 }
@@ -235,6 +254,7 @@ impl Mode {
             | Self::UpgradeProxies
             | Self::Rollback
             | Self::SetSecret
+            | Self::RollbackSecret
             | Self::RemoveSecret => PlanKind::Deployment,
             Self::Cordon
             | Self::Uncordon
@@ -247,6 +267,7 @@ impl Mode {
             | Self::Reboot
             | Self::Protect
             | Self::Unprotect
+            | Self::RenameVolume
             | Self::Migrate => PlanKind::Movement,
         }
     }

@@ -224,6 +224,10 @@ pub enum BlockerCode {
     NodeCannotRun,
     AgentTooOld,
     UpgradeDue,
+    DataLeftBehind,
+    DataWouldSplit,
+    HookNeedsSlots,
+    NotOpen,
     #[serde(other)]
     Other,
 }

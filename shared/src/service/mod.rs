@@ -2,6 +2,7 @@
 
 mod rules;
 
+use crate::ids::ProjectName;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
@@ -57,6 +58,12 @@ pub struct ServiceSpec {
     /// A job has runs in place of replicas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<JobSpec>,
+    /// Its slots answer behind one address, each from data of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub separate_data: bool,
+    /// Other projects whose services may use it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub open_to: BTreeSet<ProjectName>,
 }
 
 /// The part of a service that cannot change without replacing its replicas.

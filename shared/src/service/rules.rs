@@ -13,6 +13,8 @@ use crate::text::quoted;
 use crate::traffic::Protocol;
 use crate::volume;
 
+const MAX_OPEN_TO: usize = 256;
+
 impl ServiceSpec {
     /// The reader and the coordinator both apply them.
     pub fn check(&self) -> Result<(), Flaw> {
@@ -23,6 +25,11 @@ impl ServiceSpec {
         self.check_release()?;
         self.check_job()?;
 
+        require(
+            self.open_to.len() <= MAX_OPEN_TO,
+            "open_to",
+            format_args!("the limit is {MAX_OPEN_TO}"),
+        )?;
         require(
             self.routes.len() <= MAX_ROUTES,
             "route",
@@ -182,7 +189,11 @@ impl RunSpec {
     }
 
     fn check_text(&self, key: &'static str, text: &Template) -> Result<(), Flaw> {
-        require(!text.to_string().contains('\0'), key, "it holds a NUL character")?;
+        require(
+            !text.map_private(|it| it.into()).to_string().contains('\0'),
+            key,
+            "it holds a NUL character",
+        )?;
         text.holes().try_for_each(|hole| match hole {
             Hole::Variable(variable) => require(
                 self.role == Role::Server || *variable != Variable::Port,
@@ -190,7 +201,8 @@ impl RunSpec {
                 "a service with `port = false` has no ${PORT}",
             ),
             Hole::HostOf(used) | Hole::PortOf(used) => require(self.uses.contains(used), key, format_args!("`uses` lacks {used}")),
-            Hole::Secret(name) => require(key == "env", key, format_args!(
+            Hole::Private(_) | Hole::Sealed(_) => require(key == "env", key, "a hidden value can only be in a variable"),
+Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, format_args!(
                 "every user of a host can read a command line, so the secret {name} can only be in a variable or a file"
             )),
         })
@@ -217,8 +229,12 @@ impl RunSpec {
         )?;
         require(self.uses.len() <= MAX_USES, "uses", format_args!("the limit is {MAX_USES}"))?;
         let mut names = BTreeSet::new();
-        for name in self.uses.iter().flat_map(Hole::address_of).map(|hole| hole.name()) {
-            let is_free = !self.env.contains_key(name.as_str()) && names.insert(name.clone());
+        for hole in self.uses.iter().flat_map(Hole::address_of) {
+            let name = hole.name();
+            // As in `DB_HOST = "${DB_HOST}:${DB_PORT}"`.
+            let builds_on_it = |own: &Template| own.holes().any(|it| *it == hole);
+            let is_free =
+                self.env.get(name.as_str()).is_none_or(builds_on_it) && names.insert(name.clone());
             require(
                 is_free,
                 "uses",

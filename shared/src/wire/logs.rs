@@ -69,6 +69,23 @@ pub struct ReplicaLog {
     pub is_closed: bool,
     /// Lines after the position that was asked for have been rotated away.
     pub has_gap: bool,
+    /// Earlier lines may have been rotated away.
+    pub kept_since: Option<Timestamp>,
+}
+
+/// What a node keeps of a service's replicas that are gone.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct KeptLogs {
+    pub logs: Vec<KeptLog>,
+    /// Of a replica that went before this, nothing is kept.
+    pub kept_since: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct KeptLog {
+    pub replica: ReplicaId,
+    pub slot: Slot,
+    pub lines: Vec<LogLine>,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
@@ -104,6 +121,9 @@ pub struct ServiceLog {
     pub lines: Vec<ServiceLogLine>,
     /// Each begins with the replica whose lines are missing.
     pub warnings: Vec<String>,
+    /// If `since` reaches past what is kept: from when on nothing is missing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_since: Option<Timestamp>,
     /// In a stream, only those that have moved.
     pub positions: LogPositions,
     /// Replicas whose positions will not be needed again.

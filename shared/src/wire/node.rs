@@ -142,6 +142,9 @@ pub enum Feature {
     RestartAfter,
     StopSignal,
     Http2Checks,
+    UrlFilter,
+    RenamedVolumes,
+    KeptLogs,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -149,8 +152,15 @@ pub enum Feature {
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 4] =
-        [Self::Forwarding, Self::RestartAfter, Self::StopSignal, Self::Http2Checks];
+    pub const ALL: [Self; 7] = [
+        Self::Forwarding,
+        Self::RestartAfter,
+        Self::StopSignal,
+        Self::Http2Checks,
+        Self::UrlFilter,
+        Self::RenamedVolumes,
+        Self::KeptLogs,
+    ];
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -158,6 +168,8 @@ impl Feature {
 pub struct HostReport {
     pub features: BTreeSet<Feature>,
     pub has_ipv6: bool,
+    /// The folder that holds its volumes.
+    pub volumes_dir: Option<String>,
     /// Of the volumes that the wanted set in force purges, those that are gone.
     pub purged: BTreeSet<VolumeId>,
     /// Why one of the others is not.

@@ -1,5 +1,6 @@
 //! The replicas that a node must run, and how they are doing.
 
+use crate::secret::EnvPiece;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
@@ -28,6 +29,9 @@ pub struct WantedSet {
     /// Volumes whose data is to be deleted. No other volume ever is.
     #[serde(default)]
     pub purge: Vec<VolumeId>,
+    /// Those that a migration or a rename has touched.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moved_volumes: Vec<MovedVolume>,
     #[serde(default)]
     pub reboot: Option<RebootId>,
     /// Added to those that the node knows, if a coordinator sends them.
@@ -48,12 +52,19 @@ pub struct WantedSet {
     pub kept_logs: BTreeSet<ReplicaId>,
 }
 
+/// The agent keeps a live volume at the path of its name, and a copy away from there.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct MovedVolume {
+    pub name: VolumeId,
+    pub stored_as: VolumeId,
+}
+
 impl WantedSet {
     /// A late copy must never reach data that the node has come to own. The epochs must be equal, so
     /// that once a new leader's copy is made, one that its predecessor had begun is refused.
     pub fn admit_copy(&self, copy: &VolumeId, epoch: Epoch) -> Result<(), Problem> {
         let mut in_use = self.replicas.iter().flat_map(WantedReplica::stored_volumes);
-        let (code, why) = if copy.copy.is_none() || in_use.any(|(own, _)| own == *copy) {
+        let (code, why) = if copy.copy.is_none() || in_use.any(|(own, _)| own.stored_as == *copy) {
             (ProblemCode::Conflict, "is not a copy in the making")
         } else if epoch < self.fence.epoch {
             (ProblemCode::StaleFence, "comes from a coordinator that no longer leads")
@@ -72,8 +83,7 @@ impl WantedSet {
 }
 
 impl WantedReplica {
-    /// Each as the node stores it.
-    pub fn stored_volumes(&self) -> impl Iterator<Item = (VolumeId, &Mount)> {
+    pub fn stored_volumes(&self) -> impl Iterator<Item = (MovedVolume, &Mount)> {
         self.volumes.iter().map(|(name, mount)| {
             let id = VolumeId {
                 service: self.service.clone(),
@@ -81,7 +91,9 @@ impl WantedReplica {
                 name: name.clone(),
                 copy: None,
             };
-            (id.in_folder(self.volume_folders.get(name).copied().unwrap_or(0)), mount)
+            let own = || id.in_folder(self.volume_folders.get(name).copied().unwrap_or(0));
+            let stored_as = self.volume_origins.get(name).cloned().unwrap_or_else(own);
+            (MovedVolume { name: id, stored_as }, mount)
         })
     }
 }
@@ -114,12 +126,15 @@ pub struct WantedReplica {
     /// For a volume that has been migrated, the number of its folder.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volume_folders: BTreeMap<VolumeName, u32>,
+    /// For one that has been renamed, how the node stores it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub volume_origins: BTreeMap<VolumeName, VolumeId>,
     /// With it, `artifact` is the archive of a shipped image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<WantedContainer>,
     /// The variables that hold secrets.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub secret_env: BTreeMap<String, Vec<Piece>>,
+    pub secret_env: BTreeMap<String, Vec<EnvPiece>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub files: BTreeMap<MountPath, Piece>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

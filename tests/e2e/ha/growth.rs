@@ -79,7 +79,7 @@ fn a_backup_from_etcd_restores_to_sqlite_and_an_emptied_etcd_holds() {
     let etcd = Cluster::of(1, &[]);
     let mut fleet = fleet().nodes(1).coordinators(1, &etcd).start();
     fleet.apply(&service("web", "v1", "")).ok();
-    run(&fleet, "backup fleet.backup").ok();
+    run(&fleet, "backup fleet.backup --plain").ok();
     fleet.stop(Signal::SIGTERM);
     fleet.resume();
     let pids = fleet.workload_pids();

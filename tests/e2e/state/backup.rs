@@ -88,7 +88,7 @@ fn destroying_the_disk_and_restoring_elsewhere_restarts_no_replica() {
 fn enforcing_a_backup_returns_to_it_without_dropping_a_request() {
     let mut hosts = Hosts::new().start(&["one"]);
     hosts.apply(&(hosts.release("web", "v1", "replicas = 2") + &service("same", "v1", ""))).ok();
-    run(&hosts, "backup saved").ok().says("not encrypted");
+    run(&hosts, "backup saved --plain").ok().says("not encrypted");
     hosts.apply(&(hosts.release("web", "v2", "replicas = 3") + &service("new", "v1", ""))).ok();
     hosts.join("late", "--worker");
     // Each start takes an epoch that the backup has never heard of.
@@ -127,14 +127,16 @@ fn a_backup_that_is_not_whole_is_refused_and_changes_nothing() {
     hosts.start_coordinator();
     hosts.write("passphrase", "right");
     hosts.write("wrong", "wrong");
-    run(&hosts, "backup plain").ok();
+    run(&hosts, "backup plain").exits(2).says("unless you pass --plain");
+    assert!(!hosts.path("plain").exists());
+    run(&hosts, "backup plain --plain").ok();
     run(&hosts, "backup sealed --passphrase-file passphrase").ok();
-    run(&hosts, "backup wrong").exits(2).says("it exists, and is not a backup");
-    run(&hosts, "backup fleet").exits(2).says("not a regular file");
-    run(&hosts, "backup absent/file").exits(2).says("cannot write absent/file");
+    run(&hosts, "backup wrong --plain").exits(2).says("it exists, and is not a backup");
+    run(&hosts, "backup fleet --plain").exits(2).says("not a regular file");
+    run(&hosts, "backup absent/file --plain").exits(2).says("cannot write absent/file");
     hosts.kill_coordinator();
     let plain = fs::read(hosts.path("plain")).unwrap();
-    run(&hosts, "backup plain").exits(1);
+    run(&hosts, "backup plain --plain").exits(1);
     assert_eq!(fs::read(hosts.path("plain")).unwrap(), plain, "a failed backup spares the last");
 
     let edited = |from: &str, to: &str| {

@@ -83,7 +83,7 @@ fn a_full_disk_on_the_coordinator_fails_the_deploy_while_the_old_version_serves(
     disk.fill();
     hosts.start_coordinator();
     disk.fill();
-    run(hosts, "backup saved").ok();
+    run(hosts, "backup saved --plain").ok();
     run(hosts, "freeze").ok();
     assert_eq!((hosts.pids(), hosts.get("web", "/").word(0)), (pids, "v1"));
 
@@ -160,9 +160,7 @@ fn two_hundred_deploys_and_a_flood_of_logs_leave_disk_use_level() {
         kit::until("old artifacts are gone", || {
             fs::read_dir(hosts.path("fleet/blobs")).unwrap().count() == 11
         });
-        kit::until("old logs are gone", || {
-            fs::read_dir(hosts.path("one/logs")).unwrap().count() == 0
-        });
+
         ["fleet", "one", "edge"].map(|name| disk_use(&hosts.path(name)) >> 10)
     };
     let (early, late) = (deploy(0..40), deploy(40..200));
@@ -170,8 +168,8 @@ fn two_hundred_deploys_and_a_flood_of_logs_leave_disk_use_level() {
         "KiB of the coordinator, the worker and the edge: {early:?} after 40, {late:?} after 200"
     );
     // Operations and events have yet to reach their bounds, and the log may be anywhere in its two
-    // files. Unbounded, artifacts would add over 50 MiB to the first two, and logs 60 to the second.
-    let slack = [3 << 10, 4 << 10, 256];
+    // files. The logs of gone replicas take 12 KiB each, for a week. Unbounded, artifacts would add over 50 MiB to the first two, and logs 60 to the second.
+    let slack = [3 << 10, 6 << 10, 256];
     assert!((0..3).all(|at| late[at] <= early[at] + slack[at]), "{early:?} grew to {late:?}");
 
     // The version before is kept through any number of smaller changes.

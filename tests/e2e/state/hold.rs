@@ -78,7 +78,7 @@ fn a_store_that_is_old_damaged_or_empty_holds_until_it_has_adopted_the_fleet() {
 #[test]
 fn records_that_a_node_has_altered_are_not_adopted() {
     let mut hosts = Hosts::new().start(&["one"]);
-    run(&hosts, "backup saved").ok();
+    run(&hosts, "backup saved --plain").ok();
     hosts.apply(&service("web", "v1", "")).ok();
     hosts.kill_coordinator();
     let wanted = fs::read_to_string(hosts.path("one/wanted.json")).unwrap();
@@ -124,7 +124,7 @@ fn a_store_from_a_newer_version_is_refused_untouched() {
 #[test]
 fn dev_resumes_on_a_restored_coordinator() {
     let mut fleet = crate::fleet().nodes(1).start();
-    run(&fleet, "backup saved").ok();
+    run(&fleet, "backup saved --plain").ok();
     fleet.apply(&service("web", "v1", "")).ok();
     fleet.stop(kit::Signal::SIGTERM).ok();
     fs::remove_dir_all(fleet.path("fleet/coordinator")).unwrap();

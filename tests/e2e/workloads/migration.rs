@@ -58,7 +58,10 @@ fn what_is_written_during_the_copy_arrives_and_the_source_is_kept() {
     assert_eq!(fs::read_link(target.join("link")).unwrap().to_str(), Some("/etc/passwd"));
     assert!(target.join("deep/empty").is_dir() && !target.join("doomed").exists());
     assert_eq!(volumes(&fleet), ["node-1 unused", "node-2 in_use"]);
-    assert_eq!(fs::read(source.join("count")).unwrap(), b"xx");
+    let count = |place| fs::read_to_string(fleet.path(format!("fleet/{place}/count"))).ok();
+    assert_eq!(count("node-2/volumes/db/1/data").as_deref(), Some("xxx"));
+    kit::until("the stale copy is out of the way", || !source.exists());
+    assert_eq!(count("node-1/volumes/db/1/data.0").as_deref(), Some("xx"));
 
     // Going back never takes up the stale copy.
     run(&fleet, "volume migrate db/1 --to node-1 --yes").ok();

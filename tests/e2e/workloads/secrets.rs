@@ -85,7 +85,7 @@ fn no_output_log_or_stored_file_of_the_coordinator_holds_a_value() {
     assert_eq!([holders("node-2"), holders("edge-1")].concat(), [] as [PathBuf; 0]);
     runs.push(run(&fleet, "run tell").exits(1));
     fleet.write("fleet.toml", file.replace("v1", "v3"));
-    runs.extend(["plan --out kept/plan", "backup kept/backup"].map(|line| {
+    runs.extend(["plan --out kept/plan", "backup kept/backup --plain"].map(|line| {
         fleet.write("kept/empty", "");
         run(&fleet, line).ok()
     }));
@@ -146,4 +146,58 @@ fn a_value_that_breaks_its_service_is_taken_back() {
     set_secret(&fleet, "GATE", "/no/such/gate").exits(1).says("answered 503");
     run(&fleet, "restart web --yes").ok();
     assert_eq!(Path::new(&fleet.get("web.test", "/env?GATE").body), gate);
+}
+
+#[test]
+fn a_wrong_value_is_rolled_back_by_itself_and_code_takes_none_along() {
+    let fleet = fleet().nodes(1).start();
+    let serves =
+        || (fleet.get("web.test", "/").word(0).to_owned(), fleet.get("web.test", "/env?KEY").body);
+    set_secret(&fleet, "KEY", "revoked").ok();
+    run(&fleet, "secret rollback KEY --yes").exits(1).says("no earlier value");
+    fleet.apply(&service("web", "v1", "secrets = 'KEY'")).ok();
+    set_secret(&fleet, "KEY", "good").ok();
+    fleet.apply(&service("web", "v2", "secrets = 'KEY'")).ok();
+    set_secret(&fleet, "KEY", "typo").ok();
+
+    run(&fleet, "rollback web --yes").exits(1).says("tidewall secret rollback KEY");
+    run(&fleet, "secret rollback KEY --yes").ok();
+    assert_eq!(serves(), ("v2".into(), "good".into()));
+    run(&fleet, "rollback web --yes").ok();
+    assert_eq!(serves(), ("v1".into(), "good".into()));
+}
+
+#[test]
+fn a_value_that_would_break_a_url_needs_the_filter() {
+    let fleet = fleet().nodes(1).start();
+    let web = |filter| {
+        service("web", "v1", &format!("secrets = 'KEY'\nenv.URL = 'db://app:${{KEY{filter}}}@db'"))
+    };
+    set_secret(&fleet, "KEY", "plain").ok();
+    fleet.apply(&web("")).ok();
+    set_secret(&fleet, "KEY", "a/b@c").exits(1).says("would break the URL in URL of web");
+    fleet.apply(&web("|uri")).exits(2).says("the only one is `url`");
+    fleet.apply(&web("|url")).ok();
+    set_secret(&fleet, "KEY", "a/b@c").ok();
+    assert_eq!(fleet.get("web.test", "/env?URL").body, "db://app:a%2Fb%40c@db");
+    fleet.apply(&web("")).exits(1).says("|url");
+}
+
+#[test]
+fn the_values_of_an_env_file_reach_the_replica_and_no_plan_history_or_store() {
+    let fleet = fleet().nodes(1).start();
+    fleet.write("fleet.toml", service("web", "v1", "env_file = 'app.env'\nenv.BOTH = '<${KEY}>'"));
+    let mut outputs = Vec::new();
+    for value in VALUES {
+        fleet.write("app.env", format!("KEY={value}\n"));
+        outputs.push(format!("{:?}", run(&fleet, "plan --out saved").ok().says("env.KEY")));
+        outputs.push(std::fs::read_to_string(fleet.path("saved")).unwrap());
+        run(&fleet, "apply saved --yes").ok();
+        assert_eq!(fleet.get("web.test", "/env?BOTH").body, format!("<{value}>"));
+        run(&fleet, "plan").ok().says("No changes");
+    }
+    outputs.extend(outputs_of_every_command(&fleet));
+    outputs.retain(|output| holds_a_value(output.as_bytes()));
+    assert_eq!(outputs, [] as [String; 0]);
+    assert_eq!(files_with_a_value(&fleet.path("fleet/coordinator")), [] as [PathBuf; 0]);
 }

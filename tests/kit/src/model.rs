@@ -31,7 +31,7 @@ pub fn file(text: &str) -> FleetFile {
 
 #[track_caller]
 pub fn apply(text: &str) -> Intent {
-    Intent::Apply { file: file(text), prune: false }
+    Intent::Apply { file: file(text), prune: false, start_empty: false }
 }
 
 /// A service table, followed by `more` lines.

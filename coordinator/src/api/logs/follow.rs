@@ -2,6 +2,7 @@
 //!
 //! The caller is told how far each log has been read, and so can go on at any coordinator.
 
+use planner::authority::may_read;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -188,8 +189,14 @@ pub async fn follow(
     name: Path<ServiceName>,
     Json(request): Json<FollowRequest>,
 ) -> Answer<HttpResponse> {
-    let (service, query) = (name.clone(), request.query);
-    shared.fleet.read(move |engine, _| engine.view().check_log_query(&service, query)).await?;
+    let (service, query, role) = (name.clone(), request.query, caller.role.clone());
+    shared
+        .fleet
+        .read(move |engine, _| {
+            may_read(&role, engine.fleet(), &service)?;
+            engine.view().check_log_query(&service, query)
+        })
+        .await?;
     let mut follower = Follower {
         commits: shared.fleet.commits(),
         shared,

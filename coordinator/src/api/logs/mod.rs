@@ -2,7 +2,14 @@
 
 mod follow;
 
+use super::access::Caller;
+use actix_web::web::ReqData;
+use planner::authority::may_read;
+use planner::fleet::Node;
+use shared::units::Timestamp;
+use shared::wire::logs::{KeptLog, KeptLogs};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::web::{Data, Json, Path, Query};
@@ -47,18 +54,27 @@ fn warning(service: &ServiceName, source: &Source, why: impl std::fmt::Display) 
     format!("{} on {}: {why}", source_name(service, source.slot, source.id), source.node.name)
 }
 
-pub async fn of_service(
-    shared: Data<Shared>,
-    name: Path<ServiceName>,
-    Query(query): Query<LogQuery>,
-) -> Answer<Json<ServiceLog>> {
-    let service = name.clone();
-    let sources = shared.fleet.read(move |engine, _| {
-        engine.view().check_log_query(&service, query)?;
-        Ok(engine.view().log_sources(&service, query))
-    });
-    let (gone, sources): (Vec<_>, Vec<_>) =
-        sources.await?.into_iter().partition(|it| it.has_ended && it.slot != Slot(0));
+/// Keeps the last lines of all, and notes whether earlier ones that were asked for are missing.
+fn merge(
+    log: &mut ServiceLog,
+    query: LogQuery,
+    lines: impl Iterator<Item = ServiceLogLine>,
+    kept_since: Option<Timestamp>,
+) {
+    log.lines.extend(lines);
+    log.lines.sort_by_key(|line| line.line.at);
+    log.lines.drain(..log.lines.len().saturating_sub(line_count(query.tail)));
+    log.kept_since =
+        log.kept_since.max(kept_since.filter(|at| query.since.is_some_and(|since| since < *at)));
+}
+
+async fn add_listed(
+    shared: &Shared,
+    name: &ServiceName,
+    query: LogQuery,
+    sources: Vec<Source>,
+    log: &mut ServiceLog,
+) -> Result<(), Problem> {
     let mut agents = BTreeMap::<NodeId, Client>::new();
     for Source { node, .. } in &sources {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
@@ -68,18 +84,81 @@ pub async fn of_service(
     let last = ReplicaLogQuery { tail: query.tail, since: query.since, after: None };
     let ask = async |source: Source| (fetch(&agents[&source.node.id], &source, last).await, source);
     let mut answers = stream::iter(sources).map(ask).buffered(CALLS_AT_ONCE);
-    let positions = gone.iter().map(|source| (source.id, None)).collect();
-    let mut log = ServiceLog { positions, ..ServiceLog::default() };
     while let Some((answer, source)) = answers.next().await {
         log.positions.insert(source.id, answer.as_ref().ok().map(|answer| answer.position));
         match answer {
-            Ok(ReplicaLog { lines, .. }) => {
-                log.lines.extend(attributed(lines, &source));
-                log.lines.sort_by_key(|line| line.line.at);
-                log.lines.drain(..log.lines.len().saturating_sub(line_count(query.tail)));
+            Ok(ReplicaLog { lines, kept_since, .. }) => {
+                merge(log, query, attributed(lines, &source), kept_since)
             }
-            Err(problem) => log.warnings.push(warning(&name, &source, problem)),
+            Err(_) if source.has_ended && source.slot != Slot(0) => {}
+            Err(problem) => log.warnings.push(warning(name, &source, problem)),
         }
+    }
+    Ok(())
+}
+
+async fn add_gone(
+    shared: &Shared,
+    name: &ServiceName,
+    query: LogQuery,
+    nodes: Vec<Arc<Node>>,
+    log: &mut ServiceLog,
+) {
+    let fetch = async |node: &Node| -> Result<KeptLogs, Problem> {
+        let agent = shared.agent(node.id, &node.host)?;
+        let request = agent.request(Method::GET, &format!("/v1/services/{name}/logs"));
+        agent.call(request.query(&query).timeout(CALL_TIMEOUT)).await
+    };
+    let mut answers =
+        stream::iter(nodes).map(async |node| (fetch(&node).await, node)).buffered(CALLS_AT_ONCE);
+    while let Some((answer, node)) = answers.next().await {
+        match answer {
+            Ok(KeptLogs { mut logs, kept_since }) => {
+                logs.retain(|it| !log.positions.contains_key(&it.replica));
+                let lines = logs.into_iter().flat_map(|KeptLog { replica, slot, lines }| {
+                    let node = &node.name;
+                    lines.into_iter().map(move |line| ServiceLogLine {
+                        replica,
+                        slot,
+                        node: node.clone(),
+                        line,
+                    })
+                });
+                merge(log, query, lines, Some(kept_since));
+            }
+            Err(_) if log.warnings.iter().any(|it| it.contains(&format!(" on {}:", node.name))) => {
+            }
+            Err(problem) => {
+                log.warnings.push(format!("earlier replicas on {}: {problem}", node.name))
+            }
+        }
+    }
+}
+
+pub async fn of_service(
+    shared: Data<Shared>,
+    caller: ReqData<Caller>,
+    name: Path<ServiceName>,
+    Query(query): Query<LogQuery>,
+) -> Answer<Json<ServiceLog>> {
+    let (service, role) = (name.clone(), caller.into_inner().role);
+    let listing = shared.fleet.read(move |engine, _| {
+        may_read(&role, engine.fleet(), &service)?;
+        let view = engine.view();
+        Ok((
+            view.check_log_query(&service, query),
+            view.log_sources(&service, query),
+            view.keepers_of_logs(),
+        ))
+    });
+    let ((is_known, sources, nodes), mut log) = (listing.await?, ServiceLog::default());
+    add_listed(&shared, &name, query, sources, &mut log).await?;
+    if query.run.is_none() {
+        add_gone(&shared, &name, query, nodes, &mut log).await;
+    }
+    // A first deploy that was rolled back leaves nothing but its output.
+    if log.lines.is_empty() {
+        is_known?;
     }
     Ok(Json(log))
 }

@@ -74,11 +74,17 @@ pub struct Volume {
     /// Which of its folders on the node it is. Each migration makes a new one.
     #[serde(default)]
     pub folder: u32,
+    /// For one that has been renamed, what its node knows it as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<VolumeId>,
+    /// Its data has this name too. The record goes once nothing needs the old one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<VolumeId>,
 }
 
 impl Volume {
     pub fn stored_as(&self) -> VolumeId {
-        self.id.in_folder(self.folder)
+        self.origin.clone().unwrap_or_else(|| self.id.in_folder(self.folder))
     }
 }
 

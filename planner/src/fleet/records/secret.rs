@@ -15,6 +15,9 @@ pub struct Secret {
     /// `None` until a plan has put a value in force.
     pub current: Option<SecretVersion>,
     pub set_at: Timestamp,
-    /// The current value, those that something still runs with, and the last that was uploaded.
+    /// Those that were in force before, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<SecretVersion>,
+    /// The current value, the earlier ones, those that something still runs with, and the last that was uploaded.
     pub sealed: BTreeMap<SecretVersion, Opaque>,
 }

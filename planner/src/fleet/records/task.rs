@@ -1,5 +1,6 @@
 //! Commands that run once, and when each job is next due.
 
+use shared::ids::Slot;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,9 @@ pub struct Task {
     pub number: u64,
     pub trigger: Trigger,
     pub run: Arc<RunSpec>,
+    /// The slot whose volumes it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<Slot>,
     pub placement: Placement,
     /// For the wait for a node, and then again for the run.
     pub timeout: Period,
@@ -53,6 +57,17 @@ pub enum TaskProgress {
 }
 
 impl Task {
+    /// As with `exec`, it works within the room that the slot has. With no slot it has no volumes of one.
+    #[must_use]
+    pub fn beside(mut self, slot: Option<Slot>) -> Self {
+        let run = Arc::make_mut(&mut self.run);
+        match slot {
+            Some(_) => run.reserve = Default::default(),
+            None => run.volumes.retain(|_, mount| mount.host_path.is_some()),
+        }
+        Self { slot, ..self }
+    }
+
     pub fn state(&self) -> TaskState {
         match self.progress {
             TaskProgress::Queued => TaskState::Queued,

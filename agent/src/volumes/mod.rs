@@ -1,5 +1,8 @@
 //! Volumes: folders that outlive replicas, and that are deleted only on an order that names them.
 
+mod folders;
+
+use shared::wire::replica::{MovedVolume, Restart};
 use std::collections::BTreeSet;
 use std::fs;
 use std::fs::Permissions;
@@ -14,12 +17,26 @@ use transport::disk;
 use crate::accounts::{self, Account};
 use crate::docker::container::Bind;
 
+use folders::Folders;
+
 pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
 const TRASH_DIR: &str = "purged";
 
-pub fn folder_of(state_dir: &Path, id: &VolumeId) -> PathBuf {
-    state_dir.join(VOLUMES_DIR).join(id.to_string())
+pub fn folder_of(state_dir: &Path, stored_as: &VolumeId) -> PathBuf {
+    Folders::lock(state_dir).find(stored_as)
+}
+
+/// A running replica's way to its volume stays open, through the link at its number.
+pub fn arrange(state_dir: &Path, volumes: &[MovedVolume]) {
+    for MovedVolume { name, stored_as } in volumes {
+        let folders = Folders::lock(state_dir);
+        let moved = match name.copy {
+            None => folders.bring(stored_as, name),
+            Some(_) => folders.set_aside(stored_as).map(drop),
+        };
+        moved.unwrap_or_else(|error| tracing::warn!("{name} is not at its path: {error:#}"));
+    }
 }
 
 /// Each volume's folder, made if need be.
@@ -27,16 +44,23 @@ fn sources<'a>(
     state_dir: &Path,
     replica: &'a WantedReplica,
 ) -> anyhow::Result<Vec<(PathBuf, &'a Mount)>> {
-    let source = |(id, mount): (VolumeId, &'a Mount)| {
+    let source = |(volume, mount): (MovedVolume, &'a Mount)| {
         let source = match &mount.host_path {
             Some(path) => PathBuf::from(path.as_str()),
-            None => create(state_dir, &id)?,
+            None => {
+                create(state_dir, &volume.stored_as)?;
+                // A task runs beside a replica, which may still know it by an earlier name.
+                if replica.restart == Restart::Always {
+                    arrange(state_dir, std::slice::from_ref(&volume));
+                }
+                folder_of(state_dir, &volume.stored_as)
+            }
         };
         ensure!(
             source.is_dir(),
             "the host has no folder {} for the volume {}",
             source.display(),
-            id.name
+            volume.name.name
         );
         Ok((source, mount))
     };
@@ -120,7 +144,7 @@ fn link(source: &Path, working_folder: &Path, at: &str) -> anyhow::Result<()> {
 /// Moves them to the trash. Returns those that are no longer in their place, and the first error.
 pub fn discard(state_dir: &Path, ids: &[VolumeId]) -> (BTreeSet<VolumeId>, Option<String>) {
     let discard = |id: &VolumeId| -> anyhow::Result<()> {
-        let (folder, trash) = (folder_of(state_dir, id), state_dir.join(TRASH_DIR));
+        let (folder, trash) = (Folders::lock(state_dir).set_aside(id)?, state_dir.join(TRASH_DIR));
         if folder.exists() {
             disk::create_private_dir(&trash)?;
             let moved = fs::rename(&folder, trash.join(transport::random_bits().to_string()));

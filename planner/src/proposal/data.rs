@@ -1,0 +1,187 @@
+//! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
+
+use shared::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
+use shared::service::{Count, Role};
+use shared::status::VolumeState;
+use shared::volume::VolumeId;
+
+use super::Proposer;
+use super::blockers::blocker;
+use super::drafts::Draft;
+use crate::fleet::{Service, Volume};
+
+impl Proposer<'_> {
+    pub(super) fn check_data(&mut self, intent: &Intent) {
+        let redefined = self.drafts.services.iter().filter(|it| it.kind != ChangeKind::Move);
+        let mut found = Vec::new();
+        for draft in redefined.filter(|it| !it.new.leaving && it.new.spec.job.is_none()) {
+            match intent {
+                Intent::Apply { start_empty: false, .. } => {
+                    found.extend(self.renamed(draft).or_else(|| self.relocated(draft)))
+                }
+                Intent::Rollback { .. } => found.extend(self.stale(draft)),
+                _ => {}
+            }
+            if draft.new.has_slot_volumes() {
+                found.extend(split(draft));
+                found.extend(unclear_hook(draft, intent.mode()));
+                found.extend(self.shared_with_twin(draft, intent.mode()));
+            }
+        }
+        self.blockers.extend(found);
+    }
+
+    /// As it will be.
+    fn planned(&self, volume: &Volume) -> Option<&Service> {
+        let name = &volume.id.service;
+        let service = self
+            .drafts
+            .service(name)
+            .map(|it| &it.new)
+            .or(self.fleet.service(name).map(|it| &**it));
+        service.filter(|it| !it.leaving)
+    }
+
+    fn will_be_named(&self, volume: &Volume) -> bool {
+        self.planned(volume).is_some_and(|it| it.spec.run.volumes.contains_key(&volume.id.name))
+    }
+
+    /// Whether the service of this volume is one that the new service seems to take the place of.
+    fn is_succeeded_by(&self, volume: &Volume, new: &Service) -> bool {
+        let name = &volume.id.service;
+        let switches = |user: &Draft| {
+            let uses = &user.new.spec.run.uses;
+            uses.contains(new.name())
+                && !uses.contains(name)
+                && user.old.as_ref().is_some_and(|old| old.spec.run.uses.contains(name))
+        };
+        match self.fleet.service(name) {
+            None => new.spec.run.volumes.contains_key(&volume.id.name),
+            Some(old) => {
+                old.project == new.project
+                    && (self.planned(volume).is_none() || self.drafts.services.iter().any(switches))
+            }
+        }
+    }
+
+    /// A name without data comes, and one with data goes.
+    fn renamed(&self, draft: &Draft) -> Option<Blocker> {
+        let (fleet, new) = (self.fleet, &draft.new);
+        let was_named =
+            |name| draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name));
+        let names: Vec<_> = new.spec.run.volumes.keys().filter(|name| !was_named(*name)).collect();
+        names.first()?;
+        let holds_data = |it: &&Volume| {
+            it.id.copy.is_none()
+                && it.renamed_to.is_none()
+                && matches!(fleet.volume_state(it), VolumeState::InUse | VolumeState::Unused)
+        };
+        // What an apply that failed has left under the new name is no data to go on from.
+        let heir = |left: &Volume| {
+            let ids = names.iter().map(|name| VolumeId {
+                service: new.name().clone(),
+                name: (*name).clone(),
+                ..left.id.clone()
+            });
+            let is_live = fleet.volume_state(left) == VolumeState::InUse;
+            let lacking =
+                ids.filter(|id| fleet.volume(id).is_none_or(|it| is_live && it.origin.is_none()));
+            let has_slot = new.slots.is_empty() || new.home_of(left.id.slot).is_some();
+            lacking.min_by_key(|id| id.name != left.id.name).filter(|_| has_slot)
+        };
+        let own = fleet.volumes_of(new.name()).filter(|it| !self.will_be_named(it));
+        let others = draft.old.is_none().then(|| fleet.volumes()).into_iter().flatten();
+        let others =
+            others.filter(|it| it.id.service != *new.name() && self.is_succeeded_by(it, new));
+        let (old, id) =
+            own.chain(others).filter(holds_data).find_map(|it| Some((&it.id, heir(it)?)))?;
+        let what = if fleet.volume(&id).is_some() {
+            "go on from what it held earlier"
+        } else {
+            "start empty"
+        };
+        let message = format!(
+            "{id} would {what}, and the data of {old} be left behind. \
+                 `tidewall volume rename {old} {id}` takes it along; `--start-empty` does not"
+        );
+        Some(blocker(BlockerCode::DataLeftBehind, new.name(), message))
+    }
+
+    /// A name stays, and comes to mean another folder.
+    fn relocated(&self, draft: &Draft) -> Option<Blocker> {
+        let changes = |volume: &&Volume| {
+            let mount = |service: &Service| {
+                Some(service.spec.run.volumes.get(&volume.id.name)?.host_path.clone())
+            };
+            let before = draft.old.as_deref().and_then(mount).unwrap_or(volume.host_path.clone());
+            mount(&draft.new).is_some_and(|after| after != before)
+        };
+        let id = &self.fleet.volumes_of(draft.new.name()).find(changes)?.id;
+        let message = format!(
+            "{id} would be another folder, and its data be left behind. \
+Stop the slot, copy the data there, and apply with `--start-empty`"
+        );
+        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
+    }
+
+    /// What an earlier definition names may be empty by now, or out of date.
+    fn stale(&self, draft: &Draft) -> Option<Blocker> {
+        let in_use = |it: &&Volume| self.fleet.volume_state(it) == VolumeState::InUse;
+        let is_kept = |it: &Volume| {
+            self.will_be_named(it)
+                || self.fleet.twin_of(it).is_some_and(|twin| self.will_be_named(twin))
+        };
+        let Some(left) =
+            self.fleet.volumes_of(draft.new.name()).filter(in_use).find(|it| !is_kept(it))
+        else {
+            return self.relocated(draft);
+        };
+        let message = format!(
+            "that revision does not have {}, so it would run on other data; apply a file instead",
+            left.id
+        );
+        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
+    }
+
+    /// Data that is being renamed is for one of its names at a time.
+    fn shared_with_twin(&self, draft: &Draft, mode: Mode) -> Option<Blocker> {
+        let (fleet, name) = (self.fleet, draft.new.name());
+        let data = draft.new.slots.iter().flat_map(|slot| fleet.data_of(&draft.new, slot.slot));
+        data.filter_map(|own| Some((&own.id, fleet.twin_of(own)?))).find_map(|(id, twin)| {
+            let (other, has_slot) = (&twin.id.service, self.planned(twin).is_some_and(|it| it.home_of(twin.id.slot).is_some()));
+            let message = if has_slot && self.will_be_named(twin) {
+                format!("{id} is the data of {}, which stays in use; leave that out of the file, and pass --prune", twin.id)
+            } else if other != name && draft.runs_hook(mode) && fleet.volume_state(twin) == VolumeState::InUse {
+                format!("`before_deploy` of {name} needs {id}, on which {other} runs; first `tidewall scale {other} 0`")
+            } else { return None; };
+            Some(blocker(BlockerCode::VolumeInUse, name, message))
+        })
+    }
+}
+
+/// What already runs so may go on, and be updated.
+fn split(draft: &Draft) -> Option<Blocker> {
+    let (new, name) = (&draft.new, draft.new.name());
+    let is_several = new.slots.len() > 1 || new.count == Count::Global;
+    let is_as_before = draft.old.as_ref().is_some_and(|old| {
+        let has_grown = new.count != old.count
+            && (new.slots.len() > old.slots.len() || new.count == Count::Global);
+        old.has_slot_volumes() && !old.spec.separate_data && !has_grown
+    });
+    let message = format!(
+        "each slot of {name} would have its own data, and a client reach any of them. \
+Keep one replica, or set `separate_data = true`"
+    );
+    (new.spec.run.role == Role::Server && is_several && !new.spec.separate_data && !is_as_before)
+        .then(|| blocker(BlockerCode::DataWouldSplit, name, message))
+}
+
+fn unclear_hook(draft: &Draft, mode: Mode) -> Option<Blocker> {
+    let (hook, name) = (draft.new.spec.before_deploy.as_ref()?, draft.new.name());
+    let message = format!(
+        "each slot of {name} has its own data, so say whether `before_deploy` runs for each \
+or only for the first: `each_slot = true` or `false`"
+    );
+    (draft.runs_hook(mode) && draft.new.slots.len() > 1 && hook.each_slot.is_none())
+        .then(|| blocker(BlockerCode::HookNeedsSlots, name, message))
+}
