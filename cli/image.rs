@@ -10,7 +10,7 @@ use reqwest::Method;
 use serde_json::Value;
 use shared::digest::Digest;
 use shared::fleet_file::ShippedImage;
-use shared::image::{ImageName, exposed_port};
+use shared::image::{ImageName, declared};
 use shared::service::MAX_ARTIFACT_SIZE;
 
 use crate::artifact::{self, Packed};
@@ -71,6 +71,6 @@ pub fn describe(packed: &Packed) -> anyhow::Result<ShippedImage> {
     Ok(ShippedImage {
         archive: packed.artifact,
         id: Digest::of(&configuration),
-        exposed_port: exposed_port(&configuration)?,
+        declared: declared(&configuration)?,
     })
 }

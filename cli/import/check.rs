@@ -48,7 +48,11 @@ impl Attachments for Beside<'_> {
 
     fn image(&mut self, _: &ImageFile) -> Result<ShippedImage, Invalid> {
         let id = Digest::of("");
-        Ok(ShippedImage { archive: Artifact { digest: id, size: Size(0) }, id, exposed_port: None })
+        Ok(ShippedImage {
+            archive: Artifact { digest: id, size: Size(0) },
+            id,
+            declared: Default::default(),
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 use shared::digest::Digest;
-use shared::image::{ImageName, exposed_port};
+use shared::image::{Declared, ImageName, declared};
 use shared::units::Size;
 use transport::client::root_cause;
 use transport::in_flight;
@@ -19,11 +19,11 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Pin {
     /// For an image of several platforms, that of their list, so that each node pulls its own.
     pub digest: Digest,
-    pub exposed_port: Option<u16>,
+    pub declared: Declared,
 }
 
 enum Authorization {
@@ -63,7 +63,7 @@ pub async fn pin(name: &ImageName, login: Option<&str>) -> anyhow::Result<Pin> {
         manifest = serde_json::from_slice(&repository.get("manifests", &digest).await?)?;
     }
     let configuration = repository.get("blobs", &digest_in(&manifest["config"])?).await?;
-    Ok(Pin { digest: Digest::of(top), exposed_port: exposed_port(&configuration)? })
+    Ok(Pin { digest: Digest::of(top), declared: declared(&configuration)? })
 }
 
 fn digest_in(descriptor: &Value) -> anyhow::Result<String> {

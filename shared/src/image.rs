@@ -1,6 +1,8 @@
 //! Container images, and how a service runs one.
 
+use crate::volume::MountPath;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use schemars::JsonSchema;
@@ -170,30 +172,44 @@ impl ImageName {
     }
 }
 
-/// The port of an image's one `EXPOSE`, from its configuration.
-pub fn exposed_port(configuration: &[u8]) -> Result<Option<u16>, Invalid> {
+/// What an image says of itself.
+#[derive(Debug, Clone, Default)]
+pub struct Declared {
+    /// That of its one `EXPOSE`.
+    pub port: Option<u16>,
+    pub volumes: BTreeSet<MountPath>,
+}
+
+pub fn declared(configuration: &[u8]) -> Result<Declared, Invalid> {
     #[derive(Deserialize)]
     struct Document {
         config: Option<Config>,
     }
-    #[derive(Deserialize)]
+    #[derive(Default, Deserialize)]
     struct Config {
+        #[serde(rename = "Volumes")]
+        volumes: Option<BTreeMap<String, serde::de::IgnoredAny>>,
         #[serde(rename = "ExposedPorts")]
         ports: Option<BTreeMap<String, serde::de::IgnoredAny>>,
     }
     let document: Document = serde_json::from_slice(configuration)
         .map_err(|error| invalid!("its configuration cannot be read: {error}"))?;
-    let ports = document.config.and_then(|config| config.ports).unwrap_or_default();
+    let config = document.config.unwrap_or_default();
+    let (ports, volumes) = (config.ports.unwrap_or_default(), config.volumes.unwrap_or_default());
     let tcp = ports.keys().filter_map(|port| port.trim_end_matches("/tcp").parse().ok());
-    Ok(match tcp.collect::<Vec<u16>>()[..] {
+    let port = match tcp.collect::<Vec<u16>>()[..] {
         [port] if port > 0 => Some(port),
         _ => None,
+    };
+    Ok(Declared {
+        port,
+        volumes: volumes.keys().filter_map(|at| format!("/{at}").parse().ok()).collect(),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{ImageName, exposed_port};
+    use super::{ImageName, declared};
 
     #[test]
     fn names_mean_what_they_mean_to_docker() {
@@ -219,7 +235,9 @@ mod tests {
     #[test]
     fn only_a_single_tcp_port_is_a_default() {
         let port = |ports: &str| {
-            exposed_port(format!("{{\"config\":{{\"ExposedPorts\":{ports}}}}}").as_bytes()).unwrap()
+            declared(format!("{{\"config\":{{\"ExposedPorts\":{ports}}}}}").as_bytes())
+                .unwrap()
+                .port
         };
         assert_eq!(port(r#"{"5432/tcp":{},"53/udp":{}}"#), Some(5432));
         assert_eq!(port(r#"{"80/tcp":{},"443/tcp":{}}"#), None);

@@ -77,7 +77,7 @@ fn image_references_and_configurations() {
         true
     });
     let configuration = r#"{"config":{"ExposedPorts":{"5432/tcp":{},"53/udp":{}}}}"#;
-    feed(&[configuration], CASES, |bytes| shared::image::exposed_port(bytes).is_ok());
+    feed(&[configuration], CASES, |bytes| shared::image::declared(bytes).is_ok());
 }
 
 #[test]

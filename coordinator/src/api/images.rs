@@ -47,11 +47,16 @@ pub async fn pin(shared: &Shared, file: &mut FleetFile) -> Result<(), Problem> {
     });
     let pins: BTreeMap<_, _> =
         stream::iter(lookups).buffered(LOOKUPS_AT_ONCE).try_collect().await?;
+    for spec in file.services.clone() {
+        if let Some(pin) = unpinned(&spec).and_then(|source| pins.get(&source)) {
+            file.note_image_volumes(&spec.name, pin.declared.volumes.clone());
+        }
+    }
     for spec in &mut file.services {
         let Some(pin) = unpinned(spec).and_then(|source| pins.get(&source)) else { continue };
         let run = Arc::make_mut(&mut Arc::make_mut(spec).run);
         let Some(container) = &mut run.container else { continue };
-        container.port = container.port.or(pin.exposed_port.filter(|_| run.role == Role::Server));
+        container.port = container.port.or(pin.declared.port.filter(|_| run.role == Role::Server));
         if let Image::Registry { digest, .. } = &mut container.image {
             *digest = Some(pin.digest);
         }

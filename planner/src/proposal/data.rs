@@ -1,9 +1,10 @@
 //! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
 
+use shared::fleet_file::FleetFile;
 use shared::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
 use shared::service::{Count, Role};
 use shared::status::VolumeState;
-use shared::volume::VolumeId;
+use shared::volume::{MountPath, VolumeId};
 
 use super::Proposer;
 use super::blockers::blocker;
@@ -21,6 +22,9 @@ impl Proposer<'_> {
                 }
                 Intent::Rollback { .. } => found.extend(self.stale(draft)),
                 _ => {}
+            }
+            if let Intent::Apply { file, .. } = intent {
+                found.extend(unlisted(draft, file));
             }
             if draft.new.has_slot_volumes() {
                 found.extend(split(draft));
@@ -157,6 +161,24 @@ Stop the slot, copy the data there, and apply with `--start-empty`"
             Some(blocker(BlockerCode::VolumeInUse, name, message))
         })
     }
+}
+
+/// Docker would make a volume there, and it would go with the container.
+fn unlisted(draft: &Draft, file: &FleetFile) -> Option<Blocker> {
+    let (spec, name) = (&draft.new.spec, draft.new.name());
+    let is_listed = |at: &&MountPath| {
+        spec.scratch.contains(*at) || spec.run.volumes.values().any(|mount| mount.at == **at)
+    };
+    let at = file.image_volumes.get(name)?.iter().find(|at| !is_listed(at))?;
+    let first = if draft.old.is_some() {
+        ". First save what is there with `docker cp`, since a new volume starts empty"
+    } else {
+        ""
+    };
+    let message = format!(
+        "the image of {name} keeps data in {at}. List that path under `volumes` to keep it, or under `scratch` to let it go{first}"
+    );
+    Some(blocker(BlockerCode::UnlistedVolume, name, message))
 }
 
 /// What already runs so may go on, and be updated.

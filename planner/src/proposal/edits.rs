@@ -232,6 +232,7 @@ fn add_placement(keys: &mut Keys, spec: &ServiceSpec) {
     rule.spread.iter().for_each(|label| keys.add("placement.spread", label));
     keys.add_unless("persistent", run.persistent, false);
     keys.add_unless("separate_data", spec.separate_data, false);
+    spec.scratch.iter().for_each(|at| keys.add(format!("scratch {at}"), ""));
     for (name, mount) in &run.volumes {
         let host = mount.host_path.as_ref().map(|path| format!(" (the host's {path})"));
         keys.add(

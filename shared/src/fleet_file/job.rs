@@ -31,7 +31,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
     let environment = Environment::read(&table, attachments)?;
     let spec = ServiceSpec {
         name,
-        run: Arc::new(program::run(&table, &environment, (Role::Worker, None), attachments)?),
+        run: Arc::new(program::run(&table, &environment, (Role::Worker, None), attachments)?.0),
         count: Count::Fixed(0),
         routes: Vec::new(),
         traffic: Default::default(),
@@ -42,6 +42,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         autoscale: None,
         job: Some(job),
         separate_data: false,
+        scratch: Default::default(),
         open_to: Default::default(),
     };
     table.verdict(spec.check())?;

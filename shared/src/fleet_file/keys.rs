@@ -89,6 +89,7 @@ const SERVICE: Shape = program_with![
     ])]), "How many to run; \"global\" is one on each node."),
     Key("port", Either(&[Flag, Whole]), "The port inside a container. `false` marks a worker that listens on nothing."),
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
+    Key("scratch", OneOrList(&Text), "Each VOLUME of the image whose data may be thrown away."),
     Key("separate_data", Flag, "Lets several slots, each with its own volumes, answer behind one address."),
     Key("open_to", OneOrList(&Text), "Other projects whose services may use it."),
     Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),

@@ -17,7 +17,11 @@ mod source;
 mod traffic;
 mod value;
 
+use crate::ids::ServiceName;
+use crate::image::Declared;
+use crate::volume::MountPath;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use decode::to_text;
@@ -55,6 +59,17 @@ pub struct FleetFile {
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// In order of name, and with the jobs among them.
     pub services: Vec<Arc<ServiceSpec>>,
+    /// Each `VOLUME` of the services' images, as far as those have been read.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub image_volumes: BTreeMap<ServiceName, BTreeSet<MountPath>>,
+}
+
+impl FleetFile {
+    pub fn note_image_volumes(&mut self, service: &ServiceName, paths: BTreeSet<MountPath>) {
+        if !paths.is_empty() {
+            self.image_volumes.insert(service.clone(), paths);
+        }
+    }
 }
 
 /// An image that is shipped, and so needs no registry.
@@ -67,7 +82,7 @@ pub enum ImageFile {
 pub struct ShippedImage {
     pub archive: Artifact,
     pub id: Digest,
-    pub exposed_port: Option<u16>,
+    pub declared: Declared,
 }
 
 /// The files that a fleet file names. The caller does the I/O.
@@ -138,6 +153,7 @@ fn read_root(root: &Table, attachments: &mut dyn Attachments) -> Result<FleetFil
         proxy: root.read("proxy", |value| proxy::read(value, attachments))?.map(Arc::new),
         groups: BTreeMap::new(),
         services: Vec::new(),
+        image_volumes: BTreeMap::new(),
     };
     for value in root.entries("group")? {
         if file.groups.len() == MAX_GROUPS {
@@ -147,7 +163,8 @@ fn read_root(root: &Table, attachments: &mut dyn Attachments) -> Result<FleetFil
     }
     let mut owners = BTreeMap::new();
     for value in root.entries("service")? {
-        let spec = service::read(&value, attachments)?;
+        let (spec, image_volumes) = service::read(&value, attachments)?;
+        file.note_image_volumes(&spec.name, image_volumes);
         for route in &spec.routes {
             if let Some(objection) = file.proxy.as_ref().and_then(|proxy| proxy.objection_to(route))
             {

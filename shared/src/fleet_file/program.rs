@@ -1,5 +1,6 @@
 //! The keys that services and jobs share: what runs, and what it is given.
 
+use crate::image::Declared;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::interpolate::{Name, Names};
@@ -136,14 +137,15 @@ fn image(
     Ok((Image::Shipped { id: shipped.id }, Some(shipped)))
 }
 
-/// `port` is the one inside a container, if the table names one.
+/// `port` is the one inside a container, if the table names one. A shipped image's volumes come
+/// with the result.
 pub fn run(
     table: &Table,
     environment: &Environment,
     (role, port): (Role, Option<u16>),
     attachments: &mut dyn Attachments,
-) -> Result<RunSpec, Located> {
-    let names = &environment.names;
+) -> Result<(RunSpec, BTreeSet<MountPath>), Located> {
+    let (names, mut declared) = (&environment.names, Declared::default());
     let mut artifact = table.read("artifact", |value| {
         attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
     })?;
@@ -153,7 +155,8 @@ pub fn run(
         }
         Some((image, shipped)) => {
             artifact = shipped.as_ref().map(|shipped| shipped.archive);
-            let exposed = shipped.and_then(|it| it.exposed_port).filter(|_| role == Role::Server);
+            declared = shipped.map(|it| it.declared).unwrap_or_default();
+            let exposed = declared.port.filter(|_| role == Role::Server);
             Some(Container {
                 image,
                 port: port.or(exposed),
@@ -162,13 +165,16 @@ pub fn run(
                 init: table.read("init", Value::boolean)?.unwrap_or(false),
             })
         }
-        None => match ["user", "entrypoint", "init"].iter().find(|key| table.get(key).is_some()) {
+        None => match ["user", "entrypoint", "init", "scratch"]
+            .iter()
+            .find(|key| table.get(key).is_some())
+        {
             Some(key) => return Err(table.blame(key, "this needs an `image`")),
             None => None,
         },
     };
     let volumes = placement::volumes(table)?;
-    Ok(RunSpec {
+    let run = RunSpec {
         persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
         volumes,
         limits: placement::limits(table)?,
@@ -190,5 +196,6 @@ pub fn run(
         http2: table.read("protocol", traffic::protocol)?.and_then(|(_, http2)| http2),
         artifact,
         container,
-    })
+    };
+    Ok((run, declared.volumes))
 }

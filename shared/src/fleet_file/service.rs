@@ -1,5 +1,7 @@
 //! A `[service.NAME]` table.
 
+use crate::volume::MountPath;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::interpolate::Names;
@@ -35,7 +37,11 @@ const PROCESS_KEYS: &[&str] = &[
     "before_deploy",
 ];
 
-pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
+/// With the volumes of its image, if that is shipped.
+pub fn read(
+    value: &Value,
+    attachments: &mut dyn Attachments,
+) -> Result<(ServiceSpec, BTreeSet<MountPath>), Located> {
     let name = value.parsed_key()?;
     let table = value.table().map_err(|_| value.expected("a table such as [service.web]"))?;
     let runs = table.get("command").or(table.get("image")).is_some();
@@ -50,8 +56,11 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
     let listening = table.read("port", |value| port(value, table.get("image").is_some()))?;
     let (count, autoscale) =
         table.read("replicas", count)?.unwrap_or((Count::Fixed(runs.into()), None));
+    let (run, image_volumes) =
+        program::run(&table, &environment, listening.unwrap_or((Role::Server, None)), attachments)?;
     let spec = ServiceSpec {
         name,
+        scratch: table.each("scratch", Value::parsed)?.into_iter().collect(),
         count,
         autoscale,
         job: None,
@@ -64,15 +73,10 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         drain: table.amount_or("drain", DEFAULT_DRAIN)?,
         update: table.read("update", update)?.unwrap_or_default(),
         placement: placement::placement(&table)?,
-        run: Arc::new(program::run(
-            &table,
-            &environment,
-            listening.unwrap_or((Role::Server, None)),
-            attachments,
-        )?),
+        run: Arc::new(run),
     };
     table.verdict(spec.check())?;
-    Ok(spec)
+    Ok((spec, image_volumes))
 }
 
 fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> {

@@ -226,6 +226,7 @@ pub enum BlockerCode {
     UpgradeDue,
     DataLeftBehind,
     DataWouldSplit,
+    UnlistedVolume,
     HookNeedsSlots,
     NotOpen,
     #[serde(other)]

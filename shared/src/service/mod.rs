@@ -61,6 +61,9 @@ pub struct ServiceSpec {
     /// Its slots answer behind one address, each from data of its own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub separate_data: bool,
+    /// Volumes of its image whose data may be thrown away.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub scratch: BTreeSet<MountPath>,
     /// Other projects whose services may use it.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub open_to: BTreeSet<ProjectName>,

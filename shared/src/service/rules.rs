@@ -24,6 +24,12 @@ impl ServiceSpec {
         self.check_count(self.count)?;
         self.check_release()?;
         self.check_job()?;
+        require(
+            self.scratch.len() <= volume::MAX_VOLUMES,
+            "scratch",
+            format_args!("the limit is {}", volume::MAX_VOLUMES),
+        )?;
+        self.scratch.iter().try_for_each(|at| at.check(true, "scratch"))?;
 
         require(
             self.open_to.len() <= MAX_OPEN_TO,

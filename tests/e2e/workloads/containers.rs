@@ -143,3 +143,20 @@ fn an_archives_image_is_collected_with_the_name_that_it_brought() {
     run(&fleet, "rm web --yes").ok();
     kit::until("it is gone", || !docker::has_image(&image.id));
 }
+
+#[test]
+fn each_volume_of_an_image_must_be_kept_or_given_up() {
+    if !docker::is_available() {
+        return;
+    }
+    let fleet = fleet().nodes(1).start();
+    let image = Image::of_workload("v1", "VOLUME /data/ /cache");
+    fleet.apply(&web(&local(&image), "")).exits(1).says("keeps data in /cache");
+    let registry = Registry::public(&fleet);
+    let name = format!("{:?}", registry.publish(&image, "shop/web:1"));
+    fleet.apply(&web(&name, "scratch = '/cache'")).exits(1).says("keeps data in /data.");
+    fleet.apply(&web(&name, "scratch = '/cache'\nvolumes.data = '/data'")).ok();
+    assert_eq!(fleet.get("web.test", "/count?/data/n").body, "1");
+    run(&fleet, "restart web --yes").ok();
+    assert_eq!(fleet.get("web.test", "/count?/data/n").body, "2");
+}
