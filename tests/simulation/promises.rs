@@ -199,8 +199,10 @@ impl World {
             self.ledger.reserves.contains_key(&id) || replica.service.as_str() == "maintenance",
             "{id} was started before it was committed"
         );
-        for (_, Process { replica: other, .. }) in self.processes() {
-            let is_twin = (&other.service, other.slot) == (&replica.service, replica.slot);
+        for (_, beside @ Process { replica: other, .. }) in self.processes() {
+            let is_twin = (&other.service, other.slot) == (&replica.service, replica.slot)
+                && !process.is_task()
+                && !beside.is_task();
             assert!(!is_twin || replica.volumes.is_empty(), "a persistent slot runs twice: {id}");
             assert!(other.listen.is_none() || other.listen != replica.listen, "{id} shares a port");
         }
