@@ -25,7 +25,7 @@ lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed
 	shellcheck .ci/run scripts/* packaging/* examples/stack/build-images examples/stack/app/start-postgres
 	scripts/remove-safeguards --check
-	pyflakes3 examples
+	pyflakes3 examples tests/e2e
 	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
 	@scripts/install-conda-packages target/biome biome=2.4.10
 	target/biome/bin/biome ci --error-on-warnings

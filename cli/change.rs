@@ -30,13 +30,13 @@ const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
 const PRIVATE: u32 = 0o600;
 
 pub enum Request {
-    Fresh(Intent, Bundle),
+    Fresh(Intent, Box<Bundle>),
     Saved(Box<RawValue>),
 }
 
 impl From<Intent> for Request {
     fn from(intent: Intent) -> Self {
-        Self::Fresh(intent, Bundle::default())
+        Self::Fresh(intent, Box::default())
     }
 }
 
@@ -47,7 +47,7 @@ impl Request {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         if !json.trim_ascii_start().starts_with(b"{") {
             let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
-            return Ok(Self::Fresh(Intent::Apply { file, prune, start_empty }, bundle));
+            return Ok(Self::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
         }
         let refuse =
             |message: String| FileError::whole(&flags.file.to_string_lossy(), message).into();
@@ -73,7 +73,7 @@ pub async fn run(
     let (text, bundle): (Box<RawValue>, _) = match request {
         Request::Saved(json) => (json, None),
         Request::Fresh(intent, bundle) => {
-            (connection.post("/v1/plans", &intent).await?, Some(bundle))
+            (connection.post("/v1/plans", &intent).await?, Some(*bundle))
         }
     };
     let (plan, mut started) = (Plan::verified(text.get())?, None);

@@ -53,7 +53,7 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let mut hosts = Hosts { dir: &dir, layout, claims, output };
     hosts.prepare(&mut daemons).await?;
     let request = file.map(|(file, bundle)| {
-        Request::Fresh(Intent::Apply { file, prune: false, start_empty: false }, bundle)
+        Request::Fresh(Intent::Apply { file, prune: false, start_empty: false }, bundle.into())
     });
     let serve = async {
         let connection =

@@ -265,7 +265,7 @@ fn a_slot_runs_once_whichever_of_its_files_the_agent_loses() {
         &|| garble("history.json"),
         &|| garble("launch.json"),
         &|| garble("../../wanted.json"),
-        &|| std::fs::remove_dir_all(dir.parent().unwrap()).unwrap(),
+        &|| kit::until("all is gone", || std::fs::remove_dir_all(dir.parent().unwrap()).is_ok()),
     ];
     let first = pid(&fleet.replicas("db")[0]);
     for (index, harm) in harms.into_iter().enumerate() {
