@@ -31,7 +31,9 @@ pub async fn revoke(
     output: Output,
 ) -> Result<(), Failure> {
     connection.send(Method::DELETE, &format!("/v1/administrators/{name}")).await?;
-    output.say(format_args!("The certificates of {name} no longer work."));
+    output.say(format_args!(
+        "The certificates of {name} no longer work, nor do the tokens made with them."
+    ));
     if name.as_str() == FIRST_ADMINISTRATOR {
         output
             .say("New ones are in the coordinator's state folder; copy those where you need them.");

@@ -1,5 +1,6 @@
 //! Packs a file, a folder or an archive as one plain tar file, the same for the same content.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -63,10 +64,11 @@ enum Content<'a> {
 struct Packer {
     tar: tar::Builder<Sink>,
     entries: usize,
-    symlinks: std::collections::BTreeSet<PathBuf>,
+    symlinks: BTreeSet<PathBuf>,
 }
 
-pub fn pack(path: &Path) -> anyhow::Result<Packed> {
+/// A folder is packed without the `private` files.
+pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> {
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     let (file, temporary) =
         NamedTempFile::new().context("cannot make a temporary file")?.into_parts();
@@ -80,7 +82,7 @@ pub fn pack(path: &Path) -> anyhow::Result<Packed> {
     let open = || File::open(path).map(BufReader::new);
     let fill = || -> anyhow::Result<Sink> {
         if metadata.is_dir() {
-            packer.add_folder(path, Path::new(""))?;
+            packer.add_folder(&path.canonicalize()?, Path::new(""), private)?;
         } else if !metadata.is_file() {
             bail!("it is neither a file nor a folder");
         } else if ends_with(&[".tar"]) {
@@ -181,10 +183,16 @@ impl Packer {
         )
     }
 
-    fn add_folder(&mut self, dir: &Path, prefix: &Path) -> anyhow::Result<()> {
+    fn add_folder(
+        &mut self,
+        dir: &Path,
+        prefix: &Path,
+        private: &BTreeSet<PathBuf>,
+    ) -> anyhow::Result<()> {
         let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         let mut entries = entries.with_context(|| format!("cannot read {}", dir.display()))?;
         entries.sort_by_key(fs::DirEntry::file_name);
+        entries.retain(|entry| !private.contains(&entry.path()));
         for entry in
             entries.iter().filter(|entry| !LEFT_OUT.iter().any(|name| entry.file_name() == *name))
         {
@@ -198,7 +206,7 @@ impl Packer {
                 bail!("{} is not a file, a folder or a link", path.display());
             } else if !crate::dev::is_fleet_dir(&path) {
                 self.add(&name, Content::Folder)?;
-                self.add_folder(&path, &name)?;
+                self.add_folder(&path, &name, private)?;
             }
         }
         Ok(())

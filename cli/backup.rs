@@ -173,7 +173,7 @@ fn list_credentials(summary: &Summary, output: Output) {
     };
     let rows = summary.credentials.iter().map(row).collect();
     output.say(
-        "\nA restore revives these credentials, also any that was revoked or removed since:\n",
+        "\nIt holds these credentials. A restore revives the certificates, and the tokens only with --keep-tokens:\n",
     );
     output.say(show::table(&["KIND", "NAME", "EXPIRES", "GRANTS"], rows) + "\n");
 }
@@ -199,7 +199,9 @@ pub fn restore(flags: RestoreFlags, output: Output) -> Result<(), Failure> {
         let aside = if backup::holds_a_fleet(&dir) { ", and set its state aside" } else { "" };
         change::ask(&format!("Restore into {}{aside}?", dir.display()), output)?;
     }
-    let aside = open(&flags.file, &mut passphrase).and_then(|input| backup::restore(input, &dir));
+    let tokens = if flags.keep_tokens { backup::Tokens::Kept } else { backup::Tokens::Dropped };
+    let aside =
+        open(&flags.file, &mut passphrase).and_then(|input| backup::restore(input, &dir, tokens));
     let aside = aside.with_context(|| format!("cannot restore into {}", dir.display()))?;
     if let Some(aside) = &aside {
         output.say(format_args!("The earlier state is in {}.", aside.display()));

@@ -48,7 +48,7 @@ pub fn save(name: &ImageName) -> anyhow::Result<Packed> {
         scope.spawn(move || runtime()?.block_on(download)).join()
     });
     downloaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    artifact::pack(file.path())
+    artifact::pack(file.path(), &Default::default())
 }
 
 fn member(archive: &Path, name: &str) -> anyhow::Result<Vec<u8>> {

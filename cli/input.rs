@@ -1,6 +1,7 @@
 //! Reads a fleet file from disk, with the files that it names.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -43,6 +44,12 @@ pub struct Bundle {
     packed: BTreeMap<PathBuf, Packed>,
     images: BTreeMap<shared::image::ImageName, Packed>,
     keys: Keyring,
+    /// A pipe cannot be read a second time.
+    files: BTreeMap<PathBuf, Vec<u8>>,
+    /// Files with secrets, which no folder's artifact has.
+    private: BTreeSet<PathBuf>,
+    /// One of them was named only after a folder that has it was packed.
+    is_tainted: bool,
 }
 
 impl Bundle {
@@ -60,13 +67,21 @@ impl Bundle {
 }
 
 impl Attachments for Bundle {
+    fn keep_out_of_artifacts(&mut self, path: &str) {
+        let Ok(path) = self.base.join(path).canonicalize() else { return };
+        let is_packed =
+            self.packed.keys().any(|dir| dir.canonicalize().is_ok_and(|dir| path.starts_with(dir)));
+        self.is_tainted |= self.private.insert(path) && is_packed;
+    }
+
     fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
         if path.is_empty() {
             return Err(invalid!("the path is empty; \".\" is the fleet file's own folder"));
         }
         let path = self.base.join(path);
         if !self.packed.contains_key(&path) {
-            let packed = artifact::pack(&path).map_err(|error| invalid!("{error:#}"))?;
+            let packed =
+                artifact::pack(&path, &self.private).map_err(|error| invalid!("{error:#}"))?;
             self.packed.insert(path.clone(), packed);
         }
         Ok(self.packed[&path].artifact)
@@ -89,6 +104,7 @@ impl Attachments for Bundle {
     }
 
     fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {
+        self.keep_out_of_artifacts(key.unwrap_or(chain));
         let chain_file = self.file(chain, MAX_CERTIFICATE_SIZE)?;
         let key_file = key.map(|key| self.file(key, MAX_CERTIFICATE_SIZE)).transpose()?;
         let read = site_certificate::read(&chain_file, key_file.as_ref().unwrap_or(&chain_file));
@@ -104,8 +120,10 @@ impl Attachments for Bundle {
 
     fn file(&mut self, path: &str, limit: Size) -> Result<Vec<u8>, Invalid> {
         let path = self.base.join(path);
-        match read_up_to(&path, limit.0) {
-            Ok(bytes) if bytes.len() as u64 <= limit.0 => Ok(bytes),
+        match self.files.get(&path).cloned().map_or_else(|| read_up_to(&path, limit.0), Ok) {
+            Ok(bytes) if bytes.len() as u64 <= limit.0 => {
+                Ok(self.files.entry(path).or_insert(bytes).clone())
+            }
             Ok(_) => Err(invalid!("{} is over the limit of {limit}", path.display())),
             Err(error) => Err(invalid!("cannot read {}: {error}", path.display())),
         }
@@ -115,12 +133,12 @@ impl Attachments for Bundle {
 pub fn parse(path: &Path, bytes: &[u8], vars: &Vars) -> Result<(FleetFile, Bundle), FileError> {
     let mut bundle =
         Bundle { base: path.parent().unwrap_or(Path::new("")).to_owned(), ..Bundle::default() };
-    let file = fleet_file::read(
-        &path.to_string_lossy(),
-        bytes,
-        &vars.vars.iter().cloned().collect(),
-        &mut bundle,
-    )?;
+    let vars = vars.vars.iter().cloned().collect();
+    let mut file = fleet_file::read(&path.to_string_lossy(), bytes, &vars, &mut bundle)?;
+    if bundle.is_tainted {
+        bundle.packed.clear();
+        file = fleet_file::read(&path.to_string_lossy(), bytes, &vars, &mut bundle)?;
+    }
     Ok((file, bundle))
 }
 

@@ -37,6 +37,7 @@ mod secret;
 mod show;
 mod token;
 
+use agent::transfer::carrier;
 use std::process::ExitCode;
 
 use agent::docker::attendant;
@@ -63,6 +64,9 @@ fn main() -> ExitCode {
         if let Some(ended) = ended {
             return finish(Output::Text, ended.map_err(Failure::from));
         }
+    }
+    if arguments.get(1).is_some_and(|it| it == carrier::COMMAND) {
+        return finish(Output::Text, carrier::main(&arguments).map_err(Failure::from));
     }
     run_command(&arguments)
 }
@@ -163,6 +167,12 @@ async fn run(cli: Cli, output: Output) -> Result<(), Failure> {
         Command::Volume(VolumeCommand::Ls) => return look::volumes(&connect()?, output).await,
         Command::Volume(VolumeCommand::Migrate { slot: (service, slot), to, flags }) => {
             (Intent::Migrate { service, slot, to }.into(), flags)
+        }
+        Command::Volume(VolumeCommand::Attach { volume, to, from, flags }) => {
+            (Intent::AttachVolume { volume, to, from }.into(), flags)
+        }
+        Command::Firewall(args::FirewallCommand::Enable { flags }) => {
+            (Intent::EnableFirewall.into(), flags)
         }
         Command::Volume(VolumeCommand::Rename { from, to, flags }) => {
             (Intent::RenameVolume { from, to }.into(), flags)

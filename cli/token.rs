@@ -69,15 +69,27 @@ pub async fn run(
                     token.role.to_string(),
                 ]
             };
+            let join_tokens: Vec<shared::access::ListedJoinToken> =
+                connection.get("/v1/tokens", &()).await?;
+            let join_rows = join_tokens.iter().map(|it| {
+                vec![
+                    it.name.clone(),
+                    it.expires_at.to_string(),
+                    printable(&it.created_by),
+                    format!("join as {}", shared::text::joined(&it.grant.roles, ", ")),
+                ]
+            });
             output.say(show::table(
                 &["TOKEN", "EXPIRES", "MADE BY", "ROLE"],
-                tokens.iter().map(row).collect(),
+                tokens.iter().map(row).chain(join_rows).collect(),
             ));
-            output.document(&json!({ "tokens": tokens }));
+            output.document(&json!({ "tokens": tokens, "join_tokens": join_tokens }));
         }
         TokenCommand::Revoke { name, .. } => {
             connection.send(Method::DELETE, &format!("/v1/access-tokens/{name}")).await?;
-            output.say(format_args!("The token {name} no longer works."));
+            output.say(format_args!(
+                "The token {name} no longer works, nor does any token that was made with it."
+            ));
             output.document(&json!({ "revoked": name }));
         }
     }

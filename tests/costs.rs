@@ -38,7 +38,9 @@ impl Rig {
         let (roles, group) = (vec![NodeRole::Worker], "default".parse().unwrap());
         let grant = Grant { roles, group, labels: Default::default() };
         let expires_at = now.wall + Period::seconds(1);
-        engine.add_join_token(JoinToken { secret, grant, expires_at }, now).unwrap();
+        engine
+            .add_join_token(JoinToken { created_by: String::new(), secret, grant, expires_at }, now)
+            .unwrap();
         for number in 1..=nodes {
             let host = HostFacts {
                 address: (((127 << 24) + number).to_be_bytes(), 1).into(),

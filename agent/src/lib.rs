@@ -5,6 +5,7 @@ mod api;
 mod cgroups;
 pub mod docker;
 pub mod exec;
+mod firewall;
 mod gauges;
 mod host;
 pub mod keeper;
@@ -22,13 +23,14 @@ mod reports;
 mod routes;
 mod settings;
 mod timer;
-mod transfer;
+pub mod transfer;
 mod trust;
 mod volumes;
 
 use std::path::Path;
 
 use anyhow::Context;
+pub use firewall::remove as remove_firewall;
 pub use host::{Obeyed, last_reboot};
 pub use logs::reader::Reader as LogReader;
 pub use member::{Member, erase, unenforced_limits};
@@ -74,6 +76,12 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let dir = std::path::absolute(&settings.state_dir).context("bad state_dir")?;
     let _lock = Lock::on_state_dir(&dir)?;
     let mut known = Membership::load(&dir)?;
+    // Its replicas and volumes must not pass to a node that knows nothing of them.
+    anyhow::ensure!(
+        known.is_some() || !runs_replicas(&dir) && !proxy_is_running(&dir),
+        "{} is missing, though a node has run here. Put it back, or run `tidewall leave` and join anew",
+        dir.join(membership::MEMBERSHIP_FILE).display()
+    );
     let host = settings.host_facts(known.as_ref().map(|known| known.address))?;
     if let Some(known) = &mut known {
         if known.removed {
@@ -88,10 +96,9 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     }
     let listener = address::listen(host.address).map_err(|error| match &known {
         Some(_) if !address::is_own(host.address.ip()) => error.context(format!(
-            "{} holds the identity of a node at an address that this host \
-             does not have. Give a cloned host an empty state folder and a \
-             join token",
-            dir.display()
+            "{} holds the identity of a node at an address that this host does not have. {}",
+            dir.display(),
+            membership::ELSEWHERE
         )),
         _ => error,
     })?;
@@ -179,14 +186,25 @@ pub fn proxy_is_running(state_dir: &Path) -> bool {
     transport::disk::lock_holder(&state_dir.join(PROXY_DIR).join(proxy::KEEPER_DIR)).is_some()
 }
 
+pub fn runs_replicas(state_dir: &Path) -> bool {
+    let mut replicas =
+        std::fs::read_dir(state_dir.join(REPLICAS_DIR)).into_iter().flatten().flatten();
+    replicas.any(|entry| transport::disk::lock_holder(&entry.path()).is_some())
+}
+
 /// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.
 pub async fn stop_workloads(state_dir: &Path) {
     let replicas = std::fs::read_dir(state_dir.join(REPLICAS_DIR)).into_iter().flatten().flatten();
     let dirs = replicas
         .map(|entry| entry.path())
         .chain([state_dir.join(PROXY_DIR).join(proxy::KEEPER_DIR)]);
+    let strays = [REPLICAS_DIR, PROXY_DIR]
+        .into_iter()
+        .flat_map(|it| keeper::strays(&state_dir.join(it)))
+        .flatten();
+    let strays: std::collections::BTreeMap<_, _> = strays.collect();
     futures_util::future::join_all(dirs.map(async |dir| {
-        if let Some(kept) = keeper::Kept::find(&dir).await {
+        if let Some(kept) = keeper::Kept::find(&dir).await.or(strays.get(&dir).cloned()) {
             kept.terminate();
             kept.ended().await;
         }

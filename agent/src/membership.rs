@@ -24,7 +24,9 @@ use crate::Settings;
 
 /// While the coordinator answers greetings and yet does not call.
 const GREETING_INTERVAL: Duration = Duration::from_secs(10);
-const MEMBERSHIP_FILE: &str = "membership.json";
+pub const ELSEWHERE: &str = "If this is that node, `tidewall readdress`, or the setting `moved_from`, keeps its identity and data. Only a clone needs an empty state folder";
+const HELLO: &str = "/v1/hello";
+pub const MEMBERSHIP_FILE: &str = "membership.json";
 /// Stored before the first attempt, so that the coordinator recognises a repeated one.
 const JOINING_KEY_FILE: &str = "joining-key.json";
 
@@ -98,12 +100,14 @@ impl Membership {
     }
 
     /// Returns the coordinator's answer, whenever that comes.
-    async fn greet(&self, settings: &Settings, host: &HostFacts) -> Result<(), Problem> {
+    async fn greet(
+        &self,
+        path: &str,
+        settings: &Settings,
+        host: &HostFacts,
+    ) -> Result<(), Problem> {
         let hello = async |client: &Client| {
-            client
-                .send(client.request(reqwest::Method::POST, "/v1/hello").json(host))
-                .await
-                .map(drop)
+            client.send(client.request(reqwest::Method::POST, path).json(host)).await.map(drop)
         };
         until_answered(async || self.call(settings, hello).await).await
     }
@@ -116,26 +120,31 @@ impl Membership {
         settings: &Settings,
         host: &HostFacts,
     ) -> anyhow::Result<()> {
+        let has_moved = host.address.ip() != self.address;
         anyhow::ensure!(
-            host.address.ip() == self.address,
-            "{} holds the identity of a node at {}, not {}. Give a cloned \
-             host an empty state folder and a join token",
+            !has_moved || settings.moved_from == Some(self.address),
+            "{} holds the identity of a node at {}, not {}. {ELSEWHERE}",
             dir.display(),
             self.address,
             host.address.ip()
         );
-        if host.address.port() == self.port {
+        if !has_moved && host.address.port() == self.port {
             return Ok(());
         } else if self.credential.certified().has_expired() {
             let rejoined = until_answered(async || self.rejoin(dir, settings, host).await).await;
             rejoined.context("the node's certificate has expired, and it cannot rejoin")?;
         }
-        match self.greet(settings, host).await {
+        match self.greet(if has_moved { "/v1/node/address" } else { HELLO }, settings, host).await {
             Err(problem) if problem.code == ProblemCode::Removed => Ok(()),
             answer => {
                 answer.context("the coordinator refused this node")?;
-                self.port = host.address.port();
-                self.save(dir)
+                (self.address, self.port) = (host.address.ip(), host.address.port());
+                self.save(dir)?;
+                // Its certificate names its address, for clients that go by that.
+                if has_moved && let Err(problem) = self.renew(dir, settings).await {
+                    tracing::warn!("cannot renew the node's certificate: {problem}");
+                }
+                Ok(())
             }
         }
     }
@@ -150,7 +159,7 @@ impl Membership {
         mut next_call: watch::Receiver<Instant>,
     ) -> Problem {
         loop {
-            match self.greet(settings, host).await {
+            match self.greet(HELLO, settings, host).await {
                 Err(problem) if problem.code == ProblemCode::Removed => return problem,
                 // The coordinator has lost its record of this node.
                 Err(problem) if problem.code == ProblemCode::Forbidden => {

@@ -84,7 +84,8 @@ impl Shared {
     async fn want(&self, mut set: WantedSet) -> Result<NodeReport, Problem> {
         if set.fence.is_by_hand() {
             check_written_by_hand(&set.replicas)?;
-            set.deposit = self.wanted().ok().and_then(|stored| stored.deposit);
+            (set.deposit, set.firewall) =
+                self.wanted().map(|stored| (stored.deposit, stored.firewall)).unwrap_or_default();
         }
         self.replicas.send(Want(set)).await.map_err(stopping)??;
         Ok(self.reporter.current())

@@ -49,7 +49,16 @@ pub fn environment(replica: &WantedReplica) -> anyhow::Result<BTreeMap<String, S
 /// Each line of each secret, also as it is in a URL, the longest first.
 pub fn to_hide(replica: &WantedReplica) -> Vec<String> {
     let values = replica.secrets.values().filter_map(|it| it.value.as_ref()?.as_text());
-    let lines = values.flat_map(str::lines).map(str::trim);
+    // Those of an `env_file`. Hiding each `true` and `info` would ruin the log.
+    let env = environment(replica).unwrap_or_default();
+    let sealed = replica
+        .secret_env
+        .iter()
+        .filter(|(_, pieces)| pieces.iter().all(|it| matches!(it, EnvPiece::Text(_))));
+    let sealed = sealed.filter_map(|(name, _)| {
+        env.get(name).filter(|value| shared::secret::is_secret(name, value))
+    });
+    let lines = values.chain(sealed.map(String::as_str)).flat_map(str::lines).map(str::trim);
     let spellings =
         lines.filter(|it| it.len() >= SHORTEST_HIDDEN).flat_map(|it| [it.into(), url::encode(it)]);
     let mut lines: Vec<String> = spellings.collect();

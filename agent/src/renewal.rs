@@ -72,7 +72,7 @@ impl Membership {
         self.save(dir).map_err(|error| Problem::new(ProblemCode::Storage, error))
     }
 
-    async fn renew(&self, dir: &Path, settings: &Settings) -> Result<(), Problem> {
+    pub(crate) async fn renew(&self, dir: &Path, settings: &Settings) -> Result<(), Problem> {
         let csr = ca::signing_request(&self.credential.current().key).map_err(internal)?;
         let request = RenewalRequest { csr };
         let renewed = self.call(settings, async |client| client.post("/v1/renew", &request).await);

@@ -1,5 +1,6 @@
 //! Every route of the agent, and who may call it.
 
+use crate::firewall;
 use std::time::Duration;
 
 use actix_web::HttpRequest;
@@ -20,13 +21,13 @@ use crate::{exec, logs, metrics, orders, transfer};
 const MEDIUM_BODY: Size = Size(1 << 20);
 
 const ANY_VOLUME: Size = Size(1 << 50);
-/// The sender reads the whole volume, and sends next to nothing of what has not changed.
-const LONGEST_SCAN: Duration = Duration::from_secs(12 * 3600);
+const LONGEST_COPY: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Who {
     Coordinator,
     Admin,
+    Node,
     /// A coordinator or an administrator.
     Driver,
 }
@@ -38,6 +39,7 @@ impl Audience for Who {
         match self {
             Self::Coordinator => "a coordinator",
             Self::Admin => "an administrator",
+            Self::Node => "another node",
             Self::Driver => "a coordinator or an administrator",
         }
     }
@@ -51,6 +53,7 @@ pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Pro
     shared.trust.check_caller(request)?;
     match (request.conn_data(), who) {
         (Some(Identity::Coordinator), Who::Coordinator | Who::Driver)
+        | (Some(Identity::Node(_)), Who::Node)
         | (Some(Identity::Admin(_)), Who::Admin | Who::Driver) => Ok(()),
         (caller, _) => Err(denial(caller)),
     }
@@ -79,10 +82,12 @@ pub fn api() -> Api<Who> {
         route("PUT /v1/blobs/{digest}", Driver, orders::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
 
         route("POST /v1/apply", Driver, orders::apply, "Gives the proxy a render").body_up_to(MAX_PLAN_SIZE),
-        route("GET /v1/volume/sums", Coordinator, transfer::sums, "The checksums of a copy of a volume").serves("application/octet-stream"),
-        route("POST /v1/volume/changes", Coordinator, transfer::changes, "What a volume has that a copy with these checksums lacks").serves("application/octet-stream").body_up_to(ANY_VOLUME).body_within(LONGEST_SCAN),
-        route("PUT /v1/volume", Coordinator, transfer::put, "Applies such changes to a copy, and verifies it").body_up_to(ANY_VOLUME).body_within(LONGEST_SCAN),
-
+        route("POST /v1/volume/copy", Coordinator, transfer::copy, "Brings a copy of a volume up to date"),
+        route("POST /v1/volume/read", Node, transfer::source::read, "rsync's stream, for the node that has a grant")
+            .serves("application/octet-stream")
+            .body_up_to(ANY_VOLUME)
+            .body_within(LONGEST_COPY),
+        route("POST /v1/reach", Coordinator, firewall::reach, "Why a port of another node cannot be reached, if so"),
         route("GET /v1/render", Driver, api::render, "The files of the applied render"),
         route("PATCH /v1/render", Admin, orders::edit_render, "Changes the applied render's routes and servers").body_up_to(MEDIUM_BODY),
 

@@ -25,6 +25,8 @@ pub struct Settings {
     pub token: Option<String>,
     pub name: Option<NodeName>,
     pub address: Option<IpAddr>,
+    /// The address that the node has had. With it, the node keeps its identity at `address`.
+    pub moved_from: Option<IpAddr>,
     pub port: u16,
     pub replica_ports: Option<PortRange>,
     #[serde(deserialize_with = "parsed")]
@@ -69,6 +71,7 @@ impl Default for Settings {
             token: None,
             name: None,
             address: None,
+            moved_from: None,
             port: 7401,
             replica_ports: None,
             cpu: None,
@@ -101,6 +104,10 @@ impl Settings {
         })
     }
 
+    pub fn replica_port_range(&self) -> anyhow::Result<PortRange> {
+        Ok(self.replica_ports.map_or_else(|| PortRange::new(20_000, 29_999), Ok)?)
+    }
+
     pub(crate) fn node_name(&self) -> anyhow::Result<NodeName> {
         let from_host = || {
             let name = nix::unistd::gethostname()?.to_string_lossy().to_lowercase();
@@ -113,7 +120,7 @@ impl Settings {
     pub(crate) fn host_facts(&self, joined_with: Option<IpAddr>) -> anyhow::Result<HostFacts> {
         let address =
             self.address.or(joined_with).map_or_else(|| self.address_towards_coordinator(), Ok)?;
-        let port_range = self.replica_ports.map_or_else(|| PortRange::new(20_000, 29_999), Ok)?;
+        let port_range = self.replica_port_range()?;
         ensure!(
             !port_range.ports().contains(&self.port),
             "`port` {} is within `replica_ports`",

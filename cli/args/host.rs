@@ -17,6 +17,8 @@ pub enum HostCommand {
     Init(InitFlags),
     /// Make this host a node of a fleet
     Join(JoinFlags),
+    /// Give this host's node and coordinator a new address, keeping their identity and data
+    Readdress(ReaddressFlags),
     /// Hand this host's replicas over, and take it out of its fleet
     Leave(LeaveFlags),
     /// Check this host, and say how to fix what is wrong
@@ -121,4 +123,23 @@ pub struct HandoverFlags {
     /// The agent's settings [default: /etc/tidewall/agent.toml]
     #[arg(long, value_name = "FILE")]
     pub settings: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ReaddressFlags {
+    /// The new address [default: the host's one private address]
+    #[arg(long)]
+    pub address: Option<IpAddr>,
+    /// The coordinator, as HOST or HOST:PORT, if that has moved too
+    #[arg(long, value_name = "HOST")]
+    pub coordinator: Option<String>,
+    /// A join token, if the node's certificate has expired meanwhile
+    #[arg(long, env = "TIDEWALL_JOIN_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// How long to wait for the coordinator
+    #[arg(long, value_name = "TIME", default_value = "5m")]
+    pub wait: Period,
+    /// Accepted for scripts; it never asks
+    #[arg(long, short, hide = true)]
+    pub yes: bool,
 }

@@ -14,9 +14,13 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, value_parser};
 pub use daemons::{AgentFlags, CoordinatorFlags};
 pub use ha::{EtcdFlags, HaCommand, HaJoinFlags};
-pub use host::{Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags};
+pub use host::{
+    Direction, HandoverFlags, HostCommand, InitFlags, JoinFlags, LeaveFlags, ReaddressFlags,
+};
 pub use inspect::{ExecFlags, LogFlags};
-pub use nodes::{GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand};
+pub use nodes::{
+    FirewallCommand, GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand,
+};
 use shared::ids::{NodeName, ServiceName};
 use shared::placement::NodeSelector;
 use shared::proxy::op::HaproxyVersion;
@@ -134,6 +138,9 @@ pub enum Command {
     /// List volumes, move them to another node, or delete their data
     #[command(subcommand)]
     Volume(VolumeCommand),
+    /// Keep other hosts of the network from the replicas
+    #[command(subcommand)]
+    Firewall(FirewallCommand),
     /// Stop all automatic change: fail-over, scaling of groups, recycling and reboots
     Freeze {
         /// Accepted for scripts; it never asks

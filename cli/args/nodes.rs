@@ -121,6 +121,18 @@ pub enum VolumeCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// Make a volume that is lost, or new, from a copy of a folder on a node's host
+    Attach {
+        #[arg(value_name = "SERVICE/SLOT/NAME")]
+        volume: shared::volume::VolumeId,
+        #[arg(long, value_name = "NODE")]
+        to: NodeName,
+        /// The folder, on that node's host. It is left as it is
+        #[arg(long, value_name = "FOLDER")]
+        from: shared::volume::HostPath,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
     /// Move a slot and its volumes to another node: copy, stop, copy the rest, verify, start
     Migrate {
         #[arg(value_name = "SERVICE/SLOT", value_parser = slot)]
@@ -142,4 +154,13 @@ fn slot(text: &str) -> Result<(ServiceName, Slot), String> {
         .and_then(|slot| slot.parse().ok())
         .ok_or("expected SERVICE/SLOT, such as db/1")?;
     Ok((service, Slot(slot)))
+}
+
+#[derive(Subcommand)]
+pub enum FirewallCommand {
+    /// In a fleet of the first release, close replicas' ports to all but the nodes and `allow_from`
+    Enable {
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
 }

@@ -28,6 +28,9 @@ pub struct BackupFlags {
 
 #[derive(Args)]
 pub struct RestoreFlags {
+    /// Let the backup's tokens work again, also any that you have revoked since
+    #[arg(long)]
+    pub keep_tokens: bool,
     pub file: PathBuf,
     /// Only read it through, and say what it holds
     #[arg(long, alias = "dry-run")]

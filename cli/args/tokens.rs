@@ -13,7 +13,7 @@ pub enum TokenCommand {
     Create(TokenFlags),
     /// List the access tokens
     Ls,
-    /// Make an access token stop working, at once
+    /// Make a token stop working at once, with any that were made with it
     Revoke {
         name: TokenName,
         /// Accepted for scripts; it never asks

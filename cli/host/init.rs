@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use agent::Member;
-use anyhow::Context;
-use nix::net::if_::InterfaceFlags;
+
 use serde_json::json;
 use shared::text::joined;
 use shared::units::Period;
@@ -38,8 +37,9 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
     }
     let address = match (flags.address, file.get("address").map(|_| old.address)) {
         (Some(given), Some(old)) if has_fleet && given != old => {
-            let message =
-                format_args!("this host's coordinator is at {old}, where its nodes look for it");
+            let message = format_args!(
+                "this host's coordinator is at {old}, where its nodes look for it; `tidewall readdress` moves it"
+            );
             return Err(Failure::new("conflict", message));
         }
         (Some(address), _) | (None, Some(address)) => address,
@@ -112,14 +112,7 @@ async fn join_own_fleet(
 }
 
 pub fn private_address() -> Result<IpAddr, Failure> {
-    let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
-    let addresses =
-        interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {
-            let v4 = it.address?.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-            let address = v4.or(it.address?.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
-            Some((it.interface_name, address))
-        });
-    choose(addresses).map_err(Failure::bad_input)
+    choose(address::of_interfaces()?.into_iter()).map_err(Failure::bad_input)
 }
 
 /// The one private address, with IPv4 before IPv6.

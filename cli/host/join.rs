@@ -1,5 +1,7 @@
 //! `tidewall join`: gets the host an identity, starts its agent, and waits until the fleet reaches it.
 
+use shared::units::Period;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -46,7 +48,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
     let member = Member::load(&settings)?;
     member.iter().try_for_each(|member| check_same_fleet(member, flags, token))?;
     let coordinator = settings.coordinator_address()?;
-    wait_for(flags, deadline, async || {
+    wait_for(flags.wait, deadline, async || {
         let connected = timeout(Duration::from_secs(5), TcpStream::connect(&coordinator)).await;
         let connected = connected.unwrap_or_else(|elapsed| Err(elapsed.into()));
         connected.map(drop).map_err(|error| format!("the coordinator at {coordinator} ({error})"))
@@ -70,14 +72,23 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
             Ok(_) => {}
             Err(problem) if problem.code == ProblemCode::Removed => return Err(removed()),
             // Its certificate may have expired. With a token, the agent gets itself a new one.
-            Err(_) => passed_on = Some(TokenFile::write(token)?),
+            Err(_) => passed_on = Some(PassedOn::write(Some(token), None)?),
         }
     }
     systemd::bring_up(systemd::AGENT, file.save()? || passed_on.is_some())?;
     systemd::bring_up(systemd::HANDOVER, false)?;
 
-    wait_for(flags, deadline.max(Instant::now() + Duration::from_secs(10)), async || {
-        let standing = standing(&settings).await;
+    await_contact(&settings, flags.wait, deadline).await
+}
+
+/// Until the coordinator and the agent reach each other.
+pub async fn await_contact(
+    settings: &agent::Settings,
+    limit: Period,
+    deadline: Instant,
+) -> Result<Standing, Failure> {
+    wait_for(limit, deadline.max(Instant::now() + Duration::from_secs(10)), async || {
+        let standing = standing(settings).await;
         let standing =
             standing.map_err(|problem| format!("the coordinator to accept it ({problem})"))?;
         match (&standing.problem, standing.state) {
@@ -134,7 +145,12 @@ fn check_same_fleet(member: &Member, flags: &JoinFlags, token: &Token) -> Result
     } else if transport::tls::fingerprint(&member.credential.ca)? != token.ca {
         Err(conflict("is in another fleet"))
     } else if flags.address.is_some_and(|given| given != address) {
-        Err(conflict(format_args!("has joined with the address {address}")))
+        Err(Failure::new(
+            "conflict",
+            format_args!(
+                "this host has joined with the address {address}; `tidewall readdress` changes that"
+            ),
+        ))
     } else {
         Ok(())
     }
@@ -142,7 +158,7 @@ fn check_same_fleet(member: &Member, flags: &JoinFlags, token: &Token) -> Result
 
 /// The probe's error says what it waits for.
 async fn wait_for<T>(
-    flags: &JoinFlags,
+    limit: Period,
     deadline: Instant,
     probe: impl AsyncFn() -> Result<T, String>,
 ) -> Result<T, Failure> {
@@ -153,7 +169,7 @@ async fn wait_for<T>(
             Err(wait) => wait,
         };
         if Instant::now() >= deadline {
-            let message = format_args!("gave up after {} of waiting for {wait}", flags.wait);
+            let message = format_args!("gave up after {limit} of waiting for {wait}");
             return Err(Failure::new("timed_out", message));
         }
         if began.elapsed() > Duration::from_secs(2) && !std::mem::replace(&mut has_told, true) {
@@ -164,21 +180,25 @@ async fn wait_for<T>(
 }
 
 /// The agent's unit reads it at each start, for as long as it exists.
-struct TokenFile(PathBuf);
+pub struct PassedOn(PathBuf);
 
-impl TokenFile {
-    fn write(token: &Token) -> Result<Self, Failure> {
-        if !token.secret.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+impl PassedOn {
+    pub fn write(token: Option<&Token>, moved_from: Option<IpAddr>) -> Result<Self, Failure> {
+        if token.is_some_and(|it| !it.secret.bytes().all(|byte| byte.is_ascii_alphanumeric())) {
             return Err(Failure::bad_input("the token is damaged"));
         }
         let path = Path::new(systemd::RUNTIME_DIR).join("join.env");
-        let line = format!("TIDEWALL_AGENT_TOKEN={token}\n");
-        disk::replace(&path, line.as_bytes(), Survives::Crash)?;
+        let token = token.map(|it| format!("TIDEWALL_AGENT_TOKEN={it}\n"));
+        let lines: String = token
+            .into_iter()
+            .chain(moved_from.map(|it| format!("TIDEWALL_AGENT_MOVED_FROM={it}\n")))
+            .collect();
+        disk::replace(&path, lines.as_bytes(), Survives::Crash)?;
         Ok(Self(path))
     }
 }
 
-impl Drop for TokenFile {
+impl Drop for PassedOn {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.0);
     }

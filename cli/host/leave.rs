@@ -30,6 +30,16 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
     let member = Member::load(&settings)?;
     // A clone must not speak for the node that it was copied from.
     let is_itself = member.as_ref().is_some_and(|it| transport::address::is_own(it.address.ip()));
+    if let Some(member) = member.as_ref().filter(|it| !is_itself && !it.is_removed && !flags.force)
+    {
+        let message = format_args!(
+            "this host does not have the address of its node, {}, so it cannot hand anything over",
+            member.address.ip()
+        );
+        return Err(Failure::new("blocked", message).with_details(
+            "If it is that node, run `tidewall readdress`. For a clone, pass --force.".into(),
+        ));
+    }
     let preview = match is_itself {
         true => Some(step(&settings, Goal::Leave { dry_run: true }).await),
         false => None,
@@ -100,14 +110,23 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         warnings.last().into_iter().for_each(warn);
     }
 
+    if member.is_some()
+        && let Err(error) = agent::remove_firewall()
+    {
+        warn(&format!("its firewall table may remain: {error:#}"));
+    }
     let kept = agent::erase(&settings.state_dir)?;
     if member.is_some() {
         ["coordinator", "name", "address"].into_iter().for_each(|key| file.remove(key));
         file.save()?;
     }
     output.say("This host is in no fleet.");
-    kept.iter()
-        .for_each(|kept| output.say(format_args!("Its volumes are kept in {}.", kept.display())));
+    kept.iter().for_each(|kept| {
+        output.say(format_args!(
+            "Its volumes are kept in {}. `tidewall volume attach` brings one back.",
+            kept.display()
+        ))
+    });
     if systemd::is_active(systemd::COORDINATOR) {
         output.say("Its coordinator runs on.");
     }

@@ -7,6 +7,7 @@ mod init;
 mod join;
 mod leave;
 mod manuals;
+mod readdress;
 mod settings_file;
 mod systemd;
 
@@ -25,6 +26,7 @@ pub async fn run(
     match command {
         HostCommand::Init(flags) => init::run(flags, output).await,
         HostCommand::Join(flags) => join::run(&flags, output).await,
+        HostCommand::Readdress(flags) => readdress::run(&flags, output).await,
         HostCommand::Leave(flags) => leave::run(&flags, output).await,
         HostCommand::Doctor { settings } => doctor::run(settings.as_deref(), config, output).await,
         HostCommand::Completions { shell } => manuals::completions(shell, output),

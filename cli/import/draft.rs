@@ -61,6 +61,8 @@ pub struct Draft {
     pub calls: BTreeMap<String, Option<u16>>,
     /// Those whose address was found in its settings.
     pub addressed: BTreeSet<String>,
+    /// Something that is not carried over may have kept strangers from its routes.
+    pub is_guarded: bool,
 }
 
 /// As a fleet file has it, where `${` would begin a variable.

@@ -1,7 +1,8 @@
 //! `environment` and `env_file`: as variables, as secrets, and as other services' addresses.
 
 use super::compose::read_as_text;
-use super::variables::{Variables, is_secret};
+use super::variables::Variables;
+use shared::secret::{is_secret, looks_secret};
 use std::collections::BTreeMap;
 
 use shared::template::Variable;
@@ -9,7 +10,7 @@ use shared::template::Variable;
 use super::addresses::{Peers, variables_of};
 use super::compose::{Compose, read_variables};
 use super::draft::{Draft, Kind, key, text};
-use super::variables::{MARK, Place, SECRET, hole, looks_secret, secret_hole};
+use super::variables::{MARK, Place, SECRET, hole, secret_hole};
 use super::yaml::{Mistake, Node, Value};
 
 const HOST_ENDINGS: [&str; 5] = ["HOSTNAME", "HOST", "SERVER", "ADDRESS", "ADDR"];

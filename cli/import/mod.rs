@@ -173,6 +173,9 @@ async fn import(compose: &Compose) -> Result<Imported, Mistake> {
         environment.write(compose, &mut draft);
         storage::volumes(compose, service, &services, &mut draft)?;
         storage::secrets_and_configs(compose, node, &mut draft)?;
+        if !service.is_job {
+            storage::image_volumes(node, &mut draft).await;
+        }
         if !draft.calls.is_empty() {
             draft.set("uses", draft.calls.keys().cloned().collect::<Vec<_>>(), node);
         }

@@ -152,7 +152,13 @@ impl<'a> Network<'a> {
                 );
             }
         }
-        if !kept.is_empty() {
+        if !kept.is_empty() && draft.is_guarded {
+            let message = format!(
+                "a middleware may have guarded it, so it has no route yet. Once it is safe without, add `route = {}`",
+                Value::from(kept)
+            );
+            draft.note(Kind::ToDo, node, message);
+        } else if !kept.is_empty() {
             draft.set("route", if kept.len() == 1 { kept.remove(0) } else { kept.into() }, node);
         }
     }

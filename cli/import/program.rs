@@ -10,17 +10,19 @@ use super::Service;
 use super::addresses::Peers;
 use super::compose::Compose;
 use super::draft::{Draft, Kind, key, table, text};
-use super::variables::{looks_secret, words};
+use super::variables::words;
 use super::yaml::{Mistake, Node, Value};
+use shared::secret::looks_secret;
 
 /// No registry has this name, so nobody else's image can be pulled under it.
 const NO_REGISTRY: &str = "registry.invalid";
 const DOCKER_PATIENCE: Duration = Duration::from_secs(5);
 
-async fn is_built(name: &ImageName) -> bool {
+/// As this machine's Docker describes it.
+pub async fn local_image(name: &ImageName) -> Option<serde_json::Value> {
     let inspect =
         async { Docker::new(&crate::image::socket()?)?.inspect("images", name.as_str()).await };
-    matches!(tokio::time::timeout(DOCKER_PATIENCE, inspect).await, Ok(Ok(Some(_))))
+    tokio::time::timeout(DOCKER_PATIENCE, inspect).await.ok()?.ok()?
 }
 
 pub async fn image(
@@ -40,7 +42,7 @@ pub async fn image(
     let candidates: Vec<_> = named.map_or_else(|| usual.collect(), |name| vec![name]);
     let command = format!("`docker compose build {}`", service.origin);
     for name in &candidates {
-        if is_built(name).await {
+        if local_image(name).await.is_some() {
             draft.set("image", table([("local", name.as_str().into())]), build);
             let message = format!(
                 "Tidewall builds nothing. It ships this machine's image {name}, so run {command} before each `apply`"

@@ -148,6 +148,35 @@ impl Mount<'_> {
     }
 }
 
+/// Compose keeps a `VOLUME` of the image that the file does not mention, and so must this file.
+pub async fn image_volumes(from: &Node, draft: &mut Draft) {
+    let named =
+        |value: &toml::Value, key: &str| value.get(key).unwrap_or(value).as_str().map(String::from);
+    let image = draft
+        .entries
+        .iter()
+        .find(|it| it.key == "image")
+        .and_then(|it| named(&it.value, "local")?.parse().ok());
+    let Some(image) = image else { return };
+    let image = super::program::local_image(&image).await.unwrap_or_default();
+    let path = |text: &str| format!("/{text}").parse::<shared::volume::MountPath>().ok();
+    let listed = draft.entries.iter().filter(|it| it.key.starts_with("volumes."));
+    let listed: Vec<_> = listed.filter_map(|it| path(&named(&it.value, "at")?)).collect();
+    let declared =
+        image["Config"]["Volumes"].as_object().into_iter().flatten().filter_map(|(at, _)| path(at));
+    for at in declared.filter(|at| !listed.contains(at)).map(|at| at.to_string()) {
+        let mount = Mount {
+            source: String::new(),
+            target: at.clone(),
+            is_bind: false,
+            is_read_only: false,
+            from,
+        };
+        mount.as_volume(at.rsplit('/').next().unwrap_or_default(), text(&at), draft);
+        draft.note(Kind::Changed, from, format_args!("the image keeps data in {at}, which is now a volume. List it under `scratch` instead to let it go"));
+    }
+}
+
 pub fn volumes(
     compose: &Compose,
     service: &Service,

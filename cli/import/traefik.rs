@@ -120,17 +120,25 @@ impl Labels<'_> {
             has_tls |= self.take(&name)?.is_some_and(|value| value != "false");
         }
         self.take(&format!("{router}service"))?;
-        let mut stripped = String::new();
+        let (mut stripped, mut is_guarded) = (String::new(), false);
         let middlewares = self.take(&format!("{router}middlewares"))?.unwrap_or_default();
         for middleware in middlewares.split(',').map(str::trim).filter(|it| !it.is_empty()) {
             let own = middleware.trim_end_matches("@docker").to_lowercase();
             match self.take(&format!("traefik.http.middlewares.{own}.stripprefix.prefixes"))? {
                 Some(prefixes) => stripped = prefixes,
                 None => {
-                    let message = format!(
-                        "Traefik's middleware {middleware}. If it guarded the route, nothing does now"
+                    let is_kind = |kind: &&str| {
+                        !self
+                            .names(&format!("traefik.http.middlewares.{own}.{kind}"), "")
+                            .is_empty()
+                    };
+                    is_guarded |=
+                        !["compress", "headers", "redirectscheme", "retry"].iter().any(is_kind);
+                    draft.note(
+                        Kind::Dropped,
+                        &node,
+                        format_args!("Traefik's middleware {middleware}"),
                     );
-                    draft.note(Kind::Dropped, &node, message);
                 }
             }
         }
@@ -148,6 +156,7 @@ impl Labels<'_> {
         };
         let routes: Option<Vec<_>> =
             targets(&rule, 8).and_then(|all| all.into_iter().map(route).collect());
+        draft.is_guarded |= is_guarded;
         if routes.is_none() {
             draft.note(
                 Kind::Dropped,

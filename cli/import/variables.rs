@@ -1,5 +1,6 @@
 //! Compose's `$NAME` and `${NAME:-default}`, and its way of splitting a command into words.
 
+use shared::secret::is_secret;
 use std::collections::BTreeMap;
 
 use shared::invalid;
@@ -18,21 +19,6 @@ pub fn hole(name: &str) -> String {
 
 pub fn secret_hole(name: &str) -> String {
     hole(&format!("{SECRET}{name}"))
-}
-
-/// By its name, or by being a URL with a password.
-pub fn is_secret(name: &str, value: &str) -> bool {
-    let user = value.split_once("://").and_then(|(_, rest)| Some(rest.rsplit_once('@')?.0));
-    !value.is_empty() && (looks_secret(name) || user.is_some_and(|it| it.contains(':')))
-}
-
-pub fn looks_secret(name: &str) -> bool {
-    let name = name.to_uppercase();
-    let is_telling = |word: &str| {
-        ["PASS", "PWD", "KEY", "APIKEY", "SALT"].contains(&word)
-            || ["PASSWORD", "PASSWD", "SECRET", "TOKEN"].iter().any(|end| word.ends_with(end))
-    };
-    name.split('_').any(is_telling) && !name.ends_with("_FILE")
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,7 +1,11 @@
 //! Asks an image's registry what its tag stands for now.
 
+use reqwest::Method;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use transport::disk::{self, Survives};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
@@ -39,8 +43,47 @@ struct Repository<'a> {
     authorization: Authorization,
 }
 
-/// `login` is `USER:PASSWORD`.
-pub async fn pin(name: &ImageName, login: Option<&str>) -> anyhow::Result<Pin> {
+/// What is known of digests, since Docker Hub counts each manifest that is read as a pull.
+pub struct Known(PathBuf);
+
+impl Known {
+    const MOST: usize = 2000;
+
+    pub fn in_folder(state_dir: &Path) -> Self {
+        Self(state_dir.join("images"))
+    }
+
+    fn file(&self, name: &ImageName, digest: Digest) -> PathBuf {
+        self.0.join(Digest::of(format!("{}@{digest}", name.repository_url())).hex())
+    }
+
+    fn get(&self, name: &ImageName, digest: Digest) -> Option<Pin> {
+        Some(Pin { digest, declared: disk::load(&self.file(name, digest)).ok()?? })
+    }
+
+    fn add(&self, name: &ImageName, pin: &Pin) -> anyhow::Result<()> {
+        disk::create_private_dir(&self.0)?;
+        let files: Vec<_> = std::fs::read_dir(&self.0)?.flatten().collect();
+        if files.len() >= Self::MOST
+            && let Some(oldest) =
+                files.iter().min_by_key(|it| it.metadata().and_then(|it| it.modified()).ok())
+        {
+            std::fs::remove_file(oldest.path())?;
+        }
+        disk::save(&self.file(name, pin.digest), &pin.declared, Survives::Crash)
+    }
+}
+
+/// `login` is `USER:PASSWORD`. Without one, Docker's own settings are asked.
+pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyhow::Result<Pin> {
+    if let Some(pin) = name.digest().and_then(|digest| known.get(name, digest)) {
+        return Ok(pin);
+    }
+    let login = match login {
+        None => transport::registry_login::find(name).await,
+        given => given,
+    };
+    let login = login.as_deref();
     let login = login.map(|it| it.split_once(':').context("its login must hold USER:PASSWORD"));
     transport::tls::provider();
     let mut http = reqwest::Client::builder()
@@ -55,15 +98,30 @@ pub async fn pin(name: &ImageName, login: Option<&str>) -> anyhow::Result<Pin> {
     let mut repository =
         Repository { http, name, login: login.transpose()?, authorization: Authorization::None };
 
+    // Not every registry answers this, or names the digest.
+    let head = repository.ask(Method::HEAD, "manifests", name.version()).await.ok();
+    let digest =
+        head.and_then(|it| it.headers().get("docker-content-digest")?.to_str().ok()?.parse().ok());
+    if let Some(pin) = digest.and_then(|digest| known.get(name, digest)) {
+        return Ok(pin);
+    }
+
     let top = repository.get("manifests", name.version()).await?;
     let mut manifest: Value = serde_json::from_slice(&top).context("its manifest is not JSON")?;
+    let mut architectures = BTreeSet::new();
     if let Some(platforms) = manifest["manifests"].as_array() {
-        let linux = platforms.iter().find(|it| it["platform"]["os"] == "linux");
-        let digest = digest_in(linux.context("it is not built for Linux")?)?;
+        let mut linux = platforms.iter().filter(|it| it["platform"]["os"] == "linux");
+        let named = linux.clone().filter_map(|it| it["platform"]["architecture"].as_str());
+        architectures
+            .extend(named.filter(|it| shared::image::is_architecture(it)).map(String::from));
+        let digest = digest_in(linux.next().context("it is not built for Linux")?)?;
         manifest = serde_json::from_slice(&repository.get("manifests", &digest).await?)?;
     }
     let configuration = repository.get("blobs", &digest_in(&manifest["config"])?).await?;
-    Ok(Pin { digest: Digest::of(top), declared: declared(&configuration)? })
+    let mut pin = Pin { digest: Digest::of(top), declared: declared(&configuration)? };
+    pin.declared.architectures.extend(architectures);
+    known.add(name, &pin).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    Ok(pin)
 }
 
 fn digest_in(descriptor: &Value) -> anyhow::Result<String> {
@@ -91,6 +149,9 @@ impl Repository<'_> {
 
     fn refusal(&self, status: StatusCode) -> anyhow::Error {
         match (status.as_u16(), self.login) {
+            (429, _) => {
+                anyhow!("the registry limits how often it is asked; try later, or give a `login`")
+            }
             (404, _) => anyhow!("the registry has no such image"),
             (401 | 403, Some(_)) => anyhow!("the registry refuses its login, or has no such image"),
             (401 | 403, None) => anyhow!("the registry has no such image, or it needs a `login`"),
@@ -98,10 +159,15 @@ impl Repository<'_> {
         }
     }
 
-    async fn get(&mut self, kind: &str, reference: &str) -> anyhow::Result<Vec<u8>> {
+    async fn ask(
+        &mut self,
+        method: Method,
+        kind: &str,
+        reference: &str,
+    ) -> anyhow::Result<Response> {
         let url = format!("{}/{kind}/{reference}", self.name.repository_url());
         let request = |this: &Self| {
-            let request = this.http.get(&url).header("accept", MANIFEST_TYPES);
+            let request = this.http.request(method.clone(), &url).header("accept", MANIFEST_TYPES);
             match &this.authorization {
                 Authorization::None => request,
                 Authorization::Basic => this.with_login(request),
@@ -119,7 +185,11 @@ impl Repository<'_> {
         if !response.status().is_success() {
             return Err(self.refusal(response.status()));
         }
-        let bytes = body(response).await?;
+        Ok(response)
+    }
+
+    async fn get(&mut self, kind: &str, reference: &str) -> anyhow::Result<Vec<u8>> {
+        let bytes = body(self.ask(Method::GET, kind, reference).await?).await?;
         let claimed = reference.strip_prefix("sha256:");
         ensure!(
             claimed.is_none_or(|hex| Digest::of(&bytes).hex() == hex),

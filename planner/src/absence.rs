@@ -192,6 +192,9 @@ impl Call<'_> {
             }
             attempt => attempt,
         };
+        if let Some(Attempt::Begun(operation)) = attempt {
+            self.fleet.note_displaced(self.node.id, self.fleet.moves_of(operation));
+        }
         if attempt.is_some() {
             self.note(|absence| absence.drain = attempt);
             self.fleet.log(self.now, None, format!("{} is shutting down", self.node.name));

@@ -16,6 +16,7 @@ pub mod proposal;
 pub mod reaper;
 pub mod recovery;
 pub mod render;
+mod risks;
 pub mod rollout;
 mod runs;
 pub mod scaledown;

@@ -1,5 +1,7 @@
 //! What the agents and providers have reported. It may be stale, and it is lost when the coordinator restarts.
 
+use crate::placement::{Assignment, Needs};
+use shared::wire::workload::ImageVolume;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,7 +9,7 @@ use std::time::Duration;
 
 use shared::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::provider::{Call, Instance, InstanceId, Inventory};
-use shared::service::{Count, RunSpec};
+use shared::service::Count;
 use shared::status::Failure;
 use shared::units::Moment;
 use shared::wire::Fence;
@@ -136,12 +138,8 @@ impl NodeView {
     }
 
     /// What it is known to lack for that, to follow its name.
-    pub fn cannot_run(&self, run: &RunSpec) -> Option<String> {
-        let host = &self.report.as_ref()?.host;
-        let docker = host.docker_problem.as_ref().filter(|_| run.container.is_some());
-        let haproxy = host.haproxy_problem.as_ref().filter(|_| !run.uses.is_empty());
-        (docker.map(|why| format!("has no Docker ({why})")))
-            .or(haproxy.map(|why| format!("has no HAProxy for `uses` ({why})")))
+    pub fn cannot_run(&self, needs: &Needs) -> Option<String> {
+        needs.lack_in(&self.report.as_ref()?.host)
     }
 
     pub fn why_unrouted(&self, replica: ReplicaId) -> Option<&str> {
@@ -252,6 +250,19 @@ impl Observed {
     pub fn is_dormant(&self, fleet: &Fleet, service: &Service, node: NodeId) -> bool {
         fleet.is_stopped_on(service, node)
             || (service.count == Count::Global && self.is_absent(fleet, node))
+    }
+
+    pub fn image_volumes_of(
+        &self,
+        service: &ServiceName,
+        slot: Assignment,
+    ) -> impl Iterator<Item = &ImageVolume> {
+        let all = self.node(slot.node).report().into_iter().flat_map(|it| &it.host.image_volumes);
+        all.filter(move |it| (&it.kept_as.service, it.kept_as.slot) == (service, slot.slot))
+    }
+
+    pub fn is_balanced(&self, group: &GroupName) -> bool {
+        self.groups.get(group).and_then(|it| it.inventory.as_ref()).is_some_and(|it| it.balanced)
     }
 
     /// Lost, removed, or only expected.

@@ -95,6 +95,7 @@ impl View<'_> {
         if self.fleet.settings().render_format < RenderFormat::default() {
             warnings.push("the proxies have an earlier release's configuration, under which a reload can fail requests. Once every agent is upgraded, run `tidewall proxy upgrade`".into());
         }
+        warnings.extend(crate::risks::warnings(self.fleet, self.observed));
         let certificates = self.certificates();
         warnings.extend(self.certificate_warnings(&certificates));
         let volume = |volume: &crate::fleet::Volume| VolumeStatus {

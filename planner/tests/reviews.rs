@@ -53,3 +53,20 @@ fn a_reload_that_it_did_not_show_is_refused_with_the_reason() {
         "{refusal}"
     );
 }
+
+#[test]
+fn a_plan_says_when_lets_encrypt_would_not_issue_all_its_certificates_in_a_week() {
+    let warnings = |count: usize, domain: fn(usize) -> String| {
+        let routes: Vec<_> =
+            (0..count).map(|n| format!("{{ host = '{}', tls = true }}", domain(n))).collect();
+        let file =
+            format!("[proxy.acme]\n{}", table("web", &format!("route = [{}]", routes.join(", "))));
+        let all = Model::of("ash").plan(apply(&file)).warnings;
+        all.into_iter().filter(|it| it.contains("Let's Encrypt")).collect::<Vec<_>>()
+    };
+    assert!(
+        warnings(51, |n| format!("c{n}.shop.co.uk"))[0].starts_with("51 hosts under shop.co.uk")
+    );
+    assert!(warnings(50, |n| format!("c{n}.shop.com")).is_empty());
+    assert!(warnings(51, |n| format!("shop{n}.co.uk")).is_empty());
+}

@@ -76,7 +76,7 @@ impl Orders {
                 }
                 Some(Terminating) | None => bail!("{instance} has been terminated"),
             },
-            Call::PreDrain { .. } => {}
+            Call::PreDrain { .. } | Call::SuspendHealthChecks | Call::ResumeHealthChecks => {}
             Call::Terminate { instance, shrink } => {
                 let Some(state) = state(instance) else { return Ok(()) };
                 if *shrink && state == Attached {
@@ -138,10 +138,18 @@ impl Provider for Local {
                     state: orders.state_of(host),
                     launched_at: Some(host.launched_at),
                     outdated: false,
+                    warm: false,
                 })
             };
             let instances = hosts.iter().map(instance).collect::<anyhow::Result<_>>()?;
-            Ok(Inventory { desired: orders.desired, min: None, max: Some(MAX_HOSTS), instances })
+            Ok(Inventory {
+                desired: orders.desired,
+                min: None,
+                max: Some(MAX_HOSTS),
+                balanced: false,
+                health_checks: None,
+                instances,
+            })
         }))
     }
 

@@ -66,3 +66,11 @@ pub struct AuditEntry {
     pub operation: Option<OperationId>,
     pub plan_id: Option<Digest>,
 }
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ListedJoinToken {
+    pub name: String,
+    pub grant: crate::wire::node::Grant,
+    pub created_by: String,
+    pub expires_at: Timestamp,
+}

@@ -173,16 +173,25 @@ impl ImageName {
 }
 
 /// What an image says of itself.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Declared {
     /// That of its one `EXPOSE`.
     pub port: Option<u16>,
     pub volumes: BTreeSet<MountPath>,
+    pub architectures: BTreeSet<String>,
+}
+
+/// A list of platforms names its attestations `unknown`.
+pub fn is_architecture(text: &str) -> bool {
+    (1..=32).contains(&text.len())
+        && text.bytes().all(|b| b.is_ascii_alphanumeric())
+        && text != "unknown"
 }
 
 pub fn declared(configuration: &[u8]) -> Result<Declared, Invalid> {
     #[derive(Deserialize)]
     struct Document {
+        architecture: Option<String>,
         config: Option<Config>,
     }
     #[derive(Default, Deserialize)]
@@ -203,6 +212,7 @@ pub fn declared(configuration: &[u8]) -> Result<Declared, Invalid> {
     };
     Ok(Declared {
         port,
+        architectures: document.architecture.into_iter().filter(|it| is_architecture(it)).collect(),
         volumes: volumes.keys().filter_map(|at| format!("/{at}").parse().ok()).collect(),
     })
 }

@@ -35,8 +35,21 @@ pub struct Inventory {
     pub min: Option<u32>,
     #[serde(default)]
     pub max: Option<u32>,
+    /// Detaching an instance takes it out of a load balancer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub balanced: bool,
+    /// Absent if the provider replaces no instance for failing its checks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_checks: Option<HealthChecks>,
     /// One that is left out is gone for good.
     pub instances: Vec<Instance>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HealthChecks {
+    Active,
+    Suspended,
 }
 
 impl Inventory {
@@ -61,6 +74,9 @@ pub struct Instance {
     /// The group would launch it differently today.
     #[serde(default)]
     pub outdated: bool,
+    /// It runs only to be prepared, and is about to be stopped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub warm: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,21 +94,37 @@ pub enum InstanceState {
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Call {
     /// Sets `desired`. It is never set below the number of attached instances.
-    Resize { desired: u32 },
+    Resize {
+        desired: u32,
+    },
     /// Leaves `desired` as it is, so that a replacement is launched.
-    Detach { instance: InstanceId },
+    Detach {
+        instance: InstanceId,
+    },
     /// Takes a detached instance back, and raises `desired` by one.
-    Attach { instance: InstanceId },
+    Attach {
+        instance: InstanceId,
+    },
     /// The instance is about to be drained, in order to be terminated.
-    PreDrain { instance: InstanceId },
+    PreDrain {
+        instance: InstanceId,
+    },
     /// With `shrink`, an attached instance takes `desired` down by one; without, it is replaced.
-    Terminate { instance: InstanceId, shrink: bool },
+    Terminate {
+        instance: InstanceId,
+        shrink: bool,
+    },
+    /// Only for a provider that lists `health_checks`.
+    SuspendHealthChecks,
+    ResumeHealthChecks,
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Resize { desired } => write!(f, "set the group's size to {desired}"),
+            Self::SuspendHealthChecks => f.write_str("suspend its health checks"),
+            Self::ResumeHealthChecks => f.write_str("resume its health checks"),
             Self::Detach { instance } => write!(f, "detach {instance}"),
             Self::Attach { instance } => write!(f, "attach {instance}"),
             Self::PreDrain { instance } => write!(f, "prepare {instance} for its drain"),

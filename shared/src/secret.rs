@@ -108,3 +108,19 @@ pub struct SecretStatus {
     pub set_at: Timestamp,
     pub services: Vec<ServiceName>,
 }
+
+/// By its name, or as a URL with a password.
+/// By its name, or by being a URL with a password.
+pub fn is_secret(name: &str, value: &str) -> bool {
+    let user = value.split_once("://").and_then(|(_, rest)| Some(rest.rsplit_once('@')?.0));
+    !value.is_empty() && (looks_secret(name) || user.is_some_and(|it| it.contains(':')))
+}
+
+pub fn looks_secret(name: &str) -> bool {
+    let name = name.to_uppercase();
+    let is_telling = |word: &str| {
+        ["PASS", "PWD", "KEY", "APIKEY", "SALT"].contains(&word)
+            || ["PASSWORD", "PASSWD", "SECRET", "TOKEN"].iter().any(|end| word.ends_with(end))
+    };
+    name.split('_').any(is_telling) && !name.ends_with("_FILE")
+}

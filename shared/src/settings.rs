@@ -12,11 +12,16 @@ use crate::text::{Invalid, quoted};
 use crate::units::Period;
 use crate::{invalid, serde_as_text};
 
+const MAX_ALLOWED: usize = 1000;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetSpec {
     pub lost_after: Period,
     #[serde(default)]
     pub removals: RemovalLimits,
+    /// Others than members that may reach replicas.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow_from: Vec<crate::edge::Network>,
 }
 
 /// How many nodes may be on their way out at once, for any reason and in all groups together.
@@ -35,12 +40,21 @@ impl Default for RemovalLimits {
 
 impl Default for FleetSpec {
     fn default() -> Self {
-        Self { lost_after: Period::seconds(30), removals: RemovalLimits::default() }
+        Self {
+            lost_after: Period::seconds(30),
+            removals: RemovalLimits::default(),
+            allow_from: Vec::new(),
+        }
     }
 }
 
 impl FleetSpec {
     pub fn check(&self) -> Result<(), Flaw> {
+        require(
+            self.allow_from.len() <= MAX_ALLOWED,
+            "allow_from",
+            format_args!("the limit is {MAX_ALLOWED}"),
+        )?;
         let never = "with 0, no node could ever be removed";
         require(self.removals.total > 0, "removals.total", never)?;
         require(self.removals.draining > 0, "removals.draining", never)?;

@@ -149,6 +149,7 @@ fn a_host_that_fails_holds_up_no_other_and_breaks_nothing_that_works() {
     await_https(&ca, &https, "good.test");
     run(&fleet, "status").ok().says("bad.test has no certificate").says("connection refused");
     run(&fleet, "events").ok().says("The next try is in 1m");
+    assert_eq!(["bad.test", "good.test"].map(|host| fleet.get(host, "/").status), [200, 308]);
     fleet.write("fleet.toml", secure("shop", &["bad.test"]));
     run(&fleet, "plan").ok().says("the last try failed");
 
@@ -173,6 +174,7 @@ fn a_host_that_fails_holds_up_no_other_and_breaks_nothing_that_works() {
     ["bad.test", "old.test", "own.test"].iter().for_each(|host| pebble.mend(host));
     run(&fleet, "cert renew bad.test").ok();
     await_https(&ca, &https, "bad.test");
+    kit::until("it is redirected at last", || fleet.get("bad.test", "/").status == 308);
     fleet.apply(&table).ok();
     assert!(https.iter().all(|address| ca.connect(*address, "own.test").is_ok()));
     assert_eq!(

@@ -136,3 +136,18 @@ environment: ['POSTGRES_PASSWORD=${PG}', 'A=${DSN}', 'B=db://app:${PG}@elsewhere
     assert_eq!(text.parse::<toml::Table>().unwrap()["service"]["job"]["env"], expected.into());
     assert!(!text.contains("hunter2"), "{text}");
 }
+
+#[test]
+fn a_service_that_a_middleware_may_have_guarded_gets_no_route() {
+    let scratch = crate::scratch();
+    scratch.write(
+        "compose.yaml",
+        "services:\n  admin:\n    image: admin:1\n    ports: ['8080:80']\n    labels:\n\
+\x20     - traefik.http.routers.a.rule=Host(`admin.example.com`)\n\
+\x20     - traefik.http.routers.a.middlewares=auth@file\n",
+    );
+    scratch.run(&["import"]).ok().says("add `route = [\"admin.example.com\"]`");
+    let file: toml::Table =
+        std::fs::read_to_string(scratch.path("fleet.toml")).unwrap().parse().unwrap();
+    assert_eq!(file["service"]["admin"].get("route"), None);
+}

@@ -1,10 +1,12 @@
 //! The package, on hosts that boot with systemd. Most share one test, because each step needs the last.
 
 mod absence;
+mod firewall;
 mod guide;
 mod ha;
 mod isolation;
 mod lifecycle;
+mod recovery;
 mod units;
 
 use std::collections::BTreeMap;
@@ -42,6 +44,23 @@ fn three_hosts_follow_the_guide_and_live_through_restarts_upgrades_and_reboots()
     lifecycle::force_leaves_a_volume_behind(&hosts);
     lifecycle::a_node_past_its_certificate_joins_again(&hosts, &join);
     units::removal_keeps_the_traffic_and_a_purge_ends_it(&hosts);
+}
+
+#[test]
+fn hosts_keep_strangers_out_and_recover_from_new_addresses_and_a_dead_first_host() {
+    let Some(mut hosts) = Hosts::boot(4) else { return };
+    hand_out_the_package(&hosts);
+    hosts.all().iter().for_each(|host| drop(host.sh("dpkg -i tidewall_*.deb")));
+    let join = hosts[0].sh("tidewall init --json").json()["join_command"].clone();
+    hosts[1].sh(text(&join));
+    hosts[2].sh(text(&join));
+    apply(&hosts, &recovery::file(""));
+    firewall::only_members_reach_the_fleets_ports(&hosts);
+    firewall::doctor_finds_another_firewall(&hosts);
+    recovery::a_node_gets_a_new_address(&hosts);
+    recovery::a_volume_that_has_left_is_attached_again(&hosts, text(&join));
+    recovery::the_first_host_gets_a_new_address(&hosts);
+    recovery::the_restore_guide_ends_with_served_traffic(&mut hosts);
 }
 
 fn hand_out_the_package(hosts: &Hosts) {

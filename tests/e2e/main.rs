@@ -9,6 +9,7 @@ mod by_hand;
 mod cloud;
 mod daemon;
 mod daemon_crashes;
+mod damaged_files;
 mod dashboard;
 mod dev;
 mod edge;

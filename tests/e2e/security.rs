@@ -99,3 +99,45 @@ fn joining_needs_a_live_token_of_this_fleet_and_the_token_fixes_the_node() {
         (&"spare".into(), &"zone=b".into(), &"worker".into())
     );
 }
+
+#[test]
+fn the_binary_is_loaded_at_a_random_address() {
+    const SHARED_OBJECT: [u8; 2] = [3, 0];
+    let mut header = [0; 18];
+    std::io::Read::read_exact(&mut std::fs::File::open(crate::BINARY).unwrap(), &mut header)
+        .unwrap();
+    assert_eq!(header[16..], SHARED_OBJECT);
+}
+
+#[test]
+fn a_revoked_credential_takes_the_tokens_that_it_made_with_it() {
+    let fleet = crate::fleet().nodes(1).proxies(0).start();
+    let run = |line: &str| crate::run(&fleet, line).ok();
+    let listed = || {
+        let all = run("token ls --json").json();
+        ["tokens", "join_tokens"].map(|kind| {
+            crate::each(&all[kind], "name").into_iter().map(String::from).collect::<Vec<_>>()
+        })
+    };
+    let before = listed();
+    let token = run("token create --role admin --name deputy").stdout;
+    let client: toml::Table =
+        std::fs::read_to_string(fleet.path("fleet/client.toml")).unwrap().parse().unwrap();
+    fleet.write(
+        "deputy.toml",
+        format!("coordinator = {}\ntoken = {:?}", client["coordinator"], token.trim()),
+    );
+    run("--config deputy.toml token create --role admin --name heir");
+    run("--config deputy.toml token create");
+    assert_eq!(listed().map(|it| it.len()), [2, before[1].len() + 1]);
+    run("token revoke deputy");
+    assert_eq!(listed(), before);
+
+    run("token create");
+    let own = listed()[1].iter().find(|it| !before[1].contains(it)).unwrap().clone();
+    run(&format!("token revoke {own}"));
+    assert_eq!(listed(), before);
+    run("token create --role read --name reader");
+    run("cert revoke admin");
+    assert_eq!(listed()[0], [""; 0]);
+}

@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 
 use crate::{Agent, BINARY, await_node, each, finish, node, run};
 
+mod image_volumes;
+
 /// In the order of their upgrade. The last has a local proxy, which counts as an edge does.
 const NODES: [&str; 4] = ["node-1", "edge-1", "edge-2", "node-2"];
 const NOTICE: &str = "tidewall proxy upgrade";
@@ -25,6 +27,14 @@ struct Fleet {
     cli: Scratch,
     ports: Ports,
     ca: Arc<TestCa>,
+}
+
+fn released() -> Option<PathBuf> {
+    let binary = kit::repository().join("target/released/tidewall");
+    if !binary.exists() {
+        kit::skip("the released binary, which `make released` builds");
+    }
+    binary.exists().then_some(binary)
 }
 
 const HTTP: u16 = 1;
@@ -212,10 +222,7 @@ impl Drop for Fleet {
 
 #[test]
 fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_told_to() {
-    let released = kit::repository().join("target/released/tidewall");
-    if !released.exists() {
-        return kit::skip("the released binary, which `make released` builds");
-    }
+    let Some(released) = released() else { return };
     let Some(haproxy) = kit::haproxy::branch("2.6") else { return };
     let mut fleet = Fleet::start(released, &haproxy);
     fleet.deploy("v1");

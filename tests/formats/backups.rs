@@ -19,7 +19,8 @@ const PASSPHRASE: &str = "sample passphrase";
 fn restore(name: &str, content: impl Read) {
     let (scratch, backup) = (Scratch::new(BINARY), sample(name));
     scratch.write("passphrase", PASSPHRASE);
-    let flags = ["--state-dir", "state", "--passphrase-file", "passphrase", "--yes"];
+    let flags =
+        ["--state-dir", "state", "--passphrase-file", "passphrase", "--keep-tokens", "--yes"];
     scratch.run(&[&["restore", backup.to_str().unwrap()], &flags[..]].concat()).ok();
     let dir = scratch.path("state");
     let records = stores::all_records(&mut Sqlite::open(&dir.join("fleet.db")).unwrap());

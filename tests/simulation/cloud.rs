@@ -1,5 +1,6 @@
 //! A made-up provider, which keeps `desired` instances attached as an Auto Scaling group does.
 
+use shared::provider::HealthChecks;
 use std::collections::BTreeMap;
 
 use shared::provider::{Call, Instance, InstanceId, InstanceState, Inventory};
@@ -32,6 +33,8 @@ pub struct Cloud {
     /// Its minimum and its maximum, both.
     pub fixed_size: Option<u32>,
     pub launch_count: usize,
+    pub balanced: bool,
+    pub health_checks: Option<HealthChecks>,
     /// The most instances that it has had at once.
     pub peak: usize,
 }
@@ -45,6 +48,8 @@ impl Cloud {
         Inventory {
             desired: self.desired,
             min: self.fixed_size,
+            balanced: self.balanced,
+            health_checks: self.health_checks,
             max: self.fixed_size.or(self.max),
             instances: self.instances.values().cloned().collect(),
         }
@@ -67,6 +72,7 @@ impl Cloud {
                 state: InstanceState::Attached,
                 launched_at: Some(now),
                 outdated: false,
+                warm: false,
             },
         );
         self.peak = self.peak.max(self.instances.len());
@@ -112,6 +118,8 @@ impl Cloud {
                 self.desired += u32::from(turn(instance, Detached, Attached))
             }
             Call::PreDrain { .. } => {}
+            Call::SuspendHealthChecks => self.health_checks = Some(HealthChecks::Suspended),
+            Call::ResumeHealthChecks => self.health_checks = Some(HealthChecks::Active),
             Call::Terminate { instance, shrink } => {
                 turn(instance, Detached, Terminating);
                 self.desired -= u32::from(turn(instance, Attached, Terminating) && *shrink);

@@ -1,10 +1,10 @@
 //! Roll-backs on a node that has little room, as seeds have found them.
 
+use shared::plan::BlockerCode;
 use std::cell::Cell;
 
 use kit::model::apply;
 use planner::fleet::Phase;
-use shared::plan::Intent;
 
 use crate::finds::HANGS;
 use crate::groups::MINUTE;
@@ -17,7 +17,6 @@ fn table(name: &str, cpu: f32, more: &str) -> String {
 }
 
 struct RolledBack {
-    world: World,
     leftovers: Vec<String>,
     /// The fewest replicas of `api` that served at any time.
     fewest: usize,
@@ -38,12 +37,12 @@ fn roll_back(first: &[String], second: &[String]) -> RolledBack {
         fleet.operation(id).unwrap().state().has_ended()
     });
     let leftovers = world.end_of(id).failure.unwrap().leftovers;
-    RolledBack { world, leftovers, fewest: fewest.get() }
+    RolledBack { leftovers, fewest: fewest.get() }
 }
 
 #[track_caller]
 fn fewest_in_a_whole_roll_back(first: &[String], second: &[String]) -> usize {
-    let RolledBack { leftovers, fewest, .. } = roll_back(first, second);
+    let RolledBack { leftovers, fewest } = roll_back(first, second);
     assert!(leftovers.is_empty(), "{leftovers:?}");
     fewest
 }
@@ -88,14 +87,43 @@ fn of_two_that_grow_the_one_that_frees_more_goes_first() {
     assert_eq!(fewest_in_a_whole_roll_back(&first, &second), 1);
 }
 
+#[track_caller]
+fn blocker_of(first: &[String], second: &[String]) -> BlockerCode {
+    let mut world = World::calm(1);
+    world.complete(apply(&first.concat()));
+    world.ask(apply(&second.concat())).unwrap().blockers.first().expect("it is not blocked").code
+}
+
 #[test]
-fn a_roll_back_that_has_no_room_keeps_to_the_budget_and_says_so() {
+fn a_plan_whose_roll_back_would_have_no_room_is_blocked_and_its_steps_are_not() {
     let api = |cpu, count| [table("api", cpu, &format!("{STOPS_FIRST}\nreplicas = {count}"))];
-    let RolledBack { mut world, leftovers, fewest } = roll_back(&api(1.0, 2), &api(4.0, 1));
-    assert_eq!(leftovers, ["room for api/1 on host-1", "room for api/2 on host-1"]);
-    assert_eq!(fewest, 1);
-    for count in [1, 2] {
-        world.complete(Intent::Scale { service: "api".parse().unwrap(), count });
-    }
-    assert_eq!(world.processes().count(), 2);
+    assert_eq!(blocker_of(&api(1.0, 2), &api(4.0, 1)), BlockerCode::NoRoomToRollBack);
+    assert_eq!(roll_back(&[table("api", 1.0, "")], &api(4.0, 1)).leftovers, [""; 0]);
+    assert_eq!(roll_back(&api(1.0, 1), &api(4.0, 1)).leftovers, [""; 0]);
+}
+
+#[test]
+fn a_plan_counts_on_no_room_that_is_freed_only_after_it_is_needed() {
+    let user = |count| table("site", 1.0, &format!("uses = [\"api\"]\nreplicas = {count}"));
+    let api = |count| table("api", 1.0, &format!("replicas = {count}"));
+    let changed = |count| format!("{}env.NEW = \"1\"\n{STOPS_FIRST}\n", user(count));
+    // `site` waits for `api`, which would wait for its room.
+    assert_eq!(
+        blocker_of(&[api(1), user(3) + STOPS_FIRST + "\n"], &[api(2), changed(2)]),
+        BlockerCode::NoRoom
+    );
+    let canary = |count, version| {
+        [table(
+            "api",
+            1.0,
+            &format!(
+                "replicas = {count}\nroute = \"api.test\"\nupdate.canary.traffic = \"10%\"\nenv.V = \"{version}\""
+            ),
+        )]
+    };
+    assert_eq!(blocker_of(&canary(4, 1), &canary(2, 2)), BlockerCode::NoRoomToSurge);
+
+    let mut world = World::calm(1);
+    world.complete(apply(&[api(2), user(2)].concat()));
+    world.complete(apply(&[api(1), user(3)].concat()));
 }

@@ -107,6 +107,14 @@ impl World {
                 "{instance} is terminated while its proxy is in service"
             );
         }
+        if let Call::Detach { instance } = call
+            && let Some(node) = self.node_of(instance)
+        {
+            assert!(
+                !(self.cloud.balanced && self.hosts[&node].is_edge),
+                "{instance} leaves its balancer while it serves"
+            );
+        }
         let outcome = self.cloud.take(call);
         let ending = self
             .cloud
@@ -121,7 +129,13 @@ impl World {
     }
 
     pub fn reboot(&mut self, node: NodeId, order: RebootId) {
+        let is_watched = self.cloud.health_checks == Some(shared::provider::HealthChecks::Active);
         let host = self.host(node);
+        assert!(
+            !(is_watched && host.name.starts_with("vm-")),
+            "its provider would replace {}",
+            host.name
+        );
         if host.facts.reboot.as_ref().is_none_or(|(last, _)| *last != order) {
             assert!(host.processes.is_empty(), "{} reboots while it runs a replica", host.name);
             (host.facts.reboot, host.facts.reboot_required) =

@@ -3,6 +3,7 @@
 //! `TIDEWALL_SEEDS=SEED` replays one with an account of all that happens.
 
 mod agents;
+mod auto_scaling;
 mod cloud;
 mod coordinators;
 mod ending;
@@ -25,6 +26,7 @@ mod proxy;
 mod proxying;
 mod restarts;
 mod restores;
+mod returns;
 mod seeds;
 mod upkeep;
 mod versions;

@@ -61,8 +61,12 @@ fn a_retreat_that_the_provider_holds_up_launches_no_stream_of_hosts() {
     world.begin(recycle("vm-1 vm-2"));
     world.until(|world| world.cloud.launch_count == 5 && world.state_of("vm-1").is_none());
     world.cloud.fault = Fault::BadImageAndNoAttaching;
-    world.pass(30 * MINUTE);
+    world.pass(4 * MINUTE);
     assert!(world.cloud.launch_count < 8, "{}", world.cloud.launch_count);
+    // Once it gives up attaching, the one host that it lacks is tried once in each deadline.
+    let earlier = world.cloud.launch_count;
+    world.pass(30 * MINUTE);
+    assert!(world.cloud.launch_count - earlier <= 15, "{}", world.cloud.launch_count);
 }
 
 #[test]

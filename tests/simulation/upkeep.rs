@@ -14,7 +14,7 @@ use crate::world::World;
 
 /// Runs it once undisturbed, then once for each of its commits, killing the coordinator after that
 /// one, and last killing it after every other commit.
-fn with_a_kill_after_every_step(set_up: impl Fn() -> World, run: impl Fn(&mut World)) {
+pub fn with_a_kill_after_every_step(set_up: impl Fn() -> World, run: impl Fn(&mut World)) {
     let mut world = set_up();
     let first = world.commit_count + 1;
     run(&mut world);

@@ -4,6 +4,7 @@ use planner::rollout::Transfer;
 use shared::ids::NodeId;
 use shared::volume::VolumeId;
 use shared::wire::workload::Copied;
+use shared::wire::workload::{CopyOrder, ReadGrant, Source};
 
 use crate::hosts::Process;
 use crate::world::{Happening, World};
@@ -74,17 +75,25 @@ impl World {
     }
 
     fn read_source(&self, transfer: &Transfer) -> Option<Vec<u64>> {
-        let source = self.hosts.get(&transfer.from.id).filter(|host| host.answers())?;
-        transfer.volumes.iter().map(|(folder, _)| source.volumes.get(folder).copied()).collect()
+        let read =
+            |order: &CopyOrder| {
+                let Source::Node { node, volume, .. } = &order.source else { return None };
+                let source = self.hosts.get(node).filter(|host| host.answers())?;
+                let grant = ReadGrant { volume: volume.clone(), reader: transfer.to.id };
+                source.volumes.get(volume).copied().filter(|_| {
+                    source.wanted.as_ref().is_some_and(|set| set.grants.contains(&grant))
+                })
+            };
+        transfer.orders.iter().map(read).collect()
     }
 
     fn write_target(&mut self, transfer: &Transfer, writes: Vec<u64>) -> Result<Copied, &str> {
         self.check_room(transfer.to.id).map_err(|_| "disk full")?;
         let target =
             Some(self.host(transfer.to.id)).filter(|it| it.answers()).ok_or("timed out")?;
-        for ((_, copy), write) in transfer.volumes.iter().zip(writes) {
+        for (CopyOrder { copy, epoch, .. }, write) in transfer.orders.iter().zip(writes) {
             let set = target.wanted.as_ref().ok_or("no orders yet")?;
-            set.admit_copy(copy, transfer.epoch).map_err(|_| "refused")?;
+            set.admit_copy(copy, *epoch).map_err(|_| "refused")?;
             target.volumes.insert(copy.clone(), write);
         }
         Ok(Copied::default())

@@ -162,7 +162,12 @@ impl World {
             labels: Default::default(),
         };
         let now = self.clock();
-        let token = JoinToken { secret, grant, expires_at: now.wall + Period::seconds(1) };
+        let token = JoinToken {
+            created_by: String::new(),
+            secret,
+            grant,
+            expires_at: now.wall + Period::seconds(1),
+        };
         self.engine.add_join_token(token, now).unwrap();
         // Few ports, so that one given out too early is soon given out again.
         let port_range = "20000-20023".parse().unwrap();

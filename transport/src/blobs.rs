@@ -92,6 +92,17 @@ impl Blobs {
         fs::metadata(self.path(digest)).and_then(|file| file.modified()).ok()
     }
 
+    /// One that no longer has its digest is removed, so that it is sent again. This may block.
+    pub fn verify(&self, digest: Digest) -> anyhow::Result<PathBuf> {
+        let (path, mut hasher) = (self.path(digest), Hasher::default());
+        std::io::copy(&mut fs::File::open(&path)?, &mut hasher)?;
+        if hasher.finish() != digest {
+            self.remove(digest);
+            anyhow::bail!("{} was damaged, and is fetched again", path.display());
+        }
+        Ok(path)
+    }
+
     pub fn remove(&self, digest: Digest) {
         if let Err(error) = fs::remove_file(self.path(digest)) {
             tracing::warn!("cannot remove {}: {error}", self.path(digest).display());

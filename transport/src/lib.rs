@@ -15,6 +15,7 @@ pub mod limits;
 pub mod live;
 pub mod metrics;
 mod openapi;
+pub mod registry_login;
 pub mod routes;
 pub mod server;
 pub mod site_certificate;

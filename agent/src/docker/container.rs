@@ -1,5 +1,8 @@
 //! The agent's side of a container: creating it, finding it, and making sure that it is gone.
 
+use super::image_volumes;
+use nix::sys::resource::{Resource, getrlimit};
+use shared::volume::MountPath;
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::IpAddr;
@@ -28,6 +31,9 @@ pub struct Handle {
     pub name: String,
     pub(super) stop_grace: Period,
     pub(super) memory_limit: Option<Size>,
+    /// False from the first release, which mounts no volume of the image by name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) keeps_volumes: bool,
 }
 
 /// Written by the attendant once the container runs.
@@ -52,7 +58,7 @@ impl Handle {
         disk::load(&dir.join(HANDLE_FILE)).ok().flatten()
     }
 
-    /// Also the volumes that its image made for it.
+    /// Also its `scratch` volumes.
     pub(super) async fn remove(&self, docker: &Docker) -> anyhow::Result<()> {
         let path = format!("/containers/{}?force=1&v=1", self.name);
         docker.find(docker.request(Method::DELETE, &path)).await.map(drop)
@@ -78,9 +84,11 @@ pub(super) fn holds(container: &str, pid: u32) -> bool {
 pub struct Recipe<'a> {
     pub replica: &'a WantedReplica,
     pub container: &'a WantedContainer,
-    pub image_id: String,
+    /// As Docker describes it.
+    pub image: &'a Value,
     pub env: BTreeMap<String, String>,
     pub binds: Vec<Bind>,
+    pub image_volumes: BTreeMap<MountPath, String>,
 }
 
 impl Recipe<'_> {
@@ -93,9 +101,19 @@ impl Recipe<'_> {
         };
         let mount = |bind: &Bind| json!({ "Type": "bind", "Source": bind.source, "Target": bind.at, "ReadOnly": bind.read_only });
         let limits = replica.limits;
+        // Docker drops the image's command with its entry point, which would leave nothing to run.
+        let command = match (&replica.command[..], container.entrypoint.as_deref()) {
+            ([], Some([])) => self.image["Config"]["Cmd"].clone(),
+            ([], _) => Value::Null,
+            (command, _) => json!(command),
+        };
+        // Docker's own default may be as low as 1,024.
+        let files = getrlimit(Resource::RLIMIT_NOFILE)
+            .ok()
+            .map(|(soft, hard)| [json!({ "Name": "nofile", "Soft": soft, "Hard": hard })]);
         json!({
-            "Image": self.image_id,
-            "Cmd": Some(&replica.command).filter(|command| !command.is_empty()),
+            "Image": self.image["Id"],
+            "Cmd": command,
             // To Docker an empty list is no entry point given, and one empty word is none at all.
             "Entrypoint": container.entrypoint.as_ref().map(|words| match &words[..] {
                 [] => json!([""]),
@@ -110,7 +128,8 @@ impl Recipe<'_> {
             "HostConfig": {
                 "NetworkMode": "bridge",
                 "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
-                "Mounts": self.binds.iter().map(mount).collect::<Vec<_>>(),
+                "Mounts": self.binds.iter().map(mount).chain(image_volumes::as_mounts(&self.image_volumes)).collect::<Vec<_>>(),
+                "Ulimits": files,
                 "Init": container.init,
                 // The keeper has the log, within its bounds and without the secrets.
                 "LogConfig": { "Type": "none" },
@@ -130,6 +149,7 @@ impl Recipe<'_> {
             name: format!("tidewall-{}", self.replica.id),
             stop_grace: self.replica.stop_grace,
             memory_limit: self.replica.limits.memory,
+            keeps_volumes: true,
         };
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
@@ -156,7 +176,11 @@ pub async fn reap(dir: &Path) {
     let (Some(handle), running) = (Handle::in_folder(dir), Running::in_folder(dir)) else { return };
     let _ = fs::remove_file(dir.join(CAUSE_FILE));
     loop {
-        match async { handle.remove(&Docker::new(&handle.socket)?).await }.await {
+        let removed = async {
+            image_volumes::hold(dir).await?;
+            handle.remove(&Docker::new(&handle.socket)?).await
+        };
+        match removed.await {
             Ok(()) => break drop(fs::remove_file(dir.join(HANDLE_FILE))),
             Err(_) if !running.as_ref().is_some_and(Running::is_alive) => break,
             Err(error) => tracing::warn!("cannot remove the container {}: {error:#}", handle.name),

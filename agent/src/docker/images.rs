@@ -101,11 +101,16 @@ impl Images {
             (Image::Registry { name, login, .. }, _) => {
                 let login =
                     login.as_ref().map(|secret| crate::provisions::text_of(secrets, secret));
-                pull(&docker, &reference, name, login.transpose()?).await?;
+                let login = match login.transpose()? {
+                    Some(login) => Some(login.to_owned()),
+                    None => transport::registry_login::find(name).await,
+                };
+                pull(&docker, &reference, name, login.as_deref()).await?;
                 reference.clone()
             }
             (_, archive) => {
-                let archive = self.blobs.path(archive.context("it has no artifact")?);
+                let (blobs, archive) = (self.blobs.clone(), archive.context("it has no artifact")?);
+                let archive = tokio::task::spawn_blocking(move || blobs.verify(archive)).await??;
                 let known = names(&docker).await?;
                 let name = load(&docker, &archive, &reference).await?;
                 brought_name = Some(name.clone()).filter(|name| !known.contains(name));

@@ -7,6 +7,7 @@ pub mod attendant;
 pub mod container;
 mod engine;
 pub(crate) mod exec;
+pub(crate) mod image_volumes;
 mod images;
 
 use std::net::IpAddr;
@@ -18,4 +19,16 @@ pub use images::{Images, Receipt};
 pub fn bridge_address() -> Option<IpAddr> {
     let bridge = nix::ifaddrs::getifaddrs().ok()?.filter(|it| it.interface_name == "docker0");
     bridge.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip().into())).next()
+}
+
+/// This host's, as images name it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "x86" => "386",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        "loongarch64" => "loong64",
+        same => same,
+    }
 }

@@ -115,7 +115,7 @@ pub async fn run(
         }
         None => on_pipes(&mut command)?,
     };
-    let pid = match command.args(arguments).spawn() {
+    let pid = match keeper::beside(dir, launch.unit.is_some(), || command.args(arguments).spawn()) {
         Ok(child) => child.id(),
         Err(error) => {
             let line_end = if request.terminal.is_some() { "\r\n" } else { "\n" };

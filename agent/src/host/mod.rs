@@ -21,7 +21,8 @@ pub struct Lookout {
     shares_host: bool,
     docker_socket: PathBuf,
     haproxy: Option<PathBuf>,
-    is_on_loopback: bool,
+    address: std::net::IpAddr,
+    has_firewall: bool,
     reporter: Reporter,
 }
 
@@ -33,9 +34,13 @@ impl Lookout {
             shares_host: settings.shares_host,
             docker_socket: settings.docker_socket.clone(),
             haproxy: settings.haproxy.clone(),
-            is_on_loopback: address.is_loopback(),
+            address,
+            has_firewall: settings.keepers == crate::keeper::Keepers::Units,
             reporter,
         };
+        lookout
+            .reporter
+            .edit_host(|host| host.architecture = Some(crate::docker::architecture().into()));
         lookout.look(true);
         lookout
     }
@@ -51,8 +56,14 @@ impl Lookout {
                     .is_none()
                     .then(|| "it is not installed".into());
             }
-            if scans && has_docker && self.is_on_loopback {
+            if scans && has_docker && self.address.is_loopback() {
                 host.container_gateway = crate::docker::bridge_address();
+            }
+            if scans || host.rsync_problem.is_some() {
+                host.rsync_problem = crate::transfer::rsync::problem();
+            }
+            if scans && self.has_firewall {
+                host.firewall_sources = crate::firewall::sources(self.address);
             }
             host.reboot_required = self.reboot_required_file.exists();
             programs.into_iter().for_each(|programs| host.vital_programs = programs);

@@ -194,6 +194,7 @@ pub async fn collect(dir: &Path) -> Ending {
 pub fn release(dir: &Path) {
     if let Ok(Some(launch)) = disk::load::<Launch>(&dir.join(LAUNCH_FILE)) {
         launch.confinement.remove();
+        launch.unit.into_iter().for_each(|_| super::unit::forget(dir));
     }
 }
 

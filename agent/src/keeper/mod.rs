@@ -3,6 +3,7 @@
 //! The two share a folder. The keeper holds its lock for as long as any process of the program's
 //! tree lives, which is how a new agent finds it.
 
+mod beside;
 mod handle;
 pub mod log;
 mod process;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Context;
+pub use beside::{ProcessGroup, beside};
 pub use handle::{Kept, ProcessHandle, collect, release, start, strays};
 pub use process::main;
 use serde::{Deserialize, Serialize};
@@ -21,7 +23,7 @@ use shared::signal::StopSignal;
 use shared::units::Period;
 use shared::wire::replica::Cause;
 pub use tree::{boot_id, cpu_time, descendants, is_suspended, signal_descendants, signal_session};
-pub use unit::{Keepers, Unit};
+pub use unit::{Keepers, Unit, reveal};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
 pub const COMMAND: &str = "keeper";

@@ -1,7 +1,9 @@
 //! Keepers as systemd units, outside the agent's own. The unit files are in systemd/.
 
+use shared::volume::HostPath;
 use std::io::Write;
 use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
@@ -58,6 +60,36 @@ impl Unit {
         );
         Ok(())
     }
+}
+
+fn drop_ins(dir: &Path) -> PathBuf {
+    Path::new("/run/systemd/system").join(Unit::Replica.name(dir) + ".d")
+}
+
+/// A replica has temporary folders of its own, which would hide a `host_path` among the host's.
+pub fn reveal<'a>(
+    dir: &Path,
+    host_paths: impl Iterator<Item = &'a HostPath>,
+) -> anyhow::Result<()> {
+    let is_hidden = |path: &&HostPath| {
+        ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|it| Path::new(path.as_str()).starts_with(it))
+    };
+    let bind = |path: &HostPath| {
+        format!(
+            "BindPaths=\"{}\"\n",
+            path.as_str().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%")
+        )
+    };
+    let lines: String = host_paths.filter(is_hidden).map(bind).collect();
+    if !lines.is_empty() {
+        std::fs::create_dir_all(drop_ins(dir))?;
+        std::fs::write(drop_ins(dir).join("host-paths.conf"), format!("[Service]\n{lines}"))?;
+    }
+    Ok(())
+}
+
+pub(super) fn forget(dir: &Path) {
+    let _ = std::fs::remove_dir_all(drop_ins(dir));
 }
 
 /// Repeats a line of HAProxy's on standard output, with the mark by which the journal takes its level.

@@ -1,5 +1,7 @@
 //! Prepares a replica's folder and starts its keeper.
 
+use crate::docker::image_volumes;
+use shared::digest::Digest;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::net::TcpListener;
@@ -46,6 +48,27 @@ pub struct Facilities {
     pub next_call: watch::Receiver<tokio::time::Instant>,
     /// The set in force.
     pub wanted: watch::Sender<Option<Arc<WantedSet>>>,
+}
+
+impl Facilities {
+    pub(super) fn report_image_volumes(&self) {
+        let all = image_volumes::list(&self.state_dir);
+        self.reporter.edit_host(|host| host.image_volumes = all);
+    }
+
+    /// Keeps what the replicas that have gone had in their images' volumes.
+    pub(super) async fn collect_image_volumes(&self) {
+        let is_gone = |id| {
+            let is_unwanted = self
+                .wanted
+                .borrow()
+                .as_ref()
+                .is_some_and(|set| set.replicas.iter().all(|it| it.id != id));
+            is_unwanted && !super::replica_dir(&self.state_dir, id).exists()
+        };
+        image_volumes::collect(&self.state_dir, &self.images, is_gone).await;
+        self.report_image_volumes();
+    }
 }
 
 /// For a service that is down, it is not worth waiting longer.
@@ -146,9 +169,11 @@ async fn of_process(
     let Facilities { state_dir, blobs, cgroups, keepers, .. } = facilities.clone();
     let prepare = move || {
         let (account, folder) = (Account::of(&replica, keepers)?, working_folder(&dir));
-        let artifact = replica.artifact.map(|digest| blobs.path(digest));
-        prepare(&dir, artifact.as_deref(), account.as_ref())?;
+        prepare(&dir, replica.artifact.map(|digest| (&blobs, digest)), account.as_ref())?;
         crate::volumes::mount(&state_dir, &replica, &folder, account.as_ref())?;
+        if account.is_some() {
+            keeper::reveal(&dir, replica.volumes.values().filter_map(|it| it.host_path.as_ref()))?;
+        }
         accounts::with_rights_of(account.as_ref(), || provisions::place_files(&replica, &folder))?;
         Ok(Launch {
             command: replica.command.clone(),
@@ -174,14 +199,21 @@ async fn of_container(
     facilities: &Facilities,
 ) -> anyhow::Result<Launch> {
     let docker = facilities.images.docker()?;
-    let image = docker.inspect("images", &image_id).await?.unwrap_or_default();
+    let image = docker.inspect("images", &image_id).await?.context("its image is gone")?;
     let user =
         container.user.as_ref().map(|user| user.as_str()).or(image["Config"]["User"].as_str());
     let mut binds =
         crate::volumes::binds(&facilities.state_dir, replica, user.unwrap_or_default())?;
     binds.extend(provisions::bind_files(replica, dir)?);
     let env = provisions::environment(replica)?;
-    Recipe { replica, container, image_id, env, binds }.create(&docker, dir).await?;
+    image_volumes::hold(dir).await?;
+    let image_volumes = image_volumes::name(&facilities.state_dir, replica, &image)?;
+    if !image_volumes.is_empty() {
+        facilities.report_image_volumes();
+    }
+    Recipe { replica, container, image: &image, env, binds, image_volumes }
+        .create(&docker, dir)
+        .await?;
     Ok(Launch {
         // In the keeper this is its own binary, even once an upgrade has replaced that.
         command: ["/proc/self/exe", attendant::COMMAND, "."].map(String::from).into(),
@@ -198,7 +230,11 @@ async fn of_container(
 }
 
 /// Each replica gets its own copy, so that what one writes no other sees.
-fn prepare(dir: &Path, artifact: Option<&Path>, account: Option<&Account>) -> anyhow::Result<()> {
+fn prepare(
+    dir: &Path,
+    artifact: Option<(&Blobs, Digest)>,
+    account: Option<&Account>,
+) -> anyhow::Result<()> {
     let (folder, marker, boot) = (working_folder(dir), dir.join(UNPACKED_FILE), keeper::boot_id());
     if fs::read_to_string(&marker).is_ok_and(|unpacked| unpacked == boot) && folder.is_dir() {
         return Ok(());
@@ -210,8 +246,11 @@ fn prepare(dir: &Path, artifact: Option<&Path>, account: Option<&Account>) -> an
         account.let_through(dir)?;
         dir.ancestors().skip(1).take(2).try_for_each(accounts::make_passable)?;
     }
-    if let Some(artifact) = artifact {
-        let artifact = File::open(artifact).context("cannot open the artifact")?;
+    if let Some((blobs, digest)) = artifact {
+        let artifact = blobs
+            .verify(digest)
+            .and_then(|path| Ok(File::open(path)?))
+            .context("cannot open the artifact")?;
         accounts::with_rights_of(account, || unpack(artifact, &folder))
             .context("cannot unpack the artifact")?;
     }

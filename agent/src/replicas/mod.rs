@@ -6,6 +6,7 @@ mod listener;
 mod probe;
 pub mod supervisor;
 
+use crate::firewall;
 use shared::wire::replica::Restart;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -96,6 +97,8 @@ pub struct Replicas {
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     is_log_sweep_due: bool,
+    /// Only an installed host has one.
+    firewall: Option<firewall::Table>,
     prober: Prober,
     reboot_order: watch::Sender<Option<RebootId>>,
     started: Instant,
@@ -112,6 +115,12 @@ fn remember(dir: &Path, history: &History) {
     let survives = if history.spent { Survives::PowerLoss } else { Survives::Crash };
     if let Err(error) = disk::save(&dir.join(HISTORY_FILE), history, survives) {
         tracing::warn!("{error:#}");
+    }
+}
+
+async fn hold_image_volumes(dir: &Path) {
+    if let Err(error) = crate::docker::image_volumes::hold(dir).await {
+        tracing::warn!("cannot look for volumes of the container in {}: {error:#}", dir.display());
     }
 }
 
@@ -134,6 +143,7 @@ impl Replicas {
             let Ok(id) = entry.file_name().to_string_lossy().parse() else { continue };
             let dir = entry.path();
             let history = disk::load(&dir.join(HISTORY_FILE)).ok().flatten().unwrap_or_default();
+            hold_image_volumes(&dir).await;
             let since = Timestamp::default();
             let stray = strays.remove(&dir).inspect(|kept| {
                 tracing::warn!(
@@ -163,6 +173,7 @@ impl Replicas {
             );
             None
         });
+        facilities.report_image_volumes();
         let (prober, started) = (Prober::new(keepers)?, Instant::now());
         let mut actor = Self {
             supervisor,
@@ -170,6 +181,7 @@ impl Replicas {
             facilities,
             purges: Vec::new(),
             is_log_sweep_due: false,
+            firewall: (keepers == keeper::Keepers::Units).then(|| firewall::Table::new(reporter)),
             prober,
             reboot_order,
             started,
@@ -196,6 +208,7 @@ impl Replicas {
         let leaving = before.iter().flat_map(|it| &it.replicas).filter(|it| !ids.contains(&it.id));
         leaving.filter(|it| it.restart == Restart::Always).for_each(|it| archive::label(dir, it));
         volumes::arrange(dir, &set.moved_volumes);
+        self.firewall.iter_mut().for_each(|table| table.follow(&set));
         self.purges.clone_from(&set.purge);
         self.facilities.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
         if !self.purges.is_empty() {
@@ -213,6 +226,7 @@ impl Replicas {
             volumes::discard(&self.facilities.state_dir, &self.purges),
             self.facilities.state_dir.clone(),
         );
+        self.facilities.report_image_volumes();
         let emptied = tokio::task::spawn_blocking(move || volumes::empty_trash(&dir));
         ctx.spawn(emptied.into_actor(self).map(move |emptied, actor, _| {
             let failure = emptied.unwrap_or_else(|error| Err(error.into())).err();
@@ -260,10 +274,12 @@ impl Replicas {
                 }
                 self.sweep_logs_soon(ctx);
                 let dir = replica_dir(&self.facilities.state_dir, id);
+                let facilities = self.facilities.clone();
                 let removal = async move {
                     // One that was created and never started has had no keeper to end.
                     crate::docker::container::reap(&dir).await;
                     let _ = tokio::task::spawn_blocking(move || launch::remove(&dir)).await;
+                    actix::spawn(async move { facilities.collect_image_volumes().await });
                     Event::Removed { id }
                 };
                 self.later(removal, ctx);
@@ -288,7 +304,11 @@ impl Replicas {
                 actor.await_end(id, ctx);
                 actor.feed(Event::Launched { id, pid }, ctx);
             }
-            Err(trouble) => actor.feed(Event::Ended { id, trouble }, ctx),
+            Err(trouble) => {
+                // Its artifact may have turned out to be gone, or damaged.
+                actor.feed(Event::Blobs(actor.facilities.blobs.list()), ctx);
+                actor.feed(Event::Ended { id, trouble }, ctx);
+            }
         }));
     }
 
@@ -369,6 +389,15 @@ impl Replicas {
         self.sweep_logs_soon(ctx);
         self.sweep_artifacts(ctx);
         ballast::refill(&self.facilities.state_dir);
+        // For what failed while Docker was down.
+        let (facilities, running) =
+            (self.facilities.clone(), Vec::from_iter(self.runs.keys().copied()));
+        actix::spawn(async move {
+            for id in running {
+                hold_image_volumes(&replica_dir(&facilities.state_dir, id)).await;
+            }
+            facilities.collect_image_volumes().await;
+        });
         if self.facilities.reporter.current().host.purge_problem.is_some() {
             self.purge(ctx);
         }
@@ -380,6 +409,11 @@ impl Actor for Replicas {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        if self.firewall.is_some() {
+            ctx.run_interval(firewall::CHECK_INTERVAL, |actor, _| {
+                actor.firewall.iter().for_each(firewall::Table::mend)
+            });
+        }
         if let Some(interval) = transport::systemd::watchdog_interval() {
             ctx.run_interval(interval, |_, _| transport::systemd::alive());
         }

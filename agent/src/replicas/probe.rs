@@ -1,11 +1,10 @@
 //! One health check of one replica.
 
+use crate::keeper::{self, ProcessGroup};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 use shared::route::RequestPath;
 use shared::service::StatusRange;
 use shared::text::quoted;
@@ -117,10 +116,7 @@ impl Prober {
                     Some(container) => {
                         run_in(&container, command).await.map_err(|error| format!("{error:#}"))
                     }
-                    None => {
-                        run(command, replica, &super::launch::working_folder(dir), self.keepers)
-                            .await
-                    }
+                    None => run(command, replica, dir, self.keepers).await,
                 },
             }
         };
@@ -161,17 +157,6 @@ fn not_listening(address: SocketAddr, why: impl std::fmt::Display) -> String {
     format!("cannot connect to its HOST and PORT, {address}: {why}")
 }
 
-/// Ends a check's whole process group, also when the check is dropped at its timeout.
-struct Group(Option<u32>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        if let Some(leader) = self.0 {
-            let _ = killpg(Pid::from_raw(leader as i32), Signal::SIGKILL);
-        }
-    }
-}
-
 async fn run_in(container: &Handle, command: &[String]) -> anyhow::Result<()> {
     let code = crate::docker::exec::run_unattended(container, command).await?;
     anyhow::ensure!(code == 0, "{} ended with status {code}", quoted(&command.join(" ")));
@@ -181,9 +166,10 @@ async fn run_in(container: &Handle, command: &[String]) -> anyhow::Result<()> {
 async fn run(
     command: &[String],
     replica: &WantedReplica,
-    folder: &Path,
+    dir: &Path,
     keepers: Keepers,
 ) -> Result<(), String> {
+    let folder = &super::launch::working_folder(dir);
     let (program, arguments) = command.split_first().ok_or("the check's command is empty")?;
     let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
     let mut check = tokio::process::Command::new(program);
@@ -191,15 +177,15 @@ async fn run(
     if let Some(account) = Account::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
         account.assume(check.as_std_mut(), folder);
     }
-    let mut child = check
+    check
         .envs(crate::provisions::environment(replica).map_err(|error| format!("{error:#}"))?)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
-        .process_group(0)
-        .spawn()
-        .map_err(cannot_run)?;
-    let _group = Group(child.id());
+        .process_group(0);
+    let mut child =
+        keeper::beside(dir, keepers == Keepers::Units, || check.spawn()).map_err(cannot_run)?;
+    let _group = ProcessGroup(child.id());
     let status = child.wait().await.map_err(cannot_run)?;
     if status.success() { Ok(()) } else { Err(format!("{} ended with {status}", quoted(program))) }
 }

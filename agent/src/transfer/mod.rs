@@ -1,18 +1,23 @@
-//! Copies a volume to another node, sending only what differs. The coordinator joins three calls:
+//! Copies a volume with rsync, from agent to agent.
 //!
-//! the target's sums → the source's changes → the target, which applies them and reads all back
+//! the target's rsync → its carrier → TLS → the source's agent, if it has a grant → the source's rsync
+//!
+//! Each agent writes its own rsync's command line, so neither can ask the other for another folder.
 
-mod frames;
-mod pipe;
-mod receive;
-mod scan;
+pub mod carrier;
+pub(crate) mod rsync;
+pub(crate) mod source;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError};
 
-use actix_web::HttpResponse;
-use actix_web::web::{self, Data, Json, Payload, Query};
-use anyhow::ensure;
-use shared::wire::workload::{Copied, VolumeQuery};
+use actix_web::web::{self, Data, Json};
+use anyhow::Context;
+use shared::volume::VolumeId;
+use shared::wire::replica::WantedSet;
+use shared::wire::workload::{Copied, CopyOrder, Source};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
 use transport::server::Answer;
@@ -20,129 +25,62 @@ use transport::server::Answer;
 use crate::api::Shared;
 use crate::volumes;
 
-/// A copy that was cut off may still be writing when the next one begins.
-static WRITING: Mutex<()> = Mutex::const_new(());
-
-pub async fn sums(shared: Data<Shared>, Query(query): Query<VolumeQuery>) -> HttpResponse {
-    drop(WRITING.lock().await);
-    let folder = volumes::folder_of(&shared.dir, &query.volume);
-    pipe::respond(move |out| scan::write_sums(&folder, out))
+/// Passes over one copy go in the order of their arrival, so that one which was given up never follows the last.
+fn turn_of(copy: &VolumeId) -> Arc<Mutex<()>> {
+    static TURNS: std::sync::Mutex<BTreeMap<VolumeId, Arc<Mutex<()>>>> =
+        std::sync::Mutex::new(BTreeMap::new());
+    let mut turns = TURNS.lock().unwrap_or_else(PoisonError::into_inner);
+    turns.retain(|_, turn| Arc::strong_count(turn) > 1);
+    turns.entry(copy.clone()).or_default().clone()
 }
 
-pub async fn changes(
-    shared: Data<Shared>,
-    Query(query): Query<VolumeQuery>,
-    body: Payload,
-) -> Answer<HttpResponse> {
-    let theirs = pipe::consume(body, |input| scan::read_sums(input)).await;
-    let theirs = theirs.map_err(|error| Problem::new(ProblemCode::BadRequest, error))?;
-    let folder = volumes::folder_of(&shared.dir, &query.volume);
-    Ok(pipe::respond(move |out| {
-        ensure!(folder.exists(), "the source has no folder {}", folder.display());
-        scan::write_changes(&folder, &theirs, out)
-    }))
+/// rsync is given the lock, and so holds it also if it outlives its agent.
+fn create_and_lock(state_dir: &Path, copy: &VolumeId) -> anyhow::Result<(File, PathBuf)> {
+    let folder = volumes::create(state_dir, copy)?;
+    let lock = File::open(&folder).and_then(|file| file.lock().map(|()| file));
+    Ok((lock.with_context(|| format!("cannot lock {}", folder.display()))?, folder))
 }
 
-pub async fn put(
+pub(crate) async fn copy(
     shared: Data<Shared>,
-    Query(query): Query<VolumeQuery>,
-    body: Payload,
+    Json(order): Json<CopyOrder>,
 ) -> Answer<Json<Copied>> {
-    let turn = WRITING.lock().await;
-    let folder = unused_folder(&shared, query).await?;
-    let copied = pipe::consume(body, move |input| {
-        let _turn = turn;
-        receive::apply(&folder, input)
-    });
-    Ok(Json(copied.await.map_err(|error| Problem::new(ProblemCode::Storage, error))?))
-}
+    let _turn = turn_of(&order.copy).lock_owned().await;
+    let admit = |set: &Option<Arc<WantedSet>>| {
+        let set = set
+            .as_ref()
+            .ok_or_else(|| Problem::new(ProblemCode::Unavailable, "the node has no orders yet"))?;
+        set.admit_copy(&order.copy, order.epoch)
+    };
+    let mut wanted = shared.wanted.clone();
+    admit(&wanted.borrow())?;
 
-async fn unused_folder(shared: &Shared, query: VolumeQuery) -> Result<PathBuf, Problem> {
-    let (VolumeQuery { volume: id, epoch }, set) = (query, shared.wanted.borrow().clone());
-    set.ok_or_else(|| Problem::new(ProblemCode::Unavailable, "the node has no orders yet"))?
-        .admit_copy(&id, epoch)?;
-    let dir = shared.dir.clone();
-    let created = web::block(move || volumes::create(&dir, &id)).await;
-    created.map_err(Into::into).flatten().map_err(|error| Problem::new(ProblemCode::Storage, error))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-    use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-    use std::path::Path;
-
-    use super::frames::CHUNK_BYTES;
-    use super::{receive, scan};
-
-    fn changes(from: &Path, to: &Path) -> Vec<u8> {
-        let (mut sums, mut changes) = (Vec::new(), Vec::new());
-        scan::write_sums(to, &mut sums).unwrap();
-        scan::write_changes(from, &scan::read_sums(&mut &sums[..]).unwrap(), &mut changes).unwrap();
-        changes
-    }
-
-    #[test]
-    fn a_second_pass_sends_only_what_changed_and_leaves_an_equal_tree() {
-        let [from, to, outside] = [(); 3].map(|()| tempfile::tempdir().unwrap());
-        let (from, to, outside) = (from.path(), to.path(), outside.path());
-        let copy = || receive::apply(to, &mut &changes(from, to)[..]).unwrap().sent.0 as usize;
-        let mut big = vec![7; 3 * CHUNK_BYTES + 5];
-        fs::write(from.join("big"), &big).unwrap();
-        fs::File::create(from.join("sparse")).unwrap().set_len(50 << 20).unwrap();
-        fs::create_dir_all(from.join("gone/deep")).unwrap();
-        symlink(outside, from.join("turns")).unwrap();
-        assert_eq!(copy(), big.len());
-        assert!(fs::metadata(to.join("sparse")).unwrap().blocks() < 100);
-
-        big[CHUNK_BYTES..2 * CHUNK_BYTES].fill(0);
-        fs::write(from.join("big"), &big).unwrap();
-        fs::set_permissions(from.join("big"), fs::Permissions::from_mode(0o440)).unwrap();
-        fs::remove_dir_all(from.join("gone")).unwrap();
-        fs::remove_file(from.join("turns")).unwrap();
-        fs::create_dir(from.join("turns")).unwrap();
-        fs::write(from.join("turns/a\nb"), "xy").unwrap();
-        assert_eq!(copy(), CHUNK_BYTES + 2);
-        assert_eq!(fs::read(to.join("big")).unwrap(), big);
-        let facts =
-            |root: &Path| fs::metadata(root.join("big")).map(|it| (it.mode(), it.mtime_nsec()));
-        assert_eq!(facts(to).unwrap(), facts(from).unwrap());
-        assert!(!to.join("gone").exists() && to.join("turns/a\nb").exists());
-        assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
-    }
-
-    #[test]
-    fn any_stream_gives_an_error_or_a_copy_and_writes_only_in_the_volume() {
-        let [from, outer] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        fs::create_dir(from.path().join("folder")).unwrap();
-        fs::write(from.path().join("folder/file"), "precious").unwrap();
-        symlink("..", from.path().join("link")).unwrap();
-        let (to, mut sums) = (outer.path().join("volume"), Vec::new());
-        scan::write_sums(from.path(), &mut sums).unwrap();
-        fs::create_dir(&to).unwrap();
-        kit::mutation::feed(&[sums], 3000, |mut sums| scan::read_sums(&mut sums).is_ok());
-        kit::mutation::feed(&[changes(from.path(), &to)], 1000, |mut stream| {
-            let is_taken = receive::apply(&to, &mut stream).is_ok();
-            assert_eq!(fs::read_dir(outer.path()).unwrap().count(), 1);
-            transport::disk::remove_tree(&to).and_then(|()| Ok(fs::create_dir(&to)?)).unwrap();
-            is_taken
-        });
-        let endless = &mut std::io::BufReader::new(std::io::repeat(b' '));
-        assert!(receive::apply(&to, endless).is_err() && scan::read_sums(endless).is_err());
-    }
-
-    #[test]
-    fn a_stream_that_is_cut_damaged_or_leads_outside_is_refused() {
-        let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        fs::write(from.path().join("zz"), "precious").unwrap();
-        let whole = String::from_utf8(changes(from.path(), to.path())).unwrap();
-        let refusal = |stream: &str| {
-            format!("{:#}", receive::apply(to.path(), &mut stream.as_bytes()).unwrap_err())
+    let work = async {
+        let (dir, id) = (shared.dir.clone(), order.copy.clone());
+        let prepared = web::block(move || create_and_lock(&dir, &id)).await;
+        let (lock, folder) = prepared.map_err(Into::into).flatten().map_err(rsync::cannot_store)?;
+        let mut command = rsync::command();
+        match &order.source {
+            Source::Folder(path) if !Path::new(path.as_str()).is_dir() => {
+                return Err(Problem::new(
+                    ProblemCode::NotFound,
+                    format_args!("the host has no folder {path}"),
+                ));
+            }
+            Source::Folder(path) if folder.starts_with(path.as_str()) => {
+                return Err(Problem::new(
+                    ProblemCode::BadRequest,
+                    format_args!("{path} holds the agent's own volumes"),
+                ));
+            }
+            Source::Folder(path) => command.arg(format!("{path}/")),
+            Source::Node { .. } => carrier::carry(&mut command, &shared.dir, &order.source),
         };
-        assert!(refusal(&whole[..whole.rfind("{\"end").unwrap()]).contains("cut off"));
-        assert!(
-            refusal(&whole.replace("precious", "precioux")).contains("differs from the source")
-        );
-        assert!(refusal(&whole.replace("\"7a7a\"", "\"2e2e2f7a\"")).contains("outside"));
+        command.stdin(lock);
+        rsync::copy(command, &folder, order.pass).await
+    };
+    tokio::select! {
+    copied = work => Ok(Json(copied?)),
+    _ = wanted.wait_for(|set| admit(set).is_err()) => Err(Problem::new(ProblemCode::Conflict, "the copy was called off").into()),
     }
 }

@@ -1,5 +1,9 @@
 //! The checks that call other hosts: the coordinator, and from an edge the workers.
 
+use crate::host::handover;
+use shared::text::joined;
+use shared::wire::firewall::{Reach, ReachRequest};
+use shared::wire::node::NodeRole;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -29,6 +33,9 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
                 findings.push(skew(asked, standing.time, SystemTime::now().into()));
                 findings.extend(as_the_fleet_sees_it(&standing, host.agent.port));
                 findings.extend(upstreams(&standing.upstreams).await);
+                if standing.roles.contains(&NodeRole::Worker) {
+                    findings.extend(replica_ports(host).await);
+                }
                 own_name = Some(standing.name);
             }
             Err(problem) => findings.push(Check::Reachability.problem(
@@ -91,6 +98,33 @@ fn as_the_fleet_sees_it(standing: &Standing, port: u16) -> Vec<Finding> {
         Check::Haproxy.problem(problem, fix)
     });
     proxy.chain([reached]).collect()
+}
+
+/// Listens on a free one, and has other nodes connect to it.
+async fn replica_ports(host: &Host) -> Option<Finding> {
+    let (own, range) = (host.member.as_ref()?.address.ip(), host.agent.replica_port_range().ok()?);
+    let listener =
+        range.ports().rev().find_map(|port| std::net::TcpListener::bind((own, port)).ok())?;
+    let request = ReachRequest { address: listener.local_addr().ok()? };
+    let tries: Vec<Reach> =
+        handover::call(&host.agent, async |client| client.post("/v1/node/reach", &request).await)
+            .await
+            .ok()?;
+    let failed =
+        tries.iter().filter_map(|it| Some(format!("{} ({})", it.from, it.problem.as_ref()?)));
+    match joined(failed, ", ") {
+        _ if tries.is_empty() => None,
+        failed if failed.is_empty() => Some(Check::Reachability.ok(format_args!(
+            "this node's replica ports are open to {}",
+            joined(tries.iter().map(|it| &it.from), ", ")
+        ))),
+        failed => Some(Check::Reachability.problem(
+            format_args!("a firewall keeps {failed} from this node's replica ports"),
+            format_args!(
+                "open TCP {range} to the other nodes, on this host and in any security group"
+            ),
+        )),
+    }
 }
 
 async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {

@@ -29,10 +29,11 @@ pub fn has_tags(file: &FleetFile) -> bool {
 }
 
 async fn look_up(shared: &Shared, (name, login): &Source) -> anyhow::Result<Pin> {
-    let Some(login) = login.clone() else { return registry::pin(name, None).await };
+    let known = registry::Known::in_folder(&shared.state_dir);
+    let Some(login) = login.clone() else { return registry::pin(name, None, &known).await };
     let vault = shared.vault.clone();
     let value = shared.fleet.read(move |engine, _| Ok(vault.reveal(engine.fleet(), &login, None)));
-    registry::pin(name, Some(value.await??.as_text().unwrap_or_default())).await
+    registry::pin(name, Some(value.await??.as_text().unwrap_or_default().into()), &known).await
 }
 
 pub async fn pin(shared: &Shared, file: &mut FleetFile) -> Result<(), Problem> {
@@ -54,6 +55,7 @@ pub async fn pin(shared: &Shared, file: &mut FleetFile) -> Result<(), Problem> {
     }
     for spec in &mut file.services {
         let Some(pin) = unpinned(spec).and_then(|source| pins.get(&source)) else { continue };
+        Arc::make_mut(spec).architectures.clone_from(&pin.declared.architectures);
         let run = Arc::make_mut(&mut Arc::make_mut(spec).run);
         let Some(container) = &mut run.container else { continue };
         container.port = container.port.or(pin.declared.port.filter(|_| run.role == Role::Server));

@@ -3,6 +3,7 @@
 use actix_web::web::{Data, Json, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
 use planner::fleet::{self, Applicant};
+use shared::access::ListedJoinToken;
 use shared::digest::Digest;
 use shared::ids::NodeId;
 use shared::placement::MAX_LABELS;
@@ -18,6 +19,7 @@ use transport::token::{Purpose, Token};
 
 use super::{Caller, Shared, bad_request};
 
+const ORIGINAL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
 const LONGEST_VALIDITY: Period = Period::seconds(365 * 24 * 3600);
 
 pub fn validity(time: Period) -> Result<Period, Problem> {
@@ -42,12 +44,29 @@ pub async fn create_token(
         let expires_at = now.wall + valid_for;
         let action =
             format!("made a join token for group {}, until {expires_at}", request.grant.group);
-        engine
-            .add_join_token(fleet::JoinToken { secret, grant: request.grant, expires_at }, now)?;
+        engine.add_join_token(
+            fleet::JoinToken { secret, grant: request.grant, expires_at, created_by: who.clone() },
+            now,
+        )?;
         engine.audit(&who, action, None, now);
         Ok(expires_at)
     });
     Ok(Json(IssuedToken { expires_at: stored.await?, token: token.to_string() }))
+}
+
+pub async fn list_tokens(shared: Data<Shared>) -> Answer<Json<Vec<ListedJoinToken>>> {
+    let listed = shared.fleet.read(|engine, now| {
+        let valid = engine.fleet().join_tokens().filter(|it| it.expires_at > now.wall);
+        Ok(valid
+            .map(|it| ListedJoinToken {
+                name: it.name(),
+                grant: it.grant.clone(),
+                created_by: it.created_by.clone(),
+                expires_at: it.expires_at,
+            })
+            .collect())
+    });
+    Ok(Json(listed.await?))
 }
 
 pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Answer<Json<Joined>> {
@@ -87,5 +106,28 @@ pub async fn hello(
 ) -> Answer<HttpResponse> {
     let node = super::calling_node(&request)?;
     shared.fleet.command(move |engine, _| engine.hello(node, host)).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+pub async fn readdress(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Json(host): Json<HostFacts>,
+) -> Answer<HttpResponse> {
+    let node = super::calling_node(&request)?;
+    let known = shared.fleet.read(move |engine, _| engine.fleet().member(node).cloned()).await?;
+    let old = shared.agent(node, &known.host)?;
+    if old
+        .send(old.request(reqwest::Method::GET, "/healthz").timeout(ORIGINAL_PATIENCE))
+        .await
+        .is_ok()
+    {
+        let detail = format_args!(
+            "{} is running at {}, so this is a copy of it",
+            known.name, known.host.address
+        );
+        return Err(Problem::new(ProblemCode::Conflict, detail).into());
+    }
+    shared.fleet.command(move |engine, now| engine.readdress(node, host, now)).await?;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -133,14 +133,17 @@ pub fn api() -> Api<Who> {
 
         route("GET /v1/access-tokens", Admin, access::list, "The access tokens, without their secrets"),
         route("POST /v1/access-tokens", Admin, access::create, "Makes an access token"),
-        route("DELETE /v1/access-tokens/{name}", Admin, access::revoke, "Revokes an access token"),
+        route("DELETE /v1/access-tokens/{name}", Admin, access::revoke, "Revokes an access token or a join token"),
         route("GET /v1/audit", Admin, access::audit_log, "The audit log"),
 
+        route("GET /v1/tokens", Admin, joining::list_tokens, "The valid join tokens, without their secrets"),
         route("POST /v1/tokens", Admin, joining::create_token, "Makes a join token"),
         route("POST /v1/join", Applicant, joining::join, "Joins the fleet, with a join token"),
         route("POST /v1/renew", Node, renewal::of_node, "Renews a node's certificate"),
         route("GET /v1/node", Node, absence::standing, "How the calling node stands"),
         route("POST /v1/node/absence", Node, absence::pursue, "Takes the calling node a step out of service, or back"),
+        route("POST /v1/node/address", Node, joining::readdress, "Gives the calling node a new address"),
+        route("POST /v1/node/reach", Node, absence::reach, "Has other nodes connect to a replica port of the calling node"),
         route("POST /v1/hello", Node, joining::hello, "Tells that an agent has started, or hears no calls"),
     ];
     Api { title: "Tidewall coordinator", routes }

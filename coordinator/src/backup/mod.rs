@@ -14,7 +14,7 @@ mod write;
 
 pub use read::{Credential, Summary, check};
 pub(crate) use restore::give_to;
-pub use restore::{ensure_not_interrupted, holds_a_fleet, restore};
+pub use restore::{Tokens, ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
 use shared::digest::{Digest, Hasher};
 use shared::units::Timestamp;

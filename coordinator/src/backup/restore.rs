@@ -64,12 +64,22 @@ impl Sink for Unpacking {
     }
 }
 
-fn unpack(input: impl Read, dir: &Path) -> anyhow::Result<()> {
+/// The backup cannot know which of them have been revoked since.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tokens {
+    Dropped,
+    Kept,
+}
+
+fn unpack(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<()> {
     disk::create_private_dir(&dir.join(BLOBS_DIR))?;
     let mut sink = Unpacking { dir: dir.to_owned(), store: Sqlite::open(&dir.join(STORE_FILE))? };
     let (summary, mut fleet) = read(input, &mut sink)?;
     let now = Now { moment: fleet.counters().clock, wall: SystemTime::now().into() };
     let cause = HoldCause::Restored { backup_at: summary.created_at };
+    if tokens == Tokens::Dropped {
+        fleet.forget_tokens();
+    }
     fleet.begin_hold(cause, Mark::of(fleet.counters()), now);
     sink.store.commit(&fleet.uncommitted()).context("cannot write the store")?;
     Ok(disk::sync_dir(&dir.join(BLOBS_DIR))?)
@@ -98,13 +108,13 @@ fn move_entries(from: &Path, to: &Path, which: impl Fn(&str) -> bool) -> io::Res
 }
 
 /// Returns where the folder's earlier state now is, if it had any.
-pub fn restore(input: impl Read, dir: &Path) -> anyhow::Result<Option<PathBuf>> {
+pub fn restore(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<Option<PathBuf>> {
     let _lock = Lock::on_state_dir(dir).context("the coordinator must be stopped first")?;
     let (unpacking, swapping) = (dir.join(UNPACKING_DIR), dir.join(SWAPPING_DIR));
     let owner = fs::metadata(dir)?;
     give_to(&owner, &dir.join("lock"))?;
     disk::remove_tree(&unpacking)?;
-    unpack(input, &unpacking).inspect_err(|_| drop(disk::remove_tree(&unpacking)))?;
+    unpack(input, &unpacking, tokens).inspect_err(|_| drop(disk::remove_tree(&unpacking)))?;
     give_to(&owner, &unpacking).context("cannot give the files to the folder's owner")?;
 
     let swap = || -> anyhow::Result<Option<PathBuf>> {

@@ -1,6 +1,10 @@
 //! What a node asks about itself.
 
+use planner::fleet::Node;
+use shared::wire::node::Feature;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use planner::Now;
 use shared::ids::NodeId;
@@ -11,6 +15,7 @@ use shared::wire::{Problem, ProblemCode};
 use super::Engine;
 
 const MOST_UPSTREAMS: usize = 64;
+const MOST_PEERS_ASKED: usize = 8;
 
 impl Engine {
     pub fn standing_of(&self, id: NodeId, now: Now) -> Result<Standing, Problem> {
@@ -34,6 +39,26 @@ impl Engine {
             upstreams: upstreams.into_values().take(MOST_UPSTREAMS).collect(),
             time: now.wall,
         })
+    }
+
+    /// A few other nodes that answer, those with a proxy first.
+    pub fn peers_to_ask(&self, id: NodeId, address: SocketAddr) -> Result<Vec<Arc<Node>>, Problem> {
+        let host = &self.fleet.member(id)?.host;
+        if address.ip() != host.address.ip() || !host.port_range.ports().contains(&address.port()) {
+            return Err(Problem::new(
+                ProblemCode::BadRequest,
+                format_args!("{address} is no replica port of this node"),
+            ));
+        }
+        let can_ask = |it: &&Arc<Node>| {
+            it.id != id
+                && self.observed.node(it.id).answers()
+                && it.features.contains(&Feature::Firewall)
+        };
+        let mut peers: Vec<_> = self.fleet.members().filter(can_ask).cloned().collect();
+        peers.sort_by_key(|it| (!self.fleet.has_proxy(it), it.name.clone()));
+        peers.truncate(MOST_PEERS_ASKED);
+        Ok(peers)
     }
 
     pub fn pursue(

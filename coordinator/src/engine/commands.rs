@@ -191,11 +191,18 @@ impl Engine {
         Ok(node)
     }
 
+    /// The caller has found no agent at the old address.
+    pub fn readdress(&mut self, node: NodeId, host: HostFacts, now: Now) -> Result<(), Problem> {
+        self.refuse_on_hold()?;
+        self.fleet.readdress(node, host, |other| self.observed.node(other).answers(), now)
+    }
+
     /// An agent has started, so its Link need not wait out a back-off.
     pub fn hello(&mut self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
         if self.note_stranger(node, &host) {
             return Ok(());
         }
+
         let (known, view) = (self.fleet.member(node)?, self.observed.node(node));
         if known.host.address != host.address && view.silence.is_none() {
             let (name, address) = (&known.name, known.host.address);
@@ -213,6 +220,7 @@ impl Engine {
                 ),
             });
         }
+
         self.fleet.update_host(node, host)?;
         self.fleet.touched.nodes.insert(node);
         Ok(())

@@ -144,7 +144,14 @@ impl Engine {
             return;
         }
         view.set_report(report.clone());
-        if self.fleet.node(node).is_some_and(|record| !record.agrees_with(&report.host)) {
+        let runtimes =
+            |it: &NodeReport| (it.host.docker_problem.is_some(), it.host.haproxy_problem.is_some());
+        let has_news = old.as_ref().is_some_and(|old| {
+            old.host.image_volumes != report.host.image_volumes
+                || runtimes(old) != runtimes(&report)
+        });
+        if self.fleet.node(node).is_some_and(|record| !record.agrees_with(&report.host)) || has_news
+        {
             self.arrived.insert(node);
         }
         if let Some(peer) =
@@ -261,6 +268,7 @@ impl Engine {
                 self.fleet.welcome(node);
                 if let Some(report) = self.observed.node(node).report() {
                     self.fleet.note_abilities(node, &report.host);
+                    self.fleet.note_image_volumes(node, &report.host.image_volumes, now);
                 }
                 self.hurry_provider(node);
                 planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
@@ -276,6 +284,9 @@ impl Engine {
         view.lost = lost;
         let what = if lost { "is lost" } else { "is back" };
         self.fleet.log(now, None, format!("{} {what}", self.fleet.node_name(node)));
+        if lost {
+            self.fleet.note_lost_caller(node);
+        }
         self.fleet.touch_tenants(node);
         self.fleet.touched.upkeep = true;
     }

@@ -29,7 +29,7 @@ const REFUSALS: [u32; 6] = [3, 5, 7, 9, 11, 16];
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     /// The request may have taken effect, or may still.
-    #[error("etcd has no quorum, or cannot be reached ({0})")]
+    #[error("etcd does not serve ({0})")]
     Unanswered(String),
     /// etcd also says this of the write that fills it, which does take effect.
     #[error(
@@ -39,6 +39,24 @@ pub enum Error {
     Full,
     #[error("etcd refuses: {0}")]
     Refused(String),
+}
+
+/// Adds what to look for to etcd's, or the system's, own words.
+fn explained(why: String) -> String {
+    let causes = [
+        ("no leader", "it has no quorum"),
+        ("timed out", "it has no quorum, or is cut off"),
+        ("Connection refused", "nothing listens there: check its client port, and that it runs"),
+        ("alert: BadCertificate", "it wants a client certificate from its own CA"),
+        (
+            "tls: bad certificate",
+            "with --client-cert-auth, etcd's own certificate needs `clientAuth` too",
+        ),
+    ];
+    match causes.iter().find(|(sign, _)| why.contains(sign)) {
+        Some((_, cause)) => format!("{why}: {cause}"),
+        None => why,
+    }
 }
 
 /// Its calls must run on its own thread, by [`Etcd::spawn`] or [`Etcd::wait`]. No plan, commit or
@@ -94,7 +112,7 @@ impl Etcd {
         }
         // Without the header, a member that is cut off waits for a leader instead of saying so.
         let request = self.http.post(url).header("grpc-metadata-hasleader", "true");
-        let unanswered = |error| Error::Unanswered(root_cause(&error));
+        let unanswered = |error| Error::Unanswered(explained(root_cause(&error)));
         let response =
             in_flight::send(request.body(body).timeout(timeout)).await.map_err(unanswered)?;
         let status = response.status();
@@ -104,9 +122,12 @@ impl Etcd {
         }
         Err(match serde_json::from_slice(&answer) {
             Ok(Fault { message, .. }) if message.contains("database space exceeded") => Error::Full,
-            Ok(Fault { code, message }) if REFUSALS.contains(&code) => Error::Refused(message),
-            Ok(Fault { message, .. }) => Error::Unanswered(message),
-            Err(_) => {
+            // Another member will do.
+Ok(Fault { message, .. }) if message.contains("not supported for learner") => Error::Unanswered(message),
+Ok(Fault { code, message }) if REFUSALS.contains(&code) => Error::Refused(message),
+            Ok(Fault { message, .. }) => Error::Unanswered(explained(message)),
+Err(_) if status == reqwest::StatusCode::NOT_FOUND => Error::Unanswered("it has no JSON gateway: set `enable-grpc-gateway: true`, which a config file of etcd 3.4 leaves off, and use its client port".into()),
+Err(_) => {
                 let start = String::from_utf8_lossy(&answer[..answer.len().min(200)]);
                 Error::Unanswered(format!("it answered {status}: {}", printable(start.trim())))
             }

@@ -6,6 +6,8 @@ mod calls;
 mod outcomes;
 mod report;
 
+use shared::route::HttpRoute;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -49,6 +51,25 @@ pub(crate) fn uncovered<'a>(
     let secure = routes.filter_map(Route::http).filter(|route| route.tls != Tls::Off);
     let hosts = secure.map(|route| &route.host);
     hosts.filter(|host| obstacle(host).is_none() && !files.covers(host)).collect()
+}
+
+/// A host that still waits for its first certificate is not redirected to HTTPS, where every client
+/// would fail. Something in front of the edges may have a certificate of its own.
+pub(crate) fn servable<'a>(fleet: &Fleet, routes: &'a [Route]) -> Cow<'a, [Route]> {
+    let (settings, mut servable) = (fleet.settings(), Cow::Borrowed(routes));
+    let lacks_one = |host: &Host| {
+        fleet.acme_hosts().get(host).is_some_and(|it| it.in_use && it.issued.is_none())
+            && settings.proxy.trusted_proxies.is_empty()
+            && !Coverage::of(&settings.outgoing_certificates).covers(host)
+    };
+    for (at, route) in routes.iter().enumerate() {
+        if let Some(route) =
+            route.http().filter(|it| it.tls == Tls::Required && lacks_one(&it.host))
+        {
+            servable.to_mut()[at] = Route::Http(HttpRoute { tls: Tls::Off, ..route.clone() });
+        }
+    }
+    servable
 }
 
 impl Issued {

@@ -46,7 +46,7 @@ impl Fleet {
             .filter(|token| !is_valid(token))
             .map(|token| token.access.name.clone());
         for name in expired.collect::<Vec<_>>() {
-            self.delete(Key::AccessToken(name));
+            self.forget_expired_token(name);
         }
         self.audit(
             now,
@@ -61,22 +61,80 @@ impl Fleet {
         Ok(())
     }
 
+    /// What it has made counts as its maker's, so that revoking that still reaches them.
+    fn forget_expired_token(&mut self, name: TokenName) {
+        let Some(maker) = self.access_tokens.get(&name).map(|it| it.access.created_by.clone())
+        else {
+            return;
+        };
+        let own = format!("token {name}");
+        for mut token in self
+            .access_tokens()
+            .filter(|it| it.access.created_by == own)
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            token.access.created_by.clone_from(&maker);
+            self.put(Record::AccessToken(token));
+        }
+        for token in
+            self.tokens.values().filter(|it| it.created_by == own).cloned().collect::<Vec<_>>()
+        {
+            self.put(Record::JoinToken(super::JoinToken { created_by: maker.clone(), ..token }));
+        }
+        self.delete(Key::AccessToken(name));
+    }
+
     pub fn revoke_access_token(
         &mut self,
         name: &TokenName,
         who: &str,
         now: Now,
     ) -> Result<(), Problem> {
-        if !self.access_tokens.contains_key(name) {
+        let join_token =
+            self.tokens.values().find(|it| it.name() == name.as_str()).map(|it| it.secret);
+        if join_token.is_none() && !self.access_tokens.contains_key(name) {
             return Err(Self::not_found(
                 "token",
                 name.as_str(),
                 self.access_tokens.keys().map(TokenName::as_str),
             ));
         }
-        self.delete(Key::AccessToken(name.clone()));
+        self.delete(join_token.map_or_else(|| Key::AccessToken(name.clone()), Key::JoinToken));
         self.audit(now, who, format!("revoked the token {name}"), None);
+        self.revoke_tokens_made_by(format!("token {name}"), who, now);
         Ok(())
+    }
+
+    /// Also those that they have made in turn. Whoever had the credential may have any of them.
+    pub(super) fn revoke_tokens_made_by(&mut self, maker: String, who: &str, now: Now) {
+        let mut makers = vec![maker];
+        while let Some(maker) = makers.pop() {
+            let access =
+                self.access_tokens().map(|it| &it.access).filter(|it| it.created_by == maker);
+            let access = access.map(|it| (Key::AccessToken(it.name.clone()), it.name.to_string()));
+            let join = self
+                .tokens
+                .values()
+                .filter(|it| it.created_by == maker)
+                .map(|it| (Key::JoinToken(it.secret), it.name()));
+            for (key, name) in access.chain(join).collect::<Vec<_>>() {
+                self.delete(key);
+                self.audit(
+                    now,
+                    who,
+                    format!("revoked the token {name}, which {maker} had made"),
+                    None,
+                );
+                makers.push(format!("token {name}"));
+            }
+        }
+    }
+
+    pub fn forget_tokens(&mut self) {
+        let access = self.access_tokens.keys().cloned().map(Key::AccessToken);
+        let all: Vec<_> = access.chain(self.tokens.keys().copied().map(Key::JoinToken)).collect();
+        all.into_iter().for_each(|key| self.delete(key));
     }
 
     /// Apart from the events, so that no amount of those can push it out.

@@ -66,6 +66,7 @@ impl Fleet {
         }
         self.revoke_until(name, now.wall);
         self.audit(now, who, format!("revoked the certificates of administrator {name}"), None);
+        self.revoke_tokens_made_by(format!("administrator {name}"), who, now);
         Ok(())
     }
 

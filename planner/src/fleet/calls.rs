@@ -42,6 +42,17 @@ impl Fleet {
         called.filter_map(move |service| self.local_port(node, service))
     }
 
+    /// The node may only be cut off, and its proxy hears of no withdrawal.
+    pub fn note_lost_caller(&mut self, node: NodeId) {
+        let known = self.local_ports_on(node).flat_map(|port| self.replicas_of(&port.service));
+        let known =
+            known.filter(|it| it.exposed && it.node != node && !it.lost_callers.contains(&node));
+        for mut replica in known.cloned().collect::<Vec<_>>() {
+            replica.lost_callers.insert(node);
+            self.put(super::Record::Replica(replica));
+        }
+    }
+
     /// The nodes whose proxy has a port for it.
     pub fn callers_of(&self, service: &ServiceName) -> impl Iterator<Item = NodeId> {
         self.index.callers_of.get(service).into_iter().flatten().copied()

@@ -1,5 +1,7 @@
 //! Groups, their nodes, and the nodes that they expect.
 
+use shared::ids::OperationId;
+use shared::plan::Destination;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, LazyLock};
 
@@ -74,6 +76,42 @@ impl Fleet {
         }
     }
 
+    /// The moves that an operation has made.
+    pub(crate) fn moves_of(&self, operation: OperationId) -> Vec<Destination> {
+        let services = self
+            .operation(operation)
+            .into_iter()
+            .flat_map(|it| it.services())
+            .filter_map(|name| self.service(name));
+        let moves = services.flat_map(|service| {
+            let own = service
+                .arrivals
+                .iter()
+                .filter(|(_, arrival)| arrival.operation.is_some_and(|(by, _)| by == operation));
+            own.map(|(slot, arrival)| Destination {
+                service: service.name().clone(),
+                slot: *slot,
+                node: arrival.to,
+            })
+        });
+        moves.collect()
+    }
+
+    /// A slot that another shutdown had brought to the node stays that other host's.
+    pub(crate) fn note_displaced(&mut self, from: NodeId, moves: Vec<Destination>) {
+        for moved in moves {
+            let is_it = |it: &Destination| (&it.service, it.slot) == (&moved.service, moved.slot);
+            let owner = self
+                .tenures()
+                .find(|tenure| tenure.displaced.iter().any(|it| is_it(it) && it.node == from))
+                .map_or(from, |it| it.node);
+            self.edit_tenure(owner, |tenure| {
+                tenure.displaced.retain(|it| !is_it(it));
+                tenure.displaced.extend((moved.node != owner).then(|| moved.clone()));
+            });
+        }
+    }
+
     pub(crate) fn store_clock(&mut self, clock: Moment) {
         self.put(Record::Counters(Counters { clock, ..self.counters }));
     }
@@ -106,6 +144,7 @@ impl Fleet {
             lifecycle: Lifecycle::Expected,
             features: shared::wire::node::Feature::ALL.into(),
             has_ipv6: false,
+            firewall_sources: Default::default(),
             duty: Default::default(),
             admission: Default::default(),
             joined_at: now.wall,

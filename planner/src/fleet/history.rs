@@ -78,6 +78,7 @@ impl Fleet {
     }
 
     pub(crate) fn delete_service(&mut self, name: &ServiceName) {
+        self.note_volumes_left(name);
         self.delete(Key::Service(name.clone()));
         self.forget_runs(name);
         self.forget_revisions(name, 0, &[]);

@@ -23,6 +23,8 @@ pub struct Tenancy {
 
 #[derive(Debug, Clone, Default)]
 pub struct Index {
+    /// The nodes that have a firewall.
+    pub(super) filtering: BTreeSet<NodeId>,
     pub replicas_of: BTreeMap<ServiceName, BTreeSet<ReplicaId>>,
     pub tenancy: BTreeMap<NodeId, Tenancy>,
     pub by_name: BTreeMap<NodeName, Arc<Node>>,

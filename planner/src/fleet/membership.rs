@@ -1,5 +1,6 @@
 //! Who may join the fleet, and what a member may change about itself.
 
+use super::{Phase, Replica};
 use std::sync::Arc;
 
 use shared::digest::Digest;
@@ -110,6 +111,7 @@ impl Fleet {
             // Its first report puts these right.
             features: Feature::ALL.into(),
             has_ipv6: false,
+            firewall_sources: Default::default(),
         };
         self.fill_vacancy(&mut node, now);
         let node = Arc::new(node);
@@ -162,7 +164,7 @@ impl Fleet {
         let (old, new) = (node.host.address.ip(), host.address.ip());
         if old != new {
             return Err(conflict(format_args!(
-                "{} joined with the address {old}, which its certificate names, not with {new}",
+                "{} is at {old}, not {new}; `tidewall readdress` gives a node a new address",
                 node.name
             )));
         }
@@ -170,6 +172,37 @@ impl Fleet {
             self.check_host(id, &host)?;
             self.put(Record::Node(Arc::new(Node { host, ..Node::clone(node) })));
         }
+        Ok(())
+    }
+
+    /// Its replicas listen at the old address, so each is replaced where it is.
+    pub fn readdress(
+        &mut self,
+        id: NodeId,
+        host: HostFacts,
+        answers: impl Fn(NodeId) -> bool,
+        now: Now,
+    ) -> Result<(), Problem> {
+        let node = self.member(id)?.clone();
+        if node.host.address.ip() == host.address.ip() {
+            return Ok(());
+        }
+        // Hosts may have swapped addresses. One that seems to answer there is soon found not to.
+        if self.nodes().any(|it| it.host.address.ip() == host.address.ip() && answers(it.id)) {
+            self.check_host(id, &host)
+                .map_err(|problem| Problem::new(ProblemCode::Unavailable, problem))?;
+        }
+        self.log(
+            now,
+            None,
+            format!("{} has moved from {} to {}", node.name, node.host.address, host.address),
+        );
+        let running = self.replicas_on(id).filter(|it| it.phase.is_wanted_on_node());
+        for replica in running.cloned().collect::<Vec<_>>() {
+            self.put(Record::Replica(Replica { phase: Phase::Stopping, ..replica }));
+        }
+        self.put(Record::Node(Arc::new(Node { host, ..Node::clone(&node) })));
+        self.touched.local_ports.insert(id);
         Ok(())
     }
 
@@ -189,6 +222,7 @@ impl Fleet {
             self.put(Record::Node(Arc::new(Node {
                 features: host.features.clone(),
                 has_ipv6: host.has_ipv6,
+                firewall_sources: host.firewall_sources.clone(),
                 ..Node::clone(node)
             })));
         }

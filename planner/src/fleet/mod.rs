@@ -3,8 +3,10 @@
 mod access;
 mod administrators;
 mod calls;
+mod firewall;
 mod groups;
 mod history;
+mod image_volumes;
 mod index;
 mod membership;
 mod records;
@@ -143,7 +145,7 @@ impl Fleet {
             fleet.swap(&record.key(), Some(record));
         }
         if is_new {
-            fleet.put(Record::Settings(Settings::default()));
+            fleet.put(Record::Settings(Settings { has_firewall: true, ..Settings::default() }));
         }
         fleet.put(Record::Counters(Counters {
             epoch: fleet.counters.epoch.next(),

@@ -133,6 +133,7 @@ impl Fleet {
             node: None,
             progress: TaskProgress::Queued,
             created_at: now.wall,
+            was_lost: false,
         }
     }
 

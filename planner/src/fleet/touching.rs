@@ -1,12 +1,20 @@
 //! Which parts of the fleet a changed record makes the planner look at again.
 
+use super::Service;
 use shared::ids::NodeId;
+use shared::route::Route;
+use std::sync::Arc;
 
 use super::{Fleet, Holds, Key, Phase, Record};
+
+fn is_unissued(record: Option<&Record>) -> bool {
+    matches!(record, Some(Record::AcmeHost(it)) if it.in_use && it.issued.is_none())
+}
 
 impl Fleet {
     pub(super) fn touch(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
         self.touch_workloads(old, new);
+        self.touch_firewalls(old, new);
         let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
         self.touched.upkeep |=
             matches!(key, Key::Settings | Key::Node(_) | Key::Group(_) | Key::Tenure(_));
@@ -65,7 +73,31 @@ impl Fleet {
         if is_gauged(old) != is_gauged(new) {
             self.touched.wanted_sets.extend(self.nodes.keys());
         }
+        // A registry's login changes under replicas that go on running.
+        if let (Some(Record::Service(old)), Some(Record::Service(new))) = (old, new)
+            && old.run_revision == new.run_revision
+            && old.spec.run.secret_versions != new.spec.run.secret_versions
+        {
+            self.touched.wanted_sets.extend(new.slots.iter().map(|slot| slot.node));
+        }
         match new.or(old) {
+            Some(Record::Settings(new)) if matches!(old, Some(Record::Settings(old)) if (&old.proxy.trusted_proxies, &old.outgoing_certificates) != (&new.proxy.trusted_proxies, &new.outgoing_certificates)) =>
+            {
+                self.touched
+                    .services
+                    .extend(self.services.keys().filter(|_| !self.acme_hosts.is_empty()).cloned());
+            }
+            Some(Record::AcmeHost(record)) if is_unissued(old) != is_unissued(new) => {
+                let serves = |it: &&Arc<Service>| {
+                    it.published
+                        .iter()
+                        .filter_map(Route::http)
+                        .any(|route| route.host == record.host)
+                };
+                self.touched
+                    .services
+                    .extend(self.services.values().filter(serves).map(|it| it.name().clone()));
+            }
             Some(Record::Service(_)) => {
                 for record in old.into_iter().chain(new) {
                     let Record::Service(service) = record else { continue };
@@ -101,6 +133,9 @@ impl Fleet {
                 };
                 let (before, after) = (holds(old), holds(new));
                 if before != after {
+                    self.touched
+                        .wanted_sets
+                        .extend(before.migration.iter().chain(&after.migration).map(|it| it.from));
                     let pulls = |holds: &Holds| -> Vec<_> {
                         holds.gates.values().flat_map(|gate| gate.pull_on.clone()).collect()
                     };

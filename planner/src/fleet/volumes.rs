@@ -64,10 +64,29 @@ impl Fleet {
             let folder = known.map_or_else(|| self.next_folder(&id), |known| known.folder);
             let (origin, renamed_to) =
                 known.map(|it| (it.origin.clone(), it.renamed_to.clone())).unwrap_or_default();
-            let volume = Volume { id, node, host_path, purging: false, folder, origin, renamed_to };
+            let volume = Volume {
+                id,
+                node,
+                host_path,
+                purging: false,
+                folder,
+                origin,
+                renamed_to,
+                left_by: None,
+            };
             if known != Some(&volume) {
                 self.put(Record::Volume(volume));
             }
+        }
+    }
+
+    /// For a service that is about to be deleted.
+    pub(super) fn note_volumes_left(&mut self, name: &ServiceName) {
+        let left_by = self.service(name).map(|it| it.project.clone());
+        for volume in
+            self.volumes_of(name).filter(|it| it.left_by.is_none()).cloned().collect::<Vec<_>>()
+        {
+            self.put(Record::Volume(Volume { left_by: left_by.clone(), ..volume }));
         }
     }
 

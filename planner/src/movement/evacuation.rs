@@ -1,5 +1,6 @@
 //! Finds other nodes for slots that must leave theirs.
 
+use crate::placement::Rule;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -77,9 +78,9 @@ pub fn evacuate_to(
     for Evacuee { service, slots } in &mut evacuees {
         slots.retain(|&slot| {
             let Some(&to) = destinations.get(&(service.name(), slot.slot)) else { return true };
-            let is_open = room
-                .space(to)
-                .is_some_and(|space| space.eligible && space.is_permitted(&service.spec.placement));
+            let is_open = room.space(to).is_some_and(|space| {
+                space.eligible && space.is_permitted(&Rule::of(&service.spec))
+            });
             match if is_open {
                 room.claim_on(to, service.spec.run.reserve)
             } else {

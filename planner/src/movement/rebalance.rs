@@ -7,6 +7,7 @@
 //! Every move lowers one of these measures and raises none before it, so the search ends, and a
 //! second one finds nothing.
 
+use crate::placement::Rule;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -145,8 +146,8 @@ impl<'a> Balancer<'a> {
     ) -> Self {
         let mut spreads: Vec<Spread> = Vec::new();
         for service in services {
-            let rule = &service.spec.placement;
-            let twin = spreads.iter().rev().find(|other| other.service.spec.placement == *rule);
+            let rule = &Rule::of(&service.spec);
+            let twin = spreads.iter().rev().find(|other| Rule::of(&other.service.spec) == *rule);
             let candidates =
                 twin.map_or_else(|| room.domains(rule).into(), |twin| twin.candidates.clone());
             let domain_count = twin.map_or_else(

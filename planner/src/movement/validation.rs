@@ -71,10 +71,14 @@ pub fn validate(plan: &Plan) -> Result<(), PlanFault> {
     for moved in &plan.moves {
         let after =
             services.get(&moved.service).and_then(|(_, proposed)| proposed.get(&moved.slot));
-        let arrives = moved.to.as_ref().is_none_or(|to| *to != moved.from && after == Some(&to));
+        let arrives = moved.to.as_ref().is_none_or(|to| {
+            (*to != moved.from || moved.to_id != Some(moved.from_id)) && after == Some(&to)
+        });
         // A slot that a drain has stopped is in neither list, and can still be held.
-        let leaves = home(&moved.service, moved.slot)
-            .map_or(moved.to.is_none() || plan.mode == Mode::Migrate, |node| *node == moved.from);
+        let leaves = home(&moved.service, moved.slot).map_or(
+            moved.to.is_none() || matches!(plan.mode, Mode::Migrate | Mode::AttachVolume),
+            |node| *node == moved.from,
+        );
         let sound = leaves
             && arrives
             && moved.needs_volume_migration == moved.to.is_none()

@@ -15,6 +15,7 @@ fn lacks(service: &Service, observed: &Observed, node: &Node) -> bool {
         && !service.leaving
         && is_eligible(node, observed)
         && service.permits(node)
+        && observed.node(node.id).cannot_run(&super::Rule::of(&service.spec).needs).is_none()
         && service.slots.iter().all(|slot| slot.node != node.id)
 }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::Rule;
 use shared::ids::NodeId;
-use shared::placement::Placement;
 use shared::service::ServiceSpec;
 use shared::units::Resources;
 
@@ -19,7 +19,7 @@ type Rank = (Fullness, usize);
 
 /// The nodes that one rule permits. Services with equal rules share it.
 pub(super) struct Pool {
-    rule: Placement,
+    rule: Rule,
     /// For each value of the `spread` label, its eligible nodes, emptiest first.
     domains: Vec<BTreeSet<Rank>>,
     /// By position: the domain of each permitted node, and the fullness that it is ranked by.
@@ -29,11 +29,12 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    fn new(rule: &Placement, spaces: &[Space], synced: usize) -> Self {
+    fn new(rule: &Rule, spaces: &[Space], synced: usize) -> Self {
         let (mut numbers, mut domains) = (BTreeMap::new(), Vec::<Vec<Rank>>::new());
         let mut members = vec![None; spaces.len()];
         for (at, space) in spaces.iter().enumerate().filter(|(_, space)| space.is_permitted(rule)) {
-            let value = rule.spread.as_ref().and_then(|key| space.node.grant.labels.get(key));
+            let value =
+                rule.placement.spread.as_ref().and_then(|key| space.node.grant.labels.get(key));
             let domain = *numbers.entry(value).or_insert_with(|| {
                 domains.push(Vec::new());
                 domains.len() - 1
@@ -66,7 +67,8 @@ impl Pool {
 
 /// How one service's slots are spread over the nodes of a room.
 pub struct Load {
-    spec: Arc<ServiceSpec>,
+    rule: Rule,
+    need: Resources,
     /// By position.
     on_node: BTreeMap<usize, usize>,
     domains: Vec<DomainLoad>,
@@ -107,7 +109,7 @@ impl DomainLoad {
 
 impl Room {
     /// Brings the rule's pool up to date, and returns its number.
-    fn pool(&mut self, rule: &Placement) -> usize {
+    fn pool(&mut self, rule: &Rule) -> usize {
         if let Some(known) = self.pools.iter().position(|pool| pool.rule == *rule) {
             self.pools[known].catch_up(&self.spaces, &self.changes);
             return known;
@@ -120,7 +122,7 @@ impl Room {
     }
 
     /// The position and the domain of each eligible node that the rule permits, by position.
-    pub fn domains(&self, rule: &Placement) -> Vec<(usize, usize)> {
+    pub fn domains(&self, rule: &Rule) -> Vec<(usize, usize)> {
         let members = Pool::new(rule, &self.spaces, 0).members.into_iter().enumerate();
         let eligible = members.filter(|(at, _)| self.spaces[*at].eligible);
         eligible.filter_map(|(at, member)| Some((at, member?.0))).collect()
@@ -132,7 +134,8 @@ impl Room {
         spec: &Arc<ServiceSpec>,
         slots: impl IntoIterator<Item = &'a Assignment>,
     ) -> Load {
-        let pool = self.pool(&spec.placement);
+        let rule = Rule::of(spec);
+        let pool = self.pool(&rule);
         let pool = &self.pools[pool];
         let mut domains = vec![DomainLoad::default(); pool.domains.len()];
         let mut on_node = BTreeMap::new();
@@ -140,7 +143,7 @@ impl Room {
             *on_node.entry(at).or_default() += 1;
             pool.members[at].into_iter().for_each(|(domain, _)| domains[domain].slots += 1);
         }
-        Load { spec: spec.clone(), on_node, domains, searched_at: self.freed }
+        Load { rule, need: spec.run.reserve, on_node, domains, searched_at: self.freed }
     }
 
     /// Claims room for one more slot. Of the eligible nodes that are permitted and have room, it
@@ -148,9 +151,8 @@ impl Room {
     /// the fewest on the node, no removal ahead, the smallest share of its capacity claimed, the
     /// fewest replicas, the first name.
     pub fn place(&mut self, load: &mut Load) -> Result<NodeId, Shortage> {
-        let need = load.spec.run.reserve;
-        let (domain, at) =
-            self.best(load, need).ok_or_else(|| self.shortage(&load.spec.placement, need))?;
+        let need = load.need;
+        let (domain, at) = self.best(load, need).ok_or_else(|| self.shortage(&load.rule, need))?;
         *load.on_node.entry(at).or_default() += 1;
         load.domains[domain].slots += 1;
         let node = self.spaces[at].node.id;
@@ -160,7 +162,7 @@ impl Room {
     }
 
     fn best(&mut self, load: &mut Load, need: Resources) -> Option<(usize, usize)> {
-        let pool = self.pool(&load.spec.placement);
+        let pool = self.pool(&load.rule);
         let Load { on_node, domains, searched_at, .. } = load;
         if std::mem::replace(searched_at, self.freed) != self.freed {
             for domain in domains.iter_mut() {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::Rule;
 use shared::ids::NodeId;
-use shared::placement::Placement;
 use shared::units::Resources;
+use shared::wire::node::NodeReport;
 use shared::wire::node::NodeRole;
 
 use super::pool::Pool;
@@ -38,6 +39,7 @@ pub struct Space {
     capacity: Resources,
     port_count: usize,
     is_worker: bool,
+    report: Option<Arc<NodeReport>>,
     /// It is unneeded or detached, so what is put on it will have to move.
     is_avoided: bool,
     /// Kept free so that replicas can be replaced in place.
@@ -61,9 +63,18 @@ impl Space {
         (share.saturating_add(u64::from(self.is_avoided) << 32), self.claimed.replicas)
     }
 
-    pub fn is_permitted(&self, rule: &Placement) -> bool {
+    fn is_wanted_by(&self, Rule { placement, .. }: &Rule) -> bool {
         self.is_worker
-            && (!rule.is_constrained() || rule.permits(&self.node.name, &self.node.grant.labels))
+            && (!placement.is_constrained()
+                || placement.permits(&self.node.name, &self.node.grant.labels))
+    }
+
+    fn lack(&self, rule: &Rule) -> Option<String> {
+        rule.needs.lack_in(&self.report.as_ref().filter(|_| rule.needs != Default::default())?.host)
+    }
+
+    pub fn is_permitted(&self, rule: &Rule) -> bool {
+        self.is_wanted_by(rule) && self.lack(rule).is_none()
     }
 }
 
@@ -89,6 +100,7 @@ impl Room {
             capacity: node.host.capacity,
             port_count: node.host.port_range.ports().len(),
             is_worker: node.has_role(NodeRole::Worker),
+            report: observed.node(node.id).report().cloned(),
             is_avoided: fleet.tenure(node.id).is_some_and(|tenure| {
                 let shrinks = || {
                     fleet.group_spec(&tenure.group).scale_down.is_some_and(|rule| !rule.recommend)
@@ -112,7 +124,7 @@ impl Room {
     }
 
     /// The nodes to which the rule lets a replica be added, in order of name.
-    pub fn candidates<'a>(&'a self, rule: &'a Placement) -> impl Iterator<Item = &'a Space> {
+    pub fn candidates<'a>(&'a self, rule: &'a Rule) -> impl Iterator<Item = &'a Space> {
         self.spaces.iter().filter(|space| space.eligible && space.is_permitted(rule))
     }
 
@@ -148,6 +160,26 @@ impl Room {
 
     pub fn vacate(&mut self, node: NodeId, resources: Resources) {
         self.update(node, |space| space.vacating = space.vacating + resources);
+    }
+
+    /// By position.
+    pub fn claimed_and_vacating(&self) -> Vec<(Resources, Resources)> {
+        self.spaces.iter().map(|it| (it.claimed.resources, it.vacating)).collect()
+    }
+
+    /// Takes back whatever has been freed since then, and returns it.
+    pub fn withhold(&mut self, earlier: &[(Resources, Resources)]) -> Vec<(NodeId, Claim)> {
+        let mut withheld = Vec::new();
+        for (space, (claimed, vacating)) in self.spaces.iter_mut().zip(earlier) {
+            space.vacating = *vacating;
+            let resources = *claimed - space.claimed.resources;
+            withheld.extend(
+                (resources != Resources::default())
+                    .then_some((space.node.id, Claim { resources, replicas: 0 })),
+            );
+        }
+        withheld.iter().for_each(|(node, claim)| self.claim(*node, *claim));
+        withheld
     }
 
     pub fn claim_on(&mut self, node: NodeId, need: Resources) -> Result<(), Shortage> {
@@ -187,10 +219,19 @@ impl Room {
         self.freed += 1;
     }
 
-    pub fn shortage(&self, rule: &Placement, need: Resources) -> Shortage {
+    pub fn shortage(&self, rule: &Rule, need: Resources) -> Shortage {
+        let unable = || {
+            self.spaces
+                .iter()
+                .filter(|it| it.eligible && it.is_wanted_by(rule))
+                .find_map(|it| Some((it, it.lack(rule)?)))
+        };
         match self.candidates(rule).map(Space::free).reduce(Resources::max) {
-            None if rule.is_constrained() => Shortage::NotPermitted {
-                constraints: rule.constraints(),
+            None if let Some((space, lack)) = unable() => {
+                Shortage::Unable { node: space.node.name.clone(), lack }
+            }
+            None if rule.placement.is_constrained() => Shortage::NotPermitted {
+                constraints: rule.placement.constraints(),
                 exists: self.spaces.iter().any(|space| space.is_permitted(rule)),
             },
             None => Shortage::NoEligibleNode,

@@ -15,6 +15,11 @@ pub enum Shortage {
         constraints: String,
         exists: bool,
     },
+    /// One of the nodes that would do otherwise.
+    Unable {
+        node: NodeName,
+        lack: String,
+    },
     Ports,
     /// `free` is that of the named node, or else the most that any has of each resource.
     Resources {
@@ -43,6 +48,7 @@ impl fmt::Display for Shortage {
                      silent or being left"
                 );
             }
+            Self::Unable { node, lack } => return write!(f, "no worker can run it: {node} {lack}"),
             Self::Closed(node) => {
                 return write!(f, "it is to go to {node}, which cannot take it now");
             }

@@ -54,3 +54,26 @@ pub fn excess(fleet: &Fleet, drafts: &Drafts, planned: &[PlannedCertificate]) ->
     );
     (count > MAX_AUTOMATIC_HOSTS).then(|| blocker(BlockerCode::NoCertificate, "[proxy]", message))
 }
+
+/// Let's Encrypt counts by registered domain, which is taken to be the last two labels, or three
+/// under such as `co.uk`.
+pub fn over_weekly_limit(planned: &[PlannedCertificate]) -> Vec<String> {
+    const EACH_WEEK: usize = 50;
+    let mut counts = std::collections::BTreeMap::<String, usize>::new();
+    for certificate in planned
+        .iter()
+        .filter(|it| it.directory.as_str().contains("//acme-v02.api.letsencrypt.org/"))
+    {
+        let labels: Vec<_> = certificate.host.as_str().split('.').collect();
+        let is_second_level = matches!(labels[..], [.., "co" | "com" | "org" | "net" | "ac" | "gov" | "edu", country] if country.len() == 2);
+        let domain = &labels[labels.len().saturating_sub(if is_second_level { 3 } else { 2 })..];
+        *counts.entry(domain.join(".")).or_default() += 1;
+    }
+    let warning = |(domain, count): (String, usize)| {
+        format!(
+            "{count} hosts under {domain} need certificates, and Let's Encrypt issues {EACH_WEEK} a week for one domain. \
+The others have no HTTPS until their turn; a wildcard in `certificates` covers all at once"
+        )
+    };
+    counts.into_iter().filter(|(_, count)| *count > EACH_WEEK).map(warning).collect()
+}

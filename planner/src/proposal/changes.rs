@@ -63,6 +63,13 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<
     changes.extend(drafts.nodes.iter().map(of_node));
     changes.extend(services.map(|draft| of_service(fleet, draft, mode)));
     changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
+    changes.extend(drafts.attachment.iter().map(|(volume, folder)| {
+        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(volume.node)));
+        update(
+            Target::Volume(volume.id.clone()),
+            vec![shared::plan::Edit { key: "data".into(), from: None, to }],
+        )
+    }));
     changes.extend(drafts.rename.iter().map(|[old, new]| {
         let edit = shared::plan::Edit {
             key: "name".into(),
@@ -121,7 +128,20 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
             vec![shared::plan::Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
     });
-    fleet_table.into_iter().chain(proxy_table).chain(format).chain(groups).chain(edge).collect()
+    let firewall = drafts.enables_firewall.then(|| {
+        let [from, to] =
+            ["any host", "nodes, their containers and `allow_from`"].map(|it| Some(it.into()));
+        let edits = vec![shared::plan::Edit { key: "who can reach replicas".into(), from, to }];
+        change(Target::FleetTable, settings.fleet_revision, Digest::of_json(&settings.fleet), edits)
+    });
+    fleet_table
+        .into_iter()
+        .chain(firewall)
+        .chain(proxy_table)
+        .chain(format)
+        .chain(groups)
+        .chain(edge)
+        .collect()
 }
 
 fn of_tenure(fleet: &Fleet, target: &Target, tenure: &Tenure) -> Change {

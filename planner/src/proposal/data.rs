@@ -1,5 +1,6 @@
 //! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
 
+use crate::fleet::{Operation, Target};
 use shared::fleet_file::FleetFile;
 use shared::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
 use shared::service::{Count, Role};
@@ -24,15 +25,45 @@ impl Proposer<'_> {
                 _ => {}
             }
             if let Intent::Apply { file, .. } = intent {
+                found.extend(self.of_another_project(draft));
                 found.extend(unlisted(draft, file));
             }
             if draft.new.has_slot_volumes() {
                 found.extend(split(draft));
+                found.extend(self.obstacle_to_takeover(draft, intent.mode()));
+                found.extend(self.being_attached(draft));
                 found.extend(unclear_hook(draft, intent.mode()));
                 found.extend(self.shared_with_twin(draft, intent.mode()));
             }
         }
         self.blockers.extend(found);
+    }
+
+    /// The new volumes that get what a running container has at their paths.
+    fn image_volumes_taken_over(&self, draft: &Draft) -> impl Iterator<Item = VolumeId> {
+        let held = draft
+            .old_slots()
+            .iter()
+            .flat_map(|slot| self.observed.image_volumes_of(draft.new.name(), *slot));
+        held.filter(|it| !it.is_left).filter_map(|it| self.fleet.heir_of(&draft.new, it))
+    }
+
+    fn obstacle_to_takeover(&self, draft: &Draft, mode: Mode) -> Option<Blocker> {
+        let held = draft
+            .old_slots()
+            .iter()
+            .flat_map(|slot| self.observed.image_volumes_of(draft.new.name(), *slot));
+        if let Some(problem) = held
+            .filter(|it| self.fleet.heir_of(&draft.new, it).is_some())
+            .find_map(|it| it.problem.clone())
+        {
+            return Some(blocker(BlockerCode::VolumeUnavailable, draft.new.name(), problem));
+        }
+        let id = self.image_volumes_taken_over(draft).next().filter(|_| draft.runs_hook(mode))?;
+        let message = format!(
+            "{id} gets its data only once the container has stopped, so `before_deploy` would find it empty. Add the volume in an apply without that"
+        );
+        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
     }
 
     /// As it will be.
@@ -68,12 +99,49 @@ impl Proposer<'_> {
         }
     }
 
+    /// The service has the name of one that was removed, and would start on its data.
+    fn of_another_project(&self, draft: &Draft) -> Option<Blocker> {
+        let new = &draft.new;
+        let mut named = self.fleet.volumes_of(new.name()).filter(|it| self.will_be_named(it));
+        let (id, owner) = named.find_map(|it| {
+            Some((&it.id, it.left_by.as_ref().filter(|owner| **owner != new.project)?))
+        })?;
+        let message = format!(
+            "{id} holds the data of project {owner}; first purge it, or release it with `tidewall volume rename`"
+        );
+        Some(blocker(BlockerCode::OwnedByAnotherProject, new.name(), message))
+    }
+
+    /// The slot would start empty, ahead of its data.
+    fn being_attached(&self, draft: &Draft) -> Option<Blocker> {
+        let name = draft.new.name();
+        let attaches = |it: &&std::sync::Arc<Operation>| {
+            it.holds.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
+        };
+        let first = self.fleet.running_operations().find(attaches)?;
+        Some(blocker(
+            BlockerCode::OperationInProgress,
+            name,
+            super::blockers::in_progress(first, &Target::Service(name.clone())),
+        ))
+    }
+
     /// A name without data comes, and one with data goes.
     fn renamed(&self, draft: &Draft) -> Option<Blocker> {
         let (fleet, new) = (self.fleet, &draft.new);
-        let was_named =
-            |name| draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name));
-        let names: Vec<_> = new.spec.run.volumes.keys().filter(|name| !was_named(*name)).collect();
+        let was_named = |name: &shared::ids::VolumeName| {
+            draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name))
+        };
+        let takes_over = |name: &shared::ids::VolumeName| {
+            self.image_volumes_taken_over(draft).any(|id| id.name == *name)
+        };
+        let names: Vec<_> = new
+            .spec
+            .run
+            .volumes
+            .keys()
+            .filter(|name| !was_named(name) && !takes_over(name))
+            .collect();
         names.first()?;
         let holds_data = |it: &&Volume| {
             it.id.copy.is_none()
@@ -170,13 +238,9 @@ fn unlisted(draft: &Draft, file: &FleetFile) -> Option<Blocker> {
         spec.scratch.contains(*at) || spec.run.volumes.values().any(|mount| mount.at == **at)
     };
     let at = file.image_volumes.get(name)?.iter().find(|at| !is_listed(at))?;
-    let first = if draft.old.is_some() {
-        ". First save what is there with `docker cp`, since a new volume starts empty"
-    } else {
-        ""
-    };
+
     let message = format!(
-        "the image of {name} keeps data in {at}. List that path under `volumes` to keep it, or under `scratch` to let it go{first}"
+        "the image of {name} keeps data in {at}. List that path under `volumes` to keep it, or under `scratch` to let it go"
     );
     Some(blocker(BlockerCode::UnlistedVolume, name, message))
 }

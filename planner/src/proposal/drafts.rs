@@ -32,6 +32,7 @@ pub struct Drafts {
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
     pub render_format: Option<RenderFormat>,
+    pub enables_firewall: bool,
     /// An edge with the duty that it is to have.
     pub edge: Option<Node>,
     /// In order of name.
@@ -39,6 +40,8 @@ pub struct Drafts {
     pub purges: Vec<Volume>,
     /// A volume under its old name, and under its new one.
     pub rename: Option<[Volume; 2]>,
+    /// A volume as it is to be, and the folder that it is made from.
+    pub attachment: Option<(Volume, shared::volume::HostPath)>,
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// With the target that each stands for.
     pub tenures: Vec<(Target, Tenure)>,
@@ -167,7 +170,7 @@ impl Drafts {
     }
 
     pub fn targets(&self) -> Vec<Target> {
-        let fleet = self.fleet.as_ref().map(|_| Target::FleetTable);
+        let fleet = (self.fleet.is_some() || self.enables_firewall).then_some(Target::FleetTable);
         let proxy = self.changes_every_edge().then_some(Target::ProxyTable);
         let services = self.services.iter().map(|draft| Target::Service(draft.new.name().clone()));
         let edge = self.edge.as_ref().map(|edge| Target::Edge(edge.name.clone()));
@@ -176,6 +179,7 @@ impl Drafts {
             .purges
             .iter()
             .chain(self.rename.iter().flatten())
+            .chain(self.attachment.as_ref().map(|(volume, _)| volume))
             .map(|volume| Target::Volume(volume.id.clone()));
         fleet
             .into_iter()
@@ -208,6 +212,21 @@ impl Drafts {
         self.changes_every_edge()
             || running.iter().any(|draft| draft.new.has_backend() && draft.changes_anything())
     }
+}
+
+/// An image that has not changed keeps what is stored of it: two archives of one image can differ, and
+/// the first release noted no architecture.
+fn with_known_image(fleet: &Fleet, mut spec: Arc<ServiceSpec>) -> Arc<ServiceSpec> {
+    let image = |spec: &ServiceSpec| spec.run.container.as_ref().map(|it| it.image.clone());
+    let old = fleet
+        .service(&spec.name)
+        .filter(|old| image(&spec).is_some_and(|new| image(&old.spec) == Some(new)));
+    if let Some(old) = old {
+        let new = Arc::make_mut(&mut spec);
+        new.architectures.clone_from(&old.spec.architectures);
+        Arc::make_mut(&mut new.run).artifact = old.spec.run.artifact;
+    }
+    spec
 }
 
 /// The CLI's reader has checked all this, but the API has other callers too.
@@ -246,6 +265,13 @@ impl Draft {
 
     pub fn replaces_replicas(&self) -> bool {
         self.old.as_ref().is_some_and(|old| old.run_revision != self.new.run_revision)
+    }
+
+    /// Its containers may have data at the new volume's path.
+    pub fn gains_volume_in_container(&self) -> bool {
+        let old = self.old.as_ref().filter(|old| old.spec.run.container.is_some());
+        let mut own = self.new.spec.run.volumes.values().filter(|mount| mount.host_path.is_none());
+        old.is_some_and(|old| own.any(|mount| old.volume_at(&mount.at).is_none()))
     }
 
     pub fn old_slots(&self) -> &[Assignment] {
@@ -289,7 +315,7 @@ impl Draft {
         spec: &Arc<ServiceSpec>,
         revision: Revision,
     ) -> Self {
-        let spec = &fleet.with_current_secrets(spec);
+        let spec = &with_known_image(fleet, fleet.with_current_secrets(spec));
         let mut new = Service {
             project: project.clone(),
             revision,

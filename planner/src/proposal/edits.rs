@@ -275,6 +275,7 @@ pub fn of_volume(fleet: &Fleet, volume: &Volume) -> Keys {
 pub fn of_fleet(spec: &FleetSpec) -> Keys {
     let mut keys = Keys::default();
     keys.add("lost_after", spec.lost_after);
+    spec.allow_from.iter().for_each(|network| keys.add(format!("allow_from {network}"), ""));
     keys.add("removals.total", spec.removals.total);
     keys.add("removals.draining", spec.removals.draining);
     keys

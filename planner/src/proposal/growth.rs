@@ -62,9 +62,12 @@ pub fn room_to_grow(
 }
 
 fn is_short_of_room(plan: &Plan) -> bool {
-    use BlockerCode::{NoDestination, NoEligibleNode, NoRoom, NoRoomToSurge};
+    use BlockerCode::{NoDestination, NoEligibleNode, NoRoom, NoRoomToRollBack, NoRoomToSurge};
     plan.blockers.iter().any(|blocker| {
-        matches!(blocker.code, NoDestination | NoEligibleNode | NoRoom | NoRoomToSurge)
+        matches!(
+            blocker.code,
+            NoDestination | NoEligibleNode | NoRoom | NoRoomToSurge | NoRoomToRollBack
+        )
     })
 }
 

@@ -91,6 +91,11 @@ impl Proposer<'_> {
                 Drafts::of_edge(fleet, proxy, crate::fleet::Duty::InService)?
             }
             Intent::UpgradeProxies => Drafts::upgrading_proxies(fleet),
+            Intent::EnableFirewall => {
+                Drafts { enables_firewall: !fleet.settings().has_firewall, ..Drafts::default() }
+            }
+            Intent::BringBack { node } => return self.bring_back(node),
+            Intent::AttachVolume { volume, to, from } => return self.attach(volume, to, from),
             Intent::Cordon { nodes } => return self.cordon(nodes),
             Intent::Uncordon { nodes } => return self.uncordon(nodes),
             Intent::Drain { nodes, stop_persistent, destinations } => {
@@ -119,7 +124,7 @@ impl Proposer<'_> {
             Intent::Migrate { service, slot, to } => return self.migrate(service, *slot, to),
         };
         self.check_groups();
-        self.assign_slots();
+        self.assign_slots(intent.mode());
         Ok(())
     }
 }
@@ -171,6 +176,7 @@ pub(crate) fn propose_within(
     blockers.extend(found);
     let certificates = certificates::planned(fleet, &drafts, now);
     blockers.extend(certificates::excess(fleet, &drafts, &certificates));
+    warnings.extend(certificates::over_weekly_limit(&certificates));
     blockers.extend(blockers::unreachable_data(fleet, observed, &running));
     warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));

@@ -27,8 +27,8 @@ impl Proposer<'_> {
         let mut room = Room::new(fleet, self.observed);
         for node in fleet.existing_nodes(names)? {
             room.close(node.id);
-            let is_empty =
-                node.admission == Admission::Emptied && fleet.replicas_on(node.id).next().is_none();
+            let is_empty = node.admission == Admission::Emptied
+                && fleet.replicas_on(node.id).all(|it| it.phase == crate::fleet::Phase::Gone);
             if is_empty && self.is_free(node) {
                 continue;
             }

@@ -147,12 +147,12 @@ impl Proposer<'_> {
         if run.container.is_none() && run.uses.is_empty() {
             return;
         }
-        let lack = |node| Some((node, self.observed.node(node).cannot_run(run)?));
+        let needs = crate::placement::Needs::of(run, Some(&draft.new.spec));
+        let lack = |node| Some((node, self.observed.node(node).cannot_run(&needs)?));
         if let Some((node, why)) = draft.arrivals().find_map(lack) {
             let node = self.fleet.node_name(node);
-            let message = format!(
-                "{name} would run on {node}, which {why}. Install it there, or set `placement`"
-            );
+            let message =
+                format!("{name} would run on {node}, which {why}. Mend that, or set `placement`");
             block(BlockerCode::NodeCannotRun, message);
         }
     }

@@ -206,7 +206,7 @@ impl<'a> Proposer<'a> {
         if !volumes.is_empty() {
             risks.push(format!(
                 "{name} holds {volumes}; a slot that has lost a volume starts \
-                 again, empty, only after `tidewall volume purge`"
+                 again only after `tidewall volume attach`, or empty after `tidewall volume purge`"
             ));
         }
         for service in fleet.tenants(node.id).into_iter().filter_map(|name| fleet.service(name)) {

@@ -131,6 +131,10 @@ pub fn accept(
         previous.fleet = Some(std::mem::replace(&mut settings.fleet, spec));
         settings.fleet_revision = revision;
     }
+    if drafts.enables_firewall {
+        (previous.lacked_firewall, settings.has_firewall, settings.fleet_revision) =
+            (true, true, revision);
+    }
     if let Some(spec) = drafts.proxy {
         previous.proxy = Some(settings.replace_proxy(spec, revision));
         settings.keyring.extend(keys);

@@ -71,8 +71,10 @@ impl Proposer<'_> {
                     run: Arc::new(run),
                     ..ServiceSpec::clone(&holder.spec)
                 });
-                let new =
-                    Service { revision, run_revision: revision, spec, ..Service::clone(holder) };
+                // A registry's login is needed only to pull.
+                let is_given = spec.secrets_of_program().any(|it| it == name);
+                let run_revision = if is_given { revision } else { holder.run_revision };
+                let new = Service { revision, run_revision, spec, ..Service::clone(holder) };
                 self.drafts.services.push(Draft::after(holder, ChangeKind::Update, new));
             }
         }
@@ -80,7 +82,7 @@ impl Proposer<'_> {
         if new != **old || is_busy || !self.drafts.services.is_empty() {
             self.drafts.secret = Some(SecretDraft { old: old.clone(), new: Some(new) });
         }
-        self.assign_slots();
+        self.assign_slots(shared::plan::Mode::SetSecret);
     }
 
     pub(super) fn remove_secret(&mut self, name: &SecretName) -> Result<(), Problem> {

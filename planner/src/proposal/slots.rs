@@ -1,5 +1,9 @@
 //! Places a deployment's slots, leaving the room that its handovers will need.
 
+use super::drafts::Drafts;
+use crate::placement::Rule;
+use shared::ids::ServiceName;
+use shared::plan::Mode;
 use std::collections::{BTreeMap, BTreeSet};
 
 use shared::ids::{NodeId, Slot};
@@ -16,21 +20,32 @@ use crate::observed::Observed;
 use crate::placement::{self, Assignment, Claim, Room, Shortage};
 
 impl Proposer<'_> {
-    pub(super) fn assign_slots(&mut self) {
+    pub(super) fn assign_slots(&mut self, mode: Mode) {
         let Self { fleet, observed, drafts, blockers, .. } = self;
+        let held_back = held_back(fleet, drafts, mode);
         // A service that is leaving keeps its room until the others serve.
         let mut staying: Vec<_> =
             drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
         if staying.is_empty() {
             return;
         }
-        let mut placer =
-            Placer { fleet, observed, room: Room::new(fleet, observed), moves: Vec::new() };
+        let mut placer = Placer {
+            fleet,
+            observed,
+            mode,
+            room: Room::new(fleet, observed),
+            moves: Vec::new(),
+            withheld: BTreeMap::new(),
+        };
         // What runs has first call on the room, then its replacements, then new slots: first those
         // that have no choice of node.
         for step in [Placer::keep, Placer::replace, Placer::add_tied, Placer::add] {
             staying.retain_mut(|draft| {
-                step(&mut placer, draft).map_err(|why| blockers.push(why)).is_ok()
+                let placed = match held_back.contains(draft.new.name()) {
+                    true => placer.withholding(draft, step),
+                    false => step(&mut placer, draft),
+                };
+                placed.map_err(|why| blockers.push(why)).is_ok()
             });
         }
         self.warnings.extend(staying.iter().filter_map(|draft| placer.skew(draft)));
@@ -38,11 +53,34 @@ impl Proposer<'_> {
     }
 }
 
+/// The services that free room, and may have to wait for others that would count on it.
+fn held_back(fleet: &Fleet, drafts: &Drafts, mode: Mode) -> BTreeSet<ServiceName> {
+    let uses = |draft: &Draft, only_new: bool| {
+        let mut used = draft
+            .new
+            .spec
+            .run
+            .uses
+            .iter()
+            .flat_map(|it| fleet.needs_of(it).into_iter().chain([it.clone()]));
+        used.any(|name| drafts.service(&name).is_some_and(|it| it.old.is_none() || !only_new))
+    };
+    // Every service waits for every `before_deploy`.
+    let hook_waits = drafts.services.iter().any(|it| it.runs_hook(mode) && uses(it, true));
+    let waits = |it: &&Draft| {
+        it.old.is_some() && (hook_waits || it.has_canary(fleet, mode) || uses(it, false))
+    };
+    drafts.services.iter().filter(waits).map(|it| it.new.name().clone()).collect()
+}
+
 struct Placer<'a> {
     fleet: &'a Fleet,
     observed: &'a Observed,
+    mode: Mode,
     room: Room,
     moves: Vec<Move>,
+    /// What each service that is held back frees, and so far has not taken itself.
+    withheld: BTreeMap<ServiceName, Vec<(NodeId, Claim)>>,
 }
 
 /// What a slot runs on its node now.
@@ -53,6 +91,22 @@ struct Tenant {
 }
 
 impl Placer<'_> {
+    /// The room that the step frees is for this service alone. A canary starts before any is freed.
+    fn withholding(
+        &mut self,
+        draft: &mut Draft,
+        step: fn(&mut Self, &mut Draft) -> Result<(), Blocker>,
+    ) -> Result<(), Blocker> {
+        let (name, before) = (draft.new.name().clone(), self.room.claimed_and_vacating());
+        if !draft.has_canary(self.fleet, self.mode) {
+            let own = self.withheld.remove(&name).unwrap_or_default();
+            own.into_iter().for_each(|(node, claim)| self.room.release(node, claim));
+        }
+        let placed = step(self, draft);
+        self.withheld.insert(name, self.room.withhold(&before));
+        placed
+    }
+
     fn tenants(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Tenant> {
         let mut tenants = BTreeMap::<_, Tenant>::new();
         for replica in self.fleet.replicas_of(service.name()).filter(|r| !r.phase.is_retiring()) {
@@ -108,7 +162,9 @@ impl Placer<'_> {
             let message = if volume.purging {
                 format!("the volume {id} is still being purged on {holder}")
             } else if self.fleet.node(volume.node).is_none() {
-                format!("the volume {id} was on {holder}, which has been removed; {afresh}")
+                format!(
+                    "the volume {id} was on {holder}, which has been removed; `tidewall volume attach` brings its data back, and {afresh}"
+                )
             } else if volume.node != node {
                 format!(
                     "the volume {id} is on {holder}, and its slot on {}; {afresh}",
@@ -150,7 +206,15 @@ impl Placer<'_> {
         let (tenants, spec) = (self.tenants(&old), draft.new.spec.clone());
         let (name, need) = (&spec.name, spec.run.reserve);
         let may_overlap = !(spec.run.persistent || old.spec.run.persistent);
-        let pinned = draft.new.count == Count::Global || old.spec.run.persistent;
+        let holds_data =
+            |slot: &Assignment| self.observed.image_volumes_of(name, *slot).any(|it| !it.is_left);
+        let pinned = draft.new.count == Count::Global
+            || old.spec.run.persistent
+            || (draft.gains_volume_in_container() && old.slots.iter().any(holds_data));
+        // On the way back, the slots that this plan drops count as unavailable until they have room.
+        let dropped = old.slots.len().saturating_sub(draft.new.slots.len());
+        let overlaps_back = self.mode == Mode::Apply
+            && old.spec.update.unavailable.max(spec.update.unavailable) as usize <= dropped;
         let (mut staying, mut leaving) = (Vec::new(), Vec::new());
         let headroom = |slot: &Assignment| Some((slot.node, self.room.space(slot.node)?.headroom));
         let mut earlier_headroom: BTreeMap<_, _> =
@@ -158,7 +222,8 @@ impl Placer<'_> {
         for &kept in &draft.new.slots {
             let now = reserved_now(&tenants, kept, Some(&old));
             let serving = tenants.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
-            let must_overlap = serving && may_overlap && spec.update.unavailable == 0;
+            let must_overlap =
+                serving && may_overlap && (spec.update.unavailable == 0 || overlaps_back);
             let overlap = if must_overlap { now.min(need) } else { Resources::default() };
             let slot = format_args!("{name}/{}", kept.slot);
             if let Some(why) = self.eviction(draft, kept.node) {
@@ -174,7 +239,10 @@ impl Placer<'_> {
             } else if draft.replaces_replicas()
                 && let Err(shortage) = self.room.grow(kept.node, need - now, overlap)
             {
-                let refusal = no_room_to_replace(&old, kept.slot, &shortage, must_overlap);
+                let refusal = match must_overlap && spec.update.unavailable > 0 {
+                    true => no_room_to_roll_back(&old, kept.slot, &shortage, draft.new.slots.len()),
+                    false => no_room_to_replace(&old, kept.slot, &shortage, must_overlap),
+                };
                 if pinned || self.fleet.data_of(&draft.new, kept.slot).next().is_some() {
                     return Err(refusal);
                 }
@@ -216,7 +284,7 @@ impl Placer<'_> {
     /// The new slots of a global service, and those whose data is on a node already.
     fn add_tied(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
         let new = &mut draft.new;
-        let (rule, with_data) = (&new.spec.placement, self.fleet.slots_with_data(new));
+        let (rule, with_data) = (&Rule::of(&new.spec), self.fleet.slots_with_data(new));
         let slots = match new.count {
             Count::Global => {
                 let eligible = self.room.candidates(rule).map(|space| space.node.id);
@@ -274,7 +342,7 @@ impl Placer<'_> {
             return None;
         }
         let mut counts: BTreeMap<_, usize> =
-            self.room.candidates(&new.spec.placement).map(|space| (space.node.id, 0)).collect();
+            self.room.candidates(&Rule::of(&new.spec)).map(|space| (space.node.id, 0)).collect();
         for slot in &new.slots {
             counts.entry(slot.node).and_modify(|count| *count += 1);
         }
@@ -303,6 +371,7 @@ fn no_room(service: &Service, slot: Slot, shortage: Shortage) -> Blocker {
         Shortage::NoEligibleNode | Shortage::Closed(_) | Shortage::NotPermitted { .. } => {
             BlockerCode::NoEligibleNode
         }
+        Shortage::Unable { .. } => BlockerCode::NodeCannotRun,
         Shortage::Ports | Shortage::Resources { .. } => BlockerCode::NoRoom,
     };
     blocker(code, service.name(), format!("no room for {}/{slot}: {shortage}", service.name()))
@@ -327,4 +396,19 @@ fn no_room_to_replace(
          take it. Add room, or set update.unavailable to stop a replica first"
     );
     blocker(BlockerCode::NoRoomToSurge, name, message)
+}
+
+fn no_room_to_roll_back(
+    service: &Service,
+    slot: Slot,
+    shortage: &Shortage,
+    count: usize,
+) -> Blocker {
+    let name = service.name();
+
+    let message = format!(
+        "if this failed, there would be no room to start the old {name}/{slot} beside the new one: {shortage}. \
+Add room, or first `tidewall scale {name} {count}`"
+    );
+    blocker(BlockerCode::NoRoomToRollBack, name, message)
 }

@@ -57,7 +57,9 @@ fn lacking<'a>(nodes: impl Iterator<Item = &'a Node>, feature: Feature) -> Optio
 pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
     let own = fleet.services().flat_map(|it| features_of(&it.spec.run)).map(|(feature, _)| feature);
     let is_upgraded = fleet.settings().render_format > RenderFormat::V1;
-    own.chain(is_upgraded.then_some(Feature::Forwarding)).collect()
+    own.chain(is_upgraded.then_some(Feature::Forwarding))
+        .chain(fleet.settings().has_firewall.then_some(Feature::Firewall))
+        .collect()
 }
 
 impl Proposer<'_> {
@@ -81,6 +83,25 @@ impl Proposer<'_> {
             let message = format!("the proxies' new configuration {why}");
             found.push(blocker(BlockerCode::AgentTooOld, Target::ProxyTable, message));
         }
+        if let Some(why) =
+            drafts.enables_firewall.then(|| lacking(nodes(), Feature::Firewall)).flatten()
+        {
+            found.push(blocker(
+                BlockerCode::AgentTooOld,
+                Target::FleetTable,
+                format!("the firewall {why}"),
+            ));
+        }
+        if let Some((migration, _)) = &drafts.migration {
+            let ends = [migration.from, migration.to].into_iter().filter_map(|id| fleet.node(id));
+            found.extend(lacking(ends.map(|it| &**it), Feature::Rsync).map(|why| {
+                blocker(
+                    BlockerCode::AgentTooOld,
+                    &migration.service,
+                    format!("copying a volume {why}"),
+                )
+            }));
+        }
         let key = drafts.proxy.as_deref().and_then(proxy_key_beyond_v1);
         found.extend(key.filter(|_| is_v1).map(|key| due(&Target::ProxyTable, key)));
         for draft in
@@ -90,6 +111,15 @@ impl Proposer<'_> {
             found.extend(
                 service_key_beyond_v1(&service.spec).filter(|_| is_v1).map(|key| due(name, key)),
             );
+            // An older agent would delete what the new volume is to take over.
+            let homes = draft
+                .old_slots()
+                .iter()
+                .filter_map(|it| fleet.node(it.node))
+                .filter(|_| draft.gains_volume_in_container());
+            found.extend(lacking(homes.map(|it| &**it), Feature::ImageVolumes).map(|why| {
+                blocker(BlockerCode::AgentTooOld, name, format!("a new volume of {name} {why}"))
+            }));
             // A fail-over, or a new label, may put it on any worker.
             let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
             for (feature, key) in features_of(&service.spec.run) {

@@ -102,6 +102,7 @@ impl Proposer<'_> {
             id: to.clone(),
             folder: fleet.next_folder(to),
             origin: Some(old.stored_as()),
+            left_by: None,
             ..old.clone()
         };
         self.drafts.rename = Some([Volume { renamed_to: Some(to.clone()), ..old.clone() }, new]);

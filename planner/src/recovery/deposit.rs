@@ -36,6 +36,9 @@ pub struct NodeRecords {
     #[serde(default)]
     pub secrets: Vec<Secret>,
     pub edge: Option<EdgeRecords>,
+    /// Whom its firewall admits beside the nodes, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow_from: Option<Vec<shared::edge::Network>>,
 }
 
 /// Only an edge gets these, which has the keys anyway.
@@ -130,6 +133,8 @@ pub fn deposit_for(fleet: &Fleet, id: NodeId) -> Option<Deposit> {
     });
     let records = NodeRecords {
         format: FORMAT,
+        allow_from: (fleet.settings().has_firewall && !node.firewall_sources.is_empty())
+            .then(|| fleet.settings().fleet.allow_from.clone()),
         counters: fleet.counters(),
         services: services.collect(),
         replicas,

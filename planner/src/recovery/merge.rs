@@ -44,6 +44,7 @@ pub fn resolve(
         forget_appointments(fleet);
         take_automatic_certificates(fleet, &later);
         take_render_format(fleet, &later);
+        take_firewall(fleet, &later);
         if resolution == Resolution::Adopt {
             end_operations(fleet, now);
             take_proxy_table(fleet, &later);
@@ -183,6 +184,15 @@ fn take_render_format(fleet: &mut Fleet, later: &[&NodeRecords]) {
     if let Some(edge) = later.iter().rev().find_map(|records| records.edge.as_ref()) {
         let render_format = edge.render_format;
         fleet.put(Record::Settings(Settings { render_format, ..fleet.settings().clone() }));
+    }
+}
+
+/// Whichever way the hold ends, it opens no port.
+fn take_firewall(fleet: &mut Fleet, later: &[&NodeRecords]) {
+    if let Some(allow_from) = later.iter().rev().find_map(|records| records.allow_from.clone()) {
+        let mut settings = fleet.settings().clone();
+        (settings.has_firewall, settings.fleet.allow_from) = (true, allow_from);
+        fleet.put(Record::Settings(settings));
     }
 }
 

@@ -65,7 +65,11 @@ impl Needs {
 impl Contribution {
     pub fn of(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
         let service = fleet.service(name).filter(|service| service.has_backend())?;
-        Self::new(&service.spec, &service.published, &members_of(fleet, service))
+        Self::new(
+            &service.spec,
+            &crate::acme::servable(fleet, &service.published),
+            &members_of(fleet, service),
+        )
     }
 
     /// `None` for a service that no node calls.

@@ -101,6 +101,21 @@ fn judge_overlap(step: &mut Step, service: &Service, job: &JobSpec, due: Timesta
         |task: &Task| task.node.is_none_or(|it| step.observed.node(it).report().is_some());
     // One that began after this time was itself catching up, and is only waited for.
     let rival = active.iter().find(|task| task.created_at <= due && is_known(task));
+    let may_still_run = |task: &&std::sync::Arc<Task>| {
+        task.was_lost
+            && step.now.moment < task.deadline
+            && task.node.is_some_and(|it| {
+                step.fleet.node(it).is_some() && !step.observed.node(it).answers()
+            })
+    };
+    if job.overlap != Overlap::Allow
+        && let Some(lost) = step.fleet.tasks_of(service.name()).find(may_still_run)
+    {
+        return Verdict::Skip(format!(
+            "run {} may still be going, on a node that is lost",
+            lost.id
+        ));
+    }
     match (job.overlap, rival) {
         _ if active.is_empty() => Verdict::Run,
         (Overlap::Allow, _) if active.len() < MAX_ACTIVE_RUNS => Verdict::Run,

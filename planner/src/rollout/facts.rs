@@ -59,6 +59,15 @@ impl Step<'_> {
         nodes.filter(is_lost).find(|node| self.fleet.replicas_on(*node).any(calls))
     }
 
+    /// A node that may still send its calls to the replica's port, whatever has that by then.
+    pub(super) fn stale_caller(&self, replica: &Replica) -> Option<NodeId> {
+        let is_out_of_touch = |id: &NodeId| {
+            let view = self.observed.node(*id);
+            self.fleet.node(*id).is_some() && (!view.answers() || view.report().is_none())
+        };
+        replica.lost_callers.iter().copied().find(is_out_of_touch)
+    }
+
     fn proxies_of_externals(&self, service: &ServiceName) -> impl Iterator<Item = NodeId> {
         self.fleet.edges().map(|edge| edge.id).chain(self.observed.callers_of(self.fleet, service))
     }
@@ -96,10 +105,12 @@ impl Step<'_> {
 
     /// Whether its node has taken the order to stop it, and has no process of it left.
     pub(super) fn has_stopped(&self, replica: &Replica, since: Fence) -> bool {
-        self.observed
-            .node(replica.node)
-            .report()
-            .is_some_and(|report| report.workloads.has_dropped(replica.id, since))
+        self.observed.node(replica.node).report().is_some_and(|report| {
+            // Until its data is a volume, nothing would keep the node from being deleted.
+            let mut held = report.host.image_volumes.iter().filter(|it| it.replica == replica.id);
+            report.workloads.has_dropped(replica.id, since)
+                && held.all(|it| it.is_left || it.problem.is_some())
+        })
     }
 
     /// Whether nothing is lost by stopping it: it is not ready, or its node is lost.

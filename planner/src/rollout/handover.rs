@@ -284,7 +284,10 @@ impl<'a, 'b> Handover<'a, 'b> {
         let unconfirmed = self.step.proxy_not_withdrawn(&replica, stamp.fence);
         let undrained = self.step.proxy_not_drained(&replica);
         if replica.phase == Phase::Gone {
-            return match unconfirmed.or(undrained.map(|(edge, _)| edge)) {
+            return match unconfirmed
+                .or(undrained.map(|(edge, _)| edge))
+                .or(self.step.stale_caller(&replica))
+            {
                 Some(edge) => self.wait(&replica, WaitKind::Quarantine, edge),
                 None => self.forget(&replica),
             };
@@ -298,7 +301,8 @@ impl<'a, 'b> Handover<'a, 'b> {
         let lost =
             || Some((self.step.lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
         let Some((edge, kind)) = holder.or_else(lost) else {
-            return self.enter(Replica { exposed: false, ..replica }, Phase::Stopping);
+            let exposed = self.step.stale_caller(&replica).is_some();
+            return self.enter(Replica { exposed, ..replica }, Phase::Stopping);
         };
         self.stamps.insert(replica.id, Stamp { withdrawn_at: Some(withdrawn_at), ..stamp });
         if self.step.now.moment < until {

@@ -3,9 +3,11 @@
 //! Ownership changes in one commit. A failure before it leaves the slot on the source, and one after
 //! it on the target.
 
+use shared::ids::NodeId;
+use shared::wire::workload::{CopyOrder, Pass, ReadGrant, Source};
 use std::sync::Arc;
 
-use shared::ids::{Epoch, OperationId};
+use shared::ids::OperationId;
 use shared::status::Failure;
 use shared::volume::VolumeId;
 
@@ -19,11 +21,8 @@ use crate::observed::Observed;
 #[derive(Debug, Clone)]
 pub struct Transfer {
     pub id: (OperationId, MigrationStep),
-    pub epoch: Epoch,
-    pub from: Arc<Node>,
     pub to: Arc<Node>,
-    /// Each as the source stores it, and as the target is to.
-    pub volumes: Vec<(VolumeId, VolumeId)>,
+    pub orders: Vec<CopyOrder>,
 }
 
 /// Those that the committed records call for, and that have no result yet.
@@ -31,22 +30,45 @@ pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
     let transfer = |operation: &Arc<Operation>| {
         let migration = operation.holds.migration.as_ref()?;
         let id = (operation.id, migration.step);
-        let copies =
-            matches!(migration.step, MigrationStep::Copying | MigrationStep::CopyingTheRest);
-        if !copies || observed.transfers.contains_key(&id) {
-            return None;
-        }
-        let pair =
-            |copy: &VolumeId| Some((fleet.volume(&copy.original())?.stored_as(), copy.clone()));
-        Some(Transfer {
-            id,
-            epoch: fleet.counters().epoch,
-            from: fleet.node(migration.from)?.clone(),
-            to: fleet.node(migration.to)?.clone(),
-            volumes: migration.copies.iter().map(pair).collect::<Option<_>>()?,
-        })
+        let pass = migration.pass().filter(|_| !observed.transfers.contains_key(&id))?;
+        let order = |copy: &VolumeId| {
+            let source = match &migration.folder {
+                Some(folder) => Source::Folder(folder.clone()),
+                None => Source::Node {
+                    node: migration.from,
+                    address: fleet.node(migration.from)?.host.address,
+                    volume: fleet.volume(&copy.original())?.stored_as(),
+                },
+            };
+            Some(CopyOrder { source, copy: copy.clone(), pass, epoch: fleet.counters().epoch })
+        };
+        let orders = migration.copies.iter().map(order).collect::<Option<_>>()?;
+        Some(Transfer { id, to: fleet.node(migration.to)?.clone(), orders })
     };
     fleet.running_operations().filter_map(transfer).collect()
+}
+
+impl Migration {
+    fn pass(&self) -> Option<Pass> {
+        match self.step {
+            MigrationStep::Copying => Some(Pass::First),
+            MigrationStep::CopyingTheRest => Some(Pass::Last),
+            MigrationStep::Stopping | MigrationStep::HandedOver => None,
+        }
+    }
+}
+
+/// What other nodes may read of this one's volumes.
+pub(super) fn grants(fleet: &Fleet, node: NodeId) -> Vec<ReadGrant> {
+    let migrations = fleet.running_operations().filter_map(|it| it.holds.migration.as_ref());
+    let own = migrations
+        .filter(|it| it.from == node && it.folder.is_none() && it.step < MigrationStep::HandedOver);
+    let granted = own.flat_map(|it| it.copies.iter().map(|copy| (copy.original(), it.to)));
+    granted
+        .filter_map(|(id, reader)| {
+            Some(ReadGrant { volume: fleet.volume(&id)?.stored_as(), reader })
+        })
+        .collect()
 }
 
 pub(super) fn advance(
@@ -93,14 +115,13 @@ pub(super) fn advance(
 /// Each copy takes its original's name, and the original stays under the number of its folder.
 fn hand_over(fleet: &mut Fleet, migration: &Migration) {
     for id in &migration.copies {
-        let (Some(copy), Some(source)) = (fleet.volume(id), fleet.volume(&id.original())) else {
-            continue;
-        };
-        let live = Volume { id: source.id.clone(), ..copy.clone() };
-        let kept = Volume { id: source.id.numbered(source.folder), ..source.clone() };
+        let Some(copy) = fleet.volume(id) else { continue };
+        let live = Volume { id: id.original(), ..copy.clone() };
+        let source = fleet.volume(&live.id).filter(|_| migration.folder.is_none());
+        let kept =
+            source.map(|source| Volume { id: source.id.numbered(source.folder), ..source.clone() });
         fleet.delete(Key::Volume(id.clone()));
-        fleet.put(Record::Volume(kept));
-        fleet.put(Record::Volume(live));
+        kept.into_iter().chain([live]).for_each(|volume| fleet.put(Record::Volume(volume)));
     }
 }
 

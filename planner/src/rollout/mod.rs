@@ -241,6 +241,7 @@ impl Rollout {
             }
             if std::mem::take(&mut step.fleet.touched.certificates) {
                 crate::acme::reconcile(step.fleet, step.now);
+                continue;
             }
             if self.renderer.set_automatic(step.fleet.acme_hosts()) {
                 (self.routing, self.acme_routing) = (step.fence, step.fence);

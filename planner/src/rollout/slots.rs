@@ -1,6 +1,7 @@
 //! The handover, slot by slot: what starts and what leaves, within the disruption budget.
 
 use shared::plan::Mode;
+use shared::service::UpdatePolicy;
 use shared::wire::replica::RunState;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -78,7 +79,7 @@ impl Handover<'_, '_> {
         self.progress.replicas_to_retire =
             slots.values().map(|slot| slot.outdated.len() + slot.leaving.len()).sum();
 
-        let update = service.spec.update;
+        let update = UpdatePolicy { unavailable: self.unavailable(service), ..service.spec.update };
         // A persistent slot can only be replaced by being down for a while.
         let exclusive = |slot: &Occupants| slot.is_exclusive(service) && !slot.outdated.is_empty();
         let replacing =
@@ -274,6 +275,18 @@ impl Handover<'_, '_> {
         slots
     }
 
+    fn unavailable(&self, service: &Service) -> u32 {
+        let granted =
+            self.operation.as_ref().and_then(|it| it.holds.unavailable.get(service.name()));
+        let is_full = |slot: &Assignment| {
+            !Crowding::on(self.step.fleet, slot.node).will_hold(service.spec.run.reserve)
+        };
+        granted
+            .copied()
+            .filter(|_| service.slots.iter().any(is_full))
+            .unwrap_or(service.spec.update.unavailable)
+    }
+
     fn only_moves(&self) -> bool {
         self.operation.as_ref().is_some_and(|operation| {
             operation.mode.kind() == PlanKind::Movement && operation.failure.is_none()
@@ -396,7 +409,7 @@ impl Handover<'_, '_> {
         }
         self.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
         let is_canary = self.step.fleet.trial_of(service).is_some();
-        let may_stop_first = must_empty || (service.spec.update.unavailable > 0 && !is_canary);
+        let may_stop_first = must_empty || (self.unavailable(service) > 0 && !is_canary);
         for old in slot.outdated {
             let may_go = match self.is_last_resort(&old) {
                 // One at a time, and only if its successor could not start otherwise.
@@ -446,7 +459,10 @@ impl Handover<'_, '_> {
         if fleet.data_of(service, slot).any(|volume| volume.purging || volume.node != node) {
             return false;
         }
-        if fleet.is_data_lent(service, slot) || !self.step.open_local_ports(self.rng, node, run) {
+        if fleet.is_data_lent(service, slot)
+            || fleet.awaits_image_volume(self.step.observed, service, Assignment { slot, node })
+            || !self.step.open_local_ports(self.rng, node, run)
+        {
             return false;
         }
         let port = match run.role {
@@ -478,6 +494,7 @@ impl Handover<'_, '_> {
             internal_only: false,
             failed_starts: 0,
             has_exited: false,
+            lost_callers: BTreeSet::new(),
             restart_pid: None,
             operation,
         };

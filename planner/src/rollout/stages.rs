@@ -83,6 +83,11 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     let fleet = &mut *step.fleet;
     let (previous, revision) = (&operation.previous, fleet.next_revision());
     fleet.log(step.now, Some(operation.id), format!("rolling back: {}", failure.reason));
+    let unavailable = previous.services.iter().filter_map(|(name, old)| {
+        let failed = fleet.service(name)?.spec.update.unavailable;
+        (failed > old.spec.update.unavailable).then(|| (name.clone(), failed))
+    });
+    let holds = crate::fleet::Holds { unavailable: unavailable.collect(), ..Default::default() };
     for name in operation.services() {
         // One that was on its way out goes like a new one: its routes first, and then its replicas.
         // Behind a shut gate nothing has changed, though, and nothing of the new version may start.
@@ -101,7 +106,13 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         let service = match (restored, fleet.service(name)) {
             (Some(restored), Some(current)) => {
                 let slots = restored_slots(fleet, step.observed, &restored, current);
-                Service { slots, ..restored }.succeeding(current)
+                let restored = Service { slots, ..restored };
+                let restored = if is_untouched {
+                    restored
+                } else {
+                    restored.keeping_image_volumes(current, step.observed)
+                };
+                restored.succeeding(current)
             }
             (Some(restored), None) => {
                 Service { published: Vec::new(), published_externals: Vec::new(), ..restored }
@@ -142,6 +153,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     if let Some(spec) = previous.fleet.clone() {
         (settings.fleet, settings.fleet_revision) = (spec, revision);
     }
+    settings.has_firewall &= !previous.lacked_firewall;
     if let Some(spec) = previous.proxy.clone() {
         settings.replace_proxy(spec, revision);
     }
@@ -163,7 +175,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     let turned = Operation {
         stage: Stage::Rolling,
         paused: false,
-        holds: Default::default(),
+        holds,
         failure: Some(failure),
         ..operation.clone()
     };

@@ -1,5 +1,6 @@
 //! Takes each task from the queue to its result. None is ever started a second time.
 
+use crate::placement::{Needs, Rule};
 use shared::ids::Slot;
 use shared::ids::{NodeId, ReplicaId};
 use shared::job::Trigger;
@@ -59,9 +60,9 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
             && space.fits(need)
             && need.fits_in(space.node.host.capacity - reserved(space).0)
     };
-    let roomy: Vec<_> = room.candidates(&task.placement).filter(has_room).collect();
-    let lack = |space: &Space| observed.node(space.node.id).cannot_run(&task.run);
-    let best = roomy.iter().filter(|space| lack(space).is_none()).min_by_key(|space| {
+    let needs = Needs::of(&task.run, fleet.service(&task.service).map(|it| &*it.spec));
+    let rule = Rule { placement: task.placement.clone(), needs };
+    let best = room.candidates(&rule).filter(has_room).min_by_key(|space| {
         let new_ports = lacks_ports(fleet, task, space.node.id);
         let (resources, task_count) = reserved(space);
         (
@@ -71,10 +72,7 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
             share(resources, space.node.host.capacity),
         )
     });
-    best.map(|space| space.node.id).ok_or_else(|| {
-        let unable = roomy.first().and_then(|it| Some(format!("{} {}", it.node.name, lack(it)?)));
-        unable.unwrap_or_else(|| room.shortage(&task.placement, need).to_string())
-    })
+    best.map(|space| space.node.id).ok_or_else(|| room.shortage(&rule, need).to_string())
 }
 
 impl Step<'_> {
@@ -142,7 +140,7 @@ impl Step<'_> {
         let view = self.observed.node(node);
         if view.lost || self.fleet.node(node).is_none() {
             let why = "was lost with its node; it may have done some or all of its work";
-            return self.fail_task(task, Failure::because(why));
+            return self.fail_task(&Task { was_lost: true, ..task.clone() }, Failure::because(why));
         }
         let workloads = view.report().map(|report| &report.workloads);
         if let TaskProgress::Stopping { why, since } = &task.progress {

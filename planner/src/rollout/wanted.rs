@@ -30,6 +30,8 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         gauged: gauged(fleet, node),
         local_proxy: fleet.local_ports_on(node).next().is_some(),
         kept_logs: fleet.tasks_given_to(node).collect(),
+        grants: super::migration::grants(fleet, node),
+        firewall: fleet.firewall_of(node),
         reboot,
         revocations: fleet.revocations(),
         deposit: crate::recovery::deposit_for(fleet, node),
@@ -219,6 +221,11 @@ impl Seat<'_> {
                 user: container.user.clone(),
                 entrypoint: container.entrypoint.as_deref().map(|words| self.fill(words)),
                 init: container.init,
+                scratch: self
+                    .fleet
+                    .service(self.service)
+                    .map(|it| it.spec.scratch.clone())
+                    .unwrap_or_default(),
             }),
             calls: ports.map(|port| port.address_for(self.node, run)).collect(),
             check,

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shared::ids::{GroupName, NodeId};
-use shared::placement::Placement;
+
 use shared::plan::Destination;
 use shared::service::Count;
 use shared::units::Resources;
@@ -15,7 +15,7 @@ use shared::upkeep::VerdictCode;
 
 use super::Verdict;
 use crate::fleet::{Fleet, Service};
-use crate::placement::{Room, share};
+use crate::placement::{self, Room, share};
 
 /// How many of the first nodes with room a slot chooses from.
 const CHOICES: usize = 12;
@@ -47,7 +47,7 @@ pub(super) struct Member {
 }
 
 pub(super) struct Rule {
-    placement: Placement,
+    rule: placement::Rule,
     /// By position, for each node that it permits.
     domains: Vec<Option<usize>>,
     pub permitted: Vec<usize>,
@@ -82,17 +82,18 @@ pub(super) fn surges(service: &Service) -> bool {
 }
 
 impl Rule {
-    fn new(placement: &Placement, room: &Room) -> Self {
+    fn new(rule: &placement::Rule, room: &Room) -> Self {
+        let placement = &rule.placement;
         let mut numbers = BTreeMap::new();
         let domain = |space: &'_ crate::placement::Space| {
             let value =
                 placement.spread.as_ref().and_then(|key| space.node.grant.labels.get(key)).cloned();
             let next = numbers.len();
-            space.is_permitted(placement).then(|| *numbers.entry(value).or_insert(next))
+            space.is_permitted(rule).then(|| *numbers.entry(value).or_insert(next))
         };
         let domains: Vec<_> = room.spaces().iter().map(domain).collect();
         let permitted = (0..domains.len()).filter(|at| domains[*at].is_some()).collect();
-        Self { placement: placement.clone(), domains, permitted }
+        Self { rule: rule.clone(), domains, permitted }
     }
 }
 
@@ -143,6 +144,7 @@ impl<'a> Packing<'a> {
     }
 
     fn add(&mut self, service: &Arc<Service>) {
+        let wanted = placement::Rule::of(&service.spec);
         let (need, placement) = (service.spec.run.reserve, &service.spec.placement);
         // A slot on a removed node has no position, and nothing to move.
         let homes =
@@ -156,11 +158,10 @@ impl<'a> Packing<'a> {
             }
             return;
         }
-        let rule =
-            self.rules.iter().position(|rule| rule.placement == *placement).unwrap_or_else(|| {
-                self.rules.push(Rule::new(placement, self.room));
-                self.rules.len() - 1
-            });
+        let rule = self.rules.iter().position(|known| known.rule == wanted).unwrap_or_else(|| {
+            self.rules.push(Rule::new(&wanted, self.room));
+            self.rules.len() - 1
+        });
         let (domains, mut in_domain) = (&self.rules[rule].domains, Vec::new());
         for (index, &at) in homes.iter().enumerate().filter(|(_, at)| **at != usize::MAX) {
             self.bins[at].items.push((self.members.len(), index));

@@ -1,5 +1,8 @@
 //! Which instance each node is, and which nodes the provider says are gone.
 
+use super::{Growth, Refusal};
+use crate::fleet::Admission;
+use shared::plan::Intent;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -46,6 +49,7 @@ impl Round<'_, '_> {
             // Also from an old list, or a doomed host that joins now would get replicas.
             self.bind(group, inventory);
             self.turn_away(group);
+            self.park(group);
         }
         let fleet = &mut *self.step.fleet;
         for tenure in fleet.tenures().cloned().collect::<Vec<_>>() {
@@ -107,6 +111,45 @@ impl Round<'_, '_> {
                 }
             } else if node.report().is_some() && node.answers() && tenure.removal.is_none() {
                 self.step.fleet.edit_tenure(id, |tenure| tenure.instance = None);
+            }
+        }
+    }
+
+    /// A host that its provider is about to stop, in a warm pool or at a hook before its end, hands its
+    /// slots over and gets none.
+    fn park(&mut self, group: &GroupName) {
+        let observed = self.step.observed;
+        let tenures =
+            self.step.fleet.tenures().filter(|it| it.group == *group && it.removal.is_none());
+        for tenure in tenures.cloned().collect::<Vec<_>>() {
+            let (id, instance) = (
+                tenure.node,
+                tenure.instance.as_ref().and_then(|id| observed.groups[group].instance(id)),
+            );
+            let Some((node, instance)) = self.step.fleet.node(id).cloned().zip(instance) else {
+                continue;
+            };
+            let is_ending = instance.warm || instance.state == InstanceState::Terminating;
+            if is_ending
+                && node.admission == Admission::Open
+                && !tenure.is_parked
+                && observed.node(id).answers()
+            {
+                let moved = self.carry_out(
+                    Intent::Evacuate { node: node.name.clone() },
+                    "provider",
+                    Growth::Forbidden,
+                );
+                if !matches!(moved, Err(Refusal { is_passing: true, .. })) {
+                    self.log(id, "is cordoned, since its provider is about to stop it");
+                    self.step.fleet.set_admission(id, Admission::Cordoned);
+                    self.step.fleet.edit_tenure(id, |it| it.is_parked = true);
+                }
+            } else if !is_ending && tenure.is_parked {
+                self.log(id, "is open to new replicas, since its provider has put it in service");
+                self.step.fleet.set_admission(id, Admission::Open);
+                self.step.fleet.edit_tenure(id, |it| it.is_parked = false);
+                crate::placement::cover_node(self.step.fleet, observed, id, self.step.now);
             }
         }
     }

@@ -1,7 +1,10 @@
 //! The calls that would bring a provider in line with what is stored. Each follows from an intent
 //! that is committed already, and is due until the provider's own list shows it done.
 
+use super::launches::stays_attached;
+use crate::fleet::Suspension;
 use shared::ids::GroupName;
+use shared::provider::HealthChecks;
 use shared::provider::{Call, InstanceId, InstanceState};
 use shared::upkeep::Reason;
 
@@ -34,7 +37,9 @@ pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Ca
         };
         let instance = listed.id.clone();
         calls.extend(match (phase, listed.state) {
-            (RemovalPhase::Detached, InstanceState::Attached) if group.launch.is_some() => {
+            (RemovalPhase::Detached, InstanceState::Attached)
+                if group.launch.is_some() && !stays_attached(fleet, observed, tenure) =>
+            {
                 Some(Call::Detach { instance })
             }
             (RemovalPhase::Ready, _) if !view.prepared.contains(&instance) => {
@@ -45,6 +50,17 @@ pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Ca
             _ => None,
         });
     }
+    calls.extend(
+        match (group.suspension, view.inventory.as_ref().and_then(|it| it.health_checks)) {
+            (Some(Suspension::Needed), Some(HealthChecks::Active)) => {
+                Some(Call::SuspendHealthChecks)
+            }
+            (Some(Suspension::Ending), Some(HealthChecks::Suspended)) => {
+                Some(Call::ResumeHealthChecks)
+            }
+            _ => None,
+        },
+    );
     if !group.doomed.is_empty()
         && group.launch.as_ref().is_none_or(|launch| !has_unknown_newcomer(fleet, launch))
     {

@@ -124,6 +124,10 @@ pub fn exemption_given(
         Some(Exemption::Runs(program))
     } else if let Some(volume) = fleet.volumes_on(node.id).next() {
         Some(Exemption::Volume(volume.id.clone()))
+    } else if let Some(held) =
+        view.report().and_then(|it| it.host.image_volumes.iter().find(|it| it.problem.is_some()))
+    {
+        Some(Exemption::Volume(held.kept_as.clone()))
     } else {
         services
             .find(|service| service.spec.run.persistent)

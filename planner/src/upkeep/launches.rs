@@ -1,5 +1,7 @@
 //! Waiting for new hosts, and taking back the request for those that do not come.
 
+use crate::fleet::Tenure;
+use shared::wire::node::NodeRole;
 use std::collections::BTreeSet;
 
 use shared::ids::{GroupName, NodeId};
@@ -36,6 +38,8 @@ pub(super) struct Census {
     to_replace: u32,
     pub to_shrink: u32,
     to_attach: u32,
+    /// Edges that stay attached, and for which the group has yet to grow.
+    to_double: Vec<NodeId>,
 }
 
 /// It has slots, and no agent has answered for it yet.
@@ -43,6 +47,12 @@ fn is_vacant(fleet: &Fleet, node: &Node) -> bool {
     let mut services = fleet.claims().services_on(node.id).filter_map(|name| fleet.service(name));
     matches!(node.lifecycle, Lifecycle::Expected | Lifecycle::Joining)
         && services.any(|service| service.count != Count::Global)
+}
+
+/// Detaching an edge would take it out of its load balancer, so the group grows by one instead.
+pub(super) fn stays_attached(fleet: &Fleet, observed: &Observed, tenure: &Tenure) -> bool {
+    observed.is_balanced(&tenure.group)
+        && fleet.node(tenure.node).is_some_and(|it| it.has_role(NodeRole::Edge))
 }
 
 /// A node that has joined since, and matches no instance, may be any of those that seem not to have.
@@ -92,6 +102,13 @@ impl Census {
                 .map(|shrink| RemovalPhase::Terminating { shrink: *shrink });
             match phase.or(doom) {
                 Some(RemovalPhase::Terminating { shrink: true }) => census.to_shrink += 1,
+                Some(RemovalPhase::Detached)
+                    if let Some(tenure) = tenure
+                        && stays_attached(fleet, observed, tenure) =>
+                {
+                    census.joined += 1;
+                    census.to_double.extend((!tenure.is_replaced).then_some(tenure.node));
+                }
                 Some(RemovalPhase::Terminating { shrink: false } | RemovalPhase::Detached) => {
                     census.to_replace += 1
                 }
@@ -116,7 +133,12 @@ impl Census {
             return self.desired.min(size.max(self.attached).max(self.min).max(self.floor));
         }
         let needed = if self.vacancies > 0 { self.present(launch) + self.vacancies } else { 0 };
-        self.desired.max(needed).max(self.min)
+        let doubled = if self.to_double.is_empty() {
+            0
+        } else {
+            launch.size + self.to_shrink + self.to_double.len() as u32
+        };
+        self.desired.max(needed).max(doubled).max(self.min)
     }
 
     fn present(&self, launch: &Launch) -> u32 {
@@ -138,7 +160,8 @@ impl Census {
 
     /// As many of the nodes that were taken back as the group has kept extra hosts.
     fn note_replacements(&self, fleet: &mut Fleet, launch: &Launch) {
-        let extra = (self.desired + self.to_attach).saturating_sub(self.to_shrink + launch.size);
+        let extra = (self.desired + self.to_attach)
+            .saturating_sub(self.to_shrink + launch.size + self.to_double.len() as u32);
         for node in launch.recalled.iter().take(extra as usize) {
             fleet.edit_tenure(*node, |tenure| tenure.is_replaced = true);
         }
@@ -200,7 +223,7 @@ impl Round<'_, '_> {
         });
         let (census, group) = (Census::of(fleet, observed, name, inventory), fleet.group(name));
         let Some(launch) = &group.launch else {
-            if census.needs_hosts() {
+            if census.needs_hosts() || !census.to_double.is_empty() {
                 let size = (census.desired + census.to_attach)
                     .saturating_sub(census.to_shrink)
                     .max(census.min);
@@ -220,6 +243,10 @@ impl Round<'_, '_> {
         if !launch.is_abandoned() {
             if is_complete {
                 census.note_replacements(fleet, launch);
+                census
+                    .to_double
+                    .iter()
+                    .for_each(|node| fleet.edit_tenure(*node, |it| it.is_replaced = true));
                 fleet.edit_group(name, |group| {
                     (group.launch, group.grown_at) = (None, Some(now.moment))
                 });

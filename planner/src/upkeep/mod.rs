@@ -6,7 +6,9 @@
 mod actuator;
 mod binding;
 mod calls;
+mod displaced;
 mod exemption;
+mod health_checks;
 mod launches;
 mod reboots;
 mod recycling;
@@ -49,6 +51,8 @@ enum Subject {
     /// With how many of its hosts have joined, so that each one starts the deadline afresh.
     Launch(GroupName, usize),
     Request(OperationId),
+    /// Of a host that is back from a shutdown.
+    Uptime(NodeId),
 }
 
 /// Its memory between steps. Losing it only restarts deadlines.
@@ -156,9 +160,11 @@ impl Round<'_, '_> {
             observed.groups.keys().for_each(|group| self.watch_launch(group));
             observed.groups.keys().for_each(|group| self.recycle(group));
             self.begin_reboot();
+            observed.groups.keys().for_each(|group| self.review_health_checks(group));
             self.shrink();
         }
 
+        let next_return = self.bring_back_displaced();
         let fleet = &*self.step.fleet;
         let is_busy = fleet.tenures_in_upkeep().next().is_some()
             || fleet.groups().any(|group| group.launch.is_some());
@@ -176,7 +182,8 @@ impl Round<'_, '_> {
             quarter.clamp(SHORTEST_REST, if is_busy { LONGEST_BUSY_REST } else { LONGEST_REST });
         let has_work =
             is_busy || !observed.groups.is_empty() || !fleet.settings().groups.is_empty();
-        self.steward.survey_at = has_work.then(|| self.step.now.moment + rest);
+        self.steward.survey_at =
+            has_work.then(|| self.step.now.moment + rest).into_iter().chain(next_return).min();
     }
 
     fn is_overdue(&mut self, subject: Subject, deadline: Period) -> bool {

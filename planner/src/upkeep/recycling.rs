@@ -132,7 +132,10 @@ impl Round<'_, '_> {
                 .setback
                 .as_ref()
                 .is_some_and(|setback| setback.holds_at(self.step.now.moment));
-            if instance.state == InstanceState::Detached && !inventory.is_full() {
+            if instance.state == InstanceState::Detached
+                && !inventory.is_full()
+                && !tenure.setback.as_ref().is_some_and(|it| is_resting && it.count > 1)
+            {
                 actuator::begin(
                     self.step.fleet,
                     node.id,

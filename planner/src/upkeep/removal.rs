@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use shared::ids::{NodeId, OperationId};
-use shared::plan::{Destination, Intent};
+use shared::plan::Intent;
 use shared::status::{Failure, OperationState};
 use shared::upkeep::Reason;
 
@@ -152,7 +152,7 @@ impl Round<'_, '_> {
         self.steward.waits.insert(node.id, what);
     }
 
-    fn provider_wait(&self, tenure: &Tenure, what: &str) -> String {
+    pub(super) fn provider_wait(&self, tenure: &Tenure, what: &str) -> String {
         let view = self.step.observed.groups.get(&tenure.group);
         let trouble =
             view.map_or(Some("the group no longer has one".into()), |view| view.trouble());
@@ -213,7 +213,9 @@ impl Round<'_, '_> {
                 .is_some_and(|it| !it.is_empty && matches!(it.phase, RemovalPhase::Draining(_)))
         };
         let draining = fleet.tenures_in_upkeep().filter(is_draining).count();
-        if removal.reason != Reason::Reboot && !is_prepared {
+        if removal.reason == Reason::Reboot && super::health_checks::may_replace(observed, tenure) {
+            return self.wait(node, self.provider_wait(tenure, "to suspend its health checks"));
+        } else if removal.reason != Reason::Reboot && !is_prepared {
             return self.wait(node, self.provider_wait(tenure, "to prepare it for its drain"));
         } else if view.lost && removal.reason != Reason::Reboot {
             self.step.fleet.set_admission(id, Admission::Emptied);
@@ -255,7 +257,13 @@ impl Round<'_, '_> {
             }
             Ok(Some(operation)) => {
                 self.log(id, format_args!("is draining, in operation {operation}"));
-                self.note_moves(id, operation);
+                let moves = self.step.fleet.moves_of(operation);
+                if removal.reason == Reason::Reboot {
+                    self.step.fleet.note_displaced(id, moves.clone());
+                }
+                self.step.fleet.edit_tenure(id, |tenure| {
+                    tenure.removal = tenure.removal.take().map(|it| Removal { moves, ..it })
+                });
                 self.enter(id, RemovalPhase::Draining(operation));
             }
             Ok(None) => self.finish(node, tenure),
@@ -266,30 +274,6 @@ impl Round<'_, '_> {
                 self.fail(id, Failure::because(format!("{} cannot be drained: {why}", node.name)))
             }
         }
-    }
-
-    fn note_moves(&mut self, id: NodeId, operation: OperationId) {
-        let fleet = &*self.step.fleet;
-        let services = fleet
-            .operation(operation)
-            .into_iter()
-            .flat_map(|operation| operation.services())
-            .filter_map(|name| fleet.service(name));
-        let moves = services.flat_map(|service| {
-            let own = service
-                .arrivals
-                .iter()
-                .filter(|(_, arrival)| arrival.operation.is_some_and(|(by, _)| by == operation));
-            own.map(|(slot, arrival)| Destination {
-                service: service.name().clone(),
-                slot: *slot,
-                node: arrival.to,
-            })
-        });
-        let moves = moves.collect();
-        self.step.fleet.edit_tenure(id, |tenure| {
-            tenure.removal = tenure.removal.take().map(|removal| Removal { moves, ..removal })
-        });
     }
 
     /// The last look before a step that cannot be taken back.
@@ -356,6 +340,16 @@ impl Round<'_, '_> {
                 admission: Admission::Emptied,
                 ..Node::clone(node)
             })));
+        }
+        if let Some(group) = fleet
+            .tenure(id)
+            .map(|it| it.group.clone())
+            .filter(|it| shrink && self.step.observed.is_balanced(it))
+        {
+            // The hosts that it is to add are counted from this.
+            fleet.edit_group(&group, |group| {
+                group.launch.iter_mut().for_each(|it| it.size = it.size.saturating_sub(1))
+            });
         }
         // The spare host that an abandoned recycle left may be the very one that goes.
         if let Some(tenure) = fleet.tenure(id).filter(|tenure| shrink && !tenure.is_replaced) {

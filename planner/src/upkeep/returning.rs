@@ -109,7 +109,25 @@ impl Round<'_, '_> {
         } else if instance
             .is_none_or(|instance| instance.is_some_and(|it| it.state == InstanceState::Detached))
         {
-            return self.await_provider(tenure, "to attach it again; it is in service");
+            let waiting = self.provider_wait(tenure, "to attach it again; it is in service");
+            if !self.is_overdue(
+                Subject::Node(tenure.node),
+                self.step.fleet.group_spec(&tenure.group).deadline,
+            ) {
+                self.steward.waits.insert(tenure.node, waiting);
+                return;
+            }
+            // It may never succeed, as when the instance's image is gone, and must not hold up its group.
+            self.log(
+                tenure.node,
+                format_args!("stays detached for now, after waiting for {waiting}"),
+            );
+            self.back_off(tenure, "it could not be attached again".into());
+            // It serves on, so a retreat need not keep a host in its place.
+            self.step.fleet.edit_group(&tenure.group, |group| {
+                group.launch.iter_mut().for_each(|it| it.size = it.size.saturating_sub(1))
+            });
+            self.step.fleet.edit_tenure(tenure.node, |tenure| tenure.is_replaced = false);
         }
         self.step.fleet.edit_tenure(tenure.node, |tenure| tenure.was_detached = true);
         self.end(tenure.node);

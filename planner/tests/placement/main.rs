@@ -1,5 +1,6 @@
 //! Placement and movement plans.
 
+mod abilities;
 mod assignment;
 mod examples;
 mod properties;

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
+use shared::provider::HealthChecks;
 use shared::provider::InstanceId;
 use shared::text::quoted;
 
@@ -21,9 +22,40 @@ pub struct Group {
     pub launch_configuration_name: Option<String>,
     pub launch_template: Option<TemplateChoice>,
     mixed_instances_policy: Option<MixedPolicy>,
+    #[serde(default, rename = "TargetGroupARNs")]
+    target_groups: List<String>,
+    #[serde(default)]
+    load_balancer_names: List<String>,
+    #[serde(default)]
+    suspended_processes: List<SuspendedProcess>,
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct SuspendedProcess {
+    process_name: String,
+}
+
+/// One marks an instance as unhealthy, and the other replaces it.
+const HEALTH_PROCESSES: [&str; 2] = ["HealthCheck", "ReplaceUnhealthy"];
+
 impl Group {
+    pub fn is_balanced(&self) -> bool {
+        !(self.target_groups.items.is_empty() && self.load_balancer_names.items.is_empty())
+    }
+
+    pub fn health_checks(&self) -> HealthChecks {
+        match self
+            .suspended_processes
+            .items
+            .iter()
+            .any(|it| HEALTH_PROCESSES.contains(&&*it.process_name))
+        {
+            true => HealthChecks::Suspended,
+            false => HealthChecks::Active,
+        }
+    }
+
     pub fn mixed(&self) -> Option<&MixedTemplates> {
         self.mixed_instances_policy.as_ref()?.launch_template.as_ref()
     }
@@ -182,6 +214,16 @@ pub fn resize(group: &str, desired: u32) -> Request {
     request("SetDesiredCapacity")
         .with("AutoScalingGroupName", group)
         .with("DesiredCapacity", desired)
+}
+
+pub fn set_health_checks(group: &str, checks: HealthChecks) -> Request {
+    let action = match checks {
+        HealthChecks::Active => "ResumeProcesses",
+        HealthChecks::Suspended => "SuspendProcesses",
+    };
+    request(action)
+        .with("AutoScalingGroupName", group)
+        .with_list("ScalingProcesses.member", &HEALTH_PROCESSES)
 }
 
 pub fn detach(group: &str, id: &InstanceId) -> Request {

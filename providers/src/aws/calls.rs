@@ -2,6 +2,7 @@
 //! repeated call nor a retry does anything twice.
 
 use anyhow::{bail, ensure};
+use shared::provider::HealthChecks;
 use shared::provider::{Call, InstanceId};
 use shared::text::quoted;
 
@@ -78,6 +79,12 @@ async fn next_step<'a>(
     use Standing::{Counted, Detached, Standby, Terminating, Warm};
 
     Ok(match call {
+        Call::SuspendHealthChecks => {
+            Step::Send(autoscaling::set_health_checks(group, HealthChecks::Suspended))
+        }
+        Call::ResumeHealthChecks => {
+            Step::Send(autoscaling::set_health_checks(group, HealthChecks::Active))
+        }
         Call::Resize { desired } => resize(client, group, *desired).await?,
         Call::Detach { instance: id } => match locate(client, group, id).await?.standing {
             Some(Counted) => Step::Send(autoscaling::detach(group, id)),

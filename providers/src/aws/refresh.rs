@@ -54,7 +54,14 @@ pub async fn inventory(
         sightings.0.insert(id.clone(), sighting);
     }
     let (min, max) = (Some(group.min_size), Some(group.max_size));
-    Ok(Inventory { desired: group.desired_capacity, min, max, instances })
+    Ok(Inventory {
+        desired: group.desired_capacity,
+        min,
+        max,
+        balanced: group.is_balanced(),
+        health_checks: Some(group.health_checks()),
+        instances,
+    })
 }
 
 fn sight(
@@ -89,7 +96,15 @@ fn sight(
     let outdated = outdated.unwrap_or(false);
     let missing = member.is_none() && machine.is_none();
     Sighting::Listed {
-        instance: Instance { id: id.clone(), name: None, address, state, launched_at, outdated },
+        instance: Instance {
+            id: id.clone(),
+            name: None,
+            address,
+            state,
+            launched_at,
+            outdated,
+            warm: member.is_some_and(|it| it.standing() == Standing::Warm),
+        },
         missing_since: missing.then(|| missing_since.unwrap_or_else(Instant::now)),
     }
 }

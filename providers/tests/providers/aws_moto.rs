@@ -2,6 +2,7 @@
 
 use shared::provider::InstanceState::{Attached, Detached};
 use shared::provider::Inventory;
+use shared::provider::{Call, HealthChecks};
 use tidewall_providers::{Settings, open_in};
 
 use crate::support::moto::{Moto, element};
@@ -44,6 +45,12 @@ async fn a_group_is_grown_replaced_and_shrunk_under_the_documented_policy() {
     }
     let known @ [a, b, c] = <[&str; 3]>::try_from(ids_in(&grown, Attached)).unwrap();
     assert_fails(web.call(resize(2)).await, "fewer than the 3 instances");
+
+    assert_eq!((grown.health_checks, grown.balanced), (Some(HealthChecks::Active), false));
+    web.twice(Call::SuspendHealthChecks).await;
+    assert_eq!(web.refresh(&known).await.health_checks, Some(HealthChecks::Suspended));
+    web.twice(Call::ResumeHealthChecks).await;
+    assert_eq!(web.refresh(&known).await.health_checks, Some(HealthChecks::Active));
 
     web.twice(detach(a)).await;
     let detached = web.refresh(&known).await;

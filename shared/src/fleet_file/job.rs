@@ -29,9 +29,11 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
             .unwrap_or(DEFAULT_KEPT_RUNS),
     };
     let environment = Environment::read(&table, attachments)?;
+    let (run, declared) = program::run(&table, &environment, (Role::Worker, None), attachments)?;
     let spec = ServiceSpec {
         name,
-        run: Arc::new(program::run(&table, &environment, (Role::Worker, None), attachments)?.0),
+        run: Arc::new(run),
+        architectures: declared.architectures,
         count: Count::Fixed(0),
         routes: Vec::new(),
         traffic: Default::default(),

@@ -18,6 +18,7 @@ pub const ROOT: Shape = Keys(&[
 #[rustfmt::skip]
 const FLEET: Shape = Keys(&[
     Key("lost_after", Duration, "The silence after which a node counts as lost."),
+    Key("allow_from", OneOrList(&Text), "Addresses or networks, beside the nodes, that may reach replicas."),
     Key("removals", Keys(&[
         Key("total", Whole, "Nodes that may be on their way out at once."),
         Key("draining", Whole, "How many of those may have replicas to move."),

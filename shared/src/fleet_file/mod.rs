@@ -87,6 +87,9 @@ pub struct ShippedImage {
 
 /// The files that a fleet file names. The caller does the I/O.
 pub trait Attachments {
+    /// The file holds secrets.
+    fn keep_out_of_artifacts(&mut self, _path: &str) {}
+
     fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid>;
 
     /// With no `key` file, the key is in the chain's.

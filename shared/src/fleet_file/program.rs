@@ -1,6 +1,7 @@
 //! The keys that services and jobs share: what runs, and what it is given.
 
 use crate::image::Declared;
+use crate::secret::is_secret;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::interpolate::{Name, Names};
@@ -75,6 +76,7 @@ fn env_file(
     attachments: &mut dyn Attachments,
 ) -> Result<Vec<(EnvName, Template)>, Located> {
     let (path, bytes) = text_file(value, MAX_FILES_SIZE, attachments)?;
+    attachments.keep_out_of_artifacts(&path);
     let text = decode::to_text(&path, &bytes).map_err(|error| value.blame(error))?;
     let entry = |(name, text): (String, String)| Ok((name.parse()?, Hole::Private(text).into()));
     (crate::env_file::read(&text).and_then(|entries| entries.into_iter().map(entry).collect()))
@@ -112,7 +114,21 @@ pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
         value.expected("a list such as [\"./server\", \"--port\", \"${PORT}\"] (there is no shell)")
     })?;
     // Every user of a host can read a command line, so nothing in one is hidden.
-    words.iter().map(|word| Ok(word.template(names)?.map_private(|text| text.into()))).collect()
+    let reveal = |word: &Value| {
+        let template = word.template(names)?;
+        let is_leaked = |(name, known): &(&String, &Name)| {
+            let Name::Fixed(known) = known else { return false };
+            known.holes().any(|hole| {
+                matches!(hole, Hole::Private(text) if is_secret(name, text))
+                    && template.holes().any(|it| it == hole)
+            })
+        };
+        match names.iter().find(is_leaked) {
+Some((name, _)) => Err(word.blame(format_args!("{name} looks secret, and a command is shown in plans. Have the program read the variable, or a shell: [\"sh\", \"-c\", \"exec program \\\"${name}\\\"\"]"))),
+None => Ok(template.map_private(|text| text.into())),
+}
+    };
+    words.iter().map(reveal).collect()
 }
 
 fn image(
@@ -137,14 +153,14 @@ fn image(
     Ok((Image::Shipped { id: shipped.id }, Some(shipped)))
 }
 
-/// `port` is the one inside a container, if the table names one. A shipped image's volumes come
-/// with the result.
+/// `port` is the one inside a container, if the table names one. What a shipped image declares
+/// comes with the result.
 pub fn run(
     table: &Table,
     environment: &Environment,
     (role, port): (Role, Option<u16>),
     attachments: &mut dyn Attachments,
-) -> Result<(RunSpec, BTreeSet<MountPath>), Located> {
+) -> Result<(RunSpec, Declared), Located> {
     let (names, mut declared) = (&environment.names, Declared::default());
     let mut artifact = table.read("artifact", |value| {
         attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
@@ -197,5 +213,5 @@ pub fn run(
         artifact,
         container,
     };
-    Ok((run, declared.volumes))
+    Ok((run, declared))
 }

@@ -56,7 +56,7 @@ pub fn read(
     let listening = table.read("port", |value| port(value, table.get("image").is_some()))?;
     let (count, autoscale) =
         table.read("replicas", count)?.unwrap_or((Count::Fixed(runs.into()), None));
-    let (run, image_volumes) =
+    let (run, declared) =
         program::run(&table, &environment, listening.unwrap_or((Role::Server, None)), attachments)?;
     let spec = ServiceSpec {
         name,
@@ -65,6 +65,7 @@ pub fn read(
         autoscale,
         job: None,
         separate_data: table.read("separate_data", Value::boolean)?.unwrap_or(false),
+        architectures: declared.architectures,
         open_to: table.each("open_to", Value::parsed)?.into_iter().collect(),
         before_deploy: table
             .read("before_deploy", |value| before_deploy(value, &environment.names))?,
@@ -76,7 +77,7 @@ pub fn read(
         run: Arc::new(run),
     };
     table.verdict(spec.check())?;
-    Ok((spec, image_volumes))
+    Ok((spec, declared.volumes))
 }
 
 fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> {

@@ -12,6 +12,7 @@ pub fn fleet(value: &Value) -> Result<FleetSpec, Located> {
     let count = |key| removals.read(key, |value| value.whole_number(MAX_GROUP_SIZE));
     let spec = FleetSpec {
         lost_after: table.amount_or("lost_after", default.lost_after)?,
+        allow_from: table.each("allow_from", Value::parsed)?,
         removals: RemovalLimits {
             total: count("total")?.unwrap_or(default.removals.total),
             draining: count("draining")?.unwrap_or(default.removals.draining),

@@ -42,6 +42,8 @@ pub enum Intent {
     },
     /// Reloads every proxy into this version's format of configuration.
     UpgradeProxies,
+    /// Closes replicas' ports to all but members, in a fleet from before there was a firewall.
+    EnableFirewall,
     Cordon {
         nodes: Vec<NodeName>,
     },
@@ -86,6 +88,10 @@ pub enum Intent {
     Evacuate {
         node: NodeName,
     },
+    /// Brings back the slots that a shutdown has moved off a node.
+    BringBack {
+        node: NodeName,
+    },
     /// A label without a value is taken off.
     Label {
         nodes: Vec<NodeName>,
@@ -104,6 +110,12 @@ pub enum Intent {
     RenameVolume {
         from: VolumeId,
         to: VolumeId,
+    },
+    /// Makes a volume that is lost, or new, from a copy of a folder on a node's host.
+    AttachVolume {
+        volume: VolumeId,
+        to: NodeName,
+        from: crate::volume::HostPath,
     },
     /// By default to the last definition that differs and did not fail.
     Rollback {
@@ -150,6 +162,8 @@ pub enum Mode {
     RemoveNodes,
     PurgeVolumes,
     RenameVolume,
+    AttachVolume,
+    EnableFirewall,
     Recycle,
     Reboot,
     Protect,
@@ -187,6 +201,8 @@ impl fmt::Display for Mode {
             Self::RemoveSecret => "secret rm",
             Self::Migrate => "volume migrate",
             Self::RenameVolume => "volume rename",
+            Self::AttachVolume => "volume attach",
+            Self::EnableFirewall => "firewall enable",
             Self::RollbackSecret => "secret rollback",
         })
     }
@@ -205,7 +221,9 @@ impl Intent {
             Self::Cordon { .. } => Mode::Cordon,
             Self::Uncordon { .. } => Mode::Uncordon,
             Self::Drain { .. } => Mode::Drain,
-            Self::Rebalance { .. } | Self::Evacuate { .. } => Mode::Rebalance,
+            Self::Rebalance { .. } | Self::Evacuate { .. } | Self::BringBack { .. } => {
+                Mode::Rebalance
+            }
             Self::Label { .. } => Mode::Label,
             Self::RemoveNodes { .. } => Mode::RemoveNodes,
             Self::PurgeVolumes { .. } => Mode::PurgeVolumes,
@@ -218,6 +236,8 @@ impl Intent {
             Self::RemoveSecret { .. } => Mode::RemoveSecret,
             Self::Migrate { .. } => Mode::Migrate,
             Self::RenameVolume { .. } => Mode::RenameVolume,
+            Self::AttachVolume { .. } => Mode::AttachVolume,
+            Self::EnableFirewall => Mode::EnableFirewall,
             Self::RollbackSecret { .. } => Mode::RollbackSecret,
         }
     }
@@ -235,7 +255,7 @@ impl Mode {
     /// Whether a failure or an abort takes it back. The others do their part at once, and then only wait.
     pub fn is_reversible(self) -> bool {
         self.kind() == PlanKind::Deployment
-            || matches!(self, Self::Drain | Self::Rebalance | Self::Migrate)
+            || matches!(self, Self::Drain | Self::Rebalance | Self::Migrate | Self::AttachVolume)
     }
 
     /// Whether it asks for removals or reboots, each of which has operations of its own.
@@ -252,6 +272,7 @@ impl Mode {
             | Self::DrainProxy
             | Self::ReturnProxy
             | Self::UpgradeProxies
+            | Self::EnableFirewall
             | Self::Rollback
             | Self::SetSecret
             | Self::RollbackSecret
@@ -268,6 +289,7 @@ impl Mode {
             | Self::Protect
             | Self::Unprotect
             | Self::RenameVolume
+            | Self::AttachVolume
             | Self::Migrate => PlanKind::Movement,
         }
     }

@@ -199,6 +199,7 @@ pub enum BlockerCode {
     NoEligibleNode,
     NoRoom,
     NoRoomToSurge,
+    NoRoomToRollBack,
     RouteTaken,
     OwnedByAnotherProject,
     OperationInProgress,

@@ -67,6 +67,9 @@ pub struct ServiceSpec {
     /// Other projects whose services may use it.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub open_to: BTreeSet<ProjectName>,
+    /// Those that its image is built for. Empty if that is not known.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub architectures: BTreeSet<String>,
 }
 
 /// The part of a service that cannot change without replacing its replicas.
@@ -318,13 +321,18 @@ impl ServiceSpec {
     }
 
     pub fn secrets(&self) -> BTreeSet<&SecretName> {
+        let login = self.run.container.as_ref().and_then(|container| container.image.login());
+        self.secrets_of_program().chain(login).collect()
+    }
+
+    pub fn secrets_of_program(&self) -> impl Iterator<Item = &SecretName> {
         let run = &self.run;
         let files = run.files.values().filter_map(|content| match content {
             Piece::Secret(name) => Some(name),
             Piece::Text(_) => None,
         });
-        let login = run.container.as_ref().and_then(|container| container.image.login());
-        run.env.values().flat_map(Template::secrets).chain(files).chain(login).collect()
+
+        run.env.values().flat_map(Template::secrets).chain(files)
     }
 }
 

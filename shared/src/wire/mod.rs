@@ -4,6 +4,7 @@ pub mod absence;
 pub mod api;
 pub mod coordinators;
 pub mod exec;
+pub mod firewall;
 pub mod logs;
 pub mod manual;
 pub mod node;

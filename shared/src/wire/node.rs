@@ -145,6 +145,10 @@ pub enum Feature {
     UrlFilter,
     RenamedVolumes,
     KeptLogs,
+    /// It keeps what containers have in their images' volumes.
+    ImageVolumes,
+    Rsync,
+    Firewall,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -152,7 +156,7 @@ pub enum Feature {
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 10] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -160,6 +164,9 @@ impl Feature {
         Self::UrlFilter,
         Self::RenamedVolumes,
         Self::KeptLogs,
+        Self::ImageVolumes,
+        Self::Rsync,
+        Self::Firewall,
     ];
 }
 
@@ -190,6 +197,15 @@ pub struct HostReport {
     /// Where its containers reach it, if its own address is loopback.
     pub container_gateway: Option<std::net::IpAddr>,
     pub pulled: Vec<Pulled>,
+    /// As images name it, such as `amd64`.
+    pub architecture: Option<String>,
+    /// Why it cannot copy volumes.
+    pub rsync_problem: Option<String>,
+    pub image_volumes: Vec<super::workload::ImageVolume>,
+    /// On an installed host, which has a firewall: the addresses that its calls may come from.
+    pub firewall_sources: BTreeSet<std::net::IpAddr>,
+    /// Why its firewall is not in force.
+    pub firewall_problem: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -50,6 +50,10 @@ pub struct WantedSet {
     /// Runs whose logs the node is to keep once they have ended.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub kept_logs: BTreeSet<ReplicaId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<super::workload::ReadGrant>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub firewall: Option<super::firewall::Firewall>,
 }
 
 /// The agent keeps a live volume at the path of its name, and a copy away from there.
@@ -64,7 +68,10 @@ impl WantedSet {
     /// that once a new leader's copy is made, one that its predecessor had begun is refused.
     pub fn admit_copy(&self, copy: &VolumeId, epoch: Epoch) -> Result<(), Problem> {
         let mut in_use = self.replicas.iter().flat_map(WantedReplica::stored_volumes);
-        let (code, why) = if copy.copy.is_none() || in_use.any(|(own, _)| own.stored_as == *copy) {
+        let (code, why) = if copy.copy.is_none()
+            || self.purge.contains(copy)
+            || in_use.any(|(own, _)| own.stored_as == *copy)
+        {
             (ProblemCode::Conflict, "is not a copy in the making")
         } else if epoch < self.fence.epoch {
             (ProblemCode::StaleFence, "comes from a coordinator that no longer leads")

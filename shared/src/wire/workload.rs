@@ -1,6 +1,10 @@
 //! What a node does for its replicas beside running them: pulls, measurements and volume copies.
 
+use crate::ids::{Epoch, NodeId};
+use crate::volume::{HostPath, MountPath, VolumeId};
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,6 +29,9 @@ pub struct WantedContainer {
     pub entrypoint: Option<Vec<String>>,
     #[serde(default)]
     pub init: bool,
+    /// Volumes of its image whose data goes with the container.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub scratch: BTreeSet<MountPath>,
 }
 
 /// An operation's next try is another pull, so an old failure never counts against it.
@@ -62,17 +69,67 @@ pub struct Gauge {
     pub millicpu: Option<u64>,
 }
 
-/// The answer to a volume's changes, once the copy has been read back and found equal.
+/// What one pass over a volume has done.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Copied {
     pub sent: Size,
     pub size: Size,
 }
 
-/// Names a volume as its node stores it.
+/// The body of `POST /v1/volume/copy`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct CopyOrder {
+    pub source: Source,
+    /// As the node that makes it is to store it.
+    pub copy: VolumeId,
+    pub pass: Pass,
+    /// That of the coordinator which orders it.
+    pub epoch: Epoch,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// `volume` is named as that node stores it.
+    Node { node: NodeId, address: SocketAddr, volume: VolumeId },
+    /// On the host that makes the copy.
+    Folder(HostPath),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Pass {
+    /// The data is in use, so it only brings the copy close.
+    First,
+    /// The data is at rest. Every file's content is compared.
+    Last,
+}
+
+/// Lets one other node read one volume, for as long as the wanted set has it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ReadGrant {
+    pub volume: VolumeId,
+    pub reader: NodeId,
+}
+
+/// Data at a `VOLUME` of an image, which its service neither lists nor gives up.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ImageVolume {
+    pub replica: ReplicaId,
+    pub at: MountPath,
+    /// Where the node puts it once the replica has gone.
+    pub kept_as: VolumeId,
+    /// It is there by now.
+    pub is_left: bool,
+    /// Why it is not, though the replica has gone.
+    pub problem: Option<String>,
+}
+
+/// Of `POST /v1/volume/read`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct VolumeQuery {
-    pub volume: crate::volume::VolumeId,
-    /// That of the coordinator which makes the copy.
-    pub epoch: crate::ids::Epoch,
+pub struct ReadQuery {
+    pub volume: VolumeId,
+    pub pass: Pass,
+    /// What the reader's rsync says that it can do.
+    pub abilities: String,
 }

@@ -158,10 +158,10 @@ fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
     kit::eventually("the leader gives up", || {
         let logs = COORDINATORS.map(|name| fleet.path(format!("fleet/{name}/output.log")));
         let logs = logs.map(|log| std::fs::read_to_string(log).unwrap());
-        let is_adrift = |log: &String| log.lines().last().unwrap().contains("etcd has no quorum");
+        let is_adrift = |log: &String| log.lines().last().unwrap().contains("has no quorum");
         logs.iter().all(is_adrift).then_some(()).ok_or(logs)
     });
-    run(&fleet, "scale other 2 --yes").exits(1).says("etcd has no quorum");
+    run(&fleet, "scale other 2 --yes").exits(1).says("has no quorum");
     load.await_more(100);
 
     etcd.revive(first);
@@ -306,8 +306,10 @@ fn an_agent_refuses_the_orders_of_an_earlier_epoch() {
     until("it knows the new epoch", || wanted()["fence"]["epoch"] != old["fence"]["epoch"]);
 
     old["fence"]["generation"] = 1_000_000.into();
-    let copy = format!("PUT /v1/volume?volume=db/1/data.1&epoch={}", old["fence"]["epoch"]);
-    for (route, body) in [("PUT /v1/replicas", old.to_string()), (&copy, String::new())] {
+    let copy = serde_json::json!({ "source": { "folder": "/none" }, "copy": "db/1/data.1", "pass": "last", "epoch": old["fence"]["epoch"] });
+    for (route, body) in
+        [("PUT /v1/replicas", old.to_string()), ("POST /v1/volume/copy", copy.to_string())]
+    {
         assert_eq!(agent.json(route, &proof, &body)["code"], "stale_fence", "{route}");
     }
 }

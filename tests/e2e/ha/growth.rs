@@ -31,7 +31,7 @@ fn a_running_fleet_moves_to_etcd_and_gains_a_coordinator() {
     let enable = format!("ha enable {}", etcd.arguments().join(" "));
     run(&fleet, &enable).exits(2).says("pass --yes");
     let without_certificate = format!("ha enable --yes {}", etcd.arguments()[..2].join(" "));
-    run(&fleet, &without_certificate).exits(1).says("cannot be reached");
+    run(&fleet, &without_certificate).exits(1).says("it wants a client certificate");
     let pid = fleet.daemon_pid("coordinator");
     run(&fleet, &format!("{enable} --yes")).ok().says("tidewall ha join");
     run(&fleet, &format!("{enable} --yes")).ok();
@@ -107,8 +107,8 @@ fn bad_input_is_refused_with_its_cause() {
     fleet.write("empty.pem", "");
     for (line, code, cause) in [
         ("dev --dir new --coordinators 3".into(), 2, "need --etcd"),
-        (format!("dev --dir new --etcd {nowhere}"), 2, "cannot be reached"),
-        (format!("ha enable --yes --etcd {nowhere}"), 1, "cannot be reached"),
+        (format!("dev --dir new --etcd {nowhere}"), 2, "check its client port"),
+        (format!("ha enable --yes --etcd {nowhere}"), 1, "check its client port"),
         (format!("ha enable --yes --etcd 127.0.0.1:{}", ports.first), 2, "is not an etcd URL"),
         (format!("ha enable --yes --etcd {url}/v3"), 2, "is not an etcd URL"),
         (format!("ha enable --yes --etcd {url},{url}"), 2, "given twice"),

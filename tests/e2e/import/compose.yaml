@@ -59,8 +59,9 @@ services:
       - traefik.http.routers.shop.rule=Host(`shop.example.com`)
       - traefik.http.routers.shop.tls.certresolver=acme
       - traefik.http.routers.api.rule=Host(`example.com`) && PathPrefix(`/api`)
-      - traefik.http.routers.api.middlewares=strip,auth
+      - traefik.http.routers.api.middlewares=strip,zip
       - traefik.http.middlewares.strip.stripprefix.prefixes=/api
+      - traefik.http.middlewares.zip.compress=true
 
   worker:
     <<: [*base]

@@ -44,7 +44,7 @@ pub fn follow(hosts: &Hosts) -> String {
 
 pub fn repeating_it_changes_nothing(hosts: &Hosts, join: &str) {
     let facts = || {
-        let script = "systemctl show -p InvocationID tidewall-agent tidewall-coordinator; cat /etc/tidewall/*";
+        let script = "systemctl show -p InvocationID tidewall-agent tidewall-coordinator; cat /etc/tidewall/*.toml";
         let on_hosts: Vec<_> = hosts.all().iter().map(|host| host.sh(script).stdout).collect();
         let status = settled(hosts);
         (on_hosts, replicas(&status), each(&status["nodes"], "id").join(" "))

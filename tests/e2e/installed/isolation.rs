@@ -9,7 +9,8 @@ use super::{apply, replicas, settled};
 const LOOK: &str = r#"
     id -un; id -Gn
     for path in $(cat /run/paths); do if test -r "$path" || test -w "$path"; then echo "open $path"; fi; done
-    touch own data/own && echo wrote
+    ls -A /tmp /var/tmp /dev/shm | grep theirs
+touch own data/own /tmp/own && echo wrote
     exec sleep infinity
 "#;
 
@@ -17,6 +18,10 @@ pub fn a_service_reaches_only_what_is_its_own(hosts: &Hosts) {
     let (host, status) = (&hosts[0], settled(hosts));
     let all = replicas(&status);
     let (web, (.., pid)) = all.iter().find(|(_, it)| it.0 == "web" && it.1 == "host-1").unwrap();
+    let slot = &kit::DevFleet::replicas_in(&status, "web")
+        .into_iter()
+        .find(|it| it["id"] == **web)
+        .unwrap()["slot"];
     let user_of = |pid: u64| host.sh(&format!("stat -c %U /proc/{pid}/")).stdout;
     assert_eq!(user_of(*pid), "tw-web\n");
     assert_eq!(user_of(status["proxies"][0]["worker_pid"].as_u64().unwrap()), "tidewall-haproxy\n");
@@ -58,6 +63,9 @@ $s = IO::Socket::UNIX->new(shift) or die $!; print $s <STDIN>; print <$s>' /var/
     ] {
         assert!(paths.contains(part), "{part}: {paths}");
     }
+    let shared_folders = "/tmp /var/tmp /dev/shm";
+    host.sh(&format!("for dir in {shared_folders}; do tidewall exec web/{slot} -- touch $dir/theirs; test ! -e $dir/theirs; done"));
+    host.sh("mkdir '/tmp/a 100% shared'; touch '/tmp/a 100% shared/mark'");
     let name = "a-service-whose-name-is-too-long-for-a-user";
     let command = serde_json::json!(["sh", "-c", LOOK]);
     std::fs::write(host.path("/run/paths"), &paths).unwrap();
@@ -65,9 +73,9 @@ $s = IO::Socket::UNIX->new(shift) or die $!; print $s <STDIN>; print <$s>' /var/
     apply(
         hosts,
         &format!(
-            "[service.{name}]\ncommand = {command}\nport = false\nvolumes = {{ data = 'data' }}\n\
+            "[service.{name}]\ncommand = {command}\nport = false\nvolumes = {{ data = 'data', host = {{ at = 'host', host_path = '/tmp/a 100% shared' }} }}\n\
              placement.labels.first = 'yes'\n\
-             health = {{ min_uptime = '0s', command = ['sh', '-c', 'test -O own && test -O data/own'] }}\n"
+             health = {{ min_uptime = '0s', command = ['sh', '-c', 'test -O own && test -O data/own && test -O /tmp/own && test -e host/mark'] }}\n"
         ),
     );
     let said = eventually("it has looked", || {

@@ -30,8 +30,9 @@ pub fn a_worker_hands_over_before_it_reboots(hosts: &mut Hosts) {
     assert_eq!(services_on(&settled(hosts), "host-2"), ["db"]);
     hosts[1].sh("cat /var/lib/tidewall/agent/replicas/*/work/data/row").says("kept");
     hosts[1].sh("journalctl -b -1 -u tidewall-handover").says("moves to host-").says("handed over");
-    hosts[0].sh("tidewall rebalance --yes");
-    assert!(services_on(&settled(hosts), "host-2").contains(&"web".into()));
+    until("its slot has returned", || {
+        services_on(&settled(hosts), "host-2").contains(&"web".into())
+    });
     eprintln!("{} requests through a reboot", load.finish_without_failures().sent);
 }
 
@@ -86,6 +87,7 @@ pub fn an_edge_runs_its_hooks_around_a_reboot(hosts: &mut Hosts) {
     assert!(!away.contains(&"web".into()), "{away:?}");
     hosts.start(2);
     assert_eq!(services_on(&settled(hosts), "host-3"), ["pinned"]);
+    hosts[0].sh("tidewall rebalance --yes");
     load.finish_without_failures();
     assert_eq!(hosts[2].sh("cat /etc/hooks").stdout, "out root\nin root\n");
     hosts[2].sh("journalctl -b -1 -p err -u tidewall-handover").says("pinned/1");
@@ -102,6 +104,7 @@ pub fn the_first_host_comes_back_serving(hosts: &mut Hosts) {
     hosts.start(0);
     until("its proxy serves", || is_served(hosts));
     assert_eq!(services_on(&settled(hosts), "host-1"), [""; 0]);
+    hosts[0].sh("tidewall rebalance --yes");
     load.finish_without_failures();
 }
 

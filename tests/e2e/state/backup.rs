@@ -59,6 +59,7 @@ fn destroying_the_disk_and_restoring_elsewhere_restarts_no_replica() {
     hosts.kill_coordinator();
     hosts.start_coordinator();
     run(&hosts, "scale web 1 --yes").exits(1).says("restored from a backup");
+    assert_eq!(run(&hosts, "token ls --json").ok().json()["tokens"], serde_json::json!([]));
     run(&hosts, "resume").exits(1).says("--adopt").says("service web").says("3 replicas");
     let report = run(&hosts, "resume --dry-run --json").ok().json();
     let expected =

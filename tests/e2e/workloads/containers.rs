@@ -39,6 +39,9 @@ fn a_tag_is_pinned_pulled_from_a_private_registry_and_collected() {
     set_secret(&fleet, "registry", Registry::LOGIN).ok();
     fleet.apply(&file).ok().says("sha256:");
     fleet.apply(&file).ok().says("No changes");
+    let pids = fleet.workload_pids();
+    set_secret(&fleet, "registry", Registry::LOGIN).ok();
+    assert_eq!(fleet.workload_pids(), pids, "a new login restarts nothing");
 
     let load = load(&fleet);
     fleet.apply(&file.replace(":latest", ":missing")).exits(1).says("no such image");
@@ -89,6 +92,11 @@ fn a_shipped_image_has_all_that_a_process_has() {
     let address = format!("{}:{}", text(&published[0]["HostIp"]), text(&published[0]["HostPort"]));
     assert_eq!((&address[..], &published[1]), (text(&replica["address"]), &Value::Null));
     assert_eq!(container["State"]["Pid"], replica["pid"]);
+    let open_files = |pid: u64| {
+        let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).unwrap();
+        limits.lines().find(|line| line.starts_with("Max open files")).unwrap().to_owned()
+    };
+    assert_eq!(open_files(pid(&replica)), open_files(fleet.daemon_pid("node-1")));
 
     let pids = fleet.workload_pids();
     fleet.kill_daemons(&["node-1", "coordinator"]);
@@ -124,6 +132,7 @@ fn a_container_is_ready_only_once_its_own_socket_accepts() {
     fleet.apply(&web("{ local = \"tidewall-test-none\" }", "")).exits(2).says("has no image");
     fleet.apply(&web(&local(&image), "env.CRASH = \"last words\"")).exits(1).says("last words");
     fleet.apply(&web(&local(&image), "command = [\"/none\"]")).exits(1).says("/none");
+    fleet.apply(&web(&local(&image), "entrypoint = []")).ok();
     docker::run(&["save", "-o", fleet.path("web.tar").to_str().unwrap(), &image.name]).ok();
     fleet.apply(&web("{ archive = \"web.tar\" }", "env.VERSION = \"v2\"")).ok();
     assert!(load.finish_without_failures().versions.contains_key("v2"));
@@ -159,4 +168,59 @@ fn each_volume_of_an_image_must_be_kept_or_given_up() {
     assert_eq!(fleet.get("web.test", "/count?/data/n").body, "1");
     run(&fleet, "restart web --yes").ok();
     assert_eq!(fleet.get("web.test", "/count?/data/n").body, "2");
+}
+
+#[test]
+fn a_credential_helper_logs_in_and_a_known_image_is_not_read_again() {
+    if !docker::is_available() {
+        return;
+    }
+    let tools = crate::scratch();
+    let (registry, image) = (Registry::private(&tools), Image::of_workload("v1", ""));
+    let (user, password) = Registry::LOGIN.split_once(':').unwrap();
+    let helper = tools.write("docker-credential-test", format!("#!/bin/sh\ncat >/dev/null\necho '{{\"Username\":\"{user}\",\"Secret\":\"{password}\"}}'\n"));
+    std::fs::set_permissions(helper, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    tools.write(
+        "config.json",
+        serde_json::json!({ "credHelpers": { registry.address.to_string(): "test" } }).to_string(),
+    );
+    let dir = tools.path("").display().to_string();
+    let fleet = fleet()
+        .nodes(1)
+        .env("DOCKER_CONFIG", &dir)
+        .env("PATH", &format!("{dir}:{}", std::env::var("PATH").unwrap()))
+        .start();
+    let name = registry.publish(&image, "shop/web:1");
+    let file = web(&format!("{name:?}"), "");
+    let plan = fleet.apply(&file).ok().stdout;
+
+    let reads = registry.manifest_reads();
+    fleet.kill_daemons(&["coordinator"]);
+    fleet.converged();
+    fleet.apply(&file).ok().says("No changes");
+    assert_eq!(registry.manifest_reads(), reads);
+    let digest = &plan[plan.find("@sha256:").unwrap()..][..72];
+    drop(registry);
+    fleet.write("fleet.toml", web(&format!("\"{name}{digest}\""), ""));
+    run(&fleet, "plan").ok();
+}
+
+#[test]
+fn import_lists_the_volumes_of_an_image_that_it_can_read() {
+    if !docker::is_available() {
+        return;
+    }
+    let (scratch, image) =
+        (crate::scratch(), Image::of_workload("v1", "VOLUME /var/lib/data/ /listed"));
+    scratch.write(
+        "compose.yaml",
+        format!("services:\n  db:\n    image: {}\n    volumes: ['own:/listed']\n", image.name),
+    );
+    run(&scratch, "import").ok();
+    let file: toml::Table =
+        std::fs::read_to_string(scratch.path("fleet.toml")).unwrap().parse().unwrap();
+    assert_eq!(
+        file["service"]["db"]["volumes"],
+        toml::toml! { data = "/var/lib/data" own = "/listed" }.into()
+    );
 }

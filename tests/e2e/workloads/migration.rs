@@ -19,6 +19,12 @@ fn database() -> DevFleet {
     fleet
 }
 
+fn sh(dir: &std::path::Path, script: &str) -> String {
+    let mut command = std::process::Command::new("sh");
+    command.args(["-ec", script]).current_dir(dir);
+    kit::Running::start(command).wait().ok().stdout
+}
+
 fn volumes(fleet: &DevFleet) -> Vec<String> {
     let listing = &run(fleet, "volume ls --json").ok().json()["volumes"];
     let states = each(listing, "node").into_iter().zip(each(listing, "state"));
@@ -38,6 +44,8 @@ fn what_is_written_during_the_copy_arrives_and_the_source_is_kept() {
     fs::write(source.join("doomed"), "x").unwrap();
     fs::set_permissions(source.join("deep"), PermissionsExt::from_mode(0o750)).unwrap();
     symlink("/etc/passwd", source.join("link")).unwrap();
+    sh(&source, "echo a >linked; ln linked twin; ln linked parted; truncate -s 1G sparse; echo old >disguised
+        setfattr -n user.type -v png linked; setfacl -m u:1234:r linked; mkfifo pipe");
     run(&fleet, "volume migrate db/1 --to edge-1 --yes").exits(1).says("edge-1 is");
 
     let stall = fleet.write("db.stop", "");
@@ -45,6 +53,10 @@ fn what_is_written_during_the_copy_arrives_and_the_source_is_kept() {
     await_wait(&fleet, "to stop");
     fs::write(source.join("count"), "xx").unwrap();
     fs::remove_file(source.join("doomed")).unwrap();
+    sh(
+        &source,
+        "cp -a parted copy; mv copy parted; touch -r disguised time; echo new >disguised; touch -r time disguised",
+    );
     fleet.kill_daemons(&["coordinator", "node-1", "node-2"]);
     fs::remove_file(stall).unwrap();
     fleet.status_once("the coordinator is back", |_| true);
@@ -57,6 +69,12 @@ fn what_is_written_during_the_copy_arrives_and_the_source_is_kept() {
     assert_eq!(fs::metadata(target.join("deep")).unwrap().permissions().mode() & 0o777, 0o750);
     assert_eq!(fs::read_link(target.join("link")).unwrap().to_str(), Some("/etc/passwd"));
     assert!(target.join("deep/empty").is_dir() && !target.join("doomed").exists());
+    let facts = sh(
+        &target,
+        "stat -c %h twin parted; stat -c %b sparse; cat disguised; test -p pipe
+        getfacl -cn twin | grep 1234; getfattr --only-values -n user.type twin",
+    );
+    assert_eq!(facts, "2\n1\n0\nnew\nuser:1234:r--\npng");
     assert_eq!(volumes(&fleet), ["node-1 unused", "node-2 in_use"]);
     let count = |place| fs::read_to_string(fleet.path(format!("fleet/{place}/count"))).ok();
     assert_eq!(count("node-2/volumes/db/1/data").as_deref(), Some("xxx"));
@@ -100,4 +118,59 @@ fn a_failure_resumes_on_the_source_before_the_handover_and_on_the_target_after_i
     fleet.resume();
     assert_eq!((homes(&fleet, "db"), write(&fleet)), (vec!["node-2".into()], "3".into()));
     assert!(!fleet.path("lock.twice").exists());
+}
+
+#[test]
+fn a_node_reads_only_the_volume_that_it_is_granted_and_only_meanwhile() {
+    let fleet = fleet().nodes(3).start();
+    fleet.apply(&stalling(&fleet, "db", "v1", "volumes.data = \"data\"")).ok();
+    let status = fleet.status();
+    let source = crate::node(&status, "node-1");
+    let identity = transport::identity::Identity::Node(crate::text(&source["id"]).parse().unwrap());
+    let may_read = |reader: &str, volume: &str| {
+        let member =
+            agent::Membership::load(&fleet.path(format!("fleet/{reader}"))).unwrap().unwrap();
+        let client = transport::client::Client::new(
+            crate::text(&source["address"]),
+            &identity,
+            &member.credential.current(),
+        )
+        .unwrap();
+        let query = [("volume", volume), ("pass", "first"), ("abilities", ".")];
+        let request = client.request(reqwest::Method::POST, "/v1/volume/read").query(&query);
+        match actix::System::new().block_on(client.send(request)) {
+            Ok(_) => true,
+            Err(problem) if problem.status == 403 => false,
+            Err(problem) => panic!("{problem}"),
+        }
+    };
+    let stall = fleet.write("db.stop", "");
+    let migration = begin(&fleet, "volume migrate db/1 --to node-2");
+    await_wait(&fleet, "to stop");
+    assert!(may_read("node-2", "db/1/data"));
+    assert!(!may_read("node-3", "db/1/data") && !may_read("node-2", "db/2/data"));
+    fs::remove_file(stall).unwrap();
+    run(&fleet, &format!("op watch {migration}")).ok();
+    kit::until("the grant is over", || !may_read("node-2", "db/1/data"));
+}
+
+#[test]
+fn a_folder_is_attached_as_a_new_volume_and_left_as_it_is() {
+    let fleet = fleet().nodes(2).start();
+    let folder = fleet.write("old disk/count", "xx").parent().unwrap().display().to_string();
+    let attach = |from: &str| {
+        fleet.run(&["volume", "attach", "db/1/data", "--to", "node-2", "--from", from, "--yes"])
+    };
+    attach("/no/such/folder").exits(1).says("the host has no folder /no/such/folder");
+    kit::until("nothing is left of it", || volumes(&fleet).is_empty());
+    attach(&folder).ok();
+    attach(&folder).exits(1).says("db/1/data is on node-2");
+    fleet.apply(&kit::service("db", "v1", "volumes.data = \"data\"")).ok();
+    assert_eq!((homes(&fleet, "db"), write(&fleet)), (vec!["node-2".into()], "3".into()));
+    assert_eq!(fs::read_to_string(fleet.path("old disk/count")).unwrap(), "xx");
+
+    run(&fleet, "rm db --yes").ok();
+    let theirs =
+        format!("project = 'other'\n{}", kit::service("db", "v1", "volumes.data = \"data\""));
+    fleet.apply(&theirs).exits(1).says("holds the data of project default");
 }

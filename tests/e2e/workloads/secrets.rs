@@ -201,3 +201,30 @@ fn the_values_of_an_env_file_reach_the_replica_and_no_plan_history_or_store() {
     assert_eq!(outputs, [] as [String; 0]);
     assert_eq!(files_with_a_value(&fleet.path("fleet/coordinator")), [] as [PathBuf; 0]);
 }
+
+#[test]
+fn an_env_files_secrets_reach_no_log_command_line_or_artifact() {
+    let fleet = fleet().nodes(1).proxies(0).start();
+    fleet.write("app/.env", "DB_PASSWORD=hunter2-is-long\nMODE=verbose\n");
+    fleet.write("app/page", "");
+    let script = super::shell("echo $DB_PASSWORD $MODE $(ls -A); exec sleep 600");
+    let table = |name: &str, command: &str, more: &str| {
+        format!(
+            "[service.{name}]\ncommand = {command}\nartifact = 'app'\nport = false\nhealth.min_uptime = '0s'\n{more}\n"
+        )
+    };
+    // The folder is packed for the first before the second names the file.
+    fleet.apply(&(table("a", &script, "") + &table("b", &script, "env_file = 'app/.env'"))).ok();
+    for (name, end) in [("a", " page\n"), ("b", " verbose page\n")] {
+        let log = kit::eventually("it has printed", || {
+            Some(run(&fleet, &format!("logs {name}")).ok().stdout)
+                .filter(|it| it.ends_with(end))
+                .ok_or(name)
+        });
+        assert!(!log.contains("hunter2") && !log.contains(".env"), "{log}");
+    }
+    fleet
+        .apply(&table("b", "['echo', '${MODE}', '${DB_PASSWORD}']", "env_file = 'app/.env'"))
+        .exits(2)
+        .says("DB_PASSWORD looks secret");
+}

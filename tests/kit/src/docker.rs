@@ -110,6 +110,16 @@ impl Registry {
         self.process.pid()
     }
 
+    /// What Docker Hub would count as pulls.
+    pub fn manifest_reads(&self) -> usize {
+        self.process
+            .so_far()
+            .stdout
+            .lines()
+            .filter(|it| it.contains("\"GET ") && it.contains("/manifests/"))
+            .count()
+    }
+
     /// Takes it out of the local Docker, so that a node has to pull it. Returns its full name.
     pub fn publish(&self, image: &Image, name: &str) -> String {
         let (name, settings) = (format!("{}/{name}", self.address), tempfile::tempdir().unwrap());

@@ -61,6 +61,12 @@ impl Builder {
         self
     }
 
+    /// A variable for every daemon.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
     /// A setting for the coordinator.
     pub fn coordinator(mut self, setting: &str, value: &str) -> Self {
         self.env.push((format!("TIDEWALL_COORDINATOR_{}", setting.to_uppercase()), value.into()));

@@ -21,7 +21,8 @@ const BOOT: &str = r#"
     mount -t overlay overlay -o "lowerdir=$base,upperdir=$dir/upper,workdir=$dir/work" "$dir/root"
     mount -t tmpfs tmpfs /run
     exec timeout --kill-after=30 1200 systemd-nspawn --boot --register=no --keep-unit --console=passive \
-        --directory="$dir/root" --machine="$name" --resolv-conf=off --timezone=off --link-journal=no
+        --directory="$dir/root" --machine="$name" --resolv-conf=off --timezone=off --link-journal=no \
+        --capability=CAP_NET_ADMIN
 "#;
 
 pub struct Hosts {

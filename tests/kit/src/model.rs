@@ -113,7 +113,12 @@ impl Model {
         let grant =
             Grant { roles: vec![role], group: Default::default(), labels: labels.collect() };
         let (secret, expires_at) = (Digest::of([]), self.now.wall + Period::seconds(1));
-        self.fleet.add_join_token(JoinToken { secret, grant, expires_at }, self.now).unwrap();
+        self.fleet
+            .add_join_token(
+                JoinToken { created_by: String::new(), secret, grant, expires_at },
+                self.now,
+            )
+            .unwrap();
         let host = HostFacts {
             address: (((127 << 24) + number as u32).to_be_bytes(), 1).into(),
             capacity,
@@ -149,6 +154,7 @@ impl Model {
             state: Default::default(),
             launched_at: None,
             outdated: false,
+            warm: false,
         };
         let mut instances: Vec<_> = nodes.iter().map(instance).collect();
         for (node, instance) in nodes.iter().zip(&instances) {
@@ -282,6 +288,17 @@ impl Model {
         plan
     }
 
+    /// What the node's agent says of its host.
+    pub fn hear_from(
+        &mut self,
+        name: &str,
+        edit: impl FnOnce(&mut shared::wire::node::HostReport),
+    ) {
+        let mut report = instant_report(0, None);
+        edit(&mut report.host);
+        self.observed.nodes.entry(self.node(name).id).or_default().set_report(Arc::new(report));
+    }
+
     /// So that plans forecast their ops, as for HAProxy 3.4.
     pub fn hear_from_edges(&mut self) {
         let basis =
@@ -323,6 +340,7 @@ impl Model {
                     exposed: true,
                     failed_starts: 0,
                     has_exited: false,
+                    lost_callers: Default::default(),
                     restart_pid: None,
                     operation: None,
                 };

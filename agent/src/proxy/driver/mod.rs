@@ -31,7 +31,7 @@ use super::traffic::TrafficWatch;
 use super::tunables::Tunables;
 use super::worker::Worker;
 use crate::Settings;
-use crate::keeper::{Keepers, Kept};
+use crate::keeper::{self, Keepers, Kept};
 
 const WORKERS_GROUP: &str = "tidewall-haproxy";
 const LINEAGE_FILE: &str = "lineage.json";
@@ -99,6 +99,22 @@ fn let_workers_through(dir: &Path) -> anyhow::Result<()> {
     crate::accounts::open_to_group(dir, group.gid.as_raw())
 }
 
+/// One whose keeper has lost its lock serves on. If its socket is gone too it cannot be driven, and is stopped.
+async fn find_master(dir: &Path) -> Option<Kept> {
+    let Some(stray) =
+        keeper::strays(dir).ok().and_then(|mut all| all.remove(&dir.join(KEEPER_DIR)))
+    else {
+        return Kept::find(&dir.join(KEEPER_DIR)).await;
+    };
+    if dir.join(super::master::MASTER_SOCKET).exists() {
+        return Some(stray);
+    }
+    tracing::warn!("HAProxy has lost its folder, so it is stopped and started afresh");
+    stray.terminate();
+    stray.ended().await;
+    None
+}
+
 impl Driver {
     pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
         let haproxy = Haproxy::locate(settings.haproxy.as_deref())?;
@@ -123,7 +139,7 @@ impl Driver {
             highest_fence: applied.as_ref().map(|applied| applied.note.fence),
             applied,
             lineage: disk::load(&dir.join(LINEAGE_FILE)).ok().flatten().unwrap_or_default(),
-            master: Kept::find(&dir.join(KEEPER_DIR)).await,
+            master: find_master(&dir).await,
             worker: None,
             old_workers: OldWorkers::default(),
             traffic: TrafficWatch::default(),

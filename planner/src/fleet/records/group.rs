@@ -26,6 +26,18 @@ pub struct Group {
     pub setback: Option<Setback>,
     /// The failure that has stopped its automatic reboots.
     pub reboots_halted: Option<String>,
+    /// Set while this fleet has the provider's health checks suspended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<Suspension>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Suspension {
+    Needed,
+    /// Every host is back, and a load balancer has until then to see that.
+    Until(Moment),
+    Ending,
 }
 
 /// What a new host of the group is taken to be like.
@@ -104,6 +116,12 @@ pub struct Tenure {
     pub was_detached: bool,
     #[serde(default)]
     pub absence: Option<Absence>,
+    /// The slots that a shutdown has moved off it, and where each is now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub displaced: Vec<Destination>,
+    /// It is cordoned because its provider is about to stop it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_parked: bool,
 }
 
 /// A `node recycle` or a `node reboot`.
@@ -193,6 +211,8 @@ impl Tenure {
             is_replaced: false,
             was_detached: false,
             absence: None,
+            displaced: Vec::new(),
+            is_parked: false,
         }
     }
 

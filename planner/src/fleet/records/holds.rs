@@ -12,6 +12,9 @@ pub struct Holds {
     /// Those whose canaries have not been promoted.
     pub trials: BTreeSet<ServiceName>,
     pub migration: Option<Migration>,
+    /// In a roll-back: each failed definition's `update.unavailable`, which its plan counted on for room.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unavailable: BTreeMap<ServiceName, u32>,
     /// Services that a proxy could not serve when the operation began, and that are not its to mend.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excused: Option<BTreeSet<ServiceName>>,
@@ -57,6 +60,9 @@ pub struct Migration {
     /// The new copies, on the target.
     pub copies: Vec<VolumeId>,
     pub step: MigrationStep,
+    /// For a volume that is attached: the folder on the target that stands in for the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<shared::volume::HostPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

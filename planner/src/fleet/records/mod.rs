@@ -67,6 +67,9 @@ pub struct Settings {
     pub proxy_revision: Revision,
     #[serde(default = "RenderFormat::unnamed")]
     pub render_format: RenderFormat,
+    /// False in a fleet of the first release, until a plan enables it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_firewall: bool,
     /// Certificates that `proxy` no longer has. They are served until the routes have switched.
     #[serde(default)]
     pub outgoing_certificates: Vec<Certificate>,
@@ -105,6 +108,16 @@ pub struct JoinToken {
     pub secret: Digest,
     pub grant: Grant,
     pub expires_at: Timestamp,
+    /// Empty for one of the first release.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub created_by: String,
+}
+
+impl JoinToken {
+    /// By which it is listed and revoked.
+    pub fn name(&self) -> String {
+        format!("join-{}", self.secret.short())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

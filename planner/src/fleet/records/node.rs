@@ -31,6 +31,9 @@ pub struct Node {
     pub features: BTreeSet<Feature>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_ipv6: bool,
+    /// Empty for a host that has no firewall.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub firewall_sources: BTreeSet<std::net::IpAddr>,
 }
 
 /// What a node may run. Each step also forbids what those before it do.
@@ -80,6 +83,9 @@ pub struct Volume {
     /// Its data has this name too. The record goes once nothing needs the old one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<VolumeId>,
+    /// The project of its service, once that has been removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_by: Option<shared::ids::ProjectName>,
 }
 
 impl Volume {
@@ -118,7 +124,8 @@ impl Node {
 
     /// Whether the record says what the node's agent does.
     pub fn agrees_with(&self, host: &HostReport) -> bool {
-        (&self.features, self.has_ipv6) == (&host.features, host.has_ipv6)
+        (&self.features, self.has_ipv6, &self.firewall_sources)
+            == (&host.features, host.has_ipv6, &host.firewall_sources)
     }
 
     pub fn has_role(&self, role: NodeRole) -> bool {

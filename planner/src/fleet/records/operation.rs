@@ -97,6 +97,8 @@ pub struct Previous {
     pub proxy: Option<Arc<ProxySpec>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub render_format: Option<RenderFormat>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacked_firewall: bool,
     #[serde(default)]
     pub nodes: BTreeMap<NodeId, Admission>,
     #[serde(default)]

@@ -1,6 +1,7 @@
 //! Services and their replicas.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -175,6 +176,9 @@ pub struct Replica {
     /// The stuck process that its node is to restart, until the replica is ready again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_pid: Option<u32>,
+    /// Nodes that were lost while their proxies knew its port.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub lost_callers: BTreeSet<NodeId>,
     /// The operation that started it, which fails if it does.
     pub operation: Option<OperationId>,
 }

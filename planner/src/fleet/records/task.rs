@@ -31,6 +31,9 @@ pub struct Task {
     pub node: Option<NodeId>,
     pub progress: TaskProgress,
     pub created_at: Timestamp,
+    /// It counts as failed because its node was lost, and may still be running.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_lost: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

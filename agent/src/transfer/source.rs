@@ -1,0 +1,91 @@
+//! Lets the one node that has a grant read a volume.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix_web::web::{Data, Payload, Query};
+use actix_web::{HttpRequest, HttpResponse};
+use futures_util::StreamExt;
+use shared::wire::replica::WantedSet;
+use shared::wire::workload::{Pass, ReadGrant, ReadQuery};
+use shared::wire::{Problem, ProblemCode};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+use transport::identity::Identity;
+use transport::server::{Answer, denial};
+
+use super::rsync;
+use crate::api::Shared;
+use crate::keeper::ProcessGroup;
+
+/// The reader's order may be ahead of this node's wanted set.
+const GRANT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The two bodies are rsync's own protocol, in both directions at once.
+pub async fn read(
+    shared: Data<Shared>,
+    request: HttpRequest,
+    Query(query): Query<ReadQuery>,
+    mut body: Payload,
+) -> Answer<HttpResponse> {
+    let Some(&Identity::Node(reader)) = request.conn_data() else {
+        return Err(denial(request.conn_data()).into());
+    };
+    let grant = ReadGrant { volume: query.volume, reader };
+    let folder = crate::volumes::folder_of(&shared.dir, &grant.volume);
+    let is_granted = move |set: &Option<Arc<WantedSet>>| {
+        set.as_ref().is_some_and(|it| it.grants.contains(&grant))
+    };
+    let mut wanted = shared.wanted.clone();
+    if !matches!(
+        tokio::time::timeout(GRANT_PATIENCE, wanted.wait_for(&is_granted)).await,
+        Ok(Ok(_))
+    ) {
+        return Err(
+            Problem::new(ProblemCode::Forbidden, "the source has no grant for this copy").into()
+        );
+    } else if !query.abilities.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.') {
+        return Err(
+            Problem::new(ProblemCode::BadRequest, "`abilities` is not as rsync writes it").into()
+        );
+    } else if !folder.is_dir() {
+        return Err(Problem::new(
+            ProblemCode::NotFound,
+            format_args!("the source has no folder {}", folder.display()),
+        )
+        .into());
+    }
+
+    let mut command = rsync::command();
+    command.args(["--server", "--sender", &format!("-e{}", query.abilities)]);
+    command
+        .args((query.pass == Pass::Last).then_some("--checksum"))
+        .args([".", "./"])
+        .current_dir(folder);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .map_err(rsync::cannot_store)?;
+    let pipes = child.stdin.take().zip(child.stdout.take());
+    let (mut input, output) = pipes.ok_or_else(|| rsync::cannot_store("rsync has no pipes"))?;
+    actix_web::rt::spawn(async move {
+        let _group = ProcessGroup(child.id());
+        let feed = async {
+            while let Some(Ok(bytes)) = body.next().await
+                && input.write_all(&bytes).await.is_ok()
+            {}
+            drop(input);
+            std::future::pending().await
+        };
+        tokio::select! {
+        _ = child.wait() => {}
+        () = feed => {}
+        _ = wanted.wait_for(|set| !is_granted(set)) => {}
+        }
+    });
+    Ok(HttpResponse::Ok()
+        .content_type("application/octet-stream")
+        .streaming(ReaderStream::with_capacity(output, 256 << 10)))
+}

@@ -1,0 +1,80 @@
+//! `tidewall readdress`: gives the host's coordinator and its node a new address.
+
+use std::net::{IpAddr, SocketAddr};
+
+use agent::Member;
+use serde_json::json;
+use tokio::time::Instant;
+use transport::address;
+use transport::ca::Authority;
+use transport::token::{Purpose, Token};
+
+use super::join::{self, PassedOn};
+use super::settings_file::{self, SettingsFile};
+use super::{init, systemd};
+use crate::args::ReaddressFlags;
+use crate::failure::Failure;
+use crate::output::Output;
+
+pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> {
+    let _host = systemd::take_host("readdress")?;
+    let token = flags
+        .token
+        .as_deref()
+        .map(|it| Token::parse(Purpose::Join, it))
+        .transpose()
+        .map_err(Failure::bad_input)?;
+    let new = flags.address.map_or_else(init::private_address, Ok)?;
+    if new.is_unspecified() || !address::is_own(new) {
+        return Err(Failure::bad_input(format_args!("{new} is not an address of this host")));
+    }
+    let (mut coordinator_file, mut file) = (
+        SettingsFile::open(settings_file::COORDINATOR)?,
+        SettingsFile::open(settings_file::AGENT)?,
+    );
+    let coordinator: coordinator::Settings = coordinator_file.parse()?;
+    let (has_coordinator, member) =
+        (Authority::exists_in(&coordinator.state_dir), Member::load(&file.parse()?)?);
+    if !has_coordinator && member.is_none() {
+        return Err(Failure::new("not_found", "this host is in no fleet"));
+    }
+    let old = member.map(|it| it.address.ip());
+    refuse_while_serving(old.filter(|old| *old != new), &file.parse()?)?;
+
+    let own_coordinator = has_coordinator.then(|| SocketAddr::new(new, coordinator.port));
+    if let Some(listens_at) = own_coordinator {
+        coordinator_file.set("address", new.to_string());
+        systemd::bring_up(systemd::COORDINATOR, coordinator_file.save()?)?;
+        output.say(format_args!("The coordinator is running at {listens_at}. Copies of its client.toml need that address too."));
+    }
+    if old.is_some() {
+        file.set("address", new.to_string());
+        flags
+            .coordinator
+            .clone()
+            .or(own_coordinator.map(|it| it.to_string()))
+            .into_iter()
+            .for_each(|it| file.set("coordinator", it));
+        let _passed_on = PassedOn::write(token.as_ref(), old)?;
+        file.save()?;
+        systemd::bring_up(systemd::AGENT, true)?;
+        systemd::bring_up(systemd::HANDOVER, false)?;
+        let standing =
+            join::await_contact(&file.parse()?, flags.wait, Instant::now() + flags.wait.duration())
+                .await?;
+        output.say(join::summary(&standing));
+    }
+    output.document(&json!({ "address": new, "coordinator": own_coordinator }));
+    Ok(())
+}
+
+/// Every replica is replaced at once, which is no loss only if none can be reached.
+fn refuse_while_serving(old: Option<IpAddr>, settings: &agent::Settings) -> Result<(), Failure> {
+    match old.filter(|old| address::is_own(*old) && agent::runs_replicas(&settings.state_dir)) {
+        Some(old) => Err(Failure::new(
+            "blocked",
+            format_args!("replicas still serve at {old}; first `tidewall node drain` this node"),
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,103 @@
+//! Hosts that get another address, leave with a volume, or die.
+
+use kit::hosts::{Host, Hosts};
+use kit::{eventually, http};
+
+use super::{PROXY, service, settled};
+use crate::each;
+
+pub fn file(fleet_keys: &str) -> String {
+    let db = service("db", "route = []\nvolumes.data = 'data'\nplacement.nodes = 'host-2'");
+    format!(
+        "[fleet]\nlost_after = '10s'\n{fleet_keys}\n{db}{}",
+        service("web", "replicas = 3\nuses = ['db']")
+    )
+}
+
+/// Through the edge, a web replica and its local proxy, until the database's count is this.
+#[track_caller]
+fn expect_row(hosts: &Hosts, edge: usize) {
+    eventually("every web replica reaches the data", || {
+        let get = |_| {
+            hosts
+                .network(edge)
+                .within(|| http::get(PROXY, "web.test", "/call?DB/read?data/row"))
+                .map(|it| it.body)
+                .ok()
+        };
+        let answers: Vec<_> = (0..12).map(get).collect();
+        if answers.iter().all(|it| it.as_deref() == Some("kept\n")) { Ok(()) } else { Err(answers) }
+    });
+}
+
+fn renumber(host: &Host, old: &str, new: &str) {
+    host.sh(&format!("ip address del {old}/24 dev eth0; ip address add {new}/24 dev eth0"));
+}
+
+pub fn a_node_gets_a_new_address(hosts: &Hosts) {
+    let (host, before) = (&hosts[1], settled(hosts));
+    host.sh("echo kept >/var/lib/tidewall/agent/volumes/db/1/data/row; chmod 644 /var/lib/tidewall/agent/volumes/db/1/data/row");
+    host.try_sh("tidewall readdress --address 127.0.0.1")
+        .exits(1)
+        .says("first `tidewall node drain`");
+    renumber(host, "10.0.0.2", "10.0.0.22");
+    host.try_sh("tidewall leave --yes").exits(1).says("tidewall readdress");
+    for _ in 0..2 {
+        host.sh("tidewall readdress").says("the node host-2");
+    }
+    let after = settled(hosts);
+    assert_eq!(each(&after["nodes"], "id"), each(&before["nodes"], "id"));
+    assert_eq!(crate::node(&after, "host-2")["address"], "10.0.0.22:7401");
+    expect_row(hosts, 0);
+}
+
+pub fn a_volume_that_has_left_is_attached_again(hosts: &Hosts, join: &str) {
+    let left = hosts[1].sh("tidewall leave --yes --force --json").json();
+    hosts[1].sh(&format!("! nft list table inet tidewall; {join}"));
+    hosts[0].sh(&format!(
+        "tidewall volume attach db/1/data --to host-2 --from {}/db/1/data --yes",
+        left["kept_volumes"]
+    ));
+    assert_eq!(each(&settled(hosts)["volumes"], "state"), ["in_use"]);
+    expect_row(hosts, 0);
+}
+
+pub fn the_first_host_gets_a_new_address(hosts: &Hosts) {
+    renumber(&hosts[0], "10.0.0.1", "10.0.0.11");
+    hosts[0].sh("tidewall readdress").says("running at 10.0.0.11:7400").says("the node host-1");
+    settled(hosts);
+    hosts[2].sh("tidewall doctor");
+    expect_row(hosts, 0);
+}
+
+pub fn the_restore_guide_ends_with_served_traffic(hosts: &mut Hosts) {
+    let page = std::fs::read_to_string(kit::repository().join("docs/operations.md")).unwrap();
+    let block = |heading: &str| {
+        page.split_once(heading)
+            .unwrap()
+            .1
+            .split("```")
+            .nth(1)
+            .unwrap()
+            .trim_start_matches("sh")
+            .to_owned()
+    };
+    hosts[0].sh(&format!("echo 'a long passphrase' >/root/passphrase\n{}", block("## Backup")));
+    let kept = ["/root/passphrase", "/root/fleet.backup"]
+        .map(|path| (path, std::fs::read(hosts[0].path(path)).unwrap()));
+    hosts.network(0).kill_all();
+
+    // Pasted into a shell, which goes on after a failure.
+    let (host, guide) = (&hosts[3], format!("set +e\n{}", block("## Restore")));
+    assert_ne!(host.try_sh(&guide).code, Some(0));
+    host.sh("test ! -e /var/lib/tidewall/coordinator/ca.key");
+    kept.iter().for_each(|(path, bytes)| std::fs::write(host.path(path), bytes).unwrap());
+    host.sh(&guide);
+    expect_row(hosts, 3);
+    let status = eventually("it has converged", || {
+        Some(host.sh("tidewall status --json").json())
+            .filter(|it| it["converged"] == true)
+            .ok_or(())
+    });
+    assert_eq!(each(&status["nodes"], "name"), ["host-2", "host-3", "host-4"]);
+}
