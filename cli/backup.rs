@@ -203,6 +203,9 @@ pub fn restore(flags: RestoreFlags, output: Output) -> Result<(), Failure> {
     let aside =
         open(&flags.file, &mut passphrase).and_then(|input| backup::restore(input, &dir, tokens));
     let aside = aside.with_context(|| format!("cannot restore into {}", dir.display()))?;
+    if !flags.keep_tokens {
+        output.say("Its tokens were dropped; make new ones with `tidewall token create`.");
+    }
     if let Some(aside) = &aside {
         output.say(format_args!("The earlier state is in {}.", aside.display()));
     }

@@ -174,7 +174,7 @@ async fn import(compose: &Compose) -> Result<Imported, Mistake> {
         storage::volumes(compose, service, &services, &mut draft)?;
         storage::secrets_and_configs(compose, node, &mut draft)?;
         if !service.is_job {
-            storage::image_volumes(node, &mut draft).await;
+            storage::image_volumes(compose, node, &mut draft).await;
         }
         if !draft.calls.is_empty() {
             draft.set("uses", draft.calls.keys().cloned().collect::<Vec<_>>(), node);

@@ -209,6 +209,13 @@ pub fn count(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(),
     } else if let Some(node) = service.at("deploy.replicas").or(service.get("scale")) {
         draft.set("replicas", number(&compose.text(node)?), node);
     }
+    let is_several = draft
+        .entries
+        .iter()
+        .any(|it| it.key == "replicas" && it.value.as_integer().is_none_or(|count| count > 1));
+    if is_several && draft.entries.iter().any(|it| it.key.starts_with("volumes.")) {
+        draft.note(Kind::ToDo, service, "its replicas shared their volumes, and here each has its own. Keep one replica, or set `separate_data = true`");
+    }
     Ok(())
 }
 

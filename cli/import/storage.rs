@@ -149,7 +149,7 @@ impl Mount<'_> {
 }
 
 /// Compose keeps a `VOLUME` of the image that the file does not mention, and so must this file.
-pub async fn image_volumes(from: &Node, draft: &mut Draft) {
+pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
     let named =
         |value: &toml::Value, key: &str| value.get(key).unwrap_or(value).as_str().map(String::from);
     let image = draft
@@ -164,7 +164,17 @@ pub async fn image_volumes(from: &Node, draft: &mut Draft) {
     let listed: Vec<_> = listed.filter_map(|it| path(&named(&it.value, "at")?)).collect();
     let declared =
         image["Config"]["Volumes"].as_object().into_iter().flatten().filter_map(|(at, _)| path(at));
-    for at in declared.filter(|at| !listed.contains(at)).map(|at| at.to_string()) {
+    let temporary = from
+        .items_at("tmpfs")
+        .into_iter()
+        .filter_map(|it| path(compose.text(it).ok()?.split(':').next()?));
+    let temporary: Vec<_> = temporary.collect();
+    let (scratch, kept): (Vec<_>, Vec<_>) =
+        declared.filter(|at| !listed.contains(at)).partition(|at| temporary.contains(at));
+    if !scratch.is_empty() {
+        draft.set("scratch", scratch.iter().map(|at| text(at.as_str())).collect::<Vec<_>>(), from);
+    }
+    for at in kept.iter().map(ToString::to_string) {
         let mount = Mount {
             source: String::new(),
             target: at.clone(),

@@ -180,7 +180,16 @@ fn a_failed_scale_down_backs_off_longer_each_time() {
 fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
     let mut launches = 0;
     crate::seeds::each(8, |seed| {
-        let mut world = World::in_a_cloud(seed, 3, &[Worker]);
+        // A third of the groups are edges behind a balancer, as on AWS.
+        let is_balanced = seed % 3 == 0;
+        let mut world = World::in_a_cloud(
+            seed,
+            3,
+            if is_balanced { &[Worker, shared::wire::node::NodeRole::Edge] } else { &[Worker] },
+        );
+        world.cloud.balanced = is_balanced;
+        world.cloud.health_checks = is_balanced.then_some(shared::provider::HealthChecks::Active);
+        world.pass(MINUTE);
         let group =
             "max = 6\nscale_down.after = \"40s\"\nback_off = \"20s\"\nrecycle.unavailable = "
                 .to_owned()
@@ -226,6 +235,8 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
             world.pass(time);
         }
         world.cloud.fault = Fault::None;
+        // One that stays on an old worker keeps its edge from ever leaving.
+        world.wake_idle_clients();
         world.pass(12 * MINUTE);
         assert!(world.cloud.launch_count < 60, "hosts were launched without end");
         assert!(world.members().split(' ').count() <= 6);

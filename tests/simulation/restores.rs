@@ -184,3 +184,19 @@ fn a_migration_that_the_backup_has_as_under_way_never_touches_the_live_data() {
         assert!(folders.len() == 2 && folders[0] != folders[1], "{folders:?}");
     }
 }
+
+#[test]
+fn enforcing_a_backup_from_before_a_migration_leaves_the_slot_with_its_data() {
+    let mut world = World::calm(1);
+    world.complete(apply("[service.db]\ncommand = [\"works\"]\nvolumes.data = \"data\""));
+    let backup = world.store.clone();
+    world.complete(Intent::Migrate {
+        service: "db".parse().unwrap(),
+        slot: Slot(1),
+        to: "host-2".parse().unwrap(),
+    });
+    let replicas = world.replicas();
+    world.restore(backup, Resolution::Enforce);
+    world.settle();
+    assert_eq!(world.replicas(), replicas);
+}

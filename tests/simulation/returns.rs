@@ -1,5 +1,8 @@
 //! What happens when a host is back: from a shutdown, or from being cut off.
 
+use crate::machines::CloudEvent;
+use crate::upkeep::with_a_kill_after_every_step;
+use shared::ids::NodeName;
 use std::collections::BTreeSet;
 
 use kit::model::apply;
@@ -100,4 +103,38 @@ fn a_job_starts_no_run_beside_one_that_may_still_be_going_on_a_lost_node() {
     let has_rival = |world: &World| world.engine.fleet().active_tasks().any(|it| it.id != first.id);
     world.until(has_rival);
     assert!(world.clock().moment >= first.deadline);
+}
+
+fn with_a_database() -> World {
+    let mut world = serving(3, CALLER);
+    world.complete(apply("[service.db]\ncommand = [\"works\"]\nvolumes.data = \"data\""));
+    world
+}
+
+fn home_of_db(world: &World) -> NodeName {
+    world.engine.status().volumes[0].node.clone()
+}
+
+#[test]
+fn a_lost_volume_is_attached_elsewhere_whenever_the_coordinator_is_killed() {
+    let set_up = || {
+        let mut world = with_a_database();
+        world.cloud.desired -= 1;
+        world.soon(1, CloudEvent::PowerOff(home_of_db(&world).as_str().parse().unwrap()));
+        world.pass(3 * MINUTE);
+        assert_eq!(world.engine.status().volumes[0].state, shared::status::VolumeState::Lost);
+        world
+    };
+    with_a_kill_after_every_step(set_up, |world| {
+        let to = world.engine.status().nodes.last().unwrap().name.clone();
+        world.complete(Intent::AttachVolume {
+            volume: "db/1/data".parse().unwrap(),
+            to: to.clone(),
+            from: "/saved".parse().unwrap(),
+        });
+        for name in ["db", "caller"] {
+            world.complete(Intent::Restart { service: name.parse().unwrap() });
+        }
+        assert_eq!((world.engine.status().volumes.len(), home_of_db(world)), (1, to));
+    });
 }

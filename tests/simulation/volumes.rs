@@ -77,7 +77,10 @@ impl World {
     fn read_source(&self, transfer: &Transfer) -> Option<Vec<u64>> {
         let read =
             |order: &CopyOrder| {
-                let Source::Node { node, volume, .. } = &order.source else { return None };
+                // A folder that an operator has saved holds every write.
+                let Source::Node { node, volume, .. } = &order.source else {
+                    return self.ledger.writes.get(&order.copy.original()).copied();
+                };
                 let source = self.hosts.get(node).filter(|host| host.answers())?;
                 let grant = ReadGrant { volume: volume.clone(), reader: transfer.to.id };
                 source.volumes.get(volume).copied().filter(|_| {

@@ -215,7 +215,7 @@ fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<Credential> {
     };
     let joining = fleet.join_tokens().map(|token| Credential {
         kind: CredentialKind::JoinToken,
-        name: token.secret.short(),
+        name: token.name(),
         grants: place(&token.grant),
         expires_at: Some(token.expires_at),
     });

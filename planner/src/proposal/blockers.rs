@@ -158,6 +158,11 @@ pub fn warnings(
     for draft in drafts.services.iter().filter(|it| it.kind != ChangeKind::Move && !it.new.leaving)
     {
         let spec = &draft.new.spec;
+        let dropped = draft.old.iter().flat_map(|old| old.spec.run.volumes.iter());
+        let dropped = dropped.filter(|(name, mount)| {
+            !spec.run.volumes.contains_key(*name) && draft.new.volume_at(&mount.at).is_none()
+        });
+        warnings.extend(dropped.map(|(name, mount)| format!("{} will no longer find the data of its volume {name} at {}; that is kept until it is purged", spec.name, mount.at)));
         if spec.job.is_none() && spec.run.role == Role::Worker && spec.drain != DEFAULT_DRAIN {
             warnings.push(format!("{} has no connections to drain; `stop_grace` gives it time to finish its work, and is {}", spec.name, spec.run.stop_grace));
         }

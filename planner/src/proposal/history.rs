@@ -26,7 +26,7 @@ impl Fleet {
         let past = self.revisions_of(name).rev().find(is_target).ok_or_else(|| {
             let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));
             let detail =
-                format_args!("{name} has no {which}; `tidewall history {name}` lists them");
+                format_args!("{name} has no {which}; `tidewall history {name}` lists them, and `tidewall secret rollback` takes a secret back");
             Problem::new(ProblemCode::NotFound, detail)
         })?;
         let since = self

@@ -65,6 +65,8 @@ impl Proposer<'_> {
         }
         if !self.observed.node(target.id).answers() {
             self.block(BlockerCode::NodeLost, id, format!("{to} does not answer"));
+        } else if !target.has_role(shared::wire::node::NodeRole::Worker) {
+            self.block(BlockerCode::NoDestination, id, format!("{to} is no worker"));
         }
         self.check_rsync(name, &[target.id]);
         if let Some(path) =

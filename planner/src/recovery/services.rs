@@ -36,6 +36,12 @@ pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) 
             (Resolution::Enforce, Some(stored)) => Service::clone(stored),
             (Resolution::Enforce, None) => leaving(newest),
         };
+        // A volume may have been migrated or attached since, and that is never taken back.
+        for data in
+            fleet.slots_with_data(&service).into_iter().filter(|it| fleet.node(it.node).is_some())
+        {
+            service.rehome(data.slot, data.node);
+        }
         let was_removed = resolution == Resolution::Adopt
             && service.slots.is_empty()
             && copies.is_empty()

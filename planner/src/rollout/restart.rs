@@ -74,7 +74,10 @@ impl Handover<'_, '_> {
     pub(super) fn drain_for_restart(&mut self, service: &Service, replica: Replica) {
         let stamp = self.stamp(&replica);
         let until = stamp.since + service.spec.drain;
-        let unconfirmed = self.step.proxy_not_withdrawn(&replica, stamp.fence);
+        let unconfirmed = self
+            .step
+            .proxy_not_withdrawn(&replica, stamp.fence)
+            .or(self.step.stale_caller(&replica));
         let holder = unconfirmed
             .map(|proxy| (proxy, Hold::StillRouted))
             .or_else(|| self.step.proxy_not_drained(&replica));

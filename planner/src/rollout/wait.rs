@@ -216,7 +216,7 @@ impl Wait {
         let elsewhere = format!("room for {slot} on another node");
         match (fleet.node(self.on), data) {
             (None, Some(volume)) => format!(
-                "`tidewall volume purge {}`, after which {slot} starts empty; \
+                "`tidewall volume attach {0}`, or `tidewall volume purge {0}`, after which {slot} starts empty; \
                  {on} had its data, and has been removed",
                 volume.id
             ),

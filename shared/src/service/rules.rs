@@ -30,6 +30,13 @@ impl ServiceSpec {
             format_args!("the limit is {}", volume::MAX_VOLUMES),
         )?;
         self.scratch.iter().try_for_each(|at| at.check(true, "scratch"))?;
+        for mount in self.run.volumes.values() {
+            require(
+                !self.scratch.contains(&mount.at),
+                "scratch",
+                format_args!("{} is under `volumes` too", mount.at),
+            )?;
+        }
 
         require(
             self.open_to.len() <= MAX_OPEN_TO,

@@ -211,10 +211,13 @@ fn import_lists_the_volumes_of_an_image_that_it_can_read() {
         return;
     }
     let (scratch, image) =
-        (crate::scratch(), Image::of_workload("v1", "VOLUME /var/lib/data/ /listed"));
+        (crate::scratch(), Image::of_workload("v1", "VOLUME /var/lib/data/ /listed /cache"));
     scratch.write(
         "compose.yaml",
-        format!("services:\n  db:\n    image: {}\n    volumes: ['own:/listed']\n", image.name),
+        format!(
+            "services:\n  db:\n    image: {}\n    volumes: ['own:/listed']\n    tmpfs: [/cache]\n",
+            image.name
+        ),
     );
     run(&scratch, "import").ok();
     let file: toml::Table =
@@ -223,4 +226,5 @@ fn import_lists_the_volumes_of_an_image_that_it_can_read() {
         file["service"]["db"]["volumes"],
         toml::toml! { data = "/var/lib/data" own = "/listed" }.into()
     );
+    assert_eq!(file["service"]["db"]["scratch"], vec!["/cache"].into());
 }

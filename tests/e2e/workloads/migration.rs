@@ -161,6 +161,9 @@ fn a_folder_is_attached_as_a_new_volume_and_left_as_it_is() {
     let attach = |from: &str| {
         fleet.run(&["volume", "attach", "db/1/data", "--to", "node-2", "--from", from, "--yes"])
     };
+    run(&fleet, "volume attach db/1/data --to edge-1 --from /none --yes")
+        .exits(1)
+        .says("no worker");
     attach("/no/such/folder").exits(1).says("the host has no folder /no/such/folder");
     kit::until("nothing is left of it", || volumes(&fleet).is_empty());
     attach(&folder).ok();
