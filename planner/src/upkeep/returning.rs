@@ -21,7 +21,10 @@ impl Round<'_, '_> {
             .fleet
             .tenure(id)
             .and_then(|tenure| tenure.phase())
-            .is_some_and(RemovalPhase::can_be_called_off);
+            // A host that has rebooted is sound, and its proxy must not stay out of service.
+            .is_some_and(|phase| {
+                phase.can_be_called_off() || matches!(phase, RemovalPhase::Reopening(_))
+            });
         self.step.fleet.log(self.step.now, None, failure.reason.clone());
         if can_return {
             self.turn_back(id, "returns to service");
