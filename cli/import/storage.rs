@@ -166,7 +166,7 @@ pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
         image["Config"]["Volumes"].as_object().into_iter().flatten().filter_map(|(at, _)| path(at));
     let temporary = from
         .items_at("tmpfs")
-        .into_iter()
+        .iter()
         .filter_map(|it| path(compose.text(it).ok()?.split(':').next()?));
     let temporary: Vec<_> = temporary.collect();
     let (scratch, kept): (Vec<_>, Vec<_>) =
