@@ -4,6 +4,8 @@ pub mod certificates;
 mod jobs;
 mod nodes;
 mod plan;
+#[cfg(test)]
+mod recorded;
 mod status;
 
 use console::{measure_text_width, style};

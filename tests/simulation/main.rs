@@ -20,6 +20,7 @@ mod messages;
 mod network;
 mod old_worker;
 mod operator;
+mod plans;
 mod promises;
 mod provider_faults;
 mod proxy;
@@ -81,10 +82,11 @@ const EXERCISED: &[&str] = &[
 #[test]
 fn random_changes_under_faults_keep_every_promise_and_converge() {
     let mut tally = BTreeMap::<_, u64>::new();
-    let count = seeds::each(60, |seed| {
+    let count = seeds::each("changes", 60, |seed| {
         let mut world = World::restless(seed);
         world.run();
-        world.tally.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+        world.tally.iter().for_each(|(what, count)| *tally.entry(*what).or_default() += count);
+        world
     });
     println!("{tally:#?}");
     let missed: Vec<_> = EXERCISED.iter().filter(|what| !tally.contains_key(*what)).collect();

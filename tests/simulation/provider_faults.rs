@@ -179,7 +179,7 @@ fn a_failed_scale_down_backs_off_longer_each_time() {
 #[test]
 fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
     let mut launches = 0;
-    crate::seeds::each(8, |seed| {
+    crate::seeds::each("upkeep", 8, |seed| {
         // A third of the groups are edges behind a balancer, as on AWS.
         let is_balanced = seed % 3 == 0;
         let mut world = World::in_a_cloud(
@@ -241,6 +241,7 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
         assert!(world.cloud.launch_count < 60, "hosts were launched without end");
         assert!(world.members().split(' ').count() <= 6);
         launches += world.cloud.launch_count - 3;
+        world
     });
     assert!(launches > 0 || crate::seeds::is_replay(), "the runs exercised nothing");
 }

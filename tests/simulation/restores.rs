@@ -71,7 +71,7 @@ impl World {
 #[test]
 fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
     let mut differing = 0;
-    seeds::each(20, |seed| {
+    seeds::each("adoptions", 20, |seed| {
         let mut world = World::restless(seed);
         world.pass_a_while();
         let backup = if seed % 4 == 0 { Store::new() } else { world.store.clone() };
@@ -87,6 +87,7 @@ fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
         assert_eq!(world.replicas(), replicas);
         let after = world.lines_of_renders();
         assert!(after == lines, "{:?}", after.symmetric_difference(&lines).collect::<Vec<_>>());
+        world
     });
     assert!(differing > 0 || seeds::is_replay(), "no backup was behind");
 }
@@ -94,7 +95,7 @@ fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
 /// The world checks at each step that no reachable replica is stopped, and none runs twice.
 #[test]
 fn ending_a_hold_amid_changes_keeps_every_promise() {
-    seeds::each(30, |seed| {
+    seeds::each("holds", 30, |seed| {
         let mut world = World::restless(seed);
         world.pass_a_while();
         let backup = world.store.clone();
@@ -105,6 +106,7 @@ fn ending_a_hold_amid_changes_keeps_every_promise() {
         assert!(status.hold.is_none() && status.proxies.iter().all(|it| it.in_sync));
         let is_known = |id: &ReplicaId| world.engine.fleet().replica(*id).is_some();
         assert!(world.replicas().iter().all(is_known));
+        world
     });
 }
 

@@ -4,6 +4,11 @@ use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
+use expect_test::expect_file;
+use shared::digest::Digest;
+
+use crate::world::World;
+
 const MOST_FAILURES: usize = 100;
 const PROGRESS_EVERY: usize = 1000;
 
@@ -18,16 +23,29 @@ pub fn is_replay() -> bool {
     CHOSEN.as_ref().is_some_and(|seeds| seeds.start() == seeds.end())
 }
 
+/// By the stored keys and JSON, so that no name or order in the Rust types counts.
+fn digest_of_store(world: &World) -> Digest {
+    let mut records: Vec<_> =
+        world.store.iter().map(|(key, record)| (key.parts(), record)).collect();
+    records.sort_by(|a, b| a.0.cmp(&b.0));
+    Digest::of(serde_json::json!(records).to_string())
+}
+
 /// Returns how many ran. It goes on after a failure, so that a long run gives more than one find.
-pub fn each(usual_count: u64, mut run: impl FnMut(u64)) -> usize {
+/// The usual seeds must also end with the stores that `tests/recorded/seeds` has under `name`.
+pub fn each(name: &str, usual_count: u64, mut run: impl FnMut(u64) -> World) -> usize {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let (mut count, mut failed) = (0, Vec::new());
+    let (mut count, mut failed, mut digests) = (0, Vec::new(), String::new());
     for seed in CHOSEN.clone().unwrap_or(1..=usual_count) {
-        if catch_unwind(AssertUnwindSafe(|| run(seed))).is_err() {
-            println!(
-                "seed {seed} has failed. To replay it: make simulate SEEDS={seed} TEST={test}"
-            );
-            failed.push(seed);
+        match catch_unwind(AssertUnwindSafe(|| run(seed))) {
+            Ok(_) if CHOSEN.is_some() => {}
+            Ok(world) => digests += &format!("{seed} {}\n", digest_of_store(&world)),
+            Err(_) => {
+                println!(
+                    "seed {seed} has failed. To replay it: make simulate SEEDS={seed} TEST={test}"
+                );
+                failed.push(seed);
+            }
         }
         count += 1;
         if failed.len() == MOST_FAILURES {
@@ -37,6 +55,9 @@ pub fn each(usual_count: u64, mut run: impl FnMut(u64)) -> usize {
         }
     }
     assert!(failed.is_empty(), "of {count} seeds, these have failed: {failed:?}");
+    if CHOSEN.is_none() {
+        expect_file![format!("../recorded/seeds/{name}.txt")].assert_eq(&digests);
+    }
     println!("{test}: {count} seeds, none failed");
     count
 }
