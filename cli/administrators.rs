@@ -2,9 +2,9 @@
 
 use reqwest::Method;
 use serde_json::json;
-use shared::credentials::{Administrator, FIRST_ADMINISTRATOR};
-use shared::ids::TokenName;
-use shared::text::printable;
+use shared::base::ids::TokenName;
+use shared::base::text::printable;
+use shared::wire::credentials::{Administrator, FIRST_ADMINISTRATOR};
 
 use crate::connection::Connection;
 use crate::failure::Failure;

@@ -7,9 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use shared::digest::Hasher;
-use shared::service::{Artifact, MAX_ARTIFACT_ENTRIES, MAX_ARTIFACT_SIZE};
-use shared::units::Size;
+use shared::base::digest::Hasher;
+use shared::base::units::Size;
+use shared::spec::service::{Artifact, MAX_ARTIFACT_ENTRIES, MAX_ARTIFACT_SIZE};
 use tar::{EntryType, Header};
 use tempfile::{NamedTempFile, TempPath};
 

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use coordinator::backup::{self, Summary};
+use files::envelope::{Decrypting, Encrypting, MAGIC};
 use reqwest::{Method, Response};
 use serde_json::json;
-use shared::text::{counted, joined, printable};
+use shared::base::text::{counted, joined, printable};
 use transport::client::root_cause;
-use transport::envelope::{Decrypting, Encrypting, MAGIC};
 
 use crate::args::{BackupFlags, PassphraseFlags, RestoreFlags};
 use crate::connection::{BRIEFLY, Connection};
@@ -149,7 +149,7 @@ pub async fn take(
         let summary = open(draft.path(), &mut passphrase).and_then(backup::check);
         let summary = summary.context("what the coordinator sent does not read back")?;
         draft.persist(&path).map_err(|error| error.error)?;
-        transport::disk::sync_dir(folder)?;
+        files::disk::sync_dir(folder)?;
         anyhow::Ok(summary)
     };
     let summary = write.await.with_context(cannot_write)?;

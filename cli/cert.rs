@@ -2,8 +2,8 @@
 
 use clap::Subcommand;
 use serde_json::json;
-use shared::acme::CertificateStatus;
-use shared::route::Host;
+use shared::api::certificates::CertificateStatus;
+use shared::spec::route::Host;
 
 use crate::administrators;
 use crate::connection::Connection;
@@ -21,7 +21,7 @@ pub enum CertCommand {
     Admins,
     /// Make every certificate that an administrator has now stop working
     Revoke {
-        administrator: shared::ids::TokenName,
+        administrator: shared::base::ids::TokenName,
         /// Accepted for scripts; it never asks
         #[arg(long, short, hide = true)]
         yes: bool,

@@ -9,12 +9,12 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use shared::api::plan::{Intent, MAX_PLAN_SIZE, Plan};
+use shared::api::requests::Submission;
+use shared::api::status::OperationStatus;
+use shared::base::ids::RequestId;
+use shared::base::text::joined;
 use shared::fleet_file::FileError;
-use shared::ids::RequestId;
-use shared::plan::{Intent, MAX_PLAN_SIZE, Plan};
-use shared::status::OperationStatus;
-use shared::text::joined;
-use shared::wire::api::Submission;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::args::{ChangeFlags, FileFlags};
@@ -129,7 +129,7 @@ async fn review_and_run(
     }
     upload(connection, plan, bundle.as_ref()).await?;
     let submission = Submission {
-        request: RequestId::from_bits(transport::random_bits()),
+        request: RequestId::from_bits(files::random::random_bits()),
         plan: text.to_owned(),
     };
     let answer = connection

@@ -7,12 +7,12 @@ use anyhow::Context;
 use coordinator::CLIENT_FILE;
 use reqwest::Method;
 use serde::Deserialize;
-use shared::status::Status;
+use shared::api::status::Status;
 use shared::wire::{Problem, ProblemCode};
-use transport::address_list::Addresses;
 use transport::client::Client;
-use transport::identity::Identity;
-use transport::token::{Purpose, Token};
+use transport::client::address_list::Addresses;
+use transport::pki::identity::Identity;
+use transport::pki::token::{Purpose, Token};
 
 use crate::failure::Failure;
 use crate::renewal::CredentialFiles;
@@ -118,7 +118,7 @@ impl Connection {
         }
     }
 
-    fn certificate(&self) -> Option<transport::certificate::Certified> {
+    fn certificate(&self) -> Option<transport::pki::certificate::Certified> {
         self.files.as_ref().map(|files| files.credential.certified())
     }
 

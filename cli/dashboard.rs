@@ -12,12 +12,12 @@ use actix_web::{App, HttpRequest, HttpResponse, HttpServer};
 use clap::Args;
 use reqwest::Method;
 use serde_json::json;
-use shared::access::SignedIn;
-use shared::digest::Digest;
-use shared::plan::MAX_PLAN_SIZE;
-use shared::text::printable;
+use shared::api::access::SignedIn;
+use shared::api::plan::MAX_PLAN_SIZE;
+use shared::base::digest::Digest;
+use shared::base::text::printable;
 use shared::wire::{Problem, ProblemCode};
-use transport::server::{Answer, termination};
+use transport::http::server::{Answer, termination};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -41,7 +41,7 @@ struct Door {
 }
 
 fn secret() -> String {
-    Digest::of(transport::random_bytes::<32>()).hex()
+    Digest::of(files::random::random_bytes::<32>()).hex()
 }
 
 impl Door {
@@ -114,7 +114,7 @@ pub async fn run(
     let terminated = termination().map_err(anyhow::Error::from)?;
     let SignedIn { name, role } = connection.get("/v1/whoami", &()).await?;
     let wanted = SocketAddr::from((Ipv4Addr::LOCALHOST, flags.port.unwrap_or(0)));
-    let listener = transport::address::listen(wanted)?;
+    let listener = transport::http::address::listen(wanted)?;
     let address = listener.local_addr().map_err(anyhow::Error::from)?;
     let (key, ticket) = (secret(), secret());
     let url = format!("http://{address}/#key={key}");

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Read, Write};
 use reqwest::{Method, Response};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use serde_json::json;
-use shared::ids::RequestId;
+use shared::base::ids::RequestId;
 use shared::wire::ProblemCode;
 use shared::wire::exec::{ExecRequest, Frame, MAX_FRAME_SIZE, Terminal, Window};
 use tokio::signal::unix::{SignalKind, signal};
@@ -60,7 +60,7 @@ pub async fn run(connection: &Connection, flags: ExecFlags, output: Output) -> R
     }
     let kind = std::env::var("TERM").unwrap_or_else(|_| "xterm".into());
     let request = ExecRequest {
-        id: RequestId::from_bits(transport::random_bits()),
+        id: RequestId::from_bits(files::random::random_bits()),
         slot: flags.subject.slot,
         command: flags.command,
         terminal: is_interactive.then(|| Terminal { kind, window: window() }),
@@ -72,7 +72,7 @@ pub async fn run(connection: &Connection, flags: ExecFlags, output: Output) -> R
     let stream = client.begin_stream(client.request(Method::POST, &path).json(&request)).await?;
 
     // Signals are caught only if there is a terminal to put right.
-    let terminated = is_interactive.then(transport::server::termination).transpose();
+    let terminated = is_interactive.then(transport::http::server::termination).transpose();
     let terminated = terminated.map_err(anyhow::Error::from)?;
     let _raw = is_interactive.then(RawMode::enter).transpose()?;
     std::thread::spawn(move || read_input(&frames));

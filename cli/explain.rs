@@ -2,9 +2,9 @@
 
 use console::style;
 use serde_json::json;
-use shared::explanation::{Explanation, LossForecast, LossQuery, Subject, WhyQuery};
-use shared::placement::NodeSelector;
-use shared::text::{counted, joined, printable};
+use shared::api::explanation::{Explanation, LossForecast, LossQuery, Subject, WhyQuery};
+use shared::base::text::{counted, joined, printable};
+use shared::spec::placement::NodeSelector;
 
 use crate::connection::Connection;
 use crate::failure::Failure;

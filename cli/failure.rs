@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use console::style;
 use serde_json::{Value, json};
+use shared::base::text::printable;
 use shared::fleet_file::FileError;
-use shared::text::printable;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::output::{Output, complain};

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::Method;
-use shared::ids::EventId;
-use shared::status::{Failure as OperationFailure, OperationState, OperationStatus};
-use shared::text::{joined, printable};
-use shared::units::Period;
-use shared::wire::api::WatchQuery;
+use shared::api::requests::WatchQuery;
+use shared::api::status::{Failure as OperationFailure, OperationState, OperationStatus};
+use shared::base::ids::EventId;
+use shared::base::text::{joined, printable};
+use shared::base::units::Period;
 use transport::client::Client;
 
 use crate::connection::Connection;

@@ -7,11 +7,11 @@ use anyhow::Context;
 use coordinator::etcd::Etcd;
 use reqwest::Method;
 use serde_json::json;
-use shared::secret::Opaque;
-use shared::status::Status;
-use shared::text::joined;
+use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
+use shared::api::status::Status;
+use shared::base::text::joined;
+use shared::spec::secret::Opaque;
 use shared::wire::Problem;
-use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
 use transport::client::Client;
 
 use crate::args::{EtcdFlags, HaCommand, HaJoinFlags};

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use reqwest::Method;
 use serde_json::json;
-use shared::ids::NodeName;
-use shared::text::printable;
+use shared::base::ids::NodeName;
+use shared::base::text::printable;
 use shared::wire::manual::HandBack;
 
 use crate::args::HandBackFlags;
@@ -70,7 +70,7 @@ fn show(node: &HandBack, output: Output) {
         output.say(format_args!("  start {}/{} {}", replica.service, replica.slot, replica.id));
     }
     if let Some(diff) = &node.proxy {
-        output.say(proxy::describe(&diff.name, &diff.ruling, &diff.ops));
+        output.say(proxy::describe(&diff.name, &diff.reload_decision, &diff.ops));
     }
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use reqwest::Method;
 use serde_json::json;
-use shared::recovery::{HoldReport, Resolution, ResolutionRequest};
-use shared::text::printable;
+use shared::api::recovery::{HoldReport, Resolution, ResolutionRequest};
+use shared::base::text::printable;
 use shared::wire::Problem;
 
 use crate::args::ResumeFlags;

@@ -8,10 +8,10 @@ use agent::docker::{DEFAULT_SOCKET, Docker};
 use anyhow::{Context, bail, ensure};
 use reqwest::Method;
 use serde_json::Value;
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 use shared::fleet_file::ShippedImage;
-use shared::image::{ImageName, declared};
-use shared::service::MAX_ARTIFACT_SIZE;
+use shared::spec::image::{ImageName, declared};
+use shared::spec::service::MAX_ARTIFACT_SIZE;
 
 use crate::artifact::{self, Packed};
 

@@ -1,23 +1,22 @@
 //! Reads a fleet file from disk, with the files that it names.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use shared::digest::Digest;
-use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
+use shared::base::digest::Digest;
+use shared::base::text::{Invalid, counted, joined};
+use shared::base::units::Size;
 use shared::fleet_file::{
     self, Attachments, FileError, FleetFile, ImageFile, MAX_FILE_SIZE, ShippedImage,
 };
 use shared::invalid;
-use shared::service::Artifact;
-use shared::text::{Invalid, counted, joined};
-use shared::traffic::CaBundle;
-use shared::units::Size;
-use transport::site_certificate;
+use shared::spec::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
+use shared::spec::service::Artifact;
+use shared::spec::traffic::CaBundle;
+use transport::pki::site_certificate;
 
 use crate::args::{FileFlags, Vars};
 use crate::artifact::{self, Packed};
@@ -42,7 +41,7 @@ pub fn read_named(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
 pub struct Bundle {
     base: PathBuf,
     packed: BTreeMap<PathBuf, Packed>,
-    images: BTreeMap<shared::image::ImageName, Packed>,
+    images: BTreeMap<shared::spec::image::ImageName, Packed>,
     keys: Keyring,
     /// A pipe cannot be read a second time.
     files: BTreeMap<PathBuf, Vec<u8>>,

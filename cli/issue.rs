@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use clap::Args;
 use coordinator::{CLIENT_FILE, client_settings};
+use files::disk::{self, Survives};
 use serde_json::json;
-use shared::ids::TokenName;
-use shared::units::Period;
+use shared::base::ids::TokenName;
+use shared::base::units::Period;
 use shared::wire::manual::{AdminCertificate, AdminCertificateRequest};
-use transport::ca::{self, CA_FILE};
-use transport::disk::{self, Survives};
+use transport::pki::ca::{self, CA_FILE};
 
 use crate::connection::Connection;
 use crate::failure::Failure;

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use reqwest::Method;
 use serde_json::json;
-use shared::ids::ReplicaId;
-use shared::job::{RunQuery, RunRequest, RunStatus, TaskState};
-use shared::text::printable;
+use shared::api::runs::{RunQuery, RunRequest, RunStatus};
+use shared::base::ids::ReplicaId;
+use shared::base::text::printable;
+use shared::spec::job::TaskState;
 use shared::wire::logs::{FollowRequest, LogQuery, ServiceLog};
 
 use crate::args::{JobCommand, RunFlags};
@@ -27,8 +28,8 @@ pub async fn begin(
 ) -> Result<(), Failure> {
     let RunFlags { service, command, timeout, no_wait, slot, .. } = flags;
     let request = RunRequest {
-        slot: slot.map(shared::ids::Slot),
-        id: ReplicaId::from_bits(transport::random_bits()),
+        slot: slot.map(shared::base::ids::Slot),
+        id: ReplicaId::from_bits(files::random::random_bits()),
         service,
         command,
         timeout,

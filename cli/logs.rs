@@ -7,8 +7,8 @@ use std::time::Duration;
 use console::style;
 use reqwest::Method;
 use serde_json::json;
-use shared::ids::{ServiceName, Slot};
-use shared::text::printable;
+use shared::base::ids::{ServiceName, Slot};
+use shared::base::text::printable;
 use shared::wire::Problem;
 use shared::wire::logs::{
     FollowRequest, LogQuery, MAX_LOG_LINES, ServiceLog, ServiceLogLine, source_name,

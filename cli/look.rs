@@ -2,9 +2,9 @@
 
 use console::style;
 use serde_json::json;
-use shared::access::AuditEntry;
-use shared::status::Event;
-use shared::text::{joined, printable};
+use shared::api::access::AuditEntry;
+use shared::api::status::Event;
+use shared::base::text::{joined, printable};
 
 use crate::connection::Connection;
 use crate::failure::Failure;

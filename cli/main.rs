@@ -37,19 +37,19 @@ mod secret;
 mod show;
 mod token;
 
-use agent::transfer::carrier;
 use std::process::ExitCode;
 
 use agent::docker::attendant;
 use agent::exec::visitor;
+use agent::transfer::carrier;
 use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand, WorkloadCommand};
 use change::Request;
 use clap::Parser;
 use connection::Connection;
 use failure::Failure;
 use output::Output;
-use shared::ids::Revision;
-use shared::plan::Intent;
+use shared::api::plan::Intent;
+use shared::base::ids::Revision;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();

@@ -1,7 +1,7 @@
 //! `tidewall node` and `tidewall group`.
 
 use serde_json::json;
-use shared::plan::Intent;
+use shared::api::plan::Intent;
 
 use crate::args::{ChangeFlags, NodeChange, NodeCommand};
 use crate::connection::Connection;

@@ -2,10 +2,10 @@
 
 use reqwest::Method;
 use serde_json::json;
-use shared::status::OperationStatus;
-use shared::text::{joined, printable};
+use shared::api::requests::Resumed;
+use shared::api::status::OperationStatus;
+use shared::base::text::{joined, printable};
 use shared::wire::Problem;
-use shared::wire::api::Resumed;
 
 use crate::args::OpCommand;
 use crate::connection::Connection;

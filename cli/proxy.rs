@@ -3,15 +3,15 @@
 use std::io::Write;
 
 use console::style;
-use planner::deploy::{Decision, OfflineDiff};
+use planner::proxy::diff::Decision;
+use planner::views::offline::OfflineDiff;
 use serde_json::json;
-use shared::ids::NodeName;
-use shared::proxy::FileKind;
-use shared::proxy::decision::Ruling;
-use shared::proxy::op::Op;
-use shared::status::ProxyDiff;
-use shared::text::joined;
-use shared::wire::proxy::WireRender;
+use shared::base::ids::NodeName;
+use shared::base::proxy_text::FileKind;
+use shared::base::text::joined;
+use shared::haproxy::decision::ReloadDecision;
+use shared::haproxy::op::Op;
+use shared::wire::proxy::{ProxyDiff, WireRender};
 
 use crate::args::DiffFlags;
 use crate::connection::Connection;
@@ -19,9 +19,16 @@ use crate::failure::Failure;
 use crate::output::Output;
 use crate::{input, show};
 
-pub fn describe(who: impl std::fmt::Display, ruling: &Ruling, ops: &[Op]) -> String {
-    let lines = show::reason_lines(ruling).chain(ops.iter().map(|op| format!("    {op}")));
-    joined([format!("{}: {}", style(who).bold(), ruling.verdict)].into_iter().chain(lines), "\n")
+pub fn describe(
+    who: impl std::fmt::Display,
+    reload_decision: &ReloadDecision,
+    ops: &[Op],
+) -> String {
+    let lines = show::reason_lines(reload_decision).chain(ops.iter().map(|op| format!("    {op}")));
+    joined(
+        [format!("{}: {}", style(who).bold(), reload_decision.verdict)].into_iter().chain(lines),
+        "\n",
+    )
 }
 
 pub fn offline_diff(flags: &DiffFlags, output: Output) -> Result<(), Failure> {
@@ -29,8 +36,8 @@ pub fn offline_diff(flags: &DiffFlags, output: Output) -> Result<(), Failure> {
         (input::load(&flags.old, &flags.vars)?, input::load(&flags.new, &flags.vars)?);
     let diff =
         OfflineDiff::between(&old, &new, flags.haproxy_version).map_err(Failure::bad_input)?;
-    let Decision { ruling, ops, .. } = &diff.decision;
-    output.say(describe(format_args!("HAProxy {}", diff.version), ruling, ops));
+    let Decision { reload_decision, ops, .. } = &diff.decision;
+    output.say(describe(format_args!("HAProxy {}", diff.version), reload_decision, ops));
     output.document(&diff.document());
     Ok(())
 }
@@ -57,14 +64,14 @@ pub async fn live_diff(
         diffs.first().ok_or_else(|| no_such(format_args!("proxy {name}")))?;
     }
     for diff in &diffs {
-        if diff.applied == Some(diff.wanted) && diff.ruling.reasons.is_empty() {
+        if diff.applied == Some(diff.wanted) && diff.reload_decision.reasons.is_empty() {
             output.say(format_args!(
                 "{}: has render {}, as it should",
                 style(&diff.name).bold(),
                 diff.wanted.short()
             ));
         } else {
-            output.say(describe(&diff.name, &diff.ruling, &diff.ops));
+            output.say(describe(&diff.name, &diff.reload_decision, &diff.ops));
             diff.changed_files
                 .iter()
                 .for_each(|file| output.say(format_args!("    {file} differs")));

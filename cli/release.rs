@@ -2,10 +2,9 @@
 
 use console::style;
 use serde_json::json;
-use shared::ids::ServiceName;
-use shared::release::RevisionStatus;
-use shared::status::OperationStatus;
-use shared::text::printable;
+use shared::api::status::{OperationStatus, RevisionStatus};
+use shared::base::ids::ServiceName;
+use shared::base::text::printable;
 
 use crate::connection::Connection;
 use crate::failure::Failure;

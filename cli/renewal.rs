@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
-use shared::credentials::{FIRST_ADMINISTRATOR, RenewalRequest, Renewed};
-use shared::units::Timestamp;
-use transport::ca::{self, Authority};
+use shared::base::units::Timestamp;
+use shared::wire::credentials::{FIRST_ADMINISTRATOR, RenewalRequest, Renewed};
 use transport::client::Client;
-use transport::identity::{Credential, Identity};
-use transport::live::LiveCredential;
+use transport::pki::ca::{self, Authority};
+use transport::pki::identity::{Credential, Identity};
+use transport::pki::live::LiveCredential;
 
 use crate::output::complain;
 

@@ -5,11 +5,10 @@ use std::path::Path;
 
 use reqwest::Method;
 use serde_json::json;
-use shared::plan::Intent;
-use shared::secret::{
-    MAX_SECRET_SIZE, Opaque, SecretName, SecretStatus, SecretUpload, StagedSecret,
-};
-use shared::text::joined;
+use shared::api::plan::Intent;
+use shared::api::secrets::{SecretStatus, SecretUpload, StagedSecret};
+use shared::base::text::joined;
+use shared::spec::secret::{MAX_SECRET_SIZE, Opaque, SecretName};
 
 use crate::args::SecretCommand;
 use crate::connection::{BRIEFLY, Connection};

@@ -2,11 +2,11 @@
 
 use reqwest::Method;
 use serde_json::json;
-use shared::access::{Access, AccessRequest, Role};
-use shared::text::printable;
-use shared::units::Period;
+use shared::api::access::{Access, AccessRequest, Role};
+use shared::api::requests::{IssuedToken, TokenRequest};
+use shared::base::text::printable;
+use shared::base::units::Period;
 use shared::wire::Problem;
-use shared::wire::api::{IssuedToken, TokenRequest};
 use shared::wire::node::{Grant, NodeRole};
 
 use crate::args::{RoleName, TokenCommand, TokenFlags};
@@ -69,14 +69,14 @@ pub async fn run(
                     token.role.to_string(),
                 ]
             };
-            let join_tokens: Vec<shared::access::ListedJoinToken> =
+            let join_tokens: Vec<shared::api::access::ListedJoinToken> =
                 connection.get("/v1/tokens", &()).await?;
             let join_rows = join_tokens.iter().map(|it| {
                 vec![
                     it.name.clone(),
                     it.expires_at.to_string(),
                     printable(&it.created_by),
-                    format!("join as {}", shared::text::joined(&it.grant.roles, ", ")),
+                    format!("join as {}", shared::base::text::joined(&it.grant.roles, ", ")),
                 ]
             });
             output.say(show::table(

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use coordinator::engine::{Engine, News, Order};
+use engine::{Engine, News, Order};
 use kit::model::{apply, file, instant_report, resources, table};
-use planner::Now;
-use planner::deploy::diff;
-use planner::fleet::{Applicant, JoinToken};
 use planner::proposal::Approval;
-use shared::digest::Digest;
-use shared::ids::{NodeId, RequestId};
-use shared::proxy::op::Capabilities;
-use shared::units::Period;
+use planner::proxy::diff::diff;
+use shared::base::digest::Digest;
+use shared::base::ids::{NodeId, RequestId};
+use shared::base::units::{Now, Period};
+use shared::haproxy::op::Capabilities;
 use shared::wire::node::{Grant, HostFacts, NodeRole};
+use state::fleet::Applicant;
+use state::records::JoinToken;
 
 #[derive(Debug, Default, Clone, Copy)]
 struct Cost {

@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 use nix::unistd::{Gid, Uid, User, setfsgid, setfsuid};
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
-use shared::ids::ServiceName;
+use shared::base::digest::Digest;
+use shared::base::ids::ServiceName;
 use shared::wire::replica::{RunAs, WantedReplica};
 
 use crate::keeper::{Keepers, inherited_env};

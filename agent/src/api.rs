@@ -6,20 +6,20 @@ use std::sync::Arc;
 use actix::{Addr, MailboxError};
 use actix_web::web::{Data, Json, Path, Query};
 use actix_web::{HttpRequest, HttpResponse};
-use shared::digest::Digest;
-use shared::ids::FleetId;
-use shared::proxy::render::Render;
-use shared::recovery::Deposited;
-use shared::units::Period;
+use files::blobs::Blobs;
+use shared::base::digest::Digest;
+use shared::base::ids::FleetId;
+use shared::base::units::Period;
+use shared::haproxy::render::Render;
 use shared::wire::node::{ReportVersion, StateQuery};
 use shared::wire::proxy::WireRender;
 use shared::wire::replica::WantedSet;
+use shared::wire::snapshot::KeptSnapshot;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use transport::blobs::Blobs;
-use transport::identity::Identity;
-use transport::server::Answer;
+use transport::http::server::Answer;
+use transport::pki::identity::Identity;
 
 use crate::manual::ManualMode;
 use crate::proxy::{GetRender, Proxy};
@@ -82,20 +82,19 @@ pub async fn state(
 }
 
 pub async fn get_blob(shared: Data<Shared>, digest: Path<Digest>) -> Answer<HttpResponse> {
-    let (_, chunks) =
-        transport::blobs::chunks(&shared.blobs.path(*digest)).await.map_err(|why| {
-            Problem::new(
-                ProblemCode::NotFound,
-                format_args!("cannot read artifact {}: {why}", digest.short()),
-            )
-        })?;
+    let (_, chunks) = files::blobs::chunks(&shared.blobs.path(*digest)).await.map_err(|why| {
+        Problem::new(
+            ProblemCode::NotFound,
+            format_args!("cannot read artifact {}: {why}", digest.short()),
+        )
+    })?;
     Ok(HttpResponse::Ok().streaming(chunks))
 }
 
-pub async fn deposit(shared: Data<Shared>) -> Answer<Json<Deposited>> {
+pub async fn recovery_snapshot(shared: Data<Shared>) -> Answer<Json<KeptSnapshot>> {
     let wanted = crate::replicas::stored_wanted_set(&shared.dir).unwrap_or_default();
-    let deposit = wanted.and_then(|wanted| wanted.deposit);
-    Ok(Json(Deposited { deposit, revocations: shared.trust.revocations() }))
+    let recovery_snapshot = wanted.and_then(|wanted| wanted.recovery_snapshot);
+    Ok(Json(KeptSnapshot { recovery_snapshot, revocations: shared.trust.revocations() }))
 }
 
 pub async fn render(shared: Data<Shared>) -> Answer<Json<WireRender>> {

@@ -6,9 +6,9 @@ use std::{fs, io};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
-use shared::ids::ReplicaId;
-use shared::service::{LimitKind, Limits};
-use shared::units::Size;
+use shared::base::ids::ReplicaId;
+use shared::base::units::Size;
+use shared::spec::service::{LimitKind, Limits};
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// Each limited replica gets a group of its own: under this one, or in version 1 named after it.
@@ -214,7 +214,7 @@ impl Confinement {
 
 #[cfg(test)]
 mod tests {
-    use shared::units::Cpu;
+    use shared::base::units::Cpu;
 
     use super::*;
 

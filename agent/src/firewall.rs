@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use actix_web::web::Json;
 use anyhow::{Context, ensure};
-use shared::text::joined;
+use shared::base::text::joined;
 use shared::wire::firewall::{Firewall, ReachRequest};
 use shared::wire::replica::WantedSet;
 
@@ -83,7 +83,7 @@ pub fn remove() -> anyhow::Result<()> {
 
 /// Those of the interface that has `own`. A connection to another node may come from any of them.
 pub fn sources(own: IpAddr) -> BTreeSet<IpAddr> {
-    let all = transport::address::of_interfaces().unwrap_or_default();
+    let all = transport::http::address::of_interfaces().unwrap_or_default();
     // An alias is named as in `eth0:1`.
     let all = all.iter().map(|(name, address)| (name.split(':').next(), *address));
     let interface = all.clone().find(|(_, address)| *address == own).map(|(name, _)| name);

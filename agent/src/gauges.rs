@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shared::ids::ReplicaId;
+use shared::base::ids::ReplicaId;
 use shared::wire::proxy::WorkerId;
 use shared::wire::replica::WantedSet;
 use shared::wire::workload::Gauge;

@@ -30,6 +30,8 @@ mod volumes;
 use std::path::Path;
 
 use anyhow::Context;
+use files::blobs::Blobs;
+use files::disk::Lock;
 pub use firewall::remove as remove_firewall;
 pub use host::{Obeyed, last_reboot};
 pub use logs::reader::Reader as LogReader;
@@ -39,10 +41,8 @@ pub use replicas::supervisor;
 use reports::Reporter;
 pub use settings::Settings;
 use shared::wire::node::NodeRole;
-use transport::blobs::Blobs;
-use transport::disk::Lock;
-use transport::tls::{self, Strangers};
-use transport::{address, server};
+use transport::http::{address, server};
+use transport::pki::tls::{self, Strangers};
 
 const REPLICAS_DIR: &str = "replicas";
 const PROXY_DIR: &str = "proxy";
@@ -183,13 +183,13 @@ pub fn was_removed(state_dir: &Path) -> bool {
 
 /// Whether the node's HAProxy is running, with or without its agent.
 pub fn proxy_is_running(state_dir: &Path) -> bool {
-    transport::disk::lock_holder(&state_dir.join(PROXY_DIR).join(proxy::KEEPER_DIR)).is_some()
+    files::disk::lock_holder(&state_dir.join(PROXY_DIR).join(proxy::KEEPER_DIR)).is_some()
 }
 
 pub fn runs_replicas(state_dir: &Path) -> bool {
     let mut replicas =
         std::fs::read_dir(state_dir.join(REPLICAS_DIR)).into_iter().flatten().flatten();
-    replicas.any(|entry| transport::disk::lock_holder(&entry.path()).is_some())
+    replicas.any(|entry| files::disk::lock_holder(&entry.path()).is_some())
 }
 
 /// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.

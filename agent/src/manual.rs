@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use files::disk::{self, Survives};
 use shared::wire::manual::Manual;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::RwLock;
-use transport::disk::{self, Survives};
 
 use crate::reports::Reporter;
 
@@ -77,7 +77,7 @@ impl ManualMode {
     }
 
     fn set(&self, held: &mut Option<Manual>, new: Option<Manual>) -> Result<(), Problem> {
-        self.file.parent().into_iter().for_each(transport::ballast::make_room);
+        self.file.parent().into_iter().for_each(files::ballast::make_room);
         let stored = match &new {
             Some(_) => disk::save(&self.file, &new, Survives::PowerLoss),
             // Removing works on a full disk too.

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use shared::service::LimitKind;
+use files::disk::{self, Lock};
+use shared::spec::service::LimitKind;
 use shared::wire::Problem;
 use shared::wire::node::NodeRole;
 use transport::client::Client;
-use transport::disk::{self, Lock};
-use transport::identity::Credential;
+use transport::pki::identity::Credential;
 
 use crate::Settings;
 use crate::membership::Membership;
@@ -40,7 +40,7 @@ impl Member {
     pub async fn join(settings: &Settings) -> anyhow::Result<()> {
         let _lock = Lock::on_state_dir(&settings.state_dir)?;
         let host = settings.host_facts(None)?;
-        drop(transport::address::listen(host.address)?);
+        drop(transport::http::address::listen(host.address)?);
         Membership::join(&settings.state_dir, settings, &host).await.map(drop)
     }
 

@@ -6,19 +6,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
+use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
-use shared::ids::{FleetId, NodeId};
-use shared::wire::node::Feature;
-use shared::wire::node::{HostFacts, JoinRequest, Joined, NodeRole};
+use shared::base::ids::{FleetId, NodeId};
+use shared::wire::node::{Feature, HostFacts, JoinRequest, Joined, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
-use transport::ca;
 use transport::client::Client;
-use transport::disk::{self, Survives};
-use transport::identity::Credential;
-use transport::live::LiveCredential;
-use transport::token::{Purpose, Token};
+use transport::pki::ca;
+use transport::pki::identity::Credential;
+use transport::pki::live::LiveCredential;
+use transport::pki::token::{Purpose, Token};
 
 use crate::Settings;
 
@@ -53,7 +52,7 @@ impl Membership {
     }
 
     pub fn save(&self, dir: &Path) -> anyhow::Result<()> {
-        transport::ballast::make_room(dir);
+        files::ballast::make_room(dir);
         disk::save(&dir.join(MEMBERSHIP_FILE), self, Survives::PowerLoss)
     }
 

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Query};
-use shared::proxy::METRICS_SOCKET;
-use shared::wire::api::ExporterQuery;
+use shared::api::requests::ExporterQuery;
+use shared::haproxy::METRICS_SOCKET;
 use shared::wire::replica::RunState;
 use shared::wire::{Problem, ProblemCode};
-use transport::client::root_cause;
-use transport::in_flight;
-use transport::metrics::{Page, RequestCounts, relay};
-use transport::server::Answer;
+use transport::client::{in_flight, root_cause};
+use transport::http::metrics::{Page, RequestCounts, relay};
+use transport::http::server::Answer;
 
 use crate::api::Shared;
 

@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use actix_web::web::{Data, Json, Path, Payload};
 use actix_web::{HttpRequest, HttpResponse};
-use shared::digest::Digest;
-use shared::ids::ReplicaId;
-use shared::proxy::decision::{Reason, ReasonCode, Ruling, Verdict};
-use shared::proxy::edit::{Edited, RenderEdit};
-use shared::proxy::op::MAX_OPS_PER_CHUNK;
-use shared::units::Size;
+use shared::base::digest::Digest;
+use shared::base::ids::ReplicaId;
+use shared::base::units::Size;
+use shared::haproxy::decision::{Reason, ReasonCode, ReloadDecision, Verdict};
+use shared::haproxy::edit::{Edited, RenderEdit};
+use shared::haproxy::op::MAX_OPS_PER_CHUNK;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{ApplyAck, ApplyMode, ApplyRequest, Outcome, WireRender};
 use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::{Fence, Problem, ProblemCode};
-use transport::identity::Identity;
-use transport::server::Answer;
+use transport::http::server::Answer;
+use transport::pki::identity::Identity;
 
 use crate::api::{Shared, stopping};
 use crate::proxy::Apply;
@@ -84,8 +84,10 @@ impl Shared {
     async fn want(&self, mut set: WantedSet) -> Result<NodeReport, Problem> {
         if set.fence.is_by_hand() {
             check_written_by_hand(&set.replicas)?;
-            (set.deposit, set.firewall) =
-                self.wanted().map(|stored| (stored.deposit, stored.firewall)).unwrap_or_default();
+            (set.recovery_snapshot, set.firewall) = self
+                .wanted()
+                .map(|stored| (stored.recovery_snapshot, stored.firewall))
+                .unwrap_or_default();
         }
         self.replicas.send(Want(set)).await.map_err(stopping)??;
         Ok(self.reporter.current())
@@ -118,7 +120,7 @@ fn check_written_by_hand(replicas: &[WantedReplica]) -> Result<(), Problem> {
 }
 
 pub async fn wanted(shared: Data<Shared>) -> Answer<Json<WantedSet>> {
-    Ok(Json(WantedSet { deposit: None, ..shared.wanted()? }))
+    Ok(Json(WantedSet { recovery_snapshot: None, ..shared.wanted()? }))
 }
 
 pub async fn put_replicas(
@@ -218,7 +220,10 @@ pub async fn edit_render(
             mode,
             chunks: ops.unwrap_or_default().chunks(MAX_OPS_PER_CHUNK).map(<[_]>::to_vec).collect(),
             in_place: None,
-            ruling: Ruling { verdict, ..Ruling::reload(Reason::new(ReasonCode::ByHand, "")) },
+            reload_decision: ReloadDecision {
+                verdict,
+                ..ReloadDecision::reload(Reason::new(ReasonCode::ByHand, ""))
+            },
         };
         shared.apply(request).await
     };

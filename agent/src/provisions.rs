@@ -1,7 +1,5 @@
 //! What a replica is given beside its program: secrets in its environment, and files.
 
-use shared::secret::EnvPiece;
-use shared::url;
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions, Permissions};
 use std::io::Write;
@@ -9,10 +7,11 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::Context;
-use shared::secret::{Opaque, Piece, SecretName};
+use files::disk;
+use shared::base::url;
+use shared::spec::secret::{EnvPiece, Opaque, Piece, SecretName};
 use shared::wire::replica::WantedReplica;
 use shared::wire::workload::Deliveries;
-use transport::disk;
 
 use crate::docker::container::Bind;
 
@@ -56,7 +55,7 @@ pub fn to_hide(replica: &WantedReplica) -> Vec<String> {
         .iter()
         .filter(|(_, pieces)| pieces.iter().all(|it| matches!(it, EnvPiece::Text(_))));
     let sealed = sealed.filter_map(|(name, _)| {
-        env.get(name).filter(|value| shared::secret::is_secret(name, value))
+        env.get(name).filter(|value| shared::spec::secret::is_secret(name, value))
     });
     let lines = values.chain(sealed.map(String::as_str)).flat_map(str::lines).map(str::trim);
     let spellings =
@@ -92,7 +91,7 @@ pub fn place_files(replica: &WantedReplica, working_folder: &Path) -> anyhow::Re
 pub fn bind_files(replica: &WantedReplica, dir: &Path) -> anyhow::Result<Vec<Bind>> {
     let folder = dir.join("files");
     disk::create_private_dir(&folder)?;
-    let bind = |(number, (at, content)): (usize, (&shared::volume::MountPath, _))| {
+    let bind = |(number, (at, content)): (usize, (&shared::spec::volume::MountPath, _))| {
         let source = folder.join(number.to_string());
         write(&source, content, &replica.secrets, 0o444)
             .with_context(|| format!("cannot write the file {at}"))?;

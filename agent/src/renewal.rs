@@ -4,16 +4,15 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use shared::credentials::{RenewalRequest, Renewed};
-use shared::units::Timestamp;
-use shared::wire::node::Feature;
-use shared::wire::node::{HostFacts, JoinRequest, Joined, Rejoining};
+use shared::base::units::Timestamp;
+use shared::wire::credentials::{RenewalRequest, Renewed};
+use shared::wire::node::{Feature, HostFacts, JoinRequest, Joined, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use transport::client::Client;
-use transport::identity::Identity;
-use transport::token::{Purpose, Token};
-use transport::{ca, tls};
+use transport::pki::identity::Identity;
+use transport::pki::token::{Purpose, Token};
+use transport::pki::{ca, tls};
 
 use crate::Settings;
 use crate::membership::Membership;

@@ -1,6 +1,6 @@
 //! The node's latest report. Each actor owns one part of it, and the API waits on changes.
 
-use shared::ids::BootId;
+use shared::base::ids::BootId;
 use shared::wire::node::{Feature, HostReport, NodeReport, ReportVersion, Workloads};
 use shared::wire::proxy::ProxyReport;
 use tokio::sync::watch;
@@ -17,7 +17,7 @@ impl Reporter {
     pub fn new() -> Self {
         Self(watch::Sender::new(NodeReport {
             version: ReportVersion {
-                boot: BootId::from_bits(transport::random_bits()),
+                boot: BootId::from_bits(files::random::random_bits()),
                 sequence: 0,
             },
             agent_version: env!("CARGO_PKG_VERSION").into(),

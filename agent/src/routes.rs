@@ -1,22 +1,21 @@
 //! Every route of the agent, and who may call it.
 
-use crate::firewall;
 use std::time::Duration;
 
 use actix_web::HttpRequest;
 use actix_web::web::Json;
-use shared::plan::MAX_PLAN_SIZE;
-use shared::service::MAX_ARTIFACT_SIZE;
-use shared::units::Size;
+use shared::api::plan::MAX_PLAN_SIZE;
+use shared::base::units::Size;
+use shared::spec::service::MAX_ARTIFACT_SIZE;
 use shared::wire::Problem;
 use shared::wire::node::NodeReport;
-use transport::identity::Identity;
-use transport::metrics::MEDIA_TYPE;
-use transport::routes::{Api, Audience, Proof, route};
-use transport::server::denial;
+use transport::http::metrics::MEDIA_TYPE;
+use transport::http::routes::{Api, Audience, Proof, route};
+use transport::http::server::denial;
+use transport::pki::identity::Identity;
 
 use crate::api::{self, Shared};
-use crate::{exec, logs, metrics, orders, transfer};
+use crate::{exec, firewall, logs, metrics, orders, transfer};
 
 const MEDIUM_BODY: Size = Size(1 << 20);
 
@@ -77,7 +76,7 @@ pub fn api() -> Api<Who> {
         route("GET /v1/services/{name}/logs", Driver, logs::of_gone_replicas, "The output of a service's replicas that are gone"),
         route("POST /v1/replicas/{id}/exec", Coordinator, exec::begin, "Runs a command within a replica, and streams its output").serves("application/octet-stream").body_up_to(MEDIUM_BODY),
         route("POST /v1/exec/{id}/input", Coordinator, exec::input, "Gives such a command input").body_up_to(shared::wire::exec::MAX_FRAME_SIZE),
-        route("GET /v1/deposit", Coordinator, api::deposit, "The records that came with the last wanted set"),
+        route("GET /v1/deposit", Coordinator, api::recovery_snapshot, "The records that came with the last wanted set"),
         route("GET /v1/blobs/{digest}", Coordinator, api::get_blob, "An artifact, for a coordinator that has lost it").serves("application/octet-stream"),
         route("PUT /v1/blobs/{digest}", Driver, orders::put_blob, "Stores an artifact, as a plain tar file").body_up_to(MAX_ARTIFACT_SIZE),
 

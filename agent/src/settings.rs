@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Deserializer};
-use shared::ids::NodeName;
-use shared::settings::{Listen, ListenOverride};
-use shared::units::{Cpu, Period, PortRange, Resources, Size};
+use shared::base::ids::NodeName;
+use shared::base::units::{Cpu, Period, PortRange, Resources, Size};
+use shared::spec::settings::{Listen, ListenOverride};
 use shared::wire::node::HostFacts;
-use transport::address::is_private;
+use transport::http::address::is_private;
 
 use crate::host::RebootMethod;
 use crate::keeper::Keepers;
@@ -85,7 +85,7 @@ impl Default for Settings {
             reboot: None,
             reboot_required_file: "/run/reboot-required".into(),
             shares_host: false,
-            request_rate: transport::limits::DEFAULT_RATE,
+            request_rate: transport::http::limits::DEFAULT_RATE,
             docker_socket: crate::docker::DEFAULT_SOCKET.into(),
             keep_images: Period::seconds(3600),
             keepers: Keepers::Children,

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use actix_web::HttpRequest;
-use shared::credentials::Revocations;
+use files::ballast;
+use files::disk::{self, Survives};
+use shared::wire::credentials::Revocations;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
-use transport::ballast;
-use transport::disk::{self, Survives};
 
 /// Apart from the wanted set, which an administrator can replace by hand.
 const REVOKED_FILE: &str = "revoked.json";
@@ -35,7 +35,7 @@ impl Trust {
     }
 
     pub fn check_caller(&self, request: &HttpRequest) -> Result<(), Problem> {
-        transport::certificate::check_caller(request, &self.revocations.borrow())
+        transport::pki::certificate::check_caller(request, &self.revocations.borrow())
     }
 
     pub fn revocations(&self) -> Revocations {

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use shared::api::plan::Intent;
+use shared::api::requests::Submission;
+use shared::api::status::{OperationState, OperationStatus};
+use shared::base::ids::{OperationId, RequestId};
 use shared::fleet_file::{self, NoAttachments};
-use shared::ids::{OperationId, RequestId};
-use shared::plan::Intent;
-use shared::status::{OperationState, OperationStatus};
-use shared::wire::api::Submission;
 use transport::client::Client;
-use transport::identity::{Credential, Identity};
+use transport::pki::identity::{Credential, Identity};
 
 pub struct Api {
     runtime: tokio::runtime::Runtime,
@@ -40,7 +40,7 @@ impl Api {
 
     pub fn submit(&self, plan: Box<RawValue>) -> OperationId {
         let submission =
-            Submission { request: RequestId::from_bits(transport::random_bits()), plan };
+            Submission { request: RequestId::from_bits(files::random::random_bits()), plan };
         let operation = self.client.post::<OperationStatus>("/v1/operations", &submission);
         self.runtime.block_on(operation).unwrap().id
     }

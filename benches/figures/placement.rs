@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use kit::model::{Model, apply, drain, resources, table};
-use planner::scaledown::Planner;
-use shared::plan::Intent;
-use shared::units::Period;
+use planner::controllers::groups::scale_down::Planner;
+use shared::api::plan::Intent;
+use shared::base::units::Period;
 use shared::wire::node::NodeRole;
 
 use crate::times::report;

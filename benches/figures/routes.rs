@@ -6,9 +6,9 @@ use std::time::Instant;
 use kit::http::Connection;
 use kit::origin::Origin;
 use kit::{DevFleet, haproxy};
-use planner::deploy::diff;
+use planner::proxy::diff::diff;
 use shared::fleet_file::{self, NoAttachments};
-use shared::proxy::op::Capabilities;
+use shared::haproxy::op::Capabilities;
 
 use crate::api::Api;
 use crate::times::{poll, report, timed};

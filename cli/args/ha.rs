@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use shared::ids::NodeName;
+use shared::base::ids::NodeName;
 
 #[derive(Subcommand)]
 pub enum HaCommand {

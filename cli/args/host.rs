@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use shared::ids::{GroupName, NodeName};
-use shared::units::Period;
-use shared::wire::node::Label;
+use shared::base::ids::{GroupName, NodeName};
+use shared::base::units::Period;
+use shared::spec::placement::Label;
 
 use super::pair;
 

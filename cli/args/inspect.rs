@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use clap::{Args, value_parser};
-use shared::ids::{ReplicaId, ServiceName, Slot};
-use shared::units::{Period, Timestamp};
+use shared::base::ids::{ReplicaId, ServiceName, Slot};
+use shared::base::units::{Period, Timestamp};
 use shared::wire::logs::MAX_LOG_LINES;
 
 /// A service, or one of its slots.
@@ -18,7 +18,7 @@ fn subject(text: &str) -> Result<Subject, String> {
     let (service, slot) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
     let slot = slot.map(|slot| slot.parse().map(Slot)).transpose();
     Ok(Subject {
-        service: service.parse().map_err(|why: shared::text::Invalid| why.0)?,
+        service: service.parse().map_err(|why: shared::base::text::Invalid| why.0)?,
         slot: slot.map_err(|_| "expected SERVICE or SERVICE/SLOT, such as web/1")?,
     })
 }

@@ -21,11 +21,11 @@ pub use inspect::{ExecFlags, LogFlags};
 pub use nodes::{
     FirewallCommand, GroupCommand, HandBackFlags, NodeChange, NodeCommand, VolumeCommand,
 };
-use shared::ids::{NodeName, ServiceName};
-use shared::placement::NodeSelector;
-use shared::proxy::op::HaproxyVersion;
-use shared::service::MAX_REPLICAS;
-use shared::wire::coordinators::MAX_COORDINATORS;
+use shared::api::coordinators::MAX_COORDINATORS;
+use shared::base::ids::{NodeName, ServiceName};
+use shared::haproxy::op::HaproxyVersion;
+use shared::spec::placement::NodeSelector;
+use shared::spec::service::MAX_REPLICAS;
 pub use state::{BackupFlags, PassphraseFlags, RestoreFlags, ResumeFlags};
 pub use tokens::{RoleName, TokenCommand, TokenFlags};
 pub use workloads::{JobCommand, RunFlags, SecretCommand, WorkloadCommand};

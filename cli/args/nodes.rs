@@ -1,8 +1,8 @@
 //! The commands about nodes, their groups and their volumes.
 
 use clap::{Args, Subcommand};
-use shared::ids::{NodeName, ServiceName, Slot};
-use shared::wire::node::Label;
+use shared::base::ids::{NodeName, ServiceName, Slot};
+use shared::spec::placement::Label;
 
 use super::{ChangeFlags, pair};
 
@@ -115,21 +115,21 @@ pub enum VolumeCommand {
     /// Give a volume's data the name that the fleet file is about to use
     Rename {
         #[arg(value_name = "SERVICE/SLOT/NAME")]
-        from: shared::volume::VolumeId,
+        from: shared::spec::volume::VolumeId,
         #[arg(value_name = "SERVICE/SLOT/NEW")]
-        to: shared::volume::VolumeId,
+        to: shared::spec::volume::VolumeId,
         #[command(flatten)]
         flags: ChangeFlags,
     },
     /// Make a volume that is lost, or new, from a copy of a folder on a node's host
     Attach {
         #[arg(value_name = "SERVICE/SLOT/NAME")]
-        volume: shared::volume::VolumeId,
+        volume: shared::spec::volume::VolumeId,
         #[arg(long, value_name = "NODE")]
         to: NodeName,
         /// The folder, on that node's host. It is left as it is
         #[arg(long, value_name = "FOLDER")]
-        from: shared::volume::HostPath,
+        from: shared::spec::volume::HostPath,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -147,8 +147,11 @@ pub enum VolumeCommand {
 /// A volume's whole name will do too, since a slot's volumes move together.
 fn slot(text: &str) -> Result<(ServiceName, Slot), String> {
     let mut parts = text.split('/');
-    let service =
-        parts.next().unwrap_or_default().parse().map_err(|why: shared::text::Invalid| why.0)?;
+    let service = parts
+        .next()
+        .unwrap_or_default()
+        .parse()
+        .map_err(|why: shared::base::text::Invalid| why.0)?;
     let slot = parts
         .next()
         .and_then(|slot| slot.parse().ok())

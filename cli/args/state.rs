@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use shared::recovery::Resolution;
+use shared::api::recovery::Resolution;
 
 #[derive(Args)]
 pub struct PassphraseFlags {

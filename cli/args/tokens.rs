@@ -1,9 +1,9 @@
 //! The commands about tokens.
 
 use clap::{Args, Subcommand, ValueEnum};
-use shared::ids::{GroupName, ServiceName, TokenName};
-use shared::units::Period;
-use shared::wire::node::Label;
+use shared::base::ids::{GroupName, ServiceName, TokenName};
+use shared::base::units::Period;
+use shared::spec::placement::Label;
 
 use super::pair;
 

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use shared::ids::{ProjectName, ReplicaId, ServiceName};
-use shared::secret::SecretName;
-use shared::units::Period;
+use shared::base::ids::{ProjectName, ReplicaId, ServiceName};
+use shared::base::units::Period;
+use shared::spec::secret::SecretName;
 
 use super::ChangeFlags;
 

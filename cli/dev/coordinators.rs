@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use coordinator::CLIENT_FILE;
 use coordinator::etcd::{Etcd, access};
-use shared::status::Status;
-use shared::wire::coordinators::{CoordinatorState, EtcdAccess};
+use shared::api::coordinators::{CoordinatorState, EtcdAccess};
+use shared::api::status::Status;
 
 use super::daemon::Daemons;
 use super::layout::{COORDINATOR, Layout};
@@ -35,7 +35,8 @@ pub async fn plan_etcd(
         return ha::access(flags, stored.prefix).map(Some);
     }
     // Its own, so that any number of fleets can share one etcd.
-    let access = ha::access(flags, format!("/tidewall-dev-{:016x}/", transport::random_bits()))?;
+    let access =
+        ha::access(flags, format!("/tidewall-dev-{:016x}/", files::random::random_bits()))?;
     let etcd = Etcd::new(&access)?;
     etcd.spawn(coordinator::check_vacant).await??;
     Ok(Some(access))
@@ -54,7 +55,7 @@ pub async fn start(
             .with_context(|| format!("cannot move {}", sole.display()))?;
     }
     let is_on_etcd = |name: &str| dir.join(name).join(access::FILE).exists();
-    let has_keys = |name: &str| transport::ca::Authority::exists_in(&dir.join(name));
+    let has_keys = |name: &str| transport::pki::ca::Authority::exists_in(&dir.join(name));
     let (known, newcomers): (Vec<_>, _) = (names.iter().enumerate())
         .partition(|(index, name)| *index == 0 || (is_on_etcd(name) && has_keys(name)));
     let was_on_etcd = is_on_etcd(&names[0]);

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use agent::keeper::{ProcessHandle, log};
 use anyhow::Context;
+use files::disk::{self, Survives};
 use futures_util::future::join_all;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
-use transport::disk::{self, Survives};
 
 use super::layout::{COORDINATOR, Layout};
 use crate::failure::Failure;

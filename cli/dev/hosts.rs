@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
+use files::disk::{self, Survives};
 use providers::local::{HOSTS_FILE, Host, ORDERS_FILE, Orders};
 use serde_json::json;
-use shared::provider::InstanceState;
 use shared::wire::node::NodeRole;
-use transport::disk::{self, Survives};
+use shared::wire::provider::InstanceState;
 
 use super::daemon::Daemons;
 use super::layout::Layout;

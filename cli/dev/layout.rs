@@ -7,12 +7,12 @@ use std::time::SystemTime;
 use agent::proxy::Haproxy;
 use anyhow::{Context, bail, ensure};
 use coordinator::CLIENT_FILE;
+use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
 use shared::wire::node::NodeRole;
 use toml::{Table, Value};
-use transport::address_list::Addresses;
-use transport::disk::{self, Survives};
+use transport::client::address_list::Addresses;
 
 use super::ports::{Block, Claim};
 use crate::args::DevFlags;

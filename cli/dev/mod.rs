@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 use agent::proxy::Haproxy;
 use coordinator::CLIENT_FILE;
 use daemon::Daemons;
+use files::disk::Lock;
 use hosts::Hosts;
 use layout::Layout;
 pub use layout::is_fleet_dir;
 use serde_json::json;
-use shared::plan::Intent;
-use shared::status::{NodeState, ReplicaState, Status};
-use shared::text::{counted, joined};
-use shared::units::Period;
-use shared::wire::coordinators::EtcdAccess;
+use shared::api::coordinators::EtcdAccess;
+use shared::api::plan::Intent;
+use shared::api::status::{NodeState, ReplicaState, Status};
+use shared::base::text::{counted, joined};
+use shared::base::units::Period;
 use shared::wire::node::{Grant, NodeRole};
-use transport::disk::Lock;
 
 use crate::args::{ChangeFlags, DevFlags};
 use crate::change::{self, Request};
@@ -36,7 +36,7 @@ const JOIN_DEADLINE: Duration = Duration::from_secs(60);
 const RESUME_PATIENCE: Duration = Duration::from_secs(15);
 
 pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
-    let terminated = transport::server::termination().map_err(anyhow::Error::from)?;
+    let terminated = transport::http::server::termination().map_err(anyhow::Error::from)?;
     let hung_up = hang_up()?;
     // All that can be refused is, before anything is created.
     let file = flags.file.as_ref().map(|file| input::load(file, &flags.vars)).transpose()?;

@@ -23,7 +23,7 @@ pub struct Claim {
 
 impl Block {
     pub fn random() -> Self {
-        Self((transport::random_bits() % u64::from(BLOCKS)) as u16)
+        Self((files::random::random_bits() % u64::from(BLOCKS)) as u16)
     }
 
     pub fn successors(self) -> impl Iterator<Item = Self> {

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use shared::status::Status;
-use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::status::Status;
 
 use super::settings_file::{self, SettingsFile};
 use super::{init, systemd};
@@ -22,7 +22,7 @@ pub async fn add(connection: &Connection, flags: &HaJoinFlags) -> Result<Status,
     let old: coordinator::Settings = file.parse()?;
     let known = flags.address.or(file.get("address").map(|_| old.address));
     let address = known.map_or_else(init::private_address, Ok)?;
-    if address.is_unspecified() || !transport::address::is_own(address) {
+    if address.is_unspecified() || !transport::http::address::is_own(address) {
         return Err(Failure::bad_input(format_args!("{address} is not an address of this host")));
     }
     let has_new_keys = crate::ha::fetch_keys(connection, &old.state_dir).await?;

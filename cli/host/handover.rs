@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use agent::Member;
 use serde_json::json;
-use shared::text::{joined, printable};
-use shared::units::Period;
-use shared::wire::absence::{Goal, Progress};
+use shared::api::absence::{Goal, Progress};
+use shared::base::text::{joined, printable};
+use shared::base::units::Period;
 use shared::wire::{Problem, ProblemCode};
 
 use super::settings_file::SettingsFile;

@@ -4,15 +4,14 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use agent::Member;
-
 use serde_json::json;
-use shared::text::joined;
-use shared::units::Period;
-use shared::wire::absence::Standing;
+use shared::api::absence::Standing;
+use shared::base::text::joined;
+use shared::base::units::Period;
 use shared::wire::node::{Grant, NodeRole};
-use transport::address;
-use transport::ca::Authority;
-use transport::token::{Purpose, Token};
+use transport::http::address;
+use transport::pki::ca::Authority;
+use transport::pki::token::{Purpose, Token};
 
 use super::settings_file::{self, SettingsFile};
 use super::{join, systemd};

@@ -1,20 +1,20 @@
 //! `tidewall join`: gets the host an identity, starts its agent, and waits until the fleet reaches it.
 
-use shared::units::Period;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent::Member;
+use files::disk::{self, Survives};
 use serde_json::json;
-use shared::status::NodeState;
-use shared::text::{joined, printable};
-use shared::wire::absence::Standing;
+use shared::api::absence::Standing;
+use shared::api::status::NodeState;
+use shared::base::text::{joined, printable};
+use shared::base::units::Period;
 use shared::wire::{Problem, ProblemCode};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
-use transport::disk::{self, Survives};
-use transport::token::{Purpose, Token};
+use transport::pki::token::{Purpose, Token};
 
 use super::settings_file::{self, SettingsFile};
 use super::{handover, systemd};
@@ -142,7 +142,7 @@ fn check_same_fleet(member: &Member, flags: &JoinFlags, token: &Token) -> Result
     let address = member.address.ip();
     if member.is_removed {
         Err(removed())
-    } else if transport::tls::fingerprint(&member.credential.ca)? != token.ca {
+    } else if transport::pki::tls::fingerprint(&member.credential.ca)? != token.ca {
         Err(conflict("is in another fleet"))
     } else if flags.address.is_some_and(|given| given != address) {
         Err(Failure::new(

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use agent::Member;
 use serde_json::json;
-use shared::text::{joined, printable};
+use shared::api::absence::{Goal, Progress};
+use shared::base::text::{joined, printable};
 use shared::wire::ProblemCode;
-use shared::wire::absence::{Goal, Progress};
 
 use super::handover::{pursue, step};
 use super::settings_file::{self, SettingsFile};
@@ -29,7 +29,8 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
     let settings: agent::Settings = file.parse()?;
     let member = Member::load(&settings)?;
     // A clone must not speak for the node that it was copied from.
-    let is_itself = member.as_ref().is_some_and(|it| transport::address::is_own(it.address.ip()));
+    let is_itself =
+        member.as_ref().is_some_and(|it| transport::http::address::is_own(it.address.ip()));
     if let Some(member) = member.as_ref().filter(|it| !is_itself && !it.is_removed && !flags.force)
     {
         let message = format_args!(

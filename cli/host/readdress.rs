@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use agent::Member;
 use serde_json::json;
 use tokio::time::Instant;
-use transport::address;
-use transport::ca::Authority;
-use transport::token::{Purpose, Token};
+use transport::http::address;
+use transport::pki::ca::Authority;
+use transport::pki::token::{Purpose, Token};
 
 use super::join::{self, PassedOn};
 use super::settings_file::{self, SettingsFile};

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use config::{Config, File, FileFormat};
+use files::disk::{self, Survives};
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
-use transport::disk::{self, Survives};
 
 use crate::failure::Failure;
 

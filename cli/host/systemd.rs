@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, bail, ensure};
-use transport::disk::Lock;
+use files::disk::Lock;
 
 use crate::failure::Failure;
 

@@ -1,6 +1,6 @@
 //! In Compose a service calls another by name. Here it `uses` it, and gets an address for it.
 
-use shared::template::Hole;
+use shared::spec::template::Hole;
 
 use super::Service;
 use super::compose::Compose;

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use shared::digest::Digest;
-use shared::edge::Certificate;
+use shared::base::digest::Digest;
+use shared::base::text::Invalid;
+use shared::base::units::Size;
 use shared::fleet_file::{self, Attachments, ImageFile, NoAttachments, ShippedImage};
 use shared::invalid;
-use shared::service::Artifact;
-use shared::text::Invalid;
-use shared::traffic::CaBundle;
-use shared::units::Size;
+use shared::spec::edge::Certificate;
+use shared::spec::service::Artifact;
+use shared::spec::traffic::CaBundle;
 
 use super::draft::{Draft, Kind};
 use crate::input::read_up_to;

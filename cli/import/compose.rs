@@ -2,10 +2,9 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use shared::env_file;
-use shared::fleet_file::{FileError, to_text};
-use shared::secret::MAX_FILES_SIZE;
-use shared::units::Size;
+use shared::base::units::Size;
+use shared::fleet_file::{FileError, env_file, to_text};
+use shared::spec::secret::MAX_FILES_SIZE;
 
 use super::draft;
 use super::variables::{Place, Variables};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use serde::Serialize;
-use shared::text::printable;
+use shared::base::text::printable;
 use toml::Value;
 
 use super::variables::MARK;

@@ -1,16 +1,14 @@
 //! `environment` and `env_file`: as variables, as secrets, and as other services' addresses.
 
-use super::compose::read_as_text;
-use super::variables::Variables;
-use shared::secret::{is_secret, looks_secret};
 use std::collections::BTreeMap;
 
-use shared::template::Variable;
+use shared::spec::secret::{is_secret, looks_secret};
+use shared::spec::template::Variable;
 
 use super::addresses::{Peers, variables_of};
-use super::compose::{Compose, read_variables};
+use super::compose::{Compose, read_as_text, read_variables};
 use super::draft::{Draft, Kind, key, text};
-use super::variables::{MARK, Place, SECRET, hole, secret_hole};
+use super::variables::{MARK, Place, SECRET, Variables, hole, secret_hole};
 use super::yaml::{Mistake, Node, Value};
 
 const HOST_ENDINGS: [&str; 5] = ["HOSTNAME", "HOST", "SERVER", "ADDRESS", "ADDR"];

@@ -22,7 +22,7 @@ use draft::{Draft, Kind, MAX_KEYS, Note};
 use environment::Environment;
 use network::Network;
 use serde_json::json;
-use shared::text::{counted, printable};
+use shared::base::text::{counted, printable};
 use yaml::{Mistake, Node};
 
 use crate::failure::Failure;

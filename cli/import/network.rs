@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shared::route::Route;
+use shared::spec::route::Route;
 use toml::Value;
 
 use super::compose::Compose;

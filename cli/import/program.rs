@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use agent::docker::Docker;
-use shared::image::ImageName;
-use shared::units::Size;
+use shared::base::units::Size;
+use shared::spec::image::ImageName;
+use shared::spec::secret::looks_secret;
 
 use super::Service;
 use super::addresses::Peers;
@@ -12,7 +13,6 @@ use super::compose::Compose;
 use super::draft::{Draft, Kind, key, table, text};
 use super::variables::words;
 use super::yaml::{Mistake, Node, Value};
-use shared::secret::looks_secret;
 
 /// No registry has this name, so nobody else's image can be pulled under it.
 const NO_REGISTRY: &str = "registry.invalid";

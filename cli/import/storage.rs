@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use shared::secret::MAX_FILES;
+use shared::spec::secret::MAX_FILES;
 
 use super::Service;
 use super::compose::Compose;
@@ -159,7 +159,7 @@ pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
         .and_then(|it| named(&it.value, "local")?.parse().ok());
     let Some(image) = image else { return };
     let image = super::program::local_image(&image).await.unwrap_or_default();
-    let path = |text: &str| format!("/{text}").parse::<shared::volume::MountPath>().ok();
+    let path = |text: &str| format!("/{text}").parse::<shared::spec::volume::MountPath>().ok();
     let listed = draft.entries.iter().filter(|it| it.key.starts_with("volumes."));
     let listed: Vec<_> = listed.filter_map(|it| path(&named(&it.value, "at")?)).collect();
     let declared =

@@ -1,10 +1,10 @@
 //! Compose's `$NAME` and `${NAME:-default}`, and its way of splitting a command into words.
 
-use shared::secret::is_secret;
 use std::collections::BTreeMap;
 
+use shared::base::text::{Invalid, quoted};
 use shared::invalid;
-use shared::text::{Invalid, quoted};
+use shared::spec::secret::is_secret;
 
 /// A pair of these encloses the name of a replica's variable. No value of Compose's holds one.
 pub const MARK: char = '\0';

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shared::text::quoted;
+use shared::base::text::quoted;
 use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::TScalarStyle;
 

@@ -1,8 +1,8 @@
 //! Certificates: those that a plan will order, and those that the fleet has.
 
 use console::style;
-use shared::acme::{CertificateState, CertificateStatus, PlannedCertificate};
-use shared::text::{joined, printable};
+use shared::api::certificates::{CertificateState, CertificateStatus, PlannedCertificate};
+use shared::base::text::{joined, printable};
 
 use super::status::{note, or_dash};
 use super::table;
@@ -51,7 +51,7 @@ pub fn list(certificates: &[CertificateStatus]) -> String {
             or_dash(certificate.renews_at),
         ]);
         let count = certificate.failure_count;
-        let failures = shared::text::counted(count as usize, "failure");
+        let failures = shared::base::text::counted(count as usize, "failure");
         rows.extend(certificate.problem.iter().map(|why| note(format!("{failures}; last, {why}"))));
         rows.extend(certificate.wait.iter().map(|wait| note(format!("waiting for {wait}"))));
     }

@@ -1,8 +1,9 @@
 //! Jobs and their runs, as tables.
 
 use console::style;
-use shared::job::{JobStatus, RunStatus, TaskState};
-use shared::text::printable;
+use shared::api::runs::{JobStatus, RunStatus};
+use shared::base::text::printable;
+use shared::spec::job::TaskState;
 
 use super::status::{note, or_dash};
 use super::table;
@@ -41,7 +42,7 @@ pub fn jobs(jobs: &[JobStatus]) -> String {
 pub fn runs(runs: &[RunStatus]) -> String {
     let mut rows = Vec::new();
     for run in runs {
-        let took = run.ended_at.map(|at| shared::units::Period::from(at - run.created_at));
+        let took = run.ended_at.map(|at| shared::base::units::Period::from(at - run.created_at));
         rows.push(vec![
             run.id.to_string(),
             run.service.to_string(),

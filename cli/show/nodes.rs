@@ -1,9 +1,9 @@
 //! Nodes, groups and volumes, as tables.
 
 use console::style;
-use shared::status::{NodeState, NodeStatus, VolumeStatus};
-use shared::text::{joined, printable};
-use shared::upkeep::{Budget, GroupStatus, Reason, UpkeepState};
+use shared::api::status::{NodeState, NodeStatus, VolumeStatus};
+use shared::api::upkeep::{Budget, GroupStatus, Reason, UpkeepState};
+use shared::base::text::{joined, printable};
 
 use super::status::{note, or_dash};
 use super::table;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use console::{StyledObject, style};
-use shared::plan::{
+use shared::api::plan::{
     Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, ProxyForecast, StopLimit,
 };
-use shared::proxy::decision::{Ruling, Verdict};
-use shared::text::{counted, joined, printable};
-use shared::units::Resources;
+use shared::base::text::{counted, joined, printable};
+use shared::base::units::Resources;
+use shared::haproxy::decision::{ReloadDecision, Verdict};
 
 /// Beyond this many, a service's actions are summed up by node.
 const MAX_ACTION_LINES: usize = 24;
@@ -166,21 +166,25 @@ fn proxy_lines(proxy: &ProxyForecast) -> Vec<String> {
         return vec![format!("{}: starts a proxy for its calls", style(&proxy.name).bold())];
     }
     let ops = joined(proxy.ops.iter().map(|op| format!("{} {}", op.count, op.kind)), ", ");
-    let what = match proxy.ruling.verdict {
+    let what = match proxy.reload_decision.verdict {
         Verdict::Reload => changed("reloads, without dropping a connection".to_owned()).to_string(),
         Verdict::Runtime => format!("no reload; at run time: {ops}"),
         Verdict::FileOnly => "no reload, and nothing to do at run time".into(),
     };
     [format!("{}: {what}", style(&proxy.name).bold())]
         .into_iter()
-        .chain(reason_lines(&proxy.ruling))
+        .chain(reason_lines(&proxy.reload_decision))
         .collect()
 }
 
-pub fn reason_lines(ruling: &Ruling) -> impl Iterator<Item = String> {
-    let more = Some(ruling.omitted_reason_count).filter(|count| *count > 0);
+pub fn reason_lines(reload_decision: &ReloadDecision) -> impl Iterator<Item = String> {
+    let more = Some(reload_decision.omitted_reason_count).filter(|count| *count > 0);
     let more = more.map(|count| format!("    and {count} more"));
-    ruling.reasons.iter().map(|reason| format!("    {}", printable(&reason.message))).chain(more)
+    reload_decision
+        .reasons
+        .iter()
+        .map(|reason| format!("    {}", printable(&reason.message)))
+        .chain(more)
 }
 
 fn summary(plan: &Plan) -> String {
@@ -188,7 +192,7 @@ fn summary(plan: &Plan) -> String {
         return "No changes: the fleet is already as asked.".into();
     }
     if plan.mode.is_upkeep() {
-        let verb = if plan.mode == shared::plan::Mode::Reboot { "reboot" } else { "replace" };
+        let verb = if plan.mode == shared::api::plan::Mode::Reboot { "reboot" } else { "replace" };
         return format!(
             "Plan {}: {} to {verb}.",
             plan.plan_id.short(),
@@ -213,8 +217,11 @@ fn summary(plan: &Plan) -> String {
         0 => "no replica starts or stops".into(),
         _ => format!("{started} to start, {replaced} to {verb}, {stopped} to stop"),
     };
-    let reloads =
-        plan.proxies.iter().filter(|it| it.ruling.verdict == Verdict::Reload && !it.starts).count();
+    let reloads = plan
+        .proxies
+        .iter()
+        .filter(|it| it.reload_decision.verdict == Verdict::Reload && !it.starts)
+        .count();
     format!(
         "Plan {}: {growth}{replicas}; {}.",
         plan.plan_id.short(),

@@ -3,7 +3,7 @@
 use std::fs;
 
 use expect_test::expect_file;
-use shared::plan::Plan;
+use shared::api::plan::Plan;
 
 #[test]
 fn plans_read_as_recorded() {

@@ -1,9 +1,9 @@
 //! The fleet's status, as tables.
 
 use console::style;
-use shared::status::{ProxyStatus, ReplicaState, ServiceStatus, Status};
-use shared::text::{counted, joined, printable};
-use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::status::{ProxyStatus, ReplicaState, ServiceStatus, Status};
+use shared::base::text::{counted, joined, printable};
 
 use super::nodes::{nodes, volumes};
 use super::table;
@@ -164,14 +164,14 @@ pub fn proxies(proxies: &[ProxyStatus]) -> String {
             or_dash(proxy.haproxy_version.as_ref().and_then(|version| version.split('-').next())),
             proxy.reloads.to_string(),
             or_dash(proxy.verdict.map(|verdict| {
-                if proxy.reloads == 0 && verdict == shared::proxy::decision::Verdict::Reload {
+                if proxy.reloads == 0 && verdict == shared::haproxy::decision::Verdict::Reload {
                     "start".into()
                 } else {
                     verdict.to_string()
                 }
             })),
         ]);
-        let first_start = |reason: &&shared::proxy::decision::Reason| {
+        let first_start = |reason: &&shared::haproxy::decision::Reason| {
             proxy.reloads == 0 && reason.subject.is_empty()
         };
         rows.extend(

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use shared::credentials::{FIRST_ADMINISTRATOR, Revocations};
-use transport::address_list::Addresses;
-use transport::ballast;
-use transport::ca::{self, Authority, CA_FILE, SigningRequest};
-use transport::disk::{self, Survives};
-use transport::identity::{Credential, Identity};
-use transport::live::LiveCredential;
+use files::ballast;
+use files::disk::{self, Survives};
+use shared::wire::credentials::{FIRST_ADMINISTRATOR, Revocations};
+use transport::client::address_list::Addresses;
+use transport::pki::ca::{self, Authority, CA_FILE, SigningRequest};
+use transport::pki::identity::{Credential, Identity};
+use transport::pki::live::LiveCredential;
 
 use crate::ha::Council;
 

@@ -9,18 +9,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
 use anyhow::Context as _;
-use planner::Now;
-use planner::fleet::{Key, MigrationStep, Record, Write};
-use shared::access::Access;
-use shared::credentials::Revocations;
-use shared::digest::Digest;
-use shared::ids::{GroupName, NodeId, OperationId};
-use shared::recovery::HoldCause;
-use shared::units::Moment;
+use engine::{Engine, News, Order, ProviderRequest};
+use shared::api::access::Access;
+use shared::api::recovery::HoldCause;
+use shared::base::digest::Digest;
+use shared::base::ids::{GroupName, NodeId, OperationId};
+use shared::base::units::{Moment, Now};
+use shared::wire::credentials::Revocations;
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::Write;
+use state::records::{Key, MigrationStep, Record};
 use tokio::sync::watch;
 
-use crate::engine::{Engine, News, Order, ProviderErrand};
 use crate::fleet_handle::FleetHandle;
 use crate::lease::Ending;
 use crate::link::{Equipment, Link, LinkOrder, LinkParts};
@@ -84,7 +84,7 @@ impl FleetActor {
         // Those that were saved from a damaged store are not in the new one yet.
         let salvaged = records.iter().filter(|_| damage.is_some());
         let mut writes: Vec<_> = salvaged.map(|it| (it.key(), Some(it.clone()))).collect();
-        let engine = Engine::new(records, transport::random_bits())
+        let engine = Engine::new(records, files::random::random_bits())
             .at_address(equipment.council.own().address.ip());
         let now = Now { moment: engine.fleet().counters().clock, wall: SystemTime::now().into() };
         let cause = damage.map(|why| HoldCause::Damaged { why }).or(hold);
@@ -172,10 +172,10 @@ impl FleetActor {
         }
         self.roll_call.take_if(|_| self.engine.has_tried_every_node());
         self.tend_transfers(ctx);
-        for (group, errand) in self.engine.provider_errands(self.now()) {
+        for (group, errand) in self.engine.provider_requests(self.now()) {
             self.send_to_provider(group, errand, ctx);
         }
-        for errand in self.engine.acme_errands(self.now()) {
+        for errand in self.engine.acme_requests(self.now()) {
             self.send_to_ca(errand, ctx);
         }
         if let Some(alarm) = self.alarm.take() {
@@ -241,14 +241,14 @@ impl FleetActor {
         });
     }
 
-    fn send_to_provider(&self, group: GroupName, errand: ProviderErrand, ctx: &mut Context<Self>) {
+    fn send_to_provider(&self, group: GroupName, errand: ProviderRequest, ctx: &mut Context<Self>) {
         let Some(link) = self.providers.get(&group).cloned() else { return };
         self.delegate(async move { link.run(errand).await }, ctx, move |engine, findings, now| {
             engine.take_findings(&group, findings, now)
         });
     }
 
-    fn send_to_ca(&self, errand: planner::acme::Errand, ctx: &mut Context<Self>) {
+    fn send_to_ca(&self, errand: planner::controllers::acme::AcmeRequest, ctx: &mut Context<Self>) {
         let call = async move { (crate::acme::run(&errand).await, errand) };
         self.delegate(call, ctx, |engine, (outcome, errand), now| {
             engine.take_acme_outcome(&errand, outcome, now)
@@ -315,7 +315,7 @@ impl FleetActor {
     }
 
     fn tidy(&mut self, ctx: &mut Context<Self>) {
-        transport::ballast::refill(&self.state_dir);
+        files::ballast::refill(&self.state_dir);
         ctx.run_later(SWEEP_INTERVAL, |actor, ctx| {
             actor.sweep_artifacts();
             actor.tidy(ctx);

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Addr;
-use planner::Now;
-use planner::fleet::{Key, Record};
-use shared::access::Access;
-use shared::credentials::Revocations;
-use shared::digest::Digest;
+use engine::Engine;
+use shared::api::access::Access;
+use shared::base::digest::Digest;
+use shared::base::units::Now;
+use shared::wire::credentials::Revocations;
 use shared::wire::{Problem, ProblemCode};
+use state::records::{Key, Record};
 use tokio::sync::{Semaphore, watch};
 
-use crate::engine::Engine;
 use crate::fleet_actor::{AccessBySecret, FleetActor, Request, Work};
 use crate::lease::Ending;
 use crate::store::{Snapshot, Store};

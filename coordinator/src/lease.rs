@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
-use shared::ids::NodeName;
+use shared::base::ids::NodeName;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 

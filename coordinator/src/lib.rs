@@ -4,7 +4,6 @@ mod acme;
 mod api;
 pub mod backup;
 mod bootstrap;
-pub mod engine;
 pub mod etcd;
 mod fleet_actor;
 mod fleet_handle;
@@ -27,19 +26,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 pub use bootstrap::{CLIENT_FILE, client_settings};
+use files::ballast;
+use files::disk::Lock;
 pub use ha::{check_vacant, take_in_files};
 use lease::Lease;
 use provider_link::ProviderLink;
 use serde::Deserialize;
-use shared::credentials::LONGEST_CERTIFICATE_LIFE;
-use shared::ids::{GroupName, NodeName};
-use shared::recovery::HoldCause;
-use shared::units::Period;
+use shared::api::recovery::HoldCause;
+use shared::base::ids::{GroupName, NodeName};
+use shared::base::units::Period;
+use shared::wire::credentials::LONGEST_CERTIFICATE_LIFE;
 use station::Station;
 use store::Opened;
-use transport::ca::{self, Authority};
-use transport::disk::Lock;
-use transport::{address, ballast, server};
+use transport::http::{address, server};
+use transport::pki::ca::{self, Authority};
 
 pub const DEFAULT_PORT: u16 = 7400;
 const STORE_FILE: &str = "fleet.db";
@@ -82,8 +82,8 @@ impl Default for Settings {
             lease: SHORTEST_LEASE,
             groups: BTreeMap::new(),
             provider_timeout: Period::seconds(90),
-            request_rate: transport::limits::DEFAULT_RATE,
-            certificate_life: transport::ca::DEFAULT_CERTIFICATE_LIFE,
+            request_rate: transport::http::limits::DEFAULT_RATE,
+            certificate_life: transport::pki::ca::DEFAULT_CERTIFICATE_LIFE,
         }
     }
 }
@@ -103,8 +103,8 @@ fn check_against_ca(opened: &mut Opened, dir: &Path) -> anyhow::Result<Option<Ho
         "{} holds a fleet but not its CA; put ca.pem and ca.key back, or use `tidewall restore`",
         dir.display()
     );
-    let id = shared::ids::FleetId::from_bits(transport::random_bits());
-    let first = planner::fleet::Fleet::open(id, []).uncommitted();
+    let id = shared::base::ids::FleetId::from_bits(files::random::random_bits());
+    let first = state::fleet::Fleet::open(id, []).uncommitted();
     opened.store.commit(&first).context("cannot store a new fleet")?;
     opened.records = opened.store.load()?;
     Ok(None)

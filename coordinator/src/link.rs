@@ -6,22 +6,22 @@ use std::time::Duration;
 
 use actix::WeakAddr;
 use actix::prelude::*;
+use engine::{News, Order};
+use files::blobs::Blobs;
 use reqwest::{Method, StatusCode};
-use shared::digest::Digest;
-use shared::ids::NodeId;
-use shared::proxy::render::Render;
-use shared::text::joined;
-use shared::units::Period;
+use shared::base::digest::Digest;
+use shared::base::ids::NodeId;
+use shared::base::text::joined;
+use shared::base::units::Period;
+use shared::haproxy::render::Render;
 use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome, WireRender};
 use shared::wire::{Problem, ProblemCode};
-use transport::blobs::Blobs;
-use transport::ca::Authority;
 use transport::client::Client;
-use transport::identity::Identity;
-use transport::live::LiveCredential;
+use transport::pki::ca::Authority;
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
 
-use crate::engine::{News, Order};
 use crate::fleet_actor::{FleetActor, FromLink};
 use crate::ha::{Council, Replicator};
 use crate::lease::Lease;
@@ -106,9 +106,10 @@ impl Handler<LinkOrder> for Link {
                 _ if parts.equipment.lease.ending().is_some() => return,
                 Order::Watch { .. } | Order::Forget => return,
                 Order::PutReplicas(mut set) => {
-                    if let Some(deposit) = &mut set.deposit {
-                        deposit.seal =
-                            Some(parts.equipment.authority.seal(parts.node, &deposit.text));
+                    if let Some(recovery_snapshot) = &mut set.recovery_snapshot {
+                        recovery_snapshot.seal = Some(
+                            parts.equipment.authority.seal(parts.node, &recovery_snapshot.text),
+                        );
                     }
                     let request = agent.request(Method::PUT, "/v1/replicas").json(&set);
                     drop(set);
@@ -196,8 +197,9 @@ async fn apply(
 ) -> Result<Box<ApplyAck>, Problem> {
     let call = agent.request(Method::POST, "/v1/apply").json(request).timeout(APPLY_TIMEOUT);
     let ack: Box<ApplyAck> = agent.call(call).await?;
-    let (verdict, render) = (request.ruling.verdict, request.render.id.short());
-    let reasons = joined(request.ruling.reasons.iter().map(|reason| &reason.message), "; ");
+    let (verdict, render) = (request.reload_decision.verdict, request.render.id.short());
+    let reasons =
+        joined(request.reload_decision.reasons.iter().map(|reason| &reason.message), "; ");
     let ops = request.chunks.iter().map(Vec::len).sum::<usize>();
     match &ack.outcome {
         Outcome::Unchanged => {}

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use engine::{Findings, ProviderRequest};
 use providers::Provider;
-use shared::ids::GroupName;
-use shared::text::printable;
-use shared::units::Period;
-
-use crate::engine::{Findings, ProviderErrand};
+use shared::base::ids::GroupName;
+use shared::base::text::printable;
+use shared::base::units::Period;
 
 #[derive(Clone)]
 pub struct ProviderLink {
@@ -28,7 +27,7 @@ impl ProviderLink {
         Ok(Self { group: group.clone(), kind: settings.kind(), provider: provider.into(), timeout })
     }
 
-    pub async fn run(&self, ProviderErrand { call, known }: ProviderErrand) -> Findings {
+    pub async fn run(&self, ProviderRequest { call, known }: ProviderRequest) -> Findings {
         let mut outcome = Ok(());
         if let Some(call) = call {
             outcome = self.in_time(self.provider.call(&self.group, &call)).await;

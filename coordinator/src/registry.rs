@@ -1,20 +1,17 @@
 //! Asks an image's registry what its tag stands for now.
 
-use reqwest::Method;
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use transport::disk::{self, Survives};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use files::disk::{self, Survives};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
-use shared::digest::Digest;
-use shared::image::{Declared, ImageName, declared};
-use shared::units::Size;
-use transport::client::root_cause;
-use transport::in_flight;
+use shared::base::digest::Digest;
+use shared::base::units::Size;
+use shared::spec::image::{Declared, ImageName, declared};
+use transport::client::{in_flight, root_cause};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_DOCUMENT: Size = Size(4 << 20);
@@ -85,7 +82,7 @@ pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyh
     };
     let login = login.as_deref();
     let login = login.map(|it| it.split_once(':').context("its login must hold USER:PASSWORD"));
-    transport::tls::provider();
+    transport::pki::tls::provider();
     let mut http = reqwest::Client::builder()
         .http1_only()
         .user_agent(concat!("tidewall/", env!("CARGO_PKG_VERSION")))
@@ -113,7 +110,7 @@ pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyh
         let mut linux = platforms.iter().filter(|it| it["platform"]["os"] == "linux");
         let named = linux.clone().filter_map(|it| it["platform"]["architecture"].as_str());
         architectures
-            .extend(named.filter(|it| shared::image::is_architecture(it)).map(String::from));
+            .extend(named.filter(|it| shared::spec::image::is_architecture(it)).map(String::from));
         let digest = digest_in(linux.next().context("it is not built for Linux")?)?;
         manifest = serde_json::from_slice(&repository.get("manifests", &digest).await?)?;
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use tokio::time::timeout;
-use transport::identity::Identity;
+use transport::pki::identity::Identity;
 
 use crate::fleet_handle::FleetHandle;
 use crate::station::Station;

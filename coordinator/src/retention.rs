@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use planner::fleet::{Record, Write};
-use shared::digest::Digest;
-use shared::units::Size;
-use transport::blobs::{Blobs, Spare};
+use files::blobs::{Blobs, Spare};
+use shared::base::digest::Digest;
+use shared::base::units::Size;
+use state::fleet::Write;
+use state::records::Record;
 
 /// For artifacts that no revision has used yet, such as those of saved plans.
 pub const SPARE: Spare = Spare {
@@ -35,7 +36,7 @@ impl Retention {
             _ => None,
         });
         self.taken_at.extend(artifacts.map(|artifact| (artifact.digest, SystemTime::now())));
-        writes.iter().any(|write| matches!(write, (planner::fleet::Key::Revision(..), None)))
+        writes.iter().any(|write| matches!(write, (state::records::Key::Revision(..), None)))
     }
 
     /// One whose last revision has gone goes with it, unless a plan has asked for it since.

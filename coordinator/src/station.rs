@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use actix::Arbiter;
 use anyhow::Context;
-use planner::fleet::Record;
-use shared::ids::NodeName;
-use shared::recovery::HoldCause;
-use transport::blobs::Blobs;
-use transport::ca::Authority;
-use transport::identity::Identity;
-use transport::live::LiveCredential;
-use transport::server;
-use transport::tls::{self, Strangers};
+use files::blobs::Blobs;
+use shared::api::recovery::HoldCause;
+use shared::base::ids::NodeName;
+use state::records::Record;
+use transport::http::server;
+use transport::pki::ca::Authority;
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
+use transport::pki::tls::{self, Strangers};
 
 use crate::bootstrap::{CLIENT_FILE, ClientFiles};
 use crate::etcd::Etcd;

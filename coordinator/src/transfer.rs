@@ -7,8 +7,8 @@ use reqwest::Method;
 use shared::wire::ProblemCode;
 use shared::wire::workload::Copied;
 use transport::client::{Client, UNTIMED};
-use transport::identity::Identity;
-use transport::live::LiveCredential;
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
 
 /// An agent that restarts is waited for. Each new try sends only what is still missing.
 const TRIES: u32 = 5;

@@ -1,22 +1,20 @@
 //! Seals secrets for the store, with a key that is kept beside it and not in it.
 
-use ring::{hkdf, hmac};
-use shared::fleet_file::FleetFile;
-use shared::ids::ServiceName;
-use shared::secret::EnvPiece;
-use shared::service::ServiceSpec;
-use shared::template::{Hole, Template};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
-use planner::fleet::Fleet;
+use files::disk::{self, Survives};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SystemRandom, generate};
-use shared::ids::SecretVersion;
-use shared::secret::{Opaque, SecretName};
+use ring::{hkdf, hmac};
+use shared::base::ids::{SecretVersion, ServiceName};
+use shared::fleet_file::FleetFile;
+use shared::spec::secret::{EnvPiece, Opaque, SecretName};
+use shared::spec::service::ServiceSpec;
+use shared::spec::template::{Hole, Template};
 use shared::wire::replica::WantedSet;
-use transport::disk::{self, Survives};
+use state::fleet::Fleet;
 
 pub const KEY_FILE: &str = "secrets.key";
 /// The first byte of a sealed value. A random nonce and the ciphertext follow.

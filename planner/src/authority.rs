@@ -1,23 +1,23 @@
 //! What a role may change.
 
-use shared::explanation::Explanation;
-use shared::job::RunStatus;
-use shared::status::{OperationStatus, Status};
 use std::collections::BTreeSet;
 
-use shared::access::Role;
+use shared::api::access::Role;
+use shared::api::explanation::Explanation;
+use shared::api::plan::Intent;
+use shared::api::runs::RunStatus;
+use shared::api::status::{OperationStatus, Status};
+use shared::base::ids::{ProjectName, ServiceName};
 use shared::fleet_file::FleetFile;
-use shared::ids::{ProjectName, ServiceName};
-use shared::placement::Placement;
-use shared::plan::Intent;
-use shared::route::{Host, Route};
-use shared::service::{Count, ServiceSpec};
-use shared::settings::Listen;
-use shared::traffic::{External, Snippet};
-use shared::volume::Mount;
+use shared::spec::placement::Placement;
+use shared::spec::route::{Host, Route};
+use shared::spec::service::{Count, ServiceSpec};
+use shared::spec::settings::Listen;
+use shared::spec::traffic::{External, Snippet};
+use shared::spec::volume::Mount;
 use shared::wire::{Problem, ProblemCode};
-
-use crate::fleet::{Fleet, Operation, Target};
+use state::fleet::Fleet;
+use state::records::{Operation, Target};
 
 fn forbidden(what: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::Forbidden, format_args!("this token may not {what}"))
@@ -49,7 +49,11 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
         | Intent::Remove { service } => require_service(services, service),
         Intent::Rollback { service, to } => {
             require_service(services, service)?;
-            check_service(fleet, services, &*fleet.rollback_target(service, *to)?)
+            check_service(
+                fleet,
+                services,
+                &*crate::proposal::history::rollback_target(fleet, service, *to)?,
+            )
         }
         Intent::Apply { file, prune, .. } => {
             check_tables(fleet, file)?;
@@ -152,7 +156,7 @@ pub fn may_steer(role: &Role, operation: &Operation) -> Result<(), Problem> {
     let Some(services) = scope(role)? else { return Ok(()) };
     let is_own =
         |target: &Target| matches!(target, Target::Service(name) if services.contains(name));
-    let is_deployment = operation.mode.kind() == shared::plan::PlanKind::Deployment;
+    let is_deployment = operation.mode.kind() == shared::api::plan::PlanKind::Deployment;
     if is_deployment && operation.targets.iter().all(is_own) {
         Ok(())
     } else {
@@ -170,7 +174,7 @@ fn check_tables(fleet: &Fleet, file: &FleetFile) -> Result<(), Problem> {
         .chain(file.proxy.iter().map(|spec| (Target::ProxyTable, *spec == settings.proxy)))
         .chain(groups);
     // One that is being changed may yet be rolled back.
-    match tables.find(|(table, is_same)| !is_same || fleet.operation_holding(table).is_some()) {
+    match tables.find(|(table, is_same)| !is_same || fleet.operation_on(table).is_some()) {
         Some((table, _)) => Err(forbidden(format_args!("change {table}"))),
         None => Ok(()),
     }

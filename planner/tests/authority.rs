@@ -1,9 +1,9 @@
 //! What a deploy token may change.
 
 use kit::model::{Model, apply, drain, file, table};
-use shared::access::Role;
-use shared::plan::Intent;
-use tidewall_planner::authority::{may_plan, may_steer};
+use planner::authority::{may_plan, may_steer};
+use shared::api::access::Role;
+use shared::api::plan::Intent;
 
 fn deployer() -> Role {
     Role::Deploy { services: ["web", "new"].map(|name| name.parse().unwrap()).into() }

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
+use planner::proposal::offline;
+use planner::proxy::diff::{Baseline, Decision, diff};
+use planner::proxy::render::{Contribution, Renderer};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use shared::digest::Digest;
-use shared::edge::{Certificate, KeyKind};
+use shared::base::digest::Digest;
+use shared::base::text::{Invalid, joined};
+use shared::base::units::Size;
 use shared::fleet_file::{self, Attachments, FleetFile};
-use shared::proxy::decision::Verdict;
-use shared::proxy::op::{Capabilities, Op};
-use shared::proxy::render::{File, Render, shard_of, shard_stem};
-use shared::service::Artifact;
-use shared::text::{Invalid, joined};
-use shared::traffic::CaBundle;
-use shared::units::Size;
-use tidewall_planner::deploy::{Baseline, Decision, diff};
-use tidewall_planner::proposal::offline;
-use tidewall_planner::render::{Contribution, Renderer};
+use shared::haproxy::decision::Verdict;
+use shared::haproxy::op::{Capabilities, Op};
+use shared::haproxy::render::{File, Render, shard_of, shard_stem};
+use shared::spec::edge::{Certificate, KeyKind};
+use shared::spec::service::Artifact;
+use shared::spec::traffic::CaBundle;
 
 /// Each file is made up from its name. A certificate's is `NAME,NAME#VERSION`.
 struct MadeUp;
@@ -70,13 +70,21 @@ fn decide(old: &str, new: &str, version: &str) -> Decision {
 
 /// The verdict, the kinds of its ops in order, and after a bar the codes of its reasons.
 fn summary(decision: &Decision) -> String {
-    let mut codes: Vec<_> =
-        decision.ruling.reasons.iter().map(|reason| format!("{:?}", reason.code)).collect();
+    let mut codes: Vec<_> = decision
+        .reload_decision
+        .reasons
+        .iter()
+        .map(|reason| format!("{:?}", reason.code))
+        .collect();
     codes.dedup();
     let kinds = decision.ops.iter().map(|op| op.kind().to_owned());
     let bar = (!codes.is_empty()).then(|| "|".to_owned());
     joined(
-        [decision.ruling.verdict.to_string()].into_iter().chain(kinds).chain(bar).chain(codes),
+        [decision.reload_decision.verdict.to_string()]
+            .into_iter()
+            .chain(kinds)
+            .chain(bar)
+            .chain(codes),
         " ",
     )
 }
@@ -321,7 +329,7 @@ fn renders_that_no_fleet_file_leads_to() {
     let from_disabled = Baseline::settled(Arc::new(disabled), baseline.capabilities.clone());
     assert_eq!(summary(&diff(&render, &from_disabled)), "runtime server_enable");
 
-    let mut core = shared::proxy::render::Core::clone(render.core());
+    let mut core = shared::haproxy::render::Core::clone(render.core());
     core.sections.swap(0, 1);
     let reordered = edited(&render, "00-main.json", |_| serde_json::to_string(&core).unwrap());
     assert_eq!(summary(&diff(&reordered, &baseline)), "reload | SectionChanged");
@@ -340,7 +348,7 @@ fn baselines() {
         assert!(!baseline.is_equivalent(&settled));
         summary(&diff(&next, &baseline))
     };
-    assert_eq!(diff(&next, &settled).ruling.verdict, Verdict::Runtime);
+    assert_eq!(diff(&next, &settled).reload_decision.verdict, Verdict::Runtime);
     assert_eq!(with(|baseline| baseline.applied = None), "reload | UnknownBaseline");
     assert_eq!(with(|baseline| baseline.reload_pending = true), "reload | ReloadPending");
     assert_eq!(
@@ -392,8 +400,8 @@ fn limits() {
     );
 
     let services: String = (0..40).map(|number| service(&format!("s{number}"), "")).collect();
-    let ruling = decide("", &services, "2.6").ruling;
-    assert_eq!((ruling.reasons.len(), ruling.omitted_reason_count), (32, 8));
+    let reload_decision = decide("", &services, "2.6").reload_decision;
+    assert_eq!((reload_decision.reasons.len(), reload_decision.omitted_reason_count), (32, 8));
 }
 
 #[test]
@@ -428,7 +436,7 @@ fn in_place_ops() {
         let (mut baseline, next) = sides(&old, &new, "2.6");
         let decision = diff(&next, &baseline);
         assert_eq!(
-            (decision.ruling.verdict, in_place(&decision).as_str()),
+            (decision.reload_decision.verdict, in_place(&decision).as_str()),
             (Verdict::Reload, expected)
         );
         assert!(decision.ops.is_empty());

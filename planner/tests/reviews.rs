@@ -1,9 +1,9 @@
 //! What a deployment's plan tells its reviewer, and why it is refused later.
 
 use kit::model::{Model, apply, resources, table};
-use shared::plan::{Intent, MAX_UNNAMED_SERVICES};
+use planner::proposal::confirm;
+use shared::api::plan::{Intent, MAX_UNNAMED_SERVICES};
 use shared::wire::node::NodeRole;
-use tidewall_planner::proposal::confirm;
 
 fn project(name: &str, services: impl IntoIterator<Item = usize>) -> Intent {
     let tables: String = services.into_iter().map(|n| table(&format!("s{n:03}"), "")).collect();

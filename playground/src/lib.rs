@@ -5,18 +5,18 @@ mod exports;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use planner::deploy::OfflineDiff;
+use planner::views::offline::OfflineDiff;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use shared::digest::Digest;
-use shared::edge::Certificate;
+use shared::base::digest::Digest;
+use shared::base::proxy_text::FileKind;
+use shared::base::text::{Invalid, quoted};
+use shared::base::units::Size;
 use shared::fleet_file::{self, Attachments, FileError, NoAttachments, Vars};
-use shared::proxy::FileKind;
-use shared::proxy::render::Render;
-use shared::service::Artifact;
-use shared::text::{Invalid, quoted};
-use shared::traffic::CaBundle;
-use shared::units::Size;
+use shared::haproxy::render::Render;
+use shared::spec::edge::Certificate;
+use shared::spec::service::Artifact;
+use shared::spec::traffic::CaBundle;
 
 #[derive(Deserialize)]
 struct Question {

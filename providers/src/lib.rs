@@ -5,12 +5,11 @@ mod command;
 pub mod local;
 mod settings;
 
+pub use aws::Environment;
 use futures_util::future::BoxFuture;
-use shared::ids::GroupName;
-use shared::provider::{Call, InstanceId, Inventory};
-
-pub use crate::aws::Environment;
-pub use crate::settings::{Settings, open, open_in};
+pub use settings::{Settings, open, open_in};
+use shared::base::ids::GroupName;
+use shared::wire::provider::{Call, InstanceId, Inventory};
 
 /// The caller makes one call at a time, and drops one that takes too long.
 pub trait Provider: Send + Sync {

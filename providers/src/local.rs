@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, bail, ensure};
+use files::disk::{self, Survives};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use shared::ids::{GroupName, NodeName};
-use shared::provider::{Call, Instance, InstanceId, InstanceState, Inventory};
-use shared::units::Timestamp;
-use transport::disk::{self, Survives};
+use shared::base::ids::{GroupName, NodeName};
+use shared::base::units::Timestamp;
+use shared::wire::provider::{Call, Instance, InstanceId, InstanceState, Inventory};
 
 use crate::Provider;
 

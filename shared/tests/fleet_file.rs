@@ -2,13 +2,13 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tidewall_shared::digest::Digest;
-use tidewall_shared::edge::Certificate;
-use tidewall_shared::fleet_file::{self, Attachments, FileError, FleetFile, NoAttachments, Vars};
-use tidewall_shared::service::{Artifact, Count, Limits, Probe, Role, ServiceSpec};
-use tidewall_shared::text::Invalid;
-use tidewall_shared::traffic::CaBundle;
-use tidewall_shared::units::{Cpu, Period, Size};
+use shared::base::digest::Digest;
+use shared::base::text::Invalid;
+use shared::base::units::{Cpu, Period, Size};
+use shared::fleet_file::{self, Attachments, FileError, FleetFile, NoAttachments, Vars};
+use shared::spec::edge::Certificate;
+use shared::spec::service::{Artifact, Count, Limits, Probe, Role, ServiceSpec};
+use shared::spec::traffic::CaBundle;
 
 struct AnyFile;
 
@@ -368,7 +368,7 @@ proptest! {
 #[test]
 fn the_example_of_any_wildcard_is_a_host() {
     let wildcard = |length: usize| format!("*.{}b", &"ab.".repeat(90)[..length - 1]);
-    let longest: tidewall_shared::route::Host = wildcard(240).parse().unwrap();
+    let longest: shared::spec::route::Host = wildcard(240).parse().unwrap();
     assert_eq!(longest.example().as_str().parse(), Ok(longest.example()));
-    assert!(wildcard(241).parse::<tidewall_shared::route::Host>().is_err());
+    assert!(wildcard(241).parse::<shared::spec::route::Host>().is_err());
 }

@@ -1,6 +1,6 @@
 //! The `[group.NAME]` table.
 
-use tidewall_shared::fleet_file::{self, FileError, FleetFile, NoAttachments};
+use shared::fleet_file::{self, FileError, FleetFile, NoAttachments};
 
 fn read(text: &str) -> Result<FleetFile, FileError> {
     fleet_file::read("fleet.toml", text.as_bytes(), &Default::default(), &mut NoAttachments)

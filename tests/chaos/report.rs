@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
 
 use crate::changes::{Change, Changes};
 use crate::faults::{Fault, Spell};

@@ -7,11 +7,11 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use files::disk::{self, Survives};
 use kit::network::Network;
 use kit::{Run, Scratch, eventually, items};
 use providers::local::{HOSTS_FILE, Host, ORDERS_FILE, Orders};
-use shared::provider::InstanceState;
-use transport::disk::{self, Survives};
+use shared::wire::provider::InstanceState;
 
 use crate::daemons::Daemon;
 

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 
 use kit::http::{Connection, connect};
 use kit::{DevFleet, Run, items, service};
-use transport::identity::Identity;
-use transport::tls::client_config;
-use transport::token::{Purpose, Token};
+use transport::pki::identity::Identity;
+use transport::pki::tls::client_config;
+use transport::pki::token::{Purpose, Token};
 
 use crate::fleet;
 

@@ -8,9 +8,9 @@ use kit::DevFleet;
 use kit::http::{self, Connection, Response};
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::Value;
-use shared::digest::Digest;
-use transport::identity::{Credential, Identity};
-use transport::tls;
+use shared::base::digest::Digest;
+use transport::pki::identity::{Credential, Identity};
+use transport::pki::tls;
 
 use crate::{node, run, text};
 
@@ -34,12 +34,13 @@ impl Proof {
 
     pub fn node(fleet: &DevFleet, name: &str) -> Self {
         let file = fleet.path(format!("fleet/{name}/membership.json"));
-        let stored: Value = transport::disk::load(&file).unwrap().unwrap();
+        let stored: Value = files::disk::load(&file).unwrap().unwrap();
         Self::Certificate(serde_json::from_value(stored["credential"].clone()).unwrap())
     }
 
     pub fn coordinator(fleet: &DevFleet) -> Self {
-        let authority = transport::ca::Authority::open_or_create(&fleet.path("fleet/coordinator"));
+        let authority =
+            transport::pki::ca::Authority::open_or_create(&fleet.path("fleet/coordinator"));
         Self::Certificate(authority.unwrap().issue(&Identity::Coordinator, None).unwrap())
     }
 

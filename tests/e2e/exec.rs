@@ -23,7 +23,7 @@ fn finished(command: Command) -> kit::Run {
 
 /// A duration for `sleep` by which the host's process list shows this one.
 fn unique_seconds() -> String {
-    format!("9{:06}", transport::random_bits() % 1_000_000)
+    format!("9{:06}", files::random::random_bits() % 1_000_000)
 }
 
 fn sleepers(seconds: &str) -> usize {

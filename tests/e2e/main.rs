@@ -208,7 +208,7 @@ struct Held {
 
 impl Held {
     fn begin(fleet: &DevFleet, proxy: SocketAddr, host: &str) -> Self {
-        let file = fleet.path(format!("held-{}", transport::random_bits()));
+        let file = fleet.path(format!("held-{}", files::random::random_bits()));
         let mut connection = Connection::open(proxy).unwrap();
         connection.send("POST", host, &format!("/hold?{}", file.display()), "", "x").unwrap();
         let pid = kit::eventually("a replica holds the request", || {

@@ -272,7 +272,8 @@ fn an_edited_or_outgrown_movement_plan_is_refused_even_if_it_is_hashed_again() {
             *edited.pointer_mut(pointer).expect(pointer) = (*value).clone();
         }
         apply(&edited).exits(1).says("edited");
-        let hashed_again = serde_json::from_value::<shared::plan::Plan>(edited).unwrap().sealed();
+        let hashed_again =
+            serde_json::from_value::<shared::api::plan::Plan>(edited).unwrap().sealed();
         apply(&hashed_again.to_json()).exits(1).says(refusal);
     }
     assert_eq!(fleet.status(), before);

@@ -89,7 +89,8 @@ fn an_edited_plan_is_refused_even_if_it_is_hashed_again() {
         let mut edited = plan.clone();
         *edited.pointer_mut(pointer).unwrap() = value;
         apply_plan(&fleet, &edited).exits(1).says("edited");
-        let hashed_again = serde_json::from_value::<shared::plan::Plan>(edited).unwrap().sealed();
+        let hashed_again =
+            serde_json::from_value::<shared::api::plan::Plan>(edited).unwrap().sealed();
         apply_plan(&fleet, &hashed_again.to_json()).exits(1).says("out of date");
     }
     assert!(fleet.replicas("web").is_empty());

@@ -8,7 +8,7 @@ use std::process::Command;
 use kit::origin::Origin;
 use kit::tls::{TestCa, leaf};
 use kit::{Load, Running, Signal, haproxy, http, items, service, until};
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 
 use crate::{BRANCHES, Paused, fleet, fleet_on};
 
@@ -160,7 +160,7 @@ fn round_on_disk(dir: &Path, program: &Path) -> String {
         Command::new(program).args(["-c", "-f", "current"]).current_dir(dir).output().unwrap();
     assert!(check.status.success(), "{}", String::from_utf8_lossy(&check.stderr));
     let manifest: serde_json::Value =
-        transport::disk::load(&dir.join("current/.manifest")).unwrap().unwrap();
+        files::disk::load(&dir.join("current/.manifest")).unwrap().unwrap();
     let read = |name: &str| fs::read_to_string(dir.join("current").join(name)).unwrap();
     let mut text = String::new();
     for entry in items(&manifest["files"]) {

@@ -14,17 +14,17 @@ use kit::http::Connection;
 use kit::tls::TestCa;
 use kit::{DevFleet, Running, eventually, haproxy};
 use model::{HOSTS, Model, PATHS};
-use planner::deploy::{Baseline, diff};
+use planner::proxy::diff::{Baseline, diff};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use shared::ids::{Epoch, Generation};
-use shared::proxy::decision::Verdict;
-use shared::proxy::render::Render;
+use shared::base::ids::{Epoch, Generation};
+use shared::haproxy::decision::Verdict;
+use shared::haproxy::render::Render;
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::{ApplyAck, Outcome, ProxyReport};
 use shared::wire::{Fence, ProblemCode};
 use transport::client::Client;
-use transport::identity::Identity;
+use transport::pki::identity::Identity;
 
 use crate::{Paused, fleet};
 
@@ -102,7 +102,7 @@ fn answers(http: SocketAddr, https: SocketAddr, ca: &TestCa) -> Vec<String> {
         }
         let secure = ca.connect(https, &host).ok().map(|(mut connection, certificate)| {
             (
-                shared::digest::Digest::of(certificate),
+                shared::base::digest::Digest::of(certificate),
                 connection.request("GET", &host, "/a/b", "").unwrap().body,
             )
         });
@@ -122,7 +122,8 @@ impl Puppeteer {
     fn new(fleet: &DevFleet) -> Self {
         let (status, runtime) = (fleet.status(), actix::System::new());
         let authority =
-            transport::ca::Authority::open_or_create(&fleet.path("fleet/coordinator")).unwrap();
+            transport::pki::ca::Authority::open_or_create(&fleet.path("fleet/coordinator"))
+                .unwrap();
         let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
         let edge = Identity::Node(text(&status["nodes"][0]["id"]).parse().unwrap());
         let agent = Client::new(
@@ -166,7 +167,7 @@ impl Puppeteer {
                 Err(problem) if problem.code == ProblemCode::StaleBaseline => return Err(problem),
                 answer => answer.unwrap(),
             };
-            let ops = match (decision.ruling.verdict, &ack.outcome) {
+            let ops = match (decision.reload_decision.verdict, &ack.outcome) {
                 (Verdict::Runtime, Outcome::Runtime) => decision.ops,
                 (Verdict::Reload, Outcome::Scheduled) => {
                     decision.in_place.map(|in_place| in_place.ops).unwrap_or_default()
@@ -176,7 +177,7 @@ impl Puppeteer {
                 unplanned => panic!(
                     "{unplanned:?} for {:?}: {:?}",
                     decision.ops,
-                    ack.report.proxy.as_ref().map(|proxy| &proxy.last_ruling)
+                    ack.report.proxy.as_ref().map(|proxy| &proxy.last_reload_decision)
                 ),
             };
             Ok(ops.iter().map(|op| op.kind()).collect())
@@ -267,7 +268,7 @@ fn run(branch: &str) {
         .iter()
         .any(|text| log.contains(text));
     assert!(!mended, "an op was refused, or the read-back had to mend it: {log}");
-    let possible = shared::proxy::op::OP_KINDS
+    let possible = shared::haproxy::op::OP_KINDS
         .iter()
         .filter(|kind| branch == "3.4" || !kind.starts_with("backend"));
     let missed: Vec<_> = possible.filter(|kind| !kinds.contains(*kind)).collect();

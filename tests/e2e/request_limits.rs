@@ -13,7 +13,7 @@ fn a_body_over_its_limit_is_refused_before_it_is_sent() {
     let fleet = fleet().nodes(1).proxies(0).start();
     let (coordinator, agent) = (Daemon::coordinator(&fleet), Daemon::agent(&fleet, "node-1"));
     let (admin, blob) = (Proof::admin(&fleet), format!("PUT /v1/blobs/{}", "0".repeat(64)));
-    let artifact = shared::service::MAX_ARTIFACT_SIZE;
+    let artifact = shared::spec::service::MAX_ARTIFACT_SIZE;
     for (daemon, route, proof, bytes, limit) in [
         (&coordinator, "POST /v1/join", &Proof::Nothing, 16 << 10, "16KiB".into()),
         (&coordinator, "POST /v1/plans", &admin, 64 << 20, "64MiB".into()),

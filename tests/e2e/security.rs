@@ -1,8 +1,8 @@
 //! Nothing in the control plane answers a caller without the right credential.
 
 use kit::{DevFleet, items, service};
-use shared::ids::NodeId;
-use transport::identity::Identity;
+use shared::base::ids::NodeId;
+use transport::pki::identity::Identity;
 
 use crate::daemon::{Daemon, Proof};
 use crate::fleet;

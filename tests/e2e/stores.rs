@@ -9,14 +9,15 @@ use coordinator::etcd::{Etcd, Revision, Unchanged};
 use coordinator::lease::Lease;
 use coordinator::store::{EtcdStore, Snapshot, Sqlite, Store, Term};
 use kit::etcd::Cluster;
-use planner::fleet::{Key, Record, Write};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use shared::credentials::Administrator;
-use shared::ids::{EventId, OperationId};
-use shared::status::Event;
-use shared::wire::coordinators::EtcdAccess;
+use shared::api::coordinators::EtcdAccess;
+use shared::api::status::Event;
+use shared::base::ids::{EventId, OperationId};
+use shared::wire::credentials::Administrator;
+use state::fleet::Write;
+use state::records::{Key, Record};
 
 use crate::{fleet, run};
 

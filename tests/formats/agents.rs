@@ -9,15 +9,15 @@ use agent::keeper::{Ending, Launch, Started};
 use agent::proxy::{Lineage, Manifest};
 use agent::supervisor::History;
 use agent::{LogReader, Membership, Obeyed};
+use files::disk;
 use providers::local::{Host, Orders};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use shared::credentials::Revocations;
-use shared::digest::Digest;
-use shared::secret::Opaque;
+use shared::base::digest::Digest;
+use shared::spec::secret::Opaque;
+use shared::wire::credentials::Revocations;
 use shared::wire::manual::Manual;
 use shared::wire::replica::{Cause, WantedSet};
-use transport::disk;
 
 use crate::whole::assert_whole;
 use crate::{NODES, copy_of, files_in, json_in, sample};
@@ -104,7 +104,7 @@ fn each_node_finds_the_artifacts_of_its_replicas() {
     let (copy, mut count) = (copy_of("fleet"), 0);
     for name in NODES {
         let dir = copy.path("fleet").join(name);
-        let blobs = transport::blobs::Blobs::open(dir.join("blobs")).unwrap();
+        let blobs = files::blobs::Blobs::open(dir.join("blobs")).unwrap();
         let wanted: WantedSet = disk::load(&dir.join("wanted.json")).unwrap().unwrap();
         for digest in wanted.replicas.iter().filter_map(|replica| replica.artifact) {
             assert_eq!(Digest::of(fs::read(blobs.path(digest)).unwrap()), digest);

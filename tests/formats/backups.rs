@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io::Read;
 
 use coordinator::store::Sqlite;
+use files::envelope::{Decrypting, MAGIC};
 use kit::Scratch;
-use planner::fleet::{Key, Record};
 use serde_json::Value;
-use transport::envelope::{Decrypting, MAGIC};
+use state::records::{Key, Record};
 
 use crate::whole::assert_whole;
 use crate::{BINARY, sample, secrets, stores};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use shared::plan::Plan;
+use shared::api::plan::Plan;
 
 use crate::whole::assert_whole;
 use crate::{files_in, json_in, sample};

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use agent::proxy::Renders;
-use coordinator::engine::Engine;
-use planner::Now;
-use planner::fleet::Record;
-use planner::render::Site;
-use shared::proxy::render::Render;
+use engine::Engine;
+use planner::proxy::render::Site;
+use shared::base::units::Now;
+use shared::haproxy::render::Render;
+use state::records::Record;
 
 use crate::whole::assert_whole;
 use crate::{copy_of, sample, stores};
@@ -44,7 +44,7 @@ fn the_stored_fleet_gives_each_proxy_the_render_that_it_has() {
         let core = serde_json::from_str(texts(&stored)["00-main.json"]).unwrap();
         assert_whole(&node.name, &core, stored.core());
         for (index, shard) in stored.shards().iter().enumerate().filter(|(_, it)| !it.is_empty()) {
-            let name = shared::proxy::render::shard_stem(index) + ".json";
+            let name = shared::haproxy::render::shard_stem(index) + ".json";
             assert_whole(&name, &serde_json::from_str(texts(&stored)[&name]).unwrap(), shard);
         }
 

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use coordinator::vault::Vault;
-use planner::fleet::{Fleet, Record};
-use planner::recovery::NodeRecords;
-use shared::ids::FleetId;
+use files::disk;
+use shared::base::ids::FleetId;
 use shared::wire::replica::WantedSet;
-use transport::ca::Authority;
-use transport::disk;
+use state::fleet::Fleet;
+use state::records::{NodeRecords, Record};
+use transport::pki::ca::Authority;
 
 use crate::whole::assert_whole;
 use crate::{NODES, copy_of, sample, stores};
@@ -39,10 +39,15 @@ fn each_nodes_deposit_has_the_fleets_seal_and_is_read_whole() {
     let authority = Authority::open_or_create(&copy.path("fleet/coordinator")).unwrap();
     for name in NODES {
         let file = sample("fleet").join(name).join("wanted.json");
-        let deposit = disk::load::<WantedSet>(&file).unwrap().unwrap().deposit.unwrap();
-        let records = NodeRecords::read(&deposit).unwrap();
-        assert_whole(name, &serde_json::from_str(&deposit.text).unwrap(), &records);
+        let recovery_snapshot =
+            disk::load::<WantedSet>(&file).unwrap().unwrap().recovery_snapshot.unwrap();
+        let records = NodeRecords::read(&recovery_snapshot).unwrap();
+        assert_whole(name, &serde_json::from_str(&recovery_snapshot.text).unwrap(), &records);
         assert_eq!(records.node.name.as_str(), name);
-        assert!(authority.has_sealed(records.node.id, &deposit.text, deposit.seal.unwrap()));
+        assert!(authority.has_sealed(
+            records.node.id,
+            &recovery_snapshot.text,
+            recovery_snapshot.seal.unwrap()
+        ));
     }
 }

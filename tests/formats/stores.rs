@@ -7,10 +7,10 @@ use std::path::Path;
 use coordinator::etcd::{Etcd, Op, Revision, Txn, Unchanged, access};
 use coordinator::lease::Lease;
 use coordinator::store::{self, EtcdStore, Store, Term};
-use planner::fleet::{Key, Record};
 use serde_json::Value;
-use shared::ids::OperationId;
-use shared::wire::coordinators::EtcdAccess;
+use shared::api::coordinators::EtcdAccess;
+use shared::base::ids::OperationId;
+use state::records::{Key, Record};
 
 use crate::whole::assert_whole;
 use crate::{copy_of, json_in, sample};

@@ -1,8 +1,8 @@
 //! Whole fleet files. One that is accepted must also survive the wire, a plan and a render.
 
 use kit::model::Model;
+use shared::api::plan::Intent;
 use shared::fleet_file::{self, FleetFile, NoAttachments};
-use shared::plan::Intent;
 
 const SAMPLES: [&str; 7] = [
     r#"project = "shop"

@@ -4,14 +4,18 @@ use std::fmt::{Debug, Display};
 use std::io::Read;
 use std::str::FromStr;
 
+use files::envelope;
 use kit::mutation::{feed, feed_text};
-use shared::digest::Digest;
-use shared::image::ImageName;
-use shared::schedule::{Timetable, Window};
-use shared::units::{self, Timestamp};
-use shared::{acme, edge, group, ids, proxy, route, secret, traffic, volume};
-use transport::token::{Purpose, Token};
-use transport::{ca, envelope, site_certificate};
+use shared::base::digest::Digest;
+use shared::base::ids;
+use shared::base::proxy_text::{FileName, Token};
+use shared::base::schedule::{Timetable, Window};
+use shared::base::units::{self, Timestamp};
+use shared::haHaproxyVersion;
+use shared::spec::image::ImageName;
+use shared::spec::{acme, edge, group, route, secret, traffic, volume};
+use transport::pki::token::{Purpose, Token};
+use transport::pki::{ca, site_certificate};
 
 const CASES: usize = 1500;
 
@@ -38,7 +42,7 @@ fn amounts_and_times() {
     parses::<units::Size>(&["128MiB", "1.5G", "4096 kB"]);
     parses::<group::Share>(&["0.5", "12.5%"]);
     parses::<Timestamp>(&["2026-03-01T09:30:00.5Z", "2026-03-01T09:30:00+01:00"]);
-    parses::<proxy::op::HaproxyVersion>(&["2.6", "3.4.7-1~bpo12"]);
+    parses::<HaproxyVersion>(&["2.6", "3.4.7-1~bpo12"]);
 }
 
 #[test]
@@ -51,8 +55,8 @@ fn names_and_addresses() {
     round_trips::<route::PathPrefix>(&["/api/v1"]);
     round_trips::<route::RequestPath>(&["/healthz?deep=1"]);
     parses::<route::Route>(&["shop.example.com/api", "*.example.com"]);
-    round_trips::<shared::settings::Listen>(&[":80", "127.0.0.1:8080", "[::1]:443"]);
-    round_trips::<shared::placement::NodeSelector>(&["node-1", "zone=a"]);
+    round_trips::<shared::spec::settings::Listen>(&[":80", "127.0.0.1:8080", "[::1]:443"]);
+    round_trips::<shared::spec::placement::NodeSelector>(&["node-1", "zone=a"]);
     round_trips::<volume::VolumeId>(&["db/1/data", "db/2/data.3"]);
     round_trips::<volume::MountPath>(&["data/1", "/var/lib/x"]);
     round_trips::<volume::HostPath>(&["/srv/data"]);
@@ -60,8 +64,8 @@ fn names_and_addresses() {
     round_trips::<edge::Network>(&["10.0.0.0/8", "::1"]);
     round_trips::<acme::Email>(&["ops@example.com"]);
     round_trips::<acme::Directory>(&["https://ca.test:14000/dir"]);
-    round_trips::<proxy::Token>(&["be_web"]);
-    round_trips::<proxy::FileName>(&["routes.map"]);
+    round_trips::<Token>(&["be_web"]);
+    round_trips::<FileName>(&["routes.map"]);
     round_trips::<secret::SecretName>(&["db.password"]);
     parses::<secret::Opaque>(&["00ff7a"]);
 }
@@ -77,7 +81,7 @@ fn image_references_and_configurations() {
         true
     });
     let configuration = r#"{"config":{"ExposedPorts":{"5432/tcp":{},"53/udp":{}}}}"#;
-    feed(&[configuration], CASES, |bytes| shared::image::declared(bytes).is_ok());
+    feed(&[configuration], CASES, |bytes| shared::spec::image::declared(bytes).is_ok());
 }
 
 #[test]
@@ -99,15 +103,15 @@ fn schedules_and_windows() {
         times.iter().for_each(|time| _ = (window.is_open(*time), window.opens_after(*time)));
         true
     });
-    round_trips::<shared::schedule::ZoneName>(&["Europe/Berlin", "etc/gmt+1"]);
+    round_trips::<shared::base::schedule::ZoneName>(&["Europe/Berlin", "etc/gmt+1"]);
 }
 
 #[test]
 fn env_files_tokens_and_certificates() {
     let lines = "# note\r\nexport A=1\nB=\"two\\n\" # words\nC='x y'\n";
     feed_text(&[lines], 5000, |text| {
-        let _ = shared::env_file::read_for_compose(text);
-        shared::env_file::read(text).is_ok()
+        let _ = shared::fleet_file::env_file::read_for_compose(text);
+        shared::fleet_file::env_file::read(text).is_ok()
     });
     let token = Token::generate(Purpose::Join, Digest::of("ca")).to_string();
     feed_text(&[&token], CASES, |text| Token::parse(Purpose::Join, text).is_ok());

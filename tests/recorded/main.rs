@@ -12,7 +12,7 @@ use std::fs;
 use std::process::Command;
 
 use expect_test::expect_file;
-use shared::plan::{Mode, Plan};
+use shared::api::plan::{Mode, Plan};
 
 #[test]
 fn the_schemas_are_as_recorded() {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent::supervisor::{Attempt, Effect, Event, Supervisor};
-use coordinator::engine::{News, Order};
+use engine::{News, Order};
 use rand::Rng;
 use rand::seq::IteratorRandom;
-use shared::ids::{NodeId, ReplicaId};
+use shared::base::ids::{NodeId, ReplicaId};
 use shared::wire::proxy::ApplyAck;
 use shared::wire::replica::{Cause, Restart, RunState, Trouble, WantedReplica, WantedSet};
 use shared::wire::workload::Gauge;

@@ -1,9 +1,9 @@
 //! A provider that acts by itself, as an Auto Scaling group does.
 
-use shared::provider::HealthChecks::{Active, Suspended};
-use shared::provider::InstanceState;
-use shared::status::NodeState;
+use shared::api::status::NodeState;
 use shared::wire::node::NodeRole::{Edge, Worker};
+use shared::wire::provider::HealthChecks::{Active, Suspended};
+use shared::wire::provider::InstanceState;
 
 use crate::cloud::Fault;
 use crate::groups::{MINUTE, file, reboot, recycle, scale, serving};

@@ -1,10 +1,9 @@
 //! A made-up provider, which keeps `desired` instances attached as an Auto Scaling group does.
 
-use shared::provider::HealthChecks;
 use std::collections::BTreeMap;
 
-use shared::provider::{Call, Instance, InstanceId, InstanceState, Inventory};
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
+use shared::wire::provider::{Call, HealthChecks, Instance, InstanceId, InstanceState, Inventory};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Fault {

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use coordinator::engine::{Engine, News};
-use planner::Now;
-use planner::fleet::{MigrationStep, Record, Write};
+use engine::{Engine, News};
 use rand::Rng;
-use shared::ids::{NodeId, OperationId};
-use shared::recovery::HoldCause;
-use shared::units::{Moment, Timestamp};
+use shared::api::recovery::HoldCause;
+use shared::base::ids::{NodeId, OperationId};
+use shared::base::units::{Moment, Now, Timestamp};
+use state::fleet::Write;
+use state::records::{MigrationStep, Record};
 
 use crate::machines::GROUP;
 use crate::world::{Happening, World};
@@ -145,7 +145,7 @@ impl World {
         }
         let answer = if outcome.is_ok() { Answer::Stored } else { Answer::Refused };
         let orders = self.engine.act(outcome, self.clock());
-        self.send_errands();
+        self.send_provider_requests();
         self.begin_copies();
         if let Some(time) = self.term.pause_due.take_if(|_| !orders.is_empty()) {
             self.pause(time);

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use planner::fleet::{Fleet, Key, Service};
-use shared::plan::Intent;
-use shared::units::Moment;
+use shared::api::plan::Intent;
+use shared::base::units::Moment;
+use state::fleet::Fleet;
+use state::records::{Key, Service};
 
 use crate::proxy::Proxy;
 use crate::world::{CAPACITY, World};
@@ -19,7 +20,7 @@ fn is_boxed_in(fleet: &Fleet, service: &Service) -> bool {
     let mut empty = service.slots.iter().filter(|it| replicas().all(|other| other.slot != it.slot));
     service.can_move()
         && empty.any(|slot| {
-            let reserved = fleet.tenancy(slot.node).map(|it| it.reserved).unwrap_or_default();
+            let reserved = fleet.contents(slot.node).map(|it| it.reserved).unwrap_or_default();
             !need.fits_in(CAPACITY - reserved)
                 && replicas().any(|it| it.node == slot.node && !it.reserve.fits_in(need))
         })
@@ -63,8 +64,8 @@ impl World {
             // A canary that no proxy sends requests to is never judged.
             if self.now.moment > self.faults_end + Duration::from_secs(150) {
                 operation
-                    .holds
-                    .trials
+                    .gates
+                    .canaries
                     .iter()
                     .for_each(|it| drop(self.engine.promote(it, "me", now)));
             }
@@ -107,9 +108,9 @@ impl World {
         }
     }
 
-    pub fn until(&mut self, holds: impl Fn(&Self) -> bool) {
+    pub fn until(&mut self, gates: impl Fn(&Self) -> bool) {
         let began = self.now.moment;
-        while !holds(self) {
+        while !gates(self) {
             self.step();
             self.check_patience(began);
         }

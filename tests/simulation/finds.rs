@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use coordinator::engine::News;
+use engine::News;
 use kit::model::apply;
-use planner::fleet::MigrationStep;
-use shared::ids::{OperationId, ReplicaId, Slot};
-use shared::plan::{BlockerCode, Intent};
-use shared::status::{NodeState, OperationState};
+use shared::api::plan::{BlockerCode, Intent};
+use shared::api::status::{NodeState, OperationState};
+use shared::base::ids::{OperationId, ReplicaId, Slot};
+use state::records::MigrationStep;
 
 use crate::groups::{CALLER, MINUTE, reboot, recycle, serving};
 use crate::network::timed_out;
@@ -93,7 +93,7 @@ fn the_copy_of_a_deposed_leader_never_reaches_a_volume_that_has_been_handed_over
     world.weather.has_standbys = true;
     world.pause(10 * MINUTE);
     world.until(|world| {
-        let migration = &world.engine.fleet().operation(id).unwrap().holds.migration;
+        let migration = &world.engine.fleet().operation(id).unwrap().gates.migration;
         migration.as_ref().is_some_and(|it| it.step == MigrationStep::HandedOver)
     });
     // Before the target has been told that the data is its own.
@@ -261,7 +261,7 @@ fn what_is_left_of_a_failed_first_deploy_starts_only_after_its_before_deploy() {
     let hooked = format!("{SITE}before_deploy = [\"works\", \"1\"]\n")
         .replace("[\"works\"]", "[\"works\", \"1\"]");
     let mut world = World::after_an_abandoned_roll_back(&hooked);
-    let service: shared::ids::ServiceName = "site".parse().unwrap();
+    let service: shared::base::ids::ServiceName = "site".parse().unwrap();
     for intent in
         [Intent::Restart { service: service.clone() }, Intent::Scale { service, count: 2 }]
     {

@@ -1,10 +1,10 @@
 //! Roll-backs on a node that has little room, as seeds have found them.
 
-use shared::plan::BlockerCode;
 use std::cell::Cell;
 
 use kit::model::apply;
-use planner::fleet::Phase;
+use shared::api::plan::BlockerCode;
+use state::records::Phase;
 
 use crate::finds::HANGS;
 use crate::groups::MINUTE;

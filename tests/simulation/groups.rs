@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use kit::model::{apply, names};
-use shared::ids::OperationId;
-use shared::plan::Intent;
-use shared::status::{NodeState, NodeStatus, OperationState, OperationStatus};
-use shared::upkeep::UpkeepState;
+use shared::api::plan::Intent;
+use shared::api::status::{NodeState, NodeStatus, OperationState, OperationStatus};
+use shared::api::upkeep::UpkeepState;
+use shared::base::ids::OperationId;
 use shared::wire::node::NodeRole::Worker;
 
 use crate::world::World;
@@ -74,7 +74,7 @@ impl World {
 
     pub fn state_of(&self, name: &str) -> Option<UpkeepState> {
         let fleet = self.engine.fleet();
-        fleet.node_named(name).map(|node| fleet.tenure_of(node).state())
+        fleet.node_named(name).map(|node| fleet.upkeep_of(node).state())
     }
 
     /// Once all has settled: every instance is attached, and is a node in service. Returns their names.
@@ -101,6 +101,6 @@ impl World {
             self.cloud.instances
         );
         assert_eq!([self.cloud.attached(), self.cloud.desired as usize], [nodes.len(); 2]);
-        shared::text::joined(nodes.iter().map(|node| &node.name), " ")
+        shared::base::text::joined(nodes.iter().map(|node| &node.name), " ")
     }
 }

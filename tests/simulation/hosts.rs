@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use agent::supervisor::{History, Supervisor};
-use shared::ids::{BootId, ReplicaId};
-use shared::units::Moment;
-use shared::volume::VolumeId;
+use shared::base::ids::{BootId, ReplicaId};
+use shared::base::units::Moment;
+use shared::spec::volume::VolumeId;
 use shared::wire::node::{HostReport, NodeReport, ReportVersion};
 use shared::wire::replica::{Restart, Trouble, WantedReplica, WantedSet};
 

@@ -1,14 +1,14 @@
 //! Replicas that run and fail their checks, and what is promised about restarting them.
 
-use shared::plan::Mode;
 use std::time::Duration;
 
 use agent::supervisor::{Attempt, Event};
-use planner::fleet::{Phase, Replica};
 use rand::seq::IteratorRandom;
-use shared::ids::{NodeId, ReplicaId};
-use shared::units::Moment;
+use shared::api::plan::Mode;
+use shared::base::ids::{NodeId, ReplicaId};
+use shared::base::units::Moment;
 use shared::wire::replica::{Cause, Trouble};
+use state::records::{Phase, Replica};
 
 use crate::hosts::Process;
 use crate::proxying::ProxyEvent;

@@ -1,8 +1,8 @@
 //! One change begun at each step of another.
 
 use kit::model::{apply, drain};
-use shared::plan::{BlockerCode, Intent};
-use shared::status::ReplicaState;
+use shared::api::plan::{BlockerCode, Intent};
+use shared::api::status::ReplicaState;
 
 use crate::world::World;
 

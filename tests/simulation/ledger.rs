@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use planner::fleet::{Key, MigrationStep, Operation, Phase, Record, Replica, Service, Write};
-use planner::observed::Condition;
-use planner::upkeep::ActuatorStatus;
-use shared::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
-use shared::job::Trigger;
-use shared::plan::Mode;
-use shared::status::OperationState;
-use shared::units::{Moment, Period, Resources, Timestamp};
-use shared::volume::VolumeId;
+use planner::controllers::groups::ActuatorStatus;
+use shared::api::plan::Mode;
+use shared::api::status::OperationState;
+use shared::base::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
+use shared::base::units::{Moment, Period, Resources, Timestamp};
+use shared::spec::job::Trigger;
+use shared::spec::volume::VolumeId;
 use shared::wire::replica::{Cause, Trouble};
+use state::fleet::Write;
+use state::observed::Condition;
+use state::records::{Key, MigrationStep, Operation, Phase, Record, Replica, Service};
 
 use crate::hosts::Process;
 use crate::illness::Restart;
@@ -119,12 +120,12 @@ impl World {
                 (old, Some(Record::Operation(new))) => self.note_operation(old, new),
                 (Some(Record::Service(old)), new) => self.check_definition(&old, new, writes),
                 // A job that is removed and added again starts afresh.
-                (Some(Record::Appointment(_)), None) => self.ledger.due_times.clear(),
+                (Some(Record::NextRun(_)), None) => self.ledger.due_times.clear(),
                 (Some(Record::Volume(old)), None) if old.id.copy.is_none() => {
                     assert!(old.purging, "{} is forgotten", old.id);
                     self.ledger.writes.remove(&old.id);
                 }
-                (_, Some(Record::Tenure(_))) => self.check_deletions(),
+                (_, Some(Record::NodeUpkeep(_))) => self.check_deletions(),
                 (_, Some(Record::Event(event))) => self.note_event(&event.message),
                 _ => {}
             }
@@ -146,7 +147,7 @@ impl World {
         assert!(first == new.id, "one request has two operations");
         self.ledger.has_asked_for_upgrade |= new.mode == Mode::UpgradeProxies;
         let Some(Record::Operation(old)) = old else { return };
-        let step = |it: &Operation| it.holds.migration.as_ref().map(|migration| migration.step);
+        let step = |it: &Operation| it.gates.migration.as_ref().map(|migration| migration.step);
         if old.failure.is_none() && new.failure.is_some() {
             self.count("roll-back");
         } else if new.mode == Mode::UpgradeProxies && new.state() == OperationState::Succeeded {

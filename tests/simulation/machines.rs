@@ -1,10 +1,10 @@
 //! The cloud's side of the world: errands, and hosts that boot, reboot and are switched off.
 
-use coordinator::engine::{Findings, ProviderErrand};
-use planner::fleet::{Key, Lifecycle, Record};
-use shared::ids::{NodeId, RebootId};
-use shared::provider::{Call, InstanceId};
+use engine::{Findings, ProviderRequest};
+use shared::base::ids::{NodeId, RebootId};
 use shared::wire::node::{NodeRole, RebootProgress};
+use shared::wire::provider::{Call, InstanceId};
+use state::records::{Key, Lifecycle, Record};
 
 use crate::cloud::Fault;
 use crate::world::{Happening, World};
@@ -13,7 +13,7 @@ pub const GROUP: &str = "cloud";
 
 pub enum CloudEvent {
     /// With the run of the coordinator that sent it.
-    ProviderErrand(u64, ProviderErrand),
+    ProviderRequest(u64, ProviderRequest),
     Findings(u64, Findings),
     Boot(InstanceId),
     PowerOff(InstanceId),
@@ -25,9 +25,9 @@ impl World {
         self.after(most_ms, Happening::Cloud(event));
     }
 
-    pub fn send_errands(&mut self) {
-        for (_, errand) in self.engine.provider_errands(self.clock()) {
-            self.soon(50, CloudEvent::ProviderErrand(self.term.run, errand));
+    pub fn send_provider_requests(&mut self) {
+        for (_, errand) in self.engine.provider_requests(self.clock()) {
+            self.soon(50, CloudEvent::ProviderRequest(self.term.run, errand));
         }
     }
 
@@ -45,7 +45,7 @@ impl World {
 
     pub fn in_the_cloud(&mut self, event: CloudEvent) {
         match event {
-            CloudEvent::ProviderErrand(run, ProviderErrand { call, .. }) => {
+            CloudEvent::ProviderRequest(run, ProviderRequest { call, .. }) => {
                 let outcome = call.as_ref().map_or(Ok(()), |call| self.call_provider(call));
                 let hangs = self.cloud.fault == Fault::Hangs;
                 let inventory =
@@ -120,7 +120,7 @@ impl World {
             .cloud
             .instances
             .values()
-            .filter(|it| it.state == shared::provider::InstanceState::Terminating);
+            .filter(|it| it.state == shared::wire::provider::InstanceState::Terminating);
         for id in ending.map(|it| it.id.clone()).collect::<Vec<_>>() {
             self.soon(5000, CloudEvent::PowerOff(id));
         }
@@ -129,7 +129,8 @@ impl World {
     }
 
     pub fn reboot(&mut self, node: NodeId, order: RebootId) {
-        let is_watched = self.cloud.health_checks == Some(shared::provider::HealthChecks::Active);
+        let is_watched =
+            self.cloud.health_checks == Some(shared::wire::provider::HealthChecks::Active);
         let host = self.host(node);
         assert!(
             !(is_watched && host.name.starts_with("vm-")),

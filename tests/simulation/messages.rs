@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use agent::supervisor::{Event, Supervisor};
-use coordinator::engine::{Engine, News};
+use engine::{Engine, News};
 use kit::model::apply;
 use kit::mutation::{feed, feed_json};
 use planner::proposal::Approval;
 use serde_json::{Value, json};
-use shared::digest::Digest;
-use shared::ids::{RequestId, Slot};
-use shared::plan::{Intent, Plan};
-use shared::status::Status;
+use shared::api::plan::{Intent, Plan};
+use shared::api::status::Status;
+use shared::base::digest::Digest;
+use shared::base::ids::{RequestId, Slot};
 use shared::wire::node::NodeReport;
 use shared::wire::proxy::WireRender;
 use shared::wire::replica::WantedSet;
-use transport::ca;
+use transport::pki::ca;
 
 use crate::coordinators::engine;
 use crate::world::World;
@@ -110,7 +110,7 @@ fn any_order_or_status_gives_an_error_or_is_taken() {
     let sets: Vec<_> = world.hosts.values().map(|host| json!(host.wanted)).collect();
     feed_json(&sets, 1000, |bytes| {
         let Ok(set) = serde_json::from_slice::<WantedSet>(bytes) else { return false };
-        let _ = set.deposit.as_ref().map(planner::recovery::NodeRecords::read);
+        let _ = set.recovery_snapshot.as_ref().map(state::records::NodeRecords::read);
         Supervisor::default().handle(Event::Wanted(set.into()), world.now.moment);
         true
     });

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coordinator::engine::{News, Order};
-use shared::ids::NodeId;
+use engine::{News, Order};
+use shared::base::ids::NodeId;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::world::{Happening, World};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use shared::proxy::op::ServerRef;
-use shared::units::Moment;
-use shared::wire::proxy::Hold;
+use shared::base::units::Moment;
+use shared::haproxy::op::ServerRef;
+use shared::wire::proxy::DrainState;
 
 use crate::worker::{Reach, Server, Worker, arguments, frontends};
 
@@ -38,11 +38,11 @@ impl OldWorker {
         self.in_flight.is_empty() && self.idle_clients == 0
     }
 
-    pub fn holds(&self) -> impl Iterator<Item = (&ServerRef, Hold)> {
-        let (servers, hold) = match self.forwards {
-            true => (&self.in_flight, Hold::InFlight { count: 1 }),
-            false => (&self.worker.servers, Hold::OldWorker { pid: self.worker.pid }),
+    pub fn holds(&self) -> impl Iterator<Item = (&ServerRef, DrainState)> {
+        let (servers, drain_state) = match self.forwards {
+            true => (&self.in_flight, DrainState::InFlight { count: 1 }),
+            false => (&self.worker.servers, DrainState::OldWorker { pid: self.worker.pid }),
         };
-        servers.keys().map(move |at| (at, hold))
+        servers.keys().map(move |at| (at, drain_state))
     }
 }

@@ -1,16 +1,16 @@
 //! What a restless operator asks for.
 
 use kit::model::names;
-use planner::fleet::Fleet;
 use planner::proposal::Approval;
 use rand::Rng;
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
-use shared::ids::{ReplicaId, RequestId, Slot};
-use shared::job::RunRequest;
-use shared::plan::{BlockerCode, Intent, Plan};
-use shared::proxy::render::RenderFormat;
-use shared::status::VolumeState;
+use shared::api::plan::{BlockerCode, Intent, Plan};
+use shared::api::runs::RunRequest;
+use shared::api::status::VolumeState;
+use shared::base::ids::{ReplicaId, RequestId, Slot};
+use shared::haproxy::render::RenderFormat;
+use state::fleet::Fleet;
 
 use crate::coordinators::Answer;
 use crate::world::{Happening, World};

@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use expect_test::expect_file;
 use kit::model::{Model, apply, drain, names, resources};
-use shared::digest::Digest;
-use shared::edge::{Certificate, KeyKind};
+use shared::api::plan::{Intent, Plan};
+use shared::base::digest::Digest;
+use shared::base::ids::Slot;
+use shared::base::text::Invalid;
+use shared::base::units::{Period, Size, Timestamp};
 use shared::fleet_file::{self, Attachments, ImageFile, ShippedImage};
-use shared::ids::Slot;
-use shared::image::Image;
-use shared::plan::{Intent, Plan};
-use shared::secret::Opaque;
-use shared::service::Artifact;
-use shared::text::Invalid;
-use shared::traffic::CaBundle;
-use shared::units::{Period, Size, Timestamp};
+use shared::spec::edge::{Certificate, KeyKind};
+use shared::spec::image::Image;
+use shared::spec::secret::Opaque;
+use shared::spec::service::Artifact;
+use shared::spec::traffic::CaBundle;
 use shared::wire::node::Feature;
 use shared::wire::node::NodeRole::{Edge, Worker};
 

@@ -1,10 +1,10 @@
 //! What must hold on the hosts: after every step, and at each start and stop of a process.
 
-use planner::fleet::{Key, Record, Service, Task};
-use shared::ids::{NodeId, ReplicaId, ServiceName};
-use shared::job::Trigger;
-use shared::template::Hole;
-use shared::units::Resources;
+use shared::base::ids::{NodeId, ReplicaId, ServiceName};
+use shared::base::units::Resources;
+use shared::spec::job::Trigger;
+use shared::spec::template::Hole;
+use state::records::{Key, Record, Service, Task};
 
 use crate::hosts::{Host, Process};
 use crate::proxy::{Proxy, service_of};

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use kit::model::names;
 use rand::Rng;
-use shared::plan::{BlockerCode, Intent};
-use shared::status::NodeState;
-use shared::upkeep::UpkeepState;
+use shared::api::plan::{BlockerCode, Intent};
+use shared::api::status::NodeState;
+use shared::api::upkeep::UpkeepState;
 use shared::wire::node::NodeRole::Worker;
 
 use crate::cloud::Fault;
@@ -188,7 +188,8 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
             if is_balanced { &[Worker, shared::wire::node::NodeRole::Edge] } else { &[Worker] },
         );
         world.cloud.balanced = is_balanced;
-        world.cloud.health_checks = is_balanced.then_some(shared::provider::HealthChecks::Active);
+        world.cloud.health_checks =
+            is_balanced.then_some(shared::wire::provider::HealthChecks::Active);
         world.pass(MINUTE);
         let group =
             "max = 6\nscale_down.after = \"40s\"\nback_off = \"20s\"\nrecycle.unavailable = "

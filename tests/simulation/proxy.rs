@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shared::digest::Digest;
-use shared::ids::{ReplicaId, ServiceName};
-use shared::proxy::op::{Capabilities, HaproxyVersion, ServerRef};
-use shared::proxy::render::Render;
-use shared::proxy::{BACKEND_PREFIX, Token};
-use shared::units::Moment;
+use shared::base::digest::Digest;
+use shared::base::ids::{ReplicaId, ServiceName};
+use shared::base::proxy_text::Token;
+use shared::base::units::Moment;
+use shared::haproxy::BACKEND_PREFIX;
+use shared::haproxy::op::{Capabilities, HaproxyVersion, ServerRef};
+use shared::haproxy::render::Render;
 use shared::wire::proxy::{
-    ApplyMode, ApplyRequest, Basis, Hold, Lingering, Outcome, ProxyReport, Traffic, Unrouted,
+    ApplyMode, ApplyRequest, Basis, DrainState, Lingering, Outcome, ProxyReport, Traffic, Unrouted,
     WorkerId,
 };
 use shared::wire::workload::Gauge;
@@ -183,8 +184,8 @@ impl Proxy {
                 .is_some_and(|it| it.servers.contains_key(&at.server))
         };
         let own_holds = worker.servers.iter().map(|(at, server)| match server.is_draining() {
-            true => (at, Hold::InFlight { count: 1 }),
-            false => (at, Hold::StillRouted),
+            true => (at, DrainState::InFlight { count: 1 }),
+            false => (at, DrainState::StillRouted),
         });
         let holds = self.old_workers.iter().flat_map(OldWorker::holds).chain(own_holds);
         let traffic = match self.old_workers.is_empty() {
@@ -203,7 +204,7 @@ impl Proxy {
             reload_pending: self.owes_reload(),
             unrouted: unrouted.map(|at| Unrouted { at, why: String::new() }).collect(),
             lingering: (holds.filter(|(at, _)| !is_wanted(at)))
-                .map(|(at, hold)| Lingering { at: at.clone(), hold })
+                .map(|(at, drain_state)| Lingering { at: at.clone(), drain_state })
                 .collect(),
             pending_backend_deletes: worker.doomed_backends().cloned().collect(),
             traffic: render.out_of_service().map(|_| traffic),

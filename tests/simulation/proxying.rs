@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::Rng;
-use shared::ids::NodeId;
-use shared::proxy::op::{Op, ServerRef};
-use shared::proxy::replica_of;
+use shared::base::ids::NodeId;
+use shared::haproxy::op::{Op, ServerRef};
+use shared::haproxy::replica_of;
 use shared::wire::proxy::{ApplyRequest, Outcome};
 use shared::wire::{Problem, ProblemCode};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use kit::model::apply;
-use shared::ids::ReplicaId;
-use shared::plan::Intent;
+use shared::api::plan::Intent;
+use shared::base::ids::ReplicaId;
 use shared::wire::replica::RunState;
 
 use crate::groups::MINUTE;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kit::model::apply;
-use planner::fleet::{Key, Phase, Record};
-use planner::recovery::{Inquiry, NodeRecords, Testimony};
+use planner::recovery::{NodeAnswer, NodeAnswers};
 use rand::Rng;
-use shared::ids::{ReplicaId, Slot};
-use shared::plan::Intent;
-use shared::recovery::{HoldCause, Resolution};
+use shared::api::plan::Intent;
+use shared::api::recovery::{HoldCause, Resolution};
+use shared::base::ids::{ReplicaId, Slot};
+use state::records::{Key, NodeRecords, Phase, Record};
 
 use crate::seeds;
 use crate::world::World;
@@ -36,17 +36,23 @@ impl World {
             let records = machine
                 .wanted
                 .as_ref()
-                .and_then(|set| set.deposit.as_ref())
+                .and_then(|set| set.recovery_snapshot.as_ref())
                 .map(|it| NodeRecords::read(it).unwrap());
             let render = machine.proxy.as_ref().and_then(|edge| edge.render.clone());
-            (id, Ok(Testimony { host, report: Arc::new(machine.report()), records, render }))
+            (id, Ok(NodeAnswer { host, report: Arc::new(machine.report()), records, render }))
         };
-        let inquiry: Inquiry = witnesses.into_iter().map(testify).collect();
+        let node_answers: NodeAnswers = witnesses.into_iter().map(testify).collect();
         // Again, since a late order may have started something during the hold.
         self.ledger.begin_restore();
         self.store = backup;
         self.start_coordinator(Some(HoldCause::Empty));
-        self.engine.end_hold(&inquiry, &Default::default(), resolution, "someone", self.clock());
+        self.engine.end_hold(
+            &node_answers,
+            &Default::default(),
+            resolution,
+            "someone",
+            self.clock(),
+        );
         self.round(false);
     }
 
@@ -149,8 +155,13 @@ fn a_run_that_was_stopped_just_after_the_backup_does_not_run_again() {
     let mut world = World::calm(1);
     world.complete(apply("[job.report]\ncommand = [\"hangs\"]\ntimeout = \"30s\""));
     let (id, service) = (ReplicaId::from_bits(1), "report".parse().unwrap());
-    let request =
-        shared::job::RunRequest { slot: None, id, service, command: Vec::new(), timeout: None };
+    let request = shared::api::runs::RunRequest {
+        slot: None,
+        id,
+        service,
+        command: Vec::new(),
+        timeout: None,
+    };
     world.engine.request_run(request, "someone", world.now).unwrap();
     world.round(false);
     world.pass(Duration::from_secs(10));

@@ -1,15 +1,15 @@
 //! What happens when a host is back: from a shutdown, or from being cut off.
 
-use crate::machines::CloudEvent;
-use crate::upkeep::with_a_kill_after_every_step;
-use shared::ids::NodeName;
 use std::collections::BTreeSet;
 
 use kit::model::apply;
-use shared::plan::Intent;
-use shared::wire::absence::Goal;
+use shared::api::absence::Goal;
+use shared::api::plan::Intent;
+use shared::base::ids::NodeName;
 
 use crate::groups::{CALLER, MINUTE, reboot, serving};
+use crate::machines::CloudEvent;
+use crate::upkeep::with_a_kill_after_every_step;
 use crate::world::World;
 
 fn pursue(world: &mut World, name: &str, goal: Goal) {
@@ -75,7 +75,7 @@ fn a_port_that_a_lost_caller_knows_goes_to_no_other_service_until_it_is_back() {
         known
             .iter()
             .filter(|(node, port)| {
-                world.engine.fleet().tenancy(*node).is_some_and(|it| it.ports.contains(port))
+                world.engine.fleet().contents(*node).is_some_and(|it| it.ports.contains(port))
             })
             .count()
     };
@@ -122,7 +122,7 @@ fn a_lost_volume_is_attached_elsewhere_whenever_the_coordinator_is_killed() {
         world.cloud.desired -= 1;
         world.soon(1, CloudEvent::PowerOff(home_of_db(&world).as_str().parse().unwrap()));
         world.pass(3 * MINUTE);
-        assert_eq!(world.engine.status().volumes[0].state, shared::status::VolumeState::Lost);
+        assert_eq!(world.engine.status().volumes[0].state, shared::api::status::VolumeState::Lost);
         world
     };
     with_a_kill_after_every_step(set_up, |world| {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
 use expect_test::expect_file;
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 
 use crate::world::World;
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use kit::model::{apply, names};
 use rand::Rng;
-use shared::plan::{BlockerCode, Intent};
-use shared::status::NodeState;
-use shared::upkeep::UpkeepState;
+use shared::api::plan::{BlockerCode, Intent};
+use shared::api::status::NodeState;
+use shared::api::upkeep::UpkeepState;
 use shared::wire::node::NodeRole::{Edge, Worker};
 
 use crate::groups::{MINUTE, SHRINKS, file, reboot, recycle, scale, serving};
@@ -92,7 +92,7 @@ fn an_abort_at_any_step_leaves_the_node_in_service_or_deleted() {
             .engine
             .fleet()
             .node_named("vm-1")
-            .is_none_or(|node| node.lifecycle == planner::fleet::Lifecycle::Leaving);
+            .is_none_or(|node| node.lifecycle == state::records::Lifecycle::Leaving);
         if world.engine.abort(id, world.now).is_err() {
             break;
         }
@@ -311,7 +311,7 @@ fn edges_wait_for_each_other_and_the_last_stays_in_service() {
             .engine
             .fleet()
             .operations()
-            .all(|operation| operation.mode != shared::plan::Mode::DrainProxy)
+            .all(|operation| operation.mode != shared::api::plan::Mode::DrainProxy)
     );
 }
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use coordinator::engine::Order;
-use planner::fleet::Key;
-use shared::ids::NodeId;
-use shared::service::default_restart_after;
+use engine::Order;
+use shared::base::ids::NodeId;
+use shared::spec::service::default_restart_after;
 use shared::wire::node::Feature;
+use state::records::Key;
 
 use crate::agents::HostEvent;
 use crate::world::{Happening, World};

@@ -1,10 +1,9 @@
 //! Volumes, each as the number of the last write that it holds, and their copies between hosts.
 
 use planner::rollout::Transfer;
-use shared::ids::NodeId;
-use shared::volume::VolumeId;
-use shared::wire::workload::Copied;
-use shared::wire::workload::{CopyOrder, ReadGrant, Source};
+use shared::base::ids::NodeId;
+use shared::spec::volume::VolumeId;
+use shared::wire::workload::{Copied, CopyOrder, ReadGrant, Source};
 
 use crate::hosts::Process;
 use crate::world::{Happening, World};

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use shared::ids::ReplicaId;
-use shared::proxy::op::{HaproxyVersion, Op, ServerRef, Subject};
-use shared::proxy::render::{self, CORE_STEM, Mode, Render};
-use shared::proxy::{FileKind, FileName, ROUTES_MAP, Token, map, replica_of};
-use shared::units::Moment;
+use shared::base::ids::ReplicaId;
+use shared::base::proxy_text::{FileKind, FileName, ROUTES_MAP, Token, map_entries};
+use shared::base::units::Moment;
+use shared::haproxy::op::{HaproxyVersion, Op, ServerRef, Subject};
+use shared::haproxy::render::{self, CORE_STEM, Mode, Render};
+use shared::haproxy::replica_of;
 
 pub const OLD: HaproxyVersion = HaproxyVersion { major: 2, minor: 6 };
 pub const NEW: HaproxyVersion = HaproxyVersion { major: 3, minor: 4 };
@@ -85,7 +86,7 @@ struct Backend {
 type Map = BTreeMap<String, String>;
 
 fn map_in(render: &Render, name: &FileName) -> Map {
-    let entries = map::entries(render.files()[name].text());
+    let entries = map_entries(render.files()[name].text());
     entries.map(|(key, value)| (key.into(), value.into())).collect()
 }
 
@@ -195,7 +196,7 @@ impl Worker {
     }
 
     fn take(&mut self, op: &Op, render: &Render, now: Moment) -> Result<(), &'static str> {
-        let ensure = |holds: bool, why| if holds { Ok(()) } else { Err(why) };
+        let ensure = |gates: bool, why| if gates { Ok(()) } else { Err(why) };
         match op {
             Op::BackendAdd { .. } | Op::BackendPublish { .. } | Op::BackendDel { .. }
                 if self.version < NEW =>

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coordinator::engine::{Engine, News, Order};
-use planner::Now;
-use planner::fleet::{Applicant, JoinToken, Key, Record};
+use engine::{Engine, News, Order};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use shared::digest::Digest;
-use shared::ids::{NodeId, ServiceName};
-use shared::units::{Cpu, Moment, Period, Resources, Size, Timestamp};
+use shared::base::digest::Digest;
+use shared::base::ids::{NodeId, ServiceName};
+use shared::base::units::{Cpu, Moment, Now, Period, Resources, Size, Timestamp};
 use shared::wire::node::{Feature, Grant, HostFacts, NodeRole};
+use state::fleet::Applicant;
+use state::records::{JoinToken, Key, Record};
 
 use crate::agents::HostEvent;
 use crate::cloud::Cloud;

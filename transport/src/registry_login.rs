@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use docker_credential::{CredentialRetrievalError as Error, DockerCredential};
-use shared::image::ImageName;
+use shared::spec::image::ImageName;
 
 const HELPER_PATIENCE: Duration = Duration::from_secs(20);
 

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
+use files::disk::{self, Survives};
 use reqwest::{Method, Upgraded};
 use serde_json::Value;
 use shared::wire::replica::Cause;
-use transport::disk::{self, Survives};
 
 use super::Docker;
 use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, Running};
@@ -27,7 +27,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
 }
 
 async fn attend(dir: &Path) -> anyhow::Result<Cause> {
-    let terminated = transport::server::termination()?;
+    let terminated = transport::http::server::termination()?;
     let handle = Handle::in_folder(dir).context("there is no container to start")?;
     let (docker, name) = (Docker::new(&handle.socket)?, &handle.name);
     let output = attach(&docker, name).await?;

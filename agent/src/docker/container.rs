@@ -1,23 +1,22 @@
 //! The agent's side of a container: creating it, finding it, and making sure that it is gone.
 
-use super::image_volumes;
-use nix::sys::resource::{Resource, getrlimit};
-use shared::volume::MountPath;
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use files::disk::{self, Survives};
+use nix::sys::resource::{Resource, getrlimit};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shared::units::{Period, Size};
+use shared::base::units::{Period, Size};
+use shared::spec::volume::MountPath;
 use shared::wire::replica::{Cause, WantedReplica};
 use shared::wire::workload::WantedContainer;
-use transport::disk::{self, Survives};
 
-use super::Docker;
+use super::{Docker, image_volumes};
 use crate::keeper::Kept;
 
 pub(super) const HANDLE_FILE: &str = "container.json";

@@ -7,8 +7,7 @@ use anyhow::{Context, anyhow, bail};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use transport::client::root_cause;
-use transport::in_flight;
+use transport::client::{in_flight, root_cause};
 
 pub const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,7 +23,7 @@ pub struct Docker {
 
 impl Docker {
     pub fn new(socket: &Path) -> anyhow::Result<Self> {
-        transport::tls::provider();
+        transport::pki::tls::provider();
         let http = reqwest::Client::builder()
             .unix_socket(socket)
             .tls_certs_only([])

@@ -8,15 +8,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use files::disk::{self, Survives};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shared::digest::Digest;
-use shared::ids::{ReplicaId, ServiceName, Slot};
-use shared::volume::{MountPath, VolumeId};
+use shared::base::digest::Digest;
+use shared::base::ids::{ReplicaId, ServiceName, Slot};
+use shared::spec::volume::{MountPath, VolumeId};
 use shared::wire::replica::{Restart, WantedReplica};
 use shared::wire::workload::{ImageVolume, Pass};
-use transport::disk::{self, Survives};
 
 use super::Docker;
 use super::container::Handle;

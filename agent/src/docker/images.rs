@@ -8,17 +8,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE, Engine};
+use files::blobs::Blobs;
+use files::disk::{self, Survives};
 use futures_util::future::try_join_all;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use shared::digest::Digest;
-use shared::image::{Image, ImageName};
+use shared::base::digest::Digest;
+use shared::spec::image::{Image, ImageName};
 use shared::wire::replica::WantedSet;
 use shared::wire::workload::{Deliveries, Pull, Pulled};
 use tokio::sync::watch;
-use transport::blobs::Blobs;
-use transport::disk::{self, Survives};
 
 use super::Docker;
 use crate::reports::Reporter;
@@ -231,7 +231,7 @@ async fn pull(
 
 /// Tags it, so that `docker image prune` leaves it. Returns the name that Docker loaded it under.
 async fn load(docker: &Docker, archive: &Path, reference: &str) -> anyhow::Result<String> {
-    let body = reqwest::Body::wrap_stream(transport::blobs::chunks(archive).await?.1);
+    let body = reqwest::Body::wrap_stream(files::blobs::chunks(archive).await?.1);
     let request = docker.lengthy(Method::POST, "/images/load?quiet=1");
     let request = request.header("content-type", "application/x-tar").body(body);
     let last = docker.follow(request).await.context("cannot load the image")?;

@@ -16,12 +16,12 @@ use channel::FrameReader;
 use futures_util::stream;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use shared::ids::{ReplicaId, RequestId};
+use shared::base::ids::{ReplicaId, RequestId};
 use shared::wire::exec::{ExecRequest, Frame, MAX_FRAME_SIZE};
 use shared::wire::{Problem, ProblemCode};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use crate::api::Shared;
 use crate::keeper::inherited_env;
@@ -103,7 +103,7 @@ pub async fn begin(
 ) -> Answer<HttpResponse> {
     request.check().map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
     let dir = replica_dir(&shared.dir, *id);
-    if transport::disk::lock_holder(&dir).is_none() {
+    if files::disk::lock_holder(&dir).is_none() {
         let detail = format_args!("replica {id} is not running");
         return Err(Problem::new(ProblemCode::NotFound, detail).into());
     }
@@ -122,7 +122,7 @@ pub async fn input(
     id: Path<RequestId>,
     body: Payload,
 ) -> Answer<HttpResponse> {
-    let frames = transport::limits::whole_body(body, MAX_FRAME_SIZE).await?;
+    let frames = transport::http::limits::whole_body(body, MAX_FRAME_SIZE).await?;
     shared.exec.feed(*id, &frames).await?;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -12,7 +12,7 @@ use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sys::stat::{Mode, umask};
 use rustix::process::{WaitOptions, ioctl_tiocsctty, wait};
 use rustix::termios::{Winsize, tcsetwinsize};
-use shared::text::quoted;
+use shared::base::text::quoted;
 use shared::wire::exec::{ExecRequest, Frame, Window};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::{self, Receiver, Sender};

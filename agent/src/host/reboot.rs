@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
+use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
-use shared::ids::RebootId;
-use shared::text::quoted;
+use shared::base::ids::RebootId;
+use shared::base::text::quoted;
 use shared::wire::node::RebootProgress;
 use tokio::sync::watch;
-use transport::disk::{self, Survives};
 
 use crate::reports::Reporter;
 use crate::{Settings, keeper};

@@ -17,7 +17,7 @@ pub fn beside<T: Send>(
     if !is_unit {
         return spawn();
     }
-    let keeper = transport::disk::lock_holder(dir)
+    let keeper = files::disk::lock_holder(dir)
         .ok_or_else(|| io::Error::other("the replica is not running"))?;
     let (mounts, runtime) =
         (File::open(format!("/proc/{keeper}/ns/mnt"))?, tokio::runtime::Handle::current());

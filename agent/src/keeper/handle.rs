@@ -1,24 +1,21 @@
 //! The agent's side of a keeper: starting one, finding one, and learning how it ended.
 
-use super::tree;
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use files::disk::{self, Survives};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use shared::wire::replica::Cause;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
-use transport::disk::{self, Survives};
 
 use super::{
-    COMMAND, ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env,
+    COMMAND, ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env, tree,
 };
 use crate::docker::container::{self, Running};
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
 
 use crate::logs::reader::Reader;
 

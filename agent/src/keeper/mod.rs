@@ -19,8 +19,8 @@ pub use beside::{ProcessGroup, beside};
 pub use handle::{Kept, ProcessHandle, collect, release, start, strays};
 pub use process::main;
 use serde::{Deserialize, Serialize};
-use shared::signal::StopSignal;
-use shared::units::Period;
+use shared::base::signal::StopSignal;
+use shared::base::units::Period;
 use shared::wire::replica::Cause;
 pub use tree::{boot_id, cpu_time, descendants, is_suspended, signal_descendants, signal_session};
 pub use unit::{Keepers, Unit, reveal};
@@ -60,7 +60,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn in_folder(dir: &Path) -> anyhow::Result<Self> {
-        transport::disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")
+        files::disk::load(&dir.join(LAUNCH_FILE))?.context("nothing to launch")
     }
 
     /// With the user, the folder and the environment that its own program gets.

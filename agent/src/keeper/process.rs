@@ -11,15 +11,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use files::disk::{self, Lock, Survives};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-use shared::text::quoted;
+use shared::base::text::quoted;
 use shared::wire::replica::Cause;
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR2};
-use transport::disk::{self, Lock, Survives};
 
 use super::tree::{self, MARKER, Stamp};
 use super::unit::{self, Unit};

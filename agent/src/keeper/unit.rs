@@ -1,13 +1,12 @@
 //! Keepers as systemd units, outside the agent's own. The unit files are in systemd/.
 
-use shared::volume::HostPath;
 use std::io::Write;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
+use shared::spec::volume::HostPath;
 
 use super::{ENDING_FILE, inherited_env};
 

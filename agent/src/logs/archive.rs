@@ -1,20 +1,18 @@
 //! The logs of replicas that are gone: a replica's for a week, and a run's while its result is kept.
 
-use super::reader::Reader;
-use serde::{Deserialize, Serialize};
-use shared::ids::{ServiceName, Slot};
-use shared::units::Timestamp;
-use shared::wire::logs::{KeptLog, KeptLogs, LogQuery, line_count};
-use shared::wire::replica::WantedReplica;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
-use transport::disk::{self, Survives};
 
-use shared::ids::ReplicaId;
-use shared::units::Size;
+use files::disk::{self, Survives};
+use serde::{Deserialize, Serialize};
+use shared::base::ids::{ReplicaId, ServiceName, Slot};
+use shared::base::units::{Size, Timestamp};
+use shared::wire::logs::{KeptLog, KeptLogs, LogQuery, line_count};
+use shared::wire::replica::WantedReplica;
 
+use super::reader::Reader;
 use crate::keeper::log::{CURRENT_FILE, PREVIOUS_FILE};
 use crate::replicas::replica_dir;
 

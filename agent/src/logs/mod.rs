@@ -5,12 +5,10 @@ pub mod reader;
 
 use actix_web::web::{self, Data, Json, Path, Query};
 use reader::Reader;
-use shared::ids::ReplicaId;
-use shared::ids::ServiceName;
-use shared::wire::logs::{KeptLogs, LogQuery};
-use shared::wire::logs::{ReplicaLog, ReplicaLogQuery, line_count};
+use shared::base::ids::{ReplicaId, ServiceName};
+use shared::wire::logs::{KeptLogs, LogQuery, ReplicaLog, ReplicaLogQuery, line_count};
 use shared::wire::{Problem, ProblemCode};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use crate::api::Shared;
 use crate::replicas::replica_dir;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
 use shared::wire::logs::{LogLine, LogPosition, ReplicaLog};
 
 use crate::keeper::log::{CURRENT_FILE, PREVIOUS_FILE};

@@ -5,8 +5,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use shared::proxy::CURRENT;
-use shared::proxy::op::HaproxyVersion;
+use shared::base::proxy_text::CURRENT;
+use shared::haproxy::op::HaproxyVersion;
 use tokio::process::Command;
 
 use super::master::MASTER_SOCKET;

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use shared::proxy::op::Op;
-use shared::proxy::render::{Inventory, Render};
-use shared::proxy::{FileKind, FileName, crt_list};
-use shared::traffic::is_bare_pem;
-use transport::site_certificate::fingerprints;
+use shared::base::proxy_text::{FileKind, FileName};
+use shared::haproxy::crt_list;
+use shared::haproxy::op::Op;
+use shared::haproxy::render::{Inventory, Render};
+use shared::spec::traffic::is_bare_pem;
+use transport::pki::site_certificate::fingerprints;
 
 use super::session::{Command, Session};
 

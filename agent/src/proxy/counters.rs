@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use shared::ids::{ReplicaId, ServiceName};
-use shared::proxy::{BACKEND_PREFIX, Token, replica_of};
+use shared::base::ids::{ReplicaId, ServiceName};
+use shared::base::proxy_text::Token;
+use shared::haproxy::{BACKEND_PREFIX, replica_of};
 use shared::wire::proxy::WorkerId;
 
 use super::session::{Session, Sockets};

@@ -6,10 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kit::mutation::{feed, feed_text};
-use planner::render::{Renderer, Site};
-use shared::proxy::op::ServerRef;
-use shared::proxy::render::Render;
-use shared::proxy::{ADMIN_SOCKET, FileName, crt_list};
+use planner::proxy::render::{Renderer, Site};
+use shared::base::proxy_text::FileName;
+use shared::haproxy::op::ServerRef;
+use shared::haproxy::render::Render;
+use shared::haproxy::{ADMIN_SOCKET, crt_list};
 
 use super::master::{self, MASTER_SOCKET, Processes};
 use super::session::{REPLY_TIMEOUT, Session, Sockets};
@@ -21,7 +22,7 @@ use super::worker::Worker;
 const COMMANDS: [&str; 5] = ["show info", "show stat", "show servers", "show map ", "show map"];
 
 fn replies() -> String {
-    let (backend, map) = (shared::proxy::BACKEND_PREFIX, "routes.map".parse::<FileName>());
+    let (backend, map) = (shared::haproxy::BACKEND_PREFIX, "routes.map".parse::<FileName>());
     let row = |server| format!("{backend}web,{server},1,1,1,1,1,1,UP,L7OK,200\n");
     [
         "Version: 3.4.7\nPid: 7\nStopping: 0\nStart_time_sec: 1.5".into(),
@@ -51,7 +52,7 @@ fn answer(mut stream: &UnixStream, replies: &[u8]) -> std::io::Result<()> {
 async fn read_everything(dir: &Path, render: &Render) -> anyhow::Result<()> {
     let session = &mut Session::open(&Sockets::new(dir)?).await?;
     let mut worker = Worker::meet(session).await?;
-    let backend = format!("{}web", shared::proxy::BACKEND_PREFIX).parse()?;
+    let backend = format!("{}web", shared::haproxy::BACKEND_PREFIX).parse()?;
     let at = ServerRef { backend, server: "00000000000a".parse()? };
     worker.await_check(&at);
     worker.draining.insert(at, Default::default());

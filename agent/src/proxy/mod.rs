@@ -28,7 +28,7 @@ use driver::Driver;
 pub use driver::Lineage;
 pub use renders::{Manifest, Renders};
 pub(crate) use session::Sockets;
-use shared::proxy::render::Render;
+use shared::haproxy::render::Render;
 use shared::wire::Problem;
 use shared::wire::proxy::{ApplyRequest, Outcome};
 pub(crate) use slot::ProxySlot;

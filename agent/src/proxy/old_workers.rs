@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use shared::digest::Digest;
-use shared::proxy::op::ServerRef;
-use shared::proxy::render::Render;
-use shared::proxy::{BACKEND_PREFIX, SUCCESSOR_PREFIX};
-use shared::wire::proxy::{Hold, Lingering};
+use shared::base::digest::Digest;
+use shared::haproxy::op::ServerRef;
+use shared::haproxy::render::Render;
+use shared::haproxy::{BACKEND_PREFIX, SUCCESSOR_PREFIX};
+use shared::wire::proxy::{DrainState, Lingering};
 
 use super::master::{self, Processes};
 use super::session::{REPLY_TIMEOUT, Sockets};
@@ -165,7 +165,11 @@ impl OldWorkers {
         self.0.iter().flat_map(|(&pid, worker)| {
             worker.departed.1.iter().map(move |(at, &count)| Lingering {
                 at: at.clone(),
-                hold: if count > 0 { Hold::InFlight { count } } else { Hold::OldWorker { pid } },
+                drain_state: if count > 0 {
+                    DrainState::InFlight { count }
+                } else {
+                    DrainState::OldWorker { pid }
+                },
             })
         })
     }

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use anyhow::Context;
-use shared::proxy::op::{Op, ServerRef};
-use shared::proxy::render::{Render, Server};
-use shared::proxy::{FileName, map};
-use shared::text::joined;
+use shared::base::proxy_text::{FileName, map_entries};
+use shared::base::text::joined;
+use shared::haproxy::op::{Op, ServerRef};
+use shared::haproxy::render::{Render, Server};
 
 use super::certificates;
 use super::session::{Command, Session};
@@ -161,7 +161,7 @@ async fn replace_map(
     let version =
         version.with_context(|| format!("HAProxy refused to prepare {name}: {prepared}"))?;
     let mut payloads = vec![String::new()];
-    for (key, value) in map::entries(file.text()) {
+    for (key, value) in map_entries(file.text()) {
         match payloads.last_mut() {
             Some(payload) if payload.len() < PAYLOAD_BYTES => {
                 payload.extend([key, " ", value, "\n"])

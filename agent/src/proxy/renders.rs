@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
-use shared::proxy::decision::Ruling;
-use shared::proxy::render::{File, Files, Render};
-use shared::proxy::{CURRENT, FileName};
+use shared::base::digest::Digest;
+use shared::base::proxy_text::{CURRENT, FileName};
+use shared::haproxy::decision::ReloadDecision;
+use shared::haproxy::render::{File, Files, Render};
 use shared::wire::Fence;
 use shared::wire::proxy::WorkerId;
-use transport::disk::{self, Survives};
 
 const RENDERS_DIR: &str = "renders";
 /// Has a `current` link of its own, so that HAProxy can check a render that is not in force.
@@ -32,7 +32,8 @@ const MANIFEST_FILE: &str = ".manifest";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Note {
     pub fence: Fence,
-    pub ruling: Ruling,
+    #[serde(rename = "ruling")]
+    pub reload_decision: ReloadDecision,
     /// A worker that cannot take this render. A reload is owed for as long as it is the live one.
     pub outgrown: Option<WorkerId>,
     /// The folder of the last render that a worker held in full, while this one is unproven.
@@ -208,7 +209,7 @@ impl Renders {
     ) -> Option<(u64, BTreeSet<String>)> {
         let spare = self.unused(Some(base)).max()?;
         let originals = inodes(&self.path(base.folder)).ok()?;
-        let scrap = || self.dir.join(SCRAP_DIR).join(transport::random_bits().to_string());
+        let scrap = || self.dir.join(SCRAP_DIR).join(files::random::random_bits().to_string());
         let mut left = BTreeSet::new();
         for (name, inode) in inodes(&self.path(spare)).ok()? {
             match name.to_str().filter(|it| originals.get(&name) == Some(&inode) && is_wanted(it)) {
@@ -270,8 +271,8 @@ impl Renders {
 
 #[cfg(test)]
 mod tests {
-    use planner::render::{Renderer, Site};
-    use shared::proxy::decision::Verdict;
+    use planner::proxy::render::{Renderer, Site};
+    use shared::haproxy::decision::Verdict;
 
     use super::*;
 
@@ -282,8 +283,9 @@ mod tests {
         let mut files = Renderer::default().render(Site::default()).files().clone();
         files.insert(KEY.parse().unwrap(), File::new(key));
         let render = Arc::new(Render::from_files(files, None).unwrap());
-        let ruling = Ruling { verdict: Verdict::Runtime, reasons: vec![], omitted_reason_count: 0 };
-        let note = Note { fence: Fence::default(), ruling, outgrown: None, fallback };
+        let reload_decision =
+            ReloadDecision { verdict: Verdict::Runtime, reasons: vec![], omitted_reason_count: 0 };
+        let note = Note { fence: Fence::default(), reload_decision, outgrown: None, fallback };
         let stored = renders.stage(render, note, base).unwrap();
         renders.switch_to(&stored).unwrap();
         assert_eq!(renders.drift(&stored), [""; 0]);

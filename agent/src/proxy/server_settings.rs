@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use shared::proxy::Token;
-use shared::proxy::op::ServerRef;
-use shared::proxy::render::Render;
+use shared::base::proxy_text::Token;
+use shared::haproxy::op::ServerRef;
+use shared::haproxy::render::Render;
 
 use super::session::Session;
 use super::survey::{self, MAX_SINGLE_LISTINGS, StatsOf};

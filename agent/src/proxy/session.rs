@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use shared::proxy::ADMIN_SOCKET;
+use shared::haproxy::ADMIN_SOCKET;
 use shared::wire::proxy::WorkerId;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;

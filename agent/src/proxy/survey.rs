@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
-
-use shared::proxy::map::{self, Order};
-use shared::proxy::op::{Op, ServerRef, Subject};
-use shared::proxy::render::{Inventory, Render, Server};
-use shared::proxy::{BACKEND_PREFIX, EXTERNAL_PREFIX, FileKind, FileName, Token, replica_of};
+use shared::base::proxy_text::{FileKind, FileName, Token, map_entries};
+use shared::haproxy::map::{self, Order};
+use shared::haproxy::op::{Op, ServerRef, Subject};
+use shared::haproxy::render::{Inventory, Render, Server};
+use shared::haproxy::{BACKEND_PREFIX, EXTERNAL_PREFIX, replica_of};
 
 use super::certificates;
 use super::session::Session;
@@ -184,8 +184,8 @@ pub async fn survey(
         let listing = session.ask(&format!("show map {}", name.path())).await?;
         // Each line starts with the entry's address in memory.
         let mut held: Vec<_> =
-            map::entries(&listing).flat_map(|(_, entry)| map::entries(entry)).collect();
-        let wanted: Vec<_> = map::entries(file.text()).collect();
+            map_entries(&listing).flat_map(|(_, entry)| map_entries(entry)).collect();
+        let wanted: Vec<_> = map_entries(file.text()).collect();
         let ordered = render.core().ordered_maps.contains(name);
         if !ordered && held != wanted {
             // HAProxy lists added entries last. In the file's order, most maps need no closer look.

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use shared::proxy::BACKEND_PREFIX;
-use shared::proxy::render::Render;
+use shared::haproxy::BACKEND_PREFIX;
+use shared::haproxy::render::Render;
 use shared::wire::proxy::Traffic;
 
 use super::session::Session;

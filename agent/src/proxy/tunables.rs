@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 
 use super::session::Session;
 use super::survey::{self, StatsOf};

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use shared::proxy::Token;
-use shared::proxy::op::{Capabilities, Op, ServerRef};
-use shared::proxy::render::{Inventory, Render};
-use shared::wire::proxy::{Hold, Lingering, Unrouted, WorkerId};
+use shared::base::proxy_text::Token;
+use shared::haproxy::op::{Capabilities, Op, ServerRef};
+use shared::haproxy::render::{Inventory, Render};
+use shared::wire::proxy::{DrainState, Lingering, Unrouted, WorkerId};
 
 use super::server_settings::cookie_commands;
 use super::session::{Command, Session};
@@ -338,9 +338,12 @@ impl Worker {
             Op::ServerDel { at } => Some(at),
             _ => None,
         });
-        let routed = self.still_routed.keys().chain(postponed).map(|at| (at, Hold::StillRouted));
-        let draining =
-            self.draining.iter().map(|(at, drain)| (at, Hold::InFlight { count: drain.in_flight }));
-        draining.chain(routed).map(|(at, hold)| Lingering { at: at.clone(), hold })
+        let routed =
+            self.still_routed.keys().chain(postponed).map(|at| (at, DrainState::StillRouted));
+        let draining = self
+            .draining
+            .iter()
+            .map(|(at, drain)| (at, DrainState::InFlight { count: drain.in_flight }));
+        draining.chain(routed).map(|(at, drain_state)| Lingering { at: at.clone(), drain_state })
     }
 }

@@ -1,7 +1,5 @@
 //! Prepares a replica's folder and starts its keeper.
 
-use crate::docker::image_volumes;
-use shared::digest::Digest;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::net::TcpListener;
@@ -10,19 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use shared::service::MAX_ARTIFACT_ENTRIES;
+use files::blobs::Blobs;
+use files::disk;
+use shared::base::digest::Digest;
+use shared::spec::service::MAX_ARTIFACT_ENTRIES;
 use shared::wire::node::NodeReport;
 use shared::wire::replica::{Cause, Restart, RunAs, WantedReplica, WantedSet};
 use shared::wire::workload::WantedContainer;
 use tokio::sync::watch;
-use transport::blobs::Blobs;
-use transport::disk;
 
 use super::supervisor::History;
 use crate::accounts::{self, Account};
 use crate::cgroups::Cgroups;
 use crate::docker::container::{self, Recipe};
-use crate::docker::{Images, attendant};
+use crate::docker::{Images, attendant, image_volumes};
 use crate::keeper::{self, Ending, Keepers, Kept, Launch, Unit};
 use crate::provisions;
 use crate::reports::Reporter;

@@ -6,11 +6,8 @@ mod listener;
 mod probe;
 pub mod supervisor;
 
-use crate::firewall;
-use shared::wire::replica::Restart;
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -18,22 +15,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
+use files::ballast;
+use files::blobs::Spare;
+use files::disk::{self, Survives};
 pub use launch::Facilities;
 use probe::Prober;
-use shared::ids::{RebootId, ReplicaId};
-use shared::units::{Moment, Timestamp};
-use shared::volume::VolumeId;
-use shared::wire::replica::{Cause, Trouble, WantedReplica, WantedSet};
+use shared::base::ids::{RebootId, ReplicaId};
+use shared::base::units::{Moment, Timestamp};
+use shared::spec::volume::VolumeId;
+use shared::wire::replica::{Cause, Restart, Trouble, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, History, Supervisor};
 use tokio::sync::watch;
-use transport::ballast;
-use transport::blobs::Spare;
-use transport::disk::{self, Survives};
 
 use crate::keeper::{self, Ending, Kept, log};
 use crate::logs::archive;
-use crate::volumes;
+use crate::{firewall, volumes};
 
 const WANTED_FILE: &str = "wanted.json";
 const HISTORY_FILE: &str = "history.json";
@@ -42,7 +39,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SPARE_ARTIFACTS: Spare = Spare {
     age: Duration::from_secs(600),
     count: 8,
-    size: shared::units::Size(8 << 30),
+    size: shared::base::units::Size(8 << 30),
     grace: Duration::ZERO,
 };
 

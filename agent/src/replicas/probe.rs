@@ -1,22 +1,20 @@
 //! One health check of one replica.
 
-use crate::keeper::{self, ProcessGroup};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
-use shared::route::RequestPath;
-use shared::service::StatusRange;
-use shared::text::quoted;
+use shared::base::text::quoted;
+use shared::spec::route::RequestPath;
+use shared::spec::service::StatusRange;
 use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
 use tokio::net::TcpStream;
-use transport::client::root_cause;
-use transport::in_flight;
+use transport::client::{in_flight, root_cause};
 
 use super::grpc;
 use crate::accounts::Account;
 use crate::docker::container::{Handle, Running};
-use crate::keeper::{Keepers, inherited_env};
+use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
@@ -41,7 +39,7 @@ fn client() -> reqwest::ClientBuilder {
 
 impl Prober {
     pub fn new(keepers: Keepers) -> anyhow::Result<Self> {
-        transport::tls::provider();
+        transport::pki::tls::provider();
         let (http1, http2) =
             (client().http1_only().build()?, client().http2_prior_knowledge().build()?);
         Ok(Self { http1, http2, keepers })

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
-use shared::ids::ReplicaId;
-use shared::units::Moment;
+use shared::base::digest::Digest;
+use shared::base::ids::ReplicaId;
+use shared::base::units::Moment;
 use shared::wire::Fence;
 use shared::wire::node::Workloads;
 use shared::wire::replica::{

@@ -11,7 +11,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::process::Command;
 use tokio_util::io::{ReaderStream, StreamReader};
 use transport::client::{Client, UNTIMED};
-use transport::identity::Identity;
+use transport::pki::identity::Identity;
 
 use crate::Membership;
 

@@ -15,12 +15,12 @@ use std::sync::{Arc, PoisonError};
 
 use actix_web::web::{self, Data, Json};
 use anyhow::Context;
-use shared::volume::VolumeId;
+use shared::spec::volume::VolumeId;
 use shared::wire::replica::WantedSet;
 use shared::wire::workload::{Copied, CopyOrder, Source};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use crate::api::Shared;
 use crate::volumes;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use shared::units::Size;
+use shared::base::units::Size;
 use shared::wire::workload::{Copied, Pass};
 use shared::wire::{Problem, ProblemCode};
 use tokio::process::Command;
@@ -64,7 +64,7 @@ pub async fn copy(mut command: Command, to: &Path, pass: Pass) -> Result<Copied,
         let first = complaint.lines().next().unwrap_or("rsync was killed");
         let kind =
             if BROKEN.contains(&code) { ProblemCode::Unavailable } else { ProblemCode::Storage };
-        return Err(Problem::new(kind, shared::text::printable(first)));
+        return Err(Problem::new(kind, shared::base::text::printable(first)));
     }
     let folder = std::fs::File::open(to).map_err(cannot_store)?;
     let synced = tokio::task::spawn_blocking(move || rustix::fs::syncfs(folder)).await;

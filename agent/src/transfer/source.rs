@@ -12,8 +12,8 @@ use shared::wire::workload::{Pass, ReadGrant, ReadQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
-use transport::identity::Identity;
-use transport::server::{Answer, denial};
+use transport::http::server::{Answer, denial};
+use transport::pki::identity::Identity;
 
 use super::rsync;
 use crate::api::Shared;

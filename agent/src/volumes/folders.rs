@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
+use files::disk;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use shared::volume::VolumeId;
-use transport::disk;
+use shared::spec::volume::VolumeId;
 
 use super::VOLUMES_DIR;
 

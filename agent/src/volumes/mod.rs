@@ -2,22 +2,19 @@
 
 mod folders;
 
-use shared::wire::replica::{MovedVolume, Restart};
 use std::collections::BTreeSet;
-use std::fs;
-use std::fs::Permissions;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use shared::volume::{Mount, VolumeId};
-use shared::wire::replica::WantedReplica;
-use transport::disk;
+use files::disk;
+use folders::Folders;
+use shared::spec::volume::{Mount, VolumeId};
+use shared::wire::replica::{MovedVolume, Restart, WantedReplica};
 
 use crate::accounts::{self, Account};
 use crate::docker::container::Bind;
-
-use folders::Folders;
 
 pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
@@ -147,7 +144,7 @@ pub fn discard(state_dir: &Path, ids: &[VolumeId]) -> (BTreeSet<VolumeId>, Optio
         let (folder, trash) = (Folders::lock(state_dir).set_aside(id)?, state_dir.join(TRASH_DIR));
         if folder.exists() {
             disk::create_private_dir(&trash)?;
-            let moved = fs::rename(&folder, trash.join(transport::random_bits().to_string()));
+            let moved = fs::rename(&folder, trash.join(files::random::random_bits().to_string()));
             moved.with_context(|| format!("cannot move {}", folder.display()))?;
             folder.parent().into_iter().try_for_each(disk::sync_dir)?;
             folder.ancestors().skip(1).take(2).for_each(|empty| drop(fs::remove_dir(empty)));

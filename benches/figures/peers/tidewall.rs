@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use kit::DevFleet;
-use shared::ids::OperationId;
+use shared::base::ids::OperationId;
 
 use super::{NODES, Orchestrator};
 use crate::BINARY;

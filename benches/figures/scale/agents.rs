@@ -10,18 +10,17 @@ use std::sync::{Arc, Mutex};
 use actix_web::web::Query;
 use futures_util::{StreamExt, stream};
 use kit::model::instant_report;
-use shared::wire::node::Feature;
-use shared::wire::node::{HostFacts, JoinRequest, Joined, NodeReport, StateQuery};
+use shared::wire::node::{Feature, HostFacts, JoinRequest, Joined, NodeReport, StateQuery};
 use shared::wire::replica::WantedSet;
 use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use transport::client::Client;
-use transport::identity::Credential;
-use transport::live::LiveCredential;
-use transport::token::{Purpose, Token};
-use transport::{ca, tls};
+use transport::pki::identity::Credential;
+use transport::pki::live::LiveCredential;
+use transport::pki::token::{Purpose, Token};
+use transport::pki::{ca, tls};
 
 const PORT: u16 = 7401;
 

@@ -1,24 +1,22 @@
 //! The checks that call other hosts: the coordinator, and from an edge the workers.
 
-use crate::host::handover;
-use shared::text::joined;
-use shared::wire::firewall::{Reach, ReachRequest};
-use shared::wire::node::NodeRole;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
-use shared::text::counted;
-use shared::units::{Period, Timestamp};
+use shared::api::absence::Standing;
+use shared::base::text::{counted, joined};
+use shared::base::units::{Period, Timestamp};
 use shared::wire::ProblemCode;
-use shared::wire::absence::Standing;
+use shared::wire::firewall::{Reach, ReachRequest};
+use shared::wire::node::NodeRole;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{Check, Finding, Host};
 use crate::connection::Connection;
-use crate::host::join;
+use crate::host::{handover, join};
 
 const LARGEST_SKEW: Period = Period::seconds(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

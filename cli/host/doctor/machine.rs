@@ -6,11 +6,11 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use agent::proxy::Haproxy;
-use shared::units::{Period, Timestamp};
+use files::disk::lock_holder;
+use shared::base::units::{Period, Timestamp};
 use shared::wire::node::NodeRole;
-use transport::certificate::Certified;
-use transport::disk::lock_holder;
-use transport::site_certificate;
+use transport::pki::certificate::Certified;
+use transport::pki::site_certificate;
 
 use super::{Check, Finding, Host};
 use crate::host::systemd;
@@ -82,7 +82,7 @@ fn cgroups(host: &Host) -> Finding {
     match unenforced.values().next() {
         None => Check::Cgroups.ok("limits on CPU, memory and processes can be enforced"),
         Some(why) => Check::Cgroups.warning(
-            format_args!("limits on {} cannot be enforced: {why}", shared::text::joined(unenforced.keys(), ", ")),
+            format_args!("limits on {} cannot be enforced: {why}", shared::base::text::joined(unenforced.keys(), ", ")),
             "boot with cgroups v2 and none of its controllers disabled; in a container, have them delegated",
         ),
     }

@@ -9,7 +9,7 @@ use agent::Member;
 use console::style;
 use serde::Serialize;
 use serde_json::json;
-use shared::text::{counted, printable};
+use shared::base::text::{counted, printable};
 
 use super::settings_file::{self, SettingsFile};
 use crate::failure::Failure;

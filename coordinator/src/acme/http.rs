@@ -9,9 +9,9 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use reqwest::{Certificate, Client, redirect};
-use shared::acme::AcmeSpec;
-use shared::units::{Period, Size};
-use transport::in_flight;
+use shared::base::units::{Period, Size};
+use shared::spec::acme::AcmeSpec;
+use transport::client::in_flight;
 
 const MAX_ANSWER: Size = Size(1 << 20);
 
@@ -31,7 +31,7 @@ impl Https {
     /// It honours `HTTPS_PROXY` and `NO_PROXY`, except for a CA on this host.
     pub fn to(spec: &AcmeSpec) -> anyhow::Result<Self> {
         // reqwest panics unless the process has its cryptography installed.
-        transport::tls::provider();
+        transport::pki::tls::provider();
         let mut builder = Client::builder()
             .http1_only()
             .https_only(true)

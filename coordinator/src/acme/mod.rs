@@ -4,19 +4,18 @@ mod http;
 
 use std::time::Duration;
 
+use http::{Https, LastAnswer};
 use instant_acme::{
     Account, AuthorizationStatus, ChallengeStatus, ChallengeType, Error, Identifier, NewAccount,
     NewOrder, Order, OrderStatus, Problem,
 };
-use planner::acme::{Answer, Call, Errand, Fault, FaultKind};
-use planner::fleet::{AcmeAccount, AcmeOrder, Challenge};
+use planner::controllers::acme::{AcmeRequest, Answer, Call, Fault, FaultKind};
 use rcgen::{CertificateParams, DistinguishedName, KeyPair};
-use shared::acme::{AcmeSpec, CHALLENGE_PATH};
-use shared::edge::{Certificate, MAX_CERTIFICATE_SIZE, SecretPem};
-use shared::route::Host;
-use shared::text::{joined, printable};
-
-use self::http::{Https, LastAnswer};
+use shared::base::text::{joined, printable};
+use shared::spec::acme::{AcmeSpec, CHALLENGE_PATH};
+use shared::spec::edge::{Certificate, MAX_CERTIFICATE_SIZE, SecretPem};
+use shared::spec::route::Host;
+use state::records::{AcmeAccount, AcmeOrder, Challenge};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_REASON_CHARS: usize = 600;
@@ -40,7 +39,7 @@ impl From<rcgen::Error> for Stop {
     }
 }
 
-pub async fn run(Errand { spec, host, call }: &Errand) -> Result<Answer, Fault> {
+pub async fn run(AcmeRequest { spec, host, call }: &AcmeRequest) -> Result<Answer, Fault> {
     let unavailable = |why: String| fault(FaultKind::Unavailable, &why);
     let https =
         Https::to(spec).map_err(|error| unavailable(format!("cannot set up HTTPS: {error:#}")))?;
@@ -181,7 +180,7 @@ async fn pursue(account: &Account, host: &Host, stored: &AcmeOrder) -> Result<An
     }
     let Some(chain) = order.certificate().await? else { return Ok(Answer::Undecided) };
     let unusable = |why| Stop::Hopeless(format!("the CA's certificate cannot be used: {why}"));
-    let read = transport::site_certificate::read(chain.as_bytes(), stored.key.0.as_bytes());
+    let read = transport::pki::site_certificate::read(chain.as_bytes(), stored.key.0.as_bytes());
     let (certificate, pem) = read.map_err(|error| unusable(format!("{error:#}")))?;
     if !certificate.covers(host) || certificate.pem.size > MAX_CERTIFICATE_SIZE {
         return Err(unusable(format!("it is not for {host}, or is over {MAX_CERTIFICATE_SIZE}")));
@@ -205,7 +204,7 @@ async fn why_invalid(order: &mut Order) -> String {
 
 #[cfg(test)]
 mod tests {
-    use shared::units::Period;
+    use shared::base::units::Period;
 
     use super::*;
 

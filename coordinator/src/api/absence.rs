@@ -2,9 +2,9 @@
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json};
-use shared::wire::absence::{Goal, Progress, Standing};
+use shared::api::absence::{Goal, Progress, Standing};
 use shared::wire::firewall::{Reach, ReachRequest};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Shared, calling_node};
 
@@ -18,7 +18,7 @@ pub async fn pursue(
     request: HttpRequest,
     Json(goal): Json<Goal>,
 ) -> Answer<Json<Progress>> {
-    let (node, seed) = (calling_node(&request)?, transport::random_bits());
+    let (node, seed) = (calling_node(&request)?, files::random::random_bits());
     shared.fleet.await_roll_call().await;
     Ok(Json(shared.fleet.command(move |engine, now| engine.pursue(node, goal, seed, now)).await?))
 }

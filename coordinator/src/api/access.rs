@@ -5,17 +5,17 @@ use std::time::SystemTime;
 use actix_web::http::header::AUTHORIZATION;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
 use actix_web::{HttpMessage, HttpRequest, HttpResponse};
-use planner::fleet::AccessToken;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shared::access::{Access, AccessRequest, AuditEntry, Role};
-use shared::digest::Digest;
-use shared::ids::TokenName;
-use shared::wire::api::IssuedToken;
+use shared::api::access::{Access, AccessRequest, AuditEntry, Role};
+use shared::api::requests::IssuedToken;
+use shared::base::digest::Digest;
+use shared::base::ids::TokenName;
 use shared::wire::{Problem, ProblemCode};
-use transport::identity::Identity;
-use transport::server::{Answer, denial};
-use transport::token::{Purpose, Token};
+use state::records::AccessToken;
+use transport::http::server::{Answer, denial};
+use transport::pki::identity::Identity;
+use transport::pki::token::{Purpose, Token};
 
 use super::Shared;
 use super::joining::validity;
@@ -29,7 +29,7 @@ pub struct Caller {
     pub role: Role,
     /// The digest of its token's secret.
     secret: Option<Digest>,
-    certificate: Option<transport::certificate::Certified>,
+    certificate: Option<transport::pki::certificate::Certified>,
 }
 
 impl Caller {
@@ -67,7 +67,7 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
 
 /// Before any of the body is read, and with no call to the Fleet actor.
 pub fn admit(request: &HttpRequest, who: Who, shared: &Shared) -> Result<(), Problem> {
-    transport::certificate::check_caller(request, &shared.fleet.revocations())?;
+    transport::pki::certificate::check_caller(request, &shared.fleet.revocations())?;
     let caller = match (request.conn_data(), who) {
         (_, Who::Anyone) => return Ok(()),
         (None, Who::Applicant) | (Some(Identity::Node(_)), Who::Node) => return Ok(()),

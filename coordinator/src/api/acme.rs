@@ -1,9 +1,9 @@
 //! The route that has an automatic certificate ordered now.
 
 use actix_web::web::{Data, Json, Path, ReqData};
-use shared::acme::CertificateStatus;
-use shared::route::Host;
-use transport::server::Answer;
+use shared::api::certificates::CertificateStatus;
+use shared::spec::route::Host;
+use transport::http::server::Answer;
 
 use super::Shared;
 use super::access::Caller;

@@ -8,7 +8,7 @@ use actix_web::web::{Bytes, Data, ReqData};
 use futures_util::stream;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 use crate::backup::Contents;

@@ -2,9 +2,9 @@
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Path, Payload};
-use shared::digest::Digest;
-use shared::units::Size;
-use transport::server::Answer;
+use shared::base::digest::Digest;
+use shared::base::units::Size;
+use transport::http::server::Answer;
 
 use super::Shared;
 

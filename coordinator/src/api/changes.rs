@@ -1,29 +1,27 @@
 //! Plans, and the operations that carry them out.
 
-use planner::authority::Printed;
 use std::sync::Arc;
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
-use planner::Now;
-use planner::authority::{may_plan, may_steer};
-use planner::fleet::{Key, Record};
+use engine::Engine;
+use planner::authority::{Printed, may_plan, may_steer};
 use planner::proposal::Approval;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use shared::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
-use shared::ids::{EventId, OperationId};
-use shared::plan::{Intent, Plan};
-use shared::status::{Event, OperationStatus};
-use shared::units::{Period, Size};
-use shared::wire::api::{Submission, WatchQuery};
+use shared::api::plan::{Intent, Plan};
+use shared::api::requests::{Submission, WatchQuery};
+use shared::api::status::{Event, OperationStatus};
+use shared::base::ids::{EventId, OperationId};
+use shared::base::units::{Now, Period, Size};
+use shared::spec::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE};
 use shared::wire::{Problem, ProblemCode};
+use state::records::{Key, Record};
 use tokio::time::{Instant, timeout_at};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
-use crate::engine::Engine;
 
 /// With less, no deploy begins. The ballast is for finishing those under way, and for making room.
 const ROOM_TO_DEPLOY: Size = Size(2 << 20);
@@ -116,7 +114,7 @@ fn uploaded_keys(shared: &Shared, plan: &Plan) -> Result<Keyring, Problem> {
             "it is too large"
         );
         let bytes = std::fs::read(path)?;
-        let (actual, pem) = transport::site_certificate::read(&bytes, &bytes)?;
+        let (actual, pem) = transport::pki::site_certificate::read(&bytes, &bytes)?;
         anyhow::ensure!(actual == *claimed, "it is not what the plan says");
         Ok((claimed.pem.digest, pem))
     };
@@ -137,7 +135,7 @@ pub async fn submit(
     let plan = runnable(&shared, submission.plan).await?;
     let keys = uploaded_keys(&shared, &plan)?;
     let is_full =
-        transport::ballast::free_space(&shared.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);
+        files::ballast::free_space(&shared.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);
     if is_full && matches!(plan.intent, Intent::Apply { .. }) && !plan.changes_nothing() {
         let detail = format_args!(
             "the coordinator's disk is full: {} has less than {ROOM_TO_DEPLOY} free",

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, ReqData};
-use shared::ids::NodeName;
-use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
+use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
+use shared::base::ids::NodeName;
 use shared::wire::{Problem, ProblemCode};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 use crate::etcd::{Etcd, access};
@@ -53,7 +53,7 @@ pub async fn move_to_etcd(
     shared.fleet.read(|_, _| Ok(())).await?;
     vacant.map_err(conflict)?;
     let peer_address = shared.council.own().peer_address;
-    transport::address::listen(peer_address)
+    transport::http::address::listen(peer_address)
         .map_err(|error| conflict(error.context("the coordinator needs its `peer_port`")))?;
     let endpoints = wanted.endpoints.join(", ");
     shared.audit(&caller, format!("asked to move the store to etcd at {endpoints}")).await?;

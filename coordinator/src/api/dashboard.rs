@@ -2,9 +2,9 @@
 
 use actix_web::HttpResponse;
 use actix_web::web::{Json, Path, ReqData};
-use shared::access::SignedIn;
+use shared::api::access::SignedIn;
 use shared::wire::{Problem, ProblemCode};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::Caller;
 

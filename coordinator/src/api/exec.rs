@@ -9,12 +9,12 @@ use actix_web::web::{Data, Json, Path, Payload, ReqData};
 use futures_util::stream;
 use planner::authority::may_run;
 use reqwest::Method;
-use shared::ids::{RequestId, ServiceName};
-use shared::text::quoted;
+use shared::base::ids::{RequestId, ServiceName};
+use shared::base::text::quoted;
 use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
 use shared::wire::{Problem, ProblemCode};
 use transport::client::{Client, UNTIMED};
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 
@@ -98,7 +98,7 @@ pub async fn input(
     let (_, agent) = session.ok_or_else(|| {
         Problem::new(ProblemCode::NotFound, format_args!("you are running no command {id}"))
     })?;
-    let frames = transport::limits::whole_body(body, MAX_FRAME_SIZE).await?;
+    let frames = transport::http::limits::whole_body(body, MAX_FRAME_SIZE).await?;
     let request = agent.request(Method::POST, &format!("/v1/exec/{id}/input"));
     agent.send(request.body(frames).timeout(UNTIMED)).await?;
     Ok(HttpResponse::NoContent().finish())

@@ -1,13 +1,12 @@
 //! Questions that change nothing.
 
-use super::access::Caller;
-use actix_web::web::ReqData;
-use actix_web::web::{Data, Json, Query};
+use actix_web::web::{Data, Json, Query, ReqData};
 use planner::authority::Printed;
-use shared::explanation::{Explanation, LossForecast, LossQuery, WhyQuery};
-use transport::server::Answer;
+use shared::api::explanation::{Explanation, LossForecast, LossQuery, WhyQuery};
+use transport::http::server::Answer;
 
 use super::Shared;
+use super::access::Caller;
 
 pub async fn why(
     shared: Data<Shared>,

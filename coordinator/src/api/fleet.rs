@@ -2,12 +2,12 @@
 
 use actix_web::web::{self, Data, Json, ReqData};
 use planner::authority::Printed;
-use shared::ids::NodeName;
-use shared::proxy::FileKind;
-use shared::status::{ProxyDiff, Status};
-use shared::wire::api::{Frozen, Resumed};
-use shared::wire::proxy::WireRender;
-use transport::server::Answer;
+use shared::api::requests::{Frozen, Resumed};
+use shared::api::status::Status;
+use shared::base::ids::NodeName;
+use shared::base::proxy_text::FileKind;
+use shared::wire::proxy::{ProxyDiff, WireRender};
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 

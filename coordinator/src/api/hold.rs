@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use actix_web::web::{Data, Json, ReqData};
 use futures_util::{StreamExt, stream};
-use planner::recovery::{self, Inquiry, NodeRecords, Testimony};
+use planner::recovery::{self, NodeAnswer, NodeAnswers};
 use reqwest::Method;
-use shared::credentials::Revocations;
-use shared::digest::Digest;
-use shared::ids::NodeId;
-use shared::recovery::{Deposit, Deposited, HoldReport, ResolutionRequest};
+use shared::api::recovery::{HoldReport, ResolutionRequest};
+use shared::base::digest::Digest;
+use shared::base::ids::NodeId;
+use shared::wire::credentials::Revocations;
 use shared::wire::node::{HostFacts, NodeReport};
+use shared::wire::snapshot::{KeptSnapshot, RecoverySnapshot};
 use shared::wire::{Problem, ProblemCode};
-use transport::server::Answer;
+use state::records::NodeRecords;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 
@@ -22,10 +24,14 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Taking on a higher one could leave no number above it.
 const HIGHEST_CREDIBLE_COUNT: u64 = 1 << 48;
 
-fn unseal(shared: &Shared, id: NodeId, deposit: &Deposit) -> Result<NodeRecords, Problem> {
-    let records = match deposit.seal {
-        Some(seal) if shared.authority.has_sealed(id, &deposit.text, seal) => {
-            NodeRecords::read(deposit)
+fn unseal(
+    shared: &Shared,
+    id: NodeId,
+    recovery_snapshot: &RecoverySnapshot,
+) -> Result<NodeRecords, Problem> {
+    let records = match recovery_snapshot.seal {
+        Some(seal) if shared.authority.has_sealed(id, &recovery_snapshot.text, seal) => {
+            NodeRecords::read(recovery_snapshot)
         }
         _ => Err("they have been altered".into()),
     };
@@ -38,7 +44,7 @@ async fn question(
     shared: &Shared,
     id: NodeId,
     host: HostFacts,
-) -> Result<(Testimony, Revocations), Problem> {
+) -> Result<(NodeAnswer, Revocations), Problem> {
     let agent = shared.agent(id, &host)?;
     let get = |path| agent.request(Method::GET, path).timeout(CALL_TIMEOUT);
     let mut report: NodeReport = agent.call(get("/v1/state")).await?;
@@ -46,39 +52,42 @@ async fn question(
     for fence in proxy.into_iter().chain([&mut report.workloads.fence]) {
         fence.take_if(|fence| fence.epoch.0.max(fence.history.0) > HIGHEST_CREDIBLE_COUNT);
     }
-    let Deposited { deposit, revocations } = agent.call(get("/v1/deposit")).await?;
+    let KeptSnapshot { recovery_snapshot, revocations } = agent.call(get("/v1/deposit")).await?;
     // Its fences must count even if its records cannot. What it runs then shows as unexplained.
-    let records = deposit.and_then(|deposit| {
-        unseal(shared, id, &deposit).inspect_err(|why| tracing::warn!("node {id}: {why}")).ok()
+    let records = recovery_snapshot.and_then(|recovery_snapshot| {
+        unseal(shared, id, &recovery_snapshot)
+            .inspect_err(|why| tracing::warn!("node {id}: {why}"))
+            .ok()
     });
     let render = match report.proxy.as_ref().and_then(|proxy| proxy.basis.applied) {
         Some(_) => Some(crate::link::fetch_render(&agent).await?),
         None => None,
     };
-    Ok((Testimony { host, report: Arc::new(report), records, render }, revocations))
+    Ok((NodeAnswer { host, report: Arc::new(report), records, render }, revocations))
 }
 
 /// Also returns the revocations that most nodes know. No single one can lock an administrator out.
-async fn inquire(shared: &Shared) -> Result<(Inquiry, Revocations), Problem> {
+async fn inquire(shared: &Shared) -> Result<(NodeAnswers, Revocations), Problem> {
     let witnesses = shared.fleet.read(|engine, _| Ok(engine.witnesses())).await?;
     let ask = async |(id, host)| (id, question(shared, id, host).await);
     let mut answers = stream::iter(witnesses).map(ask).buffer_unordered(CALLS_AT_ONCE);
-    let (mut inquiry, mut votes) = (Inquiry::new(), std::collections::BTreeMap::<_, usize>::new());
+    let (mut node_answers, mut votes) =
+        (NodeAnswers::new(), std::collections::BTreeMap::<_, usize>::new());
     while let Some((id, answer)) = answers.next().await {
-        let testimony = answer.map(|(testimony, revocations)| {
+        let node_answer = answer.map(|(node_answer, revocations)| {
             revocations.0.into_iter().for_each(|it| *votes.entry(it).or_default() += 1);
-            testimony
+            node_answer
         });
-        inquiry.insert(id, testimony.map_err(|problem| problem.detail));
+        node_answers.insert(id, node_answer.map_err(|problem| problem.detail));
     }
-    let voters = inquiry.values().flatten().count();
+    let voters = node_answers.values().flatten().count();
     let agreed = votes.into_iter().filter(|(_, count)| 2 * count > voters).map(|(it, _)| it);
-    Ok((inquiry, Revocations(agreed.collect())))
+    Ok((node_answers, Revocations(agreed.collect())))
 }
 
 pub async fn show(shared: Data<Shared>) -> Answer<Json<HoldReport>> {
-    let (inquiry, _) = inquire(&shared).await?;
-    Ok(Json(shared.fleet.read(move |engine, now| Ok(engine.compare(&inquiry, now))).await?))
+    let (node_answers, _) = inquire(&shared).await?;
+    Ok(Json(shared.fleet.read(move |engine, now| Ok(engine.compare(&node_answers, now))).await?))
 }
 
 async fn fetch(
@@ -91,15 +100,15 @@ async fn fetch(
 }
 
 /// Those that were uploaded after the backup. Returns what could not be had.
-async fn recover_artifacts(shared: &Shared, inquiry: &Inquiry) -> Vec<String> {
+async fn recover_artifacts(shared: &Shared, node_answers: &NodeAnswers) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (digest, holders) in recovery::artifacts(inquiry) {
+    for (digest, holders) in recovery::artifacts(node_answers) {
         let mut problem = None;
-        for (id, testimony) in
-            holders.iter().filter_map(|id| Some((id, inquiry[id].as_ref().ok()?)))
+        for (id, node_answer) in
+            holders.iter().filter_map(|id| Some((id, node_answers[id].as_ref().ok()?)))
         {
             if !shared.blobs.touch(digest) {
-                problem = fetch(shared, *id, &testimony.host, digest).await.err();
+                problem = fetch(shared, *id, &node_answer.host, digest).await.err();
             }
         }
         warnings.extend(problem.map(|why| {
@@ -114,11 +123,11 @@ pub async fn end(
     caller: ReqData<Caller>,
     Json(ResolutionRequest { resolution }): Json<ResolutionRequest>,
 ) -> Answer<Json<HoldReport>> {
-    let (inquiry, revocations) = inquire(&shared).await?;
-    let missing = recover_artifacts(&shared, &inquiry).await;
+    let (node_answers, revocations) = inquire(&shared).await?;
+    let missing = recover_artifacts(&shared, &node_answers).await;
     let who = caller.confirmed(&shared)?.name;
     let ended = shared.fleet.command(move |engine, now| {
-        Ok(engine.end_hold(&inquiry, &revocations, resolution, &who, now))
+        Ok(engine.end_hold(&node_answers, &revocations, resolution, &who, now))
     });
     let mut report = ended.await?;
     report.warnings.extend(missing);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use shared::fleet_file::FleetFile;
-use shared::image::{Image, ImageName};
-use shared::secret::SecretName;
-use shared::service::{Role, ServiceSpec};
+use shared::spec::image::{Image, ImageName};
+use shared::spec::secret::SecretName;
+use shared::spec::service::{Role, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
 
 use super::Shared;

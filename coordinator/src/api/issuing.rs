@@ -4,14 +4,14 @@ use std::time::SystemTime;
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json, ReqData};
-use shared::credentials::{FIRST_ADMINISTRATOR, LONGEST_CERTIFICATE_LIFE};
-use shared::units::{Period, Timestamp};
+use shared::base::units::{Period, Timestamp};
+use shared::wire::credentials::{FIRST_ADMINISTRATOR, LONGEST_CERTIFICATE_LIFE};
 use shared::wire::manual::{AdminCertificate, AdminCertificateRequest};
 use shared::wire::{Problem, ProblemCode};
-use transport::ca::SigningRequest;
-use transport::certificate::check_caller;
-use transport::identity::Identity;
-use transport::server::Answer;
+use transport::http::server::Answer;
+use transport::pki::ca::SigningRequest;
+use transport::pki::certificate::check_caller;
+use transport::pki::identity::Identity;
 
 use super::{Caller, Shared, bad_request};
 

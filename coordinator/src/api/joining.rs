@@ -2,20 +2,19 @@
 
 use actix_web::web::{Data, Json, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
-use planner::fleet::{self, Applicant};
-use shared::access::ListedJoinToken;
-use shared::digest::Digest;
-use shared::ids::NodeId;
-use shared::placement::MAX_LABELS;
-
-use shared::units::Period;
-use shared::wire::api::{IssuedToken, TokenRequest};
+use shared::api::access::ListedJoinToken;
+use shared::api::requests::{IssuedToken, TokenRequest};
+use shared::base::digest::Digest;
+use shared::base::ids::NodeId;
+use shared::base::units::Period;
+use shared::spec::placement::MAX_LABELS;
 use shared::wire::node::{HostFacts, JoinRequest, Joined};
 use shared::wire::{Problem, ProblemCode};
-use transport::ca::SigningRequest;
-use transport::identity::Identity;
-use transport::server::Answer;
-use transport::token::{Purpose, Token};
+use state::fleet::Applicant;
+use transport::http::server::Answer;
+use transport::pki::ca::SigningRequest;
+use transport::pki::identity::Identity;
+use transport::pki::token::{Purpose, Token};
 
 use super::{Caller, Shared, bad_request};
 
@@ -45,7 +44,12 @@ pub async fn create_token(
         let action =
             format!("made a join token for group {}, until {expires_at}", request.grant.group);
         engine.add_join_token(
-            fleet::JoinToken { secret, grant: request.grant, expires_at, created_by: who.clone() },
+            state::records::JoinToken {
+                secret,
+                grant: request.grant,
+                expires_at,
+                created_by: who.clone(),
+            },
             now,
         )?;
         engine.audit(&who, action, None, now);
@@ -73,7 +77,7 @@ pub async fn join(shared: Data<Shared>, Json(request): Json<JoinRequest>) -> Ans
     let signing = SigningRequest::parse(&request.csr).map_err(bad_request)?;
     let applicant = Applicant {
         secret: Digest::of(&request.secret),
-        id: NodeId::from_bits(transport::random_bits()),
+        id: NodeId::from_bits(files::random::random_bits()),
         name: request.name,
         key: signing.key_digest(),
         host: request.host,

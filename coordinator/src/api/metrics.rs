@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use actix_web::HttpResponse;
 use actix_web::web::Data;
-use planner::lapses::{Lapse, Lapses};
-use shared::ids::ServiceName;
-use shared::status::{NodeState, NodeStatus, OperationState, ProxyStatus, ReplicaState, Status};
-use shared::text::joined;
-use shared::units::Timestamp;
-use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
-use transport::metrics::{Labels, Page, RequestCounts};
-use transport::server::Answer;
+use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::status::{
+    NodeState, NodeStatus, OperationState, ProxyStatus, ReplicaState, Status,
+};
+use shared::base::ids::ServiceName;
+use shared::base::text::joined;
+use shared::base::units::Timestamp;
+use state::fleet::disruptions::{Disruption, Disruptions};
+use transport::http::metrics::{Labels, Page, RequestCounts};
+use transport::http::server::Answer;
 
 use super::Shared;
 
@@ -21,14 +23,14 @@ pub async fn serve(shared: Data<Shared>, requests: Data<RequestCounts>) -> Answe
         let failed =
             fleet.operations().filter(|operation| operation.state() == OperationState::Failed);
         let last_failure = failed.filter_map(|operation| operation.ended_at).max();
-        Ok((engine.status(), engine.lapses().clone(), last_failure, engine.cannot_store()))
+        Ok((engine.status(), engine.disruptions().clone(), last_failure, engine.cannot_store()))
     });
-    let (mut status, lapses, last_failure, cannot_store) = read.await?;
+    let (mut status, disruptions, last_failure, cannot_store) = read.await?;
     shared.council.describe(&mut status);
     let mut page = Page::of_daemon(&requests, &shared.blobs);
     page.value("store_failing", "Whether the last commit failed", cannot_store);
     fleet(&mut page, &status, last_failure);
-    services(&mut page, &status, &lapses);
+    services(&mut page, &status, &disruptions);
     nodes(&mut page, &status);
     groups(&mut page, &status);
     edges(&mut page, &status);
@@ -68,7 +70,7 @@ fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
     );
 }
 
-fn services(page: &mut Page, status: &Status, lapses: &Lapses) {
+fn services(page: &mut Page, status: &Status, disruptions: &Disruptions) {
     use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping, Unhealthy};
     let services =
         || status.services.iter().map(|service| (label("service", &service.name), service));
@@ -83,26 +85,31 @@ fn services(page: &mut Page, status: &Status, lapses: &Lapses) {
     page.gauge("service_replicas", "A service's replicas, by state", by_state);
 
     // Each starts at 0, or `increase` would miss the first.
-    let mut counter = |name, help, lapse: fn(ServiceName) -> Lapse| {
-        let counts = services()
-            .map(|(labels, service)| (labels, lapses.count(&lapse(service.name.clone()))));
+    let mut counter = |name, help, disruption: fn(ServiceName) -> Disruption| {
+        let counts = services().map(|(labels, service)| {
+            (labels, disruptions.count(&disruption(service.name.clone())))
+        });
         page.counter(name, help, counts);
     };
     counter(
         "drains_expired",
         "Replicas stopped with requests that outlived `drain`",
-        Lapse::DrainExpired,
+        Disruption::DrainExpired,
     );
-    counter("replica_failures", "Crashes, failed starts and failed health checks", Lapse::Failure);
+    counter(
+        "replica_failures",
+        "Crashes, failed starts and failed health checks",
+        Disruption::Failure,
+    );
     counter(
         "persistent_stops",
         "Serving replicas stopped ahead of their successors",
-        Lapse::PersistentStop,
+        Disruption::PersistentStop,
     );
     page.counter(
         "forced_operations",
         "Plans carried out with --force",
-        [(vec![], lapses.count(&Lapse::Forced))],
+        [(vec![], disruptions.count(&Disruption::Forced))],
     );
 }
 

@@ -30,15 +30,15 @@ use access::Caller;
 pub use access::admit;
 use actix_web::HttpRequest;
 pub use blobs::RESERVE;
+use files::blobs::Blobs;
 pub use routes::{Who, api};
-use shared::ids::NodeId;
+use shared::base::ids::NodeId;
 use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};
-use transport::blobs::Blobs;
-use transport::ca::Authority;
 use transport::client::Client;
-use transport::identity::Identity;
-use transport::live::LiveCredential;
+use transport::pki::ca::Authority;
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
 
 use crate::fleet_handle::FleetHandle;
 

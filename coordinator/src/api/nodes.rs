@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use actix_web::web::{Data, Json, Path, Query, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
-use planner::fleet::Lifecycle;
 use reqwest::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use shared::ids::NodeName;
+use shared::api::requests::ExporterQuery;
+use shared::base::ids::NodeName;
 use shared::wire::Problem;
-use shared::wire::api::ExporterQuery;
 use shared::wire::manual::HandBack;
 use shared::wire::node::NodeRole;
+use state::records::Lifecycle;
 use transport::client::Client;
-use transport::metrics::relay;
-use transport::server::Answer;
+use transport::http::metrics::relay;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 

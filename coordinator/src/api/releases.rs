@@ -2,10 +2,9 @@
 
 use actix_web::web::{Data, Json, Path, ReqData};
 use planner::authority::may_run;
-use shared::ids::{EventId, ServiceName};
-use shared::release::RevisionStatus;
-use shared::status::OperationStatus;
-use transport::server::Answer;
+use shared::api::status::{OperationStatus, RevisionStatus};
+use shared::base::ids::{EventId, ServiceName};
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 
@@ -16,7 +15,12 @@ pub async fn history(
     name: Path<ServiceName>,
 ) -> Answer<Json<Vec<RevisionStatus>>> {
     may_run(&caller.role, &name)?;
-    Ok(Json(shared.fleet.read(move |engine, _| engine.fleet().history_of(&name)).await?))
+    Ok(Json(
+        shared
+            .fleet
+            .read(move |engine, _| planner::proposal::history::history_of(engine.fleet(), &name))
+            .await?,
+    ))
 }
 
 pub async fn promote(

@@ -2,12 +2,12 @@
 
 use actix_web::web::{Data, Json, Path, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
-use shared::credentials::{Administrator, FIRST_ADMINISTRATOR, RenewalRequest, Renewed};
+use shared::wire::credentials::{Administrator, FIRST_ADMINISTRATOR, RenewalRequest, Renewed};
 use shared::wire::{Problem, ProblemCode};
-use transport::ca::SigningRequest;
-use transport::certificate::check_caller;
-use transport::identity::Identity;
-use transport::server::Answer;
+use transport::http::server::Answer;
+use transport::pki::ca::SigningRequest;
+use transport::pki::certificate::check_caller;
+use transport::pki::identity::Identity;
 
 use super::{Caller, Shared};
 

@@ -1,12 +1,12 @@
 //! Every route of the coordinator, and who may call it.
 
 use actix_web::web::Json;
-use shared::access::Role;
-use shared::plan::MAX_PLAN_SIZE;
-use shared::service::MAX_ARTIFACT_SIZE;
-use shared::units::Size;
-use transport::metrics::MEDIA_TYPE;
-use transport::routes::{Api, Audience, Proof, route};
+use shared::api::access::Role;
+use shared::api::plan::MAX_PLAN_SIZE;
+use shared::base::units::Size;
+use shared::spec::service::MAX_ARTIFACT_SIZE;
+use transport::http::metrics::MEDIA_TYPE;
+use transport::http::routes::{Api, Audience, Proof, route};
 
 use super::{
     absence, access, backup, blobs, changes, coordinators, dashboard, explaining, fleet, hold,

@@ -2,13 +2,12 @@
 
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
-use planner::authority::Printed;
-use planner::authority::may_run;
-use shared::access::Role;
-use shared::ids::ReplicaId;
-use shared::job::{RunQuery, RunRequest, RunStatus};
+use planner::authority::{Printed, may_run};
+use shared::api::access::Role;
+use shared::api::runs::{RunQuery, RunRequest, RunStatus};
+use shared::base::ids::ReplicaId;
 use shared::wire::Problem;
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
 

@@ -1,15 +1,16 @@
 //! Secrets go in and never come out, but to the nodes that need them.
 
-use crate::vault::Vault;
 use actix_web::web::{Data, Json, Path, ReqData};
-use planner::fleet::Fleet;
-use shared::plan::Intent;
-use shared::secret::{MAX_SECRET_SIZE, SecretName, SecretStatus, SecretUpload, StagedSecret};
-use shared::service::{EnvName, ServiceSpec};
+use shared::api::plan::Intent;
+use shared::api::secrets::{SecretStatus, SecretUpload, StagedSecret};
+use shared::spec::secret::{MAX_SECRET_SIZE, SecretName};
+use shared::spec::service::{EnvName, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
-use transport::server::Answer;
+use state::fleet::Fleet;
+use transport::http::server::Answer;
 
 use super::{Caller, Shared};
+use crate::vault::Vault;
 
 pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<SecretStatus>>> {
     Ok(Json(shared.fleet.read(|engine, _| Ok(engine.fleet().secret_statuses())).await?))
@@ -68,7 +69,7 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
     };
     let check_value = |name: &SecretName, version| {
         let mut holders = fleet
-            .holders_of(name)
+            .services_with_secret(name)
             .filter(|_| fleet.secret(name).is_some_and(|it| it.current != version));
         holders.try_for_each(|holder| check(&holder.spec, &|_, secret| secret == name, version))
     };
@@ -77,7 +78,8 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
             file.services.iter().try_for_each(|spec| check_definition(spec))
         }
         Intent::Rollback { service, to } => {
-            fleet.rollback_target(service, *to).map_or(Ok(()), |spec| check_definition(&spec))
+            planner::proposal::history::rollback_target(fleet, service, *to)
+                .map_or(Ok(()), |spec| check_definition(&spec))
         }
         Intent::SetSecret { name, version, .. } => check_value(name, Some(*version)),
         Intent::RollbackSecret { name } => {

@@ -16,8 +16,8 @@ pub use read::{Credential, Summary, check};
 pub(crate) use restore::give_to;
 pub use restore::{Tokens, ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
-use shared::digest::{Digest, Hasher};
-use shared::units::Timestamp;
+use shared::base::digest::{Digest, Hasher};
+use shared::base::units::Timestamp;
 pub(crate) use write::Contents;
 
 const FORMAT: u32 = 1;

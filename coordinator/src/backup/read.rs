@@ -5,14 +5,15 @@ use std::io::{self, Read, Write};
 use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
-use planner::fleet::{Fleet, Record};
 use serde::{Deserialize, Serialize};
-use shared::digest::{Digest, Hasher};
-use shared::ids::FleetId;
-use shared::service::MAX_ARTIFACT_SIZE;
-use shared::text::{joined, quoted};
-use shared::units::{Size, Timestamp};
-use transport::ca::{self, Authority};
+use shared::base::digest::{Digest, Hasher};
+use shared::base::ids::FleetId;
+use shared::base::text::{joined, quoted};
+use shared::base::units::{Size, Timestamp};
+use shared::spec::service::MAX_ARTIFACT_SIZE;
+use state::fleet::Fleet;
+use state::records::Record;
+use transport::pki::ca::{self, Authority};
 
 use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest, is_key_file};
 use crate::store;
@@ -200,7 +201,9 @@ fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<Credential> {
     let administrators = fleet.administrators().into_iter().filter(|it| it.has_access(now));
     let administrators = administrators.map(|it| Credential {
         kind: CredentialKind::Administrator,
-        expires_at: it.expires_at.filter(|_| it.name != shared::credentials::FIRST_ADMINISTRATOR),
+        expires_at: it
+            .expires_at
+            .filter(|_| it.name != shared::wire::credentials::FIRST_ADMINISTRATOR),
         name: it.name,
         grants: "admin".into(),
     });

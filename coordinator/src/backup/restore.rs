@@ -7,14 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
-use planner::Now;
-use planner::fleet::Record;
-use planner::recovery::Mark;
-use shared::digest::Digest;
-use shared::recovery::HoldCause;
-use shared::units::Timestamp;
-use transport::ca::Authority;
-use transport::disk::{self, Lock, Survives};
+use files::disk::{self, Lock, Survives};
+use shared::api::recovery::HoldCause;
+use shared::base::digest::Digest;
+use shared::base::units::{Now, Timestamp};
+use state::records::{Mark, Record};
+use transport::pki::ca::Authority;
 
 use super::is_key_file;
 use super::read::{Sink, read};

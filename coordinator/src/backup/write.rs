@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::Context;
-use shared::digest::Digest;
-use transport::blobs::Blobs;
+use files::blobs::Blobs;
+use shared::base::digest::Digest;
 
 use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest, is_key_file};
 use crate::store::{self, Snapshot};

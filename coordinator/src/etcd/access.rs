@@ -5,13 +5,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use files::disk::{self, Survives};
 use reqwest::{Certificate, Client, Identity, Url, redirect};
 use serde::{Deserialize, Serialize};
-use shared::secret::Opaque;
-use shared::text::quoted;
-use shared::wire::coordinators::EtcdAccess;
-use transport::address_list::Addresses;
-use transport::disk::{self, Survives};
+use shared::api::coordinators::EtcdAccess;
+use shared::base::text::quoted;
+use shared::spec::secret::Opaque;
+use transport::client::address_list::Addresses;
 
 pub const FILE: &str = "etcd.toml";
 const FORMAT: u32 = 1;
@@ -110,7 +110,7 @@ pub(super) fn client(access: &EtcdAccess) -> anyhow::Result<(Client, Addresses)>
     let endpoints = Addresses::any_of(endpoints).context("no URL of etcd is given")?;
 
     // reqwest panics unless the process has its cryptography installed.
-    transport::tls::provider();
+    transport::pki::tls::provider();
     let roots = |ca: &Opaque| Certificate::from_pem_bundle(&ca.0).ok().filter(|it| !it.is_empty());
     let roots = access.ca.as_ref().map_or(Some(Vec::new()), roots);
     let builder = Client::builder()

@@ -12,14 +12,13 @@ pub use messages::{Entry, LeaseId, Op, Outcome, Page, Range, Revision, Txn, Unch
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use shared::text::printable;
-use shared::wire::coordinators::EtcdAccess;
+use shared::api::coordinators::EtcdAccess;
+use shared::base::text::printable;
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use transport::address_list::Addresses;
-use transport::client::root_cause;
-use transport::in_flight;
+use transport::client::address_list::Addresses;
+use transport::client::{in_flight, root_cause};
 
 /// For a small call to one member. It leaves time to try the others within a lease.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(1);

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use planner::coordinators::Coordinator;
 use serde::{Deserialize, Serialize};
-use shared::ids::{GroupName, NodeName};
-use shared::status::Status;
-use shared::text::joined;
-use shared::wire::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
+use shared::api::status::Status;
+use shared::base::ids::{GroupName, NodeName};
+use shared::base::text::joined;
+use state::observed::Coordinator;
 use tokio::sync::watch;
 
 /// What a coordinator tells the others of itself.

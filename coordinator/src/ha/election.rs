@@ -6,8 +6,8 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use shared::digest::Digest;
-use shared::ids::NodeName;
+use shared::base::digest::Digest;
+use shared::base::ids::NodeName;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use planner::fleet::Record;
-use shared::digest::Digest;
-use shared::secret::Opaque;
-use shared::wire::coordinators::{CoordinatorFiles, EtcdAccess};
-use transport::ca::{self, Authority, CA_FILE};
-use transport::disk::{self, Lock, Survives};
+use files::disk::{self, Lock, Survives};
+use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
+use shared::base::digest::Digest;
+use shared::spec::secret::Opaque;
+use state::records::Record;
+use transport::pki::ca::{self, Authority, CA_FILE};
 
 use super::enrolment::{FOLDER, LEADER};
 use crate::backup::{give_to, is_key_file};

@@ -10,9 +10,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
-use shared::ids::NodeName;
-use shared::wire::coordinators::MAX_COORDINATORS;
+use shared::api::coordinators::MAX_COORDINATORS;
+use shared::base::digest::Digest;
+use shared::base::ids::NodeName;
 use shared::wire::{Problem, ProblemCode};
 
 use super::council::{Member, Seat};

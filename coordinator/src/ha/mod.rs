@@ -16,8 +16,8 @@ use election::{Election, Role};
 pub use enabling::{check_vacant, copy_to_etcd, files_for_newcomer, take_in_files};
 pub use enrolment::remove;
 pub use replication::{Replicator, keep_standbys_current};
-use shared::recovery::HoldCause;
-use shared::wire::coordinators::EtcdAccess;
+use shared::api::coordinators::EtcdAccess;
+use shared::api::recovery::HoldCause;
 
 use crate::etcd::Etcd;
 use crate::lease::Ending;

@@ -7,15 +7,15 @@ use actix_web::web::{Data, Json, Path, Payload};
 use actix_web::{HttpRequest, HttpResponse};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use shared::credentials::Revocations;
-use shared::digest::Digest;
-use shared::service::MAX_ARTIFACT_SIZE;
-use shared::units::Size;
+use shared::base::digest::Digest;
+use shared::base::units::Size;
+use shared::spec::service::MAX_ARTIFACT_SIZE;
+use shared::wire::credentials::Revocations;
 use shared::wire::{Problem, ProblemCode};
-use transport::identity::Identity;
-use transport::routes::{Api, Audience, Proof, route};
-use transport::server::{self, Answer};
-use transport::tls::{self, Strangers};
+use transport::http::routes::{Api, Audience, Proof, route};
+use transport::http::server::{self, Answer};
+use transport::pki::identity::Identity;
+use transport::pki::tls::{self, Strangers};
 
 use crate::api::RESERVE;
 use crate::station::Station;
@@ -46,7 +46,7 @@ impl Audience for Peer {
 }
 
 fn admit(request: &HttpRequest, _: Peer, _: &Station) -> Result<(), Problem> {
-    transport::certificate::check_caller(request, &Revocations::default())?;
+    transport::pki::certificate::check_caller(request, &Revocations::default())?;
     match request.conn_data() {
         Some(Identity::Coordinator) => Ok(()),
         other => Err(server::denial(other)),
@@ -65,7 +65,7 @@ fn api() -> Api<Peer> {
 }
 
 pub fn serve(station: &Station) -> anyhow::Result<Server> {
-    let listener = transport::address::listen(station.council.own().peer_address)?;
+    let listener = transport::http::address::listen(station.council.own().peer_address)?;
     let tls = tls::server_config(&station.credential, Strangers::Refused)?;
     Ok(server::serve(listener, tls, api, admit, station.clone(), station.settings.request_rate)?)
 }
@@ -75,7 +75,7 @@ async fn has_blob(station: Data<Station>, digest: Path<Digest>) -> HttpResponse 
 }
 
 async fn get_blob(station: Data<Station>, digest: Path<Digest>) -> Answer<HttpResponse> {
-    let read = transport::blobs::chunks(&station.blobs.path(*digest)).await;
+    let read = files::blobs::chunks(&station.blobs.path(*digest)).await;
     let (_, chunks) = read.map_err(|why| Problem::new(ProblemCode::NotFound, why))?;
     Ok(HttpResponse::Ok().streaming(chunks))
 }

@@ -4,17 +4,17 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use files::blobs::Blobs;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Method;
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
-use transport::blobs::Blobs;
 use transport::client::Client;
-use transport::identity::Identity;
-use transport::live::LiveCredential;
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
 
 use super::council::{Council, Member};
 use super::peer_api::Briefing;

@@ -8,10 +8,11 @@ use shared::wire::{Problem, ProblemCode};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use transport::identity::Identity;
-use transport::routes::Api;
-use transport::tls::{self, Strangers};
-use transport::{server, systemd};
+use transport::http::routes::Api;
+use transport::http::server;
+use transport::pki::identity::Identity;
+use transport::pki::tls::{self, Strangers};
+use transport::systemd;
 
 use crate::api::Who;
 use crate::station::Station;
@@ -87,7 +88,8 @@ pub async fn refuse(
 ) -> anyhow::Result<()> {
     let no_routes = || Api::<Who> { title: "", routes: Vec::new() };
     let listener = station.listener.try_clone()?;
-    let rate = station.settings.request_rate.saturating_mul(transport::limits::STRANGERS_DIVISOR);
+    let rate =
+        station.settings.request_rate.saturating_mul(transport::http::limits::STRANGERS_DIVISOR);
     let tls = tls::server_config(&station.credential, Strangers::Heard)?;
     let server = server::serve(listener, tls, no_routes, explain, Cause(cause), rate)?;
     let server = server::Running::start(server);

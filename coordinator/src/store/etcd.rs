@@ -11,12 +11,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
-use planner::fleet::{Key, Record, Write};
 use serde::{Deserialize, Serialize};
+use state::fleet::Write;
+use state::records::{Key, Record};
 
-use super::etcd_keys::{self as keys, Changes, JOURNAL};
+use super::etcd_keys::{Changes, JOURNAL};
 use super::etcd_reading::{Attempts, Reader, read};
-use super::{Snapshot, Store};
+use super::{Snapshot, Store, etcd_keys as keys};
 use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, Op, Range, Revision, Txn, Unchanged};
 use crate::lease::{Ending, Lease};
 
@@ -124,7 +125,7 @@ impl EtcdStore {
     /// One transaction. After an error it has not taken effect and never will, or the term is over.
     fn transact(&mut self, mut ops: Vec<Op>, has_journal: bool) -> anyhow::Result<()> {
         self.term.lease.check()?;
-        let head = Head { format: FORMAT, id: transport::random_bits(), has_journal };
+        let head = Head { format: FORMAT, id: files::random::random_bits(), has_journal };
         let head = serde_json::to_vec(&head)?;
         ops.push(Op::put(HEAD, head.clone()));
         self.history.1 += ops.iter().map(Op::size).sum::<usize>();

@@ -7,7 +7,8 @@ use std::fmt::Write as _;
 
 use anyhow::Context;
 use bytes::Bytes;
-use planner::fleet::{Key, Write};
+use state::fleet::Write;
+use state::records::Key;
 
 use crate::etcd::{Op, Range};
 

@@ -8,8 +8,9 @@ mod sqlite;
 
 pub use etcd::{EtcdStore, Term};
 pub use opening::{Opened, open, set_aside};
-use planner::fleet::{Key, Record, Write};
 pub use sqlite::{FORMAT, Sqlite};
+use state::fleet::Write;
+use state::records::{Key, Record};
 
 /// Every record as of one commit. Reading it holds up no later one.
 pub trait Snapshot: Send {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Context;
-use planner::fleet::Record;
 use rusqlite::ErrorCode;
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
+use state::records::Record;
 
 use super::{Sqlite, Store};
 
@@ -44,7 +44,7 @@ pub fn set_aside(path: &Path, label: &str) -> anyhow::Result<PathBuf> {
     let names = ["-wal", "-shm", ""]
         .map(|suffix| format!("{}{suffix}", path.file_name().unwrap_or_default().display()));
     for name in names.iter().filter(|name| path.with_file_name(name).exists()) {
-        transport::disk::create_private_dir(&aside)?;
+        files::disk::create_private_dir(&aside)?;
         match fs::rename(path.with_file_name(name), aside.join(name)) {
             // Closing the store deletes its log.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use planner::fleet::{Key, Record, Write};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
+use state::fleet::Write;
+use state::records::{Key, Record};
 
 use super::opening::Damage;
 use super::{Snapshot, Store};
@@ -119,7 +120,7 @@ impl Store for Sqlite {
         };
         let mut committed = self.write(writes);
         while committed.as_ref().is_err_and(is_full)
-            && self.1.parent().is_some_and(transport::ballast::shed)
+            && self.1.parent().is_some_and(files::ballast::shed)
         {
             // Once it is folded in, the log is written over from its start, which takes no new room.
             let _ = self.0.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use shared::ids::NodeId;
-use shared::service::Count;
+use shared::base::ids::NodeId;
+use shared::base::units::Now;
+use shared::spec::service::Count;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Node, Service};
 
 use super::{Room, Shortage, global, is_eligible};
-use crate::Now;
-use crate::fleet::{Fleet, Node, Record, Service};
-use crate::observed::Observed;
 
 fn lacks(service: &Service, observed: &Observed, node: &Node) -> bool {
     service.count == Count::Global
@@ -52,7 +53,7 @@ pub fn cover_node(fleet: &mut Fleet, observed: &Observed, node: NodeId, now: Now
     let mut room = Room::new(fleet, observed);
     for mut service in services.into_iter().map(Arc::unwrap_or_clone) {
         match cover(fleet, observed, &mut room, &mut service, &node) {
-            Ok(()) => fleet.put(Record::Service(Arc::new(service))),
+            Ok(()) => fleet.set_service(service),
             Err(why) => fleet.log(
                 now,
                 None,

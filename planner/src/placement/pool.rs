@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Rule;
-use shared::ids::NodeId;
-use shared::service::ServiceSpec;
-use shared::units::Resources;
+use shared::base::ids::NodeId;
+use shared::base::units::Resources;
+use shared::spec::service::ServiceSpec;
+use state::fleet::Claim;
+use state::records::Assignment;
 
 use super::room::{Fullness, Space};
-use super::{Assignment, Claim, Room, Shortage};
+use super::{Room, Rule, Shortage};
 
 /// Each takes memory for every node. One that is dropped is built again when it is needed.
 const KEPT_POOLS: usize = 16;

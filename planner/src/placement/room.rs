@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Rule;
-use shared::ids::NodeId;
-use shared::units::Resources;
-use shared::wire::node::NodeReport;
-use shared::wire::node::NodeRole;
+use shared::base::ids::NodeId;
+use shared::base::units::Resources;
+use shared::wire::node::{NodeReport, NodeRole};
+use state::fleet::{Claim, Fleet};
+use state::observed::Observed;
+use state::records::{Admission, Lifecycle, Node, RemovalPhase};
 
 use super::pool::Pool;
-use super::{Claim, Shortage};
-use crate::fleet::{Admission, Fleet, Lifecycle, Node, RemovalPhase};
-use crate::observed::Observed;
+use super::{Rule, Shortage};
 
 /// Whether a replica may be added to the node. One that is there already may always stay.
 pub fn is_eligible(node: &Node, observed: &Observed) -> bool {
@@ -101,12 +100,12 @@ impl Room {
             port_count: node.host.port_range.ports().len(),
             is_worker: node.has_role(NodeRole::Worker),
             report: observed.node(node.id).report().cloned(),
-            is_avoided: fleet.tenure(node.id).is_some_and(|tenure| {
+            is_avoided: fleet.upkeep(node.id).is_some_and(|upkeep| {
                 let shrinks = || {
-                    fleet.group_spec(&tenure.group).scale_down.is_some_and(|rule| !rule.recommend)
+                    fleet.group_spec(&upkeep.group).scale_down.is_some_and(|rule| !rule.recommend)
                 };
-                tenure.phase() == Some(RemovalPhase::Detached)
-                    || (tenure.unneeded_since.is_some() && shrinks())
+                upkeep.phase() == Some(RemovalPhase::Detached)
+                    || (upkeep.unneeded_since.is_some() && shrinks())
             }),
             headroom: Resources::default(),
             vacating: Resources::default(),

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use shared::ids::NodeName;
-use shared::units::Resources;
+use shared::base::ids::NodeName;
+use shared::base::units::Resources;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Shortage {

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use shared::plan::{ActionKind, Blocker, BlockerCode, ChangeKind};
-use shared::service::{DEFAULT_DRAIN, Role};
+use shared::api::plan::{ActionKind, Blocker, BlockerCode, ChangeKind};
+use shared::base::units::Now;
+use shared::spec::service::{DEFAULT_DRAIN, Role};
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Duty, Operation, Target};
 
 use super::drafts::{Draft, Drafts};
-use crate::Now;
-use crate::fleet::{Duty, Fleet, Operation, Target};
-use crate::observed::Observed;
-use crate::upkeep::Exemption;
+use crate::controllers::groups::Exemption;
 
 pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blocker {
     Blocker { code, target: target.to_string(), message }
@@ -17,7 +18,7 @@ pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blo
 
 pub fn in_progress(first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
-    let on_trial = first.holds.trials.first();
+    let on_trial = first.gates.canaries.first();
     let promote = on_trial.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
     format!(
         "operation {id} ({mode}) is still changing {target}; {}`tidewall op abort {id}` rolls it back",
@@ -28,7 +29,7 @@ pub fn in_progress(first: &Operation, target: &Target) -> String {
 pub fn conflicts(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     for target in drafts.targets() {
-        if let Some(first) = fleet.operation_holding(&target) {
+        if let Some(first) = fleet.operation_on(&target) {
             let message = in_progress(first, &target);
             blockers.push(blocker(BlockerCode::OperationInProgress, target, message));
         }
@@ -145,11 +146,11 @@ pub fn warnings(
 ) -> Vec<String> {
     let mut warnings = Vec::new();
     let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates);
-    for certificate in certificates
-        .filter(|certificate| certificate.expires_at < now.wall + crate::acme::EXPIRY_WARNING)
-    {
+    for certificate in certificates.filter(|certificate| {
+        certificate.expires_at < now.wall + crate::proxy::certificates::EXPIRY_WARNING
+    }) {
         let (name, at) =
-            (shared::text::joined(certificate.names.first(), ""), certificate.expires_at);
+            (shared::base::text::joined(certificate.names.first(), ""), certificate.expires_at);
         warnings.push(format!(
             "the certificate for {name} {} at {at}",
             if at < now.wall { "expired" } else { "expires" }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use shared::acme::{AcmeSpec, MAX_AUTOMATIC_HOSTS, PlannedCertificate};
-use shared::plan::{Blocker, BlockerCode};
-use shared::route::Host;
+use shared::api::certificates::PlannedCertificate;
+use shared::api::plan::{Blocker, BlockerCode};
+use shared::base::units::Now;
+use shared::spec::acme::{AcmeSpec, MAX_AUTOMATIC_HOSTS};
+use shared::spec::route::Host;
+use state::fleet::Fleet;
 
 use super::blockers::blocker;
 use super::drafts::Drafts;
-use crate::Now;
-use crate::acme::uncovered;
-use crate::fleet::Fleet;
+use crate::proxy::certificates::uncovered;
 
 /// The hosts that ACME will serve: those of the plan's own services, or of every service.
 fn hosts<'a>(
@@ -41,7 +42,7 @@ pub fn planned(fleet: &Fleet, drafts: &Drafts, now: Now) -> Vec<PlannedCertifica
         problem: fleet
             .acme_hosts()
             .get(host)
-            .and_then(|it| Some(it.setback.as_ref()?.reason.clone())),
+            .and_then(|it| Some(it.last_failure.as_ref()?.reason.clone())),
     };
     hosts.into_iter().filter(|host| !has_one(host)).map(planned).collect()
 }

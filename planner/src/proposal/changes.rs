@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use shared::digest::Digest;
-use shared::plan::{
+use shared::api::plan::{
     Action, ActionKind, Assignments, Change, ChangeKind, Mode, Move, Placed, StopLimit,
 };
+use shared::base::digest::Digest;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Assignment, NodeUpkeep, Service, Target, Volume};
 
 use super::drafts::{Draft, Drafts, NodeDraft};
 use super::edits;
-use crate::fleet::{Fleet, Service, Target, Tenure, Volume};
-use crate::observed::Observed;
-use crate::placement::Assignment;
 
 /// Every service that the plan concerns, by name, with only the slots that run: before, and after.
 pub fn as_they_run(
@@ -59,7 +59,7 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<
     let services = running.iter().filter(|draft| draft.changes_anything());
     let mut changes = of_tables(fleet, drafts);
     changes.extend(drafts.secret.as_ref().map(|secret| secret.change()));
-    changes.extend(drafts.tenures.iter().map(|(target, tenure)| of_tenure(fleet, target, tenure)));
+    changes.extend(drafts.upkeeps.iter().map(|(target, upkeep)| of_upkeep(fleet, target, upkeep)));
     changes.extend(drafts.nodes.iter().map(of_node));
     changes.extend(services.map(|draft| of_service(fleet, draft, mode)));
     changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
@@ -67,11 +67,11 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<
         let to = Some(format!("a copy of {folder} on {}", fleet.node_name(volume.node)));
         update(
             Target::Volume(volume.id.clone()),
-            vec![shared::plan::Edit { key: "data".into(), from: None, to }],
+            vec![shared::api::plan::Edit { key: "data".into(), from: None, to }],
         )
     }));
     changes.extend(drafts.rename.iter().map(|[old, new]| {
-        let edit = shared::plan::Edit {
+        let edit = shared::api::plan::Edit {
             key: "name".into(),
             from: Some(old.id.to_string()),
             to: Some(new.id.to_string()),
@@ -81,7 +81,7 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<
     changes
 }
 
-fn update(target: Target, edits: Vec<shared::plan::Edit>) -> Change {
+fn update(target: Target, edits: Vec<shared::api::plan::Edit>) -> Change {
     Change {
         target: target.to_string(),
         kind: ChangeKind::Update,
@@ -125,13 +125,14 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
     let format = drafts.render_format.map(|format| {
         let [from, to] = [settings.render_format, format].map(|it| Some(it.number().to_string()));
         let edits =
-            vec![shared::plan::Edit { key: "format of the configuration".into(), from, to }];
+            vec![shared::api::plan::Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
     });
     let firewall = drafts.enables_firewall.then(|| {
         let [from, to] =
             ["any host", "nodes, their containers and `allow_from`"].map(|it| Some(it.into()));
-        let edits = vec![shared::plan::Edit { key: "who can reach replicas".into(), from, to }];
+        let edits =
+            vec![shared::api::plan::Edit { key: "who can reach replicas".into(), from, to }];
         change(Target::FleetTable, settings.fleet_revision, Digest::of_json(&settings.fleet), edits)
     });
     fleet_table
@@ -144,15 +145,15 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
         .collect()
 }
 
-fn of_tenure(fleet: &Fleet, target: &Target, tenure: &Tenure) -> Change {
+fn of_upkeep(fleet: &Fleet, target: &Target, upkeep: &NodeUpkeep) -> Change {
     let edits = match target {
-        Target::Host(_) => edits::between(Default::default(), edits::of_request(fleet, tenure)),
+        Target::Host(_) => edits::between(Default::default(), edits::of_request(fleet, upkeep)),
         _ => edits::between(
-            edits::of_protection(!tenure.protected),
-            edits::of_protection(tenure.protected),
+            edits::of_protection(!upkeep.protected),
+            edits::of_protection(upkeep.protected),
         ),
     };
-    Change { result: Some(Digest::of_json(&tenure.node)), ..update(target.clone(), edits) }
+    Change { result: Some(Digest::of_json(&upkeep.node)), ..update(target.clone(), edits) }
 }
 
 /// Its `result` holds the node's id, so a plan never acts on another host of the same name.

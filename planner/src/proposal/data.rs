@@ -1,16 +1,15 @@
 //! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
 
-use crate::fleet::{Operation, Target};
+use shared::api::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
+use shared::api::status::VolumeState;
 use shared::fleet_file::FleetFile;
-use shared::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
-use shared::service::{Count, Role};
-use shared::status::VolumeState;
-use shared::volume::{MountPath, VolumeId};
+use shared::spec::service::{Count, Role};
+use shared::spec::volume::{MountPath, VolumeId};
+use state::records::{Operation, Service, Target, Volume};
 
 use super::Proposer;
 use super::blockers::blocker;
 use super::drafts::Draft;
-use crate::fleet::{Service, Volume};
 
 impl Proposer<'_> {
     pub(super) fn check_data(&mut self, intent: &Intent) {
@@ -116,7 +115,7 @@ impl Proposer<'_> {
     fn being_attached(&self, draft: &Draft) -> Option<Blocker> {
         let name = draft.new.name();
         let attaches = |it: &&std::sync::Arc<Operation>| {
-            it.holds.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
+            it.gates.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
         };
         let first = self.fleet.running_operations().find(attaches)?;
         Some(blocker(
@@ -129,10 +128,10 @@ impl Proposer<'_> {
     /// A name without data comes, and one with data goes.
     fn renamed(&self, draft: &Draft) -> Option<Blocker> {
         let (fleet, new) = (self.fleet, &draft.new);
-        let was_named = |name: &shared::ids::VolumeName| {
+        let was_named = |name: &shared::base::ids::VolumeName| {
             draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name))
         };
-        let takes_over = |name: &shared::ids::VolumeName| {
+        let takes_over = |name: &shared::base::ids::VolumeName| {
             self.image_volumes_taken_over(draft).any(|id| id.name == *name)
         };
         let names: Vec<_> = new

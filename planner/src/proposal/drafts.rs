@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shared::edge::ProxySpec;
-use shared::flaw::Flaw;
+use shared::api::plan::ChangeKind;
+use shared::base::ids::{GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName};
 use shared::fleet_file::FleetFile;
-use shared::group::{GroupSpec, MAX_GROUPS};
-use shared::ids::{GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName};
-use shared::plan::ChangeKind;
-use shared::proxy::render::RenderFormat;
-use shared::service::{Count, ServiceSpec};
-use shared::settings::FleetSpec;
+use shared::haproxy::render::RenderFormat;
+use shared::spec::edge::ProxySpec;
+use shared::spec::flaw::Flaw;
+use shared::spec::group::{GroupSpec, MAX_GROUPS};
+use shared::spec::service::{Count, ServiceSpec};
+use shared::spec::settings::FleetSpec;
 use shared::wire::Problem;
-
-use super::lookup::bad_request;
-use crate::fleet::{Admission, Duty, Fleet, Migration, Node, Service, Target, Tenure, Volume};
-use crate::placement::Assignment;
+use state::fleet::{Fleet, bad_request};
+use state::records::{
+    Admission, Assignment, Duty, Migration, Node, NodeUpkeep, Service, Target, Volume,
+};
 
 pub struct Draft {
     pub kind: ChangeKind,
@@ -41,10 +41,10 @@ pub struct Drafts {
     /// A volume under its old name, and under its new one.
     pub rename: Option<[Volume; 2]>,
     /// A volume as it is to be, and the folder that it is made from.
-    pub attachment: Option<(Volume, shared::volume::HostPath)>,
+    pub attachment: Option<(Volume, shared::spec::volume::HostPath)>,
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// With the target that each stands for.
-    pub tenures: Vec<(Target, Tenure)>,
+    pub upkeeps: Vec<(Target, NodeUpkeep)>,
     /// How many nodes each group is to add.
     pub growth: BTreeMap<GroupName, usize>,
     /// Services that a change to nodes concerns, and that its operation does not hold. Their slots are
@@ -93,8 +93,10 @@ impl Drafts {
         to: Option<Revision>,
         revision: Revision,
     ) -> Result<Self, Problem> {
-        let (spec, project) =
-            (fleet.rollback_target(name, to)?, &fleet.existing_service(name)?.project);
+        let (spec, project) = (
+            super::history::rollback_target(fleet, name, to)?,
+            &fleet.existing_service(name)?.project,
+        );
         Ok(Self::of_one(fleet, Draft::declared(fleet, project, &spec, revision)))
     }
 
@@ -109,7 +111,7 @@ impl Drafts {
     pub fn upgrading_proxies(fleet: &Fleet) -> Self {
         let is_due = fleet.settings().render_format < RenderFormat::default()
             || fleet
-                .operation_holding(&Target::ProxyTable)
+                .operation_on(&Target::ProxyTable)
                 .is_some_and(|it| it.previous.render_format.is_some());
         Self { render_format: is_due.then(RenderFormat::default), ..Self::default() }
     }
@@ -137,7 +139,7 @@ impl Drafts {
             services.sort_by(|a, b| a.new.name().cmp(b.new.name()));
         }
         // An operation that is running may yet be rolled back, so "as it is" is not a fact.
-        let busy = |target| fleet.operation_holding(&target).is_some();
+        let busy = |target| fleet.operation_on(&target).is_some();
         let is_new = |(name, new): &(&GroupName, &Arc<GroupSpec>)| {
             settings.groups.get(*name).is_none_or(|(_, old)| old != *new)
                 || busy(Target::Group((*name).clone()))
@@ -185,7 +187,7 @@ impl Drafts {
             .into_iter()
             .chain(proxy)
             .chain(self.groups.keys().cloned().map(Target::Group))
-            .chain(self.tenures.iter().map(|(target, _)| target.clone()))
+            .chain(self.upkeeps.iter().map(|(target, _)| target.clone()))
             .chain(self.secret.as_ref().map(|secret| secret.target()))
             .chain(nodes)
             .chain(services)
@@ -240,7 +242,7 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
     for spec in &file.services {
         spec.check().map_err(|flaw| refuse(&format!("service.{}", spec.name), flaw))?;
         let image = spec.run.container.as_ref().map(|container| &container.image);
-        if matches!(image, Some(shared::image::Image::Registry { digest: None, .. })) {
+        if matches!(image, Some(shared::spec::image::Image::Registry { digest: None, .. })) {
             return Err(bad_request(format_args!(
                 "the image of {} is not pinned to a digest",
                 spec.name

@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use shared::digest::Digest;
-use shared::edge::ProxySpec;
-use shared::group::GroupSpec;
-use shared::plan::Edit;
-use shared::proxy::map;
-use shared::secret::Piece;
-use shared::service::{Count, Probe, Role, ServiceSpec};
-use shared::settings::FleetSpec;
-use shared::template::Template;
-use shared::text::joined;
-use shared::traffic::{Snippet, Traffic};
-use shared::upkeep::Reason;
+use shared::api::plan::Edit;
+use shared::api::upkeep::Reason;
+use shared::base::digest::Digest;
+use shared::base::proxy_text::map_entries;
+use shared::base::text::joined;
+use shared::spec::edge::ProxySpec;
+use shared::spec::group::GroupSpec;
+use shared::spec::secret::Piece;
+use shared::spec::service::{Count, Probe, Role, ServiceSpec};
+use shared::spec::settings::FleetSpec;
+use shared::spec::template::Template;
+use shared::spec::traffic::{Snippet, Traffic};
 use shared::wire::node::NodeRole;
-
-use crate::fleet::{Admission, Duty, Fleet, Node, Tenure, Volume};
+use state::fleet::Fleet;
+use state::records::{Admission, Duty, Node, NodeUpkeep, Volume};
 
 /// For one target. The digest of its new definition covers the rest.
 const MAX_EDITS: usize = 200;
@@ -130,7 +130,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys.add("health.interval", run.health.interval);
     keys.add("health.timeout", run.health.timeout);
     keys.add("health.min_uptime", run.health.min_uptime);
-    if run.health.restart_after != shared::service::default_restart_after() {
+    if run.health.restart_after != shared::spec::service::default_restart_after() {
         keys.add(
             "health.restart_after",
             run.health.restart_after.map_or("false".into(), |time| time.to_string()),
@@ -193,7 +193,11 @@ fn add_release(keys: &mut Keys, spec: &ServiceSpec) {
     if let Some(hook) = &spec.before_deploy {
         keys.add("before_deploy", words(&hook.command));
         hook.each_slot.iter().for_each(|each| keys.add("before_deploy.each_slot", each));
-        keys.add_unless("before_deploy.timeout", hook.timeout, shared::job::DEFAULT_TIME_LIMIT);
+        keys.add_unless(
+            "before_deploy.timeout",
+            hook.timeout,
+            shared::spec::job::DEFAULT_TIME_LIMIT,
+        );
     }
     if let Some(rule) = spec.update.canary {
         keys.add("update.canary.traffic", rule.traffic);
@@ -322,9 +326,9 @@ pub fn of_protection(protected: bool) -> Keys {
 }
 
 /// The steps of a recycle or a reboot.
-pub fn of_request(fleet: &Fleet, tenure: &Tenure) -> Keys {
-    let (mut keys, spec) = (Keys::default(), fleet.group_spec(&tenure.group));
-    let is_reboot = tenure.request.is_some_and(|request| request.reason == Reason::Reboot);
+pub fn of_request(fleet: &Fleet, upkeep: &NodeUpkeep) -> Keys {
+    let (mut keys, spec) = (Keys::default(), fleet.group_spec(&upkeep.group));
+    let is_reboot = upkeep.request.is_some_and(|request| request.reason == Reason::Reboot);
     if !is_reboot {
         keys.add(
             format!(
@@ -334,12 +338,12 @@ pub fn of_request(fleet: &Fleet, tenure: &Tenure) -> Keys {
             "",
         );
     }
-    if fleet.node(tenure.node).is_some_and(|node| node.has_role(NodeRole::Edge)) {
+    if fleet.node(upkeep.node).is_some_and(|node| node.has_role(NodeRole::Edge)) {
         keys.add("take its proxy out of service", "");
     }
     keys.add("drain it, by a plan that is made when its turn comes", "");
     if !is_reboot {
-        let id = tenure.instance.as_ref().map(|id| format!(", {id}")).unwrap_or_default();
+        let id = upkeep.instance.as_ref().map(|id| format!(", {id}")).unwrap_or_default();
         keys.add(format!("terminate its instance{id}"), "");
         return keys;
     }
@@ -388,7 +392,7 @@ pub fn of_proxy(spec: &ProxySpec) -> Keys {
             own.file.as_str(),
             format_args!("{} ({order})", Digest::of(own.text.as_str()).short()),
         );
-        map::entries(own.text.as_str())
+        map_entries(own.text.as_str())
             .for_each(|(key, value)| keys.add(format!("{} | {key}", own.file), value));
     }
     spec.ready_path.iter().for_each(|path| keys.add("ready_path", path));

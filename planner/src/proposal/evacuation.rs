@@ -1,20 +1,20 @@
 //! The plans around a shutdown: whatever can leave the node does, and whatever still fits returns.
 
-use crate::movement::move_of;
-use crate::placement::{Assignment, Rule};
-use shared::ids::NodeName;
-use shared::wire::Problem;
 use std::collections::BTreeMap;
 
+use shared::base::ids::NodeName;
+use shared::wire::Problem;
+use state::records::Assignment;
+
 use super::Proposer;
-use crate::movement::{Evacuee, Outcome, evacuate_to};
-use crate::placement::Room;
+use crate::placement::movement::{Evacuee, Outcome, evacuate_to, move_of};
+use crate::placement::{Room, Rule};
 
 impl Proposer<'_> {
     pub(super) fn bring_back(&mut self, name: &NodeName) -> Result<(), Problem> {
         let fleet = self.fleet;
         let (node, mut room) = (fleet.existing_node(name)?, Room::new(fleet, self.observed));
-        let mut displaced = fleet.tenure_of(node).displaced.clone();
+        let mut displaced = fleet.upkeep_of(node).displaced.clone();
         displaced.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
         for slots in displaced.chunk_by(|a, b| a.service == b.service) {
             let Some(service) =
@@ -53,8 +53,9 @@ impl Proposer<'_> {
         let mut room = Room::new(fleet, self.observed);
         for node in fleet.existing_nodes(std::slice::from_ref(name))? {
             room.close(node.id);
-            let tenants = fleet.tenants(node.id).into_iter().filter_map(|name| fleet.service(name));
-            let evacuees = tenants
+            let services_on =
+                fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name));
+            let evacuees = services_on
                 .filter(|service| service.can_move())
                 .filter_map(|service| Evacuee::of(service, |slot| slot.node == node.id));
             let Outcome { moves, stuck } = evacuate_to(fleet, &mut room, evacuees.collect(), &[]);

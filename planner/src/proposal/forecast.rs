@@ -4,22 +4,23 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use shared::digest::Digest;
+use shared::api::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
+use shared::base::digest::Digest;
+use shared::base::ids::{ReplicaId, Slot};
 use shared::fleet_file::FleetFile;
-use shared::ids::{ReplicaId, Slot};
-use shared::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
-use shared::proxy::LAST_RESORT_SUFFIX;
-use shared::proxy::op::{Capabilities, Op};
-use shared::proxy::render::Render;
-use shared::service::{Count, ServiceSpec};
+use shared::haproxy::LAST_RESORT_SUFFIX;
+use shared::haproxy::op::{Capabilities, Op};
+use shared::haproxy::render::Render;
+use shared::spec::service::{Count, ServiceSpec};
 use shared::wire::node::NodeRole;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{ProxyServer, Service, Settings};
 
 use super::drafts::{Draft, Drafts};
 use super::local_forecast;
-use crate::deploy::{Baseline, judge};
-use crate::fleet::{Fleet, Service, Settings};
-use crate::observed::Observed;
-use crate::render::{Contribution, Member, Renderer, Site};
+use crate::proxy::diff::{Baseline, judge};
+use crate::proxy::render::{Contribution, Renderer, Site};
 
 pub fn per_proxy(
     fleet: &Fleet,
@@ -55,7 +56,7 @@ pub fn per_proxy(
             after.set_called(name, Some(Contribution::for_calls(&new.spec, &members)));
         }
     }
-    let forecast = |edge: &Arc<crate::fleet::Node>| {
+    let forecast = |edge: &Arc<state::records::Node>| {
         let report = observed.node(edge.id).proxy().filter(|report| report.basis.worker.is_some());
         let baseline = report.map_or_else(Baseline::default, |report| {
             let mut baseline = Baseline::settled(
@@ -67,17 +68,17 @@ pub fn per_proxy(
                 report
                     .inventory
                     .iter()
-                    .filter(|name| name.kind() == shared::proxy::FileKind::CaFile)
+                    .filter(|name| name.kind() == shared::base::proxy_text::FileKind::CaFile)
                     .cloned(),
             );
             baseline
         });
         let mut site = Site::of(fleet, drafts.edge.as_ref().unwrap_or(edge));
         site.calls = callers.get(&edge.id).cloned().unwrap_or(site.calls);
-        let (ruling, ops) = judge(&after.render(site), &baseline);
+        let (reload_decision, ops) = judge(&after.render(site), &baseline);
         let starts =
             !edge.has_role(NodeRole::Edge) && fleet.local_ports_on(edge.id).next().is_none();
-        ProxyForecast { name: edge.name.clone(), ops: tally(&ops), ruling, starts }
+        ProxyForecast { name: edge.name.clone(), ops: tally(&ops), reload_decision, starts }
     };
     let edges = fleet.edges().filter(|edge| {
         callers.contains_key(&edge.id)
@@ -125,7 +126,7 @@ fn around_moves(fleet: &Fleet, renderer: &Renderer, changing: &[&Draft]) -> [Ren
             let replica = replicas.find(|it| {
                 it.slot == slot.slot && it.service == *service.name() && it.phase.is_rendered()
             })?;
-            Member::of(fleet, service, replica)
+            ProxyServer::of(fleet.node(replica.node)?, service, replica)
         });
         let new = steps
             .iter()
@@ -163,7 +164,7 @@ fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
     (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &members))?
 }
 
-fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<Member>) {
+fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<ProxyServer>) {
     let new = draft.new.switched();
     let staying = fleet
         .replicas_of(new.name())
@@ -172,7 +173,7 @@ fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<Member>) {
     let stand_in = stand_ins(&new.spec);
     let members = draft.final_slots().iter().map(|slot| {
         let kept = staying.get(&(slot.slot, slot.node));
-        (kept.and_then(|replica| Member::of(fleet, &new, replica)))
+        (kept.and_then(|replica| ProxyServer::of(fleet.node(replica.node)?, &new, replica)))
             .unwrap_or_else(|| stand_in(slot.slot))
     });
     let members: Vec<_> = members.chain(new.published_externals.iter().cloned()).collect();
@@ -181,15 +182,16 @@ fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<Member>) {
 }
 
 /// Replicas that do not exist yet. Each is the same for as long as its slot runs the same thing.
-fn stand_ins(spec: &ServiceSpec) -> impl Fn(Slot) -> Member {
+fn stand_ins(spec: &ServiceSpec) -> impl Fn(Slot) -> ProxyServer {
     let digest = Digest::of_json(&(&spec.name, &spec.run));
     let bits = digest.as_bytes().iter().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
-    let first = Member::new(ReplicaId::from_bits(bits), (Ipv4Addr::UNSPECIFIED, 0).into(), spec);
+    let first =
+        ProxyServer::new(ReplicaId::from_bits(bits), (Ipv4Addr::UNSPECIFIED, 0).into(), spec);
     move |slot| {
         // From the range that RFC 5737 sets aside for documentation.
         let address =
             SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 20_000 + (slot.0 % 10_001) as u16));
-        Member {
+        ProxyServer {
             slot: Some(slot),
             ..first.sibling(ReplicaId::from_bits(bits.wrapping_add(slot.0.into())), address)
         }
@@ -225,14 +227,15 @@ pub fn offline(
             let member = |slot| {
                 let kept =
                     earlier.as_ref().filter(|(old, _)| old.run == spec.run && slot <= count(old));
-                Member {
+                ProxyServer {
                     weight: spec.traffic.weight,
                     ..kept.map_or(&fresh, |(_, earlier)| earlier)(Slot(slot))
                 }
             };
-            let known = old_spec(spec).map(|old| Member::externals(old, &[])).unwrap_or_default();
+            let known =
+                old_spec(spec).map(|old| ProxyServer::externals(old, &[])).unwrap_or_default();
             let members: Vec<_> =
-                (1..=count(spec)).map(member).chain(Member::externals(spec, &known)).collect();
+                (1..=count(spec)).map(member).chain(ProxyServer::externals(spec, &known)).collect();
             renderer.set_service(&spec.name, Contribution::new(spec, &spec.routes, &members));
         }
         renderer.render(Site::default())

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use shared::group::GroupSpec;
-use shared::ids::{GroupName, NodeId};
-use shared::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
-use shared::service::Count;
-use shared::text::counted;
+use shared::api::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
+use shared::base::ids::{GroupName, NodeId};
+use shared::base::text::counted;
+use shared::base::units::Now;
+use shared::spec::group::GroupSpec;
+use shared::spec::service::Count;
 use shared::wire::Problem;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Lifecycle, RemovalPhase};
 
 use super::{Proposal, propose_within};
-use crate::Now;
-use crate::fleet::{Fleet, Lifecycle, RemovalPhase};
-use crate::observed::Observed;
 use crate::placement::cover_node;
-use crate::render::Renderer;
+use crate::proxy::render::Renderer;
 
 /// For each group, in one plan.
 const MAX_NEW_NODES: usize = 500;
@@ -39,7 +40,7 @@ pub fn room_to_grow(
         .map_or(max, |most| most.min(max));
     // A detached node's replacement counts in its place.
     let is_counted = |id: NodeId| {
-        let removal = fleet.tenure(id).and_then(|tenure| tenure.removal.as_ref());
+        let removal = fleet.upkeep(id).and_then(|upkeep| upkeep.removal.as_ref());
         removal.is_none_or(|removal| {
             !removal.is_detached || removal.phase == RemovalPhase::Reattaching
         })

@@ -2,73 +2,72 @@
 
 use std::sync::Arc;
 
-use shared::ids::{Revision, ServiceName};
-use shared::release::RevisionStatus;
-use shared::service::ServiceSpec;
+use shared::api::status::RevisionStatus;
+use shared::base::ids::{Revision, ServiceName};
+use shared::spec::service::ServiceSpec;
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::Fleet;
+use state::records::PastRevision;
 
 use super::edits;
-use crate::fleet::{Fleet, PastRevision};
 
-impl Fleet {
-    /// By default the newest definition that differs from the present one and did not fail. Secrets
-    /// stay as they are now, since a changed password is not undone with the code.
-    pub fn rollback_target(
-        &self,
-        name: &ServiceName,
-        to: Option<Revision>,
-    ) -> Result<Arc<ServiceSpec>, Problem> {
-        let present = self.with_current_secrets(&self.existing_service(name)?.spec);
-        let is_target = |past: &&PastRevision| match to {
-            Some(revision) => past.revision == revision,
-            None => !past.failed && self.with_current_secrets(&past.spec) != present,
-        };
-        let past = self.revisions_of(name).rev().find(is_target).ok_or_else(|| {
-            let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));
-            let detail =
-                format_args!("{name} has no {which}; `tidewall history {name}` lists them, and `tidewall secret rollback` takes a secret back");
-            Problem::new(ProblemCode::NotFound, detail)
-        })?;
-        let since = self
-            .revisions_of(name)
-            .find(|it| it.revision > past.revision && !it.failed)
-            .filter(|_| to.is_none());
-        let then = since.into_iter().flat_map(|it| &it.spec.run.secret_versions);
-        if let Some((secret, _)) = then.into_iter().find(|(secret, version)| {
-            present.run.secret_versions.get(*secret).is_some_and(|now| now != *version)
-        }) {
-            let detail = format_args!(
-                "the secret {secret} has changed since {name} did. `tidewall secret rollback {secret}` undoes that; \
+/// By default the newest definition that differs from the present one and did not fail. Secrets
+/// stay as they are now, since a changed password is not undone with the code.
+pub fn rollback_target(
+    fleet: &Fleet,
+    name: &ServiceName,
+    to: Option<Revision>,
+) -> Result<Arc<ServiceSpec>, Problem> {
+    let present = fleet.with_current_secrets(&fleet.existing_service(name)?.spec);
+    let is_target = |past: &&PastRevision| match to {
+        Some(revision) => past.revision == revision,
+        None => !past.failed && fleet.with_current_secrets(&past.spec) != present,
+    };
+    let past = fleet.revisions_of(name).rev().find(is_target).ok_or_else(|| {
+        let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));
+        let detail =
+            format_args!("{name} has no {which}; `tidewall history {name}` lists them, and `tidewall secret rollback` takes a secret back");
+        Problem::new(ProblemCode::NotFound, detail)
+    })?;
+    let since = fleet
+        .revisions_of(name)
+        .find(|it| it.revision > past.revision && !it.failed)
+        .filter(|_| to.is_none());
+    let then = since.into_iter().flat_map(|it| &it.spec.run.secret_versions);
+    if let Some((secret, _)) = then.into_iter().find(|(secret, version)| {
+        present.run.secret_versions.get(*secret).is_some_and(|now| now != *version)
+    }) {
+        let detail = format_args!(
+            "the secret {secret} has changed since {name} did. `tidewall secret rollback {secret}` undoes that; \
 `tidewall rollback {name} --to {}` returns to the earlier definition, with today's secrets",
-                past.revision
-            );
-            return Err(Problem::new(ProblemCode::Conflict, detail));
-        }
-        Ok(past.spec.clone())
+            past.revision
+        );
+        return Err(Problem::new(ProblemCode::Conflict, detail));
     }
+    Ok(past.spec.clone())
+}
 
-    /// Oldest first.
-    pub fn history_of(&self, name: &ServiceName) -> Result<Vec<RevisionStatus>, Problem> {
-        let current = self.existing_service(name)?.revision;
-        let mut last_good: Option<&PastRevision> = None;
-        let status = |past| {
-            let keys = |past: &PastRevision| edits::of_service(&past.spec, past.count);
-            let mut edits = edits::between(last_good.map(keys).unwrap_or_default(), keys(past));
-            edits.retain(|edit| last_good.is_some() || edits::is_notable(edit));
-            let &PastRevision { revision, operation, failed, .. } = past;
-            last_good = if failed { last_good } else { Some(past) };
-            let (at, approver) =
-                self.approval_of(operation).map(|entry| (entry.at, entry.who.clone())).unzip();
-            RevisionStatus {
-                revision,
-                operation,
-                at,
-                approver,
-                current: revision == current,
-                failed,
-                edits,
-            }
-        };
-        Ok(self.revisions_of(name).map(status).collect())
-    }
+/// Oldest first.
+pub fn history_of(fleet: &Fleet, name: &ServiceName) -> Result<Vec<RevisionStatus>, Problem> {
+    let current = fleet.existing_service(name)?.revision;
+    let mut last_good: Option<&PastRevision> = None;
+    let status = |past| {
+        let keys = |past: &PastRevision| edits::of_service(&past.spec, past.count);
+        let mut edits = edits::between(last_good.map(keys).unwrap_or_default(), keys(past));
+        edits.retain(|edit| last_good.is_some() || edits::is_notable(edit));
+        let &PastRevision { revision, operation, failed, .. } = past;
+        last_good = if failed { last_good } else { Some(past) };
+        let (at, approver) =
+            fleet.approval_of(operation).map(|entry| (entry.at, entry.who.clone())).unzip();
+        RevisionStatus {
+            revision,
+            operation,
+            at,
+            approver,
+            current: revision == current,
+            failed,
+            edits,
+        }
+    };
+    Ok(fleet.revisions_of(name).map(status).collect())
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use shared::ids::{NodeId, ServiceName};
-use shared::plan::{ActionKind, ChangeKind, Mode};
+use shared::api::plan::{ActionKind, ChangeKind, Mode};
+use shared::base::ids::{NodeId, ServiceName};
+use state::fleet::Fleet;
+use state::records::{Gate, Gates, Hook, Phase};
 
 use super::drafts::Draft;
-use crate::fleet::{Fleet, Gate, Holds, Hook, Phase};
 
 /// What a draft does, as far as the order cares.
 pub struct Outline {
@@ -58,7 +59,7 @@ impl Draft {
 }
 
 /// `fleet` holds the new definitions. Services that use each other wait for neither.
-pub fn of(fleet: &Fleet, outlines: &[Outline]) -> Holds {
+pub fn of(fleet: &Fleet, outlines: &[Outline]) -> Gates {
     let needs = |outline: &Outline, only_new: bool| -> BTreeSet<ServiceName> {
         let in_plan = |name: &ServiceName| {
             let at = outlines.binary_search_by(|other| other.name.cmp(name));
@@ -71,7 +72,7 @@ pub fn of(fleet: &Fleet, outlines: &[Outline]) -> Holds {
     let hooked: Vec<_> = outlines.iter().filter(|outline| outline.has_hook).collect();
     // A `before_deploy` may need its database, so one that is new goes ahead of it.
     let ahead: BTreeSet<_> = hooked.iter().flat_map(|outline| needs(outline, true)).collect();
-    let mut holds = Holds::default();
+    let mut gates = Gates::default();
     for outline in outlines {
         let goes_ahead = ahead.contains(&outline.name);
         let gate = Gate {
@@ -81,8 +82,8 @@ pub fn of(fleet: &Fleet, outlines: &[Outline]) -> Holds {
             after: if outline.starts_any { needs(outline, goes_ahead) } else { BTreeSet::new() },
             awaits_all_hooks: !(goes_ahead || hooked.is_empty()),
         };
-        holds.gates.extend((gate != Gate::default()).then(|| (outline.name.clone(), gate)));
-        holds.trials.extend(outline.has_canary.then(|| outline.name.clone()));
+        gates.services.extend((gate != Gate::default()).then(|| (outline.name.clone(), gate)));
+        gates.canaries.extend(outline.has_canary.then(|| outline.name.clone()));
     }
-    holds
+    gates
 }

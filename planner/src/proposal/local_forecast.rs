@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use shared::ids::{NodeId, ServiceName};
+use shared::base::ids::{NodeId, ServiceName};
+use state::fleet::Fleet;
+use state::records::Service;
 
 use super::drafts::Draft;
-use crate::fleet::{Fleet, Service};
-use crate::render::Call;
+use crate::proxy::render::Call;
 
 /// `changing` is in order of name.
 pub fn callers(

@@ -1,20 +1,17 @@
 //! The plans that copy data to a node: a persistent slot's from another node, or a folder of its own.
 
-use crate::fleet::{Node, Service};
-use crate::placement::Rule;
-use shared::ids::NodeId;
-use shared::ids::{NodeName, ServiceName, Slot};
-use shared::plan::BlockerCode;
-use shared::service::Count;
-use shared::volume::{HostPath, VolumeId};
+use shared::api::plan::BlockerCode;
+use shared::base::ids::{NodeId, NodeName, ServiceName, Slot};
+use shared::spec::service::Count;
+use shared::spec::volume::{HostPath, VolumeId};
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::bad_request;
+use state::records::{Assignment, Lifecycle, Migration, MigrationStep, Node, Service, Volume};
 
 use super::Proposer;
 use super::drafts::Draft;
-use super::lookup::bad_request;
-use crate::fleet::{Lifecycle, Migration, MigrationStep, Volume};
-use crate::movement::move_of;
-use crate::placement::{Assignment, Room};
+use crate::placement::movement::move_of;
+use crate::placement::{Room, Rule};
 
 impl Proposer<'_> {
     fn claim_destination(&mut self, room: &mut Room, service: &Service, slot: Slot, target: &Node) {

@@ -9,10 +9,9 @@ mod edits;
 mod evacuation;
 mod forecast;
 mod growth;
-mod history;
+pub mod history;
 mod holds;
 mod local_forecast;
-mod lookup;
 mod migration;
 mod moves;
 mod needs;
@@ -30,19 +29,20 @@ use drafts::Drafts;
 pub use forecast::offline;
 pub(crate) use growth::{propose as propose_with_growth, room_to_grow};
 pub use review::{Approval, accept, confirm};
-use shared::digest::Digest;
-use shared::fleet_file::FleetFile;
-use shared::plan::{
+use shared::api::plan::{
     Blocker, BlockerCode, Impact, Intent, MAX_UNNAMED_SERVICES, Move, PLAN_FORMAT, Plan, PlanKind,
 };
-use shared::service::Artifact;
+use shared::base::digest::Digest;
+use shared::base::units::Now;
+use shared::fleet_file::FleetFile;
+use shared::spec::service::Artifact;
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::Target;
 pub use versions::features_in_use;
 
-use crate::Now;
-use crate::fleet::{Fleet, Target};
-use crate::observed::Observed;
-use crate::render::Renderer;
+use crate::proxy::render::Renderer;
 
 /// A plan, and the records that carrying it out would write.
 pub struct Proposal {
@@ -85,10 +85,10 @@ impl Proposer<'_> {
             Intent::Restart { service } => Drafts::restarting(fleet, service, revision)?,
             Intent::Remove { service } => Drafts::removing(fleet, service, revision)?,
             Intent::DrainProxy { proxy } => {
-                Drafts::of_edge(fleet, proxy, crate::fleet::Duty::OutOfService)?
+                Drafts::of_edge(fleet, proxy, state::records::Duty::OutOfService)?
             }
             Intent::ReturnProxy { proxy } => {
-                Drafts::of_edge(fleet, proxy, crate::fleet::Duty::InService)?
+                Drafts::of_edge(fleet, proxy, state::records::Duty::InService)?
             }
             Intent::UpgradeProxies => Drafts::upgrading_proxies(fleet),
             Intent::EnableFirewall => {
@@ -244,7 +244,7 @@ fn artifacts(fleet: &Fleet, drafts: &Drafts) -> Vec<Artifact> {
 fn unnamed<'a>(
     fleet: &'a Fleet,
     file: &'a FleetFile,
-) -> impl Iterator<Item = &'a shared::ids::ServiceName> {
+) -> impl Iterator<Item = &'a shared::base::ids::ServiceName> {
     let own = fleet.services_of_project(&file.project).iter();
     own.filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
 }

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use shared::ids::NodeName;
-use shared::plan::{BlockerCode, Destination, Move};
-use shared::service::Count;
-use shared::text::joined;
+use shared::api::plan::{BlockerCode, Destination, Move};
+use shared::base::ids::NodeName;
+use shared::base::text::joined;
+use shared::spec::service::Count;
 use shared::wire::Problem;
+use state::fleet::bad_request;
+use state::records::{Admission, Assignment, Node, Target};
 
 use super::Proposer;
 use super::blockers::in_progress;
 use super::drafts::{Draft, NodeDraft};
-use super::lookup::bad_request;
-use crate::fleet::{Admission, Node, Target};
-use crate::movement::{self, Evacuee, Outcome, anchor_of, evacuate_to, move_of};
-use crate::placement::{Assignment, Room};
+use crate::placement::Room;
+use crate::placement::movement::{self, Evacuee, Outcome, anchor_of, evacuate_to, move_of};
 
 impl Proposer<'_> {
     pub(super) fn drain(
@@ -28,7 +28,7 @@ impl Proposer<'_> {
         for node in fleet.existing_nodes(names)? {
             room.close(node.id);
             let is_empty = node.admission == Admission::Emptied
-                && fleet.replicas_on(node.id).all(|it| it.phase == crate::fleet::Phase::Gone);
+                && fleet.replicas_on(node.id).all(|it| it.phase == state::records::Phase::Gone);
             if is_empty && self.is_free(node) {
                 continue;
             }
@@ -42,7 +42,7 @@ impl Proposer<'_> {
             }
             if fleet
                 .edges()
-                .any(|edge| edge.id == node.id && edge.duty == crate::fleet::Duty::InService)
+                .any(|edge| edge.id == node.id && edge.duty == state::records::Duty::InService)
             {
                 self.warnings.push(format!(
                     "the proxy on {0} goes on serving; `tidewall proxy drain {0}` takes it out",
@@ -53,7 +53,7 @@ impl Proposer<'_> {
             self.drafts.nodes.push(NodeDraft { old: node.clone(), new: Some(new) });
         }
         let mut evacuees = Vec::new();
-        for service in self.tenants() {
+        for service in self.services_on() {
             let evacuee =
                 Evacuee::of(service, |slot| self.drafts.admission_of(slot.node).is_some());
             if !service.can_move() {
@@ -76,7 +76,7 @@ impl Proposer<'_> {
         }
         let outcome = evacuate_to(fleet, &mut room, evacuees, destinations);
         self.hold_moves(outcome);
-        self.list_bystanders(self.tenants());
+        self.list_bystanders(self.services_on());
         Ok(())
     }
 

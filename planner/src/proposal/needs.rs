@@ -1,15 +1,16 @@
 //! What a definition needs of the fleet: its secrets, the services that it uses, Docker and HAProxy.
 
-use shared::ids::ServiceName;
-use shared::plan::{BlockerCode, ChangeKind};
-use shared::service::Role;
-use shared::text::{nearest, resembles};
 use std::sync::Arc;
+
+use shared::api::plan::{BlockerCode, ChangeKind};
+use shared::base::ids::ServiceName;
+use shared::base::text::{nearest, resembles};
+use shared::spec::service::Role;
+use state::records::{Service, Target};
 
 use super::Proposer;
 use super::blockers::{blocker, in_progress};
 use super::drafts::Draft;
-use crate::fleet::{Service, Target};
 
 fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
     let near = nearest(name, known).filter(|near| resembles(name, near));
@@ -55,7 +56,7 @@ impl Proposer<'_> {
                      `tidewall secret set {secret}` makes it"
                 );
                 block(BlockerCode::UnknownSecret, message);
-            } else if let Some(first) = fleet.operation_holding(&target) {
+            } else if let Some(first) = fleet.operation_on(&target) {
                 block(BlockerCode::OperationInProgress, in_progress(first, &target));
             }
         }
@@ -147,7 +148,7 @@ impl Proposer<'_> {
         if run.container.is_none() && run.uses.is_empty() {
             return;
         }
-        let needs = crate::placement::Needs::of(run, Some(&draft.new.spec));
+        let needs = state::observed::Needs::of(run, Some(&draft.new.spec));
         let lack = |node| Some((node, self.observed.node(node).cannot_run(&needs)?));
         if let Some((node, why)) = draft.arrivals().find_map(lack) {
             let node = self.fleet.node_name(node);

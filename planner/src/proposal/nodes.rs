@@ -3,25 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shared::ids::NodeName;
-use shared::placement::MAX_LABELS;
-use shared::plan::{BlockerCode, Impact};
-use shared::service::Count;
-use shared::text::{counted, joined};
+use shared::api::plan::{BlockerCode, Impact};
+use shared::base::ids::NodeName;
+use shared::base::text::{counted, joined};
+use shared::spec::placement::{Label, MAX_LABELS};
+use shared::spec::service::Count;
 use shared::wire::Problem;
-use shared::wire::node::Label;
+use state::fleet::bad_request;
+use state::records::{Admission, Duty, Lifecycle, Node, Phase, Service, Target};
 
 use super::Proposer;
 use super::drafts::{Draft, NodeDraft};
-use super::lookup::bad_request;
-use crate::fleet::{Admission, Duty, Lifecycle, Node, Phase, Service, Target};
-use crate::movement::{Evacuee, Turns, evacuate};
+use crate::placement::movement::{Evacuee, Turns, evacuate};
 use crate::placement::{Room, cover};
 
 impl<'a> Proposer<'a> {
     /// An operation that is running may yet be rolled back, so "as it is" is a fact only without one.
     pub(super) fn is_free(&self, node: &Node) -> bool {
-        self.fleet.operation_holding(&Target::Node(node.name.clone())).is_none()
+        self.fleet.operation_on(&Target::Node(node.name.clone())).is_none()
     }
 
     pub(super) fn edit_nodes(
@@ -40,10 +39,10 @@ impl<'a> Proposer<'a> {
     }
 
     /// Those of the nodes that the plan changes, by name.
-    pub(super) fn tenants(&self) -> Vec<&'a Arc<Service>> {
+    pub(super) fn services_on(&self) -> Vec<&'a Arc<Service>> {
         let fleet = self.fleet;
         let names: BTreeSet<_> =
-            self.drafts.nodes.iter().flat_map(|node| fleet.tenants(node.old.id)).collect();
+            self.drafts.nodes.iter().flat_map(|node| fleet.services_on(node.old.id)).collect();
         names.into_iter().filter_map(|name| fleet.service(name)).collect()
     }
 
@@ -57,7 +56,7 @@ impl<'a> Proposer<'a> {
 
     pub(super) fn cordon(&mut self, names: &[NodeName]) -> Result<(), Problem> {
         self.edit_nodes(names, |node| node.admission = node.admission.max(Admission::Cordoned))?;
-        for service in self.tenants() {
+        for service in self.services_on() {
             let staying =
                 service.slots.iter().filter(|slot| self.drafts.admission_of(slot.node).is_some());
             let running =
@@ -69,14 +68,14 @@ impl<'a> Proposer<'a> {
                 node_id: slot.node,
             }));
         }
-        self.list_bystanders(self.tenants());
+        self.list_bystanders(self.services_on());
         Ok(())
     }
 
     pub(super) fn uncordon(&mut self, names: &[NodeName]) -> Result<(), Problem> {
         self.edit_nodes(names, |node| node.admission = Admission::Open)?;
         self.fit_global_services();
-        self.list_bystanders(self.tenants());
+        self.list_bystanders(self.services_on());
         Ok(())
     }
 
@@ -93,7 +92,7 @@ impl<'a> Proposer<'a> {
                 };
             }
         })?;
-        let tenants = self.tenants();
+        let services_on = self.services_on();
         for node in self.drafts.nodes.iter().filter_map(|draft| draft.new.as_ref()) {
             if node.grant.labels.len() > MAX_LABELS {
                 return Err(bad_request(format_args!(
@@ -101,7 +100,7 @@ impl<'a> Proposer<'a> {
                     node.name
                 )));
             }
-            let misplaced = tenants.iter().filter(|service| {
+            let misplaced = services_on.iter().filter(|service| {
                 service.count != Count::Global
                     && !service.permits(node)
                     && service.slots.iter().any(|slot| slot.node == node.id)
@@ -154,8 +153,8 @@ impl<'a> Proposer<'a> {
             self.drafts.nodes.push(NodeDraft { old: Arc::clone(node), new: None });
         }
         let is_removed =
-            |slot: &crate::placement::Assignment| nodes.iter().any(|node| node.id == slot.node);
-        let fixed = self.tenants().into_iter().filter(|service| service.count != Count::Global);
+            |slot: &state::records::Assignment| nodes.iter().any(|node| node.id == slot.node);
+        let fixed = self.services_on().into_iter().filter(|service| service.count != Count::Global);
         let evacuees: Vec<_> = fixed
             .filter_map(|service| {
                 Evacuee::of(service, |slot| {
@@ -209,7 +208,8 @@ impl<'a> Proposer<'a> {
                  again only after `tidewall volume attach`, or empty after `tidewall volume purge`"
             ));
         }
-        for service in fleet.tenants(node.id).into_iter().filter_map(|name| fleet.service(name)) {
+        for service in fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name))
+        {
             if service.spec.run.persistent && service.spec.run.volumes.is_empty() && running > 0 {
                 risks.push(format!(
                     "{} is persistent, and will run twice if {name} is still up",

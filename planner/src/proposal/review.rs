@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use shared::ids::{OperationId, RequestId};
-use shared::plan::{ChangeKind, Mode, Plan, PlanKind};
-use shared::proxy::decision::Verdict;
-use shared::text::joined;
+use shared::api::plan::{ChangeKind, Mode, Plan, PlanKind};
+use shared::base::ids::{OperationId, RequestId};
+use shared::base::text::joined;
+use shared::base::units::Now;
+use shared::haproxy::decision::Verdict;
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Admission, EdgeImpact, Operation, Previous, Stage, Target, Volume};
 
 use super::Proposal;
 use super::drafts::{Draft, NodeDraft};
-use crate::fleet::{
-    Admission, EdgeImpact, Fleet, Key, Operation, Previous, Record, Stage, Target, Volume,
-};
-use crate::observed::Observed;
-use crate::{Now, movement};
+use crate::placement::movement;
 
 const AUDITED_TARGETS: usize = 20;
 
@@ -84,10 +84,13 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     {
         return stale("it no longer says what a new plan would".into());
     }
-    for proxy in fresh.proxies.iter().filter(|proxy| proxy.ruling.verdict == Verdict::Reload) {
+    for proxy in
+        fresh.proxies.iter().filter(|proxy| proxy.reload_decision.verdict == Verdict::Reload)
+    {
         let promised = reviewed.proxies.iter().find(|promised| promised.name == proxy.name);
-        if promised.is_none_or(|promised| promised.ruling.verdict != Verdict::Reload) {
-            let why = joined(proxy.ruling.reasons.iter().take(1).map(|it| &it.message), "");
+        if promised.is_none_or(|promised| promised.reload_decision.verdict != Verdict::Reload) {
+            let why =
+                joined(proxy.reload_decision.reasons.iter().take(1).map(|it| &it.message), "");
             return stale(format!("{} would now reload ({why})", proxy.name));
         }
     }
@@ -106,14 +109,15 @@ pub fn accept(
     observed: &Observed,
     proposal: Proposal,
     reviewed: Plan,
-    keys: shared::edge::Keyring,
+    keys: shared::spec::edge::Keyring,
     Approval { approver, request }: Approval,
     now: Now,
 ) -> OperationId {
     let Proposal { plan, drafts } = proposal;
     let (id, revision) = (fleet.next_operation(), fleet.next_revision());
     let targets = drafts.targets();
-    let refusable = plan.proxies.iter().any(|proxy| proxy.ruling.verdict == Verdict::Reload);
+    let refusable =
+        plan.proxies.iter().any(|proxy| proxy.reload_decision.verdict == Verdict::Reload);
     let impact = match drafts.reach_the_edge(&drafts.services) {
         true if plan.kind == PlanKind::Movement => EdgeImpact::Runtime,
         true if refusable
@@ -157,18 +161,18 @@ pub fn accept(
             format!("group {} is to add a node, known as {} until it joins", node.group, node.name),
         );
     }
-    for (target, mut tenure) in drafts.tenures {
-        if let (Target::Host(_), Some(request)) = (target, &mut tenure.request) {
+    for (target, mut upkeep) in drafts.upkeeps {
+        if let (Target::Host(_), Some(request)) = (target, &mut upkeep.request) {
             // Someone is waiting for this one, so it sits out no earlier failure.
-            (request.operation, tenure.setback) = (id, None);
+            (request.operation, upkeep.last_failure) = (id, None);
         }
-        fleet.put(Record::Tenure(Arc::new(tenure)));
+        fleet.set_upkeep(upkeep);
     }
     if let Some(edge) = drafts.edge {
-        fleet.put(Record::Node(Arc::new(edge)));
+        fleet.set_node(edge);
     }
     if settings != *fleet.settings() {
-        fleet.put(Record::Settings(settings));
+        fleet.set_settings(settings);
     }
     previous.secret = drafts.secret.and_then(|secret| secret.write(fleet, now));
     let outlines: Vec<_> =
@@ -181,27 +185,26 @@ pub fn accept(
     {
         write_service(fleet, draft, &plan, id);
     }
-    let mut holds = super::holds::of(fleet, &outlines);
+    let mut gates = super::holds::of(fleet, &outlines);
     if let Some((migration, copies)) = drafts.migration {
-        copies.into_iter().for_each(|copy| fleet.put(Record::Volume(copy)));
-        holds.migration = Some(migration);
+        copies.into_iter().for_each(|copy| fleet.set_volume(copy));
+        gates.migration = Some(migration);
     }
     for draft in drafts.nodes {
         previous.nodes.insert(draft.old.id, draft.old.admission);
         write_node(fleet, draft, plan.mode, id, now);
     }
-    drafts.rename.into_iter().flatten().for_each(|volume| fleet.put(Record::Volume(volume)));
+    drafts.rename.into_iter().flatten().for_each(|volume| fleet.set_volume(volume));
     for volume in drafts.purges {
         // Purging a new name while the old one is still known takes the rename back.
         let old = fleet.twin_of(&volume).filter(|it| it.renamed_to.is_some()).cloned();
-        old.iter()
-            .for_each(|old| fleet.put(Record::Volume(Volume { renamed_to: None, ..old.clone() })));
+        old.iter().for_each(|old| fleet.set_volume(Volume { renamed_to: None, ..old.clone() }));
         match old.is_some() || volume.host_path.is_some() || fleet.node(volume.node).is_none() {
-            true => fleet.delete(Key::Volume(volume.id)),
-            false => fleet.put(Record::Volume(Volume { purging: true, ..volume })),
+            true => fleet.forget_volume(volume.id),
+            false => fleet.set_volume(Volume { purging: true, ..volume }),
         }
     }
-    fleet.put(Record::Operation(Arc::new(Operation {
+    fleet.set_operation(Operation {
         id,
         request,
         mode: plan.mode,
@@ -210,19 +213,19 @@ pub fn accept(
         paused: false,
         targets,
         stage: Stage::Rolling,
-        holds,
+        gates,
         impact,
         failure: None,
         previous: Arc::new(previous),
         cuts: Default::default(),
         started_at: now.wall,
         ended_at: None,
-    })));
+    });
     let more = if plan.targets.len() > AUDITED_TARGETS { ", …" } else { "" };
     let action =
         format!("{} {}{more}", plan.mode, joined(plan.targets.iter().take(AUDITED_TARGETS), ", "));
     fleet.audit(now, &approver, action, Some(id));
-    fleet.put(Record::Plan(id, Arc::new(reviewed)));
+    fleet.keep_plan(id, Arc::new(reviewed));
     id
 }
 
@@ -242,7 +245,7 @@ fn write_service(
     arrivals.retain(|slot, arrival| new.home_of(*slot) == Some(arrival.to));
     new.arrivals = arrivals;
     match kind {
-        ChangeKind::Move => fleet.put(Record::Service(Arc::new(new))),
+        ChangeKind::Move => fleet.set_service(new),
         _ => fleet.revise(new, id),
     }
 }
@@ -268,5 +271,5 @@ fn write_node(
         _ => Some("cordoned"),
     };
     what.into_iter().for_each(|what| fleet.log(now, Some(id), format!("{} is {what}", old.name)));
-    fleet.put(Record::Node(Arc::new(new)));
+    fleet.set_node(new);
 }

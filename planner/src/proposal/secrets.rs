@@ -1,19 +1,19 @@
 //! Plans that put a secret's value in force, rolling its services, or that delete it.
 
-use crate::fleet::Fleet;
 use std::sync::Arc;
 
-use shared::digest::Digest;
-use shared::ids::{ProjectName, SecretVersion};
-use shared::plan::{BlockerCode, Change, ChangeKind, Edit};
-use shared::secret::SecretName;
-use shared::service::{RunSpec, ServiceSpec};
-use shared::text::joined;
+use shared::api::plan::{BlockerCode, Change, ChangeKind, Edit};
+use shared::base::digest::Digest;
+use shared::base::ids::{ProjectName, SecretVersion};
+use shared::base::text::joined;
+use shared::spec::secret::SecretName;
+use shared::spec::service::{RunSpec, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::Fleet;
+use state::records::{Secret, Service, Target};
 
 use super::Proposer;
 use super::drafts::Draft;
-use crate::fleet::{Key, Record, Secret, Service, Target};
 
 /// Beside the one in force.
 const KEPT_VALUES: usize = 5;
@@ -64,7 +64,7 @@ impl Proposer<'_> {
     fn put_in_force(&mut self, old: &Arc<Secret>, new: Secret, version: SecretVersion) {
         let (fleet, name) = (self.fleet, &old.name);
         let revision = fleet.counters().revision.next();
-        for holder in fleet.holders_of(name).filter(|holder| !holder.leaving) {
+        for holder in fleet.services_with_secret(name).filter(|holder| !holder.leaving) {
             let mut run = RunSpec::clone(&holder.spec.run);
             if run.secret_versions.insert(name.clone(), version) != Some(version) {
                 let spec = Arc::new(ServiceSpec {
@@ -78,18 +78,19 @@ impl Proposer<'_> {
                 self.drafts.services.push(Draft::after(holder, ChangeKind::Update, new));
             }
         }
-        let is_busy = fleet.operation_holding(&Target::Secret(name.clone())).is_some();
+        let is_busy = fleet.operation_on(&Target::Secret(name.clone())).is_some();
         if new != **old || is_busy || !self.drafts.services.is_empty() {
             self.drafts.secret = Some(SecretDraft { old: old.clone(), new: Some(new) });
         }
-        self.assign_slots(shared::plan::Mode::SetSecret);
+        self.assign_slots(shared::api::plan::Mode::SetSecret);
     }
 
     pub(super) fn remove_secret(&mut self, name: &SecretName) -> Result<(), Problem> {
         let fleet = self.fleet;
         let old = fleet.existing_secret(name)?;
         if !fleet.versions_in_use(name).is_empty() {
-            let holders = joined(fleet.holders_of(name).map(|holder| holder.name()), ", ");
+            let holders =
+                joined(fleet.services_with_secret(name).map(|holder| holder.name()), ", ");
             let holders =
                 if holders.is_empty() { "something that is still running" } else { &holders };
             self.block(BlockerCode::SecretInUse, name, format!("{name} is used by {holders}"));
@@ -133,12 +134,12 @@ impl SecretDraft {
     }
 
     /// Returns what a roll-back restores.
-    pub fn write(self, fleet: &mut Fleet, now: crate::Now) -> Option<Arc<Secret>> {
+    pub fn write(self, fleet: &mut Fleet, now: shared::base::units::Now) -> Option<Arc<Secret>> {
         let Some(new) = self.new else {
-            fleet.delete(Key::Secret(self.old.name.clone()));
+            fleet.forget_secret(self.old.name.clone());
             return None;
         };
-        fleet.put(Record::Secret(Arc::new(Secret { set_at: now.wall, ..new })));
+        fleet.set_secret(Secret { set_at: now.wall, ..new });
         Some(self.old)
     }
 }

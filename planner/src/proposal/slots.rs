@@ -1,23 +1,20 @@
 //! Places a deployment's slots, leaving the room that its handovers will need.
 
-use super::drafts::Drafts;
-use crate::placement::Rule;
-use shared::ids::ServiceName;
-use shared::plan::Mode;
 use std::collections::{BTreeMap, BTreeSet};
 
-use shared::ids::{NodeId, Slot};
-use shared::plan::{Blocker, BlockerCode, Move};
-use shared::service::Count;
-use shared::units::Resources;
+use shared::api::plan::{Blocker, BlockerCode, Mode, Move};
+use shared::base::ids::{NodeId, ServiceName, Slot};
+use shared::base::units::Resources;
+use shared::spec::service::Count;
+use state::fleet::{Claim, Fleet};
+use state::observed::Observed;
+use state::records::{Admission, Assignment, Phase, Service};
 
 use super::Proposer;
 use super::blockers::blocker;
-use super::drafts::Draft;
-use crate::fleet::{Admission, Fleet, Phase, Service};
-use crate::movement::{anchor_of, move_of};
-use crate::observed::Observed;
-use crate::placement::{self, Assignment, Claim, Room, Shortage};
+use super::drafts::{Draft, Drafts};
+use crate::placement::movement::{anchor_of, move_of};
+use crate::placement::{self, Room, Rule, Shortage};
 
 impl Proposer<'_> {
     pub(super) fn assign_slots(&mut self, mode: Mode) {
@@ -107,14 +104,14 @@ impl Placer<'_> {
         placed
     }
 
-    fn tenants(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Tenant> {
-        let mut tenants = BTreeMap::<_, Tenant>::new();
+    fn services_on(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Tenant> {
+        let mut services_on = BTreeMap::<_, Tenant>::new();
         for replica in self.fleet.replicas_of(service.name()).filter(|r| !r.phase.is_retiring()) {
-            let tenant = tenants.entry((replica.slot, replica.node)).or_default();
+            let tenant = services_on.entry((replica.slot, replica.node)).or_default();
             tenant.reserve = tenant.reserve.max(replica.reserve);
             tenant.serving |= replica.phase == Phase::Serving;
         }
-        tenants
+        services_on
     }
 
     /// Drops the slots that go, and counts the rest at what they reserve now.
@@ -141,10 +138,10 @@ impl Placer<'_> {
         for (node, claim) in self.fleet.claims().of(new.name()) {
             self.room.release(*node, *claim);
         }
-        let tenants = self.tenants(new);
+        let services_on = self.services_on(new);
         for kept in &new.slots {
             self.check_data(new, *kept)?;
-            let reserve = reserved_now(&tenants, *kept, draft.old.as_deref());
+            let reserve = reserved_now(&services_on, *kept, draft.old.as_deref());
             self.room.claim(kept.node, Claim::one(reserve));
         }
         Ok(())
@@ -203,7 +200,7 @@ impl Placer<'_> {
     /// Finds room for each successor: on its slot's node, else on another.
     fn replace(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
         let Some(old) = draft.old.clone() else { return Ok(()) };
-        let (tenants, spec) = (self.tenants(&old), draft.new.spec.clone());
+        let (services_on, spec) = (self.services_on(&old), draft.new.spec.clone());
         let (name, need) = (&spec.name, spec.run.reserve);
         let may_overlap = !(spec.run.persistent || old.spec.run.persistent);
         let holds_data =
@@ -220,8 +217,9 @@ impl Placer<'_> {
         let mut earlier_headroom: BTreeMap<_, _> =
             draft.new.slots.iter().filter_map(headroom).collect();
         for &kept in &draft.new.slots {
-            let now = reserved_now(&tenants, kept, Some(&old));
-            let serving = tenants.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
+            let now = reserved_now(&services_on, kept, Some(&old));
+            let serving =
+                services_on.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
             let must_overlap =
                 serving && may_overlap && (spec.update.unavailable == 0 || overlaps_back);
             let overlap = if must_overlap { now.min(need) } else { Resources::default() };
@@ -358,11 +356,11 @@ impl Placer<'_> {
 }
 
 fn reserved_now(
-    tenants: &BTreeMap<(Slot, NodeId), Tenant>,
+    services_on: &BTreeMap<(Slot, NodeId), Tenant>,
     kept: Assignment,
     old: Option<&Service>,
 ) -> Resources {
-    let running = tenants.get(&(kept.slot, kept.node)).map(|tenant| tenant.reserve);
+    let running = services_on.get(&(kept.slot, kept.node)).map(|tenant| tenant.reserve);
     running.or(old.map(|old| old.spec.run.reserve)).unwrap_or_default()
 }
 

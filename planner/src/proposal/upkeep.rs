@@ -1,16 +1,17 @@
 //! Plans that ask for recycles and reboots, or protect nodes from deletion.
 
-use shared::group::GroupSpec;
-use shared::ids::{GroupName, NodeName};
-use shared::plan::{Blocker, BlockerCode, Intent, Mode};
-use shared::schedule::Window;
-use shared::upkeep::Reason;
+use shared::api::plan::{Blocker, BlockerCode, Intent, Mode};
+use shared::api::upkeep::Reason;
+use shared::base::ids::{GroupName, NodeName};
+use shared::base::schedule::Window;
+use shared::spec::group::GroupSpec;
 use shared::wire::Problem;
+use state::fleet::Fleet;
+use state::records::{Duty, Lifecycle, Node, NodeUpkeep, Request, Target};
 
 use super::blockers::blocker;
 use super::{Proposal, Proposer, growth};
-use crate::fleet::{Duty, Fleet, Lifecycle, Node, Request, Target, Tenure};
-use crate::upkeep::{Exemption, exemption_given};
+use crate::controllers::groups::{Exemption, exemption_given};
 
 /// Changes to a node that its removal or its reboot is in charge of.
 pub fn interference(fleet: &Fleet, Proposal { plan, drafts }: &Proposal) -> Vec<Blocker> {
@@ -18,14 +19,14 @@ pub fn interference(fleet: &Fleet, Proposal { plan, drafts }: &Proposal) -> Vec<
     let held = changed
         .filter(|_| !matches!(plan.mode, Mode::RemoveNodes | Mode::Label))
         .filter_map(|node| {
-            let tenure = fleet.tenure(node.id)?;
-            let (phase, name) = (tenure.phase().filter(|phase| phase.owns_the_node())?, &node.name);
-            let message = match tenure.request {
+            let upkeep = fleet.upkeep(node.id)?;
+            let (phase, name) = (upkeep.phase().filter(|phase| phase.owns_the_node())?, &node.name);
+            let message = match upkeep.request {
                 _ if node.lifecycle == Lifecycle::Leaving => {
                     format!("{name} is being terminated, and never serves again")
                 }
                 _ if !phase.can_be_called_off() => {
-                    format!("{name} is {}; see `tidewall why {name}`", tenure.state())
+                    format!("{name} is {}; see `tidewall why {name}`", upkeep.state())
                 }
                 Some(Request { operation, .. }) => format!(
                     "operation {operation} is taking {name} out; `tidewall op abort \
@@ -43,15 +44,15 @@ pub fn interference(fleet: &Fleet, Proposal { plan, drafts }: &Proposal) -> Vec<
 
 impl Proposer<'_> {
     fn request(&mut self, node: &Node, request: Request, window: Option<&Window>) {
-        let tenure = self.fleet.tenure_of(node);
+        let upkeep = self.fleet.upkeep_of(node);
         if let Some(window) = window.filter(|window| !request.now && !window.is_open(self.now.wall))
         {
             self.warnings
                 .push(format!("{} waits for the window {window}; --now does not", node.name));
         }
-        self.drafts.tenures.push((
+        self.drafts.upkeeps.push((
             Target::Host(node.name.clone()),
-            Tenure { request: Some(request), ..Tenure::clone(&tenure) },
+            NodeUpkeep { request: Some(request), ..NodeUpkeep::clone(&upkeep) },
         ));
     }
 
@@ -103,8 +104,8 @@ impl Proposer<'_> {
                     Some("its agent has no `reboot` setting".into())
                 }
                 Some(_)
-                    if fleet.tenure_of(node).removal.is_some()
-                        && fleet.tenure_of(node).request.is_none() =>
+                    if fleet.upkeep_of(node).removal.is_some()
+                        && fleet.upkeep_of(node).request.is_none() =>
                 {
                     Some("it is being removed".into())
                 }
@@ -134,7 +135,8 @@ impl Proposer<'_> {
                     .into_iter()
                     .filter(|blocker| blocker.code != BlockerCode::OperationInProgress),
             );
-            let stopped = fleet.tenants(node.id).into_iter().filter_map(|name| fleet.service(name));
+            let stopped =
+                fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name));
             let stopped = stopped.filter(|service| service.spec.run.persistent && stop_persistent);
             self.warnings.extend(
                 stopped.map(|service| {
@@ -159,24 +161,24 @@ impl Proposer<'_> {
 
     pub(super) fn protect(&mut self, names: &[NodeName], protected: bool) -> Result<(), Problem> {
         for node in self.fleet.existing_nodes(names)? {
-            let (name, tenure) = (&node.name, self.fleet.tenure_of(node));
+            let (name, upkeep) = (&node.name, self.fleet.upkeep_of(node));
             if protected && node.lifecycle == Lifecycle::Leaving {
                 self.block(
                     BlockerCode::NodeIsLeaving,
                     name,
                     format!("it is too late: {name} is being terminated"),
                 );
-            } else if tenure.protected != protected {
-                if tenure
+            } else if upkeep.protected != protected {
+                if upkeep
                     .removal
                     .as_ref()
                     .is_some_and(|removal| removal.reason != Reason::Reboot && protected)
                 {
                     self.warnings.push(format!("this calls off the removal of {name}"));
                 }
-                self.drafts.tenures.push((
+                self.drafts.upkeeps.push((
                     Target::Protection(name.clone()),
-                    Tenure { protected, ..Tenure::clone(&tenure) },
+                    NodeUpkeep { protected, ..NodeUpkeep::clone(&upkeep) },
                 ));
             }
         }

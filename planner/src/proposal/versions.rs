@@ -1,19 +1,20 @@
 //! What a plan needs of a fleet that is being upgraded: agents that can do it, and proxies that
 //! have this version's format of configuration.
 
-use shared::template::{Hole, Template};
 use std::collections::BTreeSet;
 
-use shared::edge::ProxySpec;
-use shared::plan::{BlockerCode, ChangeKind, Mode};
-use shared::proxy::render::RenderFormat;
-use shared::service::{RunSpec, ServiceSpec, default_restart_after};
-use shared::text::joined;
+use shared::api::plan::{BlockerCode, ChangeKind, Mode};
+use shared::base::text::joined;
+use shared::haproxy::render::RenderFormat;
+use shared::spec::edge::ProxySpec;
+use shared::spec::service::{RunSpec, ServiceSpec, default_restart_after};
+use shared::spec::template::{Hole, Template};
 use shared::wire::node::{Feature, NodeRole};
+use state::fleet::Fleet;
+use state::records::{Node, Target};
 
 use super::Proposer;
 use super::blockers::blocker;
-use crate::fleet::{Fleet, Node, Target};
 
 const SHOWN_NODES: usize = 5;
 

@@ -1,20 +1,18 @@
 //! The plans that rename a volume, and that delete its data, which nothing else ever does.
 
-use super::blockers::blocker;
-use shared::ids::Slot;
-use shared::volume::VolumeId;
-use shared::wire::node::Feature;
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use shared::plan::BlockerCode;
-use shared::status::VolumeState;
+use shared::api::plan::BlockerCode;
+use shared::api::status::VolumeState;
+use shared::base::ids::Slot;
+use shared::spec::volume::VolumeId;
+use shared::wire::node::Feature;
 use shared::wire::{Problem, ProblemCode};
+use state::fleet::bad_request;
+use state::records::{Target, Volume};
 
 use super::Proposer;
-use super::blockers::in_progress;
-use super::lookup::bad_request;
-use crate::fleet::{Target, Volume};
+use super::blockers::{blocker, in_progress};
 
 impl Proposer<'_> {
     pub(super) fn purge(&mut self, names: &[String]) -> Result<(), Problem> {
@@ -30,7 +28,7 @@ impl Proposer<'_> {
                 .filter(|volume| format!("{}/", volume.id).starts_with(&prefix))
                 .peekable();
             if named.peek().is_none() {
-                let name = shared::text::quoted(name);
+                let name = shared::base::text::quoted(name);
                 return Err(Problem::new(
                     ProblemCode::NotFound,
                     format_args!("there is no volume {name}; `tidewall volume ls` lists them"),

@@ -2,23 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use shared::ids::{ReplicaId, ServiceName};
-use shared::proxy::{ROUTES_MAP, map};
-use shared::recovery::{Difference, HoldReport, Resolution};
-use shared::service::Count;
-use shared::text::{counted, joined};
+use shared::api::recovery::{Difference, HoldReport, Resolution};
+use shared::base::ids::{ReplicaId, ServiceName};
+use shared::base::proxy_text::{ROUTES_MAP, map_entries};
+use shared::base::text::{counted, joined};
+use shared::base::units::Now;
+use shared::spec::service::Count;
+use state::fleet::Fleet;
+use state::records::{Lifecycle, Node};
 
-use super::{Inquiry, Testimony, answers, resolve};
-use crate::Now;
-use crate::fleet::{Fleet, Lifecycle, Node};
+use super::{NodeAnswer, NodeAnswers, answers, resolve};
 
 const NAMED: usize = 5;
 const NOTHING: &str = "-";
 
-pub fn compare(stored: &Fleet, inquiry: &Inquiry, now: Now) -> HoldReport {
+pub fn compare(stored: &Fleet, node_answers: &NodeAnswers, now: Now) -> HoldReport {
     let Some(hold) = stored.hold() else { return HoldReport::default() };
     let mut running = stored.clone();
-    resolve(&mut running, inquiry, &Default::default(), Resolution::Adopt, now);
+    resolve(&mut running, node_answers, &Default::default(), Resolution::Adopt, now);
     let fleets = [stored, &running];
     let mut differences = Vec::new();
     let mut note = |subject: String, [stored, running]: [Option<String>; 2]| {
@@ -41,7 +42,7 @@ pub fn compare(stored: &Fleet, inquiry: &Inquiry, now: Now) -> HoldReport {
     HoldReport {
         hold: Some(hold.cause.to_string()),
         differences,
-        warnings: warnings(&running, inquiry),
+        warnings: warnings(&running, node_answers),
     }
 }
 
@@ -56,11 +57,11 @@ fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
 fn describe_node(node: &Node) -> String {
     let state = match (node.lifecycle, node.admission, node.duty) {
         (Lifecycle::Expected, ..) => "expected",
-        (_, _, crate::fleet::Duty::OutOfService) => "out of service",
-        (_, crate::fleet::Admission::Open, _) => "open",
+        (_, _, state::records::Duty::OutOfService) => "out of service",
+        (_, state::records::Admission::Open, _) => "open",
         _ => "cordoned",
     };
-    let labels = shared::placement::shown_labels(&node.grant.labels);
+    let labels = shared::spec::placement::shown_labels(&node.grant.labels);
     joined([node.host.address.to_string(), state.into()].into_iter().chain(labels), ", ")
 }
 
@@ -76,24 +77,24 @@ fn describe_service(fleet: &Fleet, name: &ServiceName) -> Option<String> {
 }
 
 /// `fleet` has adopted all that it can.
-fn warnings(fleet: &Fleet, inquiry: &Inquiry) -> Vec<String> {
+fn warnings(fleet: &Fleet, node_answers: &NodeAnswers) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (id, answer) in inquiry {
+    for (id, answer) in node_answers {
         if let Err(why) = answer {
             let name = fleet.node_name(*id);
             warnings.push(format!("{name} is taken to be as the store has it: {why}"));
         }
     }
-    for (id, testimony) in answers(inquiry) {
+    for (id, node_answer) in answers(node_answers) {
         let name = fleet.node_name(id);
         if fleet.node(id).is_none() {
             warnings.push(format!(
                 "the node at {} cannot be adopted; start its agent with a fresh join token afterwards",
-                testimony.host.address
+                node_answer.host.address
             ));
             continue;
         }
-        let running = testimony.report.workloads.replicas.iter().filter(|it| it.pid.is_some());
+        let running = node_answer.report.workloads.replicas.iter().filter(|it| it.pid.is_some());
         let unknown: Vec<_> =
             running.map(|it| it.id).filter(|id| fleet.replica(*id).is_none()).collect();
         if !unknown.is_empty() {
@@ -101,7 +102,7 @@ fn warnings(fleet: &Fleet, inquiry: &Inquiry) -> Vec<String> {
             warnings
                 .push(format!("{name} runs {unknown}, which no record explains; they will stop"));
         }
-        warnings.extend(unexplained_routing(fleet, testimony).map(|it| format!("{name} {it}")));
+        warnings.extend(unexplained_routing(fleet, node_answer).map(|it| format!("{name} {it}")));
     }
     for service in fleet.services().filter(|service| !service.leaving) {
         if !service.older_runs.is_empty() {
@@ -124,10 +125,10 @@ fn warnings(fleet: &Fleet, inquiry: &Inquiry) -> Vec<String> {
     warnings
 }
 
-fn unexplained_routing(fleet: &Fleet, testimony: &Testimony) -> impl Iterator<Item = String> {
-    let render = testimony.render.as_ref();
+fn unexplained_routing(fleet: &Fleet, node_answer: &NodeAnswer) -> impl Iterator<Item = String> {
+    let render = node_answer.render.as_ref();
     let routes = render.and_then(|render| render.files().get(ROUTES_MAP));
-    let claims = routes.into_iter().flat_map(|file| map::entries(file.text()));
+    let claims = routes.into_iter().flat_map(|file| map_entries(file.text()));
     let claims = claims.map(|(key, _)| key.strip_suffix('/').unwrap_or(key));
     let routes: Vec<_> = claims.filter(|claim| fleet.claimants(claim).next().is_none()).collect();
     let servers = render.into_iter().flat_map(|it| it.backends()).flat_map(|(_, it)| &it.servers);

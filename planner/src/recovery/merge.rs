@@ -1,33 +1,32 @@
 //! Ends a hold. Either way the store first learns of every node, replica and volume that there is,
 //! so that whatever must go leaves through the handover.
 
-use std::sync::Arc;
-
-use shared::credentials::Revocations;
-use shared::ids::{NodeId, ReplicaId};
-use shared::recovery::Resolution;
+use shared::api::recovery::Resolution;
+use shared::base::ids::{NodeId, ReplicaId};
+use shared::base::units::Now;
 use shared::wire::Fence;
+use shared::wire::credentials::Revocations;
 use shared::wire::replica::RunState;
-
-use super::{Inquiry, Mark, NodeRecords, answers, later_records, migrations, services};
-use crate::Now;
-use crate::fleet::{
-    Counters, Fleet, Hook, Key, Lifecycle, Node, Operation, Phase, Record, Replica, Secret,
-    Settings, Stage, Task, TaskProgress, Volume,
+use state::fleet::Fleet;
+use state::records::{
+    Counters, Hook, Lifecycle, Node, NodeRecords, Operation, Phase, Replica, Secret, Settings,
+    Stage, Task, TaskProgress, Volume,
 };
-use crate::render::backend_name;
+
+use super::{NodeAnswers, answers, later_records, migrations, services};
+use crate::proxy::render::backend_name;
 
 /// The changes are left in the fleet's journal, with an epoch above that of every node that answered.
 pub fn resolve(
     fleet: &mut Fleet,
-    inquiry: &Inquiry,
+    node_answers: &NodeAnswers,
     revocations: &Revocations,
     resolution: Resolution,
     now: Now,
 ) {
     let Some(known) = fleet.hold().map(|hold| hold.known) else { return };
-    let later = later_records(inquiry, known);
-    raise_counters(fleet, inquiry);
+    let later = later_records(node_answers, known);
+    raise_counters(fleet, node_answers);
     let migrations = migrations::end_all(fleet, now);
     for (name, at) in &revocations.0 {
         if !fleet.revocations().covers(name, *at) {
@@ -35,13 +34,13 @@ pub fn resolve(
         }
     }
     for records in &later {
-        take_node(fleet, inquiry, records, resolution, now);
+        take_node(fleet, node_answers, records, resolution, now);
     }
     let later: Vec<_> = later.into_iter().filter(|it| fleet.node(it.node.id).is_some()).collect();
     if !later.is_empty() {
         call_off_purges(fleet, now);
         end_tasks(fleet, now, |_| true);
-        forget_appointments(fleet);
+        forget_next_runs(fleet);
         take_automatic_certificates(fleet, &later);
         take_render_format(fleet, &later);
         take_firewall(fleet, &later);
@@ -50,31 +49,31 @@ pub fn resolve(
             take_proxy_table(fleet, &later);
         }
         later.iter().for_each(|records| take_provisions(fleet, records, resolution));
-        later.iter().for_each(|records| take_replicas(fleet, inquiry, records));
+        later.iter().for_each(|records| take_replicas(fleet, node_answers, records));
         services::merge(fleet, &later, resolution);
     }
-    migrations.iter().for_each(|migration| migrations::settle(fleet, inquiry, migration));
-    note_exposure(fleet, inquiry);
+    migrations.iter().for_each(|migration| migrations::settle(fleet, node_answers, migration));
+    note_exposure(fleet, node_answers);
     // An order to stop a run leaves no mark in the counters.
     end_tasks(fleet, now, |task| {
-        let answer = task.node.and_then(|node| inquiry.get(&node)?.as_ref().ok());
+        let answer = task.node.and_then(|node| node_answers.get(&node)?.as_ref().ok());
         answer.is_some_and(|it| it.report.workloads.replica(task.id).is_none())
     });
-    fleet.put(Record::Settings(Settings { hold: None, ..fleet.settings().clone() }));
+    fleet.set_settings(Settings { hold: None, ..fleet.settings().clone() });
 }
 
 /// So that no epoch, revision or operation number is used twice.
-fn raise_counters(fleet: &mut Fleet, inquiry: &Inquiry) {
+fn raise_counters(fleet: &mut Fleet, node_answers: &NodeAnswers) {
     let mut counters = fleet.counters();
-    for (_, testimony) in answers(inquiry) {
-        let proxy = testimony.report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
+    for (_, node_answer) in answers(node_answers) {
+        let proxy = node_answer.report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
         for Fence { epoch, history, .. } in
-            testimony.report.workloads.fence.into_iter().chain(proxy)
+            node_answer.report.workloads.fence.into_iter().chain(proxy)
         {
             (counters.epoch, counters.event) =
                 (counters.epoch.max(epoch), counters.event.max(history));
         }
-        if let Some(NodeRecords { counters: theirs, .. }) = &testimony.records {
+        if let Some(NodeRecords { counters: theirs, .. }) = &node_answer.records {
             counters = Counters {
                 fleet: theirs.fleet,
                 revision: counters.revision.max(theirs.revision),
@@ -84,38 +83,38 @@ fn raise_counters(fleet: &mut Fleet, inquiry: &Inquiry) {
             };
         }
     }
-    fleet.put(Record::Counters(Counters { epoch: counters.epoch.next(), ..counters }));
+    fleet.begin_epoch(counters);
 }
 
 fn take_node(
     fleet: &mut Fleet,
-    inquiry: &Inquiry,
+    node_answers: &NodeAnswers,
     records: &NodeRecords,
     resolution: Resolution,
     now: Now,
 ) {
     let id = records.node.id;
-    let Some(Ok(testimony)) = inquiry.get(&id) else { return };
+    let Some(Ok(node_answer)) = node_answers.get(&id) else { return };
     let stored = fleet.node(id).filter(|node| node.lifecycle != Lifecycle::Expected);
     if stored.is_none() || resolution == Resolution::Adopt {
         // A host that was rebuilt since has the name of one that no longer answers.
         let namesake = fleet.node_named(records.node.name.as_str()).map(|node| node.id);
         match namesake.filter(|other| *other != id) {
-            Some(other) if inquiry.get(&other).is_some_and(Result::is_ok) => return,
+            Some(other) if node_answers.get(&other).is_some_and(Result::is_ok) => return,
             Some(other) => fleet.remove_node(other, now),
             None => {}
         }
         let lifecycle = match records.node.lifecycle {
-            Lifecycle::Leaving if fleet.tenure(id).is_some_and(|it| it.removal.is_some()) => {
+            Lifecycle::Leaving if fleet.upkeep(id).is_some_and(|it| it.removal.is_some()) => {
                 Lifecycle::Leaving
             }
             _ => Lifecycle::Ready,
         };
-        let node = Node { host: testimony.host.clone(), lifecycle, ..Node::clone(&records.node) };
-        fleet.put(Record::Node(Arc::new(node)));
+        let node = Node { host: node_answer.host.clone(), lifecycle, ..Node::clone(&records.node) };
+        fleet.set_node(node);
     }
     for volume in &records.volumes {
-        fleet.put(Record::Volume(Volume { purging: false, ..volume.clone() }));
+        fleet.set_volume(Volume { purging: false, ..volume.clone() });
         // The store may know it by a name from before a rename.
         let is_former = |it: &&Volume| {
             volume.origin.is_some()
@@ -124,7 +123,7 @@ fn take_node(
         };
         let former = fleet.volumes_on(id).find(is_former).cloned();
         if let Some(former) = former {
-            fleet.put(Record::Volume(Volume { renamed_to: Some(volume.id.clone()), ..former }));
+            fleet.set_volume(Volume { renamed_to: Some(volume.id.clone()), ..former });
         }
     }
 }
@@ -133,7 +132,7 @@ fn take_node(
 fn call_off_purges(fleet: &mut Fleet, now: Now) {
     for volume in fleet.purging_volumes().cloned().collect::<Vec<_>>() {
         fleet.log(now, None, format!("the purge of {} is called off", volume.id));
-        fleet.put(Record::Volume(Volume { purging: false, ..volume }));
+        fleet.set_volume(Volume { purging: false, ..volume });
     }
 }
 
@@ -148,16 +147,16 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
         if !operation.mode.is_upkeep() {
             operation = operation.at(Stage::Ended, now.wall);
         }
-        fleet.put(Record::Operation(Arc::new(operation)));
+        fleet.set_operation(operation);
     }
 }
 
 /// Without its operation, a version would start although its `before_deploy` may never have run.
 /// If it has, a node has that version, and the merge brings it back.
 fn take_back_unprepared(fleet: &mut Fleet, operation: &Operation) {
-    for (name, _) in operation.holds.gates.iter().filter(|(_, gate)| gate.hook != Hook::Done) {
+    for (name, _) in operation.gates.services.iter().filter(|(_, gate)| gate.hook != Hook::Done) {
         match (operation.previous.services.get(name), fleet.service(name)) {
-            (Some(old), _) => fleet.put(Record::Service(old.clone())),
+            (Some(old), _) => fleet.set_service(old.clone()),
             (None, Some(_)) => fleet.delete_service(name),
             (None, None) => {}
         }
@@ -168,14 +167,14 @@ fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
     let newest = later.iter().rev().find_map(|records| records.edge.as_ref());
     if let Some(edge) = newest.filter(|edge| edge.proxy_revision > fleet.settings().proxy_revision)
     {
-        fleet.put(Record::Settings(Settings {
+        fleet.set_settings(Settings {
             proxy: edge.proxy.clone(),
             proxy_revision: edge.proxy_revision,
 
             outgoing_certificates: Vec::new(),
             keyring: edge.keyring.clone(),
             ..fleet.settings().clone()
-        }));
+        });
     }
 }
 
@@ -183,7 +182,7 @@ fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
 fn take_render_format(fleet: &mut Fleet, later: &[&NodeRecords]) {
     if let Some(edge) = later.iter().rev().find_map(|records| records.edge.as_ref()) {
         let render_format = edge.render_format;
-        fleet.put(Record::Settings(Settings { render_format, ..fleet.settings().clone() }));
+        fleet.set_settings(Settings { render_format, ..fleet.settings().clone() });
     }
 }
 
@@ -192,17 +191,17 @@ fn take_firewall(fleet: &mut Fleet, later: &[&NodeRecords]) {
     if let Some(allow_from) = later.iter().rev().find_map(|records| records.allow_from.clone()) {
         let mut settings = fleet.settings().clone();
         (settings.has_firewall, settings.fleet.allow_from) = (true, allow_from);
-        fleet.put(Record::Settings(settings));
+        fleet.set_settings(settings);
     }
 }
 
 /// The store's may have expired, and a CA limits how often it issues them.
 fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
     let newest = later.iter().rev().find_map(|records| records.edge.as_ref());
-    let issued_at = |record: &crate::fleet::AcmeHost| record.issued.as_ref().map(|it| it.at);
+    let issued_at = |record: &state::records::AcmeHost| record.issued.as_ref().map(|it| it.at);
     for served in newest.iter().flat_map(|edge| &edge.automatic_certificates) {
         if issued_at(served) > fleet.acme_hosts().get(&served.host).and_then(|it| issued_at(it)) {
-            fleet.put(Record::AcmeHost(Arc::new(served.clone())));
+            fleet.set_acme_host(served.clone());
         }
     }
 }
@@ -217,9 +216,9 @@ fn end_tasks(fleet: &mut Fleet, now: Now, is_past: impl Fn(&Task) -> bool) {
 }
 
 /// It is not known which due times have had their runs, so each job goes on from now.
-fn forget_appointments(fleet: &mut Fleet) {
+fn forget_next_runs(fleet: &mut Fleet) {
     for job in fleet.jobs().map(|job| job.name().clone()).collect::<Vec<_>>() {
-        fleet.delete(Key::Appointment(job));
+        fleet.forget_next_run(job);
     }
 }
 
@@ -227,9 +226,9 @@ fn forget_appointments(fleet: &mut Fleet) {
 fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolution) {
     let node = records.node.id;
     for port in fleet.local_ports_on(node).cloned().collect::<Vec<_>>() {
-        fleet.delete(Key::LocalPort(node, port.service));
+        fleet.forget_local_port(node, port.service);
     }
-    records.local_ports.iter().for_each(|port| fleet.put(Record::LocalPort(port.clone())));
+    records.local_ports.iter().for_each(|port| fleet.set_local_port(port.clone()));
     for theirs in &records.secrets {
         let mut secret = fleet.secret(&theirs.name).map_or(theirs, |known| known).clone();
         secret.sealed.extend(theirs.sealed.clone());
@@ -248,79 +247,63 @@ fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolut
         if current == theirs.current {
             secret.earlier.clone_from(&theirs.earlier);
         }
-        fleet.put(Record::Secret(Arc::new(Secret { current, ..secret })));
+        fleet.set_secret(Secret { current, ..secret });
     }
 }
 
-fn take_replicas(fleet: &mut Fleet, inquiry: &Inquiry, records: &NodeRecords) {
+fn take_replicas(fleet: &mut Fleet, node_answers: &NodeAnswers, records: &NodeRecords) {
     let node = records.node.id;
     let stored: Vec<ReplicaId> = fleet.replicas_on(node).map(|replica| replica.id).collect();
-    stored.into_iter().for_each(|id| fleet.delete(Key::Replica(id)));
+    stored.into_iter().for_each(|id| fleet.forget_replica(id));
     for replica in &records.replicas {
         let service = records.services.iter().find(|service| *service.name() == replica.service);
         let exposed = replica.port.is_some() && service.is_some_and(|it| fleet.is_proxied(it));
         let internal_only = exposed && !service.is_some_and(|it| it.has_backend());
-        let phase = phase_of(replica, exposed, node, inquiry);
-        fleet.put(Record::Replica(Replica {
+        let phase = phase_of(replica, exposed, node, node_answers);
+        fleet.set_replica(Replica {
             phase,
             exposed,
             internal_only,
             operation: None,
             ..replica.clone()
-        }));
+        });
     }
 }
 
 /// A proxy may have a replica that neither the store nor its node knows to be routed.
-fn note_exposure(fleet: &mut Fleet, inquiry: &Inquiry) {
-    for (node, testimony) in answers(inquiry) {
+fn note_exposure(fleet: &mut Fleet, node_answers: &NodeAnswers) {
+    for (node, node_answer) in answers(node_answers) {
         let is_edge = fleet.edges().any(|edge| edge.id == node);
-        let backends = testimony.render.iter().flat_map(|render| render.backends());
+        let backends = node_answer.render.iter().flat_map(|render| render.backends());
         let rendered = backends.flat_map(|(_, backend)| backend.servers.keys());
-        let lingering = testimony.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
+        let lingering = node_answer.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
         for server in rendered.chain(lingering.map(|it| &it.at.server)) {
             let known = server.as_str().parse().ok().and_then(|id| fleet.replica(id));
             if let Some(old) = known.filter(|it| !it.exposed || (it.internal_only && is_edge)) {
                 let phase = if old.phase == Phase::Starting { Phase::Routing } else { old.phase };
                 let replica =
                     Replica { phase, exposed: true, internal_only: !is_edge, ..old.clone() };
-                fleet.put(Record::Replica(replica));
+                fleet.set_replica(replica);
             }
         }
     }
 }
 
 /// From what the proxies serve, so that the first render after the hold changes nothing.
-fn phase_of(replica: &Replica, exposed: bool, node: NodeId, inquiry: &Inquiry) -> Phase {
+fn phase_of(replica: &Replica, exposed: bool, node: NodeId, node_answers: &NodeAnswers) -> Phase {
     let (backend, name) = (backend_name(&replica.service), replica.id.to_string());
-    let renders: Vec<_> = answers(inquiry).filter_map(|(_, it)| it.render.as_ref()).collect();
+    let renders: Vec<_> = answers(node_answers).filter_map(|(_, it)| it.render.as_ref()).collect();
     let enabled = renders.iter().filter_map(|render| {
         Some(render.backend(backend.as_str())?.servers.get(name.as_str())?.enabled)
     });
-    let is_ready = inquiry.get(&node).and_then(|answer| answer.as_ref().ok()).is_some_and(|it| {
-        it.report.workloads.replica(replica.id).is_some_and(|it| it.state == RunState::Ready)
-    });
+    let is_ready =
+        node_answers.get(&node).and_then(|answer| answer.as_ref().ok()).is_some_and(|it| {
+            it.report.workloads.replica(replica.id).is_some_and(|it| it.state == RunState::Ready)
+        });
     match enabled.max() {
         Some(true) => Phase::Serving,
         Some(false) => Phase::Benched,
         None if is_ready && (!exposed || renders.is_empty()) => Phase::Serving,
         None => Phase::Starting,
-    }
-}
-
-impl Fleet {
-    pub fn hold(&self) -> Option<&super::Hold> {
-        self.settings().hold.as_ref()
-    }
-
-    /// If there is one already, the store is trusted no further than before.
-    pub fn begin_hold(&mut self, cause: shared::recovery::HoldCause, known: Mark, now: Now) {
-        let known = match self.hold() {
-            Some(hold) if known.is_past(hold.known) => hold.known,
-            _ => known,
-        };
-        self.log(now, None, format!("the coordinator holds, because {cause}"));
-        let hold = Some(super::Hold { cause, known });
-        self.put(Record::Settings(Settings { hold, ..self.settings().clone() }));
     }
 }

@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shared::ids::{NodeId, OperationId, ServiceName, Slot};
-use shared::recovery::Resolution;
-use shared::service::Count;
-
-use super::NodeRecords;
-use crate::fleet::{Fleet, Phase, Record, Service};
-use crate::placement::Assignment;
+use shared::api::recovery::Resolution;
+use shared::base::ids::{NodeId, OperationId, ServiceName, Slot};
+use shared::spec::service::Count;
+use state::fleet::Fleet;
+use state::records::{Assignment, NodeRecords, Phase, Service};
 
 /// `later` is oldest first.
 pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) {
@@ -61,7 +59,7 @@ pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) 
         match stored {
             Some(stored) if *stored == service => {}
             Some(stored) if stored.revision == service.revision => {
-                fleet.put(Record::Service(Arc::new(service)));
+                fleet.set_service(service);
             }
             _ => fleet.revise(service, OperationId::default()),
         }

@@ -1,12 +1,13 @@
 //! What an operation waits for, in words.
 
-use shared::ids::NodeId;
+use shared::base::ids::NodeId;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::Operation;
 
 use super::deadlines::Clock;
 use super::wait::proxy_trouble;
 use super::{Rollout, WaitKind, canary, edge_service, gates, migration, node_steps};
-use crate::fleet::{Fleet, Operation};
-use crate::observed::Observed;
 
 impl Rollout {
     /// What the operation waits for, steps under way first.

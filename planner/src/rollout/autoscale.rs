@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rand::Rng;
-use shared::ids::RequestId;
-use shared::plan::Intent;
-use shared::release::Autoscale;
-use shared::service::Count;
-use shared::text::joined;
-use shared::units::Moment;
+use shared::api::plan::Intent;
+use shared::base::ids::RequestId;
+use shared::base::text::joined;
+use shared::base::units::Moment;
+use shared::spec::release::Autoscale;
+use shared::spec::service::Count;
+use state::records::{Phase, Service};
 
 use super::{Rollout, Step};
-use crate::fleet::{Phase, Service};
 use crate::proposal::{self, Approval};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -142,8 +142,8 @@ impl Rollout {
 
 #[cfg(test)]
 mod tests {
-    use shared::release::Autoscale;
-    use shared::units::Period;
+    use shared::base::units::Period;
+    use shared::spec::release::Autoscale;
 
     use super::Trend;
 

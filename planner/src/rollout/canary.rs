@@ -1,28 +1,17 @@
 //! Canaries: their share of the traffic, and the verdict on what the proxies have measured.
 
-use shared::group::Share;
-use shared::ids::ServiceName;
-use shared::release::Canary;
-use shared::status::Failure;
-use shared::text::counted;
-use shared::traffic::MAX_WEIGHT;
+use shared::api::status::Failure;
+use shared::base::ids::ServiceName;
+use shared::base::text::counted;
+use shared::spec::group::Share;
+use shared::spec::release::Canary;
+use shared::spec::traffic::MAX_WEIGHT;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Gates, Operation, Phase, Replica};
 
 use super::Step;
 use super::deadlines::Clock;
-use crate::fleet::{Fleet, Holds, Operation, Phase, Replica, Service};
-use crate::observed::Observed;
-
-impl Fleet {
-    /// The service's rule, while its canaries are on trial.
-    pub fn trial_of(&self, service: &Service) -> Option<Canary> {
-        let rule = service.spec.update.canary?;
-        self.operation_on_service(service.name())?
-            .holds
-            .trials
-            .contains(service.name())
-            .then_some(rule)
-    }
-}
 
 /// The weights of each canary and each old replica that come nearest to `traffic`.
 pub fn weights(traffic: Share, canaries: usize, old: usize) -> (u16, u16) {
@@ -42,7 +31,7 @@ struct Trial {
 impl Trial {
     fn of(fleet: &Fleet, observed: &Observed, name: &ServiceName) -> Option<Self> {
         let service = fleet.service(name)?;
-        let rule = fleet.trial_of(service)?;
+        let rule = fleet.canary_rule(service)?;
         let is_canary = |replica: &&Replica| replica.revision == service.run_revision;
         let canaries: Vec<_> = fleet.replicas_of(name).filter(is_canary).collect();
         let serving = canaries.iter().filter(|replica| replica.phase == Phase::Serving).count();
@@ -66,7 +55,7 @@ impl Trial {
 
 /// Also asked while the operation is paused, since the canaries go on serving.
 pub(super) fn failure(step: &Step, operation: &Operation) -> Option<Failure> {
-    operation.holds.trials.iter().find_map(|name| {
+    operation.gates.canaries.iter().find_map(|name| {
         let trial = Trial::of(step.fleet, step.observed, name).filter(Trial::has_evidence)?;
         let limit = trial.rule.max_errors;
         (trial.errors as f64 > f64::from(limit) * trial.requests as f64).then(|| {
@@ -82,12 +71,12 @@ pub(super) fn promote_proven(
     step: &mut Step,
     operation: &Operation,
     clock: &mut Clock,
-    holds: &mut Holds,
+    gates: &mut Gates,
 ) {
-    holds.trials.retain(|name| {
+    gates.canaries.retain(|name| {
         let Some(trial) = Trial::of(step.fleet, step.observed, name) else { return false };
         let Some(wait) = trial.rule.promote_after.filter(|_| trial.is_serving) else { return true };
-        let end = *clock.trials.entry(name.clone()).or_insert(step.now.moment) + wait;
+        let end = *clock.canaries.entry(name.clone()).or_insert(step.now.moment) + wait;
         if step.now.moment < end {
             clock.look_again_at(end);
             return true;
@@ -110,7 +99,7 @@ pub(super) fn describe(fleet: &Fleet, observed: &Observed, operation: &Operation
             trial.tally()
         ))
     };
-    operation.holds.trials.iter().filter_map(describe).collect()
+    operation.gates.canaries.iter().filter_map(describe).collect()
 }
 
 #[cfg(test)]

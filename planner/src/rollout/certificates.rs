@@ -5,14 +5,15 @@
 
 use std::collections::BTreeMap;
 
-use shared::route::{Host, HttpRoute, Route, Tls};
-use shared::status::Failure;
-use shared::units::{Moment, Period};
+use shared::api::status::Failure;
+use shared::base::units::{Moment, Period};
+use shared::spec::route::{Host, HttpRoute, Route, Tls};
+use state::fleet::Fleet;
+use state::records::{Operation, Stage, Target};
 
 use super::stages::services_of;
 use super::{Rollout, Step};
-use crate::acme::Coverage;
-use crate::fleet::{AcmeHost, Fleet, Operation, Stage, Target};
+use crate::proxy::certificates::{Coverage, is_impeded, wait};
 
 #[derive(Debug, Clone)]
 pub struct CertificateWait {
@@ -75,24 +76,24 @@ impl Rollout {
         }
         let needs = needs(fleet, operation);
         let until = earlier.map_or_else(|| now.moment + deadline(), |earlier| earlier.until);
-        let (is_late, is_impeded) = (until <= now.moment, AcmeHost::is_impeded(fleet));
+        let (is_late, is_impeded) = (until <= now.moment, is_impeded(fleet));
         let mut first = None;
         for (host, need) in &needs {
             let record = fleet.acme_hosts().get(host)?;
-            let has_failed = record.setback.is_some() || is_late || is_impeded;
+            let has_failed = record.last_failure.is_some() || is_late || is_impeded;
             if record.has_certificate(now) || (has_failed && *need == Need::Wanted) {
                 continue;
             }
-            let setback = record.setback.as_ref();
-            let detail = match record.wait(fleet, step.observed, self.acme_routing, now) {
+            let last_failure = record.last_failure.as_ref();
+            let detail = match wait(record, fleet, step.observed, self.acme_routing, now) {
                 Some(wait) => format!("it waits for {wait}"),
-                None => setback.map_or_else(String::new, |setback| {
-                    let (at, reason) = (setback.retry_at, &setback.reason);
+                None => last_failure.map_or_else(String::new, |last_failure| {
+                    let (at, reason) = (last_failure.retry_at, &last_failure.reason);
                     format!("{reason}; the next try is at {at}, or at `tidewall cert renew {host}`")
                 }),
             };
             let what = format!("a certificate for {host} ({detail})");
-            let refusal = setback.filter(|it| it.was_refusal && it.at >= operation.started_at);
+            let refusal = last_failure.filter(|it| it.was_refusal && it.at >= operation.started_at);
             let cause = refusal.map(|it| it.reason.clone()).or(is_late.then_some(detail));
             let failure = cause.map(|cause| {
                 Failure::because(format!(

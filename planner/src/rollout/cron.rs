@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use rand::Rng;
-use shared::ids::ReplicaId;
-use shared::job::{JobSpec, MAX_ACTIVE_RUNS, Overlap, Trigger};
-use shared::schedule::Timetable;
-use shared::units::{Moment, Period, Timestamp};
+use shared::base::ids::ReplicaId;
+use shared::base::schedule::Timetable;
+use shared::base::units::{Moment, Period, Timestamp};
+use shared::spec::job::{JobSpec, MAX_ACTIVE_RUNS, Overlap, Trigger};
+use state::records::{NextRun, Service, Task, TaskProgress};
 
 use super::{Rollout, Step};
-use crate::fleet::{Appointment, Record, Service, Task, TaskProgress};
 
 /// The wall clock may jump, so no sleep relies on it for longer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 /// A clock that is set back by less repeats no run. One that was this wrong would stall the job.
-const LONGEST_SETBACK: Period = Period::seconds(24 * 3600);
+const LONGEST_BACK_OFF: Period = Period::seconds(24 * 3600);
 
 enum Verdict {
     Run,
@@ -29,9 +29,9 @@ impl Rollout {
         for service in jobs.cloned().collect::<Vec<_>>() {
             let Some(job) = &service.spec.job else { continue };
             let due = match &job.schedule {
-                Some(timetable) => self.keep_appointment(step, &service, job, timetable),
-                None if step.fleet.appointment(service.name()).is_some() => {
-                    step.fleet.delete(crate::fleet::Key::Appointment(service.name().clone()));
+                Some(timetable) => self.run_if_due(step, &service, job, timetable),
+                None if step.fleet.next_run(service.name()).is_some() => {
+                    step.fleet.forget_next_run(service.name().clone());
                     None
                 }
                 None => None,
@@ -41,7 +41,7 @@ impl Rollout {
     }
 
     /// Takes at most one due time. Returns when to look again.
-    fn keep_appointment(
+    fn run_if_due(
         &mut self,
         step: &mut Step,
         service: &Service,
@@ -52,13 +52,13 @@ impl Rollout {
         let after = |since: Timestamp| {
             let (job, timetable, due) =
                 (name.clone(), timetable.clone(), timetable.due_after(since));
-            Record::Appointment(Appointment { job, timetable, since, due })
+            NextRun { job, timetable, since, due }
         };
-        let known = step.fleet.appointment(name);
+        let known = step.fleet.next_run(name);
         let known =
-            known.filter(|it| it.timetable == *timetable && it.since < now.wall + LONGEST_SETBACK);
+            known.filter(|it| it.timetable == *timetable && it.since < now.wall + LONGEST_BACK_OFF);
         let Some(known) = known else {
-            step.fleet.put(after(now.wall));
+            step.fleet.set_next_run(after(now.wall));
             return None;
         };
         let due = known.due?;
@@ -89,7 +89,7 @@ impl Rollout {
         let task =
             step.fleet.new_task(id, service, Trigger::Schedule { due }, (run, job.timeout), now);
         step.fleet.put_task(Task { progress, ..task }, now);
-        step.fleet.put(after(taken));
+        step.fleet.set_next_run(after(taken));
         None
     }
 }

@@ -1,10 +1,10 @@
 //! The order of starts on a tight node. A plan keeps room for each replica to be replaced beside
 //! itself, but the node that a roll-back returns to may have been full.
 
-use shared::ids::NodeId;
-use shared::units::Resources;
-
-use crate::fleet::{Fleet, Phase, Replica, Service};
+use shared::base::ids::NodeId;
+use shared::base::units::Resources;
+use state::fleet::Fleet;
+use state::records::{Phase, Replica, Service};
 
 /// A replica that is yet to be replaced where it runs.
 struct Replacement {
@@ -37,10 +37,10 @@ pub struct Crowding {
 
 impl Crowding {
     pub fn on(fleet: &Fleet, node: NodeId) -> Self {
-        let Some((node, tenancy)) = fleet.node(node).zip(fleet.tenancy(node)) else {
+        let Some((node, contents)) = fleet.node(node).zip(fleet.contents(node)) else {
             return Self::default();
         };
-        let (mut free, mut pending) = (node.host.capacity - tenancy.reserved, Vec::new());
+        let (mut free, mut pending) = (node.host.capacity - contents.reserved, Vec::new());
         let here: Vec<_> =
             fleet.replicas_on(node.id).filter(|it| it.phase != Phase::Gone).collect();
         for old in &here {

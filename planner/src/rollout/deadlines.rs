@@ -3,19 +3,20 @@
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use shared::ids::{NodeId, ServiceName};
-use shared::service::UpdatePolicy;
-use shared::status::Failure;
-use shared::units::{Moment, Period};
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, ServiceName};
+use shared::base::units::{Moment, Period};
+use shared::spec::service::UpdatePolicy;
 use shared::wire::Fence;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{EdgeImpact, Operation, Service, Stage};
 
 use super::account::describe_edge_wait;
 use super::certificates::CertificateWait;
 use super::proof::Proof;
 use super::stages::services_of;
 use super::{Rollout, Step, Wait, WaitKind, node_steps};
-use crate::fleet::{EdgeImpact, Fleet, Operation, Service, Stage};
-use crate::observed::Observed;
 
 /// The timers of one running operation.
 #[derive(Debug, Clone)]
@@ -38,7 +39,7 @@ pub struct Clock {
     /// When the wait for an external server to drain ends, which is no failure.
     pub drain_ends: Option<Moment>,
     /// Since when each canary has been serving.
-    pub trials: BTreeMap<ServiceName, Moment>,
+    pub canaries: BTreeMap<ServiceName, Moment>,
     /// When a hold next ends or fails by itself.
     pub hold_ends: Option<Moment>,
     pub wake_at: Option<Moment>,
@@ -103,7 +104,7 @@ impl Rollout {
                 awaited_external: None,
                 awaited_certificate: None,
                 drain_ends: None,
-                trials: BTreeMap::new(),
+                canaries: BTreeMap::new(),
                 hold_ends: None,
                 wake_at: None,
                 proof: known.map(|clock| clock.proof.clone()).unwrap_or_default(),

@@ -7,18 +7,19 @@
 use std::sync::Arc;
 
 use rand::Rng;
-use shared::ids::ReplicaId;
-use shared::status::Failure;
-use shared::text::counted;
-use shared::units::Period;
+use shared::api::status::Failure;
+use shared::base::ids::ReplicaId;
+use shared::base::text::counted;
+use shared::base::units::Period;
 use shared::wire::proxy::Traffic;
 use shared::wire::replica::WantedReplica;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Duty, Node, Operation, Stage, Target};
 
 use super::deadlines::Clock;
 use super::wait::proxy_trouble;
 use super::{Rollout, Step};
-use crate::fleet::{Duty, Fleet, Node, Operation, Record, Stage, Target};
-use crate::observed::Observed;
 
 pub fn edge_of<'a>(fleet: &'a Fleet, operation: &Operation) -> Option<&'a Arc<Node>> {
     let [Target::Edge(name)] = &operation.targets[..] else { return None };
@@ -35,7 +36,7 @@ fn hook<'a>(fleet: &'a Fleet, edge: &Node) -> (&'static str, &'a [String]) {
 
 /// The hook that a running operation wants run on the edge, as an entry of its wanted set.
 pub fn hook_task(fleet: &Fleet, edge: &Node) -> Option<WantedReplica> {
-    let Stage::Hook(id) = fleet.operation_holding(&Target::Edge(edge.name.clone()))?.stage else {
+    let Stage::Hook(id) = fleet.operation_on(&Target::Edge(edge.name.clone()))?.stage else {
         return None;
     };
     super::wanted::task(id, "proxy-hook", edge, hook(fleet, edge).1)
@@ -98,7 +99,7 @@ impl Rollout {
                 Ok((ceased && view.silence.is_none() && step.now.moment >= earliest)
                     .then_some(Stage::Ended))
             }
-            _ if !view.holds(clock.render) => Ok(None),
+            _ if !view.has_loaded(clock.render) => Ok(None),
             _ if command.is_empty() => Ok(Some(after_hook)),
             _ => Ok(Some(Stage::Hook(ReplicaId::from_bits(self.rng.random())))),
         };
@@ -132,9 +133,9 @@ fn enter(step: &mut Step, operation: Operation, stage: Stage, edge: Option<&Node
             (_, Duty::InService) => "in service".into(),
         };
         step.fleet.log(step.now, Some(operation.id), format!("{}: {what}", edge.name));
-        step.fleet.touched.wanted_sets.insert(edge.id);
+        step.fleet.mark_wanted_set(edge.id);
     }
-    step.fleet.put(Record::Operation(Arc::new(operation.at(stage, step.now.wall))));
+    step.fleet.set_operation(operation.at(stage, step.now.wall));
 }
 
 /// An edge that could not be taken out is put back, hook and all. One that could not be put back
@@ -149,7 +150,7 @@ pub fn fail(step: &mut Step, operation: &Operation, edge: &Node, failure: Failur
                 Some(operation.id),
                 format!("rolling back: {}", failure.reason),
             );
-            step.fleet.put(Record::Node(Arc::new(edge_in_service)));
+            step.fleet.set_node(edge_in_service);
             enter(step, failed(failure), Stage::Rolling, None);
         }
         None => enter(step, failed(failure), Stage::Ended, Some(edge)),

@@ -1,21 +1,21 @@
 //! The facts that a handover waits for. Each is true only once every proxy concerned has said so.
 
-use shared::ids::{NodeId, ServiceName};
-use shared::proxy::EXTERNAL_PREFIX;
+use shared::base::ids::{NodeId, ServiceName};
+use shared::haproxy::EXTERNAL_PREFIX;
 use shared::wire::Fence;
-use shared::wire::proxy::Hold;
+use shared::wire::proxy::DrainState;
 use shared::wire::replica::RunState;
+use state::observed::Condition;
+use state::records::{Phase, ProxyServer, Replica, Service};
 
 use super::Step;
-use crate::fleet::{Phase, Replica, Service};
-use crate::observed::Condition;
-use crate::render::{Member, backend_name};
+use crate::proxy::render::backend_name;
 
 impl Step<'_> {
     fn find_proxy(
         &self,
         replica: &Replica,
-        found: impl Fn(&crate::observed::NodeView) -> bool,
+        found: impl Fn(&state::observed::NodeView) -> bool,
     ) -> Option<NodeId> {
         self.observed
             .proxies_of(self.fleet, replica)
@@ -32,14 +32,16 @@ impl Step<'_> {
     /// A proxy whose live worker may still send it new requests. A silent one always may.
     pub(super) fn proxy_not_withdrawn(&self, replica: &Replica, since: Fence) -> Option<NodeId> {
         self.find_proxy(replica, |edge| {
-            !edge.has_acknowledged(since) || edge.hold_on(replica.id) == Some(Hold::StillRouted)
+            !edge.has_acknowledged(since)
+                || edge.drain_state_of(replica.id) == Some(DrainState::StillRouted)
         })
     }
 
     /// A proxy that can still reach a replica that it has withdrawn.
-    pub(super) fn proxy_not_drained(&self, replica: &Replica) -> Option<(NodeId, Hold)> {
-        let hold = |edge: NodeId| Some((edge, self.observed.node(edge).hold_on(replica.id)?));
-        self.observed.proxies_of(self.fleet, replica).find_map(hold)
+    pub(super) fn proxy_not_drained(&self, replica: &Replica) -> Option<(NodeId, DrainState)> {
+        let drain_state =
+            |edge: NodeId| Some((edge, self.observed.node(edge).drain_state_of(replica.id)?));
+        self.observed.proxies_of(self.fleet, replica).find_map(drain_state)
     }
 
     /// A lost node that may only be cut off, and whose callers of the replica still get requests. Its
@@ -74,7 +76,7 @@ impl Step<'_> {
 
     /// A proxy whose check of a new external server has not passed, and what it has yet to do.
     pub(super) fn external_not_routed(&self, service: &Service) -> Option<(NodeId, String)> {
-        let mut new = Member::externals(&service.spec, &[]);
+        let mut new = ProxyServer::externals(&service.spec, &[]);
         new.retain(|member| service.published_externals.iter().all(|old| old.name != member.name));
         self.proxies_of_externals(service.name()).find_map(|proxy| {
             self.observed.node(proxy).proxy()?.unrouted.iter().find_map(|unrouted| {
@@ -100,7 +102,10 @@ impl Step<'_> {
     }
 
     pub(super) fn edge_not_holding(&self, render: Fence) -> Option<NodeId> {
-        self.fleet.edges().map(|edge| edge.id).find(|edge| !self.observed.node(*edge).holds(render))
+        self.fleet
+            .edges()
+            .map(|edge| edge.id)
+            .find(|edge| !self.observed.node(*edge).has_loaded(render))
     }
 
     /// Whether its node has taken the order to stop it, and has no process of it left.
@@ -147,9 +152,9 @@ impl Step<'_> {
 
     /// Over all proxies, once they have withdrawn it.
     pub(super) fn in_flight_to(&self, replica: &Replica) -> u32 {
-        let count = |proxy| match self.observed.node(proxy).hold_on(replica.id) {
-            Some(Hold::InFlight { count }) => count,
-            Some(Hold::OldWorker { .. } | Hold::StillRouted) | None => 0,
+        let count = |proxy| match self.observed.node(proxy).drain_state_of(replica.id) {
+            Some(DrainState::InFlight { count }) => count,
+            Some(DrainState::OldWorker { .. } | DrainState::StillRouted) | None => 0,
         };
         self.observed.proxies_of(self.fleet, replica).map(count).fold(0, u32::saturating_add)
     }

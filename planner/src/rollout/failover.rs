@@ -1,11 +1,10 @@
 //! The only moves that no one reviews: slots leave a node that is lost or removed.
 
-use std::sync::Arc;
+use state::records::{Assignment, Service};
 
 use super::{Rollout, Step, WaitKind};
-use crate::fleet::{Record, Service};
-use crate::movement::{Evacuee, Turns, evacuate};
-use crate::placement::{Assignment, Room};
+use crate::placement::Room;
+use crate::placement::movement::{Evacuee, Turns, evacuate};
 
 impl Step<'_> {
     /// A persistent slot may still be running on a lost node, and is nothing without its data.
@@ -13,7 +12,7 @@ impl Step<'_> {
         match self.fleet.node(slot.node) {
             None => self.fleet.data_of(service, slot.slot).next().is_none(),
             Some(_) => {
-                let persistent = |replica: &crate::fleet::Replica| {
+                let persistent = |replica: &state::records::Replica| {
                     replica.service == *service.name()
                         && service.run_of(replica.revision).persistent
                 };
@@ -32,7 +31,9 @@ impl Rollout {
     pub(super) fn fail_over(&mut self, step: &mut Step) -> bool {
         let waiting = self.waiting(|wait| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
         let evacuees: Vec<_> = (waiting.filter_map(|name| step.fleet.service(name)))
-            .filter(|service| !service.leaving && service.count != shared::service::Count::Global)
+            .filter(|service| {
+                !service.leaving && service.count != shared::spec::service::Count::Global
+            })
             .filter_map(|service| Evacuee::of(service, |slot| step.may_fail_over(service, *slot)))
             .collect();
         if evacuees.is_empty() {
@@ -54,7 +55,7 @@ impl Rollout {
             };
             for moved in moves {
                 service.take_move(moved, None);
-                let to = shared::text::joined(&moved.to, "");
+                let to = shared::base::text::joined(&moved.to, "");
                 step.fleet.log(
                     step.now,
                     None,
@@ -64,7 +65,7 @@ impl Rollout {
                     ),
                 );
             }
-            step.fleet.put(Record::Service(Arc::new(service)));
+            step.fleet.set_service(service);
         }
         !outcome.moves.is_empty()
     }

@@ -2,16 +2,16 @@
 //! `before_deploy`, and the services that it uses.
 
 use rand::Rng;
-use shared::ids::Slot;
-use shared::ids::{NodeId, ReplicaId, ServiceName};
-use shared::job::Trigger;
-use shared::status::Failure;
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::spec::job::Trigger;
 use shared::wire::workload::PullId;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Gate, Gates, Hook, Operation, TaskProgress};
 
 use super::deadlines::Clock;
 use super::{Rollout, Step};
-use crate::fleet::{Fleet, Gate, Holds, Hook, Operation, TaskProgress};
-use crate::observed::Observed;
 
 /// A node that still lacks the image, with why it gave up on it. One that is absent holds nothing
 /// back: its replica pulls for itself.
@@ -56,7 +56,7 @@ pub(super) fn describe(fleet: &Fleet, observed: &Observed, operation: &Operation
             }
         })
     };
-    operation.holds.gates.iter().filter_map(describe).take(10).collect()
+    operation.gates.services.iter().filter_map(describe).take(10).collect()
 }
 
 impl Rollout {
@@ -66,17 +66,17 @@ impl Rollout {
         step: &mut Step,
         operation: &Operation,
         clock: &mut Clock,
-        holds: &mut Holds,
+        gates: &mut Gates,
     ) -> Result<(), Failure> {
-        let shut = &operation.holds.gates;
-        for (name, gate) in holds.gates.iter_mut().filter(|(_, gate)| !gate.pull_on.is_empty()) {
+        let shut = &operation.gates.services;
+        for (name, gate) in gates.services.iter_mut().filter(|(_, gate)| !gate.pull_on.is_empty()) {
             await_pull(step, operation, clock, name, gate)?;
         }
         // Each node has every image before anything is changed for good, as by a `before_deploy`.
-        if holds.gates.values().any(|gate| !gate.pull_on.is_empty()) {
+        if gates.services.values().any(|gate| !gate.pull_on.is_empty()) {
             return Ok(());
         }
-        for (name, gate) in &mut holds.gates {
+        for (name, gate) in &mut gates.services {
             gate.hook = match gate.hook {
                 Hook::Due
                     if gate.hook_needs.iter().all(|used| self.has_rolled(operation, used)) =>
@@ -94,7 +94,7 @@ impl Rollout {
             };
         }
         let all_done = shut.values().all(|gate| gate.hook == Hook::Done);
-        holds.gates.retain(|_, gate| {
+        gates.services.retain(|_, gate| {
             gate.hook != Hook::Done
                 || (gate.awaits_all_hooks && !all_done)
                 || !gate.after.iter().all(|used| self.has_rolled(operation, used))
@@ -103,7 +103,7 @@ impl Rollout {
     }
 
     fn has_rolled(&self, operation: &Operation, name: &ServiceName) -> bool {
-        !operation.holds.gates.contains_key(name)
+        !operation.gates.services.contains_key(name)
             && self.progress.get(name).is_none_or(|progress| progress.slots_to_go == 0)
     }
 

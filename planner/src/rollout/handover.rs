@@ -7,18 +7,18 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use rand::rngs::SmallRng;
-use shared::ids::{NodeId, OperationId, ReplicaId, ServiceName};
-use shared::route::Route;
-use shared::service::Count;
-use shared::status::{Cuts, Failure};
-use shared::text::counted;
-use shared::units::{Moment, Period};
+use shared::api::status::{Cuts, Failure};
+use shared::base::ids::{NodeId, OperationId, ReplicaId, ServiceName};
+use shared::base::text::counted;
+use shared::base::units::{Moment, Period};
+use shared::spec::route::Route;
+use shared::spec::service::Count;
 use shared::wire::Fence;
+use state::fleet::disruptions::Disruption;
+use state::observed::{Condition, taken_port};
+use state::records::{Operation, Phase, Replica, Service, Target};
 
 use super::{Progress, Step, Wait, WaitKind};
-use crate::fleet::{Key, Operation, Phase, Record, Replica, Service, Target};
-use crate::lapses::Lapse;
-use crate::observed::{Condition, taken_port};
 
 /// How often a new replica may fail to come up before its operation gives up on the version.
 const START_ATTEMPTS: u32 = 3;
@@ -112,25 +112,25 @@ impl<'a, 'b> Handover<'a, 'b> {
     /// What a drain or an uncordon stops or starts belongs in its account too.
     fn accountable(&self, replica: &Replica) -> Option<&Arc<Operation>> {
         let fleet = &*self.step.fleet;
-        let on_node = || fleet.operation_holding(&Target::Node(fleet.node_name(replica.node)));
+        let on_node = || fleet.operation_on(&Target::Node(fleet.node_name(replica.node)));
         fleet.operation_on_service(self.name).or_else(on_node)
     }
 
     fn count_cut(&mut self, replica: &Replica, add: impl FnOnce(&mut Cuts)) {
         if let Some(mut operation) = self.accountable(replica).cloned() {
             add(&mut Arc::make_mut(&mut operation).cuts);
-            self.step.fleet.put(Record::Operation(operation));
+            self.step.fleet.set_operation(operation);
         }
     }
 
     pub(super) fn enter(&mut self, replica: Replica, phase: Phase) {
         self.stamps.remove(&replica.id);
-        self.step.fleet.put(Record::Replica(Replica { phase, ..replica }));
+        self.step.fleet.set_replica(Replica { phase, ..replica });
     }
 
     fn forget(&mut self, replica: &Replica) {
         self.stamps.remove(&replica.id);
-        self.step.fleet.delete(Key::Replica(replica.id));
+        self.step.fleet.forget_replica(replica.id);
     }
 
     pub(super) fn stamp(&mut self, replica: &Replica) -> Stamp {
@@ -146,7 +146,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             Phase::Routing | Phase::Restarting | Phase::Withdrawn | Phase::Gone
         );
         if replica.phase == Phase::Stopping {
-            self.step.fleet.touched.wanted_sets.insert(replica.node);
+            self.step.fleet.mark_wanted_set(replica.node);
         }
         self.stamps.insert(replica.id, stamp);
         stamp
@@ -191,7 +191,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             .is_some_and(|service| !service.leaving && service.run_of(replica.revision).persistent)
             && self.step.is_healthy(&replica)
         {
-            self.step.fleet.touched.lapses.push(Lapse::PersistentStop(self.name.clone()));
+            self.step.fleet.note_disruption(Disruption::PersistentStop(self.name.clone()));
         }
         self.log(&replica, what);
         self.enter(replica, phase);
@@ -207,7 +207,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         let mut replica = replica;
         if let Some(has_exited) = has_exited.filter(|it| *it != replica.has_exited) {
             replica.has_exited = has_exited;
-            self.step.fleet.put(Record::Replica(replica.clone()));
+            self.step.fleet.set_replica(replica.clone());
         }
         let unlisted = replica.port.is_some()
             && match replica.exposed {
@@ -297,7 +297,8 @@ impl<'a, 'b> Handover<'a, 'b> {
         }
         let withdrawn_at = stamp.withdrawn_at.unwrap_or(self.step.now.moment);
         let until = withdrawn_at + drain;
-        let holder = undrained.map(|(edge, hold)| (edge, WaitKind::Drain { hold, until }));
+        let holder =
+            undrained.map(|(edge, drain_state)| (edge, WaitKind::Drain { drain_state, until }));
         let lost =
             || Some((self.step.lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
         let Some((edge, kind)) = holder.or_else(lost) else {
@@ -308,7 +309,7 @@ impl<'a, 'b> Handover<'a, 'b> {
         if self.step.now.moment < until {
             return self.wait(&replica, kind, edge);
         }
-        self.step.fleet.touched.lapses.push(Lapse::DrainExpired(self.name.clone()));
+        self.step.fleet.note_disruption(Disruption::DrainExpired(self.name.clone()));
         let (edge, count) = (self.step.fleet.node_name(edge), self.step.in_flight_to(&replica));
         let loss = match count {
             0 => format!("though {edge} still holds it"),
@@ -377,7 +378,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             return super::stages::switch(self.step.fleet, service, None, self.step.now);
         }
         let used = |revision| fleet.replicas_of(self.name).any(|r| r.revision == revision);
-        let obsolete = |slot: &crate::placement::Assignment| {
+        let obsolete = |slot: &state::records::Assignment| {
             service.count == Count::Global
                 && fleet.departure(slot.node).is_some()
                 && fleet.data_of(service, slot.slot).next().is_none()
@@ -388,7 +389,7 @@ impl<'a, 'b> Handover<'a, 'b> {
             let mut service = service.clone();
             service.older_runs.retain(|(revision, _)| used(*revision));
             service.slots.retain(|slot| !obsolete(slot));
-            self.step.fleet.put(Record::Service(Arc::new(service)));
+            self.step.fleet.set_service(service);
         }
     }
 }

@@ -3,19 +3,17 @@
 //! Ownership changes in one commit. A failure before it leaves the slot on the source, and one after
 //! it on the target.
 
-use shared::ids::NodeId;
-use shared::wire::workload::{CopyOrder, Pass, ReadGrant, Source};
 use std::sync::Arc;
 
-use shared::ids::OperationId;
-use shared::status::Failure;
-use shared::volume::VolumeId;
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, OperationId};
+use shared::spec::volume::VolumeId;
+use shared::wire::workload::{CopyOrder, ReadGrant, Source};
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Gates, Migration, MigrationStep, Node, Operation, Phase, Volume};
 
 use super::Step;
-use crate::fleet::{
-    Fleet, Holds, Key, Migration, MigrationStep, Node, Operation, Phase, Record, Volume,
-};
-use crate::observed::Observed;
 
 /// One pass over a slot's volumes. It is safe to repeat, and does only what is left.
 #[derive(Debug, Clone)]
@@ -28,7 +26,7 @@ pub struct Transfer {
 /// Those that the committed records call for, and that have no result yet.
 pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
     let transfer = |operation: &Arc<Operation>| {
-        let migration = operation.holds.migration.as_ref()?;
+        let migration = operation.gates.migration.as_ref()?;
         let id = (operation.id, migration.step);
         let pass = migration.pass().filter(|_| !observed.transfers.contains_key(&id))?;
         let order = |copy: &VolumeId| {
@@ -48,19 +46,9 @@ pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
     fleet.running_operations().filter_map(transfer).collect()
 }
 
-impl Migration {
-    fn pass(&self) -> Option<Pass> {
-        match self.step {
-            MigrationStep::Copying => Some(Pass::First),
-            MigrationStep::CopyingTheRest => Some(Pass::Last),
-            MigrationStep::Stopping | MigrationStep::HandedOver => None,
-        }
-    }
-}
-
 /// What other nodes may read of this one's volumes.
 pub(super) fn grants(fleet: &Fleet, node: NodeId) -> Vec<ReadGrant> {
-    let migrations = fleet.running_operations().filter_map(|it| it.holds.migration.as_ref());
+    let migrations = fleet.running_operations().filter_map(|it| it.gates.migration.as_ref());
     let own = migrations
         .filter(|it| it.from == node && it.folder.is_none() && it.step < MigrationStep::HandedOver);
     let granted = own.flat_map(|it| it.copies.iter().map(|copy| (copy.original(), it.to)));
@@ -74,9 +62,9 @@ pub(super) fn grants(fleet: &Fleet, node: NodeId) -> Vec<ReadGrant> {
 pub(super) fn advance(
     step: &mut Step,
     operation: &Operation,
-    holds: &mut Holds,
+    gates: &mut Gates,
 ) -> Result<(), Failure> {
-    let Some(migration) = holds.migration.as_mut().filter(|it| it.step < MigrationStep::HandedOver)
+    let Some(migration) = gates.migration.as_mut().filter(|it| it.step < MigrationStep::HandedOver)
     else {
         return Ok(());
     };
@@ -91,7 +79,7 @@ pub(super) fn advance(
         fleet.replicas_of(&migration.service).all(|it| it.slot != slot || it.phase == Phase::Gone)
     };
     let (next, news) = match (migration.step, copied) {
-        (MigrationStep::Copying, Some(copied)) if holds.gates.is_empty() => {
+        (MigrationStep::Copying, Some(copied)) if gates.services.is_empty() => {
             (MigrationStep::Stopping, format!("copied {} while it ran", copied.size))
         }
         (MigrationStep::Stopping, _) if has_stopped() => {
@@ -120,22 +108,22 @@ fn hand_over(fleet: &mut Fleet, migration: &Migration) {
         let source = fleet.volume(&live.id).filter(|_| migration.folder.is_none());
         let kept =
             source.map(|source| Volume { id: source.id.numbered(source.folder), ..source.clone() });
-        fleet.delete(Key::Volume(id.clone()));
-        kept.into_iter().chain([live]).for_each(|volume| fleet.put(Record::Volume(volume)));
+        fleet.forget_volume(id.clone());
+        kept.into_iter().chain([live]).for_each(|volume| fleet.set_volume(volume));
     }
 }
 
 /// For a roll-back: the unfinished copies go.
 pub(super) fn discard_copies(fleet: &mut Fleet, operation: &Operation) {
-    for id in operation.holds.migration.iter().flat_map(|migration| &migration.copies) {
+    for id in operation.gates.migration.iter().flat_map(|migration| &migration.copies) {
         if let Some(copy) = fleet.volume(id).cloned() {
-            fleet.put(Record::Volume(Volume { purging: true, ..copy }));
+            fleet.set_volume(Volume { purging: true, ..copy });
         }
     }
 }
 
 pub(super) fn describe(fleet: &Fleet, operation: &Operation) -> Option<String> {
-    let Migration { service, slot, to, step, .. } = operation.holds.migration.as_ref()?;
+    let Migration { service, slot, to, step, .. } = operation.gates.migration.as_ref()?;
     let to = fleet.node_name(*to);
     match step {
         MigrationStep::Copying => Some(format!("the data of {service}/{slot} to reach {to}")),

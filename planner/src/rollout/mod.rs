@@ -32,20 +32,20 @@ use handover::{Handover, Stamps};
 pub use migration::{Transfer, transfers};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use shared::ids::{NodeId, OperationId, ServiceName};
-use shared::status::Failure;
-use shared::units::Moment;
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, OperationId, ServiceName};
+use shared::base::units::{Moment, Now};
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::Node;
 pub use tasks::node_for;
 pub use wait::{Wait, WaitKind};
 pub use wanted::{artifacts_for, wanted_replicas, wanted_set};
 
-use crate::Now;
-use crate::fleet::{Fleet, Node};
-use crate::observed::Observed;
 use crate::placement::Shortage;
-use crate::render::{Contribution, Renderer};
+use crate::proxy::render::{Contribution, Renderer};
 
 /// Where one service stands. Kept only while it has something to wait for.
 #[derive(Debug, Clone, Default)]
@@ -116,7 +116,10 @@ impl Rollout {
         &self.renderer
     }
 
-    pub fn render(&mut self, site: crate::render::Site) -> Arc<shared::proxy::render::Render> {
+    pub fn render(
+        &mut self,
+        site: crate::proxy::render::Site,
+    ) -> Arc<shared::haproxy::render::Render> {
         self.renderer.render(site)
     }
 
@@ -180,26 +183,26 @@ impl Rollout {
         self.stamps.clear();
         self.operations.clear();
         self.trends.clear();
-        fleet.touched.services.extend(self.progress.keys().cloned());
+        fleet.mark_services(self.progress.keys().cloned());
     }
 
     /// Takes every step that the facts allow. The changes are left in the fleet's journal.
     pub fn advance(&mut self, step: &mut Step) {
         let now = step.now.moment;
         let drained = self.waiting(|wait| wait.ends_at().is_some_and(|end| end <= now));
-        step.fleet.touched.services.extend(drained.cloned().collect::<Vec<_>>());
-        self.room_changed |= !step.fleet.touched.nodes.is_empty();
+        step.fleet.mark_services(drained.cloned().collect::<Vec<_>>());
+        self.room_changed |= !step.fleet.dirty_nodes().is_empty();
         // A removed proxy sends no report that would end the waits for it.
-        if step.fleet.touched.nodes.iter().any(|node| step.fleet.node(*node).is_none()) {
+        if step.fleet.dirty_nodes().iter().any(|node| step.fleet.node(*node).is_none()) {
             let freed = self.waiting(|wait| step.fleet.node(wait.on).is_none());
-            step.fleet.touched.services.extend(freed.cloned().collect::<Vec<_>>());
+            step.fleet.mark_services(freed.cloned().collect::<Vec<_>>());
         }
         node_steps::confirm_purges(step);
         step.prepare_new_edges(&mut self.rng);
         loop {
-            while !step.fleet.touched.services.is_empty() {
+            while !step.fleet.dirty_services().is_empty() {
                 self.room_changed = true;
-                let touched = std::mem::take(&mut step.fleet.touched.services);
+                let touched = step.fleet.take_dirty_services();
                 // Whatever the others free may be the room that these wait for.
                 let short_of_room: BTreeSet<_> =
                     self.waiting(|wait| wait.kind == WaitKind::Room).cloned().collect();
@@ -213,15 +216,12 @@ impl Rollout {
             step.close_unused_ports();
             node_steps::finish_renames(step);
             self.autoscale(step);
-            for node in std::mem::take(&mut step.fleet.touched.local_ports) {
+            for node in step.fleet.take_dirty_local_ports() {
                 self.reroute(step.fleet, node, step.fence);
             }
             if step.fleet.write_count() != write_count {
                 // A task that has ended frees room.
-                step.fleet
-                    .touched
-                    .services
-                    .extend(self.waiting(|wait| wait.kind == WaitKind::Room).cloned());
+                step.fleet.mark_services(self.waiting(|wait| wait.kind == WaitKind::Room).cloned());
                 self.room_changed = true;
                 continue;
             }
@@ -235,12 +235,12 @@ impl Rollout {
             }
             // An edge's own record is part of its render.
             if self.renderer.set_proxy(step.fleet.settings())
-                | step.fleet.touched.nodes.iter().any(is_edge)
+                | step.fleet.dirty_nodes().iter().any(is_edge)
             {
                 self.routing = step.fence;
             }
-            if std::mem::take(&mut step.fleet.touched.certificates) {
-                crate::acme::reconcile(step.fleet, step.now);
+            if step.fleet.take_dirty_certificates() {
+                crate::controllers::acme::reconcile(step.fleet, step.now);
                 continue;
             }
             if self.renderer.set_automatic(step.fleet.acme_hosts()) {
@@ -274,7 +274,7 @@ impl Rollout {
 
     /// Brings the render back in line with a fleet whose journal was undone, and takes no step.
     pub fn revert(&mut self, fleet: &Fleet, fence: Fence) {
-        for name in &fleet.touched.services {
+        for name in fleet.dirty_services() {
             self.renderer.set_called(name, Contribution::of_called(fleet, name));
             self.renderer.set_service(name, Contribution::of(fleet, name));
         }

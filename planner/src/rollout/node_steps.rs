@@ -1,16 +1,15 @@
 //! What an operation on nodes or volumes waits for, beside the services that it holds.
 
-use crate::fleet::Volume;
-use shared::status::VolumeState;
 use std::collections::BTreeSet;
 
-use shared::ids::ServiceName;
-use shared::plan::Mode;
-use shared::status::Failure;
+use shared::api::plan::Mode;
+use shared::api::status::{Failure, VolumeState};
+use shared::base::ids::ServiceName;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Admission, Operation, Phase, Stage, Target, Volume};
 
 use super::Step;
-use crate::fleet::{Admission, Fleet, Key, Operation, Phase, Stage, Target};
-use crate::observed::Observed;
 
 /// The services that it does not hold, and whose steps on its nodes it waits for.
 pub fn watched<'a>(fleet: &'a Fleet, operation: &Operation) -> BTreeSet<&'a ServiceName> {
@@ -21,7 +20,7 @@ pub fn watched<'a>(fleet: &'a Fleet, operation: &Operation) -> BTreeSet<&'a Serv
     };
     let nodes = operation.previous.nodes.keys().filter(|_| watches);
     let held = |name: &&ServiceName| operation.previous.services.contains_key(*name);
-    nodes.flat_map(|node| fleet.tenants(*node)).filter(|name| !held(name)).collect()
+    nodes.flat_map(|node| fleet.services_on(*node)).filter(|name| !held(name)).collect()
 }
 
 /// Whether the last process that this step of a drain stops is gone.
@@ -58,11 +57,11 @@ pub fn confirm_purges(step: &mut Step) {
     for volume in gone.cloned().collect::<Vec<_>>() {
         let operation = step
             .fleet
-            .operation_holding(&Target::Volume(volume.id.clone()))
+            .operation_on(&Target::Volume(volume.id.clone()))
             .map(|operation| operation.id);
         let message = format!("{} is purged from {}", volume.id, step.fleet.node_name(volume.node));
         step.fleet.log(step.now, operation, message);
-        step.fleet.delete(Key::Volume(volume.id));
+        step.fleet.forget_volume(volume.id);
     }
 }
 
@@ -91,6 +90,6 @@ pub fn finish_renames(step: &mut Step) {
             || services.any(|id| fleet.operation_on_service(&id.service).is_some())
     };
     for old in fleet.renamed_volumes().filter(|it| !is_needed(it)).cloned().collect::<Vec<_>>() {
-        step.fleet.delete(Key::Volume(old.id));
+        step.fleet.forget_volume(old.id);
     }
 }

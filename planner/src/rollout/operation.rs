@@ -1,17 +1,16 @@
 //! When an operation may go on to its next stage.
 
-use std::sync::Arc;
-
-use shared::ids::{NodeId, ServiceName};
-use shared::plan::Mode;
-use shared::status::Failure;
+use shared::api::plan::Mode;
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, ServiceName};
+use state::fleet::Fleet;
+use state::records::{
+    Admission, EdgeImpact, Gates, MigrationStep, Operation, Service, Stage, Target,
+};
 
 use super::deadlines::{Clock, longest_deadline};
 use super::stages::{abandon, end_unfinished, enter, roll_back, services_of};
 use super::{Progress, Rollout, Step, Wait, canary, edge_service, migration, node_steps, proof};
-use crate::fleet::{
-    Admission, EdgeImpact, Fleet, Holds, MigrationStep, Operation, Record, Service, Stage, Target,
-};
 
 impl Rollout {
     /// Returns whether any operation changed, in which case the services need another look.
@@ -42,12 +41,11 @@ impl Rollout {
             return self.advance_edge(step, operation, clock);
         }
         match self.advance_holds(step, operation, &mut clock) {
-            Ok(holds) if holds == operation.holds => {}
-            Ok(holds) => {
+            Ok(gates) if gates == operation.gates => {}
+            Ok(gates) => {
                 clock.active_at = step.now.moment;
                 self.operations.insert(operation.id, clock);
-                step.fleet
-                    .put(Record::Operation(Arc::new(Operation { holds, ..operation.clone() })));
+                step.fleet.set_operation(Operation { gates, ..operation.clone() });
                 return true;
             }
             Err(failure) => {
@@ -78,14 +76,14 @@ impl Rollout {
         step: &mut Step,
         operation: &Operation,
         clock: &mut Clock,
-    ) -> Result<Holds, Failure> {
-        let mut holds = operation.holds.clone();
-        proof::note_excused(step, operation, &mut holds);
+    ) -> Result<Gates, Failure> {
+        let mut gates = operation.gates.clone();
+        proof::note_excused(step, operation, &mut gates);
         canary::failure(step, operation).map_or(Ok(()), Err)?;
-        canary::promote_proven(step, operation, clock, &mut holds);
-        self.advance_gates(step, operation, clock, &mut holds)?;
-        migration::advance(step, operation, &mut holds)?;
-        Ok(holds)
+        canary::promote_proven(step, operation, clock, &mut gates);
+        self.advance_gates(step, operation, clock, &mut gates)?;
+        migration::advance(step, operation, &mut gates)?;
+        Ok(gates)
     }
 
     /// Turns the operation round, or ends it if it has been turned already.
@@ -94,9 +92,11 @@ impl Rollout {
             return edge_service::fail(step, operation, &edge, failure);
         }
         match &operation.failure {
-            _ if operation.mode.is_upkeep() => crate::upkeep::call_off(step, operation.id, failure),
+            _ if operation.mode.is_upkeep() => {
+                crate::controllers::groups::call_off(step, operation.id, failure)
+            }
             None if operation
-                .holds
+                .gates
                 .migration
                 .as_ref()
                 .is_some_and(|it| it.step == MigrationStep::HandedOver) =>
@@ -161,7 +161,7 @@ impl Rollout {
         };
         let (done, next) = match operation.stage {
             Stage::Rolling => (
-                !operation.holds.is_holding()
+                !operation.gates.is_closed()
                     && progress.all(|(name, p)| p.slots_to_go == 0 || leaving(name)),
                 Stage::Switching,
             ),
@@ -212,7 +212,9 @@ impl Rollout {
     fn caller_behind(&self, step: &Step, service: &Service) -> Option<NodeId> {
         let callers = step.observed.callers_of(step.fleet, service.name());
         let mut callers = callers.filter_map(|id| step.fleet.node(id));
-        Some(callers.find(|node| !step.observed.node(node.id).holds(self.routing_of(node)))?.id)
+        Some(
+            callers.find(|node| !step.observed.node(node.id).has_loaded(self.routing_of(node)))?.id,
+        )
     }
 
     /// New external servers must be routed before the switch, and old ones drained before the end.

@@ -5,19 +5,19 @@ use std::collections::BTreeSet;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
-use shared::ids::{NodeId, ServiceName};
-use shared::service::RunSpec;
+use shared::base::ids::{NodeId, ServiceName};
+use shared::spec::service::RunSpec;
 use shared::wire::node::NodeRole;
+use state::records::LocalPort;
 
 use super::Step;
-use crate::fleet::{Key, LocalPort, Record};
 
 impl Step<'_> {
     /// Searches from a random place, so that a port is rarely reused while it is in TIME_WAIT.
     pub(super) fn free_port(&self, rng: &mut SmallRng, node: NodeId) -> Option<u16> {
         let ports = self.fleet.node(node)?.host.port_range.ports();
         let from = rng.random_range(ports.clone());
-        let given = self.fleet.tenancy(node).map(|tenancy| &tenancy.ports);
+        let given = self.fleet.contents(node).map(|contents| &contents.ports);
         let taken = &self.observed.node(node).taken_ports;
         let mut search = (from..=*ports.end()).chain(*ports.start()..from);
         search.find(|port| {
@@ -47,7 +47,7 @@ impl Step<'_> {
             self.fleet.node(*id).is_some_and(|node| node.has_role(NodeRole::Edge))
                 && self.observed.node(*id).proxy().is_some_and(|it| it.basis.applied.is_none())
         };
-        for node in self.fleet.touched.nodes.iter().copied().filter(is_new).collect::<Vec<_>>() {
+        for node in self.fleet.dirty_nodes().iter().copied().filter(is_new).collect::<Vec<_>>() {
             self.open_ports_of_jobs(rng, node);
         }
     }
@@ -79,21 +79,22 @@ impl Step<'_> {
             let port = known.map(|known| known.port).or_else(|| self.free_port(rng, node));
             let Some(port) = port else { return false };
             let service = service.clone();
-            self.fleet.put(Record::LocalPort(LocalPort { node, service, port, gateway }));
+            self.fleet.set_local_port(LocalPort { node, service, port, gateway });
         }
         true
     }
 
     pub(super) fn close_unused_ports(&mut self) {
-        for node in std::mem::take(&mut self.fleet.touched.callers) {
+        for node in self.fleet.take_dirty_callers() {
             let (fleet, observed) = (&*self.fleet, self.observed);
-            let tenants = fleet.tenants(node).into_iter().filter_map(|name| fleet.service(name));
-            let tenants = tenants.filter(|service| {
+            let services_on =
+                fleet.services_on(node).into_iter().filter_map(|name| fleet.service(name));
+            let services_on = services_on.filter(|service| {
                 !service.spec.run.uses.is_empty()
                     && service.slots.iter().any(|slot| slot.node == node)
                     && (observed.node(node).lost || !observed.is_dormant(fleet, service, node))
             });
-            let runs = tenants.map(|service| &*service.spec.run);
+            let runs = services_on.map(|service| &*service.spec.run);
             let runs = runs.chain(fleet.runs_on(node).map(|(_, run)| run));
             let used: BTreeSet<_> = runs.flat_map(|run| &run.uses).collect();
             let unused = fleet.local_ports_on(node).filter(|port| {
@@ -102,7 +103,7 @@ impl Step<'_> {
                     || !(used.contains(&port.service) || fleet.is_kept_for_jobs(port))
             });
             for service in unused.map(|port| port.service.clone()).collect::<Vec<_>>() {
-                self.fleet.delete(Key::LocalPort(node, service));
+                self.fleet.forget_local_port(node, service);
             }
         }
     }

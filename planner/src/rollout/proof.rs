@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use shared::ids::NodeId;
-use shared::plan::{Mode, PlanKind};
-use shared::proxy::BACKEND_PREFIX;
-use shared::status::Failure;
-use shared::units::{Moment, Period};
+use shared::api::plan::{Mode, PlanKind};
+use shared::api::status::Failure;
+use shared::base::ids::NodeId;
+use shared::base::units::{Moment, Period};
+use shared::haproxy::BACKEND_PREFIX;
 use shared::wire::Fence;
+use state::observed::NodeView;
+use state::records::{EdgeImpact, Gates, Operation, Service, Stage, Target};
 
 use super::deadlines::{Clock, longest_deadline};
 use super::{Rollout, Step};
-use crate::fleet::{EdgeImpact, Holds, Operation, Service, Stage, Target};
-use crate::observed::NodeView;
 
 /// After a reload, a service that no proxy can reach is down, so the deadline is too long a wait.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -71,12 +71,12 @@ fn unserved<'a>(step: &'a Step, operation: &Operation) -> Vec<Unserved<'a>> {
 }
 
 /// On the operation's record, so that neither a pause nor a new leader excuses what it has broken.
-pub(super) fn note_excused(step: &Step, operation: &Operation, holds: &mut Holds) {
-    if holds.excused.is_none() && is_proved(operation) {
+pub(super) fn note_excused(step: &Step, operation: &Operation, gates: &mut Gates) {
+    if gates.excused.is_none() && is_proved(operation) {
         let services = unserved(step, operation).into_iter().map(|it| it.service);
         let foreign = services
             .filter(|it| it.slots.is_empty() || !operation.services().any(|own| own == it.name()));
-        holds.excused = Some(foreign.map(|it| it.name().clone()).collect());
+        gates.excused = Some(foreign.map(|it| it.name().clone()).collect());
     }
 }
 
@@ -90,7 +90,7 @@ pub(super) fn watch(step: &Step, operation: &Operation, clock: &mut Clock) -> Re
     let since = proof.unserved.take().map_or(now, |(since, _)| since);
     let mut found = unserved(step, operation).into_iter();
     let is_excused = |service: &Service| {
-        operation.holds.excused.as_ref().is_some_and(|all| all.contains(service.name()))
+        operation.gates.excused.as_ref().is_some_and(|all| all.contains(service.name()))
     };
     let Some(Unserved { proxy, service, why }) = found.find(|it| !is_excused(it.service)) else {
         return Ok(());
@@ -133,7 +133,7 @@ impl Rollout {
         };
         let behind = callers
             .iter()
-            .find(|(id, render)| can_answer(*id) && !step.observed.node(*id).holds(*render));
+            .find(|(id, render)| can_answer(*id) && !step.observed.node(*id).has_loaded(*render));
         let edges = step.fleet.edges().filter(|_| operation.impact != EdgeImpact::None);
         let mut concerned = edges.map(|edge| edge.id).chain(callers.iter().map(|(id, _)| *id));
         let is_checking = |id: &NodeId| {

@@ -1,14 +1,14 @@
 //! Restarts replicas that are stuck: in place, drained first, and one of a service at a time.
 
-use crate::observed::Condition;
-use shared::units::Moment;
-use shared::wire::proxy::Hold;
+use shared::base::units::Moment;
+use shared::wire::proxy::DrainState;
 use shared::wire::replica::RunState;
+use state::fleet::disruptions::Disruption;
+use state::observed::Condition;
+use state::records::{Phase, Replica, Service};
 
 use super::WaitKind;
 use super::handover::Handover;
-use crate::fleet::{Phase, Replica, Service};
-use crate::lapses::Lapse;
 
 impl Handover<'_, '_> {
     /// That of a process which is stuck, and which its node has not been told to restart.
@@ -39,7 +39,7 @@ impl Handover<'_, '_> {
         let is_leaving = |it: &Replica| matches!(it.phase, Phase::Withdrawn | Phase::Stopping);
         let is_making_way = self.step.fleet.replicas_of(service.name()).any(is_leaving);
         let is_replacing =
-            self.operation.as_ref().is_some_and(|it| !it.paused && !it.holds.is_holding());
+            self.operation.as_ref().is_some_and(|it| !it.paused && !it.gates.is_closed());
         if is_replacing && (is_making_way || (is_the_last && service.slots.len() > 1)) {
             return;
         }
@@ -79,13 +79,13 @@ impl Handover<'_, '_> {
             .proxy_not_withdrawn(&replica, stamp.fence)
             .or(self.step.stale_caller(&replica));
         let holder = unconfirmed
-            .map(|proxy| (proxy, Hold::StillRouted))
+            .map(|proxy| (proxy, DrainState::StillRouted))
             .or_else(|| self.step.proxy_not_drained(&replica));
-        if let Some((proxy, hold)) = holder.filter(|_| replica.exposed) {
+        if let Some((proxy, drain_state)) = holder.filter(|_| replica.exposed) {
             if self.step.now.moment < until {
-                return self.wait(&replica, WaitKind::Drain { hold, until }, proxy);
+                return self.wait(&replica, WaitKind::Drain { drain_state, until }, proxy);
             }
-            self.step.fleet.touched.lapses.push(Lapse::DrainExpired(service.name().clone()));
+            self.step.fleet.note_disruption(Disruption::DrainExpired(service.name().clone()));
         }
         // A new leader may not have heard from its node yet.
         let Some(restart_pid) = self.step.observed.replica(&replica).map(|report| report.pid)

@@ -1,23 +1,20 @@
 //! The handover, slot by slot: what starts and what leaves, within the disruption budget.
 
-use shared::plan::Mode;
-use shared::service::UpdatePolicy;
-use shared::wire::replica::RunState;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
-use shared::ids::{NodeId, OperationId, ReplicaId, Slot};
-use shared::plan::PlanKind;
-use shared::proxy::render::server_id;
-use shared::service::{Count, Role};
+use shared::api::plan::{Mode, PlanKind};
+use shared::base::ids::{NodeId, OperationId, ReplicaId, Slot};
+use shared::haproxy::render::server_id;
+use shared::spec::service::{Count, Role, UpdatePolicy};
+use shared::wire::replica::RunState;
+use state::observed::Condition;
+use state::records::{Assignment, Lifecycle, MigrationStep, Phase, Replica, Service, origin_of};
 
 use super::crowding::Crowding;
 use super::handover::Handover;
 use super::{Wait, WaitKind};
-use crate::fleet::{Lifecycle, MigrationStep, Phase, Record, Replica, Service};
-use crate::observed::Condition;
-use crate::placement::{self, Assignment};
-use crate::render::origin_of;
+use crate::placement;
 
 struct Budget {
     /// Slots that may still run a second replica.
@@ -106,9 +103,11 @@ impl Handover<'_, '_> {
             self.progress.replicas_to_retire += 1;
             self.queue(Assignment { slot: Slot(1), node }, WaitKind::Callers);
         }
-        let is_gated =
-            self.operation.as_ref().is_some_and(|it| it.holds.gates.contains_key(service.name()));
-        let trial = self.step.fleet.trial_of(service);
+        let is_gated = self
+            .operation
+            .as_ref()
+            .is_some_and(|it| it.gates.services.contains_key(service.name()));
+        let trial = self.step.fleet.canary_rule(service);
         let canaries: BTreeSet<_> =
             homes.keys().take(trial.map_or(0, |rule| rule.replicas as usize)).collect();
         // Slots that are scaled away go first, highest first, since they free room.
@@ -230,7 +229,7 @@ impl Handover<'_, '_> {
     /// While its data is migrated a slot runs on the source, and then nowhere until the target owns it.
     fn present_home(&self, slot: Assignment) -> Option<Assignment> {
         let migration =
-            self.operation.as_ref().and_then(|operation| operation.holds.migration.as_ref());
+            self.operation.as_ref().and_then(|operation| operation.gates.migration.as_ref());
         match migration.filter(|it| it.slot == slot.slot).map(|it| (it.step, it.from)) {
             Some((MigrationStep::Copying, node)) => Some(Assignment { node, ..slot }),
             Some((MigrationStep::Stopping | MigrationStep::CopyingTheRest, _)) => None,
@@ -277,7 +276,7 @@ impl Handover<'_, '_> {
 
     fn unavailable(&self, service: &Service) -> u32 {
         let granted =
-            self.operation.as_ref().and_then(|it| it.holds.unavailable.get(service.name()));
+            self.operation.as_ref().and_then(|it| it.gates.unavailable.get(service.name()));
         let is_full = |slot: &Assignment| {
             !Crowding::on(self.step.fleet, slot.node).will_hold(service.spec.run.reserve)
         };
@@ -408,7 +407,7 @@ impl Handover<'_, '_> {
             return;
         }
         self.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
-        let is_canary = self.step.fleet.trial_of(service).is_some();
+        let is_canary = self.step.fleet.canary_rule(service).is_some();
         let may_stop_first = must_empty || (self.unavailable(service) > 0 && !is_canary);
         for old in slot.outdated {
             let may_go = match self.is_last_resort(&old) {
@@ -450,7 +449,7 @@ impl Handover<'_, '_> {
         operation: Option<OperationId>,
     ) -> bool {
         let (fleet, run) = (&*self.step.fleet, &service.spec.run);
-        let reserved = fleet.tenancy(node).map(|tenancy| tenancy.reserved).unwrap_or_default();
+        let reserved = fleet.contents(node).map(|contents| contents.reserved).unwrap_or_default();
         if !fleet.node(node).is_some_and(|node| run.reserve.fits_in(node.host.capacity - reserved))
         {
             return false;
@@ -460,7 +459,7 @@ impl Handover<'_, '_> {
             return false;
         }
         if fleet.is_data_lent(service, slot)
-            || fleet.awaits_image_volume(self.step.observed, service, Assignment { slot, node })
+            || self.step.observed.awaits_image_volume(fleet, service, Assignment { slot, node })
             || !self.step.open_local_ports(self.rng, node, run)
         {
             return false;
@@ -499,7 +498,7 @@ impl Handover<'_, '_> {
             operation,
         };
         self.log(&replica, "starting");
-        self.step.fleet.put(Record::Replica(replica));
+        self.step.fleet.set_replica(replica);
         self.step.fleet.record_volumes(service, slot, node);
         true
     }

@@ -1,18 +1,19 @@
 //! What changes when an operation enters a stage, turns round, or is abandoned.
 
-use shared::proxy::render::RenderFormat;
 use std::sync::Arc;
 
-use shared::ids::OperationId;
-use shared::plan::{Mode, PlanKind};
-use shared::service::{Count, ServiceSpec};
-use shared::status::Failure;
-use shared::text::joined;
+use shared::api::plan::{Mode, PlanKind};
+use shared::api::status::Failure;
+use shared::base::ids::OperationId;
+use shared::base::text::joined;
+use shared::haproxy::render::RenderFormat;
+use shared::spec::service::{Count, ServiceSpec};
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Assignment, Operation, Secret, Service, Settings, Stage, Target};
 
 use super::Step;
-use crate::fleet::{Fleet, Operation, Record, Secret, Service, Settings, Stage, Target};
-use crate::observed::Observed;
-use crate::placement::{self, Assignment, cover_node};
+use crate::placement::{self, cover_node};
 
 pub fn services_of(fleet: &Fleet, operation: &Operation) -> Vec<Arc<Service>> {
     operation.services().filter_map(|name| fleet.service(name).cloned()).collect()
@@ -25,7 +26,7 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
             Stage::Switching => switch(fleet, &service, Some(operation.id), step.now),
             Stage::Retiring if service.leaving => {
                 let slots = Vec::new();
-                fleet.put(Record::Service(Arc::new(Service { slots, ..Service::clone(&service) })));
+                fleet.set_service(Service { slots, ..Service::clone(&service) });
             }
             Stage::Closing if service.leaving => fleet.delete_service(service.name()),
             _ => {}
@@ -40,7 +41,7 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
         if stage == Stage::Ended {
             settings.prune_keyring();
         }
-        fleet.put(Record::Settings(settings));
+        fleet.set_settings(settings);
     }
     if let Stage::Vacating(admission) = stage {
         for id in operation.previous.nodes.keys() {
@@ -54,16 +55,16 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
         }
     }
     if stage == Stage::Ended {
-        fleet.touched.services.extend(operation.services().cloned());
+        fleet.mark_services(operation.services().cloned());
     }
-    fleet.put(Record::Operation(Arc::new(operation.at(stage, step.now.wall))));
+    fleet.set_operation(operation.at(stage, step.now.wall));
 }
 
 pub fn switch(
     fleet: &mut Fleet,
     service: &Service,
     operation: Option<OperationId>,
-    now: crate::Now,
+    now: shared::base::units::Now,
 ) {
     let switched = service.switched();
     let routes = &switched.published;
@@ -74,7 +75,7 @@ pub fn switch(
         fleet.log(now, operation, format!("{}: routes are now {shown}{more}", service.name()));
     }
     if switched != *service {
-        fleet.put(Record::Service(Arc::new(switched)));
+        fleet.set_service(switched);
     }
 }
 
@@ -87,11 +88,11 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         let failed = fleet.service(name)?.spec.update.unavailable;
         (failed > old.spec.update.unavailable).then(|| (name.clone(), failed))
     });
-    let holds = crate::fleet::Holds { unavailable: unavailable.collect(), ..Default::default() };
+    let gates = state::records::Gates { unavailable: unavailable.collect(), ..Default::default() };
     for name in operation.services() {
         // One that was on its way out goes like a new one: its routes first, and then its replicas.
         // Behind a shut gate nothing has changed, though, and nothing of the new version may start.
-        let is_untouched = operation.holds.gates.contains_key(name);
+        let is_untouched = operation.gates.services.contains_key(name);
         let restored = previous.services.get(name).filter(|old| !old.leaving || is_untouched);
         let restored = restored.map(|old| Service { revision, ..Service::clone(old) });
         if let (PlanKind::Movement, Some(old), Some(current)) =
@@ -100,7 +101,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
             let slots = restored_slots(fleet, step.observed, old, current);
             let service =
                 Service { slots, arrivals: old.arrivals.clone(), ..Service::clone(current) };
-            fleet.put(Record::Service(Arc::new(service)));
+            fleet.set_service(service);
             continue;
         }
         let service = match (restored, fleet.service(name)) {
@@ -110,7 +111,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
                 let restored = if is_untouched {
                     restored
                 } else {
-                    restored.keeping_image_volumes(current, step.observed)
+                    step.observed.keeping_image_volumes(restored, current)
                 };
                 restored.succeeding(current)
             }
@@ -147,7 +148,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         previous.secret.as_ref().and_then(|old| Some((old, fleet.secret(&old.name)?)))
     {
         let sealed = known.sealed.clone();
-        fleet.put(Record::Secret(Arc::new(Secret { sealed, ..Secret::clone(old) })));
+        fleet.set_secret(Secret { sealed, ..Secret::clone(old) });
     }
     let mut settings = fleet.settings().clone();
     if let Some(spec) = previous.fleet.clone() {
@@ -167,7 +168,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
             None => settings.groups.remove(name),
         };
     }
-    fleet.put(Record::Settings(settings));
+    fleet.set_settings(settings);
     for (node, admission) in &previous.nodes {
         fleet.set_admission(*node, *admission);
         cover_node(fleet, step.observed, *node, step.now);
@@ -175,11 +176,11 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
     let turned = Operation {
         stage: Stage::Rolling,
         paused: false,
-        holds,
+        gates,
         failure: Some(failure),
         ..operation.clone()
     };
-    fleet.put(Record::Operation(Arc::new(turned)));
+    fleet.set_operation(turned);
 }
 
 /// Where the slots were, as far as the nodes still allow.
@@ -238,7 +239,7 @@ pub fn abandon(step: &mut Step, operation: Operation) {
     if can_switch && operation.targets.contains(&Target::ProxyTable) {
         let outgoing_certificates = Vec::new();
         let settings = Settings { outgoing_certificates, ..step.fleet.settings().clone() };
-        step.fleet.put(Record::Settings(settings));
+        step.fleet.set_settings(settings);
     }
     let stages = if can_switch {
         &[Stage::Switching, Stage::Retiring, Stage::Ended][..]

@@ -1,15 +1,14 @@
 //! Takes each task from the queue to its result. None is ever started a second time.
 
-use crate::placement::{Needs, Rule};
-use shared::ids::Slot;
-use shared::ids::{NodeId, ReplicaId};
-use shared::job::Trigger;
-use shared::status::Failure;
+use shared::api::status::Failure;
+use shared::base::ids::{NodeId, ReplicaId, Slot};
+use shared::spec::job::Trigger;
+use state::fleet::Fleet;
+use state::observed::{Needs, Observed};
+use state::records::{Lifecycle, Stage, Task, TaskProgress};
 
 use super::{Rollout, Step};
-use crate::fleet::{Fleet, Lifecycle, Stage, Task, TaskProgress};
-use crate::observed::Observed;
-use crate::placement::{Room, Space, share};
+use crate::placement::{Room, Rule, Space, share};
 
 fn lacks_ports(fleet: &Fleet, task: &Task, node: NodeId) -> bool {
     task.run.uses.iter().any(|used| fleet.local_port(node, used).is_none())
@@ -34,7 +33,7 @@ fn node_with_data(
     let name = &task.service;
     let node = fleet.service(name).and_then(|service| fleet.node_of_data(service, slot));
     let node = node.ok_or_else(|| format!("{name} has no slot {slot}"))?;
-    let migration = fleet.operation_on_service(name).and_then(|it| it.holds.migration.as_ref());
+    let migration = fleet.operation_on_service(name).and_then(|it| it.gates.migration.as_ref());
     if migration.is_some_and(|it| it.slot == slot) {
         Err(format!("{name}/{slot} is being migrated"))
     } else if observed.is_absent(fleet, node) || observed.node(node).report().is_none() {
@@ -51,8 +50,8 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
     }
     let (room, need) = (Room::new(fleet, observed), task.run.reserve);
     let reserved = |space: &Space| {
-        let tenancy = fleet.tenancy(space.node.id);
-        tenancy.map(|tenancy| (tenancy.reserved, tenancy.tasks.len())).unwrap_or_default()
+        let contents = fleet.contents(space.node.id);
+        contents.map(|contents| (contents.reserved, contents.tasks.len())).unwrap_or_default()
     };
     let has_room = |space: &&Space| {
         space.node.lifecycle == Lifecycle::Ready
@@ -186,7 +185,7 @@ impl Rollout {
         let Ok(node) = node_for(step.fleet, step.observed, task) else { return };
         let reloads = reloads_unplanned(step.fleet, task, node);
         let ports = step.fleet.node(node).map_or(0, |node| node.host.port_range.ports().len());
-        let given = step.fleet.tenancy(node).map_or(0, |tenancy| tenancy.ports.len());
+        let given = step.fleet.contents(node).map_or(0, |contents| contents.ports.len());
         // Half of its ports, opened and closed again, would be a change on every pass.
         if given + step.observed.node(node).taken_ports.len() + task.run.uses.len() <= ports
             && step.open_local_ports(&mut self.rng, node, &task.run)

@@ -1,13 +1,13 @@
 //! Whatever waits says what for.
 
-use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
-use shared::text::counted;
-use shared::units::Moment;
-use shared::wire::proxy::Hold;
+use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::base::text::counted;
+use shared::base::units::Moment;
+use shared::wire::proxy::DrainState;
 use shared::wire::replica::{RunState, Trouble};
+use state::fleet::Fleet;
+use state::observed::Observed;
 
-use crate::fleet::Fleet;
-use crate::observed::Observed;
 use crate::placement::AssignmentError;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum WaitKind {
     Withdrawal,
     /// The replica is stopped at `until` even if it has not drained.
     Drain {
-        hold: Hold,
+        drain_state: DrainState,
         until: Moment,
     },
     /// The replica is stuck, and another one's restart has not helped so far.
@@ -164,8 +164,8 @@ impl Wait {
             WaitKind::Withdrawal => {
                 (format!("{on} to withdraw the old {slot}"), proxy_trouble(observed, self.on))
             }
-            WaitKind::Drain { hold, .. } => {
-                (format!("the old {slot} to drain on {on}"), Some(describe_hold(hold)))
+            WaitKind::Drain { drain_state, .. } => {
+                (format!("the old {slot} to drain on {on}"), Some(describe_drain(drain_state)))
             }
             WaitKind::LostCallers { .. } => {
                 (format!("the callers of the old {slot} on {on} to be replaced"), None)
@@ -245,10 +245,14 @@ pub fn proxy_trouble(observed: &Observed, edge: NodeId) -> Option<String> {
     rejection.or(proxy.problem.clone())
 }
 
-fn describe_hold(hold: Hold) -> String {
-    match hold {
-        Hold::InFlight { count } => format!("{} in flight", counted(count as usize, "request")),
-        Hold::OldWorker { pid } => format!("HAProxy's old worker {pid} still has connections"),
-        Hold::StillRouted => "it is still routed".into(),
+fn describe_drain(drain_state: DrainState) -> String {
+    match drain_state {
+        DrainState::InFlight { count } => {
+            format!("{} in flight", counted(count as usize, "request"))
+        }
+        DrainState::OldWorker { pid } => {
+            format!("HAProxy's old worker {pid} still has connections")
+        }
+        DrainState::StillRouted => "it is still routed".into(),
     }
 }

@@ -1,23 +1,24 @@
 //! A node's complete wanted set, with every variable filled in.
 
-use shared::ids::{NodeId, ReplicaId, ServiceName, Slot};
-use shared::secret::Delivery;
-use shared::service::{Probe, Role, RunSpec};
-use shared::template::{Hole, Template, Variable};
-use shared::traffic::Http2;
-use shared::units::Period;
+use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::base::units::Period;
+use shared::spec::secret::Delivery;
+use shared::spec::service::{Probe, Role, RunSpec};
+use shared::spec::template::{Hole, Template, Variable};
+use shared::spec::traffic::Http2;
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
-use shared::wire::replica::MovedVolume;
-use shared::wire::replica::{Check, Method, Restart, RunAs, Scheme, WantedReplica, WantedSet};
+use shared::wire::replica::{
+    Check, Method, MovedVolume, Restart, RunAs, Scheme, WantedReplica, WantedSet,
+};
 use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
-
-use crate::fleet::{Fleet, Node, RemovalPhase, Replica, Service, Task, TaskProgress};
+use state::fleet::Fleet;
+use state::records::{Node, RemovalPhase, Replica, Service, Task, TaskProgress};
 
 pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
     let purge =
         fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.stored_as());
-    let reboot = match fleet.tenure(node).and_then(|tenure| tenure.phase()) {
+    let reboot = match fleet.upkeep(node).and_then(|upkeep| upkeep.phase()) {
         Some(RemovalPhase::Rebooting(id)) => Some(id),
         _ => None,
     };
@@ -34,7 +35,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         firewall: fleet.firewall_of(node),
         reboot,
         revocations: fleet.revocations(),
-        deposit: crate::recovery::deposit_for(fleet, node),
+        recovery_snapshot: state::fleet::snapshots::snapshot_for(fleet, node),
     }
 }
 
@@ -57,7 +58,7 @@ pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
     wanted.filter_map(resolve).chain(tasks).chain(hook).chain(maintenance(fleet, node)).collect()
 }
 
-pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::digest::Digest> {
+pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::base::digest::Digest> {
     let of_replicas =
         wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
     of_replicas.chain(pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact)).collect()
@@ -66,7 +67,7 @@ pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::digest::Digest>
 fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
     let gates = fleet.running_operations().flat_map(|operation| {
         let gates =
-            operation.holds.gates.iter().filter(move |(_, gate)| gate.pull_on.contains(&node));
+            operation.gates.services.iter().filter(move |(_, gate)| gate.pull_on.contains(&node));
         gates.map(|(name, _)| PullId { operation: operation.id, service: name.clone() })
     });
     let pull = |id: PullId| {
@@ -80,7 +81,7 @@ fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
 
 fn gauged(fleet: &Fleet, node: NodeId) -> Vec<ServiceName> {
     let is_edge = fleet.node(node).is_some_and(|node| node.has_role(NodeRole::Edge));
-    let trials = fleet.running_operations().flat_map(|operation| &operation.holds.trials);
+    let canaries = fleet.running_operations().flat_map(|operation| &operation.gates.canaries);
     let is_here = |name: &&ServiceName| {
         is_edge
             || fleet.local_port(node, name).is_some()
@@ -89,7 +90,7 @@ fn gauged(fleet: &Fleet, node: NodeId) -> Vec<ServiceName> {
     fleet
         .autoscaled()
         .map(|service| service.name())
-        .chain(trials)
+        .chain(canaries)
         .filter(is_here)
         .cloned()
         .collect()
@@ -103,7 +104,7 @@ fn deliveries(run: &RunSpec) -> Deliveries {
 }
 
 fn maintenance(fleet: &Fleet, node: NodeId) -> Option<WantedReplica> {
-    let (node, RemovalPhase::Maintaining(id)) = (fleet.node(node)?, fleet.tenure(node)?.phase()?)
+    let (node, RemovalPhase::Maintaining(id)) = (fleet.node(node)?, fleet.upkeep(node)?.phase()?)
     else {
         return None;
     };
@@ -191,7 +192,7 @@ impl Seat<'_> {
         let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
         let ports = run.uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
         let records = run.volumes.keys().filter_map(|name| {
-            let id = shared::volume::VolumeId {
+            let id = shared::spec::volume::VolumeId {
                 service: self.service.clone(),
                 slot: self.slot,
                 name: name.clone(),

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use kit::model::{Model, drain, file};
-use shared::digest::Digest;
-use shared::image::Image;
-use shared::plan::{BlockerCode, Intent};
-use shared::service::Artifact;
+use shared::api::plan::{BlockerCode, Intent};
+use shared::base::digest::Digest;
+use shared::spec::image::Image;
+use shared::spec::service::Artifact;
 
 fn apply_image(architecture: &str, count: u32, archive: &str) -> Intent {
     let mut file = file(&format!("[service.web]\nimage = 'web:1'\nreplicas = {count}"));
@@ -14,7 +14,8 @@ fn apply_image(architecture: &str, count: u32, archive: &str) -> Intent {
     spec.architectures = [architecture.into()].into();
     let run = Arc::make_mut(&mut spec.run);
     run.container.as_mut().unwrap().image = Image::Shipped { id: Digest::of(architecture) };
-    run.artifact = Some(Artifact { digest: Digest::of(archive), size: shared::units::Size(1) });
+    run.artifact =
+        Some(Artifact { digest: Digest::of(archive), size: shared::base::units::Size(1) });
     Intent::Apply { file, prune: false, start_empty: false }
 }
 
@@ -40,7 +41,7 @@ fn slots_go_only_to_nodes_with_docker_and_the_images_architecture() {
     model.carry_out(apply_image("amd64", 3, "a"));
     assert_eq!(model.slots("web"), "1:one 2:two 3:one");
     assert!(model.plan(Intent::Rebalance { max_moves: None }).moves.is_empty());
-    let loss = tidewall_planner::movement::forecast_loss(
+    let loss = planner::placement::movement::forecast_loss(
         &model.fleet,
         &model.observed,
         &["one".parse().unwrap()],

@@ -1,7 +1,8 @@
 //! Sticky and global slots, and the validation of stored ones.
 
-use shared::ids::{NodeId, Slot};
-use tidewall_planner::placement::{Assignment, AssignmentError, global, sticky, validate};
+use planner::placement::{AssignmentError, global, sticky, validate};
+use shared::base::ids::{NodeId, Slot};
+use state::records::Assignment;
 
 const ASH: NodeId = NodeId::from_bits(1);
 const ELM: NodeId = NodeId::from_bits(2);

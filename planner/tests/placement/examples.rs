@@ -1,13 +1,13 @@
 //! Worked examples, with their exact results. `2:elm` is slot 2 on the node elm.
 
 use kit::model::{Model, apply, drain, names, resources, table};
-use shared::plan::{BlockerCode, Intent, Plan};
-use shared::text::joined;
-use shared::units::Period;
+use planner::placement::movement::{PlanFault, forecast_loss, validate};
+use planner::proposal::confirm;
+use shared::api::plan::{BlockerCode, Intent, Plan};
+use shared::base::text::joined;
+use shared::base::units::Period;
 use shared::wire::ProblemCode;
 use shared::wire::node::NodeRole;
-use tidewall_planner::movement::{PlanFault, forecast_loss, validate};
-use tidewall_planner::proposal::confirm;
 
 const REBALANCE: Intent = Intent::Rebalance { max_moves: None };
 const GLOBAL: &str = "replicas = \"global\"";

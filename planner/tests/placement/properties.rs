@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kit::model::{Model, apply, drain, names, resources, table};
+use planner::placement::movement::validate;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use shared::plan::{Intent, Plan, PlanKind};
-use shared::units::Resources;
+use shared::api::plan::{Intent, Plan, PlanKind};
+use shared::base::units::Resources;
 use shared::wire::node::NodeRole;
-use tidewall_planner::fleet::Admission;
-use tidewall_planner::movement::validate;
+use state::records::Admission;
 
 const REBALANCE: Intent = Intent::Rebalance { max_moves: None };
 
@@ -125,7 +125,7 @@ proptest! {
             }
             let moves = plan.iter().filter(|plan| plan.executable).flat_map(|plan| &plan.moves);
             let planned: BTreeSet<_> = moves.filter_map(|it| Some(((it.service.to_string(), it.slot.0), it.to.as_ref()?.to_string()))).collect();
-            let is_global = |service: &str| model.service(service).count == shared::service::Count::Global;
+            let is_global = |service: &str| model.service(service).count == shared::spec::service::Count::Global;
             let moved = homes(&model).into_iter().filter(|(slot, node)| before.get(slot).is_some_and(|was| was != node) && !is_global(&slot.0));
             prop_assert_eq!(&moved.collect::<BTreeSet<_>>(), &planned);
             for ((service, _), _) in &planned {

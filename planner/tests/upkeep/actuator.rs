@@ -1,13 +1,13 @@
 //! The limits on deletions, their status, and their results.
 
 use kit::model::{Model, apply};
-use shared::ids::{NodeId, Slot};
-use shared::plan::Destination;
-use shared::status::Failure;
-use shared::units::Moment;
-use shared::upkeep::Reason;
-use tidewall_planner::fleet::Admission;
-use tidewall_planner::upkeep::{ActuatorStatus, Offer, Results, start_deletions};
+use planner::controllers::groups::{ActuatorStatus, Offer, Results, start_deletions};
+use shared::api::plan::Destination;
+use shared::api::status::Failure;
+use shared::api::upkeep::Reason;
+use shared::base::ids::{NodeId, Slot};
+use shared::base::units::Moment;
+use state::records::Admission;
 
 /// `e0`… are empty, and `d0`… have a slot each.
 fn fleet(tables: &str) -> Model {

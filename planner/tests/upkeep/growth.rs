@@ -1,9 +1,9 @@
 //! Plans that add nodes. Each node has 4 CPUs.
 
 use kit::model::{Model, apply, drain, resources, table};
-use shared::plan::{BlockerCode, Intent};
+use planner::proposal::confirm;
+use shared::api::plan::{BlockerCode, Intent};
 use shared::wire::node::NodeRole;
-use tidewall_planner::proposal::confirm;
 
 fn full(group: &str) -> Model {
     let mut model = Model::of("x y");

@@ -1,13 +1,13 @@
 //! One poll of a group. `a` is the oldest node.
 
 use kit::model::file;
-use shared::group::{Quota, Recycle};
-use shared::ids::NodeId;
-use shared::schedule::Window;
-use shared::text::joined;
-use shared::units::{Period, Timestamp};
-use shared::upkeep::{Reason, UpkeepState};
-use tidewall_planner::reaper::{Age, Health, Limits, Member, poll, reason};
+use planner::controllers::groups::reaper::{Age, Health, Limits, Member, poll, reason};
+use shared::api::upkeep::{Reason, UpkeepState};
+use shared::base::ids::NodeId;
+use shared::base::schedule::Window;
+use shared::base::text::joined;
+use shared::base::units::{Period, Timestamp};
+use shared::spec::group::{Quota, Recycle};
 
 const LIMITS: Limits =
     Limits { desired: 3, surge: 1, unavailable: 0, window_is_open: true, removals: 10 };

@@ -1,19 +1,20 @@
 //! Nodes have 4 CPUs and 16 GiB. Of equal nodes, the last by name goes first.
 
 use kit::model::{Model, apply, names, resources, table};
+use planner::controllers::groups::scale_down::{Decision, Input, Planner};
+use planner::controllers::groups::{ActuatorStatus, Offer, start_deletions};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use shared::group::Share;
-use shared::plan::{Destination, Intent};
-use shared::units::{Moment, Period};
-use shared::upkeep::Reason;
-use shared::upkeep::VerdictCode::{self, *};
+use shared::api::plan::{Destination, Intent};
+use shared::api::upkeep::Reason;
+use shared::api::upkeep::VerdictCode;
+use shared::api::upkeep::VerdictCode::*;
+use shared::base::units::{Moment, Period};
+use shared::spec::group::Share;
 use shared::wire::node::NodeRole;
-use tidewall_planner::fleet::Setback;
-use tidewall_planner::observed::NodeView;
-use tidewall_planner::scaledown::{Decision, Input, Planner};
-use tidewall_planner::upkeep::{ActuatorStatus, Offer, start_deletions};
+use state::observed::NodeView;
+use state::records::LastFailure;
 
 /// Above the threshold, and with no need of room to surge.
 const BUSY: &str = "cpu = 2.5\nupdate.unavailable = 1";
@@ -53,7 +54,7 @@ fn lose(model: &mut Model, name: &str) {
     let mut view = NodeView::new(now);
     (view.lost, view.silence) = (true, Some("timed out".into()));
     model.observed.nodes.insert(id, view);
-    model.fleet.edit_tenure(id, |tenure| tenure.lost_since = Some(now));
+    model.fleet.edit_upkeep(id, |upkeep| upkeep.lost_since = Some(now));
 }
 
 #[test]
@@ -188,7 +189,7 @@ fn replicas_in_flight_keep_their_room_and_halt_the_rest_if_they_have_none() {
     let mut model = loaded("x y z", &[small; 3], DEFAULTS);
     let to_x = Destination {
         service: "on-z".parse().unwrap(),
-        slot: shared::ids::Slot(1),
+        slot: shared::base::ids::Slot(1),
         node: model.node("x").id,
     };
     start(&mut model, "z", vec![to_x]);
@@ -229,14 +230,14 @@ fn each_reason_to_keep_a_node_has_its_verdict() {
         (
             "",
             DEFAULTS,
-            |model| model.fleet.edit_tenure(model.node("y").id, |it| it.instance = None),
+            |model| model.fleet.edit_upkeep(model.node("y").id, |it| it.instance = None),
             NoInstance,
         ),
         (
             "",
             DEFAULTS,
             |model| {
-                model.fleet.edit_tenure(model.node("y").id, |it| {
+                model.fleet.edit_upkeep(model.node("y").id, |it| {
                     it.vital_programs = ["etcd".into()].into()
                 })
             },
@@ -264,9 +265,12 @@ fn each_reason_to_keep_a_node_has_its_verdict() {
             "",
             DEFAULTS,
             |model| {
-                model.fleet.edit_tenure(model.node("y").id, |it| {
-                    it.setback =
-                        Some(Setback { reason: String::new(), until: u64::MAX.into(), count: 1 })
+                model.fleet.edit_upkeep(model.node("y").id, |it| {
+                    it.last_failure = Some(LastFailure {
+                        reason: String::new(),
+                        until: u64::MAX.into(),
+                        count: 1,
+                    })
                 })
             },
             BackingOff,
@@ -369,7 +373,7 @@ proptest! {
         let deployable = |model: &Model| {
             let mut running = model.clone();
             running.start_replicas();
-            let can_restart = |name: &&shared::ids::ServiceName| running.plan(Intent::Restart { service: (*name).clone() }).executable;
+            let can_restart = |name: &&shared::base::ids::ServiceName| running.plan(Intent::Restart { service: (*name).clone() }).executable;
             model.fleet.services().map(|service| service.name()).filter(can_restart).cloned().collect::<Vec<_>>()
         };
         let (before, decision) = (deployable(&model), in_the_end(&mut model));

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
-use shared::provider::HealthChecks;
-use shared::provider::InstanceId;
-use shared::text::quoted;
+use shared::base::text::quoted;
+use shared::wire::provider::{HealthChecks, InstanceId};
 
 use super::query::{Client, Request};
 use super::target::Service;

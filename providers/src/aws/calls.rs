@@ -2,9 +2,8 @@
 //! repeated call nor a retry does anything twice.
 
 use anyhow::{bail, ensure};
-use shared::provider::HealthChecks;
-use shared::provider::{Call, InstanceId};
-use shared::text::quoted;
+use shared::base::text::quoted;
+use shared::wire::provider::{Call, HealthChecks, InstanceId};
 
 use super::autoscaling::{self, Member, Standing};
 use super::ec2::{self, Life, Machine};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::Deserialize;
-use shared::provider::InstanceId;
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
+use shared::wire::provider::InstanceId;
 
 use super::query::{Client, Request};
 use super::target::Service;

@@ -56,7 +56,7 @@ pub struct Retries {
 impl Retries {
     /// Waits until the next attempt is due, or gives the failure back if there is to be none.
     pub async fn wait_after(&mut self, failure: Failure) -> Result<(), Failure> {
-        let jitter = transport::random_bits() as f64 / u64::MAX as f64;
+        let jitter = files::random::random_bits() as f64 / u64::MAX as f64;
         let Some(longest) = self.longest_pause(failure.cause) else { return Err(failure) };
         tracing::debug!("{failure}; trying again");
         tokio::time::sleep(longest.mul_f64(jitter)).await;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use reqwest::{Client, ClientBuilder, NoProxy, Proxy, Response, redirect};
-use shared::units::Size;
+use shared::base::units::Size;
 
 use super::Environment;
 
 fn builder(connect: Duration, total: Duration) -> ClientBuilder {
     // reqwest panics unless the process has its cryptography installed.
-    transport::tls::provider();
+    transport::pki::tls::provider();
     Client::builder()
         .http1_only()
         .user_agent(concat!("tidewall/", env!("CARGO_PKG_VERSION")))

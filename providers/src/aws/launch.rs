@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use anyhow::Context;
-use shared::text::quoted;
+use shared::base::text::quoted;
 
 use super::autoscaling::{Group, Member, TemplateChoice};
 use super::ec2::{self, Machine, TemplateKey};

@@ -15,17 +15,17 @@ mod terminations;
 mod xml;
 
 use anyhow::ensure;
+pub use environment::Environment;
 use futures_util::future::BoxFuture;
-use shared::ids::GroupName;
-use shared::provider::{Call, InstanceId, Inventory};
-use shared::text::quoted;
+use query::Client;
+use refresh::Sightings;
+use shared::base::ids::GroupName;
+use shared::base::text::quoted;
+use shared::wire::provider::{Call, InstanceId, Inventory};
+pub use target::Target;
+use terminations::Terminations;
 use tokio::sync::Mutex;
 
-pub use self::environment::Environment;
-use self::query::Client;
-use self::refresh::Sightings;
-pub use self::target::Target;
-use self::terminations::Terminations;
 use crate::Provider;
 
 pub struct Aws {

@@ -12,8 +12,8 @@ use jiff::{SignedDuration, Timestamp};
 use reqwest::header::{CONTENT_TYPE, DATE};
 use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
-use shared::text::printable;
-use transport::in_flight;
+use shared::base::text::printable;
+use transport::client::in_flight;
 
 use super::credentials::Chain;
 use super::failure::{Cause, Failure, Retries};

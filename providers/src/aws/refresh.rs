@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::ensure;
-use shared::provider::{Instance, InstanceId, InstanceState, Inventory, MAX_INSTANCES};
+use shared::spec::group::MAX_INSTANCES;
+use shared::wire::provider::{Instance, InstanceId, InstanceState, Inventory};
 use tokio::time::Instant;
 
 use super::autoscaling::{self, Member, Standing};

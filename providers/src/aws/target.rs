@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use reqwest::Url;
-use shared::text::quoted;
+use shared::base::text::quoted;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Service {

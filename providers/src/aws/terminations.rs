@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use shared::provider::InstanceId;
+use shared::wire::provider::InstanceId;
 use tokio::time::Instant;
 
 /// After this long, a request that has not shown is taken to have been lost.

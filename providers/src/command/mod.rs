@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 use anyhow::{Context, anyhow, bail, ensure};
 use futures_util::future::BoxFuture;
 use serde::Serialize;
-use shared::ids::GroupName;
-use shared::provider::{Call, InstanceId, Inventory, MAX_INSTANCES};
-use shared::text::printable;
+use shared::base::ids::GroupName;
+use shared::base::text::printable;
+use shared::spec::group::MAX_INSTANCES;
+use shared::wire::provider::{Call, InstanceId, Inventory};
 
 use crate::Provider;
 

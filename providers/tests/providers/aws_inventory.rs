@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use shared::provider::InstanceState::{Attached, Detached, Terminating};
+use shared::wire::provider::InstanceState::{Attached, Detached, Terminating};
 
 use crate::support::answers::*;
 use crate::support::fake::Fake;

@@ -1,8 +1,7 @@
 //! The `aws` provider against moto.
 
-use shared::provider::InstanceState::{Attached, Detached};
-use shared::provider::Inventory;
-use shared::provider::{Call, HealthChecks};
+use shared::wire::provider::InstanceState::{Attached, Detached};
+use shared::wire::provider::{Call, HealthChecks, Inventory};
 use tidewall_providers::{Settings, open_in};
 
 use crate::support::moto::{Moto, element};

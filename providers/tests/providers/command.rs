@@ -4,7 +4,8 @@ use std::fs;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use shared::provider::{Inventory, MAX_INSTANCES};
+use shared::spec::group::MAX_INSTANCES;
+use shared::wire::provider::Inventory;
 use tempfile::NamedTempFile;
 
 use crate::support::*;

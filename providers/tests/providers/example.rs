@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use shared::provider::InstanceState::{Attached, Detached, Terminating};
+use shared::wire::provider::InstanceState::{Attached, Detached, Terminating};
 use tempfile::{TempDir, tempdir};
 
 use crate::support::*;

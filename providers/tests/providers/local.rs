@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use shared::provider::InstanceState::{Attached, Detached, Terminating};
+use files::disk::{self, Survives};
+use shared::wire::provider::InstanceState::{Attached, Detached, Terminating};
 use tempfile::{TempDir, tempdir};
 use tidewall_providers::local::{HOSTS_FILE, Host, ORDERS_FILE, Orders};
 use tidewall_providers::{Settings, open};
-use transport::disk::{self, Survives};
 
 use crate::support::*;
 

@@ -3,7 +3,7 @@
 use super::Attachments;
 use super::source::Located;
 use super::value::Value;
-use crate::acme::AcmeSpec;
+use crate::spec::acme::AcmeSpec;
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<AcmeSpec, Located> {
     let table = value.table()?;

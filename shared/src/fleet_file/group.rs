@@ -2,8 +2,8 @@
 
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::group::{GroupSpec, MAX_GROUP_SIZE, Reboot, Recycle, ScaleDown};
-use crate::schedule::Window;
+use crate::base::schedule::Window;
+use crate::spec::group::{GroupSpec, MAX_GROUP_SIZE, Reboot, Recycle, ScaleDown};
 
 pub fn read(value: &Value) -> Result<GroupSpec, Located> {
     let table = value.table().map_err(|_| value.expected("a table such as [group.web]"))?;

@@ -4,8 +4,8 @@ use super::interpolate::Names;
 use super::program::command;
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::service::{Health, Probe, Role, StatusRange};
-use crate::units::Period;
+use crate::base::units::Period;
+use crate::spec::service::{Health, Probe, Role, StatusRange};
 
 pub fn read(value: &Value, role: Role, names: &Names) -> Result<Health, Located> {
     let default = Health::default_for(role);

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::{MAX_FILE_SIZE, Vars};
+use crate::base::text::{Invalid, nearest, quoted};
 use crate::invalid;
-use crate::service::MAX_LAUNCH_BYTES;
-use crate::template::{Hole, Template, Variable};
-use crate::text::{Invalid, nearest, quoted};
+use crate::spec::service::MAX_LAUNCH_BYTES;
+use crate::spec::template::{Hole, Template, Variable};
 
 /// A service's variables, which `${NAME}` may refer to.
 pub type Names<'a> = BTreeMap<String, Name<'a>>;
@@ -43,7 +43,7 @@ fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<Piece<'a>>, Inval
         pieces.push(match name.strip_prefix("var.") {
             Some(var) if var.strip_suffix("|url").is_some_and(|it| !it.contains('|')) => {
                 let unfiltered = format!("${{{}}}", &name[..name.len() - "|url".len()]);
-                Piece::Text(crate::url::encode(&plain(&unfiltered, vars)?).into())
+                Piece::Text(crate::base::url::encode(&plain(&unfiltered, vars)?).into())
             }
             Some(var) => Piece::Text(vars.get(var).map(Cow::from).ok_or_else(|| {
                 invalid!(

@@ -6,10 +6,10 @@ use super::program::{self, Environment};
 use super::source::Located;
 use super::value::Value;
 use super::{Attachments, placement};
-use crate::job::{DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, JobSpec, MAX_KEPT_RUNS};
-use crate::schedule::Timetable;
-use crate::service::{Count, Role, ServiceSpec};
-use crate::units::Period;
+use crate::base::schedule::Timetable;
+use crate::base::units::Period;
+use crate::spec::job::{DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, JobSpec, MAX_KEPT_RUNS};
+use crate::spec::service::{Count, Role, ServiceSpec};
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
     let name = value.parsed_key()?;

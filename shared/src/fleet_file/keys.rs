@@ -1,7 +1,8 @@
 //! Every key of a fleet file. The reader refuses all others, and the JSON Schema is made from these.
 
 use super::shape::Key;
-use super::shape::Shape::{self, *};
+use super::shape::Shape;
+use super::shape::Shape::*;
 
 const WORDS: Shape = List(&Scalar);
 

@@ -2,6 +2,7 @@
 
 mod acme;
 mod decode;
+pub mod env_file;
 mod group;
 mod health;
 mod interpolate;
@@ -17,11 +18,7 @@ mod source;
 mod traffic;
 mod value;
 
-use crate::ids::ServiceName;
-use crate::image::Declared;
-use crate::volume::MountPath;
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use decode::to_text;
@@ -33,16 +30,17 @@ use source::{Located, Source};
 use toml::de::DeTable;
 use value::{Table, Value};
 
-use crate::digest::Digest;
-use crate::edge::{Certificate, ProxySpec};
-use crate::group::{GroupSpec, MAX_GROUPS};
-use crate::ids::{GroupName, ProjectName};
-use crate::image::ImageName;
-use crate::service::{Artifact, ServiceSpec};
-use crate::settings::FleetSpec;
-use crate::text::Invalid;
-use crate::traffic::CaBundle;
-use crate::units::Size;
+use crate::base::digest::Digest;
+use crate::base::ids::{GroupName, ProjectName, ServiceName};
+use crate::base::text::Invalid;
+use crate::base::units::Size;
+use crate::spec::edge::{Certificate, ProxySpec};
+use crate::spec::group::{GroupSpec, MAX_GROUPS};
+use crate::spec::image::{Declared, ImageName};
+use crate::spec::service::{Artifact, ServiceSpec};
+use crate::spec::settings::FleetSpec;
+use crate::spec::traffic::CaBundle;
+use crate::spec::volume::MountPath;
 
 pub const MAX_FILE_SIZE: Size = Size(4 << 20);
 

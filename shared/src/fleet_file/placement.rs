@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::ids::VolumeName;
-use crate::placement::Placement;
-use crate::service::Limits;
-use crate::volume::Mount;
+use crate::base::ids::VolumeName;
+use crate::spec::placement::Placement;
+use crate::spec::service::Limits;
+use crate::spec::volume::Mount;
 
 pub fn placement(service: &Table) -> Result<Placement, Located> {
     let table = service.section("placement")?;

@@ -1,20 +1,18 @@
 //! The keys that services and jobs share: what runs, and what it is given.
 
-use crate::image::Declared;
-use crate::secret::is_secret;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::interpolate::{Name, Names};
 use super::source::Located;
 use super::value::{Table, Value};
 use super::{Attachments, ImageFile, ShippedImage, decode, health, placement, traffic};
-use crate::ids::ServiceName;
-use crate::image::{Container, Image};
-use crate::secret::{MAX_FILES_SIZE, Piece, SecretName};
-use crate::service::{EnvName, Health, Role, RunSpec};
-use crate::template::{Hole, Template};
-use crate::units::{Period, Resources, Size};
-use crate::volume::MountPath;
+use crate::base::ids::ServiceName;
+use crate::base::units::{Period, Resources, Size};
+use crate::spec::image::{Container, Declared, Image};
+use crate::spec::secret::{MAX_FILES_SIZE, Piece, SecretName, is_secret};
+use crate::spec::service::{EnvName, Health, Role, RunSpec};
+use crate::spec::template::{Hole, Template};
+use crate::spec::volume::MountPath;
 
 /// The variables that `${NAME}` can refer to, and those that the program gets.
 pub struct Environment<'a> {
@@ -79,8 +77,9 @@ fn env_file(
     attachments.keep_out_of_artifacts(&path);
     let text = decode::to_text(&path, &bytes).map_err(|error| value.blame(error))?;
     let entry = |(name, text): (String, String)| Ok((name.parse()?, Hole::Private(text).into()));
-    (crate::env_file::read(&text).and_then(|entries| entries.into_iter().map(entry).collect()))
-        .map_err(|problem| value.blame(format_args!("{path}: {problem}")))
+    (crate::fleet_file::env_file::read(&text)
+        .and_then(|entries| entries.into_iter().map(entry).collect()))
+    .map_err(|problem| value.blame(format_args!("{path}: {problem}")))
 }
 
 /// A list gives each variable the secret of its own name.

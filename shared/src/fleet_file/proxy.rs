@@ -5,9 +5,9 @@ use std::num::NonZeroU16;
 use super::source::Located;
 use super::value::{Table, Value};
 use super::{Attachments, decode};
-use crate::edge::{Certificate, MAX_MAP_SIZE, OwnMap, ProxySpec, Snippets};
-use crate::settings::Listen;
-use crate::text::{Invalid, quoted};
+use crate::base::text::{Invalid, quoted};
+use crate::spec::edge::{Certificate, MAX_MAP_SIZE, OwnMap, ProxySpec, Snippets};
+use crate::spec::settings::Listen;
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpec, Located> {
     let table = value.table()?;

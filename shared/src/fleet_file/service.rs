@@ -1,6 +1,5 @@
 //! A `[service.NAME]` table.
 
-use crate::volume::MountPath;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -9,11 +8,12 @@ use super::program::{self, Environment};
 use super::source::Located;
 use super::value::{Table, Value};
 use super::{Attachments, placement, traffic};
-use crate::group::Share;
-use crate::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
-use crate::release::{Autoscale, Canary};
-use crate::service::{Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
-use crate::units::Period;
+use crate::base::units::Period;
+use crate::spec::group::Share;
+use crate::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
+use crate::spec::release::{Autoscale, Canary};
+use crate::spec::service::{Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
+use crate::spec::volume::MountPath;
 
 /// These make sense only for a service that has a `command` or an `image`.
 const PROCESS_KEYS: &[&str] = &[

@@ -2,8 +2,8 @@
 
 use super::source::Located;
 use super::value::Value;
-use crate::group::MAX_GROUP_SIZE;
-use crate::settings::{FleetSpec, RemovalLimits};
+use crate::spec::group::MAX_GROUP_SIZE;
+use crate::spec::settings::{FleetSpec, RemovalLimits};
 
 pub fn fleet(value: &Value) -> Result<FleetSpec, Located> {
     let table = value.table()?;

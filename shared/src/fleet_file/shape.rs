@@ -6,7 +6,7 @@ use toml::de::DeValue;
 use super::keys::ROOT;
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::text::nearest;
+use crate::base::text::nearest;
 
 /// Its name, its value's shape, and what an editor shows of it.
 pub struct Key(pub &'static str, pub Shape, pub &'static str);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::Vars;
-use crate::text::printable;
+use crate::base::text::printable;
 
 pub struct Source<'a> {
     pub name: &'a str,

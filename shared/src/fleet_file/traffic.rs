@@ -3,9 +3,9 @@
 use super::Attachments;
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::route::{HttpRoute, Prefix, Route, Tls};
-use crate::text::quoted;
-use crate::traffic::{
+use crate::base::text::quoted;
+use crate::spec::route::{HttpRoute, Prefix, Route, Tls};
+use crate::spec::traffic::{
     BackendTls, DEFAULT_WEIGHT, External, Http2, MAX_RETRIES, MAX_WEIGHT, Protocol, Traffic, Tuning,
 };
 

@@ -9,9 +9,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::interpolate::{self, Names};
 use super::source::{Located, Source};
-use crate::flaw::Flaw;
-use crate::template::Template;
-use crate::text::{Invalid, printable, quoted};
+use crate::base::text::{Invalid, printable, quoted};
+use crate::spec::flaw::Flaw;
+use crate::spec::template::Template;
 
 #[derive(Clone)]
 pub struct Value<'a> {

@@ -3,11 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{RequestId, Slot};
+use crate::base::ids::{RequestId, Slot};
+use crate::base::text::Invalid;
+use crate::base::units::Size;
 use crate::invalid;
-use crate::service::MAX_LAUNCH_BYTES;
-use crate::text::Invalid;
-use crate::units::Size;
+use crate::spec::service::MAX_LAUNCH_BYTES;
 
 /// Of one frame's content, and of one request with input.
 pub const MAX_FRAME_SIZE: Size = Size(1 << 20);

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::edge::Network;
-use crate::ids::NodeName;
+use crate::base::ids::NodeName;
+use crate::spec::edge::Network;
 
 /// Only the host itself, its containers and those named here may connect to `ports`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

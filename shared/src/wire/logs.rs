@@ -7,9 +7,9 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{NodeName, ReplicaId, Slot};
-use crate::text::{Invalid, quoted};
-use crate::units::Timestamp;
+use crate::base::ids::{NodeName, ReplicaId, Slot};
+use crate::base::text::{Invalid, quoted};
+use crate::base::units::Timestamp;
 use crate::{invalid, serde_as_text};
 
 pub const DEFAULT_LOG_LINES: usize = 100;

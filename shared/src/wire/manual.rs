@@ -5,9 +5,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{NodeName, ReplicaId, ServiceName, Slot, TokenName};
-use crate::status::ProxyDiff;
-use crate::units::{Period, Timestamp};
+use super::proxy::ProxyDiff;
+use crate::base::ids::{NodeName, ReplicaId, ServiceName, Slot, TokenName};
+use crate::base::units::{Period, Timestamp};
 
 /// An administrator has written to the agent, which takes no orders from a coordinator meanwhile.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -1,21 +1,21 @@
 //! What the daemons and the CLI send each other. Unknown fields are tolerated, so versions can mix.
 
-pub mod absence;
-pub mod api;
-pub mod coordinators;
+pub mod credentials;
 pub mod exec;
 pub mod firewall;
 pub mod logs;
 pub mod manual;
 pub mod node;
+pub mod provider;
 pub mod proxy;
 pub mod replica;
+pub mod snapshot;
 pub mod workload;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{Epoch, EventId, FleetId, Generation};
+use crate::base::ids::{Epoch, EventId, FleetId, Generation};
 
 /// Orders the coordinator's commands. An agent refuses any that is older than one it has taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

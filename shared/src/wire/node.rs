@@ -10,27 +10,13 @@ use super::Fence;
 use super::proxy::ProxyReport;
 use super::replica::ReplicaReport;
 use super::workload::{Gauge, Pulled};
-use crate::digest::Digest;
-use crate::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId};
-use crate::invalid;
-use crate::service::LimitKind;
-use crate::settings::ListenOverride;
-use crate::text::{checked_text, quoted};
-use crate::units::{Period, PortRange, Resources};
-use crate::volume::VolumeId;
-
-checked_text!(
-    /// The key or the value of a node's label.
-    Label,
-    |text| {
-        let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_./".contains(&b);
-        if (1..=63).contains(&text.len()) && text.bytes().all(plain) {
-            Ok(text.to_owned())
-        } else {
-            Err(invalid!("{} is not a valid label: use up to 63 of A-Z, a-z, 0-9 and \"-_./\"", quoted(text)))
-        }
-    }
-);
+use crate::base::digest::Digest;
+use crate::base::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId};
+use crate::base::units::{Period, PortRange, Resources};
+use crate::spec::placement::Label;
+use crate::spec::service::LimitKind;
+use crate::spec::settings::ListenOverride;
+use crate::spec::volume::VolumeId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -113,7 +99,7 @@ impl StateQuery {
         let standbys = self.standbys.iter().flat_map(|list| list.split(','));
         let standbys = standbys.filter_map(|address| address.parse().ok());
         let all = self.coordinator.into_iter().chain(standbys);
-        all.take(super::coordinators::MAX_COORDINATORS).collect()
+        all.take(crate::api::coordinators::MAX_COORDINATORS).collect()
     }
 }
 
@@ -226,16 +212,16 @@ pub struct Workloads {
     pub missing_blobs: Vec<Digest>,
     /// The latest of those that had to be killed, because they outlasted their `stop_grace`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub killed: Vec<crate::ids::ReplicaId>,
+    pub killed: Vec<crate::base::ids::ReplicaId>,
 }
 
 impl Workloads {
     /// Whether the node has taken the order that first left it out, and has no process of it left.
-    pub fn has_dropped(&self, id: crate::ids::ReplicaId, since: Fence) -> bool {
+    pub fn has_dropped(&self, id: crate::base::ids::ReplicaId, since: Fence) -> bool {
         self.fence.is_some_and(|fence| fence.covers(since)) && self.replica(id).is_none()
     }
 
-    pub fn replica(&self, id: crate::ids::ReplicaId) -> Option<&ReplicaReport> {
+    pub fn replica(&self, id: crate::base::ids::ReplicaId) -> Option<&ReplicaReport> {
         let index = self.replicas.binary_search_by_key(&id, |replica| replica.id).ok()?;
         self.replicas.get(index)
     }

@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::Fence;
 use super::node::NodeReport;
-use crate::digest::Digest;
+use crate::base::digest::Digest;
+use crate::base::ids::NodeName;
+use crate::base::proxy_text::{FileName, Token};
+use crate::base::text::Invalid;
+use crate::haproxy::decision::ReloadDecision;
+use crate::haproxy::op::{Capabilities, Op, ServerRef};
+use crate::haproxy::render::{File, Files, Inventory, Render};
+use crate::haproxy::window::Window;
 use crate::invalid;
-use crate::proxy::decision::Ruling;
-use crate::proxy::op::{Capabilities, Op, ServerRef};
-use crate::proxy::render::{File, Files, Inventory, Render};
-use crate::proxy::window::Window;
-use crate::proxy::{FileName, Token};
-use crate::text::Invalid;
 
 /// Pids repeat, so a worker is known by its start time too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -131,7 +132,8 @@ pub struct ApplyRequest {
     pub mode: ApplyMode,
     pub chunks: Vec<Vec<Op>>,
     pub in_place: Option<InPlaceOps>,
-    pub ruling: Ruling,
+    #[serde(rename = "ruling")]
+    pub reload_decision: ReloadDecision,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -181,7 +183,8 @@ pub struct ProxyReport {
     /// Servers that the applied render lacks and some worker can still reach.
     pub lingering: Vec<Lingering>,
     pub pending_backend_deletes: Vec<Token>,
-    pub last_ruling: Option<Ruling>,
+    #[serde(rename = "last_ruling")]
+    pub last_reload_decision: Option<ReloadDecision>,
     /// The last render that HAProxy would not take, until another is applied.
     pub rejection: Option<Rejection>,
     /// Why HAProxy is not running or not answering.
@@ -212,12 +215,14 @@ pub struct Unrouted {
 pub struct Lingering {
     #[serde(flatten)]
     pub at: ServerRef,
-    pub hold: Hold,
+    #[serde(rename = "hold")]
+    pub drain_state: DrainState,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Hold {
+#[serde(rename = "Hold")]
+pub enum DrainState {
     /// It gets no new request, but these have not ended.
     InFlight { count: u32 },
     /// A worker from before a reload knows it, and does not forward.
@@ -232,4 +237,16 @@ pub enum Hold {
 pub enum Traffic {
     Flowing { in_flight: u32 },
     Ceased,
+}
+
+/// What a proxy still lacks of the render that it should have.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ProxyDiff {
+    pub name: NodeName,
+    pub applied: Option<Digest>,
+    pub wanted: Digest,
+    #[serde(flatten)]
+    pub reload_decision: crate::haproxy::decision::ReloadDecision,
+    pub ops: Vec<crate::haproxy::op::Op>,
+    pub changed_files: Vec<crate::base::proxy_text::FileName>,
 }

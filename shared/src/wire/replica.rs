@@ -1,6 +1,5 @@
 //! The replicas that a node must run, and how they are doing.
 
-use crate::secret::EnvPiece;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
@@ -10,15 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::workload::{Deliveries, Pull, WantedContainer};
 use super::{Fence, Problem, ProblemCode};
-use crate::digest::Digest;
-use crate::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
-use crate::route::{Host, RequestPath};
-use crate::secret::Piece;
-use crate::service::{Limits, StatusRange};
-use crate::signal::StopSignal;
-use crate::traffic::Http2;
-use crate::units::{Period, Size};
-use crate::volume::{Mount, MountPath, VolumeId};
+use crate::base::digest::Digest;
+use crate::base::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
+use crate::base::signal::StopSignal;
+use crate::base::units::{Period, Size};
+use crate::spec::route::{Host, RequestPath};
+use crate::spec::secret::{EnvPiece, Piece};
+use crate::spec::service::{Limits, StatusRange};
+use crate::spec::traffic::Http2;
+use crate::spec::volume::{Mount, MountPath, VolumeId};
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -36,9 +35,10 @@ pub struct WantedSet {
     pub reboot: Option<RebootId>,
     /// Added to those that the node knows, if a coordinator sends them.
     #[serde(default)]
-    pub revocations: crate::credentials::Revocations,
+    pub revocations: crate::wire::credentials::Revocations,
     #[serde(default)]
-    pub deposit: Option<crate::recovery::Deposit>,
+    #[serde(rename = "deposit")]
+    pub recovery_snapshot: Option<crate::wire::snapshot::RecoverySnapshot>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pulls: Vec<Pull>,
     /// Services whose replicas and traffic it is to measure.
@@ -180,7 +180,7 @@ pub struct Check {
     /// A start that has passed no check by then is tried afresh.
     pub ready_within: Period,
     /// One that has been ready, and then fails for this long, is stuck. `None` is never.
-    #[serde(default = "crate::service::default_restart_after")]
+    #[serde(default = "crate::spec::service::default_restart_after")]
     pub restart_after: Option<Period>,
     /// How much longer a stuck one is left while no coordinator can drain it.
     #[serde(default)]

@@ -1,19 +1,17 @@
 //! What a node does for its replicas beside running them: pulls, measurements and volume copies.
 
-use crate::ids::{Epoch, NodeId};
-use crate::volume::{HostPath, MountPath, VolumeId};
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::digest::Digest;
-use crate::ids::{OperationId, ReplicaId, ServiceName};
-use crate::image::{ContainerUser, Image};
-use crate::secret::{Delivery, SecretName};
-use crate::units::Size;
+use crate::base::digest::Digest;
+use crate::base::ids::{Epoch, NodeId, OperationId, ReplicaId, ServiceName};
+use crate::base::units::Size;
+use crate::spec::image::{ContainerUser, Image};
+use crate::spec::secret::{Delivery, SecretName};
+use crate::spec::volume::{HostPath, MountPath, VolumeId};
 
 pub type Deliveries = BTreeMap<SecretName, Delivery>;
 

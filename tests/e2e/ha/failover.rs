@@ -230,7 +230,7 @@ fn a_leader_whose_node_is_drained_hands_over_first() {
     assert_eq!(fleet.daemon_pid(&old), pid);
 
     // Agents are told of all three, and curl can verify the leader through a standby.
-    let stored = transport::disk::load::<Value>(&fleet.path("fleet/node-1/membership.json"));
+    let stored = files::disk::load::<Value>(&fleet.path("fleet/node-1/membership.json"));
     let stored = stored.unwrap().unwrap();
     let mut known: Vec<_> = items(&stored["standbys"]).iter().map(text).collect();
     known.push(text(&stored["coordinator"]));

@@ -6,18 +6,18 @@ use std::sync::Arc;
 
 use kit::origin::Origin;
 use kit::tls::TestCa;
-use planner::fleet::Settings;
-use planner::render::{Contribution, Member, Renderer, Site, Standing};
+use planner::proxy::render::{Contribution, Renderer, Site};
 use rand::Rng;
 use rand::rngs::SmallRng;
-use shared::edge::{OwnMap, ProxySpec};
+use shared::base::ids::{ReplicaId, Revision};
 use shared::fleet_file::{self, NoAttachments};
-use shared::ids::{ReplicaId, Revision};
-use shared::proxy::render::Render;
-use shared::route::{HttpRoute, Prefix, Route, Tls};
-use shared::service::{RunSpec, ServiceSpec};
-use shared::settings::Listen;
-use shared::traffic::{BackendTls, Balance};
+use shared::haproxy::render::Render;
+use shared::spec::edge::{OwnMap, ProxySpec};
+use shared::spec::route::{HttpRoute, Prefix, Route, Tls};
+use shared::spec::service::{RunSpec, ServiceSpec};
+use shared::spec::settings::Listen;
+use shared::spec::traffic::{BackendTls, Balance};
+use state::records::{ProxyServer, ServerState, Settings};
 
 pub const HOSTS: [&str; 4] = ["a.test", "b.test", "x.a.test", "*.a.test"];
 pub const PATHS: [&str; 3] = ["", "/a", "/a/b"];
@@ -26,7 +26,7 @@ const SERVICES: usize = 4;
 struct Service {
     spec: ServiceSpec,
     exists: bool,
-    members: Vec<Member>,
+    members: Vec<ProxyServer>,
     /// Its servers all answer alike, so that an answer does not depend on the balancing.
     origins: [Origin; 2],
 }
@@ -109,10 +109,10 @@ impl Model {
             (0, Some(member)) => member.weight = rng.random_range(0..3) * 100,
             (1, Some(member)) => member.address = address,
             (2 | 3, Some(member)) => {
-                member.standing = if member.standing == Standing::Enabled {
-                    Standing::Disabled
+                member.standing = if member.standing == ServerState::Enabled {
+                    ServerState::Disabled
                 } else {
-                    Standing::Enabled
+                    ServerState::Enabled
                 }
             }
             (4 | 5, Some(_)) => drop(members.remove(chosen)),
@@ -121,7 +121,7 @@ impl Model {
                 let tls = (number == 0)
                     .then(|| BackendTls { ca, name: Some("inner.test".parse().unwrap()) });
                 spec.run = Arc::new(RunSpec { tls, ..RunSpec::clone(&spec.run) });
-                members.push(Member::new(ReplicaId::from_bits(rng.random()), address, spec));
+                members.push(ProxyServer::new(ReplicaId::from_bits(rng.random()), address, spec));
             }
         }
     }
@@ -169,7 +169,7 @@ impl Model {
         proxy.certificates.clear();
         for pem in self.certificates.values() {
             let (certificate, pem) =
-                transport::site_certificate::read(pem.as_bytes(), pem.as_bytes()).unwrap();
+                transport::pki::site_certificate::read(pem.as_bytes(), pem.as_bytes()).unwrap();
             self.settings.keyring.insert(certificate.pem.digest, pem);
             proxy.certificates.push(certificate);
         }

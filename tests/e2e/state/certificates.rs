@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use files::disk::{self, Survives};
 use kit::{items, service};
 use reqwest::Method;
 use serde_json::json;
-use shared::units::Period;
+use shared::base::units::Period;
 use shared::wire::ProblemCode;
-use transport::ca::{self, Authority, SigningRequest};
-use transport::certificate::Certified;
 use transport::client::Client;
-use transport::disk::{self, Survives};
-use transport::identity::{Credential, Identity};
+use transport::pki::ca::{self, Authority, SigningRequest};
+use transport::pki::certificate::Certified;
+use transport::pki::identity::{Credential, Identity};
 
 use super::Hosts;
 use crate::{await_node, finish, node, run, text};

@@ -111,7 +111,9 @@ fn a_store_from_a_newer_version_is_refused_untouched() {
             // SQLite's index of the log holds no data, and any reader rebuilds it.
             let files = paths.filter(|path| path.is_file() && !path.ends_with("fleet.db-shm"));
             files
-                .map(|path| (path.clone(), shared::digest::Digest::of(fs::read(path).unwrap())))
+                .map(|path| {
+                    (path.clone(), shared::base::digest::Digest::of(fs::read(path).unwrap()))
+                })
                 .collect()
         };
         let before = files();
@@ -144,9 +146,9 @@ fn one_node_cannot_keep_the_fleet_on_hold() {
     hosts.converged();
     hosts.stop_agent("one");
     let file = hosts.path("one/wanted.json");
-    let mut wanted: serde_json::Value = transport::disk::load(&file).unwrap().unwrap();
+    let mut wanted: serde_json::Value = files::disk::load(&file).unwrap().unwrap();
     wanted["fence"]["epoch"] = u64::MAX.into();
-    transport::disk::save(&file, &wanted, transport::disk::Survives::Crash).unwrap();
+    files::disk::save(&file, &wanted, files::disk::Survives::Crash).unwrap();
     hosts.start_agent("one", None);
     hosts.status_once("it holds", |status| status["hold"].is_string());
     run(&hosts, "resume --enforce --yes").ok();

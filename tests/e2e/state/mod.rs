@@ -108,7 +108,7 @@ impl Hosts {
     }
 
     fn membership(&self, name: &str) -> Value {
-        transport::disk::load(&self.path(name).join("membership.json")).unwrap().unwrap()
+        files::disk::load(&self.path(name).join("membership.json")).unwrap().unwrap()
     }
 
     fn proxy(&self) -> SocketAddr {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use kit::{DevFleet, Scratch, eventually, items, service, until};
 use serde_json::Value;
-use shared::units::Timestamp;
+use shared::base::units::Timestamp;
 
 use super::{lines_of, shell};
 use crate::{BINARY, fleet, run, scratch, text};

@@ -126,7 +126,8 @@ fn a_node_reads_only_the_volume_that_it_is_granted_and_only_meanwhile() {
     fleet.apply(&stalling(&fleet, "db", "v1", "volumes.data = \"data\"")).ok();
     let status = fleet.status();
     let source = crate::node(&status, "node-1");
-    let identity = transport::identity::Identity::Node(crate::text(&source["id"]).parse().unwrap());
+    let identity =
+        transport::pki::identity::Identity::Node(crate::text(&source["id"]).parse().unwrap());
     let may_read = |reader: &str, volume: &str| {
         let member =
             agent::Membership::load(&fleet.path(format!("fleet/{reader}"))).unwrap().unwrap();

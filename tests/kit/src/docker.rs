@@ -28,7 +28,7 @@ pub fn has_image(name: &str) -> bool {
 
 /// A name that no other test has.
 pub fn unique(stem: &str) -> String {
-    format!("tidewall-test-{stem}-{:08x}", transport::random_bits() as u32)
+    format!("tidewall-test-{stem}-{:08x}", files::random::random_bits() as u32)
 }
 
 /// It is removed when dropped, with every name that it has got.

@@ -218,7 +218,7 @@ impl DevFleet {
 /// For whichever fleet has its client's settings in `fleet/client.toml`.
 impl Scratch {
     pub fn start_apply(&self, fleet_file: &str) -> Running {
-        let name = format!("{}.toml", shared::digest::Digest::of(fleet_file).short());
+        let name = format!("{}.toml", shared::base::digest::Digest::of(fleet_file).short());
         self.write(&name, fleet_file);
         self.spawn(&["apply", &name, "--yes"])
     }
@@ -234,10 +234,10 @@ impl Scratch {
     }
 
     #[track_caller]
-    pub fn status_once(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    pub fn status_once(&self, what: &str, gates: impl Fn(&Value) -> bool) -> Value {
         eventually(what, || {
             let run = self.run(&["status", "--json"]);
-            if run.code == Some(0) && holds(&run.json()) { Ok(run.json()) } else { Err(run) }
+            if run.code == Some(0) && gates(&run.json()) { Ok(run.json()) } else { Err(run) }
         })
     }
 

@@ -28,7 +28,7 @@ pub use load::{Load, Tally};
 pub use nix::sys::signal::Signal;
 pub use ports::Ports;
 pub use run::{Run, Running, Scratch};
-use shared::digest::Digest;
+use shared::base::digest::Digest;
 
 /// Only a test that has failed ever waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -55,8 +55,8 @@ pub fn eventually<T, E: std::fmt::Debug>(what: &str, mut probe: impl FnMut() -> 
 }
 
 #[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(what, || holds().then_some(()).ok_or("it does not"));
+pub fn until(what: &str, mut gates: impl FnMut() -> bool) {
+    eventually(what, || gates().then_some(()).ok_or("it does not"));
 }
 
 /// Says by name, past the output capture, that this test cannot run here. In CI it must.

@@ -2,27 +2,26 @@
 
 use std::sync::Arc;
 
-use planner::Now;
-use planner::fleet::{
-    Applicant, Fleet, JoinToken, Node, Operation, Phase, Record, Replica, Service, Stage,
-};
-use planner::observed::{GroupView, Observed};
-use planner::placement::Assignment;
+use planner::controllers::groups::ActuatorStatus;
+use planner::controllers::groups::scale_down::{Decision, Input, Planner};
 use planner::proposal::{self, Approval, Proposal};
-use planner::render::{Contribution, Renderer, origin_of};
-use planner::scaledown::{Decision, Input, Planner};
-use planner::upkeep::ActuatorStatus;
-use shared::digest::Digest;
+use planner::proxy::render::{Contribution, Renderer};
+use shared::api::plan::{Intent, Plan};
+use shared::base::digest::Digest;
+use shared::base::ids::{BootId, FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
+use shared::base::text::joined;
+use shared::base::units::{Now, Period, Resources};
 use shared::fleet_file::{self, FleetFile, NoAttachments};
-use shared::ids::{BootId, FleetId, NodeId, NodeName, ReplicaId, RequestId, Slot};
-use shared::plan::{Intent, Plan};
-use shared::provider::{Instance, Inventory};
-use shared::proxy::op::Capabilities;
-use shared::text::joined;
-use shared::units::{Period, Resources};
+use shared::haproxy::op::Capabilities;
 use shared::wire::node::{Grant, HostFacts, NodeReport, NodeRole, ReportVersion, Workloads};
+use shared::wire::provider::{Instance, Inventory};
 use shared::wire::proxy::{Basis, ProxyReport, WorkerId};
 use shared::wire::replica::{ReplicaReport, RunState, WantedReplica, WantedSet};
+use state::fleet::{Applicant, Fleet};
+use state::observed::{GroupView, Observed};
+use state::records::{
+    Assignment, JoinToken, Node, Operation, Phase, Replica, Service, Stage, origin_of,
+};
 
 #[track_caller]
 pub fn file(text: &str) -> FleetFile {
@@ -140,7 +139,7 @@ impl Model {
     pub fn edit_node(&mut self, name: &str, edit: impl FnOnce(&mut Node)) {
         let mut node = self.node(name).clone();
         edit(&mut node);
-        self.fleet.put(Record::Node(Arc::new(node)));
+        self.fleet.set_node(node);
         self.fleet.confirm();
     }
 
@@ -158,7 +157,7 @@ impl Model {
         };
         let mut instances: Vec<_> = nodes.iter().map(instance).collect();
         for (node, instance) in nodes.iter().zip(&instances) {
-            self.fleet.edit_tenure(node.id, |tenure| tenure.instance = Some(instance.id.clone()));
+            self.fleet.edit_upkeep(node.id, |upkeep| upkeep.instance = Some(instance.id.clone()));
         }
         instances.sort_by(|a, b| a.id.cmp(&b.id));
         let inventory = Some(Arc::new(Inventory {
@@ -205,7 +204,7 @@ impl Model {
             format!("replicas = {}", slots.len())
         };
         let spec = file(&table(name, &format!("{more}\n{count}"))).services.remove(0);
-        self.fleet.put(Record::Service(Arc::new(Service {
+        self.fleet.set_service(Service {
             project: Default::default(),
             revision: Default::default(),
             count: spec.count,
@@ -218,7 +217,7 @@ impl Model {
             leaving: false,
             arrivals: Default::default(),
             spec,
-        })));
+        });
         self.fleet.confirm();
     }
 
@@ -277,12 +276,10 @@ impl Model {
                 .filter_map(|name| self.fleet.service(name).cloned())
                 .collect::<Vec<_>>()
             {
-                self.fleet.put(Record::Service(Arc::new(service.switched())));
+                self.fleet.set_service(service.switched());
             }
-            self.fleet.put(Record::Operation(Arc::new(Operation {
-                stage: Stage::Ended,
-                ..Operation::clone(&operation)
-            })));
+            self.fleet
+                .set_operation(Operation { stage: Stage::Ended, ..Operation::clone(&operation) });
         }
         self.fleet.confirm();
         plan
@@ -325,7 +322,7 @@ impl Model {
     pub fn start_replicas(&mut self) {
         for service in self.fleet.services().cloned().collect::<Vec<_>>() {
             for &Assignment { slot, node } in &service.slots {
-                let taken = self.fleet.tenancy(node).map_or(0, |tenancy| tenancy.ports.len());
+                let taken = self.fleet.contents(node).map_or(0, |contents| contents.ports.len());
                 let replica = Replica {
                     internal_only: false,
                     id: ReplicaId::from_bits(self.next_id().wrapping_mul(0x9e37_79b9_7f4b)),
@@ -344,7 +341,7 @@ impl Model {
                     restart_pid: None,
                     operation: None,
                 };
-                self.fleet.put(Record::Replica(replica));
+                self.fleet.set_replica(replica);
             }
             self.renderer
                 .set_service(service.name(), Contribution::of(&self.fleet, service.name()));

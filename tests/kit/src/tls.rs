@@ -40,13 +40,13 @@ impl TestCa {
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters
             .distinguished_name
-            .push(DnType::CommonName, format!("test CA {}", transport::random_bits()));
+            .push(DnType::CommonName, format!("test CA {}", files::random::random_bits()));
         let issuer =
             CertifiedIssuer::self_signed(parameters, KeyPair::generate_for(algorithm).unwrap())
                 .unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(root.map_or_else(|| issuer.der().clone(), leaf)).unwrap();
-        let mut client = ClientConfig::builder_with_provider(transport::tls::provider())
+        let mut client = ClientConfig::builder_with_provider(transport::pki::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
@@ -71,7 +71,7 @@ impl TestCa {
         let pem = self.issue(&[name]);
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).unwrap();
         Arc::new(
-            ServerConfig::builder_with_provider(transport::tls::provider())
+            ServerConfig::builder_with_provider(transport::pki::tls::provider())
                 .with_safe_default_protocol_versions()
                 .unwrap()
                 .with_no_client_auth()

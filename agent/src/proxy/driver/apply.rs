@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use shared::proxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, Stage, Subject};
-use shared::proxy::render::Render;
-use shared::proxy::{FileKind, FileName};
-use shared::text::quoted;
+use shared::base::proxy_text::{FileKind, FileName};
+use shared::base::text::quoted;
+use shared::haproxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, Stage, Subject};
+use shared::haproxy::render::Render;
 use shared::wire::proxy::{ApplyMode, ApplyRequest, InPlaceOps, Outcome, Rejection, WireRender};
 use shared::wire::{Problem, ProblemCode};
 
@@ -63,13 +63,14 @@ impl Driver {
                 "the proxy has moved on since the diff was made",
             ));
         }
-        let ApplyRequest { fence, render, mode, chunks, in_place, ruling, .. } = request;
+        let ApplyRequest { fence, render, mode, chunks, in_place, reload_decision, .. } = request;
         let render = self.receive(render)?;
         self.highest_fence = Some(fence);
         self.changed_at = Instant::now();
         self.unpruned += 1;
 
-        let (id, note) = (render.id(), Note { fence, ruling, outgrown: None, fallback: None });
+        let (id, note) =
+            (render.id(), Note { fence, reload_decision, outgrown: None, fallback: None });
         let outcome = match session {
             None => self.start_with(render, note).await,
             Some(session) if mode == ApplyMode::Reload || self.reload_owed() => {
@@ -78,7 +79,7 @@ impl Driver {
             Some(session) => self.change_at_run_time(session, render, note, chunks.concat()).await,
         };
         self.rejection = None;
-        let is_full = outcome.as_ref().is_err_and(transport::ballast::is_for_lack_of_space);
+        let is_full = outcome.as_ref().is_err_and(files::ballast::is_for_lack_of_space);
         let outcome = outcome.unwrap_or_else(|error| {
             let message = format!("{error:#}");
             tracing::warn!("render {} was not taken: {message}", id.short());

@@ -3,10 +3,10 @@
 
 use std::fmt::Write;
 
-use shared::proxy::HEALTH_STATE_FILE;
-use shared::proxy::op::ServerRef;
-use shared::proxy::render::Render;
-use transport::disk::{self, Survives};
+use files::disk::{self, Survives};
+use shared::haproxy::HEALTH_STATE_FILE;
+use shared::haproxy::op::ServerRef;
+use shared::haproxy::render::Render;
 
 use super::Driver;
 use crate::proxy::survey::{Rows, wanted_server};

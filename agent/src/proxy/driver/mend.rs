@@ -1,7 +1,7 @@
 //! Brings a worker, and the files in force, back to the applied render.
 
-use shared::proxy::decision::{Reason, ReasonCode, Ruling};
-use shared::proxy::op::Op;
+use shared::haproxy::decision::{Reason, ReasonCode, ReloadDecision};
+use shared::haproxy::op::Op;
 
 use super::Driver;
 use crate::proxy::session::Session;
@@ -51,7 +51,7 @@ impl Driver {
         if ops.is_empty() {
             return Ok(ops);
         }
-        let is_dynamic = |name: &shared::proxy::Token| {
+        let is_dynamic = |name: &shared::base::proxy_text::Token| {
             worker.capabilities.dynamic_backends
                 && render.backend(name.as_str()).is_none_or(|b| b.snippet.is_none())
         };
@@ -86,8 +86,8 @@ impl Driver {
             return Ok(());
         };
         tracing::warn!("a reload is needed: {why:#}");
-        applied.note.ruling =
-            Ruling::reload(Reason::new(ReasonCode::OpRefused, format_args!("{why:#}")));
+        applied.note.reload_decision =
+            ReloadDecision::reload(Reason::new(ReasonCode::OpRefused, format_args!("{why:#}")));
         (applied.note.outgrown, applied.note.fallback) = (Some(worker.id.clone()), fallback);
         (self.worker_ops, self.surveyed) = (None, false);
         self.renders.save_note(applied)
@@ -97,7 +97,7 @@ impl Driver {
         self.applied.as_ref().is_some_and(|applied| {
             let mending = applied
                 .note
-                .ruling
+                .reload_decision
                 .reasons
                 .iter()
                 .any(|reason| reason.code == ReasonCode::OpRefused);

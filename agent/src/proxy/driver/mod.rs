@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use files::disk;
 use serde::{Deserialize, Serialize};
-use shared::digest::Digest;
-use shared::proxy::render::Render;
+use shared::base::digest::Digest;
+use shared::haproxy::render::Render;
 use shared::wire::Fence;
 use shared::wire::proxy::{Basis, ProxyReport, Rejection, WorkerId};
-use transport::disk;
 
 use super::KEEPER_DIR;
 use super::binary::Haproxy;
@@ -235,7 +235,7 @@ impl Driver {
             master_pid: self.master.as_ref().map(|master| master.pid),
             reload_pending: self.reload_owed(),
             reload_count: self.lineage.reload_count,
-            last_ruling: note.map(|note| note.ruling.clone()),
+            last_reload_decision: note.map(|note| note.reload_decision.clone()),
             rejection: self.rejection.clone(),
             problem: self.problem.clone(),
             drift_count: self.drift_count,

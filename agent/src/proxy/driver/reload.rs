@@ -6,9 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow, bail};
 use nix::sys::socket::{setsockopt, sockopt};
-use shared::proxy::render::Render;
-use shared::settings::Listen;
-use shared::units::{Period, Timestamp};
+use shared::base::units::{Period, Timestamp};
+use shared::haproxy::render::Render;
+use shared::spec::settings::Listen;
 use shared::wire::proxy::WorkerId;
 
 use super::Driver;

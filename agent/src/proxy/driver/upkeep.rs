@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use files::disk::{self, Survives};
 use shared::wire::proxy::Rejection;
-use transport::disk::{self, Survives};
 
 use super::{Driver, IDLE_PAUSE, LINEAGE_FILE, Lineage};
 use crate::keeper::{self, Ending};

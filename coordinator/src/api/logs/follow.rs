@@ -2,7 +2,6 @@
 //!
 //! The caller is told how far each log has been read, and so can go on at any coordinator.
 
-use planner::authority::may_read;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -10,15 +9,16 @@ use std::time::Duration;
 use actix_web::HttpResponse;
 use actix_web::web::{Bytes, Data, Json, Path, ReqData};
 use futures_util::stream;
-use planner::sources::Source;
-use shared::ids::{NodeId, ReplicaId, ServiceName};
+use planner::authority::may_read;
+use planner::views::sources::Source;
+use shared::base::ids::{NodeId, ReplicaId, ServiceName};
 use shared::wire::logs::{FollowRequest, LogPosition, ReplicaLog, ReplicaLogQuery, ServiceLog};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use transport::client::Client;
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::{attributed, fetch, warning};
 use crate::api::{Caller, Shared};

@@ -2,31 +2,29 @@
 
 mod follow;
 
-use super::access::Caller;
-use actix_web::web::ReqData;
-use planner::authority::may_read;
-use planner::fleet::Node;
-use shared::units::Timestamp;
-use shared::wire::logs::{KeptLog, KeptLogs};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix_web::web::{Data, Json, Path, Query};
+use actix_web::web::{Data, Json, Path, Query, ReqData};
 pub use follow::follow;
 use futures_util::{StreamExt, stream};
-use planner::sources::Source;
+use planner::authority::may_read;
+use planner::views::sources::Source;
 use reqwest::Method;
-use shared::ids::{NodeId, ServiceName, Slot};
+use shared::base::ids::{NodeId, ServiceName, Slot};
+use shared::base::units::Timestamp;
 use shared::wire::Problem;
 use shared::wire::logs::{
-    LogLine, LogQuery, ReplicaLog, ReplicaLogQuery, ServiceLog, ServiceLogLine, line_count,
-    source_name,
+    KeptLog, KeptLogs, LogLine, LogQuery, ReplicaLog, ReplicaLogQuery, ServiceLog, ServiceLogLine,
+    line_count, source_name,
 };
+use state::records::Node;
 use transport::client::Client;
-use transport::server::Answer;
+use transport::http::server::Answer;
 
 use super::Shared;
+use super::access::Caller;
 
 const CALLS_AT_ONCE: usize = 16;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);

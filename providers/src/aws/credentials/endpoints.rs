@@ -8,7 +8,7 @@ use aws_credential_types::Credentials;
 use reqwest::header::AUTHORIZATION;
 use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
-use transport::in_flight;
+use transport::client::in_flight;
 
 use crate::aws::failure::{Cause, Failure, Retries};
 use crate::aws::{Environment, http};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use aws_credential_types::Credentials;
-use shared::text::quoted;
+use shared::base::text::quoted;
 
 use crate::aws::Environment;
 

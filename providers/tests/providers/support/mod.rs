@@ -5,8 +5,8 @@ pub mod moto;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use shared::ids::GroupName;
-use shared::provider::{Call, InstanceId, InstanceState, Inventory};
+use shared::base::ids::GroupName;
+use shared::wire::provider::{Call, InstanceId, InstanceState, Inventory};
 use tidewall_providers::{Provider, Settings, open, open_in};
 
 pub const KEYS: [(&str, &str); 2] =

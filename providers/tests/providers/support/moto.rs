@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
-use transport::in_flight;
+use transport::client::in_flight;
 
 use super::repository;
 
@@ -28,7 +28,7 @@ impl Moto {
     pub async fn start() -> Self {
         let dir = repository().join("target/moto");
         assert!(dir.join("installed").exists(), "moto is not in target/moto: run `make test`");
-        transport::tls::provider();
+        transport::pki::tls::provider();
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
         let process = Command::new(dir.join("bin/python"))
             .args(["-c", SERVE])

@@ -1,0 +1,166 @@
+//! The calls to each group's provider: one at a time, and each followed by a fresh inventory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use planner::controllers::groups::{calls_due, known_instances};
+use shared::base::ids::GroupName;
+use shared::base::units::{Moment, Now};
+use shared::wire::provider::{Call, InstanceId, Inventory};
+use state::observed::GroupView;
+use state::records::RemovalPhase;
+
+use crate::Engine;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+/// Between two lists while something is awaited, and while nothing is.
+const LONGEST_BUSY_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
+
+/// Make the call, if there is one, and then list the group.
+#[derive(Debug)]
+pub struct ProviderRequest {
+    pub call: Option<Call>,
+    pub known: Vec<InstanceId>,
+}
+
+#[derive(Debug)]
+pub struct Findings {
+    pub call: Result<(), String>,
+    pub inventory: Result<Inventory, String>,
+}
+
+#[derive(Default)]
+pub(super) struct ProviderLane {
+    in_flight: bool,
+    listed_at: Option<Moment>,
+    /// It grows while the list stays the same.
+    pause: Duration,
+    /// For each call that has been made and is still due: when it may be made again, and the pause.
+    retries: BTreeMap<Call, (Moment, Duration)>,
+    wake_at: Option<Moment>,
+}
+
+impl Engine {
+    /// `provider` is its kind, for people to read.
+    #[must_use]
+    pub fn with_provider(mut self, group: GroupName, provider: &str) -> Self {
+        self.observed
+            .groups
+            .insert(group.clone(), GroupView { provider: provider.into(), ..GroupView::default() });
+        self.providers.insert(group, ProviderLane::default());
+        self
+    }
+
+    /// To be asked after [`Self::act`], so that every call follows from a committed intent.
+    pub fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {
+        let (mut errands, now) = (Vec::new(), now.moment);
+        if !self.gives_orders() {
+            return errands;
+        }
+        for (group, lane) in self.providers.iter_mut().filter(|(_, lane)| !lane.in_flight) {
+            let due = calls_due(&self.fleet, &self.observed, group);
+            let Some(view) = self.observed.groups.get_mut(group) else { continue };
+            if view.problem.is_none() {
+                lane.retries.retain(|call, _| due.contains(call));
+                view.failures.retain(|call, _| due.contains(call));
+            }
+            let is_leaving = |id: &InstanceId| {
+                self.fleet.active_upkeeps().any(|upkeep| {
+                    upkeep.instance.as_ref() == Some(id)
+                        && upkeep.phase().is_some_and(RemovalPhase::owns_the_node)
+                })
+            };
+            view.prepared.retain(is_leaving);
+
+            let record = self.fleet.group(group);
+            let is_busy = record.launch.is_some()
+                || !record.doomed.is_empty()
+                || self
+                    .fleet
+                    .active_upkeeps()
+                    .any(|upkeep| upkeep.group == *group && upkeep.removal.is_some());
+            let list_at = lane.listed_at.map_or(now, |at| {
+                at + lane.pause.min(if is_busy { LONGEST_BUSY_PAUSE } else { LONGEST_PAUSE })
+            });
+            // One that has never been tried goes first, so that a call which hangs starves no other.
+            let next = due
+                .into_iter()
+                .map(|call| (lane.retries.get(&call).map(|(at, _)| *at), call))
+                .min();
+            let wake_at = next.as_ref().map_or(list_at, |(at, _)| list_at.min(at.unwrap_or(now)));
+            lane.wake_at = Some(wake_at).filter(|at| *at > now);
+            if lane.wake_at.is_none() {
+                let call =
+                    next.filter(|(at, _)| at.is_none_or(|at| at <= now)).map(|(_, call)| call);
+                (lane.in_flight, view.calling) = (true, call.clone());
+                errands.push((
+                    group.clone(),
+                    ProviderRequest { call, known: known_instances(&self.fleet, group) },
+                ));
+            }
+        }
+        errands
+    }
+
+    pub fn take_findings(
+        &mut self,
+        group: &GroupName,
+        Findings { call: outcome, inventory }: Findings,
+        now: Now,
+    ) {
+        let (Some(lane), Some(view)) =
+            (self.providers.get_mut(group), self.observed.groups.get_mut(group))
+        else {
+            return;
+        };
+        (lane.in_flight, lane.listed_at) = (false, Some(now.moment));
+        lane.pause = (lane.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        if let Some(call) = view.calling.take() {
+            // Also after a success: a provider's list may lag behind its answer.
+            let pause = lane
+                .retries
+                .get(&call)
+                .map_or(5 * FIRST_PAUSE, |(_, pause)| (*pause * 2).min(LONGEST_RETRY_PAUSE));
+            lane.retries.insert(call.clone(), (now.moment + pause, pause));
+            lane.pause = FIRST_PAUSE;
+            view.failures.remove(&call);
+            match (outcome, call) {
+                (Err(why), call) => drop(view.failures.insert(call, why)),
+                (Ok(()), Call::PreDrain { instance }) => drop(view.prepared.insert(instance)),
+                (Ok(()), _) => {}
+            }
+        }
+        view.problem = inventory.as_ref().err().cloned();
+        if let Ok(mut inventory) = inventory {
+            inventory.instances.sort_by(|a, b| a.id.cmp(&b.id));
+            if view.inventory.as_deref() != Some(&inventory) {
+                (view.inventory, lane.pause) = (Some(Arc::new(inventory)), FIRST_PAUSE);
+            }
+        }
+        self.fleet.mark_upkeep();
+    }
+
+    /// A node has joined or fallen silent, and its provider may know more.
+    pub(super) fn hurry_provider(&mut self, node: shared::base::ids::NodeId) {
+        let lane = self.fleet.node(node).and_then(|node| self.providers.get_mut(&node.grant.group));
+        lane.into_iter().for_each(|lane| lane.pause = FIRST_PAUSE);
+        self.fleet.mark_upkeep();
+    }
+
+    pub(super) fn next_provider_request(&self) -> Option<Moment> {
+        self.providers.values().filter_map(|lane| lane.wake_at).min()
+    }
+
+    /// Returns the groups whose automatic reboots a failure had stopped.
+    pub fn resume_reboots(&mut self) -> Vec<GroupName> {
+        let halted = self.fleet.groups().filter(|group| group.reboots_halted.is_some());
+        let halted: Vec<_> = halted.map(|group| group.name.clone()).collect();
+        halted
+            .iter()
+            .for_each(|name| self.fleet.edit_group(name, |group| group.reboots_halted = None));
+        halted
+    }
+}

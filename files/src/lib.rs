@@ -1,0 +1,7 @@
+//! What the daemons and the CLI keep on disk, and how it gets there whole.
+
+pub mod ballast;
+pub mod blobs;
+pub mod disk;
+pub mod envelope;
+pub mod random;

@@ -1,0 +1,6 @@
+//! What changes the fleet with no operator.
+
+pub mod acme;
+pub mod groups;
+pub mod leadership;
+pub mod shutdown;

@@ -1,0 +1,318 @@
+//! One service's share of a render: its backend, its routes, its check targets and its files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use shared::base::digest::Digest;
+use shared::base::ids::ServiceName;
+use shared::base::proxy_text::{FileName, Token};
+use shared::haproxy::render::{
+    Backend, File, Files, LAST_RESORT_ID, Mode, RenderFormat, Server, check_options, server_id,
+};
+use shared::haproxy::{BACKEND_PREFIX, LAST_RESORT_SUFFIX};
+use shared::spec::route::{HttpRoute, Prefix, Route, Tls};
+use shared::spec::service::{Health, Probe, RunSpec, ServiceSpec};
+use shared::spec::settings::Listen;
+use shared::spec::traffic::{Balance, CaBundle, Protocol};
+use shared::wire::replica::Origin;
+use state::fleet::Fleet;
+use state::records::{ProxyServer, ServerState, Service, origin_of};
+
+use super::profile::Profile;
+use super::{file_name, token};
+
+/// HAProxy draws lots from a ring that takes 768 bytes for each unit of a server's weight.
+const WEIGHT_IN_A_DRAW: u16 = 8;
+
+pub fn backend_name(service: &ServiceName) -> Token {
+    token(format!("{BACKEND_PREFIX}{service}"))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Contribution {
+    pub(super) backend: Arc<Backend>,
+    pub(super) needs: Needs,
+    pub(super) routes: Vec<(Token, Token)>,
+    pub(super) checks: Vec<(Token, Token)>,
+    balance: Balance,
+    /// The weight of all its servers, if they have [`WEIGHT_IN_A_DRAW`] in its place.
+    true_weight: Option<u16>,
+}
+
+/// What a backend needs in the rest of the render.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Needs {
+    pub profiles: BTreeSet<Profile>,
+    pub tcp: BTreeSet<TcpPort>,
+    pub files: Files,
+}
+
+/// Of two addresses for one port, the one that is published sorts first, and stays.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TcpPort {
+    pub number: u16,
+    upcoming: bool,
+    pub listen: Listen,
+}
+
+impl Needs {
+    pub fn include(&mut self, other: &Self) {
+        self.profiles.extend(other.profiles.iter().cloned());
+        self.tcp.extend(&other.tcp);
+        self.files.extend(other.files.iter().map(|(name, file)| (name.clone(), file.clone())));
+    }
+}
+
+impl Contribution {
+    pub fn of(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
+        let service = fleet.service(name).filter(|service| service.has_backend())?;
+        Self::new(
+            &service.spec,
+            &crate::proxy::certificates::servable(fleet, &service.published),
+            &members_of(fleet, service),
+        )
+    }
+
+    /// `None` for a service that no node calls.
+    pub fn of_called(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
+        let service = fleet.service(name).filter(|_| fleet.is_called(name))?;
+        Some(Self::for_calls(&service.spec, &members_of(fleet, service)))
+    }
+
+    /// `None` for a service that no edge serves.
+    pub fn new(spec: &ServiceSpec, published: &[Route], members: &[ProxyServer]) -> Option<Self> {
+        let is_tcp = published.first().or(spec.routes.first())?.tcp().is_some();
+        Some(Self::build(spec, if is_tcp { Mode::Tcp } else { Mode::Http }, published, members))
+    }
+
+    /// Without its routes, and without its snippet, which may need the edges' maps.
+    pub fn for_calls(spec: &ServiceSpec, members: &[ProxyServer]) -> Self {
+        let mode = if spec.protocol() == Protocol::Tcp { Mode::Tcp } else { Mode::Http };
+        let mut part = Self::build(spec, mode, &[], members);
+        part.needs.tcp.clear();
+        Arc::make_mut(&mut part.backend).snippet = None;
+        part
+    }
+
+    /// All that its shard's files follow from.
+    pub(super) fn in_shard(&self) -> (&Backend, &Needs, Balance, Option<u16>) {
+        (&self.backend, &self.needs, self.balance, self.true_weight)
+    }
+
+    /// Most servers have the same options, and one copy of them will do.
+    pub(super) fn share_options_with(&mut self, other: &Self) {
+        let theirs = || other.backend.servers.values().take(2);
+        for server in Arc::make_mut(&mut self.backend).servers.values_mut() {
+            if let Some(same) = theirs().find(|it| it.options == server.options) {
+                server.options = same.options.clone();
+            }
+        }
+    }
+
+    /// As a render of that format has it.
+    pub(super) fn in_format(self: &Arc<Self>, format: RenderFormat) -> Arc<Self> {
+        if format >= RenderFormat::V2 {
+            return self.clone();
+        }
+        let mut part = Self::clone(self);
+        let backend = Arc::make_mut(&mut part.backend);
+        part.needs.profiles = self.needs.profiles.iter().map(|it| it.in_v1(self.balance)).collect();
+        if let Some(profile) = part.needs.profiles.first() {
+            backend.profile = profile.name();
+        }
+        backend.servers.retain(|_, server| !server.is_last_resort());
+        for server in backend.servers.values_mut() {
+            server.id = None;
+            server.weight = self.true_weight.filter(|_| server.weight > 0).unwrap_or(server.weight);
+        }
+        Arc::new(part)
+    }
+
+    fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], members: &[ProxyServer]) -> Self {
+        let name = backend_name(&spec.name);
+        let checks = members.iter().map(|member| &member.run.health);
+        let profile = Profile::new(mode, spec, checks);
+        let rendered = || members.iter().filter(|member| member.standing != ServerState::Draining);
+
+        // A server that was added with another check keeps it, under its own name.
+        let usual = check_target(&spec.run.health, &origin_of(spec), "localhost");
+        let mut checks: Vec<_> = usual.iter().map(|usual| (name.clone(), usual.clone())).collect();
+        let origin = origin_of(spec);
+        let is_usual = |member: &&ProxyServer| {
+            Arc::ptr_eq(&member.run, &spec.run) && member.origin == origin && origin.host.is_some()
+        };
+        for member in rendered().filter(|member| !is_usual(member)) {
+            let target = check_target(&member.run.health, &member.origin, member.address);
+            checks.extend(
+                target
+                    .filter(|target| Some(target) != usual.as_ref())
+                    .map(|target| (member.name.clone(), target)),
+            );
+        }
+        let weights: BTreeSet<_> = rendered().map(|it| it.weight).filter(|it| *it > 0).collect();
+        // A snippet may bring servers of its own.
+        let may_scale =
+            profile.draws_lots() && weights.len() == 1 && spec.traffic.snippet.is_none();
+        let true_weight = weights.first().copied().filter(|_| may_scale);
+        let mut servers = servers(spec, &profile, rendered());
+        for server in servers.values_mut().filter(|it| may_scale && it.weight > 0) {
+            server.weight = WEIGHT_IN_A_DRAW;
+        }
+        let backend = Backend {
+            profile: profile.name(),
+            mode,
+            snippet: spec.traffic.snippet.clone(),
+            sticky: spec.traffic.sticky,
+            servers,
+        };
+        let bundles = rendered().filter_map(|member| member.run.tls.as_ref()?.ca.as_ref());
+        // A port is bound from the start of an operation, so that a conflict shows before any
+        // replica is replaced.
+        let port = |route: &Route, upcoming| {
+            route.tcp().map(|listen| TcpPort { number: listen.0.port(), upcoming, listen })
+        };
+        let tcp = published
+            .iter()
+            .filter_map(|route| port(route, false))
+            .chain(spec.routes.iter().filter_map(|route| port(route, true)));
+        let needs = Needs {
+            profiles: [profile].into(),
+            tcp: tcp.collect(),
+            files: bundles.map(|ca| (ca_file(ca), File::new(ca.as_str()))).collect(),
+        };
+        let routes = published.iter().map(|route| route_entry(route, &name)).collect();
+        Self {
+            backend: Arc::new(backend),
+            needs,
+            routes,
+            checks,
+            balance: spec.traffic.tuning.balance,
+            true_weight,
+        }
+    }
+}
+
+fn members_of(fleet: &Fleet, service: &Service) -> Vec<ProxyServer> {
+    let exposed = fleet.replicas_of(service.name()).filter(|replica| replica.exposed);
+    let is_new = |replica: &state::records::Replica| replica.revision == service.run_revision;
+    let mut members: Vec<_> = exposed
+        .filter_map(|it| Some((is_new(it), ProxyServer::of(fleet.node(it.node)?, service, it)?)))
+        .collect();
+    if let Some(rule) = fleet.canary_rule(service) {
+        let old =
+            members.iter().filter(|(is_new, it)| !is_new && it.standing == ServerState::Enabled);
+        let canaries = (rule.replicas as usize).min(service.slots.len());
+        let (canary, old) = crate::rollout::canary_weights(rule.traffic, canaries, old.count());
+        members.iter_mut().for_each(|(is_new, it)| it.weight = if *is_new { canary } else { old });
+    }
+    members
+        .into_iter()
+        .map(|(_, member)| member)
+        .chain(ProxyServer::externals_in_transit(service))
+        .collect()
+}
+
+/// The key's final slash makes a prefix match end on a segment boundary.
+fn route_entry(route: &Route, backend: &Token) -> (Token, Token) {
+    let key = token(format!("{}/", route.claim()));
+    let Some(HttpRoute { path, prefix, tls, .. }) = route.http() else {
+        return (key, backend.clone());
+    };
+    let redirect = if *tls == Tls::Required { "https" } else { "" };
+    match (redirect, if *prefix == Prefix::Stripped { path.as_str() } else { "" }) {
+        ("", "") => (key, backend.clone()),
+        (redirect, stripped) => (key, token(format!("{backend}|{redirect}|{stripped}"))),
+    }
+}
+
+/// `scheme:host/path`, which the profile's `http-check` lines take apart.
+fn check_target(health: &Health, origin: &Origin, hostless: impl ToString) -> Option<Token> {
+    let Probe::Http { path, .. } = &health.probe else { return None };
+    let host = origin.host.as_ref().map_or_else(|| hostless.to_string(), ToString::to_string);
+    Some(token(format!("{}:{host}{path}", origin.scheme.as_str())))
+}
+
+/// Named after its content: servers under a new CA are new servers, which must pass a check before
+/// the old ones go. Changing a CA under running servers could fail them all at once.
+fn ca_file(bundle: &CaBundle) -> FileName {
+    file_name(format!("{}.ca", Digest::of(bundle.as_str()).short()))
+}
+
+fn servers<'a>(
+    spec: &ServiceSpec,
+    profile: &Profile,
+    members: impl Iterator<Item = &'a ProxyServer>,
+) -> BTreeMap<Token, Server> {
+    // The operator's own spare servers would have to share with them.
+    let has_spares = spec.traffic.snippet.as_ref().is_some_and(|it| it.has_word("backup"));
+    let has_last_resorts = profile.has_last_resorts() && !has_spares;
+    let usual = Options::of(&spec.run);
+    let (mut servers, mut ids) = (BTreeMap::new(), BTreeSet::new());
+    for member in members {
+        let options = if Arc::ptr_eq(&member.run, &spec.run) {
+            usual.clone()
+        } else {
+            Options::of(&member.run)
+        };
+        // Two external servers may draw the same one, which HAProxy would refuse.
+        let id = (server_id(member.name.as_str(), member.slot)..LAST_RESORT_ID)
+            .find(|id| ids.insert(*id));
+        let (address, weight) = (member.address, member.weight);
+        let enabled = member.standing == ServerState::Enabled;
+        servers.insert(
+            member.name.clone(),
+            Server { id, address, weight, enabled, options: options.checked },
+        );
+        if has_last_resorts && member.slot.is_some() {
+            let (id, enabled) =
+                (id.map(|id| id + LAST_RESORT_ID), enabled && member.is_last_resort);
+            servers.insert(
+                token(format!("{}{LAST_RESORT_SUFFIX}", member.name)),
+                Server { id, address, weight, enabled, options: options.last_resort },
+            );
+        }
+    }
+    servers
+}
+
+#[derive(Clone)]
+struct Options {
+    checked: Arc<[Token]>,
+    last_resort: Arc<[Token]>,
+}
+
+impl Options {
+    fn of(run: &RunSpec) -> Self {
+        let (mut checked, mut last_resort) =
+            (check_options(run.health.interval), "backup".to_owned());
+        let mut add = |for_both: &str, for_checks: &str| {
+            checked.extend([for_both, for_checks]);
+            last_resort += for_both;
+        };
+        if let Some(tls) = &run.tls {
+            // Only a server from the file infers this from `ssl`; one added at run time does not.
+            add("", " check-ssl");
+            match &tls.ca {
+                Some(ca) => {
+                    add(&format!(" ssl verify required ca-file {}", ca_file(ca).path()), "")
+                }
+                None => add(" ssl verify none", ""),
+            }
+            if let Some(name) = tls.name.as_ref().map(|name| name.example()) {
+                add(&format!(" sni str({name})"), &format!(" check-sni {name}"));
+                add(&format!(" verifyhost {name}"), "");
+            }
+        }
+        if run.http2.is_some() {
+            add(
+                " proto h2",
+                if matches!(run.health.probe, Probe::Http { .. }) { " check-proto h2" } else { "" },
+            );
+            if run.tls.is_some() {
+                add(" alpn h2", " check-alpn h2");
+            }
+        }
+        let words = |text: String| text.split(' ').map(token).collect();
+        Self { checked: words(checked), last_resort: words(last_resort) }
+    }
+}

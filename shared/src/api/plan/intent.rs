@@ -1,0 +1,296 @@
+//! What an operator can ask for, and the kinds of plan that answer it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Destination;
+use crate::base::ids::{NodeName, ProjectName, Revision, SecretVersion, ServiceName, Slot};
+use crate::fleet_file::FleetFile;
+use crate::spec::placement::Label;
+use crate::spec::secret::SecretName;
+use crate::spec::volume::VolumeId;
+
+/// What the operator asked for.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "mode", rename_all = "snake_case")]
+pub enum Intent {
+    Apply {
+        file: FleetFile,
+        prune: bool,
+        /// Lets a slot begin on other data than it had.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        start_empty: bool,
+    },
+    Scale {
+        service: ServiceName,
+        count: u32,
+    },
+    Restart {
+        service: ServiceName,
+    },
+    Remove {
+        service: ServiceName,
+    },
+    DrainProxy {
+        proxy: NodeName,
+    },
+    ReturnProxy {
+        proxy: NodeName,
+    },
+    /// Reloads every proxy into this version's format of configuration.
+    UpgradeProxies,
+    /// Closes replicas' ports to all but members, in a fleet from before there was a firewall.
+    EnableFirewall,
+    Cordon {
+        nodes: Vec<NodeName>,
+    },
+    Uncordon {
+        nodes: Vec<NodeName>,
+    },
+    Drain {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        stop_persistent: bool,
+        /// Where slots must go. The others are placed as usual.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        destinations: Vec<Destination>,
+    },
+    Recycle {
+        nodes: Vec<NodeName>,
+        /// Before any other node of their groups.
+        #[serde(default)]
+        first: bool,
+        /// Also outside the window.
+        #[serde(default)]
+        now: bool,
+    },
+    Reboot {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        now: bool,
+        #[serde(default)]
+        stop_persistent: bool,
+    },
+    Protect {
+        nodes: Vec<NodeName>,
+    },
+    Unprotect {
+        nodes: Vec<NodeName>,
+    },
+    Rebalance {
+        #[serde(default)]
+        max_moves: Option<u32>,
+    },
+    /// Moves off a node all that has somewhere to go, and leaves the rest.
+    Evacuate {
+        node: NodeName,
+    },
+    /// Brings back the slots that a shutdown has moved off a node.
+    BringBack {
+        node: NodeName,
+    },
+    /// A label without a value is taken off.
+    Label {
+        nodes: Vec<NodeName>,
+        labels: BTreeMap<Label, Option<Label>>,
+    },
+    RemoveNodes {
+        nodes: Vec<NodeName>,
+        #[serde(default)]
+        force: bool,
+    },
+    /// Each is `SERVICE/SLOT/NAME`, or its first one or two parts.
+    PurgeVolumes {
+        volumes: Vec<String>,
+    },
+    /// Gives a volume's data another name. What uses the old one runs on.
+    RenameVolume {
+        from: VolumeId,
+        to: VolumeId,
+    },
+    /// Makes a volume that is lost, or new, from a copy of a folder on a node's host.
+    AttachVolume {
+        volume: VolumeId,
+        to: NodeName,
+        from: crate::spec::volume::HostPath,
+    },
+    /// By default to the last definition that differs and did not fail.
+    Rollback {
+        service: ServiceName,
+        #[serde(default)]
+        to: Option<Revision>,
+    },
+    /// Puts a value in force that `PUT /v1/secrets/{name}` has stored.
+    SetSecret {
+        name: SecretName,
+        version: SecretVersion,
+        #[serde(default)]
+        project: Option<ProjectName>,
+    },
+    RemoveSecret {
+        name: SecretName,
+    },
+    /// Returns to the value before.
+    RollbackSecret {
+        name: SecretName,
+    },
+    Migrate {
+        service: ServiceName,
+        slot: Slot,
+        to: NodeName,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Apply,
+    Scale,
+    Restart,
+    Remove,
+    DrainProxy,
+    ReturnProxy,
+    UpgradeProxies,
+    Cordon,
+    Uncordon,
+    Drain,
+    Rebalance,
+    Label,
+    RemoveNodes,
+    PurgeVolumes,
+    RenameVolume,
+    AttachVolume,
+    EnableFirewall,
+    Recycle,
+    Reboot,
+    Protect,
+    Unprotect,
+    Rollback,
+    SetSecret,
+    RemoveSecret,
+    RollbackSecret,
+    Migrate,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Apply => "apply",
+            Self::Scale => "scale",
+            Self::Restart => "restart",
+            Self::Remove => "remove",
+            Self::DrainProxy => "proxy drain",
+            Self::ReturnProxy => "proxy return",
+            Self::UpgradeProxies => "proxy upgrade",
+            Self::Cordon => "node cordon",
+            Self::Uncordon => "node uncordon",
+            Self::Drain => "node drain",
+            Self::Rebalance => "rebalance",
+            Self::Label => "node label",
+            Self::RemoveNodes => "node rm",
+            Self::PurgeVolumes => "volume purge",
+            Self::Recycle => "node recycle",
+            Self::Reboot => "node reboot",
+            Self::Protect => "node protect",
+            Self::Unprotect => "node unprotect",
+            Self::Rollback => "rollback",
+            Self::SetSecret => "secret set",
+            Self::RemoveSecret => "secret rm",
+            Self::Migrate => "volume migrate",
+            Self::RenameVolume => "volume rename",
+            Self::AttachVolume => "volume attach",
+            Self::EnableFirewall => "firewall enable",
+            Self::RollbackSecret => "secret rollback",
+        })
+    }
+}
+
+impl Intent {
+    pub fn mode(&self) -> Mode {
+        match self {
+            Self::Apply { .. } => Mode::Apply,
+            Self::Scale { .. } => Mode::Scale,
+            Self::Restart { .. } => Mode::Restart,
+            Self::Remove { .. } => Mode::Remove,
+            Self::DrainProxy { .. } => Mode::DrainProxy,
+            Self::ReturnProxy { .. } => Mode::ReturnProxy,
+            Self::UpgradeProxies => Mode::UpgradeProxies,
+            Self::Cordon { .. } => Mode::Cordon,
+            Self::Uncordon { .. } => Mode::Uncordon,
+            Self::Drain { .. } => Mode::Drain,
+            Self::Rebalance { .. } | Self::Evacuate { .. } | Self::BringBack { .. } => {
+                Mode::Rebalance
+            }
+            Self::Label { .. } => Mode::Label,
+            Self::RemoveNodes { .. } => Mode::RemoveNodes,
+            Self::PurgeVolumes { .. } => Mode::PurgeVolumes,
+            Self::Recycle { .. } => Mode::Recycle,
+            Self::Reboot { .. } => Mode::Reboot,
+            Self::Protect { .. } => Mode::Protect,
+            Self::Unprotect { .. } => Mode::Unprotect,
+            Self::Rollback { .. } => Mode::Rollback,
+            Self::SetSecret { .. } => Mode::SetSecret,
+            Self::RemoveSecret { .. } => Mode::RemoveSecret,
+            Self::Migrate { .. } => Mode::Migrate,
+            Self::RenameVolume { .. } => Mode::RenameVolume,
+            Self::AttachVolume { .. } => Mode::AttachVolume,
+            Self::EnableFirewall => Mode::EnableFirewall,
+            Self::RollbackSecret { .. } => Mode::RollbackSecret,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PlanKind {
+    Deployment,
+    /// It changes nodes, or where slots are, and no definition.
+    Movement,
+}
+
+impl Mode {
+    /// Whether a failure or an abort takes it back. The others do their part at once, and then only wait.
+    pub fn is_reversible(self) -> bool {
+        self.kind() == PlanKind::Deployment
+            || matches!(self, Self::Drain | Self::Rebalance | Self::Migrate | Self::AttachVolume)
+    }
+
+    /// Whether it asks for removals or reboots, each of which has operations of its own.
+    pub fn is_upkeep(self) -> bool {
+        matches!(self, Self::Recycle | Self::Reboot)
+    }
+
+    pub fn kind(self) -> PlanKind {
+        match self {
+            Self::Apply
+            | Self::Scale
+            | Self::Restart
+            | Self::Remove
+            | Self::DrainProxy
+            | Self::ReturnProxy
+            | Self::UpgradeProxies
+            | Self::EnableFirewall
+            | Self::Rollback
+            | Self::SetSecret
+            | Self::RollbackSecret
+            | Self::RemoveSecret => PlanKind::Deployment,
+            Self::Cordon
+            | Self::Uncordon
+            | Self::Drain
+            | Self::Rebalance
+            | Self::Label
+            | Self::RemoveNodes
+            | Self::PurgeVolumes
+            | Self::Recycle
+            | Self::Reboot
+            | Self::Protect
+            | Self::Unprotect
+            | Self::RenameVolume
+            | Self::AttachVolume
+            | Self::Migrate => PlanKind::Movement,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Text that is checked once, where it enters, so that later code can trust it.
+
+/// A value that was refused, with the reason in the operator's terms.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+#[macro_export]
+macro_rules! invalid {
+    ($($format:tt)*) => { $crate::base::text::Invalid(format!($($format)*)) };
+}
+
+/// Implements serde for a type through its `Display` and `FromStr`. A text after the type describes
+/// it in the API's documents.
+#[macro_export]
+macro_rules! serde_as_text {
+    (from $name:ty, $description:expr) => {
+        impl $crate::schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::base::text::schema($description)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(deserializer)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+    ($name:ty $(, $description:expr)?) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        $crate::serde_as_text!(from $name, concat!($($description)?));
+    };
+}
+
+macro_rules! shown_as_json_name {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(serde_json::json!(self).as_str().unwrap_or_default())
+            }
+        }
+    )*};
+}
+pub(crate) use shown_as_json_name;
+
+#[doc(hidden)]
+pub fn schema(description: &str) -> schemars::Schema {
+    match description.trim() {
+        "" => schemars::json_schema!({ "type": "string" }),
+        description => schemars::json_schema!({ "type": "string", "description": description }),
+    }
+}
+
+/// Declares a string type whose only way in, also from JSON, is `$accept`, which may normalise it.
+macro_rules! checked_text {
+    ($(#[doc = $doc:literal])* $name:ident, $accept:expr) => {
+        $(#[doc = $doc])*
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(std::sync::Arc<str>);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::base::text::Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let accept: fn(&str) -> Result<String, Self::Err> = $accept;
+                accept(text).map(|text| Self(text.into()))
+            }
+        }
+
+        impl std::borrow::Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Debug::fmt(&self.0, f)
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
+
+        $crate::serde_as_text!(from $name, concat!($($doc),*));
+    };
+}
+pub(crate) use checked_text;
+
+/// Quotes a value for a message: cut short, with control characters made visible.
+pub fn quoted(value: &str) -> String {
+    const SHOWN: usize = 80;
+    let shown: String = value.chars().take(SHOWN).collect();
+    let cut = if shown.len() < value.len() { "…" } else { "" };
+    format!("\"{}{cut}\"", printable(&shown))
+}
+
+/// Escapes control characters, so that a program's output cannot drive the reader's terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && c != '\t' {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// "1 replica", "2 replicas".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn joined<T: std::fmt::Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// The candidate that `word` most resembles.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.chars().take(64).collect::<String>().to_lowercase();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Whether one could be a slip of the hand for the other.
+pub fn resembles(word: &str, other: &str) -> bool {
+    word.len() <= 256 && strsim::damerau_levenshtein(word, other) <= (word.len() / 3).max(1)
+}

@@ -1,0 +1,17 @@
+//! What an operator wants: the model that a fleet file is read into.
+
+pub mod acme;
+pub mod edge;
+pub mod flaw;
+pub mod group;
+pub mod image;
+pub mod job;
+pub mod placement;
+pub mod release;
+pub mod route;
+pub mod secret;
+pub mod service;
+pub mod settings;
+pub mod template;
+pub mod traffic;
+pub mod volume;

@@ -1,0 +1,327 @@
+//! The rules of a service that its types do not hold.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Count, MAX_LAUNCH_BYTES, MAX_REPLICAS, MAX_ROUTES, MAX_USES, Probe, Role, RunSpec, ServiceSpec,
+};
+use crate::base::text::quoted;
+use crate::spec::flaw::{Flaw, require, require_period};
+use crate::spec::release::Autoscale;
+use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
+use crate::spec::template::{Hole, Template, Variable};
+use crate::spec::traffic::Protocol;
+use crate::spec::volume;
+
+const MAX_OPEN_TO: usize = 256;
+
+impl ServiceSpec {
+    /// The reader and the coordinator both apply them.
+    pub fn check(&self) -> Result<(), Flaw> {
+        self.run.check()?;
+        self.check_traffic()?;
+        self.placement.check()?;
+        self.check_count(self.count)?;
+        self.check_release()?;
+        self.check_job()?;
+        require(
+            self.scratch.len() <= volume::MAX_VOLUMES,
+            "scratch",
+            format_args!("the limit is {}", volume::MAX_VOLUMES),
+        )?;
+        self.scratch.iter().try_for_each(|at| at.check(true, "scratch"))?;
+        for mount in self.run.volumes.values() {
+            require(
+                !self.scratch.contains(&mount.at),
+                "scratch",
+                format_args!("{} is under `volumes` too", mount.at),
+            )?;
+        }
+
+        require(
+            self.open_to.len() <= MAX_OPEN_TO,
+            "open_to",
+            format_args!("the limit is {MAX_OPEN_TO}"),
+        )?;
+        require(
+            self.routes.len() <= MAX_ROUTES,
+            "route",
+            format_args!("the limit is {MAX_ROUTES}"),
+        )?;
+        require(
+            self.routes.is_empty() || self.run.role == Role::Server,
+            "route",
+            "a service with `port = false` listens on nothing, so it cannot have a route",
+        )?;
+        let mut claims = BTreeSet::new();
+        for route in &self.routes {
+            require(
+                claims.insert(route.claim()),
+                "route",
+                format_args!("{route} is listed twice"),
+            )?;
+        }
+        require(
+            self.update.surge > 0 || self.update.unavailable > 0,
+            "update",
+            "with `surge` and `unavailable` both 0, no replica could ever be replaced",
+        )?;
+        require_period("drain", self.drain, 0)?;
+        require_period("update.deadline", self.update.deadline, 100)
+    }
+
+    fn check_release(&self) -> Result<(), Flaw> {
+        let (run, is_server) = (&self.run, self.run.role == Role::Server);
+        require(!run.uses.contains(&self.name), "uses", "a service cannot use itself")?;
+        if let Some(hook) = &self.before_deploy {
+            require(!hook.command.is_empty(), "before_deploy", "it must name a program")?;
+            run.check_command(&hook.command, "before_deploy")?;
+            require_period("before_deploy.timeout", hook.timeout, 100)?;
+        }
+        if let Some(canary) = self.update.canary {
+            canary.check(self.update.surge)?;
+            require(
+                is_server && !run.persistent && self.traffic.externals.is_empty(),
+                "update.canary",
+                "a canary shares traffic with the old replicas, so it needs a port, and no volume or external server",
+            )?;
+        }
+        let Some(rule) = self.autoscale else { return Ok(()) };
+        rule.check()?;
+        require(self.count == Count::Fixed(rule.min), "replicas", "it must begin at `min`")?;
+        require(!run.persistent, "replicas", "a persistent service cannot scale by itself")?;
+        require(
+            is_server || rule.in_flight.is_none(),
+            "replicas.in_flight",
+            "a service with `port = false` gets no requests",
+        )
+    }
+
+    fn check_job(&self) -> Result<(), Flaw> {
+        let Some(job) = &self.job else { return Ok(()) };
+        job.check()?;
+        require(
+            self.count == Count::Fixed(0)
+                && self.run.role == Role::Worker
+                && self.before_deploy.is_none(),
+            "replicas",
+            "a job has no replicas, port or `before_deploy`",
+        )?;
+        require(
+            self.run.volumes.values().all(|mount| mount.host_path.is_some()),
+            "volumes",
+            "a job's runs go to any node, so it can have only a `host_path`",
+        )
+    }
+
+    pub fn check_count(&self, count: Count) -> Result<(), Flaw> {
+        let Count::Fixed(count) = count else { return Ok(()) };
+        require(self.job.is_none() || count == 0, "replicas", "it is a job")?;
+        if let Some(Autoscale { min, max, .. }) = self.autoscale {
+            require(
+                (min..=max).contains(&count),
+                "replicas",
+                format_args!("it scales by itself, from {min} to {max}"),
+            )?;
+        }
+        require(count <= MAX_REPLICAS, "replicas", format_args!("the limit is {MAX_REPLICAS}"))?;
+        require(
+            count <= 1 || self.run.volumes.values().all(|mount| mount.host_path.is_none()),
+            "replicas",
+            "two replicas on one node would share their `host_path`; use 1, or \"global\" with `placement`",
+        )
+    }
+
+    fn check_traffic(&self) -> Result<(), Flaw> {
+        self.traffic.check()?;
+        let (externals, runs) = (&self.traffic.externals, self.run.is_runnable());
+        let only_external = !externals.is_empty() && self.count == Count::Fixed(0);
+        require(runs || only_external, "command", "it must name a program")?;
+        require(
+            externals.is_empty() || !self.routes.is_empty() || self.traffic.protocol.is_some(),
+            "external",
+            "it needs a `route`, or a `protocol` if only other services call it",
+        )?;
+        require(
+            self.traffic.protocol.is_none_or(|protocol| protocol == self.protocol()),
+            "protocol",
+            "it does not go with its routes: a `tcp` route speaks \"tcp\", and any other HTTP",
+        )?;
+        require(
+            externals.is_empty() || !matches!(self.run.health.probe, Probe::Command { .. }),
+            "health.command",
+            "an external server cannot be checked by a command",
+        )?;
+        let tcp = self.routes.iter().filter(|route| route.tcp().is_some()).count();
+        require(
+            tcp == 0 || tcp == self.routes.len(),
+            "route",
+            "a service has HTTP routes or `tcp` routes, not both",
+        )?;
+        require(
+            self.protocol() == Protocol::Http
+                || self.traffic.tuning.balance != crate::spec::traffic::Balance::Uri,
+            "balance",
+            "a `tcp` route has no URI",
+        )?;
+        require(
+            !self.traffic.sticky
+                || (self.protocol() == Protocol::Http && self.run.role == Role::Server),
+            "sticky",
+            "a cookie needs an HTTP `route` or `protocol`; `balance = \"source\"` ties a TCP client to a replica",
+        )?;
+        require(
+            self.run.http2.is_none()
+                || (self.protocol() == Protocol::Http && self.run.role == Role::Server),
+            "protocol",
+            "a service with `port = false` or a `tcp` route speaks no HTTP/2",
+        )?;
+        let weighted = (runs && self.traffic.weight > 0)
+            || externals.iter().any(|external| external.weight > 0);
+        require(
+            weighted,
+            if runs { "weight" } else { "external" },
+            "with every weight 0, no server would get a request",
+        )
+    }
+}
+
+impl RunSpec {
+    /// For one that runs once, with this environment.
+    pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), Flaw> {
+        let size: usize = command.iter().map(|word| word.size() + 1).sum();
+        require(size <= MAX_LAUNCH_BYTES, key, "it is over the limit of 128KiB")?;
+        command.iter().try_for_each(|word| {
+            require(
+                !word.uses(Variable::Port),
+                key,
+                "it listens on nothing, so it has no ${PORT}",
+            )?;
+            self.check_text(key, word)
+        })
+    }
+
+    fn check_text(&self, key: &'static str, text: &Template) -> Result<(), Flaw> {
+        require(
+            !text.map_private(|it| it.into()).to_string().contains('\0'),
+            key,
+            "it holds a NUL character",
+        )?;
+        text.holes().try_for_each(|hole| match hole {
+            Hole::Variable(variable) => require(
+                self.role == Role::Server || *variable != Variable::Port,
+                key,
+                "a service with `port = false` has no ${PORT}",
+            ),
+            Hole::HostOf(used) | Hole::PortOf(used) => require(self.uses.contains(used), key, format_args!("`uses` lacks {used}")),
+            Hole::Private(_) | Hole::Sealed(_) => require(key == "env", key, "a hidden value can only be in a variable"),
+Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, format_args!(
+                "every user of a host can read a command line, so the secret {name} can only be in a variable or a file"
+            )),
+        })
+    }
+
+    fn check_mounts_and_uses(&self) -> Result<(), Flaw> {
+        let in_container = self.container.is_some();
+        self.volumes.values().try_for_each(|mount| mount.at.check(in_container, "volumes"))?;
+        require(self.files.len() <= MAX_FILES, "files", format_args!("the limit is {MAX_FILES}"))?;
+        let mut size = 0;
+        for (at, content) in &self.files {
+            at.check(in_container, "files")?;
+            let mut others = self.files.keys().filter(|other| *other != at);
+            let mut volumes = self.volumes.values().map(|mount| &mount.at);
+            let clashes = others.any(|other| at.is_within(other))
+                || volumes.any(|volume| volume.is_within(at) || at.is_within(volume));
+            require(!clashes, "files", format_args!("{at} overlaps a volume or another file"))?;
+            size += if let Piece::Text(text) = content { text.len() as u64 } else { 0 };
+        }
+        require(
+            size <= MAX_FILES_SIZE.0,
+            "files",
+            format_args!("together they are over the limit of {MAX_FILES_SIZE}"),
+        )?;
+        require(self.uses.len() <= MAX_USES, "uses", format_args!("the limit is {MAX_USES}"))?;
+        let mut names = BTreeSet::new();
+        for hole in self.uses.iter().flat_map(Hole::address_of) {
+            let name = hole.name();
+            // As in `DB_HOST = "${DB_HOST}:${DB_PORT}"`.
+            let builds_on_it = |own: &Template| own.holes().any(|it| *it == hole);
+            let is_free =
+                self.env.get(name.as_str()).is_none_or(builds_on_it) && names.insert(name.clone());
+            require(
+                is_free,
+                "uses",
+                format_args!("it sets {name}, which the service has already"),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<(), Flaw> {
+        self.check_mounts_and_uses()?;
+        self.limits.check(self.reserve)?;
+        volume::check(&self.volumes)?;
+        require(
+            self.persistent || self.volumes.is_empty(),
+            "persistent",
+            "a service with a volume is always persistent",
+        )?;
+        let no_command = Vec::new();
+        let probe_command = match &self.health.probe {
+            Probe::Command { command } => {
+                require(!command.is_empty(), "health.command", "it must name a program")?;
+                command
+            }
+            Probe::Http { status, .. } => {
+                require(
+                    self.role == Role::Server,
+                    "health",
+                    "a service with `port = false` cannot have an HTTP check; use `command`",
+                )?;
+                let sound = 100 <= status.first && status.first <= status.last && status.last < 600;
+                require(sound, "health.status", "use a status from 100 to 599")?;
+                &no_command
+            }
+            Probe::Implicit => &no_command,
+        };
+        let program = self.command.first().map(Template::to_string).unwrap_or_default();
+        require(
+            self.command.is_empty() || !program.is_empty(),
+            "command",
+            "it must name a program",
+        )?;
+        require(
+            self.artifact.is_some()
+                || self.container.is_some()
+                || program.starts_with(['/', '$'])
+                || !program.contains('/'),
+            "command",
+            format_args!(
+                "{} is relative to the replica's working folder, which is empty without an `artifact`",
+                quoted(&program)
+            ),
+        )?;
+        let mut bytes: usize = self.env.keys().map(|name| name.as_str().len()).sum();
+        let entrypoint = self.container.as_ref().and_then(|it| it.entrypoint.as_ref());
+        let texts = (self.command.iter().map(|text| ("command", text)))
+            .chain(self.env.values().map(|text| ("env", text)))
+            .chain(entrypoint.into_iter().flatten().map(|text| ("entrypoint", text)))
+            .chain(probe_command.iter().map(|text| ("health.command", text)));
+        for (key, text) in texts {
+            bytes += text.size() + 1;
+            require(
+                bytes <= MAX_LAUNCH_BYTES,
+                key,
+                "commands and environment together are over the limit of 128KiB",
+            )?;
+            self.check_text(key, text)?;
+        }
+        require_period("stop_grace", self.stop_grace, 0)?;
+        require_period("health.interval", self.health.interval, 10)?;
+        require_period("health.timeout", self.health.timeout, 10)?;
+        if let Some(time) = self.health.restart_after {
+            require_period("health.restart_after", time, 100)?;
+        }
+        require_period("health.min_uptime", self.health.min_uptime, 0)
+    }
+}

@@ -1,0 +1,91 @@
+//! What keeps an operation's services from simply rolling.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::spec::volume::VolumeId;
+use shared::wire::workload::Pass;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gates {
+    #[serde(rename = "gates")]
+    pub services: BTreeMap<ServiceName, Gate>,
+    /// Those whose canaries have not been promoted.
+    #[serde(rename = "trials")]
+    pub canaries: BTreeSet<ServiceName>,
+    pub migration: Option<Migration>,
+    /// In a roll-back: each failed definition's `update.unavailable`, which its plan counted on for room.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unavailable: BTreeMap<ServiceName, u32>,
+    /// Services that a proxy could not serve when the operation began, and that are not its to mend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excused: Option<BTreeSet<ServiceName>>,
+}
+
+impl Gates {
+    pub fn is_closed(&self) -> bool {
+        !(self.services.is_empty() && self.canaries.is_empty())
+            || self.migration.as_ref().is_some_and(|it| it.step < MigrationStep::HandedOver)
+    }
+}
+
+/// Until it opens, no replica of the service starts or stops.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gate {
+    /// Nodes that must have the image.
+    pub pull_on: BTreeSet<NodeId>,
+    pub hook: Hook,
+    /// New services that must serve before the hook can run.
+    pub hook_needs: BTreeSet<ServiceName>,
+    /// Services that it uses, which roll first.
+    pub after: BTreeSet<ServiceName>,
+    /// False for a new service that some hook needs.
+    pub awaits_all_hooks: bool,
+}
+
+/// A service's `before_deploy`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hook {
+    Due,
+    Running(ReplicaId),
+    #[default]
+    Done,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Migration {
+    pub service: ServiceName,
+    pub slot: Slot,
+    pub from: NodeId,
+    pub to: NodeId,
+    /// The new copies, on the target.
+    pub copies: Vec<VolumeId>,
+    pub step: MigrationStep,
+    /// For a volume that is attached: the folder on the target that stands in for the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<shared::spec::volume::HostPath>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MigrationStep {
+    /// The replica still runs on the source.
+    Copying,
+    Stopping,
+    /// The source has stored an order without the replica, and has no process of it.
+    CopyingTheRest,
+    /// The target owns the data, so there is no way back.
+    HandedOver,
+}
+
+impl Migration {
+    pub fn pass(&self) -> Option<Pass> {
+        match self.step {
+            MigrationStep::Copying => Some(Pass::First),
+            MigrationStep::CopyingTheRest => Some(Pass::Last),
+            MigrationStep::Stopping | MigrationStep::HandedOver => None,
+        }
+    }
+}

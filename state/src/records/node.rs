@@ -1,0 +1,157 @@
+//! Nodes, and the volumes on them.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use shared::base::digest::Digest;
+use shared::base::ids::{NodeId, NodeName, ServiceName};
+use shared::base::units::{Period, Timestamp};
+use shared::spec::service::{Count, RunSpec};
+use shared::spec::volume::{HostPath, VolumeId};
+use shared::wire::node::{Feature, Grant, HostFacts, HostReport, NodeRole};
+
+use super::Service;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: NodeName,
+    /// The digest of its public key, by which a repeated join is recognised.
+    pub key: Digest,
+    pub grant: Grant,
+    pub host: HostFacts,
+    pub lifecycle: Lifecycle,
+    #[serde(default)]
+    pub duty: Duty,
+    #[serde(default)]
+    pub admission: Admission,
+    pub joined_at: Timestamp,
+    /// As its agent last reported them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub features: BTreeSet<Feature>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_ipv6: bool,
+    /// Empty for a host that has no firewall.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub firewall_sources: BTreeSet<std::net::IpAddr>,
+}
+
+/// What a node may run. Each step also forbids what those before it do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    #[default]
+    Open,
+    /// It gets no new slots.
+    Cordoned,
+    /// Persistent slots are stopped where they are, unless they are global.
+    PersistentStopped,
+    /// Global slots are stopped too.
+    Emptied,
+}
+
+impl Admission {
+    pub fn stops(self, service: &Service) -> bool {
+        match service.count {
+            Count::Global => self == Self::Emptied,
+            Count::Fixed(_) => service.spec.run.persistent && self >= Self::PersistentStopped,
+        }
+    }
+}
+
+/// A node that has been removed. If it ever calls again, it is told to stop everything.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Departure {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub at: Timestamp,
+}
+
+/// It is recorded with the first replica that uses it, and ties that slot to the node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub id: VolumeId,
+    pub node: NodeId,
+    pub host_path: Option<HostPath>,
+    pub purging: bool,
+    /// Which of its folders on the node it is. Each migration makes a new one.
+    #[serde(default)]
+    pub folder: u32,
+    /// For one that has been renamed, what its node knows it as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<VolumeId>,
+    /// Its data has this name too. The record goes once nothing needs the old one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<VolumeId>,
+    /// The project of its service, once that has been removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_by: Option<shared::base::ids::ProjectName>,
+}
+
+impl Volume {
+    pub fn stored_as(&self) -> VolumeId {
+        self.origin.clone().unwrap_or_else(|| self.id.in_folder(self.folder))
+    }
+}
+
+/// Whether an edge asks for traffic.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Duty {
+    #[default]
+    InService,
+    OutOfService,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lifecycle {
+    /// A plan counts on it, and a provider has been asked for it. The next host of its group to join
+    /// takes its place.
+    Expected,
+    /// It has a certificate, but its agent has never answered.
+    Joining,
+    Ready,
+    /// It is drained, and its provider is to terminate it. It never serves again.
+    Leaving,
+}
+
+impl Node {
+    /// A clock that has been set back far must not keep it new until the clock has caught up.
+    pub fn is_newer_than(&self, age: Period, now: Timestamp) -> bool {
+        now.since(self.joined_at).max(self.joined_at.since(now)) < age
+    }
+
+    /// Whether the record says what the node's agent does.
+    pub fn agrees_with(&self, host: &HostReport) -> bool {
+        (&self.features, self.has_ipv6, &self.firewall_sources)
+            == (&host.features, host.has_ipv6, &host.firewall_sources)
+    }
+
+    pub fn has_role(&self, role: NodeRole) -> bool {
+        self.grant.roles.contains(&role)
+    }
+}
+
+/// Where the replicas of one node reach one service. It stays the same while any of them uses it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalPort {
+    pub node: NodeId,
+    pub service: ServiceName,
+    pub port: u16,
+    /// Where containers reach it, on a node whose own address is loopback.
+    pub gateway: Option<IpAddr>,
+}
+
+impl LocalPort {
+    pub fn listeners(&self, node: &Node) -> Vec<SocketAddr> {
+        let addresses = [node.host.address.ip()].into_iter().chain(self.gateway);
+        addresses.map(|ip| SocketAddr::new(ip, self.port)).collect()
+    }
+
+    pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {
+        let gateway = self.gateway.filter(|_| run.container.is_some());
+        SocketAddr::new(gateway.unwrap_or(node.host.address.ip()), self.port)
+    }
+}

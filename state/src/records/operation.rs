@@ -1,0 +1,174 @@
+//! Operations, and what they hold.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shared::api::plan::Mode;
+use shared::api::status::{Cuts, Failure, OperationState};
+use shared::base::digest::Digest;
+use shared::base::ids::{
+    GroupName, NodeId, NodeName, OperationId, ReplicaId, RequestId, ServiceName,
+};
+use shared::base::units::Timestamp;
+use shared::haproxy::render::RenderFormat;
+use shared::spec::edge::ProxySpec;
+use shared::spec::group::GroupSpec;
+use shared::spec::secret::SecretName;
+use shared::spec::settings::FleetSpec;
+use shared::spec::volume::VolumeId;
+
+use super::{Admission, Gates, Secret, Service};
+
+/// What a plan changes, and an operation holds until it ends.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    FleetTable,
+    ProxyTable,
+    Service(ServiceName),
+    Edge(NodeName),
+    Node(NodeName),
+    Volume(VolumeId),
+    Group(GroupName),
+    /// To be recycled or rebooted, by operations that hold the node itself in turn.
+    Host(NodeName),
+    Protection(NodeName),
+    Secret(SecretName),
+}
+
+impl Target {
+    pub fn subjects(targets: &[Self]) -> Vec<String> {
+        let is_node = |target: &&Self| matches!(target, Self::Node(_));
+        let only_nodes = targets.iter().any(|target| is_node(&target));
+        targets
+            .iter()
+            .filter(|target| !only_nodes || is_node(target))
+            .map(Self::to_string)
+            .collect()
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::FleetTable => f.write_str("[fleet]"),
+            Self::ProxyTable => f.write_str("[proxy]"),
+            Self::Service(name) => name.fmt(f),
+            Self::Group(name) => write!(f, "[group.{name}]"),
+            Self::Edge(name) | Self::Node(name) | Self::Host(name) | Self::Protection(name) => {
+                name.fmt(f)
+            }
+            Self::Volume(id) => id.fmt(f),
+            Self::Secret(name) => write!(f, "secret {name}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Operation {
+    pub id: OperationId,
+    pub request: RequestId,
+    pub mode: Mode,
+    pub plan_id: Digest,
+    #[serde(default)]
+    pub approver: String,
+    pub targets: Vec<Target>,
+    pub stage: Stage,
+    /// No further handover begins, and no deadline runs.
+    #[serde(default)]
+    pub paused: bool,
+    pub impact: EdgeImpact,
+    #[serde(default)]
+    #[serde(rename = "holds")]
+    pub gates: Gates,
+    /// Once set, the stages run again towards `previous`.
+    pub failure: Option<Failure>,
+    pub previous: Arc<Previous>,
+    #[serde(default)]
+    pub cuts: Cuts,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+/// What a roll-back returns to. A target that is not here did not exist.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Previous {
+    pub services: BTreeMap<ServiceName, Arc<Service>>,
+    pub fleet: Option<FleetSpec>,
+    pub proxy: Option<Arc<ProxySpec>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub render_format: Option<RenderFormat>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacked_firewall: bool,
+    #[serde(default)]
+    pub nodes: BTreeMap<NodeId, Admission>,
+    #[serde(default)]
+    pub groups: BTreeMap<GroupName, Option<Arc<GroupSpec>>>,
+    #[serde(default)]
+    pub secret: Option<Arc<Secret>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EdgeImpact {
+    None,
+    Runtime,
+    /// It brings configuration or certificates that HAProxy may refuse.
+    Refusable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Until every slot has a serving replica of the wanted revision. Then the routes switch.
+    Rolling,
+    /// Until no proxy routes to a service that is leaving.
+    Switching,
+    /// Until every replica that is not wanted is gone.
+    Retiring,
+    /// For a drain: until its nodes run nothing that this stops.
+    Vacating(Admission),
+    /// Until every proxy holds the final render.
+    Closing,
+    /// For an edge: until the operator's hook, the task with this id, has ended.
+    Hook(ReplicaId),
+    /// For an edge: until its traffic has ceased.
+    Quieting,
+    Ended,
+}
+
+impl Operation {
+    /// One that has ended keeps nothing that only running it needs.
+    #[must_use]
+    pub fn at(self, stage: Stage, now: Timestamp) -> Self {
+        if stage != Stage::Ended {
+            return Self { stage, ..self };
+        }
+        let (previous, gates) = Default::default();
+        Self { stage, ended_at: Some(now), paused: false, previous, gates, ..self }
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &ServiceName> {
+        self.targets.iter().filter_map(|target| match target {
+            Target::Service(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    /// What its plan named: for a change to nodes, not the services that it holds because of them.
+    pub fn subjects(&self) -> Vec<String> {
+        Target::subjects(&self.targets)
+    }
+
+    pub fn state(&self) -> OperationState {
+        match (self.stage == Stage::Ended, self.failure.is_some()) {
+            (false, false) if self.paused => OperationState::Paused,
+            (false, false) => OperationState::Running,
+            (false, true) => OperationState::RollingBack,
+            (true, false) => OperationState::Succeeded,
+            (true, true) => OperationState::Failed,
+        }
+    }
+}

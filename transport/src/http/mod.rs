@@ -1,0 +1,8 @@
+//! What the HTTP servers of both daemons share.
+
+pub mod address;
+pub mod limits;
+pub mod metrics;
+mod openapi;
+pub mod routes;
+pub mod server;
