@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use shared::base::backoff::Backoff;
 use shared::base::units::Moment;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const RETRIES: Backoff =
+    Backoff::new(Duration::from_millis(2), Duration::from_secs(5)).with_factor(4);
 
 #[derive(Debug, Default)]
 pub struct Lane {
     in_flight: bool,
-    pause: Duration,
+    failure_count: u32,
     not_before: Moment,
     /// Why the agent refused the last call.
     pub refusal: Option<String>,
@@ -36,9 +37,9 @@ impl Lane {
     }
 
     pub fn fail(&mut self, now: Moment, refusal: Option<String>) {
-        let pause = (self.pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        *self =
-            Self { in_flight: false, pause, not_before: now + pause, refusal, unstored_at: None };
+        let not_before = now + RETRIES.pause_after(self.failure_count);
+        let failure_count = self.failure_count.saturating_add(1);
+        *self = Self { in_flight: false, failure_count, not_before, refusal, unstored_at: None };
     }
 
     /// The call is no longer needed.
@@ -48,6 +49,6 @@ impl Lane {
 
     /// What made calls fail may be over.
     pub fn hurry(&mut self) {
-        (self.pause, self.not_before) = Default::default();
+        (self.failure_count, self.not_before) = Default::default();
     }
 }

@@ -1,5 +1,6 @@
 //! Restarts replicas that are stuck: in place, drained first, and one of a service at a time.
 
+use shared::base::backoff::Backoff;
 use shared::base::units::Moment;
 use shared::wire::proxy::DrainState;
 use shared::wire::replica::RunState;
@@ -62,11 +63,10 @@ impl Handover<'_, '_> {
         unrecovered: &[Replica],
         is_the_last: bool,
     ) -> Option<Moment> {
-        const MOST_DOUBLINGS: usize = 4;
+        let deadline = service.spec.update.deadline.duration();
         let last = unrecovered.iter().map(|replica| self.stamp(replica).since).max()?;
-        let doublings = if is_the_last { MOST_DOUBLINGS } else { unrecovered.len() - 1 };
-        let factor = 1 << doublings.min(MOST_DOUBLINGS);
-        let until = last + service.spec.update.deadline.duration() * factor;
+        let earlier = if is_the_last { u32::MAX } else { unrecovered.len() as u32 - 1 };
+        let until = last + Backoff::new(deadline, 16 * deadline).pause_after(earlier);
         (self.step.now.moment < until).then_some(until)
     }
 

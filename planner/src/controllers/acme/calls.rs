@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::mem::{Discriminant, discriminant};
 use std::time::Duration;
 
+use shared::base::backoff::Backoff;
 use shared::base::units::{Moment, Now, Period};
 use shared::spec::acme::AcmeSpec;
 use shared::spec::route::Host;
@@ -139,7 +140,7 @@ impl Caller {
         if outcome.is_ok() {
             let is_poll = matches!(outcome, Ok(Answer::Undecided));
             let longest = if is_poll { LONGEST_POLL_PAUSE } else { LONGEST_PAUSE };
-            let not_before = now.moment + (FIRST_PAUSE * (1 << count.min(16))).min(longest);
+            let not_before = now.moment + Backoff::new(FIRST_PAUSE, longest).pause_after(count);
             self.repeats.insert(errand.host.clone(), Repeat { call, count, not_before });
         }
         outcomes::record(fleet, errand, outcome, now);

@@ -1,7 +1,9 @@
 //! What the CA's answers do to the records.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use shared::base::backoff::Backoff;
 use shared::base::units::{Now, Period};
 use shared::spec::edge::{Certificate, SecretPem};
 use shared::spec::route::{Host, Route};
@@ -45,7 +47,9 @@ const HOUR: u64 = 3600;
 /// host goes on failing more than once a day for long.
 fn pause(kind: FaultKind, count: u32, refusal_count: u32) -> Period {
     match kind {
-        FaultKind::Unavailable => Period::seconds((1 << count.min(10)).min(600)),
+        FaultKind::Unavailable => {
+            Backoff::new(Duration::from_secs(1), Duration::from_secs(600)).pause_after(count).into()
+        }
         FaultKind::AccountGone if count == 1 => Period::seconds(1),
         FaultKind::RateLimited(asked) => asked
             .unwrap_or(Period::seconds(HOUR))

@@ -3,6 +3,7 @@
 use shared::api::plan::Intent;
 use shared::api::status::Failure;
 use shared::api::upkeep::Reason;
+use shared::base::backoff::Backoff;
 use shared::base::ids::NodeId;
 use shared::base::units::Period;
 use shared::wire::provider::InstanceState;
@@ -169,14 +170,9 @@ impl Round<'_, '_> {
             .last_failure
             .as_ref()
             .map_or(1, |last_failure| last_failure.count.saturating_add(1));
-        let time = self
-            .step
-            .fleet
-            .group_spec(&upkeep.group)
-            .back_off
-            .duration()
-            .saturating_mul(1 << count.min(20));
-        let until = self.step.now.moment + time.min(LONGEST_BACK_OFF.duration());
+        let first = self.step.fleet.group_spec(&upkeep.group).back_off.duration();
+        let until = self.step.now.moment
+            + Backoff::new(first, LONGEST_BACK_OFF.duration()).pause_after(count);
         self.step.fleet.edit_upkeep(upkeep.node, |upkeep| {
             upkeep.last_failure = Some(LastFailure { reason, until, count })
         });
