@@ -1,5 +1,7 @@
 //! Text that is checked once, where it enters, so that later code can trust it.
 
+use std::borrow::Cow;
+
 /// A value that was refused, with the reason in the operator's terms.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -53,6 +55,23 @@ macro_rules! shown_as_json_name {
     )*};
 }
 pub(crate) use shown_as_json_name;
+
+/// Bytes that are neither UTF-8 nor UTF-16 with a byte-order mark.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("this is not UTF-8 text; save it as UTF-8")]
+pub struct NotText {
+    pub line: usize,
+}
+
+/// The text of a file, however an editor saved it, without its byte-order mark.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if is_damaged {
+        let before = text.chars().take_while(|it| *it != char::REPLACEMENT_CHARACTER);
+        return Err(NotText { line: 1 + before.filter(|it| *it == '\n').count() });
+    }
+    Ok(text)
+}
 
 #[doc(hidden)]
 pub fn schema(description: &str) -> schemars::Schema {
