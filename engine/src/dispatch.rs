@@ -62,7 +62,7 @@ impl Engine {
                 offered: None,
                 unreadable: None,
             });
-            orders.push((node.id, Order::Watch { address: node.host.address, heartbeat }));
+            orders.push((node.id, Order::Watch { address: node.control_address(), heartbeat }));
         }
         orders
     }

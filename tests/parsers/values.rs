@@ -8,10 +8,10 @@ use files::envelope;
 use kit::mutation::{feed, feed_text};
 use shared::base::digest::Digest;
 use shared::base::ids;
-use shared::base::proxy_text::{FileName, Token};
+use shared::base::proxy_text;
 use shared::base::schedule::{Timetable, Window};
 use shared::base::units::{self, Timestamp};
-use shared::haHaproxyVersion;
+use shared::haproxy::op::HaproxyVersion;
 use shared::spec::image::ImageName;
 use shared::spec::{acme, edge, group, route, secret, traffic, volume};
 use transport::pki::token::{Purpose, Token};
@@ -64,8 +64,8 @@ fn names_and_addresses() {
     round_trips::<edge::Network>(&["10.0.0.0/8", "::1"]);
     round_trips::<acme::Email>(&["ops@example.com"]);
     round_trips::<acme::Directory>(&["https://ca.test:14000/dir"]);
-    round_trips::<Token>(&["be_web"]);
-    round_trips::<FileName>(&["routes.map"]);
+    round_trips::<proxy_text::Token>(&["be_web"]);
+    round_trips::<proxy_text::FileName>(&["routes.map"]);
     round_trips::<secret::SecretName>(&["db.password"]);
     parses::<secret::Opaque>(&["00ff7a"]);
 }

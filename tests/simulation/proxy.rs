@@ -8,7 +8,7 @@ use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, ServiceName};
 use shared::base::proxy_text::Token;
 use shared::base::units::Moment;
-use shared::haproxy::BACKEND_PREFIX;
+use shared::haproxy::names::ServicePort;
 use shared::haproxy::op::{Capabilities, HaproxyVersion, ServerRef};
 use shared::haproxy::render::Render;
 use shared::wire::proxy::{
@@ -55,7 +55,7 @@ pub struct Proxy {
 }
 
 pub fn service_of(backend: &str) -> ServiceName {
-    backend.strip_prefix(BACKEND_PREFIX).unwrap().parse().unwrap()
+    ServicePort::of_backend(backend).unwrap().service
 }
 
 impl Proxy {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rand::Rng;
 use shared::base::ids::NodeId;
+use shared::haproxy::names::Endpoint;
 use shared::haproxy::op::{Op, ServerRef};
-use shared::haproxy::replica_of;
 use shared::wire::proxy::{ApplyRequest, Outcome};
 use shared::wire::{Problem, ProblemCode};
 
@@ -58,7 +58,7 @@ impl World {
         match event {
             ProxyEvent::ChecksFail => self.fail_checks(node),
             ProxyEvent::Settle(pid, at, begun) => {
-                let passes = self.passes_checks(replica_of(&at.server).unwrap());
+                let passes = self.passes_checks(Endpoint::of_server(&at.server).unwrap().replica);
                 let mut servers = self.hosts[&node].proxy.iter().flat_map(Proxy::servers);
                 if !servers.any(|(own, place, it)| (own, place, it.reach) == (pid, &at, begun)) {
                     return;

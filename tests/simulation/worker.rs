@@ -7,9 +7,9 @@ use std::sync::Arc;
 use shared::base::ids::ReplicaId;
 use shared::base::proxy_text::{FileKind, FileName, ROUTES_MAP, Token, map_entries};
 use shared::base::units::Moment;
+use shared::haproxy::names::Endpoint;
 use shared::haproxy::op::{HaproxyVersion, Op, ServerRef, Subject};
 use shared::haproxy::render::{self, CORE_STEM, Mode, Render};
-use shared::haproxy::replica_of;
 
 pub const OLD: HaproxyVersion = HaproxyVersion { major: 2, minor: 6 };
 pub const NEW: HaproxyVersion = HaproxyVersion { major: 3, minor: 4 };
@@ -37,7 +37,7 @@ pub struct Server {
 
 impl Server {
     fn new(at: &ServerRef, spec: &render::Server) -> Self {
-        let replica = replica_of(&at.server).unwrap();
+        let replica = Endpoint::of_server(&at.server).unwrap().replica;
         let mut server = Self { replica, spec: spec.clone(), reach: Reach::Disabled };
         server.set_enabled(spec.enabled);
         server

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use shared::base::ids::{ReplicaId, ServiceName};
 use shared::base::proxy_text::Token;
-use shared::haproxy::{BACKEND_PREFIX, replica_of};
+use shared::haproxy::names::{Endpoint, ServicePort};
 use shared::wire::proxy::WorkerId;
 
 use super::session::{Session, Sockets};
@@ -23,8 +23,8 @@ pub async fn read(
     dir: &Path,
     services: &[ServiceName],
 ) -> anyhow::Result<(WorkerId, Vec<Counters>)> {
-    let backend = |service| format!("{BACKEND_PREFIX}{service}").parse::<Token>();
-    let backends = services.iter().map(backend).collect::<Result<Vec<_>, _>>()?;
+    let backend = |service| ServicePort::of(service).backend_name();
+    let backends: Vec<_> = services.iter().map(backend).collect();
     let backends: BTreeSet<_> = backends.iter().collect();
     let mut session = Session::open(&Sockets::new(dir)?).await?;
     let columns = ["pxname", "svname", "stot", "scur", "hrsp_5xx", "eresp", "econ"];
@@ -34,7 +34,7 @@ pub async fn read(
         backends.contains(&backend.parse::<Token>().ok()?).then_some(())?;
         let [requests, in_flight, errors @ ..] = numbers.map(|it| it.parse::<u64>().unwrap_or(0));
         Some(Counters {
-            replica: replica_of(&server.parse().ok()?)?,
+            replica: Endpoint::of_server(&server.parse().ok()?)?.replica,
             requests,
             errors: errors.into_iter().fold(0, u64::saturating_add),
             in_flight,

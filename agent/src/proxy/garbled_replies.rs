@@ -22,7 +22,7 @@ use super::worker::Worker;
 const COMMANDS: [&str; 5] = ["show info", "show stat", "show servers", "show map ", "show map"];
 
 fn replies() -> String {
-    let (backend, map) = (shared::haproxy::BACKEND_PREFIX, "routes.map".parse::<FileName>());
+    let (backend, map) = ("svc.", "routes.map".parse::<FileName>());
     let row = |server| format!("{backend}web,{server},1,1,1,1,1,1,UP,L7OK,200\n");
     [
         "Version: 3.4.7\nPid: 7\nStopping: 0\nStart_time_sec: 1.5".into(),
@@ -52,7 +52,7 @@ fn answer(mut stream: &UnixStream, replies: &[u8]) -> std::io::Result<()> {
 async fn read_everything(dir: &Path, render: &Render) -> anyhow::Result<()> {
     let session = &mut Session::open(&Sockets::new(dir)?).await?;
     let mut worker = Worker::meet(session).await?;
-    let backend = format!("{}web", shared::haproxy::BACKEND_PREFIX).parse()?;
+    let backend = "svc.web".parse()?;
     let at = ServerRef { backend, server: "00000000000a".parse()? };
     worker.await_check(&at);
     worker.draining.insert(at, Default::default());

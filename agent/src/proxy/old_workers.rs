@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use shared::base::digest::Digest;
+use shared::haproxy::names::{is_service_backend, is_successor};
 use shared::haproxy::op::ServerRef;
 use shared::haproxy::render::Render;
-use shared::haproxy::{BACKEND_PREFIX, SUCCESSOR_PREFIX};
 use shared::wire::proxy::{DrainState, Lingering};
 
 use super::master::{self, Processes};
@@ -87,8 +87,8 @@ async fn ask<T>(
 
 impl OldWorker {
     fn new(rows: survey::Rows) -> Self {
-        let can_forward = rows.keys().any(|at| at.backend.as_str().starts_with(SUCCESSOR_PREFIX));
-        let servers = rows.into_keys().filter(|at| at.backend.as_str().starts_with(BACKEND_PREFIX));
+        let can_forward = rows.keys().any(|at| is_successor(at.backend.as_str()));
+        let servers = rows.into_keys().filter(|at| is_service_backend(at.backend.as_str()));
         Self {
             servers: servers.collect(),
             can_forward,

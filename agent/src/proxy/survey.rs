@@ -8,9 +8,9 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Context;
 use shared::base::proxy_text::{FileKind, FileName, Token, map_entries};
 use shared::haproxy::map::{self, Order};
+use shared::haproxy::names::{Endpoint, is_external, is_service_backend};
 use shared::haproxy::op::{Op, ServerRef, Subject};
 use shared::haproxy::render::{Inventory, Render, Server};
-use shared::haproxy::{BACKEND_PREFIX, EXTERNAL_PREFIX, replica_of};
 
 use super::certificates;
 use super::session::Session;
@@ -210,7 +210,7 @@ impl Survey {
     ) -> anyhow::Result<()> {
         // Backends from an operator's snippet are theirs.
         let in_scope = |name: &Token| {
-            name.as_str().starts_with(BACKEND_PREFIX) && only.is_none_or(|only| only.contains(name))
+            is_service_backend(name.as_str()) && only.is_none_or(|only| only.contains(name))
         };
         let statuses = stats(session, only, StatsOf::Backends, ["pxname", "status"]).await?;
         let published =
@@ -245,8 +245,7 @@ impl Survey {
             }
         }
         let from_snippet = |at: &ServerRef| {
-            let ours =
-                replica_of(&at.server).is_some() || at.server.as_str().starts_with(EXTERNAL_PREFIX);
+            let ours = Endpoint::of_server(&at.server).is_some() || is_external(&at.server);
             !ours
                 && render
                     .backend(at.backend.as_str())

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use shared::haproxy::BACKEND_PREFIX;
+use shared::haproxy::names::is_service_backend;
 use shared::haproxy::render::Render;
 use shared::wire::proxy::Traffic;
 
@@ -33,7 +33,7 @@ impl TrafficWatch {
             survey::stats(session, None, survey::StatsOf::Backends, ["pxname", "stot", "scur"])
                 .await?
         {
-            if name.starts_with(BACKEND_PREFIX) {
+            if is_service_backend(&name) {
                 total = total.wrapping_add(all.parse().unwrap_or(0));
                 in_flight = in_flight.saturating_add(current.parse().unwrap_or(0));
             }

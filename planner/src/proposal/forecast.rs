@@ -8,7 +8,7 @@ use shared::api::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
 use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, Slot};
 use shared::fleet_file::FleetFile;
-use shared::haproxy::LAST_RESORT_SUFFIX;
+use shared::haproxy::names::is_last_resort;
 use shared::haproxy::op::{Capabilities, Op};
 use shared::haproxy::render::Render;
 use shared::spec::service::{Count, ServiceSpec};
@@ -149,8 +149,7 @@ fn around_moves(fleet: &Fleet, renderer: &Renderer, changing: &[&Draft]) -> [Ren
 /// A replica counts as one server, though it may have two.
 fn tally(ops: &[Op]) -> Vec<OpCount> {
     let mut counts = BTreeMap::new();
-    let is_for_last_resort =
-        |op: &Op| op.server().is_some_and(|at| at.server.as_str().ends_with(LAST_RESORT_SUFFIX));
+    let is_for_last_resort = |op: &Op| op.server().is_some_and(|at| is_last_resort(&at.server));
     for (first, op) in ops.iter().filter(|op| !is_for_last_resort(op)).enumerate() {
         counts.entry(op.kind()).or_insert((first, 0)).1 += 1;
     }

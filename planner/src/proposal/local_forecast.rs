@@ -61,7 +61,7 @@ pub fn callers(
             listeners: match fleet.local_port(id, service) {
                 Some(port) => port.listeners(node),
                 // It gets its port when its first user starts.
-                None => vec![SocketAddr::new(node.host.address.ip(), 0)],
+                None => vec![SocketAddr::new(node.replica_ip(), 0)],
             },
         };
         Some((id, used.into_iter().map(call).collect()))

@@ -4,6 +4,7 @@
 use shared::api::recovery::Resolution;
 use shared::base::ids::{NodeId, ReplicaId};
 use shared::base::units::Now;
+use shared::haproxy::names::{Endpoint, is_last_resort};
 use shared::wire::Fence;
 use shared::wire::credentials::Revocations;
 use shared::wire::replica::RunState;
@@ -278,7 +279,8 @@ fn note_exposure(fleet: &mut Fleet, node_answers: &NodeAnswers) {
         let rendered = backends.flat_map(|(_, backend)| backend.servers.keys());
         let lingering = node_answer.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
         for server in rendered.chain(lingering.map(|it| &it.at.server)) {
-            let known = server.as_str().parse().ok().and_then(|id| fleet.replica(id));
+            let endpoint = Endpoint::of_server(server).filter(|_| !is_last_resort(server));
+            let known = endpoint.and_then(|it| fleet.replica(it.replica));
             if let Some(old) = known.filter(|it| !it.exposed || (it.internal_only && is_edge)) {
                 let phase = if old.phase == Phase::Starting { Phase::Routing } else { old.phase };
                 let replica =

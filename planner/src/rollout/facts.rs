@@ -1,7 +1,7 @@
 //! The facts that a handover waits for. Each is true only once every proxy concerned has said so.
 
 use shared::base::ids::{NodeId, ServiceName};
-use shared::haproxy::EXTERNAL_PREFIX;
+use shared::haproxy::names::is_external;
 use shared::wire::Fence;
 use shared::wire::proxy::DrainState;
 use shared::wire::replica::RunState;
@@ -94,10 +94,7 @@ impl Step<'_> {
         self.proxies_of_externals(service).find(|node| {
             let mut lingering =
                 self.observed.node(*node).proxy().into_iter().flat_map(|proxy| &proxy.lingering);
-            lingering.any(|server| {
-                server.at.backend == backend
-                    && server.at.server.as_str().starts_with(EXTERNAL_PREFIX)
-            })
+            lingering.any(|server| server.at.backend == backend && is_external(&server.at.server))
         })
     }
 

@@ -34,7 +34,7 @@ pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
                 Some(folder) => Source::Folder(folder.clone()),
                 None => Source::Node {
                     node: migration.from,
-                    address: fleet.node(migration.from)?.host.address,
+                    address: fleet.node(migration.from)?.control_address(),
                     volume: fleet.volume(&copy.original())?.stored_as(),
                 },
             };

@@ -7,7 +7,7 @@ use shared::api::plan::{Mode, PlanKind};
 use shared::api::status::Failure;
 use shared::base::ids::NodeId;
 use shared::base::units::{Moment, Period};
-use shared::haproxy::BACKEND_PREFIX;
+use shared::haproxy::names::ServicePort;
 use shared::wire::Fence;
 use state::observed::NodeView;
 use state::records::{EdgeImpact, Gates, Operation, Service, Stage, Target};
@@ -49,8 +49,8 @@ fn unserved<'a>(step: &'a Step, operation: &Operation) -> Vec<Unserved<'a>> {
         let view = step.observed.node(proxy);
         let Some(report) = view.proxy().filter(|_| takes_orders(view)) else { continue };
         for down in report.unrouted.chunk_by(|a, b| a.at.backend == b.at.backend) {
-            let name = down[0].at.backend.as_str().strip_prefix(BACKEND_PREFIX);
-            let Some(service) = name.and_then(|name| fleet.service(&name.parse().ok()?)) else {
+            let served = ServicePort::of_backend(down[0].at.backend.as_str());
+            let Some(service) = served.and_then(|it| fleet.service(&it.service)) else {
                 continue;
             };
             let holder = fleet.operation_on_service(service.name());

@@ -118,8 +118,7 @@ pub(super) fn task(
     node: &Node,
     command: &[String],
 ) -> Option<WantedReplica> {
-    let env =
-        [("HOST", node.host.address.ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
+    let env = [("HOST", node.replica_ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
 
     Some(WantedReplica {
         id,
@@ -166,7 +165,7 @@ impl Seat<'_> {
         let inner_port = run.container.as_ref().and_then(|container| container.port);
         let text = match hole {
             Hole::Variable(Variable::Host) if run.container.is_some() => Some("0.0.0.0".into()),
-            Hole::Variable(Variable::Host) => Some(node.host.address.ip().to_string()),
+            Hole::Variable(Variable::Host) => Some(node.replica_ip().to_string()),
             Hole::Variable(Variable::Port) => inner_port.or(self.port).map(|port| port.to_string()),
             Hole::Variable(Variable::TidewallService) => Some(self.service.to_string()),
             Hole::Variable(Variable::TidewallSlot) => Some(self.slot.to_string()),
@@ -206,7 +205,7 @@ impl Seat<'_> {
             id: self.id,
             service: self.service.clone(),
             slot: self.slot,
-            listen: self.port.map(|port| (self.node.host.address.ip(), port).into()),
+            listen: self.port.map(|port| (self.node.replica_ip(), port).into()),
             command: self.fill(&run.command),
             env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
             secret_env: secret

@@ -291,7 +291,7 @@ impl View<'_> {
                 }
                 Lifecycle::Ready => NodeState::Cordoned,
             },
-            address: node.host.address,
+            address: node.control_address(),
             roles: node.grant.roles.clone(),
             group: node.grant.group.clone(),
             labels: shared::spec::placement::shown_labels(&node.grant.labels),

@@ -31,6 +31,7 @@ checked_text!(ProjectName, |text| name("project", text, "-_"));
 checked_text!(GroupName, |text| name("group", text, "-_"));
 checked_text!(TokenName, |text| name("token", text, "-_.@"));
 checked_text!(VolumeName, |text| name("volume", text, "-_"));
+checked_text!(PortName, |text| name("port", text, "-_"));
 checked_text!(NodeName, |text| name("node", text, "-_."));
 
 impl Default for ProjectName {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::names::{ServicePort, last_resort_of};
 use super::op::{Op, ServerRef};
 use super::render::{
     Backend, File, Files, Mode, Render, SHARDS, Server, Shard, shard_of, shard_stem, shard_text,
 };
-use super::{BACKEND_PREFIX, LAST_RESORT_SUFFIX};
 use crate::base::ids::ServiceName;
 use crate::base::proxy_text::{FileName, ROUTES_MAP, Token, map_entries};
 use crate::base::text::Invalid;
@@ -36,16 +36,12 @@ pub struct Edited {
     pub ops: Option<Vec<Op>>,
 }
 
-fn backend_name(service: &ServiceName) -> Result<Token, Invalid> {
-    format!("{BACKEND_PREFIX}{service}").parse()
-}
-
 impl RenderEdit {
     pub fn apply_to(&self, old: &Render) -> Result<Edited, Invalid> {
         let (mut files, mut shards) = (old.files().clone(), old.shards().clone());
         let mut ops = Some(Vec::new());
         for (service, servers) in &self.servers {
-            let name = backend_name(service)?;
+            let name = ServicePort::of(service).backend_name();
             let mut backend = match old.backend(name.as_str()) {
                 Some(backend) => Backend::clone(backend),
                 None => {
@@ -65,7 +61,7 @@ impl RenderEdit {
                 let at = ServerRef { backend: name.clone(), server: server.clone() };
                 edit_server(&mut backend, at, *address, &mut ops)?;
                 // It would go on leading to the address that the server had.
-                let twin: Token = format!("{server}{LAST_RESORT_SUFFIX}").parse()?;
+                let twin = last_resort_of(server)?;
                 if backend.servers.get(&twin).is_some_and(|twin| Some(twin.address) != *address)
                     && !servers.contains_key(&twin)
                 {
@@ -101,7 +97,7 @@ impl RenderEdit {
                 entries.remove(&key).ok_or_else(|| invalid!("there is no route {claim}"))?;
                 continue;
             };
-            let name = backend_name(service)?;
+            let name = ServicePort::of(service).backend_name();
             let backend = shards[shard_of(name.as_str())].get(&name);
             if backend.is_none_or(|backend| backend.mode != Mode::Http) {
                 return Err(invalid!("the proxy has no HTTP service {service}; give it `servers`"));

@@ -12,10 +12,10 @@ impl Fleet {
             .node(id)
             .filter(|it| self.settings.has_firewall && !it.firewall_sources.is_empty())?;
         let members = self.nodes().filter(|it| it.lifecycle != Lifecycle::Expected);
-        let members = members
-            .flat_map(|it| it.firewall_sources.iter().copied().chain([it.host.address.ip()]));
+        let members =
+            members.flat_map(|it| it.firewall_sources.iter().copied().chain([it.replica_ip()]));
         Some(Firewall {
-            address: node.host.address.ip(),
+            address: node.replica_ip(),
             ports: self
                 .contents(id)
                 .map(|it| it.ports.iter().copied().collect())
@@ -32,8 +32,8 @@ impl Fleet {
                     != (new.has_firewall, &new.fleet.allow_from)
             }
             (Some(Record::Node(old)), Some(Record::Node(new))) => {
-                (old.host.address.ip(), &old.firewall_sources)
-                    != (new.host.address.ip(), &new.firewall_sources)
+                (old.replica_ip(), &old.firewall_sources)
+                    != (new.replica_ip(), &new.firewall_sources)
             }
             _ => matches!(old.or(new), Some(Record::Node(_))),
         };

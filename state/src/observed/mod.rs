@@ -13,6 +13,7 @@ use shared::api::status::Failure;
 use shared::base::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Moment;
+use shared::haproxy::names::Endpoint;
 use shared::spec::service::{Count, RunSpec, ServiceSpec};
 use shared::wire::Fence;
 use shared::wire::manual::Manual;
@@ -92,7 +93,7 @@ impl NodeView {
         lingering.clear();
         if let Some(proxy) = &report.proxy {
             let id = |server: &shared::haproxy::op::ServerRef| {
-                shared::haproxy::replica_of(&server.server)
+                Endpoint::of_server(&server.server).map(|it| it.replica)
             };
             unrouted
                 .extend(proxy.unrouted.iter().filter_map(|s| Some((id(&s.at)?, s.why.clone()))));
@@ -195,7 +196,7 @@ impl GroupView {
     }
 }
 
-/// A replica can have two servers, in each of several workers.
+/// A replica is drained only once all its servers are, in every worker.
 fn both(first: DrainState, second: DrainState) -> DrainState {
     match (first, second) {
         (DrainState::StillRouted, _) | (_, DrainState::StillRouted) => DrainState::StillRouted,
@@ -304,7 +305,7 @@ pub struct Coordinator {
 impl Coordinator {
     pub fn is_hosted_by(&self, node: &Node) -> bool {
         node.name == self.name
-            || (!self.address.is_loopback() && node.host.address.ip() == self.address)
+            || (!self.address.is_loopback() && node.control_address().ip() == self.address)
     }
 
     /// A drain, a recycle, a reboot and a shutdown all begin with a cordon.

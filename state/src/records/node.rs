@@ -118,6 +118,16 @@ pub enum Lifecycle {
 }
 
 impl Node {
+    /// Where its agent takes orders.
+    pub fn control_address(&self) -> SocketAddr {
+        self.host.address
+    }
+
+    /// Where its replicas and its local proxy listen.
+    pub fn replica_ip(&self) -> IpAddr {
+        self.host.address.ip()
+    }
+
     /// A clock that has been set back far must not keep it new until the clock has caught up.
     pub fn is_newer_than(&self, age: Period, now: Timestamp) -> bool {
         now.since(self.joined_at).max(self.joined_at.since(now)) < age
@@ -146,12 +156,12 @@ pub struct LocalPort {
 
 impl LocalPort {
     pub fn listeners(&self, node: &Node) -> Vec<SocketAddr> {
-        let addresses = [node.host.address.ip()].into_iter().chain(self.gateway);
+        let addresses = [node.replica_ip()].into_iter().chain(self.gateway);
         addresses.map(|ip| SocketAddr::new(ip, self.port)).collect()
     }
 
     pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {
         let gateway = self.gateway.filter(|_| run.container.is_some());
-        SocketAddr::new(gateway.unwrap_or(node.host.address.ip()), self.port)
+        SocketAddr::new(gateway.unwrap_or(node.replica_ip()), self.port)
     }
 }

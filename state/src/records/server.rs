@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, Slot};
 use shared::base::proxy_text::Token;
-use shared::haproxy::EXTERNAL_PREFIX;
+use shared::haproxy::names::{Endpoint, external_server};
 use shared::spec::route::{Route, Tls};
 use shared::spec::service::{Probe, RunSpec, ServiceSpec};
 use shared::spec::traffic::External;
@@ -53,15 +53,11 @@ pub struct ProxyServer {
     pub is_last_resort: bool,
 }
 
-fn token(text: String) -> Token {
-    text.parse().expect("built from checked values")
-}
-
 impl ProxyServer {
     pub fn new(id: ReplicaId, address: SocketAddr, spec: &ServiceSpec) -> Self {
         let (weight, run, origin) = (spec.traffic.weight, spec.run.clone(), origin_of(spec));
         Self {
-            name: token(id.to_string()),
+            name: Endpoint::of(id).server_name(),
             address,
             weight,
             run,
@@ -74,12 +70,12 @@ impl ProxyServer {
 
     #[must_use]
     pub fn sibling(&self, id: ReplicaId, address: SocketAddr) -> Self {
-        Self { name: token(id.to_string()), address, ..self.clone() }
+        Self { name: Endpoint::of(id).server_name(), address, ..self.clone() }
     }
 
     pub fn of(node: &Node, service: &Service, replica: &Replica) -> Option<Self> {
         Some(Self {
-            name: token(replica.id.to_string()),
+            name: Endpoint::of(replica.id).server_name(),
             address: replica.listen(node)?,
             // No weight goes to 0 before the servers that take over are there.
             weight: if service.spec.traffic.weight == 0 {
@@ -110,10 +106,7 @@ impl ProxyServer {
         let treatment = Digest::of_json(&(&spec.name, &spec.run.health, &spec.run.tls));
         let http2 = spec.run.http2.map(|it| it.to_string()).unwrap_or_default();
         let member = |&External { address, weight }: &External| {
-            let name = token(format!(
-                "{EXTERNAL_PREFIX}{}",
-                Digest::of(format!("{treatment}{address}{http2}")).short()
-            ));
+            let name = external_server(Digest::of(format!("{treatment}{address}{http2}")));
             let origin = known
                 .iter()
                 .find(|known| known.name == name)

@@ -184,7 +184,7 @@ pub struct Replica {
 
 impl Replica {
     pub fn listen(&self, node: &Node) -> Option<SocketAddr> {
-        self.port.map(|port| SocketAddr::new(node.host.address.ip(), port))
+        self.port.map(|port| SocketAddr::new(node.replica_ip(), port))
     }
 }
 

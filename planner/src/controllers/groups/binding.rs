@@ -24,7 +24,7 @@ impl<'a> Matcher<'a> {
         let mut by_address = BTreeMap::new();
         for node in fleet.nodes() {
             by_address
-                .entry(node.host.address.ip())
+                .entry(node.control_address().ip())
                 .and_modify(|only| *only = None)
                 .or_insert(Some(node));
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use shared::base::digest::Digest;
 use shared::base::ids::ServiceName;
 use shared::base::proxy_text::{FileName, Token};
+use shared::haproxy::names::{ServicePort, last_resort_of};
 use shared::haproxy::render::{
     Backend, File, Files, LAST_RESORT_ID, Mode, RenderFormat, Server, check_options, server_id,
 };
-use shared::haproxy::{BACKEND_PREFIX, LAST_RESORT_SUFFIX};
 use shared::spec::route::{HttpRoute, Prefix, Route, Tls};
 use shared::spec::service::{Health, Probe, RunSpec, ServiceSpec};
 use shared::spec::settings::Listen;
@@ -25,7 +25,7 @@ use super::{file_name, token};
 const WEIGHT_IN_A_DRAW: u16 = 8;
 
 pub fn backend_name(service: &ServiceName) -> Token {
-    token(format!("{BACKEND_PREFIX}{service}"))
+    ServicePort::of(service).backend_name()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -267,7 +267,7 @@ fn servers<'a>(
             let (id, enabled) =
                 (id.map(|id| id + LAST_RESORT_ID), enabled && member.is_last_resort);
             servers.insert(
-                token(format!("{}{LAST_RESORT_SUFFIX}", member.name)),
+                last_resort_of(&member.name).expect("its names are short"),
                 Server { id, address, weight, enabled, options: options.last_resort },
             );
         }

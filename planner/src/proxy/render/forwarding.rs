@@ -3,7 +3,7 @@
 //! It applies no rule to such a request. It sends it, in the same version of HTTP and with TLS if
 //! it came so, to a socket of the same frontend. So the newest worker sees what the old one saw.
 
-use shared::haproxy::SUCCESSOR_PREFIX;
+use shared::haproxy::names::{SUCCESSOR, SUCCESSOR_FOR_CALLS};
 
 use super::core::Writer;
 
@@ -117,7 +117,7 @@ pub fn tls_address() -> String {
 }
 
 pub fn edge_rule() -> String {
-    format!("  use_backend {SUCCESSOR_PREFIX} if {IS_TO_FORWARD}\n")
+    format!("  use_backend {SUCCESSOR} if {IS_TO_FORWARD}\n")
 }
 
 pub fn calls_bind() -> String {
@@ -125,7 +125,7 @@ pub fn calls_bind() -> String {
 }
 
 pub fn calls_rule() -> String {
-    format!("  use_backend {SUCCESSOR_PREFIX}-calls if {{ stopping }}\n")
+    format!("  use_backend {SUCCESSOR_FOR_CALLS} if {{ stopping }}\n")
 }
 
 /// The newest worker has the timeouts that count. No connection is used twice, or it would keep
@@ -154,7 +154,7 @@ pub fn write_backends(out: &mut Writer, is_edge: bool) {
 "
         )
     };
-    out.section(&format!("backend {SUCCESSOR_PREFIX}-calls from forwarding"), &plain(CALLS_SOCKET));
+    out.section(&format!("backend {SUCCESSOR_FOR_CALLS} from forwarding"), &plain(CALLS_SOCKET));
     if is_edge {
         let tls = format!("{TLS_SOCKET} ssl verify none sni ssl_fc_sni no-ssl-reuse");
         let body = format!(
@@ -165,6 +165,6 @@ pub fn write_backends(out: &mut Writer, is_edge: bool) {
 ",
             plain(PLAIN_SOCKET)
         );
-        out.section(&format!("backend {SUCCESSOR_PREFIX} from forwarding"), &body);
+        out.section(&format!("backend {SUCCESSOR} from forwarding"), &body);
     }
 }
