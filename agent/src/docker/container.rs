@@ -101,7 +101,7 @@ impl Recipe<'_> {
         let mount = |bind: &Bind| json!({ "Type": "bind", "Source": bind.source, "Target": bind.at, "ReadOnly": bind.read_only });
         let limits = replica.limits;
         // Docker drops the image's command with its entry point, which would leave nothing to run.
-        let command = match (&replica.command[..], container.entrypoint.as_deref()) {
+        let command = match (&replica.command[..], container.options.entrypoint.as_deref()) {
             ([], Some([])) => self.image["Config"]["Cmd"].clone(),
             ([], _) => Value::Null,
             (command, _) => json!(command),
@@ -114,11 +114,11 @@ impl Recipe<'_> {
             "Image": self.image["Id"],
             "Cmd": command,
             // To Docker an empty list is no entry point given, and one empty word is none at all.
-            "Entrypoint": container.entrypoint.as_ref().map(|words| match &words[..] {
+            "Entrypoint": container.options.entrypoint.as_ref().map(|words| match &words[..] {
                 [] => json!([""]),
                 words => json!(words),
             }),
-            "User": container.user,
+            "User": container.options.user,
             "StopSignal": replica.stop_signal,
             "Env": self.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
             "Labels": { "tidewall.service": replica.service, "tidewall.slot": replica.slot.to_string() },
@@ -129,7 +129,7 @@ impl Recipe<'_> {
                 "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
                 "Mounts": self.binds.iter().map(mount).chain(image_volumes::as_mounts(&self.image_volumes)).collect::<Vec<_>>(),
                 "Ulimits": files,
-                "Init": container.init,
+                "Init": container.options.init,
                 // The keeper has the log, within its bounds and without the secrets.
                 "LogConfig": { "Type": "none" },
                 "Memory": limits.memory,

@@ -199,8 +199,12 @@ async fn of_container(
 ) -> anyhow::Result<Launch> {
     let docker = facilities.images.docker()?;
     let image = docker.inspect("images", &image_id).await?.context("its image is gone")?;
-    let user =
-        container.user.as_ref().map(|user| user.as_str()).or(image["Config"]["User"].as_str());
+    let user = container
+        .options
+        .user
+        .as_ref()
+        .map(|user| user.as_str())
+        .or(image["Config"]["User"].as_str());
     let mut binds =
         crate::volumes::binds(&facilities.state_dir, replica, user.unwrap_or_default())?;
     binds.extend(provisions::bind_files(replica, dir)?);

@@ -168,10 +168,14 @@ fn add_image_uses_and_files(keys: &mut Keys, spec: &ServiceSpec) {
     if let Some(container) = &run.container {
         keys.add("image", &container.image);
         container.image.login().iter().for_each(|login| keys.add("image.login", login));
-        container.entrypoint.iter().for_each(|command| keys.add("entrypoint", words(command)));
+        container
+            .options
+            .entrypoint
+            .iter()
+            .for_each(|command| keys.add("entrypoint", words(command)));
         container.port.iter().for_each(|port| keys.add("port", port));
-        container.user.iter().for_each(|user| keys.add("user", user));
-        keys.add_unless("init", container.init, false);
+        container.options.user.iter().for_each(|user| keys.add("user", user));
+        keys.add_unless("init", container.options.init, false);
     }
     run.uses.iter().for_each(|used| keys.add(format!("uses {used}"), ""));
     spec.open_to.iter().for_each(|project| keys.add(format!("open_to {project}"), ""));

@@ -218,9 +218,7 @@ impl Seat<'_> {
             container: run.container.as_ref().map(|container| WantedContainer {
                 image: container.image.clone(),
                 port: container.port,
-                user: container.user.clone(),
-                entrypoint: container.entrypoint.as_deref().map(|words| self.fill(words)),
-                init: container.init,
+                options: container.options.fill(|words| self.fill(words)),
                 scratch: self
                     .fleet
                     .service(self.service)

@@ -8,7 +8,8 @@ use super::value::{Table, Value};
 use super::{Attachments, ImageFile, ShippedImage, decode, health, placement, traffic};
 use crate::base::ids::ServiceName;
 use crate::base::units::{Period, Resources, Size};
-use crate::spec::image::{Container, Declared, Image};
+use crate::spec::container::{Container, ContainerOptions};
+use crate::spec::image::{Declared, Image};
 use crate::spec::secret::{MAX_FILES_SIZE, Piece, SecretName, is_secret};
 use crate::spec::service::{EnvName, Health, Role, RunSpec};
 use crate::spec::template::{Hole, Template};
@@ -175,9 +176,11 @@ pub fn run(
             Some(Container {
                 image,
                 port: port.or(exposed),
-                user: table.read("user", Value::amount)?,
-                entrypoint: table.read("entrypoint", |value| command(value, names))?,
-                init: table.read("init", Value::boolean)?.unwrap_or(false),
+                options: ContainerOptions {
+                    user: table.read("user", Value::amount)?,
+                    entrypoint: table.read("entrypoint", |value| command(value, names))?,
+                    init: table.read("init", Value::boolean)?.unwrap_or(false),
+                },
             })
         }
         None => match ["user", "entrypoint", "init", "scratch"]

@@ -1,4 +1,4 @@
-//! Container images, and how a service runs one.
+//! Container images.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,7 +7,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::secret::SecretName;
-use super::template::Template;
 use super::volume::MountPath;
 use crate::base::digest::Digest;
 use crate::base::text::{Invalid, checked_text, quoted};
@@ -15,17 +14,6 @@ use crate::invalid;
 
 const DOCKER_HUB: &str = "docker.io";
 const MAX_REFERENCE_BYTES: usize = 400;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Container {
-    pub image: Image,
-    /// Where the program listens inside. Without it, that is the port that the replica is given.
-    pub port: Option<u16>,
-    pub user: Option<ContainerUser>,
-    pub entrypoint: Option<Vec<Template>>,
-    /// Docker's own process 1 runs the program.
-    pub init: bool,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "source", rename_all = "snake_case")]
@@ -61,18 +49,6 @@ impl std::fmt::Display for Image {
         }
     }
 }
-
-checked_text!(
-    /// `NAME`, `NAME:GROUP`, `UID` or `UID:GID`.
-    ContainerUser,
-    |text| {
-        let plain = |b: u8| b.is_ascii_alphanumeric() || b"_-.:".contains(&b);
-        match (1..=128).contains(&text.len()) && text.bytes().all(plain) {
-            true => Ok(text.to_owned()),
-            false => Err(invalid!("{} is not a user such as \"app\" or \"1000:1000\"", quoted(text))),
-        }
-    }
-);
 
 checked_text!(
     /// As Docker takes it: `[REGISTRY/]PATH[:TAG][@DIGEST]`.

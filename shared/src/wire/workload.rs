@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::base::digest::Digest;
 use crate::base::ids::{Epoch, NodeId, OperationId, ReplicaId, ServiceName};
 use crate::base::units::Size;
-use crate::spec::image::{ContainerUser, Image};
+use crate::spec::container::ContainerOptions;
+use crate::spec::image::Image;
 use crate::spec::secret::{Delivery, SecretName};
 use crate::spec::volume::{HostPath, MountPath, VolumeId};
 
@@ -21,12 +22,8 @@ pub struct WantedContainer {
     /// Inside the container. The replica's `listen` is where it is published.
     #[serde(default)]
     pub port: Option<u16>,
-    #[serde(default)]
-    pub user: Option<ContainerUser>,
-    #[serde(default)]
-    pub entrypoint: Option<Vec<String>>,
-    #[serde(default)]
-    pub init: bool,
+    #[serde(flatten)]
+    pub options: ContainerOptions<String>,
     /// Volumes of its image whose data goes with the container.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub scratch: BTreeSet<MountPath>,

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::container::Container;
 use super::flaw::{Flaw, require};
-use super::image::Container;
 use super::job::{BeforeDeploy, JobSpec};
 use super::placement::Placement;
 use super::release::{Autoscale, Canary};

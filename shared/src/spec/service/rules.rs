@@ -302,7 +302,7 @@ Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, forma
             ),
         )?;
         let mut bytes: usize = self.env.keys().map(|name| name.as_str().len()).sum();
-        let entrypoint = self.container.as_ref().and_then(|it| it.entrypoint.as_ref());
+        let entrypoint = self.container.as_ref().and_then(|it| it.options.entrypoint.as_ref());
         let texts = (self.command.iter().map(|text| ("command", text)))
             .chain(self.env.values().map(|text| ("env", text)))
             .chain(entrypoint.into_iter().flatten().map(|text| ("entrypoint", text)))
