@@ -4,4 +4,5 @@ pub mod client;
 pub mod http;
 pub mod pki;
 pub mod registry_login;
+pub mod routes;
 pub mod systemd;

@@ -1,6 +1,7 @@
 //! Calls to a daemon. Every failure comes back as a [`Problem`].
 
 pub mod address_list;
+mod answer;
 pub mod in_flight;
 
 use std::error::Error;
@@ -9,6 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use answer::Readable;
 use files::blobs::Blobs;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -25,6 +27,8 @@ use crate::pki::identity::{Credential, Identity};
 use crate::pki::live::LiveCredential;
 use crate::pki::tls;
 use crate::pki::token::Token;
+use crate::routes::content::{NoContent, Raw};
+use crate::routes::{Request, Route};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of each of several addresses over the next.
@@ -124,6 +128,67 @@ impl Client {
 
     pub fn addresses(&self) -> &Addresses {
         &self.addresses
+    }
+
+    /// Sends a request that a declared route has made, and reads its answer.
+    pub async fn execute<A: Readable>(
+        &self,
+        request: Request<A, impl Into<Body>>,
+    ) -> Result<A::Value, Problem> {
+        A::read(self, self.send(self.prepare(request)?).await).await
+    }
+
+    /// For an answer that has no set end. Read it with [`next_chunk`].
+    pub async fn open_stream(&self, request: Request<Raw>) -> Result<Response, Problem> {
+        self.begin_stream(self.prepare(request)?).await
+    }
+
+    fn prepare<A>(&self, request: Request<A, impl Into<Body>>) -> Result<RequestBuilder, Problem> {
+        let Request { head, body, .. } = request;
+        if let Some(error) = head.error {
+            return Err(Problem::new(
+                ProblemCode::Internal,
+                format_args!("cannot write a request: {error}"),
+            ));
+        }
+        let mut prepared = self.request(head.method, &head.path).body(body);
+        if head.is_json {
+            prepared = prepared.header(reqwest::header::CONTENT_TYPE, "application/json");
+        }
+        if let Some(timeout) = head.timeout {
+            prepared = prepared.timeout(timeout);
+        }
+        Ok(prepared)
+    }
+
+    /// Sends an artifact's file to a daemon's `PutBlob`.
+    pub async fn upload_blob<R>(&self, _: R, digest: Digest, file: &Path) -> Result<(), Problem>
+    where
+        R: Route<Path = Digest, Body = Raw, Answer = NoContent>,
+    {
+        let request = blob_request::<R>(digest);
+        for _ in 0..RATE_RETRIES {
+            match self.upload_once(request.clone(), digest, file).await {
+                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
+                answer => return answer,
+            }
+        }
+        self.upload_once(request, digest, file).await
+    }
+
+    /// Gets an artifact from a daemon's `GetBlob`. It leaves `reserve` free on the disk.
+    pub async fn download_blob<R>(
+        &self,
+        _: R,
+        digest: Digest,
+        to: &Blobs,
+        reserve: Size,
+    ) -> Result<(), Problem>
+    where
+        R: Route<Path = Digest, Body = (), Answer = Raw>,
+    {
+        let answer = self.execute(blob_request::<R>(digest).timeout(DOWNLOAD_TIMEOUT)).await?;
+        to.receive(digest, Box::pin(answer.bytes_stream()), reserve).await
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -262,23 +327,20 @@ impl Client {
     }
 
     pub async fn upload(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
-        for _ in 0..RATE_RETRIES {
-            match self.upload_once(digest, file).await {
-                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
-                answer => return answer,
-            }
-        }
-        self.upload_once(digest, file).await
+        self.upload_blob(crate::routes::coordinator::PutBlob, digest, file).await
     }
 
     /// It leaves `reserve` free on the disk.
     pub async fn download(&self, digest: Digest, to: &Blobs, reserve: Size) -> Result<(), Problem> {
-        let request = self.request(Method::GET, &format!("/v1/blobs/{}", digest.hex()));
-        let body = self.send(request.timeout(DOWNLOAD_TIMEOUT)).await?.bytes_stream();
-        to.receive(digest, Box::pin(body), reserve).await
+        self.download_blob(crate::routes::agent::GetBlob, digest, to, reserve).await
     }
 
-    async fn upload_once(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
+    async fn upload_once(
+        &self,
+        request: Request<NoContent>,
+        digest: Digest,
+        file: &Path,
+    ) -> Result<(), Problem> {
         let unreadable = |error: std::io::Error| {
             Problem::new(
                 ProblemCode::Storage,
@@ -286,11 +348,8 @@ impl Client {
             )
         };
         let (size, chunks) = files::blobs::chunks(file).await.map_err(unreadable)?;
-        let request = self
-            .request(Method::PUT, &format!("/v1/blobs/{}", digest.hex()))
-            .timeout(CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND))
-            .body(Body::wrap_stream(chunks));
-        self.send(request).await.map(drop)
+        let timeout = CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND);
+        self.execute(request.timeout(timeout).with_body(Body::wrap_stream(chunks))).await
     }
 
     fn unanswered(&self, error: &reqwest::Error) -> Problem {
@@ -316,6 +375,11 @@ impl Client {
         }
         Problem::new(ProblemCode::Unavailable, format_args!("no answer from {address}: {cause}"))
     }
+}
+
+fn blob_request<R: Route<Path = Digest>>(digest: Digest) -> Request<R::Answer> {
+    let route = R::declaration();
+    Request::new(route.method, route.path).with_parameter(&digest)
 }
 
 /// For a random time, so that hosts which were refused together do not return together.

@@ -25,8 +25,6 @@ const BURST: Duration = Duration::from_secs(10);
 pub const STRANGERS_DIVISOR: NonZeroU32 = NonZeroU32::new(10).unwrap();
 const MAX_CALLERS: usize = 10_000;
 
-/// A body has this long, and more for each byte that has come.
-pub(crate) const BODY_TIME: Duration = Duration::from_secs(30);
 const SLOWEST_BYTES_PER_SECOND: u64 = 16 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

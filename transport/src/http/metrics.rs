@@ -14,7 +14,7 @@ use shared::wire::{Problem, ProblemCode};
 
 use super::server::Answer;
 
-pub const MEDIA_TYPE: &str = "application/openmetrics-text";
+pub const MEDIA_TYPE: &str = crate::routes::content::OPEN_METRICS;
 
 /// Values are not escaped, so they must be checked names.
 pub type Labels = Vec<(&'static str, String)>;

@@ -1,6 +1,7 @@
 //! What the HTTP servers of both daemons share.
 
 pub mod address;
+pub mod handlers;
 pub mod limits;
 pub mod metrics;
 mod openapi;

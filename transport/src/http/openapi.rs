@@ -5,7 +5,9 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 use shared::wire::Problem;
 
-use super::routes::{Api, Audience, Content, Proof, Route};
+use super::handlers::{Api, Handled};
+use crate::routes::content::Content;
+use crate::routes::{Audience, Declaration, Proof};
 
 impl<A: Audience> Api<A> {
     pub fn openapi(&self) -> Value {
@@ -13,7 +15,7 @@ impl<A: Audience> Api<A> {
             .with(|settings| settings.definitions_path = "/components/schemas".into())
             .into_generator();
         let mut paths = json!({});
-        for route in &self.routes {
+        for Handled { route, .. } in &self.routes {
             paths[route.path][route.method.as_str().to_lowercase()] =
                 operation(route, &mut schemas);
         }
@@ -32,7 +34,7 @@ impl<A: Audience> Api<A> {
     }
 }
 
-fn operation<A: Audience>(route: &Route<A>, schemas: &mut SchemaGenerator) -> Value {
+fn operation<A: Audience>(route: &Declaration<A>, schemas: &mut SchemaGenerator) -> Value {
     let words =
         route.path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let id = words.fold(route.method.as_str().to_lowercase(), |id, word| id + "_" + word);
@@ -55,7 +57,7 @@ fn operation<A: Audience>(route: &Route<A>, schemas: &mut SchemaGenerator) -> Va
         Content::Json(schema) => json!({ "application/json": { "schema": schema(schemas) } }),
         Content::Other(media_type) => json!({ media_type: {} }),
     };
-    if let Some(request) = route.types.request {
+    if let Some(request) = route.request {
         operation["requestBody"] = json!({
             "description": format!("At most {}.", route.body_limit),
             "required": true,
@@ -63,27 +65,28 @@ fn operation<A: Audience>(route: &Route<A>, schemas: &mut SchemaGenerator) -> Va
         });
     }
     let responses = &mut operation["responses"];
-    match route.types.response {
+    match route.response {
         Some(body) => {
             responses["200"] = json!({ "description": "Done.", "content": content(body) })
         }
         None => responses["204"] = json!({ "description": "Done." }),
     }
-    for (status, meaning) in &route.types.other_statuses {
+    for (status, meaning) in &route.other_statuses {
         responses[status.to_string()] = json!({ "description": meaning });
     }
     operation
 }
 
-fn parameters<A>(route: &Route<A>, schemas: &mut SchemaGenerator) -> Vec<Value> {
-    let of_path = route.types.path.map_or(json!({ "type": "string" }), |make| make(schemas).into());
+fn parameters<A>(route: &Declaration<A>, schemas: &mut SchemaGenerator) -> Vec<Value> {
+    let of_path =
+        route.path_schema.map_or(json!({ "type": "string" }), |make| make(schemas).into());
     let names = route.path.split('{').skip(1).filter_map(|rest| rest.split('}').next());
     let in_path = names.enumerate().map(|(index, name)| {
         // Several come as a tuple.
         let schema = of_path["prefixItems"].get(index).unwrap_or(&of_path);
         json!({ "name": name, "in": "path", "required": true, "schema": schema })
     });
-    let query: Value = route.types.query.map(|make| make(schemas).into()).unwrap_or_default();
+    let query: Value = route.query_schema.map(|make| make(schemas).into()).unwrap_or_default();
     let in_query = query["properties"].as_object().into_iter().flatten().map(|(name, schema)| {
         let required = query["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
         json!({ "name": name, "in": "query", "required": required, "schema": schema })

@@ -1,86 +1,33 @@
-//! A daemon's table of routes. It is served, guarded and documented from the same entries, and an
-//! entry's types are those in its handler's signature.
+//! Routes that are described by their handlers' signatures. See [`crate::routes`] for declared ones.
 
 use std::time::Duration;
 
-use actix_web::http::Method;
 use actix_web::web::{self, Data, Json, Path, Payload, Query, ReqData};
 use actix_web::{FromRequest, Handler, HttpRequest, HttpResponse, Responder};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::{JsonSchema, SchemaGenerator};
 use shared::base::units::Size;
 
+pub use super::handlers::Api;
+use super::handlers::Handled;
 use super::server::Answer;
-
-/// The limit on a JSON body, unless its route sets another.
-pub const SMALL_BODY: Size = Size(16 << 10);
-
-/// Who may call a route.
-pub trait Audience: Copy + 'static {
-    /// Those who are told that a route does not exist. Others are refused as usual.
-    const OF_UNKNOWN_ROUTES: Self;
-
-    fn description(self) -> &'static str;
-
-    /// Any one will do. With none, the request needs no credential but what its body holds.
-    fn proofs(self) -> &'static [Proof];
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Proof {
-    Certificate,
-    Token,
-}
-
-pub struct Api<A> {
-    pub title: &'static str,
-    /// The first that matches a request answers it.
-    pub routes: Vec<Route<A>>,
-}
-
-pub struct Route<A> {
-    pub(crate) line: &'static str,
-    pub(crate) method: Method,
-    pub(crate) path: &'static str,
-    pub(crate) audience: A,
-    pub(crate) summary: &'static str,
-    pub(crate) body_limit: Size,
-    pub(crate) body_time: Duration,
-    pub(crate) handler: actix_web::Route,
-    pub(crate) types: Types,
-}
-
-type MakeSchema = fn(&mut SchemaGenerator) -> Schema;
-
-#[derive(Clone, Copy)]
-pub(crate) enum Content {
-    Json(MakeSchema),
-    /// Of this media type.
-    Other(&'static str),
-}
-
-impl Content {
-    fn json<T: JsonSchema>() -> Self {
-        Self::Json(SchemaGenerator::subschema_for::<T>)
-    }
-}
+use crate::routes::Declaration;
+use crate::routes::content::{Content, MakeSchema};
+pub use crate::routes::{Audience, Proof};
 
 #[derive(Default)]
 pub struct Types {
-    pub(crate) path: Option<MakeSchema>,
-    pub(crate) query: Option<MakeSchema>,
-    pub(crate) request: Option<Content>,
-    /// With none, success is 204.
-    pub(crate) response: Option<Content>,
-    pub(crate) other_statuses: Vec<(u16, &'static str)>,
+    path: Option<MakeSchema>,
+    query: Option<MakeSchema>,
+    request: Option<Content>,
+    response: Option<Content>,
 }
 
-/// `line` is a method and a path, such as `GET /v1/status`.
 pub fn route<A, F, Args>(
     line: &'static str,
     audience: A,
     handler: F,
     summary: &'static str,
-) -> Route<A>
+) -> Handled<A>
 where
     F: Handler<Args>,
     Args: FromRequest + Input + 'static,
@@ -89,51 +36,40 @@ where
     let mut types = Types::default();
     Args::describe(&mut types);
     F::Output::describe(&mut types);
-    let (method, path) = line.split_once(' ').expect("a route is a method and a path");
-    let method = method.parse().expect("a route begins with a method");
-    Route {
-        line,
-        method,
-        path,
-        audience,
-        summary,
-        body_limit: SMALL_BODY,
-        body_time: crate::http::limits::BODY_TIME,
-        handler: web::to(handler),
-        types,
-    }
+    let Types { path: path_schema, query: query_schema, request, response } = types;
+    let route = Declaration {
+        path_schema,
+        query_schema,
+        request,
+        response,
+        ..Declaration::new(line, audience, summary)
+    };
+    Handled { route, handler: web::to(handler) }
 }
 
-impl<A> Route<A> {
-    #[must_use]
-    pub fn body_up_to(self, body_limit: Size) -> Self {
-        Self { body_limit, ..self }
+impl<A> Handled<A> {
+    pub fn body_up_to(mut self, limit: Size) -> Self {
+        self.route.body_up_to(limit);
+        self
     }
 
-    /// For a body that is made as it is sent, and so may stall for long.
-    #[must_use]
-    pub fn body_within(self, body_time: Duration) -> Self {
-        Self { body_time, ..self }
+    pub fn body_within(mut self, time: Duration) -> Self {
+        self.route.body_within(time);
+        self
     }
 
-    /// For a handler that makes its own `HttpResponse`, with this as JSON.
-    #[must_use]
     pub fn answers<T: JsonSchema>(mut self) -> Self {
-        self.types.response = Some(Content::json::<T>());
+        self.route.response = Some(Content::Json(SchemaGenerator::subschema_for::<T>));
         self
     }
 
-    /// For a handler that makes its own `HttpResponse`, of this media type.
-    #[must_use]
     pub fn serves(mut self, media_type: &'static str) -> Self {
-        self.types.response = Some(Content::Other(media_type));
+        self.route.serves(media_type);
         self
     }
 
-    /// Another status that is not a problem, and has no body.
-    #[must_use]
     pub fn or_status(mut self, status: u16, meaning: &'static str) -> Self {
-        self.types.other_statuses.push((status, meaning));
+        self.route.or_status(status, meaning);
         self
     }
 }
@@ -161,7 +97,7 @@ impl<T: JsonSchema> Input for Query<T> {
 
 impl<T: JsonSchema> Input for Json<T> {
     fn describe(types: &mut Types) {
-        types.request = Some(Content::json::<T>());
+        types.request = Some(Content::Json(SchemaGenerator::subschema_for::<T>));
     }
 }
 
@@ -197,7 +133,7 @@ impl Output for &'static str {
 
 impl<T: JsonSchema> Output for Json<T> {
     fn describe(types: &mut Types) {
-        types.response = Some(Content::json::<T>());
+        types.response = Some(Content::Json(SchemaGenerator::subschema_for::<T>));
     }
 }
 

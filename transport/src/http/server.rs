@@ -21,11 +21,12 @@ use shared::base::units::Size;
 use shared::wire::{Problem, ProblemCode};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::handlers::{Api, Handled};
 use super::limits::{self, Account, RateLimit};
 use super::metrics::RequestCounts;
-use super::routes::{Api, Audience};
 use crate::pki::certificate::Certified;
 use crate::pki::identity::Identity;
+use crate::routes::{Audience, BODY_TIME};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(90);
 const SHUTDOWN_SECONDS: u64 = 1;
@@ -148,12 +149,12 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
                 }
             }))
         };
-        for route in api().routes {
+        for Handled { route, handler } in api().routes {
             let resource = web::resource(route.path)
-                .guard(guard::Method(route.method))
+                .guard(guard::Method(route.method.as_str().parse().expect("it is a method")))
                 .app_data(json_limit(route.body_limit));
             app = app.service(resource.route(guarded(
-                route.handler,
+                handler,
                 route.line,
                 route.audience,
                 (route.body_limit, route.body_time),
@@ -166,7 +167,7 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
             unknown,
             "unknown",
             A::OF_UNKNOWN_ROUTES,
-            (Size(u64::MAX), limits::BODY_TIME),
+            (Size(u64::MAX), BODY_TIME),
         ))
     };
     // `on_connect` has no effect after `listen`.

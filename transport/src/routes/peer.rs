@@ -1,0 +1,58 @@
+//! What coordinators ask of each other, on a port of its own that is never relayed.
+
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use shared::base::digest::Digest;
+use shared::base::units::Size;
+use shared::spec::service::MAX_ARTIFACT_SIZE;
+use shared::wire::credentials::Revocations;
+
+use super::content::{Exists, Json, NoContent, Raw};
+use super::declaration::{Audience, Proof, routes};
+
+const DIGESTS_OF_ALL_ARTIFACTS: Size = Size(64 << 20);
+
+#[derive(Clone, Copy)]
+pub enum Who {
+    Coordinator,
+}
+
+impl Audience for Who {
+    const OF_UNKNOWN_ROUTES: Self = Self::Coordinator;
+
+    fn description(self) -> &'static str {
+        "another coordinator"
+    }
+
+    fn proofs(self) -> &'static [Proof] {
+        &[Proof::Certificate]
+    }
+}
+
+routes! {
+    "Tidewall coordinator, to its peers" for Who;
+
+    /// Says whether it has an artifact
+    HasBlob: Coordinator, HEAD "/v1/blobs/{digest}", path(Digest) => Exists;
+
+    /// An artifact
+    GetBlob: Coordinator, GET "/v1/blobs/{digest}", path(Digest) => Raw;
+
+    /// Stores an artifact
+    PutBlob: Coordinator, PUT "/v1/blobs/{digest}", path(Digest), body(Raw)
+        => NoContent, body_up_to(MAX_ARTIFACT_SIZE);
+
+    /// Answers with the artifacts in use that it lacks
+    UpdateStandby: Coordinator, POST "/v1/briefing", body(Json<StandbyUpdate>)
+        => Json<Vec<Digest>>, body_up_to(DIGESTS_OF_ALL_ARTIFACTS);
+}
+
+/// What a standby needs to know of the fleet, since it does not read the store.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct StandbyUpdate {
+    pub revocations: Revocations,
+    /// Those in use. A leader that is on hold does not know them.
+    pub artifacts: Option<BTreeSet<Digest>>,
+}
