@@ -39,9 +39,7 @@ mod token;
 
 use std::process::ExitCode;
 
-use agent::docker::attendant;
-use agent::exec::visitor;
-use agent::transfer::carrier;
+use agent::{container_shim, exec_shim, rsync_shim};
 use args::{Cli, Command, GroupCommand, ProxyCommand, VolumeCommand, WorkloadCommand};
 use change::Request;
 use clap::Parser;
@@ -57,16 +55,16 @@ fn main() -> ExitCode {
     if let [_, command, dir] = &arguments[..] {
         let ended = match command.to_str() {
             Some(agent::keeper::COMMAND) => Some(agent::keeper::main(dir.as_ref())),
-            Some(attendant::COMMAND) => Some(attendant::main(dir.as_ref())),
-            Some(visitor::COMMAND) => Some(visitor::main(dir.as_ref())),
+            Some(container_shim::COMMAND) => Some(container_shim::main(dir.as_ref())),
+            Some(exec_shim::COMMAND) => Some(exec_shim::main(dir.as_ref())),
             _ => None,
         };
         if let Some(ended) = ended {
             return finish(Output::Text, ended.map_err(Failure::from));
         }
     }
-    if arguments.get(1).is_some_and(|it| it == carrier::COMMAND) {
-        return finish(Output::Text, carrier::main(&arguments).map_err(Failure::from));
+    if arguments.get(1).is_some_and(|it| it == rsync_shim::COMMAND) {
+        return finish(Output::Text, rsync_shim::main(&arguments).map_err(Failure::from));
     }
     run_command(&arguments)
 }

@@ -11,7 +11,6 @@ use shared::spec::settings::{Listen, ListenOverride};
 use shared::wire::node::HostFacts;
 use transport::http::address::is_private;
 
-use crate::host::RebootMethod;
 use crate::keeper::Keepers;
 
 const COORDINATOR_PORT: u16 = 7400;
@@ -86,7 +85,7 @@ impl Default for Settings {
             reboot_required_file: "/run/reboot-required".into(),
             shares_host: false,
             request_rate: transport::http::limits::DEFAULT_RATE,
-            docker_socket: crate::docker::DEFAULT_SOCKET.into(),
+            docker_socket: crate::runtime::docker::DEFAULT_SOCKET.into(),
             keep_images: Period::seconds(3600),
             keepers: Keepers::Children,
         }
@@ -162,4 +161,21 @@ impl Settings {
         );
         Ok(address)
     }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a command such as [\"systemctl\", \"reboot\"], or \"restart-processes\""
+)]
+pub enum RebootMethod {
+    Command(Vec<String>),
+    Simulated(SimulatedReboot),
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SimulatedReboot {
+    /// The agent stops all that it runs and ends, for whatever supervises it to start it again.
+    RestartProcesses,
 }

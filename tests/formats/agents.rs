@@ -8,7 +8,7 @@ use agent::docker::{Receipt, container};
 use agent::keeper::{Ending, Launch, Started};
 use agent::proxy::{Lineage, Manifest};
 use agent::supervisor::History;
-use agent::{LogReader, Membership, Obeyed};
+use agent::{LogReader, Membership, RebootRecord};
 use files::disk;
 use providers::local::{Host, Orders};
 use serde::Serialize;
@@ -44,7 +44,7 @@ const READERS: [(&str, Reader); 19] = [
     ("lineage.json", read::<Lineage>),
     ("manual.json", read::<Manual>),
     ("membership.json", read::<Membership>),
-    ("reboot.json", read::<Obeyed>),
+    ("reboot.json", read::<RebootRecord>),
     ("revoked.json", read::<Revocations>),
     ("secrets.key", read::<Opaque>),
     ("started.json", read::<Started>),

@@ -17,9 +17,9 @@ use tokio::net::unix::pipe::Receiver;
 use super::{
     COMMAND, ENDING_FILE, Ending, LAUNCH_FILE, Launch, STARTED_FILE, Started, inherited_env, tree,
 };
-use crate::docker::container::{self, Running};
 
-const NOTE_PATIENCE: Duration = Duration::from_secs(2);
+const PID_PATIENCE: Duration = Duration::from_secs(2);
+const ORPHAN_KILL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A process that need not be our child. Unlike a pid, it can never come to mean another.
 #[derive(Debug, Clone)]
@@ -66,13 +66,11 @@ impl Kept {
     pub async fn find(dir: &Path) -> Option<Self> {
         let keeper = ProcessHandle::holding(dir)?;
         // A keeper takes the lock first, and writes the pid a moment later.
-        let overdue = Instant::now() + NOTE_PATIENCE;
+        let overdue = Instant::now() + PID_PATIENCE;
         loop {
             let started = disk::load::<Started>(&dir.join(STARTED_FILE)).ok().flatten();
             if let Some(started) = started.filter(|started| started.keeper.pid == keeper.pid) {
-                let pid =
-                    Running::in_folder(dir).map_or(started.program, |container| container.pid);
-                return Some(Self { pid, keeper });
+                return Some(Self { pid: started.program, keeper });
             }
             if Instant::now() > overdue
                 && let Some(pid) = tree::first_child(keeper.pid)
@@ -81,10 +79,7 @@ impl Kept {
                     "{} is damaged or missing; going by its keeper's processes",
                     dir.join(STARTED_FILE).display()
                 );
-                return Some(Self {
-                    pid: Running::in_folder(dir).map_or(pid, |container| container.pid),
-                    keeper,
-                });
+                return Some(Self { pid, keeper });
             }
             tokio::time::timeout(Duration::from_millis(1), keeper.ended()).await.err()?;
         }
@@ -152,46 +147,55 @@ async fn start_child(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Takes the account of a keeper that has ended, and makes sure that nothing of it runs on.
+pub fn runs_in(dir: &Path) -> bool {
+    disk::lock_holder(dir).is_some()
+}
+
+/// Learns how a keeper has ended, makes sure that nothing of it runs on, and clears its files.
 pub async fn collect(dir: &Path) -> Ending {
-    let (started_file, ending_file) = (dir.join(STARTED_FILE), dir.join(ENDING_FILE));
-    let started = disk::load::<Started>(&started_file).ok().flatten();
-    let ending = match (disk::load(&ending_file).ok().flatten(), started) {
+    let ending = read_ending(dir).await;
+    // A keeper that has taken the folder over meanwhile owns the files.
+    if !runs_in(dir) {
+        clear(dir, &ending);
+    }
+    ending
+}
+
+/// If the keeper was killed before it could record one, this kills what it left.
+pub async fn read_ending(dir: &Path) -> Ending {
+    let started = disk::load::<Started>(&dir.join(STARTED_FILE)).ok().flatten();
+    match (disk::load(&dir.join(ENDING_FILE)).ok().flatten(), started) {
         (Some(ending), _) => ending,
         (None, Some(started)) if started.keeper.is_from_this_boot() => {
+            // Unbounded on purpose: a replica must not start again beside its own processes.
             while started.keeper.kill_orphans(started.program) {
-                tokio::time::sleep(Duration::from_millis(5)).await;
+                tokio::time::sleep(ORPHAN_KILL_INTERVAL).await;
             }
             Ending::Failed(Cause::KeeperLost)
         }
         (None, _) => Ending::Stopped,
-    };
-    // A keeper that has taken the folder over meanwhile owns these files, and the container.
-    if disk::lock_holder(dir).is_some() {
-        return ending;
     }
-    let ending = match (ending, container::cause_of_end(dir)) {
-        (Ending::Failed(_), Some(cause)) => Ending::Failed(cause),
-        // This is how Docker tells of SIGKILL.
-        (Ending::Stopped, Some(Cause::Exited { code: 137 })) => Ending::Killed,
-        (ending, _) => ending,
-    };
+}
+
+/// Makes the folder of a keeper that has ended ready for the next.
+pub fn clear(dir: &Path, ending: &Ending) {
+    let ending_file = dir.join(ENDING_FILE);
     // A task's result stays, since the agent may die before it has stored it anywhere else.
     if matches!(disk::load(&dir.join(LAUNCH_FILE)), Ok(Some(Launch { runs_once: true, .. }))) {
-        let _ = disk::save(&ending_file, &ending, Survives::Crash);
+        let _ = disk::save(&ending_file, ending, Survives::Crash);
     } else {
         let _ = fs::remove_file(ending_file);
     }
-    let _ = fs::remove_file(started_file);
-    container::reap(dir).await;
-    ending
+    let _ = fs::remove_file(dir.join(STARTED_FILE));
 }
 
 /// Removes the control groups that a keeper which was killed has left.
 pub fn release(dir: &Path) {
     if let Ok(Some(launch)) = disk::load::<Launch>(&dir.join(LAUNCH_FILE)) {
         launch.confinement.remove();
-        launch.unit.into_iter().for_each(|_| super::unit::forget(dir));
+        if launch.unit.is_some() {
+            super::unit::forget(dir);
+        }
     }
 }
 

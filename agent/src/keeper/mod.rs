@@ -3,7 +3,9 @@
 //! The two share a folder. The keeper holds its lock for as long as any process of the program's
 //! tree lives, which is how a new agent finds it.
 
+pub(crate) mod accounts;
 mod beside;
+pub(crate) mod cgroups;
 mod handle;
 pub mod log;
 mod process;
@@ -16,7 +18,9 @@ use std::process::Command;
 
 use anyhow::Context;
 pub use beside::{ProcessGroup, beside};
-pub use handle::{Kept, ProcessHandle, collect, release, start, strays};
+pub use handle::{
+    Kept, ProcessHandle, clear, collect, read_ending, release, runs_in, start, strays,
+};
 pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::base::signal::StopSignal;
@@ -43,10 +47,10 @@ pub struct Launch {
     #[serde(default)]
     pub stop_signal: Option<StopSignal>,
     #[serde(default)]
-    pub confinement: crate::cgroups::Confinement,
+    pub confinement: cgroups::Confinement,
     /// The user that the program runs as, if not the keeper's.
     #[serde(default)]
-    pub account: Option<crate::accounts::Account>,
+    pub account: Option<accounts::Account>,
     /// The unit that the keeper runs in, if it is not the agent's child.
     #[serde(default)]
     pub unit: Option<Unit>,

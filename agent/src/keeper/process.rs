@@ -29,6 +29,8 @@ use super::{ENDING_FILE, Ending, Launch, STARTED_FILE, Started, log};
 const PARTIAL_LINE_WAIT: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, because a process may fork while the tree is being read.
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
+/// For a program that is still open for writing.
+const BUSY_RETRIES: u32 = 50;
 
 pub fn main(dir: &Path) -> anyhow::Result<()> {
     let _ = nix::unistd::setsid();
@@ -107,7 +109,7 @@ fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
     };
     let mut result = attempt();
     // A process that the agent forked while it unpacked the program holds it open for a moment.
-    for _ in 0..50 {
+    for _ in 0..BUSY_RETRIES {
         if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ExecutableFileBusy) {
             break;
         }

@@ -35,11 +35,8 @@ pub(crate) use slot::ProxySlot;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::Settings;
 use crate::reports::Reporter;
-
-/// Within the proxy's folder, that of the keeper of HAProxy's master process.
-pub const KEEPER_DIR: &str = "haproxy";
+use crate::settings::Settings;
 
 pub struct Proxy {
     /// Jobs queue for it, in order. The actor's own `wait` would not do: actix can deliver a

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use actix::{Actor, Addr};
-use shared::wire::replica::WantedSet;
 use shared::wire::{Problem, ProblemCode};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::OnceCell;
 
 use super::{Proxy, Retire};
-use crate::Settings;
 use crate::reports::Reporter;
+use crate::settings::Settings;
+use crate::wanted::WantedReceiver;
 
 #[derive(Clone)]
 pub struct ProxySlot(Arc<OnceCell<Addr<Proxy>>>);
@@ -21,7 +21,7 @@ impl ProxySlot {
         settings: &Settings,
         is_edge: bool,
         reporter: Reporter,
-        mut wanted: watch::Receiver<Option<Arc<WantedSet>>>,
+        mut wanted: WantedReceiver,
     ) -> anyhow::Result<Self> {
         let slot = Self(Arc::default());
         if is_edge {

@@ -13,19 +13,19 @@ const LISTENING: &str = "0A";
 
 /// A file descriptor of the replica's, and the socket that it was seen to be.
 #[derive(Debug, Clone)]
-pub struct Held {
+pub struct OwnSocket {
     descriptor: PathBuf,
     socket: PathBuf,
 }
 
-impl Held {
+impl OwnSocket {
     pub fn still_is(&self) -> bool {
         fs::read_link(&self.descriptor).is_ok_and(|socket| socket == self.socket)
     }
 }
 
-pub enum Owner {
-    Replica(Held),
+pub enum PortOwner {
+    Replica(OwnSocket),
     Stranger,
     /// Nothing listens, or the replica's processes cannot be looked into.
     Unknown,
@@ -65,7 +65,7 @@ fn sockets_at(address: SocketAddr) -> BTreeSet<PathBuf> {
 }
 
 /// This blocks.
-pub fn owner(address: SocketAddr, replica: &Kept) -> Owner {
+pub fn owner(address: SocketAddr, replica: &Kept) -> PortOwner {
     let (mut foreign, mut own) = (sockets_at(address), None);
     // The program itself nearly always has it. A tree is read twice, as a process may hand it on.
     let trees = (0..2).flat_map(|_| keeper::descendants(replica.keeper_pid()));
@@ -73,22 +73,26 @@ pub fn owner(address: SocketAddr, replica: &Kept) -> Owner {
     while !foreign.is_empty() {
         let Some(pid) = processes.next() else {
             let is_gone = sockets_at(address).is_disjoint(&foreign);
-            return if is_gone { Owner::Unknown } else { Owner::Stranger };
+            return if is_gone { PortOwner::Unknown } else { PortOwner::Stranger };
         };
         let descriptors = match fs::read_dir(format!("/proc/{pid}/fd")) {
             Ok(descriptors) => descriptors.flatten().map(|entry| entry.path()),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Owner::Unknown,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return PortOwner::Unknown,
             Err(_) => continue,
         };
         for descriptor in descriptors {
             match fs::read_link(&descriptor) {
-                Ok(socket) if foreign.remove(&socket) => own = Some(Held { descriptor, socket }),
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => return Owner::Unknown,
+                Ok(socket) if foreign.remove(&socket) => {
+                    own = Some(OwnSocket { descriptor, socket })
+                }
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return PortOwner::Unknown;
+                }
                 _ => {}
             }
         }
     }
-    own.map_or(Owner::Unknown, Owner::Replica)
+    own.map_or(PortOwner::Unknown, PortOwner::Replica)
 }
 
 #[cfg(test)]

@@ -1,39 +1,38 @@
 //! The Replicas actor: the shell that carries out the supervisor's effects.
 
 mod grpc;
+mod history;
 mod launch;
 mod listener;
 mod probe;
+mod run;
 pub mod supervisor;
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
 use files::ballast;
 use files::blobs::Spare;
-use files::disk::{self, Survives};
-pub use launch::Facilities;
 use probe::Prober;
+use run::{Run, trouble};
 use shared::base::ids::{RebootId, ReplicaId};
 use shared::base::units::{Moment, Timestamp};
 use shared::spec::volume::VolumeId;
-use shared::wire::replica::{Cause, Restart, Trouble, WantedReplica, WantedSet};
+use shared::wire::replica::{Restart, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
-use supervisor::{Attempt, Effect, Event, History, Supervisor};
+use supervisor::{Attempt, Effect, Event, Supervisor};
 use tokio::sync::watch;
 
-use crate::keeper::{self, Ending, Kept, log};
-use crate::logs::archive;
-use crate::{firewall, volumes};
+use crate::keeper::{Ending, Keepers};
+use crate::layout::replica_dir;
+use crate::node::firewall;
+use crate::runtime::docker::image_volumes;
+use crate::runtime::{self, Runtime};
+use crate::storage::{log_archive, volumes};
+use crate::wanted::{WantedSender, store_wanted_set, stored_wanted_set};
 
-const WANTED_FILE: &str = "wanted.json";
-const HISTORY_FILE: &str = "history.json";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// The artifacts that stay once no replica uses them, in case of a roll-back.
 const SPARE_ARTIFACTS: Spare = Spare {
@@ -43,54 +42,13 @@ const SPARE_ARTIFACTS: Spare = Spare {
     grace: Duration::ZERO,
 };
 
-pub fn stored_wanted_set(state_dir: &Path) -> anyhow::Result<Option<WantedSet>> {
-    disk::load(&state_dir.join(WANTED_FILE))
-}
-
-pub fn replica_dir(state_dir: &Path, id: ReplicaId) -> PathBuf {
-    state_dir.join(crate::REPLICAS_DIR).join(id.to_string())
-}
-
-/// A replica's process, and since when its output counts as this run's.
-#[derive(Clone)]
-struct Run {
-    kept: Kept,
-    since: Timestamp,
-    /// The last of its own that was seen on its port.
-    socket: Rc<RefCell<Option<listener::Held>>>,
-    may_lend_port: bool,
-}
-
-impl Run {
-    fn new(kept: Kept, since: Timestamp) -> Self {
-        Self { kept, since, socket: Rc::default(), may_lend_port: false }
-    }
-}
-
-/// A stranger on a replica's port may pass its checks, or get its requests as a last resort. Docker
-/// holds a container's port from the start.
-async fn check_owner(replica: &WantedReplica, run: Run) -> Result<(), Cause> {
-    let Some(address) =
-        replica.listen.filter(|_| replica.container.is_none() && !run.may_lend_port)
-    else {
-        return Ok(());
-    };
-    if run.socket.borrow().as_ref().is_some_and(listener::Held::still_is) {
-        return Ok(());
-    }
-    let kept = run.kept;
-    match tokio::task::spawn_blocking(move || listener::owner(address, &kept)).await {
-        Ok(listener::Owner::Replica(held)) => *run.socket.borrow_mut() = Some(held),
-        Ok(listener::Owner::Stranger) => return Err(Cause::PortTaken { port: address.port() }),
-        Ok(listener::Owner::Unknown) | Err(_) => {}
-    }
-    Ok(())
-}
-
 pub struct Replicas {
     supervisor: Supervisor,
     runs: BTreeMap<ReplicaId, Run>,
-    facilities: Facilities,
+    runtime: Runtime,
+    wanted: WantedSender,
+    /// By when a coordinator should have asked for the state again.
+    next_poll: watch::Receiver<tokio::time::Instant>,
     /// Those of the wanted set in force.
     purges: Vec<VolumeId>,
     is_log_sweep_due: bool,
@@ -101,84 +59,38 @@ pub struct Replicas {
     started: Instant,
 }
 
-fn trouble(ending: Ending, dir: &Path, since: Timestamp) -> Option<Trouble> {
-    match ending {
-        Ending::Stopped | Ending::Killed => None,
-        Ending::Failed(cause) => Some(Trouble { cause, output: log::last_output(dir, since) }),
-    }
-}
-
-fn remember(dir: &Path, history: &History) {
-    let survives = if history.spent { Survives::PowerLoss } else { Survives::Crash };
-    if let Err(error) = disk::save(&dir.join(HISTORY_FILE), history, survives) {
-        tracing::warn!("{error:#}");
-    }
-}
-
-async fn hold_image_volumes(dir: &Path) {
-    if let Err(error) = crate::docker::image_volumes::hold(dir).await {
-        tracing::warn!("cannot look for volumes of the container in {}: {error:#}", dir.display());
-    }
-}
-
 impl Replicas {
     /// Starts the actor with whatever the last agent left, and its stored wanted set.
     pub async fn adopt(
-        facilities: Facilities,
+        runtime: Runtime,
+        wanted: WantedSender,
+        next_poll: watch::Receiver<tokio::time::Instant>,
         reboot_order: watch::Sender<Option<RebootId>>,
     ) -> anyhow::Result<Addr<Self>> {
-        let Facilities { state_dir: dir, cgroups, keepers, reporter, .. } = facilities.clone();
+        let Runtime { state_dir: dir, cgroups, keepers, reporter, .. } = runtime.clone();
         let dir = dir.as_path();
         reporter.edit_host(|host| {
             host.unenforced = cgroups.unenforced();
             host.volumes_dir = Some(dir.join(volumes::VOLUMES_DIR).display().to_string());
         });
-        let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
-        disk::create_private_dir(&dir.join(crate::REPLICAS_DIR))?;
-        let mut strays = keeper::strays(&dir.join(crate::REPLICAS_DIR))?;
-        for entry in fs::read_dir(dir.join(crate::REPLICAS_DIR))?.flatten() {
-            let Ok(id) = entry.file_name().to_string_lossy().parse() else { continue };
-            let dir = entry.path();
-            let history = disk::load(&dir.join(HISTORY_FILE)).ok().flatten().unwrap_or_default();
-            hold_image_volumes(&dir).await;
-            let since = Timestamp::default();
-            let stray = strays.remove(&dir).inspect(|kept| {
-                tracing::warn!(
-                    "replica {id} has lost its folder, so it is stopped and started afresh"
-                );
-                kept.terminate();
-            });
-            match Kept::find(&dir).await.or(stray) {
-                Some(kept) => {
-                    let may_lend_port =
-                        supervisor.adopt(id, history, Some(kept.pid), None).may_lend_port;
-                    runs.insert(id, Run { may_lend_port, ..Run::new(kept, since) });
-                }
-                None => {
-                    let ending = keeper::collect(&dir).await;
-                    if ending == Ending::Killed {
-                        supervisor.handle(Event::Killed { id }, Moment::default());
-                    }
-                    let history = supervisor.adopt(id, history, None, trouble(ending, &dir, since));
-                    remember(&dir, history);
-                }
-            }
-        }
-        let wanted = stored_wanted_set(dir).unwrap_or_else(|error| {
+        let (supervisor, runs) = run::adopt_all(dir).await?;
+        let stored = stored_wanted_set(dir).unwrap_or_else(|error| {
             tracing::error!(
                 "{error:#}; replicas are left as they are until the coordinator is heard"
             );
             None
         });
-        facilities.report_image_volumes();
+        runtime.report_image_volumes();
         let (prober, started) = (Prober::new(keepers)?, Instant::now());
         let mut actor = Self {
             supervisor,
             runs,
-            facilities,
+            runtime,
+            wanted,
+            next_poll,
             purges: Vec::new(),
             is_log_sweep_due: false,
-            firewall: (keepers == keeper::Keepers::Units).then(|| firewall::Table::new(reporter)),
+            firewall: (keepers == Keepers::Units).then(|| firewall::Table::new(reporter)),
             prober,
             reboot_order,
             started,
@@ -187,9 +99,9 @@ impl Replicas {
             for id in actor.runs.keys() {
                 actor.await_end(*id, ctx);
             }
-            actor.feed(Event::Blobs(actor.facilities.blobs.list()), ctx);
-            if let Some(wanted) = wanted {
-                actor.want(wanted, ctx);
+            actor.feed(Event::Blobs(actor.runtime.blobs.list()), ctx);
+            if let Some(set) = stored {
+                actor.want(set, ctx);
             }
             actor.tidy(ctx);
             actor
@@ -197,38 +109,69 @@ impl Replicas {
     }
 
     fn want(&mut self, set: WantedSet, ctx: &mut Context<Self>) {
-        let (dir, ids) = (
-            &self.facilities.state_dir,
-            set.replicas.iter().map(|it| it.id).collect::<BTreeSet<_>>(),
-        );
-        let before = self.facilities.wanted.borrow().clone();
-        let leaving = before.iter().flat_map(|it| &it.replicas).filter(|it| !ids.contains(&it.id));
-        leaving.filter(|it| it.restart == Restart::Always).for_each(|it| archive::label(dir, it));
-        volumes::arrange(dir, &set.moved_volumes);
-        self.firewall.iter_mut().for_each(|table| table.follow(&set));
-        self.purges.clone_from(&set.purge);
-        self.facilities.reporter.edit_host(|host| host.purged.retain(|id| set.purge.contains(id)));
+        // No `..`, so that a new key does not compile until something acts on it.
+        let WantedSet {
+            replicas,
+            purge,
+            moved_volumes,
+            reboot,
+            firewall,
+            // The handler of `Want` has admitted it.
+            fence: _,
+            // `api::writes::put_replicas` has taken these, which count in manual mode too.
+            revocations: _,
+            // It is stored with the set, for `api::reads::recovery_snapshot`.
+            recovery_snapshot: _,
+            // The rest are for those that watch `self.wanted`. `Images::pull_as_wanted`:
+            pulls: _,
+            // `gauges::measure`:
+            gauged: _,
+            // `ProxySlot`:
+            local_proxy: _,
+            // `Self::sweep_logs_soon`:
+            kept_logs: _,
+            // `transfer::source::send`:
+            grants: _,
+        } = &set;
+        self.label_leaving(replicas);
+        volumes::arrange(&self.runtime.state_dir, moved_volumes);
+        if let Some(table) = &mut self.firewall {
+            table.follow(firewall.clone(), replicas);
+        }
+        self.purges.clone_from(purge);
+        self.runtime.reporter.edit_host(|host| host.purged.retain(|id| purge.contains(id)));
         if !self.purges.is_empty() {
             self.purge(ctx);
         }
-        self.reboot_order.send_replace(set.reboot);
+        self.reboot_order.send_replace(*reboot);
         self.sweep_logs_soon(ctx);
-        self.facilities.wanted.send_replace(Some(Arc::new(set.clone())));
+        self.wanted.send_replace(Some(Arc::new(set.clone())));
         self.feed(Event::Wanted(set.into()), ctx);
+    }
+
+    /// Has the logs kept of the replicas that were wanted, and are not among `staying`.
+    fn label_leaving(&self, staying: &[WantedReplica]) {
+        let Some(before) = self.wanted.borrow().clone() else { return };
+        let staying: BTreeSet<_> = staying.iter().map(|it| it.id).collect();
+        for replica in &before.replicas {
+            if replica.restart == Restart::Always && !staying.contains(&replica.id) {
+                log_archive::label(&self.runtime.state_dir, replica);
+            }
+        }
     }
 
     /// A volume is reported as purged once its last file is gone.
     fn purge(&mut self, ctx: &mut Context<Self>) {
         let ((mut gone, problem), dir) = (
-            volumes::discard(&self.facilities.state_dir, &self.purges),
-            self.facilities.state_dir.clone(),
+            volumes::discard(&self.runtime.state_dir, &self.purges),
+            self.runtime.state_dir.clone(),
         );
-        self.facilities.report_image_volumes();
+        self.runtime.report_image_volumes();
         let emptied = tokio::task::spawn_blocking(move || volumes::empty_trash(&dir));
         ctx.spawn(emptied.into_actor(self).map(move |emptied, actor, _| {
             let failure = emptied.unwrap_or_else(|error| Err(error.into())).err();
             gone.retain(|id| failure.is_none() && actor.purges.contains(id));
-            actor.facilities.reporter.edit_host(|host| {
+            actor.runtime.reporter.edit_host(|host| {
                 host.purged = gone;
                 host.purge_problem = problem.or(failure.map(|error| format!("{error:#}")));
             });
@@ -239,13 +182,13 @@ impl Replicas {
         if let Event::Ended { id, trouble: Some(trouble) } = &event {
             tracing::info!("replica {id} {}", trouble.cause);
         }
-        let is_overdue = *self.facilities.next_call.borrow() < tokio::time::Instant::now();
+        let is_overdue = *self.next_poll.borrow() < tokio::time::Instant::now();
         let now = Moment(self.started.elapsed());
-        self.supervisor.set_alone(is_overdue || self.facilities.reporter.is_manual(), now);
+        self.supervisor.set_alone(is_overdue || self.runtime.reporter.is_manual(), now);
         for effect in self.supervisor.handle(event, now) {
             self.perform(effect, ctx);
         }
-        self.facilities.reporter.set_workloads(self.supervisor.report());
+        self.runtime.reporter.set_workloads(self.supervisor.report());
     }
 
     fn later(&self, event: impl Future<Output = Event> + 'static, ctx: &mut Context<Self>) {
@@ -256,43 +199,62 @@ impl Replicas {
         match effect {
             Effect::Launch(replica) => self.launch(replica, ctx),
             Effect::Probe { replica, attempt, after } => self.probe(replica, attempt, after, ctx),
-            Effect::Terminate(id) => self.runs.get(&id).iter().for_each(|run| run.kept.terminate()),
+            Effect::Terminate(id) => {
+                if let Some(run) = self.runs.get(&id) {
+                    run.kept.terminate();
+                }
+            }
             Effect::Rest { id, attempt, time } => {
                 ctx.run_later(time, move |actor, ctx| {
                     actor.feed(Event::Rested { id, attempt }, ctx)
                 });
             }
             Effect::Remember(id, history) => {
-                remember(&replica_dir(&self.facilities.state_dir, id), &history)
+                history::save_or_warn(&replica_dir(&self.runtime.state_dir, id), &history)
             }
-            Effect::Remove(id) => {
-                if let Err(error) = archive::add(&self.facilities.state_dir, id) {
-                    tracing::warn!("cannot keep the log of {id}: {error}");
-                }
-                self.sweep_logs_soon(ctx);
-                let dir = replica_dir(&self.facilities.state_dir, id);
-                let facilities = self.facilities.clone();
-                let removal = async move {
-                    // One that was created and never started has had no keeper to end.
-                    crate::docker::container::reap(&dir).await;
-                    let _ = tokio::task::spawn_blocking(move || launch::remove(&dir)).await;
-                    actix::spawn(async move { facilities.collect_image_volumes().await });
-                    Event::Removed { id }
-                };
-                self.later(removal, ctx);
-            }
+            Effect::Remove(id) => self.remove(id, ctx),
+        }
+    }
+
+    fn remove(&mut self, id: ReplicaId, ctx: &mut Context<Self>) {
+        if let Err(error) = log_archive::add(&self.runtime.state_dir, id) {
+            tracing::warn!("cannot keep the log of {id}: {error}");
+        }
+        self.sweep_logs_soon(ctx);
+        let dir = replica_dir(&self.runtime.state_dir, id);
+        let collection = self.collect_image_volumes();
+        let removal = async move {
+            runtime::remove(dir).await;
+            actix::spawn(collection);
+            Event::Removed { id }
+        };
+        self.later(removal, ctx);
+    }
+
+    /// Those of the replicas that are neither wanted nor here by the time that it runs.
+    fn collect_image_volumes(&self) -> impl Future<Output = ()> + use<> {
+        let (runtime, wanted) = (self.runtime.clone(), self.wanted.subscribe());
+        async move {
+            let is_gone = |id| {
+                let lacks_it = |set: &Arc<WantedSet>| set.replicas.iter().all(|it| it.id != id);
+                let is_unwanted = wanted.borrow().as_ref().is_some_and(lacks_it);
+                is_unwanted && !replica_dir(&runtime.state_dir, id).exists()
+            };
+            runtime.collect_image_volumes(is_gone).await;
         }
     }
 
     fn launch(&mut self, replica: Arc<WantedReplica>, ctx: &mut Context<Self>) {
-        let (id, dir) = (replica.id, replica_dir(&self.facilities.state_dir, replica.id));
-        ballast::make_room(&self.facilities.state_dir);
-        archive::forget(&self.facilities.state_dir, id);
-        let facilities = self.facilities.clone();
+        let (id, dir) = (replica.id, replica_dir(&self.runtime.state_dir, replica.id));
+        ballast::make_room(&self.runtime.state_dir);
+        log_archive::forget(&self.runtime.state_dir, id);
+        let (runtime, wanted) = (self.runtime.clone(), self.wanted.subscribe());
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
         let launch = async move {
-            launch::launch(replica, &dir, facilities).await.map_err(|end| trouble(end, &dir, since))
+            launch::launch(replica, &dir, runtime, wanted)
+                .await
+                .map_err(|end| trouble(end, &dir, since))
         };
         ctx.spawn(launch.into_actor(self).map(move |launched, actor, ctx| match launched {
             Ok(kept) => {
@@ -303,7 +265,7 @@ impl Replicas {
             }
             Err(trouble) => {
                 // Its artifact may have turned out to be gone, or damaged.
-                actor.feed(Event::Blobs(actor.facilities.blobs.list()), ctx);
+                actor.feed(Event::Blobs(actor.runtime.blobs.list()), ctx);
                 actor.feed(Event::Ended { id, trouble }, ctx);
             }
         }));
@@ -311,11 +273,10 @@ impl Replicas {
 
     fn await_end(&self, id: ReplicaId, ctx: &mut Context<Self>) {
         let Some(Run { kept, since, .. }) = self.runs.get(&id) else { return };
-        let (kept, since, dir) =
-            (kept.clone(), *since, replica_dir(&self.facilities.state_dir, id));
+        let (kept, since, dir) = (kept.clone(), *since, replica_dir(&self.runtime.state_dir, id));
         let end = async move {
             kept.ended().await;
-            let ending = keeper::collect(&dir).await;
+            let ending = runtime::collect(&dir).await;
             (ending == Ending::Killed, trouble(ending, &dir, since))
         };
         ctx.spawn(end.into_actor(self).map(move |(was_killed, trouble), actor, ctx| {
@@ -336,21 +297,11 @@ impl Replicas {
         ctx: &mut Context<Self>,
     ) {
         let (id, prober, dir) =
-            (replica.id, self.prober.clone(), replica_dir(&self.facilities.state_dir, replica.id));
+            (replica.id, self.prober.clone(), replica_dir(&self.runtime.state_dir, replica.id));
         let run = self.runs.get(&id).cloned();
-        let since = run.as_ref().map(|run| run.since).unwrap_or_default();
         let probe = async move {
             crate::timer::sleep(after).await;
-            let answer = prober
-                .probe(&replica, &dir)
-                .await
-                .map_err(|message| Cause::CheckFailed { message });
-            let result = match run.filter(|run| answer.is_ok() || run.socket.borrow().is_some()) {
-                Some(run) => check_owner(&replica, run).await.and(answer),
-                None => answer,
-            };
-            let result =
-                result.map_err(|cause| Trouble { cause, output: log::last_output(&dir, since) });
+            let result = run::check(&prober, &replica, &dir, run).await;
             Event::Probed { id, attempt, result }
         };
         self.later(probe, ctx);
@@ -360,21 +311,21 @@ impl Replicas {
         if self.supervisor.fence().is_some() {
             let in_use = self.supervisor.artifacts_in_use();
             for digest in &in_use {
-                self.facilities.blobs.touch(*digest);
+                self.runtime.blobs.touch(*digest);
             }
-            self.facilities.blobs.sweep(&in_use, SPARE_ARTIFACTS);
+            self.runtime.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
-        self.feed(Event::Blobs(self.facilities.blobs.list()), ctx);
+        self.feed(Event::Blobs(self.runtime.blobs.list()), ctx);
     }
 
     /// Replicas that go together share a sweep.
     fn sweep_logs_soon(&mut self, ctx: &mut Context<Self>) {
         if !std::mem::replace(&mut self.is_log_sweep_due, true) {
-            ctx.run_later(archive::LINGER, |actor, ctx| {
+            ctx.run_later(log_archive::LINGER, |actor, ctx| {
                 actor.is_log_sweep_due = false;
-                let wanted = actor.facilities.wanted.borrow().clone();
+                let wanted = actor.wanted.borrow().clone();
                 if wanted.is_some_and(|wanted| {
-                    archive::sweep(&actor.facilities.state_dir, &wanted.kept_logs)
+                    log_archive::sweep(&actor.runtime.state_dir, &wanted.kept_logs)
                 }) {
                     actor.sweep_logs_soon(ctx);
                 }
@@ -385,17 +336,17 @@ impl Replicas {
     fn tidy(&mut self, ctx: &mut Context<Self>) {
         self.sweep_logs_soon(ctx);
         self.sweep_artifacts(ctx);
-        ballast::refill(&self.facilities.state_dir);
+        ballast::refill(&self.runtime.state_dir);
         // For what failed while Docker was down.
-        let (facilities, running) =
-            (self.facilities.clone(), Vec::from_iter(self.runs.keys().copied()));
+        let running = self.runs.keys().map(|id| replica_dir(&self.runtime.state_dir, *id));
+        let (running, collection) = (Vec::from_iter(running), self.collect_image_volumes());
         actix::spawn(async move {
-            for id in running {
-                hold_image_volumes(&replica_dir(&facilities.state_dir, id)).await;
+            for dir in running {
+                image_volumes::pin_or_warn(&dir).await;
             }
-            facilities.collect_image_volumes().await;
+            collection.await;
         });
-        if self.facilities.reporter.current().host.purge_problem.is_some() {
+        if self.runtime.reporter.current().host.purge_problem.is_some() {
             self.purge(ctx);
         }
         ctx.run_later(SWEEP_INTERVAL, Self::tidy);
@@ -408,7 +359,9 @@ impl Actor for Replicas {
     fn started(&mut self, ctx: &mut Context<Self>) {
         if self.firewall.is_some() {
             ctx.run_interval(firewall::CHECK_INTERVAL, |actor, _| {
-                actor.firewall.iter().for_each(firewall::Table::mend)
+                if let Some(table) = &actor.firewall {
+                    table.repair();
+                }
             });
         }
         if let Some(interval) = transport::systemd::watchdog_interval() {
@@ -427,9 +380,7 @@ impl Handler<Want> for Replicas {
     /// The set is on disk before it is acted on, so that a reboot brings back exactly these.
     fn handle(&mut self, Want(set): Want, ctx: &mut Context<Self>) -> Self::Result {
         set.fence.admit(self.supervisor.fence())?;
-        ballast::make_room(&self.facilities.state_dir);
-        let stored =
-            disk::save(&self.facilities.state_dir.join(WANTED_FILE), &set, Survives::PowerLoss);
+        let stored = store_wanted_set(&self.runtime.state_dir, &set);
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
         self.want(set, ctx);
         Ok(())

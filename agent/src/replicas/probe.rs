@@ -2,9 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::Stdio;
 
-use shared::base::text::quoted;
 use shared::spec::route::RequestPath;
 use shared::spec::service::StatusRange;
 use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
@@ -12,9 +10,9 @@ use tokio::net::TcpStream;
 use transport::client::{in_flight, root_cause};
 
 use super::grpc;
-use crate::accounts::Account;
-use crate::docker::container::{Handle, Running};
-use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
+use crate::keeper::Keepers;
+use crate::runtime::docker::container::{Handle, Running};
+use crate::runtime::{docker, process};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_millis(10);
@@ -111,10 +109,10 @@ impl Prober {
                     }
                 }
                 Method::Command { command } => match Handle::in_folder(dir) {
-                    Some(container) => {
-                        run_in(&container, command).await.map_err(|error| format!("{error:#}"))
-                    }
-                    None => run(command, replica, dir, self.keepers).await,
+                    Some(container) => docker::exec::run_check(&container, command)
+                        .await
+                        .map_err(|error| format!("{error:#}")),
+                    None => process::run_check(command, replica, dir, self.keepers).await,
                 },
             }
         };
@@ -153,37 +151,4 @@ async fn get(
 
 fn not_listening(address: SocketAddr, why: impl std::fmt::Display) -> String {
     format!("cannot connect to its HOST and PORT, {address}: {why}")
-}
-
-async fn run_in(container: &Handle, command: &[String]) -> anyhow::Result<()> {
-    let code = crate::docker::exec::run_unattended(container, command).await?;
-    anyhow::ensure!(code == 0, "{} ended with status {code}", quoted(&command.join(" ")));
-    Ok(())
-}
-
-async fn run(
-    command: &[String],
-    replica: &WantedReplica,
-    dir: &Path,
-    keepers: Keepers,
-) -> Result<(), String> {
-    let folder = &super::launch::working_folder(dir);
-    let (program, arguments) = command.split_first().ok_or("the check's command is empty")?;
-    let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
-    let mut check = tokio::process::Command::new(program);
-    check.args(arguments).current_dir(folder).env_clear().envs(inherited_env());
-    if let Some(account) = Account::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
-        account.assume(check.as_std_mut(), folder);
-    }
-    check
-        .envs(crate::provisions::environment(replica).map_err(|error| format!("{error:#}"))?)
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .process_group(0);
-    let mut child =
-        keeper::beside(dir, keepers == Keepers::Units, || check.spawn()).map_err(cannot_run)?;
-    let _group = ProcessGroup(child.id());
-    let status = child.wait().await.map_err(cannot_run)?;
-    if status.success() { Ok(()) } else { Err(format!("{} ended with {status}", quoted(program))) }
 }

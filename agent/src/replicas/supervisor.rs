@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use shared::base::digest::Digest;
 use shared::base::ids::ReplicaId;
 use shared::base::units::Moment;
 use shared::wire::Fence;
 use shared::wire::node::Workloads;
 use shared::wire::replica::{
-    Cause, Method, ReplicaReport, Restart, RunState, Trouble, WantedReplica, WantedSet,
+    Cause, Check, Method, ReplicaReport, Restart, RunState, Trouble, WantedReplica, WantedSet,
 };
+
+pub use super::history::History;
 
 /// Failed checks in a row that make a ready replica unhealthy.
 const MISSES_TO_FAIL: u32 = 3;
@@ -28,34 +29,6 @@ const QUIET_START: Duration = Duration::from_millis(80);
 /// One launch of a replica. An answer that belongs to an earlier one is ignored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Attempt(u64);
-
-/// What the next agent needs to know of a replica.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct History {
-    pub failure_count: u32,
-    pub last_failure: Option<Trouble>,
-    /// The process that has passed its check.
-    pub ready_pid: Option<u32>,
-    /// For a task: it has been started, and never is again.
-    #[serde(default)]
-    pub spent: bool,
-    /// That process has failed its checks since.
-    #[serde(default)]
-    pub is_unhealthy: bool,
-    /// The first release let another program hold a replica's port, and that process was ready then.
-    #[serde(default = "is_from_the_first_release")]
-    pub may_lend_port: bool,
-}
-
-fn is_from_the_first_release() -> bool {
-    true
-}
-
-impl History {
-    fn forget_process(&mut self) {
-        (self.ready_pid, self.is_unhealthy, self.may_lend_port) = (None, false, false);
-    }
-}
 
 #[derive(Debug)]
 pub enum Event {
@@ -224,7 +197,7 @@ impl Supervisor {
         let ids: BTreeSet<_> = id.map_or_else(all, |id| [id].into());
         for id in ids {
             effects.extend(self.restart_if_due(id, now).into_iter().flatten());
-            effects.extend(self.pursue(id, now));
+            effects.extend(self.next_step(id, now));
         }
         effects
     }
@@ -247,7 +220,7 @@ impl Supervisor {
     }
 
     /// The step that brings a replica closer to being as wanted.
-    fn pursue(&mut self, id: ReplicaId, now: Moment) -> Option<Effect> {
+    fn next_step(&mut self, id: ReplicaId, now: Moment) -> Option<Effect> {
         let Some(replica) = self.wanted.get(&id).cloned() else {
             let entry = self.entries.get_mut(&id).filter(|_| self.fence.is_some())?;
             let (stage, effect) = match entry.stage {
@@ -273,17 +246,24 @@ impl Supervisor {
                 Some(Effect::Launch(replica))
             }
             Stage::Unchecked { pid } => {
-                entry.stage = match entry.history.ready_pid == Some(pid) {
-                    true if entry.history.is_unhealthy => {
-                        Stage::Unhealthy { pid, since: now, is_stuck: false }
-                    }
-                    true => Stage::Ready { pid, misses: 0 },
-                    false => Stage::Starting { pid },
+                entry.stage = if entry.history.ready_pid != Some(pid) {
+                    Stage::Starting { pid }
+                } else if entry.history.is_unhealthy {
+                    Stage::Unhealthy { pid, since: now, is_stuck: false }
+                } else {
+                    Stage::Ready { pid, misses: 0 }
                 };
                 entry.launched_at = now;
                 Some(Effect::Probe { replica, attempt: entry.attempt, after: Duration::ZERO })
             }
-            _ => None,
+            Stage::Idle
+            | Stage::Launching
+            | Stage::Starting { .. }
+            | Stage::Ready { .. }
+            | Stage::Unhealthy { .. }
+            | Stage::Terminating { .. }
+            | Stage::Resting
+            | Stage::Removing => None,
         }
     }
 
@@ -368,7 +348,12 @@ impl Entry {
             Event::Probed { attempt, result, .. } if attempt == self.attempt => {
                 return self.probed(wanted?, result, now);
             }
-            _ => {}
+            Event::Rested { .. }
+            | Event::Probed { .. }
+            | Event::Wanted(_)
+            | Event::Blobs(_)
+            | Event::Killed { .. }
+            | Event::Removed { .. } => {}
         }
         None
     }
@@ -391,18 +376,31 @@ impl Entry {
         result: Result<(), Trouble>,
         now: Moment,
     ) -> Option<Effect> {
-        let (check, uptime) = (&replica.check, now - self.launched_at);
-        let is_stuck = |since: Moment| check.restart_after.is_some_and(|time| now >= since + time);
-        let interval = check.interval.duration();
+        // No `..`, so that a new key does not compile until something acts on it.
+        let Check {
+            method,
+            interval,
+            min_uptime,
+            ready_within,
+            restart_after,
+            // `Supervisor::restart_if_due` waits this long.
+            unattended_delay: _,
+            // `Prober::probe` uses these, and the method.
+            timeout: _,
+            http2: _,
+        } = &replica.check;
+        let uptime = now - self.launched_at;
+        let is_stuck = |since: Moment| restart_after.is_some_and(|time| now >= since + time);
+        let interval = interval.duration();
         let after = match (self.stage, result) {
             // Only another port helps.
             (
                 Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
                 Err(trouble @ Trouble { cause: Cause::PortTaken { .. }, .. }),
             ) => return self.give_up(replica.id, pid, trouble),
-            (Stage::Starting { .. }, Ok(())) if uptime < check.min_uptime.duration() => {
+            (Stage::Starting { .. }, Ok(())) if uptime < min_uptime.duration() => {
                 self.unready = None;
-                check.min_uptime.duration() - uptime
+                min_uptime.duration() - uptime
             }
             (
                 Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
@@ -410,14 +408,14 @@ impl Entry {
             ) => {
                 (self.stage, self.unready) = (Stage::Ready { pid, misses: 0 }, None);
                 (self.history.ready_pid, self.history.is_unhealthy) = (Some(pid), false);
-                Some(interval).filter(|_| check.method != Method::Running)?
+                Some(interval).filter(|_| *method != Method::Running)?
             }
             (Stage::Starting { .. }, Err(trouble))
-                if uptime < check.ready_within.duration() + check.min_uptime.duration() =>
+                if uptime < ready_within.duration() + min_uptime.duration() =>
             {
                 self.unready = Some(trouble).filter(|_| uptime >= QUIET_START);
                 // Probing at an eighth of the uptime adds at most an eighth to any start.
-                let least = if matches!(check.method, Method::Command { .. }) { 10 } else { 1 };
+                let least = if matches!(method, Method::Command { .. }) { 10 } else { 1 };
                 (uptime / 8)
                     .min(interval)
                     .clamp(Duration::from_millis(least), Duration::from_millis(500))
@@ -440,7 +438,15 @@ impl Entry {
             (Stage::Starting { pid }, Err(trouble)) => {
                 return self.give_up(replica.id, pid, trouble);
             }
-            _ => return None,
+            (
+                Stage::Idle
+                | Stage::Launching
+                | Stage::Unchecked { .. }
+                | Stage::Terminating { .. }
+                | Stage::Resting
+                | Stage::Removing,
+                _,
+            ) => return None,
         };
         Some(Effect::Probe { replica: replica.clone(), attempt: self.attempt, after })
     }

@@ -1,60 +1,51 @@
 //! Lets the one node that has a grant read a volume.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix_web::web::{Data, Payload, Query};
-use actix_web::{HttpRequest, HttpResponse};
+use actix_web::web::Payload;
 use futures_util::StreamExt;
+use shared::base::ids::NodeId;
 use shared::wire::replica::WantedSet;
 use shared::wire::workload::{Pass, ReadGrant, ReadQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::io::AsyncWriteExt;
-use tokio_util::io::ReaderStream;
-use transport::http::server::{Answer, denial};
-use transport::pki::identity::Identity;
+use tokio::process::ChildStdout;
 
-use super::rsync;
-use crate::api::Shared;
 use crate::keeper::ProcessGroup;
+use crate::storage::{rsync, volumes};
+use crate::wanted::WantedReceiver;
 
 /// The reader's order may be ahead of this node's wanted set.
 const GRANT_PATIENCE: Duration = Duration::from_secs(2);
 
-/// The two bodies are rsync's own protocol, in both directions at once.
-pub async fn read(
-    shared: Data<Shared>,
-    request: HttpRequest,
-    Query(query): Query<ReadQuery>,
+/// `body` and the output that is returned are rsync's own protocol, in both directions at once.
+pub async fn send(
+    state_dir: &Path,
+    mut wanted: WantedReceiver,
+    reader: NodeId,
+    query: ReadQuery,
     mut body: Payload,
-) -> Answer<HttpResponse> {
-    let Some(&Identity::Node(reader)) = request.conn_data() else {
-        return Err(denial(request.conn_data()).into());
-    };
+) -> Result<ChildStdout, Problem> {
     let grant = ReadGrant { volume: query.volume, reader };
-    let folder = crate::volumes::folder_of(&shared.dir, &grant.volume);
+    let folder = volumes::folder_of(state_dir, &grant.volume);
     let is_granted = move |set: &Option<Arc<WantedSet>>| {
         set.as_ref().is_some_and(|it| it.grants.contains(&grant))
     };
-    let mut wanted = shared.wanted.clone();
     if !matches!(
         tokio::time::timeout(GRANT_PATIENCE, wanted.wait_for(&is_granted)).await,
         Ok(Ok(_))
     ) {
-        return Err(
-            Problem::new(ProblemCode::Forbidden, "the source has no grant for this copy").into()
-        );
+        return Err(Problem::new(ProblemCode::Forbidden, "the source has no grant for this copy"));
     } else if !query.abilities.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.') {
-        return Err(
-            Problem::new(ProblemCode::BadRequest, "`abilities` is not as rsync writes it").into()
-        );
+        return Err(Problem::new(ProblemCode::BadRequest, "`abilities` is not as rsync writes it"));
     } else if !folder.is_dir() {
         return Err(Problem::new(
             ProblemCode::NotFound,
             format_args!("the source has no folder {}", folder.display()),
-        )
-        .into());
+        ));
     }
 
     let mut command = rsync::command();
@@ -80,12 +71,10 @@ pub async fn read(
             std::future::pending().await
         };
         tokio::select! {
-        _ = child.wait() => {}
-        () = feed => {}
-        _ = wanted.wait_for(|set| !is_granted(set)) => {}
+            _ = child.wait() => {}
+            () = feed => {}
+            _ = wanted.wait_for(|set| !is_granted(set)) => {}
         }
     });
-    Ok(HttpResponse::Ok()
-        .content_type("application/octet-stream")
-        .streaming(ReaderStream::with_capacity(output, 256 << 10)))
+    Ok(output)
 }

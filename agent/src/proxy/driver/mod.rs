@@ -21,7 +21,6 @@ use shared::haproxy::render::Render;
 use shared::wire::Fence;
 use shared::wire::proxy::{Basis, ProxyReport, Rejection, WorkerId};
 
-use super::KEEPER_DIR;
 use super::binary::Haproxy;
 use super::old_workers::OldWorkers;
 use super::renders::{Renders, Stored};
@@ -30,8 +29,9 @@ use super::session::Sockets;
 use super::traffic::TrafficWatch;
 use super::tunables::Tunables;
 use super::worker::Worker;
-use crate::Settings;
 use crate::keeper::{self, Keepers, Kept};
+use crate::layout::master_dir;
+use crate::settings::Settings;
 
 const WORKERS_GROUP: &str = "tidewall-haproxy";
 const LINEAGE_FILE: &str = "lineage.json";
@@ -96,15 +96,14 @@ pub struct Driver {
 fn let_workers_through(dir: &Path) -> anyhow::Result<()> {
     let group = nix::unistd::Group::from_name(WORKERS_GROUP)?
         .with_context(|| format!("the host has no group {WORKERS_GROUP}"))?;
-    crate::accounts::open_to_group(dir, group.gid.as_raw())
+    crate::keeper::accounts::open_to_group(dir, group.gid.as_raw())
 }
 
 /// One whose keeper has lost its lock serves on. If its socket is gone too it cannot be driven, and is stopped.
 async fn find_master(dir: &Path) -> Option<Kept> {
-    let Some(stray) =
-        keeper::strays(dir).ok().and_then(|mut all| all.remove(&dir.join(KEEPER_DIR)))
+    let Some(stray) = keeper::strays(dir).ok().and_then(|mut all| all.remove(&master_dir(&dir)))
     else {
-        return Kept::find(&dir.join(KEEPER_DIR)).await;
+        return Kept::find(&master_dir(&dir)).await;
     };
     if dir.join(super::master::MASTER_SOCKET).exists() {
         return Some(stray);
@@ -118,7 +117,7 @@ async fn find_master(dir: &Path) -> Option<Kept> {
 impl Driver {
     pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
         let haproxy = Haproxy::locate(settings.haproxy.as_deref())?;
-        disk::create_private_dir(&dir.join(KEEPER_DIR))?;
+        disk::create_private_dir(&master_dir(&dir))?;
         if settings.keepers == Keepers::Units {
             let_workers_through(&dir)?;
         }
@@ -175,7 +174,7 @@ impl Driver {
         if let Some(master) = self.master.take() {
             master.terminate();
             master.ended().await;
-            crate::keeper::collect(&self.dir.join(KEEPER_DIR)).await;
+            crate::keeper::collect(&master_dir(&self.dir)).await;
         }
         (self.worker, self.old_workers, self.rejection, self.problem) = Default::default();
     }

@@ -13,8 +13,9 @@ use shared::wire::proxy::WorkerId;
 
 use super::Driver;
 use crate::keeper::{self, Launch, Unit};
+use crate::layout::master_dir;
 use crate::proxy::session::Session;
-use crate::proxy::{KEEPER_DIR, binary, master, survey};
+use crate::proxy::{binary, master, survey};
 
 /// Comes with the unit, as does the user that it names. The master stays root, to bind and to read.
 const UNPRIVILEGED_WORKERS: &str = "/usr/share/tidewall/haproxy-user.cfg";
@@ -86,7 +87,7 @@ impl Driver {
             unit,
         };
         let since = SystemTime::now() - Duration::from_millis(1);
-        self.master = keeper::start(&self.dir.join(KEEPER_DIR), &launch).await?;
+        self.master = keeper::start(&master_dir(&self.dir), &launch).await?;
         self.await_worker(None).await.map_err(|error| self.with_alerts(error, since.into()))
     }
 
@@ -142,7 +143,7 @@ impl Driver {
 
     /// HAProxy 2.6 tells why it failed only in its log.
     fn with_alerts(&self, error: anyhow::Error, since: Timestamp) -> anyhow::Error {
-        let output = keeper::log::last_output(&self.dir.join(KEEPER_DIR), since);
+        let output = keeper::log::last_output(&master_dir(&self.dir), since);
         anyhow!("{error:#}; {}", binary::alerts(output.iter().map(String::as_str)))
     }
 }

@@ -8,7 +8,7 @@ use shared::wire::proxy::Rejection;
 
 use super::{Driver, IDLE_PAUSE, LINEAGE_FILE, Lineage};
 use crate::keeper::{self, Ending};
-use crate::proxy::KEEPER_DIR;
+use crate::layout::master_dir;
 use crate::proxy::session::Session;
 use crate::proxy::survey::Scope;
 use crate::proxy::tunables::{Load, Tunables};
@@ -106,7 +106,7 @@ impl Driver {
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
             }
         }
-        let how = match keeper::collect(&self.dir.join(KEEPER_DIR)).await {
+        let how = match keeper::collect(&master_dir(&self.dir)).await {
             Ending::Stopped | Ending::Killed => "was stopped".into(),
             Ending::Failed(cause) => cause.to_string(),
         };

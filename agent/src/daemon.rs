@@ -1,0 +1,167 @@
+//! Starts the agent's parts, and ends when it is stopped, removed, or told to restart.
+
+use std::net::TcpListener;
+use std::path::Path;
+
+use anyhow::Context;
+use files::blobs::Blobs;
+use files::disk::Lock;
+use shared::base::ids::RebootId;
+use shared::wire::node::{HostFacts, NodeRole};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use transport::http::{address, server};
+use transport::pki::tls::{self, Strangers};
+
+use crate::api::{self, ApiState};
+use crate::keeper::cgroups::Cgroups;
+use crate::layout;
+use crate::node::host_monitor::HostMonitor;
+use crate::node::manual::ManualMode;
+use crate::node::membership::{MEMBERSHIP_FILE, Membership};
+use crate::node::reboot::Reboots;
+use crate::node::trust::Trust;
+use crate::node::workloads::{proxy_is_running, runs_replicas, stop_workloads};
+use crate::node::{gauges, greeting, joining, renewal};
+use crate::proxy::ProxySlot;
+use crate::replicas::Replicas;
+use crate::reports::Reporter;
+use crate::runtime::Runtime;
+use crate::runtime::docker::Images;
+use crate::runtime::exec_sessions::ExecSessions;
+use crate::settings::Settings;
+use crate::wanted::WantedSender;
+
+/// Why an agent has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    /// SIGTERM or SIGINT. The replicas and HAProxy are to run on.
+    Stopped,
+    /// The caller must end the runtime, so that nothing is restarted, and then [`stop_workloads`].
+    StopWorkloads,
+}
+
+pub async fn run(settings: Settings) -> anyhow::Result<Exit> {
+    let terminated = server::termination()?;
+    tokio::select! {
+        ended = serve(settings) => ended,
+        () = terminated => {
+            tracing::info!("stopping; replicas and the proxy keep running");
+            Ok(Exit::Stopped)
+        }
+    }
+}
+
+async fn serve(settings: Settings) -> anyhow::Result<Exit> {
+    let dir = std::path::absolute(&settings.state_dir).context("bad state_dir")?;
+    let _lock = Lock::on_state_dir(&dir)?;
+    let (membership, host, listener) = identify(&dir, &settings).await?;
+
+    // The first report already tells of everything that outlived the last agent.
+    let reporter = Reporter::new();
+    let reboots = Reboots::load(&dir, &settings, reporter.clone())?;
+    tokio::spawn(HostMonitor::new(&settings, host.address.ip(), reporter.clone()).run());
+    let (reboot_order, reboot_orders) = watch::channel(None);
+    let state = start_workloads(&dir, &settings, &membership, reporter, reboot_order).await?;
+    let (next_poll, coordinators) = (state.next_poll.subscribe(), state.trust.coordinators());
+
+    let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
+    let server =
+        server::serve(listener, tls, api::table, api::admit, state, settings.request_rate)?;
+    tracing::info!("node {} listening on {}", membership.node, host.address);
+    transport::systemd::ready();
+    let removal = tokio::select! {
+        ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
+        () = reboots.obey(reboot_orders) => {
+            tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
+            return Ok(Exit::StopWorkloads);
+        }
+        removal = greeting::until_removed(&membership, &dir, &settings, &host, next_poll) => removal,
+        removal = renewal::keep_current(&membership, &dir, &settings, &host, coordinators) => removal,
+    };
+    tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
+    membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
+    Ok(Exit::StopWorkloads)
+}
+
+/// Confirms the node's identity, or joins to get one. Also returns the socket for its API.
+async fn identify(
+    dir: &Path,
+    settings: &Settings,
+) -> anyhow::Result<(Membership, HostFacts, TcpListener)> {
+    let mut known = Membership::load(dir)?;
+    // Its replicas and volumes must not pass to a node that knows nothing of them.
+    anyhow::ensure!(
+        known.is_some() || !runs_replicas(dir) && !proxy_is_running(dir),
+        "{} is missing, though a node has run here. Put it back, or run `tidewall leave` and join anew",
+        dir.join(MEMBERSHIP_FILE).display()
+    );
+    let host = settings.host_facts(known.as_ref().map(|known| known.address))?;
+    if let Some(known) = &mut known {
+        if known.removed {
+            stop_workloads(dir).await;
+            anyhow::bail!(
+                "this node was removed from its fleet. To join as a new one, \
+                 give it an empty state folder instead of {}",
+                dir.display()
+            );
+        }
+        greeting::confirm_address(known, dir, settings, &host).await?;
+    }
+    let listener = address::listen(host.address).map_err(|error| match &known {
+        Some(_) if !address::is_own(host.address.ip()) => error.context(format!(
+            "{} holds the identity of a node at an address that this host does not have. {}",
+            dir.display(),
+            greeting::ELSEWHERE
+        )),
+        _ => error,
+    })?;
+    let membership = match known {
+        Some(membership) => membership,
+        None => joining::join(dir, settings, &host).await?,
+    };
+    Ok((membership, host, listener))
+}
+
+/// Adopts the replicas and the proxy, and starts all that follows the wanted set.
+async fn start_workloads(
+    dir: &Path,
+    settings: &Settings,
+    membership: &Membership,
+    reporter: Reporter,
+    reboot_order: watch::Sender<Option<RebootId>>,
+) -> anyhow::Result<ApiState> {
+    let blobs = Blobs::open(dir.join("blobs"))?;
+    let images = Images::new(&settings.docker_socket, dir, blobs.clone(), reporter.clone());
+    let runtime = Runtime {
+        state_dir: dir.to_owned(),
+        blobs: blobs.clone(),
+        cgroups: Cgroups::detect(settings.cgroup.as_deref()),
+        keepers: settings.keepers,
+        images: images.clone(),
+        reporter: reporter.clone(),
+    };
+    let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
+    let (proxy_dir, is_edge) = (layout::proxy_dir(dir), membership.roles.contains(&NodeRole::Edge));
+
+    let replicas =
+        Replicas::adopt(runtime, wanted.clone(), next_poll.subscribe(), reboot_order).await?;
+    tokio::spawn(images.clone().pull_as_wanted(wanted.subscribe()));
+    tokio::spawn(images.collect_unused(wanted.subscribe(), settings.keep_images.duration()));
+    tokio::spawn(gauges::measure(wanted.subscribe(), proxy_dir.clone(), reporter.clone()));
+    let proxy =
+        ProxySlot::open(proxy_dir, settings, is_edge, reporter.clone(), wanted.subscribe()).await?;
+    Ok(ApiState {
+        trust: Trust::load(dir),
+        wanted: wanted.subscribe(),
+        next_poll,
+        exec: ExecSessions::default(),
+        manual_mode: ManualMode::load(dir, reporter.clone()),
+        reporter,
+        replicas,
+        proxy,
+        blobs,
+        dir: dir.to_owned(),
+        fleet: membership.fleet,
+    })
+}

@@ -1,0 +1,93 @@
+//! Getting a certificate on the strength of a join token: for a new node, or again for a known one.
+
+use std::cell::RefCell;
+use std::path::Path;
+
+use anyhow::Context;
+use files::disk::{self, Survives};
+use shared::wire::node::{Feature, HostFacts, JoinRequest, Joined, Rejoining};
+use shared::wire::{Problem, ProblemCode};
+use transport::client::Client;
+use transport::pki::identity::Credential;
+use transport::pki::live::LiveCredential;
+use transport::pki::token::{Purpose, Token};
+use transport::pki::{ca, tls};
+
+use super::membership::{Membership, internal, until_answered};
+use crate::proxy::Haproxy;
+use crate::settings::Settings;
+
+/// Stored before the first attempt, so that the coordinator recognises a repeated one.
+const JOINING_KEY_FILE: &str = "joining-key.json";
+
+pub async fn join(dir: &Path, settings: &Settings, host: &HostFacts) -> anyhow::Result<Membership> {
+    let token = settings.token.as_deref();
+    let token = Token::parse(
+        Purpose::Join,
+        token.context("this node has not joined a fleet: give it a `token`")?,
+    )?;
+    let key_file = dir.join(JOINING_KEY_FILE);
+    let key = disk::load(&key_file)?.map_or_else(ca::new_key, Ok)?;
+    disk::save(&key_file, &key, Survives::PowerLoss)?;
+
+    let coordinator = settings.coordinator_address()?;
+    let client = Client::for_joining(&coordinator, token.ca)?;
+    let request = JoinRequest {
+        features: Feature::ALL.into(),
+        secret: token.secret,
+        name: settings.node_name()?,
+        csr: ca::signing_request(&key)?,
+        host: host.clone(),
+        rejoins: None,
+        haproxy_problem: Haproxy::locate(settings.haproxy.as_deref())
+            .err()
+            .map(|error| format!("{error:#}")),
+    };
+    let joined = until_answered(async || client.post("/v1/join", &request).await).await;
+    let Joined { fleet, node, roles, certificate, ca } = joined.context("cannot join")?;
+    let credential = LiveCredential::new(Credential { ca, certificate, key })?;
+    let membership = Membership {
+        fleet,
+        node,
+        roles,
+        address: host.address.ip(),
+        port: host.address.port(),
+        removed: false,
+        coordinator: coordinator.into(),
+        standbys: RefCell::default(),
+        credential,
+    };
+    membership.save(dir)?;
+    std::fs::remove_file(key_file)?;
+    Ok(membership)
+}
+
+/// Gets a certificate for the same id and key.
+pub async fn rejoin(
+    membership: &Membership,
+    dir: &Path,
+    settings: &Settings,
+    host: &HostFacts,
+) -> Result<(), Problem> {
+    let refused = |why: &dyn std::fmt::Display| Problem::new(ProblemCode::Forbidden, why);
+    let token = settings.token.as_deref().ok_or_else(|| refused(&"it has no join token"))?;
+    let token = Token::parse(Purpose::Join, token).map_err(|why| refused(&why))?;
+    let credential = membership.credential.current();
+    if tls::fingerprint(&credential.ca).map_err(internal)? != token.ca {
+        return Err(refused(&"its join token is for another fleet"));
+    }
+    let request = JoinRequest {
+        features: Feature::ALL.into(),
+        secret: token.secret.clone(),
+        name: settings.node_name().map_err(internal)?,
+        csr: ca::signing_request(&credential.key).map_err(internal)?,
+        haproxy_problem: None,
+        host: host.clone(),
+        rejoins: Some(Rejoining { node: membership.node, roles: membership.roles.clone() }),
+    };
+    let at = async |address: &str| {
+        Client::for_joining(address, token.ca).map_err(internal)?.post("/v1/join", &request).await
+    };
+    let Joined { certificate, .. } = membership.reach(settings, at).await?;
+    membership.take_certificate(dir, certificate)
+}

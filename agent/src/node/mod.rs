@@ -1,0 +1,15 @@
+//! The node itself: its place in the fleet, and the host beneath it.
+
+pub mod firewall;
+pub mod gauges;
+pub mod greeting;
+pub mod host_monitor;
+pub mod joining;
+pub mod manual;
+pub mod member;
+pub mod membership;
+mod programs;
+pub mod reboot;
+pub mod renewal;
+pub mod trust;
+pub mod workloads;

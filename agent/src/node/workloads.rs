@@ -1,0 +1,36 @@
+//! What runs on a node, whether or not its agent does.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::keeper::{self, Kept};
+use crate::layout::{master_dir, proxy_dir, replicas_dir};
+use crate::runtime;
+
+fn replica_dirs(state_dir: &Path) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(replicas_dir(state_dir)).into_iter().flatten().flatten().map(|it| it.path())
+}
+
+pub fn proxy_is_running(state_dir: &Path) -> bool {
+    keeper::runs_in(&master_dir(&proxy_dir(state_dir)))
+}
+
+pub fn runs_replicas(state_dir: &Path) -> bool {
+    replica_dirs(state_dir).any(|dir| keeper::runs_in(&dir))
+}
+
+/// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.
+pub async fn stop_workloads(state_dir: &Path) {
+    let dirs = replica_dirs(state_dir).chain([master_dir(&proxy_dir(state_dir))]);
+    let parents = [replicas_dir(state_dir), proxy_dir(state_dir)];
+    let strays: BTreeMap<_, _> =
+        parents.iter().flat_map(|it| keeper::strays(it)).flatten().collect();
+    futures_util::future::join_all(dirs.map(async |dir| {
+        if let Some(kept) = Kept::find(&dir).await.or(strays.get(&dir).cloned()) {
+            kept.terminate();
+            kept.ended().await;
+        }
+        runtime::collect(&dir).await;
+    }))
+    .await;
+}

@@ -1,0 +1,115 @@
+//! The container shim, which stands for a container under its keeper. It starts the container, passes
+//! on its output and a SIGTERM, and ends when it does.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use files::disk::{self, Survives};
+use reqwest::{Method, Upgraded};
+use serde_json::Value;
+use shared::wire::replica::Cause;
+
+use super::Docker;
+use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, Running};
+
+/// The hidden command of the `tidewall` binary that runs one.
+pub const COMMAND: &str = "attendant";
+/// How much longer than the container's own grace time its keeper waits for it.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn main(dir: &Path) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let cause = runtime.block_on(run(dir));
+    let cause = cause.unwrap_or_else(|error| Cause::CannotStart { message: format!("{error:#}") });
+    disk::save(&dir.join(CAUSE_FILE), &cause, Survives::Crash)
+}
+
+async fn run(dir: &Path) -> anyhow::Result<Cause> {
+    let terminated = transport::http::server::termination()?;
+    let handle = Handle::in_folder(dir).context("there is no container to start")?;
+    let (docker, name) = (Docker::new(&handle.socket)?, &handle.name);
+    let output = attach(&docker, name).await?;
+    docker.send(docker.request(Method::POST, &format!("/containers/{name}/start"))).await?;
+    let running = docker.inspect("containers", name).await?.as_ref().and_then(running);
+    if let Some(running) = &running {
+        disk::save(&dir.join(RUNNING_FILE), running, Survives::Crash)?;
+    }
+    let stop = async {
+        terminated.await;
+        // Docker sends the image's own stop signal, and SIGKILL after that many seconds.
+        let grace = handle.stop_grace.as_millis().div_ceil(1000);
+        let stop = || docker.lengthy(Method::POST, &format!("/containers/{name}/stop?t={grace}"));
+        while docker.find(stop()).await.is_err() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        std::future::pending().await
+    };
+    let state = tokio::select! {
+        state = until_ended(&docker, name, output, running.as_ref()) => state,
+        never = stop => never,
+    };
+    // The agent does it too, but may not be running.
+    let _ = handle.remove(&docker).await;
+    Ok(match (state["ExitCode"].as_i64(), handle.memory_limit) {
+        (Some(1..), Some(limit)) if state["OOMKilled"] == true => Cause::OutOfMemory { limit },
+        (Some(code), _) => Cause::Exited { code: code as i32 },
+        (None, _) => Cause::ContainerLost,
+    })
+}
+
+async fn attach(docker: &Docker, name: &str) -> anyhow::Result<Upgraded> {
+    let path = format!("/containers/{name}/attach?stream=1&stdout=1&stderr=1");
+    docker.hijack(docker.lengthy(Method::POST, &path)).await
+}
+
+fn running(container: &Value) -> Option<Running> {
+    Some(Running {
+        id: container["Id"].as_str()?.into(),
+        pid: container["State"]["Pid"].as_u64().filter(|pid| *pid > 0)? as u32,
+        address: container["NetworkSettings"]["Networks"]["bridge"]["IPAddress"]
+            .as_str()?
+            .parse()
+            .ok()?,
+    })
+}
+
+/// Returns the container's last state. It may outlive a restart of Docker, and is then attached again.
+async fn until_ended(
+    docker: &Docker,
+    name: &str,
+    first: Upgraded,
+    running: Option<&Running>,
+) -> Value {
+    let pass_on = async |mut output: Upgraded| {
+        while let Some((_, bytes)) = Docker::read_frame(&mut output).await {
+            let mut stdout = std::io::stdout();
+            let _ = stdout.write_all(&bytes).and_then(|()| stdout.flush());
+        }
+    };
+    pass_on(first).await;
+    loop {
+        match docker.inspect("containers", name).await {
+            Ok(Some(container)) if container["State"]["Running"] == true => {
+                // An attachment to a container that has just ended would wait for its next start.
+                let wait = docker.lengthy(Method::POST, &format!("/containers/{name}/wait"));
+                let ended = async { anyhow::Ok(docker.send(wait).await?.bytes().await?) };
+                let output = async {
+                    if let Ok(output) = attach(docker, name).await {
+                        pass_on(output).await;
+                    }
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    ended = ended => if ended.is_ok() { continue },
+                    () = output => {}
+                }
+            }
+            Ok(Some(mut container)) => return container["State"].take(),
+            Err(_) if running.is_some_and(Running::is_alive) => {}
+            Ok(None) | Err(_) => return Value::Null,
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}

@@ -1,0 +1,175 @@
+//! Turns a wanted container into Docker's request to create one. Each container option is used here.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use files::disk::{self, Survives};
+use nix::sys::resource::{Resource, getrlimit};
+use reqwest::Method;
+use serde_json::{Value, json};
+use shared::spec::container::ContainerOptions;
+use shared::spec::volume::{Mount, MountPath};
+use shared::wire::replica::WantedReplica;
+use shared::wire::workload::WantedContainer;
+
+use super::container::{HANDLE_FILE, Handle};
+use super::{Docker, image_volumes};
+use crate::runtime::secrets;
+use crate::storage::volumes::sources;
+
+/// A file or folder of the host, within the container.
+struct Bind {
+    source: PathBuf,
+    at: String,
+    read_only: bool,
+}
+
+/// A container that is about to be created.
+pub struct Creation<'a> {
+    replica: &'a WantedReplica,
+    container: &'a WantedContainer,
+    /// As Docker describes it.
+    image: Value,
+    env: BTreeMap<String, String>,
+    binds: Vec<Bind>,
+    image_volumes: BTreeMap<MountPath, String>,
+}
+
+impl<'a> Creation<'a> {
+    /// Makes the folders and files that are to be mounted.
+    pub async fn prepare(
+        docker: &Docker,
+        state_dir: &Path,
+        dir: &Path,
+        replica: &'a WantedReplica,
+        container: &'a WantedContainer,
+        image_id: &str,
+    ) -> anyhow::Result<Self> {
+        let image = docker.inspect("images", image_id).await?.context("its image is gone")?;
+        let user = container.options.user.as_ref().map(|user| user.as_str());
+        let user = user.or(image["Config"]["User"].as_str()).unwrap_or_default();
+        let mut binds = bind_volumes(state_dir, replica, user)?;
+        binds.extend(bind_files(replica, dir)?);
+        let env = secrets::environment(replica)?;
+        image_volumes::pin(dir).await?;
+        let image_volumes = image_volumes::name(state_dir, replica, &image)?;
+        Ok(Self { replica, container, image, env, binds, image_volumes })
+    }
+
+    pub fn has_image_volumes(&self) -> bool {
+        !self.image_volumes.is_empty()
+    }
+
+    fn to_json(&self) -> Value {
+        // No `..`, so that a new key does not compile until Docker is told of it.
+        let WantedContainer {
+            port,
+            options: ContainerOptions { user, entrypoint, init },
+            // `Images::ensure` has got it, and `self.image` describes it.
+            image: _,
+            // `image_volumes::name` leaves these to Docker.
+            scratch: _,
+        } = self.container;
+        let replica = self.replica;
+        let published = replica.listen.map(|at| (format!("{}/tcp", port.unwrap_or(at.port())), at));
+        let ports = |of: fn(std::net::SocketAddr) -> Value| -> BTreeMap<_, _> {
+            published.iter().map(|(port, at)| (port, of(*at))).collect()
+        };
+        let mount = |bind: &Bind| json!({ "Type": "bind", "Source": bind.source, "Target": bind.at, "ReadOnly": bind.read_only });
+        let limits = replica.limits;
+        // Docker drops the image's command with its entry point, which would leave nothing to run.
+        let command = match (&replica.command[..], entrypoint.as_deref()) {
+            ([], Some([])) => self.image["Config"]["Cmd"].clone(),
+            ([], _) => Value::Null,
+            (command, _) => json!(command),
+        };
+        // Docker's own default may be as low as 1,024.
+        let files = getrlimit(Resource::RLIMIT_NOFILE)
+            .ok()
+            .map(|(soft, hard)| [json!({ "Name": "nofile", "Soft": soft, "Hard": hard })]);
+        json!({
+            "Image": self.image["Id"],
+            "Cmd": command,
+            // To Docker an empty list is no entry point given, and one empty word is none at all.
+            "Entrypoint": entrypoint.as_ref().map(|words| match &words[..] {
+                [] => json!([""]),
+                words => json!(words),
+            }),
+            "User": user,
+            "StopSignal": replica.stop_signal,
+            "Env": self.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
+            "Labels": { "tidewall.service": replica.service, "tidewall.slot": replica.slot.to_string() },
+            "ExposedPorts": ports(|_| json!({})),
+            "Healthcheck": { "Test": ["NONE"] },
+            "HostConfig": {
+                "NetworkMode": "bridge",
+                "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
+                "Mounts": self.binds.iter().map(mount).chain(image_volumes::as_mounts(&self.image_volumes)).collect::<Vec<_>>(),
+                "Ulimits": files,
+                "Init": init,
+                // The keeper has the log, within its bounds and without the secrets.
+                "LogConfig": { "Type": "none" },
+                "Memory": limits.memory,
+                "MemorySwap": limits.memory,
+                "CpuPeriod": limits.cpu.map(|_| 100_000),
+                "CpuQuota": limits.cpu.map(|cpu| cpu.0 * 100),
+                "PidsLimit": limits.pids,
+            },
+        })
+    }
+
+    /// In place of any that a crash or a reboot has left.
+    pub async fn create(&self, docker: &Docker, dir: &Path) -> anyhow::Result<()> {
+        let handle = Handle {
+            socket: docker.socket().to_owned(),
+            name: format!("tidewall-{}", self.replica.id),
+            stop_grace: self.replica.stop_grace,
+            memory_limit: self.replica.limits.memory,
+            keeps_volumes: true,
+        };
+        disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
+        handle.remove(docker).await?;
+        let create = docker.request(Method::POST, "/containers/create");
+        docker.send(create.query(&[("name", &handle.name)]).json(&self.to_json())).await.map(drop)
+    }
+}
+
+/// An empty volume is opened to whichever `user` it runs as; the folders above
+/// keep the host's users out.
+fn bind_volumes(
+    state_dir: &Path,
+    replica: &WantedReplica,
+    user: &str,
+) -> anyhow::Result<Vec<Bind>> {
+    let bind = |(source, mount): (PathBuf, &Mount)| {
+        if mount.host_path.is_none()
+            && fs::read_dir(&source).is_ok_and(|mut entries| entries.next().is_none())
+        {
+            let mut ids = user.split(':').map(|id| id.parse().ok());
+            let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
+            let is_given = uid.is_some() && chown(&source, uid, gid).is_ok();
+            let _ = fs::set_permissions(
+                &source,
+                Permissions::from_mode(if is_given { 0o700 } else { 0o777 }),
+            );
+        }
+        Bind { source, at: mount.at.to_string(), read_only: false }
+    };
+    Ok(sources(state_dir, replica)?.into_iter().map(bind).collect())
+}
+
+/// Any user in it can read them; on the host, the folder keeps others out.
+fn bind_files(replica: &WantedReplica, dir: &Path) -> anyhow::Result<Vec<Bind>> {
+    let folder = dir.join("files");
+    disk::create_private_dir(&folder)?;
+    let bind = |(number, (at, content)): (usize, (&MountPath, _))| {
+        let source = folder.join(number.to_string());
+        secrets::write_file(&source, content, &replica.secrets, 0o444)
+            .with_context(|| format!("cannot write the file {at}"))?;
+        Ok(Bind { source, at: at.to_string(), read_only: true })
+    };
+    replica.files.iter().enumerate().map(bind).collect()
+}

@@ -1,0 +1,36 @@
+//! Containers, through the Docker Engine API.
+//!
+//! A container's keeper runs a small shim as its program, so logs, adoption and stopping work
+//! as they do for a process.
+
+pub mod container;
+pub mod container_shim;
+mod create;
+mod engine;
+pub(crate) mod exec;
+pub(crate) mod image_volumes;
+mod images;
+
+use std::net::IpAddr;
+
+pub(super) use create::Creation;
+pub use engine::{DEFAULT_SOCKET, Docker};
+pub use images::{Images, Receipt};
+
+/// The host's address on Docker's default bridge.
+pub fn bridge_address() -> Option<IpAddr> {
+    let bridge = nix::ifaddrs::getifaddrs().ok()?.filter(|it| it.interface_name == "docker0");
+    bridge.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip().into())).next()
+}
+
+/// This host's, as images name it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "x86" => "386",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        "loongarch64" => "loong64",
+        same => same,
+    }
+}

@@ -1,0 +1,62 @@
+//! Replicas that are processes of the host.
+
+pub(super) mod exec;
+mod folder;
+
+use std::path::Path;
+use std::process::Stdio;
+
+use files::blobs::Blobs;
+pub use folder::working_folder;
+use shared::base::text::quoted;
+use shared::wire::replica::WantedReplica;
+
+use super::secrets;
+use crate::keeper::accounts::{self, Account};
+use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
+
+/// Fills the working folder. Returns the user to run as, if that is not the agent's. This blocks.
+pub fn prepare(
+    state_dir: &Path,
+    dir: &Path,
+    replica: &WantedReplica,
+    blobs: &Blobs,
+    keepers: Keepers,
+) -> anyhow::Result<Option<Account>> {
+    let (account, work) = (Account::of(replica, keepers)?, working_folder(dir));
+    folder::create(dir, replica.artifact.map(|digest| (blobs, digest)), account.as_ref())?;
+    folder::mount(state_dir, replica, &work, account.as_ref())?;
+    if account.is_some() {
+        keeper::reveal(dir, replica.volumes.values().filter_map(|it| it.host_path.as_ref()))?;
+    }
+    accounts::with_rights_of(account.as_ref(), || folder::place_files(replica, &work))?;
+    Ok(account)
+}
+
+/// A health check's command, with the replica's user, folder and environment.
+pub async fn run_check(
+    command: &[String],
+    replica: &WantedReplica,
+    dir: &Path,
+    keepers: Keepers,
+) -> Result<(), String> {
+    let folder = &working_folder(dir);
+    let (program, arguments) = command.split_first().ok_or("the check's command is empty")?;
+    let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
+    let mut check = tokio::process::Command::new(program);
+    check.args(arguments).current_dir(folder).env_clear().envs(inherited_env());
+    if let Some(account) = Account::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
+        account.assume(check.as_std_mut(), folder);
+    }
+    check
+        .envs(secrets::environment(replica).map_err(|error| format!("{error:#}"))?)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0);
+    let mut child =
+        keeper::beside(dir, keepers == Keepers::Units, || check.spawn()).map_err(cannot_run)?;
+    let _group = ProcessGroup(child.id());
+    let status = child.wait().await.map_err(cannot_run)?;
+    if status.success() { Ok(()) } else { Err(format!("{} ended with {status}", quoted(program))) }
+}

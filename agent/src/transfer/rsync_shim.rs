@@ -1,0 +1,67 @@
+//! The rsync shim: what rsync runs in place of ssh. It joins its input and output to the source's agent.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use futures_util::TryStreamExt;
+use shared::wire::workload::{Pass, ReadQuery, Source};
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::process::Command;
+use tokio_util::io::{ReaderStream, StreamReader};
+use transport::client::{Client, UNTIMED};
+use transport::pki::identity::Identity;
+
+use crate::node::membership::Membership;
+
+/// The hidden command of the `tidewall` binary that runs one.
+pub const COMMAND: &str = "carrier";
+const DIR_VARIABLE: &str = "TIDEWALL_CARRIER_DIR";
+const SOURCE_VARIABLE: &str = "TIDEWALL_CARRIER_SOURCE";
+
+/// Gives rsync its source.
+pub(super) fn set_source<'a>(
+    rsync: &'a mut Command,
+    state_dir: &Path,
+    source: &Source,
+) -> &'a mut Command {
+    rsync.env(DIR_VARIABLE, state_dir).env(SOURCE_VARIABLE, serde_json::json!(source).to_string());
+    rsync.arg(format!("--rsh=/proc/{}/exe {COMMAND}", std::process::id())).arg("source:./")
+}
+
+/// `arguments` end with the command that rsync would have ssh run.
+pub fn main(arguments: &[OsString]) -> anyhow::Result<()> {
+    let dir = PathBuf::from(std::env::var_os(DIR_VARIABLE).context("only an agent runs this")?);
+    let Source::Node { node, address, volume } =
+        serde_json::from_str(&std::env::var(SOURCE_VARIABLE)?)?
+    else {
+        bail!("its source is no node")
+    };
+    // Such as `-logDtprce.iLsfxC`: options, and after `e` what this rsync can do.
+    let mut words =
+        arguments.iter().filter_map(|word| word.to_str()).filter(|word| !word.starts_with("--"));
+    let (options, abilities) = words
+        .find_map(|word| word.strip_prefix('-')?.split_once('e'))
+        .context("rsync gave no options")?;
+    let pass = if options.contains('c') { Pass::Last } else { Pass::First };
+    let query = ReadQuery { volume, pass, abilities: abilities.into() };
+
+    let membership = Membership::load(&dir)?.context("this node is in no fleet")?;
+    let client = Client::new(address, &Identity::Node(node), &membership.credential.current())?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        // They are sockets, which are read and written as pipes are.
+        let [input, output] = [
+            std::io::stdin().as_fd().try_clone_to_owned()?,
+            std::io::stdout().as_fd().try_clone_to_owned()?,
+        ];
+        [&input, &output].into_iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
+        let input = ReaderStream::new(Receiver::from_owned_fd_unchecked(input)?);
+        let request =
+            client.request(reqwest::Method::POST, "/v1/volume/read").query(&query).timeout(UNTIMED);
+        let answer = client.send(request.body(reqwest::Body::wrap_stream(input))).await?;
+        let mut answer = StreamReader::new(answer.bytes_stream().map_err(std::io::Error::other));
+        tokio::io::copy_buf(&mut answer, &mut Sender::from_owned_fd_unchecked(output)?).await?;
+        Ok(())
+    })
+}
