@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use planner::rollout::Transfer;
+use planner::operations::migrate::Transfer;
 use reqwest::Method;
 use shared::wire::ProblemCode;
 use shared::wire::workload::Copied;

@@ -69,11 +69,11 @@ impl Engine {
         now: Now,
     ) -> Result<Progress, Problem> {
         self.refuse_on_hold()?;
-        let Self { fleet, observed, rollout, .. } = self;
+        let Self { fleet, observed, planner, .. } = self;
         planner::controllers::shutdown::advance(
             fleet,
             observed,
-            rollout.renderer(),
+            planner.rollout.routing.renderer(),
             (id, goal),
             seed,
             now,

@@ -14,7 +14,12 @@ impl Engine {
         if self.store_failure.is_some() || !self.gives_orders() {
             return Vec::new();
         }
-        self.acme.errands(&self.fleet, &self.observed, self.rollout.acme_routing(), now)
+        self.acme.errands(
+            &self.fleet,
+            &self.observed,
+            self.planner.rollout.routing.fence_of_certificates(),
+            now,
+        )
     }
 
     pub fn take_acme_outcome(

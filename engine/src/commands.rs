@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use planner::proposal::{self, Approval, Proposal};
-use planner::rollout::Step;
+use planner::step::Step;
 use shared::api::explanation::LossForecast;
 use shared::api::plan::{Intent, Plan};
 use shared::api::status::{Failure, OperationState, OperationStatus};
@@ -20,7 +20,13 @@ use crate::Engine;
 impl Engine {
     fn propose(&self, intent: Intent, now: Now) -> Result<Proposal, Problem> {
         self.refuse_on_hold()?;
-        proposal::propose(&self.fleet, &self.observed, self.rollout.renderer(), intent, now)
+        planner::operations::propose(
+            &self.fleet,
+            &self.observed,
+            self.planner.rollout.routing.renderer(),
+            intent,
+            now,
+        )
     }
 
     pub fn preview(&self, intent: Intent, now: Now) -> Result<Plan, Problem> {
@@ -83,7 +89,7 @@ impl Engine {
             OperationState::Running | OperationState::Paused => {
                 let failure = Failure::because("it was aborted");
                 let Self { fleet, observed, fence, .. } = self;
-                self.rollout.give_up(
+                self.planner.rollout.give_up(
                     &mut Step { fleet, observed, now, fence: *fence },
                     &operation,
                     failure,
@@ -133,7 +139,7 @@ impl Engine {
                 frozen: by.map(|who| (who, now.wall)),
                 ..self.fleet.settings().clone()
             });
-            self.rollout.reconsider();
+            self.planner.rollout.reconsider();
         }
         was_frozen
     }

@@ -177,7 +177,7 @@ impl Engine {
             }
         }
         if old.as_ref().map(|old| &old.proxy) != Some(&report.proxy) && report.proxy.is_some() {
-            services.extend(self.rollout.awaiting_proxies().cloned());
+            services.extend(self.planner.rollout.handovers.awaiting_proxies().cloned());
         }
         self.fleet.mark_services(services);
         if old.as_ref().is_some_and(|old| old.host.manual.is_some()) != report.host.manual.is_some()
@@ -226,7 +226,7 @@ impl Engine {
         }
         self.observed.nodes.values_mut().for_each(|view| view.heard = now.moment);
         self.observed.brake.note_pause(gap.into(), now.moment + lost_after);
-        self.rollout.forget_timers(&mut self.fleet);
+        self.planner.forget_timers(&mut self.fleet);
     }
 
     /// Returns why it was engaged. The nodes that are silent now no longer count towards it.
@@ -256,7 +256,7 @@ impl Engine {
                 format!("the brake holds all automatic moves, because {cause}")
             });
             self.fleet.log(now, None, message);
-            self.rollout.reconsider();
+            self.planner.rollout.reconsider();
         }
     }
 
@@ -277,7 +277,7 @@ impl Engine {
                 }
                 self.hurry_provider(node);
                 planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
-                self.rollout.reconsider();
+                self.planner.rollout.reconsider();
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What the engine knows of the other coordinators.
 
-use planner::controllers::leadership::successor;
+use planner::leadership::successor;
 use shared::base::ids::NodeName;
 use shared::base::units::Now;
 use state::observed::Coordinator;

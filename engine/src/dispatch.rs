@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use planner::rollout::{artifacts_for, wanted_set};
+use planner::wanted::{artifacts_for, wanted_set};
 use shared::base::ids::NodeId;
 use shared::base::units::{Now, Period};
 use state::observed::NodeView;

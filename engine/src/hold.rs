@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use planner::controllers::groups::GroupController;
 use planner::recovery::{self, NodeAnswers};
-use planner::rollout::Rollout;
+use planner::round::Planner;
 use shared::api::recovery::{HoldCause, HoldReport, Resolution};
 use shared::base::ids::{Generation, NodeId};
 use shared::base::units::Now;
@@ -172,7 +171,7 @@ impl Engine {
         let heard_out = self.hold_state.heard_out;
         self.hold_state =
             HoldState { unplanned: true, heard_out, ..HoldState::new(Mark::of(counters), seed) };
-        (self.rollout, self.groups) = (Rollout::new(self.fence, seed), GroupController::new(!seed));
+        self.planner = Planner::new(self.fence, seed);
         self.fleet.mark_everything();
         let nodes: Vec<_> = self.fleet.nodes().map(|node| node.id).collect();
         self.arrived.extend(nodes.iter().filter(|id| self.observed.node(**id).report().is_some()));

@@ -27,8 +27,8 @@ use std::time::Duration;
 
 pub use groups::{Findings, ProviderRequest};
 use lane::Lane;
-use planner::controllers::groups::GroupController;
-use planner::rollout::{Rollout, Step};
+use planner::round::Planner;
+use planner::step::Step;
 use planner::views::status::View;
 use shared::api::status::Status;
 use shared::base::digest::Digest;
@@ -46,9 +46,6 @@ use state::records::Record;
 
 /// After a failed commit, how long the planner rests before it tries again by itself.
 const STORE_RETRY: Duration = Duration::from_secs(1);
-
-/// In one round. What is left over waits for the next.
-const MOST_PASSES: usize = 1000;
 
 #[derive(Debug)]
 pub enum Order {
@@ -96,8 +93,7 @@ struct Peer {
 pub struct Engine {
     fleet: Fleet,
     observed: Observed,
-    rollout: Rollout,
-    groups: GroupController,
+    planner: Planner,
     acme: planner::controllers::acme::Caller,
     providers: BTreeMap<GroupName, groups::ProviderLane>,
     /// That of the last round.
@@ -144,8 +140,7 @@ impl Engine {
         Self {
             fleet,
             observed: Observed::default(),
-            rollout: Rollout::new(fence, seed),
-            groups: GroupController::new(!seed),
+            planner: Planner::new(fence, seed),
             acme: Default::default(),
             providers: BTreeMap::new(),
             now: Now::default(),
@@ -197,8 +192,8 @@ impl Engine {
         View {
             fleet: &self.fleet,
             observed: &self.observed,
-            rollout: &self.rollout,
-            groups: &self.groups,
+            rollout: &self.planner.rollout,
+            groups: &self.planner.groups,
             now: self.now,
         }
     }
@@ -224,15 +219,7 @@ impl Engine {
             self.hold_state.unplanned = false;
             self.review_contacts(now);
             let Self { fleet, observed, fence, .. } = self;
-            let step = &mut Step { fleet, observed, now, fence: *fence };
-            // The steward goes first, so that a node which must never serve gets no replica.
-            self.groups.advance(step, &mut self.rollout);
-            for _ in 0..MOST_PASSES {
-                self.rollout.advance(step);
-                if !self.groups.advance(step, &mut self.rollout) {
-                    break;
-                }
-            }
+            self.planner.advance(&mut Step { fleet, observed, now, fence: *fence });
         }
         if !resting {
             self.store_failure = None;
@@ -259,7 +246,7 @@ impl Engine {
             }
             Err(cause) => {
                 self.fleet.undo();
-                self.rollout.revert(&self.fleet, self.fence);
+                self.planner.rollout.revert(&self.fleet, self.fence);
                 self.store_failure =
                     Some(StoreFailure { cause, retry_at: now.moment + STORE_RETRY });
             }
@@ -290,15 +277,10 @@ impl Engine {
         }
         let planning = match &self.store_failure {
             Some(failure) => Some(failure.retry_at),
-            None => [
-                self.rollout.wake_at(),
-                self.groups.wake_at(),
-                self.next_loss(),
-                self.observed.brake.lifts_at(),
-            ]
-            .into_iter()
-            .flatten()
-            .min(),
+            None => [self.planner.wake_at(), self.next_loss(), self.observed.brake.lifts_at()]
+                .into_iter()
+                .flatten()
+                .min(),
         };
         let edges = self.fleet.edges().chain(self.fleet.local_proxies()).map(|proxy| &proxy.id);
         let peers = self.due.iter().chain(edges).filter_map(|node| self.peers.get(node));

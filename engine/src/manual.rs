@@ -1,6 +1,6 @@
 //! Nodes that an administrator drives by hand.
 
-use planner::rollout::wanted_replicas;
+use planner::wanted::wanted_replicas;
 use shared::base::ids::{NodeId, NodeName};
 use shared::base::units::Now;
 use shared::wire::manual::{HandBack, MissingReplica};
@@ -56,7 +56,8 @@ impl Engine {
             .filter(|diff| diff.applied != Some(diff.wanted));
         let in_step = view.manual().is_none()
             && report.workloads.fence.is_some_and(|taken| taken.covers(peer.wanted))
-            && (!self.fleet.has_proxy(node) || view.has_loaded(self.rollout.routing_of(node)))
+            && (!self.fleet.has_proxy(node)
+                || view.has_loaded(self.planner.rollout.routing.fence_of(node)))
             && stops.is_empty()
             && starts.is_empty();
         Ok(HandBack {

@@ -39,7 +39,7 @@ impl Engine {
     pub(super) fn proxy_orders(&mut self, now: Now) -> Vec<(NodeId, Order)> {
         let is_behind = |node: &&Arc<Node>| {
             let view = self.observed.node(node.id);
-            !view.has_acknowledged(self.rollout.routing_of(node))
+            !view.has_acknowledged(self.planner.rollout.routing.fence_of(node))
                 || view.proxy().is_some_and(|it| it.rejection.is_some())
         };
         // A local proxy's render holds nothing of the operator's, so it needs no trial on another.
@@ -75,7 +75,7 @@ impl Engine {
             let order = match edge.need {
                 Need::Baseline => Order::FetchRender,
                 Need::Apply if its_turn || !reloads(decision) => {
-                    peer.attempted = Some(self.rollout.routing_of(&edge.node));
+                    peer.attempted = Some(self.planner.rollout.routing.fence_of(&edge.node));
                     peer.remember(report, edge, decision);
                     Order::Apply(Box::new(decision.request(self.fence, report.basis.clone())))
                 }
@@ -91,8 +91,10 @@ impl Engine {
         let view = self.observed.node(node.id);
         let report = view.proxy().filter(|_| view.silence.is_none())?;
         let peer = self.peers.get_mut(&node.id)?;
-        let (target, routing) =
-            (self.rollout.render(Site::of(&self.fleet, &node)), self.rollout.routing_of(&node));
+        let (target, routing) = (
+            self.planner.rollout.routing.render(Site::of(&self.fleet, &node)),
+            self.planner.rollout.routing.fence_of(&node),
+        );
         if peer.attempted != Some(routing) {
             peer.proxy.hurry();
         }
@@ -148,7 +150,8 @@ fn decide(edges: &[Edge]) -> Vec<Rc<Decision>> {
 impl Engine {
     /// A proxy's baseline, and the render that it should have.
     fn standing(&self, edge: &Node) -> (Baseline, Arc<Render>) {
-        let target = self.rollout.renderer().clone().render(Site::of(&self.fleet, edge));
+        let target =
+            self.planner.rollout.routing.renderer().clone().render(Site::of(&self.fleet, edge));
         let known = self.peers.get(&edge.id).zip(self.observed.node(edge.id).proxy());
         (known.map(|(peer, report)| peer.baseline(report, &target)).unwrap_or_default(), target)
     }

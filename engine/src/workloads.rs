@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use planner::rollout::{Step, Transfer};
+use planner::controllers::tasks::stop_task;
+use planner::operations::migrate::Transfer;
+use planner::step::Step;
 use shared::api::runs::RunRequest;
 use shared::base::ids::{OperationId, ReplicaId, SecretVersion, ServiceName};
 use shared::base::units::Now;
@@ -45,7 +47,11 @@ impl Engine {
     pub fn stop_run(&mut self, id: ReplicaId, who: &str, now: Now) {
         let Self { fleet, observed, fence, .. } = self;
         let before = fleet.write_count();
-        Step { fleet, observed, now, fence: *fence }.stop_task(id, format!("was stopped by {who}"));
+        stop_task(
+            &mut Step { fleet, observed, now, fence: *fence },
+            id,
+            format!("was stopped by {who}"),
+        );
         if fleet.write_count() != before {
             fleet.audit(now, who, format!("stop run {id}"), None);
         }
@@ -75,7 +81,7 @@ impl Engine {
     /// The copies that should be under way now. Any other is to be dropped.
     pub fn transfers(&self) -> Vec<Transfer> {
         match self.gives_orders() {
-            true => planner::rollout::transfers(&self.fleet, &self.observed),
+            true => planner::operations::migrate::transfers(&self.fleet, &self.observed),
             false => Vec::new(),
         }
     }

@@ -3,9 +3,16 @@
 
 pub mod authority;
 pub mod controllers;
+pub mod handover;
+pub mod leadership;
+pub mod operations;
 pub mod placement;
+mod ports;
 pub mod proposal;
 pub mod proxy;
 pub mod recovery;
 pub mod rollout;
+pub mod round;
+pub mod step;
 pub mod views;
+pub mod wanted;

@@ -31,7 +31,7 @@ fn the_stored_fleet_gives_each_proxy_the_render_that_it_has() {
     }
     let mut engine = Engine::new(records, 1);
     engine.plan(now);
-    let (fleet, mut renderer) = (engine.fleet(), engine.view().rollout.renderer().clone());
+    let (fleet, mut renderer) = (engine.fleet(), engine.view().rollout.routing.renderer().clone());
     assert!(fleet.edges().count() > 0 && fleet.local_proxies().count() > 0);
 
     for node in fleet.edges().chain(fleet.local_proxies()) {

@@ -78,8 +78,13 @@ fn any_file_gives_an_error_or_a_plan() {
         assert_eq!(serde_json::from_str::<FleetFile>(&sent).unwrap(), file);
         let (intent, renderer) =
             (Intent::Apply { file, prune: false, start_empty: false }, Default::default());
-        let _ =
-            planner::proposal::propose(&model.fleet, &model.observed, &renderer, intent, model.now);
+        let _ = planner::operations::propose(
+            &model.fleet,
+            &model.observed,
+            &renderer,
+            intent,
+            model.now,
+        );
         true
     });
 }

@@ -1,6 +1,6 @@
 //! Volumes, each as the number of the last write that it holds, and their copies between hosts.
 
-use planner::rollout::Transfer;
+use planner::operations::migrate::Transfer;
 use shared::base::ids::NodeId;
 use shared::spec::volume::VolumeId;
 use shared::wire::workload::{Copied, CopyOrder, ReadGrant, Source};

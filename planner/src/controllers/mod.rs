@@ -1,6 +1,9 @@
-//! What changes the fleet with no operator.
+//! What changes the fleet with no operator. [`crate::round`] has the order in which they run.
 
 pub mod acme;
+pub(crate) mod autoscale;
+pub(crate) mod cron;
+pub(crate) mod failover;
 pub mod groups;
-pub mod leadership;
 pub mod shutdown;
+pub mod tasks;

@@ -92,7 +92,13 @@ impl Call<'_> {
 
     fn propose(&mut self, intent: Intent) -> Result<Proposal, Problem> {
         self.fleet.refresh_claims();
-        proposal::propose_within(self.fleet, self.observed, self.renderer, intent, self.now)
+        crate::operations::propose_within(
+            self.fleet,
+            self.observed,
+            self.renderer,
+            intent,
+            self.now,
+        )
     }
 
     fn describe(&mut self, plan: &Plan) {

@@ -1,12 +1,14 @@
 //! Which node each slot is on.
 
 mod assignment;
+pub mod exemption;
 mod global;
 pub mod movement;
 mod pool;
 mod room;
 mod rule;
 mod shortage;
+pub mod tasks;
 
 pub use assignment::{AssignmentError, global, kept, sticky, validate};
 pub use global::{cover, cover_node};

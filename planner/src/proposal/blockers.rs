@@ -7,10 +7,9 @@ use shared::base::units::Now;
 use shared::spec::service::{DEFAULT_DRAIN, Role};
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Duty, Operation, Target};
+use state::records::{Lifecycle, Operation, Request, Target};
 
 use super::drafts::{Draft, Drafts};
-use crate::controllers::groups::Exemption;
 
 pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blocker {
     Blocker { code, target: target.to_string(), message }
@@ -26,7 +25,7 @@ pub fn in_progress(first: &Operation, target: &Target) -> String {
     )
 }
 
-pub fn conflicts(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Blocker> {
+pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     for target in drafts.targets() {
         if let Some(first) = fleet.operation_on(&target) {
@@ -47,7 +46,7 @@ pub fn conflicts(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Vec<Blo
     }
     blockers.extend(taken_routes(fleet, drafts));
     blockers.extend(unservable_routes(fleet, drafts));
-    blockers.extend(edge_conflict(fleet, observed, drafts));
+    blockers.extend(edge_conflict(fleet, drafts));
     blockers
 }
 
@@ -75,24 +74,15 @@ fn unservable_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     blockers
 }
 
-fn edge_conflict(fleet: &Fleet, observed: &Observed, drafts: &Drafts) -> Option<Blocker> {
-    // A hook must stay the same from an edge's plan to the end of its operation.
-    let opposed = |target: &Target| match target {
-        Target::Edge(_) => drafts.changes_every_edge(),
-        Target::ProxyTable => drafts.edge.is_some(),
-        _ => false,
+/// A hook must stay the same from an edge's plan to the end of its operation.
+fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
+    let opposed = |target: &&Target| {
+        (matches!(target, Target::Edge(_)) && drafts.changes_every_edge())
+            || (**target == Target::ProxyTable && drafts.edge.is_some())
     };
-    if let Some((first, target)) = fleet
-        .running_operations()
-        .find_map(|op| Some((op, op.targets.iter().find(|t| opposed(t))?)))
-    {
-        let message = in_progress(first, target);
-        return Some(blocker(BlockerCode::OperationInProgress, target, message));
-    }
-    let edge = drafts.edge.as_ref().filter(|edge| edge.duty == Duty::OutOfService)?;
-    let alone = Exemption::is_last_edge(fleet, observed, edge);
-    let message = format!("{} is the last proxy in service that answers", edge.name);
-    alone.then(|| blocker(BlockerCode::LastProxy, &edge.name, message))
+    let (first, target) =
+        fleet.running_operations().find_map(|it| Some((it, it.targets.iter().find(opposed)?)))?;
+    Some(blocker(BlockerCode::OperationInProgress, target, in_progress(first, target)))
 }
 
 fn taken_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
@@ -168,14 +158,6 @@ pub fn warnings(
             warnings.push(format!("{} has no connections to drain; `stop_grace` gives it time to finish its work, and is {}", spec.name, spec.run.stop_grace));
         }
     }
-    let proxy = &fleet.settings().proxy;
-    if drafts.edge.is_some() && proxy.ready_path.is_none() && proxy.before_drain.is_empty() {
-        warnings.push(
-            "[proxy] has no `ready_path` or `before_drain`, so nothing \
-             steers traffic between edges"
-                .into(),
-        );
-    }
     if drafts.reach_the_edge(running) {
         if fleet.edges().next().is_none() {
             warnings.push("the fleet has no edge proxy, so no route is served".into());
@@ -192,7 +174,7 @@ pub fn warnings(
             .filter(|draft| {
                 draft.old.is_some()
                     && !draft.new.leaving
-                    && drafts.migration.is_none()
+                    && !drafts.rules.explains_outage
                     && fleet.is_proxied(&draft.new)
             })
             .filter_map(outage),
@@ -223,4 +205,31 @@ fn outage(draft: &Draft) -> Option<String> {
             )
         })
     }
+}
+
+/// Changes to a node that its removal or its reboot is in charge of.
+pub fn interference(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
+    let changed = drafts.nodes.iter().map(|draft| &*draft.old).chain(&drafts.edge);
+    let blockers = changed.filter(|_| !drafts.rules.may_change_any_node).filter_map(|node| {
+        let upkeep = fleet.upkeep(node.id)?;
+        let (phase, name) = (upkeep.phase().filter(|phase| phase.owns_the_node())?, &node.name);
+        let message = match upkeep.request {
+            _ if node.lifecycle == Lifecycle::Leaving => {
+                format!("{name} is being terminated, and never serves again")
+            }
+            _ if !phase.can_be_called_off() => {
+                format!("{name} is {}; see `tidewall why {name}`", upkeep.state())
+            }
+            Some(Request { operation, .. }) => format!(
+                "operation {operation} is taking {name} out; `tidewall op abort \
+                     {operation}` calls that off"
+            ),
+            None => format!(
+                "{name} is about to be deleted; `tidewall node protect {name}` \
+                     calls that off"
+            ),
+        };
+        Some(blocker(BlockerCode::NodeIsLeaving, name, message))
+    });
+    blockers.collect()
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::api::plan::{
-    Action, ActionKind, Assignments, Change, ChangeKind, Mode, Move, Placed, StopLimit,
+    Action, ActionKind, Assignments, Change, ChangeKind, Move, Placed, StopLimit,
 };
 use shared::base::digest::Digest;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Assignment, NodeUpkeep, Service, Target, Volume};
+use state::records::{Assignment, Service, Target};
 
-use super::drafts::{Draft, Drafts, NodeDraft};
+use super::drafts::{Draft, Drafts, NodeDraft, Rules};
 use super::edits;
 
 /// Every service that the plan concerns, by name, with only the slots that run: before, and after.
@@ -55,33 +55,18 @@ pub fn as_they_run(
     all
 }
 
-pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft], mode: Mode) -> Vec<Change> {
+pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft]) -> Vec<Change> {
+    let (ahead, behind) = drafts.own_around_services();
     let services = running.iter().filter(|draft| draft.changes_anything());
     let mut changes = of_tables(fleet, drafts);
-    changes.extend(drafts.secret.as_ref().map(|secret| secret.change()));
-    changes.extend(drafts.upkeeps.iter().map(|(target, upkeep)| of_upkeep(fleet, target, upkeep)));
+    changes.extend(ahead.map(|own| own.changes(fleet)).unwrap_or_default());
     changes.extend(drafts.nodes.iter().map(of_node));
-    changes.extend(services.map(|draft| of_service(fleet, draft, mode)));
-    changes.extend(drafts.purges.iter().map(|volume| of_volume(fleet, volume)));
-    changes.extend(drafts.attachment.iter().map(|(volume, folder)| {
-        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(volume.node)));
-        update(
-            Target::Volume(volume.id.clone()),
-            vec![shared::api::plan::Edit { key: "data".into(), from: None, to }],
-        )
-    }));
-    changes.extend(drafts.rename.iter().map(|[old, new]| {
-        let edit = shared::api::plan::Edit {
-            key: "name".into(),
-            from: Some(old.id.to_string()),
-            to: Some(new.id.to_string()),
-        };
-        update(Target::Volume(old.id.clone()), vec![edit])
-    }));
+    changes.extend(services.map(|draft| of_service(fleet, draft, drafts.rules)));
+    changes.extend(behind.map(|own| own.changes(fleet)).unwrap_or_default());
     changes
 }
 
-fn update(target: Target, edits: Vec<shared::api::plan::Edit>) -> Change {
+pub fn update(target: Target, edits: Vec<shared::api::plan::Edit>) -> Change {
     Change {
         target: target.to_string(),
         kind: ChangeKind::Update,
@@ -128,36 +113,11 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
             vec![shared::api::plan::Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
     });
-    let firewall = drafts.enables_firewall.then(|| {
-        let [from, to] =
-            ["any host", "nodes, their containers and `allow_from`"].map(|it| Some(it.into()));
-        let edits =
-            vec![shared::api::plan::Edit { key: "who can reach replicas".into(), from, to }];
-        change(Target::FleetTable, settings.fleet_revision, Digest::of_json(&settings.fleet), edits)
-    });
-    fleet_table
-        .into_iter()
-        .chain(firewall)
-        .chain(proxy_table)
-        .chain(format)
-        .chain(groups)
-        .chain(edge)
-        .collect()
-}
-
-fn of_upkeep(fleet: &Fleet, target: &Target, upkeep: &NodeUpkeep) -> Change {
-    let edits = match target {
-        Target::Host(_) => edits::between(Default::default(), edits::of_request(fleet, upkeep)),
-        _ => edits::between(
-            edits::of_protection(!upkeep.protected),
-            edits::of_protection(upkeep.protected),
-        ),
-    };
-    Change { result: Some(Digest::of_json(&upkeep.node)), ..update(target.clone(), edits) }
+    fleet_table.into_iter().chain(proxy_table).chain(format).chain(groups).chain(edge).collect()
 }
 
 /// Its `result` holds the node's id, so a plan never acts on another host of the same name.
-fn of_node(NodeDraft { old, new }: &NodeDraft) -> Change {
+fn of_node(NodeDraft { old, new, .. }: &NodeDraft) -> Change {
     let edits = new.as_ref().map(|new| edits::between(edits::of_node(old), edits::of_node(new)));
     Change {
         kind: if new.is_some() { ChangeKind::Update } else { ChangeKind::Remove },
@@ -166,12 +126,7 @@ fn of_node(NodeDraft { old, new }: &NodeDraft) -> Change {
     }
 }
 
-fn of_volume(fleet: &Fleet, volume: &Volume) -> Change {
-    let edits = edits::between(edits::of_volume(fleet, volume), Default::default());
-    Change { kind: ChangeKind::Remove, ..update(Target::Volume(volume.id.clone()), edits) }
-}
-
-fn of_service(fleet: &Fleet, draft: &Draft, mode: Mode) -> Change {
+fn of_service(fleet: &Fleet, draft: &Draft, rules: Rules) -> Change {
     let (new, redefines) = (&draft.new, draft.kind != ChangeKind::Move);
     let mut edits = Vec::new();
     if redefines {
@@ -197,15 +152,15 @@ fn of_service(fleet: &Fleet, draft: &Draft, mode: Mode) -> Change {
         result: (redefines && !new.leaving)
             .then(|| Digest::of_json(&(&new.project, &new.spec, new.count))),
         edits,
-        preludes: preludes(fleet, draft, mode),
+        preludes: preludes(fleet, draft, rules),
         actions: draft.steps().into_iter().map(action).collect(),
     }
 }
 
-fn preludes(fleet: &Fleet, draft: &Draft, mode: Mode) -> Vec<String> {
+fn preludes(fleet: &Fleet, draft: &Draft, rules: Rules) -> Vec<String> {
     let spec = &draft.new.spec;
-    let hook = spec.before_deploy.as_ref().filter(|_| draft.runs_hook(mode));
-    let canary = spec.update.canary.filter(|_| draft.has_canary(fleet, mode)).map(|rule| {
+    let hook = spec.before_deploy.as_ref().filter(|_| draft.runs_hook(rules));
+    let canary = spec.update.canary.filter(|_| draft.has_canary(fleet, rules)).map(|rule| {
         let end =
             rule.promote_after.map_or(format!("until `tidewall promote {}`", spec.name), |time| {
                 format!("for {time}")

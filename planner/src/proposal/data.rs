@@ -1,233 +1,224 @@
 //! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
 
-use shared::api::plan::{Blocker, BlockerCode, ChangeKind, Intent, Mode};
+use shared::api::plan::{Blocker, BlockerCode, ChangeKind};
 use shared::api::status::VolumeState;
 use shared::fleet_file::FleetFile;
 use shared::spec::service::{Count, Role};
 use shared::spec::volume::{MountPath, VolumeId};
 use state::records::{Operation, Service, Target, Volume};
 
-use super::Proposer;
 use super::blockers::blocker;
-use super::drafts::Draft;
+use super::drafts::{Draft, Rules};
+use super::{Proposer, Source};
 
-impl Proposer<'_> {
-    pub(super) fn check_data(&mut self, intent: &Intent) {
-        let redefined = self.drafts.services.iter().filter(|it| it.kind != ChangeKind::Move);
-        let mut found = Vec::new();
-        for draft in redefined.filter(|it| !it.new.leaving && it.new.spec.job.is_none()) {
-            match intent {
-                Intent::Apply { start_empty: false, .. } => {
-                    found.extend(self.renamed(draft).or_else(|| self.relocated(draft)))
-                }
-                Intent::Rollback { .. } => found.extend(self.stale(draft)),
-                _ => {}
+pub(crate) fn check_data(proposer: &mut Proposer) {
+    let redefined = proposer.drafts.services.iter().filter(|it| it.kind != ChangeKind::Move);
+    let mut found = Vec::new();
+    for draft in redefined.filter(|it| !it.new.leaving && it.new.spec.job.is_none()) {
+        match proposer.source {
+            Source::File { start_empty: false, .. } => {
+                found.extend(renamed(proposer, draft).or_else(|| relocated(proposer, draft)))
             }
-            if let Intent::Apply { file, .. } = intent {
-                found.extend(self.of_another_project(draft));
-                found.extend(unlisted(draft, file));
-            }
-            if draft.new.has_slot_volumes() {
-                found.extend(split(draft));
-                found.extend(self.obstacle_to_takeover(draft, intent.mode()));
-                found.extend(self.being_attached(draft));
-                found.extend(unclear_hook(draft, intent.mode()));
-                found.extend(self.shared_with_twin(draft, intent.mode()));
-            }
+            Source::History => found.extend(stale(proposer, draft)),
+            Source::File { start_empty: true, .. } | Source::Present => {}
         }
-        self.blockers.extend(found);
-    }
-
-    /// The new volumes that get what a running container has at their paths.
-    fn image_volumes_taken_over(&self, draft: &Draft) -> impl Iterator<Item = VolumeId> {
-        let held = draft
-            .old_slots()
-            .iter()
-            .flat_map(|slot| self.observed.image_volumes_of(draft.new.name(), *slot));
-        held.filter(|it| !it.is_left).filter_map(|it| self.fleet.heir_of(&draft.new, it))
-    }
-
-    fn obstacle_to_takeover(&self, draft: &Draft, mode: Mode) -> Option<Blocker> {
-        let held = draft
-            .old_slots()
-            .iter()
-            .flat_map(|slot| self.observed.image_volumes_of(draft.new.name(), *slot));
-        if let Some(problem) = held
-            .filter(|it| self.fleet.heir_of(&draft.new, it).is_some())
-            .find_map(|it| it.problem.clone())
-        {
-            return Some(blocker(BlockerCode::VolumeUnavailable, draft.new.name(), problem));
+        if let Source::File { file, .. } = proposer.source {
+            found.extend(of_another_project(proposer, draft));
+            found.extend(unlisted(draft, file));
         }
-        let id = self.image_volumes_taken_over(draft).next().filter(|_| draft.runs_hook(mode))?;
-        let message = format!(
-            "{id} gets its data only once the container has stopped, so `before_deploy` would find it empty. Add the volume in an apply without that"
-        );
-        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
-    }
-
-    /// As it will be.
-    fn planned(&self, volume: &Volume) -> Option<&Service> {
-        let name = &volume.id.service;
-        let service = self
-            .drafts
-            .service(name)
-            .map(|it| &it.new)
-            .or(self.fleet.service(name).map(|it| &**it));
-        service.filter(|it| !it.leaving)
-    }
-
-    fn will_be_named(&self, volume: &Volume) -> bool {
-        self.planned(volume).is_some_and(|it| it.spec.run.volumes.contains_key(&volume.id.name))
-    }
-
-    /// Whether the service of this volume is one that the new service seems to take the place of.
-    fn is_succeeded_by(&self, volume: &Volume, new: &Service) -> bool {
-        let name = &volume.id.service;
-        let switches = |user: &Draft| {
-            let uses = &user.new.spec.run.uses;
-            uses.contains(new.name())
-                && !uses.contains(name)
-                && user.old.as_ref().is_some_and(|old| old.spec.run.uses.contains(name))
-        };
-        match self.fleet.service(name) {
-            None => new.spec.run.volumes.contains_key(&volume.id.name),
-            Some(old) => {
-                old.project == new.project
-                    && (self.planned(volume).is_none() || self.drafts.services.iter().any(switches))
-            }
+        if draft.new.has_slot_volumes() {
+            found.extend(split(draft));
+            found.extend(obstacle_to_takeover(proposer, draft, proposer.drafts.rules));
+            found.extend(being_attached(proposer, draft));
+            found.extend(unclear_hook(draft, proposer.drafts.rules));
+            found.extend(shared_with_twin(proposer, draft, proposer.drafts.rules));
         }
     }
+    proposer.blockers.extend(found);
+}
 
-    /// The service has the name of one that was removed, and would start on its data.
-    fn of_another_project(&self, draft: &Draft) -> Option<Blocker> {
-        let new = &draft.new;
-        let mut named = self.fleet.volumes_of(new.name()).filter(|it| self.will_be_named(it));
-        let (id, owner) = named.find_map(|it| {
-            Some((&it.id, it.left_by.as_ref().filter(|owner| **owner != new.project)?))
-        })?;
-        let message = format!(
-            "{id} holds the data of project {owner}; first purge it, or release it with `tidewall volume rename`"
-        );
-        Some(blocker(BlockerCode::OwnedByAnotherProject, new.name(), message))
+/// The new volumes that get what a running container has at their paths.
+fn image_volumes_taken_over(proposer: &Proposer, draft: &Draft) -> impl Iterator<Item = VolumeId> {
+    let held = draft
+        .old_slots()
+        .iter()
+        .flat_map(|slot| proposer.observed.image_volumes_of(draft.new.name(), *slot));
+    held.filter(|it| !it.is_left).filter_map(|it| proposer.fleet.heir_of(&draft.new, it))
+}
+
+fn obstacle_to_takeover(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<Blocker> {
+    let held = draft
+        .old_slots()
+        .iter()
+        .flat_map(|slot| proposer.observed.image_volumes_of(draft.new.name(), *slot));
+    if let Some(problem) = held
+        .filter(|it| proposer.fleet.heir_of(&draft.new, it).is_some())
+        .find_map(|it| it.problem.clone())
+    {
+        return Some(blocker(BlockerCode::VolumeUnavailable, draft.new.name(), problem));
     }
+    let id = image_volumes_taken_over(proposer, draft).next().filter(|_| draft.runs_hook(rules))?;
+    let message = format!(
+        "{id} gets its data only once the container has stopped, so `before_deploy` would find it empty. Add the volume in an apply without that"
+    );
+    Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
+}
 
-    /// The slot would start empty, ahead of its data.
-    fn being_attached(&self, draft: &Draft) -> Option<Blocker> {
-        let name = draft.new.name();
-        let attaches = |it: &&std::sync::Arc<Operation>| {
-            it.gates.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
-        };
-        let first = self.fleet.running_operations().find(attaches)?;
-        Some(blocker(
-            BlockerCode::OperationInProgress,
-            name,
-            super::blockers::in_progress(first, &Target::Service(name.clone())),
-        ))
+/// As it will be.
+fn planned<'a>(proposer: &'a Proposer, volume: &Volume) -> Option<&'a Service> {
+    let name = &volume.id.service;
+    let service = proposer
+        .drafts
+        .service(name)
+        .map(|it| &it.new)
+        .or(proposer.fleet.service(name).map(|it| &**it));
+    service.filter(|it| !it.leaving)
+}
+
+fn will_be_named(proposer: &Proposer, volume: &Volume) -> bool {
+    planned(proposer, volume).is_some_and(|it| it.spec.run.volumes.contains_key(&volume.id.name))
+}
+
+/// Whether the service of this volume is one that the new service seems to take the place of.
+fn is_succeeded_by(proposer: &Proposer, volume: &Volume, new: &Service) -> bool {
+    let name = &volume.id.service;
+    let switches = |user: &Draft| {
+        let uses = &user.new.spec.run.uses;
+        uses.contains(new.name())
+            && !uses.contains(name)
+            && user.old.as_ref().is_some_and(|old| old.spec.run.uses.contains(name))
+    };
+    match proposer.fleet.service(name) {
+        None => new.spec.run.volumes.contains_key(&volume.id.name),
+        Some(old) => {
+            old.project == new.project
+                && (planned(proposer, volume).is_none()
+                    || proposer.drafts.services.iter().any(switches))
+        }
     }
+}
 
-    /// A name without data comes, and one with data goes.
-    fn renamed(&self, draft: &Draft) -> Option<Blocker> {
-        let (fleet, new) = (self.fleet, &draft.new);
-        let was_named = |name: &shared::base::ids::VolumeName| {
-            draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name))
-        };
-        let takes_over = |name: &shared::base::ids::VolumeName| {
-            self.image_volumes_taken_over(draft).any(|id| id.name == *name)
-        };
-        let names: Vec<_> = new
-            .spec
-            .run
-            .volumes
-            .keys()
-            .filter(|name| !was_named(name) && !takes_over(name))
-            .collect();
-        names.first()?;
-        let holds_data = |it: &&Volume| {
-            it.id.copy.is_none()
-                && it.renamed_to.is_none()
-                && matches!(fleet.volume_state(it), VolumeState::InUse | VolumeState::Unused)
-        };
-        // What an apply that failed has left under the new name is no data to go on from.
-        let heir = |left: &Volume| {
-            let ids = names.iter().map(|name| VolumeId {
-                service: new.name().clone(),
-                name: (*name).clone(),
-                ..left.id.clone()
-            });
-            let is_live = fleet.volume_state(left) == VolumeState::InUse;
-            let lacking =
-                ids.filter(|id| fleet.volume(id).is_none_or(|it| is_live && it.origin.is_none()));
-            let has_slot = new.slots.is_empty() || new.home_of(left.id.slot).is_some();
-            lacking.min_by_key(|id| id.name != left.id.name).filter(|_| has_slot)
-        };
-        let own = fleet.volumes_of(new.name()).filter(|it| !self.will_be_named(it));
-        let others = draft.old.is_none().then(|| fleet.volumes()).into_iter().flatten();
-        let others =
-            others.filter(|it| it.id.service != *new.name() && self.is_succeeded_by(it, new));
-        let (old, id) =
-            own.chain(others).filter(holds_data).find_map(|it| Some((&it.id, heir(it)?)))?;
-        let what = if fleet.volume(&id).is_some() {
-            "go on from what it held earlier"
-        } else {
-            "start empty"
-        };
-        let message = format!(
-            "{id} would {what}, and the data of {old} be left behind. \
-                 `tidewall volume rename {old} {id}` takes it along; `--start-empty` does not"
-        );
-        Some(blocker(BlockerCode::DataLeftBehind, new.name(), message))
-    }
+/// The service has the name of one that was removed, and would start on its data.
+fn of_another_project(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
+    let new = &draft.new;
+    let mut named = proposer.fleet.volumes_of(new.name()).filter(|it| will_be_named(proposer, it));
+    let (id, owner) = named.find_map(|it| {
+        Some((&it.id, it.left_by.as_ref().filter(|owner| **owner != new.project)?))
+    })?;
+    let message = format!(
+        "{id} holds the data of project {owner}; first purge it, or release it with `tidewall volume rename`"
+    );
+    Some(blocker(BlockerCode::OwnedByAnotherProject, new.name(), message))
+}
 
-    /// A name stays, and comes to mean another folder.
-    fn relocated(&self, draft: &Draft) -> Option<Blocker> {
-        let changes = |volume: &&Volume| {
-            let mount = |service: &Service| {
-                Some(service.spec.run.volumes.get(&volume.id.name)?.host_path.clone())
-            };
-            let before = draft.old.as_deref().and_then(mount).unwrap_or(volume.host_path.clone());
-            mount(&draft.new).is_some_and(|after| after != before)
+/// The slot would start empty, ahead of its data.
+fn being_attached(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
+    let name = draft.new.name();
+    let attaches = |it: &&std::sync::Arc<Operation>| {
+        it.gates.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
+    };
+    let first = proposer.fleet.running_operations().find(attaches)?;
+    Some(blocker(
+        BlockerCode::OperationInProgress,
+        name,
+        super::blockers::in_progress(first, &Target::Service(name.clone())),
+    ))
+}
+
+/// A name without data comes, and one with data goes.
+fn renamed(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
+    let (fleet, new) = (proposer.fleet, &draft.new);
+    let was_named = |name: &shared::base::ids::VolumeName| {
+        draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name))
+    };
+    let takes_over = |name: &shared::base::ids::VolumeName| {
+        image_volumes_taken_over(proposer, draft).any(|id| id.name == *name)
+    };
+    let names: Vec<_> =
+        new.spec.run.volumes.keys().filter(|name| !was_named(name) && !takes_over(name)).collect();
+    names.first()?;
+    let holds_data = |it: &&Volume| {
+        it.id.copy.is_none()
+            && it.renamed_to.is_none()
+            && matches!(fleet.volume_state(it), VolumeState::InUse | VolumeState::Unused)
+    };
+    // What an apply that failed has left under the new name is no data to go on from.
+    let heir = |left: &Volume| {
+        let ids = names.iter().map(|name| VolumeId {
+            service: new.name().clone(),
+            name: (*name).clone(),
+            ..left.id.clone()
+        });
+        let is_live = fleet.volume_state(left) == VolumeState::InUse;
+        let lacking =
+            ids.filter(|id| fleet.volume(id).is_none_or(|it| is_live && it.origin.is_none()));
+        let has_slot = new.slots.is_empty() || new.home_of(left.id.slot).is_some();
+        lacking.min_by_key(|id| id.name != left.id.name).filter(|_| has_slot)
+    };
+    let own = fleet.volumes_of(new.name()).filter(|it| !will_be_named(proposer, it));
+    let others = draft.old.is_none().then(|| fleet.volumes()).into_iter().flatten();
+    let others =
+        others.filter(|it| it.id.service != *new.name() && is_succeeded_by(proposer, it, new));
+    let (old, id) =
+        own.chain(others).filter(holds_data).find_map(|it| Some((&it.id, heir(it)?)))?;
+    let what =
+        if fleet.volume(&id).is_some() { "go on from what it held earlier" } else { "start empty" };
+    let message = format!(
+        "{id} would {what}, and the data of {old} be left behind. \
+             `tidewall volume rename {old} {id}` takes it along; `--start-empty` does not"
+    );
+    Some(blocker(BlockerCode::DataLeftBehind, new.name(), message))
+}
+
+/// A name stays, and comes to mean another folder.
+fn relocated(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
+    let changes = |volume: &&Volume| {
+        let mount = |service: &Service| {
+            Some(service.spec.run.volumes.get(&volume.id.name)?.host_path.clone())
         };
-        let id = &self.fleet.volumes_of(draft.new.name()).find(changes)?.id;
-        let message = format!(
-            "{id} would be another folder, and its data be left behind. \
+        let before = draft.old.as_deref().and_then(mount).unwrap_or(volume.host_path.clone());
+        mount(&draft.new).is_some_and(|after| after != before)
+    };
+    let id = &proposer.fleet.volumes_of(draft.new.name()).find(changes)?.id;
+    let message = format!(
+        "{id} would be another folder, and its data be left behind. \
 Stop the slot, copy the data there, and apply with `--start-empty`"
-        );
-        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
-    }
+    );
+    Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
+}
 
-    /// What an earlier definition names may be empty by now, or out of date.
-    fn stale(&self, draft: &Draft) -> Option<Blocker> {
-        let in_use = |it: &&Volume| self.fleet.volume_state(it) == VolumeState::InUse;
-        let is_kept = |it: &Volume| {
-            self.will_be_named(it)
-                || self.fleet.twin_of(it).is_some_and(|twin| self.will_be_named(twin))
-        };
-        let Some(left) =
-            self.fleet.volumes_of(draft.new.name()).filter(in_use).find(|it| !is_kept(it))
-        else {
-            return self.relocated(draft);
-        };
-        let message = format!(
-            "that revision does not have {}, so it would run on other data; apply a file instead",
-            left.id
-        );
-        Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
-    }
+/// What an earlier definition names may be empty by now, or out of date.
+fn stale(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
+    let in_use = |it: &&Volume| proposer.fleet.volume_state(it) == VolumeState::InUse;
+    let is_kept = |it: &Volume| {
+        will_be_named(proposer, it)
+            || proposer.fleet.twin_of(it).is_some_and(|twin| will_be_named(proposer, twin))
+    };
+    let Some(left) =
+        proposer.fleet.volumes_of(draft.new.name()).filter(in_use).find(|it| !is_kept(it))
+    else {
+        return relocated(proposer, draft);
+    };
+    let message = format!(
+        "that revision does not have {}, so it would run on other data; apply a file instead",
+        left.id
+    );
+    Some(blocker(BlockerCode::DataLeftBehind, draft.new.name(), message))
+}
 
-    /// Data that is being renamed is for one of its names at a time.
-    fn shared_with_twin(&self, draft: &Draft, mode: Mode) -> Option<Blocker> {
-        let (fleet, name) = (self.fleet, draft.new.name());
-        let data = draft.new.slots.iter().flat_map(|slot| fleet.data_of(&draft.new, slot.slot));
-        data.filter_map(|own| Some((&own.id, fleet.twin_of(own)?))).find_map(|(id, twin)| {
-            let (other, has_slot) = (&twin.id.service, self.planned(twin).is_some_and(|it| it.home_of(twin.id.slot).is_some()));
-            let message = if has_slot && self.will_be_named(twin) {
-                format!("{id} is the data of {}, which stays in use; leave that out of the file, and pass --prune", twin.id)
-            } else if other != name && draft.runs_hook(mode) && fleet.volume_state(twin) == VolumeState::InUse {
-                format!("`before_deploy` of {name} needs {id}, on which {other} runs; first `tidewall scale {other} 0`")
-            } else { return None; };
-            Some(blocker(BlockerCode::VolumeInUse, name, message))
-        })
-    }
+/// Data that is being renamed is for one of its names at a time.
+fn shared_with_twin(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<Blocker> {
+    let (fleet, name) = (proposer.fleet, draft.new.name());
+    let data = draft.new.slots.iter().flat_map(|slot| fleet.data_of(&draft.new, slot.slot));
+    data.filter_map(|own| Some((&own.id, fleet.twin_of(own)?))).find_map(|(id, twin)| {
+        let (other, has_slot) = (&twin.id.service, planned(proposer, twin).is_some_and(|it| it.home_of(twin.id.slot).is_some()));
+        let message = if has_slot && will_be_named(proposer, twin) {
+            format!("{id} is the data of {}, which stays in use; leave that out of the file, and pass --prune", twin.id)
+        } else if other != name && draft.runs_hook(rules) && fleet.volume_state(twin) == VolumeState::InUse {
+            format!("`before_deploy` of {name} needs {id}, on which {other} runs; first `tidewall scale {other} 0`")
+        } else { return None; };
+        Some(blocker(BlockerCode::VolumeInUse, name, message))
+    })
 }
 
 /// Docker would make a volume there, and it would go with the container.
@@ -261,12 +252,12 @@ Keep one replica, or set `separate_data = true`"
         .then(|| blocker(BlockerCode::DataWouldSplit, name, message))
 }
 
-fn unclear_hook(draft: &Draft, mode: Mode) -> Option<Blocker> {
+fn unclear_hook(draft: &Draft, rules: Rules) -> Option<Blocker> {
     let (hook, name) = (draft.new.spec.before_deploy.as_ref()?, draft.new.name());
     let message = format!(
         "each slot of {name} has its own data, so say whether `before_deploy` runs for each \
 or only for the first: `each_slot = true` or `false`"
     );
-    (draft.runs_hook(mode) && draft.new.slots.len() > 1 && hook.each_slot.is_none())
+    (draft.runs_hook(rules) && draft.new.slots.len() > 1 && hook.each_slot.is_none())
         .then(|| blocker(BlockerCode::HookNeedsSlots, name, message))
 }

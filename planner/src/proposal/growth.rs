@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shared::api::plan::{BlockerCode, Intent, Mode, NewNode, Plan};
+use shared::api::plan::{BlockerCode, Intent, NewNode, Plan};
 use shared::base::ids::{GroupName, NodeId};
 use shared::base::text::counted;
 use shared::base::units::Now;
@@ -13,9 +13,8 @@ use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{Lifecycle, RemovalPhase};
 
-use super::{Proposal, propose_within};
+use super::{Inputs, Proposal, propose_within};
 use crate::placement::cover_node;
-use crate::proxy::render::Renderer;
 
 /// For each group, in one plan.
 const MAX_NEW_NODES: usize = 500;
@@ -93,20 +92,15 @@ pub fn expect_nodes(
 }
 
 /// Of groups that could each provide the room, the first by name does.
-pub fn propose(
-    fleet: &Fleet,
-    observed: &Observed,
-    renderer: &Renderer,
-    intent: Intent,
-    now: Now,
-) -> Result<Proposal, Problem> {
-    let mut within = propose_within(fleet, observed, renderer, intent, now)?;
+pub(crate) fn propose_growing(inputs: Inputs, intent: Intent) -> Result<Proposal, Problem> {
+    let Inputs { fleet, observed, now, .. } = inputs;
+    let mut within = propose_within(inputs, intent)?;
     // A global service asks for no node: it runs on those that there are.
     let mut global = within.drafts.services.iter().filter(|draft| draft.new.count == Count::Global);
     let blocks_global = global.any(|draft| {
         within.plan.blockers.iter().any(|blocker| blocker.target == draft.new.name().as_str())
     });
-    if !is_short_of_room(&within.plan) || within.plan.mode == Mode::Rebalance || blocks_global {
+    if !is_short_of_room(&within.plan) || within.drafts.rules.never_adds_nodes || blocks_global {
         return Ok(within);
     }
     let (mut counts, mut notes) = (Counts::new(), Vec::new());
@@ -123,7 +117,7 @@ pub fn propose(
         let mut attempt = |counts: &Counts| {
             let new_nodes = expect_nodes(&mut trial, observed, counts, now);
             let proposal =
-                propose_within(&trial, observed, renderer, within.plan.intent.clone(), now);
+                propose_within(Inputs { fleet: &trial, ..inputs }, within.plan.intent.clone());
             trial.undo();
             let mut proposal =
                 proposal.ok().filter(|proposal| !is_short_of_room(&proposal.plan))?;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shared::api::plan::{Blocker, BlockerCode, Mode, Move};
+use shared::api::plan::{Blocker, BlockerCode, Move};
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Resources;
 use shared::spec::service::Count;
@@ -12,46 +12,45 @@ use state::records::{Admission, Assignment, Phase, Service};
 
 use super::Proposer;
 use super::blockers::blocker;
-use super::drafts::{Draft, Drafts};
+use super::drafts::{Draft, Drafts, Rules};
 use crate::placement::movement::{anchor_of, move_of};
 use crate::placement::{self, Room, Rule, Shortage};
 
-impl Proposer<'_> {
-    pub(super) fn assign_slots(&mut self, mode: Mode) {
-        let Self { fleet, observed, drafts, blockers, .. } = self;
-        let held_back = held_back(fleet, drafts, mode);
-        // A service that is leaving keeps its room until the others serve.
-        let mut staying: Vec<_> =
-            drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
-        if staying.is_empty() {
-            return;
-        }
-        let mut placer = Placer {
-            fleet,
-            observed,
-            mode,
-            room: Room::new(fleet, observed),
-            moves: Vec::new(),
-            withheld: BTreeMap::new(),
-        };
-        // What runs has first call on the room, then its replacements, then new slots: first those
-        // that have no choice of node.
-        for step in [Placer::keep, Placer::replace, Placer::add_tied, Placer::add] {
-            staying.retain_mut(|draft| {
-                let placed = match held_back.contains(draft.new.name()) {
-                    true => placer.withholding(draft, step),
-                    false => step(&mut placer, draft),
-                };
-                placed.map_err(|why| blockers.push(why)).is_ok()
-            });
-        }
-        self.warnings.extend(staying.iter().filter_map(|draft| placer.skew(draft)));
-        self.moves = placer.moves;
+pub(crate) fn assign_slots(proposer: &mut Proposer) {
+    let rules = proposer.drafts.rules;
+    let Proposer { fleet, observed, drafts, blockers, .. } = proposer;
+    let delayed = delayed(fleet, drafts, rules);
+    // A service that is leaving keeps its room until the others serve.
+    let mut staying: Vec<_> =
+        drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
+    if staying.is_empty() {
+        return;
     }
+    let mut placer = Placer {
+        fleet,
+        observed,
+        rules,
+        room: Room::new(fleet, observed),
+        moves: Vec::new(),
+        withheld: BTreeMap::new(),
+    };
+    // What runs has first call on the room, then its replacements, then new slots: first those
+    // that have no choice of node.
+    for step in [Placer::keep, Placer::replace, Placer::add_tied, Placer::add] {
+        staying.retain_mut(|draft| {
+            let placed = match delayed.contains(draft.new.name()) {
+                true => placer.withholding(draft, step),
+                false => step(&mut placer, draft),
+            };
+            placed.map_err(|why| blockers.push(why)).is_ok()
+        });
+    }
+    proposer.warnings.extend(staying.iter().filter_map(|draft| placer.skew(draft)));
+    proposer.moves = placer.moves;
 }
 
 /// The services that free room, and may have to wait for others that would count on it.
-fn held_back(fleet: &Fleet, drafts: &Drafts, mode: Mode) -> BTreeSet<ServiceName> {
+fn delayed(fleet: &Fleet, drafts: &Drafts, rules: Rules) -> BTreeSet<ServiceName> {
     let uses = |draft: &Draft, only_new: bool| {
         let mut used = draft
             .new
@@ -63,9 +62,9 @@ fn held_back(fleet: &Fleet, drafts: &Drafts, mode: Mode) -> BTreeSet<ServiceName
         used.any(|name| drafts.service(&name).is_some_and(|it| it.old.is_none() || !only_new))
     };
     // Every service waits for every `before_deploy`.
-    let hook_waits = drafts.services.iter().any(|it| it.runs_hook(mode) && uses(it, true));
+    let hook_waits = drafts.services.iter().any(|it| it.runs_hook(rules) && uses(it, true));
     let waits = |it: &&Draft| {
-        it.old.is_some() && (hook_waits || it.has_canary(fleet, mode) || uses(it, false))
+        it.old.is_some() && (hook_waits || it.has_canary(fleet, rules) || uses(it, false))
     };
     drafts.services.iter().filter(waits).map(|it| it.new.name().clone()).collect()
 }
@@ -73,7 +72,7 @@ fn held_back(fleet: &Fleet, drafts: &Drafts, mode: Mode) -> BTreeSet<ServiceName
 struct Placer<'a> {
     fleet: &'a Fleet,
     observed: &'a Observed,
-    mode: Mode,
+    rules: Rules,
     room: Room,
     moves: Vec<Move>,
     /// What each service that is held back frees, and so far has not taken itself.
@@ -82,7 +81,7 @@ struct Placer<'a> {
 
 /// What a slot runs on its node now.
 #[derive(Clone, Copy, Default)]
-struct Tenant {
+struct Occupant {
     reserve: Resources,
     serving: bool,
 }
@@ -95,7 +94,7 @@ impl Placer<'_> {
         step: fn(&mut Self, &mut Draft) -> Result<(), Blocker>,
     ) -> Result<(), Blocker> {
         let (name, before) = (draft.new.name().clone(), self.room.claimed_and_vacating());
-        if !draft.has_canary(self.fleet, self.mode) {
+        if !draft.has_canary(self.fleet, self.rules) {
             let own = self.withheld.remove(&name).unwrap_or_default();
             own.into_iter().for_each(|(node, claim)| self.room.release(node, claim));
         }
@@ -104,14 +103,14 @@ impl Placer<'_> {
         placed
     }
 
-    fn services_on(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Tenant> {
-        let mut services_on = BTreeMap::<_, Tenant>::new();
+    fn occupants(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Occupant> {
+        let mut occupants = BTreeMap::<_, Occupant>::new();
         for replica in self.fleet.replicas_of(service.name()).filter(|r| !r.phase.is_retiring()) {
-            let tenant = services_on.entry((replica.slot, replica.node)).or_default();
-            tenant.reserve = tenant.reserve.max(replica.reserve);
-            tenant.serving |= replica.phase == Phase::Serving;
+            let occupant = occupants.entry((replica.slot, replica.node)).or_default();
+            occupant.reserve = occupant.reserve.max(replica.reserve);
+            occupant.serving |= replica.phase == Phase::Serving;
         }
-        services_on
+        occupants
     }
 
     /// Drops the slots that go, and counts the rest at what they reserve now.
@@ -138,10 +137,10 @@ impl Placer<'_> {
         for (node, claim) in self.fleet.claims().of(new.name()) {
             self.room.release(*node, *claim);
         }
-        let services_on = self.services_on(new);
+        let occupants = self.occupants(new);
         for kept in &new.slots {
             self.check_data(new, *kept)?;
-            let reserve = reserved_now(&services_on, *kept, draft.old.as_deref());
+            let reserve = reserved_now(&occupants, *kept, draft.old.as_deref());
             self.room.claim(kept.node, Claim::one(reserve));
         }
         Ok(())
@@ -200,7 +199,7 @@ impl Placer<'_> {
     /// Finds room for each successor: on its slot's node, else on another.
     fn replace(&mut self, draft: &mut Draft) -> Result<(), Blocker> {
         let Some(old) = draft.old.clone() else { return Ok(()) };
-        let (services_on, spec) = (self.services_on(&old), draft.new.spec.clone());
+        let (occupants, spec) = (self.occupants(&old), draft.new.spec.clone());
         let (name, need) = (&spec.name, spec.run.reserve);
         let may_overlap = !(spec.run.persistent || old.spec.run.persistent);
         let holds_data =
@@ -210,16 +209,16 @@ impl Placer<'_> {
             || (draft.gains_volume_in_container() && old.slots.iter().any(holds_data));
         // On the way back, the slots that this plan drops count as unavailable until they have room.
         let dropped = old.slots.len().saturating_sub(draft.new.slots.len());
-        let overlaps_back = self.mode == Mode::Apply
+        let overlaps_back = self.rules.keeps_room_to_roll_back
             && old.spec.update.unavailable.max(spec.update.unavailable) as usize <= dropped;
         let (mut staying, mut leaving) = (Vec::new(), Vec::new());
         let headroom = |slot: &Assignment| Some((slot.node, self.room.space(slot.node)?.headroom));
         let mut earlier_headroom: BTreeMap<_, _> =
             draft.new.slots.iter().filter_map(headroom).collect();
         for &kept in &draft.new.slots {
-            let now = reserved_now(&services_on, kept, Some(&old));
+            let now = reserved_now(&occupants, kept, Some(&old));
             let serving =
-                services_on.get(&(kept.slot, kept.node)).is_some_and(|tenant| tenant.serving);
+                occupants.get(&(kept.slot, kept.node)).is_some_and(|occupant| occupant.serving);
             let must_overlap =
                 serving && may_overlap && (spec.update.unavailable == 0 || overlaps_back);
             let overlap = if must_overlap { now.min(need) } else { Resources::default() };
@@ -356,11 +355,11 @@ impl Placer<'_> {
 }
 
 fn reserved_now(
-    services_on: &BTreeMap<(Slot, NodeId), Tenant>,
+    occupants: &BTreeMap<(Slot, NodeId), Occupant>,
     kept: Assignment,
     old: Option<&Service>,
 ) -> Resources {
-    let running = services_on.get(&(kept.slot, kept.node)).map(|tenant| tenant.reserve);
+    let running = occupants.get(&(kept.slot, kept.node)).map(|occupant| occupant.reserve);
     running.or(old.map(|old| old.spec.run.reserve)).unwrap_or_default()
 }
 

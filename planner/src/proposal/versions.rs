@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use shared::api::plan::{BlockerCode, ChangeKind, Mode};
+use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::text::joined;
 use shared::haproxy::render::RenderFormat;
 use shared::spec::edge::ProxySpec;
@@ -46,7 +46,10 @@ fn proxy_key_beyond_v1(spec: &ProxySpec) -> Option<&'static str> {
 }
 
 /// `None` if they all have it.
-fn lacking<'a>(nodes: impl Iterator<Item = &'a Node>, feature: Feature) -> Option<String> {
+pub(crate) fn lacking<'a>(
+    nodes: impl Iterator<Item = &'a Node>,
+    feature: Feature,
+) -> Option<String> {
     let old: Vec<_> = nodes.filter(|node| !node.features.contains(&feature)).collect();
     let more = if old.len() > SHOWN_NODES { " and others" } else { "" };
     let names = joined(old.iter().take(SHOWN_NODES).map(|node| &node.name), ", ");
@@ -63,76 +66,49 @@ pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
         .collect()
 }
 
-impl Proposer<'_> {
-    pub(super) fn check_versions(&mut self) {
-        let (fleet, drafts) = (self.fleet, &self.drafts);
-        let nodes = || fleet.nodes_by_name().map(|node| -> &Node { node });
-        // An upgrade that is still running may yet be rolled back.
-        let is_v1 = fleet.settings().render_format < RenderFormat::V2
-            || fleet.running_operations().any(|it| it.mode == Mode::UpgradeProxies);
-        let due = |target: &dyn std::fmt::Display, key| {
-            let message = format!(
-                "`{key}` of {target} needs the proxies' new configuration; run `tidewall proxy upgrade` first"
-            );
-            blocker(BlockerCode::UpgradeDue, target, message)
-        };
+pub(crate) fn check_versions(proposer: &mut Proposer) {
+    let (fleet, drafts) = (proposer.fleet, &proposer.drafts);
+    let nodes = || fleet.nodes_by_name().map(|node| -> &Node { node });
+    // An upgrade that is still running may yet be rolled back.
+    let is_v1 = fleet.settings().render_format < RenderFormat::V2
+        || fleet.running_operations().any(|it| it.previous.render_format.is_some());
+    let due = |target: &dyn std::fmt::Display, key| {
+        let message = format!(
+            "`{key}` of {target} needs the proxies' new configuration; run `tidewall proxy upgrade` first"
+        );
+        blocker(BlockerCode::UpgradeDue, target, message)
+    };
 
-        let mut found = Vec::new();
-        // Any node may come to run a proxy.
-        if let Some(why) = drafts.render_format.and_then(|_| lacking(nodes(), Feature::Forwarding))
-        {
-            let message = format!("the proxies' new configuration {why}");
-            found.push(blocker(BlockerCode::AgentTooOld, Target::ProxyTable, message));
-        }
-        if let Some(why) =
-            drafts.enables_firewall.then(|| lacking(nodes(), Feature::Firewall)).flatten()
-        {
-            found.push(blocker(
-                BlockerCode::AgentTooOld,
-                Target::FleetTable,
-                format!("the firewall {why}"),
-            ));
-        }
-        if let Some((migration, _)) = &drafts.migration {
-            let ends = [migration.from, migration.to].into_iter().filter_map(|id| fleet.node(id));
-            found.extend(lacking(ends.map(|it| &**it), Feature::Rsync).map(|why| {
-                blocker(
+    let mut found = Vec::new();
+    found.extend(drafts.own.iter().flat_map(|own| own.version_blockers(fleet)));
+    let key = drafts.proxy.as_deref().and_then(proxy_key_beyond_v1);
+    found.extend(key.filter(|_| is_v1).map(|key| due(&Target::ProxyTable, key)));
+    for draft in drafts.services.iter().filter(|it| it.kind != ChangeKind::Move && !it.new.leaving)
+    {
+        let (service, name) = (&draft.new, draft.new.name());
+        found.extend(
+            service_key_beyond_v1(&service.spec).filter(|_| is_v1).map(|key| due(name, key)),
+        );
+        // An older agent would delete what the new volume is to take over.
+        let homes = draft
+            .old_slots()
+            .iter()
+            .filter_map(|it| fleet.node(it.node))
+            .filter(|_| draft.gains_volume_in_container());
+        found.extend(lacking(homes.map(|it| &**it), Feature::ImageVolumes).map(|why| {
+            blocker(BlockerCode::AgentTooOld, name, format!("a new volume of {name} {why}"))
+        }));
+        // A fail-over, or a new label, may put it on any worker.
+        let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
+        for (feature, key) in features_of(&service.spec.run) {
+            if let Some(why) = lacking(workers(), feature) {
+                found.push(blocker(
                     BlockerCode::AgentTooOld,
-                    &migration.service,
-                    format!("copying a volume {why}"),
-                )
-            }));
-        }
-        let key = drafts.proxy.as_deref().and_then(proxy_key_beyond_v1);
-        found.extend(key.filter(|_| is_v1).map(|key| due(&Target::ProxyTable, key)));
-        for draft in
-            drafts.services.iter().filter(|it| it.kind != ChangeKind::Move && !it.new.leaving)
-        {
-            let (service, name) = (&draft.new, draft.new.name());
-            found.extend(
-                service_key_beyond_v1(&service.spec).filter(|_| is_v1).map(|key| due(name, key)),
-            );
-            // An older agent would delete what the new volume is to take over.
-            let homes = draft
-                .old_slots()
-                .iter()
-                .filter_map(|it| fleet.node(it.node))
-                .filter(|_| draft.gains_volume_in_container());
-            found.extend(lacking(homes.map(|it| &**it), Feature::ImageVolumes).map(|why| {
-                blocker(BlockerCode::AgentTooOld, name, format!("a new volume of {name} {why}"))
-            }));
-            // A fail-over, or a new label, may put it on any worker.
-            let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
-            for (feature, key) in features_of(&service.spec.run) {
-                if let Some(why) = lacking(workers(), feature) {
-                    found.push(blocker(
-                        BlockerCode::AgentTooOld,
-                        name,
-                        format!("`{key}` of {name} {why}"),
-                    ));
-                }
+                    name,
+                    format!("`{key}` of {name} {why}"),
+                ));
             }
         }
-        self.blockers.extend(found);
     }
+    proposer.blockers.extend(found);
 }

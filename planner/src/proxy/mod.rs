@@ -3,3 +3,4 @@
 pub(crate) mod certificates;
 pub mod diff;
 pub mod render;
+pub mod routing;

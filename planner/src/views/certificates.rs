@@ -47,7 +47,13 @@ impl View<'_> {
             state: state(expires_at, now),
             expires_at,
             renews_at: due_at.filter(|at| *at > now.wall),
-            wait: wait(record, fleet, self.observed, self.rollout.acme_routing(), now),
+            wait: wait(
+                record,
+                fleet,
+                self.observed,
+                self.rollout.routing.fence_of_certificates(),
+                now,
+            ),
             problem: record.last_failure.as_ref().map(|last_failure| last_failure.reason.clone()),
             failure_count: record
                 .last_failure

@@ -13,7 +13,7 @@ use state::fleet::Fleet;
 use state::records::{Admission, Arrival, Departure, Node, Operation, Phase, Service, Target};
 
 use super::status::View;
-use crate::rollout::WaitKind;
+use crate::handover::WaitKind;
 
 /// For a whole service. Those in trouble come first.
 const MAX_SLOTS: usize = 20;
@@ -141,7 +141,7 @@ impl View<'_> {
             .map(|node| fleet.node_name(node))
             .or(replicas.first().map(|replica| replica.node.clone()))?;
 
-        let progress = self.rollout.progress(name);
+        let progress = self.rollout.handovers.progress(name);
         let waits = progress.into_iter().flat_map(|progress| &progress.waits);
         let waits = waits.filter(|wait| wait.slot == slot && wait.kind != WaitKind::Quarantine);
         let mut reasons = Vec::new();

@@ -4,7 +4,7 @@ use shared::api::runs::{JobStatus, RunStatus};
 use state::records::{Task, TaskProgress};
 
 use super::status::View;
-use crate::rollout::node_for;
+use crate::placement::tasks::node_for;
 
 impl View<'_> {
     pub fn run(&self, task: &Task) -> RunStatus {

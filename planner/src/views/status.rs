@@ -18,7 +18,8 @@ use state::records::{
 };
 
 use crate::controllers::groups::GroupController;
-use crate::rollout::{Rollout, WaitKind};
+use crate::handover::WaitKind;
+use crate::rollout::Rollout;
 
 pub struct View<'a> {
     pub fleet: &'a Fleet,
@@ -165,7 +166,8 @@ impl View<'_> {
                 Some(_) => format!("{name}/{number} is stopped until {node} is uncordoned"),
             }
         });
-        let shortage = self.rollout.progress(name).and_then(|progress| progress.shortage.as_ref());
+        let shortage =
+            self.rollout.handovers.progress(name).and_then(|progress| progress.shortage.as_ref());
         let shortage = shortage.map(|why| format!("a slot cannot move: {why}"));
         let limits = service.spec.run.limits;
         let limited = service.slots.iter().filter(|_| limits != Limits::default());
@@ -188,11 +190,12 @@ impl View<'_> {
             .filter_map(|r| self.replica(r))
             .collect();
         replicas.sort_by_key(|replica| (replica.slot, replica.revision));
-        let waits = self.rollout.progress(name).into_iter().flat_map(|progress| &progress.waits);
+        let waits =
+            self.rollout.handovers.progress(name).into_iter().flat_map(|progress| &progress.waits);
         let waits = waits.filter(|wait| {
             !matches!(
                 wait.kind,
-                WaitKind::Turn | WaitKind::Held | WaitKind::Quarantine | WaitKind::Stranded
+                WaitKind::Turn | WaitKind::Gate | WaitKind::Quarantine | WaitKind::Stranded
             )
         });
         ServiceStatus {
@@ -326,7 +329,7 @@ impl View<'_> {
             name: node.name.clone(),
             edge: node.has_role(NodeRole::Edge),
             calls: self.fleet.local_ports_on(node.id).map(|port| port.service.clone()).collect(),
-            in_sync: view.has_loaded(self.rollout.routing_of(node)) && problem.is_none(),
+            in_sync: view.has_loaded(self.rollout.routing.fence_of(node)) && problem.is_none(),
             in_service: node.duty == state::records::Duty::InService,
             reloads: report.reload_count,
             verdict: report
@@ -358,8 +361,10 @@ impl View<'_> {
         let services = || operation.services().filter_map(|name| self.fleet.service(name));
         let slot_count =
             services().filter(|service| !service.leaving).map(|s| s.slots.len()).sum::<usize>();
-        let to_go =
-            services().filter_map(|s| self.rollout.progress(s.name())).map(|p| p.slots_to_go).sum();
+        let to_go = services()
+            .filter_map(|s| self.rollout.handovers.progress(s.name()))
+            .map(|p| p.slots_to_go)
+            .sum();
         let request_waits = self.request_waits(operation);
         let (slot_count, to_go) = if operation.mode.is_upkeep() {
             (operation.targets.len(), request_waits.len())

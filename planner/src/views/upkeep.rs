@@ -8,9 +8,10 @@ use shared::base::text::{counted, joined};
 use state::records::{Lifecycle, Node, Operation};
 
 use super::status::View;
+use crate::controllers::groups::ActuatorStatus;
 use crate::controllers::groups::launches::Census;
 use crate::controllers::groups::scale_down::{Verdict, utilisation};
-use crate::controllers::groups::{ActuatorStatus, exemption, minimum};
+use crate::placement::exemption::{exemption, minimum};
 
 impl View<'_> {
     pub(crate) fn upkeep_of(&self, node: &Node) -> UpkeepStatus {

@@ -236,7 +236,8 @@ impl Model {
 
     #[track_caller]
     fn propose(&self, intent: Intent) -> Proposal {
-        proposal::propose(&self.fleet, &self.observed, &self.renderer, intent, self.now).unwrap()
+        planner::operations::propose(&self.fleet, &self.observed, &self.renderer, intent, self.now)
+            .unwrap()
     }
 
     #[track_caller]

@@ -7,7 +7,8 @@ use shared::api::upkeep::Reason;
 use shared::base::units::Moment;
 use state::records::NodeUpkeep;
 
-use super::{Growth, Refusal, Round, Subject, disorder};
+use super::{Growth, Refusal, Round, Subject};
+use crate::placement::exemption::disorder;
 use crate::placement::is_eligible;
 
 impl Round<'_, '_> {

@@ -16,8 +16,9 @@ use state::records::{
 };
 
 use super::binding::Matcher;
-use super::{Round, Subject, minimum};
+use super::{Round, Subject};
 use crate::placement::cover_node;
+use crate::placement::exemption::minimum;
 use crate::proposal::room_to_grow;
 
 /// A group's attached instances, against what is stored.
@@ -189,7 +190,7 @@ impl Round<'_, '_> {
         if !unused.is_empty() {
             self.abandon_unless_needed(name);
             // Or the same node would be asked for and given up without end.
-            if self.rollout.short_of_room().next().is_some() {
+            if self.rollout.handovers.short_of_room().next().is_some() {
                 self.rest(name, "a new node would not have taken the lost slots".into());
             }
         }
@@ -373,7 +374,7 @@ impl Round<'_, '_> {
     pub(crate) fn grow_for_lost_slots(&mut self) {
         let (fleet, observed, now) = (&*self.step.fleet, self.step.observed, self.step.now);
         let stuck: Vec<_> =
-            self.rollout.short_of_room().filter_map(|name| fleet.service(name)).collect();
+            self.rollout.handovers.short_of_room().filter_map(|name| fleet.service(name)).collect();
         if stuck.is_empty() || observed.brake.is_engaged() || fleet.is_frozen() {
             return;
         }

@@ -7,7 +7,6 @@ mod actuator;
 mod binding;
 mod calls;
 mod displaced;
-mod exemption;
 mod health_checks;
 pub(crate) mod launches;
 pub mod reaper;
@@ -24,10 +23,8 @@ use std::time::Duration;
 
 pub use actuator::{ActuatorStatus, Deletion, Offer, Results, start_deletions};
 pub use calls::{calls_due, known_instances};
-pub use exemption::{Exemption, disorder, exemption, exemption_given, minimum};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-pub(crate) use requests::call_off;
 use scale_down::Verdict;
 use shared::api::plan::Intent;
 use shared::base::ids::{GroupName, NodeId, OperationId};
@@ -37,7 +34,8 @@ use state::fleet::Fleet;
 use state::observed::Observed;
 
 use crate::proposal::{self, Approval};
-use crate::rollout::{Rollout, Step};
+use crate::rollout::Rollout;
+use crate::step::Step;
 
 const LONGEST_REST: Duration = Duration::from_secs(10);
 const LONGEST_BUSY_REST: Duration = Duration::from_secs(1);
@@ -209,10 +207,10 @@ impl Round<'_, '_> {
         let Step { fleet, observed, now, .. } = self.step;
         fleet.refresh_claims();
         let propose = match growth {
-            Growth::Allowed => proposal::propose_with_growth,
-            Growth::Forbidden => proposal::propose_within,
+            Growth::Allowed => crate::operations::propose_growing,
+            Growth::Forbidden => crate::operations::propose_within,
         };
-        let proposal = propose(fleet, observed, self.rollout.renderer(), intent, *now)
+        let proposal = propose(fleet, observed, self.rollout.routing.renderer(), intent, *now)
             .map_err(|problem| Refusal { why: problem.detail, is_passing: false })?;
         let plan = proposal.plan.clone();
         if !plan.executable {

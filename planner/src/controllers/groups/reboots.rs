@@ -11,8 +11,9 @@ use shared::wire::node::RebootProgress;
 use state::records::{Admission, Node, Removal, RemovalPhase};
 
 use super::removal::THAW;
-use super::{Growth, Refusal, Round, actuator, disorder};
+use super::{Growth, Refusal, Round, actuator};
 use crate::placement::cover_node;
+use crate::placement::exemption::disorder;
 
 /// The approver of a reboot that a host has asked for.
 pub(super) const WHEN_REQUIRED: &str = "reboot-required";
@@ -157,7 +158,7 @@ impl Round<'_, '_> {
             ),
             Some(RebootProgress::Done)
                 if self.step.fleet.has_proxy(node)
-                    && !view.has_loaded(self.rollout.routing_of(node)) =>
+                    && !view.has_loaded(self.rollout.routing.fence_of(node)) =>
             {
                 self.wait(node, "its proxy to be in sync".into())
             }

@@ -13,7 +13,8 @@ use state::records::{Lifecycle, Node, NodeUpkeep, RemovalPhase};
 
 use super::reaper::{self, Age, Delay, Health, Limits, Member};
 use super::removal::{ANOTHER_EDGE, THAW};
-use super::{ActuatorStatus, Exemption, Round, Subject, actuator, disorder, exemption};
+use super::{ActuatorStatus, Round, Subject, actuator};
+use crate::placement::exemption::{Exemption, disorder, exemption};
 
 impl Round<'_, '_> {
     pub(super) fn recycle(&mut self, name: &GroupName) {
@@ -220,7 +221,7 @@ impl Round<'_, '_> {
             fleet.edges().filter_map(unrouted).any(|count| count < proxy.unrouted.len())
         };
         let is_behind = view.proxy().filter(|_| fleet.has_proxy(node)).is_some_and(|proxy| {
-            !view.has_acknowledged(self.rollout.routing_of(node)) || routes_less(proxy)
+            !view.has_acknowledged(self.rollout.routing.fence_of(node)) || routes_less(proxy)
         });
         let health = match () {
             () if view.lost => Health::Lost,

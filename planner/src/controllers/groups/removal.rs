@@ -13,7 +13,8 @@ use state::records::{
     Target,
 };
 
-use super::{Exemption, Growth, Refusal, Round, Subject, exemption, minimum};
+use super::{Growth, Refusal, Round, Subject};
+use crate::placement::exemption::{Exemption, exemption, minimum};
 
 pub(super) const THAW: &str = "`tidewall resume`, since the fleet is frozen";
 pub(super) const ANOTHER_EDGE: &str = "another edge to be in service";

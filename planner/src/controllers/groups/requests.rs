@@ -4,27 +4,12 @@ use std::sync::Arc;
 
 use shared::api::status::Failure;
 use shared::api::upkeep::Reason;
-use shared::base::ids::OperationId;
 use shared::wire::provider::Call;
 use state::observed::GroupView;
 use state::records::{NodeUpkeep, Operation, RemovalPhase, Request, Stage, Target};
 
 use super::{Round, Subject};
-use crate::rollout::Step;
-
-/// The steward's next step turns its nodes back. The first failure is the one that is kept.
-pub fn call_off(step: &mut Step, id: OperationId, failure: Failure) {
-    let running =
-        step.fleet.operation(id).filter(|it| it.failure.is_none() && it.stage != Stage::Ended);
-    if let Some(operation) = running.cloned() {
-        step.fleet.log(step.now, Some(id), format!("stopping: {}", failure.reason));
-        step.fleet.set_operation(Operation {
-            failure: Some(failure),
-            paused: false,
-            ..Operation::clone(&operation)
-        });
-    }
-}
+use crate::operations::host::call_off;
 
 impl Round<'_, '_> {
     pub(super) fn pause_of(&self, request: Request) -> Option<String> {

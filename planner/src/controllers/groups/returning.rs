@@ -160,7 +160,7 @@ impl Round<'_, '_> {
                         group.reboots_halted = Some(failure.reason.clone())
                     });
                 }
-                super::call_off(self.step, request.operation, failure);
+                crate::operations::host::call_off(self.step, request.operation, failure);
             }
         }
     }

@@ -202,7 +202,8 @@ fn members_of(fleet: &Fleet, service: &Service) -> Vec<ProxyServer> {
         let old =
             members.iter().filter(|(is_new, it)| !is_new && it.standing == ServerState::Enabled);
         let canaries = (rule.replicas as usize).min(service.slots.len());
-        let (canary, old) = crate::rollout::canary_weights(rule.traffic, canaries, old.count());
+        let (canary, old) =
+            crate::proxy::render::canary::weights(rule.traffic, canaries, old.count());
         members.iter_mut().for_each(|(is_new, it)| it.weight = if *is_new { canary } else { old });
     }
     members

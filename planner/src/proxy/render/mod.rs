@@ -1,6 +1,7 @@
 //! Writes HAProxy's files and records their structure. Unchanged parts are shared between renders.
 
 mod automatic;
+mod canary;
 mod certificates;
 mod contribution;
 mod core;

@@ -252,12 +252,6 @@ pub enum PlanKind {
 }
 
 impl Mode {
-    /// Whether a failure or an abort takes it back. The others do their part at once, and then only wait.
-    pub fn is_reversible(self) -> bool {
-        self.kind() == PlanKind::Deployment
-            || matches!(self, Self::Drain | Self::Rebalance | Self::Migrate | Self::AttachVolume)
-    }
-
     /// Whether it asks for removals or reboots, each of which has operations of its own.
     pub fn is_upkeep(self) -> bool {
         matches!(self, Self::Recycle | Self::Reboot)

@@ -12,7 +12,7 @@ use state::records::{Admission, Duty, Lifecycle, Node};
 
 use super::packing::Packing;
 use super::{Decision, Input, Verdict};
-use crate::controllers::groups::{Exemption, disorder, exemption};
+use crate::placement::exemption::{Exemption, disorder, exemption};
 use crate::placement::{Room, share};
 
 pub(super) struct Candidate<'a> {
@@ -175,7 +175,7 @@ impl<'a> Quorum<'a> {
 
     pub fn objection(&self, input: &Input, Candidate { node, .. }: &Candidate) -> Option<Verdict> {
         let group = &node.grant.group;
-        let min = crate::controllers::groups::minimum(input.fleet, input.observed, group);
+        let min = crate::placement::exemption::minimum(input.fleet, input.observed, group);
         if self.groups.get(group).is_none_or(|size| *size <= min) {
             Some(Verdict::new(
                 VerdictCode::GroupAtMinimum,

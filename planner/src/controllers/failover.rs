@@ -1,0 +1,69 @@
+//! The only moves that no one reviews: slots leave a node that is lost or removed.
+
+use state::records::{Assignment, Service};
+
+use crate::handover::WaitKind;
+use crate::placement::Room;
+use crate::placement::movement::{Evacuee, Turns, evacuate};
+use crate::rollout::Rollout;
+use crate::step::Step;
+
+/// A persistent slot may still be running on a lost node, and is nothing without its data.
+fn may_fail_over(step: &Step, service: &Service, slot: Assignment) -> bool {
+    match step.fleet.node(slot.node) {
+        None => step.fleet.data_of(service, slot.slot).next().is_none(),
+        Some(_) => {
+            let persistent = |replica: &state::records::Replica| {
+                replica.service == *service.name() && service.run_of(replica.revision).persistent
+            };
+            step.observed.node(slot.node).lost
+                && !step.observed.brake.is_engaged()
+                && !step.fleet.is_frozen()
+                && service.can_move()
+                && !step.fleet.replicas_on(slot.node).any(persistent)
+        }
+    }
+}
+
+/// Returns whether any slot has moved.
+pub(crate) fn advance(step: &mut Step, rollout: &mut Rollout) -> bool {
+    if !rollout.take_room_changed() {
+        return false;
+    }
+    let waiting =
+        rollout.handovers.waiting(|wait| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
+    let evacuees: Vec<_> = (waiting.filter_map(|name| step.fleet.service(name)))
+        .filter(|service| !service.leaving && service.count != shared::spec::service::Count::Global)
+        .filter_map(|service| Evacuee::of(service, |slot| may_fail_over(step, service, *slot)))
+        .collect();
+    if evacuees.is_empty() {
+        return false;
+    }
+    step.fleet.refresh_claims();
+    let mut room = Room::new(step.fleet, step.observed);
+    let outcome = evacuate(step.fleet, &mut room, &evacuees, Turns::ByService);
+    for (service, _, shortage) in outcome.stuck {
+        rollout.handovers.note_shortage(service.name(), shortage);
+    }
+    for moves in outcome.moves.chunk_by(|a, b| a.service == b.service) {
+        let Some(mut service) =
+            step.fleet.service(&moves[0].service).map(|old| Service::clone(old))
+        else {
+            continue;
+        };
+        for moved in moves {
+            service.take_move(moved, None);
+            let to = shared::base::text::joined(&moved.to, "");
+            step.fleet.log(
+                step.now,
+                None,
+                format!(
+                    "{}/{} moves from {}, which is gone, to {to}",
+                    moved.service, moved.slot, moved.from
+                ),
+            );
+        }
+        step.fleet.set_service(service);
+    }
+    !outcome.moves.is_empty()
+}

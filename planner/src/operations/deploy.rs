@@ -1,0 +1,284 @@
+//! Changes to definitions: `apply`, `scale`, `restart`, `rollback` and `remove`.
+
+use std::sync::Arc;
+
+use shared::api::plan::{ChangeKind, MAX_UNNAMED_SERVICES};
+use shared::api::status::Failure;
+use shared::base::ids::{GroupName, ProjectName, Revision, ServiceName};
+use shared::fleet_file::FleetFile;
+use shared::spec::flaw::Flaw;
+use shared::spec::group::{GroupSpec, MAX_GROUPS};
+use shared::spec::service::{Count, ServiceSpec};
+use shared::spec::settings::FleetSpec;
+use shared::wire::{Problem, ProblemCode};
+use state::fleet::{Fleet, bad_request};
+use state::records::{Operation, Service, Target};
+
+use super::{Kind, runner};
+use crate::proposal::drafts::{Draft, Drafts, Rules};
+use crate::proposal::groups::check_groups;
+use crate::proposal::history::rollback_target;
+use crate::proposal::slots::assign_slots;
+use crate::proposal::{Proposer, Source};
+use crate::step::Step;
+
+pub(super) struct Deploy;
+
+impl Kind for Deploy {
+    fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
+        runner::roll_back(step, operation, failure);
+    }
+}
+
+pub(super) fn apply<'a>(
+    proposer: &mut Proposer<'a>,
+    file: &'a FleetFile,
+    prune: bool,
+    start_empty: bool,
+) -> Result<(), Problem> {
+    let fleet = proposer.fleet;
+    proposer.drafts = of_file(fleet, file, prune, proposer.revision())?;
+    proposer.source = Source::File { file, start_empty };
+    proposer.drafts.rules = Rules {
+        runs_before_deploy: true,
+        has_canaries: true,
+        keeps_room_to_roll_back: true,
+        ..Rules::default()
+    };
+    if !prune {
+        proposer.unnamed_count = count_unnamed(fleet, file);
+        proposer.unnamed = unnamed(fleet, file).take(MAX_UNNAMED_SERVICES).cloned().collect();
+    }
+    check_groups(proposer);
+    assign_slots(proposer);
+    Ok(())
+}
+
+pub(super) fn scale(
+    proposer: &mut Proposer,
+    name: &ServiceName,
+    count: u32,
+) -> Result<(), Problem> {
+    let draft = scaled(staying_service(proposer.fleet, name)?, count, proposer.revision())?;
+    change_one(proposer, draft);
+    Ok(())
+}
+
+pub(super) fn restart(proposer: &mut Proposer, name: &ServiceName) -> Result<(), Problem> {
+    let (old, revision) = (staying_service(proposer.fleet, name)?, proposer.revision());
+    let new = Service { revision, run_revision: revision, leaving: false, ..Service::clone(old) };
+    change_one(proposer, Draft::after(old, ChangeKind::Restart, new));
+    Ok(())
+}
+
+pub(super) fn return_to(
+    proposer: &mut Proposer,
+    name: &ServiceName,
+    to: Option<Revision>,
+) -> Result<(), Problem> {
+    let fleet = proposer.fleet;
+    let project = &staying_service(fleet, name)?.project;
+    let draft = declared(fleet, project, &rollback_target(fleet, name, to)?, proposer.revision());
+    proposer.source = Source::History;
+    change_one(proposer, draft);
+    Ok(())
+}
+
+pub(super) fn remove(proposer: &mut Proposer, name: &ServiceName) -> Result<(), Problem> {
+    let draft = removed(proposer.fleet.existing_service(name)?, proposer.revision());
+    change_one(proposer, draft);
+    Ok(())
+}
+
+fn change_one(proposer: &mut Proposer, draft: Draft) {
+    if !is_redundant(&draft, proposer.fleet) {
+        proposer.drafts.services.push(draft);
+        assign_slots(proposer);
+    }
+}
+
+/// What is left of a failed first deploy may be a version whose `before_deploy` never ran.
+fn staying_service<'a>(fleet: &'a Fleet, name: &ServiceName) -> Result<&'a Arc<Service>, Problem> {
+    let service = fleet.existing_service(name)?;
+    if service.leaving && fleet.operation_on_service(name).is_none() {
+        let detail = format_args!("{name} is being removed; apply its file to keep it");
+        return Err(Problem::new(ProblemCode::Conflict, detail));
+    }
+    Ok(service)
+}
+
+fn of_file(
+    fleet: &Fleet,
+    file: &FleetFile,
+    prune: bool,
+    revision: Revision,
+) -> Result<Drafts, Problem> {
+    check(file)?;
+    let settings = fleet.settings();
+    let declare = |spec| declared(fleet, &file.project, spec, revision);
+    let mut services: Vec<_> =
+        file.services.iter().map(declare).filter(|draft| !is_redundant(draft, fleet)).collect();
+    if prune {
+        let unnamed = unnamed(fleet, file).filter_map(|name| fleet.service(name));
+        services.extend(unnamed.map(|old| removed(old, revision)));
+        services.sort_by(|a, b| a.new.name().cmp(b.new.name()));
+    }
+    // An operation that is running may yet be rolled back, so "as it is" is not a fact.
+    let busy = |target| fleet.operation_on(&target).is_some();
+    let is_new = |(name, new): &(&GroupName, &Arc<GroupSpec>)| {
+        settings.groups.get(*name).is_none_or(|(_, old)| old != *new)
+            || busy(Target::Group((*name).clone()))
+    };
+    let added = file.groups.keys().filter(|name| !settings.groups.contains_key(*name)).count();
+    if settings.groups.len() + added > MAX_GROUPS {
+        return Err(bad_request(format_args!(
+            "the fleet would be over the limit of {MAX_GROUPS} group tables"
+        )));
+    }
+    Ok(Drafts {
+        services,
+        groups: file
+            .groups
+            .iter()
+            .filter(is_new)
+            .map(|(name, spec)| (name.clone(), spec.clone()))
+            .collect(),
+
+        fleet: file.fleet.clone().filter(|new| *new != settings.fleet || busy(Target::FleetTable)),
+        proxy: file.proxy.clone().filter(|new| *new != settings.proxy || busy(Target::ProxyTable)),
+        ..Drafts::default()
+    })
+}
+
+/// The project's services that the file does not name.
+fn unnamed<'a>(
+    fleet: &'a Fleet,
+    file: &'a FleetFile,
+) -> impl Iterator<Item = &'a shared::base::ids::ServiceName> {
+    let own = fleet.services_of_project(&file.project).iter();
+    own.filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
+}
+
+/// Without visiting them.
+fn count_unnamed(fleet: &Fleet, file: &FleetFile) -> usize {
+    let own = fleet.services_of_project(&file.project);
+    own.len().saturating_sub(file.services.iter().filter(|spec| own.contains(&spec.name)).count())
+}
+
+/// An image that has not changed keeps what is stored of it: two archives of one image can differ, and
+/// the first release noted no architecture.
+fn with_known_image(fleet: &Fleet, mut spec: Arc<ServiceSpec>) -> Arc<ServiceSpec> {
+    let image = |spec: &ServiceSpec| spec.run.container.as_ref().map(|it| it.image.clone());
+    let old = fleet
+        .service(&spec.name)
+        .filter(|old| image(&spec).is_some_and(|new| image(&old.spec) == Some(new)));
+    if let Some(old) = old {
+        let new = Arc::make_mut(&mut spec);
+        new.architectures.clone_from(&old.spec.architectures);
+        Arc::make_mut(&mut new.run).artifact = old.spec.run.artifact;
+    }
+    spec
+}
+
+/// The CLI's reader has checked all this, but the API has other callers too.
+fn check(file: &FleetFile) -> Result<(), Problem> {
+    let refuse = |table: &str, flaw: Flaw| bad_request(format_args!("{table}.{flaw}"));
+    file.fleet.iter().try_for_each(FleetSpec::check).map_err(|flaw| refuse("fleet", flaw))?;
+    file.proxy.iter().try_for_each(|spec| spec.check()).map_err(|flaw| refuse("proxy", flaw))?;
+    for (name, spec) in &file.groups {
+        spec.check().map_err(|flaw| refuse(&format!("group.{name}"), flaw))?;
+    }
+    for spec in &file.services {
+        spec.check().map_err(|flaw| refuse(&format!("service.{}", spec.name), flaw))?;
+        let image = spec.run.container.as_ref().map(|container| &container.image);
+        if matches!(image, Some(shared::spec::image::Image::Registry { digest: None, .. })) {
+            return Err(bad_request(format_args!(
+                "the image of {} is not pinned to a digest",
+                spec.name
+            )));
+        }
+    }
+    if !file.services.is_sorted_by(|a, b| a.name < b.name) {
+        return Err(bad_request("services must be listed once each, in order of name"));
+    }
+    Ok(())
+}
+
+fn removed(old: &Arc<Service>, revision: Revision) -> Draft {
+    Draft::after(
+        old,
+        ChangeKind::Remove,
+        Service { revision, leaving: true, ..Service::clone(old) },
+    )
+}
+
+fn scaled(old: &Arc<Service>, count: u32, revision: Revision) -> Result<Draft, Problem> {
+    if let Err(flaw) = old.spec.check_count(Count::Fixed(count)) {
+        return Err(bad_request(format_args!(
+            "{} cannot have {count} replicas: {}",
+            old.name(),
+            flaw.problem
+        )));
+    } else if !old.spec.run.is_runnable() {
+        return Err(bad_request(format_args!(
+            "{} has only external servers, so there is nothing to scale",
+            old.name()
+        )));
+    } else if old.count == Count::Global {
+        let name = old.name();
+        return Err(bad_request(format_args!("{name} is global: it has one replica on each node")));
+    }
+    let new =
+        Service { revision, count: Count::Fixed(count), leaving: false, ..Service::clone(old) };
+    Ok(Draft::after(old, ChangeKind::Update, new))
+}
+
+fn declared(
+    fleet: &Fleet,
+    project: &ProjectName,
+    spec: &Arc<ServiceSpec>,
+    revision: Revision,
+) -> Draft {
+    let spec = &with_known_image(fleet, fleet.with_current_secrets(spec));
+    let mut new = Service {
+        project: project.clone(),
+        revision,
+        spec: spec.clone(),
+        count: spec.count,
+        run_revision: revision,
+        older_runs: Vec::new(),
+        slots: Vec::new(),
+        published: Vec::new(),
+        published_externals: Vec::new(),
+        published_weight: 0,
+        arrivals: Default::default(),
+        leaving: false,
+    };
+    let Some(old) = fleet.service(&spec.name) else {
+        return Draft { kind: ChangeKind::Create, old: None, new };
+    };
+    if let (Some(rule), Count::Fixed(count)) = (spec.autoscale, old.count) {
+        new.count = Count::Fixed(count.clamp(rule.min, rule.max));
+    } else if old.spec.count == spec.count
+        && old.spec.autoscale.is_none()
+        && spec.run.is_runnable()
+        && spec.check_count(old.count).is_ok()
+    {
+        new.count = old.count;
+    }
+    if old.spec.run == spec.run {
+        new.run_revision = old.run_revision;
+    }
+    new.slots.clone_from(&old.slots);
+    Draft::after(old, ChangeKind::Update, new)
+}
+
+/// Whether there is nothing to do: the definition is the same, and it is what runs.
+fn is_redundant(draft: &Draft, fleet: &Fleet) -> bool {
+    let new = &draft.new;
+    let same = |old: &Arc<Service>| {
+        (&old.spec, old.count, old.run_revision, &old.project, old.leaving, &old.published)
+            == (&new.spec, new.count, new.run_revision, &new.project, new.leaving, &new.spec.routes)
+    };
+    draft.old.as_ref().is_some_and(same) && fleet.operation_on_service(new.name()).is_none()
+}

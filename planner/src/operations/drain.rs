@@ -1,0 +1,210 @@
+//! `node drain`. Slots that can move do so by the usual stages. Then the node is vacated:
+//!
+//! cordoned → slots have moved → persistent slots are stopped → global slots are stopped, and runs have ended
+
+use shared::api::plan::{BlockerCode, Destination};
+use shared::api::status::Failure;
+use shared::base::ids::NodeName;
+use shared::base::units::Now;
+use shared::spec::service::Count;
+use shared::wire::Problem;
+use state::fleet::Fleet;
+use state::observed::Observed;
+use state::records::{Admission, Assignment, Node, Operation, Phase, Stage, Target};
+
+use super::Kind;
+use super::runner::{self, Advance, Turn};
+use crate::handover::Constraints;
+use crate::placement::Room;
+use crate::placement::movement::{Evacuee, anchor_of, evacuate_to, move_of};
+use crate::proposal::Proposer;
+use crate::proposal::blockers::in_progress;
+use crate::proposal::drafts::NodeDraft;
+use crate::proposal::moves::draft_moves;
+use crate::step::Step;
+
+pub(super) fn propose(
+    proposer: &mut Proposer,
+    names: &[NodeName],
+    stop_persistent: bool,
+    destinations: &[Destination],
+) -> Result<(), Problem> {
+    let fleet = proposer.fleet;
+    let mut room = Room::new(fleet, proposer.observed);
+    for node in fleet.existing_nodes(names)? {
+        room.close(node.id);
+        let is_empty = node.admission == Admission::Emptied
+            && fleet.replicas_on(node.id).all(|it| it.phase == state::records::Phase::Gone);
+        if is_empty && proposer.is_free(node) {
+            continue;
+        }
+        if proposer.observed.node(node.id).lost {
+            let message = format!(
+                "{0} is lost, so nothing can be seen to stop there. If it is \
+                 gone for good, `tidewall node rm {0}`",
+                node.name
+            );
+            proposer.block(BlockerCode::NodeLost, &node.name, message);
+        }
+        if fleet
+            .edges()
+            .any(|edge| edge.id == node.id && edge.duty == state::records::Duty::InService)
+        {
+            proposer.warnings.push(format!(
+                "the proxy on {0} goes on serving; `tidewall proxy drain {0}` takes it out",
+                node.name
+            ));
+        }
+        let new = Node { admission: Admission::Emptied, ..Node::clone(node) };
+        // Its stages stop the rest.
+        let first_admission = Some(node.admission.max(Admission::Cordoned));
+        proposer
+            .drafts
+            .nodes
+            .push(NodeDraft { first_admission, ..NodeDraft::new(node, Some(new)) });
+    }
+    let mut evacuees = Vec::new();
+    for service in proposer.services_on() {
+        let evacuee =
+            Evacuee::of(service, |slot| proposer.drafts.admission_of(slot.node).is_some());
+        if let Some(evacuee) = evacuee.as_ref().filter(|_| !service.can_move()) {
+            stop_in_place(proposer, &room, evacuee, stop_persistent);
+        }
+        // Its roll-back would bring slots back to the node.
+        let busy = fleet.operation_on_service(service.name()).filter(|first| {
+            let before = first.previous.services.get(service.name());
+            before.into_iter().chain([service]).any(|version| version.count != Count::Global)
+        });
+        match (busy, evacuee.filter(|_| service.can_move())) {
+            (Some(first), _) => {
+                let message = in_progress(first, &Target::Service(service.name().clone()));
+                proposer.block(BlockerCode::OperationInProgress, service.name(), message);
+            }
+            (None, evacuee) => evacuees.extend(evacuee),
+        }
+    }
+    let outcome = evacuate_to(fleet, &mut room, evacuees, destinations);
+    draft_moves(proposer, outcome);
+    proposer.list_bystanders(proposer.services_on());
+    Ok(())
+}
+
+/// Global slots are stopped last. Persistent ones are stopped only if the operator says so.
+fn stop_in_place(
+    proposer: &mut Proposer,
+    room: &Room,
+    Evacuee { service, slots }: &Evacuee,
+    stop_persistent: bool,
+) {
+    let (fleet, name) = (proposer.fleet, service.name());
+    let observed = proposer.observed;
+    let runs = |slot: &&Assignment| !observed.is_dormant(fleet, service, slot.node);
+    if !service.spec.run.persistent {
+        let stays = |slot: &Assignment| {
+            slots.binary_search(slot).is_err() && !fleet.is_being_drained(slot.node)
+        };
+        if fleet.is_proxied(service)
+            && slots.iter().any(|slot| runs(&slot))
+            && !service.slots.iter().filter(runs).any(stays)
+        {
+            let message = format!("{name} is global and routed, and no other node would run it");
+            proposer.block(BlockerCode::LastReplica, name, message);
+        }
+        return;
+    }
+    for slot in slots.iter().filter(runs) {
+        let held = move_of(fleet, room, service, *slot, None);
+        let (slot, node) = (held.slot, &held.from);
+        if stop_persistent {
+            proposer
+                .warnings
+                .push(format!("{name}/{slot} stays stopped until `tidewall node uncordon {node}`"));
+        } else {
+            let message = format!(
+                "{name}/{slot} cannot leave {node}: {}. `tidewall volume migrate {name}/{slot} \
+                 --to NODE` moves it; --stop-persistent stops it there until the node is uncordoned",
+                anchor_of(&held)
+            );
+            proposer.block(BlockerCode::NeedsVolumeMigration, name, message);
+            proposer.moves.push(held);
+        }
+    }
+}
+
+pub(super) struct Drain;
+
+impl Kind for Drain {
+    /// A drain can neither finish nor be taken back once its node is lost.
+    fn advance(&self, turn: Turn) -> Result<Advance, Failure> {
+        let mut nodes = turn.operation.previous.nodes.keys();
+        let Some(lost) = nodes.find(|node| turn.step.observed.node(**node).lost) else {
+            return runner::advance_stages(turn);
+        };
+        let name = turn.step.fleet.node_name(*lost);
+        let failure =
+            Failure::because(format!("{name} was lost before its last process was seen to end"));
+        runner::end_unfinished(turn.step, turn.operation, failure);
+        Ok(Advance::Changed)
+    }
+
+    fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
+        runner::roll_back(step, operation, failure);
+    }
+
+    fn describe(&self, fleet: &Fleet, _: &Observed, operation: &Operation) -> Option<String> {
+        awaited_run(fleet, operation)
+    }
+
+    fn constrain(&self, _: &Operation, constraints: &mut Constraints) {
+        constraints.must_end = true;
+    }
+
+    fn watches_its_nodes(&self, operation: &Operation) -> bool {
+        matches!(operation.stage, Stage::Vacating(_)) || operation.failure.is_some()
+    }
+
+    fn first_own_stage(&self, operation: &Operation) -> Option<Stage> {
+        operation.failure.is_none().then_some(Stage::Vacating(Admission::PersistentStopped))
+    }
+
+    fn next_own_stage(&self, fleet: &Fleet, _: &Observed, operation: &Operation) -> Option<Stage> {
+        let Stage::Vacating(admission) = operation.stage else { return None };
+        let next = if admission == Admission::Emptied {
+            Stage::Closing
+        } else {
+            Stage::Vacating(Admission::Emptied)
+        };
+        has_vacated(fleet, operation, admission).then_some(next)
+    }
+
+    fn on_stage(&self, fleet: &mut Fleet, operation: &Operation, stage: Stage, now: Now) {
+        if let Stage::Vacating(admission) = stage {
+            for id in operation.previous.nodes.keys() {
+                let present = fleet.node(*id).map(|node| node.admission).unwrap_or_default();
+                fleet.set_admission(*id, admission.max(present));
+            }
+        } else if stage == Stage::Ended && operation.failure.is_none() {
+            for node in operation.subjects() {
+                fleet.log(now, Some(operation.id), format!("{node} is drained"));
+            }
+        }
+    }
+}
+
+/// Whether the last process that this step of a drain stops is gone.
+fn has_vacated(fleet: &Fleet, operation: &Operation, admission: Admission) -> bool {
+    let replicas = operation.previous.nodes.keys().flat_map(|node| fleet.replicas_on(*node));
+    (admission < Admission::Emptied || awaited_run(fleet, operation).is_none())
+        && replicas.filter(|replica| replica.phase != Phase::Gone).all(|replica| {
+            admission < Admission::Emptied
+                && fleet.service(&replica.service).is_some_and(|service| !admission.stops(service))
+        })
+}
+
+/// A drain lets runs finish. Each has its own time limit.
+fn awaited_run(fleet: &Fleet, operation: &Operation) -> Option<String> {
+    let nodes =
+        operation.previous.nodes.keys().filter(|_| matches!(operation.stage, Stage::Vacating(_)));
+    let task = nodes.flat_map(|node| fleet.tasks_on(*node)).next()?;
+    Some(format!("run {0} of {1} to end, or `tidewall job stop {0}`", task.id, task.service))
+}

@@ -1,0 +1,277 @@
+//! The plans that copy data to a node: a persistent slot's from another node, or a folder of its own.
+
+use std::sync::Arc;
+
+use shared::api::plan::{Blocker, BlockerCode, Change, Edit};
+use shared::base::ids::{NodeId, NodeName, ServiceName, Slot};
+use shared::base::units::Now;
+use shared::spec::service::Count;
+use shared::spec::volume::{HostPath, VolumeId};
+use shared::wire::node::Feature;
+use shared::wire::{Problem, ProblemCode};
+use state::fleet::{Fleet, bad_request};
+use state::records::{
+    Assignment, Lifecycle, Migration, MigrationStep, Node, Operation, Service, Target, Volume,
+};
+
+use crate::placement::movement::move_of;
+use crate::placement::{Room, Rule};
+use crate::proposal::Proposer;
+use crate::proposal::blockers::blocker;
+use crate::proposal::changes::update;
+use crate::proposal::drafts::{Draft, OwnDraft};
+use crate::proposal::versions::lacking;
+
+fn claim_destination(
+    proposer: &mut Proposer,
+    room: &mut Room,
+    service: &Service,
+    slot: Slot,
+    target: &Node,
+) {
+    let (name, to) = (service.name(), &target.name);
+    let is_open = target.lifecycle == Lifecycle::Ready
+        && room.candidates(&Rule::of(&service.spec)).any(|space| space.node.id == target.id);
+    if !is_open {
+        let message =
+            format!("{to} is cordoned, silent, no worker, or not in {name}'s `placement`");
+        proposer.block(BlockerCode::NoDestination, name, message);
+    } else if let Err(shortage) = room.claim_on(target.id, service.spec.run.reserve) {
+        proposer.block(BlockerCode::NoRoom, name, format!("no room for {name}/{slot}: {shortage}"));
+    }
+}
+
+fn check_rsync(proposer: &mut Proposer, name: &ServiceName, nodes: &[NodeId]) {
+    for node in nodes {
+        if let Some(why) =
+            proposer.observed.node(*node).report().and_then(|it| it.host.rsync_problem.as_ref())
+        {
+            proposer.block(
+                BlockerCode::NodeCannotRun,
+                name,
+                format!(
+                    "{} needs rsync to copy a volume, and {why}",
+                    proposer.fleet.node_name(*node)
+                ),
+            );
+        }
+    }
+}
+
+pub(crate) fn attach(
+    proposer: &mut Proposer,
+    id: &VolumeId,
+    to: &NodeName,
+    from: &HostPath,
+) -> Result<(), Problem> {
+    let (fleet, name) = (proposer.fleet, &id.service);
+    let target = fleet.existing_node(to)?;
+    if id.copy.is_some() || id.slot == Slot(0) {
+        return Err(bad_request(format_args!("{id} is not a name that a slot's volume can have")));
+    }
+    if let Some(holder) = fleet.volume(id).and_then(|it| fleet.node(it.node)) {
+        proposer.block(
+            BlockerCode::VolumeInUse,
+            id,
+            format!(
+                "{id} is on {0}. If that is gone for good, first `tidewall node rm --force {0}`",
+                holder.name
+            ),
+        );
+    }
+    if !proposer.observed.node(target.id).answers() {
+        proposer.block(BlockerCode::NodeLost, id, format!("{to} does not answer"));
+    } else if !target.has_role(shared::wire::node::NodeRole::Worker) {
+        proposer.block(BlockerCode::NoDestination, id, format!("{to} is no worker"));
+    }
+    check_rsync(proposer, name, &[target.id]);
+    if let Some(path) =
+        fleet.service(name).and_then(|it| it.spec.run.volumes.get(&id.name)?.host_path.as_ref())
+    {
+        proposer.block(
+            BlockerCode::VolumeUnavailable,
+            id,
+            format!("{name} uses the host's own {path}; copy the data there, and purge {id}"),
+        );
+    }
+    // A slot goes there with the last of its volumes.
+    let service = fleet
+        .service(name)
+        .filter(|it| it.spec.run.volumes.contains_key(&id.name) && it.home_of(id.slot).is_some());
+    let others =
+        || service.into_iter().flat_map(|it| fleet.data_of(it, id.slot)).filter(|it| it.id != *id);
+    if let Some(other) = others().find(|it| it.node != target.id && fleet.node(it.node).is_some()) {
+        proposer.block(
+            BlockerCode::VolumeUnavailable,
+            id,
+            format!(
+                "{} is on {}, and a slot's volumes stay together",
+                other.id,
+                fleet.node_name(other.node)
+            ),
+        );
+    }
+    if let Some(service) = service.filter(|_| others().all(|it| it.node == target.id)) {
+        let (mut room, mut draft) = (Room::new(fleet, proposer.observed), Draft::moving(service));
+        claim_destination(proposer, &mut room, service, id.slot, target);
+        // A global service has had a new slot on the node since it joined.
+        draft.new.slots.retain(|it| {
+            service.count != Count::Global || it.slot == id.slot || it.node != target.id
+        });
+        draft.new.rehome(id.slot, target.id);
+        let left = service.slots.iter().filter(|it| it.slot == id.slot && it.node != target.id);
+        proposer.moves.extend(left.map(|it| move_of(fleet, &room, service, *it, Some(target.id))));
+        proposer.drafts.services.push(draft);
+    }
+    let folder = fleet.next_folder(id).max(1);
+    let volume = Volume {
+        id: id.clone(),
+        node: target.id,
+        host_path: None,
+        purging: false,
+        folder,
+        origin: None,
+        renamed_to: None,
+        left_by: None,
+    };
+    let copy = Volume { id: id.numbered(folder), ..volume.clone() };
+    let migration = Migration {
+        service: name.clone(),
+        slot: id.slot,
+        from: target.id,
+        to: target.id,
+        copies: vec![copy.id.clone()],
+        step: MigrationStep::CopyingTheRest,
+        folder: Some(from.clone()),
+    };
+    proposer.drafts.rules.explains_outage = true;
+    proposer.drafts.own =
+        Some(Box::new(MigrationDraft { migration, copies: vec![copy], attached: Some(volume.id) }));
+    Ok(())
+}
+
+pub(crate) fn migrate(
+    proposer: &mut Proposer,
+    name: &ServiceName,
+    slot: Slot,
+    to: &NodeName,
+) -> Result<(), Problem> {
+    let fleet = proposer.fleet;
+    let (service, target) = (fleet.existing_service(name)?, fleet.existing_node(to)?);
+    let from = service.home_of(slot).ok_or_else(|| {
+        Problem::new(ProblemCode::NotFound, format_args!("{name} has no slot {slot}"))
+    })?;
+    if service.count == Count::Global {
+        return Err(bad_request(format_args!("{name} is global, so its slots never move")));
+    } else if !service.spec.run.persistent {
+        return Err(bad_request(format_args!(
+            "{name} has no volume; `tidewall node drain` and `tidewall rebalance` move it"
+        )));
+    } else if from == target.id && fleet.operation_on_service(name).is_none() {
+        return Ok(());
+    }
+    let source = fleet.node_name(from);
+    if proposer.observed.is_absent(fleet, from) || !proposer.observed.node(from).answers() {
+        let message = format!("{name}/{slot} has its data on {source}, which does not answer");
+        proposer.block(BlockerCode::NodeLost, name, message);
+    }
+    let mut room = Room::new(fleet, proposer.observed);
+    claim_destination(proposer, &mut room, service, slot, target);
+    check_rsync(proposer, name, &[from, target.id]);
+    let mut mounts = service.spec.run.volumes.values();
+    if let Some(path) = mounts.find_map(|mount| mount.host_path.as_ref()) {
+        let message = format!("{name} uses the host's own {path}, which Tidewall never copies");
+        proposer.block(BlockerCode::VolumeUnavailable, name, message);
+    }
+    if let Some(task) = fleet.active_tasks_of(name).find(|it| it.slot == Some(slot)) {
+        let message = format!(
+            "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
+            task.id
+        );
+        proposer.block(BlockerCode::VolumeInUse, name, message);
+    }
+    if let Some(twin) = fleet.data_of(service, slot).find_map(|it| fleet.twin_of(it)) {
+        proposer.block(
+            BlockerCode::VolumeUnavailable,
+            name,
+            format!("its data is also {}; finish that rename first", twin.id),
+        );
+    }
+    let copy_of = |volume: &Volume| {
+        let folder = fleet.next_folder(&volume.id);
+        Volume {
+            id: volume.id.numbered(folder),
+            node: target.id,
+            folder,
+            origin: None,
+            ..volume.clone()
+        }
+    };
+    let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
+    proposer.warnings.push(format!(
+        "{name}/{slot} is down while the last changes are copied and all its data is verified"
+    ));
+    proposer.warnings.extend(fleet.data_of(service, slot).map(|volume| {
+        let kept = volume.id.numbered(volume.folder);
+        format!("{source} keeps its copy until `tidewall volume purge {kept}`")
+    }));
+    let mut draft = Draft::moving(service);
+    draft.new.rehome(slot, target.id);
+    proposer.drafts.services.push(draft);
+    proposer.moves.push(move_of(
+        fleet,
+        &room,
+        service,
+        Assignment { slot, node: from },
+        Some(target.id),
+    ));
+    let migration = Migration {
+        service: name.clone(),
+        slot,
+        from,
+        to: target.id,
+        copies: copies.iter().map(|copy| copy.id.clone()).collect(),
+        step: MigrationStep::Copying,
+        folder: None,
+    };
+    proposer.drafts.rules.explains_outage = true;
+    proposer.drafts.own = Some(Box::new(MigrationDraft { migration, copies, attached: None }));
+    Ok(())
+}
+
+struct MigrationDraft {
+    migration: Migration,
+    copies: Vec<Volume>,
+    /// The volume that is made from a folder.
+    attached: Option<VolumeId>,
+}
+
+impl OwnDraft for MigrationDraft {
+    fn targets(&self) -> Vec<Target> {
+        self.attached.iter().cloned().map(Target::Volume).collect()
+    }
+
+    fn changes(&self, fleet: &Fleet) -> Vec<Change> {
+        let Some((id, folder)) = self.attached.clone().zip(self.migration.folder.as_ref()) else {
+            return Vec::new();
+        };
+        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(self.migration.to)));
+        vec![update(Target::Volume(id), vec![Edit { key: "data".into(), from: None, to }])]
+    }
+
+    fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, _: Now) {
+        for copy in self.copies {
+            fleet.set_volume(copy);
+        }
+        operation.gates.migration = Some(self.migration);
+    }
+
+    fn version_blockers(&self, fleet: &Fleet) -> Vec<Blocker> {
+        let Migration { service, from, to, .. } = &self.migration;
+        let ends = [*from, *to].into_iter().filter_map(|id| fleet.node(id));
+        let why = lacking(ends.map(Arc::as_ref), Feature::Rsync);
+        Vec::from_iter(why.map(|why| {
+            blocker(BlockerCode::AgentTooOld, service, format!("copying a volume {why}"))
+        }))
+    }
+}

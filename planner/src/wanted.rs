@@ -1,0 +1,300 @@
+//! A node's complete wanted set, with every variable filled in.
+
+use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::base::units::Period;
+use shared::spec::secret::Delivery;
+use shared::spec::service::{Probe, Role, RunSpec};
+use shared::spec::template::{Hole, Template, Variable};
+use shared::spec::traffic::Http2;
+use shared::wire::Fence;
+use shared::wire::node::NodeRole;
+use shared::wire::replica::{
+    Check, Method, MovedVolume, Restart, RunAs, Scheme, WantedReplica, WantedSet,
+};
+use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
+use state::fleet::Fleet;
+use state::records::{Node, RemovalPhase, Replica, Service, Task, TaskProgress};
+
+use crate::operations::{edge, migrate};
+
+pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
+    let purge =
+        fleet.volumes_on(node).filter(|volume| volume.purging).map(|volume| volume.stored_as());
+    let reboot = match fleet.upkeep(node).and_then(|upkeep| upkeep.phase()) {
+        Some(RemovalPhase::Rebooting(id)) => Some(id),
+        _ => None,
+    };
+    WantedSet {
+        fence,
+        replicas: wanted_replicas(fleet, node),
+        purge: purge.collect(),
+        moved_volumes: moved_volumes(fleet, node),
+        pulls: pulls(fleet, node),
+        gauged: gauged(fleet, node),
+        local_proxy: fleet.local_ports_on(node).next().is_some(),
+        kept_logs: fleet.tasks_given_to(node).collect(),
+        grants: migrate::grants(fleet, node),
+        firewall: fleet.firewall_of(node),
+        reboot,
+        revocations: fleet.revocations(),
+        recovery_snapshot: state::fleet::snapshots::snapshot_for(fleet, node),
+    }
+}
+
+/// One that still has two names goes to that of the replica which starts on it.
+fn moved_volumes(fleet: &Fleet, node: NodeId) -> Vec<MovedVolume> {
+    let settled = fleet.volumes_on(node).filter(|it| !it.purging && fleet.twin_of(it).is_none());
+    let all = settled.map(|it| MovedVolume { name: it.id.clone(), stored_as: it.stored_as() });
+    all.filter(|it| it.name != it.stored_as).collect()
+}
+
+pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
+    let wanted = fleet.replicas_on(node).filter(|replica| replica.phase.is_wanted_on_node());
+    let resolve =
+        |r: &Replica| Some(resolve(fleet, fleet.node(node)?, fleet.service(&r.service)?, r));
+    let tasks = fleet
+        .tasks_on(node)
+        .filter(|task| task.progress == TaskProgress::Running)
+        .filter_map(|task| Some(resolve_task(fleet, fleet.node(node)?, task)));
+    let hook = fleet.node(node).and_then(|node| {
+        let (id, command) = edge::hook_command(fleet, node)?;
+        task(id, "proxy-hook", node, command)
+    });
+    wanted.filter_map(resolve).chain(tasks).chain(hook).chain(maintenance(fleet, node)).collect()
+}
+
+pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::base::digest::Digest> {
+    let of_replicas =
+        wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
+    of_replicas.chain(pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact)).collect()
+}
+
+fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
+    let gates = fleet.running_operations().flat_map(|operation| {
+        let gates =
+            operation.gates.services.iter().filter(move |(_, gate)| gate.pull_on.contains(&node));
+        gates.map(|(name, _)| PullId { operation: operation.id, service: name.clone() })
+    });
+    let pull = |id: PullId| {
+        let run = &fleet.service(&id.service)?.spec.run;
+        let (image, mut secrets) = (run.container.as_ref()?.image.clone(), deliveries(run));
+        secrets.retain(|name, _| image.login() == Some(name));
+        Some(Pull { id, image, artifact: run.artifact.map(|artifact| artifact.digest), secrets })
+    };
+    gates.filter_map(pull).collect()
+}
+
+fn gauged(fleet: &Fleet, node: NodeId) -> Vec<ServiceName> {
+    let is_edge = fleet.node(node).is_some_and(|node| node.has_role(NodeRole::Edge));
+    let canaries = fleet.running_operations().flat_map(|operation| &operation.gates.canaries);
+    let is_here = |name: &&ServiceName| {
+        is_edge
+            || fleet.local_port(node, name).is_some()
+            || fleet.replicas_on(node).any(|replica| replica.service == **name)
+    };
+    fleet
+        .autoscaled()
+        .map(|service| service.name())
+        .chain(canaries)
+        .filter(is_here)
+        .cloned()
+        .collect()
+}
+
+fn deliveries(run: &RunSpec) -> Deliveries {
+    let delivery = |(name, version): (&_, &_)| {
+        (Clone::clone(name), Delivery { version: *version, value: None })
+    };
+    run.secret_versions.iter().map(delivery).collect()
+}
+
+fn maintenance(fleet: &Fleet, node: NodeId) -> Option<WantedReplica> {
+    let (node, RemovalPhase::Maintaining(id)) = (fleet.node(node)?, fleet.upkeep(node)?.phase()?)
+    else {
+        return None;
+    };
+    task(id, "maintenance", node, &fleet.group_spec(&node.grant.group).reboot.command)
+}
+
+/// An operator's command, which the node runs at most once.
+fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<WantedReplica> {
+    let env = [("HOST", node.replica_ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
+
+    Some(WantedReplica {
+        id,
+        service: name.parse().ok()?,
+        slot: Slot(1),
+        listen: None,
+        command: command.to_vec(),
+        env: env.map(|(name, value)| (name.to_owned(), value)).into(),
+        artifact: None,
+        check: no_check(),
+        stop_grace: Period::seconds(10),
+        stop_signal: None,
+        restart_pid: None,
+        restart: Restart::Never,
+        run_as: RunAs::Agent,
+        limits: Default::default(),
+        volumes: Default::default(),
+        volume_folders: Default::default(),
+        volume_origins: Default::default(),
+        container: None,
+        secret_env: Default::default(),
+        files: Default::default(),
+        secrets: Default::default(),
+        calls: Vec::new(),
+    })
+}
+
+/// Who a program runs as, and where.
+struct Seat<'a> {
+    fleet: &'a Fleet,
+    node: &'a Node,
+    id: ReplicaId,
+    service: &'a ServiceName,
+    /// 0 for a task that has no slot's volumes.
+    slot: Slot,
+    port: Option<u16>,
+    run: &'a RunSpec,
+}
+
+impl Seat<'_> {
+    fn value(&self, hole: &Hole) -> String {
+        let Self { fleet, node, run, .. } = self;
+        let address = |used| Some(fleet.local_port(node.id, used)?.address_for(node, run));
+        let inner_port = run.container.as_ref().and_then(|container| container.port);
+        let text = match hole {
+            Hole::Variable(Variable::Host) if run.container.is_some() => Some("0.0.0.0".into()),
+            Hole::Variable(Variable::Host) => Some(node.replica_ip().to_string()),
+            Hole::Variable(Variable::Port) => inner_port.or(self.port).map(|port| port.to_string()),
+            Hole::Variable(Variable::TidewallService) => Some(self.service.to_string()),
+            Hole::Variable(Variable::TidewallSlot) => Some(self.slot.to_string()),
+            Hole::Variable(Variable::TidewallNode) => Some(node.name.to_string()),
+            Hole::HostOf(used) => address(used).map(|at| at.ip().to_string()),
+            Hole::PortOf(used) => address(used).map(|at| at.port().to_string()),
+            Hole::Secret(_) | Hole::SecretInUrl(_) | Hole::Private(_) | Hole::Sealed(_) => None,
+        };
+        text.unwrap_or_default()
+    }
+
+    fn fill(&self, words: &[Template]) -> Vec<String> {
+        words.iter().map(|word| word.fill(|hole| self.value(hole))).collect()
+    }
+
+    fn wanted(&self, check: Check, restart: Restart) -> WantedReplica {
+        let (run, value) = (self.run, |hole: &Hole| self.value(hole));
+        let given =
+            Variable::ALL.into_iter().filter(|v| *v != Variable::Port || self.port.is_some());
+        let given = given.map(Hole::Variable).chain(run.uses.iter().flat_map(Hole::address_of));
+        let (secret, plain): (Vec<_>, Vec<_>) =
+            run.env.iter().partition(|(_, text)| text.is_hidden());
+        let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
+        let ports = run.uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
+        let records = run.volumes.keys().filter_map(|name| {
+            let id = shared::spec::volume::VolumeId {
+                service: self.service.clone(),
+                slot: self.slot,
+                name: name.clone(),
+                copy: None,
+            };
+            Some((name.clone(), self.fleet.volume(&id)?))
+        });
+        let folders = records.clone().filter_map(|(name, it)| Some((name, it.stored_as().copy?)));
+        let origins = records.filter_map(|(name, it)| Some((name, it.origin.clone()?)));
+        WantedReplica {
+            id: self.id,
+            service: self.service.clone(),
+            slot: self.slot,
+            listen: self.port.map(|port| (self.node.replica_ip(), port).into()),
+            command: self.fill(&run.command),
+            env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
+            secret_env: secret
+                .into_iter()
+                .map(|(name, text)| (name.to_string(), text.pieces(value)))
+                .collect(),
+            secrets: deliveries(run),
+            files: run.files.clone(),
+            artifact: run.artifact.map(|artifact| artifact.digest),
+            container: run.container.as_ref().map(|container| WantedContainer {
+                image: container.image.clone(),
+                port: container.port,
+                options: container.options.fill(|words| self.fill(words)),
+                scratch: self
+                    .fleet
+                    .service(self.service)
+                    .map(|it| it.spec.scratch.clone())
+                    .unwrap_or_default(),
+            }),
+            calls: ports.map(|port| port.address_for(self.node, run)).collect(),
+            check,
+            stop_grace: run.stop_grace,
+            stop_signal: run.stop_signal.clone(),
+            restart_pid: None,
+            restart,
+            run_as: RunAs::Service,
+            limits: run.limits,
+            volumes: run.volumes.clone(),
+            volume_folders: folders.collect(),
+            volume_origins: origins.collect(),
+        }
+    }
+}
+
+fn no_check() -> Check {
+    let once = Period::seconds(1);
+    Check {
+        method: Method::Running,
+        interval: once,
+        timeout: once,
+        min_uptime: Period::ZERO,
+        ready_within: once,
+        restart_after: None,
+        unattended_delay: Period::ZERO,
+        http2: None,
+    }
+}
+
+fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
+    let Task { id, service, run, .. } = task;
+    Seat { fleet, node, id: *id, service, slot: task.slot.unwrap_or(Slot(0)), port: None, run }
+        .wanted(no_check(), Restart::Never)
+}
+
+fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
+    let (&Replica { id, slot, port, .. }, run) = (replica, service.run_of(replica.revision));
+    let seat = Seat { fleet, node, id, service: service.name(), slot, port, run };
+    let over = if run.tls.is_some() { Scheme::Https } else { Scheme::Http };
+    let method = match (&run.health.probe, run.role) {
+        (Probe::Implicit, Role::Server) if run.http2 == Some(Http2::Grpc) => Method::Grpc { over },
+        (Probe::Implicit, Role::Server) => Method::Connect,
+        (Probe::Implicit, Role::Worker) => Method::Running,
+        (Probe::Command { command }, _) => Method::Command { command: seat.fill(command) },
+        (Probe::Http { path, status, .. }, _) => Method::Http {
+            path: path.clone(),
+            origin: replica.origin.clone(),
+            status: *status,
+            over,
+        },
+    };
+    let check = Check {
+        method,
+        interval: run.health.interval,
+        timeout: run.health.timeout,
+        min_uptime: run.health.min_uptime,
+        // Later than the operation's own deadline, which gives the better account.
+        ready_within: (2 * service.spec.update.deadline.duration()).into(),
+        restart_after: run.health.restart_after,
+        unattended_delay: unattended_delay(service, run, slot),
+        http2: run.http2,
+    };
+    WantedReplica { restart_pid: replica.restart_pid, ..seat.wanted(check, Restart::Always) }
+}
+
+/// Agents do not know of each other, so with no coordinator they take turns by slot. Each first
+/// gives the requests that a proxy may have sent their time.
+fn unattended_delay(service: &Service, run: &RunSpec, slot: Slot) -> Period {
+    const TURNS: u32 = 10;
+    let turn = run.health.restart_after.unwrap_or_default().duration();
+    let drain = if run.role == Role::Server { service.spec.drain } else { Period::ZERO };
+    (drain.duration() + turn * (slot.0.saturating_sub(1) % TURNS)).into()
+}
