@@ -1,6 +1,9 @@
 //! What a role may change.
+//!
+//! A file and its services are taken apart without `..`, so a new field does not compile until it is
+//! checked, or named with the reason why a `deploy` token may set it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shared::api::access::Role;
 use shared::api::explanation::Explanation;
@@ -8,12 +11,16 @@ use shared::api::plan::Intent;
 use shared::api::runs::RunStatus;
 use shared::api::status::{OperationStatus, Status};
 use shared::base::ids::{ProjectName, ServiceName};
+use shared::base::units::Resources;
 use shared::fleet_file::FleetFile;
+use shared::spec::container::Container;
+use shared::spec::job::{BeforeDeploy, JobSpec};
 use shared::spec::placement::Placement;
-use shared::spec::route::{Host, Route};
-use shared::spec::service::{Count, ServiceSpec};
+use shared::spec::release::{Autoscale, Canary};
+use shared::spec::route::{Host, HttpRoute, Route};
+use shared::spec::service::{Count, Health, Limits, Probe, RunSpec, ServiceSpec, UpdatePolicy};
 use shared::spec::settings::Listen;
-use shared::spec::traffic::{External, Snippet};
+use shared::spec::traffic::{BackendTls, External, Snippet, Traffic, Tuning};
 use shared::spec::volume::Mount;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Fleet;
@@ -44,7 +51,7 @@ fn require_service(services: &BTreeSet<ServiceName>, name: &ServiceName) -> Resu
 pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Problem> {
     let Some(services) = scope(role)? else { return Ok(()) };
     match intent {
-        Intent::Scale { service, .. }
+        Intent::Scale { service, count: _ }
         | Intent::Restart { service }
         | Intent::Remove { service } => require_service(services, service),
         Intent::Rollback { service, to } => {
@@ -55,24 +62,9 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
                 &*crate::proposal::history::rollback_target(fleet, service, *to)?,
             )
         }
-        Intent::Apply { file, prune, .. } => {
-            check_tables(fleet, file)?;
-            let members = || fleet.services().filter(|service| service.project == file.project);
-            if members().next().is_some()
-                && !members().any(|service| services.contains(service.name()))
-            {
-                return Err(forbidden(format_args!(
-                    "add a service to project {}, in which it has none",
-                    file.project
-                )));
-            }
-            let pruned = members().filter(|_| *prune);
-            pruned
-                .map(|service| service.name())
-                .chain(file.services.iter().map(|spec| &spec.name))
-                .try_for_each(|name| require_service(services, name))?;
-            file.services.iter().try_for_each(|spec| check_service(fleet, services, spec))
-        }
+        // `start_empty` concerns only the data of the file's own services.
+        Intent::Apply { file, prune, start_empty: _ } => check_file(fleet, services, file, *prune),
+        // Every other intent, and any new one, is an administrator's.
         other => Err(forbidden(format_args!("run `{}`", other.mode()))),
     }
 }
@@ -95,7 +87,7 @@ pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Pr
     }
 }
 
-/// An answer that holds lines which programs have printed.
+/// An answer with lines which programs have printed.
 pub trait Printed: Sized {
     fn withhold(&mut self, role: &Role, fleet: &Fleet);
 
@@ -130,13 +122,16 @@ impl Printed for Status {
         for service in
             self.services.iter_mut().filter(|it| may_read(role, fleet, &it.name).is_err())
         {
-            service.replicas.iter_mut().for_each(|replica| replica.output.clear());
+            for replica in &mut service.replicas {
+                replica.output.clear();
+            }
         }
-        self.jobs
-            .iter_mut()
-            .flat_map(|job| &mut job.last_run)
-            .for_each(|run| run.withhold(role, fleet));
-        self.operations.iter_mut().for_each(|it| it.withhold(role, fleet));
+        for run in self.jobs.iter_mut().filter_map(|job| job.last_run.as_mut()) {
+            run.withhold(role, fleet);
+        }
+        for operation in &mut self.operations {
+            operation.withhold(role, fleet);
+        }
     }
 }
 
@@ -164,44 +159,199 @@ pub fn may_steer(role: &Role, operation: &Operation) -> Result<(), Problem> {
     }
 }
 
-/// A file may repeat them as they are, so that one file can serve both an administrator and CI.
-fn check_tables(fleet: &Fleet, file: &FleetFile) -> Result<(), Problem> {
+fn check_file(
+    fleet: &Fleet,
+    own: &BTreeSet<ServiceName>,
+    file: &FleetFile,
+    prune: bool,
+) -> Result<(), Problem> {
+    let FleetFile {
+        project,
+        fleet: fleet_table,
+        proxy,
+        groups,
+        services,
+        image_volumes: _, // They can only block the plan.
+    } = file;
     let settings = fleet.settings();
-    let groups = file.groups.iter().map(|(name, spec)| {
-        (Target::Group(name.clone()), settings.groups.get(name).is_some_and(|(_, old)| old == spec))
-    });
-    let mut tables = (file.fleet.iter().map(|spec| (Target::FleetTable, *spec == settings.fleet)))
-        .chain(file.proxy.iter().map(|spec| (Target::ProxyTable, *spec == settings.proxy)))
-        .chain(groups);
+    if let Some(spec) = fleet_table {
+        check_table(fleet, Target::FleetTable, *spec == settings.fleet)?;
+    }
+    if let Some(spec) = proxy {
+        check_table(fleet, Target::ProxyTable, *spec == settings.proxy)?;
+    }
+    for (name, spec) in groups {
+        let is_same = settings.groups.get(name).is_some_and(|(_, old)| old == spec);
+        check_table(fleet, Target::Group(name.clone()), is_same)?;
+    }
+
+    let members = || fleet.services().filter(|service| service.project == *project);
+    if members().next().is_some() && !members().any(|service| own.contains(service.name())) {
+        return Err(forbidden(format_args!(
+            "add a service to project {project}, in which it has none"
+        )));
+    }
+    let pruned = members().filter(|_| prune).map(|service| service.name());
+    for name in pruned.chain(services.iter().map(|spec| &spec.name)) {
+        require_service(own, name)?;
+    }
+    for spec in services {
+        check_service(fleet, own, spec)?;
+    }
+    Ok(())
+}
+
+/// Every key of these tables is an administrator's. A file may repeat one as it is, so that one file
+/// can serve both an administrator and CI.
+fn check_table(fleet: &Fleet, table: Target, is_same: bool) -> Result<(), Problem> {
     // One that is being changed may yet be rolled back.
-    match tables.find(|(table, is_same)| !is_same || fleet.operation_on(table).is_some()) {
-        Some((table, _)) => Err(forbidden(format_args!("change {table}"))),
-        None => Ok(()),
+    if is_same && fleet.operation_on(&table).is_none() {
+        Ok(())
+    } else {
+        Err(forbidden(format_args!("change {table}")))
     }
 }
 
 /// The parts of a service that reach beyond it. Only an administrator adds, changes or drops them.
 #[derive(Default)]
-struct Reach<'a> {
+struct AdminParts<'a> {
     snippet: Option<&'a Snippet>,
     /// Each with what decides whose hosts it is on.
     host_paths: Vec<(&'a Mount, &'a Placement, bool)>,
     externals: &'a [External],
     tcp_routes: Vec<Listen>,
+    container_keys: BTreeMap<&'static str, String>,
 }
 
-impl<'a> Reach<'a> {
+impl<'a> AdminParts<'a> {
     fn of(spec: &'a ServiceSpec) -> Self {
-        let mounts = spec.run.volumes.values().filter(|mount| mount.host_path.is_some());
+        let ServiceSpec {
+            run,
+            count,
+            routes,
+            traffic,
+            placement,
+            // See `name_harmless_keys`.
+            update: _,
+            autoscale: _,
+            before_deploy: _,
+            job: _,
+            // The token lists those that it may change.
+            name: _,
+            // Its owner may open it to others.
+            open_to: _,
+            // These concern only its own replicas and their data.
+            drain: _,
+            architectures: _,
+            separate_data: _,
+            scratch: _,
+        } = spec;
+        let RunSpec {
+            volumes,
+            container,
+            // What runs is what a deploy changes.
+            command: _,
+            artifact: _,
+            // `check_secrets` covers the secrets that these name.
+            env: _,
+            files: _,
+            secret_versions: _,
+            // The service that is used must be open to it, whoever applies the file.
+            uses: _,
+            // See `name_harmless_keys`.
+            reserve: _,
+            limits: _,
+            health: _,
+            tls: _,
+            // These concern only its own replicas.
+            role: _,
+            stop_grace: _,
+            stop_signal: _,
+            http2: _,
+            persistent: _,
+        } = &**run;
+        let Traffic {
+            snippet,
+            externals,
+            // These concern only its own backend.
+            tuning: _,
+            weight: _,
+            protocol: _,
+            sticky: _,
+        } = traffic;
+        name_harmless_keys(spec);
+
+        let is_global = match count {
+            Count::Global => true,
+            Count::Fixed(_) => false,
+        };
+        // The whole mount is compared. Its `at` is absolute only in a container, so a token cannot
+        // turn a process into a container, which could open the folder as root.
+        let mounts = volumes.values().filter(|Mount { host_path, at: _ }| host_path.is_some());
         Self {
-            snippet: spec.traffic.snippet.as_ref(),
-            host_paths: mounts
-                .map(|mount| (mount, &spec.placement, spec.count == Count::Global))
-                .collect(),
-            externals: &spec.traffic.externals,
-            tcp_routes: spec.routes.iter().filter_map(Route::tcp).collect(),
+            snippet: snippet.as_ref(),
+            host_paths: mounts.map(|mount| (mount, placement, is_global)).collect(),
+            externals,
+            tcp_routes: routes.iter().filter_map(Route::tcp).collect(),
+            container_keys: container.as_ref().map(Container::admin_keys).unwrap_or_default(),
         }
     }
+
+    /// The first that differs, as a refusal names it.
+    fn difference(&self, old: &Self) -> Option<String> {
+        let Self { snippet, host_paths, externals, tcp_routes, container_keys } = self;
+        let parts = [
+            (*snippet == old.snippet, "`snippet`"),
+            (*host_paths == old.host_paths, "`host_path`, or where it runs with one"),
+            (*externals == old.externals, "`external` servers"),
+            (*tcp_routes == old.tcp_routes, "`tcp` routes"),
+        ];
+        if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
+            return Some(part.into());
+        }
+        let mut keys = container_keys.keys().chain(old.container_keys.keys());
+        let key = keys.find(|key| container_keys.get(*key) != old.container_keys.get(*key))?;
+        Some(format!("`{key}`"))
+    }
+}
+
+/// The tables within a service that have no key for an administrator. It checks nothing at run time:
+/// it is here so that a new field of one of them does not compile until it has been thought about.
+fn name_harmless_keys(spec: &ServiceSpec) {
+    // How often and when its own program runs.
+    let UpdatePolicy { surge: _, unavailable: _, deadline: _, canary } = spec.update;
+    let (None
+    | Some(Canary {
+        traffic: _,
+        replicas: _,
+        max_errors: _,
+        min_requests: _,
+        promote_after: _,
+    })) = canary;
+    let (None
+    | Some(Autoscale { min: _, max: _, cpu: _, in_flight: _, up_after: _, down_after: _ })) =
+        spec.autoscale;
+    let (None | Some(BeforeDeploy { command: _, each_slot: _, timeout: _ })) = spec.before_deploy;
+    let (None | Some(JobSpec { schedule: _, overlap: _, timeout: _, catch_up: _, kept_runs: _ })) =
+        spec.job;
+    // How its own servers are checked and spoken to.
+    let Health { probe, interval: _, timeout: _, min_uptime: _, restart_after: _ } =
+        &spec.run.health;
+    let (Probe::Implicit
+    | Probe::Http { path: _, host: _, status: _ }
+    | Probe::Command { command: _ }) = probe;
+    let (None | Some(BackendTls { ca: _, name: _ })) = spec.run.tls;
+    let Tuning {
+        balance: _,
+        connect_timeout: _,
+        response_timeout: _,
+        tunnel_timeout: _,
+        retry_count: _,
+    } = spec.traffic.tuning;
+    // A token is not confined to some of the nodes, or to a share of them.
+    let Placement { labels: _, nodes: _, spread: _ } = spec.placement;
+    let Resources { cpu: _, memory: _ } = spec.run.reserve;
+    let Limits { cpu: _, memory: _, pids: _ } = spec.run.limits;
 }
 
 fn check_service(
@@ -209,47 +359,61 @@ fn check_service(
     own: &BTreeSet<ServiceName>,
     spec: &ServiceSpec,
 ) -> Result<(), Problem> {
-    let (name, old) = (&spec.name, fleet.service(&spec.name).map(|service| &*service.spec));
-    let (new, known) = (Reach::of(spec), old.map(Reach::of).unwrap_or_default());
-    let parts = [
-        (new.snippet == known.snippet, "`snippet`"),
-        (new.host_paths == known.host_paths, "`host_path`, or where it runs with one"),
-        (new.externals == known.externals, "`external` servers"),
-        (new.tcp_routes == known.tcp_routes, "`tcp` routes"),
-    ];
-    if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
-        return Err(forbidden(format_args!("change {name}'s {part}")));
+    let old = fleet.service(&spec.name).map(|service| &*service.spec);
+    let granted = old.map(AdminParts::of).unwrap_or_default();
+    if let Some(part) = AdminParts::of(spec).difference(&granted) {
+        return Err(forbidden(format_args!("change {}'s {part}", spec.name)));
     }
-    let own_services = || own.iter().filter_map(|name| fleet.service(name));
-    let is_own = |project: &ProjectName| own_services().any(|service| service.project == *project);
-    for secret in spec.secrets().into_iter().filter_map(|name| fleet.secret(name)) {
-        let has_it =
-            own_services().any(|it| it.spec.run.secret_versions.contains_key(&secret.name));
-        if !has_it && !secret.project.as_ref().is_some_and(is_own) {
-            return Err(forbidden(format_args!(
-                "give {name} the secret {}, which is not its project's",
-                secret.name
-            )));
+    check_secrets(fleet, own, spec)?;
+    for route in &spec.routes {
+        if old.is_none_or(|old| !old.routes.contains(route)) {
+            check_new_route(fleet, own, route)?;
         }
     }
-    for route in
-        spec.routes.iter().filter(|route| old.is_none_or(|old| !old.routes.contains(route)))
-    {
-        let Some(host) = route.http().map(|route| &route.host) else { continue };
-        let shares_host =
-            |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
+    Ok(())
+}
 
-        let mut foreign = fleet.services().filter(|service| !is_own(&service.project));
-        if let Some(owner) = foreign
-            .find(|service| service.spec.routes.iter().chain(&service.published).any(shares_host))
-        {
+fn has_service_in(fleet: &Fleet, own: &BTreeSet<ServiceName>, project: &ProjectName) -> bool {
+    own.iter().filter_map(|name| fleet.service(name)).any(|service| service.project == *project)
+}
+
+fn check_secrets(
+    fleet: &Fleet,
+    own: &BTreeSet<ServiceName>,
+    spec: &ServiceSpec,
+) -> Result<(), Problem> {
+    for secret in spec.secrets().into_iter().filter_map(|name| fleet.secret(name)) {
+        let mut own_services = own.iter().filter_map(|name| fleet.service(name));
+        let has_it = own_services.any(|it| it.spec.run.secret_versions.contains_key(&secret.name));
+        if !has_it && !secret.project.as_ref().is_some_and(|it| has_service_in(fleet, own, it)) {
             return Err(forbidden(format_args!(
-                "route {host}, which project {} serves",
-                owner.project
+                "give {} the secret {}, which is not its project's",
+                spec.name, secret.name
             )));
         }
     }
     Ok(())
+}
+
+fn check_new_route(
+    fleet: &Fleet,
+    own: &BTreeSet<ServiceName>,
+    route: &Route,
+) -> Result<(), Problem> {
+    let host = match route {
+        // On a host that no other project serves, the rest of a route is the token's to choose.
+        Route::Http(HttpRoute { host, path: _, prefix: _, tls: _ }) => host,
+        // It is among the `AdminParts`.
+        Route::Tcp { tcp: _ } => return Ok(()),
+    };
+    let shares_host = |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
+    let mut foreign = fleet.services().filter(|it| !has_service_in(fleet, own, &it.project));
+    match foreign.find(|it| it.spec.routes.iter().chain(&it.published).any(shares_host)) {
+        Some(owner) => {
+            Err(forbidden(format_args!("route {host}, which project {} serves", owner.project)))
+        }
+        None => Ok(()),
+    }
 }
 
 fn overlap(a: &Host, b: &Host) -> bool {

@@ -105,7 +105,8 @@ impl Window {
 
 impl std::fmt::Display for Window {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "\"{}\" ({})", self.pattern, self.zone.as_ref().map_or("UTC", ZoneName::as_str))
+        let Self { pattern, zone } = self;
+        write!(f, "\"{pattern}\" ({})", zone.as_ref().map_or("UTC", ZoneName::as_str))
     }
 }
 
@@ -126,6 +127,7 @@ impl Timetable {
 
 impl std::fmt::Display for Timetable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} ({})", self.pattern, self.zone.as_ref().map_or("UTC", ZoneName::as_str))
+        let Self { pattern, zone } = self;
+        write!(f, "{pattern} ({})", zone.as_ref().map_or("UTC", ZoneName::as_str))
     }
 }

@@ -1,7 +1,7 @@
 //! A service's `health` key.
 
+use super::command;
 use super::interpolate::Names;
-use super::program::command;
 use super::source::Located;
 use super::value::{Table, Value};
 use crate::base::units::Period;
@@ -37,7 +37,7 @@ fn probe(table: &Table, names: &Names) -> Result<Probe, Located> {
         if let Some(value) = table.get("host").or(table.get("status")) {
             return Err(value.blame("this belongs to an HTTP check, which needs a `path`"));
         }
-        let command = table.read("command", |value| command(value, names))?;
+        let command = table.read("command", |value| command::read(value, names))?;
         return Ok(command.map_or(Probe::Implicit, |command| Probe::Command { command }));
     };
     if let Some(value) = table.get("command") {

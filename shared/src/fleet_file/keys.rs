@@ -1,10 +1,11 @@
-//! Every key of a fleet file. The reader refuses all others, and the JSON Schema is made from these.
+//! Every key of a fleet file, with a container's taken from [`container`]. The reader refuses all
+//! others, and the JSON Schema is made from these.
 
-use super::shape::Key;
-use super::shape::Shape;
+use serde_json::{Value as Json, json};
+
+use super::container;
 use super::shape::Shape::*;
-
-const WORDS: Shape = List(&Scalar);
+use super::shape::{Key, Shape, WORDS};
 
 #[rustfmt::skip]
 pub const ROOT: Shape = Keys(&[
@@ -26,61 +27,50 @@ const FLEET: Shape = Keys(&[
     ]), "Bounds on automatic removals, across all groups."),
 ]);
 
-/// A table with the keys of a program, which services and jobs share, and these.
-macro_rules! program_with {
-    ($($own:expr,)*) => { Keys(&[
-        Key("command", WORDS, "The program and its arguments. There is no shell."),
-        Key("artifact", Text, "A file, folder or archive to ship, relative to this file."),
-        Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
-        Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
-        Key("env", Named(&Scalar), "Environment variables."),
-        Key("stop_grace", Duration, "The time between the stop signal and SIGKILL."),
-        Key("stop_signal", Text, "What asks the program to stop. By default SIGTERM, or the image's own."),
-        Key("limits", Keys(&[
-            Key("cpu", Amount, "The most CPUs that a replica may use."),
-            Key("memory", Amount, "The most memory that a replica may use."),
-            Key("pids", Whole, "The most processes and threads that a replica may have."),
-        ]), "Caps on each replica."),
-        Key("placement", Keys(&[
-            Key("labels", Named(&Scalar), "Labels that a node must have."),
-            Key("nodes", OneOrList(&Text), "The only nodes that it may run on."),
-            Key("spread", Text, "A label whose values the replicas are spread over."),
-        ]), "Where replicas run."),
-        Key("volumes", Named(&Either(&[Text, Keys(&[
-            Key("at", Text, "Where the replica finds it."),
-            Key("host_path", Text, "Existing data on the host, which is never purged."),
-        ])])), "Each slot's data, by name. A volume makes the service persistent."),
-        Key("image", Either(&[Text, Keys(&[
-            Key("name", Text, "An image in a registry."),
-            Key("login", Text, "A secret that holds USER:PASSWORD for that registry."),
-            Key("local", Text, "An image in this machine's Docker, to ship."),
-            Key("archive", Text, "A file that `docker save` wrote, to ship."),
-        ])]), "A container image. `command` then replaces its CMD."),
-        Key("entrypoint", WORDS, "Replaces the image's ENTRYPOINT."),
-        Key("user", Scalar, "Replaces the image's USER."),
-        Key("init", Flag, "Runs the container's program under Docker's own process 1."),
-        Key("uses", OneOrList(&Text), "Services that it calls. Each gives it NAME_HOST and NAME_PORT."),
-        Key("env_file", OneOrList(&Text), "Files of NAME=value lines, relative to this file."),
-        Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
-        Key("files", Named(&Either(&[Text, Keys(&[
-            Key("secret", Text, "The secret that the file holds."),
-        ])])), "Text files beside this one, or secrets, by where the replica finds them."),
-        $($own,)*
-    ]) };
-}
+/// Services and jobs share these, and those of a container.
+#[rustfmt::skip]
+const PROGRAM: &[Key] = &[
+    Key("command", WORDS, "The program and its arguments. There is no shell."),
+    Key("artifact", Text, "A file, folder or archive to ship, relative to this file."),
+    Key("cpu", Amount, "CPUs to reserve for each replica, such as 0.25 or \"250m\"."),
+    Key("memory", Amount, "Memory to reserve for each replica, such as \"128MiB\"."),
+    Key("env", Named(&Scalar), "Environment variables."),
+    Key("stop_grace", Duration, "The time between the stop signal and SIGKILL."),
+    Key("stop_signal", Text, "What asks the program to stop. By default SIGTERM, or the image's own."),
+    Key("limits", Keys(&[
+        Key("cpu", Amount, "The most CPUs that a replica may use."),
+        Key("memory", Amount, "The most memory that a replica may use."),
+        Key("pids", Whole, "The most processes and threads that a replica may have."),
+    ]), "Caps on each replica."),
+    Key("placement", Keys(&[
+        Key("labels", Named(&Scalar), "Labels that a node must have."),
+        Key("nodes", OneOrList(&Text), "The only nodes that it may run on."),
+        Key("spread", Text, "A label whose values the replicas are spread over."),
+    ]), "Where replicas run."),
+    Key("volumes", Named(&Either(&[Text, Keys(&[
+        Key("at", Text, "Where the replica finds it."),
+        Key("host_path", Text, "Existing data on the host, which is never purged."),
+    ])])), "Each slot's data, by name. A volume makes the service persistent."),
+    Key("uses", OneOrList(&Text), "Services that it calls. Each gives it NAME_HOST and NAME_PORT."),
+    Key("env_file", OneOrList(&Text), "Files of NAME=value lines, relative to this file."),
+    Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
+    Key("files", Named(&Either(&[Text, Keys(&[
+        Key("secret", Text, "The secret that the file holds."),
+    ])])), "Text files beside this one, or secrets, by where the replica finds them."),
+];
 
 #[rustfmt::skip]
-const JOB: Shape = program_with![
+const JOB: Shape = Merged(&[PROGRAM, container::KEYS, &[
     Key("schedule", Text, "When it is due, as a cron pattern. Without it, only `tidewall run` runs it."),
     Key("timezone", Text, "The schedule's time zone."),
     Key("overlap", Text, "If the last run is still going: \"skip\", \"wait\", \"replace\" or \"allow\"."),
     Key("timeout", Duration, "A run is stopped after this long."),
     Key("catch_up", Duration, "How late a run may still begin."),
     Key("keep", Whole, "How many results are kept."),
-];
+]]);
 
 #[rustfmt::skip]
-const SERVICE: Shape = program_with![
+const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
     Key("replicas", Either(&[Whole, Word("global"), Keys(&[
         Key("min", Whole, "The fewest."),
         Key("max", Whole, "The most."),
@@ -134,7 +124,7 @@ const SERVICE: Shape = program_with![
         Key("timeout", Duration, "It is stopped after this long."),
         Key("each_slot", Flag, "With several slots that have volumes: whether it runs for each, or for the first."),
     ])]), "Runs once before a new revision's replicas start. Its failure stops the deploy."),
-];
+]]);
 
 #[rustfmt::skip]
 const HEALTH: Shape = Keys(&[
@@ -240,3 +230,12 @@ const GROUP: Shape = Keys(&[
     ]), "Rebooting hosts in turn."),
     Key("provider", Refused("a group's provider belongs in the coordinator's settings, as [groups.NAME]"), ""),
 ]);
+
+/// In draft 7, which editors' TOML support understands. It knows keys and types, not ranges or
+/// which keys go together.
+pub fn json_schema() -> Json {
+    let mut schema = ROOT.schema();
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema["title"] = json!("Tidewall fleet file");
+    schema
+}

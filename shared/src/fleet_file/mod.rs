@@ -1,6 +1,8 @@
 //! Reads a fleet file into the model, or says exactly where it is wrong.
 
 mod acme;
+mod command;
+mod container;
 mod decode;
 pub mod env_file;
 mod group;
@@ -22,9 +24,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use decode::to_text;
+pub use keys::json_schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use shape::json_schema;
 pub use source::FileError;
 use source::{Located, Source};
 use toml::de::DeTable;

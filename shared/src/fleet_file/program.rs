@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::interpolate::{Name, Names};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, ImageFile, ShippedImage, decode, health, placement, traffic};
+use super::{Attachments, ShippedImage, command, container, decode, health, placement, traffic};
 use crate::base::ids::ServiceName;
 use crate::base::units::{Period, Resources, Size};
-use crate::spec::container::{Container, ContainerOptions};
-use crate::spec::image::{Declared, Image};
-use crate::spec::secret::{MAX_FILES_SIZE, Piece, SecretName, is_secret};
+use crate::spec::image::Declared;
+use crate::spec::secret::{MAX_FILES_SIZE, Piece, SecretName};
 use crate::spec::service::{EnvName, Health, Role, RunSpec};
 use crate::spec::template::{Hole, Template};
 use crate::spec::volume::MountPath;
@@ -109,94 +108,29 @@ fn files(
     table.entries("files")?.iter().map(|value| Ok((value.parsed_key()?, file(value)?))).collect()
 }
 
-pub fn command(value: &Value, names: &Names) -> Result<Vec<Template>, Located> {
-    let words = value.list().ok_or_else(|| {
-        value.expected("a list such as [\"./server\", \"--port\", \"${PORT}\"] (there is no shell)")
-    })?;
-    // Every user of a host can read a command line, so nothing in one is hidden.
-    let reveal = |word: &Value| {
-        let template = word.template(names)?;
-        let is_leaked = |(name, known): &(&String, &Name)| {
-            let Name::Fixed(known) = known else { return false };
-            known.holes().any(|hole| {
-                matches!(hole, Hole::Private(text) if is_secret(name, text))
-                    && template.holes().any(|it| it == hole)
-            })
-        };
-        match names.iter().find(is_leaked) {
-Some((name, _)) => Err(word.blame(format_args!("{name} looks secret, and a command is shown in plans. Have the program read the variable, or a shell: [\"sh\", \"-c\", \"exec program \\\"${name}\\\"\"]"))),
-None => Ok(template.map_private(|text| text.into())),
-}
-    };
-    words.iter().map(reveal).collect()
-}
-
-fn image(
-    value: &Value,
-    attachments: &mut dyn Attachments,
-) -> Result<(Image, Option<ShippedImage>), Located> {
-    let registry = |name, login| Ok((Image::Registry { name, digest: None, login }, None));
-    if !value.is_table() {
-        return registry(value.parsed()?, None);
-    }
-    let table = value.table()?;
-    let login = table.read("login", Value::parsed)?;
-    let file = match (table.get("name"), table.get("local"), table.get("archive")) {
-        (Some(name), None, None) => return registry(name.parsed()?, login),
-        (None, Some(name), None) if login.is_none() => ImageFile::Local(name.parsed()?),
-        (None, None, Some(path)) if login.is_none() => ImageFile::Archive(path.string()?),
-        _ => {
-            return Err(value.blame("give one of `name` (with any `login`), `local` and `archive`"));
-        }
-    };
-    let shipped = attachments.image(&file).map_err(|problem| value.blame(problem))?;
-    Ok((Image::Shipped { id: shipped.id }, Some(shipped)))
-}
-
-/// `port` is the one inside a container, if the table names one. What a shipped image declares
-/// comes with the result.
+/// `listening` has the port inside a container, if the table names one. What a shipped image
+/// declares comes with the result.
 pub fn run(
     table: &Table,
     environment: &Environment,
-    (role, port): (Role, Option<u16>),
+    listening @ (role, _): (Role, Option<u16>),
     attachments: &mut dyn Attachments,
 ) -> Result<(RunSpec, Declared), Located> {
-    let (names, mut declared) = (&environment.names, Declared::default());
-    let mut artifact = table.read("artifact", |value| {
+    let names = &environment.names;
+    let artifact = table.read("artifact", |value| {
         attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
     })?;
-    let container = match table.read("image", |value| image(value, attachments))? {
-        Some(_) if artifact.is_some() => {
-            return Err(table.blame("artifact", "an image has no artifact; `files` adds to it"));
-        }
-        Some((image, shipped)) => {
-            artifact = shipped.as_ref().map(|shipped| shipped.archive);
-            declared = shipped.map(|it| it.declared).unwrap_or_default();
-            let exposed = declared.port.filter(|_| role == Role::Server);
-            Some(Container {
-                image,
-                port: port.or(exposed),
-                options: ContainerOptions {
-                    user: table.read("user", Value::amount)?,
-                    entrypoint: table.read("entrypoint", |value| command(value, names))?,
-                    init: table.read("init", Value::boolean)?.unwrap_or(false),
-                },
-            })
-        }
-        None => match ["user", "entrypoint", "init", "scratch"]
-            .iter()
-            .find(|key| table.get(key).is_some())
-        {
-            Some(key) => return Err(table.blame(key, "this needs an `image`")),
-            None => None,
-        },
+    let (container, shipped) = container::read(table, names, listening, attachments)?;
+    let (artifact, declared) = match shipped {
+        Some(ShippedImage { archive, declared, .. }) => (Some(archive), declared),
+        None => (artifact, Declared::default()),
     };
     let volumes = placement::volumes(table)?;
     let run = RunSpec {
         persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
         volumes,
         limits: placement::limits(table)?,
-        command: table.read("command", |value| command(value, names))?.unwrap_or_default(),
+        command: table.read("command", |value| command::read(value, names))?.unwrap_or_default(),
         tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
         env: environment.variables.clone(),
         uses: environment.uses.clone(),

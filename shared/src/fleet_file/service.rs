@@ -7,7 +7,7 @@ use super::interpolate::Names;
 use super::program::{self, Environment};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, placement, traffic};
+use super::{Attachments, command, placement, traffic};
 use crate::base::units::Period;
 use crate::spec::group::Share;
 use crate::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
@@ -83,14 +83,14 @@ pub fn read(
 fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> {
     if !value.is_table() {
         return Ok(BeforeDeploy {
-            command: program::command(value, names)?,
+            command: command::read(value, names)?,
             timeout: DEFAULT_TIME_LIMIT,
             each_slot: None,
         });
     }
     let table = value.table()?;
     Ok(BeforeDeploy {
-        command: program::command(&table.required("command")?, names)?,
+        command: command::read(&table.required("command")?, names)?,
         timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
         each_slot: table.read("each_slot", Value::boolean)?,
     })

@@ -3,7 +3,6 @@
 use serde_json::{Map, Value as Json, json};
 use toml::de::DeValue;
 
-use super::keys::ROOT;
 use super::source::Located;
 use super::value::{Table, Value};
 use crate::base::text::nearest;
@@ -25,12 +24,17 @@ pub enum Shape {
     List(&'static Shape),
     OneOrList(&'static Shape),
     Keys(&'static [Key]),
+    /// One table with the keys of several lists.
+    Merged(&'static [&'static [Key]]),
     /// A table whose keys are the writer's own.
     Named(&'static Shape),
     Either(&'static [Shape]),
     /// A key that is an error, with what to say of it.
     Refused(&'static str),
 }
+
+/// A program and its arguments.
+pub const WORDS: Shape = Shape::List(&Shape::Scalar);
 
 impl Shape {
     /// The one of this shape's forms that has the value's TOML type.
@@ -39,7 +43,7 @@ impl Shape {
         match (self, value.raw()) {
             (Self::Either(forms), _) => forms.iter().find_map(|form| form.form_of(value)),
             (Self::List(_) | Self::OneOrList(_), Array(_))
-            | (Self::Keys(_) | Self::Named(_), Table(_)) => Some(self),
+            | (Self::Keys(_) | Self::Merged(_) | Self::Named(_), Table(_)) => Some(self),
             (Self::OneOrList(item), _) => item.form_of(value),
             (_, Array(_) | Table(_)) => None,
             (Self::Scalar, _)
@@ -53,32 +57,45 @@ impl Shape {
 
     fn of_key(&self, name: &str) -> Option<&Self> {
         match self {
-            Self::Keys(keys) => keys.iter().find(|key| key.0 == name).map(|key| &key.1),
             Self::Named(shape) => Some(shape),
-            _ => None,
+            _ => self.keys().find(|key| key.0 == name).map(|key| &key.1),
         }
     }
 
+    fn keys(&self) -> impl Iterator<Item = &'static Key> {
+        let lists = match self {
+            Self::Keys(keys) => std::slice::from_ref(keys),
+            Self::Merged(lists) => lists,
+            _ => &[],
+        };
+        lists.iter().copied().flatten()
+    }
+
     fn valid_keys(&self) -> impl Iterator<Item = &'static Key> {
-        let keys = if let Self::Keys(keys) = self { *keys } else { &[] };
-        keys.iter().filter(|key| !matches!(key.1, Self::Refused(_)))
+        self.keys().filter(|key| !matches!(key.1, Self::Refused(_)))
     }
 
     /// Visits every value in the table, in the order of the file, with its table's shape and the
     /// shape that it should have. It enters no value of the wrong type.
     fn walk(&self, table: &Table, visit: &mut Visit) -> Result<(), Located> {
-        table
-            .values()
-            .iter()
-            .try_for_each(|value| self.enter(self.of_key(value.key()), value, visit))
+        for value in table.values() {
+            self.enter(self.of_key(value.key()), &value, visit)?;
+        }
+        Ok(())
     }
 
     fn enter(&self, shape: Option<&Self>, value: &Value, visit: &mut Visit) -> Result<(), Located> {
         visit(self, shape, value)?;
         match shape.and_then(|shape| shape.form_of(value)) {
-            Some(Self::List(item) | Self::OneOrList(item)) => (value.list().iter().flatten())
-                .try_for_each(|value| self.enter(Some(item), value, visit)),
-            Some(form @ (Self::Keys(_) | Self::Named(_))) => form.walk(&value.table()?, visit),
+            Some(Self::List(item) | Self::OneOrList(item)) => {
+                for value in value.list().unwrap_or_default() {
+                    self.enter(Some(item), &value, visit)?;
+                }
+                Ok(())
+            }
+            Some(form @ (Self::Keys(_) | Self::Merged(_) | Self::Named(_))) => {
+                form.walk(&value.table()?, visit)
+            }
             _ => Ok(()),
         }
     }
@@ -104,7 +121,7 @@ impl Shape {
     /// the schema would not.
     pub fn disagreement(&self, table: &Table) -> Option<String> {
         let walked = self.walk(table, &mut |within, shape, value| {
-            if matches!(within, Self::Keys(_)) && !value.was_looked_up() {
+            if matches!(within, Self::Keys(_) | Self::Merged(_)) && !value.was_looked_up() {
                 return Err(value.blame("it is never read"));
             }
             let form = shape.and_then(|shape| shape.form_of(value));
@@ -113,7 +130,7 @@ impl Shape {
         walked.err().map(|located| located.message)
     }
 
-    fn schema(&self) -> Json {
+    pub fn schema(&self) -> Json {
         // A string can stand for any single value, so that `--var` can fill it in.
         let or_var = |pattern: &str| format!(r"^\s*({pattern})\s*$|\$\{{var\.");
         match self {
@@ -128,7 +145,7 @@ impl Shape {
             Self::Word(word) => json!({ "const": word }),
             Self::List(item) => json!({ "type": "array", "items": item.schema() }),
             Self::OneOrList(item) => json!({ "anyOf": [item.schema(), Self::List(item).schema()] }),
-            Self::Keys(_) => {
+            Self::Keys(_) | Self::Merged(_) => {
                 let property = |Key(name, shape, help): &Key| {
                     let mut schema = shape.schema();
                     schema["description"] = json!(help);
@@ -149,12 +166,3 @@ impl Shape {
 }
 
 type Visit<'a> = dyn FnMut(&Shape, Option<&Shape>, &Value) -> Result<(), Located> + 'a;
-
-/// In draft 7, which editors' TOML support understands. It knows keys and types, not ranges or
-/// which keys go together.
-pub fn json_schema() -> Json {
-    let mut schema = ROOT.schema();
-    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
-    schema["title"] = json!("Tidewall fleet file");
-    schema
-}

@@ -1,10 +1,13 @@
-//! How a service runs its image.
+//! How a service runs its image. Whatever must be decided for each key is decided here, by taking
+//! the structs apart without `..`, so that a new key does not compile until it has been.
+
+use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::image::Image;
-use super::template::Template;
+use super::template::{Template, quoted_words};
 use crate::base::text::{checked_text, quoted};
 use crate::invalid;
 
@@ -28,6 +31,46 @@ pub struct ContainerOptions<Word> {
     pub init: bool,
 }
 
+impl Container {
+    /// What a plan prints, in order. A key that is at its default is left out.
+    pub fn printed_keys(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let Self { image, port, options: ContainerOptions { user, entrypoint, init } } = self;
+        let keys = [
+            ("image", Some(image.to_string())),
+            ("image.login", image.login().map(ToString::to_string)),
+            ("entrypoint", entrypoint.as_deref().map(quoted_words)),
+            ("port", port.map(|port| port.to_string())),
+            ("user", user.as_ref().map(ToString::to_string)),
+            ("init", init.then(|| true.to_string())),
+        ];
+        keys.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    }
+
+    /// The keys that reach beyond the container, with their values. Only an administrator adds,
+    /// changes or drops one. A key that is at its default is left out.
+    pub fn admin_keys(&self) -> BTreeMap<&'static str, String> {
+        let Self {
+            image: _, // It is what a deploy changes. Its login is checked as a secret.
+            port: _,  // Inside the container.
+            options,
+        } = self;
+        let ContainerOptions {
+            user: _,       // The image could name any user itself.
+            entrypoint: _, // As `command`.
+            init: _,       // Inside the container.
+        } = options;
+        BTreeMap::new()
+    }
+
+    /// The words that have variables, each with its key.
+    pub(crate) fn templates(&self) -> impl Iterator<Item = (&'static str, &Template)> {
+        // The others are plain values.
+        let Self { image: _, port: _, options } = self;
+        let ContainerOptions { entrypoint, user: _, init: _ } = options;
+        entrypoint.iter().flatten().map(|word| ("entrypoint", word))
+    }
+}
+
 impl ContainerOptions<Template> {
     pub fn fill(&self, fill: impl Fn(&[Template]) -> Vec<String>) -> ContainerOptions<String> {
         let Self { user, entrypoint, init } = self.clone();
@@ -40,9 +83,10 @@ checked_text!(
     ContainerUser,
     |text| {
         let plain = |b: u8| b.is_ascii_alphanumeric() || b"_-.:".contains(&b);
-        match (1..=128).contains(&text.len()) && text.bytes().all(plain) {
-            true => Ok(text.to_owned()),
-            false => Err(invalid!("{} is not a user such as \"app\" or \"1000:1000\"", quoted(text))),
+        if (1..=128).contains(&text.len()) && text.bytes().all(plain) {
+            Ok(text.to_owned())
+        } else {
+            Err(invalid!("{} is not a user such as \"app\" or \"1000:1000\"", quoted(text)))
         }
     }
 );

@@ -97,8 +97,8 @@ pub struct Snippets {
 
 impl Snippets {
     pub fn named(&self) -> impl Iterator<Item = (&'static str, &Snippet)> {
-        let all =
-            [("global", &self.global), ("defaults", &self.defaults), ("frontend", &self.frontend)];
+        let Self { global, defaults, frontend } = self;
+        let all = [("global", global), ("defaults", defaults), ("frontend", frontend)];
         all.into_iter().filter_map(|(name, snippet)| Some((name, snippet.as_ref()?)))
     }
 }
@@ -250,8 +250,8 @@ impl ProxySpec {
         require(self.https.is_some() || self.acme.is_none(), "acme", "it needs `https`")?;
         let mut served = BTreeSet::new();
         for (certificate, number) in self.certificates.iter().zip(1..) {
-            let refuse = |holds, why| {
-                require(holds, "certificates", format_args!("certificate {number} {why}"))
+            let refuse = |is_met, why| {
+                require(is_met, "certificates", format_args!("certificate {number} {why}"))
             };
             let bytes: usize = certificate.names.iter().map(|name| name.as_str().len() + 1).sum();
             refuse(bytes <= MAX_CERTIFICATE_NAME_BYTES, "has over 8,000 bytes of names")?;

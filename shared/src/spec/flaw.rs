@@ -16,11 +16,11 @@ pub struct Flaw {
 }
 
 pub(crate) fn require(
-    holds: bool,
+    is_met: bool,
     key: &'static str,
     problem: impl fmt::Display,
 ) -> Result<(), Flaw> {
-    if holds { Ok(()) } else { Err(Flaw { key, problem: invalid!("{problem}") }) }
+    if is_met { Ok(()) } else { Err(Flaw { key, problem: invalid!("{problem}") }) }
 }
 
 pub(crate) fn require_period(key: &'static str, period: Period, least_ms: u64) -> Result<(), Flaw> {

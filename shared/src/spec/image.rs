@@ -38,13 +38,14 @@ impl Image {
     }
 }
 
+/// Without the login, which a plan prints as a key of its own.
 impl std::fmt::Display for Image {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Registry { name, digest: Some(digest), .. } if name.digest().is_none() => {
+            Self::Registry { name, digest: Some(digest), login: _ } if name.digest().is_none() => {
                 write!(f, "{name}@{digest}")
             }
-            Self::Registry { name, .. } => name.fmt(f),
+            Self::Registry { name, digest: _, login: _ } => name.fmt(f),
             Self::Shipped { id } => write!(f, "{id} (shipped)"),
         }
     }

@@ -198,16 +198,19 @@ impl FromStr for Route {
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let route = match self {
+        let HttpRoute { host, path, prefix, tls } = match self {
             Self::Http(route) => route,
             Self::Tcp { tcp } => return write!(f, "tcp {tcp}"),
         };
-        let scheme = match route.tls {
+        let scheme = match tls {
             Tls::Off => "",
             Tls::Offered => "http(s)://",
             Tls::Required => "https://",
         };
-        let stripped = if route.prefix == Prefix::Stripped { " (stripped)" } else { "" };
-        write!(f, "{scheme}{}{stripped}", self.claim())
+        let stripped = match prefix {
+            Prefix::Kept => "",
+            Prefix::Stripped => " (stripped)",
+        };
+        write!(f, "{scheme}{host}{path}{stripped}")
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::secret::{EnvPiece, Opaque, SecretName};
 use crate::base::digest::Digest;
 use crate::base::ids::ServiceName;
+use crate::base::text::joined;
 use crate::base::url;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -117,7 +118,11 @@ impl Template {
     pub fn secrets(&self) -> impl Iterator<Item = &SecretName> {
         self.holes().filter_map(|hole| match hole {
             Hole::Secret(name) | Hole::SecretInUrl(name) => Some(name),
-            _ => None,
+            Hole::Variable(_)
+            | Hole::HostOf(_)
+            | Hole::PortOf(_)
+            | Hole::Private(_)
+            | Hole::Sealed(_) => None,
         })
     }
 
@@ -163,6 +168,11 @@ impl Template {
             url::breaks(&sketch(&self.0[..at]), &value(name)?, &sketch(&self.0[at + 1..]))
                 .then_some(name)
         })
+    }
+
+    /// As a plan shows it.
+    pub fn quoted(&self) -> String {
+        serde_json::Value::from(self.to_string()).to_string()
     }
 
     /// Bytes of text, with each hole counted as the length of its name.
@@ -221,4 +231,9 @@ impl fmt::Display for Template {
             Part::Hole(hole) => write!(f, "${{{}}}", hole.name()),
         })
     }
+}
+
+/// A command as a plan shows it.
+pub fn quoted_words(command: &[Template]) -> String {
+    format!("[{}]", joined(command.iter().map(Template::quoted), ", "))
 }

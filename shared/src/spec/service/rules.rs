@@ -1,16 +1,18 @@
-//! The rules of a service that its types do not hold.
+//! The rules of a service that its types do not enforce.
 
 use std::collections::BTreeSet;
 
 use super::{
-    Count, MAX_LAUNCH_BYTES, MAX_REPLICAS, MAX_ROUTES, MAX_USES, Probe, Role, RunSpec, ServiceSpec,
+    Count, Health, MAX_LAUNCH_BYTES, MAX_REPLICAS, MAX_ROUTES, MAX_USES, Probe, Role, RunSpec,
+    ServiceSpec,
 };
 use crate::base::text::quoted;
+use crate::spec::container::Container;
 use crate::spec::flaw::{Flaw, require, require_period};
 use crate::spec::release::Autoscale;
 use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
 use crate::spec::template::{Hole, Template, Variable};
-use crate::spec::traffic::Protocol;
+use crate::spec::traffic::{Balance, Protocol};
 use crate::spec::volume;
 
 const MAX_OPEN_TO: usize = 256;
@@ -29,7 +31,9 @@ impl ServiceSpec {
             "scratch",
             format_args!("the limit is {}", volume::MAX_VOLUMES),
         )?;
-        self.scratch.iter().try_for_each(|at| at.check(true, "scratch"))?;
+        for at in &self.scratch {
+            at.check(true, "scratch")?;
+        }
         for mount in self.run.volumes.values() {
             require(
                 !self.scratch.contains(&mount.at),
@@ -159,8 +163,7 @@ impl ServiceSpec {
             "a service has HTTP routes or `tcp` routes, not both",
         )?;
         require(
-            self.protocol() == Protocol::Http
-                || self.traffic.tuning.balance != crate::spec::traffic::Balance::Uri,
+            self.protocol() == Protocol::Http || self.traffic.tuning.balance != Balance::Uri,
             "balance",
             "a `tcp` route has no URI",
         )?;
@@ -191,14 +194,15 @@ impl RunSpec {
     pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), Flaw> {
         let size: usize = command.iter().map(|word| word.size() + 1).sum();
         require(size <= MAX_LAUNCH_BYTES, key, "it is over the limit of 128KiB")?;
-        command.iter().try_for_each(|word| {
+        for word in command {
             require(
                 !word.uses(Variable::Port),
                 key,
                 "it listens on nothing, so it has no ${PORT}",
             )?;
-            self.check_text(key, word)
-        })
+            self.check_text(key, word)?;
+        }
+        Ok(())
     }
 
     fn check_text(&self, key: &'static str, text: &Template) -> Result<(), Flaw> {
@@ -207,23 +211,74 @@ impl RunSpec {
             key,
             "it holds a NUL character",
         )?;
-        text.holes().try_for_each(|hole| match hole {
+        for hole in text.holes() {
+            self.check_hole(key, hole)?;
+        }
+        Ok(())
+    }
+
+    fn check_hole(&self, key: &'static str, hole: &Hole) -> Result<(), Flaw> {
+        match hole {
             Hole::Variable(variable) => require(
                 self.role == Role::Server || *variable != Variable::Port,
                 key,
                 "a service with `port = false` has no ${PORT}",
             ),
-            Hole::HostOf(used) | Hole::PortOf(used) => require(self.uses.contains(used), key, format_args!("`uses` lacks {used}")),
-            Hole::Private(_) | Hole::Sealed(_) => require(key == "env", key, "a hidden value can only be in a variable"),
-Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, format_args!(
-                "every user of a host can read a command line, so the secret {name} can only be in a variable or a file"
-            )),
-        })
+            Hole::HostOf(used) | Hole::PortOf(used) => {
+                require(self.uses.contains(used), key, format_args!("`uses` lacks {used}"))
+            }
+            Hole::Private(_) | Hole::Sealed(_) => {
+                require(key == "env", key, "a hidden value can only be in a variable")
+            }
+            Hole::Secret(name) | Hole::SecretInUrl(name) => require(
+                key == "env",
+                key,
+                format_args!(
+                    "every user of a host can read a command line, so the secret {name} can only \
+                     be in a variable or a file"
+                ),
+            ),
+        }
+    }
+
+    /// Every text that can have variables, with its key.
+    fn templates(&self) -> impl Iterator<Item = (&'static str, &Template)> {
+        let Self {
+            command,
+            env,
+            container,
+            health: Health { probe, interval: _, timeout: _, min_uptime: _, restart_after: _ },
+            // A file is delivered as it is.
+            files: _,
+            // The rest are plain values.
+            artifact: _,
+            role: _,
+            reserve: _,
+            stop_grace: _,
+            stop_signal: _,
+            http2: _,
+            tls: _,
+            limits: _,
+            volumes: _,
+            persistent: _,
+            uses: _,
+            secret_versions: _,
+        } = self;
+        let probe_command = match probe {
+            Probe::Command { command } => &command[..],
+            Probe::Http { path: _, host: _, status: _ } | Probe::Implicit => &[],
+        };
+        (command.iter().map(|text| ("command", text)))
+            .chain(env.values().map(|text| ("env", text)))
+            .chain(container.iter().flat_map(Container::templates))
+            .chain(probe_command.iter().map(|text| ("health.command", text)))
     }
 
     fn check_mounts_and_uses(&self) -> Result<(), Flaw> {
         let in_container = self.container.is_some();
-        self.volumes.values().try_for_each(|mount| mount.at.check(in_container, "volumes"))?;
+        for mount in self.volumes.values() {
+            mount.at.check(in_container, "volumes")?;
+        }
         require(self.files.len() <= MAX_FILES, "files", format_args!("the limit is {MAX_FILES}"))?;
         let mut size = 0;
         for (at, content) in &self.files {
@@ -266,11 +321,9 @@ Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, forma
             "persistent",
             "a service with a volume is always persistent",
         )?;
-        let no_command = Vec::new();
-        let probe_command = match &self.health.probe {
+        match &self.health.probe {
             Probe::Command { command } => {
                 require(!command.is_empty(), "health.command", "it must name a program")?;
-                command
             }
             Probe::Http { status, .. } => {
                 require(
@@ -280,10 +333,9 @@ Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, forma
                 )?;
                 let sound = 100 <= status.first && status.first <= status.last && status.last < 600;
                 require(sound, "health.status", "use a status from 100 to 599")?;
-                &no_command
             }
-            Probe::Implicit => &no_command,
-        };
+            Probe::Implicit => {}
+        }
         let program = self.command.first().map(Template::to_string).unwrap_or_default();
         require(
             self.command.is_empty() || !program.is_empty(),
@@ -302,12 +354,7 @@ Hole::Secret(name) | Hole::SecretInUrl(name) => require(key == "env", key, forma
             ),
         )?;
         let mut bytes: usize = self.env.keys().map(|name| name.as_str().len()).sum();
-        let entrypoint = self.container.as_ref().and_then(|it| it.options.entrypoint.as_ref());
-        let texts = (self.command.iter().map(|text| ("command", text)))
-            .chain(self.env.values().map(|text| ("env", text)))
-            .chain(entrypoint.into_iter().flatten().map(|text| ("entrypoint", text)))
-            .chain(probe_command.iter().map(|text| ("health.command", text)));
-        for (key, text) in texts {
+        for (key, text) in self.templates() {
             bytes += text.size() + 1;
             require(
                 bytes <= MAX_LAUNCH_BYTES,
