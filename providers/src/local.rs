@@ -12,7 +12,7 @@ use shared::base::ids::{GroupName, NodeName};
 use shared::base::units::Timestamp;
 use shared::wire::provider::{Call, Instance, InstanceId, InstanceState, Inventory};
 
-use crate::Provider;
+use crate::provider::Provider;
 
 /// Holds [`Orders`]. `dev` seeds it, and from then on only the provider writes it.
 pub const ORDERS_FILE: &str = "group-orders.json";

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::Provider;
 use crate::aws::{Aws, Environment, Target};
 use crate::command::Command;
 use crate::local::Local;
+use crate::provider::Provider;
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(tag = "provider", rename_all = "snake_case", deny_unknown_fields)]

@@ -26,7 +26,7 @@ pub use target::Target;
 use terminations::Terminations;
 use tokio::sync::Mutex;
 
-use crate::Provider;
+use crate::provider::Provider;
 
 pub struct Aws {
     auto_scaling_group: Option<String>,

@@ -12,7 +12,7 @@ use shared::base::text::printable;
 use shared::spec::group::MAX_INSTANCES;
 use shared::wire::provider::{Call, InstanceId, Inventory};
 
-use crate::Provider;
+use crate::provider::Provider;
 
 const PROTOCOL_VERSION: u32 = 1;
 

@@ -8,9 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::ids::NodeName;
 use crate::spec::secret::Opaque;
-
-/// Each new artifact goes to all of them, and agents keep the list.
-pub const MAX_COORDINATORS: usize = 9;
+pub use crate::wire::node::MAX_COORDINATORS;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct CoordinatorStatus {

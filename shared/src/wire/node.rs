@@ -18,6 +18,9 @@ use crate::spec::service::LimitKind;
 use crate::spec::settings::ListenOverride;
 use crate::spec::volume::VolumeId;
 
+/// Each new artifact goes to all of them, and agents keep the list.
+pub const MAX_COORDINATORS: usize = 9;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeRole {
@@ -99,7 +102,7 @@ impl StateQuery {
         let standbys = self.standbys.iter().flat_map(|list| list.split(','));
         let standbys = standbys.filter_map(|address| address.parse().ok());
         let all = self.coordinator.into_iter().chain(standbys);
-        all.take(crate::api::coordinators::MAX_COORDINATORS).collect()
+        all.take(MAX_COORDINATORS).collect()
     }
 }
 

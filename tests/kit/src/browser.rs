@@ -8,8 +8,12 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::environment::skip;
+use crate::fleet::items;
 use crate::http::Connection;
-use crate::{Ports, Running, eventually, items};
+use crate::ports::Ports;
+use crate::run::Running;
+use crate::wait::eventually;
 
 /// WebDriver's codes for keys.
 pub const TAB: &str = "\u{e004}";
@@ -46,7 +50,7 @@ impl Browser {
     /// `None`, with the test skipped by name, if Chromium is not installed.
     pub fn start() -> Option<Self> {
         if Command::new("chromedriver").arg("--version").output().is_err() {
-            crate::skip("Debian's chromium and chromium-driver");
+            skip("Debian's chromium and chromium-driver");
             return None;
         }
         let (ports, home) = (Ports::claim(), TempDir::new().unwrap());

@@ -4,7 +4,11 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
-use crate::{Ports, Run, Running, Scratch, eventually};
+use crate::environment::skip;
+use crate::ports::Ports;
+use crate::run::{Run, Running, Scratch};
+use crate::wait::eventually;
+use crate::workload::workload;
 
 pub fn run(arguments: &[&str]) -> Run {
     let mut command = Command::new("docker");
@@ -17,7 +21,7 @@ pub fn is_available() -> bool {
     let version = Command::new("docker").arg("version").output();
     let answers = version.is_ok_and(|output| output.status.success());
     if !answers {
-        crate::skip("Docker");
+        skip("Docker");
     }
     answers
 }
@@ -47,7 +51,7 @@ impl Image {
     pub fn of_workload(version: &str, more: &str) -> Self {
         let (context, name) = (tempfile::tempdir().unwrap(), unique("workload"));
         let copy = |from: &Path, to: &str| std::fs::copy(from, context.path().join(to)).unwrap();
-        copy(crate::workload(), "workload");
+        copy(workload(), "workload");
         copy(Path::new("/bin/busybox"), "busybox");
         std::os::unix::fs::symlink("busybox", context.path().join("sh")).unwrap();
         // The label comes first, so that no two tests share a layer that one of them removes.

@@ -5,8 +5,11 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::ports::Ports;
+use crate::process::{Signal, signal};
+use crate::run::{Run, Running, Scratch};
 use crate::tls::TestCa;
-use crate::{Ports, Run, Running, Scratch, Signal, eventually, signal};
+use crate::wait::eventually;
 
 pub struct Cluster {
     // First, so that they end before their folder goes.

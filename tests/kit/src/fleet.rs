@@ -9,7 +9,10 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use crate::http::{self, Response};
-use crate::{Ports, Run, Running, Scratch, Signal, eventually, until};
+use crate::ports::Ports;
+use crate::process::{Signal, is_running, signal};
+use crate::run::{Run, Running, Scratch};
+use crate::wait::{eventually, until};
 
 #[track_caller]
 pub fn items(list: &Value) -> &[Value] {
@@ -133,9 +136,9 @@ impl DevFleet {
         self.env.push(agent_variable(setting, value));
     }
 
-    pub fn stop(&mut self, signal: Signal) -> Run {
+    pub fn stop(&mut self, with: Signal) -> Run {
         let dev = self.dev.take().expect("the fleet is running");
-        crate::signal(dev.pid(), signal);
+        signal(dev.pid(), with);
         dev.wait()
     }
 
@@ -197,14 +200,14 @@ impl DevFleet {
         eventually("the daemon runs", || {
             let pid = fs::read_to_string(self.path(format!("fleet/{name}/pid")))
                 .map_err(|error| error.to_string())?;
-            pid.trim().parse().ok().filter(|pid| crate::is_running(*pid)).ok_or(pid)
+            pid.trim().parse().ok().filter(|pid| is_running(*pid)).ok_or(pid)
         })
     }
 
     /// SIGKILL for all of them at once. Returns when `dev` has started each again.
     pub fn kill_daemons(&self, names: &[impl AsRef<str>]) {
         let pids: Vec<_> = names.iter().map(|name| self.daemon_pid(name.as_ref())).collect();
-        pids.iter().for_each(|pid| crate::signal(*pid, Signal::SIGKILL));
+        pids.iter().for_each(|pid| signal(*pid, Signal::SIGKILL));
         for (name, old) in names.iter().zip(pids) {
             until("the daemon is back", || self.daemon_pid(name.as_ref()) != old);
         }

@@ -6,11 +6,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use crate::environment::{repository, skip};
+use crate::wait::PATIENCE;
+
 /// That build of HAProxy. `None`, with a word that the test is skipped, if it is not to be had.
 pub fn branch(branch: &str) -> Option<PathBuf> {
-    let program = crate::repository().join("target/haproxy").join(branch).join("haproxy");
+    let program = repository().join("target/haproxy").join(branch).join("haproxy");
     if !program.exists() {
-        crate::skip(format_args!("HAProxy {branch}, which `make haproxies` gets"));
+        skip(format_args!("HAProxy {branch}, which `make haproxies` gets"));
         return None;
     }
     Some(program)
@@ -20,7 +23,7 @@ pub fn branch(branch: &str) -> Option<PathBuf> {
 pub fn ask(dir: &Path, socket: &str, command: &str) -> io::Result<String> {
     let dir = File::open(dir)?;
     let mut stream = UnixStream::connect(format!("/proc/self/fd/{}/{socket}", dir.as_raw_fd()))?;
-    stream.set_read_timeout(Some(crate::PATIENCE))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
     stream.write_all(format!("{command}\n").as_bytes())?;
     stream.shutdown(std::net::Shutdown::Write)?;
     let mut reply = String::new();

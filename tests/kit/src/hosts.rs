@@ -8,8 +8,11 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
+use crate::environment::{repository, skip};
 use crate::network::{Namespace, Network};
-use crate::{Run, Running, Signal, eventually};
+use crate::process::{Signal, is_running, signal};
+use crate::run::{Run, Running};
+use crate::wait::eventually;
 
 /// How systemd-nspawn says that the host wants to be started again.
 const REBOOTED: i32 = 133;
@@ -41,7 +44,7 @@ pub struct Host {
 }
 
 fn base() -> PathBuf {
-    crate::repository().join("target/host")
+    repository().join("target/host")
 }
 
 impl Hosts {
@@ -50,7 +53,7 @@ impl Hosts {
     pub fn boot(count: usize) -> Option<Self> {
         let network = Network::new(count)?;
         if !base().join("bootstrapped").exists() {
-            crate::skip("target/host, which `make hosts` makes");
+            skip("target/host, which `make hosts` makes");
             return None;
         }
         let mut hosts: Vec<_> = (1..=count).map(Host::new).collect();
@@ -179,12 +182,12 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         let is_up = self.container.as_mut().is_some_and(|container| !container.has_ended());
-        if is_up && self.init != 0 && crate::is_running(self.init) {
+        if is_up && self.init != 0 && is_running(self.init) {
             if std::thread::panicking() {
                 let journal = self.try_sh("journalctl --no-hostname --lines=60").stdout;
                 eprintln!("The journal of {}:\n{journal}", self.name);
             }
-            crate::signal(self.init, Signal::SIGKILL);
+            signal(self.init, Signal::SIGKILL);
         }
         drop(self.container.take());
         self.cgroups.iter().for_each(|group| remove_cgroup(group));

@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::http::Connection;
+use crate::wait::until;
 
 /// A client stops by itself at either bound.
 const MOST_TIME: Duration = Duration::from_secs(600);
@@ -91,7 +92,7 @@ impl Load {
     #[track_caller]
     pub fn await_more(&self, count: u64) {
         let goal = self.so_far().sent + count;
-        crate::until("more requests are answered", || self.so_far().sent >= goal);
+        until("more requests are answered", || self.so_far().sent >= goal);
     }
 
     /// Lets the requests in flight end.

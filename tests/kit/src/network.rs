@@ -11,6 +11,10 @@ use std::process::Command;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::Pid;
 
+use crate::environment::skip;
+use crate::process::Signal;
+use crate::wait::until;
+
 pub struct Namespace(File);
 
 /// It has the test's name, for a panic or a skip to show.
@@ -31,7 +35,7 @@ impl Namespace {
 
     /// `None`, with a word that the run is skipped, without the right to make one.
     pub fn with_loopback() -> Option<Self> {
-        let skip = |error| crate::skip(format_args!("root, to make network namespaces ({error})"));
+        let skip = |error| skip(format_args!("root, to make network namespaces ({error})"));
         let namespace = Self::new().map_err(skip).ok()?;
         namespace.ip("link set lo up");
         Some(namespace)
@@ -52,10 +56,10 @@ impl Namespace {
             let theirs = std::fs::metadata(format!("/proc/{pid}/ns/net"));
             theirs.is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
         };
-        crate::until("no process is left on the host", || {
+        until("no process is left on the host", || {
             let entries = std::fs::read_dir("/proc").unwrap().flatten();
             let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let kill = |pid| nix::sys::signal::kill(Pid::from_raw(pid), crate::Signal::SIGKILL);
+            let kill = |pid| nix::sys::signal::kill(Pid::from_raw(pid), Signal::SIGKILL);
             let left: Vec<_> = pids.filter(is_inside).collect();
             left.iter().for_each(|pid| _ = kill(*pid));
             left.is_empty()

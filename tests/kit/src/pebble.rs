@@ -8,8 +8,10 @@ use std::sync::Arc;
 use serde_json::json;
 
 use crate::http::Connection;
+use crate::ports::Ports;
+use crate::run::{Running, Scratch};
 use crate::tls::TestCa;
-use crate::{Ports, Running, Scratch, eventually};
+use crate::wait::eventually;
 
 pub struct Pebble {
     server: Running,

@@ -7,7 +7,8 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{Signal, eventually};
+use crate::process::{Signal, signal};
+use crate::wait::eventually;
 
 pub struct Scratch {
     pub binary: PathBuf,
@@ -93,7 +94,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if !self.has_ended() {
-            crate::signal(self.pid(), Signal::SIGTERM);
+            signal(self.pid(), Signal::SIGTERM);
             let _ = self.child.wait();
         }
     }
