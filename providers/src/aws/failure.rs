@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use reqwest::StatusCode;
+use shared::base::backoff::Backoff;
 
 const MAX_ATTEMPTS: u32 = 3;
 const THROTTLED_PAUSE: Duration = Duration::from_secs(1);
@@ -69,8 +70,9 @@ impl Retries {
             Cause::Passing | Cause::InDoubt => TRANSIENT_PAUSE,
             Cause::Refused => return None,
         };
+        let pause = Backoff::new(first, Duration::MAX).pause_after(self.failed);
         self.failed += 1;
-        (self.failed < MAX_ATTEMPTS).then(|| first * (1 << (self.failed - 1)))
+        (self.failed < MAX_ATTEMPTS).then_some(pause)
     }
 }
 
