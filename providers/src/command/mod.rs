@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use futures_util::future::BoxFuture;
 use serde::Serialize;
 use shared::base::ids::GroupName;
-use shared::base::text::printable;
+use shared::base::text::{decode_lossy, printable};
 use shared::spec::group::MAX_INSTANCES;
 use shared::wire::provider::{Call, InstanceId, Inventory};
 
@@ -76,9 +76,9 @@ impl Provider for Command {
 }
 
 fn read_inventory(output: &[u8]) -> anyhow::Result<Inventory> {
-    let json = output.strip_prefix("\u{feff}".as_bytes()).unwrap_or(output);
+    let json = decode_lossy(output);
     ensure!(!json.trim_ascii().is_empty(), "its output is empty");
-    let inventory: Inventory = serde_json::from_slice(json).map_err(explain)?;
+    let inventory: Inventory = serde_json::from_str(&json).map_err(explain)?;
 
     let count = inventory.instances.len();
     ensure!(count <= MAX_INSTANCES, "it has {count} instances, and the limit is {MAX_INSTANCES}");

@@ -73,6 +73,11 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     Ok(text)
 }
 
+/// As [`decode`], for input in which a stray byte must not spoil the rest. It becomes U+FFFD.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
 #[doc(hidden)]
 pub fn schema(description: &str) -> schemars::Schema {
     match description.trim() {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use aws_credential_types::Credentials;
-use shared::base::text::quoted;
+use shared::base::text::{decode_lossy, quoted};
 
 use crate::aws::Environment;
 
@@ -63,7 +63,7 @@ pub async fn read(
             }
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        if let Some(properties) = section(&String::from_utf8_lossy(&bytes), file, name) {
+        if let Some(properties) = section(&decode_lossy(&bytes), file, name) {
             profile.get_or_insert_default().extend(properties);
         }
     }
@@ -92,7 +92,7 @@ fn section(text: &str, file: File, profile: &str) -> Option<Properties> {
     let mut found: Option<Properties> = None;
     let mut inside = false;
     let mut last_indent = None;
-    for whole in text.trim_start_matches('\u{feff}').lines() {
+    for whole in text.lines() {
         let line = without_comment(whole).trim();
         let indent = whole.len() - whole.trim_start().len();
         if let Some(heading) = line.strip_prefix('[') {
