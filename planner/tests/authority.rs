@@ -100,7 +100,9 @@ fn it_steers_only_deployments_of_its_own_services() {
 fn no_one_can_push_anothers_entries_out_of_the_audit_log() {
     let Model { mut fleet, now, .. } = Model::of("");
     fleet.audit(now, "admin", "made the token ci".into(), None);
-    (0..20_010).for_each(|_| fleet.audit(now, "token ci", "op pause".into(), None));
+    for _ in 0..20_010 {
+        fleet.audit(now, "token ci", "op pause".into(), None);
+    }
     assert_eq!(
         (fleet.audit_log().count(), fleet.audit_log().next().unwrap().who.as_str()),
         (20_000, "admin")

@@ -44,14 +44,11 @@ impl Group {
     }
 
     pub fn health_checks(&self) -> HealthChecks {
-        match self
-            .suspended_processes
-            .items
-            .iter()
-            .any(|it| HEALTH_PROCESSES.contains(&&*it.process_name))
-        {
-            true => HealthChecks::Suspended,
-            false => HealthChecks::Active,
+        let mut suspended = self.suspended_processes.items.iter();
+        if suspended.any(|it| HEALTH_PROCESSES.contains(&&*it.process_name)) {
+            HealthChecks::Suspended
+        } else {
+            HealthChecks::Active
         }
     }
 
@@ -112,7 +109,7 @@ pub struct Member {
 
 /// What a lifecycle state means here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum MemberState {
     /// It counts towards the desired capacity.
     Counted,
     Standby,
@@ -122,17 +119,17 @@ pub enum Standing {
 }
 
 impl Member {
-    pub fn standing(&self) -> Standing {
+    pub fn state(&self) -> MemberState {
         let parts = self.lifecycle_state.split(':').collect::<Vec<_>>();
         match parts.as_slice() {
             ["Terminating" | "Terminated", ..] | ["Warmed", "Terminating" | "Terminated", ..] => {
-                Standing::Terminating
+                MemberState::Terminating
             }
-            ["Warmed", ..] => Standing::Warm,
-            ["EnteringStandby" | "Standby", ..] => Standing::Standby,
-            ["Detaching" | "Detached", ..] => Standing::Detached,
+            ["Warmed", ..] => MemberState::Warm,
+            ["EnteringStandby" | "Standby", ..] => MemberState::Standby,
+            ["Detaching" | "Detached", ..] => MemberState::Detached,
             // Also a state that AWS adds later: this is the reading that removes no host.
-            _ => Standing::Counted,
+            _ => MemberState::Counted,
         }
     }
 }

@@ -5,8 +5,8 @@ use anyhow::{bail, ensure};
 use shared::base::text::quoted;
 use shared::wire::provider::{Call, HealthChecks, InstanceId};
 
-use super::autoscaling::{self, Member, Standing};
-use super::ec2::{self, Life, Machine};
+use super::autoscaling::{self, Member, MemberState};
+use super::ec2::{self, Machine, MachineState};
 use super::failure::{Cause, Failure, Retries};
 use super::query::{Client, Request};
 use super::terminations::{Outcome, SETTLING_TIME, Terminations};
@@ -75,7 +75,7 @@ async fn next_step<'a>(
     group: &str,
     call: &'a Call,
 ) -> anyhow::Result<Step<'a>> {
-    use Standing::{Counted, Detached, Standby, Terminating, Warm};
+    use MemberState::{Counted, Detached, Standby, Terminating, Warm};
 
     Ok(match call {
         Call::SuspendHealthChecks => {
@@ -85,13 +85,13 @@ async fn next_step<'a>(
             Step::Send(autoscaling::set_health_checks(group, HealthChecks::Active))
         }
         Call::Resize { desired } => resize(client, group, *desired).await?,
-        Call::Detach { instance: id } => match locate(client, group, id).await?.standing {
+        Call::Detach { instance: id } => match locate(client, group, id).await?.state {
             Some(Counted) => Step::Send(autoscaling::detach(group, id)),
             Some(Standby | Warm | Detached | Terminating) | None => Step::Done,
         },
         Call::Attach { instance: id } => {
-            let Place { standing, machine } = locate(client, group, id).await?;
-            match standing {
+            let Membership { state, machine } = locate(client, group, id).await?;
+            match state {
                 Some(Counted) => Step::Done,
                 Some(Standby) => bail!("{id} is on standby: return it to service in AWS"),
                 Some(Warm) => bail!("{id} is in the group's warm pool"),
@@ -102,17 +102,17 @@ async fn next_step<'a>(
             }
         }
         Call::PreDrain { instance: id } => {
-            let Place { standing, machine } = locate(client, group, id).await?;
+            let Membership { state, machine } = locate(client, group, id).await?;
             let settable = machine.is_some_and(|machine| machine.has_shutdown_behaviour());
-            if settable && standing != Some(Terminating) {
+            if settable && state != Some(Terminating) {
                 Step::Send(ec2::terminate_on_shutdown(id))
             } else {
                 Step::Done
             }
         }
         Call::Terminate { instance: id, shrink } => {
-            let Place { standing, machine } = locate(client, group, id).await?;
-            match standing {
+            let Membership { state, machine } = locate(client, group, id).await?;
+            match state {
                 Some(Counted) => Step::TerminateMember { id, shrink: *shrink },
                 Some(Standby) => Step::TerminateMember { id, shrink: false },
                 Some(Terminating) => Step::Done,
@@ -130,7 +130,7 @@ async fn resize(client: &mut Client, name: &str, desired: u32) -> anyhow::Result
     }
     // Below that number, AWS would pick instances itself and terminate them undrained.
     let members = group.instances.items.iter();
-    let attached = members.filter(|member| member.standing() == Standing::Counted).count();
+    let attached = members.filter(|member| member.state() == MemberState::Counted).count();
     ensure!(
         desired > group.desired_capacity || desired as usize >= attached,
         "{desired} is fewer than the {attached} instances that are attached"
@@ -138,14 +138,14 @@ async fn resize(client: &mut Client, name: &str, desired: u32) -> anyhow::Result
     Ok(Step::Send(autoscaling::resize(name, desired)))
 }
 
-struct Place {
+struct Membership {
     /// `None` if it is in no group, and is not known to be ending.
-    standing: Option<Standing>,
+    state: Option<MemberState>,
     machine: Option<Machine>,
 }
 
 /// Fails for an instance of another group.
-async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Result<Place> {
+async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Result<Membership> {
     let member = autoscaling::describe_member(client, id).await?;
     let machine = ec2::describe_machines(client, &[id]).await?.remove(id);
 
@@ -154,8 +154,8 @@ async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Re
     if let Some(owner) = listed_in.or(tagged).filter(|owner| *owner != group) {
         bail!("{id} belongs to the Auto Scaling group {}, not {}", quoted(owner), quoted(group));
     }
-    let ending = machine.as_ref().is_some_and(|machine| machine.life() != Life::Exists);
-    let standing =
-        if ending { Some(Standing::Terminating) } else { member.as_ref().map(Member::standing) };
-    Ok(Place { standing, machine })
+    let ending = machine.as_ref().is_some_and(|machine| machine.state() != MachineState::Exists);
+    let state =
+        if ending { Some(MemberState::Terminating) } else { member.as_ref().map(Member::state) };
+    Ok(Membership { state, machine })
 }

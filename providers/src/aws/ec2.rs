@@ -43,7 +43,7 @@ struct Tag {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Life {
+pub enum MachineState {
     /// Also while it is stopped.
     Exists,
     ShuttingDown,
@@ -51,11 +51,11 @@ pub enum Life {
 }
 
 impl Machine {
-    pub fn life(&self) -> Life {
+    pub fn state(&self) -> MachineState {
         match self.instance_state.name.as_str() {
-            "shutting-down" => Life::ShuttingDown,
-            "terminated" => Life::Terminated,
-            _ => Life::Exists,
+            "shutting-down" => MachineState::ShuttingDown,
+            "terminated" => MachineState::Terminated,
+            _ => MachineState::Exists,
         }
     }
 

@@ -14,7 +14,7 @@ const TRANSIENT_PAUSE: Duration = Duration::from_millis(50);
 pub enum Cause {
     Throttled,
     /// It had no effect, and the next one may fare better: no connection, or a stale signature.
-    Passing,
+    Transient,
     /// It may have had its effect: a timeout, a server's error, or an answer that makes no sense.
     InDoubt,
     /// It had no effect, and neither would the next one.
@@ -32,7 +32,7 @@ impl Cause {
             | "RequestLimitExceeded"
             | "TooManyRequestsException"
             | "EC2ThrottledException" => Self::Throttled,
-            "PriorRequestNotComplete" | "ResourceContention" => Self::Passing,
+            "PriorRequestNotComplete" | "ResourceContention" => Self::Transient,
             "RequestTimeout" | "RequestTimeoutException" => Self::InDoubt,
             _ if status == StatusCode::TOO_MANY_REQUESTS => Self::Throttled,
             _ if status == StatusCode::REQUEST_TIMEOUT || status.is_server_error() => Self::InDoubt,
@@ -67,7 +67,7 @@ impl Retries {
     fn longest_pause(&mut self, cause: Cause) -> Option<Duration> {
         let first = match cause {
             Cause::Throttled => THROTTLED_PAUSE,
-            Cause::Passing | Cause::InDoubt => TRANSIENT_PAUSE,
+            Cause::Transient | Cause::InDoubt => TRANSIENT_PAUSE,
             Cause::Refused => return None,
         };
         let pause = Backoff::new(first, Duration::MAX).pause_after(self.failed);

@@ -18,17 +18,17 @@ enum Source {
 }
 
 /// One way in which the group launches instances.
-struct Recipe {
+struct LaunchOption {
     source: Source,
     /// `None` if the group does not name the type.
     instance_type: Option<String>,
 }
 
-pub struct Recipes(Vec<Recipe>);
+pub struct LaunchOptions(Vec<LaunchOption>);
 
-impl Recipes {
+impl LaunchOptions {
     pub async fn of(client: &mut Client, group: &Group) -> anyhow::Result<Self> {
-        let mut recipes = Vec::new();
+        let mut options = Vec::new();
         let mut templates = BTreeMap::new();
         for (choice, instance_type) in template_choices(group) {
             let key = present(&choice.launch_template_id)
@@ -51,19 +51,19 @@ impl Recipes {
                 })?,
             };
             let source = Source::Template { id: template.launch_template_id.clone(), version };
-            recipes.push(Recipe { source, instance_type: instance_type.map(str::to_owned) });
+            options.push(LaunchOption { source, instance_type: instance_type.map(str::to_owned) });
         }
-        if recipes.is_empty()
+        if options.is_empty()
             && let Some(name) = present(&group.launch_configuration_name)
         {
             let source = Source::Configuration(name.to_owned());
-            recipes.push(Recipe { source, instance_type: None });
+            options.push(LaunchOption { source, instance_type: None });
         }
-        Ok(Self(recipes))
+        Ok(Self(options))
     }
 
     /// `None` if there is nothing to judge by.
-    pub fn outdate(&self, member: Option<&Member>, machine: Option<&Machine>) -> Option<bool> {
+    pub fn is_outdated(&self, member: Option<&Member>, machine: Option<&Machine>) -> Option<bool> {
         if self.0.is_empty() {
             return None;
         }
@@ -77,9 +77,9 @@ impl Recipes {
         let instance_type = member
             .and_then(|member| present(&member.instance_type))
             .or(machine.and_then(|machine| present(&machine.instance_type)));
-        let fits = |recipe: &Recipe| {
-            let types = recipe.instance_type.as_deref().zip(instance_type);
-            recipe.source == source && types.is_none_or(|(wanted, found)| wanted == found)
+        let fits = |option: &LaunchOption| {
+            let types = option.instance_type.as_deref().zip(instance_type);
+            option.source == source && types.is_none_or(|(wanted, found)| wanted == found)
         };
         Some(!self.0.iter().any(fits))
     }

@@ -18,7 +18,7 @@ use anyhow::ensure;
 pub use environment::Environment;
 use futures_util::future::BoxFuture;
 use query::Client;
-use refresh::Sightings;
+use refresh::LastSeen;
 use shared::base::ids::GroupName;
 use shared::base::text::quoted;
 use shared::wire::provider::{Call, InstanceId, Inventory};
@@ -36,7 +36,7 @@ pub struct Aws {
 
 struct Session {
     client: Client,
-    sightings: Sightings,
+    last_seen: LastSeen,
     terminations: Terminations,
 }
 
@@ -57,7 +57,7 @@ impl Aws {
         }
         let session = Session {
             client: Client::new(target, profile, environment)?,
-            sightings: Sightings::default(),
+            last_seen: LastSeen::default(),
             terminations: Terminations::default(),
         };
         Ok(Self { auto_scaling_group, session: Mutex::new(session) })
@@ -75,8 +75,8 @@ impl Provider for Aws {
         known: &'a [InstanceId],
     ) -> BoxFuture<'a, anyhow::Result<Inventory>> {
         Box::pin(async move {
-            let Session { client, sightings, .. } = &mut *self.session.lock().await;
-            refresh::inventory(client, sightings, self.name_of(group), known).await
+            let Session { client, last_seen, .. } = &mut *self.session.lock().await;
+            refresh::inventory(client, last_seen, self.name_of(group), known).await
         })
     }
 

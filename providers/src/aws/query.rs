@@ -126,7 +126,7 @@ impl Client {
             .map_err(|error| (Cause::Refused, format!("cannot sign it: {error:#}")))?;
         let response = in_flight::send(signed).await.map_err(|error| {
             let unsent = error.is_connect() || error.is_builder();
-            let cause = if unsent { Cause::Passing } else { Cause::InDoubt };
+            let cause = if unsent { Cause::Transient } else { Cause::InDoubt };
             (cause, format!("{:#}", anyhow::Error::new(error)))
         })?;
         let (status, their_time) = (response.status(), date_of(&response));
@@ -139,7 +139,7 @@ impl Client {
             return Err((Cause::of_answer(status, ""), format!("HTTP {status}")));
         };
         let cause = if self.mend_signing(&refusal.code, their_time) {
-            Cause::Passing
+            Cause::Transient
         } else {
             Cause::of_answer(status, &refusal.code)
         };

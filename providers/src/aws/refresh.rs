@@ -8,9 +8,9 @@ use shared::spec::group::MAX_INSTANCES;
 use shared::wire::provider::{Instance, InstanceId, InstanceState, Inventory};
 use tokio::time::Instant;
 
-use super::autoscaling::{self, Member, Standing};
-use super::ec2::{self, Life, Machine};
-use super::launch::Recipes;
+use super::autoscaling::{self, Member, MemberState};
+use super::ec2::{self, Machine, MachineState};
+use super::launch::LaunchOptions;
 use super::query::Client;
 
 /// EC2 shows a terminated instance for about an hour. One that it does not show at all is either
@@ -19,16 +19,16 @@ const MISSING_GRACE: Duration = Duration::from_secs(5 * 60);
 
 /// What the last refresh found, for each instance that it asked about.
 #[derive(Default)]
-pub struct Sightings(BTreeMap<InstanceId, Sighting>);
+pub struct LastSeen(BTreeMap<InstanceId, Seen>);
 
-enum Sighting {
+enum Seen {
     Listed { instance: Instance, missing_since: Option<Instant> },
     Terminated,
 }
 
 pub async fn inventory(
     client: &mut Client,
-    sightings: &mut Sightings,
+    last_seen: &mut LastSeen,
     name: &str,
     known: &[InstanceId],
 ) -> anyhow::Result<Inventory> {
@@ -40,19 +40,19 @@ pub async fn inventory(
     ensure!(count <= MAX_INSTANCES, "it has {count} instances, and the limit is {MAX_INSTANCES}");
     let ids = Vec::from_iter(members.keys().copied().chain(known).collect::<BTreeSet<_>>());
     let machines = ec2::describe_machines(client, &ids).await?;
-    let recipes = Recipes::of(client, &group).await?;
+    let options = LaunchOptions::of(client, &group).await?;
 
-    let mut before = std::mem::take(&mut sightings.0);
+    let mut before = std::mem::take(&mut last_seen.0);
     let mut instances = Vec::new();
     for id in ids {
         let member = members.get(id).copied();
-        let sighting = sight(id, member, machines.get(id), &recipes, before.remove(id));
-        if let Sighting::Listed { instance, missing_since } = &sighting
+        let seen = observe(id, member, machines.get(id), &options, before.remove(id));
+        if let Seen::Listed { instance, missing_since } = &seen
             && missing_since.is_none_or(|since| since.elapsed() < MISSING_GRACE)
         {
             instances.push(instance.clone());
         }
-        sightings.0.insert(id.clone(), sighting);
+        last_seen.0.insert(id.clone(), seen);
     }
     let (min, max) = (Some(group.min_size), Some(group.max_size));
     Ok(Inventory {
@@ -65,27 +65,27 @@ pub async fn inventory(
     })
 }
 
-fn sight(
+fn observe(
     id: &InstanceId,
     member: Option<&Member>,
     machine: Option<&Machine>,
-    recipes: &Recipes,
-    before: Option<Sighting>,
-) -> Sighting {
+    options: &LaunchOptions,
+    before: Option<Seen>,
+) -> Seen {
     let (before, missing_since) = match before {
         // No instance comes back from that, whatever a stale answer says.
-        Some(Sighting::Terminated) => return Sighting::Terminated,
-        Some(Sighting::Listed { instance, missing_since }) => (Some(instance), missing_since),
+        Some(Seen::Terminated) => return Seen::Terminated,
+        Some(Seen::Listed { instance, missing_since }) => (Some(instance), missing_since),
         None => (None, None),
     };
-    let state = match (machine.map(Machine::life), member.map(Member::standing)) {
-        (Some(Life::Terminated), _) => return Sighting::Terminated,
-        (Some(Life::ShuttingDown), _) | (_, Some(Standing::Terminating)) => {
+    let state = match (machine.map(Machine::state), member.map(Member::state)) {
+        (Some(MachineState::Terminated), _) => return Seen::Terminated,
+        (Some(MachineState::ShuttingDown), _) | (_, Some(MemberState::Terminating)) => {
             InstanceState::Terminating
         }
-        (_, Some(Standing::Counted)) => InstanceState::Attached,
-        (_, Some(Standing::Standby | Standing::Warm | Standing::Detached))
-        | (Some(Life::Exists), None) => InstanceState::Detached,
+        (_, Some(MemberState::Counted)) => InstanceState::Attached,
+        (_, Some(MemberState::Standby | MemberState::Warm | MemberState::Detached))
+        | (Some(MachineState::Exists), None) => InstanceState::Detached,
         (None, None) => before.as_ref().map_or(InstanceState::Detached, |before| before.state),
     };
     let (address, launched_at) = match (machine, &before) {
@@ -93,10 +93,10 @@ fn sight(
         (None, Some(before)) => (before.address, before.launched_at),
         (None, None) => (None, None),
     };
-    let outdated = recipes.outdate(member, machine).or(before.map(|before| before.outdated));
+    let outdated = options.is_outdated(member, machine).or(before.map(|before| before.outdated));
     let outdated = outdated.unwrap_or(false);
     let missing = member.is_none() && machine.is_none();
-    Sighting::Listed {
+    Seen::Listed {
         instance: Instance {
             id: id.clone(),
             name: None,
@@ -104,7 +104,7 @@ fn sight(
             state,
             launched_at,
             outdated,
-            warm: member.is_some_and(|it| it.standing() == Standing::Warm),
+            warm: member.is_some_and(|it| it.state() == MemberState::Warm),
         },
         missing_since: missing.then(|| missing_since.unwrap_or_else(Instant::now)),
     }

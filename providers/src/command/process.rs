@@ -20,9 +20,9 @@ const KEPT_ERROR_LINES: usize = 10;
 const PIPE_GRACE: Duration = Duration::from_secs(1);
 
 /// A child that leads a process group, and takes the group with it if it is dropped unfinished.
-struct Leader(Child);
+struct GroupLeader(Child);
 
-impl Drop for Leader {
+impl Drop for GroupLeader {
     fn drop(&mut self) {
         // There is no id once the child is reaped, which is when its number could be reused.
         if let Some(pid) = self.0.id().and_then(|pid| i32::try_from(pid).ok()) {
@@ -42,7 +42,7 @@ pub async fn run(program: &str, arguments: &[String], input: &[u8]) -> anyhow::R
         .process_group(0)
         .kill_on_drop(true)
         .spawn();
-    let mut leader = Leader(child.with_context(|| format!("cannot run {name}"))?);
+    let mut leader = GroupLeader(child.with_context(|| format!("cannot run {name}"))?);
     let (Some(mut stdin), Some(stdout), Some(stderr)) =
         (leader.0.stdin.take(), leader.0.stdout.take(), leader.0.stderr.take())
     else {

@@ -105,7 +105,9 @@ impl Formatter for Sorter<'_> {
     }
 
     fn end_object_key<W: ?Sized + Write>(&mut self, _: &mut W) -> io::Result<()> {
-        self.keys_at.last_mut().into_iter().for_each(|key| key.end = self.text.0.borrow().len());
+        if let Some(key) = self.keys_at.last_mut() {
+            key.end = self.text.0.borrow().len();
+        }
         Ok(())
     }
 

@@ -19,7 +19,7 @@ pub fn read(value: &Value) -> Result<GroupSpec, Located> {
         reboot: reboot(&table, recycle.window.as_ref())?,
         recycle,
     };
-    table.verdict(spec.check())?;
+    table.locate(spec.check())?;
     Ok(spec)
 }
 

@@ -47,6 +47,6 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         scratch: Default::default(),
         open_to: Default::default(),
     };
-    table.verdict(spec.check())?;
+    table.locate(spec.check())?;
     Ok(spec)
 }

@@ -14,9 +14,9 @@ pub fn placement(service: &Table) -> Result<Placement, Located> {
     let labels = table.entries("labels")?;
     let label = |value: &Value| Ok((value.parsed_key()?, value.amount()?));
     let mut nodes = BTreeSet::new();
-    table.each("nodes", |value| match nodes.insert(value.parsed()?) {
-        true => Ok(()),
-        false => Err(value.blame("this node is listed twice")),
+    table.each("nodes", |value| {
+        let is_new = nodes.insert(value.parsed()?);
+        if is_new { Ok(()) } else { Err(value.blame("this node is listed twice")) }
     })?;
     if nodes.is_empty() && table.get("nodes").is_some() {
         return Err(table.blame("nodes", "an empty list would permit no node"));

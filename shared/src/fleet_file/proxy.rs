@@ -44,7 +44,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ProxySpe
         drain_deadline: drain.amount_or("deadline", default.drain_deadline)?,
     };
     spec.maps.sort_by(|a, b| a.file.cmp(&b.file));
-    table.verdict(spec.check())?;
+    table.locate(spec.check())?;
     Ok(spec)
 }
 

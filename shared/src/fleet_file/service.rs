@@ -76,7 +76,7 @@ pub fn read(
         placement: placement::placement(&table)?,
         run: Arc::new(run),
     };
-    table.verdict(spec.check())?;
+    table.locate(spec.check())?;
     Ok((spec, declared.volumes))
 }
 

@@ -18,6 +18,6 @@ pub fn fleet(value: &Value) -> Result<FleetSpec, Located> {
             draining: count("draining")?.unwrap_or(default.removals.draining),
         },
     };
-    table.verdict(spec.check())?;
+    table.locate(spec.check())?;
     Ok(spec)
 }

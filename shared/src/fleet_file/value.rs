@@ -226,7 +226,8 @@ impl<'a> Table<'a> {
         }
     }
 
-    pub fn verdict(&self, check: Result<(), Flaw>) -> Result<(), Located> {
+    /// Points a broken rule at its key.
+    pub fn locate(&self, check: Result<(), Flaw>) -> Result<(), Located> {
         check.map_err(|flaw| self.blame(flaw.key, flaw.problem))
     }
 }

@@ -216,7 +216,20 @@ impl Op {
             | Self::ServerSetAddress { at, .. }
             | Self::ServerSetWeight { at, .. }
             | Self::ServerDel { at } => Some(at),
-            _ => None,
+            Self::BackendAdd { .. }
+            | Self::BackendPublish { .. }
+            | Self::BackendDel { .. }
+            | Self::MapAdd { .. }
+            | Self::MapSet { .. }
+            | Self::MapDel { .. }
+            | Self::MapReplace { .. }
+            | Self::CertNew { .. }
+            | Self::CertSet { .. }
+            | Self::CertDel { .. }
+            | Self::CaNew { .. }
+            | Self::CaSet { .. }
+            | Self::CrtListAdd { .. }
+            | Self::CrtListDel { .. } => None,
         }
     }
 

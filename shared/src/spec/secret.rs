@@ -89,7 +89,6 @@ pub struct Delivery {
     pub value: Option<Opaque>,
 }
 
-/// By its name, or as a URL with a password.
 /// By its name, or by being a URL with a password.
 pub fn is_secret(name: &str, value: &str) -> bool {
     let user = value.split_once("://").and_then(|(_, rest)| Some(rest.rsplit_once('@')?.0));

@@ -69,9 +69,12 @@ impl MountPath {
     }
 }
 
-checked_text!(HostPath, |text| match text.starts_with('/') {
-    true => Ok(format!("/{}", parts_of(text)?.join("/"))),
-    false => Err(invalid!("{} is not an absolute path", quoted(text))),
+checked_text!(HostPath, |text| {
+    if text.starts_with('/') {
+        Ok(format!("/{}", parts_of(text)?.join("/")))
+    } else {
+        Err(invalid!("{} is not an absolute path", quoted(text)))
+    }
 });
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

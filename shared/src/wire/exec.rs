@@ -68,7 +68,7 @@ pub enum Frame {
     Input(Vec<u8>),
     EndOfInput,
     Resize(Window),
-    /// From an agent to its visitor only.
+    /// Only from an agent to the process that runs the command for it.
     Begin(ExecRequest),
 }
 

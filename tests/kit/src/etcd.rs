@@ -53,7 +53,9 @@ impl Cluster {
         let (members, ports) = ((0..size).map(|_| None).collect(), Ports::claim());
         let flags = flags.iter().map(|flag| (*flag).to_owned()).collect();
         let mut cluster = Self { members, scratch, ports, scheme, flags };
-        (0..size).for_each(|member| cluster.revive(member));
+        for member in 0..size {
+            cluster.revive(member);
+        }
         cluster.await_health();
         cluster
     }
@@ -155,6 +157,8 @@ impl Cluster {
 impl Drop for Cluster {
     /// SIGTERM would have each wait for another to take over.
     fn drop(&mut self) {
-        (0..self.members.len()).for_each(|member| self.kill(member));
+        for member in 0..self.members.len() {
+            self.kill(member);
+        }
     }
 }

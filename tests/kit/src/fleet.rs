@@ -207,7 +207,9 @@ impl DevFleet {
     /// SIGKILL for all of them at once. Returns when `dev` has started each again.
     pub fn kill_daemons(&self, names: &[impl AsRef<str>]) {
         let pids: Vec<_> = names.iter().map(|name| self.daemon_pid(name.as_ref())).collect();
-        pids.iter().for_each(|pid| signal(*pid, Signal::SIGKILL));
+        for pid in &pids {
+            signal(*pid, Signal::SIGKILL);
+        }
         for (name, old) in names.iter().zip(pids) {
             until("the daemon is back", || self.daemon_pid(name.as_ref()) != old);
         }
@@ -237,10 +239,10 @@ impl Scratch {
     }
 
     #[track_caller]
-    pub fn status_once(&self, what: &str, gates: impl Fn(&Value) -> bool) -> Value {
+    pub fn status_once(&self, what: &str, is_met: impl Fn(&Value) -> bool) -> Value {
         eventually(what, || {
             let run = self.run(&["status", "--json"]);
-            if run.code == Some(0) && gates(&run.json()) { Ok(run.json()) } else { Err(run) }
+            if run.code == Some(0) && is_met(&run.json()) { Ok(run.json()) } else { Err(run) }
         })
     }
 

@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use shared::haproxy::names::is_service_backend;
+
 use crate::environment::{repository, skip};
 use crate::wait::PATIENCE;
 
@@ -41,7 +43,7 @@ pub fn admin(dir: &Path, command: &str) -> String {
 pub fn servers(dir: &Path) -> Vec<String> {
     let listing = admin(dir, "show servers state");
     let rows = listing.lines().skip(2).map(|line| line.split(' ').collect::<Vec<_>>());
-    let rows = rows.filter(|row| row.len() > 3 && row[1].starts_with("svc."));
+    let rows = rows.filter(|row| row.len() > 3 && is_service_backend(row[1]));
     // A replica's last resort counts as the replica, so one that is left behind alone still shows.
     let name = |row: Vec<&str>| format!("{}/{}", row[1], row[3].trim_end_matches(".last"));
     let mut servers: Vec<_> = rows.map(name).collect();

@@ -57,8 +57,12 @@ impl Hosts {
             return None;
         }
         let mut hosts: Vec<_> = (1..=count).map(Host::new).collect();
-        (0..count).for_each(|index| hosts[index].power_on(network.host(index)));
-        hosts.iter_mut().for_each(Host::await_boot);
+        for (index, host) in hosts.iter_mut().enumerate() {
+            host.power_on(network.host(index));
+        }
+        for host in &mut hosts {
+            host.await_boot();
+        }
         Some(Self { hosts, network })
     }
 
@@ -102,7 +106,9 @@ fn own_cgroups() -> Vec<PathBuf> {
 
 fn remove_cgroup(group: &Path) {
     let entries = fs::read_dir(group).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.path().is_dir()).for_each(|entry| remove_cgroup(&entry.path()));
+    for entry in entries.filter(|entry| entry.path().is_dir()) {
+        remove_cgroup(&entry.path());
+    }
     let _ = fs::remove_dir(group);
 }
 
@@ -190,6 +196,8 @@ impl Drop for Host {
             signal(self.init, Signal::SIGKILL);
         }
         drop(self.container.take());
-        self.cgroups.iter().for_each(|group| remove_cgroup(group));
+        for group in &self.cgroups {
+            remove_cgroup(group);
+        }
     }
 }

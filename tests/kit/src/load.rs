@@ -98,7 +98,9 @@ impl Load {
     /// Lets the requests in flight end.
     pub fn finish(mut self) -> Tally {
         self.shared.stop.store(true, Ordering::Relaxed);
-        self.clients.drain(..).for_each(|client| client.join().unwrap());
+        for client in self.clients.drain(..) {
+            client.join().unwrap();
+        }
         self.so_far()
     }
 

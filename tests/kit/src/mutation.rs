@@ -129,9 +129,8 @@ pub fn feed_text(samples: &[&str], count: usize, mut takes: impl FnMut(&str) -> 
 
 #[track_caller]
 pub fn feed_json(samples: &[Value], count: usize, takes: impl FnMut(&[u8]) -> bool) {
-    let either = |sample: &[u8], rng: &mut SmallRng| match rng.random_bool(0.8) {
-        true => damaged_json(sample, rng),
-        false => damaged(sample, rng),
+    let either = |sample: &[u8], rng: &mut SmallRng| {
+        if rng.random_bool(0.8) { damaged_json(sample, rng) } else { damaged(sample, rng) }
     };
     feed_with(either, &samples.iter().map(Value::to_string).collect::<Vec<_>>(), count, takes);
 }

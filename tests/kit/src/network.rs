@@ -61,7 +61,9 @@ impl Namespace {
             let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
             let kill = |pid| nix::sys::signal::kill(Pid::from_raw(pid), Signal::SIGKILL);
             let left: Vec<_> = pids.filter(is_inside).collect();
-            left.iter().for_each(|pid| _ = kill(*pid));
+            for pid in &left {
+                _ = kill(*pid);
+            }
             left.is_empty()
         });
     }

@@ -107,7 +107,7 @@ async fn fetch(
                 (Cause::of_answer(answer.status(), ""), format!("HTTP {}", answer.status()))
             }
             // A container's URL is itself a secret.
-            Err(error) => (Cause::Passing, format!("{:#}", anyhow!(error.without_url()))),
+            Err(error) => (Cause::Transient, format!("{:#}", anyhow!(error.without_url()))),
         };
         retries.wait_after(Failure { action, cause, message }).await?;
     }

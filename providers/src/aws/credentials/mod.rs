@@ -14,32 +14,32 @@ use super::{Environment, http};
 /// AWS offers a role's next credentials at least this long before the last ones expire.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(5 * 60);
 /// So that keys which are changed in a file are picked up.
-const LONGEST_KEPT: Duration = Duration::from_secs(5 * 60);
+const LONGEST_CACHED: Duration = Duration::from_secs(5 * 60);
 /// So that a source which has nothing fresher is not asked before every request.
-const SHORTEST_KEPT: Duration = Duration::from_secs(10);
+const SHORTEST_CACHED: Duration = Duration::from_secs(10);
 
 pub struct Chain {
     profile: Option<String>,
     environment: Environment,
     http: reqwest::Client,
-    kept: Option<Kept>,
+    cached: Option<Cached>,
 }
 
-struct Kept {
+struct Cached {
     credentials: Credentials,
     until: Instant,
 }
 
 impl Chain {
     pub fn new(profile: Option<String>, environment: Environment) -> anyhow::Result<Self> {
-        Ok(Self { profile, environment, http: http::link_local_client()?, kept: None })
+        Ok(Self { profile, environment, http: http::link_local_client()?, cached: None })
     }
 
     pub async fn get(&mut self, now: SystemTime) -> anyhow::Result<Credentials> {
-        if let Some(kept) = self.kept.as_ref().filter(|kept| Instant::now() < kept.until) {
-            return Ok(kept.credentials.clone());
+        if let Some(cached) = self.cached.as_ref().filter(|cached| Instant::now() < cached.until) {
+            return Ok(cached.credentials.clone());
         }
-        let credentials = match (self.find().await, &self.kept) {
+        let credentials = match (self.find().await, &self.cached) {
             (Ok(found), _) => found,
             (Err(error), Some(old)) if old.credentials.expiry().is_some_and(|end| now < end) => {
                 tracing::warn!("keeping the present AWS credentials until they expire: {error:#}");
@@ -47,16 +47,17 @@ impl Chain {
             }
             (Err(error), _) => return Err(error),
         };
-        let keep = credentials.expiry().map_or(LONGEST_KEPT, |end| {
+        let keep = credentials.expiry().map_or(LONGEST_CACHED, |end| {
             let left = end.duration_since(now).unwrap_or_default();
-            left.saturating_sub(EXPIRY_MARGIN).clamp(SHORTEST_KEPT, LONGEST_KEPT)
+            left.saturating_sub(EXPIRY_MARGIN).clamp(SHORTEST_CACHED, LONGEST_CACHED)
         });
-        self.kept = Some(Kept { credentials: credentials.clone(), until: Instant::now() + keep });
+        self.cached =
+            Some(Cached { credentials: credentials.clone(), until: Instant::now() + keep });
         Ok(credentials)
     }
 
     pub fn forget(&mut self) {
-        self.kept = None;
+        self.cached = None;
     }
 
     /// A source that is set up but cannot be used is an error: the next could be another identity.
