@@ -32,7 +32,7 @@ impl fmt::Display for Ending {
 #[derive(Debug)]
 enum State {
     /// With no end, for the one coordinator of a SQLite store.
-    Held(Option<Instant>),
+    Valid(Option<Instant>),
     Ended(Ending),
 }
 
@@ -42,20 +42,20 @@ pub struct Lease(watch::Sender<State>);
 
 impl Lease {
     pub fn endless() -> Self {
-        Self(watch::Sender::new(State::Held(None)))
+        Self(watch::Sender::new(State::Valid(None)))
     }
 
     pub fn until(deadline: Instant) -> Self {
-        Self(watch::Sender::new(State::Held(Some(deadline))))
+        Self(watch::Sender::new(State::Valid(Some(deadline))))
     }
 
     pub fn extend(&self, deadline: Instant) {
         self.0.send_if_modified(|state| match state {
-            State::Held(Some(old)) if Instant::now() < *old => {
+            State::Valid(Some(old)) if Instant::now() < *old => {
                 *old = deadline;
                 true
             }
-            State::Held(_) | State::Ended(_) => false,
+            State::Valid(_) | State::Ended(_) => false,
         });
     }
 
@@ -67,8 +67,8 @@ impl Lease {
 
     pub fn ending(&self) -> Option<Ending> {
         match &*self.0.borrow() {
-            State::Held(Some(deadline)) if Instant::now() >= *deadline => Some(Ending::Expired),
-            State::Held(_) => None,
+            State::Valid(Some(deadline)) if Instant::now() >= *deadline => Some(Ending::Expired),
+            State::Valid(_) => None,
             State::Ended(why) => Some(why.clone()),
         }
     }
@@ -87,7 +87,7 @@ impl Lease {
                 return why;
             }
             let deadline = match *changes.borrow() {
-                State::Held(deadline) => deadline,
+                State::Valid(deadline) => deadline,
                 State::Ended(_) => continue,
             };
             match deadline {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use files::disk::{self, Survives};
+use files::random::random_bytes;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::rand::{SystemRandom, generate};
 use ring::{hkdf, hmac};
 use shared::base::ids::{SecretVersion, ServiceName};
 use shared::fleet_file::FleetFile;
@@ -24,10 +24,6 @@ pub struct Vault {
     key: LessSafeKey,
     /// Derives the nonces of values that must seal alike each time.
     nonces: hmac::Key,
-}
-
-fn random<const N: usize>() -> [u8; N] {
-    generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose()
 }
 
 /// A sealed value opens only under its own name and version.
@@ -51,7 +47,7 @@ impl Vault {
                     "the store holds secrets but {} is missing; restore it",
                     file.display()
                 );
-                let key = Opaque(random::<32>().into());
+                let key = Opaque(random_bytes::<32>().into());
                 disk::save(&file, &key, Survives::PowerLoss)?;
                 key
             }
@@ -66,7 +62,7 @@ impl Vault {
     }
 
     pub fn seal(&self, name: &SecretName, version: SecretVersion, value: &Opaque) -> Opaque {
-        self.lock(random(), binding(name, version), &value.0)
+        self.lock(random_bytes(), binding(name, version), &value.0)
     }
 
     /// So that no plan or history holds them. An unchanged value seals alike, and so changes nothing.
@@ -116,6 +112,19 @@ impl Vault {
         })?;
         self.unlock(sealed, binding(name, version))
             .with_context(|| format!("the secret {name} does not open with this {KEY_FILE}"))
+    }
+
+    /// The version in force, or else the newest, if it has this value.
+    pub(crate) fn version_of(
+        &self,
+        fleet: &Fleet,
+        name: &SecretName,
+        value: &Opaque,
+    ) -> Option<SecretVersion> {
+        let secret = fleet.secret(name)?;
+        let candidates = [secret.current, secret.sealed.keys().next_back().copied()];
+        let is_same = |it: &_| self.reveal(fleet, name, Some(*it)).is_ok_and(|old| old == *value);
+        candidates.into_iter().flatten().find(is_same)
     }
 
     /// Adds the values that the set names, and no others. A replica without its own says so.

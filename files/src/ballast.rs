@@ -1,4 +1,4 @@
-//! A file that holds disk space back. On a full disk it is given up bit by bit, so that a daemon can
+//! A file that reserves disk space. On a full disk it is given up bit by bit, so that a daemon can
 //! still start, finish what it has begun, and take the orders that free space.
 
 use std::fs::OpenOptions;

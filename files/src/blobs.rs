@@ -6,8 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use actix_web::HttpResponse;
-use actix_web::web::Bytes;
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use shared::base::digest::{Digest, Hasher};
 use shared::base::units::Size;
@@ -81,11 +80,6 @@ impl Blobs {
     pub fn touch(&self, digest: Digest) -> bool {
         let file = fs::File::open(self.path(digest));
         file.inspect(|file| drop(file.set_modified(SystemTime::now()))).is_ok()
-    }
-
-    /// For a `HEAD` request, which counts as a use.
-    pub fn answer_whether_held(&self, digest: Digest) -> HttpResponse {
-        if self.touch(digest) { HttpResponse::Ok() } else { HttpResponse::NotFound() }.finish()
     }
 
     pub fn last_use(&self, digest: Digest) -> Option<SystemTime> {

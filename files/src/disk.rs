@@ -28,9 +28,9 @@ pub fn remove_tree(dir: &Path) -> anyhow::Result<()> {
     fn unlock(dir: &Path) {
         let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
         let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-            .for_each(|entry| unlock(&entry.path()));
+        for entry in entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())) {
+            unlock(&entry.path());
+        }
     }
     let remove = || match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

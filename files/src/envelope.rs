@@ -124,9 +124,12 @@ impl<R: Read> Decrypting<R> {
         let (is_first, is_last) = (self.frames.count == 0, frame.len() < FRAME_BYTES + MAX_TAG_LEN);
         let nonce = self.frames.next_nonce(is_last);
         let opened = self.frames.key.open_in_place(nonce, Aad::empty(), &mut frame);
-        let length = opened.map(|plain| plain.len()).map_err(|_| match is_first {
-            true => invalid("the passphrase is wrong, or the file is damaged"),
-            false => invalid("it is damaged or cut short"),
+        let length = opened.map(|plain| plain.len()).map_err(|_| {
+            if is_first {
+                invalid("the passphrase is wrong, or the file is damaged")
+            } else {
+                invalid("it is damaged or cut short")
+            }
         })?;
         frame.truncate(length);
         (self.frame, self.has_ended) = (Cursor::new(frame), is_last);

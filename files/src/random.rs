@@ -1,6 +1,5 @@
 //! Bytes from the operating system's generator.
 
-/// Bytes from the operating system's generator.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux always has a random number generator");

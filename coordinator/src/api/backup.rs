@@ -8,9 +8,11 @@ use actix_web::web::{Bytes, Data, ReqData};
 use futures_util::stream;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::coordinator::{GetBackup, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
 use crate::backup::Contents;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -40,12 +42,16 @@ impl Write for Body {
     }
 }
 
-pub async fn stream(shared: Data<Shared>, caller: ReqData<Caller>) -> Answer<HttpResponse> {
-    let audited = shared.audit(&caller, "took a backup".into());
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetBackup, stream)]
+}
+
+async fn stream(api: Data<ApiState>, caller: ReqData<Caller>) -> Answer<HttpResponse> {
+    let audited = api.audit(&caller, "took a backup".into());
     // A full disk is the worst time to be refused one.
     audited.await.unwrap_or_else(|problem| tracing::warn!("a backup goes unaudited: {problem}"));
-    let (records, artifacts) = shared.fleet.snapshot().await?;
-    let (state_dir, blobs) = (shared.state_dir.clone(), shared.blobs.clone());
+    let (records, artifacts) = api.fleet.snapshot().await?;
+    let (state_dir, blobs) = (api.state_dir.clone(), api.blobs.clone());
     let contents = Contents { state_dir, records, blobs, artifacts };
 
     let (chunks, mut received) = mpsc::channel(4);

@@ -1,28 +1,27 @@
 //! Uploads of artifacts.
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Path, Payload};
 use shared::base::digest::Digest;
-use shared::base::units::Size;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::content::{Exists, NoContent};
+use transport::routes::coordinator::{HasBlob, PutBlob, Who};
 
-use super::Shared;
+use super::ApiState;
+use crate::artifacts::RESERVE;
 
-/// What artifacts must leave free on the disk.
-pub const RESERVE: Size = Size(64 << 20);
-
-pub async fn has_blob(shared: Data<Shared>, digest: Path<Digest>) -> HttpResponse {
-    shared.blobs.answer_whether_held(*digest)
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(HasBlob, has_blob), handle(PutBlob, put_blob)]
 }
 
-pub async fn put_blob(
-    shared: Data<Shared>,
-    digest: Path<Digest>,
-    body: Payload,
-) -> Answer<HttpResponse> {
+async fn has_blob(api: Data<ApiState>, digest: Path<Digest>) -> Exists {
+    Exists(api.blobs.touch(*digest))
+}
+
+async fn put_blob(api: Data<ApiState>, digest: Path<Digest>, body: Payload) -> Answer<NoContent> {
     // Without room for its store, the coordinator could not even revoke the uploader's token.
-    shared.blobs.receive(*digest, body, RESERVE).await?;
+    api.blobs.receive(*digest, body, RESERVE).await?;
     // Now, while the caller allows time for its size. Only a submission insists on it.
-    let _ = shared.artifacts.spread(*digest).await;
-    Ok(HttpResponse::NoContent().finish())
+    let _ = api.artifacts.spread(*digest).await;
+    Ok(NoContent)
 }

@@ -4,7 +4,9 @@ use actix_web::HttpResponse;
 use actix_web::web::{Json, Path, ReqData};
 use shared::api::access::SignedIn;
 use shared::wire::{Problem, ProblemCode};
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::coordinator::{GetDashboardFile, GetDashboardPage, Who, WhoAmI};
 
 use super::Caller;
 
@@ -28,6 +30,10 @@ const FILES: &[(&str, &str)] = embedded! {
     "steps.js" "store.js" "tiles.js" "widgets.js"
 };
 
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetDashboardPage, page), handle(GetDashboardFile, file), handle(WhoAmI, whoami)]
+}
+
 fn serve(media_type: &str, text: &'static str) -> HttpResponse {
     HttpResponse::Ok()
         .content_type(format!("{media_type}; charset=utf-8"))
@@ -40,11 +46,11 @@ fn serve(media_type: &str, text: &'static str) -> HttpResponse {
         .body(text)
 }
 
-pub async fn page() -> HttpResponse {
+async fn page() -> HttpResponse {
     serve("text/html", include_str!("../../dashboard/index.html"))
 }
 
-pub async fn file(name: Path<String>) -> Answer<HttpResponse> {
+async fn file(name: Path<String>) -> Answer<HttpResponse> {
     let found = FILES.iter().find(|(known, _)| *known == name.as_str());
     let (name, text) = found
         .ok_or_else(|| Problem::new(ProblemCode::NotFound, "the dashboard has no such file"))?;
@@ -56,7 +62,7 @@ pub async fn file(name: Path<String>) -> Answer<HttpResponse> {
     Ok(serve(media_type, text))
 }
 
-pub async fn whoami(caller: ReqData<Caller>) -> Json<SignedIn> {
+async fn whoami(caller: ReqData<Caller>) -> Json<SignedIn> {
     let Caller { name, role, .. } = caller.into_inner();
     Json(SignedIn { name, role })
 }

@@ -8,15 +8,18 @@ use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Payload, ReqData};
 use futures_util::stream;
 use planner::authority::may_run;
-use reqwest::Method;
 use shared::base::ids::{RequestId, ServiceName};
 use shared::base::text::quoted;
 use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
 use shared::wire::{Problem, ProblemCode};
 use transport::client::{Client, UNTIMED};
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::agent as agent_routes;
+use transport::routes::content::NoContent;
+use transport::routes::coordinator::{BeginExec, SendExecInput, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
 
 const MAX_SESSIONS: usize = 256;
 
@@ -52,54 +55,51 @@ impl Drop for Session {
     }
 }
 
-pub async fn begin(
-    shared: Data<Shared>,
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(BeginExec, begin), handle(SendExecInput, input)]
+}
+
+async fn begin(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
     Json(request): Json<ExecRequest>,
 ) -> Answer<HttpResponse> {
-    let caller = caller.confirmed(&shared)?;
+    let caller = caller.confirmed(&api)?;
     may_run(&caller.role, &name)?;
     request.check().map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
     // Arguments are left out, since people put passwords in them.
-    let (who, slot, program) = (caller.name.clone(), request.slot, quoted(&request.command[0]));
-    let replica = shared.fleet.command(move |engine, now| {
-        let replica = engine.view().replica_to_enter(&name, slot)?;
-        let action = format!("exec in {name}/{} on {}: {program}", replica.slot, replica.node.name);
-        engine.audit(&who, action, None, now);
-        Ok(replica)
-    });
-    let replica = replica.await?;
-    let agent = shared.agent(replica.node.id, &replica.node.host)?;
-    let session = shared.exec.open(request.id, &caller, &agent)?;
-    let begin = agent.request(Method::POST, &format!("/v1/replicas/{}/exec", replica.id));
-    let output = agent.begin_stream(begin.json(&request)).await.map_err(|problem| {
+    let (who, program) = (caller.name.clone(), quoted(&request.command[0]));
+    let replica = api.fleet.begin_exec(name.into_inner(), request.slot, program, who).await?;
+    let agent = api.agent(replica.node.id, &replica.node.host)?;
+    let session = api.exec.open(request.id, &caller, &agent)?;
+    let begin = agent_routes::BeginExec::request(&replica.id, &request);
+    let output = agent.open_stream(begin).await.map_err(|problem| {
         let detail = format_args!("the node {} cannot run it: {problem}", replica.node.name);
         Problem::new(ProblemCode::Conflict, detail)
     })?;
-    let relay = stream::unfold((output, session, caller, shared), async |mut state| {
-        let (output, _, caller, shared) = &mut state;
+    let relay = stream::unfold((output, session, caller, api), async |mut state| {
+        let (output, _, caller, api) = &mut state;
         let chunk = transport::client::next_chunk(output).await.ok()??;
         // The agent's beats bring this round every second.
-        caller.confirmed(shared).ok()?;
+        caller.confirmed(api).ok()?;
         Some((Ok::<_, std::convert::Infallible>(chunk), state))
     });
     Ok(HttpResponse::Ok().content_type("application/octet-stream").streaming(relay))
 }
 
 /// Answers once the command has room for it.
-pub async fn input(
-    shared: Data<Shared>,
+async fn input(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     id: Path<RequestId>,
     body: Payload,
-) -> Answer<HttpResponse> {
-    let session = shared.exec.lock().get(&id).filter(|(owner, _)| *owner == caller.name).cloned();
+) -> Answer<NoContent> {
+    let session = api.exec.lock().get(&id).filter(|(owner, _)| *owner == caller.name).cloned();
     let (_, agent) = session.ok_or_else(|| {
         Problem::new(ProblemCode::NotFound, format_args!("you are running no command {id}"))
     })?;
     let frames = transport::http::limits::whole_body(body, MAX_FRAME_SIZE).await?;
-    let request = agent.request(Method::POST, &format!("/v1/exec/{id}/input"));
-    agent.send(request.body(frames).timeout(UNTIMED)).await?;
-    Ok(HttpResponse::NoContent().finish())
+    agent.execute(agent_routes::SendExecInput::request(&id, frames).timeout(UNTIMED)).await?;
+    Ok(NoContent)
 }

@@ -6,31 +6,39 @@ use std::time::Duration;
 use actix_web::web::{Data, Json, ReqData};
 use futures_util::{StreamExt, stream};
 use planner::recovery::{self, NodeAnswer, NodeAnswers};
-use reqwest::Method;
 use shared::api::recovery::{HoldReport, ResolutionRequest};
 use shared::base::digest::Digest;
 use shared::base::ids::NodeId;
 use shared::wire::credentials::Revocations;
-use shared::wire::node::{HostFacts, NodeReport};
+use shared::wire::node::HostFacts;
 use shared::wire::snapshot::{KeptSnapshot, RecoverySnapshot};
 use shared::wire::{Problem, ProblemCode};
 use state::records::NodeRecords;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::agent as agent_routes;
+use transport::routes::coordinator::{EndHold, GetHold, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
+use crate::artifacts::RESERVE;
+use crate::effects::agent::{current_report, fetch_render};
 
 const CALLS_AT_ONCE: usize = 64;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Taking on a higher one could leave no number above it.
 const HIGHEST_CREDIBLE_COUNT: u64 = 1 << 48;
 
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetHold, show), handle(EndHold, end)]
+}
+
 fn unseal(
-    shared: &Shared,
+    api: &ApiState,
     id: NodeId,
     recovery_snapshot: &RecoverySnapshot,
 ) -> Result<NodeRecords, Problem> {
     let records = match recovery_snapshot.seal {
-        Some(seal) if shared.authority.has_sealed(id, &recovery_snapshot.text, seal) => {
+        Some(seal) if api.authority.has_sealed(id, &recovery_snapshot.text, seal) => {
             NodeRecords::read(recovery_snapshot)
         }
         _ => Err("they have been altered".into()),
@@ -40,42 +48,44 @@ fn unseal(
     })
 }
 
-async fn question(
-    shared: &Shared,
+async fn ask_node(
+    api: &ApiState,
     id: NodeId,
     host: HostFacts,
 ) -> Result<(NodeAnswer, Revocations), Problem> {
-    let agent = shared.agent(id, &host)?;
-    let get = |path| agent.request(Method::GET, path).timeout(CALL_TIMEOUT);
-    let mut report: NodeReport = agent.call(get("/v1/state")).await?;
+    let agent = api.agent(id, &host)?;
+    let mut report = current_report(&agent, CALL_TIMEOUT).await?;
     let proxy = report.proxy.as_mut().map(|proxy| &mut proxy.acknowledged);
     for fence in proxy.into_iter().chain([&mut report.workloads.fence]) {
         fence.take_if(|fence| fence.epoch.0.max(fence.history.0) > HIGHEST_CREDIBLE_COUNT);
     }
-    let KeptSnapshot { recovery_snapshot, revocations } = agent.call(get("/v1/deposit")).await?;
+    let KeptSnapshot { recovery_snapshot, revocations } =
+        agent.execute(agent_routes::GetRecoverySnapshot::request().timeout(CALL_TIMEOUT)).await?;
     // Its fences must count even if its records cannot. What it runs then shows as unexplained.
     let records = recovery_snapshot.and_then(|recovery_snapshot| {
-        unseal(shared, id, &recovery_snapshot)
+        unseal(api, id, &recovery_snapshot)
             .inspect_err(|why| tracing::warn!("node {id}: {why}"))
             .ok()
     });
     let render = match report.proxy.as_ref().and_then(|proxy| proxy.basis.applied) {
-        Some(_) => Some(crate::link::fetch_render(&agent).await?),
+        Some(_) => Some(fetch_render(&agent).await?),
         None => None,
     };
     Ok((NodeAnswer { host, report: Arc::new(report), records, render }, revocations))
 }
 
 /// Also returns the revocations that most nodes know. No single one can lock an administrator out.
-async fn inquire(shared: &Shared) -> Result<(NodeAnswers, Revocations), Problem> {
-    let witnesses = shared.fleet.read(|engine, _| Ok(engine.witnesses())).await?;
-    let ask = async |(id, host)| (id, question(shared, id, host).await);
+async fn ask_all_nodes(api: &ApiState) -> Result<(NodeAnswers, Revocations), Problem> {
+    let witnesses = api.fleet.read(|engine, _| Ok(engine.witnesses())).await?;
+    let ask = async |(id, host)| (id, ask_node(api, id, host).await);
     let mut answers = stream::iter(witnesses).map(ask).buffer_unordered(CALLS_AT_ONCE);
     let (mut node_answers, mut votes) =
         (NodeAnswers::new(), std::collections::BTreeMap::<_, usize>::new());
     while let Some((id, answer)) = answers.next().await {
         let node_answer = answer.map(|(node_answer, revocations)| {
-            revocations.0.into_iter().for_each(|it| *votes.entry(it).or_default() += 1);
+            for revocation in revocations.0 {
+                *votes.entry(revocation).or_default() += 1;
+            }
             node_answer
         });
         node_answers.insert(id, node_answer.map_err(|problem| problem.detail));
@@ -85,30 +95,30 @@ async fn inquire(shared: &Shared) -> Result<(NodeAnswers, Revocations), Problem>
     Ok((node_answers, Revocations(agreed.collect())))
 }
 
-pub async fn show(shared: Data<Shared>) -> Answer<Json<HoldReport>> {
-    let (node_answers, _) = inquire(&shared).await?;
-    Ok(Json(shared.fleet.read(move |engine, now| Ok(engine.compare(&node_answers, now))).await?))
+async fn show(api: Data<ApiState>) -> Answer<Json<HoldReport>> {
+    let (node_answers, _) = ask_all_nodes(&api).await?;
+    Ok(Json(api.fleet.read(move |engine, now| Ok(engine.compare(&node_answers, now))).await?))
 }
 
 async fn fetch(
-    shared: &Shared,
+    api: &ApiState,
     id: NodeId,
     host: &HostFacts,
     digest: Digest,
 ) -> Result<(), Problem> {
-    shared.agent(id, host)?.download(digest, &shared.blobs, super::RESERVE).await
+    api.agent(id, host)?.download_blob(agent_routes::GetBlob, digest, &api.blobs, RESERVE).await
 }
 
 /// Those that were uploaded after the backup. Returns what could not be had.
-async fn recover_artifacts(shared: &Shared, node_answers: &NodeAnswers) -> Vec<String> {
+async fn recover_artifacts(api: &ApiState, node_answers: &NodeAnswers) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (digest, holders) in recovery::artifacts(node_answers) {
+    for (digest, nodes) in recovery::artifacts(node_answers) {
         let mut problem = None;
         for (id, node_answer) in
-            holders.iter().filter_map(|id| Some((id, node_answers[id].as_ref().ok()?)))
+            nodes.iter().filter_map(|id| Some((id, node_answers[id].as_ref().ok()?)))
         {
-            if !shared.blobs.touch(digest) {
-                problem = fetch(shared, *id, &node_answer.host, digest).await.err();
+            if !api.blobs.touch(digest) {
+                problem = fetch(api, *id, &node_answer.host, digest).await.err();
             }
         }
         warnings.extend(problem.map(|why| {
@@ -118,22 +128,19 @@ async fn recover_artifacts(shared: &Shared, node_answers: &NodeAnswers) -> Vec<S
     warnings
 }
 
-pub async fn end(
-    shared: Data<Shared>,
+async fn end(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     Json(ResolutionRequest { resolution }): Json<ResolutionRequest>,
 ) -> Answer<Json<HoldReport>> {
-    let (node_answers, revocations) = inquire(&shared).await?;
-    let missing = recover_artifacts(&shared, &node_answers).await;
-    let who = caller.confirmed(&shared)?.name;
-    let ended = shared.fleet.command(move |engine, now| {
-        Ok(engine.end_hold(&node_answers, &revocations, resolution, &who, now))
-    });
-    let mut report = ended.await?;
+    let (node_answers, revocations) = ask_all_nodes(&api).await?;
+    let missing = recover_artifacts(&api, &node_answers).await;
+    let who = caller.confirmed(&api)?.name;
+    let mut report = api.fleet.end_hold(node_answers, revocations, resolution, who).await?;
     report.warnings.extend(missing);
     // The first administrator may be among those revoked since the backup.
     report.warnings.extend(
-        shared.client_files.refresh(&shared.fleet.revocations()).err().map(|it| format!("{it:#}")),
+        api.client_files.refresh(&api.fleet.revocations()).err().map(|it| format!("{it:#}")),
     );
     Ok(Json(report))
 }

@@ -10,8 +10,8 @@ use shared::spec::secret::SecretName;
 use shared::spec::service::{Role, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
 
-use super::Shared;
-use crate::registry::{self, Pin};
+use super::ApiState;
+use crate::effects::registry::{self, Pin};
 
 const LOOKUPS_AT_ONCE: usize = 8;
 
@@ -28,19 +28,19 @@ pub fn has_tags(file: &FleetFile) -> bool {
     file.services.iter().any(|spec| unpinned(spec).is_some())
 }
 
-async fn look_up(shared: &Shared, (name, login): &Source) -> anyhow::Result<Pin> {
-    let known = registry::Known::in_folder(&shared.state_dir);
-    let Some(login) = login.clone() else { return registry::pin(name, None, &known).await };
-    let vault = shared.vault.clone();
-    let value = shared.fleet.read(move |engine, _| Ok(vault.reveal(engine.fleet(), &login, None)));
-    registry::pin(name, Some(value.await??.as_text().unwrap_or_default().into()), &known).await
+async fn look_up(api: &ApiState, (name, login): &Source) -> anyhow::Result<Pin> {
+    let cache = registry::PinCache::in_folder(&api.state_dir);
+    let Some(login) = login.clone() else { return registry::pin(name, None, &cache).await };
+    let vault = api.vault.clone();
+    let value = api.fleet.read(move |engine, _| Ok(vault.reveal(engine.fleet(), &login, None)));
+    registry::pin(name, Some(value.await??.as_text().unwrap_or_default().into()), &cache).await
 }
 
-pub async fn pin(shared: &Shared, file: &mut FleetFile) -> Result<(), Problem> {
+pub async fn pin(api: &ApiState, file: &mut FleetFile) -> Result<(), Problem> {
     let sources =
         file.services.iter().filter_map(|spec| Some((unpinned(spec)?, spec.name.clone())));
     let lookups = sources.collect::<BTreeMap<_, _>>().into_iter().map(async |(source, service)| {
-        let pin = look_up(shared, &source).await.map_err(|error| {
+        let pin = look_up(api, &source).await.map_err(|error| {
             let detail = format_args!("the image of {service}, {}: {error:#}", source.0);
             Problem::new(ProblemCode::Blocked, detail)
         })?;

@@ -12,13 +12,19 @@ use shared::base::ids::ServiceName;
 use shared::base::text::joined;
 use shared::base::units::Timestamp;
 use state::fleet::disruptions::{Disruption, Disruptions};
+use transport::http::handlers::{Handled, handle};
 use transport::http::metrics::{Labels, Page, RequestCounts};
 use transport::http::server::Answer;
+use transport::routes::coordinator::{GetMetrics, Who};
 
-use super::Shared;
+use super::ApiState;
 
-pub async fn serve(shared: Data<Shared>, requests: Data<RequestCounts>) -> Answer<HttpResponse> {
-    let read = shared.fleet.read(|engine, _| {
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetMetrics, serve)]
+}
+
+async fn serve(api: Data<ApiState>, requests: Data<RequestCounts>) -> Answer<HttpResponse> {
+    let read = api.fleet.read(|engine, _| {
         let fleet = engine.fleet();
         let failed =
             fleet.operations().filter(|operation| operation.state() == OperationState::Failed);
@@ -26,8 +32,8 @@ pub async fn serve(shared: Data<Shared>, requests: Data<RequestCounts>) -> Answe
         Ok((engine.status(), engine.disruptions().clone(), last_failure, engine.cannot_store()))
     });
     let (mut status, disruptions, last_failure, cannot_store) = read.await?;
-    shared.council.describe(&mut status);
-    let mut page = Page::of_daemon(&requests, &shared.blobs);
+    api.coordinators.describe(&mut status);
+    let mut page = Page::of_daemon(&requests, &api.blobs);
     page.value("store_failing", "Whether the last commit failed", cannot_store);
     fleet(&mut page, &status, last_failure);
     services(&mut page, &status, &disruptions);

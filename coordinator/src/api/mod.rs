@@ -1,87 +1,120 @@
-//! The coordinator's HTTP routes.
+//! The coordinator's HTTP handlers. Each file's `routes` pairs its handlers with their declarations in
+//! [`transport::routes::coordinator`].
 
 mod absence;
-mod access;
-mod acme;
+mod administrators;
 mod backup;
 mod blobs;
-mod changes;
+mod caller;
+mod certificates;
 mod coordinators;
 mod dashboard;
+mod events;
 mod exec;
-mod explaining;
+mod explain;
 mod fleet;
 mod hold;
 mod images;
-mod issuing;
-mod joining;
 mod logs;
+mod membership;
+mod meta;
 mod metrics;
 mod nodes;
+mod operations;
+mod plans;
 mod releases;
-mod renewal;
-mod routes;
 mod runs;
 mod secrets;
+mod tokens;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use access::Caller;
-pub use access::admit;
-use actix_web::HttpRequest;
-pub use blobs::RESERVE;
+use caller::Caller;
+pub use caller::admit;
 use files::blobs::Blobs;
-pub use routes::{Who, api};
 use shared::base::ids::NodeId;
 use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
+use transport::http::handlers::Api;
 use transport::pki::ca::Authority;
 use transport::pki::identity::Identity;
 use transport::pki::live::LiveCredential;
+use transport::routes::coordinator::{Who, declarations};
 
-use crate::fleet_handle::FleetHandle;
+use crate::actors::FleetHandle;
+use crate::artifacts::replication::Replicator;
+use crate::client_files::ClientFiles;
+use crate::coordinators::Coordinators;
+use crate::etcd::Etcd;
+use crate::vault::Vault;
 
+pub fn api() -> Api<Who> {
+    let handled = [
+        absence::routes(),
+        administrators::routes(),
+        backup::routes(),
+        blobs::routes(),
+        certificates::routes(),
+        coordinators::routes(),
+        dashboard::routes(),
+        events::routes(),
+        exec::routes(),
+        explain::routes(),
+        fleet::routes(),
+        hold::routes(),
+        logs::routes(),
+        membership::routes(),
+        meta::routes(),
+        metrics::routes(),
+        nodes::routes(),
+        operations::routes(),
+        plans::routes(),
+        releases::routes(),
+        runs::routes(),
+        secrets::routes(),
+        tokens::routes(),
+    ];
+    Api::new(declarations(), handled.into_iter().flatten())
+}
+
+/// The OpenAPI document of its routes.
+pub fn openapi() -> serde_json::Value {
+    api().openapi()
+}
+
+/// What every handler has.
 #[derive(Clone)]
-pub struct Shared {
+pub struct ApiState {
     pub fleet: FleetHandle,
     pub authority: Arc<Authority>,
     pub credential: LiveCredential,
-    pub client_files: Arc<crate::bootstrap::ClientFiles>,
-    pub state_dir: std::path::PathBuf,
+    pub client_files: Arc<ClientFiles>,
+    pub state_dir: PathBuf,
     pub blobs: Blobs,
     pub exec: exec::Sessions,
-    pub vault: Arc<crate::vault::Vault>,
-    pub council: crate::ha::Council,
-    pub artifacts: crate::ha::Replicator,
+    pub vault: Arc<Vault>,
+    pub coordinators: Coordinators,
+    pub artifacts: Replicator,
     /// If the store is there.
-    pub etcd: Option<crate::etcd::Etcd>,
+    pub etcd: Option<Etcd>,
 }
 
-impl Shared {
+impl ApiState {
     fn agent(&self, node: NodeId, host: &HostFacts) -> Result<Client, Problem> {
-        Client::renewing(host.address, &Identity::Node(node), &self.credential)
-            .map_err(|error| Problem::new(ProblemCode::Internal, error))
+        Client::renewing(host.address, &Identity::Node(node), &self.credential).map_err(internal)
     }
 
     async fn audit(&self, caller: &Caller, action: String) -> Result<(), Problem> {
-        let who = caller.confirmed(self)?.name;
-        let audited = self.fleet.command(move |engine, now| {
-            engine.audit(&who, action, None, now);
-            Ok(())
-        });
-        audited.await
-    }
-}
-
-/// The one that the certificate names, so that no node can speak for another.
-fn calling_node(request: &HttpRequest) -> Result<NodeId, Problem> {
-    match request.conn_data() {
-        Some(&Identity::Node(node)) => Ok(node),
-        _ => Err(Problem::new(ProblemCode::Forbidden, "only a node can ask this")),
+        self.fleet.audit(caller.confirmed(self)?.name, action).await
     }
 }
 
 fn bad_request(detail: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::BadRequest, detail)
+}
+
+fn internal(detail: impl std::fmt::Display) -> Problem {
+    Problem::new(ProblemCode::Internal, detail)
 }

@@ -1,12 +1,7 @@
 //! Routes that the coordinator answers by calling one node's agent, and finding those to scrape.
 
-use std::collections::BTreeMap;
-
 use actix_web::web::{Data, Json, Path, Query, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
-use reqwest::Method;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use shared::api::requests::ExporterQuery;
 use shared::base::ids::NodeName;
 use shared::wire::Problem;
@@ -14,67 +9,70 @@ use shared::wire::manual::HandBack;
 use shared::wire::node::NodeRole;
 use state::records::Lifecycle;
 use transport::client::Client;
+use transport::http::handlers::{Handled, handle};
 use transport::http::metrics::relay;
 use transport::http::server::Answer;
+use transport::routes::agent as agent_routes;
+use transport::routes::content::NoContent;
+use transport::routes::coordinator::{
+    GetHaproxyMetrics, GetMetrics, GetNodeMetrics, HandBackNode, ListTargets, PreviewHandBack,
+    TargetGroup, TargetQuery, Who,
+};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
 
-async fn agent(shared: &Shared, name: NodeName) -> Result<Client, Problem> {
-    let node =
-        shared.fleet.read(move |engine, _| engine.fleet().existing_node(&name).cloned()).await?;
-    shared.agent(node.id, &node.host)
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![
+        handle(GetNodeMetrics, metrics),
+        handle(GetHaproxyMetrics, haproxy_metrics),
+        handle(ListTargets, targets),
+        handle(PreviewHandBack, differences),
+        handle(HandBackNode, resume),
+    ]
 }
 
-pub async fn differences(shared: Data<Shared>, name: Path<NodeName>) -> Answer<Json<HandBack>> {
-    Ok(Json(shared.fleet.read(move |engine, _| engine.hand_back(&name)).await?))
+async fn agent(api: &ApiState, name: NodeName) -> Result<Client, Problem> {
+    let node =
+        api.fleet.read(move |engine, _| engine.fleet().existing_node(&name).cloned()).await?;
+    api.agent(node.id, &node.host)
+}
+
+async fn differences(api: Data<ApiState>, name: Path<NodeName>) -> Answer<Json<HandBack>> {
+    Ok(Json(api.fleet.read(move |engine, _| engine.hand_back(&name)).await?))
 }
 
 /// The agent owns its mode, and the engine learns of the change from its next report.
-pub async fn resume(
-    shared: Data<Shared>,
+async fn resume(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<NodeName>,
-) -> Answer<HttpResponse> {
-    let agent = agent(&shared, name.clone()).await?;
-    shared.audit(&caller, format!("node resume {name}")).await?;
-    agent.send(agent.request(Method::DELETE, "/v1/manual")).await?;
-    Ok(HttpResponse::NoContent().finish())
+) -> Answer<NoContent> {
+    let agent = agent(&api, name.clone()).await?;
+    api.audit(&caller, format!("node resume {name}")).await?;
+    agent.execute(agent_routes::EndManualMode::request()).await?;
+    Ok(NoContent)
 }
 
-pub async fn metrics(shared: Data<Shared>, name: Path<NodeName>) -> Answer<HttpResponse> {
-    let agent = agent(&shared, name.into_inner()).await?;
-    Ok(relay(agent.send(agent.request(Method::GET, "/metrics")).await?))
+async fn metrics(api: Data<ApiState>, name: Path<NodeName>) -> Answer<HttpResponse> {
+    let agent = agent(&api, name.into_inner()).await?;
+    Ok(relay(agent.execute(agent_routes::GetMetrics::request()).await?))
 }
 
-pub async fn haproxy_metrics(
-    shared: Data<Shared>,
+async fn haproxy_metrics(
+    api: Data<ApiState>,
     name: Path<NodeName>,
     Query(query): Query<ExporterQuery>,
 ) -> Answer<HttpResponse> {
-    let agent = agent(&shared, name.into_inner()).await?;
-    Ok(relay(agent.send(agent.request(Method::GET, "/metrics/haproxy").query(&query)).await?))
+    let agent = agent(&api, name.into_inner()).await?;
+    Ok(relay(agent.execute(agent_routes::GetHaproxyMetrics::request(&query)).await?))
 }
 
-#[derive(Deserialize, JsonSchema)]
-pub struct TargetQuery {
-    /// Gives the agents' own addresses, which open only to an administrator's certificate.
-    #[serde(default)]
-    direct: bool,
-}
-
-/// As in Prometheus's HTTP service discovery.
-#[derive(Serialize, JsonSchema)]
-pub struct TargetGroup {
-    targets: Vec<String>,
-    labels: BTreeMap<String, String>,
-}
-
-pub async fn targets(
-    shared: Data<Shared>,
+async fn targets(
+    api: Data<ApiState>,
     request: HttpRequest,
     Query(query): Query<TargetQuery>,
 ) -> Answer<Json<Vec<TargetGroup>>> {
-    let nodes = shared.fleet.read(|engine, _| {
+    let nodes = api.fleet.read(|engine, _| {
         let joined =
             engine.fleet().nodes_by_name().filter(|node| node.lifecycle != Lifecycle::Expected);
         Ok(joined.cloned().collect::<Vec<_>>())
@@ -82,28 +80,44 @@ pub async fn targets(
     let nodes = nodes.await?;
     // Whatever name or address reached this route reaches the others.
     let coordinator = request.connection_info().host().to_owned();
-    let group = |address: &str, job: &str, instance: &str, path: String| TargetGroup {
+    let group = |address: &str, job: &str, instance: &str, path: &str| TargetGroup {
         targets: vec![address.into()],
         labels: [
             ("job", job),
             ("instance", instance),
-            ("__metrics_path__", &path),
+            ("__metrics_path__", path),
             ("__scheme__", "https"),
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .into(),
     };
-    let mut groups =
-        vec![group(&coordinator, "tidewall-coordinator", "coordinator", "/metrics".into())];
+    let mut groups = vec![group(
+        &coordinator,
+        "tidewall-coordinator",
+        "coordinator",
+        GetMetrics::request().path(),
+    )];
     for node in nodes {
-        let (address, prefix) = match query.direct {
-            true => (node.host.address.to_string(), String::new()),
-            false => (coordinator.clone(), format!("/v1/nodes/{}", node.name)),
+        let all = ExporterQuery::default();
+        let (address, of_agent, of_haproxy) = if query.direct {
+            (
+                node.host.address.to_string(),
+                agent_routes::GetMetrics::request(),
+                agent_routes::GetHaproxyMetrics::request(&all),
+            )
+        } else {
+            (
+                coordinator.clone(),
+                GetNodeMetrics::request(&node.name),
+                GetHaproxyMetrics::request(&node.name, &all),
+            )
         };
-        let haproxy =
-            node.has_role(NodeRole::Edge).then_some(("tidewall-haproxy", "/metrics/haproxy"));
-        for (job, path) in [("tidewall-agent", "/metrics")].into_iter().chain(haproxy) {
-            let mut group = group(&address, job, node.name.as_str(), format!("{prefix}{path}"));
+        let mut jobs = vec![("tidewall-agent", of_agent)];
+        if node.has_role(NodeRole::Edge) {
+            jobs.push(("tidewall-haproxy", of_haproxy));
+        }
+        for (job, scrape) in jobs {
+            let mut group = group(&address, job, node.name.as_str(), scrape.path());
             let own = node.grant.labels.iter().map(|(name, value)| {
                 let name = name.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
                 (format!("__meta_tidewall_label_{name}"), value.to_string())

@@ -4,32 +4,37 @@ use actix_web::web::{Data, Json, Path, ReqData};
 use planner::authority::may_run;
 use shared::api::status::{OperationStatus, RevisionStatus};
 use shared::base::ids::{EventId, ServiceName};
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::coordinator::{GetServiceHistory, PromoteCanary, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
+
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetServiceHistory, history), handle(PromoteCanary, promote)]
+}
 
 /// It shows definitions, as a plan does, so it is for those who may plan the service.
-pub async fn history(
-    shared: Data<Shared>,
+async fn history(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
 ) -> Answer<Json<Vec<RevisionStatus>>> {
     may_run(&caller.role, &name)?;
     Ok(Json(
-        shared
-            .fleet
+        api.fleet
             .read(move |engine, _| planner::proposal::history::history_of(engine.fleet(), &name))
             .await?,
     ))
 }
 
-pub async fn promote(
-    shared: Data<Shared>,
+async fn promote(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
 ) -> Answer<Json<OperationStatus>> {
     may_run(&caller.role, &name)?;
     let who = caller.into_inner().name;
-    let id = shared.fleet.command(move |engine, now| engine.promote(&name, &who, now)).await?;
-    Ok(Json(shared.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?))
+    let id = api.fleet.promote(name.into_inner(), who).await?;
+    Ok(Json(api.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?))
 }

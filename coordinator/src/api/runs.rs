@@ -1,55 +1,61 @@
 //! Runs of jobs and of one-off commands.
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Query, ReqData};
-use planner::authority::{Printed, may_run};
+use planner::authority::Printed;
 use shared::api::access::Role;
 use shared::api::runs::{RunQuery, RunRequest, RunStatus};
 use shared::base::ids::ReplicaId;
 use shared::wire::Problem;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::content::NoContent;
+use transport::routes::coordinator::{BeginRun, GetRun, ListRuns, StopRun, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
 
-async fn status(shared: &Shared, role: Role, id: ReplicaId) -> Result<RunStatus, Problem> {
-    shared
-        .fleet
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![
+        handle(BeginRun, begin),
+        handle(ListRuns, list),
+        handle(GetRun, one),
+        handle(StopRun, stop),
+    ]
+}
+
+async fn status(api: &ApiState, role: Role, id: ReplicaId) -> Result<RunStatus, Problem> {
+    api.fleet
         .read(move |engine, _| {
             Ok(engine.view().run(engine.existing_task(id)?).seen_by(&role, engine.fleet()))
         })
         .await
 }
 
-pub async fn begin(
-    shared: Data<Shared>,
+async fn begin(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     Json(request): Json<RunRequest>,
 ) -> Answer<Json<RunStatus>> {
-    let (Caller { name, role, .. }, id) = (caller.confirmed(&shared)?, request.id);
-    let begun = shared.fleet.command(move |engine, now| {
-        may_run(&role, &request.service)?;
-        engine.request_run(request, &name, now)
-    });
-    begun.await?;
-    Ok(Json(status(&shared, caller.into_inner().role, id).await?))
+    let (Caller { name, role, .. }, id) = (caller.confirmed(&api)?, request.id);
+    api.fleet.begin_run(request, role, name).await?;
+    Ok(Json(status(&api, caller.into_inner().role, id).await?))
 }
 
-pub async fn one(
-    shared: Data<Shared>,
+async fn one(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     id: Path<ReplicaId>,
 ) -> Answer<Json<RunStatus>> {
-    Ok(Json(status(&shared, caller.into_inner().role, *id).await?))
+    Ok(Json(status(&api, caller.into_inner().role, *id).await?))
 }
 
 /// Oldest first.
-pub async fn list(
-    shared: Data<Shared>,
+async fn list(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     Query(query): Query<RunQuery>,
 ) -> Answer<Json<Vec<RunStatus>>> {
     let role = caller.into_inner().role;
-    let runs = shared.fleet.read(move |engine, _| {
+    let runs = api.fleet.read(move |engine, _| {
         let fleet = engine.fleet();
         let mut tasks: Vec<_> = match &query.service {
             Some(name) => fleet.tasks_of(fleet.existing_service(name)?.name()).collect(),
@@ -61,17 +67,12 @@ pub async fn list(
     Ok(Json(runs.await?))
 }
 
-pub async fn stop(
-    shared: Data<Shared>,
+async fn stop(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     id: Path<ReplicaId>,
-) -> Answer<HttpResponse> {
+) -> Answer<NoContent> {
     let (Caller { name, role, .. }, id) = (caller.into_inner(), *id);
-    let stopped = shared.fleet.command(move |engine, now| {
-        may_run(&role, &engine.existing_task(id)?.service)?;
-        engine.stop_run(id, &name, now);
-        Ok(())
-    });
-    stopped.await?;
-    Ok(HttpResponse::NoContent().finish())
+    api.fleet.stop_run(id, role, name).await?;
+    Ok(NoContent)
 }

@@ -7,40 +7,35 @@ use shared::spec::secret::{MAX_SECRET_SIZE, SecretName};
 use shared::spec::service::{EnvName, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Fleet;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::coordinator::{ListSecrets, StageSecret, Who};
 
-use super::{Caller, Shared};
+use super::{ApiState, Caller};
 use crate::vault::Vault;
 
-pub async fn list(shared: Data<Shared>) -> Answer<Json<Vec<SecretStatus>>> {
-    Ok(Json(shared.fleet.read(|engine, _| Ok(engine.fleet().secret_statuses())).await?))
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(ListSecrets, list), handle(StageSecret, stage)]
+}
+
+async fn list(api: Data<ApiState>) -> Answer<Json<Vec<SecretStatus>>> {
+    Ok(Json(api.fleet.read(|engine, _| Ok(engine.fleet().secret_statuses())).await?))
 }
 
 /// The value in force keeps its version, so setting it again changes nothing.
-pub async fn stage(
-    shared: Data<Shared>,
+async fn stage(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<SecretName>,
     Json(SecretUpload { value }): Json<SecretUpload>,
 ) -> Answer<Json<StagedSecret>> {
-    caller.confirmed(&shared)?;
+    caller.confirmed(&api)?;
     if value.0.len() as u64 > MAX_SECRET_SIZE.0 {
         let detail = format_args!("the value is over the limit of {MAX_SECRET_SIZE}");
         return Err(Problem::new(ProblemCode::TooLarge, detail).into());
     }
-    let (name, vault) = (name.into_inner(), shared.vault.clone());
-    let version = shared.fleet.command(move |engine, now| {
-        let fleet = engine.fleet();
-        let known = fleet.secret(&name).into_iter().flat_map(|secret| {
-            secret.current.into_iter().chain(secret.sealed.keys().next_back().copied())
-        });
-        let is_same = |it: &_| vault.reveal(fleet, &name, Some(*it)).is_ok_and(|old| old == value);
-        match known.collect::<Vec<_>>().into_iter().find(is_same) {
-            Some(version) => Ok(version),
-            None => engine.stage_secret(&name, |version| vault.seal(&name, version, &value), now),
-        }
-    });
-    Ok(Json(StagedSecret { version: version.await? }))
+    let version = api.fleet.stage_secret(name.into_inner(), value, api.vault.clone()).await?;
+    Ok(Json(StagedSecret { version }))
 }
 
 /// Refuses a new variable, or a new value, with which a secret breaks the URL that it stands in.
@@ -68,10 +63,10 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
         check(spec, &|name, _| old.is_none_or(|old| old.get(name) != spec.run.env.get(name)), None)
     };
     let check_value = |name: &SecretName, version| {
-        let mut holders = fleet
+        let mut users = fleet
             .services_with_secret(name)
             .filter(|_| fleet.secret(name).is_some_and(|it| it.current != version));
-        holders.try_for_each(|holder| check(&holder.spec, &|_, secret| secret == name, version))
+        users.try_for_each(|user| check(&user.spec, &|_, secret| secret == name, version))
     };
     match intent {
         Intent::Apply { file, .. } => {

@@ -13,7 +13,6 @@ mod restore;
 mod write;
 
 pub use read::{Credential, Summary, check};
-pub(crate) use restore::give_to;
 pub use restore::{Tokens, ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
 use shared::base::digest::{Digest, Hasher};
@@ -31,12 +30,6 @@ struct Manifest {
     store_format: u32,
     tidewall_version: String,
     created_at: Timestamp,
-}
-
-/// In the coordinator's state folder.
-pub(crate) fn is_key_file(name: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    name.chars().all(is_plain) && (name.ends_with(".key") || name.ends_with(".pem"))
 }
 
 #[derive(Default)]

@@ -15,7 +15,8 @@ use state::fleet::Fleet;
 use state::records::Record;
 use transport::pki::ca::{self, Authority};
 
-use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest, is_key_file};
+use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest};
+use crate::state_dir::is_key_file;
 use crate::store;
 
 /// For an entry that is held in memory. A batch of records ends with a whole one, such as a plan.

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,10 +13,9 @@ use shared::base::units::{Now, Timestamp};
 use state::records::{Mark, Record};
 use transport::pki::ca::Authority;
 
-use super::is_key_file;
 use super::read::{Sink, read};
+use crate::state_dir::{BLOBS_DIR, STORE_FILE, give_to, is_key_file};
 use crate::store::{Sqlite, Store};
-use crate::{BLOBS_DIR, STORE_FILE};
 
 /// While the backup is read. The folder's own state is still whole.
 const UNPACKING_DIR: &str = "restore-unpacking";
@@ -81,19 +79,6 @@ fn unpack(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<()> {
     fleet.begin_hold(cause, Mark::of(fleet.counters()), now);
     sink.store.commit(&fleet.uncommitted()).context("cannot write the store")?;
     Ok(disk::sync_dir(&dir.join(BLOBS_DIR))?)
-}
-
-/// Root may restore for a coordinator that runs as a user of its own.
-pub(crate) fn give_to(owner: &fs::Metadata, path: &Path) -> io::Result<()> {
-    let file = fs::symlink_metadata(path)?;
-    if file.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| give_to(owner, &entry?.path()))?;
-    }
-    if file.uid() == owner.uid() {
-        Ok(())
-    } else {
-        lchown(path, Some(owner.uid()), Some(owner.gid()))
-    }
 }
 
 fn move_entries(from: &Path, to: &Path, which: impl Fn(&str) -> bool) -> io::Result<()> {

@@ -10,7 +10,8 @@ use anyhow::Context;
 use files::blobs::Blobs;
 use shared::base::digest::Digest;
 
-use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest, is_key_file};
+use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest};
+use crate::state_dir::is_key_file;
 use crate::store::{self, Snapshot};
 
 /// A tar entry states its size first, so records are gathered into batches of about this much.

@@ -135,7 +135,7 @@ impl Op {
     }
 }
 
-/// Holds if the key was last written at that revision.
+/// True if the key was last written at that revision.
 #[derive(Debug, Clone)]
 pub struct Unchanged(pub String, pub Revision);
 

@@ -1,6 +1,7 @@
 //! A client of etcd's v3 API, through the JSON gateway that every member serves.
 
 pub mod access;
+mod error;
 mod messages;
 
 use std::sync::Arc;
@@ -8,12 +9,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
+pub use error::Error;
+use error::explained;
 pub use messages::{Entry, LeaseId, Op, Outcome, Page, Range, Revision, Txn, Unchanged};
-use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use shared::api::coordinators::EtcdAccess;
-use shared::base::text::printable;
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -22,41 +23,6 @@ use transport::client::{in_flight, root_cause};
 
 /// For a small call to one member. It leaves time to try the others within a lease.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(1);
-/// gRPC's codes for a request that is wrong, or not allowed, whichever member gets it.
-const REFUSALS: [u32; 6] = [3, 5, 7, 9, 11, 16];
-
-#[derive(Debug, Clone, thiserror::Error)]
-pub enum Error {
-    /// The request may have taken effect, or may still.
-    #[error("etcd does not serve ({0})")]
-    Unanswered(String),
-    /// etcd also says this of the write that fills it, which does take effect.
-    #[error(
-        "etcd is over its space quota. Make room with `etcdctl defrag --cluster`, and then run \
-         `etcdctl alarm disarm`"
-    )]
-    Full,
-    #[error("etcd refuses: {0}")]
-    Refused(String),
-}
-
-/// Adds what to look for to etcd's, or the system's, own words.
-fn explained(why: String) -> String {
-    let causes = [
-        ("no leader", "it has no quorum"),
-        ("timed out", "it has no quorum, or is cut off"),
-        ("Connection refused", "nothing listens there: check its client port, and that it runs"),
-        ("alert: BadCertificate", "it wants a client certificate from its own CA"),
-        (
-            "tls: bad certificate",
-            "with --client-cert-auth, etcd's own certificate needs `clientAuth` too",
-        ),
-    ];
-    match causes.iter().find(|(sign, _)| why.contains(sign)) {
-        Some((_, cause)) => format!("{why}: {cause}"),
-        None => why,
-    }
-}
 
 /// Its calls must run on its own thread, by [`Etcd::spawn`] or [`Etcd::wait`]. No plan, commit or
 /// upload can then keep a lease from being renewed.
@@ -104,11 +70,6 @@ impl Etcd {
     }
 
     async fn post(&self, url: String, body: Bytes, timeout: Duration) -> Result<Bytes, Error> {
-        #[derive(Deserialize)]
-        struct Fault {
-            code: u32,
-            message: String,
-        }
         // Without the header, a member that is cut off waits for a leader instead of saying so.
         let request = self.http.post(url).header("grpc-metadata-hasleader", "true");
         let unanswered = |error| Error::Unanswered(explained(root_cause(&error)));
@@ -119,18 +80,7 @@ impl Etcd {
         if status.is_success() {
             return Ok(answer);
         }
-        Err(match serde_json::from_slice(&answer) {
-            Ok(Fault { message, .. }) if message.contains("database space exceeded") => Error::Full,
-            // Another member will do.
-Ok(Fault { message, .. }) if message.contains("not supported for learner") => Error::Unanswered(message),
-Ok(Fault { code, message }) if REFUSALS.contains(&code) => Error::Refused(message),
-            Ok(Fault { message, .. }) => Error::Unanswered(explained(message)),
-Err(_) if status == reqwest::StatusCode::NOT_FOUND => Error::Unanswered("it has no JSON gateway: set `enable-grpc-gateway: true`, which a config file of etcd 3.4 leaves off, and use its client port".into()),
-Err(_) => {
-                let start = String::from_utf8_lossy(&answer[..answer.len().min(200)]);
-                Error::Unanswered(format!("it answered {status}: {}", printable(start.trim())))
-            }
-        })
+        Err(Error::of_answer(status, &answer))
     }
 
     /// One attempt, at the member that answered last.

@@ -12,11 +12,11 @@ use state::records::Record;
 use transport::pki::ca::{self, Authority, CA_FILE};
 
 use super::enrolment::{FOLDER, LEADER};
-use crate::backup::{give_to, is_key_file};
 use crate::etcd::{CALL_TIMEOUT, Etcd, Range, Revision, Unchanged, access};
 use crate::lease::Lease;
+use crate::state_dir::{give_to, is_key_file};
 use crate::store::{EtcdStore, Store, Term};
-use crate::{bootstrap, vault};
+use crate::{client_files, vault};
 
 const NEEDED: [&str; 4] = [access::FILE, CA_FILE, ca::KEY_FILE, vault::KEY_FILE];
 
@@ -62,7 +62,7 @@ pub fn files_for_newcomer(dir: &Path) -> anyhow::Result<CoordinatorFiles> {
     let mut files = std::collections::BTreeMap::new();
     for entry in fs::read_dir(dir)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
-        if is_key_file(&name) && !bootstrap::is_own_file(&name) {
+        if is_key_file(&name) && !client_files::is_own_file(&name) {
             let key = fs::read(dir.join(&name)).with_context(|| format!("cannot read {name}"))?;
             files.insert(name, Opaque(key.into()));
         }

@@ -1,6 +1,6 @@
 //! The coordinators' own keys in etcd.
 //!
-//! | Key under `coordinators/` | Holds | Lasts |
+//! | Key under `coordinators/` | Has | Lasts |
 //! |---|---|---|
 //! | `ca` | The fingerprint of the fleet's CA | For ever |
 //! | `members/NAME` | A [`Member`] | Until it is removed |
@@ -15,7 +15,7 @@ use shared::base::digest::Digest;
 use shared::base::ids::NodeName;
 use shared::wire::{Problem, ProblemCode};
 
-use super::council::{Member, Seat};
+use crate::coordinators::{KnownMember, Member};
 use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, LeaseId, Op, Range, Txn, Unchanged};
 
 pub const FOLDER: &str = "coordinators/";
@@ -27,7 +27,7 @@ const UP: &str = "coordinators/up/";
 #[derive(Serialize, Deserialize)]
 pub struct Leader {
     pub name: NodeName,
-    /// Not while it has only been handed the office. It then still relays, so to relay to it
+    /// Not while it has only been handed the lead. It then still relays, so to relay to it
     /// could make a loop.
     pub has_accepted: bool,
 }
@@ -46,9 +46,9 @@ fn member_key(name: &NodeName) -> String {
 }
 
 /// All those keys, as of one revision.
-pub struct Register(BTreeMap<String, Entry>);
+pub struct Registrations(BTreeMap<String, Entry>);
 
-impl Register {
+impl Registrations {
     pub async fn read(etcd: &Etcd) -> Result<Self, Error> {
         let page = etcd.range(&Range::under(FOLDER), CALL_TIMEOUT).await?;
         Ok(Self(page.entries.into_iter().map(|entry| (entry.key.clone(), entry)).collect()))
@@ -74,15 +74,16 @@ impl Register {
         self.value(&up_key(name))
     }
 
-    pub fn seats(&self) -> Vec<Seat> {
+    pub fn members(&self) -> Vec<KnownMember> {
         let keys = self.0.keys().filter(|key| key.starts_with(MEMBERS));
-        let seat = |member: Member| Seat { is_up: self.running(&member.name).is_some(), member };
-        keys.filter_map(|key| self.value(key)).map(seat).collect()
+        let known =
+            |member: Member| KnownMember { is_up: self.running(&member.name).is_some(), member };
+        keys.filter_map(|key| self.value(key)).map(known).collect()
     }
 
     /// Why this coordinator can never take part as it is.
     pub fn objection(&self, own: &Member, ca: Digest) -> Option<String> {
-        let others = self.seats().into_iter().filter(|seat| seat.member.name != own.name);
+        let others = self.members().into_iter().filter(|known| known.member.name != own.name);
         if self.value(CA).is_some_and(|theirs: Digest| theirs != ca) {
             Some("the prefix in etcd.toml belongs to another fleet".into())
         } else if others.count() >= MAX_COORDINATORS {
@@ -105,7 +106,7 @@ impl Register {
 /// Of one that is down. It no longer counts towards the majority that artifacts need.
 pub async fn remove(etcd: Etcd, name: NodeName) -> Result<(), Problem> {
     let unavailable = |error| Problem::new(ProblemCode::Unavailable, error);
-    if !Register::read(&etcd).await.map_err(unavailable)?.0.contains_key(&member_key(&name)) {
+    if !Registrations::read(&etcd).await.map_err(unavailable)?.0.contains_key(&member_key(&name)) {
         let detail = format_args!("there is no coordinator {name}");
         return Err(Problem::new(ProblemCode::NotFound, detail));
     }

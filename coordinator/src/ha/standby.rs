@@ -1,6 +1,7 @@
 //! What a coordinator that does not lead does with its callers.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use actix_web::HttpRequest;
@@ -8,14 +9,15 @@ use shared::wire::{Problem, ProblemCode};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use transport::http::routes::Api;
+use transport::http::handlers::Api;
 use transport::http::server;
 use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
 use transport::pki::tls::{self, Strangers};
+use transport::routes::coordinator::Who;
 use transport::systemd;
 
-use crate::api::Who;
-use crate::station::Station;
+use super::election::Obstacle;
 
 const MAX_CONNECTIONS: usize = 4096;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,11 +41,11 @@ pub async fn idle(until: impl Future<Output = ()>) {
 /// Passes each connection on as it is. TLS runs from the caller to the leader, which so checks the
 /// caller's own credential. All are cut at the end, so that none stays stuck on an old leader.
 pub async fn relay(
-    station: &Station,
+    listener: &std::net::TcpListener,
     leader: SocketAddr,
     until: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let listener = station.listener.try_clone()?;
+    let listener = listener.try_clone()?;
     listener.set_nonblocking(true)?;
     let (listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
     let accept = async {
@@ -65,7 +67,8 @@ pub async fn relay(
 
 async fn pass_on(mut caller: TcpStream, leader: SocketAddr) -> std::io::Result<()> {
     let mut leader = timeout(CONNECT_TIMEOUT, TcpStream::connect(leader)).await??;
-    [&caller, &leader].iter().try_for_each(|stream| stream.set_nodelay(true))?;
+    caller.set_nodelay(true)?;
+    leader.set_nodelay(true)?;
     let ((mut from_caller, mut to_caller), (mut from_leader, mut to_leader)) =
         (caller.split(), leader.split());
     let upstream = async {
@@ -82,31 +85,29 @@ async fn pass_on(mut caller: TcpStream, leader: SocketAddr) -> std::io::Result<(
 
 /// Answers every request with the cause. All callers count as strangers, so their rate is raised.
 pub async fn refuse(
-    station: &Station,
-    cause: String,
+    listener: &std::net::TcpListener,
+    credential: &LiveCredential,
+    request_rate: NonZeroU32,
+    cause: Obstacle,
     until: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let no_routes = || Api::<Who> { title: "", routes: Vec::new() };
-    let listener = station.listener.try_clone()?;
-    let rate =
-        station.settings.request_rate.saturating_mul(transport::http::limits::STRANGERS_DIVISOR);
-    let tls = tls::server_config(&station.credential, Strangers::Heard)?;
-    let server = server::serve(listener, tls, no_routes, explain, Cause(cause), rate)?;
+    let listener = listener.try_clone()?;
+    let rate = request_rate.saturating_mul(transport::http::limits::STRANGERS_DIVISOR);
+    let tls = tls::server_config(credential, Strangers::Heard)?;
+    let server = server::serve(listener, tls, no_routes, explain, cause, rate)?;
     let server = server::Running::start(server);
     idle(until).await;
     server.stop_accepting().await;
     Ok(())
 }
 
-#[derive(Clone)]
-struct Cause(String);
-
 /// A token cannot be checked without the store, so only a certificate earns etcd's addresses.
-fn explain(request: &HttpRequest, _: Who, Cause(cause): &Cause) -> Result<(), Problem> {
-    let cause = match request.conn_data::<Identity>() {
-        Some(_) => cause,
-        None if cause.starts_with("etcd") => cause.split(" (").next().unwrap_or_default(),
-        None => "see the coordinator's log",
+fn explain(request: &HttpRequest, _: Who, cause: &Obstacle) -> Result<(), Problem> {
+    let cause = match (request.conn_data::<Identity>(), cause) {
+        (Some(_), cause) => cause.to_string(),
+        (None, Obstacle::Etcd(error)) => error.summary(),
+        (None, Obstacle::NameTaken(..) | Obstacle::Unfit(_)) => "see the coordinator's log".into(),
     };
     Err(Problem::new(ProblemCode::Unavailable, format_args!("no coordinator leads: {cause}")))
 }

@@ -1,8 +1,6 @@
 //! Where the fleet's records are kept.
 
 mod etcd;
-mod etcd_keys;
-mod etcd_reading;
 mod opening;
 mod sqlite;
 
@@ -12,7 +10,7 @@ pub use sqlite::{FORMAT, Sqlite};
 use state::fleet::Write;
 use state::records::{Key, Record};
 
-/// Every record as of one commit. Reading it holds up no later one.
+/// Every record as of one commit. Reading it delays no later one.
 pub trait Snapshot: Send {
     /// Gives each record's JSON.
     fn for_each(

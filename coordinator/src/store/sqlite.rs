@@ -68,10 +68,9 @@ fn decode(kind: &str, name: &str, value: &[u8]) -> anyhow::Result<Record> {
     Ok(serde_json::from_slice(value).map_err(damage)?)
 }
 
-/// A connection within a read transaction.
-struct Frozen(Connection);
+struct ReadTransaction(Connection);
 
-impl Snapshot for Frozen {
+impl Snapshot for ReadTransaction {
     fn for_each(
         self: Box<Self>,
         take: &mut dyn FnMut(&str) -> anyhow::Result<()>,
@@ -110,7 +109,7 @@ impl Store for Sqlite {
         connection.execute_batch("BEGIN")?;
         // The first read fixes what the transaction sees.
         connection.query_row("SELECT EXISTS (SELECT 1 FROM records)", [], |_| Ok(()))?;
-        Ok(Box::new(Frozen(connection)))
+        Ok(Box::new(ReadTransaction(connection)))
     }
 
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()> {

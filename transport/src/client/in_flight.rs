@@ -58,9 +58,12 @@ mod tests {
             connection.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
             // The answer wakes this task, which leaves the call without polling it again.
             let mut was_woken = false;
-            poll_fn(|_| match std::mem::replace(&mut was_woken, true) {
-                true => Poll::Ready(()),
-                false => Poll::Pending,
+            poll_fn(|_| {
+                if std::mem::replace(&mut was_woken, true) {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
             })
             .await;
             (call, connection)

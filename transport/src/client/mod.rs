@@ -2,15 +2,16 @@
 
 pub mod address_list;
 mod answer;
+mod failure;
 pub mod in_flight;
 
-use std::error::Error;
-use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use answer::Readable;
+pub use failure::root_cause;
+use failure::{unanswered, was_dropped};
 use files::blobs::Blobs;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -28,12 +29,14 @@ use crate::pki::live::LiveCredential;
 use crate::pki::tls;
 use crate::pki::token::Token;
 use crate::routes::content::{NoContent, Raw};
+use crate::routes::coordinator::Health;
 use crate::routes::{Request, Route};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of each of several addresses over the next.
 const HEAD_START: Duration = Duration::from_millis(150);
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Unless a request sets its own.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Below the servers' keep-alive time, so that no call is sent on a connection that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a call that lasts as long as its caller likes.
@@ -169,7 +172,7 @@ impl Client {
         let request = blob_request::<R>(digest);
         for _ in 0..RATE_RETRIES {
             match self.upload_once(request.clone(), digest, file).await {
-                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
+                Err(problem) if problem.code == ProblemCode::RateLimited => pause_at_random().await,
                 answer => return answer,
             }
         }
@@ -197,7 +200,14 @@ impl Client {
             .as_ref()
             .unwrap_or(&self.http)
             .request(method, format!("https://{}{path}", self.address()));
-        self.bearer.iter().fold(request, RequestBuilder::bearer_auth)
+        self.with_bearer(request)
+    }
+
+    fn with_bearer(&self, request: RequestBuilder) -> RequestBuilder {
+        match &self.bearer {
+            Some(token) => request.bearer_auth(token),
+            None => request,
+        }
     }
 
     /// Any answer but an error status is passed on. Over the rate limit, it waits a few times.
@@ -205,7 +215,7 @@ impl Client {
         for _ in 0..RATE_RETRIES {
             let Some(copy) = request.try_clone() else { break };
             match self.send_once(copy).await {
-                Err(problem) if problem.code == ProblemCode::RateLimited => stand_back().await,
+                Err(problem) if problem.code == ProblemCode::RateLimited => pause_at_random().await,
                 answer => return answer,
             }
         }
@@ -216,9 +226,8 @@ impl Client {
     /// is tried again.
     async fn probe(&self, http: &reqwest::Client, address: &str) -> Option<StatusCode> {
         loop {
-            let probe = http.get(format!("https://{address}/healthz"));
-            let probe = self.bearer.iter().fold(probe, RequestBuilder::bearer_auth);
-            match in_flight::send(probe).await {
+            let probe = http.get(format!("https://{address}{}", Health::request().path()));
+            match in_flight::send(self.with_bearer(probe)).await {
                 Ok(answer) => {
                     let status = answer.status();
                     // Read to its end, it leaves the connection for the call itself.
@@ -271,7 +280,8 @@ impl Client {
     }
 
     async fn send_once(&self, request: RequestBuilder) -> Result<Response, Problem> {
-        let response = self.deliver(request).await.map_err(|error| self.unanswered(&error))?;
+        let response =
+            self.deliver(request).await.map_err(|error| unanswered(&error, &self.addresses))?;
         let status = response.status();
         if !(status.is_client_error() || status.is_server_error()) {
             return Ok(response);
@@ -297,7 +307,7 @@ impl Client {
     }
 
     pub async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Problem> {
-        let body = response.bytes().await.map_err(|error| self.unanswered(&error))?;
+        let body = response.bytes().await.map_err(|error| unanswered(&error, &self.addresses))?;
         serde_json::from_slice(&body).map_err(|error| {
             Problem::new(
                 ProblemCode::Internal,
@@ -351,30 +361,6 @@ impl Client {
         let timeout = CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND);
         self.execute(request.timeout(timeout).with_body(Body::wrap_stream(chunks))).await
     }
-
-    fn unanswered(&self, error: &reqwest::Error) -> Problem {
-        let (cause, address) = (root_cause(error), self.addresses.all().join(" or "));
-        // rustls errors reach here only as text inside I/O errors.
-        let lapse = if cause.contains("fatal alert: CertificateExpired") {
-            Some("finds that this credential's certificate has expired, or is not valid yet")
-        } else if cause.contains("certificate expired") {
-            Some(
-                "has a certificate that has expired; a node gets a new one with a fresh join token",
-            )
-        } else if cause.contains("certificate not valid yet") {
-            Some("has a certificate that is not valid yet; check both clocks")
-        } else {
-            None
-        };
-        if let Some(lapse) = lapse {
-            return Problem::new(ProblemCode::Unauthenticated, format_args!("{address} {lapse}"));
-        } else if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
-            let detail =
-                format_args!("{address} does not belong to this credential's fleet: {cause}");
-            return Problem::new(ProblemCode::Unauthenticated, detail);
-        }
-        Problem::new(ProblemCode::Unavailable, format_args!("no answer from {address}: {cause}"))
-    }
 }
 
 fn blob_request<R: Route<Path = Digest>>(digest: Digest) -> Request<R::Answer> {
@@ -383,7 +369,7 @@ fn blob_request<R: Route<Path = Digest>>(digest: Digest) -> Request<R::Answer> {
 }
 
 /// For a random time, so that hosts which were refused together do not return together.
-async fn stand_back() {
+async fn pause_at_random() {
     tokio::time::sleep(Duration::from_millis(500 + files::random::random_bits() % 1000)).await;
 }
 
@@ -406,25 +392,4 @@ pub async fn read_bounded(answer: &mut Response, limit: Size) -> anyhow::Result<
         body.extend_from_slice(&chunk);
     }
     Ok(body)
-}
-
-fn was_dropped(error: &reqwest::Error) -> bool {
-    let chain = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
-    let innermost = |mut error: &std::io::Error| {
-        // `source` skips an I/O error that another wraps.
-        while let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            error = inner;
-        }
-        error.kind()
-    };
-    let mut kinds = chain.filter_map(|error| error.downcast_ref()).map(innermost);
-    kinds.any(|kind| matches!(kind, ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset))
-}
-
-pub fn root_cause(error: &reqwest::Error) -> String {
-    if error.is_timeout() {
-        return "timed out".into();
-    }
-    let chain = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
-    chain.last().map(ToString::to_string).unwrap_or_default()
 }

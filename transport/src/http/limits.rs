@@ -67,10 +67,10 @@ impl Account {
 
 pub(crate) struct RateLimit {
     rate: NonZeroU32,
-    books: Mutex<Books>,
+    accounts: Mutex<Accounts>,
 }
 
-struct Books {
+struct Accounts {
     /// When each account will have paid for the requests that it has made.
     paid_at: HashMap<Account, Instant>,
     swept_at: Instant,
@@ -78,7 +78,7 @@ struct Books {
 
 impl RateLimit {
     pub(crate) fn new(rate: NonZeroU32, now: Instant) -> Self {
-        Self { rate, books: Mutex::new(Books { paid_at: HashMap::new(), swept_at: now }) }
+        Self { rate, accounts: Mutex::new(Accounts { paid_at: HashMap::new(), swept_at: now }) }
     }
 
     /// A refusal comes with how long to wait.
@@ -87,23 +87,24 @@ impl RateLimit {
         mut account: Account,
         now: Instant,
     ) -> Result<(), (Problem, Duration)> {
-        let mut books = self.books.lock().unwrap_or_else(PoisonError::into_inner);
-        if now >= books.swept_at + BURST {
-            books.paid_at.retain(|_, paid_at| *paid_at > now);
-            books.swept_at = now;
+        let mut accounts = self.accounts.lock().unwrap_or_else(PoisonError::into_inner);
+        if now >= accounts.swept_at + BURST {
+            accounts.paid_at.retain(|_, paid_at| *paid_at > now);
+            accounts.swept_at = now;
         }
         if account.is_stranger()
-            && books.paid_at.len() >= MAX_CALLERS
-            && !books.paid_at.contains_key(&account)
+            && accounts.paid_at.len() >= MAX_CALLERS
+            && !accounts.paid_at.contains_key(&account)
         {
             account = Account::Crowd;
         }
-        let (divisor, whose) = match account.is_stranger() {
-            true => (STRANGERS_DIVISOR.get(), "an address without a valid credential"),
-            false => (1, "each credential"),
+        let (divisor, whose) = if account.is_stranger() {
+            (STRANGERS_DIVISOR.get(), "an address without a valid credential")
+        } else {
+            (1, "each credential")
         };
         let price = Duration::from_secs(divisor.into()) / self.rate.get();
-        let paid_at = books.paid_at.entry(account).or_insert(now);
+        let paid_at = accounts.paid_at.entry(account).or_insert(now);
         let owed = paid_at.saturating_duration_since(now) + price;
         if owed <= BURST {
             *paid_at = now + owed;
@@ -185,6 +186,6 @@ mod tests {
         assert_eq!(served.count(), MAX_CALLERS + 200);
         assert_eq!(taken(&limit, &Account::Certificate("admin".into()), now), 2000);
         assert!(limit.charge(stranger(29_999), now + BURST).is_ok());
-        assert_eq!(limit.books.lock().unwrap().paid_at.len(), 1);
+        assert_eq!(limit.accounts.lock().unwrap().paid_at.len(), 1);
     }
 }

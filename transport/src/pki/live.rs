@@ -12,13 +12,13 @@ use super::certificate::Certified;
 use super::identity::Credential;
 use super::tls;
 
-struct Edition {
+struct Current {
     credential: Arc<Credential>,
     certified: Certified,
     signer: Arc<CertifiedKey>,
 }
 
-impl Edition {
+impl Current {
     /// Fails unless the certificate is for the key.
     fn of(credential: Credential) -> anyhow::Result<Self> {
         let (chain, key) = tls::chain_and_key(&credential)?;
@@ -32,11 +32,11 @@ impl Edition {
 
 /// Its clones all see each renewal.
 #[derive(Clone)]
-pub struct LiveCredential(watch::Sender<Edition>);
+pub struct LiveCredential(watch::Sender<Current>);
 
 impl LiveCredential {
     pub fn new(credential: Credential) -> anyhow::Result<Self> {
-        Ok(Self(watch::Sender::new(Edition::of(credential)?)))
+        Ok(Self(watch::Sender::new(Current::of(credential)?)))
     }
 
     pub fn current(&self) -> Arc<Credential> {
@@ -48,7 +48,7 @@ impl LiveCredential {
     }
 
     pub fn replace(&self, credential: Credential) -> anyhow::Result<()> {
-        self.0.send_replace(Edition::of(credential)?);
+        self.0.send_replace(Current::of(credential)?);
         Ok(())
     }
 

@@ -21,7 +21,7 @@ use transport::client::Client;
 use transport::http::server::Answer;
 
 use super::{attributed, fetch, warning};
-use crate::api::{Caller, Shared};
+use crate::api::{ApiState, Caller};
 
 const PAUSE: Duration = Duration::from_millis(100);
 /// A quiet stream has an empty document this often, by which each end knows that the other is there.
@@ -37,24 +37,28 @@ struct Followed {
 }
 
 /// Each with the source as it was known before the call.
-type Round = (NodeId, Vec<(Source, Result<ReplicaLog, Problem>)>);
+type NodeAnswers = (NodeId, Vec<(Source, Result<ReplicaLog, Problem>)>);
 
 struct Follower {
-    shared: Data<Shared>,
+    api: Data<ApiState>,
     caller: Caller,
     service: ServiceName,
     request: FollowRequest,
     commits: watch::Receiver<()>,
     followed: BTreeMap<ReplicaId, Followed>,
     agents: BTreeMap<NodeId, Client>,
-    rounds: JoinSet<Round>,
+    pending: JoinSet<NodeAnswers>,
     asked: BTreeSet<NodeId>,
     /// No further source will come: the run has ended, or the service is gone.
     is_settled: bool,
     is_over: bool,
 }
 
-async fn round(node: NodeId, agent: Client, calls: Vec<(Source, ReplicaLogQuery)>) -> Round {
+async fn ask_node(
+    node: NodeId,
+    agent: Client,
+    calls: Vec<(Source, ReplicaLogQuery)>,
+) -> NodeAnswers {
     let (mut answers, mut silence) = (Vec::new(), None::<Problem>);
     for (source, query) in calls {
         let answer = match &silence {
@@ -70,7 +74,7 @@ async fn round(node: NodeId, agent: Client, calls: Vec<(Source, ReplicaLogQuery)
 impl Follower {
     async fn relist(&mut self) -> Result<(), Problem> {
         let (name, query) = (self.service.clone(), self.request.query);
-        let listing = self.shared.fleet.read(move |engine, _| {
+        let listing = self.api.fleet.read(move |engine, _| {
             let has_ended = |run| engine.fleet().task(run).is_none_or(|it| it.state().has_ended());
             let is_settled = query.run.map_or(engine.fleet().service(&name).is_none(), has_ended);
             Ok((engine.view().log_sources(&name, query), is_settled))
@@ -102,7 +106,7 @@ impl Follower {
         for (node, all) in by_node.into_iter().filter(|(node, _)| self.asked.insert(*node)) {
             let agent = match self.agents.get(&node) {
                 Some(agent) => agent.clone(),
-                None => self.shared.agent(all[0].source.node.id, &all[0].source.node.host)?,
+                None => self.api.agent(all[0].source.node.id, &all[0].source.node.host)?,
             };
             self.agents.insert(node, agent.clone());
             let FollowRequest { query, positions } = &self.request;
@@ -113,17 +117,17 @@ impl Follower {
             };
             let calls = all.iter().map(call).collect();
             let is_urgent = all.iter().any(|followed| followed.has_more);
-            self.rounds.spawn_local(async move {
+            self.pending.spawn_local(async move {
                 if !is_urgent {
                     sleep(PAUSE).await;
                 }
-                round(node, agent, calls).await
+                ask_node(node, agent, calls).await
             });
         }
         Ok(())
     }
 
-    fn take(&mut self, (node, answers): Round, batch: &mut ServiceLog) {
+    fn take(&mut self, (node, answers): NodeAnswers, batch: &mut ServiceLog) {
         self.asked.remove(&node);
         for (source, answer) in answers {
             let Some(followed) = self.followed.get_mut(&source.id) else { continue };
@@ -159,7 +163,7 @@ impl Follower {
     /// `None` ends the stream. The caller learns why when it asks again.
     async fn next_batch(&mut self) -> Option<ServiceLog> {
         let (mut batch, beat) = (ServiceLog::default(), Instant::now() + BEAT);
-        self.caller.confirmed(&self.shared).ok().filter(|_| !self.is_over)?;
+        self.caller.confirmed(&self.api).ok().filter(|_| !self.is_over)?;
         loop {
             self.followed.retain(|_, followed| followed.is_listed || !followed.is_exhausted);
             let positions = &mut self.request.positions;
@@ -172,7 +176,7 @@ impl Follower {
             }
             self.ask_idle_nodes().ok()?;
             tokio::select! {
-                Some(round) = self.rounds.join_next() => self.take(round.ok()?, &mut batch),
+                Some(answers) = self.pending.join_next() => self.take(answers.ok()?, &mut batch),
                 changed = self.commits.changed() => {
                     changed.ok()?;
                     self.relist().await.ok()?;
@@ -184,28 +188,27 @@ impl Follower {
 }
 
 pub async fn follow(
-    shared: Data<Shared>,
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
     Json(request): Json<FollowRequest>,
 ) -> Answer<HttpResponse> {
     let (service, query, role) = (name.clone(), request.query, caller.role.clone());
-    shared
-        .fleet
+    api.fleet
         .read(move |engine, _| {
             may_read(&role, engine.fleet(), &service)?;
             engine.view().check_log_query(&service, query)
         })
         .await?;
     let mut follower = Follower {
-        commits: shared.fleet.commits(),
-        shared,
+        commits: api.fleet.commits(),
+        api,
         caller: caller.into_inner(),
         service: name.into_inner(),
         request,
         followed: BTreeMap::new(),
         agents: BTreeMap::new(),
-        rounds: JoinSet::new(),
+        pending: JoinSet::new(),
         asked: BTreeSet::new(),
         is_settled: false,
         is_over: false,

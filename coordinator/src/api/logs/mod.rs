@@ -2,16 +2,15 @@
 
 mod follow;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::web::{Data, Json, Path, Query, ReqData};
-pub use follow::follow;
+use follow::follow;
 use futures_util::{StreamExt, stream};
 use planner::authority::may_read;
 use planner::views::sources::Source;
-use reqwest::Method;
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Timestamp;
 use shared::wire::Problem;
@@ -21,21 +20,28 @@ use shared::wire::logs::{
 };
 use state::records::Node;
 use transport::client::Client;
+use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::agent as agent_routes;
+use transport::routes::coordinator::{FollowServiceLogs, GetServiceLogs, Who};
 
-use super::Shared;
-use super::access::Caller;
+use super::{ApiState, Caller};
 
 const CALLS_AT_ONCE: usize = 16;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(GetServiceLogs, of_service), handle(FollowServiceLogs, follow)]
+}
 
 async fn fetch(
     agent: &Client,
     source: &Source,
     query: ReplicaLogQuery,
 ) -> Result<ReplicaLog, Problem> {
-    let request = agent.request(Method::GET, &format!("/v1/replicas/{}/logs", source.id));
-    agent.call(request.query(&query).timeout(CALL_TIMEOUT)).await
+    agent
+        .execute(agent_routes::GetReplicaLogs::request(&source.id, &query).timeout(CALL_TIMEOUT))
+        .await
 }
 
 fn attributed(lines: Vec<LogLine>, source: &Source) -> impl Iterator<Item = ServiceLogLine> {
@@ -66,17 +72,19 @@ fn merge(
         log.kept_since.max(kept_since.filter(|at| query.since.is_some_and(|since| since < *at)));
 }
 
+/// Returns the nodes that it has warned of.
 async fn add_listed(
-    shared: &Shared,
+    api: &ApiState,
     name: &ServiceName,
     query: LogQuery,
     sources: Vec<Source>,
     log: &mut ServiceLog,
-) -> Result<(), Problem> {
+) -> Result<BTreeSet<NodeId>, Problem> {
+    let mut warned_of = BTreeSet::new();
     let mut agents = BTreeMap::<NodeId, Client>::new();
     for Source { node, .. } in &sources {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
-            entry.insert(shared.agent(node.id, &node.host)?);
+            entry.insert(api.agent(node.id, &node.host)?);
         }
     }
     let last = ReplicaLogQuery { tail: query.tail, since: query.since, after: None };
@@ -89,23 +97,26 @@ async fn add_listed(
                 merge(log, query, attributed(lines, &source), kept_since)
             }
             Err(_) if source.has_ended && source.slot != Slot(0) => {}
-            Err(problem) => log.warnings.push(warning(name, &source, problem)),
+            Err(problem) => {
+                warned_of.insert(source.node.id);
+                log.warnings.push(warning(name, &source, problem));
+            }
         }
     }
-    Ok(())
+    Ok(warned_of)
 }
 
 async fn add_gone(
-    shared: &Shared,
+    api: &ApiState,
     name: &ServiceName,
     query: LogQuery,
     nodes: Vec<Arc<Node>>,
+    warned_of: &BTreeSet<NodeId>,
     log: &mut ServiceLog,
 ) {
     let fetch = async |node: &Node| -> Result<KeptLogs, Problem> {
-        let agent = shared.agent(node.id, &node.host)?;
-        let request = agent.request(Method::GET, &format!("/v1/services/{name}/logs"));
-        agent.call(request.query(&query).timeout(CALL_TIMEOUT)).await
+        let agent = api.agent(node.id, &node.host)?;
+        agent.execute(agent_routes::GetKeptLogs::request(name, &query).timeout(CALL_TIMEOUT)).await
     };
     let mut answers =
         stream::iter(nodes).map(async |node| (fetch(&node).await, node)).buffered(CALLS_AT_ONCE);
@@ -124,8 +135,7 @@ async fn add_gone(
                 });
                 merge(log, query, lines, Some(kept_since));
             }
-            Err(_) if log.warnings.iter().any(|it| it.contains(&format!(" on {}:", node.name))) => {
-            }
+            Err(_) if warned_of.contains(&node.id) => {}
             Err(problem) => {
                 log.warnings.push(format!("earlier replicas on {}: {problem}", node.name))
             }
@@ -133,14 +143,14 @@ async fn add_gone(
     }
 }
 
-pub async fn of_service(
-    shared: Data<Shared>,
+async fn of_service(
+    api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
     Query(query): Query<LogQuery>,
 ) -> Answer<Json<ServiceLog>> {
     let (service, role) = (name.clone(), caller.into_inner().role);
-    let listing = shared.fleet.read(move |engine, _| {
+    let listing = api.fleet.read(move |engine, _| {
         may_read(&role, engine.fleet(), &service)?;
         let view = engine.view();
         Ok((
@@ -150,9 +160,9 @@ pub async fn of_service(
         ))
     });
     let ((is_known, sources, nodes), mut log) = (listing.await?, ServiceLog::default());
-    add_listed(&shared, &name, query, sources, &mut log).await?;
+    let warned_of = add_listed(&api, &name, query, sources, &mut log).await?;
     if query.run.is_none() {
-        add_gone(&shared, &name, query, nodes, &mut log).await;
+        add_gone(&api, &name, query, nodes, &warned_of, &mut log).await;
     }
     // A first deploy that was rolled back leaves nothing but its output.
     if log.lines.is_empty() {

@@ -8,16 +8,19 @@
 //! from the head that says so, and is then folded into the records. Until that is done, by this
 //! leader or the next, readers lay the journal over the records.
 
+mod keys;
+mod reading;
+
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
+use keys::{Changes, JOURNAL};
+use reading::{Attempts, Reader, read};
 use serde::{Deserialize, Serialize};
 use state::fleet::Write;
 use state::records::{Key, Record};
 
-use super::etcd_keys::{Changes, JOURNAL};
-use super::etcd_reading::{Attempts, Reader, read};
-use super::{Snapshot, Store, etcd_keys as keys};
+use super::{Snapshot, Store};
 use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, Op, Range, Revision, Txn, Unchanged};
 use crate::lease::{Ending, Lease};
 
@@ -39,7 +42,7 @@ struct Head {
 /// One coordinator's time as the leader.
 #[derive(Debug, Clone)]
 pub struct Term {
-    /// Holds in etcd for as long as no other has been elected.
+    /// True in etcd for as long as no other has been elected.
     pub fence: Unchanged,
     pub lease: Lease,
 }

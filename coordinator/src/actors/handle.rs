@@ -1,4 +1,4 @@
-//! How the API reaches the Fleet actor.
+//! How others reach the Fleet actor. They may read the engine, and change it only by named commands.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use actix::Addr;
 use engine::Engine;
 use shared::api::access::Access;
+use shared::api::recovery::HoldCause;
 use shared::base::digest::Digest;
 use shared::base::units::Now;
 use shared::wire::credentials::Revocations;
@@ -14,9 +15,12 @@ use shared::wire::{Problem, ProblemCode};
 use state::records::{Key, Record};
 use tokio::sync::{Semaphore, watch};
 
-use crate::fleet_actor::{AccessBySecret, FleetActor, Request, Work};
+use super::fleet::{FleetActor, RunWork, Work};
+use super::published::Published;
+use super::resources::{Resources, Threads};
+use crate::effects::providers::GroupProvider;
 use crate::lease::Ending;
-use crate::store::{Snapshot, Store};
+use crate::store::{Opened, Snapshot, Store};
 
 const MAX_QUEUED_REQUESTS: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
@@ -24,29 +28,27 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
 #[derive(Clone)]
 pub struct FleetHandle {
     actor: Addr<FleetActor>,
-    committed: watch::Receiver<()>,
-    access: watch::Receiver<AccessBySecret>,
-    revocations: watch::Receiver<Revocations>,
-    roll_call: watch::Receiver<()>,
+    published: Published,
     admission: Arc<Semaphore>,
 }
 
 impl FleetHandle {
-    pub(crate) fn new(
-        actor: Addr<FleetActor>,
-        committed: watch::Receiver<()>,
-        access: watch::Receiver<AccessBySecret>,
-        revocations: watch::Receiver<Revocations>,
-        roll_call: watch::Receiver<()>,
-    ) -> Self {
-        let admission = Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS));
-        Self { actor, committed, access, revocations, roll_call, admission }
+    /// Commits the new epoch, and starts the Fleet actor.
+    pub fn launch(
+        opened: Opened,
+        hold: Option<HoldCause>,
+        resources: Resources,
+        providers: Vec<GroupProvider>,
+        threads: &Threads,
+    ) -> anyhow::Result<Self> {
+        let (actor, published) = FleetActor::launch(opened, hold, resources, providers, threads)?;
+        Ok(Self { actor, published, admission: Arc::new(Semaphore::new(MAX_QUEUED_REQUESTS)) })
     }
 
     /// For whatever makes a plan. Before the nodes' first reports, a new leader would forecast a
     /// reload of every proxy, and take every node to have Docker.
-    pub async fn await_roll_call(&self) {
-        let _ended = self.roll_call.clone().changed().await;
+    pub async fn await_first_reports(&self) {
+        let _ended = self.published.first_reports.clone().changed().await;
     }
 
     async fn request<T: Send + 'static>(&self, work: Work<T>) -> Result<T, Problem> {
@@ -58,7 +60,7 @@ impl FleetHandle {
         };
         let _permit = self.admission.try_acquire().map_err(|error| busy(&error))?;
         self.actor
-            .send(Request(work))
+            .send(RunWork(work))
             .timeout(REQUEST_TIMEOUT)
             .await
             .map_err(|error| busy(&error))?
@@ -71,8 +73,8 @@ impl FleetHandle {
         self.request(Box::new(|actor, _| read(&actor.engine, actor.now()))).await
     }
 
-    /// Answers once the command is on disk.
-    pub async fn command<T: Send + 'static>(
+    /// Answers once the change is on disk. Others have only the named commands.
+    pub(super) async fn command<T: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Engine, Now) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, Problem> {
@@ -108,23 +110,23 @@ impl FleetHandle {
             copy(&mut *actor.store).map_err(|error| {
                 Problem::new(ProblemCode::Storage, error.context("the store stays where it is"))
             })?;
-            actor.equipment.lease.end(Ending::MovedToEtcd);
+            actor.resources.lease.end(Ending::MovedToEtcd);
             Ok(())
         });
         self.request(work).await
     }
 
     pub fn revocations(&self) -> Revocations {
-        self.revocations.borrow().clone()
+        self.published.revocations.borrow().clone()
     }
 
     pub fn access(&self, secret: Digest) -> Option<Access> {
-        self.access.borrow().get(&secret).cloned()
+        self.published.access.borrow().get(&secret).cloned()
     }
 
     /// Changes at each commit from now on.
     pub fn commits(&self) -> watch::Receiver<()> {
-        let mut commits = self.committed.clone();
+        let mut commits = self.published.commits.clone();
         commits.mark_unchanged();
         commits
     }

@@ -24,66 +24,68 @@ pub struct Member {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Seat {
+pub struct KnownMember {
     pub member: Member,
     pub is_up: bool,
 }
 
 #[derive(Clone)]
-pub struct Council {
+pub struct Coordinators {
     own: Arc<Member>,
     /// In order of name, with this one's.
-    seats: watch::Sender<Vec<Seat>>,
+    members: watch::Sender<Vec<KnownMember>>,
 }
 
-impl Council {
+impl Coordinators {
     pub fn alone(own: Member) -> Self {
-        let seats = watch::Sender::new(vec![Seat { member: own.clone(), is_up: true }]);
-        Self { own: Arc::new(own), seats }
+        let members = watch::Sender::new(vec![KnownMember { member: own.clone(), is_up: true }]);
+        Self { own: Arc::new(own), members }
     }
 
     pub fn own(&self) -> &Member {
         &self.own
     }
 
-    pub(super) fn update(&self, seats: Vec<Seat>) {
-        self.seats.send_if_modified(|known| std::mem::replace(known, seats) != *known);
+    pub fn update(&self, members: Vec<KnownMember>) {
+        self.members.send_if_modified(|known| std::mem::replace(known, members) != *known);
     }
 
-    pub fn changes(&self) -> watch::Receiver<Vec<Seat>> {
-        self.seats.subscribe()
+    pub fn changes(&self) -> watch::Receiver<Vec<KnownMember>> {
+        self.members.subscribe()
     }
 
-    pub fn others(&self) -> Vec<Seat> {
-        self.seats.borrow().iter().filter(|it| it.member.name != self.own.name).cloned().collect()
+    pub fn others(&self) -> Vec<KnownMember> {
+        self.members.borrow().iter().filter(|it| it.member.name != self.own.name).cloned().collect()
     }
 
     /// This one's first.
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        let others = self.others().into_iter().map(|seat| seat.member.address);
+        let others = self.others().into_iter().map(|known| known.member.address);
         [self.own.address].into_iter().chain(others).collect()
     }
 
     /// For the planner, to which one alone is none.
     pub fn for_planner(&self) -> Vec<Coordinator> {
-        let seats = self.seats.borrow();
-        let describe = |Seat { member, is_up }: &Seat| Coordinator {
+        let members = self.members.borrow();
+        let describe = |KnownMember { member, is_up }: &KnownMember| Coordinator {
             name: member.name.clone(),
             address: member.address.ip(),
             is_up: *is_up,
         };
-        seats.iter().filter(|_| seats.len() > 1).map(describe).collect()
+        members.iter().filter(|_| members.len() > 1).map(describe).collect()
     }
 
     /// For the leader to call.
     pub fn describe(&self, status: &mut Status) {
         status.leader = Some(self.own.name.clone());
-        for Seat { member, is_up } in self.seats.borrow().iter() {
+        for KnownMember { member, is_up } in self.members.borrow().iter() {
             let (name, address) = (member.name.clone(), member.address);
-            let state = match is_up {
-                _ if name == self.own.name => CoordinatorState::Leader,
-                true => CoordinatorState::Standby,
-                false => CoordinatorState::Down,
+            let state = if name == self.own.name {
+                CoordinatorState::Leader
+            } else if *is_up {
+                CoordinatorState::Standby
+            } else {
+                CoordinatorState::Down
             };
             if state == CoordinatorState::Down {
                 status.warnings.push(format!(

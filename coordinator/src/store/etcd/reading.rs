@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::Snapshot;
-use super::etcd_keys::{self as keys, Changes, PLANS, RECORDS};
+use super::keys;
+use super::keys::{Changes, PLANS, RECORDS};
 use crate::etcd::{CALL_TIMEOUT, Error, Etcd, Page, Range, Revision};
 use crate::lease::Lease;
+use crate::store::Snapshot;
 
 /// For one read or write, however often it is tried. It is within a request's and the watchdog's.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -84,8 +85,12 @@ impl Reader {
             range.from = next;
         }
         take_whole(growing)?;
-        let mut newer = self.unfolded.range(start..end);
-        newer.try_for_each(|(path, json)| json.iter().try_for_each(|json| take(path, json)))
+        for (path, json) in self.unfolded.range(start..end) {
+            if let Some(json) = json {
+                take(path, json)?;
+            }
+        }
+        Ok(())
     }
 
     /// All but the plans.

@@ -11,7 +11,7 @@ use transport::pki::ca::{self, Authority, CA_FILE, SigningRequest};
 use transport::pki::identity::{Credential, Identity};
 use transport::pki::live::LiveCredential;
 
-use crate::ha::Council;
+use crate::coordinators::Coordinators;
 
 pub const CLIENT_FILE: &str = "client.toml";
 const CERTIFICATE_FILE: &str = "admin.pem";
@@ -25,13 +25,13 @@ pub fn is_own_file(name: &str) -> bool {
 pub struct ClientFiles {
     dir: PathBuf,
     authority: Arc<Authority>,
-    council: Council,
+    coordinators: Coordinators,
     writing: Mutex<()>,
 }
 
 impl ClientFiles {
-    pub fn new(dir: PathBuf, authority: Arc<Authority>, council: Council) -> Self {
-        Self { dir, authority, council, writing: Mutex::new(()) }
+    pub fn new(dir: PathBuf, authority: Arc<Authority>, coordinators: Coordinators) -> Self {
+        Self { dir, authority, coordinators, writing: Mutex::new(()) }
     }
 
     fn write(&self, name: &str, text: &str) -> anyhow::Result<()> {
@@ -62,7 +62,7 @@ impl ClientFiles {
             }
             Some(_) => {}
         }
-        let addresses = Addresses::any_of(self.council.addresses()).expect("it has its own");
+        let addresses = Addresses::any_of(self.coordinators.addresses()).expect("it has its own");
         let settings = client_settings(addresses, Path::new(""));
         if std::fs::read_to_string(self.dir.join(CLIENT_FILE)).is_ok_and(|old| old == settings) {
             return Ok(());

@@ -94,7 +94,9 @@ pub fn to_journal(changes: &Changes) -> Bytes {
     let mut journal = Vec::new();
     for (path, json) in changes {
         let line = [path.as_bytes(), b" ", json.as_deref().unwrap_or_default(), b"\n"];
-        line.into_iter().for_each(|piece| journal.extend_from_slice(piece));
+        for piece in line {
+            journal.extend_from_slice(piece);
+        }
     }
     journal.into()
 }

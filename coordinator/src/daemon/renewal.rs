@@ -6,16 +6,18 @@ use std::convert::Infallible;
 use tokio::time::timeout;
 use transport::pki::identity::Identity;
 
-use crate::fleet_handle::FleetHandle;
-use crate::station::Station;
+use super::Daemon;
+use crate::actors::FleetHandle;
 
 /// It names every coordinator's address, for clients such as curl that come through a standby.
-pub async fn keep_renewed(Station { authority, credential, council, .. }: Station) -> Infallible {
+pub async fn keep_renewed(
+    Daemon { authority, credential, coordinators, .. }: Daemon,
+) -> Infallible {
     let (mut named, mut changes) =
-        (BTreeSet::from([council.own().address.ip()]), council.changes());
+        (BTreeSet::from([coordinators.own().address.ip()]), coordinators.changes());
     loop {
         let _ = timeout(credential.certified().check_interval(), changes.changed()).await;
-        let addresses: BTreeSet<_> = council.addresses().iter().map(|it| it.ip()).collect();
+        let addresses: BTreeSet<_> = coordinators.addresses().iter().map(|it| it.ip()).collect();
         if credential.certified().is_due() || addresses != named {
             let fresh = authority.issue(&Identity::Coordinator, addresses.clone());
             match fresh.and_then(|fresh| credential.replace(fresh)) {
@@ -29,12 +31,12 @@ pub async fn keep_renewed(Station { authority, credential, council, .. }: Statio
     }
 }
 
-/// For the leader. A standby does this whenever it is briefed.
-pub async fn keep_client_files_current(station: Station, fleet: FleetHandle) -> Infallible {
-    let mut changes = station.council.changes();
+/// For the leader. A standby does this whenever the leader updates it.
+pub async fn keep_client_files_current(daemon: Daemon, fleet: FleetHandle) -> Infallible {
+    let mut changes = daemon.coordinators.changes();
     loop {
-        let _ = timeout(station.credential.certified().check_interval(), changes.changed()).await;
-        if let Err(error) = station.client_files.refresh(&fleet.revocations()) {
+        let _ = timeout(daemon.credential.certified().check_interval(), changes.changed()).await;
+        if let Err(error) = daemon.client_files.refresh(&fleet.revocations()) {
             tracing::error!("cannot renew the administrator's certificate: {error:#}");
         }
     }

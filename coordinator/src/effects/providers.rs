@@ -1,4 +1,4 @@
-//! Runs errands to one group's provider, each part of them within a time limit.
+//! Runs requests to one group's provider, each part of them within a time limit.
 
 use std::sync::Arc;
 
@@ -9,14 +9,14 @@ use shared::base::text::printable;
 use shared::base::units::Period;
 
 #[derive(Clone)]
-pub struct ProviderLink {
+pub struct GroupProvider {
     pub group: GroupName,
     pub kind: &'static str,
     provider: Arc<dyn Provider>,
     timeout: Period,
 }
 
-impl ProviderLink {
+impl GroupProvider {
     pub fn open(
         group: &GroupName,
         settings: &providers::Settings,

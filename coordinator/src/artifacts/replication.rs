@@ -1,52 +1,40 @@
 //! Copies artifacts between coordinators, so that whichever leads can ship them.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use files::blobs::Blobs;
 use futures_util::StreamExt;
-use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use reqwest::Method;
 use shared::base::digest::Digest;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
 use transport::client::Client;
 use transport::pki::identity::Identity;
 use transport::pki::live::LiveCredential;
+use transport::routes::peer::{GetBlob, HasBlob, PutBlob, StandbyUpdate, UpdateStandby};
 
-use super::council::{Council, Member};
-use super::peer_api::Briefing;
-use crate::api::RESERVE;
-use crate::fleet_handle::FleetHandle;
+use super::RESERVE;
+use crate::coordinators::{Coordinators, Member};
 
-const BRIEFING_INTERVAL: Duration = Duration::from_secs(5);
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Replicator {
     blobs: Blobs,
-    council: Council,
+    coordinators: Coordinators,
     credential: LiveCredential,
     /// So that the Links of many nodes share one download.
     fetching: Arc<Mutex<()>>,
 }
 
-fn path(digest: Digest) -> String {
-    format!("/v1/blobs/{}", digest.hex())
-}
-
 async fn has(peer: &Client, digest: Digest) -> Result<bool, Problem> {
-    match peer.send(peer.request(Method::HEAD, &path(digest)).timeout(QUESTION_TIMEOUT)).await {
-        Err(problem) if problem.code == ProblemCode::NotFound => Ok(false),
-        answer => answer.map(|_| true),
-    }
+    peer.execute(HasBlob::request(&digest).timeout(QUESTION_TIMEOUT)).await
 }
 
 impl Replicator {
-    pub fn new(blobs: Blobs, council: Council, credential: LiveCredential) -> Self {
-        Self { blobs, council, credential, fetching: Arc::default() }
+    pub fn new(blobs: Blobs, coordinators: Coordinators, credential: LiveCredential) -> Self {
+        Self { blobs, coordinators, credential, fetching: Arc::default() }
     }
 
     fn client(&self, peer: &Member) -> Result<Client, Problem> {
@@ -56,16 +44,16 @@ impl Replicator {
 
     async fn give(&self, peer: &Member, digest: Digest) -> Result<(), Problem> {
         let peer = self.client(peer)?;
-        match has(&peer, digest).await? {
-            true => Ok(()),
-            false => peer.upload(digest, &self.blobs.path(digest)).await,
+        if has(&peer, digest).await? {
+            return Ok(());
         }
+        peer.upload_blob(PutBlob, digest, &self.blobs.path(digest)).await
     }
 
     /// Returns once a majority of the coordinators has it on disk. The other copies go on.
     pub async fn spread(&self, digest: Digest) -> Result<(), Problem> {
-        let others = self.council.others();
-        let (all, mut holders, mut failures) = (others.len() + 1, 1, Vec::new());
+        let others = self.coordinators.others();
+        let (all, mut copied, mut failures) = (others.len() + 1, 1, Vec::new());
         let copy = |peer: Member| {
             let this = self.clone();
             actix::spawn(async move {
@@ -73,15 +61,15 @@ impl Replicator {
             })
         };
         let mut copies: FuturesUnordered<_> =
-            others.into_iter().map(|seat| copy(seat.member)).collect();
-        while 2 * holders <= all {
+            others.into_iter().map(|known| copy(known.member)).collect();
+        while 2 * copied <= all {
             match copies.next().await {
-                Some(Ok(Ok(()))) => holders += 1,
+                Some(Ok(Ok(()))) => copied += 1,
                 Some(Ok(Err(why))) => failures.push(why),
                 Some(Err(why)) => failures.push(why.to_string()),
                 None => {
                     let detail = format_args!(
-                        "artifact {} is on {holders} of {all} coordinators, which is no majority \
+                        "artifact {} is on {copied} of {all} coordinators, which is no majority \
                          ({})",
                         digest.short(),
                         failures.join("; ")
@@ -99,7 +87,7 @@ impl Replicator {
         if !has(&peer, digest).await? {
             return Ok(false);
         }
-        peer.download(digest, &self.blobs, RESERVE).await.map(|()| true)
+        peer.download_blob(GetBlob, digest, &self.blobs, RESERVE).await.map(|()| true)
     }
 
     /// Gets it from another coordinator if this one lacks it. It fails only if one that may have it
@@ -110,9 +98,9 @@ impl Replicator {
             return Ok(());
         }
         let _fetching = self.fetching.lock().await;
-        let (mut others, mut failures) = (self.council.others(), Vec::new());
-        others.sort_by_key(|seat| !seat.is_up);
-        for peer in others.iter().map(|seat| &seat.member).take_while(|_| !is_here()) {
+        let (mut others, mut failures) = (self.coordinators.others(), Vec::new());
+        others.sort_by_key(|known| !known.is_up);
+        for peer in others.iter().map(|known| &known.member).take_while(|_| !is_here()) {
             if let Err(why) = self.take(peer, digest).await {
                 failures.push(format!("{}: {why}", peer.name));
             }
@@ -126,44 +114,17 @@ impl Replicator {
         Err(Problem::new(ProblemCode::Unavailable, detail))
     }
 
-    async fn brief(&self, peer: &Member, briefing: &Briefing) -> Result<(), Problem> {
+    /// Also sends the artifacts that the standby then says it lacks.
+    pub async fn update_standby(
+        &self,
+        peer: &Member,
+        update: &StandbyUpdate,
+    ) -> Result<(), Problem> {
         let client = self.client(peer)?;
-        let lacking: Vec<Digest> = client.post("/v1/briefing", briefing).await?;
+        let lacking = client.execute(UpdateStandby::request(update)).await?;
         for digest in lacking.into_iter().filter(|it| self.blobs.last_use(*it).is_some()) {
-            client.upload(digest, &self.blobs.path(digest)).await?;
+            client.upload_blob(PutBlob, digest, &self.blobs.path(digest)).await?;
         }
         Ok(())
-    }
-}
-
-/// Fills the gaps of the leader, and of each standby that is new or was down.
-pub async fn keep_standbys_current(artifacts: Replicator, fleet: FleetHandle) -> Infallible {
-    let mut changes = artifacts.council.changes();
-    let mut last_complaints = Vec::new();
-    loop {
-        let mut standbys = artifacts.council.others();
-        standbys.retain(|seat| seat.is_up);
-        if standbys.is_empty() {
-            let _ = changes.changed().await;
-            continue;
-        }
-        let briefing = fleet.read(|engine, _| {
-            let artifacts =
-                engine.refuse_on_hold().ok().map(|()| engine.fleet().artifacts_in_use());
-            Ok(Briefing { revocations: engine.fleet().revocations(), artifacts })
-        });
-        if let Ok(briefing) = briefing.await {
-            let mut complaints = Vec::new();
-            for digest in briefing.artifacts.iter().flatten() {
-                complaints.extend(artifacts.fetch(*digest).await.err());
-            }
-            let briefed = standbys.iter().map(|seat| artifacts.brief(&seat.member, &briefing));
-            complaints.extend(join_all(briefed).await.into_iter().filter_map(Result::err));
-            for problem in complaints.iter().filter(|it| !last_complaints.contains(*it)) {
-                tracing::warn!("cannot copy artifacts between coordinators: {problem}");
-            }
-            last_complaints = complaints;
-        }
-        let _ = tokio::time::timeout(BRIEFING_INTERVAL, changes.changed()).await;
     }
 }

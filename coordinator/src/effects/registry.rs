@@ -41,9 +41,9 @@ struct Repository<'a> {
 }
 
 /// What is known of digests, since Docker Hub counts each manifest that is read as a pull.
-pub struct Known(PathBuf);
+pub struct PinCache(PathBuf);
 
-impl Known {
+impl PinCache {
     const MOST: usize = 2000;
 
     pub fn in_folder(state_dir: &Path) -> Self {
@@ -72,8 +72,8 @@ impl Known {
 }
 
 /// `login` is `USER:PASSWORD`. Without one, Docker's own settings are asked.
-pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyhow::Result<Pin> {
-    if let Some(pin) = name.digest().and_then(|digest| known.get(name, digest)) {
+pub async fn pin(name: &ImageName, login: Option<String>, cache: &PinCache) -> anyhow::Result<Pin> {
+    if let Some(pin) = name.digest().and_then(|digest| cache.get(name, digest)) {
         return Ok(pin);
     }
     let login = match login {
@@ -99,7 +99,7 @@ pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyh
     let head = repository.ask(Method::HEAD, "manifests", name.version()).await.ok();
     let digest =
         head.and_then(|it| it.headers().get("docker-content-digest")?.to_str().ok()?.parse().ok());
-    if let Some(pin) = digest.and_then(|digest| known.get(name, digest)) {
+    if let Some(pin) = digest.and_then(|digest| cache.get(name, digest)) {
         return Ok(pin);
     }
 
@@ -117,7 +117,7 @@ pub async fn pin(name: &ImageName, login: Option<String>, known: &Known) -> anyh
     let configuration = repository.get("blobs", &digest_in(&manifest["config"])?).await?;
     let mut pin = Pin { digest: Digest::of(top), declared: declared(&configuration)? };
     pin.declared.architectures.extend(architectures);
-    known.add(name, &pin).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    cache.add(name, &pin).unwrap_or_else(|error| tracing::warn!("{error:#}"));
     Ok(pin)
 }
 
@@ -139,9 +139,10 @@ async fn body(mut response: Response) -> anyhow::Result<Vec<u8>> {
 
 impl Repository<'_> {
     fn with_login(&self, request: RequestBuilder) -> RequestBuilder {
-        self.login
-            .iter()
-            .fold(request, |request, (user, password)| request.basic_auth(user, Some(password)))
+        match self.login {
+            Some((user, password)) => request.basic_auth(user, Some(password)),
+            None => request,
+        }
     }
 
     fn refusal(&self, status: StatusCode) -> anyhow::Error {
