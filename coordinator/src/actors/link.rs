@@ -7,6 +7,7 @@ use std::time::Duration;
 use actix::WeakRecipient;
 use actix::prelude::*;
 use engine::{News, Order};
+use shared::base::backoff::Backoff;
 use shared::base::ids::NodeId;
 use shared::base::units::Period;
 use transport::client::Client;
@@ -16,8 +17,7 @@ use transport::routes::agent::PutWantedSet;
 use super::resources::Resources;
 use crate::effects::agent::{apply, fetch_render, next_report, ship};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
 
 #[derive(Message)]
 #[rtype("()")]
@@ -148,19 +148,18 @@ impl LinkParts {
 
 /// Asks for the next report, for as long as it leads. An agent with nothing new answers after one heartbeat.
 async fn watch(parts: LinkParts, agent: Client, heartbeat: Period) {
-    let (mut seen, mut pause) = (None, FIRST_PAUSE);
+    let (mut seen, mut pauses) = (None, PAUSES);
     while parts.resources.lease.ending().is_none() {
         match next_report(&agent, &parts.resources.coordinators, seen, heartbeat).await {
             Ok(report) => {
                 seen = report.as_ref().map(|report| report.version).or(seen);
-                pause = FIRST_PAUSE;
+                pauses.reset();
                 parts.tell(News::Heard(report)).await;
             }
             Err(problem) => {
                 seen = None;
                 parts.tell(News::Silent(problem)).await;
-                tokio::time::sleep(pause.min(heartbeat.duration())).await;
-                pause = (pause * 2).min(LONGEST_PAUSE);
+                tokio::time::sleep(pauses.next_pause().min(heartbeat.duration())).await;
             }
         }
     }
