@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use shared::base::digest::Digest;
+use shared::base::text;
 use shared::base::units::{Period, Size, Timestamp};
 use shared::spec::edge::{Certificate, KeyKind, SecretPem};
 use shared::spec::service::Artifact;
@@ -17,9 +18,10 @@ use x509_parser::public_key::PublicKey;
 fn blocks(file: &[u8], label: &str) -> String {
     let (mut kept, mut inside) = (String::new(), false);
     let ending = format!("{label}-----");
-    for line in
-        String::from_utf8_lossy(file).lines().map(|line| line.trim_start_matches('\u{feff}').trim())
-    {
+    for line in String::from_utf8_lossy(file).lines() {
+        // Each line, since files that were joined may each begin with a byte-order mark.
+        let line = text::decode(line.as_bytes()).unwrap_or_default();
+        let line = line.trim();
         inside |= line.starts_with("-----BEGIN ") && line.ends_with(&ending);
         if inside && !line.is_empty() {
             kept.extend([line, "\n"]);
