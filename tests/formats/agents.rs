@@ -6,7 +6,7 @@ use std::path::Path;
 
 use agent::docker::{Receipt, container};
 use agent::keeper::{Ending, Launch, Started};
-use agent::proxy::{Lineage, Manifest};
+use agent::proxy::{WorkerRecord, Manifest};
 use agent::supervisor::History;
 use agent::{LogReader, Membership, RebootRecord};
 use files::disk;
@@ -41,7 +41,7 @@ const READERS: [(&str, Reader); 19] = [
     ("history.json", read::<History>),
     ("joining-key.json", read::<String>),
     ("launch.json", read::<Launch>),
-    ("lineage.json", read::<Lineage>),
+    ("lineage.json", read::<WorkerRecord>),
     ("manual.json", read::<Manual>),
     ("membership.json", read::<Membership>),
     ("reboot.json", read::<RebootRecord>),

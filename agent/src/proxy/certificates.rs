@@ -70,14 +70,14 @@ pub async fn differences(
         .map(|(name, _)| format!("show ssl {} {}", store_of(name), name.path()))
         .collect();
     for ((name, file), listing) in stores.into_iter().zip(session.ask_all(&questions).await?) {
-        let held: BTreeSet<_> =
+        let present: BTreeSet<_> =
             listing.lines().filter_map(|line| line.strip_prefix("SHA1 FingerPrint: ")).collect();
         let (wanted, file) = (fingerprints(file.text()), name.clone());
-        let is_held = |print: &String| held.contains(print.as_str());
+        let is_present = |print: &String| present.contains(print.as_str());
         // Of a chain, HAProxy gives only the first certificate's fingerprint.
-        if name.kind() == FileKind::Certificate && !wanted.first().is_some_and(is_held) {
+        if name.kind() == FileKind::Certificate && !wanted.first().is_some_and(is_present) {
             ops.push(Op::CertSet { file });
-        } else if name.kind() == FileKind::CaFile && !wanted.iter().all(is_held) {
+        } else if name.kind() == FileKind::CaFile && !wanted.iter().all(is_present) {
             ops.push(Op::CaSet { file });
         }
     }
@@ -85,9 +85,9 @@ pub async fn differences(
         .files_of(FileKind::CrtList)
         .filter(|(name, _)| inventory.contains(*name) && in_scope(name));
     for (name, file) in lists {
-        let held = session.ask(&format!("show ssl crt-list {}", name.path())).await?;
+        let present = session.ask(&format!("show ssl crt-list {}", name.path())).await?;
         ops.extend(
-            crt_list::edits(name, &held, file.text())
+            crt_list::edits(name, &present, file.text())
                 .with_context(|| format!("the worker's {name} has been edited"))?,
         );
     }

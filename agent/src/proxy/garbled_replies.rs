@@ -51,16 +51,16 @@ fn answer(mut stream: &UnixStream, replies: &[u8]) -> std::io::Result<()> {
 
 async fn read_everything(dir: &Path, render: &Render) -> anyhow::Result<()> {
     let session = &mut Session::open(&Sockets::new(dir)?).await?;
-    let mut worker = Worker::meet(session).await?;
+    let mut worker = Worker::read(session).await?;
     let backend = "svc.web".parse()?;
     let at = ServerRef { backend, server: "00000000000a".parse()? };
-    worker.await_check(&at);
-    worker.draining.insert(at, Default::default());
+    worker.admissions.await_check(&at);
+    worker.removals.drain(&at);
     worker.settle(session, render).await?;
     worker.differences(session, render, &Scope::default()).await?;
     let tunables = super::tunables::Tunables::read(session).await?;
     tunables.restore(session).await?;
-    super::server_settings::Rota::default().restore(session, render).await?;
+    super::server_settings::ServerSettings::default().restore(session, render).await?;
     TrafficWatch::default().sample(session, render, 0).await?;
     super::counters::read(dir, &["web".parse()?]).await.map(drop)
 }
@@ -95,7 +95,7 @@ fn any_listing_gives_an_error_or_a_reading() {
     let name: FileName = "sites.crt-list".parse().unwrap();
     let certificate = "a.pem".parse::<FileName>().unwrap().path();
     let list = format!("{certificate} a.test *.b.test\n");
-    feed_text(&[&list], 3000, |held| crt_list::edits(&name, held, &list).is_some());
+    feed_text(&[&list], 3000, |present| crt_list::edits(&name, present, &list).is_some());
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::session::{MAX_REPLY_BYTES, REPLY_TIMEOUT, Sockets};
 
 pub const MASTER_SOCKET: &str = "master.sock";
 pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
+const LIST_PATIENCE: Duration = Duration::from_millis(500);
 
 pub async fn ask(sockets: &Sockets, command: &str, limit: Duration) -> anyhow::Result<String> {
     let exchange = async {
@@ -37,7 +38,7 @@ impl Processes {
     /// The master is deaf for a moment whenever it executes itself afresh, which on 2.6 is twice
     /// for each reload.
     pub async fn list(sockets: &Sockets) -> anyhow::Result<Self> {
-        let patience = Instant::now() + Duration::from_millis(500);
+        let patience = Instant::now() + LIST_PATIENCE;
         loop {
             let listing = ask(sockets, "show proc", REPLY_TIMEOUT).await;
             match listing

@@ -1,14 +1,19 @@
 //! The Proxy actor: it gives the driver one job at a time, and wakes it when it asks.
 
+mod applied;
+mod apply;
 mod binary;
+mod binds;
 mod certificates;
 pub(crate) mod counters;
 mod driver;
 #[cfg(test)]
 mod garbled_replies;
+mod health_state;
+mod instance;
 mod master;
+mod master_process;
 mod old_workers;
-mod ops;
 mod renders;
 mod server_settings;
 mod session;
@@ -16,7 +21,9 @@ mod slot;
 mod survey;
 mod traffic;
 mod tunables;
+mod upkeep;
 mod worker;
+mod worker_record;
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -25,7 +32,6 @@ use std::sync::Arc;
 use actix::prelude::*;
 pub use binary::Haproxy;
 use driver::Driver;
-pub use driver::Lineage;
 pub use renders::{Manifest, Renders};
 pub(crate) use session::Sockets;
 use shared::haproxy::render::Render;
@@ -34,6 +40,7 @@ use shared::wire::proxy::{ApplyRequest, Outcome};
 pub(crate) use slot::ProxySlot;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
+pub use worker_record::WorkerRecord;
 
 use crate::reports::Reporter;
 use crate::settings::Settings;
@@ -54,7 +61,7 @@ impl Proxy {
         reporter: Reporter,
     ) -> anyhow::Result<Self> {
         let mut driver = Driver::open(dir, settings).await?;
-        driver.tend().await;
+        driver.upkeep().await;
         reporter.set_proxy(driver.report());
         Ok(Self { driver: Rc::new(Mutex::new(driver)), reporter, alarm: None })
     }
@@ -81,7 +88,7 @@ impl Proxy {
                     },
                     None => tokio::time::sleep(pause).await,
                 }
-                address.do_send(Tend);
+                address.do_send(WakeUp);
             });
             if let Some(earlier) = proxy.alarm.replace(alarm) {
                 earlier.abort();
@@ -95,19 +102,19 @@ impl Actor for Proxy {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.notify(Tend);
+        ctx.notify(WakeUp);
     }
 }
 
 #[derive(Message)]
 #[rtype("()")]
-struct Tend;
+struct WakeUp;
 
-impl Handler<Tend> for Proxy {
+impl Handler<WakeUp> for Proxy {
     type Result = ResponseActFuture<Self, ()>;
 
-    fn handle(&mut self, _: Tend, _: &mut Context<Self>) -> Self::Result {
-        self.with_driver(async |driver| driver.tend().await)
+    fn handle(&mut self, _: WakeUp, _: &mut Context<Self>) -> Self::Result {
+        self.with_driver(async |driver| driver.upkeep().await)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Workers from before a reload. One that forwards holds a server only by the requests that it has
+//! Workers from before a reload. One that forwards reaches a server only by the requests that it has
 //! begun. One that does not can send a request to any server that it knows, until it exits.
 
 use std::collections::btree_map::Entry;
@@ -15,6 +15,9 @@ use shared::wire::proxy::{DrainState, Lingering};
 use super::master::{self, Processes};
 use super::session::{REPLY_TIMEOUT, Sockets};
 use super::survey;
+
+/// How long one that is exiting may be listed without answering.
+const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 
 struct OldWorker {
     /// Those that it may still reach.
@@ -72,7 +75,7 @@ async fn ask<T>(
     command: &str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> anyhow::Result<Option<T>> {
-    let patience = Instant::now() + Duration::from_millis(500);
+    let patience = Instant::now() + EXIT_PATIENCE;
     loop {
         let reply = master::ask(sockets, &format!("@!{pid} {command}"), REPLY_TIMEOUT).await;
         if let Some(answer) = reply.ok().as_deref().and_then(&parse) {

@@ -30,30 +30,30 @@ const MANIFEST_FILE: &str = ".manifest";
 
 /// The circumstances of an apply, which switch together with its files.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Note {
+pub struct ApplyNote {
     pub fence: Fence,
     #[serde(rename = "ruling")]
     pub reload_decision: ReloadDecision,
     /// A worker that cannot take this render. A reload is owed for as long as it is the live one.
     pub outgrown: Option<WorkerId>,
-    /// The folder of the last render that a worker held in full, while this one is unproven.
+    /// The folder of the last render that a worker had in full, while this one is unproven.
     pub fallback: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     files: Vec<(FileName, Digest)>,
-    note: Note,
+    note: ApplyNote,
 }
 
 #[derive(Debug, Clone)]
-pub struct Stored {
+pub struct StoredRender {
     pub folder: u64,
     pub render: Arc<Render>,
-    pub note: Note,
+    pub note: ApplyNote,
 }
 
-impl Stored {
+impl StoredRender {
     fn manifest(&self) -> Manifest {
         let files = self.render.files().iter().map(|(name, file)| (name.clone(), file.digest()));
         Manifest { files: files.collect(), note: self.note.clone() }
@@ -117,7 +117,7 @@ impl Renders {
     }
 
     /// Fails if any file is not what was written.
-    pub fn load(&self, folder: u64) -> anyhow::Result<Stored> {
+    pub fn load(&self, folder: u64) -> anyhow::Result<StoredRender> {
         let dir = self.path(folder);
         let manifest: Manifest =
             disk::load(&dir.join(MANIFEST_FILE))?.context("the render has no manifest")?;
@@ -129,7 +129,7 @@ impl Renders {
             ensure!(file.digest() == digest, "{name} has been edited");
             files.insert(name, file);
         }
-        Ok(Stored {
+        Ok(StoredRender {
             folder,
             render: Arc::new(Render::from_files(files, None)?),
             note: manifest.note,
@@ -137,7 +137,7 @@ impl Renders {
     }
 
     /// How the files in force differ from `stored`.
-    pub fn drift(&self, stored: &Stored) -> Vec<String> {
+    pub fn drift(&self, stored: &StoredRender) -> Vec<String> {
         let (dir, files) = (self.dir.join(CURRENT), stored.render.files());
         let differs = |name: &FileName, file: &File| {
             !fs::read(dir.join(name.as_str())).is_ok_and(|bytes| bytes == file.text().as_bytes())
@@ -161,12 +161,12 @@ impl Renders {
     pub fn stage(
         &self,
         render: Arc<Render>,
-        note: Note,
-        base: Option<&Stored>,
-    ) -> anyhow::Result<Stored> {
+        note: ApplyNote,
+        base: Option<&StoredRender>,
+    ) -> anyhow::Result<StoredRender> {
         self.sync_switch()?;
         let stored =
-            Stored { folder: self.folders().max().map_or(1, |last| last + 1), render, note };
+            StoredRender { folder: self.folders().max().map_or(1, |last| last + 1), render, note };
         let dir = self.path(stored.folder);
         self.fill(&dir, &stored, base)
             .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
@@ -174,7 +174,12 @@ impl Renders {
         Ok(stored)
     }
 
-    fn fill(&self, dir: &Path, stored: &Stored, base: Option<&Stored>) -> anyhow::Result<()> {
+    fn fill(
+        &self,
+        dir: &Path,
+        stored: &StoredRender,
+        base: Option<&StoredRender>,
+    ) -> anyhow::Result<()> {
         let original = |name: &str| {
             let (base, file) = base.zip(stored.render.files().get(name))?;
             let is_same = base.render.files().get(name)?.digest() == file.digest();
@@ -204,7 +209,7 @@ impl Renders {
     /// Returns that folder, and the names that are left in it.
     fn strip_spare(
         &self,
-        base: &Stored,
+        base: &StoredRender,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Option<(u64, BTreeSet<String>)> {
         let spare = self.unused(Some(base)).max()?;
@@ -220,20 +225,20 @@ impl Renders {
         Some((spare, left))
     }
 
-    fn unused(&self, applied: Option<&Stored>) -> impl Iterator<Item = u64> {
+    fn unused(&self, applied: Option<&StoredRender>) -> impl Iterator<Item = u64> {
         let (own, fallback) = applied.map(|it| (it.folder, it.note.fallback)).unzip();
         let used = [self.current_folder(), own, fallback.flatten()];
         self.folders().filter(move |folder| !used.contains(&Some(*folder)))
     }
 
     /// A folder in which `current` is the staged render.
-    pub fn trial(&self, staged: &Stored) -> anyhow::Result<PathBuf> {
+    pub fn trial(&self, staged: &StoredRender) -> anyhow::Result<PathBuf> {
         let dir = self.dir.join(TRIAL_DIR);
         point(&dir.join(CURRENT), Path::new("..").join(Self::relative(staged.folder)))?;
         Ok(dir)
     }
 
-    pub fn switch_to(&self, stored: &Stored) -> anyhow::Result<()> {
+    pub fn switch_to(&self, stored: &StoredRender) -> anyhow::Result<()> {
         self.is_switch_synced.set(false);
         point(&self.dir.join(CURRENT), Self::relative(stored.folder))
             .context("cannot switch the proxy's files")
@@ -248,7 +253,7 @@ impl Renders {
         Ok(())
     }
 
-    pub fn save_note(&self, stored: &Stored) -> anyhow::Result<()> {
+    pub fn save_note(&self, stored: &StoredRender) -> anyhow::Result<()> {
         disk::save(
             &self.path(stored.folder).join(MANIFEST_FILE),
             &stored.manifest(),
@@ -257,7 +262,7 @@ impl Renders {
     }
 
     /// Leaves a spare folder for the next render, with nothing in it that `applied` lacks.
-    pub fn prune(&self, applied: Option<&Stored>) {
+    pub fn prune(&self, applied: Option<&StoredRender>) {
         let spare = applied.and_then(|it| self.strip_spare(it, |_| true)).map(|(spare, _)| spare);
         let folders = self.unused(applied).filter(|folder| Some(*folder) != spare);
         let scrap = fs::read_dir(self.dir.join(SCRAP_DIR)).into_iter().flatten().flatten();
@@ -279,13 +284,18 @@ mod tests {
     const KEY: &str = "site.pem";
 
     /// Puts a render in force that has this key, and falls back to that folder.
-    fn apply(renders: &Renders, key: &str, base: Option<&Stored>, fallback: Option<u64>) -> Stored {
+    fn apply(
+        renders: &Renders,
+        key: &str,
+        base: Option<&StoredRender>,
+        fallback: Option<u64>,
+    ) -> StoredRender {
         let mut files = Renderer::default().render(Site::default()).files().clone();
         files.insert(KEY.parse().unwrap(), File::new(key));
         let render = Arc::new(Render::from_files(files, None).unwrap());
         let reload_decision =
             ReloadDecision { verdict: Verdict::Runtime, reasons: vec![], omitted_reason_count: 0 };
-        let note = Note { fence: Fence::default(), reload_decision, outgrown: None, fallback };
+        let note = ApplyNote { fence: Fence::default(), reload_decision, outgrown: None, fallback };
         let stored = renders.stage(render, note, base).unwrap();
         renders.switch_to(&stored).unwrap();
         assert_eq!(renders.drift(&stored), [""; 0]);

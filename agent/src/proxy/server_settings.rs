@@ -23,11 +23,11 @@ pub fn cookie_commands(render: &Render, name: &Token) -> Vec<String> {
 
 /// Reading them is dear, so a large render's backends take turns.
 #[derive(Default)]
-pub struct Rota {
+pub struct ServerSettings {
     next: usize,
 }
 
-impl Rota {
+impl ServerSettings {
     /// Puts the next few backends right, and returns the commands that it took.
     pub async fn restore(
         &mut self,

@@ -19,6 +19,11 @@ const BATCH_BYTES: usize = 8 << 10;
 /// Well above `show stat` for the largest fleet. Tests, which are not optimised, have less.
 pub const MAX_REPLY_BYTES: usize = if cfg!(test) { 1 << 20 } else { 256 << 20 };
 
+/// Whether HAProxy has let a time limit pass. Asking again would only take as long once more.
+pub fn is_timeout(error: &anyhow::Error) -> bool {
+    error.is::<tokio::time::error::Elapsed>()
+}
+
 /// The folder of HAProxy's sockets.
 pub struct Sockets(File);
 
@@ -119,6 +124,19 @@ impl Session {
             }
         }
     }
+
+    /// Sends them all, and fails with the first refusal.
+    pub async fn run(&mut self, commands: &[Command]) -> anyhow::Result<()> {
+        let replies = self.ask_all(commands).await?;
+        let Some((command, reply)) =
+            commands.iter().zip(replies).find(|(command, reply)| !command.succeeded(reply))
+        else {
+            return Ok(());
+        };
+        // Only the first line: a payload may be a private key.
+        let command = command.line.lines().next().unwrap_or_default().to_owned();
+        Err(Refused { command, reply: reply.replace('\n', " ") }.into())
+    }
 }
 
 /// A command, and the text that its reply holds on success. HAProxy has no status codes, so any
@@ -151,19 +169,4 @@ impl AsRef<str> for Command {
 pub struct Refused {
     command: String,
     reply: String,
-}
-
-impl Session {
-    /// Sends them all, and fails with the first refusal.
-    pub async fn run(&mut self, commands: &[Command]) -> anyhow::Result<()> {
-        let replies = self.ask_all(commands).await?;
-        let Some((command, reply)) =
-            commands.iter().zip(replies).find(|(command, reply)| !command.succeeded(reply))
-        else {
-            return Ok(());
-        };
-        // Only the first line: a payload may be a private key.
-        let command = command.line.lines().next().unwrap_or_default().to_owned();
-        Err(Refused { command, reply: reply.replace('\n', " ") }.into())
-    }
 }

@@ -1,4 +1,4 @@
-//! Reads what a worker holds, and says how that differs from a render.
+//! Reads what a worker has, and says how that differs from a render.
 //!
 //! The same reading serves as the read-back before an ACK, to adopt a worker, and to find drift.
 
@@ -158,7 +158,7 @@ impl<'a> Scope<'a> {
 pub struct Survey {
     /// What would make the worker equal to the render, in order.
     pub ops: Vec<Op>,
-    /// Enabled servers that HAProxy's own check holds down.
+    /// Enabled servers that HAProxy's own check has found down.
     pub down: Vec<ServerRef>,
     /// Servers whose check someone has switched off.
     pub unchecked: Vec<ServerRef>,
@@ -183,17 +183,17 @@ pub async fn survey(
     {
         let listing = session.ask(&format!("show map {}", name.path())).await?;
         // Each line starts with the entry's address in memory.
-        let mut held: Vec<_> =
+        let mut present: Vec<_> =
             map_entries(&listing).flat_map(|(_, entry)| map_entries(entry)).collect();
         let wanted: Vec<_> = map_entries(file.text()).collect();
         let ordered = render.core().ordered_maps.contains(name);
-        if !ordered && held != wanted {
+        if !ordered && present != wanted {
             // HAProxy lists added entries last. In the file's order, most maps need no closer look.
-            held.sort();
+            present.sort();
         }
-        if held != wanted {
+        if present != wanted {
             let order = if ordered { Order::FirstMatchWins } else { Order::Ignored };
-            survey.ops.extend(map::edits(name, &held, &wanted, order, true));
+            survey.ops.extend(map::edits(name, &present, &wanted, order, true));
         }
     }
     survey.ops.extend(certificates::differences(session, render, inventory, in_scope).await?);
@@ -215,8 +215,9 @@ impl Survey {
         let statuses = stats(session, only, StatsOf::Backends, ["pxname", "status"]).await?;
         let published =
             |[name, status]: [String; 2]| Some((name.parse().ok()?, !status.contains("UNPUB")));
-        let mut held: BTreeMap<Token, bool> = statuses.into_iter().filter_map(published).collect();
-        held.retain(|name, _| in_scope(name));
+        let mut present: BTreeMap<Token, bool> =
+            statuses.into_iter().filter_map(published).collect();
+        present.retain(|name, _| in_scope(name));
         let mut rows = servers(session, only).await?;
         rows.retain(|at, _| in_scope(&at.backend));
 
@@ -228,7 +229,7 @@ impl Survey {
             None => render.backends().collect(),
         };
         for (name, backend) in wanted {
-            let published = held.remove(name);
+            let published = present.remove(name);
             if published.is_none() {
                 let (profile, mode) = (backend.profile.clone(), backend.mode);
                 self.ops.push(Op::BackendAdd { backend: name.clone(), profile, mode });
@@ -253,7 +254,7 @@ impl Survey {
         };
         self.ops
             .extend(rows.into_keys().filter(|at| !from_snippet(at)).map(|at| Op::ServerDel { at }));
-        self.ops.extend(held.into_keys().map(|backend| Op::BackendDel { backend }));
+        self.ops.extend(present.into_keys().map(|backend| Op::BackendDel { backend }));
         Ok(())
     }
 
@@ -264,16 +265,23 @@ impl Survey {
         if row.weight != spec.weight {
             self.ops.push(Op::ServerSetWeight { at: at.clone(), weight: spec.weight });
         }
-        match spec.enabled {
-            false if !row.in_maintenance => self.ops.push(Op::ServerDisable { at }),
-            true if row.in_maintenance || row.in_drain => self.ops.push(Op::ServerEnable { at }),
+        if !spec.enabled {
+            if !row.in_maintenance {
+                self.ops.push(Op::ServerDisable { at });
+            }
+        } else if row.in_maintenance || row.in_drain {
+            self.ops.push(Op::ServerEnable { at });
+        } else if spec.is_last_resort() {
             // No check would bring it back.
-            true if spec.is_last_resort() && !row.up => self.ops.push(Op::ServerEnable { at }),
-            true if spec.is_last_resort() => {}
-            true if !row.checked => self.unchecked.push(at),
-            true if !row.up => self.down.push(at),
-            true if !row.check_passed => self.unproven.push(at),
-            _ => {}
+            if !row.up {
+                self.ops.push(Op::ServerEnable { at });
+            }
+        } else if !row.checked {
+            self.unchecked.push(at);
+        } else if !row.up {
+            self.down.push(at);
+        } else if !row.check_passed {
+            self.unproven.push(at);
         }
     }
 }

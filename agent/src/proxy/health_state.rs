@@ -2,18 +2,28 @@
 //! file names those that must pass a check first.
 
 use std::fmt::Write;
+use std::path::{Path, PathBuf};
 
 use files::disk::{self, Survives};
 use shared::haproxy::HEALTH_STATE_FILE;
 use shared::haproxy::op::ServerRef;
 use shared::haproxy::render::Render;
 
-use super::Driver;
-use crate::proxy::survey::{Rows, wanted_server};
+use super::survey::{Rows, wanted_server};
 
-impl Driver {
-    /// Holds down every server that the outgoing worker, whose servers are `rows`, has not found up.
-    pub(super) fn hold_down_unproven(&mut self, render: &Render, rows: &Rows) {
+pub struct HealthStateFile {
+    path: PathBuf,
+    /// What was last written.
+    text: Option<String>,
+}
+
+impl HealthStateFile {
+    pub fn new(dir: &Path) -> Self {
+        Self { path: dir.join(HEALTH_STATE_FILE), text: None }
+    }
+
+    /// Marks down every server that the outgoing worker, whose servers are `rows`, has not found up.
+    pub fn mark_unproven_down(&mut self, render: &Render, rows: &Rows) {
         let serves = |at: &ServerRef| {
             rows.get(at)
                 .is_some_and(|row| row.up && row.checked && !row.in_drain && !row.in_maintenance)
@@ -29,7 +39,7 @@ impl Driver {
             let enabled = enabled
                 .map(|(server, _)| ServerRef { backend: name.clone(), server: server.clone() });
             let (proven, unproven): (Vec<_>, Vec<_>) = enabled.partition(serves);
-            // When a backend that serves has all its servers swapped at once, holding the new ones
+            // When a backend that serves has all its servers swapped at once, marking the new ones
             // down would answer 503 until their first check.
             let swapped = proven.is_empty() && serving.contains(name);
             down.extend(
@@ -38,10 +48,10 @@ impl Driver {
                     .filter(|at| !swapped || rows.get(at).is_some_and(|row| !row.up)),
             );
         }
-        self.hold_down(render, down);
+        self.mark_down(render, down);
     }
 
-    pub(super) fn hold_down(&mut self, render: &Render, servers: Vec<ServerRef>) {
+    pub fn mark_down(&mut self, render: &Render, servers: Vec<ServerRef>) {
         // Format 1, as `show servers state` prints it: stopped, after a failed check. The file's
         // address, port and weight override the configuration's, so they must be the same.
         let mut text = String::from("1\n");
@@ -53,11 +63,11 @@ impl Driver {
                 at.backend, at.server
             );
         }
-        if self.health_state.as_ref() == Some(&text) {
+        if self.text.as_ref() == Some(&text) {
             return;
         }
-        match disk::replace(&self.dir.join(HEALTH_STATE_FILE), text.as_bytes(), Survives::Crash) {
-            Ok(()) => self.health_state = Some(text),
+        match disk::replace(&self.path, text.as_bytes(), Survives::Crash) {
+            Ok(()) => self.text = Some(text),
             Err(error) => tracing::warn!("{error:#}"),
         }
     }
