@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
+use shared::base::backoff::Backoff;
 use shared::base::ids::{FleetId, NodeId};
 use shared::base::units::Timestamp;
 use shared::wire::node::NodeRole;
@@ -120,17 +121,17 @@ pub(super) async fn until_answered<T>(
     call: impl AsyncFn() -> Result<T, Problem>,
 ) -> Result<T, Problem> {
     const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-    let mut pause = Duration::from_millis(50);
+    let mut backoff = Backoff::new(Duration::from_millis(50), LONGEST_PAUSE);
     loop {
         match call().await {
             Err(problem)
                 if matches!(problem.code, ProblemCode::Unavailable | ProblemCode::Storage) =>
             {
+                let pause = backoff.next_pause();
                 if pause < LONGEST_PAUSE {
                     tracing::warn!("waiting for the coordinator: {problem}");
                 }
                 tokio::time::sleep(pause).await;
-                pause = (pause * 2).min(LONGEST_PAUSE);
             }
             answer => return answer,
         }

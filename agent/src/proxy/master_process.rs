@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow, bail};
 use files::disk;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use shared::base::backoff::Backoff;
 use shared::base::units::{Period, Timestamp};
 use shared::wire::proxy::WorkerId;
 
@@ -19,8 +20,7 @@ use crate::layout::master_dir;
 const WORKERS_GROUP: &str = "tidewall-haproxy";
 /// Comes with the unit, as does the user that it names. The master stays root, to bind and to read.
 const UNPRIVILEGED_WORKERS: &str = "/usr/share/tidewall/haproxy-user.cfg";
-const FIRST_START_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_START_PAUSE: Duration = Duration::from_secs(5);
+const START_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
 /// A reload by someone else leaves the sockets unanswered for a moment.
 const CONTACT_ATTEMPTS: u32 = 20;
 
@@ -32,7 +32,7 @@ pub struct MasterProcess {
     sockets: Sockets,
     kept: Option<Kept>,
     next_start: Instant,
-    start_pause: Duration,
+    start_backoff: Backoff,
 }
 
 pub enum Contact {
@@ -79,7 +79,7 @@ impl MasterProcess {
             sockets: Sockets::new(dir)?,
             kept: find_master(dir).await,
             next_start: Instant::now(),
-            start_pause: Duration::ZERO,
+            start_backoff: START_BACKOFF,
         })
     }
 
@@ -106,12 +106,11 @@ impl MasterProcess {
 
     /// For each attempt to start it, whatever comes of that.
     pub fn put_off_next_start(&mut self) {
-        self.start_pause = (self.start_pause * 2).clamp(FIRST_START_PAUSE, LONGEST_START_PAUSE);
-        self.next_start = Instant::now() + self.start_pause;
+        self.next_start = Instant::now() + self.start_backoff.next_pause();
     }
 
     pub fn note_stable(&mut self) {
-        self.start_pause = Duration::ZERO;
+        self.start_backoff.reset();
     }
 
     pub async fn start(&mut self) -> anyhow::Result<()> {

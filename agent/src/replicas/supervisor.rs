@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use shared::base::backoff::Backoff;
 use shared::base::digest::Digest;
 use shared::base::ids::ReplicaId;
 use shared::base::units::Moment;
@@ -19,8 +20,7 @@ pub use super::history::History;
 const MISSES_TO_FAIL: u32 = 3;
 /// Far more than stop between two reports.
 const KILLS_REMEMBERED: usize = 256;
-const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 /// A replica that has run this long starts its back-off afresh.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 /// Refused connections are normal while a program starts, and not worth a report before this.
@@ -106,7 +106,8 @@ struct Entry {
     stage: Stage,
     attempt: Attempt,
     launched_at: Moment,
-    back_off: Duration,
+    /// How often in a row it has ended before it was stable.
+    early_ends: u32,
     history: History,
     unready: Option<Trouble>,
 }
@@ -327,18 +328,15 @@ impl Entry {
                 (self.stage, self.unready) = (Stage::Resting, None);
                 self.history.forget_process();
                 if now - self.launched_at >= STABLE_AFTER {
-                    self.back_off = Duration::ZERO;
+                    self.early_ends = 0;
                 }
-                self.back_off = (self.back_off * 2).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+                let time = RESTART_BACKOFF.pause_after(self.early_ends);
+                self.early_ends = self.early_ends.saturating_add(1);
                 if wanted.is_none() {
                     // No rest would ever end, and the first wanted set may yet ask for it.
                     self.stage = Stage::Idle;
                 }
-                return wanted.map(|_| Effect::Rest {
-                    id,
-                    attempt: self.attempt,
-                    time: self.back_off,
-                });
+                return wanted.map(|_| Effect::Rest { id, attempt: self.attempt, time });
             }
             Event::Rested { attempt, .. }
                 if attempt == self.attempt && self.stage == Stage::Resting =>
