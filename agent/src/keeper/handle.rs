@@ -204,6 +204,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::keeper::cgroups::Confinement;
 
     #[test]
     fn a_tasks_ending_can_be_collected_again_and_a_replicas_only_once() {
@@ -212,6 +213,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let launch = json!({
                 "command": [], "env": {}, "folder": "/", "stop_grace": "1s", "is_task": runs_once,
+                "confinement": Confinement::default(), "hidden": [],
             });
             disk::save(&dir.path().join(LAUNCH_FILE), &launch, Survives::Crash).unwrap();
             disk::save(&dir.path().join(ENDING_FILE), &ending, Survives::Crash).unwrap();

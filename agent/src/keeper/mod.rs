@@ -46,19 +46,15 @@ pub struct Launch {
     pub stop_grace: Period,
     #[serde(default)]
     pub stop_signal: Option<StopSignal>,
-    #[serde(default)]
     pub confinement: cgroups::Confinement,
     /// The user that the program runs as, if not the keeper's.
-    #[serde(default)]
     pub account: Option<accounts::Account>,
     /// The unit that the keeper runs in, if it is not the agent's child.
-    #[serde(default)]
     pub unit: Option<Unit>,
     /// Secrets, which its log must not hold.
-    #[serde(default)]
     pub hidden: Vec<String>,
     /// It is never started again in this folder.
-    #[serde(default, rename = "is_task")]
+    #[serde(rename = "is_task")]
     pub runs_once: bool,
 }
 

@@ -26,13 +26,10 @@ pub struct Membership {
     pub node: NodeId,
     pub roles: Vec<NodeRole>,
     pub address: IpAddr,
-    #[serde(default)]
     pub(super) port: u16,
-    #[serde(default)]
     pub removed: bool,
     /// Where it joined, or was last told that the coordinator is.
     pub coordinator: RefCell<String>,
-    #[serde(default)]
     pub standbys: RefCell<Vec<String>>,
     pub credential: LiveCredential,
 }

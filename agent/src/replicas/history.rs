@@ -16,7 +16,6 @@ pub struct History {
     /// The process that has passed its check.
     pub ready_pid: Option<u32>,
     /// For a task: it has been started, and never is again.
-    #[serde(default)]
     pub spent: bool,
     /// That process has failed its checks since.
     #[serde(default)]

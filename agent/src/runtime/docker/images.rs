@@ -33,7 +33,6 @@ pub struct Receipt {
     reference: String,
     id: String,
     /// A name that came with its archive, and that Docker did not have before.
-    #[serde(default)]
     brought_name: Option<String>,
 }
 
