@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, ServiceName, Slot};
+use shared::spec::image::declared;
 use shared::spec::volume::{MountPath, VolumeId};
 use shared::wire::replica::{Restart, WantedReplica};
 use shared::wire::workload::{ImageVolume, Pass};
@@ -101,12 +102,12 @@ pub fn name(
         replica.volumes.values().any(|mount| mount.at == *at)
             || replica.container.iter().any(|it| it.scratch.contains(at))
     };
-    let declared = image["Config"]["Volumes"]
-        .as_object()
+    let declared = declared(json!({ "config": image["Config"] }).to_string().as_bytes())?;
+    for at in declared
+        .volumes
         .into_iter()
-        .flatten()
-        .filter_map(|(at, _)| path_of(at));
-    for at in declared.filter(|at| !is_listed(at) && replica.restart == Restart::Always) {
+        .filter(|at| !is_listed(at) && replica.restart == Restart::Always)
+    {
         let name = format!("tidewall-{}-{}", replica.id, Digest::of(at.as_str()).short());
         volumes.entry(at).or_insert(name);
     }
