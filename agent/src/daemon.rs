@@ -15,7 +15,6 @@ use transport::pki::tls::{self, Strangers};
 
 use crate::api::{self, ApiState};
 use crate::keeper::cgroups::Cgroups;
-use crate::layout;
 use crate::node::host_monitor::HostMonitor;
 use crate::node::manual::ManualMode;
 use crate::node::membership::{MEMBERSHIP_FILE, Membership};
@@ -31,6 +30,7 @@ use crate::runtime::docker::Images;
 use crate::runtime::exec_sessions::ExecSessions;
 use crate::settings::Settings;
 use crate::wanted::WantedSender;
+use crate::{keeper, layout};
 
 /// Why an agent has ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -144,13 +144,22 @@ async fn start_workloads(
     let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
     let (proxy_dir, is_edge) = (layout::proxy_dir(dir), membership.roles.contains(&NodeRole::Edge));
 
+    // Another node looks for its proxy's keeper once it opens that, which may be much later.
+    let parents: [&Path; 2] = [&layout::replicas_dir(dir), &proxy_dir];
+    let mut strays = keeper::strays(if is_edge { &parents } else { &parents[..1] })?;
+    let stray_master = strays.remove(&layout::master_dir(&proxy_dir));
+
     let replicas =
-        Replicas::adopt(runtime, wanted.clone(), next_poll.subscribe(), reboot_order).await?;
+        Replicas::adopt(runtime, strays, wanted.clone(), next_poll.subscribe(), reboot_order)
+            .await?;
     tokio::spawn(images.clone().pull_as_wanted(wanted.subscribe()));
     tokio::spawn(images.collect_unused(wanted.subscribe(), settings.keep_images.duration()));
     tokio::spawn(gauges::measure(wanted.subscribe(), proxy_dir.clone(), reporter.clone()));
-    let proxy =
-        ProxySlot::open(proxy_dir, settings, is_edge, reporter.clone(), wanted.subscribe()).await?;
+    let proxy = if is_edge {
+        ProxySlot::of_edge(proxy_dir, settings, stray_master, reporter.clone()).await?
+    } else {
+        ProxySlot::on_demand(proxy_dir, settings, reporter.clone(), wanted.subscribe())
+    };
     Ok(ApiState {
         trust: Trust::load(dir),
         wanted: wanted.subscribe(),

@@ -99,11 +99,12 @@ impl Kept {
     }
 }
 
-/// Keepers that run though their folders in `parent`, or the locks in those, are gone. Each gets its
+/// Keepers that run though their folders in `parents`, or the locks in those, are gone. Each gets its
 /// folder back, so that it counts as running until it has ended.
-pub fn strays(parent: &Path) -> anyhow::Result<BTreeMap<PathBuf, Kept>> {
+pub fn strays(parents: &[&Path]) -> anyhow::Result<BTreeMap<PathBuf, Kept>> {
     let mut strays = BTreeMap::new();
-    for (pid, dir) in tree::keepers().filter(|(_, dir)| dir.parent() == Some(parent)) {
+    let is_ours = |dir: &Path| dir.parent().is_some_and(|parent| parents.contains(&parent));
+    for (pid, dir) in tree::keepers().filter(|(_, dir)| is_ours(dir)) {
         if disk::lock_holder(&dir) != Some(pid)
             && let Some((program, keeper)) = tree::first_child(pid).zip(ProcessHandle::open(pid))
         {

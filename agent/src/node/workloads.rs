@@ -24,7 +24,7 @@ pub async fn stop_workloads(state_dir: &Path) {
     let dirs = replica_dirs(state_dir).chain([master_dir(&proxy_dir(state_dir))]);
     let parents = [replicas_dir(state_dir), proxy_dir(state_dir)];
     let strays: BTreeMap<_, _> =
-        parents.iter().flat_map(|it| keeper::strays(it)).flatten().collect();
+        parents.iter().flat_map(|it| keeper::strays(&[it])).flatten().collect();
     futures_util::future::join_all(dirs.map(async |dir| {
         if let Some(kept) = Kept::find(&dir).await.or(strays.get(&dir).cloned()) {
             kept.terminate();

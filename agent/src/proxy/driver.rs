@@ -21,8 +21,12 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
-        let instance = Instance::open(dir, settings).await?;
+    pub async fn open(
+        dir: PathBuf,
+        settings: &Settings,
+        stray: Option<Kept>,
+    ) -> anyhow::Result<Self> {
+        let instance = Instance::open(dir, settings, stray).await?;
         let highest_fence = instance.files.note().map(|note| note.fence);
         Ok(Self {
             instance,

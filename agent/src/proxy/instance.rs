@@ -23,7 +23,7 @@ use super::tunables::Tunables;
 use super::worker::Worker;
 use super::worker_record::WorkerRecord;
 use super::{binds, master};
-use crate::keeper::Ending;
+use crate::keeper::{Ending, Kept};
 use crate::settings::Settings;
 
 const MAX_DRIFT_SHOWN: usize = 10;
@@ -68,12 +68,16 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub async fn open(dir: PathBuf, settings: &Settings) -> anyhow::Result<Self> {
+    pub async fn open(
+        dir: PathBuf,
+        settings: &Settings,
+        stray: Option<Kept>,
+    ) -> anyhow::Result<Self> {
         let haproxy = Haproxy::locate(settings.haproxy.as_deref())?;
         let (files, now) = (AppliedFiles::open(&dir)?, Instant::now());
         Ok(Self {
             files,
-            master: MasterProcess::open(&dir, haproxy, settings.keepers).await?,
+            master: MasterProcess::open(&dir, haproxy, settings.keepers, stray).await?,
             worker: None,
             old_workers: OldWorkers::default(),
             health_state: HealthStateFile::new(&dir),

@@ -51,9 +51,8 @@ fn let_workers_through(dir: &Path) -> anyhow::Result<()> {
 }
 
 /// One whose keeper has lost its lock serves on. If its socket is gone too it cannot be driven, and is stopped.
-async fn find_master(dir: &Path) -> Option<Kept> {
-    let Some(stray) = keeper::strays(dir).ok().and_then(|mut all| all.remove(&master_dir(dir)))
-    else {
+async fn find_master(dir: &Path, stray: Option<Kept>) -> Option<Kept> {
+    let Some(stray) = stray else {
         return Kept::find(&master_dir(dir)).await;
     };
     if dir.join(master::MASTER_SOCKET).exists() {
@@ -66,8 +65,13 @@ async fn find_master(dir: &Path) -> Option<Kept> {
 }
 
 impl MasterProcess {
-    /// Takes over the one that runs, if any.
-    pub async fn open(dir: &Path, haproxy: Haproxy, keepers: Keepers) -> anyhow::Result<Self> {
+    /// Takes over the one that runs, if any. `stray` is what [`keeper::strays`] has found of it.
+    pub async fn open(
+        dir: &Path,
+        haproxy: Haproxy,
+        keepers: Keepers,
+        stray: Option<Kept>,
+    ) -> anyhow::Result<Self> {
         disk::create_private_dir(&master_dir(dir))?;
         if keepers == Keepers::Units {
             let_workers_through(dir)?;
@@ -77,7 +81,7 @@ impl MasterProcess {
             haproxy,
             keepers,
             sockets: Sockets::new(dir)?,
-            kept: find_master(dir).await,
+            kept: find_master(dir, stray).await,
             next_start: Instant::now(),
             start_backoff: START_BACKOFF,
         })

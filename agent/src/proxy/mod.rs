@@ -42,6 +42,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 pub use worker_record::WorkerRecord;
 
+use crate::keeper::Kept;
 use crate::reports::Reporter;
 use crate::settings::Settings;
 
@@ -58,9 +59,10 @@ impl Proxy {
     pub(crate) async fn adopt(
         dir: PathBuf,
         settings: &Settings,
+        stray: Option<Kept>,
         reporter: Reporter,
     ) -> anyhow::Result<Self> {
-        let mut driver = Driver::open(dir, settings).await?;
+        let mut driver = Driver::open(dir, settings, stray).await?;
         driver.upkeep().await;
         reporter.set_proxy(driver.report());
         Ok(Self { driver: Rc::new(Mutex::new(driver)), reporter, alarm: None })

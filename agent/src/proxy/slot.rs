@@ -2,32 +2,43 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Actor, Addr};
+use shared::wire::proxy::ProxyReport;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::OnceCell;
 
 use super::{Proxy, Retire};
+use crate::keeper::{self, Kept};
+use crate::layout::master_dir;
 use crate::reports::Reporter;
 use crate::settings::Settings;
 use crate::wanted::WantedReceiver;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ProxySlot(Arc<OnceCell<Addr<Proxy>>>);
 
 impl ProxySlot {
-    pub async fn open(
+    pub async fn of_edge(
         dir: PathBuf,
         settings: &Settings,
-        is_edge: bool,
+        stray: Option<Kept>,
+        reporter: Reporter,
+    ) -> anyhow::Result<Self> {
+        let proxy = Proxy::adopt(dir, settings, stray, reporter).await?.start();
+        Ok(Self(Arc::new(proxy.into())))
+    }
+
+    pub fn on_demand(
+        dir: PathBuf,
+        settings: &Settings,
         reporter: Reporter,
         mut wanted: WantedReceiver,
-    ) -> anyhow::Result<Self> {
+    ) -> Self {
         let slot = Self(Arc::default());
-        if is_edge {
-            let _ = slot.0.set(Proxy::adopt(dir, settings, reporter).await?.start());
-            return Ok(slot);
-        }
         let (own, settings) = (slot.clone(), settings.clone());
         actix::spawn(async move {
             loop {
@@ -35,15 +46,14 @@ impl ProxySlot {
                 let is_wanted = set.as_ref().is_some_and(|set| set.local_proxy);
                 // The folder may hold one that the last agent started.
                 if own.0.get().is_none() && (is_wanted || dir.exists()) {
-                    match Proxy::adopt(dir.clone(), &settings, reporter.clone()).await {
+                    let stray =
+                        keeper::strays(&[&dir]).unwrap_or_default().remove(&master_dir(&dir));
+                    match Proxy::adopt(dir.clone(), &settings, stray, reporter.clone()).await {
                         Ok(proxy) => drop(own.0.set(proxy.start())),
                         Err(error) if is_wanted => {
                             let problem = Some(format!("{error:#}"));
-                            reporter.set_proxy(shared::wire::proxy::ProxyReport {
-                                problem,
-                                ..Default::default()
-                            });
-                            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                            reporter.set_proxy(ProxyReport { problem, ..Default::default() });
+                            tokio::time::sleep(RETRY_PAUSE).await;
                             continue;
                         }
                         Err(_) => {}
@@ -57,7 +67,7 @@ impl ProxySlot {
                 }
             }
         });
-        Ok(slot)
+        slot
     }
 
     pub fn get(&self) -> Result<&Addr<Proxy>, Problem> {

@@ -9,6 +9,7 @@ mod run;
 pub mod supervisor;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -25,7 +26,7 @@ use shared::wire::{Problem, ProblemCode};
 use supervisor::{Attempt, Effect, Event, Supervisor};
 use tokio::sync::watch;
 
-use crate::keeper::{Ending, Keepers};
+use crate::keeper::{Ending, Keepers, Kept};
 use crate::layout::replica_dir;
 use crate::node::firewall;
 use crate::runtime::docker::image_volumes;
@@ -63,6 +64,7 @@ impl Replicas {
     /// Starts the actor with whatever the last agent left, and its stored wanted set.
     pub async fn adopt(
         runtime: Runtime,
+        strays: BTreeMap<PathBuf, Kept>,
         wanted: WantedSender,
         next_poll: watch::Receiver<tokio::time::Instant>,
         reboot_order: watch::Sender<Option<RebootId>>,
@@ -73,7 +75,7 @@ impl Replicas {
             host.unenforced = cgroups.unenforced();
             host.volumes_dir = Some(dir.join(volumes::VOLUMES_DIR).display().to_string());
         });
-        let (supervisor, runs) = run::adopt_all(dir).await?;
+        let (supervisor, runs) = run::adopt_all(dir, strays).await?;
         let stored = stored_wanted_set(dir).unwrap_or_else(|error| {
             tracing::error!(
                 "{error:#}; replicas are left as they are until the coordinator is heard"

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use files::disk;
@@ -15,7 +15,7 @@ use super::history;
 use super::listener::{self, OwnSocket, PortOwner};
 use super::probe::Prober;
 use super::supervisor::{Event, Supervisor};
-use crate::keeper::{self, Ending, Kept, log};
+use crate::keeper::{Ending, Kept, log};
 use crate::runtime::docker::image_volumes;
 use crate::{layout, runtime};
 
@@ -79,11 +79,13 @@ pub async fn check(
 }
 
 /// A supervisor that knows every replica with a folder, and the runs of those that still run.
-pub async fn adopt_all(state_dir: &Path) -> anyhow::Result<(Supervisor, BTreeMap<ReplicaId, Run>)> {
+pub async fn adopt_all(
+    state_dir: &Path,
+    mut strays: BTreeMap<PathBuf, Kept>,
+) -> anyhow::Result<(Supervisor, BTreeMap<ReplicaId, Run>)> {
     let (mut supervisor, mut runs) = (Supervisor::default(), BTreeMap::new());
     let parent = layout::replicas_dir(state_dir);
     disk::create_private_dir(&parent)?;
-    let mut strays = keeper::strays(&parent)?;
     for entry in fs::read_dir(parent)?.flatten() {
         let Ok(id) = entry.file_name().to_string_lossy().parse() else { continue };
         let (dir, since) = (entry.path(), Timestamp::default());
