@@ -29,6 +29,7 @@ use crate::runtime::Runtime;
 use crate::runtime::docker::Images;
 use crate::runtime::exec_sessions::ExecSessions;
 use crate::settings::Settings;
+use crate::storage::artifacts::Artifacts;
 use crate::wanted::WantedSender;
 use crate::{keeper, layout};
 
@@ -135,7 +136,7 @@ async fn start_workloads(
     let images = Images::new(&settings.docker_socket, dir, blobs.clone(), reporter.clone());
     let runtime = Runtime {
         state_dir: dir.to_owned(),
-        blobs: blobs.clone(),
+        artifacts: Artifacts::new(blobs.clone()),
         cgroups: Cgroups::detect(settings.cgroup.as_deref()),
         keepers: settings.keepers,
         images: images.clone(),

@@ -101,7 +101,7 @@ impl Replicas {
             for id in actor.runs.keys() {
                 actor.await_end(*id, ctx);
             }
-            actor.feed(Event::Blobs(actor.runtime.blobs.list()), ctx);
+            actor.feed(Event::Blobs(actor.runtime.artifacts.blobs.list()), ctx);
             if let Some(set) = stored {
                 actor.want(set, ctx);
             }
@@ -267,7 +267,7 @@ impl Replicas {
             }
             Err(trouble) => {
                 // Its artifact may have turned out to be gone, or damaged.
-                actor.feed(Event::Blobs(actor.runtime.blobs.list()), ctx);
+                actor.feed(Event::Blobs(actor.runtime.artifacts.blobs.list()), ctx);
                 actor.feed(Event::Ended { id, trouble }, ctx);
             }
         }));
@@ -313,11 +313,11 @@ impl Replicas {
         if self.supervisor.fence().is_some() {
             let in_use = self.supervisor.artifacts_in_use();
             for digest in &in_use {
-                self.runtime.blobs.touch(*digest);
+                self.runtime.artifacts.blobs.touch(*digest);
             }
-            self.runtime.blobs.sweep(&in_use, SPARE_ARTIFACTS);
+            self.runtime.artifacts.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
-        self.feed(Event::Blobs(self.runtime.blobs.list()), ctx);
+        self.feed(Event::Blobs(self.runtime.artifacts.blobs.list()), ctx);
     }
 
     /// Replicas that go together share a sweep.

@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use docker::{Images, container, container_shim, image_volumes};
-use files::blobs::Blobs;
 use files::disk;
 use shared::base::ids::ReplicaId;
 use shared::wire::replica::{Restart, RunAs, WantedReplica};
@@ -20,12 +19,13 @@ use shared::wire::replica::{Restart, RunAs, WantedReplica};
 use crate::keeper::cgroups::{Cgroups, Confinement};
 use crate::keeper::{self, Ending, Keepers, Kept, Launch, Unit};
 use crate::reports::Reporter;
+use crate::storage::artifacts::Artifacts;
 
 /// What the node has for running replicas.
 #[derive(Clone)]
 pub struct Runtime {
     pub state_dir: PathBuf,
-    pub blobs: Blobs,
+    pub artifacts: Artifacts,
     pub cgroups: Cgroups,
     pub keepers: Keepers,
     pub images: Images,
@@ -108,9 +108,10 @@ impl Runtime {
             });
         }
         let prepare = {
-            let (Self { state_dir, blobs, keepers, .. }, replica) = (self.clone(), replica.clone());
+            let (Self { state_dir, artifacts, keepers, .. }, replica) =
+                (self.clone(), replica.clone());
             let dir = dir.to_owned();
-            move || process::prepare(&state_dir, &dir, &replica, &blobs, keepers)
+            move || process::prepare(&state_dir, &dir, &replica, &artifacts, keepers)
         };
         let account = tokio::task::spawn_blocking(prepare).await??;
         Ok(Launch {

@@ -5,7 +5,6 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use files::blobs::Blobs;
 use files::disk;
 use shared::base::digest::Digest;
 use shared::spec::service::MAX_ARTIFACT_ENTRIES;
@@ -14,6 +13,7 @@ use shared::wire::replica::WantedReplica;
 use crate::keeper;
 use crate::keeper::accounts::{self, Account};
 use crate::runtime::secrets;
+use crate::storage::artifacts::Artifacts;
 use crate::storage::volumes::{VOLUMES_DIR, sources};
 
 /// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
@@ -27,7 +27,7 @@ pub fn working_folder(dir: &Path) -> PathBuf {
 /// Each replica gets its own copy, so that what one writes no other sees.
 pub fn create(
     dir: &Path,
-    artifact: Option<(&Blobs, Digest)>,
+    artifact: Option<(&Artifacts, Digest)>,
     account: Option<&Account>,
 ) -> anyhow::Result<()> {
     let (folder, marker, boot) = (working_folder(dir), dir.join(UNPACKED_FILE), keeper::boot_id());
@@ -41,11 +41,8 @@ pub fn create(
         account.let_through(dir)?;
         dir.ancestors().skip(1).take(2).try_for_each(accounts::make_passable)?;
     }
-    if let Some((blobs, digest)) = artifact {
-        let artifact = blobs
-            .verify(digest)
-            .and_then(|path| Ok(File::open(path)?))
-            .context("cannot open the artifact")?;
+    if let Some((artifacts, digest)) = artifact {
+        let artifact = artifacts.open_verified(digest).context("cannot open the artifact")?;
         accounts::with_rights_of(account, || unpack(artifact, &folder))
             .context("cannot unpack the artifact")?;
     }

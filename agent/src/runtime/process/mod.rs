@@ -6,7 +6,6 @@ mod folder;
 use std::path::Path;
 use std::process::Stdio;
 
-use files::blobs::Blobs;
 pub use folder::working_folder;
 use shared::base::text::quoted;
 use shared::wire::replica::WantedReplica;
@@ -14,17 +13,18 @@ use shared::wire::replica::WantedReplica;
 use super::secrets;
 use crate::keeper::accounts::{self, Account};
 use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
+use crate::storage::artifacts::Artifacts;
 
 /// Fills the working folder. Returns the user to run as, if that is not the agent's. This blocks.
 pub fn prepare(
     state_dir: &Path,
     dir: &Path,
     replica: &WantedReplica,
-    blobs: &Blobs,
+    artifacts: &Artifacts,
     keepers: Keepers,
 ) -> anyhow::Result<Option<Account>> {
     let (account, work) = (Account::of(replica, keepers)?, working_folder(dir));
-    folder::create(dir, replica.artifact.map(|digest| (blobs, digest)), account.as_ref())?;
+    folder::create(dir, replica.artifact.map(|digest| (artifacts, digest)), account.as_ref())?;
     folder::mount(state_dir, replica, &work, account.as_ref())?;
     if account.is_some() {
         keeper::reveal(dir, replica.volumes.values().filter_map(|it| it.host_path.as_ref()))?;
