@@ -194,7 +194,7 @@ async fn change_at_run_time(
     let scope = match executed {
         Ok(()) => Scope::touched_by(&ops),
         Err(error) => {
-            tracing::warn!("{error:#}; reading the worker to mend it");
+            tracing::warn!("{error:#}; reading the worker to repair it");
             Scope::default()
         }
     };

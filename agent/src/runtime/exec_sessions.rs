@@ -36,7 +36,7 @@ pub struct ExecSession {
 }
 
 fn internal(error: impl std::fmt::Display) -> Problem {
-    Problem::new(ProblemCode::Internal, format_args!("cannot start a visitor: {error}"))
+    Problem::new(ProblemCode::Internal, format_args!("cannot start the command: {error}"))
 }
 
 impl ExecSessions {
