@@ -9,6 +9,7 @@ use shared::base::ids::{ReplicaId, RequestId};
 use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
 use shared::wire::{Problem, ProblemCode};
 use transport::http::server::Answer;
+use transport::routes::content::NoContent;
 
 use super::state::ApiState;
 use crate::keeper;
@@ -33,12 +34,8 @@ pub async fn begin(
     Ok(HttpResponse::Ok().content_type("application/octet-stream").streaming(frames))
 }
 
-pub async fn input(
-    state: Data<ApiState>,
-    id: Path<RequestId>,
-    body: Payload,
-) -> Answer<HttpResponse> {
+pub async fn input(state: Data<ApiState>, id: Path<RequestId>, body: Payload) -> Answer<NoContent> {
     let frames = transport::http::limits::whole_body(body, MAX_FRAME_SIZE).await?;
     state.exec.feed(*id, &frames).await?;
-    Ok(HttpResponse::NoContent().finish())
+    Ok(NoContent)
 }

@@ -7,13 +7,14 @@ use actix_web::{HttpRequest, HttpResponse};
 use shared::base::digest::Digest;
 use shared::base::units::Period;
 use shared::wire::firewall::ReachRequest;
-use shared::wire::node::{ReportVersion, StateQuery};
+use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::WireRender;
 use shared::wire::snapshot::KeptSnapshot;
 use shared::wire::{Problem, ProblemCode};
 use tokio::time::Instant;
 use transport::http::server::Answer;
 use transport::pki::identity::Identity;
+use transport::routes::content::IfChanged;
 
 use super::state::ApiState;
 use crate::wanted::stored_wanted_set;
@@ -21,25 +22,21 @@ use crate::wanted::stored_wanted_set;
 const LONGEST_WAIT: Period = Period::seconds(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn state(
+pub async fn report(
     state: Data<ApiState>,
     request: HttpRequest,
     Query(query): Query<StateQuery>,
-) -> HttpResponse {
+) -> IfChanged<NodeReport> {
     let wait = query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
     if request.conn_data() == Some(&Identity::Coordinator) && !wait.is_zero() {
         state.next_poll.send_replace(Instant::now() + wait + wait / 2);
         state.trust.note_coordinators(query.coordinators());
     }
     let Some((boot, sequence)) = query.boot.zip(query.sequence) else {
-        return HttpResponse::Ok().json(state.reporter.current());
+        return IfChanged(Some(state.reporter.current()));
     };
-    match tokio::time::timeout(wait, state.reporter.next_after(ReportVersion { boot, sequence }))
-        .await
-    {
-        Ok(report) => HttpResponse::Ok().json(report),
-        Err(_) => HttpResponse::NotModified().finish(),
-    }
+    let next = state.reporter.next_after(ReportVersion { boot, sequence });
+    IfChanged(tokio::time::timeout(wait, next).await.ok())
 }
 
 pub async fn get_blob(state: Data<ApiState>, digest: Path<Digest>) -> Answer<HttpResponse> {

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use actix_web::HttpRequest;
 use actix_web::web::{Data, Json, Path, Payload};
-use actix_web::{HttpRequest, HttpResponse};
 use shared::base::digest::Digest;
 use shared::base::ids::ReplicaId;
 use shared::base::units::Size;
@@ -17,6 +17,7 @@ use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::{Fence, Problem, ProblemCode};
 use transport::http::server::Answer;
 use transport::pki::identity::Identity;
+use transport::routes::content::NoContent;
 
 use super::state::{ApiState, stopping};
 use crate::proxy::Apply;
@@ -176,14 +177,14 @@ pub async fn put_blob(
     request: HttpRequest,
     digest: Path<Digest>,
     body: Payload,
-) -> Answer<HttpResponse> {
+) -> Answer<NoContent> {
     state.blobs.receive(*digest, body, RESERVE).await?;
     let announce = async { state.replicas.send(BlobStored).await.map_err(stopping) };
     match administrator(&request) {
         Some(by) => state.manual_mode.by_hand(by, announce).await?,
         None => announce.await?,
     }
-    Ok(HttpResponse::NoContent().finish())
+    Ok(NoContent)
 }
 
 pub async fn apply(

@@ -9,6 +9,9 @@ use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use transport::client::Client;
+use transport::routes::Request;
+use transport::routes::content::NoContent;
+use transport::routes::coordinator::{Hello, Readdress};
 
 use super::joining::rejoin;
 use super::membership::{Membership, until_answered};
@@ -18,18 +21,14 @@ use crate::settings::Settings;
 /// While the coordinator answers greetings and yet does not poll.
 const GREETING_INTERVAL: Duration = Duration::from_secs(10);
 pub const ELSEWHERE: &str = "If this is that node, `tidewall readdress`, or the setting `moved_from`, keeps its identity and data. Only a clone needs an empty state folder";
-const HELLO: &str = "/v1/hello";
 
 /// Returns the coordinator's answer, whenever that comes.
 async fn greet(
     membership: &Membership,
-    path: &str,
     settings: &Settings,
-    host: &HostFacts,
+    request: Request<NoContent>,
 ) -> Result<(), Problem> {
-    let hello = async |client: &Client| {
-        client.send(client.request(reqwest::Method::POST, path).json(host)).await.map(drop)
-    };
+    let hello = async |client: &Client| client.execute(request.clone()).await;
     until_answered(async || membership.call(settings, hello).await).await
 }
 
@@ -55,9 +54,8 @@ pub async fn confirm_address(
         let rejoined = until_answered(async || rejoin(membership, dir, settings, host).await).await;
         rejoined.context("the node's certificate has expired, and it cannot rejoin")?;
     }
-    match greet(membership, if has_moved { "/v1/node/address" } else { HELLO }, settings, host)
-        .await
-    {
+    let request = if has_moved { Readdress::request(host) } else { Hello::request(host) };
+    match greet(membership, settings, request).await {
         Err(problem) if problem.code == ProblemCode::Removed => Ok(()),
         answer => {
             answer.context("the coordinator refused this node")?;
@@ -82,7 +80,7 @@ pub async fn until_removed(
     mut next_poll: watch::Receiver<Instant>,
 ) -> Problem {
     loop {
-        match greet(membership, HELLO, settings, host).await {
+        match greet(membership, settings, Hello::request(host)).await {
             Err(problem) if problem.code == ProblemCode::Removed => return problem,
             // The coordinator has lost its record of this node.
             Err(problem) if problem.code == ProblemCode::Forbidden => {

@@ -12,6 +12,7 @@ use transport::pki::identity::Credential;
 use transport::pki::live::LiveCredential;
 use transport::pki::token::{Purpose, Token};
 use transport::pki::{ca, tls};
+use transport::routes::coordinator::Join;
 
 use super::membership::{Membership, internal, until_answered};
 use crate::proxy::Haproxy;
@@ -43,7 +44,7 @@ pub async fn join(dir: &Path, settings: &Settings, host: &HostFacts) -> anyhow::
             .err()
             .map(|error| format!("{error:#}")),
     };
-    let joined = until_answered(async || client.post("/v1/join", &request).await).await;
+    let joined = until_answered(async || client.execute(Join::request(&request)).await).await;
     let Joined { fleet, node, roles, certificate, ca } = joined.context("cannot join")?;
     let credential = LiveCredential::new(Credential { ca, certificate, key })?;
     let membership = Membership {
@@ -86,7 +87,10 @@ pub async fn rejoin(
         rejoins: Some(Rejoining { node: membership.node, roles: membership.roles.clone() }),
     };
     let at = async |address: &str| {
-        Client::for_joining(address, token.ca).map_err(internal)?.post("/v1/join", &request).await
+        Client::for_joining(address, token.ca)
+            .map_err(internal)?
+            .execute(Join::request(&request))
+            .await
     };
     let Joined { certificate, .. } = membership.reach(settings, at).await?;
     membership.take_certificate(dir, certificate)

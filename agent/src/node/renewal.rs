@@ -10,6 +10,7 @@ use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 use transport::pki::ca;
+use transport::routes::coordinator::RenewNode;
 
 use super::joining::rejoin;
 use super::membership::{Membership, internal};
@@ -25,8 +26,8 @@ pub async fn renew(
 ) -> Result<(), Problem> {
     let csr = ca::signing_request(&membership.credential.current().key).map_err(internal)?;
     let request = RenewalRequest { csr };
-    let renewed =
-        membership.call(settings, async |client| client.post("/v1/renew", &request).await);
+    let renewed = membership
+        .call(settings, async |client| client.execute(RenewNode::request(&request)).await);
     let Renewed { certificate } = renewed.await?;
     membership.take_certificate(dir, certificate)
 }

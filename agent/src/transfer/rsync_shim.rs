@@ -12,6 +12,7 @@ use tokio::process::Command;
 use tokio_util::io::{ReaderStream, StreamReader};
 use transport::client::{Client, UNTIMED};
 use transport::pki::identity::Identity;
+use transport::routes::agent::ReadVolume;
 
 use crate::node::membership::Membership;
 
@@ -55,11 +56,12 @@ pub fn main(arguments: &[OsString]) -> anyhow::Result<()> {
             std::io::stdin().as_fd().try_clone_to_owned()?,
             std::io::stdout().as_fd().try_clone_to_owned()?,
         ];
-        [&input, &output].into_iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
+        for fd in [&input, &output] {
+            rustix::io::ioctl_fionbio(fd, true)?;
+        }
         let input = ReaderStream::new(Receiver::from_owned_fd_unchecked(input)?);
-        let request =
-            client.request(reqwest::Method::POST, "/v1/volume/read").query(&query).timeout(UNTIMED);
-        let answer = client.send(request.body(reqwest::Body::wrap_stream(input))).await?;
+        let request = ReadVolume::request(&query, reqwest::Body::wrap_stream(input));
+        let answer = client.execute(request.timeout(UNTIMED)).await?;
         let mut answer = StreamReader::new(answer.bytes_stream().map_err(std::io::Error::other));
         tokio::io::copy_buf(&mut answer, &mut Sender::from_owned_fd_unchecked(output)?).await?;
         Ok(())
