@@ -1,11 +1,12 @@
 //! The path of every changing command: plan, show, ask, start, follow.
 
 use std::fs::Permissions;
-use std::io::{BufRead, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::Args;
 use reqwest::Method;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -14,20 +15,36 @@ use shared::api::requests::Submission;
 use shared::api::status::OperationStatus;
 use shared::base::ids::RequestId;
 use shared::base::text::joined;
-use shared::fleet_file::FileError;
 use shared::wire::{Problem, ProblemCode};
 
-use crate::args::{ChangeFlags, FileFlags};
 use crate::connection::{BRIEFLY, Connection};
 use crate::failure::Failure;
+use crate::follow;
 use crate::input::{self, Bundle};
-use crate::output::Output;
-use crate::{follow, show};
+use crate::output::{self, Output, complain};
+use crate::prompt::confirm;
 
 /// A submission that got no answer may have been taken, so it is repeated until one comes.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
 /// A plan holds the services' environment.
 const PRIVATE: u32 = 0o600;
+
+#[derive(Args, Default)]
+pub struct ChangeFlags {
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Stop after the plan
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Save the plan, and upload its artifacts, for `apply PLAN`. Nothing is changed, unless --yes
+    /// is given too
+    #[arg(long, value_name = "PLAN")]
+    pub out: Option<PathBuf>,
+    /// Print the operation's id instead of following it
+    #[arg(long)]
+    pub no_wait: bool,
+}
 
 pub enum Request {
     Fresh(Intent, Box<Bundle>),
@@ -40,37 +57,13 @@ impl From<Intent> for Request {
     }
 }
 
-impl Request {
-    /// A saved plan is JSON, so it starts with a brace, which no TOML file can.
-    pub fn from_file(flags: &FileFlags, prune: bool, start_empty: bool) -> Result<Self, Failure> {
-        let bytes = input::read_named(&flags.file, MAX_PLAN_SIZE.0)?;
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        if !json.trim_ascii_start().starts_with(b"{") {
-            let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
-            return Ok(Self::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
-        }
-        let refuse =
-            |message: String| FileError::whole(&flags.file.to_string_lossy(), message).into();
-        if bytes.len() as u64 > MAX_PLAN_SIZE.0 {
-            return Err(refuse(format!("the plan is over the limit of {MAX_PLAN_SIZE}")));
-        } else if prune || start_empty || !flags.vars.vars.is_empty() {
-            return Err(refuse(
-                "a saved plan is complete, so --start-empty, --var and --prune do not apply".into(),
-            ));
-        }
-        serde_json::from_slice(json)
-            .map(Self::Saved)
-            .map_err(|error| refuse(format!("this is not a plan: {error}")))
-    }
-}
-
 pub async fn run(
     connection: &Connection,
-    request: Request,
+    request: impl Into<Request>,
     flags: &ChangeFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let (text, bundle): (Box<RawValue>, _) = match request {
+    let (text, bundle): (Box<RawValue>, _) = match request.into() {
         Request::Saved(json) => (json, None),
         Request::Fresh(intent, bundle) => {
             (connection.post("/v1/plans", &intent).await?, Some(*bundle))
@@ -106,8 +99,8 @@ async fn review_and_run(
     }
     // With --no-wait, standard output holds the operation's id and nothing else.
     match output {
-        Output::Text if flags.no_wait => crate::output::complain(show::plan(plan)),
-        _ => output.say(show::plan(plan)),
+        Output::Text if flags.no_wait => complain(output::plan::describe(plan)),
+        _ => output.say(output::plan::describe(plan)),
     }
     if let Some(path) = &flags.out {
         upload(connection, plan, bundle.as_ref()).await?;
@@ -125,7 +118,7 @@ async fn review_and_run(
         return Ok(());
     }
     if !flags.yes {
-        ask("Apply this plan?", output)?;
+        confirm("Apply this plan?", output)?;
     }
     upload(connection, plan, bundle.as_ref()).await?;
     let submission = Submission {
@@ -145,21 +138,6 @@ async fn review_and_run(
             operation.id
         ));
         follow::to_the_end(connection, operation, output).await
-    }
-}
-
-pub fn ask(question: &str, output: Output) -> Result<(), Failure> {
-    if !std::io::stdin().is_terminal() || output == Output::Json {
-        return Err(Failure::bad_input(
-            "nothing was changed: there is no terminal to ask on, so pass --yes",
-        ));
-    }
-    let _ = write!(std::io::stderr(), "{question} [y/N] ");
-    let mut answer = String::new();
-    let _ = std::io::stdin().lock().read_line(&mut answer);
-    match answer.trim().to_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err(Failure::new("declined", "nothing was changed")),
     }
 }
 

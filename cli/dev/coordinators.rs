@@ -11,11 +11,11 @@ use shared::api::status::Status;
 
 use super::daemon::Daemons;
 use super::layout::{COORDINATOR, Layout};
-use super::{JOIN_DEADLINE, await_status, connect};
-use crate::args::EtcdFlags;
+use super::wait::{JOIN_DEADLINE, await_status, connect};
+use crate::commands::ha::{self, EtcdFlags};
 use crate::connection::Connection;
 use crate::failure::Failure;
-use crate::ha;
+use crate::host::coordinator::fetch_keys;
 
 /// How the coordinators are to reach etcd, if at all. It changes nothing.
 pub async fn plan_etcd(
@@ -71,7 +71,7 @@ pub async fn start(
         daemons.unless_one_dies(async { Ok(ha::move_to_etcd(&connection, etcd).await?) }).await?;
     }
     for (index, name) in newcomers {
-        ha::fetch_keys(&connection, &dir.join(name)).await?;
+        fetch_keys(&connection, &dir.join(name)).await?;
         daemons.start("coordinator", name, &layout.coordinator_settings(dir, index))?;
     }
     let are_up = |status: &Status| {

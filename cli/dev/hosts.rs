@@ -6,11 +6,12 @@ use std::time::Duration;
 use files::disk::{self, Survives};
 use providers::local::{HOSTS_FILE, Host, ORDERS_FILE, Orders};
 use serde_json::json;
-use shared::wire::node::NodeRole;
+use shared::base::units::Period;
+use shared::wire::node::{Grant, NodeRole};
 use shared::wire::provider::InstanceState;
 
 use super::daemon::Daemons;
-use super::layout::Layout;
+use super::layout::{Layout, WORKER_GROUP};
 use super::ports::Claim;
 use crate::connection::Connection;
 use crate::output::{Output, complain};
@@ -95,7 +96,7 @@ impl Hosts<'_> {
         if self.named_in(&orders, InstanceState::Attached)?.len() >= orders.desired as usize {
             return Ok(());
         }
-        let token = super::join_token(connection, NodeRole::Worker).await?;
+        let token = join_token(connection, NodeRole::Worker).await?;
         let (name, claim) = self.layout.add_worker()?;
         self.claims.push(claim);
         self.save()?;
@@ -114,4 +115,10 @@ impl Hosts<'_> {
         self.output.say(format_args!("{name} is {event}"));
         self.output.document(&json!({ "event": event, "name": name }));
     }
+}
+
+pub async fn join_token(connection: &Connection, role: NodeRole) -> anyhow::Result<String> {
+    let group = if role == NodeRole::Worker { WORKER_GROUP } else { "edge" };
+    let grant = Grant { roles: vec![role], group: group.parse()?, labels: Default::default() };
+    Ok(connection.join_token(grant, Period::seconds(600)).await?.token)
 }

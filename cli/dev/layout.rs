@@ -14,18 +14,13 @@ use shared::wire::node::NodeRole;
 use toml::{Table, Value};
 use transport::client::address_list::Addresses;
 
+use super::flags::DevFlags;
 use super::ports::{Block, Claim};
-use crate::args::DevFlags;
+use crate::dev_dir::{LAYOUT_FILE, is_fleet_dir};
 
 pub const COORDINATOR: &str = "coordinator";
 pub const WORKER_GROUP: &str = "dev";
-const LAYOUT_FILE: &str = "dev-fleet.json";
-
 const NO_BLOCK: &str = "no block of ports is free; too many `dev` fleets are running";
-
-pub fn is_fleet_dir(dir: &Path) -> bool {
-    dir.join(LAYOUT_FILE).exists()
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct DevNode {

@@ -2,36 +2,36 @@
 
 mod coordinators;
 mod daemon;
+mod flags;
 mod hosts;
 mod layout;
 mod ports;
+mod wait;
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use agent::proxy::Haproxy;
 use coordinator::CLIENT_FILE;
 use daemon::Daemons;
 use files::disk::Lock;
-use hosts::Hosts;
+pub use flags::DevFlags;
+use hosts::{Hosts, join_token};
 use layout::Layout;
-pub use layout::is_fleet_dir;
 use serde_json::json;
 use shared::api::coordinators::EtcdAccess;
 use shared::api::plan::Intent;
 use shared::api::status::{NodeState, ReplicaState, Status};
 use shared::base::text::{counted, joined};
-use shared::base::units::Period;
-use shared::wire::node::{Grant, NodeRole};
+use shared::wire::node::NodeRole;
+use wait::{JOIN_DEADLINE, await_status};
 
-use crate::args::{ChangeFlags, DevFlags};
-use crate::change::{self, Request};
+use crate::change::{self, ChangeFlags, Request};
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
-use crate::{input, token};
+use crate::{dev_dir, input};
 
-const JOIN_DEADLINE: Duration = Duration::from_secs(60);
 /// How long a resumed fleet gets to come back in full, before `dev` goes on without all of it.
 const RESUME_PATIENCE: Duration = Duration::from_secs(15);
 
@@ -148,12 +148,6 @@ async fn bring_up(
     Ok(connection)
 }
 
-async fn join_token(connection: &Connection, role: NodeRole) -> anyhow::Result<String> {
-    let group = if role == NodeRole::Worker { layout::WORKER_GROUP } else { "edge" };
-    let grant = Grant { roles: vec![role], group: group.parse()?, labels: Default::default() };
-    Ok(token::create(connection, grant, Period::seconds(600)).await?.token)
-}
-
 async fn deploy(
     connection: &Connection,
     request: Option<Request>,
@@ -187,49 +181,9 @@ async fn deploy(
     await_status(connection, JOIN_DEADLINE, served).await
 }
 
-/// The coordinator writes the credential when it first starts.
-async fn connect(settings: &Path) -> Result<Connection, Failure> {
-    let began = Instant::now();
-    loop {
-        match Connection::open(Some(settings)) {
-            Ok(connection) => {
-                connection
-                    .insist(JOIN_DEADLINE, async |client| {
-                        client.get::<Status>("/v1/status", &()).await
-                    })
-                    .await?;
-                return Ok(connection);
-            }
-            Err(failure) if began.elapsed() > JOIN_DEADLINE => return Err(failure),
-            Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
-        }
-    }
-}
-
-async fn await_status(
-    connection: &Connection,
-    deadline: Duration,
-    holds: impl Fn(&Status) -> bool,
-) -> Result<(), Failure> {
-    let began = Instant::now();
-    loop {
-        let status = connection.status().await?;
-        if holds(&status) {
-            return Ok(());
-        } else if began.elapsed() > deadline {
-            let failure = Failure::new(
-                "failed",
-                format_args!("the fleet was not up after {}", Period::from(deadline)),
-            );
-            return Err(failure.with_details(crate::show::status(&status)));
-        }
-        crate::connection::pause(began, Duration::from_millis(250)).await;
-    }
-}
-
 fn announce(flags: &DevFlags, urls: Vec<String>, output: Output) {
     let settings = flags.dir.join(CLIENT_FILE);
-    let hint = match flags.dir == Path::new(".tidewall") {
+    let hint = match flags.dir == Path::new(dev_dir::DEFAULT) {
         true => "run `tidewall status` or `tidewall dashboard` in this folder".into(),
         false => format!("run `TIDEWALL_CONFIG={} tidewall status`", settings.display()),
     };

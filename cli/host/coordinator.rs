@@ -1,33 +1,46 @@
 //! `tidewall ha join` on an installed host: starts one more coordinator of a fleet.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
+use anyhow::Context;
+use shared::api::coordinators::{CoordinatorFiles, CoordinatorState, CoordinatorStatus};
 use shared::api::status::Status;
+use shared::base::ids::NodeName;
 
 use super::settings_file::{self, SettingsFile};
-use super::{init, systemd};
-use crate::args::HaJoinFlags;
+use super::{address, systemd};
 use crate::connection::Connection;
 use crate::failure::Failure;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const INTERVAL: Duration = Duration::from_millis(100);
 
+/// Returns whether the folder has changed.
+pub async fn fetch_keys(connection: &Connection, dir: &Path) -> Result<bool, Failure> {
+    let files: CoordinatorFiles = connection.post("/v1/coordinators/keys", &()).await?;
+    let taken = coordinator::take_in_files(dir, &files);
+    Ok(taken.with_context(|| format!("cannot use {}", dir.display()))?)
+}
+
 /// Returns the fleet's status once that lists it.
-pub async fn add(connection: &Connection, flags: &HaJoinFlags) -> Result<Status, Failure> {
+pub async fn add(
+    connection: &Connection,
+    address: Option<IpAddr>,
+    name: Option<&NodeName>,
+) -> Result<Status, Failure> {
     let _host = systemd::take_host("ha join")?;
     let mut file = SettingsFile::open(settings_file::COORDINATOR)?;
     let old: coordinator::Settings = file.parse()?;
-    let known = flags.address.or(file.get("address").map(|_| old.address));
-    let address = known.map_or_else(init::private_address, Ok)?;
-    if address.is_unspecified() || !transport::http::address::is_own(address) {
-        return Err(Failure::bad_input(format_args!("{address} is not an address of this host")));
-    }
-    let has_new_keys = crate::ha::fetch_keys(connection, &old.state_dir).await?;
+    let known = address.or(file.get("address").map(|_| old.address));
+    let address = known.map_or_else(address::private, Ok)?;
+    address::check_own(address)?;
+    let has_new_keys = fetch_keys(connection, &old.state_dir).await?;
     file.set("address", address.to_string());
-    flags.name.iter().for_each(|name| file.set("name", name.as_str()));
+    if let Some(name) = name {
+        file.set("name", name.as_str());
+    }
     systemd::bring_up(systemd::COORDINATOR, file.save()? || has_new_keys)?;
 
     let (began, address) = (Instant::now(), SocketAddr::new(address, old.port));

@@ -1,29 +1,58 @@
 //! `tidewall init`: starts the coordinator, and joins its host to the new fleet.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use agent::Member;
+use clap::Args;
 use serde_json::json;
 use shared::api::absence::Standing;
-use shared::base::text::joined;
+use shared::base::ids::{GroupName, NodeName};
 use shared::base::units::Period;
+use shared::spec::placement::Label;
 use shared::wire::node::{Grant, NodeRole};
-use transport::http::address;
 use transport::pki::ca::Authority;
 use transport::pki::token::{Purpose, Token};
 
+use super::join::{self, JoinFlags};
 use super::settings_file::{self, SettingsFile};
-use super::{join, systemd};
-use crate::args::{InitFlags, JoinFlags};
+use super::{address, systemd};
 use crate::connection::Connection;
 use crate::failure::Failure;
+use crate::flags::pair;
 use crate::output::Output;
-use crate::token;
 
-/// The networks of this host's own containers and virtual machines, which no other host is on.
-const INNER_INTERFACES: [&str; 7] = ["docker", "br-", "veth", "virbr", "lxcbr", "lxdbr", "podman"];
 const OWN_JOIN: Period = Period::seconds(120);
+
+#[derive(Args)]
+pub struct InitFlags {
+    /// The address at which other hosts reach this one [default: its one private address]
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// This host's name as a node [default: the host's]
+    #[arg(long)]
+    name: Option<NodeName>,
+    /// This host runs services. With neither this nor --edge, it is both
+    #[arg(long)]
+    worker: bool,
+    /// This host runs a proxy that faces users
+    #[arg(long)]
+    edge: bool,
+    /// This host runs the coordinator, and is no node
+    #[arg(long, conflicts_with_all = ["name", "worker", "edge", "group", "labels"])]
+    coordinator_only: bool,
+    /// This host's group
+    #[arg(long, default_value = "default")]
+    group: GroupName,
+    /// A label for this host; may be repeated
+    #[arg(long = "label", value_name = "NAME=VALUE", value_parser = pair::<Label, Label>)]
+    labels: Vec<(Label, Label)>,
+    /// How long the printed command works
+    #[arg(long, value_name = "TIME", default_value = "1h")]
+    valid_for: Period,
+    /// Accepted for scripts; it never asks
+    #[arg(long, short, hide = true)]
+    yes: bool,
+}
 
 pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
     let _host = systemd::take_host("init")?;
@@ -42,11 +71,9 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
             return Err(Failure::new("conflict", message));
         }
         (Some(address), _) | (None, Some(address)) => address,
-        (None, None) => private_address()?,
+        (None, None) => address::private()?,
     };
-    if address.is_unspecified() || !address::is_own(address) {
-        return Err(Failure::bad_input(format_args!("{address} is not an address of this host")));
-    }
+    address::check_own(address)?;
     file.set("address", address.to_string());
     systemd::bring_up(systemd::COORDINATOR, file.save()?)?;
 
@@ -57,7 +84,7 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
         group: Default::default(),
         labels: Default::default(),
     };
-    let issued = token::create(&connection, workers, flags.valid_for).await?;
+    let issued = connection.join_token(workers, flags.valid_for).await?;
     let listens_at = SocketAddr::new(address, old.port);
     let own = match flags.coordinator_only {
         true => None,
@@ -97,7 +124,7 @@ async fn join_own_fleet(
         group: flags.group.clone(),
         labels: flags.labels.iter().cloned().collect(),
     };
-    let text = token::create(connection, grant, OWN_JOIN).await?.token;
+    let text = connection.join_token(grant, OWN_JOIN).await?.token;
     let token = Token::parse(Purpose::Join, &text).map_err(Failure::bad_input)?;
     let flags = JoinFlags {
         coordinator: coordinator.to_string(),
@@ -108,48 +135,4 @@ async fn join_own_fleet(
         yes: true,
     };
     join::join(&flags, &token).await
-}
-
-pub fn private_address() -> Result<IpAddr, Failure> {
-    choose(address::of_interfaces()?.into_iter()).map_err(Failure::bad_input)
-}
-
-/// The one private address, with IPv4 before IPv6.
-fn choose(addresses: impl Iterator<Item = (String, IpAddr)>) -> Result<IpAddr, String> {
-    let usable = addresses.filter(|(interface, address)| {
-        address::is_private(*address)
-            && !address.is_loopback()
-            && !matches!(address, IpAddr::V4(v4) if v4.is_link_local())
-            && !INNER_INTERFACES.iter().any(|prefix| interface.starts_with(prefix))
-    });
-    let (v4, v6): (BTreeSet<_>, _) = usable.map(|(_, address)| address).partition(IpAddr::is_ipv4);
-    match &Vec::from_iter(if v4.is_empty() { v6 } else { v4 })[..] {
-        [only] => Ok(*only),
-        [] => Err(
-            "this host has no private address, and traffic to replicas is not encrypted. Use a \
-                   private network, or insist with --address; 127.0.0.1 will do for a fleet of one"
-                .into(),
-        ),
-        several => Err(format!(
-            "this host has the private addresses {}; choose one with --address",
-            joined(several, ", ")
-        )),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_a_single_private_address_is_chosen() {
-        let choose = |list: &str| {
-            let pairs = list.split(' ').filter_map(|pair| pair.split_once('='));
-            super::choose(pairs.map(|(name, address)| (name.into(), address.parse().unwrap())))
-                .map(|address| address.to_string())
-        };
-        let usual = "lo=127.0.0.1 eth0=203.0.113.9 eth0=169.254.3.3 docker0=172.17.0.1";
-        assert!(choose(usual).unwrap_err().contains("no private address"));
-        assert_eq!(choose(&format!("{usual} eth1=fd00::1")).unwrap(), "fd00::1");
-        assert_eq!(choose(&format!("{usual} eth1=fd00::1 eth1=10.0.0.1")).unwrap(), "10.0.0.1");
-        assert!(choose("eth0=10.0.0.1 wg0=10.9.0.1").unwrap_err().contains("10.0.0.1, 10.9.0.1"));
-    }
 }

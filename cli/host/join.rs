@@ -5,22 +5,45 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent::Member;
+use clap::Args;
 use files::disk::{self, Survives};
 use serde_json::json;
 use shared::api::absence::Standing;
 use shared::api::status::NodeState;
+use shared::base::ids::NodeName;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
-use shared::wire::{Problem, ProblemCode};
+use shared::wire::ProblemCode;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use transport::pki::token::{Purpose, Token};
 
+use super::node_client::standing;
 use super::settings_file::{self, SettingsFile};
-use super::{handover, systemd};
-use crate::args::JoinFlags;
+use super::systemd;
 use crate::failure::Failure;
 use crate::output::{Output, complain};
+
+#[derive(Args)]
+pub struct JoinFlags {
+    /// The coordinator, as HOST or HOST:PORT
+    pub coordinator: String,
+    /// A join token. Other users of the host can see a flag, but not the variable
+    #[arg(long, env = "TIDEWALL_JOIN_TOKEN", hide_env_values = true)]
+    pub token: String,
+    /// The node's name [default: the host's]
+    #[arg(long)]
+    pub name: Option<NodeName>,
+    /// The fleet address [default: the one from which it reaches the coordinator]
+    #[arg(long)]
+    pub address: Option<IpAddr>,
+    /// How long to wait for the coordinator
+    #[arg(long, value_name = "TIME", default_value = "5m")]
+    pub wait: Period,
+    /// Accepted for scripts; it never asks
+    #[arg(long, short, hide = true)]
+    pub yes: bool,
+}
 
 pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
     let token = Token::parse(Purpose::Join, &flags.token).map_err(Failure::bad_input)?;
@@ -35,10 +58,6 @@ pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
 
 pub fn summary(Standing { name, roles, state, .. }: &Standing) -> String {
     format!("This host is the node {name} ({}), and is {state}.", joined(roles, ", "))
-}
-
-pub async fn standing(settings: &agent::Settings) -> Result<Standing, Problem> {
-    handover::call(settings, async |client| client.get("/v1/node", &()).await).await
 }
 
 /// Until the coordinator has accepted the host, nothing on it is changed.

@@ -3,20 +3,37 @@
 use std::collections::BTreeSet;
 
 use agent::Member;
+use clap::Args;
 use serde_json::json;
 use shared::api::absence::{Goal, Progress};
 use shared::base::text::{joined, printable};
+use shared::base::units::Period;
 use shared::wire::ProblemCode;
 
-use super::handover::{pursue, step};
+use super::handover::pursue;
 use super::settings_file::{self, SettingsFile};
-use super::systemd;
-use crate::args::LeaveFlags;
-use crate::change::ask;
+use super::{node_client, systemd};
 use crate::failure::Failure;
 use crate::output::Output;
+use crate::prompt::confirm;
 
 const BY_HAND: &str = "the fleet still lists this node; remove it with `tidewall node rm`";
+
+#[derive(Args)]
+pub struct LeaveFlags {
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+    /// Stop after the plan
+    #[arg(long)]
+    dry_run: bool,
+    /// Hand over what can be, and stop the rest; also if the coordinator does not answer
+    #[arg(long)]
+    force: bool,
+    /// How long to wait for the handover
+    #[arg(long, value_name = "TIME", default_value = "15m")]
+    wait: Period,
+}
 
 fn blocked<'a>(blockers: impl IntoIterator<Item = &'a String>) -> Failure {
     Failure::new("blocked", format_args!("this host cannot leave: {}", joined(blockers, "; ")))
@@ -42,7 +59,7 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         ));
     }
     let preview = match is_itself {
-        true => Some(step(&settings, Goal::Leave { dry_run: true }).await),
+        true => Some(node_client::step_towards(&settings, Goal::Leave { dry_run: true }).await),
         false => None,
     };
     let mut warnings = Vec::new();
@@ -78,7 +95,7 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         output.document(&document);
         return Ok(());
     } else if !flags.yes && member.is_some() {
-        ask("Leave the fleet?", output)?;
+        confirm("Leave the fleet?", output)?;
     }
 
     let follow = async |goal| {

@@ -3,18 +3,38 @@
 use std::net::{IpAddr, SocketAddr};
 
 use agent::Member;
+use clap::Args;
 use serde_json::json;
+use shared::base::units::Period;
 use tokio::time::Instant;
-use transport::http::address;
+use transport::http::address::is_own;
 use transport::pki::ca::Authority;
 use transport::pki::token::{Purpose, Token};
 
 use super::join::{self, PassedOn};
 use super::settings_file::{self, SettingsFile};
-use super::{init, systemd};
-use crate::args::ReaddressFlags;
+use super::{address, systemd};
 use crate::failure::Failure;
 use crate::output::Output;
+
+#[derive(Args)]
+pub struct ReaddressFlags {
+    /// The new address [default: the host's one private address]
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// The coordinator, as HOST or HOST:PORT, if that has moved too
+    #[arg(long, value_name = "HOST")]
+    coordinator: Option<String>,
+    /// A join token, if the node's certificate has expired meanwhile
+    #[arg(long, env = "TIDEWALL_JOIN_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// How long to wait for the coordinator
+    #[arg(long, value_name = "TIME", default_value = "5m")]
+    wait: Period,
+    /// Accepted for scripts; it never asks
+    #[arg(long, short, hide = true)]
+    yes: bool,
+}
 
 pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> {
     let _host = systemd::take_host("readdress")?;
@@ -24,10 +44,8 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
         .map(|it| Token::parse(Purpose::Join, it))
         .transpose()
         .map_err(Failure::bad_input)?;
-    let new = flags.address.map_or_else(init::private_address, Ok)?;
-    if new.is_unspecified() || !address::is_own(new) {
-        return Err(Failure::bad_input(format_args!("{new} is not an address of this host")));
-    }
+    let new = flags.address.map_or_else(address::private, Ok)?;
+    address::check_own(new)?;
     let (mut coordinator_file, mut file) = (
         SettingsFile::open(settings_file::COORDINATOR)?,
         SettingsFile::open(settings_file::AGENT)?,
@@ -70,7 +88,7 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
 
 /// Every replica is replaced at once, which is no loss only if none can be reached.
 fn refuse_while_serving(old: Option<IpAddr>, settings: &agent::Settings) -> Result<(), Failure> {
-    match old.filter(|old| address::is_own(*old) && agent::runs_replicas(&settings.state_dir)) {
+    match old.filter(|old| is_own(*old) && agent::runs_replicas(&settings.state_dir)) {
         Some(old) => Err(Failure::new(
             "blocked",
             format_args!("replicas still serve at {old}; first `tidewall node drain` this node"),

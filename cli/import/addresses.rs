@@ -2,9 +2,9 @@
 
 use shared::spec::template::Hole;
 
-use super::Service;
 use super::compose::Compose;
 use super::draft::{Draft, Kind};
+use super::service::Service;
 use super::variables::hole;
 use super::yaml::{Mistake, Node};
 

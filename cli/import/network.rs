@@ -7,8 +7,9 @@ use toml::Value;
 
 use super::compose::Compose;
 use super::draft::{Draft, Kind, table, text};
+use super::service::Service;
+use super::traefik;
 use super::yaml::{Mistake, Node};
-use super::{Service, traefik};
 
 /// Images that other services call, and that should not face the world, with their ports.
 const STORES: &[(&str, u16)] = &[

@@ -7,10 +7,10 @@ use shared::base::units::Size;
 use shared::spec::image::ImageName;
 use shared::spec::secret::looks_secret;
 
-use super::Service;
 use super::addresses::Peers;
 use super::compose::Compose;
 use super::draft::{Draft, Kind, key, table, text};
+use super::service::Service;
 use super::variables::words;
 use super::yaml::{Mistake, Node, Value};
 
@@ -20,8 +20,9 @@ const DOCKER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// As this machine's Docker describes it.
 pub async fn local_image(name: &ImageName) -> Option<serde_json::Value> {
-    let inspect =
-        async { Docker::new(&crate::image::socket()?)?.inspect("images", name.as_str()).await };
+    let inspect = async {
+        Docker::new(&crate::input::image::socket()?)?.inspect("images", name.as_str()).await
+    };
     tokio::time::timeout(DOCKER_PATIENCE, inspect).await.ok()?.ok()?
 }
 

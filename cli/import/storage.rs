@@ -5,9 +5,9 @@ use std::path::Path;
 
 use shared::spec::secret::MAX_FILES;
 
-use super::Service;
 use super::compose::Compose;
 use super::draft::{self, Draft, Kind, key, table, text};
+use super::service::Service;
 use super::yaml::{Mistake, Node};
 
 struct Mount<'a> {

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `schemas` | This test |
 //! | `plans/*.json` | `tests/simulation/plans.rs`, partly from the files in `fleets` |
-//! | `plans/*.txt` | `cli/show/recorded.rs`, from the JSON, which must therefore be recorded first |
+//! | `plans/*.txt` | `cli/output/recorded.rs`, from the JSON, which must therefore be recorded first |
 //! | `seeds` | `tests/simulation/seeds.rs` |
 
 use std::fs;

@@ -14,9 +14,9 @@ use shared::wire::node::NodeRole;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Check, Finding, Host};
+use super::finding::{Check, Finding, Host};
 use crate::connection::Connection;
-use crate::host::{handover, join};
+use crate::host::node_client;
 
 const LARGEST_SKEW: Period = Period::seconds(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,7 +26,7 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
     let mut own_name = None;
     if host.member.as_ref().is_some_and(|member| !member.is_removed) {
         let asked = SystemTime::now().into();
-        match join::standing(&host.agent).await {
+        match node_client::standing(&host.agent).await {
             Ok(standing) => {
                 findings.push(skew(asked, standing.time, SystemTime::now().into()));
                 findings.extend(as_the_fleet_sees_it(&standing, host.agent.port));
@@ -104,10 +104,11 @@ async fn replica_ports(host: &Host) -> Option<Finding> {
     let listener =
         range.ports().rev().find_map(|port| std::net::TcpListener::bind((own, port)).ok())?;
     let request = ReachRequest { address: listener.local_addr().ok()? };
-    let tries: Vec<Reach> =
-        handover::call(&host.agent, async |client| client.post("/v1/node/reach", &request).await)
-            .await
-            .ok()?;
+    let tries: Vec<Reach> = node_client::send(&host.agent, async |client| {
+        client.post("/v1/node/reach", &request).await
+    })
+    .await
+    .ok()?;
     let failed =
         tries.iter().filter_map(|it| Some(format!("{} ({})", it.from, it.problem.as_ref()?)));
     match joined(failed, ", ") {
@@ -146,7 +147,7 @@ async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Level::{Ok, Warning};
+    use super::super::finding::Level::{Ok, Warning};
     use super::*;
 
     #[test]

@@ -12,7 +12,7 @@ use shared::wire::node::NodeRole;
 use transport::pki::certificate::Certified;
 use transport::pki::site_certificate;
 
-use super::{Check, Finding, Host};
+use super::finding::{Check, Finding, Host};
 use crate::host::systemd;
 
 const MIB: u64 = 1 << 20;
@@ -237,7 +237,7 @@ fn judge_validity(
 
 #[cfg(test)]
 mod tests {
-    use super::super::Level::{Ok, Problem, Warning};
+    use super::super::finding::Level::{Ok, Problem, Warning};
     use super::*;
 
     #[test]

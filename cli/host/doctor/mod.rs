@@ -1,13 +1,15 @@
 //! `tidewall doctor`: checks the host that it runs on. It changes nothing.
 
+mod finding;
 mod fleet;
 mod machine;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agent::Member;
+use clap::Args;
 use console::style;
-use serde::Serialize;
+use finding::{Finding, Host, Level};
 use serde_json::json;
 use shared::base::text::{counted, printable};
 
@@ -15,63 +17,19 @@ use super::settings_file::{self, SettingsFile};
 use crate::failure::Failure;
 use crate::output::Output;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Check {
-    Daemons,
-    Haproxy,
-    Cgroups,
-    Ports,
-    Clock,
-    Disk,
-    Certificates,
-    Reachability,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Level {
-    Ok,
-    Warning,
-    Problem,
-}
-
-#[derive(Debug, Serialize)]
-struct Finding {
-    check: Check,
-    level: Level,
-    message: String,
-    /// Every finding that is not `ok` has one.
-    fix: Option<String>,
-}
-
-impl Check {
-    fn ok(self, message: impl ToString) -> Finding {
-        Finding { check: self, level: Level::Ok, message: message.to_string(), fix: None }
-    }
-
-    fn warning(self, message: impl ToString, fix: impl ToString) -> Finding {
-        Finding { level: Level::Warning, fix: Some(fix.to_string()), ..self.ok(message) }
-    }
-
-    fn problem(self, message: impl ToString, fix: impl ToString) -> Finding {
-        Finding { level: Level::Problem, ..self.warning(message, fix) }
-    }
-}
-
-/// What is set up here.
-struct Host {
-    agent: agent::Settings,
-    member: Option<Member>,
-    /// `None` unless `init` has been run.
-    coordinator: Option<coordinator::Settings>,
+#[derive(Args)]
+pub struct DoctorFlags {
+    /// The agent's settings [default: /etc/tidewall/agent.toml]
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
 }
 
 pub async fn run(
-    settings: Option<&Path>,
+    flags: &DoctorFlags,
     config: Option<&Path>,
     output: Output,
 ) -> Result<(), Failure> {
+    let settings = flags.settings.as_deref();
     let agent = SettingsFile::of_agent(settings)?;
     let member = Member::load(&agent).map_err(|error| {
         let is_root = nix::unistd::geteuid().is_root();

@@ -1,0 +1,122 @@
+//! `tidewall op`: listing, following, pausing and aborting operations.
+
+use clap::Subcommand;
+use reqwest::Method;
+use serde_json::json;
+use shared::api::status::OperationStatus;
+use shared::base::text::{joined, printable};
+use shared::wire::Problem;
+
+use crate::connection::Connection;
+use crate::failure::Failure;
+use crate::follow;
+use crate::output::Output;
+use crate::output::table::table;
+use crate::prompt::confirm;
+
+#[derive(Subcommand)]
+pub enum OpCommand {
+    /// List the running and the recent operations
+    Ls,
+    /// Follow an operation to its end, and exit as the command that began it would
+    Watch { id: u64 },
+    /// Let the handovers under way finish, begin no more, and stop the deadlines
+    Pause {
+        id: u64,
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Let a paused operation go on
+    Resume {
+        id: u64,
+        /// Accepted for scripts; it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Roll a running operation back
+    Abort {
+        id: u64,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+pub async fn run(
+    connection: &Connection,
+    command: OpCommand,
+    output: Output,
+) -> Result<(), Failure> {
+    let fetch = async |id: u64| {
+        connection.get::<OperationStatus>(&format!("/v1/operations/{id}"), &()).await
+    };
+    let operation = match command {
+        OpCommand::Ls => return list(connection, output).await,
+        OpCommand::Watch { id } => {
+            let mut operation = fetch(id).await?;
+            let outcome = follow::to_the_end(connection, &mut operation, output).await;
+            outcome.map_err(|failure| failure.within(json!({ "operation": operation })))?;
+            operation
+        }
+        OpCommand::Pause { id, .. } => {
+            post(connection, id, "pause").await?;
+            output.say(format_args!(
+                "Paused. Handovers under way finish; `tidewall op resume {id}` goes on."
+            ));
+            fetch(id).await?
+        }
+        OpCommand::Resume { id, .. } => {
+            post(connection, id, "resume").await?;
+            output.say(format_args!("Resumed. `tidewall op watch {id}` follows it."));
+            fetch(id).await?
+        }
+        OpCommand::Abort { id, yes } => {
+            let mut operation = fetch(id).await?;
+            if !yes && !operation.state.has_ended() {
+                confirm(
+                    &format!("Return {} to how it was?", joined(&operation.targets, ", ")),
+                    output,
+                )?;
+            }
+            post(connection, id, "abort").await?;
+            follow::watch(connection, &mut operation, output).await?;
+            let aftermath = follow::aftermath(&operation);
+            if operation.failure.as_ref().is_some_and(|failure| !failure.leftovers.is_empty()) {
+                let failure = Failure::new("operation_failed", aftermath);
+                return Err(failure.within(json!({ "operation": operation })));
+            }
+            output.say(aftermath);
+            operation
+        }
+    };
+    output.document(&json!({ "operation": operation }));
+    Ok(())
+}
+
+async fn post(connection: &Connection, id: u64, action: &str) -> Result<(), Problem> {
+    connection.send(Method::POST, &format!("/v1/operations/{id}/{action}")).await
+}
+
+async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
+    let operations: Vec<OperationStatus> = connection.get("/v1/operations", &()).await?;
+    let row = |operation: &OperationStatus| {
+        let waiting = operation.waits.first().map(|wait| format!("waiting for {wait}"));
+        let note = waiting.or(operation.failure.as_ref().map(|failure| failure.reason.clone()));
+        let more = if operation.targets.len() > 3 { ", …" } else { "" };
+        vec![
+            operation.id.to_string(),
+            operation.started_at.to_string(),
+            format!("{} {}{more}", operation.mode, joined(operation.targets.iter().take(3), ", ")),
+            printable(&operation.approver),
+            operation.state.to_string(),
+            printable(&note.unwrap_or_default()),
+        ]
+    };
+    output.say(table(
+        &["ID", "STARTED", "CHANGE", "BY", "STATE", "NOTE"],
+        operations.iter().map(row).collect(),
+    ));
+    output.document(&json!({ "operations": operations }));
+    Ok(())
+}

@@ -1,0 +1,266 @@
+//! Packs a file, a folder or an archive as one plain tar file, the same for the same content.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use shared::base::digest::Hasher;
+use shared::base::units::Size;
+use shared::spec::service::{Artifact, MAX_ARTIFACT_ENTRIES, MAX_ARTIFACT_SIZE};
+use tar::{EntryType, Header};
+use tempfile::{NamedTempFile, TempPath};
+
+use crate::dev_dir;
+
+/// They change all the time, and a `dev` fleet's folder holds its keys.
+const LEFT_OUT: [&str; 2] = [".git", dev_dir::DEFAULT];
+const MAX_PADDING_BYTES: u64 = 64 << 20;
+/// 2000-01-01. Some programs refuse files dated 1970.
+const FIXED_TIME: u64 = 946_684_800;
+
+pub struct Packed {
+    pub artifact: Artifact,
+    pub file: TempPath,
+}
+
+struct Sink {
+    file: BufWriter<File>,
+    hasher: Hasher,
+    size: u64,
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.size += bytes.len() as u64;
+        if self.size > MAX_ARTIFACT_SIZE.0 {
+            return Err(io::Error::other(format!("it is over the limit of {MAX_ARTIFACT_SIZE}")));
+        }
+        self.hasher.update(bytes);
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// Follows a tar archive, whose reader would take an end between two entries for a proper one.
+struct CutOff;
+
+impl Read for CutOff {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut off"))
+    }
+}
+
+enum Content<'a> {
+    Folder,
+    File { size: u64, mode: u32, bytes: &'a mut dyn Read },
+    Symlink(PathBuf),
+    HardLink(PathBuf),
+}
+
+struct Packer {
+    tar: tar::Builder<Sink>,
+    entries: usize,
+    symlinks: BTreeSet<PathBuf>,
+}
+
+/// A folder is packed without the `private` files.
+pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> {
+    let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (file, temporary) =
+        NamedTempFile::new().context("cannot make a temporary file")?.into_parts();
+    let sink = Sink { file: BufWriter::new(file), hasher: Hasher::default(), size: 0 };
+    let mut packer =
+        Packer { tar: tar::Builder::new(sink), entries: 0, symlinks: Default::default() };
+    let name = path.file_name().unwrap_or_default();
+    let ends_with = |endings: &[&str]| {
+        endings.iter().any(|end| name.to_string_lossy().to_lowercase().ends_with(end))
+    };
+    let open = || File::open(path).map(BufReader::new);
+    let fill = || -> anyhow::Result<Sink> {
+        if metadata.is_dir() {
+            packer.add_folder(&path.canonicalize()?, Path::new(""), private)?;
+        } else if !metadata.is_file() {
+            bail!("it is neither a file nor a folder");
+        } else if ends_with(&[".tar"]) {
+            packer.add_tar(open()?)?;
+        } else if ends_with(&[".tar.gz", ".tgz"]) {
+            packer.add_tar(flate2::bufread::MultiGzDecoder::new(open()?))?;
+        } else if ends_with(&[".zip"]) {
+            packer.add_zip(open()?)?;
+        } else if ends_with(&[".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".tzst", ".7z"]) {
+            bail!(
+                "only .tar, .tar.gz, .tgz and .zip archives can be unpacked; \
+                 name the unpacked folder instead"
+            );
+        } else {
+            packer.add_file(path, name.as_ref(), &metadata)?;
+        }
+        let mut sink = packer.tar.into_inner()?;
+        sink.flush()?;
+        Ok(sink)
+    };
+    let sink = fill().with_context(|| format!("cannot pack {}", path.display()))?;
+    Ok(Packed {
+        artifact: Artifact { digest: sink.hasher.finish(), size: Size(sink.size) },
+        file: temporary,
+    })
+}
+
+impl Packer {
+    fn add(&mut self, name: &Path, content: Content) -> anyhow::Result<()> {
+        let name = self.inside(name)?;
+        if name.as_os_str().is_empty() {
+            return Ok(());
+        }
+        self.entries += 1;
+        ensure!(
+            self.entries <= MAX_ARTIFACT_ENTRIES,
+            "it has more than {MAX_ARTIFACT_ENTRIES} entries"
+        );
+        let mut header = Header::new_gnu();
+        header.set_mtime(FIXED_TIME);
+        header.set_mode(0o755);
+        header.set_size(0);
+        match content {
+            Content::Folder => {
+                header.set_entry_type(EntryType::Directory);
+                self.tar.append_data(&mut header, name, io::empty())?;
+            }
+            Content::File { size, mode, bytes } => {
+                ensure!(
+                    size <= MAX_ARTIFACT_SIZE.0,
+                    "{} is over the limit of {MAX_ARTIFACT_SIZE}",
+                    name.display()
+                );
+                header.set_mode(if mode & 0o111 == 0 { 0o644 } else { 0o755 });
+                header.set_size(size);
+                let mut bytes = bytes.take(size);
+                self.tar.append_data(&mut header, &name, &mut bytes)?;
+                ensure!(bytes.limit() == 0, "{} ended early", name.display());
+            }
+            Content::Symlink(target) => {
+                header.set_entry_type(EntryType::Symlink);
+                self.tar.append_link(&mut header, &name, target)?;
+                self.symlinks.insert(name);
+            }
+            Content::HardLink(target) => {
+                header.set_entry_type(EntryType::Link);
+                let target = self.inside(&target)?;
+                self.tar.append_link(&mut header, name, target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The name without "./", unless unpacking it could write outside the working folder.
+    fn inside(&self, name: &Path) -> anyhow::Result<PathBuf> {
+        let plain: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
+        let escapes = plain.components().any(|part| !matches!(part, Component::Normal(_)))
+            || plain.ancestors().skip(1).any(|folder| self.symlinks.contains(folder));
+        ensure!(!escapes, "{} would be unpacked outside the working folder", name.display());
+        Ok(plain)
+    }
+
+    fn add_file(
+        &mut self,
+        path: &Path,
+        name: &Path,
+        metadata: &fs::Metadata,
+    ) -> anyhow::Result<()> {
+        let mut file =
+            File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        self.add(
+            name,
+            Content::File {
+                size: metadata.len(),
+                mode: metadata.permissions().mode(),
+                bytes: &mut file,
+            },
+        )
+    }
+
+    fn add_folder(
+        &mut self,
+        dir: &Path,
+        prefix: &Path,
+        private: &BTreeSet<PathBuf>,
+    ) -> anyhow::Result<()> {
+        let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let mut entries = entries.with_context(|| format!("cannot read {}", dir.display()))?;
+        entries.sort_by_key(fs::DirEntry::file_name);
+        entries.retain(|entry| !private.contains(&entry.path()));
+        for entry in
+            entries.iter().filter(|entry| !LEFT_OUT.iter().any(|name| entry.file_name() == *name))
+        {
+            let (path, name, metadata) =
+                (entry.path(), prefix.join(entry.file_name()), entry.metadata()?);
+            if metadata.is_symlink() {
+                self.add(&name, Content::Symlink(fs::read_link(&path)?))?;
+            } else if metadata.is_file() {
+                self.add_file(&path, &name, &metadata)?;
+            } else if !metadata.is_dir() {
+                bail!("{} is not a file, a folder or a link", path.display());
+            } else if !dev_dir::is_fleet_dir(&path) {
+                self.add(&name, Content::Folder)?;
+                self.add_folder(&path, &name, private)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_tar(&mut self, archive: impl Read) -> anyhow::Result<()> {
+        let mut archive = tar::Archive::new(archive.chain(CutOff));
+        for entry in archive.entries()? {
+            let mut entry = entry.context("it is not a whole tar archive")?;
+            let (name, size, mode) =
+                (entry.path()?.into_owned(), entry.size(), entry.header().mode().unwrap_or(0));
+            let target = entry.link_name()?.unwrap_or_default().into_owned();
+            let content = match entry.header().entry_type() {
+                EntryType::Directory => Content::Folder,
+                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                    Content::File { size, mode, bytes: &mut entry }
+                }
+                EntryType::Symlink => Content::Symlink(target),
+                EntryType::Link => Content::HardLink(target),
+                // `git archive` writes one.
+                EntryType::XGlobalHeader => continue,
+                _ => bail!("{} is not a file, a folder or a link", name.display()),
+            };
+            self.add(&name, content)?;
+        }
+        // gzip compares its checksum only at the very end, after the padding.
+        io::copy(&mut archive.into_inner().into_inner().0.take(MAX_PADDING_BYTES), &mut io::sink())
+            .context("it is damaged")?;
+        Ok(())
+    }
+
+    fn add_zip(&mut self, archive: BufReader<File>) -> anyhow::Result<()> {
+        let mut archive = zip::ZipArchive::new(archive)?;
+        for index in 0..archive.len() {
+            let mut entry = archive.by_index(index)?;
+            // Some Windows programs write backslashes.
+            let name = entry.name().replace('\\', "/");
+            let content = if entry.is_dir() {
+                Content::Folder
+            } else if entry.is_symlink() {
+                Content::Symlink(io::read_to_string(entry.by_ref().take(4096))?.into())
+            } else {
+                Content::File {
+                    size: entry.size(),
+                    mode: entry.unix_mode().unwrap_or(0),
+                    bytes: &mut entry,
+                }
+            };
+            self.add(name.as_ref(), content)?;
+            // The checksum is compared only at the end of an entry.
+            ensure!(entry.read(&mut [0])? == 0, "{name} is longer than the archive says");
+        }
+        Ok(())
+    }
+}
