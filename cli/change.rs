@@ -77,7 +77,9 @@ pub async fn run(
         return outcome;
     }
     let mut document = json!(text);
-    started.into_iter().for_each(|operation| document["operation"] = json!(operation));
+    if let Some(operation) = started {
+        document["operation"] = json!(operation);
+    }
     outcome.map(|()| output.document(&document)).map_err(|failure| failure.within(document))
 }
 
@@ -95,12 +97,13 @@ async fn review_and_run(
         let check = |client: &transport::client::Client| {
             client.request(Method::POST, "/v1/plans/check").json(text)
         };
-        connection.insist(BRIEFLY, async |client| client.send(check(client)).await).await?;
+        connection.retry(BRIEFLY, async |client| client.send(check(client)).await).await?;
     }
     // With --no-wait, standard output holds the operation's id and nothing else.
-    match output {
-        Output::Text if flags.no_wait => complain(output::plan::describe(plan)),
-        _ => output.say(output::plan::describe(plan)),
+    if output == Output::Text && flags.no_wait {
+        complain(output::plan::describe(plan));
+    } else {
+        output.say(output::plan::describe(plan));
     }
     if let Some(path) = &flags.out {
         upload(connection, plan, bundle.as_ref()).await?;
@@ -126,7 +129,7 @@ async fn review_and_run(
         plan: text.to_owned(),
     };
     let answer = connection
-        .insist(SUBMIT_PATIENCE, async |client| client.post("/v1/operations", &submission).await);
+        .retry(SUBMIT_PATIENCE, async |client| client.post("/v1/operations", &submission).await);
     *started = answer.await?;
     let Some(operation) = started else { return Ok(()) };
     if flags.no_wait {
@@ -153,11 +156,11 @@ async fn upload(
             let put = |client: &transport::client::Client| {
                 client.request(Method::PUT, &path).body(pem.0.to_string())
             };
-            connection.insist(BRIEFLY, async |client| client.send(put(client)).await).await?;
+            connection.retry(BRIEFLY, async |client| client.send(put(client)).await).await?;
         }
         let Some(file) = bundle.and_then(|bundle| bundle.file_of(digest)) else { continue };
 
-        let send = connection.insist(BRIEFLY, async |client| {
+        let send = connection.retry(BRIEFLY, async |client| {
             match client.send(client.request(Method::HEAD, &path)).await {
                 Err(problem) if problem.code == ProblemCode::NotFound => {
                     client.upload(digest, file).await

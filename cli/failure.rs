@@ -58,7 +58,9 @@ impl Failure {
                 style("error:").red().bold().for_stderr(),
                 printable(message)
             ));
-            self.details.iter().for_each(complain);
+            if let Some(details) = &self.details {
+                complain(details);
+            }
         }
         self.document["error"] = self.error;
         output.document(&self.document);

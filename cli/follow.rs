@@ -76,7 +76,9 @@ impl Display {
 
 impl Drop for Display {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
     }
 }
 
@@ -88,7 +90,9 @@ pub async fn watch(
 ) -> Result<(), Failure> {
     let id = operation.id;
     let mut display = (output == Output::Text).then(Display::new);
-    display.iter_mut().for_each(|display| display.update(operation));
+    if let Some(display) = &mut display {
+        display.update(operation);
+    }
     while !operation.state.has_ended() {
         let after = operation.events.last().map_or(EventId(0), |event| event.id);
         let (path, query) = (
@@ -102,11 +106,13 @@ pub async fn watch(
             }
             client.call::<OperationStatus>(request).await
         };
-        let news = connection.insist(PATIENCE, ask).await;
+        let news = connection.retry(PATIENCE, ask).await;
         let news = news.map_err(|problem| {
             Failure::new("unavailable", format_args!("lost sight of operation {id}: {problem}"))
         })?;
-        display.iter_mut().for_each(|display| display.update(&news));
+        if let Some(display) = &mut display {
+            display.update(&news);
+        }
         let mut events = std::mem::take(&mut operation.events);
         events.extend_from_slice(&news.events);
         *operation = OperationStatus { events, ..news };
@@ -122,20 +128,19 @@ pub async fn to_the_end(
 ) -> Result<(), Failure> {
     let began = Instant::now();
     watch(connection, operation, output).await?;
-    match (operation.state, &operation.failure) {
-        (OperationState::Failed, Some(failure)) => Err(explain(operation, failure)),
-        _ => {
-            let cuts =
-                operation.cuts.describe().map(|cuts| format!(", but {}", style(cuts).yellow()));
-            output.say(format_args!(
-                "{} in {:.2}s{}.",
-                style("Done").green().bold(),
-                began.elapsed().as_secs_f64(),
-                cuts.unwrap_or_default()
-            ));
-            Ok(())
-        }
+    if operation.state == OperationState::Failed
+        && let Some(failure) = &operation.failure
+    {
+        return Err(explain(operation, failure));
     }
+    let cuts = operation.cuts.describe().map(|cuts| format!(", but {}", style(cuts).yellow()));
+    output.say(format_args!(
+        "{} in {:.2}s{}.",
+        style("Done").green().bold(),
+        began.elapsed().as_secs_f64(),
+        cuts.unwrap_or_default()
+    ));
+    Ok(())
 }
 
 fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
@@ -144,14 +149,14 @@ fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
         details.push("Its last output:".to_owned());
         details.extend(failure.output.iter().map(|line| format!("  | {}", printable(line))));
     }
-    details.push(aftermath(operation));
+    details.push(describe_rollback(operation));
     details.extend(operation.cuts.describe().map(|cuts| format!("On the way, {cuts}.")));
     let message = format_args!("operation {} failed: {}", operation.id, failure.reason);
     Failure::new("operation_failed", message).with_details(details.join("\n"))
 }
 
 /// How far the roll-back of an operation that has failed got.
-pub fn aftermath(operation: &OperationStatus) -> String {
+pub fn describe_rollback(operation: &OperationStatus) -> String {
     let (failure, targets) = (operation.failure.as_ref(), joined(&operation.targets, ", "));
     let leftovers = failure.into_iter().flat_map(|failure| &failure.leftovers);
     let left = joined(leftovers.map(|wait| format!("\n  {}", printable(wait))), "");

@@ -177,7 +177,7 @@ pub async fn take(
     let request = async |client: &transport::client::Client| {
         client.send(client.request(Method::GET, "/v1/backup").timeout(LONGEST_DOWNLOAD)).await
     };
-    let response = connection.insist(BRIEFLY, request).await?;
+    let response = connection.retry(BRIEFLY, request).await?;
     let write = async {
         match &passphrase {
             None => download(response, &mut draft).await?,

@@ -90,11 +90,10 @@ pub fn agent(flags: &AgentFlags) -> Result<(), Failure> {
     let is_installed = settings.keepers == agent::keeper::Keepers::Units;
     let exit = actix::System::new().block_on(agent::run(settings)).map_err(|error| {
         // Its unit starts it again after any other status.
-        match is_installed && agent::was_removed(&dir) {
-            true => {
-                Failure::bad_input("this node was removed from its fleet; run `tidewall leave`")
-            }
-            false => error.into(),
+        if is_installed && agent::was_removed(&dir) {
+            Failure::bad_input("this node was removed from its fleet; run `tidewall leave`")
+        } else {
+            error.into()
         }
     })?;
     if exit == agent::Exit::StopWorkloads {

@@ -161,7 +161,14 @@ async fn show_output(mut stream: Response, output: Output) -> Result<u8, Failure
                 (Frame::Stderr(bytes), Output::Json) => as_document("stderr", &mut stderr, bytes),
                 (Frame::Exited(status), _) => return Ok(status),
                 (Frame::Failed(why), _) => return Err(Failure::new("exec_interrupted", why)),
-                _ => Ok(()),
+                (
+                    Frame::Beat
+                    | Frame::Input(_)
+                    | Frame::EndOfInput
+                    | Frame::Resize(_)
+                    | Frame::Begin(_),
+                    _,
+                ) => Ok(()),
             };
             if written.is_err() {
                 return Ok(BROKEN_PIPE);

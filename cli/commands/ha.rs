@@ -137,8 +137,8 @@ pub async fn move_to_etcd(connection: &Connection, access: &EtcdAccess) -> Resul
     let ask = async |client: &Client| {
         client.send(client.request(Method::PUT, "/v1/coordinators/etcd").json(access)).await
     };
-    connection.insist(MOVE_PATIENCE, ask).await?;
-    connection.insist(MOVE_PATIENCE, async |client| client.get("/v1/status", &()).await).await
+    connection.retry(MOVE_PATIENCE, ask).await?;
+    connection.retry(MOVE_PATIENCE, async |client| client.get("/v1/status", &()).await).await
 }
 
 async fn enable(

@@ -118,7 +118,9 @@ pub async fn start_run(
         let has_shown = output == Output::Text && show_output(connection, &run).await?;
         run = until_ended(connection, run.id).await?;
         if !has_shown {
-            run.output.iter().for_each(|line| output.say(printable(line)));
+            for line in &run.output {
+                output.say(printable(line));
+            }
         }
     }
     let document = json!({ "run": run });
@@ -136,7 +138,9 @@ async fn show_output(connection: &Connection, run: &RunStatus) -> Result<bool, F
     let query = LogQuery { run: Some(run.id), ..LogQuery::default() };
     let (request, mut has_shown) = (FollowRequest { query, ..FollowRequest::default() }, false);
     let show = |batch: &ServiceLog| {
-        batch.lines.iter().for_each(|line| print(logs::text_of(line)));
+        for line in &batch.lines {
+            print(logs::text_of(line));
+        }
         logs::warn(batch);
         has_shown |= !batch.lines.is_empty();
         ControlFlow::Continue(())
@@ -149,7 +153,7 @@ async fn until_ended(connection: &Connection, id: ReplicaId) -> Result<RunStatus
     let path = format!("/v1/runs/{id}");
     loop {
         let run: RunStatus =
-            connection.insist(PATIENCE, async |client| client.get(&path, &()).await).await?;
+            connection.retry(PATIENCE, async |client| client.get(&path, &()).await).await?;
         if run.state.has_ended() {
             return Ok(run);
         }
@@ -193,7 +197,9 @@ fn state(run: &RunStatus) -> String {
     match run.state {
         TaskState::Succeeded => style(run.state).green(),
         TaskState::Failed => style(run.state).red(),
-        _ => style(run.state).yellow(),
+        TaskState::Queued | TaskState::Running | TaskState::Stopping | TaskState::Skipped => {
+            style(run.state).yellow()
+        }
     }
     .to_string()
 }

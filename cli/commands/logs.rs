@@ -83,7 +83,9 @@ fn show(service: &ServiceName, log: &ServiceLog, output: Output) -> ControlFlow<
     match output {
         Output::Text => warn(log),
         Output::Json => {
-            log.warnings.iter().for_each(|it| output.document(&json!({ "warning": it })))
+            for it in &log.warnings {
+                output.document(&json!({ "warning": it }));
+            }
         }
     }
     written.map_or(ControlFlow::Break(()), ControlFlow::Continue)
@@ -120,7 +122,7 @@ pub async fn follow(
 ) -> Result<(), Problem> {
     let path = format!("/v1/services/{service}/logs/follow");
     loop {
-        let begun = connection.insist(PATIENCE, async |client| {
+        let begun = connection.retry(PATIENCE, async |client| {
             client.begin_stream(client.request(Method::POST, &path).json(&request)).await
         });
         let (mut stream, mut pending) = (begun.await?, Vec::new());

@@ -81,12 +81,12 @@ pub async fn run(
             }
             post(connection, id, "abort").await?;
             follow::watch(connection, &mut operation, output).await?;
-            let aftermath = follow::aftermath(&operation);
+            let rollback = follow::describe_rollback(&operation);
             if operation.failure.as_ref().is_some_and(|failure| !failure.leftovers.is_empty()) {
-                let failure = Failure::new("operation_failed", aftermath);
+                let failure = Failure::new("operation_failed", rollback);
                 return Err(failure.within(json!({ "operation": operation })));
             }
-            output.say(aftermath);
+            output.say(rollback);
             operation
         }
     };

@@ -74,10 +74,9 @@ async fn forecast_loss(
             ));
         }
     }
-    forecast
-        .warnings
-        .iter()
-        .for_each(|text| output.say(format_args!("{} {text}", style("warning:").yellow())));
+    for text in &forecast.warnings {
+        output.say(format_args!("{} {text}", style("warning:").yellow()));
+    }
     output.say(if forecast.brake_engages {
         "The brake would engage."
     } else {

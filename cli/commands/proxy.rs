@@ -105,15 +105,19 @@ async fn config(
         only.as_ref()
             .map_or(file.name.kind() != FileKind::Structure, |only| file.name.as_str() == only)
     });
-    render.files.first().ok_or_else(|| no_such(format_args!("such file; {proxy} has {names}")))?;
-    for file in render.files.iter().filter(|_| output == Output::Text) {
+    if render.files.is_empty() {
+        return Err(no_such(format_args!("such file; {proxy} has {names}")));
+    }
+    for file in &render.files {
         let text = file.text.as_deref().unwrap_or("# not shown, because it holds a private key\n");
         let heading = if only.is_some() {
             String::new()
         } else {
             format!("{}\n", style(format!("### {}", file.name.path())).dim())
         };
-        let _ = write!(std::io::stdout().lock(), "{heading}{text}");
+        if output == Output::Text {
+            let _ = write!(std::io::stdout().lock(), "{heading}{text}");
+        }
     }
     output.document(&json!({ "name": proxy, "render": render.id, "files": render.files }));
     Ok(())
@@ -127,7 +131,9 @@ async fn diff(
     let mut diffs: Vec<ProxyDiff> = connection.get("/v1/proxies/diff", &()).await?;
     if let Some(name) = only {
         diffs.retain(|diff| diff.name == name);
-        diffs.first().ok_or_else(|| no_such(format_args!("proxy {name}")))?;
+        if diffs.is_empty() {
+            return Err(no_such(format_args!("proxy {name}")));
+        }
     }
     for diff in &diffs {
         if diff.applied == Some(diff.wanted) && diff.reload_decision.reasons.is_empty() {
@@ -138,9 +144,9 @@ async fn diff(
             ));
         } else {
             output.say(describe_diff(&diff.name, &diff.reload_decision, &diff.ops));
-            diff.changed_files
-                .iter()
-                .for_each(|file| output.say(format_args!("    {file} differs")));
+            for file in &diff.changed_files {
+                output.say(format_args!("    {file} differs"));
+            }
         }
     }
     output.document(&json!({ "proxies": diffs }));

@@ -112,7 +112,7 @@ async fn call(
         };
         client.call(request.timeout(PATIENCE)).await
     };
-    connection.insist(BRIEFLY, call).await
+    connection.retry(BRIEFLY, call).await
 }
 
 fn warn(warnings: impl IntoIterator<Item = impl AsRef<str>>, output: Output) {
@@ -127,9 +127,10 @@ fn describe(cause: &str, report: &HoldReport, output: Output) {
         .differences
         .iter()
         .map(|it| [&it.subject, &it.stored, &it.running].map(|text| printable(text)).to_vec());
-    output.say(match report.differences.is_empty() {
-        true => "The nodes that answer run what the store has.".into(),
-        false => table(&["", "THE STORE HAS", "THE FLEET RUNS"], rows.collect()),
+    output.say(if report.differences.is_empty() {
+        "The nodes that answer run what the store has.".into()
+    } else {
+        table(&["", "THE STORE HAS", "THE FLEET RUNS"], rows.collect())
     });
     output.say("");
     warn(&report.warnings, output);

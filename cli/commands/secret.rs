@@ -62,7 +62,7 @@ pub async fn run(
                 format!("/v1/secrets/{name}"),
                 SecretUpload { value: read(&name, file.as_deref())? },
             );
-            let staged = connection.insist(BRIEFLY, async |client| {
+            let staged = connection.retry(BRIEFLY, async |client| {
                 client.call(client.request(Method::PUT, &path).json(&upload)).await
             });
             let StagedSecret { version } = staged.await?;

@@ -98,7 +98,10 @@ fn service(service: &ServiceStatus) -> String {
         let state = match replica.state {
             ReplicaState::Serving => style(replica.state).green(),
             ReplicaState::Failed | ReplicaState::Unhealthy => style(replica.state).red(),
-            _ => style(replica.state).yellow(),
+            ReplicaState::Pending
+            | ReplicaState::Starting
+            | ReplicaState::Draining
+            | ReplicaState::Stopping => style(replica.state).yellow(),
         };
         rows.push(vec![
             replica.slot.to_string(),

@@ -130,7 +130,7 @@ impl Connection {
     }
 
     /// Repeats a call for as long as `patience` while no answer comes. It must be safe to repeat.
-    pub async fn insist<T>(
+    pub async fn retry<T>(
         &self,
         patience: Duration,
         call: impl AsyncFn(&Client) -> Result<T, Problem>,
@@ -164,7 +164,7 @@ impl Connection {
         path: &str,
         query: &impl serde::Serialize,
     ) -> Result<T, Problem> {
-        self.insist(BRIEFLY, async |client| client.get(path, query).await).await
+        self.retry(BRIEFLY, async |client| client.get(path, query).await).await
     }
 
     /// The call must be safe to repeat.
@@ -173,13 +173,13 @@ impl Connection {
         path: &str,
         body: &impl serde::Serialize,
     ) -> Result<T, Problem> {
-        self.insist(BRIEFLY, async |client| client.post(path, body).await).await
+        self.retry(BRIEFLY, async |client| client.post(path, body).await).await
     }
 
     /// For a call with no body either way. It must be safe to repeat.
     pub async fn send(&self, method: Method, path: &str) -> Result<(), Problem> {
         let call = async |client: &Client| client.send(client.request(method.clone(), path)).await;
-        self.insist(BRIEFLY, call).await.map(drop)
+        self.retry(BRIEFLY, call).await.map(drop)
     }
 
     pub async fn status(&self) -> Result<Status, Problem> {

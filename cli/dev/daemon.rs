@@ -1,8 +1,9 @@
 //! Runs a `dev` fleet's daemons as systemd would: each is started again when it dies.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 use agent::keeper::{ProcessHandle, log};
@@ -135,7 +136,9 @@ impl Daemon {
         loop {
             let (began, since) = (Instant::now(), SystemTime::now().into());
             let last_reboot = agent::last_reboot(&self.dir);
-            let ending = self.run(&mut policy).await.unwrap_or_else(|error| format!("{error:#}"));
+            let status = self.run(&mut policy).await;
+            let was_killed = status.as_ref().is_ok_and(|status| status.signal().is_some());
+            let ending = status.map_or_else(|error| format!("{error:#}"), |it| it.to_string());
             let _ = std::fs::remove_file(self.dir.join(PID_FILE));
             let policy_now = *policy.borrow();
             match policy_now {
@@ -164,7 +167,7 @@ impl Daemon {
                 }
             }
             // One that was killed comes straight back; one that fails by itself slows down.
-            let failing = !ending.starts_with("signal") && began.elapsed() < LONGEST_RESTART_PAUSE;
+            let failing = !was_killed && began.elapsed() < LONGEST_RESTART_PAUSE;
             pause = if failing { (pause * 2).min(LONGEST_RESTART_PAUSE) } else { RESTART_PAUSE };
             if tokio::time::timeout(pause, stop_ordered(&mut policy)).await.is_ok() {
                 return;
@@ -172,8 +175,7 @@ impl Daemon {
         }
     }
 
-    /// Returns how it ended.
-    async fn run(&self, policy: &mut watch::Receiver<Policy>) -> anyhow::Result<String> {
+    async fn run(&self, policy: &mut watch::Receiver<Policy>) -> anyhow::Result<ExitStatus> {
         // In a group of its own, so that Ctrl-C reaches only `dev`, which stops things in order.
         let mut child = Command::new("/proc/self/exe")
             .arg0("tidewall")
@@ -193,7 +195,7 @@ impl Daemon {
             // A daemon has nothing to flush, and this ends one that is paused too.
             () = stop_ordered(policy) => child.start_kill()?,
         }
-        Ok(child.wait().await?.to_string())
+        Ok(child.wait().await?)
     }
 
     async fn copy_output(&self, child: &mut Child) {

@@ -23,14 +23,16 @@ use shared::api::coordinators::EtcdAccess;
 use shared::api::plan::Intent;
 use shared::api::status::{NodeState, ReplicaState, Status};
 use shared::base::text::{counted, joined};
+use shared::fleet_file::FleetFile;
 use shared::wire::node::NodeRole;
 use wait::{JOIN_DEADLINE, await_status};
 
 use crate::change::{self, ChangeFlags, Request};
 use crate::connection::Connection;
+use crate::dev_dir;
 use crate::failure::Failure;
+use crate::input::{self, Bundle};
 use crate::output::Output;
-use crate::{dev_dir, input};
 
 /// How long a resumed fleet gets to come back in full, before `dev` goes on without all of it.
 const RESUME_PATIENCE: Duration = Duration::from_secs(15);
@@ -52,15 +54,12 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let claims = layout.claim_ports()?;
     let mut hosts = Hosts { dir: &dir, layout, claims, output };
     hosts.prepare(&mut daemons).await?;
-    let request = file.map(|(file, bundle)| {
-        Request::Fresh(Intent::Apply { file, prune: false, start_empty: false }, bundle.into())
-    });
     let serve = async {
         let connection =
             bring_up(&mut daemons, &dir, &hosts.layout, &haproxies, etcd.as_ref(), output).await?;
         let urls = hosts.layout.edges().map(|(_, address)| format!("http://{address}")).collect();
         let deploy = async {
-            deploy(&connection, request, output).await?;
+            deploy(&connection, file, output).await?;
             announce(&flags, urls, output);
             std::future::pending().await
         };
@@ -150,7 +149,7 @@ async fn bring_up(
 
 async fn deploy(
     connection: &Connection,
-    request: Option<Request>,
+    file: Option<(FleetFile, Bundle)>,
     output: Output,
 ) -> Result<(), Failure> {
     if let Some(cause) = connection.status().await?.hold {
@@ -164,13 +163,10 @@ async fn deploy(
         output.say("waiting for its services to come back");
     }
     let _ = await_status(connection, RESUME_PATIENCE, |status| status.converged).await;
-    let Some(request) = request else { return Ok(()) };
-    let names: Vec<_> = match &request {
-        Request::Fresh(Intent::Apply { file, .. }, _) => {
-            file.services.iter().map(|spec| spec.name.clone()).collect()
-        }
-        _ => Vec::new(),
-    };
+    let Some((file, bundle)) = file else { return Ok(()) };
+    let names: Vec<_> = file.services.iter().map(|spec| spec.name.clone()).collect();
+    let intent = Intent::Apply { file, prune: false, start_empty: false };
+    let request = Request::Fresh(intent, bundle.into());
     change::run(connection, request, &ChangeFlags { yes: true, ..ChangeFlags::default() }, output)
         .await?;
     let served = |status: &Status| {
@@ -183,9 +179,10 @@ async fn deploy(
 
 fn announce(flags: &DevFlags, urls: Vec<String>, output: Output) {
     let settings = flags.dir.join(CLIENT_FILE);
-    let hint = match flags.dir == Path::new(dev_dir::DEFAULT) {
-        true => "run `tidewall status` or `tidewall dashboard` in this folder".into(),
-        false => format!("run `TIDEWALL_CONFIG={} tidewall status`", settings.display()),
+    let hint = if flags.dir == Path::new(dev_dir::DEFAULT) {
+        "run `tidewall status` or `tidewall dashboard` in this folder".into()
+    } else {
+        format!("run `TIDEWALL_CONFIG={} tidewall status`", settings.display())
     };
     let listening = if urls.is_empty() { "no proxy".into() } else { joined(&urls, " ") };
     output.say(format_args!("ready: {listening} ({hint}; Ctrl-C stops the fleet)"));

@@ -19,7 +19,7 @@ pub async fn connect(settings: &Path) -> Result<Connection, Failure> {
         match Connection::open(Some(settings)) {
             Ok(connection) => {
                 connection
-                    .insist(JOIN_DEADLINE, async |client| {
+                    .retry(JOIN_DEADLINE, async |client| {
                         client.get::<Status>("/v1/status", &()).await
                     })
                     .await?;

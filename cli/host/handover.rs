@@ -16,7 +16,7 @@ use super::{node_client, systemd};
 use crate::failure::Failure;
 use crate::output::Output;
 
-/// A shutdown is held no longer than this for a coordinator that does not answer.
+/// A shutdown is delayed no longer than this for a coordinator that does not answer.
 const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -50,7 +50,8 @@ pub async fn run(flags: &HandoverFlags, output: Output) -> Result<(), Failure> {
         Direction::Away => (Goal::Away, "handed over"),
         Direction::Back => (Goal::Back, "back in service"),
     };
-    let blockers = pursue(&settings, goal, flags.wait, |line| tracing::info!("{line}")).await?;
+    let log = |line: &str| tracing::info!("{line}");
+    let blockers = follow_to(&settings, goal, flags.wait, log, log).await?;
     if !blockers.is_empty() {
         let message = format_args!("not all is {outcome}: {}", joined(&blockers, "; "));
         return Err(Failure::new("blocked", message));
@@ -60,12 +61,13 @@ pub async fn run(flags: &HandoverFlags, output: Output) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Returns what could not be done. `tell` gets each step and each wait once.
-pub async fn pursue(
+/// Returns what could not be done. Each step and each wait is shown once.
+pub async fn follow_to(
     settings: &agent::Settings,
     goal: Goal,
     limit: Option<Period>,
-    tell: impl Fn(&str),
+    show_step: impl Fn(&str),
+    show_wait: impl Fn(&str),
 ) -> Result<BTreeSet<String>, Failure> {
     let (began, mut heard) = (Instant::now(), Instant::now());
     let (mut blockers, mut last_wait) = (BTreeSet::new(), String::new());
@@ -73,7 +75,9 @@ pub async fn pursue(
         let wait = match node_client::step_towards(settings, goal).await {
             Ok(progress) => {
                 heard = Instant::now();
-                progress.steps.iter().for_each(|step| tell(&printable(step)));
+                for step in &progress.steps {
+                    show_step(&printable(step));
+                }
                 blockers.extend(progress.blockers);
                 let Some(wait) = progress.awaits else { return Ok(blockers) };
                 wait
@@ -93,7 +97,7 @@ pub async fn pursue(
             return Err(Failure::new("timed_out", message));
         }
         if wait != last_wait {
-            tell(&format!("waiting for {}", printable(&wait)));
+            show_wait(&format!("waiting for {}", printable(&wait)));
             last_wait = wait;
         }
         let longest = Duration::from_secs(if goal == Goal::Back { 10 } else { 1 });

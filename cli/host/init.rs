@@ -86,14 +86,17 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
     };
     let issued = connection.join_token(workers, flags.valid_for).await?;
     let listens_at = SocketAddr::new(address, old.port);
-    let own = match flags.coordinator_only {
-        true => None,
-        false => Some(join_own_fleet(&connection, listens_at, &flags).await?),
+    let own = if flags.coordinator_only {
+        None
+    } else {
+        Some(join_own_fleet(&connection, listens_at, &flags).await?)
     };
 
     let command = format!("tidewall join {listens_at} --token {}", issued.token);
     output.say(format_args!("The coordinator is running at {listens_at}."));
-    own.iter().for_each(|own| output.say(join::summary(own)));
+    if let Some(own) = &own {
+        output.say(join::summary(own));
+    }
     output.say(format_args!(
         "\nTo add a worker within {}, run this on it as root:\n\n  {command}\n\n\
          `tidewall token create` makes tokens for edges, groups and labels.\n\

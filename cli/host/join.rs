@@ -65,7 +65,9 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
     let deadline = Instant::now() + flags.wait.duration();
     let (file, settings) = settings_for(flags, token)?;
     let member = Member::load(&settings)?;
-    member.iter().try_for_each(|member| check_same_fleet(member, flags, token))?;
+    if let Some(member) = &member {
+        check_same_fleet(member, flags, token)?;
+    }
     let coordinator = settings.coordinator_address()?;
     wait_for(flags.wait, deadline, async || {
         let connected = timeout(Duration::from_secs(5), TcpStream::connect(&coordinator)).await;
@@ -74,7 +76,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
     })
     .await?;
 
-    let mut passed_on = None;
+    let mut env_file = None;
     if member.is_none() {
         let gave_up = |_| {
             Failure::new("timed_out", format_args!("{coordinator} did not answer as a coordinator"))
@@ -91,10 +93,10 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
             Ok(_) => {}
             Err(problem) if problem.code == ProblemCode::Removed => return Err(removed()),
             // Its certificate may have expired. With a token, the agent gets itself a new one.
-            Err(_) => passed_on = Some(PassedOn::write(Some(token), None)?),
+            Err(_) => env_file = Some(AgentEnvFile::write(Some(token), None)?),
         }
     }
-    systemd::bring_up(systemd::AGENT, file.save()? || passed_on.is_some())?;
+    systemd::bring_up(systemd::AGENT, file.save()? || env_file.is_some())?;
     systemd::bring_up(systemd::HANDOVER, false)?;
 
     await_contact(&settings, flags.wait, deadline).await
@@ -131,8 +133,12 @@ fn settings_for(
     }
     let mut file = SettingsFile::open(settings_file::AGENT)?;
     file.set("coordinator", flags.coordinator.as_str());
-    flags.name.iter().for_each(|name| file.set("name", name.as_str()));
-    flags.address.iter().for_each(|address| file.set("address", address.to_string()));
+    if let Some(name) = &flags.name {
+        file.set("name", name.as_str());
+    }
+    if let Some(address) = flags.address {
+        file.set("address", address.to_string());
+    }
     if file.get("reboot").is_none() {
         file.set("reboot", vec!["systemctl", "reboot"]);
     }
@@ -199,9 +205,9 @@ async fn wait_for<T>(
 }
 
 /// The agent's unit reads it at each start, for as long as it exists.
-pub struct PassedOn(PathBuf);
+pub struct AgentEnvFile(PathBuf);
 
-impl PassedOn {
+impl AgentEnvFile {
     pub fn write(token: Option<&Token>, moved_from: Option<IpAddr>) -> Result<Self, Failure> {
         if token.is_some_and(|it| !it.secret.bytes().all(|byte| byte.is_ascii_alphanumeric())) {
             return Err(Failure::bad_input("the token is damaged"));
@@ -217,7 +223,7 @@ impl PassedOn {
     }
 }
 
-impl Drop for PassedOn {
+impl Drop for AgentEnvFile {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.0);
     }

@@ -1,6 +1,7 @@
 //! `tidewall leave`: undoes a join.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use agent::Member;
 use clap::Args;
@@ -10,7 +11,7 @@ use shared::base::text::{joined, printable};
 use shared::base::units::Period;
 use shared::wire::ProblemCode;
 
-use super::handover::pursue;
+use super::handover::follow_to;
 use super::settings_file::{self, SettingsFile};
 use super::{node_client, systemd};
 use crate::failure::Failure;
@@ -42,39 +43,12 @@ fn blocked<'a>(blockers: impl IntoIterator<Item = &'a String>) -> Failure {
 
 pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
     let _host = systemd::take_host("leave")?;
-    let mut file = SettingsFile::open(settings_file::AGENT)?;
+    let file = SettingsFile::open(settings_file::AGENT)?;
     let settings: agent::Settings = file.parse()?;
     let member = Member::load(&settings)?;
-    // A clone must not speak for the node that it was copied from.
-    let is_itself =
-        member.as_ref().is_some_and(|it| transport::http::address::is_own(it.address.ip()));
-    if let Some(member) = member.as_ref().filter(|it| !is_itself && !it.is_removed && !flags.force)
-    {
-        let message = format_args!(
-            "this host does not have the address of its node, {}, so it cannot hand anything over",
-            member.address.ip()
-        );
-        return Err(Failure::new("blocked", message).with_details(
-            "If it is that node, run `tidewall readdress`. For a clone, pass --force.".into(),
-        ));
-    }
-    let preview = match is_itself {
-        true => Some(node_client::step_towards(&settings, Goal::Leave { dry_run: true }).await),
-        false => None,
-    };
     let mut warnings = Vec::new();
-    let plan = match preview {
-        Some(Ok(plan)) => Some(plan),
-        Some(Err(problem)) if problem.code == ProblemCode::Removed => None,
-        Some(Err(problem)) if !flags.force => {
-            return Err(
-                Failure::from(problem).with_details("--force leaves without a handover.".into())
-            );
-        }
-        Some(Err(problem)) => {
-            warnings.push(format!("{problem}; {BY_HAND}"));
-            None
-        }
+    let plan = match &member {
+        Some(member) => plan(member, &settings, flags.force, &mut warnings).await?,
         None => None,
     };
     let Progress { mut steps, blockers, .. } = plan.clone().unwrap_or_default();
@@ -83,14 +57,17 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
             "stop all that Tidewall runs here as a node, and delete the node's identity".into(),
         );
     }
-    steps.iter().for_each(|step| output.say(format_args!("  {}", printable(step))));
+    for step in &steps {
+        output.say(format_args!("  {}", printable(step)));
+    }
     let mut document =
         json!({ "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
     if !blockers.is_empty() && !flags.force {
         return Err(blocked(&blockers).within(document));
     }
-    let warn = |text: &String| output.say(format_args!("warning: {}", printable(text)));
-    blockers.iter().chain(&warnings).for_each(warn);
+    for text in blockers.iter().chain(&warnings) {
+        warn(text, output);
+    }
     if flags.dry_run {
         output.document(&document);
         return Ok(());
@@ -98,14 +75,8 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         confirm("Leave the fleet?", output)?;
     }
 
-    let follow = async |goal| {
-        let waits = |line: &str| {
-            if line.starts_with("waiting") {
-                output.say(line);
-            }
-        };
-        pursue(&settings, goal, Some(flags.wait), waits).await
-    };
+    let show_wait = |line: &str| output.say(line);
+    let follow = async |goal| follow_to(&settings, goal, Some(flags.wait), |_| {}, show_wait).await;
     if plan.is_some() && flags.force {
         // Whatever comes of it, the host is to go.
         let _ = follow(Goal::Away).await;
@@ -125,30 +96,78 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         && !follow(Goal::Abandon).await.as_ref().is_ok_and(BTreeSet::is_empty)
     {
         warnings.push(BY_HAND.into());
-        warnings.last().into_iter().for_each(warn);
+        warn(BY_HAND, output);
     }
 
-    if member.is_some()
-        && let Err(error) = agent::remove_firewall()
-    {
-        warn(&format!("its firewall table may remain: {error:#}"));
-    }
-    let kept = agent::erase(&settings.state_dir)?;
-    if member.is_some() {
-        ["coordinator", "name", "address"].into_iter().for_each(|key| file.remove(key));
-        file.save()?;
-    }
-    output.say("This host is in no fleet.");
-    kept.iter().for_each(|kept| {
-        output.say(format_args!(
-            "Its volumes are kept in {}. `tidewall volume attach` brings one back.",
-            kept.display()
-        ))
-    });
-    if systemd::is_active(systemd::COORDINATOR) {
-        output.say("Its coordinator runs on.");
-    }
+    let kept = erase(file, &settings, member.is_some(), output)?;
     (document["warnings"], document["kept_volumes"]) = (json!(warnings), json!(kept));
     output.document(&document);
     Ok(())
+}
+
+fn warn(text: &str, output: Output) {
+    output.say(format_args!("warning: {}", printable(text)));
+}
+
+/// What the coordinator would do. `None` if the host is to go without a handover.
+async fn plan(
+    member: &Member,
+    settings: &agent::Settings,
+    force: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Progress>, Failure> {
+    // A clone must not speak for the node that it was copied from.
+    if !transport::http::address::is_own(member.address.ip()) {
+        if member.is_removed || force {
+            return Ok(None);
+        }
+        let message = format_args!(
+            "this host does not have the address of its node, {}, so it cannot hand anything over",
+            member.address.ip()
+        );
+        return Err(Failure::new("blocked", message).with_details(
+            "If it is that node, run `tidewall readdress`. For a clone, pass --force.".into(),
+        ));
+    }
+    match node_client::step_towards(settings, Goal::Leave { dry_run: true }).await {
+        Ok(plan) => Ok(Some(plan)),
+        Err(problem) if problem.code == ProblemCode::Removed => Ok(None),
+        Err(problem) if force => {
+            warnings.push(format!("{problem}; {BY_HAND}"));
+            Ok(None)
+        }
+        Err(problem) => {
+            Err(Failure::from(problem).with_details("--force leaves without a handover.".into()))
+        }
+    }
+}
+
+/// Takes the node's firewall, state and settings off the host. Returns where its volumes are kept.
+fn erase(
+    mut file: SettingsFile,
+    settings: &agent::Settings,
+    was_member: bool,
+    output: Output,
+) -> Result<Option<PathBuf>, Failure> {
+    if was_member && let Err(error) = agent::remove_firewall() {
+        warn(&format!("its firewall table may remain: {error:#}"), output);
+    }
+    let kept = agent::erase(&settings.state_dir)?;
+    if was_member {
+        for key in ["coordinator", "name", "address"] {
+            file.remove(key);
+        }
+        file.save()?;
+    }
+    output.say("This host is in no fleet.");
+    if let Some(kept) = &kept {
+        output.say(format_args!(
+            "Its volumes are kept in {}. `tidewall volume attach` brings one back.",
+            kept.display()
+        ));
+    }
+    if systemd::is_active(systemd::COORDINATOR) {
+        output.say("Its coordinator runs on.");
+    }
+    Ok(kept)
 }

@@ -11,7 +11,7 @@ use transport::http::address::is_own;
 use transport::pki::ca::Authority;
 use transport::pki::token::{Purpose, Token};
 
-use super::join::{self, PassedOn};
+use super::join::{self, AgentEnvFile};
 use super::settings_file::{self, SettingsFile};
 use super::{address, systemd};
 use crate::failure::Failure;
@@ -67,13 +67,10 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
     }
     if old.is_some() {
         file.set("address", new.to_string());
-        flags
-            .coordinator
-            .clone()
-            .or(own_coordinator.map(|it| it.to_string()))
-            .into_iter()
-            .for_each(|it| file.set("coordinator", it));
-        let _passed_on = PassedOn::write(token.as_ref(), old)?;
+        if let Some(it) = flags.coordinator.clone().or(own_coordinator.map(|it| it.to_string())) {
+            file.set("coordinator", it);
+        }
+        let _env_file = AgentEnvFile::write(token.as_ref(), old)?;
         file.save()?;
         systemd::bring_up(systemd::AGENT, true)?;
         systemd::bring_up(systemd::HANDOVER, false)?;

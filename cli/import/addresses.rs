@@ -6,7 +6,7 @@ use super::compose::Compose;
 use super::draft::{Draft, Kind};
 use super::service::Service;
 use super::variables::hole;
-use super::yaml::{Mistake, Node};
+use super::yaml::{LineError, Node};
 
 pub struct Peer {
     pub name: String,
@@ -80,7 +80,7 @@ impl Peers {
         done + rest
     }
 
-    pub fn dependencies(&self, service: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+    pub fn dependencies(&self, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
         for (name, node) in [service.pairs_at("depends_on")?, service.pairs_at("links")?].concat() {
             let name = name.split(':').next().unwrap_or_default();
             let Some(peer) = self.called(name, draft) else {

@@ -56,7 +56,7 @@ impl Attachments for Beside<'_> {
     }
 }
 
-pub fn objection(fleet_file: &str, dir: &Path) -> Option<String> {
+pub fn first_error(fleet_file: &str, dir: &Path) -> Option<String> {
     let read = fleet_file::read("", fleet_file.as_bytes(), &Default::default(), &mut Beside(dir));
     read.err().map(|error| error.message)
 }
@@ -65,13 +65,13 @@ pub fn objection(fleet_file: &str, dir: &Path) -> Option<String> {
 pub fn keep_what_is_valid(draft: &mut Draft, dir: &Path) {
     let rank = |key: &str| ORDER.iter().position(|it| key.split('.').next() == Some(it));
     draft.entries.sort_by_key(|entry| rank(&entry.key).unwrap_or(ORDER.len()));
-    if objection(&draft.to_toml(), dir).is_none() {
+    if first_error(&draft.to_toml(), dir).is_none() {
         return;
     }
     for entry in std::mem::take(&mut draft.entries) {
         let line = entry.line;
         draft.entries.push(entry);
-        if let Some(why) = objection(&draft.to_toml(), dir) {
+        if let Some(why) = first_error(&draft.to_toml(), dir) {
             draft.entries.pop();
             draft.note_line(Kind::Dropped, line, why);
         }

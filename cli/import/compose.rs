@@ -8,7 +8,7 @@ use shared::spec::secret::MAX_FILES_SIZE;
 
 use super::draft;
 use super::variables::{Place, Variables};
-use super::yaml::{self, Mistake, Node};
+use super::yaml::{self, LineError, Node};
 use crate::input::read_named;
 
 const MAX_SIZE: Size = Size(1 << 20);
@@ -39,7 +39,7 @@ pub fn read_variables(path: &Path) -> Result<Vec<(String, Option<String>)>, File
         .map_err(|why| FileError::whole(&path.to_string_lossy(), why.0))
 }
 
-pub fn located(file: &Path, Mistake { line, message }: Mistake) -> FileError {
+pub fn located(file: &Path, LineError { line, message }: LineError) -> FileError {
     FileError { line: Some(line), ..FileError::whole(&file.to_string_lossy(), message) }
 }
 
@@ -65,28 +65,28 @@ impl Compose {
         {
             let Some(value) = value else { continue };
             let filled = variables.fill(&value, Place::EnvFile);
-            let blame =
+            let in_file =
                 |why| FileError::whole(&dot_env.to_string_lossy(), format!("{name}: {why}"));
-            let filled = filled.map_err(blame)?;
+            let filled = filled.map_err(in_file)?;
             variables.0.insert(name, filled);
         }
         Ok(Self { root, variables, dir: real_folder(file)?, out_dir: real_folder(out)? })
     }
 
-    pub fn text(&self, node: &Node) -> Result<String, Mistake> {
-        self.variables.fill(node.raw()?, Place::Elsewhere).map_err(|why| node.blame(why))
+    pub fn text(&self, node: &Node) -> Result<String, LineError> {
+        self.variables.fill(node.raw()?, Place::Elsewhere).map_err(|why| node.error(why))
     }
 
-    pub fn text_at(&self, node: &Node, path: &str) -> Result<Option<String>, Mistake> {
+    pub fn text_at(&self, node: &Node, path: &str) -> Result<Option<String>, LineError> {
         node.at(path).map(|node| self.text(node)).transpose()
     }
 
-    pub fn is_on(&self, node: &Node, path: &str) -> Result<bool, Mistake> {
+    pub fn is_on(&self, node: &Node, path: &str) -> Result<bool, LineError> {
         let text = self.text_at(node, path)?.unwrap_or_default().to_lowercase();
         Ok(["true", "yes", "on"].contains(&&*text))
     }
 
-    pub fn project(&self) -> Result<String, Mistake> {
+    pub fn project(&self) -> Result<String, LineError> {
         let named = self.variables.0.get("COMPOSE_PROJECT_NAME").cloned();
         let folder = || self.dir.file_name().unwrap_or_default().to_string_lossy().into();
         Ok(draft::name(&named.or(self.text_at(&self.root, "name")?).unwrap_or_else(folder)))

@@ -8,7 +8,7 @@ use super::draft::{self, Draft, Kind, MAX_KEYS, Note};
 use super::environment::Environment;
 use super::network::{self, Network};
 use super::service::Service;
-use super::yaml::{Mistake, Node};
+use super::yaml::{LineError, Node};
 use super::{check, program, storage};
 
 const MAX_SERVICES: usize = 200;
@@ -49,12 +49,12 @@ pub fn dropped(service: Option<&str>, about: &Node, message: String) -> Note {
     Note { kind: Kind::Dropped, service: service.map(String::from), line: about.line, message }
 }
 
-fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>>, Mistake> {
+fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>>, LineError> {
     let all = root.get("services").map_or(&[][..], Node::entries);
     if all.is_empty() {
-        return Err(root.blame("this is not a Compose file: it has no `services`"));
+        return Err(root.error("this is not a Compose file: it has no `services`"));
     } else if all.len() > MAX_SERVICES {
-        return Err(root.blame(format_args!("the limit is {MAX_SERVICES} services")));
+        return Err(root.error(format_args!("the limit is {MAX_SERVICES} services")));
     }
     let mut services = Vec::<Service>::new();
     for (origin, node) in all {
@@ -73,7 +73,7 @@ fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>
             "Tidewall's proxies take Traefik's place"
         } else if let Some(other) = services.iter().find(|other| other.name == name) {
             return Err(node
-                .blame(format_args!("{origin} and {} would both be named {name}", other.origin)));
+                .error(format_args!("{origin} and {} would both be named {name}", other.origin)));
         } else {
             services.push(Service { origin, name, node, is_job: all.iter().any(is_awaited) });
             continue;
@@ -112,7 +112,7 @@ fn begin_draft(service: &Service) -> Draft {
     draft
 }
 
-pub async fn import(compose: &Compose) -> Result<Imported, Mistake> {
+pub async fn import(compose: &Compose) -> Result<Imported, LineError> {
     let mut notes = Vec::new();
     for (key, node) in compose.root.entries() {
         let why = match &**key {
@@ -169,7 +169,7 @@ pub async fn import(compose: &Compose) -> Result<Imported, Mistake> {
         if draft.is_overfull() {
             return Err(service
                 .node
-                .blame(format_args!("the limit is {MAX_KEYS} settings for a service")));
+                .error(format_args!("the limit is {MAX_KEYS} settings for a service")));
         }
         check::keep_what_is_valid(&mut draft, &compose.out_dir);
         draft.notes.sort_by_key(|note| (note.kind, note.line));

@@ -81,9 +81,10 @@ pub fn table<const N: usize>(entries: [(&str, Value); N]) -> Value {
 /// `name` within the table `outer`.
 pub fn key(outer: &str, name: &str) -> String {
     let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-    match !name.is_empty() && name.chars().all(is_bare) {
-        true => format!("{outer}.{name}"),
-        false => format!("{outer}.{}", serde_json::Value::from(name)),
+    if !name.is_empty() && name.chars().all(is_bare) {
+        format!("{outer}.{name}")
+    } else {
+        format!("{outer}.{}", serde_json::Value::from(name))
     }
 }
 

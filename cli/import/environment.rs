@@ -9,7 +9,7 @@ use super::addresses::{Peers, variables_of};
 use super::compose::{Compose, read_as_text, read_variables};
 use super::draft::{Draft, Kind, key, text};
 use super::variables::{MARK, Place, SECRET, Variables, hole, secret_hole};
-use super::yaml::{Mistake, Node, Value};
+use super::yaml::{LineError, Node, Value};
 
 const HOST_ENDINGS: [&str; 5] = ["HOSTNAME", "HOST", "SERVER", "ADDRESS", "ADDR"];
 
@@ -29,11 +29,11 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn read(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<Self, Mistake> {
+    pub fn read(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<Self, LineError> {
         let fill = |variables: &Variables, name: &str, value: &str, from: &Node| {
             let value = variables
                 .fill(value, if looks_secret(name) { Place::Secret } else { Place::Environment });
-            Ok(Setting { value: value.map_err(|why| from.blame(why))?, from: from.clone() })
+            Ok(Setting { value: value.map_err(|why| from.error(why))?, from: from.clone() })
         };
         let mut all = Self { files: Vec::new(), of_files: Settings::new(), own: Settings::new() };
         for node in service.items_at("env_file") {
@@ -48,8 +48,8 @@ impl Environment {
                         let Some(value) = value.or(inherited).map(|it| it.replace(MARK, "")) else {
                             continue;
                         };
-                        let in_file = |why: Mistake| {
-                            node.blame(format_args!("{name} in {path}: {}", why.message))
+                        let in_file = |why: LineError| {
+                            node.error(format_args!("{name} in {path}: {}", why.message))
                         };
                         all.of_files.insert(
                             name.clone(),
@@ -112,10 +112,11 @@ impl Environment {
             }
         }
         for (name, setting) in changed {
-            match self.of_files.contains_key(&name) && !self.own.contains_key(&name) {
-                true => self.of_files.insert(name, setting),
-                false => self.own.insert(name, setting),
-            };
+            if self.of_files.contains_key(&name) && !self.own.contains_key(&name) {
+                self.of_files.insert(name, setting);
+            } else {
+                self.own.insert(name, setting);
+            }
         }
     }
 

@@ -66,7 +66,7 @@ pub async fn run(flags: ImportFlags, output: Output) -> Result<(), Failure> {
         imported.notes.push(dropped(None, &compose.root, message));
     }
     let text = imported.to_toml();
-    if let Some(why) = check::objection(&text, &compose.out_dir) {
+    if let Some(why) = check::first_error(&text, &compose.out_dir) {
         return Err(refuse(&format_args!("is not written, since it would not be valid: {why}")));
     }
     write(&out, &text, force)
@@ -79,7 +79,9 @@ pub async fn run(flags: ImportFlags, output: Output) -> Result<(), Failure> {
         output.say(
             console::style(printable(group[0].service.as_deref().unwrap_or(&file_name))).bold(),
         );
-        group.iter().for_each(|note| output.say(format_args!("  line {}: {note}", note.line)));
+        for note in group {
+            output.say(format_args!("  line {}: {note}", note.line));
+        }
     }
     let (services, count) = (counted(tables.len(), "service"), counted(notes.len(), "note"));
     output.say(format_args!(

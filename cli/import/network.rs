@@ -9,7 +9,7 @@ use super::compose::Compose;
 use super::draft::{Draft, Kind, table, text};
 use super::service::Service;
 use super::traefik;
-use super::yaml::{Mistake, Node};
+use super::yaml::{LineError, Node};
 
 /// Images that other services call, and that should not face the world, with their ports.
 const STORES: &[(&str, u16)] = &[
@@ -48,9 +48,9 @@ fn mapping<'a>(
     compose: &Compose,
     from: &'a Node,
     is_published: bool,
-) -> Result<Option<Mapping<'a>>, Mistake> {
+) -> Result<Option<Mapping<'a>>, LineError> {
     let written = if from.is_map() {
-        let part = |key| Ok::<_, Mistake>(compose.text_at(from, key)?.unwrap_or_default());
+        let part = |key| Ok::<_, LineError>(compose.text_at(from, key)?.unwrap_or_default());
         format!(
             "{}:{}:{}/{}",
             part("host_ip")?,
@@ -78,7 +78,7 @@ impl<'a> Network<'a> {
         service: &'a Node,
         own: Option<u16>,
         draft: &mut Draft,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, LineError> {
         let mut mappings = Vec::new();
         for key in ["ports", "expose"] {
             for node in service.items_at(key) {

@@ -12,7 +12,7 @@ use super::compose::Compose;
 use super::draft::{Draft, Kind, key, table, text};
 use super::service::Service;
 use super::variables::words;
-use super::yaml::{Mistake, Node, Value};
+use super::yaml::{LineError, Node, Value};
 
 /// No registry has this name, so nobody else's image can be pulled under it.
 const NO_REGISTRY: &str = "registry.invalid";
@@ -30,11 +30,13 @@ pub async fn image(
     compose: &Compose,
     service: &Service<'_>,
     draft: &mut Draft,
-) -> Result<(), Mistake> {
-    let parsed = |name: String| name.parse::<ImageName>().map_err(|why| service.node.blame(why));
+) -> Result<(), LineError> {
+    let parsed = |name: String| name.parse::<ImageName>().map_err(|why| service.node.error(why));
     let named = compose.text_at(service.node, "image")?.map(parsed).transpose()?;
     let Some(build) = service.node.get("build") else {
-        named.into_iter().for_each(|name| draft.set("image", name.as_str(), service.node));
+        if let Some(name) = named {
+            draft.set("image", name.as_str(), service.node);
+        }
         return Ok(());
     };
     // Compose joins the two with "-", and its first version with "_".
@@ -67,13 +69,13 @@ pub async fn image(
     Ok(())
 }
 
-fn command(compose: &Compose, node: &Node, draft: &mut Draft) -> Result<Vec<String>, Mistake> {
+fn command(compose: &Compose, node: &Node, draft: &mut Draft) -> Result<Vec<String>, LineError> {
     let (command, written) = match &node.value {
         Value::List(items) => {
             (items.iter().map(|it| compose.text(it)).collect::<Result<_, _>>()?, &items[..])
         }
         _ => (
-            words(&compose.text(node)?).map_err(|why| node.blame(why))?,
+            words(&compose.text(node)?).map_err(|why| node.error(why))?,
             std::slice::from_ref(node),
         ),
     };
@@ -101,7 +103,7 @@ pub fn commands(
     service: &Service,
     peers: &Peers,
     draft: &mut Draft,
-) -> Result<(), Mistake> {
+) -> Result<(), LineError> {
     for key in ["entrypoint", "command"] {
         let Some(node) = service.node.get(key) else { continue };
         let words = command(compose, node, draft)?;
@@ -125,7 +127,7 @@ pub fn commands(
     Ok(())
 }
 
-pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
     let Some(check) = service.get("healthcheck") else { return Ok(()) };
     let test = check.items_at("test");
     let words = test.iter().map(|word| compose.text(word)).collect::<Result<Vec<_>, _>>()?;
@@ -143,7 +145,7 @@ pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<()
         }
         ["CMD", ref command @ ..] => command.to_vec(),
         ["CMD-SHELL", script, ..] | [script] => vec!["/bin/sh", "-c", script],
-        _ => return Err(check.blame("`test` must begin with CMD, CMD-SHELL or NONE")),
+        _ => return Err(check.error("`test` must begin with CMD, CMD-SHELL or NONE")),
     };
     note_secrets(compose, test, draft);
     draft.set("health.command", command.into_iter().map(text).collect::<Vec<_>>(), check);
@@ -165,7 +167,7 @@ pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<()
     Ok(())
 }
 
-pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
     let amounts = [
         ("deploy.resources.reservations.cpus", "cpu"),
         ("deploy.resources.reservations.memory", "memory"),
@@ -204,7 +206,7 @@ pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result
     Ok(())
 }
 
-pub fn count(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+pub fn count(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
     if compose.text_at(service, "deploy.mode")?.is_some_and(|mode| mode == "global") {
         draft.set("replicas", "global", service);
     } else if let Some(node) = service.at("deploy.replicas").or(service.get("scale")) {

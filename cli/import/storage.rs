@@ -8,7 +8,7 @@ use shared::spec::secret::MAX_FILES;
 use super::compose::Compose;
 use super::draft::{self, Draft, Kind, key, table, text};
 use super::service::Service;
-use super::yaml::{Mistake, Node};
+use super::yaml::{LineError, Node};
 
 struct Mount<'a> {
     /// Empty for one without a name.
@@ -19,9 +19,9 @@ struct Mount<'a> {
     from: &'a Node,
 }
 
-fn mount<'a>(compose: &Compose, from: &'a Node) -> Result<Mount<'a>, Mistake> {
+fn mount<'a>(compose: &Compose, from: &'a Node) -> Result<Mount<'a>, LineError> {
     if from.is_map() {
-        let part = |key| Ok::<_, Mistake>(compose.text_at(from, key)?.unwrap_or_default());
+        let part = |key| Ok::<_, LineError>(compose.text_at(from, key)?.unwrap_or_default());
         let (is_bind, is_read_only) = (part("type")? == "bind", compose.is_on(from, "read_only")?);
         return Ok(Mount {
             source: part("source")?,
@@ -54,7 +54,9 @@ fn files_within(dir: &Path) -> Option<Vec<String>> {
                 files.push(path)
             }
             seen += 1;
-            (seen <= MAX_FILES).then_some(())?;
+            if seen > MAX_FILES {
+                return None;
+            }
         }
     }
     files.sort();
@@ -192,7 +194,7 @@ pub fn volumes(
     service: &Service,
     all: &[Service],
     draft: &mut Draft,
-) -> Result<(), Mistake> {
+) -> Result<(), LineError> {
     for node in service.node.items_at("volumes") {
         let mount = mount(compose, node)?;
         let Mount { source, target, .. } = &mount;
@@ -233,7 +235,7 @@ pub fn secrets_and_configs(
     compose: &Compose,
     service: &Node,
     draft: &mut Draft,
-) -> Result<(), Mistake> {
+) -> Result<(), LineError> {
     for (kind, folder) in [("secrets", "/run/secrets/"), ("configs", "/")] {
         for node in service.items_at(kind) {
             let name = compose.text(node.get("source").unwrap_or(node))?;

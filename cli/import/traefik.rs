@@ -6,7 +6,7 @@ use toml::Value;
 
 use super::compose::Compose;
 use super::draft::{Draft, Kind, text};
-use super::yaml::{self, Mistake, Node};
+use super::yaml::{self, LineError, Node};
 
 const ROUTERS: &str = "traefik.http.routers.";
 
@@ -101,7 +101,7 @@ struct Labels<'a> {
 }
 
 impl Labels<'_> {
-    fn take(&mut self, name: &str) -> Result<Option<String>, Mistake> {
+    fn take(&mut self, name: &str) -> Result<Option<String>, LineError> {
         self.used.insert(name.into());
         let node = self.all.get(name).filter(|node| !matches!(node.value, yaml::Value::Null));
         node.map(|node| self.compose.text(node)).transpose()
@@ -111,7 +111,7 @@ impl Labels<'_> {
         self.all.keys().filter(|it| it.starts_with(start) && it.ends_with(end)).cloned().collect()
     }
 
-    fn routes_of(&mut self, rule_label: &str, draft: &mut Draft) -> Result<Vec<Route>, Mistake> {
+    fn routes_of(&mut self, rule_label: &str, draft: &mut Draft) -> Result<Vec<Route>, LineError> {
         let (router, node) = (rule_label.trim_end_matches("rule"), self.all[rule_label].clone());
         let rule = self.take(rule_label)?.unwrap_or_default();
         let entry_points = self.take(&format!("{router}entrypoints"))?.unwrap_or_default();
@@ -179,7 +179,7 @@ pub fn read(
     compose: &Compose,
     service: &Node,
     draft: &mut Draft,
-) -> Result<(Option<u16>, Vec<Route>), Mistake> {
+) -> Result<(Option<u16>, Vec<Route>), LineError> {
     let mut labels = Labels { compose, all: BTreeMap::new(), used: BTreeSet::new() };
     for (name, node) in [service.pairs_at("labels")?, service.pairs_at("deploy.labels")?].concat() {
         labels.all.insert(name.to_lowercase(), node);

@@ -13,7 +13,7 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 const NODE_BYTES: usize = 64;
 
 #[derive(Debug)]
-pub struct Mistake {
+pub struct LineError {
     pub line: usize,
     pub message: String,
 }
@@ -33,8 +33,8 @@ pub enum Value {
 }
 
 impl Node {
-    pub fn blame(&self, message: impl std::fmt::Display) -> Mistake {
-        Mistake { line: self.line, message: message.to_string() }
+    pub fn error(&self, message: impl std::fmt::Display) -> LineError {
+        LineError { line: self.line, message: message.to_string() }
     }
 
     pub fn entries(&self) -> &[(String, Self)] {
@@ -64,15 +64,15 @@ impl Node {
         matches!(self.value, Value::Map(_))
     }
 
-    pub fn raw(&self) -> Result<&str, Mistake> {
+    pub fn raw(&self) -> Result<&str, LineError> {
         match &self.value {
             Value::Text(text) => Ok(text),
-            _ => Err(self.blame("expected a single value here")),
+            _ => Err(self.error("expected a single value here")),
         }
     }
 
     /// Of a map, or of a list of `NAME=value` and `NAME`, at that path.
-    pub fn pairs_at(&self, path: &str) -> Result<Vec<(String, Self)>, Mistake> {
+    pub fn pairs_at(&self, path: &str) -> Result<Vec<(String, Self)>, LineError> {
         let pair = |item: &Self| {
             let text = item.raw()?;
             let (name, value) = match text.split_once('=') {
@@ -102,7 +102,7 @@ struct Loader<'a> {
     size: usize,
 }
 
-pub fn load(text: &str) -> Result<Node, Mistake> {
+pub fn load(text: &str) -> Result<Node, LineError> {
     let mut loader =
         Loader { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), size: 0 };
     let mut document = None;
@@ -114,7 +114,10 @@ pub fn load(text: &str) -> Result<Node, Mistake> {
             (Event::DocumentStart, line) => match loader.node(0)? {
                 None | Some(Node { value: Value::Null, .. }) => {}
                 Some(_) if document.is_some() => {
-                    return Err(Mistake { line, message: "a second document begins here".into() });
+                    return Err(LineError {
+                        line,
+                        message: "a second document begins here".into(),
+                    });
                 }
                 first => document = first,
             },
@@ -124,18 +127,18 @@ pub fn load(text: &str) -> Result<Node, Mistake> {
 }
 
 impl Loader<'_> {
-    fn next(&mut self) -> Result<(Event, usize), Mistake> {
+    fn next(&mut self) -> Result<(Event, usize), LineError> {
         let next = self.parser.next_token().map(|(event, at)| (event, at.line()));
-        next.map_err(|error| Mistake {
+        next.map_err(|error| LineError {
             line: error.marker().line(),
             message: format!("not valid YAML: {}", error.info()),
         })
     }
 
     /// `None` at the end of a list or a map.
-    fn node(&mut self, depth: usize) -> Result<Option<Node>, Mistake> {
+    fn node(&mut self, depth: usize) -> Result<Option<Node>, LineError> {
         let ((event, line), size_before) = (self.next()?, self.size);
-        let refuse = |message: String| Err(Mistake { line, message });
+        let refuse = |message: String| Err(LineError { line, message });
         let too_deep = || refuse(format!("it is nested deeper than the limit of {MAX_DEPTH}"));
         if depth > MAX_DEPTH {
             return too_deep();
@@ -178,7 +181,7 @@ impl Loader<'_> {
     }
 
     /// A map's own keys win over merged ones, and an earlier merge over a later.
-    fn map(&mut self, depth: usize) -> Result<Value, Mistake> {
+    fn map(&mut self, depth: usize) -> Result<Value, LineError> {
         let (mut entries, mut merged) = (Vec::new(), Vec::new());
         let mut names = std::collections::BTreeSet::new();
         while let Some(key) = self.node(depth)? {
@@ -188,9 +191,9 @@ impl Loader<'_> {
                 ("<<", Value::List(maps)) if maps.iter().all(Node::is_map) => {
                     merged.extend(maps.iter().flat_map(Node::entries).cloned());
                 }
-                ("<<", _) => return Err(key.blame("`<<` takes a map, or a list of maps")),
+                ("<<", _) => return Err(key.error("`<<` takes a map, or a list of maps")),
                 (name, _) if !names.insert(name.to_owned()) => {
-                    return Err(key.blame(format_args!("the key {} is here twice", quoted(name))));
+                    return Err(key.error(format_args!("the key {} is here twice", quoted(name))));
                 }
                 (name, value) => entries.push((name.to_owned(), Node { line: key.line, value })),
             }

@@ -109,10 +109,9 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
         return lines;
     }
     let mut counts = BTreeMap::<_, usize>::new();
-    change
-        .actions
-        .iter()
-        .for_each(|action| *counts.entry((verb(action), &action.node)).or_default() += 1);
+    for action in &change.actions {
+        *counts.entry((verb(action), &action.node)).or_default() += 1;
+    }
     lines.extend(counts.iter().map(|((verb, node), count)| {
         format!("    {verb} {} on {node}", counted(*count, "replica"))
     }));

@@ -49,7 +49,9 @@ pub async fn run(
     }
     // Proxies go first, so that none routes to a replica that the next node stops.
     nodes.sort_by_key(|node| node.proxy.is_none());
-    nodes.iter().for_each(|node| show(node, output));
+    for node in &nodes {
+        show(node, output);
+    }
     let manual: Vec<_> =
         nodes.iter().filter(|node| node.manual.is_some() && !flags.dry_run).collect();
     let mut resumed = Vec::new();

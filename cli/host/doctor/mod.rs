@@ -50,7 +50,9 @@ pub async fn run(
         };
         let check = format!("{check:?}").to_lowercase();
         output.say(format_args!("{level:<8} {check:<13} {}", printable(message)));
-        fix.iter().for_each(|fix| output.say(format_args!("{:22} fix: {}", "", printable(fix))));
+        if let Some(fix) = fix {
+            output.say(format_args!("{:22} fix: {}", "", printable(fix)));
+        }
     }
     let problems = findings.iter().filter(|finding| finding.level == Level::Problem).count();
     let document = json!({ "healthy": problems == 0, "findings": findings });
