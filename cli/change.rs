@@ -177,9 +177,9 @@ async fn upload(
 fn save(path: &Path, plan: &Value) -> Result<(), Failure> {
     let is_file = std::fs::metadata(path).is_ok_and(|file| file.is_file());
     let is_plan = |old: Vec<u8>| {
-        let json = old.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&old).trim_ascii();
-        json.is_empty()
-            || serde_json::from_slice(json).is_ok_and(|it: Value| it["plan_id"].is_string())
+        let json = input::as_utf8(&old);
+        json.trim_ascii().is_empty()
+            || serde_json::from_slice(&json).is_ok_and(|it: Value| it["plan_id"].is_string())
     };
     if is_file && !input::read_up_to(path, MAX_PLAN_SIZE.0).is_ok_and(is_plan) {
         return Err(Failure::bad_input(format_args!(

@@ -43,7 +43,7 @@ pub async fn run(flags: ApplyFlags, config: Option<&Path>, output: Output) -> Re
 fn read(source: &SourceFlags) -> Result<Request, Failure> {
     let SourceFlags { file: ref flags, prune, start_empty } = *source;
     let bytes = input::read_named(&flags.file, MAX_PLAN_SIZE.0)?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let json = input::as_utf8(&bytes);
     if !json.trim_ascii_start().starts_with(b"{") {
         let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
         return Ok(Request::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
@@ -56,7 +56,7 @@ fn read(source: &SourceFlags) -> Result<Request, Failure> {
             "a saved plan is complete, so --start-empty, --var and --prune do not apply".into(),
         ));
     }
-    serde_json::from_slice(json)
+    serde_json::from_slice(&json)
         .map(Request::Saved)
         .map_err(|error| refuse(format!("this is not a plan: {error}")))
 }

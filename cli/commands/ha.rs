@@ -123,7 +123,7 @@ pub fn access(flags: &EtcdFlags, prefix: String) -> anyhow::Result<EtcdAccess> {
         let bytes = input::read_up_to(file, MAX_PEM_BYTES);
         let bytes = bytes.with_context(|| format!("cannot read {}", file.display()))?;
         anyhow::ensure!(bytes.len() as u64 <= MAX_PEM_BYTES, "{} is over 64KiB", file.display());
-        Ok(Opaque(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into()))
+        Ok(Opaque(input::as_utf8(&bytes).as_ref().into()))
     };
     let [ca, certificate, key] = [&flags.etcd_ca, &flags.etcd_cert, &flags.etcd_key]
         .map(|file| file.as_ref().map(read).transpose());

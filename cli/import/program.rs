@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use agent::docker::Docker;
 use shared::base::units::Size;
-use shared::spec::image::ImageName;
+use shared::spec::image::{Declared, ImageName, declared};
 use shared::spec::secret::looks_secret;
 
 use super::addresses::Peers;
@@ -18,12 +18,15 @@ use super::yaml::{LineError, Node, Value};
 const NO_REGISTRY: &str = "registry.invalid";
 const DOCKER_PATIENCE: Duration = Duration::from_secs(5);
 
-/// As this machine's Docker describes it.
-pub async fn local_image(name: &ImageName) -> Option<serde_json::Value> {
+/// What the image declares, if this machine's Docker has it.
+pub async fn local_image(name: &ImageName) -> Option<Declared> {
     let inspect = async {
         Docker::new(&crate::input::image::socket()?)?.inspect("images", name.as_str()).await
     };
-    tokio::time::timeout(DOCKER_PATIENCE, inspect).await.ok()?.ok()?
+    let image = tokio::time::timeout(DOCKER_PATIENCE, inspect).await.ok()?.ok()??;
+    // Docker gives the `config` of the image's configuration under another name.
+    let configuration = serde_json::json!({ "config": image["Config"] });
+    Some(declared(configuration.to_string().as_bytes()).unwrap_or_default())
 }
 
 pub async fn image(

@@ -164,15 +164,16 @@ pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
     let path = |text: &str| format!("/{text}").parse::<shared::spec::volume::MountPath>().ok();
     let listed = draft.entries.iter().filter(|it| it.key.starts_with("volumes."));
     let listed: Vec<_> = listed.filter_map(|it| path(&named(&it.value, "at")?)).collect();
-    let declared =
-        image["Config"]["Volumes"].as_object().into_iter().flatten().filter_map(|(at, _)| path(at));
     let temporary = from
         .items_at("tmpfs")
         .iter()
         .filter_map(|it| path(compose.text(it).ok()?.split(':').next()?));
     let temporary: Vec<_> = temporary.collect();
-    let (scratch, kept): (Vec<_>, Vec<_>) =
-        declared.filter(|at| !listed.contains(at)).partition(|at| temporary.contains(at));
+    let (scratch, kept): (Vec<_>, Vec<_>) = image
+        .volumes
+        .into_iter()
+        .filter(|at| !listed.contains(at))
+        .partition(|at| temporary.contains(at));
     if !scratch.is_empty() {
         draft.set("scratch", scratch.iter().map(|at| text(at.as_str())).collect::<Vec<_>>(), from);
     }

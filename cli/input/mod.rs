@@ -3,6 +3,7 @@
 mod artifact;
 pub mod image;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use artifact::Packed;
 use shared::base::digest::Digest;
-use shared::base::text::Invalid;
+use shared::base::text::{self, Invalid};
 use shared::base::units::Size;
 use shared::fleet_file::{
     self, Attachments, FileError, FleetFile, ImageFile, MAX_FILE_SIZE, ShippedImage,
@@ -28,6 +29,15 @@ pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+/// Text as UTF-8 without a byte-order mark. Other bytes stay as they are, for their parser to judge.
+pub fn as_utf8(bytes: &[u8]) -> Cow<'_, [u8]> {
+    match text::decode(bytes) {
+        Ok(Cow::Borrowed(text)) => text.as_bytes().into(),
+        Ok(Cow::Owned(text)) => text.into_bytes().into(),
+        Err(_) => bytes.into(),
+    }
 }
 
 pub fn read_named(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
