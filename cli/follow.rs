@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::Method;
 use shared::api::requests::WatchQuery;
 use shared::api::status::{Failure as OperationFailure, OperationState, OperationStatus};
+use shared::base::backoff::Backoff;
 use shared::base::ids::EventId;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
@@ -23,13 +24,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const STALL: Duration = Duration::from_secs(4);
 const REFRESH: Period = Period::milliseconds(500);
 /// Without a terminal, a wait is mentioned once it has lasted this long, and then ever more rarely.
-const FIRST_REMINDER: Duration = Duration::from_secs(2);
+const REMINDERS: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
 
 struct Display {
     bar: Option<ProgressBar>,
     began: Instant,
     last_line: Instant,
-    reminder: Duration,
+    reminder_count: u32,
 }
 
 impl Display {
@@ -43,7 +44,7 @@ impl Display {
             bar.enable_steady_tick(Duration::from_millis(100));
             bar
         });
-        Self { bar, began: Instant::now(), last_line: Instant::now(), reminder: FIRST_REMINDER }
+        Self { bar, began: Instant::now(), last_line: Instant::now(), reminder_count: 0 }
     }
 
     fn line(&mut self, text: &str) {
@@ -59,17 +60,18 @@ impl Display {
     fn update(&mut self, operation: &OperationStatus) {
         for event in &operation.events {
             self.line(&event.message);
-            self.reminder = FIRST_REMINDER;
+            self.reminder_count = 0;
         }
         let waiting = operation.waits.first().map(|wait| format!("waiting for {wait}"));
         if let Some(bar) = &self.bar {
             bar.set_length(operation.slot_count as u64);
             bar.set_position(operation.done_count as u64);
             bar.set_message(printable(&waiting.unwrap_or_default()));
-        } else if let Some(waiting) = waiting.filter(|_| self.last_line.elapsed() >= self.reminder)
+        } else if let Some(waiting) = waiting
+            .filter(|_| self.last_line.elapsed() >= REMINDERS.pause_after(self.reminder_count))
         {
             self.line(&waiting);
-            self.reminder = (self.reminder * 2).min(Duration::from_secs(60));
+            self.reminder_count += 1;
         }
     }
 }

@@ -11,6 +11,7 @@ use anyhow::Context;
 use files::disk::{self, Survives};
 use futures_util::future::join_all;
 use serde_json::json;
+use shared::base::backoff::Backoff;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, watch};
@@ -22,8 +23,8 @@ use crate::output::Output;
 
 const SETTINGS_FILE: &str = "settings.toml";
 const PID_FILE: &str = "pid";
-const RESTART_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(2);
+const RESTARTS: Backoff = Backoff::new(Duration::from_millis(100), LONGEST_RESTART_PAUSE);
 
 #[derive(Clone, Copy)]
 enum Policy {
@@ -132,7 +133,7 @@ impl Daemon {
         mut policy: watch::Receiver<Policy>,
         deaths: mpsc::UnboundedSender<Failure>,
     ) {
-        let mut pause = RESTART_PAUSE;
+        let mut failure_count = 0;
         loop {
             let (began, since) = (Instant::now(), SystemTime::now().into());
             let last_reboot = agent::last_reboot(&self.dir);
@@ -168,7 +169,8 @@ impl Daemon {
             }
             // One that was killed comes straight back; one that fails by itself slows down.
             let failing = !was_killed && began.elapsed() < LONGEST_RESTART_PAUSE;
-            pause = if failing { (pause * 2).min(LONGEST_RESTART_PAUSE) } else { RESTART_PAUSE };
+            failure_count = if failing { failure_count + 1 } else { 0 };
+            let pause = RESTARTS.pause_after(failure_count);
             if tokio::time::timeout(pause, stop_ordered(&mut policy)).await.is_ok() {
                 return;
             }
