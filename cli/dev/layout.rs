@@ -27,7 +27,6 @@ pub struct DevNode {
     pub name: String,
     pub role: NodeRole,
     block: Block,
-    #[serde(default)]
     pub launched_at: Timestamp,
 }
 
@@ -36,14 +35,11 @@ pub struct Layout {
     first_proxy_port: u16,
     coordinator: Block,
     /// The coordinators after the first, in a fleet that has been given `--etcd`.
-    #[serde(default)]
     further_coordinators: Option<Vec<Block>>,
     pub nodes: Vec<DevNode>,
     /// How many workers have been terminated. Their names are not used again.
-    #[serde(default)]
     terminated_count: usize,
     /// What `--nodes` last asked for.
-    #[serde(default)]
     asked_node_count: Option<usize>,
 }
 
