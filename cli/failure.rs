@@ -76,12 +76,11 @@ impl From<anyhow::Error> for Failure {
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
-        let is_unanswered = problem.detail.contains("no answer from");
         let code = json!(problem.code);
         let failure = Self::new(code.as_str().unwrap_or_default(), problem.detail);
         match problem.code {
             ProblemCode::BadRequest | ProblemCode::TooLarge => Self { exit: BAD_INPUT, ..failure },
-            ProblemCode::Unavailable if is_unanswered => {
+            ProblemCode::Unavailable if problem.is_unanswered => {
                 failure.with_details("Is the coordinator, or `tidewall dev`, running?".into())
             }
             _ => failure,

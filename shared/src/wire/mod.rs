@@ -124,11 +124,25 @@ pub struct Problem {
     pub status: u16,
     pub title: String,
     pub detail: String,
+    /// The client made it up, since no answer came.
+    #[serde(skip)]
+    pub is_unanswered: bool,
 }
 
 impl Problem {
     pub fn new(code: ProblemCode, detail: impl std::fmt::Display) -> Self {
         let (status, title) = code.status_and_title();
-        Self { code, status, title: title.to_owned(), detail: format!("{detail:#}") }
+        Self {
+            code,
+            status,
+            title: title.to_owned(),
+            detail: format!("{detail:#}"),
+            is_unanswered: false,
+        }
+    }
+
+    pub fn unanswered(address: &str, cause: &str) -> Self {
+        let detail = format_args!("no answer from {address}: {cause}");
+        Self { is_unanswered: true, ..Self::new(ProblemCode::Unavailable, detail) }
     }
 }

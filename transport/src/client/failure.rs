@@ -25,7 +25,7 @@ pub fn unanswered(error: &reqwest::Error, addresses: &Addresses) -> Problem {
         let detail = format_args!("{address} does not belong to this credential's fleet: {cause}");
         return Problem::new(ProblemCode::Unauthenticated, detail);
     }
-    Problem::new(ProblemCode::Unavailable, format_args!("no answer from {address}: {cause}"))
+    Problem::unanswered(&address, &cause)
 }
 
 pub fn was_dropped(error: &reqwest::Error) -> bool {

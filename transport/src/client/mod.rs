@@ -300,9 +300,9 @@ impl Client {
     pub async fn begin_stream(&self, request: RequestBuilder) -> Result<Response, Problem> {
         let begun = tokio::time::timeout(CALL_TIMEOUT, self.send(request.timeout(UNTIMED))).await;
         begun.unwrap_or_else(|_| {
-            let detail = format_args!("no answer from {}: timed out", self.address());
+            let problem = Problem::unanswered(self.address(), "timed out");
             self.addresses.pass_over(self.address());
-            Err(Problem::new(ProblemCode::Unavailable, detail))
+            Err(problem)
         })
     }
 
