@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use reqwest::Method;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use shared::api::plan::{Intent, MAX_PLAN_SIZE, Plan};
@@ -15,7 +14,10 @@ use shared::api::requests::Submission;
 use shared::api::status::OperationStatus;
 use shared::base::ids::RequestId;
 use shared::base::text::joined;
-use shared::wire::{Problem, ProblemCode};
+use shared::wire::Problem;
+use transport::routes::coordinator::{
+    CheckPlan, CreatePlan, HasBlob, PlanText, PutBlob, SubmitPlan,
+};
 
 use crate::connection::{BRIEFLY, Connection};
 use crate::failure::Failure;
@@ -66,7 +68,7 @@ pub async fn run(
     let (text, bundle): (Box<RawValue>, _) = match request.into() {
         Request::Saved(json) => (json, None),
         Request::Fresh(intent, bundle) => {
-            (connection.post("/v1/plans", &intent).await?, Some(*bundle))
+            (connection.execute(CreatePlan::request(&intent).verbatim()).await?, Some(*bundle))
         }
     };
     let (plan, mut started) = (Plan::verified(text.get())?, None);
@@ -94,10 +96,7 @@ async fn review_and_run(
     output: Output,
 ) -> Result<(), Failure> {
     if bundle.is_none() {
-        let check = |client: &transport::client::Client| {
-            client.request(Method::POST, "/v1/plans/check").json(text)
-        };
-        connection.retry(BRIEFLY, async |client| client.send(check(client)).await).await?;
+        connection.execute(CheckPlan::request(&PlanText(text.to_owned()))).await?;
     }
     // With --no-wait, standard output holds the operation's id and nothing else.
     if output == Output::Text && flags.no_wait {
@@ -128,9 +127,7 @@ async fn review_and_run(
         request: RequestId::from_bits(files::random::random_bits()),
         plan: text.to_owned(),
     };
-    let answer = connection
-        .retry(SUBMIT_PATIENCE, async |client| client.post("/v1/operations", &submission).await);
-    *started = answer.await?;
+    *started = connection.execute_within(SUBMIT_PATIENCE, SubmitPlan::request(&submission)).await?;
     let Some(operation) = started else { return Ok(()) };
     if flags.no_wait {
         output.say(operation.id);
@@ -150,23 +147,17 @@ async fn upload(
     bundle: Option<&Bundle>,
 ) -> Result<(), Problem> {
     for digest in plan.artifacts.iter().map(|artifact| artifact.digest) {
-        let path = format!("/v1/blobs/{}", digest.hex());
         // A key goes from memory, so that no copy of it is left in a temporary folder.
         if let Some(pem) = bundle.and_then(|bundle| bundle.key_of(digest)) {
-            let put = |client: &transport::client::Client| {
-                client.request(Method::PUT, &path).body(pem.0.to_string())
-            };
-            connection.retry(BRIEFLY, async |client| client.send(put(client)).await).await?;
+            connection.execute(PutBlob::request(&digest, pem.0.to_string().into())).await?;
         }
         let Some(file) = bundle.and_then(|bundle| bundle.file_of(digest)) else { continue };
 
         let send = connection.retry(BRIEFLY, async |client| {
-            match client.send(client.request(Method::HEAD, &path)).await {
-                Err(problem) if problem.code == ProblemCode::NotFound => {
-                    client.upload(digest, file).await
-                }
-                answer => answer.map(drop),
+            if !client.execute(HasBlob::request(&digest)).await? {
+                client.upload_blob(PutBlob, digest, file).await?;
             }
+            Ok(())
         });
         send.await?;
     }

@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
-use reqwest::Method;
 use shared::api::requests::WatchQuery;
 use shared::api::status::{Failure as OperationFailure, OperationState, OperationStatus};
 use shared::base::backoff::Backoff;
 use shared::base::ids::EventId;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
-use transport::client::Client;
+use transport::routes::coordinator::WatchOperation;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -97,18 +96,12 @@ pub async fn watch(
     }
     while !operation.state.has_ended() {
         let after = operation.events.last().map_or(EventId(0), |event| event.id);
-        let (path, query) = (
-            format!("/v1/operations/{id}"),
-            WatchQuery { after: Some(after), wait: Some(REFRESH) },
-        );
-        let ask = async |client: &Client| {
-            let mut request = client.request(Method::GET, &path).query(&query);
-            if client.addresses().are_several() {
-                request = request.timeout(STALL);
-            }
-            client.call::<OperationStatus>(request).await
-        };
-        let news = connection.retry(PATIENCE, ask).await;
+        let query = WatchQuery { after: Some(after), wait: Some(REFRESH) };
+        let mut request = WatchOperation::request(&id, &query);
+        if connection.client.addresses().are_several() {
+            request = request.timeout(STALL);
+        }
+        let news = connection.execute_within(PATIENCE, request).await;
         let news = news.map_err(|problem| {
             Failure::new("unavailable", format_args!("lost sight of operation {id}: {problem}"))
         })?;

@@ -4,6 +4,7 @@ use clap::Args;
 use serde_json::json;
 use shared::api::access::AuditEntry;
 use shared::base::text::{joined, printable};
+use transport::routes::coordinator::{AuditQuery, GetAuditLog};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -22,7 +23,8 @@ pub async fn run(
     flags: AuditFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let entries: Vec<AuditEntry> = connection.get("/v1/audit", &[("tail", flags.tail)]).await?;
+    let entries =
+        connection.execute(GetAuditLog::request(&AuditQuery { tail: Some(flags.tail) })).await?;
     let row = |entry: &AuditEntry| {
         vec![
             entry.at.to_string(),

@@ -9,12 +9,13 @@ use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use coordinator::backup::{self, Summary};
 use files::envelope::{Decrypting, Encrypting, MAGIC};
-use reqwest::{Method, Response};
+use reqwest::Response;
 use serde_json::json;
 use shared::base::text::{counted, joined, printable};
 use transport::client::root_cause;
+use transport::routes::coordinator::GetBackup;
 
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::input;
 use crate::output::Output;
@@ -174,10 +175,7 @@ pub async fn take(
     };
     let mut draft = begin().with_context(cannot_write).map_err(Failure::bad_input)?;
 
-    let request = async |client: &transport::client::Client| {
-        client.send(client.request(Method::GET, "/v1/backup").timeout(LONGEST_DOWNLOAD)).await
-    };
-    let response = connection.retry(BRIEFLY, request).await?;
+    let response = connection.execute(GetBackup::request().timeout(LONGEST_DOWNLOAD)).await?;
     let write = async {
         match &passphrase {
             None => download(response, &mut draft).await?,

@@ -18,6 +18,7 @@ use shared::base::digest::Digest;
 use shared::base::text::printable;
 use shared::wire::{Problem, ProblemCode};
 use transport::http::server::{Answer, termination};
+use transport::routes::coordinator::{GetDashboardFile, GetDashboardPage, WhoAmI};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -64,11 +65,11 @@ impl Relay {
 }
 
 async fn page(relay: Data<Relay>) -> Answer<HttpResponse> {
-    relay.pass_on(Method::GET, "/", Bytes::new()).await
+    relay.pass_on(Method::GET, GetDashboardPage::request().path(), Bytes::new()).await
 }
 
 async fn file(relay: Data<Relay>, name: Path<String>) -> Answer<HttpResponse> {
-    relay.pass_on(Method::GET, &format!("/ui/{name}"), Bytes::new()).await
+    relay.pass_on(Method::GET, GetDashboardFile::request(&name).path(), Bytes::new()).await
 }
 
 async fn redeem(relay: Data<Relay>, ticket: Path<String>) -> HttpResponse {
@@ -112,7 +113,7 @@ pub async fn run(
     output: Output,
 ) -> Result<(), Failure> {
     let terminated = termination().map_err(anyhow::Error::from)?;
-    let SignedIn { name, role } = connection.get("/v1/whoami", &()).await?;
+    let SignedIn { name, role } = connection.execute(WhoAmI::request()).await?;
     let wanted = SocketAddr::from((Ipv4Addr::LOCALHOST, flags.port.unwrap_or(0)));
     let listener = transport::http::address::listen(wanted)?;
     let address = listener.local_addr().map_err(anyhow::Error::from)?;

@@ -3,8 +3,9 @@
 use clap::Args;
 use console::style;
 use serde_json::json;
-use shared::api::status::Event;
+use shared::api::requests::WatchQuery;
 use shared::base::text::printable;
+use transport::routes::coordinator::ListEvents;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -22,7 +23,7 @@ pub async fn run(
     flags: EventsFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let events: Vec<Event> = connection.get("/v1/events", &()).await?;
+    let events = connection.execute(ListEvents::request(&WatchQuery::default())).await?;
     let events = &events[events.len().saturating_sub(flags.tail)..];
     for event in events {
         let operation = event.operation.map(|id| format!(" op {id}")).unwrap_or_default();

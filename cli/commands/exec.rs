@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Read, Write};
 
 use clap::Args;
-use reqwest::{Method, Response};
+use reqwest::Response;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use serde_json::json;
 use shared::base::ids::RequestId;
@@ -12,6 +12,7 @@ use shared::wire::exec::{ExecRequest, Frame, MAX_FRAME_SIZE, Terminal, Window};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use transport::client::{UNTIMED, next_chunk};
+use transport::routes::coordinator::{BeginExec, SendExecInput};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -81,9 +82,8 @@ pub async fn run(connection: &Connection, flags: ExecFlags, output: Output) -> R
     };
     // It is never repeated, since the command may have run.
     connection.keep_current().await;
-    let (client, path) =
-        (&connection.client, format!("/v1/services/{}/exec", flags.subject.service));
-    let stream = client.begin_stream(client.request(Method::POST, &path).json(&request)).await?;
+    let begin = BeginExec::request(&flags.subject.service, &request);
+    let stream = connection.client.open_stream(begin).await?;
 
     // Signals are caught only if there is a terminal to put right.
     let terminated = is_interactive.then(transport::http::server::termination).transpose();
@@ -129,12 +129,11 @@ async fn send_input(
     id: RequestId,
     mut queue: mpsc::Receiver<Frame>,
 ) -> Result<(), Failure> {
-    let (client, path, mut frames) =
-        (&connection.client, format!("/v1/exec/{id}/input"), Vec::new());
+    let mut frames = Vec::new();
     while queue.recv_many(&mut frames, QUEUED_CHUNKS).await > 0 {
         let body = frames.drain(..).map(|frame| frame.encode()).collect::<Vec<_>>().concat();
-        match client.send(client.request(Method::POST, &path).body(body).timeout(UNTIMED)).await {
-            Ok(_) => {}
+        match connection.client.execute(SendExecInput::request(&id, body).timeout(UNTIMED)).await {
+            Ok(()) => {}
             // It has ended, and its output says how.
             Err(problem) if problem.code == ProblemCode::NotFound => break,
             Err(problem) => return Err(cut_off(problem)),

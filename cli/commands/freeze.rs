@@ -1,6 +1,7 @@
 //! `tidewall freeze`.
 
 use clap::Args;
+use transport::routes::coordinator::FreezeFleet;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -14,7 +15,7 @@ pub struct FreezeFlags {
 }
 
 pub async fn run(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let answer: serde_json::Value = connection.post("/v1/freeze", &()).await?;
+    let answer = connection.execute(FreezeFleet::request()).await?;
     output.say("The fleet is frozen: nothing changes by itself until `tidewall resume`.");
     output.document(&answer);
     Ok(())

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use coordinator::etcd::Etcd;
-use reqwest::Method;
 use serde_json::json;
 use shared::api::coordinators::{CoordinatorState, CoordinatorStatus, EtcdAccess};
 use shared::api::status::Status;
@@ -15,7 +14,7 @@ use shared::base::ids::NodeName;
 use shared::base::text::joined;
 use shared::spec::secret::Opaque;
 use shared::wire::Problem;
-use transport::client::Client;
+use transport::routes::coordinator::{GetStatus, MoveToEtcd, RemoveCoordinator};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -106,9 +105,7 @@ pub async fn run(command: HaCommand, config: Option<&Path>, output: Output) -> R
             Ok(())
         }
         HaCommand::Rm { name, .. } => {
-            Connection::open(config)?
-                .send(Method::DELETE, &format!("/v1/coordinators/{name}"))
-                .await?;
+            Connection::open(config)?.execute(RemoveCoordinator::request(&name)).await?;
             output.say(format_args!(
                 "{name} is no longer a coordinator. Its state folder has the fleet's keys: erase it."
             ));
@@ -134,11 +131,8 @@ pub fn access(flags: &EtcdFlags, prefix: String) -> anyhow::Result<EtcdAccess> {
 
 /// Returns the status that the coordinator gives once it leads on etcd.
 pub async fn move_to_etcd(connection: &Connection, access: &EtcdAccess) -> Result<Status, Problem> {
-    let ask = async |client: &Client| {
-        client.send(client.request(Method::PUT, "/v1/coordinators/etcd").json(access)).await
-    };
-    connection.retry(MOVE_PATIENCE, ask).await?;
-    connection.retry(MOVE_PATIENCE, async |client| client.get("/v1/status", &()).await).await
+    connection.execute_within(MOVE_PATIENCE, MoveToEtcd::request(access)).await?;
+    connection.execute_within(MOVE_PATIENCE, GetStatus::request()).await
 }
 
 async fn enable(

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use console::style;
-use reqwest::Method;
 use serde_json::json;
 use shared::api::runs::{JobStatus, RunQuery, RunRequest, RunStatus};
 use shared::base::ids::{ReplicaId, ServiceName};
@@ -13,6 +12,7 @@ use shared::base::text::printable;
 use shared::base::units::Period;
 use shared::spec::job::TaskState;
 use shared::wire::logs::{FollowRequest, LogQuery, ServiceLog};
+use transport::routes::coordinator::{BeginRun, GetRun, ListRuns, StopRun};
 
 use super::logs;
 use crate::connection::Connection;
@@ -76,12 +76,12 @@ pub async fn run(
             output.document(&json!({ "jobs": jobs }));
         }
         JobCommand::Runs { service } => {
-            let runs: Vec<RunStatus> = connection.get("/v1/runs", &RunQuery { service }).await?;
+            let runs = connection.execute(ListRuns::request(&RunQuery { service })).await?;
             output.say(if runs.is_empty() { "No runs.".into() } else { runs_table(&runs) });
             output.document(&json!({ "runs": runs }));
         }
         JobCommand::Stop { id, .. } => {
-            connection.send(Method::POST, &format!("/v1/runs/{id}/stop")).await?;
+            connection.execute(StopRun::request(&id)).await?;
             let run = until_ended(connection, id).await?;
             output.say(runs_table(std::slice::from_ref(&run)));
             output.document(&json!({ "run": run }));
@@ -103,7 +103,7 @@ pub async fn start_run(
         command,
         timeout,
     };
-    let mut run: RunStatus = connection.post("/v1/runs", &request).await?;
+    let mut run = connection.execute(BeginRun::request(&request)).await?;
     if no_wait {
         output.say(run.id);
     } else {
@@ -150,10 +150,8 @@ async fn show_output(connection: &Connection, run: &RunStatus) -> Result<bool, F
 }
 
 async fn until_ended(connection: &Connection, id: ReplicaId) -> Result<RunStatus, Failure> {
-    let path = format!("/v1/runs/{id}");
     loop {
-        let run: RunStatus =
-            connection.retry(PATIENCE, async |client| client.get(&path, &()).await).await?;
+        let run = connection.execute_within(PATIENCE, GetRun::request(&id)).await?;
         if run.state.has_ended() {
             return Ok(run);
         }

@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 
 use clap::{Args, value_parser};
 use console::style;
-use reqwest::Method;
 use serde_json::json;
 use shared::base::ids::{ReplicaId, ServiceName, Slot};
 use shared::base::text::printable;
@@ -16,6 +15,7 @@ use shared::wire::logs::{
     FollowRequest, LogQuery, MAX_LOG_LINES, ServiceLog, ServiceLogLine, source_name,
 };
 use transport::client::next_chunk;
+use transport::routes::coordinator::{FollowServiceLogs, GetServiceLogs};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -96,7 +96,7 @@ pub async fn run(connection: &Connection, flags: LogFlags, output: Output) -> Re
     let (service, slot) = (subject.service, slot.map(Slot).or(subject.slot));
     let most = tail.map(|count| count as usize).or(since.map(|_| MAX_LOG_LINES));
     let query = LogQuery { tail: most, since, slot, run };
-    let log: ServiceLog = connection.get(&format!("/v1/services/{service}/logs"), &query).await?;
+    let log = connection.execute(GetServiceLogs::request(&service, &query)).await?;
     if tail.is_none() && log.lines.len() == MAX_LOG_LINES {
         complain(format_args!("warning: only the last {MAX_LOG_LINES} lines are shown"));
     }
@@ -120,10 +120,9 @@ pub async fn follow(
     mut request: FollowRequest,
     mut take: impl FnMut(&ServiceLog) -> ControlFlow<()>,
 ) -> Result<(), Problem> {
-    let path = format!("/v1/services/{service}/logs/follow");
     loop {
         let begun = connection.retry(PATIENCE, async |client| {
-            client.begin_stream(client.request(Method::POST, &path).json(&request)).await
+            client.open_stream(FollowServiceLogs::request(service, &request)).await
         });
         let (mut stream, mut pending) = (begun.await?, Vec::new());
         while let Ok(Some(chunk)) = next_chunk(&mut stream).await {

@@ -1,11 +1,14 @@
 //! `tidewall op`: listing, following, pausing and aborting operations.
 
 use clap::Subcommand;
-use reqwest::Method;
 use serde_json::json;
+use shared::api::requests::WatchQuery;
 use shared::api::status::OperationStatus;
+use shared::base::ids::OperationId;
 use shared::base::text::{joined, printable};
-use shared::wire::Problem;
+use transport::routes::coordinator::{
+    AbortOperation, ListOperations, PauseOperation, ResumeOperation, WatchOperation,
+};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -49,7 +52,7 @@ pub async fn run(
     output: Output,
 ) -> Result<(), Failure> {
     let fetch = async |id: u64| {
-        connection.get::<OperationStatus>(&format!("/v1/operations/{id}"), &()).await
+        connection.execute(WatchOperation::request(&OperationId(id), &WatchQuery::default())).await
     };
     let operation = match command {
         OpCommand::Ls => return list(connection, output).await,
@@ -60,14 +63,14 @@ pub async fn run(
             operation
         }
         OpCommand::Pause { id, .. } => {
-            post(connection, id, "pause").await?;
+            connection.execute(PauseOperation::request(&OperationId(id))).await?;
             output.say(format_args!(
                 "Paused. Handovers under way finish; `tidewall op resume {id}` goes on."
             ));
             fetch(id).await?
         }
         OpCommand::Resume { id, .. } => {
-            post(connection, id, "resume").await?;
+            connection.execute(ResumeOperation::request(&OperationId(id))).await?;
             output.say(format_args!("Resumed. `tidewall op watch {id}` follows it."));
             fetch(id).await?
         }
@@ -79,7 +82,7 @@ pub async fn run(
                     output,
                 )?;
             }
-            post(connection, id, "abort").await?;
+            connection.execute(AbortOperation::request(&OperationId(id))).await?;
             follow::watch(connection, &mut operation, output).await?;
             let rollback = follow::describe_rollback(&operation);
             if operation.failure.as_ref().is_some_and(|failure| !failure.leftovers.is_empty()) {
@@ -94,12 +97,8 @@ pub async fn run(
     Ok(())
 }
 
-async fn post(connection: &Connection, id: u64, action: &str) -> Result<(), Problem> {
-    connection.send(Method::POST, &format!("/v1/operations/{id}/{action}")).await
-}
-
 async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let operations: Vec<OperationStatus> = connection.get("/v1/operations", &()).await?;
+    let operations = connection.execute(ListOperations::request()).await?;
     let row = |operation: &OperationStatus| {
         let waiting = operation.waits.first().map(|wait| format!("waiting for {wait}"));
         let note = waiting.or(operation.failure.as_ref().map(|failure| failure.reason.clone()));

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use console::style;
 use serde_json::json;
-use shared::api::explanation::{LossForecast, LossQuery};
+use shared::api::explanation::LossQuery;
 use shared::base::text::{counted, joined};
 use shared::spec::placement::NodeSelector;
+use transport::routes::coordinator::ForecastLoss;
 
 use super::apply::{self, ApplyFlags, SourceFlags};
 use crate::change::ChangeFlags;
@@ -44,7 +45,7 @@ async fn forecast_loss(
     lose: Vec<NodeSelector>,
     output: Output,
 ) -> Result<(), Failure> {
-    let forecast: LossForecast = connection.post("/v1/plans/loss", &LossQuery { lose }).await?;
+    let forecast = connection.execute(ForecastLoss::request(&LossQuery { lose })).await?;
     output.say(format_args!("If {} fell silent for good:", joined(&forecast.nodes, ", ")));
     for service in &forecast.services {
         let all = counted(service.lost_count + service.remaining_count, "replica");

@@ -12,7 +12,7 @@ use shared::base::proxy_text::FileKind;
 use shared::base::text::{counted, joined};
 use shared::haproxy::decision::ReloadDecision;
 use shared::haproxy::op::Op;
-use shared::wire::proxy::{ProxyDiff, WireRender};
+use transport::routes::coordinator::{GetProxyConfig, ListProxyDiffs};
 
 use crate::change::{self, ChangeFlags};
 use crate::connection::Connection;
@@ -98,8 +98,7 @@ async fn config(
                 .name
         }
     };
-    let path = format!("/v1/proxies/{proxy}/config");
-    let mut render: WireRender = connection.get(&path, &()).await?;
+    let mut render = connection.execute(GetProxyConfig::request(&proxy)).await?;
     let names = joined(render.files.iter().map(|file| &file.name), ", ");
     render.files.retain(|file| {
         only.as_ref()
@@ -128,7 +127,7 @@ async fn diff(
     only: Option<NodeName>,
     output: Output,
 ) -> Result<(), Failure> {
-    let mut diffs: Vec<ProxyDiff> = connection.get("/v1/proxies/diff", &()).await?;
+    let mut diffs = connection.execute(ListProxyDiffs::request()).await?;
     if let Some(name) = only {
         diffs.retain(|diff| diff.name == name);
         if diffs.is_empty() {

@@ -4,21 +4,19 @@
 use std::time::Duration;
 
 use clap::Args;
-use reqwest::Method;
 use serde_json::json;
 use shared::api::recovery::{HoldReport, Resolution, ResolutionRequest};
-use shared::api::requests::Resumed;
 use shared::base::text::printable;
-use shared::wire::Problem;
+use transport::routes::coordinator::{EndHold, GetHold, ResumeFleet};
 
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::output::table::table;
 use crate::prompt::confirm;
 
 /// Every node is asked, and artifacts may be fetched from them.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Args)]
 pub struct ResumeFlags {
@@ -47,7 +45,8 @@ pub async fn run(
     flags: ResumeFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let (report, resolution) = (call(connection, None).await?, flags.resolution());
+    let report = connection.execute(GetHold::request().timeout(TIMEOUT)).await?;
+    let resolution = flags.resolution();
     let Some(cause) = &report.hold else {
         if resolution.is_none() && !flags.dry_run {
             return resume_automatic_change(connection, output).await;
@@ -78,7 +77,8 @@ pub async fn run(
     if !flags.yes {
         confirm(question, output).map_err(|failure| failure.within(json!(report)))?;
     }
-    let ended = call(connection, Some(resolution)).await?;
+    let request = EndHold::request(&ResolutionRequest { resolution });
+    let ended = connection.execute(request.timeout(TIMEOUT)).await?;
     warn(ended.warnings.iter().filter(|warning| !report.warnings.contains(warning)), output);
     output.say(outcome);
     output.document(&ended);
@@ -86,7 +86,7 @@ pub async fn run(
 }
 
 async fn resume_automatic_change(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let resumed: Resumed = connection.post("/v1/resume", &()).await?;
+    let resumed = connection.execute(ResumeFleet::request()).await?;
     output.say(match &resumed.brake {
         Some(cause) => format!("The brake is lifted. It was engaged because {cause}."),
         None if resumed.was_frozen => "The fleet is no longer frozen.".into(),
@@ -97,22 +97,6 @@ async fn resume_automatic_change(connection: &Connection, output: Output) -> Res
     }
     output.document(&resumed);
     Ok(())
-}
-
-async fn call(
-    connection: &Connection,
-    resolution: Option<Resolution>,
-) -> Result<HoldReport, Problem> {
-    let call = async |client: &transport::client::Client| {
-        let request = match resolution {
-            None => client.request(Method::GET, "/v1/hold"),
-            Some(resolution) => {
-                client.request(Method::POST, "/v1/hold/end").json(&ResolutionRequest { resolution })
-            }
-        };
-        client.call(request.timeout(PATIENCE)).await
-    };
-    connection.retry(BRIEFLY, call).await
 }
 
 fn warn(warnings: impl IntoIterator<Item = impl AsRef<str>>, output: Output) {

@@ -4,16 +4,16 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use reqwest::Method;
 use serde_json::json;
 use shared::api::plan::Intent;
 use shared::api::secrets::{SecretStatus, SecretUpload, StagedSecret};
 use shared::base::ids::ProjectName;
 use shared::base::text::joined;
 use shared::spec::secret::{MAX_SECRET_SIZE, Opaque, SecretName};
+use transport::routes::coordinator::{ListSecrets, StageSecret};
 
 use crate::change::{self, ChangeFlags};
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::input;
 use crate::output::Output;
@@ -58,14 +58,9 @@ pub async fn run(
         SecretCommand::Rollback { name, flags } => (Intent::RollbackSecret { name }, flags),
         SecretCommand::Rm { name, flags } => (Intent::RemoveSecret { name }, flags),
         SecretCommand::Set { name, file, project, flags } => {
-            let (path, upload) = (
-                format!("/v1/secrets/{name}"),
-                SecretUpload { value: read(&name, file.as_deref())? },
-            );
-            let staged = connection.retry(BRIEFLY, async |client| {
-                client.call(client.request(Method::PUT, &path).json(&upload)).await
-            });
-            let StagedSecret { version } = staged.await?;
+            let upload = SecretUpload { value: read(&name, file.as_deref())? };
+            let StagedSecret { version } =
+                connection.execute(StageSecret::request(&name, &upload)).await?;
             (Intent::SetSecret { name, version, project }, flags)
         }
     };
@@ -103,7 +98,7 @@ fn read(name: &SecretName, file: Option<&Path>) -> Result<Opaque, Failure> {
 }
 
 async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let secrets: Vec<SecretStatus> = connection.get("/v1/secrets", &()).await?;
+    let secrets = connection.execute(ListSecrets::request()).await?;
     let row = |secret: &SecretStatus| {
         vec![
             secret.name.to_string(),

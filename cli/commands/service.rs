@@ -4,10 +4,10 @@ use clap::{Subcommand, value_parser};
 use console::style;
 use serde_json::json;
 use shared::api::plan::Intent;
-use shared::api::status::{OperationStatus, RevisionStatus};
 use shared::base::ids::{Revision, ServiceName};
 use shared::base::text::printable;
 use shared::spec::service::MAX_REPLICAS;
+use transport::routes::coordinator::{GetServiceHistory, PromoteCanary};
 
 use crate::change::{self, ChangeFlags};
 use crate::connection::Connection;
@@ -90,8 +90,7 @@ async fn promote(
     no_wait: bool,
     output: Output,
 ) -> Result<(), Failure> {
-    let mut operation: OperationStatus =
-        connection.post(&format!("/v1/services/{service}/promote"), &()).await?;
+    let mut operation = connection.execute(PromoteCanary::request(&service)).await?;
     if no_wait {
         output.say(operation.id);
     } else {
@@ -107,8 +106,7 @@ async fn history(
     service: ServiceName,
     output: Output,
 ) -> Result<(), Failure> {
-    let revisions: Vec<RevisionStatus> =
-        connection.get(&format!("/v1/services/{service}/history"), &()).await?;
+    let revisions = connection.execute(GetServiceHistory::request(&service)).await?;
     for past in &revisions {
         let by = past.approver.as_ref().map(|who| format!(" by {}", printable(who)));
         let mark = match (past.current, past.failed) {

@@ -1,7 +1,6 @@
 //! `tidewall token`: join tokens and access tokens.
 
 use clap::{Args, Subcommand, ValueEnum};
-use reqwest::Method;
 use serde_json::json;
 use shared::api::access::{Access, AccessRequest, Role};
 use shared::api::requests::IssuedToken;
@@ -10,6 +9,9 @@ use shared::base::text::printable;
 use shared::base::units::Period;
 use shared::spec::placement::Label;
 use shared::wire::node::{Grant, NodeRole};
+use transport::routes::coordinator::{
+    CreateAccessToken, ListAccessTokens, ListJoinTokens, RevokeToken,
+};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -85,7 +87,7 @@ pub async fn run(
             output.document(&issued);
         }
         TokenCommand::Ls => {
-            let tokens: Vec<Access> = connection.get("/v1/access-tokens", &()).await?;
+            let tokens = connection.execute(ListAccessTokens::request()).await?;
             let row = |token: &Access| {
                 vec![
                     token.name.to_string(),
@@ -94,8 +96,7 @@ pub async fn run(
                     token.role.to_string(),
                 ]
             };
-            let join_tokens: Vec<shared::api::access::ListedJoinToken> =
-                connection.get("/v1/tokens", &()).await?;
+            let join_tokens = connection.execute(ListJoinTokens::request()).await?;
             let join_rows = join_tokens.iter().map(|it| {
                 vec![
                     it.name.clone(),
@@ -111,7 +112,7 @@ pub async fn run(
             output.document(&json!({ "tokens": tokens, "join_tokens": join_tokens }));
         }
         TokenCommand::Revoke { name, .. } => {
-            connection.send(Method::DELETE, &format!("/v1/access-tokens/{name}")).await?;
+            connection.execute(RevokeToken::request(&name)).await?;
             output.say(format_args!(
                 "The token {name} no longer works, nor does any token that was made with it."
             ));
@@ -143,5 +144,5 @@ async fn issue(connection: &Connection, flags: TokenFlags) -> Result<IssuedToken
     };
     let request =
         AccessRequest { name, role, valid_for: valid_for.unwrap_or(Period::seconds(90 * 86_400)) };
-    Ok(connection.post("/v1/access-tokens", &request).await?)
+    Ok(connection.execute(CreateAccessToken::request(&request)).await?)
 }

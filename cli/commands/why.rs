@@ -2,8 +2,9 @@
 
 use clap::Args;
 use console::style;
-use shared::api::explanation::{Explanation, Subject, WhyQuery};
+use shared::api::explanation::{Subject, WhyQuery};
 use shared::base::text::{joined, printable};
+use transport::routes::coordinator::Explain;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -18,8 +19,7 @@ pub struct WhyFlags {
 }
 
 pub async fn run(connection: &Connection, flags: WhyFlags, output: Output) -> Result<(), Failure> {
-    let explanation: Explanation =
-        connection.get("/v1/why", &WhyQuery { name: flags.name }).await?;
+    let explanation = connection.execute(Explain::request(&WhyQuery { name: flags.name })).await?;
     let block = |subject: &Subject| {
         let heading = format!(
             "{}: {}",

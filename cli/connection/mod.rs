@@ -8,17 +8,18 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use coordinator::CLIENT_FILE;
 use renewal::CredentialFiles;
-use reqwest::Method;
 use serde::Deserialize;
 use shared::api::requests::{IssuedToken, TokenRequest};
 use shared::api::status::Status;
 use shared::base::units::Period;
 use shared::wire::node::Grant;
 use shared::wire::{Problem, ProblemCode};
-use transport::client::Client;
 use transport::client::address_list::Addresses;
+use transport::client::{Client, Readable};
 use transport::pki::identity::Identity;
 use transport::pki::token::{Purpose, Token};
+use transport::routes::Request;
+use transport::routes::coordinator::{CreateJoinToken, GetStatus};
 
 use crate::failure::Failure;
 use crate::{dev_dir, input};
@@ -129,11 +130,11 @@ impl Connection {
         self.files.as_ref().map(|files| files.credential.certified())
     }
 
-    /// Repeats a call for as long as `patience` while no answer comes. It must be safe to repeat.
+    /// Repeats an attempt for as long as `patience` while no answer comes. It must be safe to repeat.
     pub async fn retry<T>(
         &self,
         patience: Duration,
-        call: impl AsyncFn(&Client) -> Result<T, Problem>,
+        attempt: impl AsyncFn(&Client) -> Result<T, Problem>,
     ) -> Result<T, Problem> {
         let began = Instant::now();
         let has_standbys = self.client.addresses().are_several();
@@ -141,7 +142,7 @@ impl Connection {
         loop {
             self.keep_current().await;
             let presented = self.certificate();
-            match call(&self.client).await {
+            match attempt(&self.client).await {
                 // A coordinator that has been off for long renews its folder's files as it starts.
                 Err(problem) if problem.code == ProblemCode::Unauthenticated => {
                     self.keep_current().await;
@@ -159,31 +160,22 @@ impl Connection {
         }
     }
 
-    pub async fn get<T: serde::de::DeserializeOwned>(
-        &self,
-        path: &str,
-        query: &impl serde::Serialize,
-    ) -> Result<T, Problem> {
-        self.retry(BRIEFLY, async |client| client.get(path, query).await).await
+    /// The request must be safe to repeat.
+    pub async fn execute<A: Readable>(&self, request: Request<A>) -> Result<A::Value, Problem> {
+        self.execute_within(BRIEFLY, request).await
     }
 
-    /// The call must be safe to repeat.
-    pub async fn post<T: serde::de::DeserializeOwned>(
+    /// The request must be safe to repeat.
+    pub async fn execute_within<A: Readable>(
         &self,
-        path: &str,
-        body: &impl serde::Serialize,
-    ) -> Result<T, Problem> {
-        self.retry(BRIEFLY, async |client| client.post(path, body).await).await
-    }
-
-    /// For a call with no body either way. It must be safe to repeat.
-    pub async fn send(&self, method: Method, path: &str) -> Result<(), Problem> {
-        let call = async |client: &Client| client.send(client.request(method.clone(), path)).await;
-        self.retry(BRIEFLY, call).await.map(drop)
+        patience: Duration,
+        request: Request<A>,
+    ) -> Result<A::Value, Problem> {
+        self.retry(patience, async |client| client.execute(request.clone()).await).await
     }
 
     pub async fn status(&self) -> Result<Status, Problem> {
-        self.get("/v1/status", &()).await
+        self.execute(GetStatus::request()).await
     }
 
     pub async fn join_token(
@@ -191,6 +183,6 @@ impl Connection {
         grant: Grant,
         valid_for: Period,
     ) -> Result<IssuedToken, Problem> {
-        self.post("/v1/tokens", &TokenRequest { grant, valid_for }).await
+        self.execute(CreateJoinToken::request(&TokenRequest { grant, valid_for })).await
     }
 }

@@ -11,6 +11,7 @@ use transport::client::Client;
 use transport::pki::ca::{self, Authority};
 use transport::pki::identity::{Credential, Identity};
 use transport::pki::live::LiveCredential;
+use transport::routes::coordinator::RenewAdministrator;
 
 use crate::output::complain;
 
@@ -60,7 +61,7 @@ impl CredentialFiles {
 
     async fn renew(&self, client: &Client) -> anyhow::Result<()> {
         let request = RenewalRequest { csr: ca::signing_request(&self.credential.current().key)? };
-        let Renewed { certificate } = client.post("/v1/administrators/renew", &request).await?;
+        let Renewed { certificate } = client.execute(RenewAdministrator::request(&request)).await?;
         self.credential.renew(certificate.clone())?;
         // A draft of its own, since two commands may do this at once.
         let write = || -> std::io::Result<()> {

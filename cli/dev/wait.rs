@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use shared::api::status::Status;
 use shared::base::units::Period;
+use transport::routes::coordinator::GetStatus;
 
 use crate::commands::status;
 use crate::connection::{Connection, pause};
@@ -18,11 +19,7 @@ pub async fn connect(settings: &Path) -> Result<Connection, Failure> {
     loop {
         match Connection::open(Some(settings)) {
             Ok(connection) => {
-                connection
-                    .retry(JOIN_DEADLINE, async |client| {
-                        client.get::<Status>("/v1/status", &()).await
-                    })
-                    .await?;
+                connection.execute_within(JOIN_DEADLINE, GetStatus::request()).await?;
                 return Ok(connection);
             }
             Err(failure) if began.elapsed() > JOIN_DEADLINE => return Err(failure),

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use shared::api::coordinators::{CoordinatorFiles, CoordinatorState, CoordinatorStatus};
+use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
 use shared::api::status::Status;
 use shared::base::ids::NodeName;
+use transport::routes::coordinator::GetCoordinatorFiles;
 
 use super::settings_file::{self, SettingsFile};
 use super::{address, systemd};
@@ -19,7 +20,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 
 /// Returns whether the folder has changed.
 pub async fn fetch_keys(connection: &Connection, dir: &Path) -> Result<bool, Failure> {
-    let files: CoordinatorFiles = connection.post("/v1/coordinators/keys", &()).await?;
+    let files = connection.execute(GetCoordinatorFiles::request()).await?;
     let taken = coordinator::take_in_files(dir, &files);
     Ok(taken.with_context(|| format!("cannot use {}", dir.display()))?)
 }

@@ -3,23 +3,28 @@
 use agent::Member;
 use shared::api::absence::{Goal, Progress, Standing};
 use shared::wire::{Problem, ProblemCode};
+use transport::client::Readable;
+use transport::routes::Request;
+use transport::routes::coordinator::{GetStanding, StepAbsence};
 
 /// The node's certificate is read anew, since the agent may have renewed it.
-pub async fn send<T>(
+pub async fn execute<A: Readable>(
     settings: &agent::Settings,
-    request: impl AsyncFn(&transport::client::Client) -> Result<T, Problem>,
-) -> Result<T, Problem> {
+    request: Request<A>,
+) -> Result<A::Value, Problem> {
     let internal = |error: anyhow::Error| Problem::new(ProblemCode::Internal, error);
     match Member::load(settings).map_err(internal)? {
-        Some(member) if !member.is_removed => member.call(settings, request).await,
+        Some(member) if !member.is_removed => {
+            member.call(settings, async |client| client.execute(request.clone()).await).await
+        }
         _ => Err(Problem::new(ProblemCode::Removed, "this host is in no fleet")),
     }
 }
 
 pub async fn standing(settings: &agent::Settings) -> Result<Standing, Problem> {
-    send(settings, async |client| client.get("/v1/node", &()).await).await
+    execute(settings, GetStanding::request()).await
 }
 
 pub async fn step_towards(settings: &agent::Settings, goal: Goal) -> Result<Progress, Problem> {
-    send(settings, async |client| client.post("/v1/node/absence", &goal).await).await
+    execute(settings, StepAbsence::request(&goal)).await
 }

@@ -1,10 +1,10 @@
 //! Administrators' certificates.
 
-use reqwest::Method;
 use serde_json::json;
 use shared::base::ids::TokenName;
 use shared::base::text::printable;
 use shared::wire::credentials::{Administrator, FIRST_ADMINISTRATOR};
+use transport::routes::coordinator::{ListAdministrators, RevokeAdministrator};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -12,7 +12,7 @@ use crate::output::Output;
 use crate::output::table::table;
 
 pub async fn list(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let administrators: Vec<Administrator> = connection.get("/v1/administrators", &()).await?;
+    let administrators = connection.execute(ListAdministrators::request()).await?;
     let row = |it: &Administrator| {
         let [expiry, revocation] =
             [it.expires_at, it.revoked_at].map(|at| at.map_or("-".into(), |at| at.to_string()));
@@ -30,7 +30,7 @@ pub async fn revoke(
     name: TokenName,
     output: Output,
 ) -> Result<(), Failure> {
-    connection.send(Method::DELETE, &format!("/v1/administrators/{name}")).await?;
+    connection.execute(RevokeAdministrator::request(&name.to_string())).await?;
     output.say(format_args!(
         "The certificates of {name} no longer work, nor do the tokens made with them."
     ));

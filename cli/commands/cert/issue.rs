@@ -11,6 +11,7 @@ use shared::base::ids::TokenName;
 use shared::base::units::Period;
 use shared::wire::manual::{AdminCertificate, AdminCertificateRequest};
 use transport::pki::ca::{self, CA_FILE};
+use transport::routes::coordinator::{GetStatus, IssueAdministrator};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -68,7 +69,7 @@ pub async fn run(
     let request =
         AdminCertificateRequest { name: name.clone(), csr: ca::signing_request(&key)?, valid_for };
     let AdminCertificate { certificate, ca, expires_at } =
-        connection.post("/v1/administrators", &request).await?;
+        connection.execute(IssueAdministrator::request(&request)).await?;
 
     let address = connection.client.address();
     let settings = client_settings(connection.client.addresses().clone(), Path::new(""));
@@ -78,8 +79,9 @@ pub async fn run(
     }
     output.say(format_args!(
         "The certificate of {name} is in {0}, and lasts until {expires_at}. Try:\n  \
-         curl -K {0}/curlrc https://{address}/v1/status",
-        out.display()
+         curl -K {0}/curlrc https://{address}{1}",
+        out.display(),
+        GetStatus::request().path()
     ));
     let [ca, certificate, key, curlrc, config] =
         FILES.map(|file| dir.join(file).to_string_lossy().into_owned());

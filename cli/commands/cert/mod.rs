@@ -9,6 +9,7 @@ use serde_json::json;
 use shared::api::certificates::{CertificateState, CertificateStatus};
 use shared::base::text::joined;
 use shared::spec::route::Host;
+use transport::routes::coordinator::RenewHostCertificate;
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -58,8 +59,7 @@ pub async fn run(
             administrators::revoke(connection, administrator, output).await?
         }
         CertCommand::Renew { host, .. } => {
-            let path = format!("/v1/certificates/{host}/renew");
-            let certificate: CertificateStatus = connection.post(&path, &()).await?;
+            let certificate = connection.execute(RenewHostCertificate::request(&host)).await?;
             output.say(format_args!(
                 "A certificate for {host} is being ordered. `tidewall cert ls` shows how that goes."
             ));

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use reqwest::Method;
 use serde_json::json;
 use shared::base::ids::NodeName;
 use shared::base::text::printable;
 use shared::wire::manual::HandBack;
+use transport::routes::coordinator::{HandBackNode, PreviewHandBack};
 
 use crate::commands::proxy::describe_diff;
 use crate::connection::{Connection, pause};
@@ -31,10 +31,6 @@ pub struct HandBackFlags {
     dry_run: bool,
 }
 
-fn path(node: &NodeName) -> String {
-    format!("/v1/nodes/{node}/resume")
-}
-
 pub async fn run(
     connection: &Connection,
     flags: HandBackFlags,
@@ -42,7 +38,7 @@ pub async fn run(
 ) -> Result<(), Failure> {
     let mut nodes: Vec<HandBack> = Vec::new();
     for name in &flags.nodes {
-        let node: HandBack = connection.get(&path(name), &()).await?;
+        let node = connection.execute(PreviewHandBack::request(name)).await?;
         if nodes.iter().all(|known| known.node != node.node) {
             nodes.push(node);
         }
@@ -60,7 +56,7 @@ pub async fn run(
             confirm("Hand back?", output)?;
         }
         for HandBack { node, .. } in manual {
-            connection.send(Method::POST, &path(node)).await?;
+            connection.execute(HandBackNode::request(node)).await?;
             resumed.push(node);
             await_in_step(connection, node).await?;
             output.say(format_args!("{node} is as the coordinator wants it."));
@@ -91,7 +87,7 @@ fn show(node: &HandBack, output: Output) {
 
 async fn await_in_step(connection: &Connection, name: &NodeName) -> Result<(), Failure> {
     let began = Instant::now();
-    while !connection.get::<HandBack>(&path(name), &()).await?.in_step {
+    while !connection.execute(PreviewHandBack::request(name)).await?.in_step {
         if began.elapsed() > DEADLINE {
             let message = format_args!(
                 "{name} was handed back, but still differs from what is wanted; see `tidewall status`"

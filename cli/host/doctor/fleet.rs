@@ -9,10 +9,11 @@ use shared::api::absence::Standing;
 use shared::base::text::{counted, joined};
 use shared::base::units::{Period, Timestamp};
 use shared::wire::ProblemCode;
-use shared::wire::firewall::{Reach, ReachRequest};
+use shared::wire::firewall::ReachRequest;
 use shared::wire::node::NodeRole;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use transport::routes::coordinator::CheckReach;
 
 use super::finding::{Check, Finding, Host};
 use crate::connection::Connection;
@@ -104,11 +105,7 @@ async fn replica_ports(host: &Host) -> Option<Finding> {
     let listener =
         range.ports().rev().find_map(|port| std::net::TcpListener::bind((own, port)).ok())?;
     let request = ReachRequest { address: listener.local_addr().ok()? };
-    let tries: Vec<Reach> = node_client::send(&host.agent, async |client| {
-        client.post("/v1/node/reach", &request).await
-    })
-    .await
-    .ok()?;
+    let tries = node_client::execute(&host.agent, CheckReach::request(&request)).await.ok()?;
     let failed =
         tries.iter().filter_map(|it| Some(format!("{} ({})", it.from, it.problem.as_ref()?)));
     match joined(failed, ", ") {
