@@ -116,7 +116,6 @@ pub struct NodeUpkeep {
     pub is_replaced: bool,
     /// It was taken back after a call to detach it. If it is seen detached, that is this fleet's doing.
     pub was_detached: bool,
-    #[serde(default)]
     pub absence: Option<Absence>,
     /// The slots that a shutdown has moved off it, and where each is now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

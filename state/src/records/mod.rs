@@ -56,10 +56,8 @@ pub struct Counters {
     pub revision: Revision,
     pub operation: OperationId,
     pub event: EventId,
-    #[serde(default)]
     pub audit: AuditId,
     /// Where the coordinator's clock goes on from when it starts, so that stored timers do too.
-    #[serde(default)]
     pub clock: Moment,
 }
 
@@ -75,16 +73,11 @@ pub struct Settings {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_firewall: bool,
     /// Certificates that `proxy` no longer has. They are served until the routes have switched.
-    #[serde(default)]
     pub outgoing_certificates: Vec<Certificate>,
-    #[serde(default)]
     pub keyring: Keyring,
     /// Who has stopped all automatic change, and when.
-    #[serde(default)]
     pub frozen: Option<(String, Timestamp)>,
-    #[serde(default)]
     pub hold: Option<crate::records::Hold>,
-    #[serde(default)]
     pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
 }
 
@@ -139,7 +132,6 @@ pub struct PastRevision {
     pub spec: Arc<ServiceSpec>,
     pub count: Count,
     /// Its operation was rolled back.
-    #[serde(default)]
     pub failed: bool,
 }
 

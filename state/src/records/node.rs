@@ -22,9 +22,7 @@ pub struct Node {
     pub grant: Grant,
     pub host: HostFacts,
     pub lifecycle: Lifecycle,
-    #[serde(default)]
     pub duty: Duty,
-    #[serde(default)]
     pub admission: Admission,
     pub joined_at: Timestamp,
     /// As its agent last reported them.
@@ -76,7 +74,6 @@ pub struct Volume {
     pub host_path: Option<HostPath>,
     pub purging: bool,
     /// Which of its folders on the node it is. Each migration makes a new one.
-    #[serde(default)]
     pub folder: u32,
     /// For one that has been renamed, what its node knows it as.
     #[serde(default, skip_serializing_if = "Option::is_none")]

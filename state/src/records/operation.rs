@@ -72,15 +72,12 @@ pub struct Operation {
     pub request: RequestId,
     pub mode: Mode,
     pub plan_id: Digest,
-    #[serde(default)]
     pub approver: String,
     pub targets: Vec<Target>,
     pub stage: Stage,
     /// No further handover begins, and no deadline runs.
-    #[serde(default)]
     pub paused: bool,
     pub impact: EdgeImpact,
-    #[serde(default)]
     #[serde(rename = "holds")]
     pub gates: Gates,
     /// Once set, the stages run again towards `previous`.
@@ -102,11 +99,8 @@ pub struct Previous {
     pub render_format: Option<RenderFormat>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacked_firewall: bool,
-    #[serde(default)]
     pub nodes: BTreeMap<NodeId, Admission>,
-    #[serde(default)]
     pub groups: BTreeMap<GroupName, Option<Arc<GroupSpec>>>,
-    #[serde(default)]
     pub secret: Option<Arc<Secret>>,
 }
 

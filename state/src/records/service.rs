@@ -34,14 +34,11 @@ pub struct Service {
     /// The routes that proxies serve. They follow the spec once its replicas are ready for them.
     pub published: Vec<Route>,
     /// The external servers that have been serving. They follow the spec together with the routes.
-    #[serde(default)]
     pub published_externals: Vec<ProxyServer>,
     /// The replicas' weight until then, if the spec's is 0.
-    #[serde(default)]
     pub published_weight: u16,
     pub leaving: bool,
     /// For each slot that has ever moved, its last move.
-    #[serde(default)]
     pub arrivals: BTreeMap<Slot, Arrival>,
 }
 
@@ -164,10 +161,8 @@ pub struct Replica {
     /// Whether any proxy may know it.
     pub exposed: bool,
     /// Whether those can only be local proxies.
-    #[serde(default)]
     pub internal_only: bool,
     /// How often it failed before it was first ready.
-    #[serde(default)]
     pub failed_starts: u32,
     /// The process that was last ready has ended, so whatever has its port is no last resort.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -22,10 +22,8 @@ pub struct NodeRecords {
     /// Those of its replicas. Without their slots, which the replicas of all nodes give.
     pub services: Vec<Service>,
     pub volumes: Vec<Volume>,
-    #[serde(default)]
     pub local_ports: Vec<LocalPort>,
     /// Sealed, and only the versions that its replicas have.
-    #[serde(default)]
     pub secrets: Vec<Secret>,
     pub edge: Option<EdgeRecords>,
     /// Whom its firewall admits beside the nodes, if it has one.
