@@ -85,14 +85,13 @@ fn open_ports_of(step: &mut Step, rng: &mut SmallRng, node: NodeId, run: &RunSpe
 pub(crate) fn close_unused_ports(step: &mut Step) {
     for node in step.fleet.take_dirty_callers() {
         let (fleet, observed) = (&*step.fleet, step.observed);
-        let services_on =
-            fleet.services_on(node).into_iter().filter_map(|name| fleet.service(name));
-        let services_on = services_on.filter(|service| {
+        let services = fleet.services_on(node).into_iter().filter_map(|name| fleet.service(name));
+        let services = services.filter(|service| {
             !service.spec.run.uses.is_empty()
                 && service.slots.iter().any(|slot| slot.node == node)
                 && (observed.node(node).lost || !observed.is_dormant(fleet, service, node))
         });
-        let runs = services_on.map(|service| &*service.spec.run);
+        let runs = services.map(|service| &*service.spec.run);
         let runs = runs.chain(fleet.runs_on(node).map(|(_, run)| run));
         let used: BTreeSet<_> = runs.flat_map(|run| &run.uses).collect();
         let unused = fleet.local_ports_on(node).filter(|port| {

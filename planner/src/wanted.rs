@@ -2,8 +2,9 @@
 
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::units::Period;
+use shared::spec::container::Container;
 use shared::spec::secret::Delivery;
-use shared::spec::service::{Probe, Role, RunSpec};
+use shared::spec::service::{Health, Probe, Role, RunSpec};
 use shared::spec::template::{Hole, Template, Variable};
 use shared::spec::traffic::Http2;
 use shared::wire::Fence;
@@ -147,7 +148,7 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
 }
 
 /// Who a program runs as, and where.
-struct Seat<'a> {
+struct Program<'a> {
     fleet: &'a Fleet,
     node: &'a Node,
     id: ReplicaId,
@@ -158,7 +159,7 @@ struct Seat<'a> {
     run: &'a RunSpec,
 }
 
-impl Seat<'_> {
+impl Program<'_> {
     fn value(&self, hole: &Hole) -> String {
         let Self { fleet, node, run, .. } = self;
         let address = |used| Some(fleet.local_port(node.id, used)?.address_for(node, run));
@@ -182,15 +183,37 @@ impl Seat<'_> {
     }
 
     fn wanted(&self, check: Check, restart: Restart) -> WantedReplica {
+        // In full, so that a new key does not compile until it is sent.
+        let RunSpec {
+            command,
+            artifact,
+            env,
+            stop_grace,
+            stop_signal,
+            limits,
+            volumes,
+            container,
+            uses,
+            files,
+            // As `secrets`.
+            secret_versions: _,
+            // As `check` and `listen`.
+            role: _,
+            health: _,
+            http2: _,
+            tls: _,
+            // Only placement and the handover go by these.
+            reserve: _,
+            persistent: _,
+        } = self.run;
         let (run, value) = (self.run, |hole: &Hole| self.value(hole));
         let given =
             Variable::ALL.into_iter().filter(|v| *v != Variable::Port || self.port.is_some());
-        let given = given.map(Hole::Variable).chain(run.uses.iter().flat_map(Hole::address_of));
-        let (secret, plain): (Vec<_>, Vec<_>) =
-            run.env.iter().partition(|(_, text)| text.is_hidden());
+        let given = given.map(Hole::Variable).chain(uses.iter().flat_map(Hole::address_of));
+        let (secret, plain): (Vec<_>, Vec<_>) = env.iter().partition(|(_, text)| text.is_hidden());
         let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
-        let ports = run.uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
-        let records = run.volumes.keys().filter_map(|name| {
+        let ports = uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
+        let records = volumes.keys().filter_map(|name| {
             let id = shared::spec::volume::VolumeId {
                 service: self.service.clone(),
                 slot: self.slot,
@@ -206,34 +229,36 @@ impl Seat<'_> {
             service: self.service.clone(),
             slot: self.slot,
             listen: self.port.map(|port| (self.node.replica_ip(), port).into()),
-            command: self.fill(&run.command),
+            command: self.fill(command),
             env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
             secret_env: secret
                 .into_iter()
                 .map(|(name, text)| (name.to_string(), text.pieces(value)))
                 .collect(),
             secrets: deliveries(run),
-            files: run.files.clone(),
-            artifact: run.artifact.map(|artifact| artifact.digest),
-            container: run.container.as_ref().map(|container| WantedContainer {
-                image: container.image.clone(),
-                port: container.port,
-                options: container.options.fill(|words| self.fill(words)),
-                scratch: self
-                    .fleet
-                    .service(self.service)
-                    .map(|it| it.spec.scratch.clone())
-                    .unwrap_or_default(),
+            files: files.clone(),
+            artifact: artifact.map(|artifact| artifact.digest),
+            container: container.as_ref().map(|Container { image, port, options }| {
+                WantedContainer {
+                    image: image.clone(),
+                    port: *port,
+                    options: options.fill(|words| self.fill(words)),
+                    scratch: self
+                        .fleet
+                        .service(self.service)
+                        .map(|it| it.spec.scratch.clone())
+                        .unwrap_or_default(),
+                }
             }),
             calls: ports.map(|port| port.address_for(self.node, run)).collect(),
             check,
-            stop_grace: run.stop_grace,
-            stop_signal: run.stop_signal.clone(),
+            stop_grace: *stop_grace,
+            stop_signal: stop_signal.clone(),
             restart_pid: None,
             restart,
             run_as: RunAs::Service,
-            limits: run.limits,
-            volumes: run.volumes.clone(),
+            limits: *limits,
+            volumes: volumes.clone(),
             volume_folders: folders.collect(),
             volume_origins: origins.collect(),
         }
@@ -256,20 +281,21 @@ fn no_check() -> Check {
 
 fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
     let Task { id, service, run, .. } = task;
-    Seat { fleet, node, id: *id, service, slot: task.slot.unwrap_or(Slot(0)), port: None, run }
+    Program { fleet, node, id: *id, service, slot: task.slot.unwrap_or(Slot(0)), port: None, run }
         .wanted(no_check(), Restart::Never)
 }
 
 fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
     let (&Replica { id, slot, port, .. }, run) = (replica, service.run_of(replica.revision));
-    let seat = Seat { fleet, node, id, service: service.name(), slot, port, run };
+    let program = Program { fleet, node, id, service: service.name(), slot, port, run };
     let over = if run.tls.is_some() { Scheme::Https } else { Scheme::Http };
-    let method = match (&run.health.probe, run.role) {
+    let Health { probe, interval, timeout, min_uptime, restart_after } = &run.health;
+    let method = match (probe, run.role) {
         (Probe::Implicit, Role::Server) if run.http2 == Some(Http2::Grpc) => Method::Grpc { over },
         (Probe::Implicit, Role::Server) => Method::Connect,
         (Probe::Implicit, Role::Worker) => Method::Running,
-        (Probe::Command { command }, _) => Method::Command { command: seat.fill(command) },
-        (Probe::Http { path, status, .. }, _) => Method::Http {
+        (Probe::Command { command }, _) => Method::Command { command: program.fill(command) },
+        (Probe::Http { path, status, host: _ }, _) => Method::Http {
             path: path.clone(),
             origin: replica.origin.clone(),
             status: *status,
@@ -278,16 +304,16 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
     };
     let check = Check {
         method,
-        interval: run.health.interval,
-        timeout: run.health.timeout,
-        min_uptime: run.health.min_uptime,
+        interval: *interval,
+        timeout: *timeout,
+        min_uptime: *min_uptime,
         // Later than the operation's own deadline, which gives the better account.
         ready_within: (2 * service.spec.update.deadline.duration()).into(),
-        restart_after: run.health.restart_after,
+        restart_after: *restart_after,
         unattended_delay: unattended_delay(service, run, slot),
         http2: run.http2,
     };
-    WantedReplica { restart_pid: replica.restart_pid, ..seat.wanted(check, Restart::Always) }
+    WantedReplica { restart_pid: replica.restart_pid, ..program.wanted(check, Restart::Always) }
 }
 
 /// Agents do not know of each other, so with no coordinator they take turns by slot. Each first

@@ -106,13 +106,12 @@ fn run_if_due(
     if now.wall < due {
         return Some(now.moment + (due - now.wall).min(LONGEST_SLEEP));
     }
-    let (verdict, taken) = match now.wall - due > job.catch_up.duration() {
-        true => {
-            let until = now.wall - job.catch_up;
-            let why = format!("it and any others up to {until} are over {} late", job.catch_up);
-            (Verdict::Skip(why), until)
-        }
-        false => (judge_overlap(step, service, job, due), due),
+    let (verdict, taken) = if now.wall - due > job.catch_up.duration() {
+        let until = now.wall - job.catch_up;
+        let why = format!("it and any others up to {until} are over {} late", job.catch_up);
+        (Verdict::Skip(why), until)
+    } else {
+        (judge_overlap(step, service, job, due), due)
     };
     let progress = match verdict {
         Verdict::Later => return Some(now.moment + LONGEST_SLEEP),

@@ -88,13 +88,13 @@ impl<'a> Facts<'a> {
     /// A proxy whose check of a new external server has not passed, and what it has yet to do.
     pub(crate) fn external_not_routed(&self, service: &Service) -> Option<(NodeId, String)> {
         let mut new = ProxyServer::externals(&service.spec, &[]);
-        new.retain(|member| service.published_externals.iter().all(|old| old.name != member.name));
+        new.retain(|server| service.published_externals.iter().all(|old| old.name != server.name));
         self.proxies_of_externals(service.name()).find_map(|proxy| {
             self.observed.node(proxy).proxy()?.unrouted.iter().find_map(|unrouted| {
-                let member = new.iter().find(|member| member.name == unrouted.at.server)?;
+                let server = new.iter().find(|server| server.name == unrouted.at.server)?;
                 Some((
                     proxy,
-                    format!("route {} to {} ({})", service.name(), member.address, unrouted.why),
+                    format!("route {} to {} ({})", service.name(), server.address, unrouted.why),
                 ))
             })
         })
@@ -120,9 +120,10 @@ impl<'a> Facts<'a> {
     pub(crate) fn has_stopped(&self, replica: &Replica, since: Fence) -> bool {
         self.observed.node(replica.node).report().is_some_and(|report| {
             // Until its data is a volume, nothing would keep the node from being deleted.
-            let mut held = report.host.image_volumes.iter().filter(|it| it.replica == replica.id);
+            let mut reported =
+                report.host.image_volumes.iter().filter(|it| it.replica == replica.id);
             report.workloads.has_dropped(replica.id, since)
-                && held.all(|it| it.is_left || it.problem.is_some())
+                && reported.all(|it| it.is_left || it.problem.is_some())
         })
     }
 

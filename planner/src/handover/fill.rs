@@ -110,18 +110,15 @@ fn begin(
     let is_canary = handover.constraints.canary_count.is_some();
     let may_stop_first = must_empty || (unavailable(handover, service) > 0 && !is_canary);
     for old in slot.outdated {
-        let may_go = match is_last_resort(handover, &old) {
+        let may_go = if is_last_resort(handover, &old) {
             // One at a time, and only if its successor could not start otherwise.
-            true => {
-                (may_stop_first || within_budget)
-                    && handover.replicas().iter().all(|it| {
-                        it.phase.is_rendered()
-                            || it.phase == Phase::Gone
-                            || it.restart_pid.is_some()
-                    })
-                    && (may_stop_first || may_take(handover, &old, budget))
-            }
-            false => (unready(&old) || may_stop_first) && may_take(handover, &old, budget),
+            (may_stop_first || within_budget)
+                && handover.replicas().iter().all(|it| {
+                    it.phase.is_rendered() || it.phase == Phase::Gone || it.restart_pid.is_some()
+                })
+                && (may_stop_first || may_take(handover, &old, budget))
+        } else {
+            (unready(&old) || may_stop_first) && may_take(handover, &old, budget)
         };
         if may_go {
             handover.retire(old);

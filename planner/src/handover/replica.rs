@@ -32,9 +32,10 @@ pub(super) fn route(
         handover.step.fleet.set_replica(replica.clone());
     }
     let unlisted = replica.port.is_some()
-        && match replica.exposed {
-            true => replica.internal_only && service.has_backend(),
-            false => handover.step.fleet.is_proxied(service),
+        && if replica.exposed {
+            replica.internal_only && service.has_backend()
+        } else {
+            handover.step.fleet.is_proxied(service)
         };
     match (replica.phase, handover.step.observed.condition(&replica)) {
         (Phase::Starting, Condition::Ready) => {
@@ -116,11 +117,11 @@ pub(super) fn retire_further(handover: &mut Handover, replica: Replica, drain: P
     }
     let withdrawn_at = stamp.withdrawn_at.unwrap_or(handover.step.now.moment);
     let until = withdrawn_at + drain;
-    let holder =
+    let undrained =
         undrained.map(|(edge, drain_state)| (edge, WaitKind::Drain { drain_state, until }));
     let lost =
         || Some((handover.facts().lost_node_calling(&replica)?, WaitKind::LostCallers { until }));
-    let Some((edge, kind)) = holder.or_else(lost) else {
+    let Some((edge, kind)) = undrained.or_else(lost) else {
         let exposed = handover.facts().stale_caller(&replica).is_some();
         return handover.enter(Replica { exposed, ..replica }, Phase::Stopping);
     };

@@ -75,10 +75,10 @@ pub(crate) fn drain_for_restart(handover: &mut Handover, service: &Service, repl
         .facts()
         .proxy_not_withdrawn(&replica, stamp.fence)
         .or(handover.facts().stale_caller(&replica));
-    let holder = unconfirmed
+    let undrained = unconfirmed
         .map(|proxy| (proxy, DrainState::StillRouted))
         .or_else(|| handover.facts().proxy_not_drained(&replica));
-    if let Some((proxy, drain_state)) = holder.filter(|_| replica.exposed) {
+    if let Some((proxy, drain_state)) = undrained.filter(|_| replica.exposed) {
         if handover.step.now.moment < until {
             return handover.wait(&replica, WaitKind::Drain { drain_state, until }, proxy);
         }

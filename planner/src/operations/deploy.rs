@@ -9,7 +9,6 @@ use shared::fleet_file::FleetFile;
 use shared::spec::flaw::Flaw;
 use shared::spec::group::{GroupSpec, MAX_GROUPS};
 use shared::spec::service::{Count, ServiceSpec};
-use shared::spec::settings::FleetSpec;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{Operation, Service, Target};
@@ -183,8 +182,12 @@ fn with_known_image(fleet: &Fleet, mut spec: Arc<ServiceSpec>) -> Arc<ServiceSpe
 /// The CLI's reader has checked all this, but the API has other callers too.
 fn check(file: &FleetFile) -> Result<(), Problem> {
     let refuse = |table: &str, flaw: Flaw| bad_request(format_args!("{table}.{flaw}"));
-    file.fleet.iter().try_for_each(FleetSpec::check).map_err(|flaw| refuse("fleet", flaw))?;
-    file.proxy.iter().try_for_each(|spec| spec.check()).map_err(|flaw| refuse("proxy", flaw))?;
+    if let Some(spec) = &file.fleet {
+        spec.check().map_err(|flaw| refuse("fleet", flaw))?;
+    }
+    if let Some(spec) = &file.proxy {
+        spec.check().map_err(|flaw| refuse("proxy", flaw))?;
+    }
     for (name, spec) in &file.groups {
         spec.check().map_err(|flaw| refuse(&format!("group.{name}"), flaw))?;
     }

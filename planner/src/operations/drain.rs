@@ -113,8 +113,8 @@ fn stop_in_place(
         return;
     }
     for slot in slots.iter().filter(runs) {
-        let held = move_of(fleet, room, service, *slot, None);
-        let (slot, node) = (held.slot, &held.from);
+        let staying = move_of(fleet, room, service, *slot, None);
+        let (slot, node) = (staying.slot, &staying.from);
         if stop_persistent {
             proposer
                 .warnings
@@ -123,10 +123,10 @@ fn stop_in_place(
             let message = format!(
                 "{name}/{slot} cannot leave {node}: {}. `tidewall volume migrate {name}/{slot} \
                  --to NODE` moves it; --stop-persistent stops it there until the node is uncordoned",
-                anchor_of(&held)
+                anchor_of(&staying)
             );
             proposer.block(BlockerCode::NeedsVolumeMigration, name, message);
-            proposer.moves.push(held);
+            proposer.moves.push(staying);
         }
     }
 }

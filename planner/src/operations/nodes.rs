@@ -88,7 +88,7 @@ pub(super) fn label(
             };
         }
     })?;
-    let services_on = proposer.services_on();
+    let services = proposer.services_on();
     for node in proposer.drafts.nodes.iter().filter_map(|draft| draft.new.as_ref()) {
         if node.grant.labels.len() > MAX_LABELS {
             return Err(bad_request(format_args!(
@@ -96,7 +96,7 @@ pub(super) fn label(
                 node.name
             )));
         }
-        let misplaced = services_on.iter().filter(|service| {
+        let misplaced = services.iter().filter(|service| {
             service.count != Count::Global
                 && !service.permits(node)
                 && service.slots.iter().any(|slot| slot.node == node.id)
@@ -217,13 +217,10 @@ fn check_removal(proposer: &mut Proposer, node: &Node, force: bool) {
         }
     }
     for risk in risks {
-        match force {
-            true => proposer.warnings.push(risk),
-            false => proposer.block(
-                BlockerCode::NeedsForce,
-                name,
-                format!("{risk}. --force accepts that"),
-            ),
+        if force {
+            proposer.warnings.push(risk)
+        } else {
+            proposer.block(BlockerCode::NeedsForce, name, format!("{risk}. --force accepts that"))
         }
     }
 }

@@ -32,11 +32,17 @@ pub(super) fn propose(proposer: &mut Proposer, max_moves: Option<u32>) -> Result
         return Err(bad_request("with a limit of 0 moves, nothing could move"));
     }
     let found = movement::rebalance(proposer.fleet, proposer.observed, max_moves);
-    let held: Vec<_> = found.outcome.moves.iter().filter(|moved| moved.to.is_none()).collect();
-    let stays = |held: &&Move| {
-        format!("{}/{} stays on {}: {}", held.service, held.slot, held.from, anchor_of(held))
+    let staying: Vec<_> = found.outcome.moves.iter().filter(|moved| moved.to.is_none()).collect();
+    let stays = |staying: &&Move| {
+        format!(
+            "{}/{} stays on {}: {}",
+            staying.service,
+            staying.slot,
+            staying.from,
+            anchor_of(staying)
+        )
     };
-    proposer.warnings.extend(held.iter().map(stays));
+    proposer.warnings.extend(staying.iter().map(stays));
     if !found.busy.is_empty() {
         let names = joined(found.busy.iter().map(|service| service.name()), ", ");
         proposer.warnings.push(format!("left alone while an operation changes them: {names}"));
@@ -45,7 +51,7 @@ pub(super) fn propose(proposer: &mut Proposer, max_moves: Option<u32>) -> Result
         proposer.warnings.push("more can move after this; run `tidewall rebalance` again".into());
     }
     let stuck = found.outcome.stuck.iter().map(|(service, ..)| service.name());
-    let concerned = held.iter().map(|held| &held.service).chain(stuck);
+    let concerned = staying.iter().map(|staying| &staying.service).chain(stuck);
     let concerned: BTreeMap<_, _> =
         concerned.filter_map(|name| Some((name.clone(), proposer.fleet.service(name)?))).collect();
     draft_moves(proposer, found.outcome);

@@ -71,16 +71,16 @@ pub(super) fn return_to_earlier(proposer: &mut Proposer, name: &SecretName) -> R
 fn put_in_force(proposer: &mut Proposer, old: &Arc<Secret>, new: Secret, version: SecretVersion) {
     let (fleet, name) = (proposer.fleet, &old.name);
     let revision = proposer.revision();
-    for holder in fleet.services_with_secret(name).filter(|holder| !holder.leaving) {
-        let mut run = RunSpec::clone(&holder.spec.run);
+    for user in fleet.services_with_secret(name).filter(|user| !user.leaving) {
+        let mut run = RunSpec::clone(&user.spec.run);
         if run.secret_versions.insert(name.clone(), version) != Some(version) {
             let spec =
-                Arc::new(ServiceSpec { run: Arc::new(run), ..ServiceSpec::clone(&holder.spec) });
+                Arc::new(ServiceSpec { run: Arc::new(run), ..ServiceSpec::clone(&user.spec) });
             // A registry's login is needed only to pull.
             let is_given = spec.secrets_of_program().any(|it| it == name);
-            let run_revision = if is_given { revision } else { holder.run_revision };
-            let new = Service { revision, run_revision, spec, ..Service::clone(holder) };
-            proposer.drafts.services.push(Draft::after(holder, ChangeKind::Update, new));
+            let run_revision = if is_given { revision } else { user.run_revision };
+            let new = Service { revision, run_revision, spec, ..Service::clone(user) };
+            proposer.drafts.services.push(Draft::after(user, ChangeKind::Update, new));
         }
     }
     let is_busy = fleet.operation_on(&Target::Secret(name.clone())).is_some();
@@ -95,9 +95,9 @@ pub(super) fn remove(proposer: &mut Proposer, name: &SecretName) -> Result<(), P
     let fleet = proposer.fleet;
     let old = fleet.existing_secret(name)?;
     if !fleet.versions_in_use(name).is_empty() {
-        let holders = joined(fleet.services_with_secret(name).map(|holder| holder.name()), ", ");
-        let holders = if holders.is_empty() { "something that is still running" } else { &holders };
-        proposer.block(BlockerCode::SecretInUse, name, format!("{name} is used by {holders}"));
+        let users = joined(fleet.services_with_secret(name).map(|user| user.name()), ", ");
+        let users = if users.is_empty() { "something that is still running" } else { &users };
+        proposer.block(BlockerCode::SecretInUse, name, format!("{name} is used by {users}"));
     }
     proposer.drafts.own = Some(Box::new(SecretDraft { old: old.clone(), new: None }));
     Ok(())

@@ -17,8 +17,8 @@ pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blo
 
 pub fn in_progress(first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
-    let on_trial = first.gates.canaries.first();
-    let promote = on_trial.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
+    let canary = first.gates.canaries.first();
+    let promote = canary.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
     format!(
         "operation {id} ({mode}) is still changing {target}; {}`tidewall op abort {id}` rolls it back",
         promote.unwrap_or_default()
@@ -95,10 +95,10 @@ fn taken_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     for new in drafts.services.iter().map(|draft| &draft.new).filter(|new| !new.leaving) {
         for claim in new.spec.routes.iter().map(|route| route.claim()) {
-            let holder = fleet.claimants(&claim).find(|holder| drafts.service(holder).is_none());
-            if let Some(holder) = holder.or(promised.insert(claim.clone(), new.name())) {
+            let owner = fleet.claimants(&claim).find(|owner| drafts.service(owner).is_none());
+            if let Some(owner) = owner.or(promised.insert(claim.clone(), new.name())) {
                 let message =
-                    format!("{} wants {claim}, which is a route of service {holder}", new.name());
+                    format!("{} wants {claim}, which is a route of service {owner}", new.name());
                 blockers.push(blocker(BlockerCode::RouteTaken, new.name(), message));
             }
         }
@@ -111,7 +111,7 @@ pub fn unreachable_data(fleet: &Fleet, observed: &Observed, running: &[Draft]) -
     let persistent = running
         .iter()
         .filter(|draft| draft.old.as_ref().is_some_and(|old| old.spec.run.persistent));
-    let held = |draft: &Draft| {
+    let at_risk = |draft: &Draft| {
         let (slot, _) = draft
             .steps()
             .into_iter()
@@ -124,7 +124,7 @@ pub fn unreachable_data(fleet: &Fleet, observed: &Observed, running: &[Draft]) -
         );
         Some(blocker(BlockerCode::NodeLost, name, message))
     };
-    persistent.filter(|draft| draft.kind != ChangeKind::Move).filter_map(held).collect()
+    persistent.filter(|draft| draft.kind != ChangeKind::Move).filter_map(at_risk).collect()
 }
 
 pub fn warnings(

@@ -21,10 +21,10 @@ pub fn as_they_run(
     drafts: &Drafts,
     moves: &[Move],
 ) -> Vec<Draft> {
-    let held: BTreeSet<_> = moves
+    let staying: BTreeSet<_> = moves
         .iter()
         .filter(|moved| moved.to.is_none())
-        .map(|held| (&held.service, held.slot))
+        .map(|staying| (&staying.service, staying.slot))
         .collect();
     let running = |service: &Service, is_dormant: &dyn Fn(&Assignment) -> bool| {
         let mut service = service.clone();
@@ -40,7 +40,7 @@ pub fn as_they_run(
             |old: &Arc<Service>| running(old, &|slot| observed.is_dormant(fleet, old, slot.node));
         let after = |slot: &Assignment| match drafts.admission_of(slot.node) {
             Some(admission) if !observed.node(slot.node).lost => {
-                admission.stops(&draft.new) && !held.contains(&(draft.new.name(), slot.slot))
+                admission.stops(&draft.new) && !staying.contains(&(draft.new.name(), slot.slot))
             }
             _ => observed.is_dormant(fleet, &draft.new, slot.node),
         };
@@ -193,10 +193,7 @@ pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {
     let placed = |slot: &Assignment| Placed { slot: slot.slot, node: fleet.node_name(slot.node) };
     let current: Vec<_> = draft.old_slots().iter().map(placed).collect();
     let proposed = draft.new.slots.iter().enumerate().map(|(at, slot)| {
-        match draft.old_slots().get(at) == Some(slot) {
-            true => current[at].clone(),
-            false => placed(slot),
-        }
+        if draft.old_slots().get(at) == Some(slot) { current[at].clone() } else { placed(slot) }
     });
     Assignments { service: draft.new.name().clone(), proposed: proposed.collect(), current }
 }

@@ -39,19 +39,19 @@ pub(crate) fn check_data(proposer: &mut Proposer) {
 
 /// The new volumes that get what a running container has at their paths.
 fn image_volumes_taken_over(proposer: &Proposer, draft: &Draft) -> impl Iterator<Item = VolumeId> {
-    let held = draft
+    let reported = draft
         .old_slots()
         .iter()
         .flat_map(|slot| proposer.observed.image_volumes_of(draft.new.name(), *slot));
-    held.filter(|it| !it.is_left).filter_map(|it| proposer.fleet.heir_of(&draft.new, it))
+    reported.filter(|it| !it.is_left).filter_map(|it| proposer.fleet.heir_of(&draft.new, it))
 }
 
 fn obstacle_to_takeover(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<Blocker> {
-    let held = draft
+    let reported = draft
         .old_slots()
         .iter()
         .flat_map(|slot| proposer.observed.image_volumes_of(draft.new.name(), *slot));
-    if let Some(problem) = held
+    if let Some(problem) = reported
         .filter(|it| proposer.fleet.heir_of(&draft.new, it).is_some())
         .find_map(|it| it.problem.clone())
     {

@@ -39,9 +39,10 @@ pub fn per_proxy(
     }
     let only_moves =
         !changing.is_empty() && changing.iter().all(|draft| draft.kind == ChangeKind::Move);
-    let [mut before, mut after] = match only_moves {
-        true => around_moves(fleet, renderer, &changing),
-        false => around_deployment(fleet, renderer, drafts, &changing),
+    let [mut before, mut after] = if only_moves {
+        around_moves(fleet, renderer, &changing)
+    } else {
+        around_deployment(fleet, renderer, drafts, &changing)
     };
     for name in callers
         .values()
@@ -52,8 +53,8 @@ pub fn per_proxy(
         let draft = changing.iter().find(|draft| draft.new.name() == name);
         let standing = || fleet.service(name).filter(|_| !fleet.is_called(name)).map(Draft::moving);
         if let Some(draft) = draft.copied().or(standing().as_ref()) {
-            let (new, members) = final_members(fleet, draft);
-            after.set_called(name, Some(Contribution::for_calls(&new.spec, &members)));
+            let (new, servers) = final_members(fleet, draft);
+            after.set_called(name, Some(Contribution::for_calls(&new.spec, &servers)));
         }
     }
     let forecast = |edge: &Arc<state::records::Node>| {
@@ -133,13 +134,13 @@ fn around_moves(fleet: &Fleet, renderer: &Renderer, changing: &[&Draft]) -> [Ren
             .filter(|(_, kind)| *kind != ActionKind::Stop)
             .map(|(slot, _)| stand_in(slot.slot));
         let staying = (service.slots.len() > new.clone().count()).then(|| stand_in(Slot(0)));
-        for (renderer, mut members) in
+        for (renderer, mut servers) in
             [(&mut before, old.collect::<Vec<_>>()), (&mut after, new.collect())]
         {
-            members.extend(staying.clone());
+            servers.extend(staying.clone());
             renderer.set_service(
                 service.name(),
-                Contribution::new(&service.spec, &service.published, &members),
+                Contribution::new(&service.spec, &service.published, &servers),
             );
         }
     }
@@ -159,8 +160,8 @@ fn tally(ops: &[Op]) -> Vec<OpCount> {
 }
 
 fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
-    let (new, members) = final_members(fleet, draft);
-    (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &members))?
+    let (new, servers) = final_members(fleet, draft);
+    (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &servers))?
 }
 
 fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<ProxyServer>) {
@@ -170,14 +171,14 @@ fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<ProxyServer>) {
         .filter(|replica| replica.revision == new.run_revision && !replica.phase.is_retiring());
     let staying: BTreeMap<_, _> = staying.map(|r| ((r.slot, r.node), r)).collect();
     let stand_in = stand_ins(&new.spec);
-    let members = draft.final_slots().iter().map(|slot| {
+    let servers = draft.final_slots().iter().map(|slot| {
         let kept = staying.get(&(slot.slot, slot.node));
         (kept.and_then(|replica| ProxyServer::of(fleet.node(replica.node)?, &new, replica)))
             .unwrap_or_else(|| stand_in(slot.slot))
     });
-    let members: Vec<_> = members.chain(new.published_externals.iter().cloned()).collect();
+    let servers: Vec<_> = servers.chain(new.published_externals.iter().cloned()).collect();
     drop(stand_in);
-    (new, members)
+    (new, servers)
 }
 
 /// Replicas that do not exist yet. Each is the same for as long as its slot runs the same thing.
@@ -223,7 +224,7 @@ pub fn offline(
             };
             let (fresh, earlier) =
                 (stand_ins(spec), old_spec(spec).map(|old| (old, stand_ins(old))));
-            let member = |slot| {
+            let server = |slot| {
                 let kept =
                     earlier.as_ref().filter(|(old, _)| old.run == spec.run && slot <= count(old));
                 ProxyServer {
@@ -233,9 +234,9 @@ pub fn offline(
             };
             let known =
                 old_spec(spec).map(|old| ProxyServer::externals(old, &[])).unwrap_or_default();
-            let members: Vec<_> =
-                (1..=count(spec)).map(member).chain(ProxyServer::externals(spec, &known)).collect();
-            renderer.set_service(&spec.name, Contribution::new(spec, &spec.routes, &members));
+            let servers: Vec<_> =
+                (1..=count(spec)).map(server).chain(ProxyServer::externals(spec, &known)).collect();
+            renderer.set_service(&spec.name, Contribution::new(spec, &spec.routes, &servers));
         }
         renderer.render(Site::default())
     };

@@ -29,7 +29,7 @@ pub(crate) fn draft_moves(proposer: &mut Proposer, Outcome { moves, stuck }: Out
     }
 }
 
-/// A draft for each service that has a move which is not held. They are in order of service.
+/// A draft for each service that has a move with a destination. They are in order of service.
 pub(crate) fn moved(proposer: &Proposer, moves: &[Move]) -> Vec<Draft> {
     let draft = |moves: &[Move]| {
         let mut draft = Draft::moving(proposer.fleet.service(&moves[0].service)?);

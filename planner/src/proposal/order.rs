@@ -58,7 +58,7 @@ impl Draft {
     }
 }
 
-/// `fleet` holds the new definitions. Services that use each other wait for neither.
+/// `fleet` has the new definitions. Services that use each other wait for neither.
 pub fn gates(fleet: &Fleet, outlines: &[Outline]) -> Gates {
     let needs = |outline: &Outline, only_new: bool| -> BTreeSet<ServiceName> {
         let in_plan = |name: &ServiceName| {

@@ -57,12 +57,13 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     ) != (&fresh.changes, &fresh.targets, &fresh.moves, &fresh.artifacts, &fresh.new_nodes)
         || summary(reviewed) != summary(fresh)
     {
-        return stale(match fresh.changes_nothing() {
-            true => "it would now change nothing".into(),
-            false => format!(
+        return stale(if fresh.changes_nothing() {
+            "it would now change nothing".into()
+        } else {
+            format!(
                 "it would now change {}",
                 joined(fresh.changes.iter().map(|change| &change.target), ", ")
-            ),
+            )
         });
     }
     let Plan { plan_id, created_at, .. } = *reviewed;

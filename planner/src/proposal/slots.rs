@@ -38,9 +38,10 @@ pub(crate) fn assign_slots(proposer: &mut Proposer) {
     // that have no choice of node.
     for step in [Placer::keep, Placer::replace, Placer::add_tied, Placer::add] {
         staying.retain_mut(|draft| {
-            let placed = match delayed.contains(draft.new.name()) {
-                true => placer.withholding(draft, step),
-                false => step(&mut placer, draft),
+            let placed = if delayed.contains(draft.new.name()) {
+                placer.withholding(draft, step)
+            } else {
+                step(&mut placer, draft)
             };
             placed.map_err(|why| blockers.push(why)).is_ok()
         });
@@ -75,7 +76,7 @@ struct Placer<'a> {
     rules: Rules,
     room: Room,
     moves: Vec<Move>,
-    /// What each service that is held back frees, and so far has not taken itself.
+    /// What each service that is delayed frees, and so far has not taken itself.
     withheld: BTreeMap<ServiceName, Vec<(NodeId, Claim)>>,
 }
 
@@ -95,8 +96,9 @@ impl Placer<'_> {
     ) -> Result<(), Blocker> {
         let (name, before) = (draft.new.name().clone(), self.room.claimed_and_vacating());
         if !draft.has_canary(self.fleet, self.rules) {
-            let own = self.withheld.remove(&name).unwrap_or_default();
-            own.into_iter().for_each(|(node, claim)| self.room.release(node, claim));
+            for (node, claim) in self.withheld.remove(&name).unwrap_or_default() {
+                self.room.release(node, claim);
+            }
         }
         let placed = step(self, draft);
         self.withheld.insert(name, self.room.withhold(&before));
@@ -153,17 +155,17 @@ impl Placer<'_> {
         Assignment { slot, node }: Assignment,
     ) -> Result<(), Blocker> {
         for volume in self.fleet.data_of(service, slot) {
-            let (id, holder) = (&volume.id, self.fleet.node_name(volume.node));
+            let (id, owner) = (&volume.id, self.fleet.node_name(volume.node));
             let afresh = format!("`tidewall volume purge {id}` lets the slot start empty");
             let message = if volume.purging {
-                format!("the volume {id} is still being purged on {holder}")
+                format!("the volume {id} is still being purged on {owner}")
             } else if self.fleet.node(volume.node).is_none() {
                 format!(
-                    "the volume {id} was on {holder}, which has been removed; `tidewall volume attach` brings its data back, and {afresh}"
+                    "the volume {id} was on {owner}, which has been removed; `tidewall volume attach` brings its data back, and {afresh}"
                 )
             } else if volume.node != node {
                 format!(
-                    "the volume {id} is on {holder}, and its slot on {}; {afresh}",
+                    "the volume {id} is on {owner}, and its slot on {}; {afresh}",
                     self.fleet.node_name(node)
                 )
             } else {
@@ -226,9 +228,9 @@ impl Placer<'_> {
             if let Some(why) = self.eviction(draft, kept.node) {
                 let what = format!("{slot} is on {}, which {why}", self.fleet.node_name(kept.node));
                 if pinned && self.fleet.node(kept.node).is_some() {
-                    let held = move_of(self.fleet, &self.room, &old, kept, None);
-                    let message = format!("{what}, and it cannot move: {}", anchor_of(&held));
-                    self.moves.push(held);
+                    let refused = move_of(self.fleet, &self.room, &old, kept, None);
+                    let message = format!("{what}, and it cannot move: {}", anchor_of(&refused));
+                    self.moves.push(refused);
                     return Err(blocker(BlockerCode::NeedsVolumeMigration, name, message));
                 }
                 self.room.vacate(kept.node, now);
@@ -236,9 +238,10 @@ impl Placer<'_> {
             } else if draft.replaces_replicas()
                 && let Err(shortage) = self.room.grow(kept.node, need - now, overlap)
             {
-                let refusal = match must_overlap && spec.update.unavailable > 0 {
-                    true => no_room_to_roll_back(&old, kept.slot, &shortage, draft.new.slots.len()),
-                    false => no_room_to_replace(&old, kept.slot, &shortage, must_overlap),
+                let refusal = if must_overlap && spec.update.unavailable > 0 {
+                    no_room_to_roll_back(&old, kept.slot, &shortage, draft.new.slots.len())
+                } else {
+                    no_room_to_replace(&old, kept.slot, &shortage, must_overlap)
                 };
                 if pinned || self.fleet.data_of(&draft.new, kept.slot).next().is_some() {
                     return Err(refusal);

@@ -138,7 +138,9 @@ impl Fleet {
     pub fn forget_tokens(&mut self) {
         let access = self.access_tokens.keys().cloned().map(Key::AccessToken);
         let all: Vec<_> = access.chain(self.tokens.keys().copied().map(Key::JoinToken)).collect();
-        all.into_iter().for_each(|key| self.delete(key));
+        for key in all {
+            self.delete(key);
+        }
     }
 
     /// Apart from the events, so that no amount of those can push it out.
@@ -158,9 +160,9 @@ impl Fleet {
         if self.audit.len() > KEPT_AUDIT_ENTRIES {
             // It comes off whoever has the most, so that no one can push another's entries out.
             let mut by_actor = BTreeMap::new();
-            self.audit
-                .values()
-                .for_each(|entry| by_actor.entry(&entry.who).or_insert((0, entry.id)).0 += 1);
+            for entry in self.audit.values() {
+                by_actor.entry(&entry.who).or_insert((0, entry.id)).0 += 1;
+            }
             if let Some((_, oldest)) = by_actor.into_values().max() {
                 self.delete(Key::Audit(oldest));
             }

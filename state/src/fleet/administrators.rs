@@ -52,7 +52,9 @@ impl Fleet {
             );
             return Err(Problem::new(ProblemCode::Conflict, detail));
         }
-        over.into_iter().for_each(|it| self.delete(Key::Administrator(it.name)));
+        for old in over {
+            self.delete(Key::Administrator(old.name));
+        }
         let known = self.administrator(name);
         let expires_at = known.expires_at.max(Some(expires_at));
         self.put(Record::Administrator(Administrator { expires_at, ..known }));

@@ -44,7 +44,7 @@ impl Fleet {
         service.has_backend() || self.is_called(service.name())
     }
 
-    /// One whose last caller has gone still reports on its proxy, but has no render to hold.
+    /// One whose last caller has gone still reports on its proxy, but has no render to load.
     pub fn has_proxy(&self, node: &Node) -> bool {
         node.has_role(NodeRole::Edge) || self.index.called_on.contains_key(&node.id)
     }

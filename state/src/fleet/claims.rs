@@ -1,4 +1,4 @@
-//! The room that each service holds on each node: what runs, and what is promised to it.
+//! The room that each service takes on each node: what runs, and what is promised to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Add, Sub};

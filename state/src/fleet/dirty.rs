@@ -1,15 +1,17 @@
-//! Which parts of the fleet a changed record makes the planner look at again.
+//! What the planner must look at again: because a record has changed, or because it was told to.
 
 use std::collections::BTreeSet;
 use std::mem::take;
 use std::sync::Arc;
 
 use shared::base::ids::{NodeId, ServiceName};
-use shared::spec::route::Route;
+use shared::spec::route::{Host, Route};
 
 use super::Fleet;
 use super::disruptions::Disruption;
-use crate::records::{Gates, Key, Phase, Record, Service};
+use crate::records::{
+    AcmeHost, Gates, Key, Operation, Phase, Record, Replica, Service, Settings, Task,
+};
 
 /// What has changed since the planner last looked.
 #[derive(Debug, Clone, Default)]
@@ -34,6 +36,13 @@ impl Fleet {
     /// Has their handovers run again.
     pub fn mark_services(&mut self, names: impl IntoIterator<Item = ServiceName>) {
         self.dirty.services.extend(names);
+    }
+
+    /// Those of [`Self::services_on`], and those that the node calls.
+    pub fn mark_services_on(&mut self, node: NodeId) {
+        let services: Vec<_> = self.services_on(node).into_iter().cloned().collect();
+        self.dirty.services.extend(services);
+        self.mark_calls(node);
     }
 
     pub fn dirty_services(&self) -> &BTreeSet<ServiceName> {
@@ -104,154 +113,177 @@ impl Fleet {
     }
 }
 
-fn is_unissued(record: Option<&Record>) -> bool {
-    matches!(record, Some(Record::AcmeHost(it)) if it.in_use && it.issued.is_none())
-}
-
 impl Fleet {
+    /// Marks what follows from one write.
     pub(super) fn mark_change(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
-        self.mark_workloads(old, new);
+        macro_rules! versions {
+            ($kind:ident) => {
+                [old, new].map(|it| if let Some(Record::$kind(it)) = it { Some(it) } else { None })
+            };
+        }
         self.mark_firewalls(old, new);
-        let wanted = |record: Option<&Record>| matches!(record, Some(Record::Replica(replica)) if replica.phase.is_wanted_on_node());
-        self.dirty.upkeep |=
-            matches!(key, Key::Settings | Key::Node(_) | Key::Group(_) | Key::NodeUpkeep(_));
-        self.dirty.certificates |= match (old, new) {
-            (Some(Record::Service(old)), Some(Record::Service(new))) => {
-                (&old.spec.routes, &old.published) != (&new.spec.routes, &new.published)
-            }
-            _ => matches!(key, Key::Settings | Key::Service(_)),
-        };
-        let service = match (key, new.or(old)) {
-            (Key::NodeUpkeep(id), _) => {
-                let phase = |record: Option<&Record>| match record {
-                    Some(Record::NodeUpkeep(upkeep)) => upkeep.phase(),
-                    _ => None,
-                };
-                return self.dirty.wanted_sets.extend((phase(old) != phase(new)).then_some(*id));
-            }
-            (Key::Service(name), _) => name,
-            (_, Some(Record::Replica(replica))) => {
-                let has_new_order = matches!(old, Some(Record::Replica(old)) if old.restart_pid != replica.restart_pid);
-                if wanted(old) != wanted(new) || replica.phase == Phase::Stopping || has_new_order {
-                    self.dirty.wanted_sets.insert(replica.node);
-                }
-                // Its room is the same in every phase but the last.
-                if wanted(old) && wanted(new) {
-                    self.dirty.services.insert(replica.service.clone());
-                    return;
-                }
-                &replica.service
-            }
-            (_, Some(Record::Operation(operation))) => {
-                return operation.services().for_each(|name| self.claims.invalidate(name));
-            }
-            (Key::Node(id), _) => {
+        match key {
+            Key::Settings => self.mark_settings(versions!(Settings)),
+            Key::AcmeHost(host) => self.mark_acme_host(host, versions!(AcmeHost)),
+            Key::Node(id) => {
+                self.dirty.upkeep = true;
                 self.dirty.nodes.insert(*id);
                 self.dirty.wanted_sets.insert(*id);
-                return self.mark_services_on(*id);
+                self.mark_services_on(*id);
             }
-            (_, Some(Record::Volume(volume))) => {
-                self.dirty.wanted_sets.insert(volume.node);
-                &volume.id.service
+            Key::Group(_) => self.dirty.upkeep = true,
+            Key::NodeUpkeep(id) => {
+                let [before, after] = versions!(NodeUpkeep).map(|it| it?.phase());
+                self.dirty.upkeep = true;
+                self.dirty.wanted_sets.extend((before != after).then_some(*id));
             }
-            _ => return,
-        };
+            Key::Service(name) => self.mark_service(name, versions!(Service)),
+            Key::Replica(_) => self.mark_replica(versions!(Replica)),
+            Key::Operation(_) => self.mark_operation(versions!(Operation)),
+            Key::Volume(id) => {
+                let [old, new] = versions!(Volume);
+                if let Some(volume) = new.or(old) {
+                    self.dirty.wanted_sets.insert(volume.node);
+                    self.mark_room_of(&id.service);
+                }
+            }
+            Key::Task(_) => self.mark_task(versions!(Task)),
+            Key::LocalPort(node, service) => {
+                if new.or(old).is_some() {
+                    self.dirty.wanted_sets.insert(*node);
+                    self.dirty.local_ports.insert(*node);
+                    self.dirty.services.insert(service.clone());
+                }
+            }
+            Key::Counters
+            | Key::AcmeAccount
+            | Key::Departure(_)
+            | Key::Event(_)
+            | Key::JoinToken(_)
+            | Key::AccessToken(_)
+            | Key::Administrator(_)
+            | Key::Audit(_)
+            | Key::Revision(..)
+            | Key::Plan(_)
+            | Key::Secret(_)
+            | Key::NextRun(_) => {}
+        }
+    }
+
+    fn mark_room_of(&mut self, service: &ServiceName) {
         self.claims.invalidate(service);
         self.dirty.services.insert(service.clone());
     }
 
-    /// What follows for local ports, pulls and measurements.
-    fn mark_workloads(&mut self, old: Option<&Record>, new: Option<&Record>) {
-        let is_gauged = |record: Option<&Record>| match record {
-            Some(Record::Service(service)) => usize::from(service.spec.autoscale.is_some()),
-            Some(Record::Operation(operation)) => operation.gates.canaries.len(),
-            _ => 0,
-        };
+    /// The node's local ports, and the services behind them.
+    fn mark_calls(&mut self, node: NodeId) {
+        if let Some(called) = self.index.called_on.get(&node) {
+            self.dirty.callers.insert(node);
+            self.dirty.services.extend(called.iter().cloned());
+        }
+    }
+
+    fn mark_settings(&mut self, versions: [Option<&Settings>; 2]) {
+        (self.dirty.upkeep, self.dirty.certificates) = (true, true);
+        // These decide whether a host that waits for its certificate is served over plain HTTP.
+        if let [Some(old), Some(new)] =
+            versions.map(|it| it.map(|it| (&it.proxy.trusted_proxies, &it.outgoing_certificates)))
+            && old != new
+            && !self.acme_hosts.is_empty()
+        {
+            self.dirty.services.extend(self.services.keys().cloned());
+        }
+    }
+
+    fn mark_acme_host(&mut self, host: &Host, versions: [Option<&Arc<AcmeHost>>; 2]) {
+        let [was_waiting, is_waiting] =
+            versions.map(|it| it.is_some_and(|it| it.in_use && it.issued.is_none()));
+        if was_waiting != is_waiting {
+            let serves = |it: &&Arc<Service>| {
+                it.published.iter().filter_map(Route::http).any(|route| route.host == *host)
+            };
+            self.dirty
+                .services
+                .extend(self.services.values().filter(serves).map(|it| it.name().clone()));
+        }
+    }
+
+    fn mark_service(&mut self, name: &ServiceName, [old, new]: [Option<&Arc<Service>>; 2]) {
+        let is_gauged =
+            |it: Option<&Arc<Service>>| it.is_some_and(|it| it.spec.autoscale.is_some());
         if is_gauged(old) != is_gauged(new) {
             self.dirty.wanted_sets.extend(self.nodes.keys());
         }
         // A registry's login changes under replicas that go on running.
-        if let (Some(Record::Service(old)), Some(Record::Service(new))) = (old, new)
+        if let (Some(old), Some(new)) = (old, new)
             && old.run_revision == new.run_revision
             && old.spec.run.secret_versions != new.spec.run.secret_versions
         {
             self.dirty.wanted_sets.extend(new.slots.iter().map(|slot| slot.node));
         }
-        match new.or(old) {
-            Some(Record::Settings(new)) if matches!(old, Some(Record::Settings(old)) if (&old.proxy.trusted_proxies, &old.outgoing_certificates) != (&new.proxy.trusted_proxies, &new.outgoing_certificates)) =>
-            {
-                self.dirty
-                    .services
-                    .extend(self.services.keys().filter(|_| !self.acme_hosts.is_empty()).cloned());
-            }
-            Some(Record::AcmeHost(record)) if is_unissued(old) != is_unissued(new) => {
-                let serves = |it: &&Arc<Service>| {
-                    it.published
-                        .iter()
-                        .filter_map(Route::http)
-                        .any(|route| route.host == record.host)
-                };
-                self.dirty
-                    .services
-                    .extend(self.services.values().filter(serves).map(|it| it.name().clone()));
-            }
-            Some(Record::Service(_)) => {
-                for record in old.into_iter().chain(new) {
-                    let Record::Service(service) = record else { continue };
-                    let called =
-                        service.spec.run.uses.iter().chain(new.is_none().then(|| service.name()));
-                    let callers: Vec<_> = called.flat_map(|name| self.callers_of(name)).collect();
-                    self.dirty.callers.extend(callers);
-                }
-            }
-            Some(Record::Replica(replica))
-                if new.is_none() || !replica.phase.is_wanted_on_node() =>
-            {
-                self.mark_calls(replica.node)
-            }
-            Some(Record::Node(node)) => self.mark_calls(node.id),
-            Some(Record::Task(task)) => {
-                self.claims.invalidate(&task.service);
-                self.dirty.wanted_sets.extend(task.node);
-                task.node
-                    .filter(|_| task.state().has_ended())
-                    .into_iter()
-                    .for_each(|node| self.mark_calls(node));
-            }
-            Some(Record::LocalPort(port)) => {
-                self.dirty.wanted_sets.insert(port.node);
-                self.dirty.local_ports.insert(port.node);
-                self.dirty.services.insert(port.service.clone());
-            }
-            Some(Record::Operation(operation)) => {
-                let gates = |record: Option<&Record>| match record {
-                    Some(Record::Operation(operation)) => operation.gates.clone(),
-                    _ => Gates::default(),
-                };
-                let (before, after) = (gates(old), gates(new));
-                if before != after {
-                    self.dirty
-                        .wanted_sets
-                        .extend(before.migration.iter().chain(&after.migration).map(|it| it.from));
-                    let pulls = |gates: &Gates| -> Vec<_> {
-                        gates.services.values().flat_map(|gate| gate.pull_on.clone()).collect()
-                    };
-                    let pulls = [pulls(&before), pulls(&after)];
-                    self.dirty
-                        .wanted_sets
-                        .extend(pulls.iter().flatten().filter(|_| pulls[0] != pulls[1]));
-                    self.dirty.services.extend(operation.services().cloned());
-                }
-            }
-            _ => {}
+        for service in old.into_iter().chain(new) {
+            let called = service.spec.run.uses.iter().chain(new.is_none().then_some(name));
+            let callers: Vec<_> = called.flat_map(|name| self.callers_of(name)).collect();
+            self.dirty.callers.extend(callers);
+        }
+        self.dirty.certificates |= old.zip(new).is_none_or(|(old, new)| {
+            (&old.spec.routes, &old.published) != (&new.spec.routes, &new.published)
+        });
+        self.mark_room_of(name);
+    }
+
+    fn mark_replica(&mut self, [old, new]: [Option<&Replica>; 2]) {
+        let Some(replica) = new.or(old) else { return };
+        let [was_wanted, is_wanted] =
+            [old, new].map(|it| it.is_some_and(|it| it.phase.is_wanted_on_node()));
+        if !is_wanted {
+            self.mark_calls(replica.node);
+        }
+        let has_new_order = old.is_some_and(|old| old.restart_pid != replica.restart_pid);
+        if was_wanted != is_wanted || replica.phase == Phase::Stopping || has_new_order {
+            self.dirty.wanted_sets.insert(replica.node);
+        }
+        // Its room is the same in every phase but the last.
+        if was_wanted && is_wanted {
+            self.dirty.services.insert(replica.service.clone());
+        } else {
+            self.mark_room_of(&replica.service);
         }
     }
 
-    /// The node's local ports, and the services behind them.
-    pub(super) fn mark_calls(&mut self, node: NodeId) {
-        if let Some(called) = self.index.called_on.get(&node) {
-            self.dirty.callers.insert(node);
-            self.dirty.services.extend(called.iter().cloned());
+    fn mark_operation(&mut self, [old, new]: [Option<&Arc<Operation>>; 2]) {
+        let Some(operation) = new.or(old) else { return };
+        for name in operation.services() {
+            self.claims.invalidate(name);
+        }
+        let none = Gates::default();
+        let [before, after] = [old, new].map(|it| it.map_or(&none, |it| &it.gates));
+        if before == after {
+            return;
+        }
+        // Canaries are measured on every node.
+        if before.canaries.len() != after.canaries.len() {
+            self.dirty.wanted_sets.extend(self.nodes.keys());
+        }
+        self.dirty
+            .wanted_sets
+            .extend(before.migration.iter().chain(&after.migration).map(|it| it.from));
+        let pulls = [before, after]
+            .map(|it| Vec::from_iter(it.services.values().flat_map(|gate| &gate.pull_on)));
+        if pulls[0] != pulls[1] {
+            self.dirty.wanted_sets.extend(pulls.into_iter().flatten());
+        }
+        self.dirty.services.extend(operation.services().cloned());
+    }
+
+    fn mark_task(&mut self, [old, new]: [Option<&Arc<Task>>; 2]) {
+        let Some(task) = new.or(old) else { return };
+        self.claims.invalidate(&task.service);
+        if let Some(node) = task.node {
+            self.dirty.wanted_sets.insert(node);
+            if task.state().has_ended() {
+                self.mark_calls(node);
+            }
         }
     }
 }

@@ -175,11 +175,11 @@ impl Fleet {
         });
         let suits = |vacancy: &&Arc<Node>| {
             let claim = self.claims.on(vacancy.id);
-            let mut services_on =
+            let mut services =
                 self.services_on(vacancy.id).into_iter().filter_map(|name| self.service(name));
             claim.resources.fits_in(host.capacity)
                 && claim.replicas < host.port_range.ports().len()
-                && services_on.all(|service| service.permits(node))
+                && services.all(|service| service.permits(node))
         };
         if let Some(vacancy) = vacancies.iter().find(suits) {
             node.id = vacancy.id;

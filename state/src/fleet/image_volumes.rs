@@ -19,16 +19,17 @@ impl Service {
 
 impl Fleet {
     /// The volume that is to take it over: one at the same path, which has no data yet.
-    pub fn heir_of(&self, service: &Service, held: &ImageVolume) -> Option<VolumeId> {
-        let id = VolumeId { name: service.volume_at(&held.at)?.clone(), ..held.kept_as.clone() };
+    pub fn heir_of(&self, service: &Service, reported: &ImageVolume) -> Option<VolumeId> {
+        let id =
+            VolumeId { name: service.volume_at(&reported.at)?.clone(), ..reported.kept_as.clone() };
         self.volume(&id).is_none().then_some(id)
     }
 
     /// Records each that the node has kept, unless it is known.
     pub fn note_image_volumes(&mut self, node: NodeId, reported: &[ImageVolume], now: Now) {
         self.mark_services_on(node);
-        for held in reported.iter().filter(|it| it.is_left) {
-            let kept_as = &held.kept_as;
+        for reported in reported.iter().filter(|it| it.is_left) {
+            let kept_as = &reported.kept_as;
             if self.volume(kept_as).is_some()
                 || self.volumes_on(node).any(|it| it.stored_as() == *kept_as)
             {
@@ -37,10 +38,10 @@ impl Fleet {
             let service = self.service(&kept_as.service);
             let heir = service
                 .filter(|it| it.home_of(kept_as.slot) == Some(node))
-                .and_then(|it| self.heir_of(it, held));
+                .and_then(|it| self.heir_of(it, reported));
             let id = heir.clone().unwrap_or_else(|| kept_as.clone());
             let purging =
-                heir.is_none() && service.is_some_and(|it| it.spec.scratch.contains(&held.at));
+                heir.is_none() && service.is_some_and(|it| it.spec.scratch.contains(&reported.at));
             if !purging {
                 self.log(
                     now,
@@ -49,7 +50,7 @@ impl Fleet {
                         "what {}/{} had in {} is now the volume {id}, on {}",
                         id.service,
                         id.slot,
-                        held.at,
+                        reported.at,
                         self.node_name(node)
                     ),
                 );

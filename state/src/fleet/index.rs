@@ -100,8 +100,12 @@ impl Index {
                 return;
             }
         }
-        old.into_iter().for_each(|record| self.update(record, Presence::Removed));
-        new.into_iter().for_each(|record| self.update(record, Presence::Added));
+        if let Some(old) = old {
+            self.update(old, Presence::Removed);
+        }
+        if let Some(new) = new {
+            self.update(new, Presence::Added);
+        }
     }
 
     fn update(&mut self, record: &Record, presence: Presence) {

@@ -14,7 +14,7 @@ use super::Fleet;
 use crate::records::{Lifecycle, Node, Secret, Service, Target};
 
 impl Fleet {
-    /// The service's rule, while its canaries are on trial.
+    /// The service's rule, while its canaries have yet to be promoted.
     pub fn canary_rule(&self, service: &Service) -> Option<Canary> {
         let rule = service.spec.update.canary?;
         self.operation_on_service(service.name())?

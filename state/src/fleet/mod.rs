@@ -284,13 +284,6 @@ impl Fleet {
         running.chain(self.claims.services_on(node)).collect()
     }
 
-    /// Has the planner look at each of them again.
-    pub fn mark_services_on(&mut self, node: NodeId) {
-        let services: Vec<_> = self.services_on(node).into_iter().cloned().collect();
-        self.dirty.services.extend(services);
-        self.mark_calls(node);
-    }
-
     pub fn counters(&self) -> Counters {
         self.counters
     }

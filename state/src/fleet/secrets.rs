@@ -45,7 +45,7 @@ impl Fleet {
             set_at: secret.set_at,
             services: self
                 .services_with_secret(&secret.name)
-                .map(|holder| holder.name().clone())
+                .map(|user| user.name().clone())
                 .collect(),
         };
         self.secrets().map(status).collect()

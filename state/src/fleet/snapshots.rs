@@ -13,7 +13,7 @@ use crate::records::{
 
 /// With more, edges keep none, so that the work for one change does not follow their number.
 const MAX_IDLE_SERVICES: usize = 200;
-/// A wanted set must always fit in a request, with or without its deposit.
+/// A wanted set must always fit in a request, with or without its recovery snapshot.
 const MAX_BYTES: usize = 16 << 20;
 
 fn edge_records(fleet: &Fleet) -> EdgeRecords {
@@ -34,7 +34,7 @@ fn edge_records(fleet: &Fleet) -> EdgeRecords {
     }
 }
 
-/// The nodes whose deposit a write outdates, beyond those whose replicas it changes.
+/// The nodes whose recovery snapshot a write outdates, beyond those whose replicas it changes.
 pub fn outdated_snapshots(
     fleet: &Fleet,
     old: Option<&Record>,

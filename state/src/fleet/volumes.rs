@@ -1,4 +1,4 @@
-//! Which node holds each volume.
+//! Which node has each volume.
 
 use std::collections::BTreeSet;
 

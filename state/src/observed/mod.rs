@@ -38,7 +38,7 @@ pub struct NodeView {
     /// Why it answers, yet did not take the last order.
     pub refusal: Option<String>,
     pub lost: bool,
-    /// Ports that something outside the fleet was found to hold, and when.
+    /// Ports that something outside the fleet was found to have, and when.
     pub taken_ports: BTreeMap<u16, Moment>,
     /// Those of the report's replicas, in its order. Searching these touches far less memory.
     replica_ids: Vec<ReplicaId>,
@@ -115,7 +115,7 @@ impl NodeView {
         self.proxy().and_then(|proxy| proxy.acknowledged).is_some_and(|acked| acked.covers(fence))
     }
 
-    /// Whether its live worker holds all of the render of `fence`, or of a later one.
+    /// Whether its live worker has all of the render of `fence`, or of a later one.
     pub fn has_loaded(&self, fence: Fence) -> bool {
         self.has_acknowledged(fence) && self.proxy().is_some_and(|proxy| !proxy.reload_pending)
     }

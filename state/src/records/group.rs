@@ -1,4 +1,4 @@
-//! What is kept of each group, and of each node's time in it.
+//! What is kept of each group, and of each node's upkeep: its recycling, reboots and removal.
 
 use std::collections::{BTreeMap, BTreeSet};
 

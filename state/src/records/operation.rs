@@ -1,4 +1,4 @@
-//! Operations, and what they hold.
+//! Operations, and their targets.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,7 +21,7 @@ use shared::spec::volume::VolumeId;
 
 use super::{Admission, Gates, Secret, Service};
 
-/// What a plan changes, and an operation holds until it ends.
+/// What a plan changes, and nothing else may change until its operation ends.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
@@ -32,7 +32,7 @@ pub enum Target {
     Node(NodeName),
     Volume(VolumeId),
     Group(GroupName),
-    /// To be recycled or rebooted, by operations that hold the node itself in turn.
+    /// To be recycled or rebooted, by operations on the node itself.
     Host(NodeName),
     Protection(NodeName),
     Secret(SecretName),
@@ -124,7 +124,7 @@ pub enum Stage {
     Retiring,
     /// For a drain: until its nodes run nothing that this stops.
     Vacating(Admission),
-    /// Until every proxy holds the final render.
+    /// Until every proxy has loaded the final render.
     Closing,
     /// For an edge: until the operator's hook, the task with this id, has ended.
     Hook(ReplicaId),
@@ -151,7 +151,7 @@ impl Operation {
         })
     }
 
-    /// What its plan named: for a change to nodes, not the services that it holds because of them.
+    /// What its plan named: for a change to nodes, not the services that it changes because of them.
     pub fn subjects(&self) -> Vec<String> {
         Target::subjects(&self.targets)
     }

@@ -105,7 +105,7 @@ impl ProxyServer {
         }
         let treatment = Digest::of_json(&(&spec.name, &spec.run.health, &spec.run.tls));
         let http2 = spec.run.http2.map(|it| it.to_string()).unwrap_or_default();
-        let member = |&External { address, weight }: &External| {
+        let server = |&External { address, weight }: &External| {
             let name = external_server(Digest::of(format!("{treatment}{address}{http2}")));
             let origin = known
                 .iter()
@@ -122,20 +122,20 @@ impl ProxyServer {
                 is_last_resort: false,
             }
         };
-        spec.traffic.externals.iter().map(member).collect()
+        spec.traffic.externals.iter().map(server).collect()
     }
 
     /// The external servers while an operation runs: those that are wanted, beside those that have
     /// been serving, none of which loses its weight yet.
     pub fn externals_in_transit(service: &Service) -> Vec<Self> {
-        let mut members = Self::externals(&service.spec, &service.published_externals);
+        let mut servers = Self::externals(&service.spec, &service.published_externals);
         for old in &service.published_externals {
-            match members.iter_mut().find(|member| member.name == old.name) {
-                Some(member) if member.weight == 0 => member.weight = old.weight,
+            match servers.iter_mut().find(|server| server.name == old.name) {
+                Some(server) if server.weight == 0 => server.weight = old.weight,
                 Some(_) => {}
-                None => members.push(old.clone()),
+                None => servers.push(old.clone()),
             }
         }
-        members
+        servers
     }
 }

@@ -69,13 +69,13 @@ pub(crate) fn attach(
     if id.copy.is_some() || id.slot == Slot(0) {
         return Err(bad_request(format_args!("{id} is not a name that a slot's volume can have")));
     }
-    if let Some(holder) = fleet.volume(id).and_then(|it| fleet.node(it.node)) {
+    if let Some(owner) = fleet.volume(id).and_then(|it| fleet.node(it.node)) {
         proposer.block(
             BlockerCode::VolumeInUse,
             id,
             format!(
                 "{id} is on {0}. If that is gone for good, first `tidewall node rm --force {0}`",
-                holder.name
+                owner.name
             ),
         );
     }

@@ -11,14 +11,14 @@ use state::records::{Gates, Operation, Phase, Replica};
 use super::deadlines::Clock;
 use crate::step::Step;
 
-struct Trial {
+struct Tally {
     rule: Canary,
     is_serving: bool,
     requests: u64,
     errors: u64,
 }
 
-impl Trial {
+impl Tally {
     fn of(fleet: &Fleet, observed: &Observed, name: &ServiceName) -> Option<Self> {
         let service = fleet.service(name)?;
         let rule = fleet.canary_rule(service)?;
@@ -38,7 +38,7 @@ impl Trial {
         self.requests >= self.rule.min_requests.into()
     }
 
-    fn tally(&self) -> String {
+    fn describe(&self) -> String {
         format!("{} of {} failed", self.errors, counted(self.requests as usize, "request"))
     }
 }
@@ -46,12 +46,12 @@ impl Trial {
 /// Also asked while the operation is paused, since the canaries go on serving.
 pub(crate) fn failure(step: &Step, operation: &Operation) -> Option<Failure> {
     operation.gates.canaries.iter().find_map(|name| {
-        let trial = Trial::of(step.fleet, step.observed, name).filter(Trial::has_evidence)?;
-        let limit = trial.rule.max_errors;
-        (trial.errors as f64 > f64::from(limit) * trial.requests as f64).then(|| {
+        let tally = Tally::of(step.fleet, step.observed, name).filter(Tally::has_evidence)?;
+        let limit = tally.rule.max_errors;
+        (tally.errors as f64 > f64::from(limit) * tally.requests as f64).then(|| {
             Failure::because(format!(
                 "the canary of {name} is over its limit of {limit} errors: {}",
-                trial.tally()
+                tally.describe()
             ))
         })
     })
@@ -64,29 +64,30 @@ pub(crate) fn promote_proven(
     gates: &mut Gates,
 ) {
     gates.canaries.retain(|name| {
-        let Some(trial) = Trial::of(step.fleet, step.observed, name) else { return false };
-        let Some(wait) = trial.rule.promote_after.filter(|_| trial.is_serving) else { return true };
+        let Some(tally) = Tally::of(step.fleet, step.observed, name) else { return false };
+        let Some(wait) = tally.rule.promote_after.filter(|_| tally.is_serving) else { return true };
         let end = *clock.canaries.entry(name.clone()).or_insert(step.now.moment) + wait;
         if step.now.moment < end {
             clock.look_again_at(end);
             return true;
-        } else if trial.has_evidence() {
-            let message = format!("{name}: the canary is promoted after {wait}; {}", trial.tally());
+        } else if tally.has_evidence() {
+            let message =
+                format!("{name}: the canary is promoted after {wait}; {}", tally.describe());
             step.fleet.log(step.now, Some(operation.id), message);
         }
-        !trial.has_evidence()
+        !tally.has_evidence()
     });
 }
 
 pub(crate) fn describe(fleet: &Fleet, observed: &Observed, operation: &Operation) -> Vec<String> {
     let describe = |name: &ServiceName| {
-        let trial = Trial::of(fleet, observed, name).filter(|trial| trial.is_serving)?;
-        let Canary { traffic, min_requests, promote_after, .. } = trial.rule;
+        let tally = Tally::of(fleet, observed, name).filter(|tally| tally.is_serving)?;
+        let Canary { traffic, min_requests, promote_after, .. } = tally.rule;
         let or = promote_after.map(|wait| format!(", or {wait} and {min_requests} requests"));
         Some(format!(
             "`tidewall promote {name}`{} (the canary has {traffic} of the traffic; {})",
             or.unwrap_or_default(),
-            trial.tally()
+            tally.describe()
         ))
     };
     operation.gates.canaries.iter().filter_map(describe).collect()

@@ -94,8 +94,8 @@ pub(crate) fn certificate_wait(
             now,
         ) {
             Some(wait) => format!("it waits for {wait}"),
-            None => last_failure.map_or_else(String::new, |last_failure| {
-                let (at, reason) = (last_failure.retry_at, &last_failure.reason);
+            None => last_failure.map_or_else(String::new, |failure| {
+                let (at, reason) = (failure.retry_at, &failure.reason);
                 format!("{reason}; the next try is at {at}, or at `tidewall cert renew {host}`")
             }),
         };

@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub struct Proof {
     /// Since when a proxy has been unable to serve a service, and what is awaited of it.
     pub unserved: Option<(Moment, String)>,
-    /// The proxies that serve calls, each with the render that it must hold at the end.
+    /// The proxies that serve calls, each with the render that it must have loaded at the end.
     callers: Option<Vec<(NodeId, Fence)>>,
 }
 
@@ -55,15 +55,15 @@ fn unserved<'a>(step: &'a Step, operation: &Operation) -> Vec<Unserved<'a>> {
             let Some(service) = served.and_then(|it| fleet.service(&it.service)) else {
                 continue;
             };
-            let holder = fleet.operation_on_service(service.name());
-            if service.leaving || !holder.map_or(concerns_all, |it| it.id == operation.id) {
+            let owner = fleet.operation_on_service(service.name());
+            if service.leaving || !owner.map_or(concerns_all, |it| it.id == operation.id) {
                 continue;
             }
             let healthy =
                 fleet.replicas_of(service.name()).filter(|it| Facts::of(step).is_healthy(it));
             let externals = service.published_externals.iter().filter(|it| it.weight > 0);
             let mut are_down = (healthy.map(|it| view.why_unrouted(it.id).is_some()))
-                .chain(externals.map(|member| down.iter().any(|it| it.at.server == member.name)))
+                .chain(externals.map(|server| down.iter().any(|it| it.at.server == server.name)))
                 .peekable();
             if are_down.peek().is_some() && are_down.all(|is_down| is_down) {
                 found.push(Unserved { proxy, service, why: &down[0].why });
