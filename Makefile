@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test lint bench simulate endurance safeguards chaos haproxies released samples
+.PHONY: deb hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -20,13 +20,28 @@ test: haproxies hosts playground released
 	@scripts/install-python-packages target/grpc grpcio==1.76.0 grpcio-health-checking==1.76.0 protobuf==6.33.1
 	RUST_TEST_THREADS=$(TEST_THREADS) cargo test --locked --workspace --no-fail-fast
 
-## Checks the scripts, the Python example and the web pages, and that no second TLS library has crept in.
+## For use between commits: formatting, layers, clippy, and the tests that start no daemon and take seconds.
+QUICK_TESTS = authority costs diff fleet_file groups parsers placement recorded reviews upkeep
+check:
+	cargo fmt --all --check
+	scripts/check-layers
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo test --locked --workspace --lib --bins $(QUICK_TESTS:%=--test %)
+	cargo test --locked --workspace --test simulation -- plans:: random_changes
+
+## Writes the files in tests/recorded again. Read the diff before you commit it.
+record:
+	UPDATE_EXPECT=1 cargo test --locked --workspace --test simulation -- plans:: random_ adopting_a_fleet ending_a_hold
+	UPDATE_EXPECT=1 cargo test --locked --workspace --bin tidewall --test recorded recorded
+
+## Checks the layers, the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed
-	shellcheck .ci/run scripts/* packaging/* examples/stack/build-images examples/stack/app/start-postgres
+	scripts/check-layers
+	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres
 	scripts/remove-safeguards --check
-	pyflakes3 examples tests/e2e
-	/usr/bin/mypy --strict --cache-dir target/mypy examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
+	pyflakes3 scripts/check-layers examples tests/e2e
+	/usr/bin/mypy --strict --cache-dir target/mypy scripts/check-layers examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
 	@scripts/install-conda-packages target/biome biome=2.4.10
 	target/biome/bin/biome ci --error-on-warnings
 	! cargo tree --locked --workspace --prefix none | grep -E '^(aws-lc-sys|openssl-sys) '
