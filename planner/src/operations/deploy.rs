@@ -113,10 +113,13 @@ fn of_file(
     revision: Revision,
 ) -> Result<Drafts, Problem> {
     check(file)?;
+    // In full, so that a new table does not compile until it is planned.
+    let FleetFile { project, fleet: fleet_table, proxy, groups, services: specs, image_volumes: _ } =
+        file;
     let settings = fleet.settings();
-    let declare = |spec| declared(fleet, &file.project, spec, revision);
+    let declare = |spec| declared(fleet, project, spec, revision);
     let mut services: Vec<_> =
-        file.services.iter().map(declare).filter(|draft| !is_redundant(draft, fleet)).collect();
+        specs.iter().map(declare).filter(|draft| !is_redundant(draft, fleet)).collect();
     if prune {
         let unnamed = unnamed(fleet, file).filter_map(|name| fleet.service(name));
         services.extend(unnamed.map(|old| removed(old, revision)));
@@ -128,7 +131,7 @@ fn of_file(
         settings.groups.get(*name).is_none_or(|(_, old)| old != *new)
             || busy(Target::Group((*name).clone()))
     };
-    let added = file.groups.keys().filter(|name| !settings.groups.contains_key(*name)).count();
+    let added = groups.keys().filter(|name| !settings.groups.contains_key(*name)).count();
     if settings.groups.len() + added > MAX_GROUPS {
         return Err(bad_request(format_args!(
             "the fleet would be over the limit of {MAX_GROUPS} group tables"
@@ -136,15 +139,13 @@ fn of_file(
     }
     Ok(Drafts {
         services,
-        groups: file
-            .groups
+        groups: groups
             .iter()
             .filter(is_new)
             .map(|(name, spec)| (name.clone(), spec.clone()))
             .collect(),
-
-        fleet: file.fleet.clone().filter(|new| *new != settings.fleet || busy(Target::FleetTable)),
-        proxy: file.proxy.clone().filter(|new| *new != settings.proxy || busy(Target::ProxyTable)),
+        fleet: fleet_table.clone().filter(|new| *new != settings.fleet || busy(Target::FleetTable)),
+        proxy: proxy.clone().filter(|new| *new != settings.proxy || busy(Target::ProxyTable)),
         ..Drafts::default()
     })
 }

@@ -7,6 +7,7 @@ use shared::api::plan::{
     Action, ActionKind, Assignments, Change, ChangeKind, Move, Placed, StopLimit,
 };
 use shared::base::digest::Digest;
+use shared::spec::template::quoted_words;
 use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{Assignment, Service, Target};
@@ -172,7 +173,7 @@ fn preludes(fleet: &Fleet, draft: &Draft, rules: Rules) -> Vec<String> {
     });
     hook.map(|hook| {
         let times = if hook.each_slot == Some(true) { "for each slot" } else { "once" };
-        format!("run {} {times}", edits::words(&hook.command))
+        format!("run {} {times}", quoted_words(&hook.command))
     })
     .into_iter()
     .chain(canary)
