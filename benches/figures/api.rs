@@ -2,15 +2,18 @@
 
 use std::path::Path;
 
-use serde_json::Value;
 use serde_json::value::RawValue;
 use shared::api::plan::Intent;
-use shared::api::requests::Submission;
-use shared::api::status::{OperationState, OperationStatus};
-use shared::base::ids::{OperationId, RequestId};
+use shared::api::requests::{Submission, WatchQuery};
+use shared::api::status::OperationState;
+use shared::base::ids::{EventId, OperationId, RequestId};
+use shared::base::units::Period;
 use shared::fleet_file::{self, NoAttachments};
 use transport::client::Client;
 use transport::pki::identity::{Credential, Identity};
+use transport::routes::coordinator::{
+    CreatePlan, GetStatus, ListSecrets, SubmitPlan, WatchOperation,
+};
 
 pub struct Api {
     runtime: tokio::runtime::Runtime,
@@ -35,23 +38,25 @@ impl Api {
         let file =
             fleet_file::read("bench", file.as_bytes(), &Default::default(), &mut NoAttachments);
         let intent = Intent::Apply { file: file.unwrap(), prune: false, start_empty: false };
-        self.runtime.block_on(self.client.post("/v1/plans", &intent)).unwrap()
+        self.runtime.block_on(self.client.execute(CreatePlan::request(&intent).verbatim())).unwrap()
     }
 
     pub fn submit(&self, plan: Box<RawValue>) -> OperationId {
         let submission =
             Submission { request: RequestId::from_bits(files::random::random_bits()), plan };
-        let operation = self.client.post::<OperationStatus>("/v1/operations", &submission);
-        self.runtime.block_on(operation).unwrap().id
+        let operation = self.client.execute(SubmitPlan::request(&submission));
+        self.runtime.block_on(operation).unwrap().unwrap().id
     }
 
     pub fn await_success(&self, id: OperationId) {
         // No event is that late, so the answer comes when it ends.
-        let (path, query) =
-            (format!("/v1/operations/{id}"), [("after", "999999999"), ("wait", "10s")]);
+        let query =
+            WatchQuery { after: Some(EventId(999_999_999)), wait: Some(Period::seconds(10)) };
         loop {
-            let operation: OperationStatus =
-                self.runtime.block_on(self.client.get(&path, &query)).unwrap();
+            let operation = self
+                .runtime
+                .block_on(self.client.execute(WatchOperation::request(&id, &query)))
+                .unwrap();
             if operation.state.has_ended() {
                 return assert_eq!(operation.state, OperationState::Succeeded);
             }
@@ -67,12 +72,13 @@ impl Api {
         struct Status {
             converged: bool,
         }
-        self.runtime.block_on(self.client.get::<Status>("/v1/status", &())).unwrap().converged
+        let status = self.runtime.block_on(self.client.execute(GetStatus::request().verbatim()));
+        serde_json::from_str::<Status>(status.unwrap().get()).unwrap().converged
     }
 
     /// The question goes through the Fleet actor.
     pub fn answers(&self) -> bool {
-        let secrets = self.client.get::<Value>("/v1/secrets", &());
+        let secrets = self.client.execute(ListSecrets::request());
         self.runtime.block_on(secrets).is_ok()
     }
 }

@@ -20,11 +20,11 @@ use rand::rngs::SmallRng;
 use shared::base::ids::{Epoch, Generation};
 use shared::haproxy::decision::Verdict;
 use shared::haproxy::render::Render;
-use shared::wire::node::NodeReport;
 use shared::wire::proxy::{ApplyAck, Outcome, ProxyReport};
 use shared::wire::{Fence, ProblemCode};
 use transport::client::Client;
 use transport::pki::identity::Identity;
+use transport::routes::agent::{ApplyRender, GetState};
 
 use crate::{Paused, fleet};
 
@@ -142,7 +142,8 @@ impl Puppeteer {
 
     fn report(&self) -> ProxyReport {
         self.runtime
-            .block_on(self.agent.get::<NodeReport>("/v1/state", &()))
+            .block_on(self.agent.execute(GetState::request(&Default::default())))
+            .unwrap()
             .unwrap()
             .proxy
             .unwrap()
@@ -162,7 +163,9 @@ impl Puppeteer {
             );
             self.renders.extend(decision.in_place.iter().map(|in_place| in_place.worker.clone()));
             let request = decision.request(self.fence, report.basis);
-            let ack: ApplyAck = match self.runtime.block_on(self.agent.post("/v1/apply", &request))
+            let ack: ApplyAck = match self
+                .runtime
+                .block_on(self.agent.execute(ApplyRender::request(&request)))
             {
                 Err(problem) if problem.code == ProblemCode::StaleBaseline => return Err(problem),
                 answer => answer.unwrap(),

@@ -21,6 +21,7 @@ use transport::pki::identity::Credential;
 use transport::pki::live::LiveCredential;
 use transport::pki::token::{Purpose, Token};
 use transport::pki::{ca, tls};
+use transport::routes::coordinator::Join;
 
 const PORT: u16 = 7401;
 
@@ -91,7 +92,7 @@ async fn join(client: &Client, token: &Token, number: u32, all: &ByAddress) {
             listen: Default::default(),
         },
     };
-    let Joined { certificate, ca, .. } = client.post("/v1/join", &request).await.unwrap();
+    let Joined { certificate, ca, .. } = client.execute(Join::request(&request)).await.unwrap();
     let credential = LiveCredential::new(Credential { ca, certificate, key }).unwrap();
     let tls = Arc::new(tls::server_config(&credential, tls::Strangers::Refused).unwrap()).into();
     let report = instant_report(1, None);
