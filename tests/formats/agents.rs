@@ -6,7 +6,7 @@ use std::path::Path;
 
 use agent::docker::{Receipt, container};
 use agent::keeper::{Ending, Launch, Started};
-use agent::proxy::{WorkerRecord, Manifest};
+use agent::proxy::{Manifest, WorkerRecord};
 use agent::supervisor::History;
 use agent::{LogReader, Membership, RebootRecord};
 use files::disk;

@@ -16,7 +16,6 @@ use files::blobs::Blobs;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shared::base::digest::Digest;
 use shared::base::units::Size;
@@ -143,7 +142,13 @@ impl Client {
 
     /// For an answer that has no set end. Read it with [`next_chunk`].
     pub async fn open_stream(&self, request: Request<Raw>) -> Result<Response, Problem> {
-        self.begin_stream(self.prepare(request)?).await
+        let request = self.prepare(request)?;
+        let begun = tokio::time::timeout(CALL_TIMEOUT, self.send(request.timeout(UNTIMED))).await;
+        begun.unwrap_or_else(|_| {
+            let problem = Problem::unanswered(self.address(), "timed out");
+            self.addresses.pass_over(self.address());
+            Err(problem)
+        })
     }
 
     fn prepare<A>(&self, request: Request<A, impl Into<Body>>) -> Result<RequestBuilder, Problem> {
@@ -194,6 +199,7 @@ impl Client {
         to.receive(digest, Box::pin(answer.bytes_stream()), reserve).await
     }
 
+    /// With [`Self::send`], for passing on another's request. Our own come from the declared routes.
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.addresses));
         let request = renewed
@@ -296,17 +302,7 @@ impl Client {
         Err(response.json().await.unwrap_or_else(plain))
     }
 
-    /// For an answer that has no set end. Read it with [`next_chunk`].
-    pub async fn begin_stream(&self, request: RequestBuilder) -> Result<Response, Problem> {
-        let begun = tokio::time::timeout(CALL_TIMEOUT, self.send(request.timeout(UNTIMED))).await;
-        begun.unwrap_or_else(|_| {
-            let problem = Problem::unanswered(self.address(), "timed out");
-            self.addresses.pass_over(self.address());
-            Err(problem)
-        })
-    }
-
-    pub async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Problem> {
+    async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Problem> {
         let body = response.bytes().await.map_err(|error| unanswered(&error, &self.addresses))?;
         serde_json::from_slice(&body).map_err(|error| {
             Problem::new(
@@ -314,35 +310,6 @@ impl Client {
                 format_args!("cannot read the answer of {}: {error}", self.address()),
             )
         })
-    }
-
-    pub async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Problem> {
-        self.decode(self.send(request).await?).await
-    }
-
-    pub async fn get<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        query: &impl Serialize,
-    ) -> Result<T, Problem> {
-        self.call(self.request(Method::GET, path).query(query)).await
-    }
-
-    pub async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<T, Problem> {
-        self.call(self.request(Method::POST, path).json(body)).await
-    }
-
-    pub async fn upload(&self, digest: Digest, file: &Path) -> Result<(), Problem> {
-        self.upload_blob(crate::routes::coordinator::PutBlob, digest, file).await
-    }
-
-    /// It leaves `reserve` free on the disk.
-    pub async fn download(&self, digest: Digest, to: &Blobs, reserve: Size) -> Result<(), Problem> {
-        self.download_blob(crate::routes::agent::GetBlob, digest, to, reserve).await
     }
 
     async fn upload_once(

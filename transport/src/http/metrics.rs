@@ -13,8 +13,7 @@ use prometheus_client::registry::Registry;
 use shared::wire::{Problem, ProblemCode};
 
 use super::server::Answer;
-
-pub const MEDIA_TYPE: &str = crate::routes::content::OPEN_METRICS;
+use crate::routes::content::OPEN_METRICS;
 
 /// Values are not escaped, so they must be checked names.
 pub type Labels = Vec<(&'static str, String)>;
@@ -94,7 +93,7 @@ impl Page {
         prometheus_client::encoding::text::encode(&mut text, &self.0)
             .map_err(|error| Problem::new(ProblemCode::Internal, error))?;
         Ok(HttpResponse::Ok()
-            .content_type(format!("{MEDIA_TYPE}; version=1.0.0; charset=utf-8"))
+            .content_type(format!("{OPEN_METRICS}; version=1.0.0; charset=utf-8"))
             .body(text))
     }
 }
@@ -103,8 +102,8 @@ impl Page {
 pub fn relay(answer: reqwest::Response) -> HttpResponse {
     let given = answer.headers().get("content-type").map(|value| value.as_bytes());
     let content_type = match given {
-        Some(given) if given.starts_with(MEDIA_TYPE.as_bytes()) => {
-            format!("{MEDIA_TYPE}; version=1.0.0; charset=utf-8")
+        Some(given) if given.starts_with(OPEN_METRICS.as_bytes()) => {
+            format!("{OPEN_METRICS}; version=1.0.0; charset=utf-8")
         }
         _ => "text/plain; version=0.0.4".into(),
     };

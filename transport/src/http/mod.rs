@@ -5,5 +5,4 @@ pub mod handlers;
 pub mod limits;
 pub mod metrics;
 mod openapi;
-pub mod routes;
 pub mod server;

@@ -81,11 +81,8 @@ fn parameters<A>(route: &Declaration<A>, schemas: &mut SchemaGenerator) -> Vec<V
     let of_path =
         route.path_schema.map_or(json!({ "type": "string" }), |make| make(schemas).into());
     let names = route.path.split('{').skip(1).filter_map(|rest| rest.split('}').next());
-    let in_path = names.enumerate().map(|(index, name)| {
-        // Several come as a tuple.
-        let schema = of_path["prefixItems"].get(index).unwrap_or(&of_path);
-        json!({ "name": name, "in": "path", "required": true, "schema": schema })
-    });
+    let in_path = names
+        .map(|name| json!({ "name": name, "in": "path", "required": true, "schema": of_path }));
     let query: Value = route.query_schema.map(|make| make(schemas).into()).unwrap_or_default();
     let in_query = query["properties"].as_object().into_iter().flatten().map(|(name, schema)| {
         let required = query["required"].as_array().is_some_and(|all| all.contains(&json!(name)));

@@ -8,7 +8,7 @@ use shared::base::units::Size;
 use super::content::{Content, MakeSchema};
 
 /// The limit on a body, unless its route sets another.
-pub const SMALL_BODY: Size = Size(16 << 10);
+const SMALL_BODY: Size = Size(16 << 10);
 /// A body has this long, and more for each byte that has come.
 pub(crate) const BODY_TIME: Duration = Duration::from_secs(30);
 

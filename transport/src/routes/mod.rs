@@ -18,5 +18,5 @@ pub mod peer;
 mod request;
 
 pub(crate) use declaration::BODY_TIME;
-pub use declaration::{Audience, Declaration, Declarations, Proof, Route, SMALL_BODY};
+pub use declaration::{Audience, Declaration, Declarations, Proof, Route};
 pub use request::{PathParameter, Request};
