@@ -142,7 +142,9 @@ impl Room {
         let mut on_node = BTreeMap::new();
         for at in slots.into_iter().filter_map(|slot| self.position(slot.node)) {
             *on_node.entry(at).or_default() += 1;
-            pool.members[at].into_iter().for_each(|(domain, _)| domains[domain].slots += 1);
+            if let Some((domain, _)) = pool.members[at] {
+                domains[domain].slots += 1;
+            }
         }
         Load { rule, need: spec.run.reserve, on_node, domains, searched_at: self.freed }
     }
@@ -172,7 +174,8 @@ impl Room {
         }
         let slots_on =
             |at: usize| self.spaces[at].fits(need).then(|| on_node.get(&at).copied().unwrap_or(0));
-        loop {
+        // A try that finds no node marks at least one domain as full.
+        for _ in 0..domains.len() {
             let fewest =
                 domains.iter().filter(|domain| !domain.is_full).map(|domain| domain.slots).min()?;
             let tied = domains.iter_mut().zip(&self.pools[pool].domains).enumerate();
@@ -184,5 +187,6 @@ impl Room {
                 return Some((domain, at));
             }
         }
+        None
     }
 }

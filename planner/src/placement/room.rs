@@ -177,7 +177,9 @@ impl Room {
                     .then_some((space.node.id, Claim { resources, replicas: 0 })),
             );
         }
-        withheld.iter().for_each(|(node, claim)| self.claim(*node, *claim));
+        for (node, claim) in &withheld {
+            self.claim(*node, *claim);
+        }
         withheld
     }
 

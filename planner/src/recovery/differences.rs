@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use shared::api::recovery::{Difference, HoldReport, Resolution};
-use shared::base::ids::{ReplicaId, ServiceName};
+use shared::base::ids::ServiceName;
 use shared::base::proxy_text::{ROUTES_MAP, map_entries};
 use shared::base::text::{counted, joined};
 use shared::base::units::Now;
+use shared::haproxy::names::{Endpoint, is_last_resort};
 use shared::spec::service::Count;
 use state::fleet::Fleet;
 use state::records::{Lifecycle, Node};
@@ -85,16 +86,16 @@ fn warnings(fleet: &Fleet, node_answers: &NodeAnswers) -> Vec<String> {
             warnings.push(format!("{name} is taken to be as the store has it: {why}"));
         }
     }
-    for (id, node_answer) in answers(node_answers) {
+    for (id, answer) in answers(node_answers) {
         let name = fleet.node_name(id);
         if fleet.node(id).is_none() {
             warnings.push(format!(
                 "the node at {} cannot be adopted; start its agent with a fresh join token afterwards",
-                node_answer.host.address
+                answer.host.address
             ));
             continue;
         }
-        let running = node_answer.report.workloads.replicas.iter().filter(|it| it.pid.is_some());
+        let running = answer.report.workloads.replicas.iter().filter(|it| it.pid.is_some());
         let unknown: Vec<_> =
             running.map(|it| it.id).filter(|id| fleet.replica(*id).is_none()).collect();
         if !unknown.is_empty() {
@@ -102,7 +103,7 @@ fn warnings(fleet: &Fleet, node_answers: &NodeAnswers) -> Vec<String> {
             warnings
                 .push(format!("{name} runs {unknown}, which no record explains; they will stop"));
         }
-        warnings.extend(unexplained_routing(fleet, node_answer).map(|it| format!("{name} {it}")));
+        warnings.extend(unexplained_routing(fleet, answer).map(|it| format!("{name} {it}")));
     }
     for service in fleet.services().filter(|service| !service.leaving) {
         if !service.older_runs.is_empty() {
@@ -125,17 +126,18 @@ fn warnings(fleet: &Fleet, node_answers: &NodeAnswers) -> Vec<String> {
     warnings
 }
 
-fn unexplained_routing(fleet: &Fleet, node_answer: &NodeAnswer) -> impl Iterator<Item = String> {
-    let render = node_answer.render.as_ref();
+fn unexplained_routing(fleet: &Fleet, answer: &NodeAnswer) -> impl Iterator<Item = String> {
+    let render = answer.render.as_ref();
     let routes = render.and_then(|render| render.files().get(ROUTES_MAP));
     let claims = routes.into_iter().flat_map(|file| map_entries(file.text()));
     let claims = claims.map(|(key, _)| key.strip_suffix('/').unwrap_or(key));
     let routes: Vec<_> = claims.filter(|claim| fleet.claimants(claim).next().is_none()).collect();
     let servers = render.into_iter().flat_map(|it| it.backends()).flat_map(|(_, it)| &it.servers);
-    let strangers = servers.filter(|(name, _)| {
-        name.as_str().parse::<ReplicaId>().is_ok_and(|id| fleet.replica(id).is_none())
+    let unknown = servers.filter(|(name, _)| {
+        let endpoint = Endpoint::of_server(name).filter(|_| !is_last_resort(name));
+        endpoint.is_some_and(|it| fleet.replica(it.replica).is_none())
     });
-    let hosts: BTreeSet<_> = strangers.map(|(_, server)| server.address.ip()).collect();
+    let hosts: BTreeSet<_> = unknown.map(|(_, server)| server.address.ip()).collect();
     let routes = (!routes.is_empty())
         .then(|| format!("serves {}, which no record explains; that will end", some_of(routes)));
     let hosts = (!hosts.is_empty()).then(|| {

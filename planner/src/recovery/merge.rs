@@ -49,11 +49,17 @@ pub fn resolve(
             end_operations(fleet, now);
             take_proxy_table(fleet, &later);
         }
-        later.iter().for_each(|records| take_provisions(fleet, records, resolution));
-        later.iter().for_each(|records| take_replicas(fleet, node_answers, records));
+        for records in &later {
+            take_ports_and_secrets(fleet, records, resolution);
+        }
+        for records in &later {
+            take_replicas(fleet, node_answers, records);
+        }
         services::merge(fleet, &later, resolution);
     }
-    migrations.iter().for_each(|migration| migrations::settle(fleet, node_answers, migration));
+    for migration in &migrations {
+        migrations::settle(fleet, node_answers, migration);
+    }
     note_exposure(fleet, node_answers);
     // An order to stop a run leaves no mark in the counters.
     end_tasks(fleet, now, |task| {
@@ -66,15 +72,13 @@ pub fn resolve(
 /// So that no epoch, revision or operation number is used twice.
 fn raise_counters(fleet: &mut Fleet, node_answers: &NodeAnswers) {
     let mut counters = fleet.counters();
-    for (_, node_answer) in answers(node_answers) {
-        let proxy = node_answer.report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
-        for Fence { epoch, history, .. } in
-            node_answer.report.workloads.fence.into_iter().chain(proxy)
-        {
+    for (_, answer) in answers(node_answers) {
+        let proxy = answer.report.proxy.as_ref().and_then(|proxy| proxy.acknowledged);
+        for Fence { epoch, history, .. } in answer.report.workloads.fence.into_iter().chain(proxy) {
             (counters.epoch, counters.event) =
                 (counters.epoch.max(epoch), counters.event.max(history));
         }
-        if let Some(NodeRecords { counters: theirs, .. }) = &node_answer.records {
+        if let Some(NodeRecords { counters: theirs, .. }) = &answer.records {
             counters = Counters {
                 fleet: theirs.fleet,
                 revision: counters.revision.max(theirs.revision),
@@ -95,7 +99,7 @@ fn take_node(
     now: Now,
 ) {
     let id = records.node.id;
-    let Some(Ok(node_answer)) = node_answers.get(&id) else { return };
+    let Some(Ok(answer)) = node_answers.get(&id) else { return };
     let stored = fleet.node(id).filter(|node| node.lifecycle != Lifecycle::Expected);
     if stored.is_none() || resolution == Resolution::Adopt {
         // A host that was rebuilt since has the name of one that no longer answers.
@@ -111,7 +115,7 @@ fn take_node(
             }
             _ => Lifecycle::Ready,
         };
-        let node = Node { host: node_answer.host.clone(), lifecycle, ..Node::clone(&records.node) };
+        let node = Node { host: answer.host.clone(), lifecycle, ..Node::clone(&records.node) };
         fleet.set_node(node);
     }
     for volume in &records.volumes {
@@ -144,7 +148,7 @@ fn end_operations(fleet: &mut Fleet, now: Now) {
         take_back_unprepared(fleet, &operation);
         let mut operation = Operation::clone(&operation);
         (operation.failure, operation.paused) = (Some(failure.clone()), false);
-        // The steward ends its own, once it has put their nodes back.
+        // The group controller ends its own, once it has put their nodes back.
         if !operation.mode.is_upkeep() {
             operation = operation.at(Stage::Ended, now.wall);
         }
@@ -171,7 +175,6 @@ fn take_proxy_table(fleet: &mut Fleet, later: &[&NodeRecords]) {
         fleet.set_settings(Settings {
             proxy: edge.proxy.clone(),
             proxy_revision: edge.proxy_revision,
-
             outgoing_certificates: Vec::new(),
             keyring: edge.keyring.clone(),
             ..fleet.settings().clone()
@@ -224,12 +227,14 @@ fn forget_next_runs(fleet: &mut Fleet) {
 }
 
 /// What its replicas were started with: their local ports, and their secrets.
-fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolution) {
+fn take_ports_and_secrets(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolution) {
     let node = records.node.id;
     for port in fleet.local_ports_on(node).cloned().collect::<Vec<_>>() {
         fleet.forget_local_port(node, port.service);
     }
-    records.local_ports.iter().for_each(|port| fleet.set_local_port(port.clone()));
+    for port in &records.local_ports {
+        fleet.set_local_port(port.clone());
+    }
     for theirs in &records.secrets {
         let mut secret = fleet.secret(&theirs.name).map_or(theirs, |known| known).clone();
         secret.sealed.extend(theirs.sealed.clone());
@@ -255,7 +260,9 @@ fn take_provisions(fleet: &mut Fleet, records: &NodeRecords, resolution: Resolut
 fn take_replicas(fleet: &mut Fleet, node_answers: &NodeAnswers, records: &NodeRecords) {
     let node = records.node.id;
     let stored: Vec<ReplicaId> = fleet.replicas_on(node).map(|replica| replica.id).collect();
-    stored.into_iter().for_each(|id| fleet.forget_replica(id));
+    for id in stored {
+        fleet.forget_replica(id);
+    }
     for replica in &records.replicas {
         let service = records.services.iter().find(|service| *service.name() == replica.service);
         let exposed = replica.port.is_some() && service.is_some_and(|it| fleet.is_proxied(it));
@@ -273,11 +280,11 @@ fn take_replicas(fleet: &mut Fleet, node_answers: &NodeAnswers, records: &NodeRe
 
 /// A proxy may have a replica that neither the store nor its node knows to be routed.
 fn note_exposure(fleet: &mut Fleet, node_answers: &NodeAnswers) {
-    for (node, node_answer) in answers(node_answers) {
+    for (node, answer) in answers(node_answers) {
         let is_edge = fleet.edges().any(|edge| edge.id == node);
-        let backends = node_answer.render.iter().flat_map(|render| render.backends());
+        let backends = answer.render.iter().flat_map(|render| render.backends());
         let rendered = backends.flat_map(|(_, backend)| backend.servers.keys());
-        let lingering = node_answer.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
+        let lingering = answer.report.proxy.iter().flat_map(|proxy| &proxy.lingering);
         for server in rendered.chain(lingering.map(|it| &it.at.server)) {
             let endpoint = Endpoint::of_server(server).filter(|_| !is_last_resort(server));
             let known = endpoint.and_then(|it| fleet.replica(it.replica));
@@ -293,7 +300,7 @@ fn note_exposure(fleet: &mut Fleet, node_answers: &NodeAnswers) {
 
 /// From what the proxies serve, so that the first render after the hold changes nothing.
 fn phase_of(replica: &Replica, exposed: bool, node: NodeId, node_answers: &NodeAnswers) -> Phase {
-    let (backend, name) = (backend_name(&replica.service), replica.id.to_string());
+    let (backend, name) = (backend_name(&replica.service), Endpoint::of(replica.id).server_name());
     let renders: Vec<_> = answers(node_answers).filter_map(|(_, it)| it.render.as_ref()).collect();
     let enabled = renders.iter().filter_map(|render| {
         Some(render.backend(backend.as_str())?.servers.get(name.as_str())?.enabled)

@@ -42,7 +42,7 @@ fn answers(node_answers: &NodeAnswers) -> impl Iterator<Item = (NodeId, &NodeAns
 
 /// The records of the nodes that know more than the store, oldest first.
 fn later_records(node_answers: &NodeAnswers, known: Mark) -> Vec<&NodeRecords> {
-    let all = answers(node_answers).filter_map(|(_, node_answer)| node_answer.records.as_ref());
+    let all = answers(node_answers).filter_map(|(_, answer)| answer.records.as_ref());
     let mut later: Vec<_> = all.filter(|it| Mark::of(it.counters).is_past(known)).collect();
     later.sort_by_key(|it| (it.counters.event, it.counters.revision));
     later
@@ -53,11 +53,11 @@ pub fn artifacts(
     node_answers: &NodeAnswers,
 ) -> BTreeMap<shared::base::digest::Digest, Vec<NodeId>> {
     let mut holders = BTreeMap::<_, Vec<_>>::new();
-    for (id, node_answer) in answers(node_answers) {
-        let services = node_answer.records.iter().flat_map(|records| &records.services);
+    for (id, answer) in answers(node_answers) {
+        let services = answer.records.iter().flat_map(|records| &records.services);
         let runs = services.flat_map(|service| service.runs());
         let used = runs.filter_map(|run| Some(run.artifact?.digest));
-        for digest in used.filter(|digest| node_answer.report.workloads.blobs.contains(digest)) {
+        for digest in used.filter(|digest| answer.report.workloads.blobs.contains(digest)) {
             holders.entry(digest).or_default().push(id);
         }
     }

@@ -13,8 +13,8 @@ use state::records::{Assignment, NodeRecords, Phase, Service};
 pub fn merge(fleet: &mut Fleet, later: &[&NodeRecords], resolution: Resolution) {
     let idle = later.iter().rev().find_map(|it| it.edge.as_ref()?.idle_services.as_ref());
     let mut copies = BTreeMap::<&ServiceName, Vec<&Service>>::new();
-    let deposited = later.iter().flat_map(|records| &records.services);
-    for service in deposited.chain(idle.into_iter().flatten().map(Arc::as_ref)) {
+    let in_snapshots = later.iter().flat_map(|records| &records.services);
+    for service in in_snapshots.chain(idle.into_iter().flatten().map(Arc::as_ref)) {
         copies.entry(service.name()).or_default().push(service);
     }
     let ahead: BTreeSet<_> = later.iter().map(|records| records.node.id).collect();
@@ -123,7 +123,8 @@ fn adopted(
             Count::Fixed(homes.keys().next_back().map_or(0, |highest| highest.0))
         }
     };
-    // A deposit is not renewed when routes switch. They cannot have, before the version serves.
+    // A recovery snapshot is not renewed when routes switch. They cannot have, before the version
+    // serves.
     let serves = fleet
         .replicas_of(newest.name())
         .any(|it| it.revision == newest.run_revision && it.phase.is_rendered());

@@ -51,7 +51,9 @@ fn join(model: &mut Model, number: usize, (cpu, memory, labels): &Host) {
 
 fn fleet_of<'a>(hosts: impl Iterator<Item = (usize, &'a Host)>) -> Model {
     let mut model = Model::of("");
-    hosts.for_each(|(number, host)| join(&mut model, number, host));
+    for (number, host) in hosts {
+        join(&mut model, number, host);
+    }
     model
 }
 

@@ -14,7 +14,9 @@ fn fleet(tables: &str) -> Model {
     let names: Vec<_> =
         (0..12).flat_map(|number| [format!("e{number}"), format!("d{number}")]).collect();
     let mut model = Model::of(&names.join(" "));
-    (0..12).for_each(|number| model.put(&format!("s{number}"), "", &format!("1:d{number}")));
+    for number in 0..12 {
+        model.put(&format!("s{number}"), "", &format!("1:d{number}"));
+    }
     model.carry_out(apply(tables));
     model
 }

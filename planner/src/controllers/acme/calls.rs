@@ -90,7 +90,7 @@ impl Caller {
         // Orders that are under way, then hosts that have not been failing.
         due.sort_by_key(|it| (it.order.is_none(), it.last_failure.as_ref().map(|it| it.count)));
 
-        let mut errands = Vec::new();
+        let mut requests = Vec::new();
         for record in due {
             let most = if ready.is_some() { MAX_CALLS_IN_FLIGHT } else { 1 };
             if self.in_flight.len() >= most {
@@ -115,22 +115,22 @@ impl Caller {
             }
             open += usize::from(matches!(call, Call::Open(_)));
             self.in_flight.insert(record.host.clone(), call.clone());
-            errands.push(AcmeRequest { spec: spec.clone(), host: record.host.clone(), call });
+            requests.push(AcmeRequest { spec: spec.clone(), host: record.host.clone(), call });
         }
-        errands
+        requests
     }
 
     /// The records' changes are left in the fleet's journal.
     pub fn take(
         &mut self,
         fleet: &mut Fleet,
-        errand: &AcmeRequest,
+        request: &AcmeRequest,
         mut outcome: Result<Answer, Fault>,
         now: Now,
     ) {
-        self.in_flight.remove(&errand.host);
-        let call = discriminant(&errand.call);
-        let earlier = self.repeats.remove(&errand.host).filter(|repeat| repeat.call == call);
+        self.in_flight.remove(&request.host);
+        let call = discriminant(&request.call);
+        let earlier = self.repeats.remove(&request.host).filter(|repeat| repeat.call == call);
         let count = earlier.map_or(0, |repeat| repeat.count + 1);
         if matches!(outcome, Ok(Answer::Undecided)) && count >= MOST_POLLS {
             let reason = "the CA did not decide the order within ten minutes".into();
@@ -141,16 +141,16 @@ impl Caller {
             let is_poll = matches!(outcome, Ok(Answer::Undecided));
             let longest = if is_poll { LONGEST_POLL_PAUSE } else { LONGEST_PAUSE };
             let not_before = now.moment + Backoff::new(FIRST_PAUSE, longest).pause_after(count);
-            self.repeats.insert(errand.host.clone(), Repeat { call, count, not_before });
+            self.repeats.insert(request.host.clone(), Repeat { call, count, not_before });
         }
-        outcomes::record(fleet, errand, outcome, now);
+        outcomes::record(fleet, request, outcome, now);
     }
 
     fn wake_by(&mut self, at: Moment) {
         self.wake_at = Some(self.wake_at.map_or(at, |earlier| earlier.min(at)));
     }
 
-    /// `None` once it has passed, since then something else is holding the calls back.
+    /// `None` once it has passed, since then something else delays the calls.
     pub fn wake_at(&self, now: Moment) -> Option<Moment> {
         self.wake_at.filter(|at| *at > now)
     }

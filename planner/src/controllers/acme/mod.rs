@@ -1,6 +1,6 @@
 //! Automatic certificates: which hosts get one, when to ask the CA what, and what its answers mean.
 //!
-//! Each host has a certificate and an order of its own, so that one which fails holds up no other.
+//! Each host has a certificate and an order of its own, so that one which fails delays no other.
 
 mod calls;
 mod outcomes;

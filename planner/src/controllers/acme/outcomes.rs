@@ -67,11 +67,11 @@ fn pause(kind: FaultKind, count: u32, refusal_count: u32) -> Period {
 
 pub(super) fn record(
     fleet: &mut Fleet,
-    errand: &AcmeRequest,
+    request: &AcmeRequest,
     outcome: Result<Answer, Fault>,
     now: Now,
 ) {
-    let AcmeRequest { spec, host, call } = errand;
+    let AcmeRequest { spec, host, call } = request;
     let is_current = match call {
         Call::Register(_) => true,
         Call::Open(account) | Call::Pursue(account, _) => {
@@ -100,13 +100,13 @@ pub(super) fn record(
         Ok(Answer::Issued(certificate, _)) if certificate.expires_at <= now.wall => {
             let at = certificate.expires_at;
             let reason = format!("its certificate expired at {at}; check the coordinator's clock");
-            fail(fleet, errand, &Fault { kind: FaultKind::Refused, reason }, now);
+            fail(fleet, request, &Fault { kind: FaultKind::Refused, reason }, now);
         }
         Ok(Answer::Issued(certificate, pem)) => {
             let renewed = fleet.acme_hosts().get(host).is_some_and(|it| it.issued.is_some());
             let (verb, until) =
                 (if renewed { "renewed" } else { "issued" }, certificate.expires_at);
-            tell(
+            log_event(
                 fleet,
                 host,
                 format!("{ca} {verb} the certificate for {host}, until {until}"),
@@ -118,12 +118,12 @@ pub(super) fn record(
                 (record.order, record.last_failure, record.renewal_requested) = (None, None, false);
             });
         }
-        Err(fault) => fail(fleet, errand, &fault, now),
+        Err(fault) => fail(fleet, request, &fault, now),
     }
 }
 
 /// Also to whoever follows an operation that is changing the host's service or the proxies.
-fn tell(fleet: &mut Fleet, host: &Host, message: String, now: Now) {
+fn log_event(fleet: &mut Fleet, host: &Host, message: String, now: Now) {
     let concerns_it = |operation: &&Arc<Operation>| {
         let services = operation.services().filter_map(|name| fleet.service(name));
         let mut routes = services.flat_map(|it| &it.spec.routes).filter_map(Route::http);
@@ -166,7 +166,7 @@ fn fail(
         if record.host == *host && (was_refusal || old.is_none_or(|old| old.reason != *reason)) {
             let message =
                 format!("no certificate for {host}: {reason}. The next try is in {pause}");
-            tell(fleet, host, message, now);
+            log_event(fleet, host, message, now);
         }
         edit(fleet, &record.host, |record| {
             record.order.take_if(|_| was_refusal);
@@ -196,7 +196,9 @@ pub fn request_renewal(fleet: &mut Fleet, host: &Host, now: Now) -> Result<AcmeH
         ));
     };
     let mut record = AcmeHost { renewal_requested: true, ..AcmeHost::clone(record) };
-    record.last_failure.iter_mut().for_each(|last_failure| last_failure.retry_at = now.wall);
+    if let Some(failure) = &mut record.last_failure {
+        failure.retry_at = now.wall;
+    }
     fleet.set_acme_host(record.clone());
     Ok(record)
 }

@@ -17,7 +17,7 @@ pub struct Evacuee {
     pub slots: Vec<Assignment>,
 }
 
-/// Who has first call on the room.
+/// Which slots get the room first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Turns {
     /// The largest replicas, which packs best.
@@ -81,11 +81,12 @@ pub fn evacuate_to(
             let is_open = room.space(to).is_some_and(|space| {
                 space.eligible && space.is_permitted(&Rule::of(&service.spec))
             });
-            match if is_open {
+            let claimed = if is_open {
                 room.claim_on(to, service.spec.run.reserve)
             } else {
                 Err(Shortage::Closed(fleet.node_name(to)))
-            } {
+            };
+            match claimed {
                 Ok(()) => pinned.moves.push(move_of(fleet, room, service, slot, Some(to))),
                 Err(shortage) => pinned.stuck.push((service.clone(), slot, shortage)),
             }

@@ -71,28 +71,12 @@ pub fn forecast_loss(
     };
     let mut services: Vec<_> = hit.iter().map(loss).collect();
 
-    let (mut reasons, mut warnings) = (Vec::new(), Vec::new());
-    for (Evacuee { service, slots }, loss) in hit.iter().zip(&services) {
-        let name = service.name();
-        if service.spec.run.persistent {
-            let held = |slot: &Assignment| {
-                format!(
-                    "{name}/{} is persistent, and would wait for {} to return",
-                    slot.slot,
-                    fleet.node_name(slot.node)
-                )
-            };
-            reasons.extend(slots.iter().map(held));
-        } else if loss.remaining_count == 0 && service.count == Count::Global {
-            reasons.push(format!("{name} is global, and would have no node left"));
-        } else if loss.remaining_count == 0 {
-            warnings
-                .push(format!("{name} would lose every replica, and be down until one has moved"));
-        }
-    }
+    let (mut reasons, mut warnings) = judge_services(fleet, &hit, &services);
     hit.retain(|evacuee| evacuee.service.can_move());
     let mut room = Room::new(fleet, observed);
-    lost.iter().for_each(|node| room.close(*node));
+    for node in &lost {
+        room.close(*node);
+    }
     let outcome = evacuate(fleet, &mut room, &hit, Turns::ByService);
     for (service, slot, shortage) in &outcome.stuck {
         let Ok(at) = services.binary_search_by(|loss| loss.name.cmp(service.name())) else {
@@ -130,4 +114,32 @@ pub fn forecast_loss(
         remaining_proxies,
         warnings,
     })
+}
+
+/// The reasons and the warnings that no move could take away.
+fn judge_services(
+    fleet: &Fleet,
+    hit: &[Evacuee],
+    services: &[ServiceLoss],
+) -> (Vec<String>, Vec<String>) {
+    let (mut reasons, mut warnings) = (Vec::new(), Vec::new());
+    for (Evacuee { service, slots }, loss) in hit.iter().zip(services) {
+        let name = service.name();
+        if service.spec.run.persistent {
+            let waits = |slot: &Assignment| {
+                format!(
+                    "{name}/{} is persistent, and would wait for {} to return",
+                    slot.slot,
+                    fleet.node_name(slot.node)
+                )
+            };
+            reasons.extend(slots.iter().map(waits));
+        } else if loss.remaining_count == 0 && service.count == Count::Global {
+            reasons.push(format!("{name} is global, and would have no node left"));
+        } else if loss.remaining_count == 0 {
+            warnings
+                .push(format!("{name} would lose every replica, and be down until one has moved"));
+        }
+    }
+    (reasons, warnings)
 }

@@ -21,6 +21,9 @@ use state::records::{Admission, Assignment, Service};
 use super::{Evacuee, Outcome, Turns, evacuate, move_of};
 use crate::placement::{Room, Rule, share};
 
+/// Over all services. The search ends by itself long before; this keeps a fault from stalling it.
+const MOST_SWEEPS: usize = 100_000;
+
 #[derive(Default)]
 pub struct Rebalancing {
     /// With the held moves of persistent services.
@@ -161,7 +164,9 @@ impl<'a> Balancer<'a> {
                 in_domain: vec![0; domain_count],
             };
             for slot in &service.slots {
-                room.position(slot.node).into_iter().for_each(|at| spread.add(slot.slot, at));
+                if let Some(at) = room.position(slot.node) {
+                    spread.add(slot.slot, at);
+                }
             }
             spreads.push(spread);
         }
@@ -177,16 +182,16 @@ impl<'a> Balancer<'a> {
     }
 
     fn run(&mut self) {
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
+        for _ in 0..MOST_SWEEPS {
+            let mut changed = false;
             for number in self.movable() {
                 while self.spread_move(number).is_some_and(|(from, to)| self.take(number, from, to))
                 {
                     changed = true;
                 }
             }
-            if !changed {
-                changed = self.even_nodes();
+            if !changed && !self.even_nodes() {
+                return;
             }
         }
     }
@@ -235,7 +240,9 @@ impl<'a> Balancer<'a> {
     fn even_nodes(&mut self) -> bool {
         let mut services_on = vec![Vec::new(); self.after.len()];
         for number in self.movable() {
-            self.spreads[number].slots_on.keys().for_each(|at| services_on[*at].push(number));
+            for at in self.spreads[number].slots_on.keys() {
+                services_on[*at].push(number);
+            }
         }
         let rank = |this: &Self, at: usize| (this.fullness(at, this.after[at]), Reverse(at));
         let eligible = (0..self.after.len()).filter(|at| self.room.spaces()[*at].eligible);
@@ -247,7 +254,7 @@ impl<'a> Balancer<'a> {
         let mut moved = false;
         while let Some((_, Reverse(from))) = sources.pop() {
             let options = services_on[from].iter().filter_map(|number| {
-                Some((self.evening_move(*number, from, &nodes, fewest)?, *number))
+                Some((self.levelling_move(*number, from, &nodes, fewest)?, *number))
             });
             if options.min().is_some_and(|((_, to), number)| self.take(number, from, to)) {
                 moved = true;
@@ -261,7 +268,7 @@ impl<'a> Balancer<'a> {
 
     /// Where a slot could go so that both nodes end up emptier than its own is now, with the
     /// fullness of the fuller one. A replica that reserves nothing is judged by counts alone.
-    fn evening_move(
+    fn levelling_move(
         &self,
         number: usize,
         from: usize,

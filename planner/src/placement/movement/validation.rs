@@ -34,8 +34,8 @@ fn homes<'a>(service: &ServiceName, slots: &'a [Placed]) -> Result<Homes<'a>, Pl
     sound.then_some(homes).ok_or_else(|| PlanFault::Repeated(service.clone()))
 }
 
-fn require(gates: bool, fault: impl FnOnce() -> PlanFault) -> Result<(), PlanFault> {
-    if gates { Ok(()) } else { Err(fault()) }
+fn require(is_sound: bool, fault: impl FnOnce() -> PlanFault) -> Result<(), PlanFault> {
+    if is_sound { Ok(()) } else { Err(fault()) }
 }
 
 /// Returns the first fault.

@@ -146,7 +146,9 @@ impl Comparison<'_> {
             let known = DYNAMIC_KEYWORDS.iter().find(|(keyword, _)| *keyword == word.as_str());
             let (_, arguments) =
                 known.ok_or_else(|| Reason::new(ReasonCode::ServerOptionNotDynamic, &at))?;
-            words.by_ref().take(*arguments).for_each(drop);
+            for _ in 0..*arguments {
+                words.next();
+            }
         }
         Ok(Op::ServerAdd { at, server: server.clone() })
     }

@@ -74,7 +74,9 @@ impl<'a> Comparison<'a> {
         if changed.is_empty() && old.sections != new.sections {
             self.because(ReasonCode::SectionChanged, "the order of sections");
         }
-        changed.into_iter().for_each(|name| self.because(ReasonCode::SectionChanged, name));
+        for name in changed {
+            self.because(ReasonCode::SectionChanged, name);
+        }
         for (name, body) in &new.profiles {
             match old.profiles.get(name) {
                 None => self.because(ReasonCode::ProfileAdded, name),

@@ -42,11 +42,11 @@ impl InPlace {
             return None;
         }
 
-        let (mut held_files, mut shards) = (worker.files().clone(), worker.shards().clone());
+        let (mut worker_files, mut shards) = (worker.files().clone(), worker.shards().clone());
         for name in files {
             match next.files().get(&name) {
-                Some(file) => held_files.insert(name, file.clone()),
-                None => held_files.remove(&name),
+                Some(file) => worker_files.insert(name, file.clone()),
+                None => worker_files.remove(&name),
             };
         }
         let mut changed_shards = BTreeSet::new();
@@ -58,13 +58,16 @@ impl InPlace {
         }
         for index in changed_shards {
             let stem = shard_stem(index);
-            held_files.insert(file_name(format!("{stem}.json")), record_file(&shards[index]));
+            worker_files.insert(file_name(format!("{stem}.json")), record_file(&shards[index]));
             // Where the record now equals the next render's, so must the text, or it would look
             // like an undescribed change.
             let text = file_name(format!("{stem}.cfg"));
-            held_files.extend(next.files().get(&text).map(|file| (text, file.clone())));
+            worker_files.extend(next.files().get(&text).map(|file| (text, file.clone())));
         }
-        Some(Self { ops, worker: Arc::new(Render::new(held_files, worker.core().clone(), shards)) })
+        Some(Self {
+            ops,
+            worker: Arc::new(Render::new(worker_files, worker.core().clone(), shards)),
+        })
     }
 }
 

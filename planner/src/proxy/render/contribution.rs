@@ -69,26 +69,26 @@ impl Contribution {
         Self::new(
             &service.spec,
             &crate::proxy::certificates::servable(fleet, &service.published),
-            &members_of(fleet, service),
+            &servers_of(fleet, service),
         )
     }
 
     /// `None` for a service that no node calls.
     pub fn of_called(fleet: &Fleet, name: &ServiceName) -> Option<Self> {
         let service = fleet.service(name).filter(|_| fleet.is_called(name))?;
-        Some(Self::for_calls(&service.spec, &members_of(fleet, service)))
+        Some(Self::for_calls(&service.spec, &servers_of(fleet, service)))
     }
 
     /// `None` for a service that no edge serves.
-    pub fn new(spec: &ServiceSpec, published: &[Route], members: &[ProxyServer]) -> Option<Self> {
+    pub fn new(spec: &ServiceSpec, published: &[Route], servers: &[ProxyServer]) -> Option<Self> {
         let is_tcp = published.first().or(spec.routes.first())?.tcp().is_some();
-        Some(Self::build(spec, if is_tcp { Mode::Tcp } else { Mode::Http }, published, members))
+        Some(Self::build(spec, if is_tcp { Mode::Tcp } else { Mode::Http }, published, servers))
     }
 
     /// Without its routes, and without its snippet, which may need the edges' maps.
-    pub fn for_calls(spec: &ServiceSpec, members: &[ProxyServer]) -> Self {
+    pub fn for_calls(spec: &ServiceSpec, servers: &[ProxyServer]) -> Self {
         let mode = if spec.protocol() == Protocol::Tcp { Mode::Tcp } else { Mode::Http };
-        let mut part = Self::build(spec, mode, &[], members);
+        let mut part = Self::build(spec, mode, &[], servers);
         part.needs.tcp.clear();
         Arc::make_mut(&mut part.backend).snippet = None;
         part
@@ -128,25 +128,25 @@ impl Contribution {
         Arc::new(part)
     }
 
-    fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], members: &[ProxyServer]) -> Self {
+    fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], servers: &[ProxyServer]) -> Self {
         let name = backend_name(&spec.name);
-        let checks = members.iter().map(|member| &member.run.health);
+        let checks = servers.iter().map(|server| &server.run.health);
         let profile = Profile::new(mode, spec, checks);
-        let rendered = || members.iter().filter(|member| member.standing != ServerState::Draining);
+        let rendered = || servers.iter().filter(|server| server.standing != ServerState::Draining);
 
         // A server that was added with another check keeps it, under its own name.
         let usual = check_target(&spec.run.health, &origin_of(spec), "localhost");
         let mut checks: Vec<_> = usual.iter().map(|usual| (name.clone(), usual.clone())).collect();
         let origin = origin_of(spec);
-        let is_usual = |member: &&ProxyServer| {
-            Arc::ptr_eq(&member.run, &spec.run) && member.origin == origin && origin.host.is_some()
+        let is_usual = |server: &&ProxyServer| {
+            Arc::ptr_eq(&server.run, &spec.run) && server.origin == origin && origin.host.is_some()
         };
-        for member in rendered().filter(|member| !is_usual(member)) {
-            let target = check_target(&member.run.health, &member.origin, member.address);
+        for server in rendered().filter(|server| !is_usual(server)) {
+            let target = check_target(&server.run.health, &server.origin, server.address);
             checks.extend(
                 target
                     .filter(|target| Some(target) != usual.as_ref())
-                    .map(|target| (member.name.clone(), target)),
+                    .map(|target| (server.name.clone(), target)),
             );
         }
         let weights: BTreeSet<_> = rendered().map(|it| it.weight).filter(|it| *it > 0).collect();
@@ -154,8 +154,8 @@ impl Contribution {
         let may_scale =
             profile.draws_lots() && weights.len() == 1 && spec.traffic.snippet.is_none();
         let true_weight = weights.first().copied().filter(|_| may_scale);
-        let mut servers = servers(spec, &profile, rendered());
-        for server in servers.values_mut().filter(|it| may_scale && it.weight > 0) {
+        let mut written = backend_servers(spec, &profile, rendered());
+        for server in written.values_mut().filter(|it| may_scale && it.weight > 0) {
             server.weight = WEIGHT_IN_A_DRAW;
         }
         let backend = Backend {
@@ -163,9 +163,9 @@ impl Contribution {
             mode,
             snippet: spec.traffic.snippet.clone(),
             sticky: spec.traffic.sticky,
-            servers,
+            servers: written,
         };
-        let bundles = rendered().filter_map(|member| member.run.tls.as_ref()?.ca.as_ref());
+        let bundles = rendered().filter_map(|server| server.run.tls.as_ref()?.ca.as_ref());
         // A port is bound from the start of an operation, so that a conflict shows before any
         // replica is replaced.
         let port = |route: &Route, upcoming| {
@@ -192,23 +192,24 @@ impl Contribution {
     }
 }
 
-fn members_of(fleet: &Fleet, service: &Service) -> Vec<ProxyServer> {
+fn servers_of(fleet: &Fleet, service: &Service) -> Vec<ProxyServer> {
     let exposed = fleet.replicas_of(service.name()).filter(|replica| replica.exposed);
     let is_new = |replica: &state::records::Replica| replica.revision == service.run_revision;
-    let mut members: Vec<_> = exposed
+    let mut servers: Vec<_> = exposed
         .filter_map(|it| Some((is_new(it), ProxyServer::of(fleet.node(it.node)?, service, it)?)))
         .collect();
     if let Some(rule) = fleet.canary_rule(service) {
         let old =
-            members.iter().filter(|(is_new, it)| !is_new && it.standing == ServerState::Enabled);
+            servers.iter().filter(|(is_new, it)| !is_new && it.standing == ServerState::Enabled);
         let canaries = (rule.replicas as usize).min(service.slots.len());
-        let (canary, old) =
-            crate::proxy::render::canary::weights(rule.traffic, canaries, old.count());
-        members.iter_mut().for_each(|(is_new, it)| it.weight = if *is_new { canary } else { old });
+        let (canary, old) = super::canary::weights(rule.traffic, canaries, old.count());
+        for (is_new, server) in &mut servers {
+            server.weight = if *is_new { canary } else { old };
+        }
     }
-    members
+    servers
         .into_iter()
-        .map(|(_, member)| member)
+        .map(|(_, server)| server)
         .chain(ProxyServer::externals_in_transit(service))
         .collect()
 }
@@ -239,41 +240,41 @@ fn ca_file(bundle: &CaBundle) -> FileName {
     file_name(format!("{}.ca", Digest::of(bundle.as_str()).short()))
 }
 
-fn servers<'a>(
+fn backend_servers<'a>(
     spec: &ServiceSpec,
     profile: &Profile,
-    members: impl Iterator<Item = &'a ProxyServer>,
+    servers: impl Iterator<Item = &'a ProxyServer>,
 ) -> BTreeMap<Token, Server> {
     // The operator's own spare servers would have to share with them.
     let has_spares = spec.traffic.snippet.as_ref().is_some_and(|it| it.has_word("backup"));
     let has_last_resorts = profile.has_last_resorts() && !has_spares;
     let usual = Options::of(&spec.run);
-    let (mut servers, mut ids) = (BTreeMap::new(), BTreeSet::new());
-    for member in members {
-        let options = if Arc::ptr_eq(&member.run, &spec.run) {
+    let (mut written, mut ids) = (BTreeMap::new(), BTreeSet::new());
+    for server in servers {
+        let options = if Arc::ptr_eq(&server.run, &spec.run) {
             usual.clone()
         } else {
-            Options::of(&member.run)
+            Options::of(&server.run)
         };
         // Two external servers may draw the same one, which HAProxy would refuse.
-        let id = (server_id(member.name.as_str(), member.slot)..LAST_RESORT_ID)
+        let id = (server_id(server.name.as_str(), server.slot)..LAST_RESORT_ID)
             .find(|id| ids.insert(*id));
-        let (address, weight) = (member.address, member.weight);
-        let enabled = member.standing == ServerState::Enabled;
-        servers.insert(
-            member.name.clone(),
+        let (address, weight) = (server.address, server.weight);
+        let enabled = server.standing == ServerState::Enabled;
+        written.insert(
+            server.name.clone(),
             Server { id, address, weight, enabled, options: options.checked },
         );
-        if has_last_resorts && member.slot.is_some() {
+        if has_last_resorts && server.slot.is_some() {
             let (id, enabled) =
-                (id.map(|id| id + LAST_RESORT_ID), enabled && member.is_last_resort);
-            servers.insert(
-                last_resort_of(&member.name).expect("its names are short"),
+                (id.map(|id| id + LAST_RESORT_ID), enabled && server.is_last_resort);
+            written.insert(
+                last_resort_of(&server.name).expect("its names are short"),
                 Server { id, address, weight, enabled, options: options.last_resort },
             );
         }
     }
-    servers
+    written
 }
 
 #[derive(Clone)]

@@ -99,9 +99,10 @@ impl ShardPart {
             let files = &mut needs.files;
             if !shard.is_empty() {
                 let stem = shard_stem(index);
-                let (text, record) = match is_sketch {
-                    true => (File::new(""), File::new("")),
-                    false => (File::new(shard_text(&shard)), record_file(&shard)),
+                let (text, record) = if is_sketch {
+                    (File::new(""), File::new(""))
+                } else {
+                    (File::new(shard_text(&shard)), record_file(&shard))
                 };
                 files.insert(file_name(format!("{stem}.cfg")), text);
                 files.insert(file_name(format!("{stem}.json")), record);
@@ -197,7 +198,9 @@ impl Renderer {
         let services = Arc::make_mut(&mut part.services);
         match new {
             Some(mut new) => {
-                services.values().take(1).for_each(|other| new.share_options_with(other));
+                if let Some(other) = services.values().next() {
+                    new.share_options_with(other);
+                }
                 services.insert(name, Arc::new(new))
             }
             None => services.remove(&name),
