@@ -54,14 +54,14 @@ fn pause(kind: FaultKind, count: u32, refusal_count: u32) -> Period {
         FaultKind::RateLimited(asked) => asked
             .unwrap_or(Period::seconds(HOUR))
             .clamp(Period::seconds(1), Period::seconds(7 * 24 * HOUR)),
-        FaultKind::Refused | FaultKind::AccountGone => Period::seconds(match refusal_count {
-            0 | 1 => 60,
-            2 => 240,
-            3 => 960,
-            4..50 => HOUR,
-            50..100 => 6 * HOUR,
-            100.. => 24 * HOUR,
-        }),
+        FaultKind::Refused | FaultKind::AccountGone => match refusal_count {
+            0..50 => Backoff::new(Duration::from_secs(60), Duration::from_secs(HOUR))
+                .with_factor(4)
+                .pause_after(refusal_count.saturating_sub(1))
+                .into(),
+            50..100 => Period::seconds(6 * HOUR),
+            100.. => Period::seconds(24 * HOUR),
+        },
     }
 }
 
