@@ -276,7 +276,7 @@ impl Engine {
                     self.fleet.note_image_volumes(node, &report.host.image_volumes, now);
                 }
                 self.hurry_provider(node);
-                planner::placement::cover_node(&mut self.fleet, &self.observed, node, now);
+                planner::global_slots::cover_node(&mut self.fleet, &self.observed, node, now);
                 self.planner.rollout.reconsider();
             }
         }

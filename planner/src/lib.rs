@@ -3,6 +3,7 @@
 
 pub mod authority;
 pub mod controllers;
+pub mod global_slots;
 pub mod handover;
 pub mod leadership;
 pub mod operations;

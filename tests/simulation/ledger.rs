@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use planner::controllers::groups::ActuatorStatus;
+use planner::controllers::groups::Deletions;
 use shared::api::plan::Mode;
 use shared::api::status::OperationState;
 use shared::base::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
@@ -175,9 +175,9 @@ impl World {
     }
 
     fn check_deletions(&self) {
-        let (fleet, status) = (self.engine.fleet(), ActuatorStatus::of(self.engine.fleet()));
+        let (fleet, status) = (self.engine.fleet(), Deletions::of(self.engine.fleet()));
         let total = fleet.settings().fleet.removals.total as usize;
-        for group in status.deletions().map(|deletion| &deletion.group) {
+        for group in status.iter().map(|deletion| &deletion.group) {
             let limit = total.min(fleet.group_spec(group).removals as usize);
             assert!(status.count_in(group) <= limit, "{group} is over its budget of deletions");
         }

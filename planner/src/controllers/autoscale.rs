@@ -3,16 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use rand::Rng;
 use shared::api::plan::Intent;
-use shared::base::ids::{RequestId, ServiceName};
-use shared::base::text::joined;
+use shared::base::ids::ServiceName;
 use shared::base::units::Moment;
 use shared::spec::release::Autoscale;
 use shared::spec::service::Count;
 use state::records::{Phase, Service};
 
-use crate::proposal::{self, Approval};
+use super::submit::{Submitter, approval_by, why_blocked};
 use crate::rollout::Rollout;
 use crate::step::Step;
 
@@ -132,27 +130,16 @@ fn scale(
     from: u32,
     to: u32,
 ) -> Result<(), String> {
-    step.fleet.refresh_claims();
     let intent = Intent::Scale { service: service.name().clone(), count: to };
-    let proposal = crate::operations::propose(
-        step.fleet,
-        step.observed,
-        rollout.routing.renderer(),
-        intent,
-        step.now,
-    )
-    .map_err(|problem| problem.detail)?;
-    let plan = proposal.plan.clone();
-    if plan.executable {
-        let request = RequestId::from_bits(rollout.rng.random());
-        let approval = Approval { approver: "autoscaler".into(), request };
-        let keys = Default::default();
-        proposal::accept(step.fleet, step.observed, proposal, plan, keys, approval, step.now);
+    let mut submitter = Submitter::new(step, rollout.routing.renderer());
+    let proposal = submitter.propose_as_operator(intent).map_err(|problem| problem.detail)?;
+    if proposal.plan.executable {
+        submitter.accept(proposal, approval_by("autoscaler", &mut rollout.rng));
         Ok(())
     } else if to > from + 1 {
         scale(step, rollout, service, from, from + (to - from) / 2)
     } else {
-        Err(joined(plan.blockers.iter().map(|blocker| &blocker.message), "; "))
+        Err(why_blocked(&proposal.plan))
     }
 }
 

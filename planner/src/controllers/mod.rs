@@ -6,4 +6,5 @@ pub(crate) mod cron;
 pub(crate) mod failover;
 pub mod groups;
 pub mod shutdown;
+mod submit;
 pub mod tasks;

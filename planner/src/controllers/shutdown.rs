@@ -3,11 +3,11 @@
 //! It has no stop logic of its own. It plans drains as an operator would, and notes how the node was,
 //! so that a node can undo only what it has asked for itself.
 
+use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
 use shared::api::absence::{Goal, Progress};
 use shared::api::plan::{BlockerCode, Intent, Plan};
-use shared::base::ids::{NodeId, NodeName, OperationId, RequestId};
+use shared::base::ids::{NodeId, NodeName, OperationId};
 use shared::base::units::Now;
 use shared::wire::Problem;
 use shared::wire::node::NodeRole;
@@ -15,8 +15,8 @@ use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{Absence, Admission, Attempt, Duty, Node, Phase, Target};
 
-use crate::placement::cover_node;
-use crate::proposal::{self, Approval, Proposal};
+use super::submit::{Growth, Submitter, approval_by};
+use crate::global_slots::cover_node;
 use crate::proxy::render::Renderer;
 
 /// Takes the next step towards the goal. The changes are left in the fleet's journal.
@@ -30,18 +30,19 @@ pub fn advance(
 ) -> Result<Progress, Problem> {
     let node = Node::clone(fleet.member(node)?);
     let rng = SmallRng::seed_from_u64(seed);
-    let mut call =
-        Call { fleet, observed, renderer, node, rng, now, progress: Progress::default() };
+    let mut request =
+        NodeRequest { fleet, observed, renderer, node, rng, now, progress: Progress::default() };
     match goal {
-        Goal::Away => call.go_away()?,
-        Goal::Back => call.come_back()?,
-        Goal::Leave { dry_run } => call.leave(dry_run)?,
-        Goal::Abandon => call.abandon()?,
+        Goal::Away => request.go_away()?,
+        Goal::Back => request.come_back()?,
+        Goal::Leave { dry_run } => request.leave(dry_run)?,
+        Goal::Abandon => request.abandon()?,
     }
-    Ok(call.progress)
+    Ok(request.progress)
 }
 
-struct Call<'a> {
+/// One request of a node, and what has come of it so far.
+struct NodeRequest<'a> {
     fleet: &'a mut Fleet,
     observed: &'a Observed,
     renderer: &'a Renderer,
@@ -56,7 +57,7 @@ fn must_wait(plan: &Plan) -> bool {
     !plan.executable && plan.blockers.iter().any(|it| it.code == BlockerCode::OperationInProgress)
 }
 
-impl Call<'_> {
+impl NodeRequest<'_> {
     fn names(&self) -> Vec<NodeName> {
         vec![self.node.name.clone()]
     }
@@ -90,15 +91,13 @@ impl Call<'_> {
         self.progress.awaits.get_or_insert(what.to_string());
     }
 
-    fn propose(&mut self, intent: Intent) -> Result<Proposal, Problem> {
-        self.fleet.refresh_claims();
-        crate::operations::propose_within(
-            self.fleet,
-            self.observed,
-            self.renderer,
-            intent,
-            self.now,
-        )
+    fn submitter(&mut self) -> Submitter<'_> {
+        Submitter {
+            fleet: self.fleet,
+            observed: self.observed,
+            renderer: self.renderer,
+            now: self.now,
+        }
     }
 
     fn describe(&mut self, plan: &Plan) {
@@ -113,23 +112,20 @@ impl Call<'_> {
 
     /// `None` if it must be tried again later.
     fn attempt(&mut self, intent: Intent) -> Result<Option<Attempt>, Problem> {
-        let proposal = self.propose(intent)?;
-        let plan = proposal.plan.clone();
-        if must_wait(&plan) {
+        let proposal = self.submitter().propose(intent, Growth::Forbidden)?;
+        let plan = &proposal.plan;
+        if must_wait(plan) {
             self.wait_for("another operation to end");
             return Ok(None);
         }
-        self.describe(&plan);
+        self.describe(plan);
         if !plan.executable {
             return Ok(Some(Attempt::Blocked));
         } else if plan.changes_nothing() {
             return Ok(Some(Attempt::Needless));
         }
-        let request = RequestId::from_bits(self.rng.random());
-        let approval = Approval { approver: format!("node {}", self.node.name), request };
-        let Self { fleet, observed, now, .. } = self;
-        let id =
-            proposal::accept(fleet, observed, proposal, plan, Default::default(), approval, *now);
+        let approval = approval_by(format!("node {}", self.node.name), &mut self.rng);
+        let id = self.submitter().accept(proposal, approval);
         self.follow(id);
         Ok(Some(Attempt::Begun(id)))
     }
@@ -164,9 +160,11 @@ impl Call<'_> {
             self.wait_for("its planned reboot or removal to end");
         }
         let name = &self.node.name;
-        let holders = [Target::Node(name.clone()), Target::Edge(name.clone())]
+        let operations = [Target::Node(name.clone()), Target::Edge(name.clone())]
             .map(|target| self.fleet.operation_on(&target).map(|operation| operation.id));
-        holders.into_iter().flatten().for_each(|id| self.follow(id));
+        for id in operations.into_iter().flatten() {
+            self.follow(id);
+        }
         self.progress.awaits.is_some()
     }
 
@@ -257,7 +255,7 @@ impl Call<'_> {
                 .map(|volume| format!("{name} holds the volume {}", volume.id)),
         );
         for intent in [Some(self.drain(false)), self.drain_proxy()].into_iter().flatten() {
-            let plan = self.propose(intent)?.plan;
+            let plan = self.submitter().propose(intent, Growth::Forbidden)?.plan;
             if must_wait(&plan) {
                 self.wait_for("another operation to end");
             } else if dry_run || !plan.executable {

@@ -12,6 +12,9 @@ use state::records::{Duty, Node, NodeUpkeep};
 
 use crate::leadership::can_spare;
 
+/// How agents name a coordinator among a host's `vital_programs`. It is sent and stored.
+const COORDINATOR: &str = "a coordinator";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Exemption {
     NoProvider(GroupName),
@@ -75,7 +78,6 @@ fn vital_program(
     upkeep: &NodeUpkeep,
     is_requested: bool,
 ) -> Option<String> {
-    const COORDINATOR: &str = "a coordinator";
     let is_coordinator = observed.coordinator == Some(node.control_address().ip())
         || observed.coordinators.iter().any(|it| it.is_hosted_by(node));
     let is_spared = || is_requested && can_spare(fleet, &observed.coordinators, node);
@@ -127,10 +129,10 @@ pub fn exemption_given(
         Some(Exemption::Runs(program))
     } else if let Some(volume) = fleet.volumes_on(node.id).next() {
         Some(Exemption::Volume(volume.id.clone()))
-    } else if let Some(held) =
+    } else if let Some(volume) =
         view.report().and_then(|it| it.host.image_volumes.iter().find(|it| it.problem.is_some()))
     {
-        Some(Exemption::Volume(held.kept_as.clone()))
+        Some(Exemption::Volume(volume.kept_as.clone()))
     } else {
         services
             .find(|service| service.spec.run.persistent)
@@ -139,7 +141,7 @@ pub fn exemption_given(
 }
 
 /// Why no removal or reboot begins: with so much wrong, what looks spare may not be.
-pub fn disorder(fleet: &Fleet, observed: &Observed) -> Option<String> {
+pub fn fleet_trouble(fleet: &Fleet, observed: &Observed) -> Option<String> {
     let silent = fleet.members().filter(|node| !observed.node(node.id).answers()).count();
     let brake =
         observed.brake.cause().map(|cause| format!("the brake is engaged, because {cause}"));

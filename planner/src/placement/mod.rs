@@ -1,4 +1,4 @@
-//! Which node each slot is on.
+//! Which node each slot is on. Nothing here writes.
 
 mod assignment;
 pub mod exemption;
@@ -11,7 +11,8 @@ mod shortage;
 pub mod tasks;
 
 pub use assignment::{AssignmentError, global, kept, sticky, validate};
-pub use global::{cover, cover_node};
+pub use global::cover;
+pub(crate) use global::lacks_global_slot;
 pub use pool::Load;
 pub use room::{Room, Space, is_eligible, share};
 pub use rule::Rule;

@@ -14,7 +14,7 @@ use state::observed::Observed;
 use state::records::{Lifecycle, RemovalPhase};
 
 use super::{Inputs, Proposal, propose_within};
-use crate::placement::cover_node;
+use crate::global_slots::cover_node;
 
 /// For each group, in one plan.
 const MAX_NEW_NODES: usize = 500;

@@ -1,6 +1,6 @@
-//! Scale-down, the actuator, growth and the reaper, by worked example.
+//! Scale-down, deletions, growth and recycling, by worked example.
 
-mod actuator;
+mod deletions;
 mod growth;
-mod reaper;
+mod recycling;
 mod scale_down;

@@ -2,7 +2,7 @@
 
 use kit::model::{Model, apply, names, resources, table};
 use planner::controllers::groups::scale_down::{Decision, Input, Planner};
-use planner::controllers::groups::{ActuatorStatus, Offer, start_deletions};
+use planner::controllers::groups::{Deletions, Offer, start_deletions};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -340,7 +340,7 @@ fn only_candidates_go_and_only_destinations_take_their_slots() {
             observed: &model.observed,
             candidates: &ids("x"),
             destinations: &ids(destinations),
-            actuator: &ActuatorStatus::default(),
+            deletions: &Deletions::default(),
             now: Moment::default(),
         };
         assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use planner::controllers::groups::ActuatorStatus;
+use planner::controllers::groups::Deletions;
 use planner::controllers::groups::scale_down::{Decision, Input, Planner};
 use planner::proposal::{self, Approval, Proposal};
 use planner::proxy::render::{Contribution, Renderer};
@@ -174,14 +174,13 @@ impl Model {
     /// One pass, in which any node may go and any may take slots.
     pub fn scale_down(&self, planner: &mut Planner) -> Decision {
         let (Self { fleet, observed, .. }, now) = (self, self.now.moment);
-        let (all, actuator) =
-            (fleet.nodes().map(|node| node.id).collect(), &ActuatorStatus::of(fleet));
+        let (all, deletions) = (fleet.nodes().map(|node| node.id).collect(), &Deletions::of(fleet));
         planner.plan(&Input {
             fleet,
             observed,
             candidates: &all,
             destinations: &all,
-            actuator,
+            deletions,
             now,
         })
     }

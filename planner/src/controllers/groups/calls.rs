@@ -8,7 +8,8 @@ use state::fleet::Fleet;
 use state::observed::{GroupView, Observed};
 use state::records::{RemovalPhase, Suspension};
 
-use super::launches::{Census, has_unknown_newcomer, stays_attached};
+use super::instance_counts::{InstanceCounts, stays_attached};
+use super::launches::has_unknown_newcomer;
 
 /// Those that may exist without being in the provider's group.
 pub fn known_instances(fleet: &Fleet, group: &GroupName) -> Vec<InstanceId> {
@@ -67,7 +68,7 @@ pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Ca
         );
     }
     if let Some((launch, inventory)) = group.launch.as_ref().zip(view.inventory.as_ref()) {
-        let desired = Census::of(fleet, observed, name, inventory).goal(launch);
+        let desired = InstanceCounts::of(fleet, observed, name, inventory).goal(launch);
         calls.extend((desired != inventory.desired).then_some(Call::Resize { desired }));
     }
     calls

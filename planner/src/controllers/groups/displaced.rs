@@ -7,41 +7,38 @@ use shared::api::upkeep::Reason;
 use shared::base::units::Moment;
 use state::records::NodeUpkeep;
 
-use super::{Growth, Refusal, Round, Subject};
-use crate::placement::exemption::disorder;
+use super::context::{Context, Refusal, Subject};
+use crate::controllers::submit::Growth;
+use crate::placement::exemption::fleet_trouble;
 use crate::placement::is_eligible;
 
-impl Round<'_, '_> {
-    /// Returns when to look again.
-    pub(super) fn bring_back_displaced(&mut self) -> Option<Moment> {
-        let waiting: Vec<Arc<NodeUpkeep>> =
-            self.step.fleet.upkeeps().filter(|it| !it.displaced.is_empty()).cloned().collect();
-        self.groups.waiting_since.retain(|subject, _| !matches!(subject, Subject::Uptime(node) if waiting.iter().all(|it| it.node != *node)));
-        waiting.first()?;
-        let (fleet, observed) = (&*self.step.fleet, self.step.observed);
-        let lost_after = fleet.settings().fleet.lost_after.duration();
-        let is_calm = !fleet.is_frozen()
-            && disorder(fleet, observed).is_none()
-            && fleet.active_upkeeps().all(|it| it.reason() != Some(Reason::Reboot));
-        for upkeep in waiting {
-            let is_up = upkeep.absence.is_none()
-                && upkeep.removal.is_none()
-                && self.step.fleet.node(upkeep.node).is_some_and(|it| is_eligible(it, observed));
-            if !is_up {
-                self.groups.waiting_since.remove(&Subject::Uptime(upkeep.node));
-            } else if self.is_overdue(Subject::Uptime(upkeep.node), (2 * lost_after).into())
-                && is_calm
-            {
-                let intent = Intent::BringBack { node: upkeep.name.clone() };
-                // It is tried once, so that a host on which they fail is not tried without end.
-                if !matches!(
-                    self.carry_out(intent, "return after a reboot", Growth::Forbidden),
-                    Err(Refusal { is_passing: true, .. })
-                ) {
-                    self.step.fleet.edit_upkeep(upkeep.node, |it| it.displaced.clear());
-                }
+/// Returns when to look again.
+pub(super) fn bring_back_displaced(cx: &mut Context) -> Option<Moment> {
+    let waiting: Vec<Arc<NodeUpkeep>> =
+        cx.step.fleet.upkeeps().filter(|it| !it.displaced.is_empty()).cloned().collect();
+    cx.controller.waiting_since.retain(|subject, _| !matches!(subject, Subject::Uptime(node) if waiting.iter().all(|it| it.node != *node)));
+    waiting.first()?;
+    let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
+    let lost_after = fleet.settings().fleet.lost_after.duration();
+    let is_calm = !fleet.is_frozen()
+        && fleet_trouble(fleet, observed).is_none()
+        && fleet.active_upkeeps().all(|it| it.reason() != Some(Reason::Reboot));
+    for upkeep in waiting {
+        let is_up = upkeep.absence.is_none()
+            && upkeep.removal.is_none()
+            && cx.step.fleet.node(upkeep.node).is_some_and(|it| is_eligible(it, observed));
+        if !is_up {
+            cx.controller.waiting_since.remove(&Subject::Uptime(upkeep.node));
+        } else if cx.is_overdue(Subject::Uptime(upkeep.node), (2 * lost_after).into()) && is_calm {
+            let intent = Intent::BringBack { node: upkeep.name.clone() };
+            // It is tried once, so that a host on which they fail is not tried without end.
+            if !matches!(
+                cx.carry_out(intent, "return after a reboot", Growth::Forbidden),
+                Err(Refusal { is_passing: true, .. })
+            ) {
+                cx.step.fleet.edit_upkeep(upkeep.node, |it| it.displaced.clear());
             }
         }
-        Some(self.step.now.moment + lost_after / 8)
     }
+    Some(cx.step.now.moment + lost_after / 8)
 }

@@ -12,8 +12,9 @@ use state::observed::Observed;
 use state::records::{Assignment, Operation, Previous, Secret, Service, Settings, Stage, Target};
 
 use super::stages::{enter, services_of};
+use crate::global_slots::cover_node;
 use crate::handover::Facts;
-use crate::placement::{self, cover_node};
+use crate::placement;
 use crate::step::Step;
 
 /// Returns every target to its previous definition, as a new revision.

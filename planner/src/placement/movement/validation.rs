@@ -98,9 +98,10 @@ pub fn validate(plan: &Plan) -> Result<(), PlanFault> {
             }
         }
     }
-    services.iter().try_for_each(|(name, (_, proposed))| {
+    for (name, (_, proposed)) in &services {
         require(expected.get(name.as_str()) == Some(proposed), || {
             PlanFault::BadProposal((*name).clone())
-        })
-    })
+        })?;
+    }
+    Ok(())
 }

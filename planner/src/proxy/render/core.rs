@@ -69,7 +69,7 @@ pub fn write(
     }
     out.section("defaults edge-exporter", "  mode http\n  timeout client 30s\n  maxconn 8\n");
     out.section("frontend exporter from edge-exporter", &exporter());
-    for profile in &profiles {
+    for profile in profiles {
         out.profile(profile, spec.snippets.defaults.as_ref());
     }
     (out.core, out.text)

@@ -12,7 +12,7 @@ use state::records::{Admission, Duty, Lifecycle, Node};
 
 use super::packing::Packing;
 use super::{Decision, Input, Verdict};
-use crate::placement::exemption::{Exemption, disorder, exemption};
+use crate::placement::exemption::{Exemption, exemption, fleet_trouble};
 use crate::placement::{Room, share};
 
 pub(super) struct Candidate<'a> {
@@ -47,12 +47,12 @@ pub(super) fn screen<'a>(
     packing: &Packing,
     decision: &mut Decision,
 ) -> Vec<Candidate<'a>> {
-    let disorder = disorder(input.fleet, input.observed);
+    let fleet_trouble = fleet_trouble(input.fleet, input.observed);
     let mut candidates = Vec::new();
     for (at, space) in room.spaces().iter().enumerate() {
         let (node, utilisation) = (&*space.node, utilisation(input.fleet, &space.node));
         decision.utilisation.insert(node.id, utilisation);
-        match candidate(input, packing, node, at, utilisation, disorder.as_deref()) {
+        match candidate(input, packing, node, at, utilisation, fleet_trouble.as_deref()) {
             Ok(candidate) => candidates.push(candidate),
             Err(verdict) => drop(decision.verdicts.insert(node.id, verdict)),
         }
@@ -66,12 +66,12 @@ fn candidate<'a>(
     node: &'a Node,
     at: usize,
     utilisation: Share,
-    disorder: Option<&str>,
+    fleet_trouble: Option<&str>,
 ) -> Result<Candidate<'a>, Verdict> {
     let Input { fleet, observed, now, .. } = *input;
     let refuse = |code, detail: &dyn std::fmt::Display| Err(Verdict::new(code, detail));
     let (view, group, upkeep) = (observed.node(node.id), &node.grant.group, fleet.upkeep_of(node));
-    if input.actuator.deletion_of(node.id).is_some() {
+    if input.deletions.deletion_of(node.id).is_some() {
         return refuse(VerdictCode::BeingDeleted, &"it is being deleted");
     } else if node.lifecycle != Lifecycle::Ready {
         return refuse(VerdictCode::NotReady, &"it has yet to join");
@@ -86,16 +86,14 @@ fn candidate<'a>(
             &format_args!("group {group} has no `scale_down`"),
         );
     };
-    if let Some(why) = disorder {
+    if let Some(why) = fleet_trouble {
         refuse(VerdictCode::FleetIsUnhealthy, &why)
     } else if upkeep.removal.is_some() || upkeep.request.is_some() {
         refuse(VerdictCode::GroupIsChanging, &"it is being recycled or rebooted")
-    } else if let Some(last_failure) =
-        upkeep.last_failure.as_ref().filter(|last_failure| last_failure.holds_at(now))
-    {
+    } else if let Some(failure) = upkeep.last_failure.as_ref().filter(|it| it.holds_at(now)) {
         refuse(
             VerdictCode::BackingOff,
-            &format_args!("its last removal failed: {}", last_failure.reason),
+            &format_args!("its last removal failed: {}", failure.reason),
         )
     } else if view.lost && rule.lost_after.is_none() {
         refuse(VerdictCode::NotReady, &"it is lost, and `scale_down.lost_after` is false")
@@ -132,13 +130,13 @@ fn candidate<'a>(
 }
 
 /// What is left in service: of each group, of the edges, and of each global service that is routed.
-pub(super) struct Quorum<'a> {
+pub(super) struct Remainder<'a> {
     groups: BTreeMap<&'a GroupName, u32>,
     edges: usize,
     global: BTreeMap<&'a ServiceName, usize>,
 }
 
-impl<'a> Quorum<'a> {
+impl<'a> Remainder<'a> {
     pub fn new(input: &Input<'a>) -> Self {
         let fleet = input.fleet;
         let stays = |id: NodeId| {
@@ -150,10 +148,9 @@ impl<'a> Quorum<'a> {
                 && fleet.upkeep(id).is_none_or(|upkeep| upkeep.removal.is_none())
         };
         let mut groups = BTreeMap::new();
-        fleet
-            .nodes()
-            .filter(|node| stays(node.id))
-            .for_each(|node| *groups.entry(&node.grant.group).or_default() += 1);
+        for node in fleet.nodes().filter(|node| stays(node.id)) {
+            *groups.entry(&node.grant.group).or_default() += 1;
+        }
         let global = fleet.global_services().filter(|service| fleet.is_proxied(service));
         Self {
             groups,
@@ -198,10 +195,14 @@ impl<'a> Quorum<'a> {
     }
 
     pub fn count_out(&mut self, input: &Input, Candidate { node, .. }: &Candidate) {
-        self.groups.get_mut(&node.grant.group).into_iter().for_each(|size| *size -= 1);
+        if let Some(size) = self.groups.get_mut(&node.grant.group) {
+            *size -= 1;
+        }
         self.edges -= usize::from(Self::is_serving_edge(input, node));
         for name in input.fleet.claims().services_on(node.id) {
-            self.global.get_mut(name).into_iter().for_each(|count| *count -= 1);
+            if let Some(count) = self.global.get_mut(name) {
+                *count -= 1;
+            }
         }
     }
 }

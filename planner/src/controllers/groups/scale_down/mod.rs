@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use eligibility::utilisation;
-use eligibility::{Candidate, Quorum};
+use eligibility::{Candidate, Remainder};
 use packing::Packing;
 use shared::api::upkeep::{Reason, VerdictCode};
 use shared::base::ids::NodeId;
@@ -21,7 +21,7 @@ use state::fleet::Fleet;
 use state::observed::Observed;
 use surge::SurgeCheck;
 
-use super::{ActuatorStatus, Offer};
+use super::{Deletions, Offer};
 use crate::placement::Room;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub struct Input<'a> {
     pub candidates: &'a BTreeSet<NodeId>,
     /// The nodes that may take their slots, if they are eligible.
     pub destinations: &'a BTreeSet<NodeId>,
-    pub actuator: &'a ActuatorStatus,
+    pub deletions: &'a Deletions,
     pub now: Moment,
 }
 
@@ -70,8 +70,9 @@ impl Planner {
 
     pub fn plan(&mut self, input: &Input) -> Decision {
         let room = Room::new(input.fleet, input.observed);
-        let is_destination =
-            |node| input.destinations.contains(&node) && input.actuator.deletion_of(node).is_none();
+        let is_destination = |node| {
+            input.destinations.contains(&node) && input.deletions.deletion_of(node).is_none()
+        };
         let mut packing = Packing::new(input.fleet, &room, is_destination);
         let mut decision = Decision::default();
         let mut candidates = eligibility::screen(input, &room, &packing, &mut decision);
@@ -99,8 +100,8 @@ impl Planner {
             let id = candidate.node.id;
             let since =
                 *self.unneeded.entry(id).or_insert(before.get(&id).copied().unwrap_or(input.now));
-            match release::hold(input, &candidate, since) {
-                Some(hold) => drop(decision.verdicts.insert(id, hold)),
+            match release::reason_to_keep(input, &candidate, since) {
+                Some(verdict) => drop(decision.verdicts.insert(id, verdict)),
                 None => released.push(candidate),
             }
         }
@@ -109,18 +110,19 @@ impl Planner {
             .moves_from(&released.iter().filter(|it| !it.is_lost).map(|it| it.node.id).collect());
         for Candidate { node, is_empty, is_lost, .. } in released {
             let reason = if is_lost { Reason::Lost } else { Reason::Unneeded };
-            let (verdict, offers) = match is_empty {
-                true => (
+            let (verdict, offers) = if is_empty {
+                (
                     Verdict::new(VerdictCode::DeleteEmpty, "it is to be deleted now"),
                     &mut decision.empty,
-                ),
-                false => (
+                )
+            } else {
+                (
                     Verdict::new(
                         VerdictCode::DeleteAfterDrain,
                         "it is to be drained and deleted now",
                     ),
                     &mut decision.to_drain,
-                ),
+                )
             };
             offers.push(Offer {
                 node: node.id,
@@ -142,8 +144,8 @@ fn simulate<'a>(
     candidates: Vec<Candidate<'a>>,
     decision: &mut Decision,
 ) -> Vec<Candidate<'a>> {
-    // Slots that have yet to leave a node on its way out have first call on the room.
-    let stranded = input.actuator.deletions().find_map(|deletion| {
+    // Slots that have yet to leave a node on its way out get the room first.
+    let stranded = input.deletions.iter().find_map(|deletion| {
         let outcome = packing.evacuate(room.position(deletion.node)?, &deletion.moves);
         packing.keep();
         outcome.err().map(|why| {
@@ -157,13 +159,13 @@ fn simulate<'a>(
             )
         })
     });
-    let (surge, mut quorum) = (SurgeCheck::new(packing), Quorum::new(input));
+    let (surge, mut remainder) = (SurgeCheck::new(packing), Remainder::new(input));
     let mut remove = |candidate: &Candidate| {
         // It has no room to lose, and its slots do not wait for its deletion to move.
         if candidate.is_lost {
             return Ok(());
         }
-        if let Some(verdict) = stranded.clone().or_else(|| quorum.objection(input, candidate)) {
+        if let Some(verdict) = stranded.clone().or_else(|| remainder.objection(input, candidate)) {
             return Err(verdict);
         }
         let (at, was_open) = (candidate.at, packing.bins[candidate.at].is_open);
@@ -191,7 +193,7 @@ fn simulate<'a>(
         });
         if outcome.is_ok() {
             packing.keep();
-            quorum.count_out(input, candidate);
+            remainder.count_out(input, candidate);
         } else {
             packing.undo();
             packing.set_open(at, was_open);

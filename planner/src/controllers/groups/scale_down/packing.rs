@@ -20,7 +20,7 @@ use crate::placement::{self, Room, share};
 /// How many of the first nodes with room a slot chooses from.
 const CHOICES: usize = 12;
 
-/// The number of a service in `members`, and the place of a slot among its slots.
+/// The number of a service in `movables`, and the place of a slot among its slots.
 type Item = (usize, usize);
 
 pub(super) struct Bin {
@@ -36,7 +36,7 @@ pub(super) struct Bin {
 }
 
 /// A service whose slots can move.
-pub(super) struct Member {
+pub(super) struct Movable {
     pub service: Arc<Service>,
     pub need: Resources,
     pub rule: usize,
@@ -65,7 +65,7 @@ struct Totals {
 pub(super) struct Packing<'a> {
     room: &'a Room,
     pub bins: Vec<Bin>,
-    pub members: Vec<Member>,
+    pub movables: Vec<Movable>,
     pub rules: Vec<Rule>,
     groups: Vec<Totals>,
     /// Destinations, likeliest to stay first.
@@ -123,7 +123,7 @@ impl<'a> Packing<'a> {
         let mut packing = Self {
             room,
             bins,
-            members: Vec::new(),
+            movables: Vec::new(),
             rules: Vec::new(),
             groups,
             order: Vec::new(),
@@ -133,11 +133,13 @@ impl<'a> Packing<'a> {
         for (at, space) in room.spaces().iter().enumerate() {
             packing.set_open(at, space.eligible && is_destination(space.node.id));
         }
-        fleet.services().for_each(|service| packing.add(service));
+        for service in fleet.services() {
+            packing.add(service);
+        }
         packing.least = packing
-            .members
+            .movables
             .iter()
-            .map(|member| member.need)
+            .map(|movable| movable.need)
             .reduce(Resources::min)
             .unwrap_or_default();
         packing
@@ -154,7 +156,9 @@ impl<'a> Packing<'a> {
             for at in
                 homes.into_iter().filter(|_| service.count == Count::Global && surges(service))
             {
-                self.bins.get_mut(at).into_iter().for_each(|bin| bin.floor = bin.floor.max(need));
+                if let Some(bin) = self.bins.get_mut(at) {
+                    bin.floor = bin.floor.max(need);
+                }
             }
             return;
         }
@@ -164,12 +168,12 @@ impl<'a> Packing<'a> {
         });
         let (domains, mut in_domain) = (&self.rules[rule].domains, Vec::new());
         for (index, &at) in homes.iter().enumerate().filter(|(_, at)| **at != usize::MAX) {
-            self.bins[at].items.push((self.members.len(), index));
+            self.bins[at].items.push((self.movables.len(), index));
             if let Some(domain) = domains[at].filter(|_| placement.spread.is_some()) {
                 *count_of(&mut in_domain, domain) += 1;
             }
         }
-        self.members.push(Member { service: service.clone(), need, rule, homes, in_domain });
+        self.movables.push(Movable { service: service.clone(), need, rule, homes, in_domain });
     }
 
     pub fn prefer(&mut self, order: Vec<usize>) {
@@ -181,21 +185,22 @@ impl<'a> Packing<'a> {
         let bin = &mut self.bins[at];
         let totals = &mut self.groups[bin.group];
         if std::mem::replace(&mut bin.is_open, is_open) != is_open {
-            (totals.free, totals.capacity) = match is_open {
-                true => (totals.free + bin.free, totals.capacity + bin.capacity),
-                false => (totals.free - bin.free, totals.capacity - bin.capacity),
+            (totals.free, totals.capacity) = if is_open {
+                (totals.free + bin.free, totals.capacity + bin.capacity)
+            } else {
+                (totals.free - bin.free, totals.capacity - bin.capacity)
             };
         }
     }
 
     /// The services of the slots that would have to leave it.
     pub fn services_on(&self, at: usize) -> impl Iterator<Item = &Arc<Service>> {
-        self.bins[at].items.iter().map(|(member, _)| &self.members[*member].service)
+        self.bins[at].items.iter().map(|(movable, _)| &self.movables[*movable].service)
     }
 
-    fn shift(&mut self, item @ (member, index): Item, to: usize) -> usize {
-        let member = &mut self.members[member];
-        let (from, need) = (std::mem::replace(&mut member.homes[index], to), member.need);
+    fn shift(&mut self, item @ (movable, index): Item, to: usize) -> usize {
+        let movable = &mut self.movables[movable];
+        let (from, need) = (std::mem::replace(&mut movable.homes[index], to), movable.need);
         for (at, arrives) in [(from, false), (to, true)] {
             let bin = &mut self.bins[at];
             let change = |free: Resources| if arrives { free - need } else { free + need };
@@ -210,21 +215,21 @@ impl<'a> Packing<'a> {
                 self.groups[bin.group].free = change(self.groups[bin.group].free);
             }
             if let Some(domain) =
-                self.rules[member.rule].domains[at].filter(|_| !member.in_domain.is_empty())
+                self.rules[movable.rule].domains[at].filter(|_| !movable.in_domain.is_empty())
             {
-                let count = count_of(&mut member.in_domain, domain);
+                let count = count_of(&mut movable.in_domain, domain);
                 *count = if arrives { *count + 1 } else { *count - 1 };
             }
         }
         from
     }
 
-    fn fits(&self, member: &Member, at: usize) -> bool {
+    fn fits(&self, movable: &Movable, at: usize) -> bool {
         let bin = &self.bins[at];
         bin.is_open
-            && (member.need + bin.floor).fits_in(bin.free)
+            && (movable.need + bin.floor).fits_in(bin.free)
             && bin.free_ports > 0
-            && self.rules[member.rule].domains[at].is_some()
+            && self.rules[movable.rule].domains[at].is_some()
     }
 
     /// A spread slot stays in its domain if it can, and never leaves its service in fewer domains.
@@ -233,11 +238,11 @@ impl<'a> Packing<'a> {
         (number, index): Item,
         packs_tightly: bool,
     ) -> Result<usize, VerdictCode> {
-        let member = &self.members[number];
-        let domains = &self.rules[member.rule].domains;
+        let movable = &self.movables[number];
+        let domains = &self.rules[movable.rule].domains;
         let choose = |suits: &dyn Fn(usize) -> bool| {
             let fitting =
-                self.order.iter().copied().filter(|at| self.fits(member, *at) && suits(*at));
+                self.order.iter().copied().filter(|at| self.fits(movable, *at) && suits(*at));
 
             let siblings = |at: &usize| {
                 let items = &self.bins[*at].items;
@@ -247,7 +252,7 @@ impl<'a> Packing<'a> {
                     .count()
             };
             if packs_tightly {
-                return fitting.max_by_key(|at| share(member.need, self.bins[*at].free));
+                return fitting.max_by_key(|at| share(movable.need, self.bins[*at].free));
             }
             let mut fewest: Option<(usize, usize)> = None;
             for (count, at) in fitting.take(CHOICES).map(|at| (siblings(&at), at)) {
@@ -258,15 +263,15 @@ impl<'a> Packing<'a> {
             }
             fewest.map(|(_, at)| at)
         };
-        let Some(own) = domains[member.homes[index]].filter(|_| !member.in_domain.is_empty())
+        let Some(own) = domains[movable.homes[index]].filter(|_| !movable.in_domain.is_empty())
         else {
             return choose(&|_| true).ok_or(VerdictCode::NoPlaceToMove);
         };
         let slots_in = |domain: Option<usize>| {
-            domain.and_then(|domain| member.in_domain.get(domain).copied()).unwrap_or(0)
+            domain.and_then(|domain| movable.in_domain.get(domain).copied()).unwrap_or(0)
         };
         choose(&|at| domains[at] == Some(own))
-            .or_else(|| choose(&|at| member.in_domain[own] > 1 || slots_in(domains[at]) == 0))
+            .or_else(|| choose(&|at| movable.in_domain[own] > 1 || slots_in(domains[at]) == 0))
             .ok_or_else(|| {
                 choose(&|_| true)
                     .map_or(VerdictCode::NoPlaceToMove, |_| VerdictCode::WouldNarrowSpread)
@@ -276,8 +281,8 @@ impl<'a> Packing<'a> {
     /// Moves every slot off a closed node, largest first, or none. A pinned one goes as it is told.
     pub fn evacuate(&mut self, at: usize, pinned: &[Destination]) -> Result<(), Verdict> {
         let mut items = self.bins[at].items.clone();
-        items.sort_by_key(|(member, _)| {
-            Reverse((self.members[*member].need.memory, self.members[*member].need.cpu))
+        items.sort_by_key(|(movable, _)| {
+            Reverse((self.movables[*movable].need.memory, self.movables[*movable].need.cpu))
         });
         let mut attempt = |packs_tightly| -> Result<(), (Item, VerdictCode)> {
             for &item in &items {
@@ -293,8 +298,8 @@ impl<'a> Packing<'a> {
         // If even the first has no place, packing the rest otherwise cannot help.
         let packed = attempt(false)
             .or_else(|failure| if failure.0 == items[0] { Err(failure) } else { attempt(true) });
-        packed.map_err(|((member, index), code)| {
-            let service = &self.members[member].service;
+        packed.map_err(|((movable, index), code)| {
+            let service = &self.movables[movable].service;
             let (name, slot) = (service.name(), service.slots[index].slot);
             Verdict::new(
                 code,
@@ -308,18 +313,18 @@ impl<'a> Packing<'a> {
         })
     }
 
-    fn pin_of(&self, (member, index): Item, pinned: &[Destination]) -> Option<usize> {
-        let member = &self.members[member];
+    fn pin_of(&self, (movable, index): Item, pinned: &[Destination]) -> Option<usize> {
+        let movable = &self.movables[movable];
         let is_its = |pin: &&Destination| {
-            (&pin.service, pin.slot) == (member.service.name(), member.service.slots[index].slot)
+            (&pin.service, pin.slot) == (movable.service.name(), movable.service.slots[index].slot)
         };
-        self.room.position(pinned.iter().find(is_its)?.node).filter(|at| self.fits(member, *at))
+        self.room.position(pinned.iter().find(is_its)?.node).filter(|at| self.fits(movable, *at))
     }
 
     /// A group that has lost room since the last [`Self::keep`], and now has less than it is to keep.
     pub fn short_of_headroom(&self, removed: usize) -> Option<&GroupName> {
         let filled =
-            self.journal.iter().map(|((member, index), _)| self.members[*member].homes[*index]);
+            self.journal.iter().map(|((movable, index), _)| self.movables[*movable].homes[*index]);
         let groups: BTreeSet<_> = filled.chain([removed]).map(|at| self.bins[at].group).collect();
         let is_short = |totals: &&Totals| {
             totals.headroom > 0
@@ -347,7 +352,7 @@ impl<'a> Packing<'a> {
     /// Where each slot that has moved ends up, by the node that it is on now.
     pub fn moves_from(&self, nodes: &BTreeSet<NodeId>) -> BTreeMap<NodeId, Vec<Destination>> {
         let mut moves = BTreeMap::<_, Vec<_>>::new();
-        for Member { service, homes, .. } in &self.members {
+        for Movable { service, homes, .. } in &self.movables {
             for (slot, at) in
                 service.slots.iter().zip(homes).filter(|(slot, _)| nodes.contains(&slot.node))
             {

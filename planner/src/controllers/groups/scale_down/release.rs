@@ -7,7 +7,7 @@ use state::observed::Condition;
 use super::eligibility::Candidate;
 use super::{Input, Verdict};
 
-pub(super) fn hold(
+pub(super) fn reason_to_keep(
     input: &Input,
     Candidate { node, rule, is_lost, .. }: &Candidate,
     since: Moment,
@@ -15,7 +15,7 @@ pub(super) fn hold(
     let Input { fleet, observed, now, .. } = *input;
     let (name, group) = (&node.grant.group, fleet.group(&node.grant.group));
     let left = |end: Moment| (end >= now).then(|| Period::seconds((end - now).as_secs() + 1));
-    let hold = |code, detail: &dyn std::fmt::Display| Some(Verdict::new(code, detail));
+    let keep = |code, detail: &dyn std::fmt::Display| Some(Verdict::new(code, detail));
 
     let lost_since = fleet.upkeep(node.id).and_then(|upkeep| upkeep.lost_since).unwrap_or(now);
     let is_recycling = || {
@@ -42,53 +42,51 @@ pub(super) fn hold(
     if let Some(left) =
         rule.lost_after.filter(|_| *is_lost).and_then(|time| left(lost_since + time))
     {
-        hold(
+        keep(
             VerdictCode::NotLostLongEnough,
             &format_args!("it is lost, and goes in {left} unless it returns"),
         )
     } else if let Some(left) = left(since + rule.after).filter(|_| !is_lost) {
-        hold(
+        keep(
             VerdictCode::NotUnneededLongEnough,
             &format_args!("it is unneeded, and must stay so for {left} more"),
         )
     } else if rule.recommend {
-        hold(VerdictCode::Recommended, &"it could be deleted now, but `scale_down` only recommends")
+        keep(VerdictCode::Recommended, &"it could be deleted now, but `scale_down` only recommends")
     } else if fleet.is_frozen() {
-        hold(VerdictCode::Frozen, &"it is unneeded, but the fleet is frozen")
+        keep(VerdictCode::Frozen, &"it is unneeded, but the fleet is frozen")
     } else if group.launch.is_some() || is_recycling() {
-        hold(
+        keep(
             VerdictCode::GroupIsChanging,
             &format_args!(
                 "it is unneeded, but group {name} is adding, replacing or rebooting nodes"
             ),
         )
     } else if let Some(left) = group.grown_at.and_then(|at| left(at + rule.cool_down)) {
-        hold(
+        keep(
             VerdictCode::CoolingDown,
             &format_args!(
                 "it is unneeded, but group {name} has grown, and does not shrink for {left} more"
             ),
         )
-    } else if let Some(last_failure) =
-        group.last_failure.as_ref().filter(|last_failure| last_failure.holds_at(now))
-    {
-        hold(
+    } else if let Some(failure) = group.last_failure.as_ref().filter(|it| it.holds_at(now)) {
+        keep(
             VerdictCode::CoolingDown,
             &format_args!(
                 "it is unneeded, but group {name} rests after a failure: {}",
-                last_failure.reason
+                failure.reason
             ),
         )
     } else if let Some(why) = observed.groups.get(name).and_then(|view| view.trouble()) {
-        hold(VerdictCode::CoolingDown, &format_args!("it is unneeded, but {why}"))
+        keep(VerdictCode::CoolingDown, &format_args!("it is unneeded, but {why}"))
     } else if let Some((service, operation)) = busy() {
-        hold(
+        keep(
             VerdictCode::ServiceIsChanging,
             &format_args!("it is unneeded, but operation {} is changing {service}", operation.id),
         )
     } else {
         let replica = failing()?;
-        hold(
+        keep(
             VerdictCode::ReplicaIsFailing,
             &format_args!(
                 "it is unneeded, but {}/{} is not ready, and might not be elsewhere either",

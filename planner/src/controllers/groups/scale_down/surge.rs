@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use shared::base::ids::ServiceName;
 use shared::base::units::Resources;
 
-use super::packing::{Member, Packing, surges};
+use super::packing::{Movable, Packing, surges};
 
 /// The services of one placement rule, and bounds that hold for them all.
 #[derive(Default)]
 struct Class {
-    members: Vec<usize>,
+    movables: Vec<usize>,
     largest: Resources,
     most_slots: usize,
 }
@@ -22,15 +22,15 @@ impl SurgeCheck {
     /// A service that lacks the room already is not a removal's fault, and is left out.
     pub fn new(packing: &Packing) -> Self {
         let mut classes: Vec<_> = packing.rules.iter().map(|_| Class::default()).collect();
-        for (number, member) in packing.members.iter().enumerate() {
-            if surges(&member.service)
-                && member.need != Resources::default()
-                && can_surge(packing, member, 1)
+        for (number, movable) in packing.movables.iter().enumerate() {
+            if surges(&movable.service)
+                && movable.need != Resources::default()
+                && can_surge(packing, movable, 1)
             {
-                let class = &mut classes[member.rule];
-                class.members.push(number);
-                class.largest = class.largest.max(member.need);
-                class.most_slots = class.most_slots.max(member.homes.len());
+                let class = &mut classes[movable.rule];
+                class.movables.push(number);
+                class.largest = class.largest.max(movable.need);
+                class.most_slots = class.most_slots.max(movable.homes.len());
             }
         }
         Self(classes)
@@ -41,20 +41,23 @@ impl SurgeCheck {
             self.0.iter().enumerate().filter(|(rule, class)| {
                 !has_spots(packing, *rule, class.largest, class.most_slots)
             });
-        let mut members =
-            in_doubt.flat_map(|(_, class)| &class.members).map(|number| &packing.members[*number]);
-        members
-            .find(|member| !can_surge(packing, member, member.service.spec.update.surge as usize))
-            .map(|member| member.service.name())
+        let mut movables = in_doubt
+            .flat_map(|(_, class)| &class.movables)
+            .map(|number| &packing.movables[*number]);
+        movables
+            .find(|movable| {
+                !can_surge(packing, movable, movable.service.spec.update.surge as usize)
+            })
+            .map(|movable| movable.service.name())
     }
 }
 
 /// It needs room for `surge` new replicas, and for one from each node that cannot replace its own.
-fn can_surge(packing: &Packing, member: &Member, surge: usize) -> bool {
+fn can_surge(packing: &Packing, movable: &Movable, surge: usize) -> bool {
     let is_full =
-        |at: &&usize| packing.bins.get(**at).is_some_and(|bin| !member.need.fits_in(bin.free));
-    let full_nodes = member.homes.iter().filter(is_full).collect::<BTreeSet<_>>().len();
-    has_spots(packing, member.rule, member.need, full_nodes.max(surge.min(member.homes.len())))
+        |at: &&usize| packing.bins.get(**at).is_some_and(|bin| !movable.need.fits_in(bin.free));
+    let full_nodes = movable.homes.iter().filter(is_full).collect::<BTreeSet<_>>().len();
+    has_spots(packing, movable.rule, movable.need, full_nodes.max(surge.min(movable.homes.len())))
 }
 
 fn has_spots(packing: &Packing, rule: usize, need: Resources, mut wanted: usize) -> bool {

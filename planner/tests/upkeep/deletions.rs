@@ -1,7 +1,7 @@
 //! The limits on deletions, their status, and their results.
 
 use kit::model::{Model, apply};
-use planner::controllers::groups::{ActuatorStatus, Offer, Results, start_deletions};
+use planner::controllers::groups::{Deletions, Offer, Results, start_deletions};
 use shared::api::plan::Destination;
 use shared::api::status::Failure;
 use shared::api::upkeep::Reason;
@@ -83,14 +83,13 @@ fn deletions_start_within_the_total_draining_and_group_limits() {
 fn a_status_stays_as_it_was_taken() {
     let mut model = fleet("");
     offer(&mut model, 0..2, 0..1);
-    let status = ActuatorStatus::of(&model.fleet);
+    let status = Deletions::of(&model.fleet);
     offer(&mut model, 2..4, 0..0);
     assert!(status.empty().eq(["e0", "e1"].map(|name| model.node(name).id)));
     assert!(status.drained().eq([model.node("d0").id]));
     assert!(status.recent_evictions().map(|(_, to)| to.service.as_str()).eq(["s0"]));
     assert_eq!(
-        [&status, &ActuatorStatus::of(&model.fleet)]
-            .map(|status| status.count_in(&Default::default())),
+        [&status, &Deletions::of(&model.fleet)].map(|status| status.count_in(&Default::default())),
         [3, 5]
     );
 }

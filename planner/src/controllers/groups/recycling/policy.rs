@@ -1,8 +1,5 @@
 //! Which nodes of a group are replaced now, within its limits.
 
-mod reasons;
-
-pub use reasons::{Age, reason};
 use shared::api::upkeep::UpkeepState;
 use shared::base::ids::{NodeId, NodeName};
 use shared::base::units::Timestamp;
@@ -17,14 +14,14 @@ pub enum Health {
 }
 
 #[derive(Debug, Clone)]
-pub struct Member {
+pub struct GroupNode {
     pub id: NodeId,
     pub name: NodeName,
     pub born: Timestamp,
     pub state: UpkeepState,
     pub health: Health,
     /// It is counted, and makes no transition.
-    pub is_held: bool,
+    pub is_paused: bool,
     /// An earlier attempt has launched its replacement, which still counts as surge.
     pub is_replaced: bool,
     pub is_first: bool,
@@ -56,12 +53,12 @@ pub enum Delay {
     },
 }
 
-/// For each node that is wanted or detached and not held, oldest first: its next state, or its delay.
-pub fn poll(members: &[Member], limits: Limits) -> Vec<(NodeId, Result<UpkeepState, Delay>)> {
+/// For each node that is wanted or detached and not paused, oldest first: its next state, or its delay.
+pub fn decide(nodes: &[GroupNode], limits: Limits) -> Vec<(NodeId, Result<UpkeepState, Delay>)> {
     use UpkeepState::{Deleting, Detached, DontWantDelete, ReadyToDelete, Returning, WantDelete};
 
     let count =
-        |is: &dyn Fn(&Member) -> bool| members.iter().filter(|member| is(member)).count() as i64;
+        |is: &dyn Fn(&GroupNode) -> bool| nodes.iter().filter(|node| is(node)).count() as i64;
     let healthy = count(&|it| {
         it.health == Health::Good
             && matches!(it.state, DontWantDelete | WantDelete | Detached | Returning)
@@ -75,23 +72,21 @@ pub fn poll(members: &[Member], limits: Limits) -> Vec<(NodeId, Result<UpkeepSta
         });
     let mut removals = limits.removals;
 
-    let mut queue: Vec<_> = members
+    let mut queue: Vec<_> = nodes
         .iter()
-        .filter(|it| matches!(it.state, WantDelete | Detached) && !it.is_held)
+        .filter(|it| matches!(it.state, WantDelete | Detached) && !it.is_paused)
         .collect();
     queue.sort_by_key(|it| (it.state != Detached, it.born, &it.name));
     let has_priority = queue.iter().any(|it| it.is_first);
 
     let mut outcomes = Vec::new();
-    for member in &queue {
-        let outcome = match (member.state, member.health) {
+    for node in &queue {
+        let outcome = match (node.state, node.health) {
             // One that is detached already holds surge room, which the first ones may need.
-            (WantDelete, _) if has_priority && !member.is_first => Err(Delay::Priority),
-            (WantDelete, _) if !limits.window_is_open && !member.ignores_window => {
-                Err(Delay::Window)
-            }
+            (WantDelete, _) if has_priority && !node.is_first => Err(Delay::Priority),
+            (WantDelete, _) if !limits.window_is_open && !node.ignores_window => Err(Delay::Window),
             (_, Health::Unproven) => Err(Delay::Health),
-            (state, Health::Good) if spare <= 0 && (state == Detached || member.is_replaced) => {
+            (state, Health::Good) if spare <= 0 && (state == Detached || node.is_replaced) => {
                 Err(Delay::Replacement)
             }
             (_, Health::Good) if spare <= 0 => Err(Delay::Surge),
@@ -100,11 +95,11 @@ pub fn poll(members: &[Member], limits: Limits) -> Vec<(NodeId, Result<UpkeepSta
                 spare -= i64::from(health == Health::Good);
                 removals -= 1;
                 detached -= i64::from(state == Detached);
-                room -= i64::from(state != Detached && !member.is_replaced);
+                room -= i64::from(state != Detached && !node.is_replaced);
                 Ok(ReadyToDelete)
             }
         };
-        outcomes.push((member.id, outcome));
+        outcomes.push((node.id, outcome));
     }
 
     let is_idle = room == i64::from(limits.surge);

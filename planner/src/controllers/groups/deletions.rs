@@ -31,9 +31,9 @@ pub struct Deletion {
 
 /// The deletions in progress at one moment, whatever their reason.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct ActuatorStatus(BTreeMap<NodeId, Deletion>);
+pub struct Deletions(BTreeMap<NodeId, Deletion>);
 
-impl ActuatorStatus {
+impl Deletions {
     pub fn of(fleet: &Fleet) -> Self {
         let deleting = fleet.active_upkeeps().filter(|upkeep| {
             matches!(upkeep.state(), UpkeepState::ReadyToDelete | UpkeepState::Deleting)
@@ -55,7 +55,7 @@ impl ActuatorStatus {
         Self(deletions.collect())
     }
 
-    pub fn deletions(&self) -> impl Iterator<Item = &Deletion> {
+    pub fn iter(&self) -> impl Iterator<Item = &Deletion> {
         self.0.values()
     }
 
@@ -64,20 +64,20 @@ impl ActuatorStatus {
     }
 
     pub fn empty(&self) -> impl Iterator<Item = NodeId> {
-        self.deletions().filter(|it| it.is_empty).map(|it| it.node)
+        self.iter().filter(|it| it.is_empty).map(|it| it.node)
     }
 
     pub fn drained(&self) -> impl Iterator<Item = NodeId> {
-        self.deletions().filter(|it| !it.is_empty).map(|it| it.node)
+        self.iter().filter(|it| !it.is_empty).map(|it| it.node)
     }
 
     pub fn count_in(&self, group: &GroupName) -> usize {
-        self.deletions().filter(|it| it.group == *group).count()
+        self.iter().filter(|it| it.group == *group).count()
     }
 
     /// Each is kept until its node is gone, which is after its replacement has been serving.
     pub fn recent_evictions(&self) -> impl Iterator<Item = (&Deletion, &Destination)> {
-        self.deletions().flat_map(|deletion| deletion.moves.iter().map(move |to| (deletion, to)))
+        self.iter().flat_map(|deletion| deletion.moves.iter().map(move |to| (deletion, to)))
     }
 
     /// How many more may begin in the group.
@@ -91,22 +91,28 @@ impl ActuatorStatus {
 
 /// Returns the nodes that it took. Drains go first, or a run of empty nodes could starve them.
 pub fn start_deletions(fleet: &mut Fleet, empty: &[Offer], to_drain: &[Offer]) -> Vec<NodeId> {
-    let (mut status, mut taken) = (ActuatorStatus::of(fleet), Vec::new());
+    let (mut deletions, mut taken) = (Deletions::of(fleet), Vec::new());
     for offer in to_drain.iter().chain(empty) {
-        let draining = status.deletions().filter(|it| it.is_draining).count();
+        let draining = deletions.iter().filter(|it| it.is_draining).count();
         let may_drain =
             offer.moves.is_empty() || draining < fleet.settings().fleet.removals.draining as usize;
-        if may_drain && status.room_in(fleet, &offer.group) > 0 {
-            begin(fleet, offer.node, offer.reason, RemovalPhase::Ready, offer.moves.clone());
+        if may_drain && deletions.room_in(fleet, &offer.group) > 0 {
+            begin_removal(
+                fleet,
+                offer.node,
+                offer.reason,
+                RemovalPhase::Ready,
+                offer.moves.clone(),
+            );
             taken.push(offer.node);
-            status = ActuatorStatus::of(fleet);
+            deletions = Deletions::of(fleet);
         }
     }
     taken
 }
 
 /// Enters `Detached` or `Ready`. The second cordons the node, so that no slot comes after the count.
-pub(super) fn begin(
+pub(super) fn begin_removal(
     fleet: &mut Fleet,
     id: NodeId,
     reason: Reason,

@@ -1,7 +1,8 @@
 //! One poll of a group. `a` is the oldest node.
 
 use kit::model::file;
-use planner::controllers::groups::reaper::{Age, Health, Limits, Member, poll, reason};
+use planner::controllers::groups::recycling::policy::{GroupNode, Health, Limits, decide};
+use planner::controllers::groups::recycling::reasons::{Age, reason};
 use shared::api::upkeep::{Reason, UpkeepState};
 use shared::base::ids::NodeId;
 use shared::base::schedule::Window;
@@ -15,7 +16,7 @@ const LIMITS: Limits =
 /// Each word is a node: its state, then any of `+silent`, `+lost`, `+held`, `+replaced`, `+first` and `+now`.
 /// Each word of the result is that node's next state, or why it waits.
 fn outcome(nodes: &str, limits: Limits) -> String {
-    let member = |(word, number): (&str, u8)| Member {
+    let member = |(word, number): (&str, u8)| GroupNode {
         id: NodeId::from_bits(number.into()),
         name: char::from(b'a' + number).to_string().parse().unwrap(),
         born: Timestamp::default() + Period::seconds(number.into()),
@@ -30,13 +31,13 @@ fn outcome(nodes: &str, limits: Limits) -> String {
             .find(|(mark, _)| word.contains(mark))
             .unwrap()
             .1,
-        is_held: word.contains("+held"),
+        is_paused: word.contains("+held"),
         is_replaced: word.contains("+replaced"),
         is_first: word.contains("+first"),
         ignores_window: word.contains("+now"),
     };
     let mut members: Vec<_> = nodes.split(' ').zip(0..).map(member).collect();
-    let outcomes = poll(&members, limits);
+    let outcomes = decide(&members, limits);
     let shown =
         members.iter().map(|member| match outcomes.iter().find(|(id, _)| *id == member.id) {
             None => "-".into(),
@@ -45,7 +46,7 @@ fn outcome(nodes: &str, limits: Limits) -> String {
         });
     let shown = joined(shown, " ");
     members.reverse();
-    assert_eq!(poll(&members, limits), outcomes, "the order of the input matters");
+    assert_eq!(decide(&members, limits), outcomes, "the order of the input matters");
     shown
 }
 
