@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use planner::controllers::groups::{calls_due, known_instances};
-use shared::base::ids::GroupName;
-use shared::base::units::{Moment, Now};
+use shared::base::ids::{GroupName, NodeId};
+use shared::base::units::Moment;
 use shared::wire::provider::{Call, InstanceId, Inventory};
-use state::observed::GroupView;
+use state::fleet::Fleet;
+use state::observed::{GroupView, Observed};
 use state::records::RemovalPhase;
-
-use crate::Engine;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Between two lists while something is awaited, and while nothing is.
@@ -33,7 +32,7 @@ pub struct Findings {
 }
 
 #[derive(Default)]
-pub(super) struct ProviderLane {
+struct ProviderLane {
     in_flight: bool,
     listed_at: Option<Moment>,
     /// It grows while the list stays the same.
@@ -43,43 +42,44 @@ pub(super) struct ProviderLane {
     wake_at: Option<Moment>,
 }
 
-impl Engine {
-    /// `provider` is its kind, for people to read.
-    #[must_use]
-    pub fn with_provider(mut self, group: GroupName, provider: &str) -> Self {
-        self.observed
-            .groups
-            .insert(group.clone(), GroupView { provider: provider.into(), ..GroupView::default() });
-        self.providers.insert(group, ProviderLane::default());
-        self
+#[derive(Default)]
+pub struct Providers {
+    lanes: BTreeMap<GroupName, ProviderLane>,
+}
+
+impl Providers {
+    pub fn add(&mut self, group: GroupName, kind: &str, observed: &mut Observed) {
+        let view = GroupView { provider: kind.into(), ..GroupView::default() };
+        observed.groups.insert(group.clone(), view);
+        self.lanes.insert(group, ProviderLane::default());
     }
 
-    /// To be asked after [`Self::act`], so that every call follows from a committed intent.
-    pub fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {
-        let (mut errands, now) = (Vec::new(), now.moment);
-        if !self.gives_orders() {
-            return errands;
-        }
-        for (group, lane) in self.providers.iter_mut().filter(|(_, lane)| !lane.in_flight) {
-            let due = calls_due(&self.fleet, &self.observed, group);
-            let Some(view) = self.observed.groups.get_mut(group) else { continue };
+    pub fn requests(
+        &mut self,
+        fleet: &Fleet,
+        observed: &mut Observed,
+        now: Moment,
+    ) -> Vec<(GroupName, ProviderRequest)> {
+        let mut requests = Vec::new();
+        for (group, lane) in self.lanes.iter_mut().filter(|(_, lane)| !lane.in_flight) {
+            let due = calls_due(fleet, observed, group);
+            let Some(view) = observed.groups.get_mut(group) else { continue };
             if view.problem.is_none() {
                 lane.retries.retain(|call, _| due.contains(call));
                 view.failures.retain(|call, _| due.contains(call));
             }
             let is_leaving = |id: &InstanceId| {
-                self.fleet.active_upkeeps().any(|upkeep| {
+                fleet.active_upkeeps().any(|upkeep| {
                     upkeep.instance.as_ref() == Some(id)
                         && upkeep.phase().is_some_and(RemovalPhase::owns_the_node)
                 })
             };
             view.prepared.retain(is_leaving);
 
-            let record = self.fleet.group(group);
+            let record = fleet.group(group);
             let is_busy = record.launch.is_some()
                 || !record.doomed.is_empty()
-                || self
-                    .fleet
+                || fleet
                     .active_upkeeps()
                     .any(|upkeep| upkeep.group == *group && upkeep.removal.is_some());
             let list_at = lane.listed_at.map_or(now, |at| {
@@ -96,27 +96,28 @@ impl Engine {
                 let call =
                     next.filter(|(at, _)| at.is_none_or(|at| at <= now)).map(|(_, call)| call);
                 (lane.in_flight, view.calling) = (true, call.clone());
-                errands.push((
+                requests.push((
                     group.clone(),
-                    ProviderRequest { call, known: known_instances(&self.fleet, group) },
+                    ProviderRequest { call, known: known_instances(fleet, group) },
                 ));
             }
         }
-        errands
+        requests
     }
 
     pub fn take_findings(
         &mut self,
         group: &GroupName,
         Findings { call: outcome, inventory }: Findings,
-        now: Now,
+        fleet: &mut Fleet,
+        observed: &mut Observed,
+        now: Moment,
     ) {
-        let (Some(lane), Some(view)) =
-            (self.providers.get_mut(group), self.observed.groups.get_mut(group))
+        let (Some(lane), Some(view)) = (self.lanes.get_mut(group), observed.groups.get_mut(group))
         else {
             return;
         };
-        (lane.in_flight, lane.listed_at) = (false, Some(now.moment));
+        (lane.in_flight, lane.listed_at) = (false, Some(now));
         lane.pause = (lane.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         if let Some(call) = view.calling.take() {
             // Also after a success: a provider's list may lag behind its answer.
@@ -124,7 +125,7 @@ impl Engine {
                 .retries
                 .get(&call)
                 .map_or(5 * FIRST_PAUSE, |(_, pause)| (*pause * 2).min(LONGEST_RETRY_PAUSE));
-            lane.retries.insert(call.clone(), (now.moment + pause, pause));
+            lane.retries.insert(call.clone(), (now + pause, pause));
             lane.pause = FIRST_PAUSE;
             view.failures.remove(&call);
             match (outcome, call) {
@@ -140,27 +141,18 @@ impl Engine {
                 (view.inventory, lane.pause) = (Some(Arc::new(inventory)), FIRST_PAUSE);
             }
         }
-        self.fleet.mark_upkeep();
+        fleet.mark_upkeep();
     }
 
     /// A node has joined or fallen silent, and its provider may know more.
-    pub(super) fn hurry_provider(&mut self, node: shared::base::ids::NodeId) {
-        let lane = self.fleet.node(node).and_then(|node| self.providers.get_mut(&node.grant.group));
-        lane.into_iter().for_each(|lane| lane.pause = FIRST_PAUSE);
-        self.fleet.mark_upkeep();
+    pub fn hurry(&mut self, node: NodeId, fleet: &mut Fleet) {
+        if let Some(lane) = fleet.node(node).and_then(|it| self.lanes.get_mut(&it.grant.group)) {
+            lane.pause = FIRST_PAUSE;
+        }
+        fleet.mark_upkeep();
     }
 
-    pub(super) fn next_provider_request(&self) -> Option<Moment> {
-        self.providers.values().filter_map(|lane| lane.wake_at).min()
-    }
-
-    /// Returns the groups whose automatic reboots a failure had stopped.
-    pub fn resume_reboots(&mut self) -> Vec<GroupName> {
-        let halted = self.fleet.groups().filter(|group| group.reboots_halted.is_some());
-        let halted: Vec<_> = halted.map(|group| group.name.clone()).collect();
-        halted
-            .iter()
-            .for_each(|name| self.fleet.edit_group(name, |group| group.reboots_halted = None));
-        halted
+    pub fn wake_at(&self) -> Option<Moment> {
+        self.lanes.values().filter_map(|lane| lane.wake_at).min()
     }
 }

@@ -8,7 +8,7 @@ use shared::base::ids::{NodeId, ServiceName};
 use shared::base::units::Moment;
 
 const MOST_AT_ONCE: usize = 500;
-/// A call stops counting after this long, so that slow nodes cannot hold up the others.
+/// A call stops counting after this long, so that slow nodes cannot delay the others.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(10);
 /// Each round visits every wait of the change, so while sets queue, their answers share rounds.
@@ -97,7 +97,9 @@ mod tests {
             assert_eq!(pacing.wake_at(), Some(start + PATIENCE));
             assert_eq!(pacing.take_due(start), [].into());
             if end == start {
-                nodes().for_each(|node| pacing.end(node));
+                for node in nodes() {
+                    pacing.end(node);
+                }
                 pacing.begin_round(start);
                 assert_eq!(pacing.gathering_time(), None);
             }

@@ -1,50 +1,44 @@
-//! What callers of the API ask of the engine. A command counts only once its round has committed.
+//! Every change that a caller can ask for. A command counts only once its round has committed.
 
 use std::sync::Arc;
 
-use planner::proposal::{self, Approval, Proposal};
+use planner::controllers::acme::request_renewal;
+use planner::controllers::shutdown;
+use planner::controllers::tasks::stop_task;
+use planner::proposal::{self, Approval};
+use planner::recovery::NodeAnswers;
 use planner::step::Step;
-use shared::api::explanation::LossForecast;
+use shared::api::absence::{Goal, Progress};
+use shared::api::certificates::CertificateStatus;
 use shared::api::plan::{Intent, Plan};
-use shared::api::status::{Failure, OperationState, OperationStatus};
-use shared::base::ids::{EventId, NodeId, OperationId, TokenName};
-use shared::base::units::Now;
-use shared::spec::placement::NodeSelector;
+use shared::api::recovery::{HoldReport, Resolution};
+use shared::api::runs::RunRequest;
+use shared::api::status::{Failure, OperationState};
+use shared::base::ids::{
+    GroupName, NodeId, NodeName, OperationId, ReplicaId, SecretVersion, ServiceName, TokenName,
+};
+use shared::base::text::quoted;
+use shared::base::units::{Now, Timestamp};
+use shared::spec::edge::Keyring;
+use shared::spec::route::Host;
+use shared::spec::secret::{Opaque, SecretName};
+use shared::wire::credentials::Revocations;
 use shared::wire::node::{HostFacts, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Applicant;
+use state::fleet::disruptions::Disruption;
 use state::records::{AccessToken, JoinToken, Node, Operation, Settings};
 
-use crate::Engine;
+use super::Engine;
+use crate::contact::refuse_copy;
 
+/// Operations.
 impl Engine {
-    fn propose(&self, intent: Intent, now: Now) -> Result<Proposal, Problem> {
-        self.refuse_on_hold()?;
-        planner::operations::propose(
-            &self.fleet,
-            &self.observed,
-            self.planner.rollout.routing.renderer(),
-            intent,
-            now,
-        )
-    }
-
-    pub fn preview(&self, intent: Intent, now: Now) -> Result<Plan, Problem> {
-        self.propose(intent, now).map(|proposal| proposal.plan)
-    }
-
-    /// Plans again, and refuses unless that gives what was reviewed.
-    pub fn replan(&self, reviewed: &Plan, now: Now) -> Result<Proposal, Problem> {
-        let fresh = self.propose(reviewed.intent.clone(), now)?;
-        proposal::confirm(reviewed, &fresh.plan)?;
-        Ok(fresh)
-    }
-
     /// Starts an operation, unless the plan changes nothing. A repeated request gets the same one.
     pub fn submit(
         &mut self,
         reviewed: Plan,
-        keys: shared::spec::edge::Keyring,
+        keys: Keyring,
         approval: Approval,
         now: Now,
     ) -> Result<Option<OperationId>, Problem> {
@@ -58,7 +52,7 @@ impl Engine {
             return Ok(None);
         }
         if matches!(reviewed.intent, Intent::RemoveNodes { force: true, .. }) {
-            self.fleet.note_disruption(state::fleet::disruptions::Disruption::Forced);
+            self.fleet.note_disruption(Disruption::Forced);
         }
         Ok(Some(proposal::accept(
             &mut self.fleet,
@@ -69,16 +63,6 @@ impl Engine {
             approval,
             now,
         )))
-    }
-
-    pub fn existing_operation(&self, id: OperationId) -> Result<&Arc<Operation>, Problem> {
-        let unknown =
-            || Problem::new(ProblemCode::NotFound, format_args!("there is no operation {id}"));
-        self.fleet.operation(id).ok_or_else(unknown)
-    }
-
-    pub fn operation(&self, id: OperationId, after: EventId) -> Result<OperationStatus, Problem> {
-        Ok(self.view().operation(self.existing_operation(id)?, Some(after)))
     }
 
     /// Repeating it changes nothing.
@@ -114,8 +98,10 @@ impl Engine {
             OperationState::RollingBack => {
                 return refuse("is rolling back, which cannot be paused");
             }
-            _ if operation.paused == paused => return Ok(()),
             OperationState::Running | OperationState::Paused => {}
+        }
+        if operation.paused == paused {
+            return Ok(());
         }
         self.fleet.log(now, Some(id), if paused { "paused" } else { "resumed" }.into());
         self.fleet.mark_services(operation.services().cloned());
@@ -124,6 +110,78 @@ impl Engine {
         Ok(())
     }
 
+    pub fn promote(
+        &mut self,
+        name: &ServiceName,
+        who: &str,
+        now: Now,
+    ) -> Result<OperationId, Problem> {
+        self.refuse_on_hold()?;
+        self.fleet.existing_service(name)?;
+        let running =
+            self.fleet.operation_on_service(name).filter(|it| it.gates.canaries.contains(name));
+        let mut operation = Operation::clone(running.ok_or_else(|| {
+            Problem::new(ProblemCode::Conflict, format_args!("{name} has no canary to promote"))
+        })?);
+        let id = operation.id;
+        operation.gates.canaries.remove(name);
+        self.fleet.set_operation(operation);
+        self.fleet.log(now, Some(id), format!("{name}: the canary is promoted by {who}"));
+        self.fleet.audit(now, who, format!("promote {name}"), Some(id));
+        Ok(id)
+    }
+}
+
+/// Secrets, runs and the certificates of routes.
+impl Engine {
+    pub fn stage_secret(
+        &mut self,
+        name: &SecretName,
+        seal: impl FnOnce(SecretVersion) -> Opaque,
+        now: Now,
+    ) -> Result<SecretVersion, Problem> {
+        self.refuse_on_hold()?;
+        self.fleet.stage_secret(name, seal, now)
+    }
+
+    pub fn request_run(&mut self, request: RunRequest, who: &str, now: Now) -> Result<(), Problem> {
+        self.refuse_on_hold()?;
+        // Arguments are left out, since people put passwords in them.
+        let program = request.command.first().map(|it| format!(": {}", quoted(it)));
+        let action =
+            format!("run {} of {}{}", request.id, request.service, program.unwrap_or_default());
+        if self.fleet.request_run(request, who, now)? {
+            self.fleet.audit(now, who, action, None);
+        }
+        Ok(())
+    }
+
+    pub fn stop_run(&mut self, id: ReplicaId, who: &str, now: Now) {
+        let Self { fleet, observed, fence, .. } = self;
+        let before = fleet.write_count();
+        stop_task(
+            &mut Step { fleet, observed, now, fence: *fence },
+            id,
+            format!("was stopped by {who}"),
+        );
+        if fleet.write_count() != before {
+            fleet.audit(now, who, format!("stop run {id}"), None);
+        }
+    }
+
+    pub fn renew_certificate(
+        &mut self,
+        host: &Host,
+        now: Now,
+    ) -> Result<CertificateStatus, Problem> {
+        self.refuse_on_hold()?;
+        let record = request_renewal(&mut self.fleet, host, now)?;
+        Ok(self.view().automatic_certificate(&record))
+    }
+}
+
+/// The fleet as a whole.
+impl Engine {
     /// With `None`, it thaws. Returns whether it was frozen.
     pub fn set_frozen(&mut self, by: Option<String>, now: Now) -> bool {
         let was_frozen = self.fleet.is_frozen();
@@ -144,10 +202,45 @@ impl Engine {
         was_frozen
     }
 
-    pub fn forecast_loss(&self, nodes: &[NodeSelector]) -> Result<LossForecast, Problem> {
-        planner::placement::movement::forecast_loss(&self.fleet, &self.observed, nodes)
+    /// Returns why it was engaged. The nodes that are silent now no longer count towards it.
+    pub fn lift_brake(&mut self) -> Option<String> {
+        self.contact.lift_brake(&mut self.observed)
     }
 
+    /// Returns the groups whose automatic reboots a failure had stopped.
+    pub fn resume_reboots(&mut self) -> Vec<GroupName> {
+        let halted = self.fleet.groups().filter(|group| group.reboots_halted.is_some());
+        let halted: Vec<_> = halted.map(|group| group.name.clone()).collect();
+        for name in &halted {
+            self.fleet.edit_group(name, |group| group.reboots_halted = None);
+        }
+        halted
+    }
+
+    /// Returns the differences that it has settled. Repeating it changes nothing.
+    pub fn end_hold(
+        &mut self,
+        node_answers: &NodeAnswers,
+        revocations: &Revocations,
+        resolution: Resolution,
+        who: &str,
+        now: Now,
+    ) -> HoldReport {
+        self.hold.record(&mut self.fleet, now);
+        let report = self.compare(node_answers, now);
+        if report.hold.is_some() {
+            self.hold.end(node_answers, revocations, resolution, who, &mut self.fleet, now);
+        }
+        report
+    }
+
+    pub fn note_election(&mut self, leader: &NodeName, now: Now) {
+        self.fleet.log(now, None, format!("{leader} leads"));
+    }
+}
+
+/// Access.
+impl Engine {
     pub fn add_access_token(&mut self, token: AccessToken, now: Now) -> Result<(), Problem> {
         self.fleet.add_access_token(token, now)
     }
@@ -164,7 +257,7 @@ impl Engine {
     pub fn note_certificate(
         &mut self,
         name: &str,
-        expires_at: shared::base::units::Timestamp,
+        expires_at: Timestamp,
         now: Now,
     ) -> Result<(), Problem> {
         self.fleet.note_certificate(name, expires_at, now)
@@ -177,7 +270,10 @@ impl Engine {
     pub fn audit(&mut self, who: &str, action: String, operation: Option<OperationId>, now: Now) {
         self.fleet.audit(now, who, action, operation);
     }
+}
 
+/// Nodes.
+impl Engine {
     pub fn add_join_token(&mut self, token: JoinToken, now: Now) -> Result<(), Problem> {
         self.fleet.add_join_token(token, now)
     }
@@ -205,30 +301,31 @@ impl Engine {
 
     /// An agent has started, so its Link need not wait out a back-off.
     pub fn hello(&mut self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
-        if self.note_stranger(node, &host) {
+        if self.hold.note_stranger(node, &host, &self.fleet) {
             return Ok(());
         }
-
-        let (known, view) = (self.fleet.member(node)?, self.observed.node(node));
-        if known.host.address != host.address && view.silence.is_none() {
-            let (name, address) = (&known.name, known.host.address);
-            return Err(match view.report() {
-                Some(_) => Problem::new(
-                    ProblemCode::Conflict,
-                    format_args!(
-                        "{name} is running at {address}, so this is a copy of it. Give \
-                         a cloned host an empty state folder and a join token"
-                    ),
-                ),
-                None => Problem::new(
-                    ProblemCode::Unavailable,
-                    format_args!("it is not known yet whether {name} still runs at {address}"),
-                ),
-            });
-        }
-
+        refuse_copy(node, &host, &self.fleet, &self.observed)?;
         self.fleet.update_host(node, host)?;
         self.fleet.mark_node(node);
         Ok(())
+    }
+
+    pub fn pursue(
+        &mut self,
+        id: NodeId,
+        goal: Goal,
+        seed: u64,
+        now: Now,
+    ) -> Result<Progress, Problem> {
+        self.refuse_on_hold()?;
+        let Self { fleet, observed, planner, .. } = self;
+        shutdown::advance(
+            fleet,
+            observed,
+            planner.rollout.routing.renderer(),
+            (id, goal),
+            seed,
+            now,
+        )
     }
 }
