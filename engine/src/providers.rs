@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use planner::controllers::groups::{calls_due, known_instances};
+use shared::base::backoff::Backoff;
 use shared::base::ids::{GroupName, NodeId};
 use shared::base::units::Moment;
 use shared::wire::provider::{Call, InstanceId, Inventory};
@@ -12,11 +13,11 @@ use state::fleet::Fleet;
 use state::observed::{GroupView, Observed};
 use state::records::RemovalPhase;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// Between two lists while something is awaited, and while nothing is.
+/// Between two lists of a group.
+const LISTS: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
+/// The same, while something is awaited.
 const LONGEST_BUSY_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 
 /// Make the call, if there is one, and then list the group.
 #[derive(Debug)]
@@ -31,15 +32,32 @@ pub struct Findings {
     pub inventory: Result<Inventory, String>,
 }
 
-#[derive(Default)]
 struct ProviderLane {
     in_flight: bool,
     listed_at: Option<Moment>,
     /// It grows while the list stays the same.
-    pause: Duration,
-    /// For each call that has been made and is still due: when it may be made again, and the pause.
-    retries: BTreeMap<Call, (Moment, Duration)>,
+    pause: Backoff,
+    /// For each call that has been made and is still due: when it may be made again.
+    retries: BTreeMap<Call, (Moment, Backoff)>,
     wake_at: Option<Moment>,
+}
+
+impl ProviderLane {
+    fn new() -> Self {
+        Self {
+            in_flight: false,
+            listed_at: None,
+            pause: LISTS,
+            retries: BTreeMap::new(),
+            wake_at: None,
+        }
+    }
+
+    /// The next list follows the shortest pause.
+    fn list_soon(&mut self) {
+        self.pause.reset();
+        self.pause.next_pause();
+    }
 }
 
 #[derive(Default)]
@@ -51,7 +69,7 @@ impl Providers {
     pub fn add(&mut self, group: GroupName, kind: &str, observed: &mut Observed) {
         let view = GroupView { provider: kind.into(), ..GroupView::default() };
         observed.groups.insert(group.clone(), view);
-        self.lanes.insert(group, ProviderLane::default());
+        self.lanes.insert(group, ProviderLane::new());
     }
 
     pub fn requests(
@@ -83,7 +101,8 @@ impl Providers {
                     .active_upkeeps()
                     .any(|upkeep| upkeep.group == *group && upkeep.removal.is_some());
             let list_at = lane.listed_at.map_or(now, |at| {
-                at + lane.pause.min(if is_busy { LONGEST_BUSY_PAUSE } else { LONGEST_PAUSE })
+                let pause = lane.pause.last_pause();
+                at + if is_busy { pause.min(LONGEST_BUSY_PAUSE) } else { pause }
             });
             // One that has never been tried goes first, so that a call which hangs starves no other.
             let next = due
@@ -118,15 +137,12 @@ impl Providers {
             return;
         };
         (lane.in_flight, lane.listed_at) = (false, Some(now));
-        lane.pause = (lane.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        lane.pause.next_pause();
         if let Some(call) = view.calling.take() {
             // Also after a success: a provider's list may lag behind its answer.
-            let pause = lane
-                .retries
-                .get(&call)
-                .map_or(5 * FIRST_PAUSE, |(_, pause)| (*pause * 2).min(LONGEST_RETRY_PAUSE));
-            lane.retries.insert(call.clone(), (now + pause, pause));
-            lane.pause = FIRST_PAUSE;
+            let (retry_at, backoff) = lane.retries.entry(call.clone()).or_insert((now, RETRIES));
+            *retry_at = now + backoff.next_pause();
+            lane.list_soon();
             view.failures.remove(&call);
             match (outcome, call) {
                 (Err(why), call) => drop(view.failures.insert(call, why)),
@@ -138,7 +154,8 @@ impl Providers {
         if let Ok(mut inventory) = inventory {
             inventory.instances.sort_by(|a, b| a.id.cmp(&b.id));
             if view.inventory.as_deref() != Some(&inventory) {
-                (view.inventory, lane.pause) = (Some(Arc::new(inventory)), FIRST_PAUSE);
+                view.inventory = Some(Arc::new(inventory));
+                lane.list_soon();
             }
         }
         fleet.mark_upkeep();
@@ -147,7 +164,7 @@ impl Providers {
     /// A node has joined or fallen silent, and its provider may know more.
     pub fn hurry(&mut self, node: NodeId, fleet: &mut Fleet) {
         if let Some(lane) = fleet.node(node).and_then(|it| self.lanes.get_mut(&it.grant.group)) {
-            lane.pause = FIRST_PAUSE;
+            lane.list_soon();
         }
         fleet.mark_upkeep();
     }
