@@ -85,7 +85,9 @@ impl Rig {
     fn settle(&mut self) -> Cost {
         let (mut cost, now) = (Cost::default(), Now::default());
         loop {
-            self.answers.drain(..).for_each(|(node, news)| self.engine.handle(node, news, now));
+            for (node, news) in self.answers.drain(..) {
+                self.engine.handle(node, news, now);
+            }
             let writes = self.engine.plan(now);
             cost.commits += usize::from(!writes.is_empty());
             cost.records += writes.len();

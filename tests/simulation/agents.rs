@@ -59,7 +59,10 @@ impl World {
                     Box::new(ApplyAck { outcome, report: self.host(node).report() })
                 }))
             }
-            _ => {
+            Order::Watch { .. } | Order::Forget | Order::ShipBlob(_) => {
+                unreachable!("it is never delivered")
+            }
+            Order::FetchRender => {
                 let render = self.hosts[&node].proxy.as_ref().and_then(|it| it.render.clone());
                 News::RenderFetched(render.ok_or(Problem::new(ProblemCode::NotFound, "no render")))
             }
@@ -67,10 +70,10 @@ impl World {
     }
 
     pub fn check_room(&self, node: NodeId) -> Result<(), Problem> {
-        match self.now.moment < self.hosts[&node].full_until {
-            true => Err(Problem::new(ProblemCode::Storage, "disk full")),
-            false => Ok(()),
+        if self.now.moment < self.hosts[&node].full_until {
+            return Err(Problem::new(ProblemCode::Storage, "disk full"));
         }
+        Ok(())
     }
 
     fn store_wanted_set(&mut self, node: NodeId, set: WantedSet) -> Result<(), Problem> {
@@ -97,7 +100,9 @@ impl World {
         self.hosts_changed = true;
         self.supervise(node, Event::Wanted(set.into()));
         self.retry_launches(node);
-        reboot.into_iter().for_each(|order| self.reboot(node, order));
+        if let Some(order) = reboot {
+            self.reboot(node, order);
+        }
     }
 
     pub fn on_the_host(&mut self, node: NodeId, event: HostEvent) {
@@ -176,10 +181,12 @@ impl World {
         let awaits_checks =
             !replica.calls.is_empty() && servers.any(|it| it.reach == Reach::Admitting);
         if awaits_checks || !replica.calls.iter().all(listens) {
-            return match host.wanted.iter().flat_map(|set| &set.replicas).any(|it| it.id == id) {
-                true => host.waiting.push(replica),
-                false => self.supervise(node, Event::Ended { id, trouble: None }),
-            };
+            if host.wanted.iter().flat_map(|set| &set.replicas).any(|it| it.id == id) {
+                host.waiting.push(replica);
+            } else {
+                self.supervise(node, Event::Ended { id, trouble: None });
+            }
+            return;
         } else if let Some(taken) = replica.listen.as_ref().filter(|at| listens(at)) {
             let trouble = Some(trouble(Cause::PortTaken { port: taken.port() }));
             return self.supervise(node, Event::Ended { id, trouble });
@@ -190,11 +197,14 @@ impl World {
         self.write_to_volumes(node, &process);
         let crashes = process.does("crashes")
             || process.does(&format!("crashes-in-slot-{}", process.replica.slot));
-        let end = match process.is_task() {
-            true if process.does("hangs") => None,
-            true if process.does("lingers") => Some((40_000, 0)),
-            true => Some((300, i32::from(!process.does("works")))),
-            false => crashes.then_some((300, 1)),
+        let end = if !process.is_task() {
+            crashes.then_some((300, 1))
+        } else if process.does("hangs") {
+            None
+        } else if process.does("lingers") {
+            Some((40_000, 0))
+        } else {
+            Some((300, i32::from(!process.does("works"))))
         };
         if let Some((most_ms, code)) = end {
             self.after(most_ms, Happening::Host(node, exit(&process, Some(code))));

@@ -184,7 +184,9 @@ impl World {
             deposed.ends_at = Some(end);
             self.count("deposed leader wakes");
         }
-        mail.into_iter().for_each(|happening| self.happen(happening));
+        for happening in mail {
+            self.happen(happening);
+        }
     }
 
     pub fn hold_election(&mut self) {
@@ -202,14 +204,17 @@ impl World {
     /// As the daemon does, it commits its epoch before anything else.
     pub fn start_coordinator(&mut self, hold: Option<HoldCause>) {
         self.count("election");
-        let fresh = engine(self.store.values().cloned().collect(), self.rng.random());
-        let lag = match self.weather.resumes_clock {
-            true => self.now.moment - fresh.fleet().counters().clock,
-            false => Duration::ZERO,
+        let mut fresh = engine(self.store.values().cloned().collect(), self.rng.random());
+        let lag = if self.weather.resumes_clock {
+            self.now.moment - fresh.fleet().counters().clock
+        } else {
+            Duration::ZERO
         };
         let term = Term { run: self.term.run + 1, lag, ..Term::default() };
         let now = self.clock_of(&term);
-        let fresh = hold.into_iter().fold(fresh, |engine, cause| engine.holding(cause, now));
+        if let Some(cause) = hold {
+            fresh = fresh.holding(cause, now);
+        }
         let writes = fresh.fleet().uncommitted();
         let engine = std::mem::replace(&mut self.engine, fresh.with_epoch_committed());
         let term = std::mem::replace(&mut self.term, term);

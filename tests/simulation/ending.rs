@@ -34,7 +34,9 @@ impl World {
         let began = self.now.moment;
         self.await_repairs();
         while let Some(intent) = self.next_chore() {
-            intent.map(|intent| self.ask(intent));
+            if let Some(intent) = intent {
+                self.ask(intent);
+            }
             self.pass(Duration::from_secs(3));
             self.check_patience(began);
         }
@@ -63,11 +65,9 @@ impl World {
             let _ = self.engine.set_paused(operation.id, false, now);
             // A canary that no proxy sends requests to is never judged.
             if self.now.moment > self.faults_end + Duration::from_secs(150) {
-                operation
-                    .gates
-                    .canaries
-                    .iter()
-                    .for_each(|it| drop(self.engine.promote(it, "me", now)));
+                for service in &operation.gates.canaries {
+                    let _ = self.engine.promote(service, "me", now);
+                }
             }
             self.round(false);
         }
@@ -108,9 +108,9 @@ impl World {
         }
     }
 
-    pub fn until(&mut self, gates: impl Fn(&Self) -> bool) {
+    pub fn until(&mut self, is_done: impl Fn(&Self) -> bool) {
         let began = self.now.moment;
-        while !gates(self) {
+        while !is_done(self) {
             self.step();
             self.check_patience(began);
         }

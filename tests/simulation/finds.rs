@@ -149,10 +149,14 @@ fn a_slot_with_two_outdated_replicas_is_replaced() {
     world.complete(apply(SITE));
     let (host, _) = world.only("site");
     // The silent edge keeps the fail-over from finishing.
-    [&host, "host-5"].into_iter().for_each(|name| world.cut_off(name, true));
+    for name in [&host, "host-5"] {
+        world.cut_off(name, true);
+    }
     world.pass(MINUTE);
     let id = world.begin(Intent::Restart { service: "site".parse().unwrap() });
-    [&host, "host-5"].into_iter().for_each(|name| world.cut_off(name, false));
+    for name in [&host, "host-5"] {
+        world.cut_off(name, false);
+    }
     assert_eq!(world.end_of(id).state, OperationState::Succeeded);
 }
 
@@ -327,13 +331,17 @@ fn the_last_replica_outlives_a_roll_back_to_global_slots_on_lost_nodes() {
     world.complete(apply(&format!("{SITE}replicas = \"global\"")));
     let id = world.begin(apply(&format!("{SITE}env.NEW = \"1\"\n{HANGS}")));
     world.pass(MINUTE);
-    workers.iter().for_each(|host| world.cut_off(host, true));
+    for host in &workers {
+        world.cut_off(host, true);
+    }
     world.pass(MINUTE);
     let (_, last) = world.only("site");
     world.abort(id);
     world.pass(MINUTE);
     assert!(!world.engine.fleet().replica(last).unwrap().phase.is_retiring());
-    workers.iter().for_each(|host| world.cut_off(host, false));
+    for host in &workers {
+        world.cut_off(host, false);
+    }
     world.settle();
     assert_eq!(world.processes().count(), 3);
 }

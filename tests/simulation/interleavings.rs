@@ -23,7 +23,9 @@ fn at_every_step(first: &Intent, second: &Intent) -> (usize, usize) {
         world.ask(version(1));
         world.settle();
         assert!(world.ask(first.clone()).unwrap().executable);
-        (0..steps).for_each(|_| world.step());
+        for _ in 0..steps {
+            world.step();
+        }
         let is_last = world.engine.fleet().running_operations().next().is_none();
 
         let plan = world.ask(second.clone()).unwrap();

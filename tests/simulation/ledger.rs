@@ -51,8 +51,11 @@ impl Ledger {
             if cause == Some(&Cause::Exited { code: 0 }) {
                 self.prepared.insert((replica.service.clone(), replica.command[1].clone()));
             }
-        } else if cause.is_some() && (process.does("works") || process.does("errs")) {
-            self.crashed.extend((!process.is_task()).then(|| replica.service.clone()));
+        } else if cause.is_some()
+            && !process.is_task()
+            && (process.does("works") || process.does("errs"))
+        {
+            self.crashed.insert(replica.service.clone());
         }
     }
 
@@ -171,7 +174,9 @@ impl World {
             is_same || old.leaving || self.ledger.is_restoring || has_operation(),
             "{name} has changed by itself"
         );
-        self.ledger.removed.extend(new.is_none().then(|| name.clone()));
+        if new.is_none() {
+            self.ledger.removed.insert(name.clone());
+        }
     }
 
     fn check_deletions(&self) {
@@ -192,7 +197,9 @@ impl World {
             self.ledger.drains.entry(new.id).or_insert(drain);
         }
 
-        self.ledger.served.extend((new.phase == Phase::Serving).then_some(new.id));
+        if new.phase == Phase::Serving {
+            self.ledger.served.insert(new.id);
+        }
         let is_bound = self.engine.fleet().operation_on_service(&new.service).is_none_or(|it| {
             // Steps that one commit holds together with a roll-back had the other budget.
             let stored = self.store.get(&Key::Operation(it.id));

@@ -1,4 +1,4 @@
-//! The cloud's side of the world: errands, and hosts that boot, reboot and are switched off.
+//! The cloud's side of the world: requests, and hosts that boot, reboot and are switched off.
 
 use engine::{Findings, ProviderRequest};
 use shared::base::ids::{NodeId, RebootId};
@@ -26,8 +26,8 @@ impl World {
     }
 
     pub fn send_provider_requests(&mut self) {
-        for (_, errand) in self.engine.provider_requests(self.clock()) {
-            self.soon(50, CloudEvent::ProviderRequest(self.term.run, errand));
+        for (_, request) in self.engine.provider_requests(self.clock()) {
+            self.soon(50, CloudEvent::ProviderRequest(self.term.run, request));
         }
     }
 
@@ -74,10 +74,9 @@ impl World {
                 }
             }
             CloudEvent::Rebooted(node, order) => {
-                self.hosts
-                    .get_mut(&node)
-                    .into_iter()
-                    .for_each(|host| host.facts.reboot = Some((order, RebootProgress::Done)));
+                if let Some(host) = self.hosts.get_mut(&node) {
+                    host.facts.reboot = Some((order, RebootProgress::Done));
+                }
                 self.set_cut_off(node, false);
             }
         }
@@ -158,9 +157,9 @@ impl World {
         (world.cloud.desired, world.cloud_roles) = (size, roles.to_vec());
         world.launch_instances();
         if !roles.contains(&NodeRole::Edge) {
-            ["edge-1", "edge-2"]
-                .into_iter()
-                .for_each(|name| world.join(name, "edge", &[NodeRole::Edge]));
+            for name in ["edge-1", "edge-2"] {
+                world.join(name, "edge", &[NodeRole::Edge]);
+            }
         }
         world.round(false);
         world.pass(std::time::Duration::from_secs(16));

@@ -85,7 +85,9 @@ fn random_changes_under_faults_keep_every_promise_and_converge() {
     let count = seeds::each("changes", 60, |seed| {
         let mut world = World::restless(seed);
         world.run();
-        world.tally.iter().for_each(|(what, count)| *tally.entry(*what).or_default() += count);
+        for (what, count) in &world.tally {
+            *tally.entry(*what).or_default() += count;
+        }
         world
     });
     println!("{tally:#?}");

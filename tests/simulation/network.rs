@@ -23,7 +23,8 @@ fn failure_of(order: &Order) -> News {
         Order::PutReplicas(_) => News::ReplicasPut(Err(timed_out())),
         Order::Apply(_) => News::Applied(Err(timed_out())),
         Order::FetchRender => News::RenderFetched(Err(timed_out())),
-        _ => unreachable!("no service has an artifact"),
+        Order::ShipBlob(_) => unreachable!("no service has an artifact"),
+        Order::Watch { .. } | Order::Forget => unreachable!("it is no call"),
     }
 }
 
@@ -31,7 +32,9 @@ fn twin_of(order: &Order) -> Order {
     match order {
         Order::PutReplicas(set) => Order::PutReplicas(set.clone()),
         Order::Apply(request) => Order::Apply(request.clone()),
-        _ => Order::FetchRender,
+        Order::FetchRender => Order::FetchRender,
+        Order::ShipBlob(digest) => Order::ShipBlob(*digest),
+        Order::Watch { .. } | Order::Forget => unreachable!("it is no call"),
     }
 }
 
@@ -45,7 +48,7 @@ impl World {
             Order::Watch { .. } => {
                 return self.after(20, Happening::News(run, node, News::Silent(timed_out())));
             }
-            _ => {}
+            Order::PutReplicas(_) | Order::ShipBlob(_) | Order::Apply(_) | Order::FetchRender => {}
         }
         if self.unlucky(weather.repeats, "order repeated") {
             self.after(40_000, Happening::Order(None, node, twin_of(&order)));

@@ -38,10 +38,11 @@ impl OldWorker {
         self.in_flight.is_empty() && self.idle_clients == 0
     }
 
-    pub fn holds(&self) -> impl Iterator<Item = (&ServerRef, DrainState)> {
-        let (servers, drain_state) = match self.forwards {
-            true => (&self.in_flight, DrainState::InFlight { count: 1 }),
-            false => (&self.worker.servers, DrainState::OldWorker { pid: self.worker.pid }),
+    pub fn drain_states(&self) -> impl Iterator<Item = (&ServerRef, DrainState)> {
+        let (servers, drain_state) = if self.forwards {
+            (&self.in_flight, DrainState::InFlight { count: 1 })
+        } else {
+            (&self.worker.servers, DrainState::OldWorker { pid: self.worker.pid })
         };
         servers.keys().map(move |at| (at, drain_state))
     }

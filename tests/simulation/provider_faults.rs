@@ -221,7 +221,9 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
                         .last()
                         .map(|operation| operation.id);
                     let now = world.clock();
-                    running.into_iter().for_each(|id| world.engine.abort(id, now).unwrap());
+                    if let Some(id) = running {
+                        world.engine.abort(id, now).unwrap();
+                    }
                     world.round(true);
                     None
                 }

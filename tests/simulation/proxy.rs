@@ -183,14 +183,19 @@ impl Proxy {
                 .backend(at.backend.as_str())
                 .is_some_and(|it| it.servers.contains_key(&at.server))
         };
-        let own_holds = worker.servers.iter().map(|(at, server)| match server.is_draining() {
-            true => (at, DrainState::InFlight { count: 1 }),
-            false => (at, DrainState::StillRouted),
+        let own_states = worker.servers.iter().map(|(at, server)| {
+            if server.is_draining() {
+                (at, DrainState::InFlight { count: 1 })
+            } else {
+                (at, DrainState::StillRouted)
+            }
         });
-        let holds = self.old_workers.iter().flat_map(OldWorker::holds).chain(own_holds);
-        let traffic = match self.old_workers.is_empty() {
-            true => Traffic::Ceased,
-            false => Traffic::Flowing { in_flight: 0 },
+        let drain_states =
+            self.old_workers.iter().flat_map(OldWorker::drain_states).chain(own_states);
+        let traffic = if self.old_workers.is_empty() {
+            Traffic::Ceased
+        } else {
+            Traffic::Flowing { in_flight: 0 }
         };
         ProxyReport {
             basis: self.basis(),
@@ -203,7 +208,7 @@ impl Proxy {
             old_worker_pids: self.old_workers.iter().map(|old| old.worker.pid).collect(),
             reload_pending: self.owes_reload(),
             unrouted: unrouted.map(|at| Unrouted { at, why: String::new() }).collect(),
-            lingering: (holds.filter(|(at, _)| !is_wanted(at)))
+            lingering: (drain_states.filter(|(at, _)| !is_wanted(at)))
                 .map(|(at, drain_state)| Lingering { at: at.clone(), drain_state })
                 .collect(),
             pending_backend_deletes: worker.doomed_backends().cloned().collect(),

@@ -107,7 +107,9 @@ impl World {
             matches!(it, Happening::Host(_, HostEvent::Proxy(ProxyEvent::IdleClientAsks(_))))
         };
         let idle: Vec<_> = self.agenda.extract_if(.., |_, it| is_idle(it)).collect();
-        idle.into_iter().for_each(|(_, happening)| self.happen(happening));
+        for (_, happening) in idle {
+            self.happen(happening);
+        }
     }
 
     /// Gives an end to all that the change begins, and makes it known.

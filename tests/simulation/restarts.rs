@@ -55,7 +55,9 @@ fn stuck_replicas_are_restarted_in_place_with_or_without_a_coordinator() {
         if !has_coordinator {
             world.pause(10 * MINUTE);
         }
-        before.iter().for_each(|(id, _)| world.make_ill(*id, Illness::Stuck));
+        for (id, _) in &before {
+            world.make_ill(*id, Illness::Stuck);
+        }
         world.pass(2 * MINUTE);
         let after = pids(&world);
         assert_eq!(after.len(), before.len());

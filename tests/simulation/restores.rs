@@ -30,8 +30,8 @@ impl World {
         self.ledger.begin_restore();
         self.start_coordinator(Some(HoldCause::Empty));
         self.pass(Duration::from_secs(90));
-        let witnesses = self.engine.witnesses();
-        let testify = |(id, host)| {
+        let nodes = self.engine.witnesses();
+        let ask = |(id, host)| {
             let machine = self.hosts.get_mut(&id).unwrap();
             let records = machine
                 .wanted
@@ -41,7 +41,7 @@ impl World {
             let render = machine.proxy.as_ref().and_then(|edge| edge.render.clone());
             (id, Ok(NodeAnswer { host, report: Arc::new(machine.report()), records, render }))
         };
-        let node_answers: NodeAnswers = witnesses.into_iter().map(testify).collect();
+        let node_answers: NodeAnswers = nodes.into_iter().map(ask).collect();
         // Again, since a late order may have started something during the hold.
         self.ledger.begin_restore();
         self.store = backup;

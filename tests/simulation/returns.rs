@@ -39,9 +39,13 @@ fn is_warned(world: &World) -> bool {
 #[test]
 fn slots_return_to_hosts_that_rebooted_together_once_the_fleet_is_thawed() {
     let mut world = serving(3, "");
-    ["vm-1", "vm-2"].into_iter().for_each(|name| pursue(&mut world, name, Goal::Away));
+    for name in ["vm-1", "vm-2"] {
+        pursue(&mut world, name, Goal::Away);
+    }
     assert!(!is_warned(&world), "there is nowhere else");
-    ["vm-1", "vm-2"].into_iter().for_each(|name| pursue(&mut world, name, Goal::Back));
+    for name in ["vm-1", "vm-2"] {
+        pursue(&mut world, name, Goal::Back);
+    }
     world.pass(MINUTE / 2);
     assert!(homes(&world).len() == 1 && is_warned(&world));
 

@@ -116,7 +116,9 @@ fn every_node_is_recycled_within_its_limits() {
     {
         let mut world =
             serving(4, &format!("recycle = {{ outdated = true, grace = \"10s\", {limits} }}"));
-        world.cloud.instances.values_mut().for_each(|instance| instance.outdated = true);
+        for instance in world.cloud.instances.values_mut() {
+            instance.outdated = true;
+        }
         world.until(|world| {
             let open = world
                 .engine

@@ -45,10 +45,12 @@ impl Server {
 
     fn set_enabled(&mut self, enabled: bool) {
         self.spec.enabled = enabled;
-        self.reach = match enabled {
-            true if self.is_checked() => Reach::Admitting,
-            true => Reach::Routed,
-            false => Reach::Disabled,
+        self.reach = if !enabled {
+            Reach::Disabled
+        } else if self.is_checked() {
+            Reach::Admitting
+        } else {
+            Reach::Routed
         };
     }
 
@@ -192,7 +194,9 @@ impl Worker {
                 panic!("HAProxy {} refuses {op}: {why}", self.version);
             }
         }
-        ops.iter().for_each(|op| self.check_part(op.subject(), render));
+        for op in ops {
+            self.check_part(op.subject(), render);
+        }
     }
 
     fn take(&mut self, op: &Op, render: &Render, now: Moment) -> Result<(), &'static str> {
