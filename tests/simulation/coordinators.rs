@@ -104,14 +104,9 @@ impl World {
         }
     }
 
-    fn commit(&mut self, writes: Vec<Write>) {
-        self.check_commit(&writes);
-        for (key, record) in writes {
-            match record {
-                Some(record) => self.store.insert(key, record),
-                None => self.store.remove(&key),
-            };
-        }
+    fn commit(&mut self, writes: &[Write]) {
+        self.check_commit(writes);
+        self.store.commit(writes);
     }
 
     pub fn round(&mut self, may_fail: bool) -> Answer {
@@ -125,7 +120,7 @@ impl World {
             } else if self.unlucky(weather.doubts, "commit of unknown outcome") {
                 // It can only step down. Whoever reads the store next finds out.
                 if self.rng.random() {
-                    self.commit(writes);
+                    self.commit(&writes);
                 }
                 return self.crash();
             } else if (may_fail && self.now.moment < self.store_full_until)
@@ -133,7 +128,7 @@ impl World {
             {
                 outcome = Err("disk full".to_owned());
             } else {
-                self.commit(writes);
+                self.commit(&writes);
                 self.commit_count += 1;
                 if self.kill_after.remove(&self.commit_count) {
                     self.restart_coordinator();
@@ -204,7 +199,7 @@ impl World {
     /// As the daemon does, it commits its epoch before anything else.
     pub fn start_coordinator(&mut self, hold: Option<HoldCause>) {
         self.count("election");
-        let mut fresh = engine(self.store.values().cloned().collect(), self.rng.random());
+        let mut fresh = engine(self.store.load(), self.rng.random());
         let lag = if self.weather.resumes_clock {
             self.now.moment - fresh.fleet().counters().clock
         } else {
@@ -221,7 +216,7 @@ impl World {
         if matches!(term.presence, Presence::Paused(_)) {
             self.deposed = Some(Deposed { engine, term, ends_at: None });
         }
-        self.commit(writes);
+        self.commit(&writes);
         self.check_acknowledged();
         self.round(false);
     }

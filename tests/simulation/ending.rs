@@ -169,7 +169,7 @@ impl World {
         }
         for (node, host) in &self.hosts {
             for (.., server) in host.proxy.iter().flat_map(Proxy::servers) {
-                let is_stored = self.store.contains_key(&Key::Replica(server.replica));
+                let is_stored = self.store.get(&Key::Replica(server.replica)).is_some();
                 assert!(is_stored, "{} has an orphaned server {}", host.name, server.replica);
             }
             let recorded: BTreeSet<_> = fleet.volumes_on(*node).map(|it| it.stored_as()).collect();

@@ -29,6 +29,7 @@ mod restarts;
 mod restores;
 mod returns;
 mod seeds;
+mod store;
 mod upkeep;
 mod versions;
 mod volumes;

@@ -43,7 +43,7 @@ fn with_a_canary() -> World {
 }
 
 fn next_leader(world: &World) -> Engine {
-    let mut engine = engine(world.store.values().cloned().collect(), 2);
+    let mut engine = engine(world.store.load(), 2);
     round(&mut engine, world);
     engine
 }
@@ -154,7 +154,7 @@ fn backup(keys: &std::path::Path, records: &[u8]) -> Vec<u8> {
 fn any_backup_gives_an_error_or_a_summary() {
     let (world, keys) = (with_a_canary(), tempfile::tempdir().unwrap());
     ca::Authority::open_or_create(keys.path()).unwrap();
-    let records = world.store.values().filter(|it| !matches!(it.key().parts().0, "event" | "plan"));
+    let records = world.store.load().into_iter().filter(|it| it.key().parts().0 != "event");
     let records: Vec<_> = records.map(|record| json!(record)).collect();
     let lines = |records: &[Value]| records.iter().map(|it| format!("{it}\n")).collect::<String>();
     let is_sound = |bytes: &[u8]| coordinator::backup::check(bytes).is_ok();

@@ -1,6 +1,6 @@
 //! A backup from any moment, restored at any later one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,12 +10,11 @@ use rand::Rng;
 use shared::api::plan::Intent;
 use shared::api::recovery::{HoldCause, Resolution};
 use shared::base::ids::{ReplicaId, Slot};
-use state::records::{Key, NodeRecords, Phase, Record};
+use state::records::{Key, NodeRecords, Phase};
 
 use crate::seeds;
+use crate::store::Store;
 use crate::world::World;
-
-type Store = BTreeMap<Key, Record>;
 
 impl World {
     fn pass_a_while(&mut self) {
@@ -80,14 +79,14 @@ fn adopting_a_fleet_at_rest_changes_nothing_in_it() {
     seeds::each("adoptions", 20, |seed| {
         let mut world = World::restless(seed);
         world.pass_a_while();
-        let backup = if seed % 4 == 0 { Store::new() } else { world.store.clone() };
+        let backup = if seed % 4 == 0 { Store::default() } else { world.store.clone() };
         world.run();
         // Any new leader gives a global service the nodes that have got room for it since.
         world.restart_coordinator();
         world.pass(Duration::from_secs(10));
         world.settle();
         let (replicas, lines) = (world.replicas(), world.lines_of_renders());
-        differing += replicas.iter().filter(|id| !backup.contains_key(&Key::Replica(**id))).count();
+        differing += replicas.iter().filter(|id| backup.get(&Key::Replica(**id)).is_none()).count();
         world.restore(backup, Resolution::Adopt);
         world.settle();
         assert_eq!(world.replicas(), replicas);

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
 use expect_test::expect_file;
-use shared::base::digest::Digest;
 
 use crate::world::World;
 
@@ -23,14 +22,6 @@ pub fn is_replay() -> bool {
     CHOSEN.as_ref().is_some_and(|seeds| seeds.start() == seeds.end())
 }
 
-/// By the stored keys and JSON, so that no name or order in the Rust types counts.
-fn digest_of_store(world: &World) -> Digest {
-    let mut records: Vec<_> =
-        world.store.iter().map(|(key, record)| (key.parts(), record)).collect();
-    records.sort_by(|a, b| a.0.cmp(&b.0));
-    Digest::of(serde_json::json!(records).to_string())
-}
-
 /// Returns how many ran. It goes on after a failure, so that a long run gives more than one find.
 /// The usual seeds must also end with the stores that `tests/recorded/seeds` has under `name`.
 pub fn each(name: &str, usual_count: u64, mut run: impl FnMut(u64) -> World) -> usize {
@@ -39,7 +30,7 @@ pub fn each(name: &str, usual_count: u64, mut run: impl FnMut(u64) -> World) -> 
     for seed in CHOSEN.clone().unwrap_or(1..=usual_count) {
         match catch_unwind(AssertUnwindSafe(|| run(seed))) {
             Ok(_) if CHOSEN.is_some() => {}
-            Ok(world) => digests += &format!("{seed} {}\n", digest_of_store(&world)),
+            Ok(world) => digests += &format!("{seed} {}\n", world.store.digest()),
             Err(_) => {
                 println!(
                     "seed {seed} has failed. To replay it: make simulate SEEDS={seed} TEST={test}"

@@ -15,7 +15,7 @@ impl World {
     /// Before any node joins. Such a fleet names no format of render, and its agents no feature.
     pub fn go_back_to_the_release(&mut self) {
         self.round(false);
-        self.store.remove(&Key::Settings);
+        self.store.commit(&[(Key::Settings, None)]);
         self.restart_coordinator();
         self.joins_old_agents = true;
     }

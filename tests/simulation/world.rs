@@ -11,7 +11,7 @@ use shared::base::ids::{NodeId, ServiceName};
 use shared::base::units::{Cpu, Moment, Now, Period, Resources, Size, Timestamp};
 use shared::wire::node::{Feature, Grant, HostFacts, NodeRole};
 use state::fleet::Applicant;
-use state::records::{JoinToken, Key, Record};
+use state::records::JoinToken;
 
 use crate::agents::HostEvent;
 use crate::cloud::Cloud;
@@ -23,6 +23,7 @@ use crate::machines::CloudEvent;
 use crate::network::Caller;
 use crate::operator::{Habits, Request};
 use crate::proxy::Setup;
+use crate::store::Store;
 use crate::volumes::Copy;
 use crate::worker::{NEW, OLD};
 
@@ -68,7 +69,7 @@ pub struct World {
     pub engine: Engine,
     pub term: Term,
     pub deposed: Option<Deposed>,
-    pub store: BTreeMap<Key, Record>,
+    pub store: Store,
     pub store_full_until: Moment,
     pub hosts: BTreeMap<NodeId, Host>,
     /// A process or a proxy has changed since the promises were last checked.
@@ -101,7 +102,7 @@ impl World {
             engine: engine(Vec::new(), seed ^ (1 << 63)),
             term: Term::default(),
             deposed: None,
-            store: BTreeMap::new(),
+            store: Store::default(),
             store_full_until: Moment::default(),
             hosts: BTreeMap::new(),
             hosts_changed: false,
