@@ -1,6 +1,7 @@
 //! The work for one change follows its own size, not the fleet's. These are counts, never times.
 
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use engine::{Engine, News, Order};
@@ -12,8 +13,10 @@ use shared::base::ids::{NodeId, RequestId};
 use shared::base::units::{Now, Period};
 use shared::haproxy::op::Capabilities;
 use shared::wire::node::{Grant, HostFacts, NodeRole};
-use state::fleet::Applicant;
+use state::fleet::{Applicant, Write};
 use state::records::JoinToken;
+
+const MOST_ROUNDS: usize = 1000;
 
 #[derive(Debug, Default, Clone, Copy)]
 struct Cost {
@@ -82,17 +85,23 @@ impl Rig {
         cost
     }
 
-    fn settle(&mut self) -> Cost {
-        let (mut cost, now) = (Cost::default(), Now::default());
-        loop {
-            for (node, news) in self.answers.drain(..) {
-                self.engine.handle(node, news, now);
-            }
-            let writes = self.engine.plan(now);
+    fn round(&mut self, now: Now, cost: &mut Cost) -> Vec<(NodeId, Order)> {
+        let commit = |_: &mut Engine, writes: &[Write]| {
             cost.commits += usize::from(!writes.is_empty());
             cost.records += writes.len();
             cost.stored_bytes += writes.iter().map(|(_, it)| size_of_json(it)).sum::<usize>();
-            for (node, order) in self.engine.act(Ok(()), now) {
+            ControlFlow::<(), _>::Continue(Ok(()))
+        };
+        Engine::round(&mut self.engine, |_| now, commit).continue_value().unwrap().orders
+    }
+
+    fn settle(&mut self) -> Cost {
+        let (mut cost, now) = (Cost::default(), Now::default());
+        for _ in 0..MOST_ROUNDS {
+            for (node, news) in self.answers.drain(..) {
+                self.engine.handle(node, news, now);
+            }
+            for (node, order) in self.round(now, &mut cost) {
                 self.sequence += 1;
                 let report = |set| Arc::new(instant_report(self.sequence, set));
                 let news = match &order {
@@ -110,6 +119,7 @@ impl Rig {
                 return cost;
             }
         }
+        panic!("it does not settle");
     }
 }
 
@@ -152,10 +162,8 @@ fn a_route_edit_among_thousands_is_two_ops_and_a_few_kilobytes() {
 fn sets_go_out_a_few_hundred_at_a_time_and_slow_nodes_hold_up_no_others() {
     let (mut rig, mut now) = (Rig::joined(600), Now::default());
     rig.submit(&table("everywhere", "replicas = \"global\""));
-    let mut round = |now| {
-        rig.engine.plan(now);
-        (rig.engine.act(Ok(()), now).len(), rig.engine.wake_at().unwrap())
-    };
+    let mut round =
+        |now| (rig.round(now, &mut Cost::default()).len(), rig.engine.wake_at().unwrap());
     let (first, wake_at) = round(now);
     assert_eq!((first, round(now).0), (500, 0));
     assert_eq!(wake_at, now.moment + Period::seconds(2));

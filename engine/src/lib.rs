@@ -1,10 +1,7 @@
-//! The coordinator's logic, free of I/O. A round goes:
+//! The coordinator's logic, free of I/O.
 //!
-//! 1. any number of [`Engine::handle`] calls, or one command;
-//! 2. [`Engine::plan`], whose writes the caller commits;
-//! 3. [`Engine::act`] with the outcome, whose orders the caller sends.
-//!
-//! So no order ever tells of a state that is not on disk.
+//! The owner of an [`Engine`] gives it news or one command, runs [`Engine::round`], and carries out
+//! the [`Effects`]. They follow the round's commit, so no order tells of a state that is not on disk.
 
 mod absence;
 mod calls;
@@ -16,6 +13,6 @@ mod messages;
 mod providers;
 mod reports;
 
-pub use engine::Engine;
+pub use engine::{Effects, Engine};
 pub use messages::{News, Order};
 pub use providers::{Findings, ProviderRequest};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::ControlFlow;
 
 use agent::proxy::Renders;
 use engine::Engine;
@@ -30,7 +31,7 @@ fn the_stored_fleet_gives_each_proxy_the_render_that_it_has() {
         }
     }
     let mut engine = Engine::new(records, 1);
-    engine.plan(now);
+    let _ = Engine::round(&mut engine, |_| now, |_, _| ControlFlow::<(), _>::Continue(Ok(())));
     let (fleet, mut renderer) = (engine.fleet(), engine.view().rollout.routing.renderer().clone());
     assert!(fleet.edges().count() > 0 && fleet.local_proxies().count() > 0);
 

@@ -1,9 +1,10 @@
 //! The shell around the engine: rounds and their commits, crashes, pauses and elections.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use engine::{Engine, News};
+use engine::{Effects, Engine, News};
 use rand::Rng;
 use shared::api::recovery::HoldCause;
 use shared::base::ids::{NodeId, OperationId};
@@ -11,7 +12,7 @@ use shared::base::units::{Moment, Now, Timestamp};
 use state::fleet::Write;
 use state::records::{MigrationStep, Record};
 
-use crate::machines::GROUP;
+use crate::machines::{CloudEvent, GROUP};
 use crate::world::{Happening, World};
 
 /// One run of the coordinator.
@@ -52,6 +53,29 @@ pub enum Answer {
 
 pub fn engine(records: Vec<Record>, seed: u64) -> Engine {
     Engine::new(records, seed).with_provider(GROUP.parse().unwrap(), "made-up")
+}
+
+/// A round whose commit takes no time, and cannot end the coordinator's lead.
+pub fn plain_round(
+    engine: &mut Engine,
+    now: Now,
+    commit: impl FnOnce(&[Write]) -> Result<(), String>,
+) -> Effects {
+    let round = Engine::round(engine, |_| now, |_, writes| Continue::<(), _>(commit(writes)));
+    round.continue_value().unwrap()
+}
+
+/// How the leader dies in a round.
+enum Death {
+    Crash,
+    /// By the test, which starts the next one at once.
+    Killed,
+}
+
+impl AsMut<Engine> for World {
+    fn as_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
 }
 
 impl World {
@@ -96,8 +120,10 @@ impl World {
         } else if let Some(mut deposed) = self.deposed.take() {
             let (now, engine) = (self.clock_of(&deposed.term), &mut deposed.engine);
             engine.handle(node, news, now);
-            let commit = if engine.plan(now).is_empty() { Ok(()) } else { Err("fenced".into()) };
-            for (node, order) in engine.act(commit, now) {
+            let refuse =
+                |writes: &[Write]| if writes.is_empty() { Ok(()) } else { Err("fenced".into()) };
+            // Its lease has ended, which stops all but what its Links send.
+            for (node, order) in plain_round(engine, now, refuse).orders {
                 self.send(run, node, order);
             }
             self.deposed = Some(deposed);
@@ -109,46 +135,65 @@ impl World {
         self.store.commit(writes);
     }
 
-    pub fn round(&mut self, may_fail: bool) -> Answer {
-        let writes = self.engine.plan(self.clock());
+    fn try_commit(
+        &mut self,
+        writes: &[Write],
+        may_fail: bool,
+    ) -> ControlFlow<Death, Result<(), String>> {
         self.note_lost_nodes();
-        let mut outcome = Ok(());
-        if !writes.is_empty() {
-            let weather = if may_fail { self.weather } else { Default::default() };
-            if self.unlucky(weather.crashes, "crash before a commit") {
-                return self.crash();
-            } else if self.unlucky(weather.doubts, "commit of unknown outcome") {
-                // It can only step down. Whoever reads the store next finds out.
-                if self.rng.random() {
-                    self.commit(&writes);
-                }
-                return self.crash();
-            } else if (may_fail && self.now.moment < self.store_full_until)
-                || self.unlucky(weather.refusals, "commit refused")
-            {
-                outcome = Err("disk full".to_owned());
-            } else {
-                self.commit(&writes);
-                self.commit_count += 1;
-                if self.kill_after.remove(&self.commit_count) {
-                    self.restart_coordinator();
-                    return Answer::None;
-                } else if self.unlucky(weather.crashes, "crash after a commit") {
-                    return self.crash();
-                }
+        if writes.is_empty() {
+            return Continue(Ok(()));
+        }
+        let weather = if may_fail { self.weather } else { Default::default() };
+        if self.unlucky(weather.crashes, "crash before a commit") {
+            return Break(Death::Crash);
+        } else if self.unlucky(weather.doubts, "commit of unknown outcome") {
+            // It can only step down. Whoever reads the store next finds out.
+            if self.rng.random() {
+                self.commit(writes);
+            }
+            return Break(Death::Crash);
+        } else if (may_fail && self.now.moment < self.store_full_until)
+            || self.unlucky(weather.refusals, "commit refused")
+        {
+            return Continue(Err("disk full".to_owned()));
+        }
+        self.commit(writes);
+        self.commit_count += 1;
+        if self.kill_after.remove(&self.commit_count) {
+            Break(Death::Killed)
+        } else if self.unlucky(weather.crashes, "crash after a commit") {
+            Break(Death::Crash)
+        } else {
+            Continue(Ok(()))
+        }
+    }
+
+    pub fn round(&mut self, may_fail: bool) -> Answer {
+        match Engine::round(self, Self::clock, |world, writes| world.try_commit(writes, may_fail)) {
+            Continue(effects) => self.carry_out(effects),
+            Break(Death::Crash) => self.crash(),
+            Break(Death::Killed) => {
+                self.restart_coordinator();
+                Answer::None
             }
         }
-        let answer = if outcome.is_ok() { Answer::Stored } else { Answer::Refused };
-        let orders = self.engine.act(outcome, self.clock());
-        self.send_provider_requests();
-        self.begin_copies();
+    }
+
+    fn carry_out(&mut self, effects: Effects) -> Answer {
+        let Effects { commit, orders, transfers, provider_requests, acme_requests } = effects;
+        assert!(acme_requests.is_empty(), "no service has an automatic certificate");
+        for (_, request) in provider_requests {
+            self.soon(50, CloudEvent::ProviderRequest(self.term.run, request));
+        }
+        self.begin_copies(transfers);
         if let Some(time) = self.term.pause_due.take_if(|_| !orders.is_empty()) {
             self.pause(time);
         }
         for (node, order) in orders {
             self.happen(Happening::Send(self.term.run, node, order));
         }
-        answer
+        if commit.is_ok() { Answer::Stored } else { Answer::Refused }
     }
 
     pub fn crash(&mut self) -> Answer {

@@ -25,12 +25,6 @@ impl World {
         self.after(most_ms, Happening::Cloud(event));
     }
 
-    pub fn send_provider_requests(&mut self) {
-        for (_, request) in self.engine.provider_requests(self.clock()) {
-            self.soon(50, CloudEvent::ProviderRequest(self.term.run, request));
-        }
-    }
-
     pub fn launch_instances(&mut self) {
         while let Some(id) = self.cloud.launch(self.clock().wall) {
             if !matches!(self.cloud.fault, Fault::BadImage | Fault::BadImageAndNoAttaching) {

@@ -17,7 +17,7 @@ use shared::wire::proxy::WireRender;
 use shared::wire::replica::WantedSet;
 use transport::pki::ca;
 
-use crate::coordinators::engine;
+use crate::coordinators::{engine, plain_round};
 use crate::world::World;
 
 fn stack(version: u32) -> Intent {
@@ -49,8 +49,7 @@ fn next_leader(world: &World) -> Engine {
 }
 
 fn round(engine: &mut Engine, world: &World) {
-    engine.plan(world.now);
-    engine.act(Ok(()), world.now);
+    let _ = plain_round(engine, world.now, |_| Ok(()));
     engine.wake_at();
     engine.status();
 }

@@ -38,8 +38,7 @@ impl World {
         host.facts.purged = folders.iter().cloned().collect();
     }
 
-    pub fn begin_copies(&mut self) {
-        let wanted = self.engine.transfers();
+    pub fn begin_copies(&mut self, wanted: Vec<Transfer>) {
         self.term.copies.retain(|id| wanted.iter().any(|transfer| transfer.id == *id));
         for transfer in wanted {
             if self.term.copies.insert(transfer.id) {

@@ -4,6 +4,7 @@ mod commands;
 mod queries;
 
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use planner::controllers::acme::{self, AcmeRequest, Answer, Fault};
@@ -52,6 +53,24 @@ pub struct Engine {
 struct StoreFailure {
     cause: String,
     retry_at: Moment,
+}
+
+/// What a round leaves its caller to do.
+#[must_use]
+pub struct Effects {
+    /// After an error, every change since the last commit has been taken back.
+    pub commit: Result<(), String>,
+    pub orders: Vec<(NodeId, Order)>,
+    /// The volume copies that should be under way now. Any other is to be dropped.
+    pub transfers: Vec<Transfer>,
+    pub provider_requests: Vec<(GroupName, ProviderRequest)>,
+    pub acme_requests: Vec<AcmeRequest>,
+}
+
+impl AsMut<Engine> for Engine {
+    fn as_mut(&mut self) -> &mut Engine {
+        self
+    }
 }
 
 fn first_fence(fleet: &Fleet) -> Fence {
@@ -183,6 +202,29 @@ impl Engine {
 
 /// The round.
 impl Engine {
+    /// Plans, commits, and only then acts. `owner` is the engine or whatever holds it, so that
+    /// `commit` can reach its store and read the engine.
+    ///
+    /// `commit` is called once, even with nothing to write, and says whether the writes are stored.
+    /// It breaks if this coordinator no longer leads. The engine is then of no further use.
+    pub fn round<O: AsMut<Self>, B>(
+        owner: &mut O,
+        clock: impl Fn(&O) -> Now,
+        commit: impl FnOnce(&mut O, &[Write]) -> ControlFlow<B, Result<(), String>>,
+    ) -> ControlFlow<B, Effects> {
+        let now = clock(owner);
+        let writes = owner.as_mut().plan(now);
+        let commit = commit(owner, &writes)?;
+        let (now, engine) = (clock(owner), owner.as_mut());
+        ControlFlow::Continue(Effects {
+            orders: engine.act(commit.clone(), now),
+            transfers: engine.transfers(),
+            provider_requests: engine.provider_requests(now),
+            acme_requests: engine.acme_requests(now),
+            commit,
+        })
+    }
+
     /// Takes every step that is possible now, and returns what must be committed for them.
     pub fn plan(&mut self, now: Now) -> Vec<Write> {
         self.now = now;
