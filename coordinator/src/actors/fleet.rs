@@ -4,11 +4,12 @@
 //! meanwhile is planned together in the next round.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant, SystemTime};
 
 use actix::prelude::*;
 use anyhow::Context as _;
-use engine::{Engine, Order, ProviderRequest};
+use engine::{Effects, Engine, Order, ProviderRequest};
 use planner::controllers::acme::AcmeRequest;
 use planner::operations::migrate::Transfer;
 use shared::api::recovery::HoldCause;
@@ -140,32 +141,26 @@ impl FleetActor {
         Now { moment: self.resumed_at + self.started.elapsed(), wall: SystemTime::now().into() }
     }
 
-    /// Plans, commits, and only then acts.
+    /// Runs the engine's round, and carries out its effects.
     pub(super) fn round(&mut self, ctx: &mut Context<Self>) -> Result<(), Problem> {
         self.confirm_lead()?;
-        let writes = self.engine.plan(self.now());
-        let commit = self.commit(&writes);
-        // Agents refuse a deposed leader's orders, but providers and CAs cannot tell.
-        self.resources.lease.check()?;
-        if commit.is_ok()
-            && let Some(successor) =
-                self.engine.successor_of(&self.resources.coordinators.own().name)
-        {
-            self.resources.lease.end(Ending::HandedTo(successor));
-            return Ok(());
-        }
-        self.queue_cleanup(&writes, ctx);
-        for (node, order) in self.engine.act(commit.clone(), self.now()) {
+        let round =
+            Engine::round(self, Self::now, |actor, writes| actor.commit_as_leader(writes, ctx));
+        let Effects { commit, orders, transfers, provider_requests, acme_requests } = match round {
+            ControlFlow::Continue(effects) => effects,
+            ControlFlow::Break(answer) => return answer,
+        };
+        for (node, order) in orders {
             self.send_to_node(node, order);
         }
         if self.publisher.awaits_first_reports() && self.engine.has_tried_every_node() {
             self.publisher.stop_awaiting_first_reports();
         }
-        self.run_transfers(self.engine.transfers(), ctx);
-        for (group, request) in self.engine.provider_requests(self.now()) {
+        self.run_transfers(transfers, ctx);
+        for (group, request) in provider_requests {
             self.send_to_provider(group, request, ctx);
         }
-        for request in self.engine.acme_requests(self.now()) {
+        for request in acme_requests {
             self.send_to_ca(request, ctx);
         }
         self.set_alarm(self.engine.wake_at(), ctx);
@@ -173,6 +168,28 @@ impl FleetActor {
             let detail = format_args!("the coordinator cannot store the change: {cause}");
             Problem::new(ProblemCode::Storage, detail)
         })
+    }
+
+    /// Breaks, with the round's answer, if the lead has been lost or is handed over.
+    fn commit_as_leader(
+        &mut self,
+        writes: &[Write],
+        ctx: &mut Context<Self>,
+    ) -> ControlFlow<Result<(), Problem>, Result<(), String>> {
+        let commit = self.commit(writes);
+        // Agents refuse a deposed leader's orders, but providers and CAs cannot tell.
+        if let Err(problem) = self.resources.lease.check() {
+            return ControlFlow::Break(Err(problem));
+        }
+        if commit.is_ok()
+            && let Some(successor) =
+                self.engine.successor_of(&self.resources.coordinators.own().name)
+        {
+            self.resources.lease.end(Ending::HandedTo(successor));
+            return ControlFlow::Break(Ok(()));
+        }
+        self.queue_cleanup(writes, ctx);
+        ControlFlow::Continue(commit)
     }
 
     /// Before the engine is read or run.
@@ -311,6 +328,12 @@ impl FleetActor {
             actor.sweep_artifacts();
             actor.tidy(ctx);
         });
+    }
+}
+
+impl AsMut<Engine> for FleetActor {
+    fn as_mut(&mut self) -> &mut Engine {
+        &mut self.engine
     }
 }
 

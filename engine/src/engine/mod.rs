@@ -226,7 +226,7 @@ impl Engine {
     }
 
     /// Takes every step that is possible now, and returns what must be committed for them.
-    pub fn plan(&mut self, now: Now) -> Vec<Write> {
+    fn plan(&mut self, now: Now) -> Vec<Write> {
         self.now = now;
         let Self { fleet, observed, planner, contact, providers, hold, .. } = self;
         contact.watch_for_pause(fleet, observed, planner, now.moment);
@@ -249,7 +249,7 @@ impl Engine {
     }
 
     /// Ends the round. If the commit failed, everything since the last one is taken back.
-    pub fn act(&mut self, commit: Result<(), String>, now: Now) -> Vec<(NodeId, Order)> {
+    fn act(&mut self, commit: Result<(), String>, now: Now) -> Vec<(NodeId, Order)> {
         let disruptions = self.fleet.take_disruptions();
         match commit {
             Ok(()) => {
@@ -304,24 +304,21 @@ impl Engine {
         orders
     }
 
-    /// The copies that should be under way now. Any other is to be dropped.
-    pub fn transfers(&self) -> Vec<Transfer> {
+    fn transfers(&self) -> Vec<Transfer> {
         if !self.hold.allows_orders(&self.fleet) {
             return Vec::new();
         }
         migrate::transfers(&self.fleet, &self.observed)
     }
 
-    /// To be asked after [`Self::act`], so that every call follows from a committed intent.
-    pub fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {
+    fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {
         if !self.hold.allows_orders(&self.fleet) {
             return Vec::new();
         }
         self.providers.requests(&self.fleet, &mut self.observed, now.moment)
     }
 
-    /// To be asked after [`Self::act`], so that every call follows from what is committed.
-    pub fn acme_requests(&mut self, now: Now) -> Vec<AcmeRequest> {
+    fn acme_requests(&mut self, now: Now) -> Vec<AcmeRequest> {
         if self.store_failure.is_some() || !self.hold.allows_orders(&self.fleet) {
             return Vec::new();
         }
