@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, value_parser};
-use shared::api::coordinators::MAX_COORDINATORS;
+use shared::wire::node::MAX_COORDINATORS;
 
 use crate::commands::ha::EtcdFlags;
 use crate::dev_dir;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use agent::Member;
 use clap::Args;
 use serde_json::json;
-use shared::api::absence::Standing;
+use shared::api::absence::OwnStatus;
 use shared::base::ids::{GroupName, NodeName};
 use shared::base::units::Period;
 use shared::spec::placement::Label;
@@ -117,7 +117,7 @@ async fn join_own_fleet(
     connection: &Connection,
     coordinator: SocketAddr,
     flags: &InitFlags,
-) -> Result<Standing, Failure> {
+) -> Result<OwnStatus, Failure> {
     let roles = [
         (flags.worker || !flags.edge).then_some(NodeRole::Worker),
         (flags.edge || !flags.worker).then_some(NodeRole::Edge),

@@ -8,7 +8,7 @@ use agent::Member;
 use clap::Args;
 use files::disk::{self, Survives};
 use serde_json::json;
-use shared::api::absence::Standing;
+use shared::api::absence::OwnStatus;
 use shared::api::status::NodeState;
 use shared::base::ids::NodeName;
 use shared::base::text::{joined, printable};
@@ -56,12 +56,12 @@ pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn summary(Standing { name, roles, state, .. }: &Standing) -> String {
+pub fn summary(OwnStatus { name, roles, state, .. }: &OwnStatus) -> String {
     format!("This host is the node {name} ({}), and is {state}.", joined(roles, ", "))
 }
 
 /// Until the coordinator has accepted the host, nothing on it is changed.
-pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure> {
+pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure> {
     let deadline = Instant::now() + flags.wait.duration();
     let (file, settings) = settings_for(flags, token)?;
     let member = Member::load(&settings)?;
@@ -85,7 +85,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<Standing, Failure>
         timeout_at(deadline, Member::join(&settings)).await.map_err(gave_up)??;
     } else {
         match standing(&settings).await {
-            Ok(Standing { name, .. })
+            Ok(OwnStatus { name, .. })
                 if flags.name.as_ref().is_some_and(|given| *given != name) =>
             {
                 return Err(conflict(format_args!("has joined under the name {name}")));
@@ -107,7 +107,7 @@ pub async fn await_contact(
     settings: &agent::Settings,
     limit: Period,
     deadline: Instant,
-) -> Result<Standing, Failure> {
+) -> Result<OwnStatus, Failure> {
     wait_for(limit, deadline.max(Instant::now() + Duration::from_secs(10)), async || {
         let standing = standing(settings).await;
         let standing =

@@ -1,7 +1,7 @@
 //! Requests to the coordinator, made as this host's node.
 
 use agent::Member;
-use shared::api::absence::{Goal, Progress, Standing};
+use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Readable;
 use transport::routes::Request;
@@ -21,7 +21,7 @@ pub async fn execute<A: Readable>(
     }
 }
 
-pub async fn standing(settings: &agent::Settings) -> Result<Standing, Problem> {
+pub async fn standing(settings: &agent::Settings) -> Result<OwnStatus, Problem> {
     execute(settings, GetStanding::request()).await
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use shared::api::absence::Standing;
+use shared::api::absence::OwnStatus;
 use shared::api::status::{ReplicaState, Status};
 use shared::base::ids::NodeId;
 use shared::base::units::Now;
@@ -17,7 +17,7 @@ use state::records::Node;
 const MOST_UPSTREAMS: usize = 64;
 const MOST_PEERS_ASKED: usize = 8;
 
-pub fn standing(id: NodeId, status: Status, now: Now) -> Result<Standing, Problem> {
+pub fn standing(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Problem> {
     let node = status.nodes.into_iter().find(|node| node.id == id);
     let node = node.ok_or_else(|| Problem::new(ProblemCode::NotFound, "no such node"))?;
     let proxy = status.proxies.into_iter().find(|proxy| proxy.name == node.name);
@@ -27,7 +27,7 @@ pub fn standing(id: NodeId, status: Status, now: Now) -> Result<Standing, Proble
         .filter(|replica| replica.state == ReplicaState::Serving)
         .filter_map(|replica| Some((&replica.node, replica.address?)))
         .collect();
-    Ok(Standing {
+    Ok(OwnStatus {
         name: node.name,
         state: node.state,
         roles: node.roles,

@@ -15,4 +15,4 @@ mod reports;
 
 pub use engine::{Effects, Engine};
 pub use messages::{News, Order};
-pub use providers::{Findings, ProviderRequest};
+pub use providers::{ProviderAnswer, ProviderRequest};

@@ -27,7 +27,7 @@ pub struct ProviderRequest {
 }
 
 #[derive(Debug)]
-pub struct Findings {
+pub struct ProviderAnswer {
     pub call: Result<(), String>,
     pub inventory: Result<Inventory, String>,
 }
@@ -96,7 +96,7 @@ impl Providers {
 
             let record = fleet.group(group);
             let is_busy = record.launch.is_some()
-                || !record.doomed.is_empty()
+                || !record.to_terminate.is_empty()
                 || fleet
                     .active_upkeeps()
                     .any(|upkeep| upkeep.group == *group && upkeep.removal.is_some());
@@ -124,10 +124,10 @@ impl Providers {
         requests
     }
 
-    pub fn take_findings(
+    pub fn take_provider_answer(
         &mut self,
         group: &GroupName,
-        Findings { call: outcome, inventory }: Findings,
+        ProviderAnswer { call: outcome, inventory }: ProviderAnswer,
         fleet: &mut Fleet,
         observed: &mut Observed,
         now: Moment,

@@ -280,7 +280,7 @@ fn three_hundred_nodes_fit_a_narrow_window_and_can_be_reached_by_keyboard() {
 }
 
 #[test]
-fn the_local_door_opens_only_to_its_key() {
+fn the_local_relay_opens_only_to_its_key() {
     let fleet = fleet().nodes(1).proxies(0).start();
     let opener = fleet.write("bin/xdg-open", "#!/bin/sh\necho \"$1\" > opened\n");
     std::fs::set_permissions(opener, PermissionsExt::from_mode(0o755)).unwrap();

@@ -117,7 +117,7 @@ fn prometheus_finds_and_scrapes_a_fleet_with_the_example_and_a_read_token() {
 #[track_caller]
 fn await_counts(fleet: &DevFleet, expected: [u64; 4]) {
     let (coordinator, admin) = (Daemon::coordinator(fleet), Proof::admin(fleet));
-    eventually("the lapses are counted", || {
+    eventually("the disruptions are counted", || {
         let metrics = coordinator.request("GET /metrics", &admin, "").unwrap().body;
         let counts =
             ["drains_expired", "replica_failures", "persistent_stops", "forced_operations"].map(

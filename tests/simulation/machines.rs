@@ -1,6 +1,6 @@
 //! The cloud's side of the world: requests, and hosts that boot, reboot and are switched off.
 
-use engine::{Findings, ProviderRequest};
+use engine::{ProviderAnswer, ProviderRequest};
 use shared::base::ids::{NodeId, RebootId};
 use shared::wire::node::{NodeRole, RebootProgress};
 use shared::wire::provider::{Call, InstanceId};
@@ -14,7 +14,7 @@ pub const GROUP: &str = "cloud";
 pub enum CloudEvent {
     /// With the run of the coordinator that sent it.
     ProviderRequest(u64, ProviderRequest),
-    Findings(u64, Findings),
+    ProviderAnswer(u64, ProviderAnswer),
     Boot(InstanceId),
     PowerOff(InstanceId),
     Rebooted(NodeId, RebootId),
@@ -46,14 +46,14 @@ impl World {
                     if hangs { Err("timed out".into()) } else { Ok(self.cloud.inventory()) };
                 self.soon(
                     if hangs { 30_000 } else { 50 },
-                    CloudEvent::Findings(run, Findings { call: outcome, inventory }),
+                    CloudEvent::ProviderAnswer(run, ProviderAnswer { call: outcome, inventory }),
                 );
             }
-            CloudEvent::Findings(run, findings) if run == self.term.run => {
-                self.engine.take_findings(&GROUP.parse().unwrap(), findings, self.clock());
+            CloudEvent::ProviderAnswer(run, answer) if run == self.term.run => {
+                self.engine.take_provider_answer(&GROUP.parse().unwrap(), answer, self.clock());
                 self.round(true);
             }
-            CloudEvent::Findings(..) => {}
+            CloudEvent::ProviderAnswer(..) => {}
             CloudEvent::Boot(id) if !self.has_leader() => self.soon(2000, CloudEvent::Boot(id)),
             CloudEvent::Boot(id) if self.cloud.instances.contains_key(&id) => {
                 self.join(id.as_str(), GROUP, &self.cloud_roles.clone())

@@ -32,7 +32,7 @@ fn a_host_that_joins_too_late_gets_no_replica_even_while_the_provider_is_down() 
     world.begin(scale(12));
     world.until(|world| world.cloud.launch_count == 2);
     world.cloud.fault = Fault::RefusesToTerminate;
-    world.until(|world| world.engine.fleet().groups().any(|group| !group.doomed.is_empty()));
+    world.until(|world| world.engine.fleet().groups().any(|group| !group.to_terminate.is_empty()));
     world.cloud.fault = Fault::Hangs;
     world.pass(2 * MINUTE);
     world.soon(1, CloudEvent::Boot("vm-2".parse().unwrap()));

@@ -29,7 +29,7 @@ impl World {
         self.ledger.begin_restore();
         self.start_coordinator(Some(HoldCause::Empty));
         self.pass(Duration::from_secs(90));
-        let nodes = self.engine.witnesses();
+        let nodes = self.engine.nodes_to_ask();
         let ask = |(id, host)| {
             let machine = self.hosts.get_mut(&id).unwrap();
             let records = machine

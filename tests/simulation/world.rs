@@ -53,7 +53,7 @@ impl Happening {
             Self::Send(run, ..)
             | Self::News(run, ..)
             | Self::Copy(run, _)
-            | Self::Cloud(CloudEvent::Findings(run, _)) => Some(*run),
+            | Self::Cloud(CloudEvent::ProviderAnswer(run, _)) => Some(*run),
             _ => None,
         }
     }

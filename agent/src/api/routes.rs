@@ -14,9 +14,9 @@ use super::{exec, logs, metrics, reads, volumes, writes};
 pub fn admit(request: &HttpRequest, who: Who, state: &ApiState) -> Result<(), Problem> {
     state.trust.check_caller(request)?;
     match (request.conn_data(), who) {
-        (Some(Identity::Coordinator), Who::Coordinator | Who::Driver)
+        (Some(Identity::Coordinator), Who::Coordinator | Who::CoordinatorOrAdmin)
         | (Some(Identity::Node(_)), Who::Node)
-        | (Some(Identity::Admin(_)), Who::Admin | Who::Driver) => Ok(()),
+        | (Some(Identity::Admin(_)), Who::Admin | Who::CoordinatorOrAdmin) => Ok(()),
         (caller, _) => Err(denial(caller)),
     }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use shared::wire::node::COORDINATOR_PROGRAM;
+
 /// `processes` is laid out as /proc is.
 pub fn vital(processes: &Path) -> BTreeSet<String> {
     let is_process = |entry: &fs::DirEntry| {
@@ -17,7 +19,7 @@ pub fn vital(processes: &Path) -> BTreeSet<String> {
                 let line = fs::read(folder.path().join("cmdline")).ok()?;
                 let command =
                     line.split(|byte| *byte == 0).skip(1).find(|word| !word.starts_with(b"-"))?;
-                (command == b"coordinator").then_some("a coordinator")
+                (command == b"coordinator").then_some(COORDINATOR_PROGRAM)
             }
             _ => None,
         };

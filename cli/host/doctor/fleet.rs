@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
-use shared::api::absence::Standing;
+use shared::api::absence::OwnStatus;
 use shared::base::text::{counted, joined};
 use shared::base::units::{Period, Timestamp};
 use shared::wire::ProblemCode;
@@ -82,8 +82,8 @@ fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Finding {
     Check::Clock.ok(format_args!("the clock is within {LARGEST_SKEW} of the coordinator's"))
 }
 
-fn as_the_fleet_sees_it(standing: &Standing, port: u16) -> Vec<Finding> {
-    let Standing { name, state, problem, proxy_problem, .. } = standing;
+fn as_the_fleet_sees_it(standing: &OwnStatus, port: u16) -> Vec<Finding> {
+    let OwnStatus { name, state, problem, proxy_problem, .. } = standing;
     let reached = match problem {
         None => Check::Reachability
             .ok(format_args!("the coordinator and {name} reach each other; it is {state}")),

@@ -279,6 +279,6 @@ impl FleetHandle {
 
     pub async fn step_absence(&self, node: NodeId, goal: Goal) -> Result<Progress, Problem> {
         let seed = files::random::random_bits();
-        self.command(move |engine, now| engine.pursue(node, goal, seed, now)).await
+        self.command(move |engine, now| engine.advance_shutdown(node, goal, seed, now)).await
     }
 }

@@ -239,7 +239,7 @@ impl FleetActor {
         self.delegate(
             async move { provider.run(request).await },
             ctx,
-            move |engine, findings, now| engine.take_findings(&group, findings, now),
+            move |engine, answer, now| engine.take_provider_answer(&group, answer, now),
         );
     }
 

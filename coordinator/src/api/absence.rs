@@ -2,7 +2,7 @@
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json};
-use shared::api::absence::{Goal, Progress, Standing};
+use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::wire::firewall::{Reach, ReachRequest};
 use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
@@ -13,15 +13,19 @@ use super::ApiState;
 use super::caller::calling_node;
 
 pub fn routes() -> Vec<Handled<Who>> {
-    vec![handle(GetStanding, standing), handle(StepAbsence, pursue), handle(CheckReach, reach)]
+    vec![
+        handle(GetStanding, standing),
+        handle(StepAbsence, advance_shutdown),
+        handle(CheckReach, reach),
+    ]
 }
 
-async fn standing(api: Data<ApiState>, request: HttpRequest) -> Answer<Json<Standing>> {
+async fn standing(api: Data<ApiState>, request: HttpRequest) -> Answer<Json<OwnStatus>> {
     let node = calling_node(&request)?;
-    Ok(Json(api.fleet.read(move |engine, now| engine.standing_of(node, now)).await?))
+    Ok(Json(api.fleet.read(move |engine, now| engine.own_status(node, now)).await?))
 }
 
-async fn pursue(
+async fn advance_shutdown(
     api: Data<ApiState>,
     request: HttpRequest,
     Json(goal): Json<Goal>,

@@ -76,9 +76,9 @@ async fn ask_node(
 
 /// Also returns the revocations that most nodes know. No single one can lock an administrator out.
 async fn ask_all_nodes(api: &ApiState) -> Result<(NodeAnswers, Revocations), Problem> {
-    let witnesses = api.fleet.read(|engine, _| Ok(engine.witnesses())).await?;
+    let nodes_to_ask = api.fleet.read(|engine, _| Ok(engine.nodes_to_ask())).await?;
     let ask = async |(id, host)| (id, ask_node(api, id, host).await);
-    let mut answers = stream::iter(witnesses).map(ask).buffer_unordered(CALLS_AT_ONCE);
+    let mut answers = stream::iter(nodes_to_ask).map(ask).buffer_unordered(CALLS_AT_ONCE);
     let (mut node_answers, mut votes) =
         (NodeAnswers::new(), std::collections::BTreeMap::<_, usize>::new());
     while let Some((id, answer)) = answers.next().await {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use engine::{Findings, ProviderRequest};
+use engine::{ProviderAnswer, ProviderRequest};
 use providers::Provider;
 use shared::base::ids::GroupName;
 use shared::base::text::printable;
@@ -27,7 +27,7 @@ impl GroupProvider {
         Ok(Self { group: group.clone(), kind: settings.kind(), provider: provider.into(), timeout })
     }
 
-    pub async fn run(&self, ProviderRequest { call, known }: ProviderRequest) -> Findings {
+    pub async fn run(&self, ProviderRequest { call, known }: ProviderRequest) -> ProviderAnswer {
         let mut outcome = Ok(());
         if let Some(call) = call {
             outcome = self.in_time(self.provider.call(&self.group, &call)).await;
@@ -38,7 +38,7 @@ impl GroupProvider {
                 }
             }
         }
-        Findings {
+        ProviderAnswer {
             call: outcome,
             inventory: self.in_time(self.provider.refresh(&self.group, &known)).await,
         }

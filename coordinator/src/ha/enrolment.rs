@@ -10,9 +10,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shared::api::coordinators::MAX_COORDINATORS;
 use shared::base::digest::Digest;
 use shared::base::ids::NodeName;
+use shared::wire::node::MAX_COORDINATORS;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::coordinators::{KnownMember, Member};

@@ -310,7 +310,7 @@ impl Engine {
         Ok(())
     }
 
-    pub fn pursue(
+    pub fn advance_shutdown(
         &mut self,
         id: NodeId,
         goal: Goal,

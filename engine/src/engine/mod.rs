@@ -25,7 +25,7 @@ use crate::calls::{NodeCalls, Sign};
 use crate::contact::Contact;
 use crate::hold::HoldState;
 use crate::messages::{News, Order};
-use crate::providers::{Findings, ProviderRequest, Providers};
+use crate::providers::{ProviderAnswer, ProviderRequest, Providers};
 use crate::reports::ReportIntake;
 
 /// After a failed commit, how long the planner rests before it tries again by itself.
@@ -39,7 +39,7 @@ pub struct Engine {
     contact: Contact,
     calls: NodeCalls,
     providers: Providers,
-    acme: acme::Caller,
+    acme: acme::AcmeController,
     hold: HoldState,
     seed: u64,
     /// For the orders of the present round.
@@ -97,7 +97,7 @@ impl Engine {
             contact: Contact::new(),
             calls: NodeCalls::new(),
             providers: Providers::default(),
-            acme: acme::Caller::default(),
+            acme: acme::AcmeController::default(),
             hold,
             seed,
             fence,
@@ -167,9 +167,9 @@ impl Engine {
         }
     }
 
-    pub fn take_findings(&mut self, group: &GroupName, findings: Findings, now: Now) {
+    pub fn take_provider_answer(&mut self, group: &GroupName, answer: ProviderAnswer, now: Now) {
         let Self { fleet, observed, providers, .. } = self;
-        providers.take_findings(group, findings, fleet, observed, now.moment);
+        providers.take_provider_answer(group, answer, fleet, observed, now.moment);
     }
 
     pub fn take_acme_outcome(
@@ -322,7 +322,7 @@ impl Engine {
         if self.store_failure.is_some() || !self.hold.allows_orders(&self.fleet) {
             return Vec::new();
         }
-        self.acme.errands(
+        self.acme.requests_due(
             &self.fleet,
             &self.observed,
             self.planner.rollout.routing.fence_of_certificates(),

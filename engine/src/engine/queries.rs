@@ -9,7 +9,7 @@ use planner::proposal::{self, Proposal};
 use planner::proxy::routing::Routing;
 use planner::recovery::{self, NodeAnswers};
 use planner::views::status::View;
-use shared::api::absence::Standing;
+use shared::api::absence::OwnStatus;
 use shared::api::explanation::LossForecast;
 use shared::api::plan::{Intent, Plan};
 use shared::api::recovery::HoldReport;
@@ -120,7 +120,7 @@ impl Engine {
     }
 
     /// Whom to ask what runs. Nobody, unless the fleet is on hold.
-    pub fn witnesses(&self) -> BTreeMap<NodeId, HostFacts> {
+    pub fn nodes_to_ask(&self) -> BTreeMap<NodeId, HostFacts> {
         self.hold.nodes_to_ask(&self.fleet)
     }
 
@@ -128,7 +128,7 @@ impl Engine {
         recovery::compare(&self.fleet, node_answers, now)
     }
 
-    pub fn standing_of(&self, id: NodeId, now: Now) -> Result<Standing, Problem> {
+    pub fn own_status(&self, id: NodeId, now: Now) -> Result<OwnStatus, Problem> {
         self.fleet.member(id)?;
         absence::standing(id, self.status(), now)
     }

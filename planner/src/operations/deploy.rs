@@ -6,8 +6,8 @@ use shared::api::plan::{ChangeKind, MAX_UNNAMED_SERVICES};
 use shared::api::status::Failure;
 use shared::base::ids::{GroupName, ProjectName, Revision, ServiceName};
 use shared::fleet_file::FleetFile;
-use shared::spec::flaw::Flaw;
 use shared::spec::group::{GroupSpec, MAX_GROUPS};
+use shared::spec::rule::BrokenRule;
 use shared::spec::service::{Count, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
@@ -182,18 +182,18 @@ fn with_known_image(fleet: &Fleet, mut spec: Arc<ServiceSpec>) -> Arc<ServiceSpe
 
 /// The CLI's reader has checked all this, but the API has other callers too.
 fn check(file: &FleetFile) -> Result<(), Problem> {
-    let refuse = |table: &str, flaw: Flaw| bad_request(format_args!("{table}.{flaw}"));
+    let refuse = |table: &str, broken: BrokenRule| bad_request(format_args!("{table}.{broken}"));
     if let Some(spec) = &file.fleet {
-        spec.check().map_err(|flaw| refuse("fleet", flaw))?;
+        spec.check().map_err(|broken| refuse("fleet", broken))?;
     }
     if let Some(spec) = &file.proxy {
-        spec.check().map_err(|flaw| refuse("proxy", flaw))?;
+        spec.check().map_err(|broken| refuse("proxy", broken))?;
     }
     for (name, spec) in &file.groups {
-        spec.check().map_err(|flaw| refuse(&format!("group.{name}"), flaw))?;
+        spec.check().map_err(|broken| refuse(&format!("group.{name}"), broken))?;
     }
     for spec in &file.services {
-        spec.check().map_err(|flaw| refuse(&format!("service.{}", spec.name), flaw))?;
+        spec.check().map_err(|broken| refuse(&format!("service.{}", spec.name), broken))?;
         let image = spec.run.container.as_ref().map(|container| &container.image);
         if matches!(image, Some(shared::spec::image::Image::Registry { digest: None, .. })) {
             return Err(bad_request(format_args!(
@@ -217,11 +217,11 @@ fn removed(old: &Arc<Service>, revision: Revision) -> Draft {
 }
 
 fn scaled(old: &Arc<Service>, count: u32, revision: Revision) -> Result<Draft, Problem> {
-    if let Err(flaw) = old.spec.check_count(Count::Fixed(count)) {
+    if let Err(broken) = old.spec.check_count(Count::Fixed(count)) {
         return Err(bad_request(format_args!(
             "{} cannot have {count} replicas: {}",
             old.name(),
-            flaw.problem
+            broken.problem
         )));
     } else if !old.spec.run.is_runnable() {
         return Err(bad_request(format_args!(

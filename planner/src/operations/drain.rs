@@ -16,7 +16,7 @@ use super::Kind;
 use super::runner::{self, Advance, Turn};
 use crate::handover::Constraints;
 use crate::placement::Room;
-use crate::placement::movement::{Evacuee, anchor_of, evacuate_to, move_of};
+use crate::placement::movement::{Evacuee, evacuate_to, move_of, why_immovable};
 use crate::proposal::Proposer;
 use crate::proposal::blockers::in_progress;
 use crate::proposal::drafts::NodeDraft;
@@ -123,7 +123,7 @@ fn stop_in_place(
             let message = format!(
                 "{name}/{slot} cannot leave {node}: {}. `tidewall volume migrate {name}/{slot} \
                  --to NODE` moves it; --stop-persistent stops it there until the node is uncordoned",
-                anchor_of(&staying)
+                why_immovable(&staying)
             );
             proposer.block(BlockerCode::NeedsVolumeMigration, name, message);
             proposer.moves.push(staying);

@@ -12,7 +12,7 @@ use state::fleet::bad_request;
 use state::records::{Assignment, Operation};
 
 use super::{Kind, runner};
-use crate::placement::movement::{self, Evacuee, Outcome, anchor_of, evacuate_to, move_of};
+use crate::placement::movement::{self, Evacuee, Outcome, evacuate_to, move_of, why_immovable};
 use crate::placement::{Room, Rule};
 use crate::proposal::Proposer;
 use crate::proposal::moves::{draft_moves, moved};
@@ -39,7 +39,7 @@ pub(super) fn propose(proposer: &mut Proposer, max_moves: Option<u32>) -> Result
             staying.service,
             staying.slot,
             staying.from,
-            anchor_of(staying)
+            why_immovable(staying)
         )
     };
     proposer.warnings.extend(staying.iter().map(stays));

@@ -5,15 +5,13 @@ use std::fmt;
 use shared::api::upkeep::{Reason, VerdictCode};
 use shared::base::ids::{GroupName, ServiceName};
 use shared::spec::volume::VolumeId;
+use shared::wire::node::COORDINATOR_PROGRAM;
 use shared::wire::provider::InstanceState;
 use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{Duty, Node, NodeUpkeep};
 
 use crate::leadership::can_spare;
-
-/// How agents name a coordinator among a host's `vital_programs`. It is sent and stored.
-const COORDINATOR: &str = "a coordinator";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Exemption {
@@ -82,8 +80,8 @@ fn vital_program(
         || observed.coordinators.iter().any(|it| it.is_hosted_by(node));
     let is_spared = || is_requested && can_spare(fleet, &observed.coordinators, node);
     let reported = upkeep.vital_programs.iter().map(String::as_str);
-    let mut programs = reported.chain(is_coordinator.then_some(COORDINATOR));
-    programs.find(|program| *program != COORDINATOR || !is_spared()).map(String::from)
+    let mut programs = reported.chain(is_coordinator.then_some(COORDINATOR_PROGRAM));
+    programs.find(|program| *program != COORDINATOR_PROGRAM || !is_spared()).map(String::from)
 }
 
 pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exemption> {

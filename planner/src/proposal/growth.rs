@@ -48,7 +48,7 @@ pub fn room_to_grow(
         .nodes_in(name)
         .filter(|node| node.lifecycle != Lifecycle::Leaving && is_counted(node.id))
         .count();
-    let size = size + group.launch.as_ref().map_or(0, |launch| launch.strangers.len());
+    let size = size + group.launch.as_ref().map_or(0, |launch| launch.preexisting.len());
     let why = if size >= max as usize {
         format!("is at its limit of {max} nodes")
     } else if group.launch.as_ref().is_some_and(|launch| launch.is_abandoned()) {

@@ -8,14 +8,14 @@ use state::fleet::Fleet;
 use state::records::Service;
 
 use super::drafts::Draft;
-use crate::proxy::render::Call;
+use crate::proxy::render::LocalService;
 
 /// `changing` is in order of name.
 pub fn callers(
     fleet: &Fleet,
     changing: &[&Draft],
     concerns_all: bool,
-) -> BTreeMap<NodeId, Vec<Call>> {
+) -> BTreeMap<NodeId, Vec<LocalService>> {
     let mut used = BTreeMap::<NodeId, BTreeSet<&ServiceName>>::new();
     if concerns_all {
         used.extend(fleet.local_proxies().map(|node| (node.id, BTreeSet::new())));
@@ -56,7 +56,7 @@ pub fn callers(
                 .map(|it| &it.service)
                 .filter(|it| used_by_jobs.contains(it) && fleet.keeps_job_ports(id)),
         );
-        let call = |service: &ServiceName| Call {
+        let call = |service: &ServiceName| LocalService {
             service: service.clone(),
             listeners: match fleet.local_port(id, service) {
                 Some(port) => port.listeners(node),

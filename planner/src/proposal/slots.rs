@@ -13,7 +13,7 @@ use state::records::{Admission, Assignment, Phase, Service};
 use super::Proposer;
 use super::blockers::blocker;
 use super::drafts::{Draft, Drafts, Rules};
-use crate::placement::movement::{anchor_of, move_of};
+use crate::placement::movement::{move_of, why_immovable};
 use crate::placement::{self, Room, Rule, Shortage};
 
 pub(crate) fn assign_slots(proposer: &mut Proposer) {
@@ -229,7 +229,8 @@ impl Placer<'_> {
                 let what = format!("{slot} is on {}, which {why}", self.fleet.node_name(kept.node));
                 if pinned && self.fleet.node(kept.node).is_some() {
                     let refused = move_of(self.fleet, &self.room, &old, kept, None);
-                    let message = format!("{what}, and it cannot move: {}", anchor_of(&refused));
+                    let message =
+                        format!("{what}, and it cannot move: {}", why_immovable(&refused));
                     self.moves.push(refused);
                     return Err(blocker(BlockerCode::NeedsVolumeMigration, name, message));
                 }

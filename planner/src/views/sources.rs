@@ -44,7 +44,7 @@ pub(super) fn log_sources(fleet: &Fleet, name: &ServiceName, query: LogQuery) ->
 }
 
 /// Any worker may have had a replica of the service once.
-pub(super) fn keepers_of_logs(fleet: &Fleet, observed: &Observed) -> Vec<Arc<Node>> {
+pub(super) fn nodes_with_logs(fleet: &Fleet, observed: &Observed) -> Vec<Arc<Node>> {
     let keeps = |node: &&Arc<Node>| {
         node.has_role(NodeRole::Worker)
             && node.features.contains(&Feature::KeptLogs)

@@ -65,8 +65,8 @@ impl View<'_> {
         sources::log_sources(self.fleet, name, query)
     }
 
-    pub fn keepers_of_logs(&self) -> Vec<Arc<Node>> {
-        sources::keepers_of_logs(self.fleet, self.observed)
+    pub fn nodes_with_logs(&self) -> Vec<Arc<Node>> {
+        sources::nodes_with_logs(self.fleet, self.observed)
     }
 
     pub fn check_log_query(&self, name: &ServiceName, query: LogQuery) -> Result<(), Problem> {
@@ -128,7 +128,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
             && view.fleet.replicas_of(&service.name).all(answering)
     };
     let is_steady = view.fleet.active_upkeeps().next().is_none()
-        && view.fleet.groups().all(|group| group.launch.is_none() && group.doomed.is_empty());
+        && view.fleet.groups().all(|group| group.launch.is_none() && group.to_terminate.is_empty());
     let manual = members.iter().map(|node| (node, view.observed.node(node.id)));
     let manual = manual.filter(|(_, seen)| seen.manual().is_some());
     warnings.extend(manual.filter_map(|(node, seen)| seen.trouble(&node.name)));

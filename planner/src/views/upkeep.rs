@@ -145,13 +145,13 @@ fn group_notes(view: &View, name: &GroupName) -> Vec<String> {
             )),
         }
     }
-    if !group.doomed.is_empty() {
+    if !group.to_terminate.is_empty() {
         notes.push(format!(
             "it waits for its provider to confirm that these are terminated: {}",
-            joined(group.doomed.keys().take(10), ", ")
+            joined(group.to_terminate.keys().take(10), ", ")
         ));
     }
-    let last_failure = group.last_failure.as_ref().filter(|it| it.holds_at(view.now.moment));
+    let last_failure = group.last_failure.as_ref().filter(|it| it.applies_at(view.now.moment));
     notes.extend(last_failure.map(|it| format!("it rests after a failure: {}", it.reason)));
     notes.extend(group.reboots_halted.iter().map(|why| {
         format!("no node is rebooted by itself until `tidewall resume`, because {why}")

@@ -12,7 +12,8 @@ use crate::wire::node::NodeRole;
 
 /// The answer to `GET /v1/node`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Standing {
+#[serde(rename = "Standing")]
+pub struct OwnStatus {
     pub name: NodeName,
     pub state: NodeState,
     pub roles: Vec<NodeRole>,

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::ids::NodeName;
 use crate::spec::secret::Opaque;
-pub use crate::wire::node::MAX_COORDINATORS;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct CoordinatorStatus {

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use super::interpolate::{self, Names};
 use super::source::{Located, Source};
 use crate::base::text::{Invalid, printable, quoted};
-use crate::spec::flaw::Flaw;
+use crate::spec::rule::BrokenRule;
 use crate::spec::template::Template;
 
 #[derive(Clone)]
@@ -227,7 +227,7 @@ impl<'a> Table<'a> {
     }
 
     /// Points a broken rule at its key.
-    pub fn locate(&self, check: Result<(), Flaw>) -> Result<(), Located> {
-        check.map_err(|flaw| self.blame(flaw.key, flaw.problem))
+    pub fn locate(&self, check: Result<(), BrokenRule>) -> Result<(), Located> {
+        check.map_err(|broken| self.blame(broken.key, broken.problem))
     }
 }

@@ -10,8 +10,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::acme::{self, AcmeSpec};
-use super::flaw::{Flaw, require, require_period};
 use super::route::{Host, HttpRoute, PathPrefix, Route, Tls};
+use super::rule::{BrokenRule, require, require_period};
 use super::service::{Artifact, MAX_LAUNCH_BYTES};
 use super::settings::Listen;
 use super::traffic::Snippet;
@@ -224,7 +224,7 @@ impl ProxySpec {
         }
     }
 
-    pub fn check(&self) -> Result<(), Flaw> {
+    pub fn check(&self) -> Result<(), BrokenRule> {
         let at_most = |count: usize, most: usize, key| {
             require(count <= most, key, format_args!("the limit is {most}"))
         };

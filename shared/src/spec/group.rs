@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require, require_period};
+use super::rule::{BrokenRule, require, require_period};
 use super::service::MAX_LAUNCH_BYTES;
 use crate::base::schedule::Window;
 use crate::base::text::{Invalid, quoted};
@@ -215,7 +215,7 @@ pub struct Reboot {
 }
 
 impl GroupSpec {
-    pub fn check(&self) -> Result<(), Flaw> {
+    pub fn check(&self) -> Result<(), BrokenRule> {
         let most = format_args!("the limit is {MAX_GROUP_SIZE}");
         require(self.min <= MAX_GROUP_SIZE, "min", most)?;
         let max = self.max.unwrap_or(MAX_GROUP_SIZE);

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require, require_period};
+use super::rule::{BrokenRule, require, require_period};
 use super::service::MAX_WAIT;
 use super::template::Template;
 use crate::base::ids::OperationId;
@@ -51,7 +51,7 @@ impl std::str::FromStr for Overlap {
 }
 
 impl JobSpec {
-    pub(crate) fn check(&self) -> Result<(), Flaw> {
+    pub(crate) fn check(&self) -> Result<(), BrokenRule> {
         require_period("timeout", self.timeout, 100)?;
         let sound = (Period::seconds(1)..=MAX_WAIT).contains(&self.catch_up);
         require(sound, "catch_up", format_args!("use 1s to {MAX_WAIT}"))?;

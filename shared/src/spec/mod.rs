@@ -3,13 +3,13 @@
 pub mod acme;
 pub mod container;
 pub mod edge;
-pub mod flaw;
 pub mod group;
 pub mod image;
 pub mod job;
 pub mod placement;
 pub mod release;
 pub mod route;
+pub mod rule;
 pub mod secret;
 pub mod service;
 pub mod settings;

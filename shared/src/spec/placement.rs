@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require};
+use super::rule::{BrokenRule, require};
 use crate::base::ids::NodeName;
 use crate::base::text::{Invalid, checked_text, joined, quoted};
 use crate::{invalid, serde_as_text};
@@ -46,7 +46,7 @@ impl Placement {
         joined(labels.into_iter().chain(nodes), " and ")
     }
 
-    pub(crate) fn check(&self) -> Result<(), Flaw> {
+    pub(crate) fn check(&self) -> Result<(), BrokenRule> {
         let labels = format_args!("the limit is {MAX_LABELS}");
         require(self.labels.len() <= MAX_LABELS, "placement.labels", labels)?;
         let nodes = format_args!("the limit is {MAX_PINNED_NODES}");

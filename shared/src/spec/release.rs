@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require, require_period};
 use super::group::Share;
+use super::rule::{BrokenRule, require, require_period};
 use super::service::MAX_REPLICAS;
 use crate::base::units::{Cpu, Period};
 
@@ -22,7 +22,7 @@ pub struct Canary {
 }
 
 impl Canary {
-    pub(crate) fn check(&self, surge: u32) -> Result<(), Flaw> {
+    pub(crate) fn check(&self, surge: u32) -> Result<(), BrokenRule> {
         let sound = (0.001..=0.99).contains(&f64::from(self.traffic));
         require(sound, "update.canary.traffic", "use 0.1% to 99%")?;
         require(
@@ -48,7 +48,7 @@ pub struct Autoscale {
 }
 
 impl Autoscale {
-    pub(crate) fn check(&self) -> Result<(), Flaw> {
+    pub(crate) fn check(&self) -> Result<(), BrokenRule> {
         require(self.min >= 1, "replicas.min", "the least is 1")?;
         require(
             (self.min..=MAX_REPLICAS).contains(&self.max),

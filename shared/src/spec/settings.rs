@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require, require_period};
+use super::rule::{BrokenRule, require, require_period};
 use crate::base::text::{Invalid, quoted};
 use crate::base::units::Period;
 use crate::{invalid, serde_as_text};
@@ -49,7 +49,7 @@ impl Default for FleetSpec {
 }
 
 impl FleetSpec {
-    pub fn check(&self) -> Result<(), Flaw> {
+    pub fn check(&self) -> Result<(), BrokenRule> {
         require(
             self.allow_from.len() <= MAX_ALLOWED,
             "allow_from",

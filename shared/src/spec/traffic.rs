@@ -7,8 +7,8 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require, require_period};
 use super::route::Host;
+use super::rule::{BrokenRule, require, require_period};
 use crate::base::text::{Invalid, checked_text, joined, quoted};
 use crate::base::units::Period;
 use crate::invalid;
@@ -57,7 +57,10 @@ impl Snippet {
 }
 
 /// These two send a client to its server whatever state that is in, so no drain could end.
-pub(crate) fn check_persistence(snippet: Option<&Snippet>, key: &'static str) -> Result<(), Flaw> {
+pub(crate) fn check_persistence(
+    snippet: Option<&Snippet>,
+    key: &'static str,
+) -> Result<(), BrokenRule> {
     let forces =
         |words: Vec<&str>| matches!(words[..], ["force-persist", ..] | ["option", "persist", ..]);
     require(
@@ -213,7 +216,7 @@ pub struct BackendTls {
 }
 
 impl Traffic {
-    pub(crate) fn check(&self) -> Result<(), Flaw> {
+    pub(crate) fn check(&self) -> Result<(), BrokenRule> {
         let Tuning { connect_timeout, response_timeout, tunnel_timeout, retry_count, .. } =
             self.tuning;
         check_persistence(self.snippet.as_ref(), "snippet")?;

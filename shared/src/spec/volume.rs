@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::flaw::{Flaw, require};
+use super::rule::{BrokenRule, require};
 use crate::base::ids::{ServiceName, Slot, VolumeName};
 use crate::base::text::{Invalid, checked_text, quoted};
 use crate::{invalid, serde_as_text};
@@ -39,7 +39,7 @@ checked_text!(
 );
 
 impl MountPath {
-    pub(crate) fn check(&self, in_container: bool, key: &'static str) -> Result<(), Flaw> {
+    pub(crate) fn check(&self, in_container: bool, key: &'static str) -> Result<(), BrokenRule> {
         let path = quoted(self.as_str());
         match (self.as_str().starts_with('/'), in_container) {
             (true, false) if key == "volumes" => require(
@@ -84,7 +84,7 @@ pub struct Mount {
     pub host_path: Option<HostPath>,
 }
 
-pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), Flaw> {
+pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), BrokenRule> {
     require(volumes.len() <= MAX_VOLUMES, "volumes", format_args!("the limit is {MAX_VOLUMES}"))?;
     for (outer, mount) in volumes {
         for (inner, other) in volumes.iter().filter(|(name, _)| *name != outer) {

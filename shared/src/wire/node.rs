@@ -229,3 +229,6 @@ impl Workloads {
         self.replicas.get(index)
     }
 }
+
+/// How `vital_programs` names a coordinator. Nodes' records have it too.
+pub const COORDINATOR_PROGRAM: &str = "a coordinator";

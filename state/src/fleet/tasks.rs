@@ -202,8 +202,8 @@ impl Fleet {
         let words = command.iter().map(|word| word.as_str().into()).collect();
         let run = service.task_run(Some(words).filter(|_| !command.is_empty()));
         let timeout = timeout.or(job.map(|job| job.timeout)).unwrap_or(DEFAULT_TIME_LIMIT);
-        if let Err(flaw) = run.check_command(&run.command, "command") {
-            return refuse(ProblemCode::BadRequest, &flaw);
+        if let Err(broken) = run.check_command(&run.command, "command") {
+            return refuse(ProblemCode::BadRequest, &broken);
         } else if let Err(why) = timeout.within(Period::milliseconds(100), MAX_WAIT) {
             return refuse(ProblemCode::BadRequest, &format_args!("timeout: {why}"));
         }

@@ -21,7 +21,8 @@ pub struct Group {
     pub expected_count: u64,
     pub launch: Option<Launch>,
     /// Instances that never joined, and are to be terminated: with `true`, not to be replaced.
-    pub doomed: BTreeMap<InstanceId, bool>,
+    #[serde(rename = "doomed")]
+    pub to_terminate: BTreeMap<InstanceId, bool>,
     pub grown_at: Option<Moment>,
     #[serde(rename = "setback")]
     pub last_failure: Option<LastFailure>,
@@ -55,7 +56,8 @@ pub struct Launch {
     /// The desired size to return to if they do not come.
     pub size: u32,
     /// Instances with no node that it did not ask for. They are left alone.
-    pub strangers: BTreeSet<InstanceId>,
+    #[serde(rename = "strangers")]
+    pub preexisting: BTreeSet<InstanceId>,
     pub began_at: Timestamp,
     /// Nodes that were detached for it, and have been taken back.
     pub recalled: BTreeSet<NodeId>,
@@ -66,7 +68,7 @@ pub struct Launch {
 #[serde(rename_all = "snake_case")]
 pub enum LaunchStage {
     Awaited,
-    /// The hosts that are no longer wanted are about to be doomed.
+    /// The hosts that are no longer wanted are about to be terminated.
     Abandoned,
     /// All that have not joined are.
     Overdue,
@@ -89,7 +91,7 @@ pub struct LastFailure {
 }
 
 impl LastFailure {
-    pub fn holds_at(&self, now: Moment) -> bool {
+    pub fn applies_at(&self, now: Moment) -> bool {
         now < self.until
     }
 }

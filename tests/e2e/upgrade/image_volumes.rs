@@ -39,7 +39,7 @@ fn an_images_data_outlives_an_exit_a_drain_a_roll_back_and_being_listed() {
     NODES.into_iter().for_each(|name| fleet.restart_agent(name));
     run(&fleet.cli, "status").ok().says("db/1 has data in /data");
 
-    // The first exit is under the release's attendant, and the second under this version's.
+    // The first exit is under the release's container shim, and the second under this version's.
     for next in ["2", "3"] {
         let old = fleet.cli.replicas("db").remove(0);
         kit::signal(pid(&old), kit::Signal::SIGKILL);

@@ -33,18 +33,18 @@ pub enum Who {
     Admin,
     Node,
     /// A coordinator or an administrator.
-    Driver,
+    CoordinatorOrAdmin,
 }
 
 impl Audience for Who {
-    const OF_UNKNOWN_ROUTES: Self = Self::Driver;
+    const OF_UNKNOWN_ROUTES: Self = Self::CoordinatorOrAdmin;
 
     fn description(self) -> &'static str {
         match self {
             Self::Coordinator => "a coordinator",
             Self::Admin => "an administrator",
             Self::Node => "another node",
-            Self::Driver => "a coordinator or an administrator",
+            Self::CoordinatorOrAdmin => "a coordinator or an administrator",
         }
     }
 
@@ -57,27 +57,27 @@ routes! {
     "Tidewall agent" for Who;
 
     /// Says that the agent answers
-    Health: Driver, GET "/healthz" => Raw, serves("text/plain");
+    Health: CoordinatorOrAdmin, GET "/healthz" => Raw, serves("text/plain");
 
     /// Metrics of the node
-    GetMetrics: Driver, GET "/metrics" => Raw, serves(OPEN_METRICS);
+    GetMetrics: CoordinatorOrAdmin, GET "/metrics" => Raw, serves(OPEN_METRICS);
 
     /// Metrics from HAProxy's own exporter
-    GetHaproxyMetrics: Driver, GET "/metrics/haproxy", query(ExporterQuery)
+    GetHaproxyMetrics: CoordinatorOrAdmin, GET "/metrics/haproxy", query(ExporterQuery)
         => Raw, serves("text/plain");
 
     /// This document
-    GetOpenApi: Driver, GET "/v1/openapi.json" => Json<Value>;
+    GetOpenApi: CoordinatorOrAdmin, GET "/v1/openapi.json" => Json<Value>;
 
     /// The node's replicas, artifacts and proxy
-    GetState: Driver, GET "/v1/state", query(StateQuery)
+    GetState: CoordinatorOrAdmin, GET "/v1/state", query(StateQuery)
         => IfChanged<NodeReport>, or_status(304, "No newer report came in time.");
 
     /// The wanted set in force
-    GetWantedSet: Driver, GET "/v1/replicas" => Json<WantedSet>;
+    GetWantedSet: CoordinatorOrAdmin, GET "/v1/replicas" => Json<WantedSet>;
 
     /// Sets all that the node runs; whatever is left out is stopped
-    PutWantedSet: Driver, PUT "/v1/replicas", body(Json<WantedSet>)
+    PutWantedSet: CoordinatorOrAdmin, PUT "/v1/replicas", body(Json<WantedSet>)
         => Json<NodeReport>, body_up_to(MAX_PLAN_SIZE);
 
     /// Adds one replica to the wanted set
@@ -88,11 +88,11 @@ routes! {
     RemoveReplica: Admin, DELETE "/v1/replicas/{id}", path(ReplicaId) => Json<NodeReport>;
 
     /// A replica's output
-    GetReplicaLogs: Driver, GET "/v1/replicas/{id}/logs", path(ReplicaId), query(ReplicaLogQuery)
+    GetReplicaLogs: CoordinatorOrAdmin, GET "/v1/replicas/{id}/logs", path(ReplicaId), query(ReplicaLogQuery)
         => Json<ReplicaLog>;
 
     /// The output of a service's replicas that are gone
-    GetKeptLogs: Driver, GET "/v1/services/{name}/logs", path(ServiceName), query(LogQuery)
+    GetKeptLogs: CoordinatorOrAdmin, GET "/v1/services/{name}/logs", path(ServiceName), query(LogQuery)
         => Json<KeptLogs>;
 
     /// Runs a command within a replica, and streams its output
@@ -110,11 +110,11 @@ routes! {
     GetBlob: Coordinator, GET "/v1/blobs/{digest}", path(Digest) => Raw;
 
     /// Stores an artifact, as a plain tar file
-    PutBlob: Driver, PUT "/v1/blobs/{digest}", path(Digest), body(Raw)
+    PutBlob: CoordinatorOrAdmin, PUT "/v1/blobs/{digest}", path(Digest), body(Raw)
         => NoContent, body_up_to(MAX_ARTIFACT_SIZE);
 
     /// Gives the proxy a render
-    ApplyRender: Driver, POST "/v1/apply", body(Json<ApplyRequest>)
+    ApplyRender: CoordinatorOrAdmin, POST "/v1/apply", body(Json<ApplyRequest>)
         => Json<ApplyAck>, body_up_to(MAX_PLAN_SIZE);
 
     /// Brings a copy of a volume up to date
@@ -128,12 +128,12 @@ routes! {
     TryReach: Coordinator, POST "/v1/reach", body(Json<ReachRequest>) => Json<Option<String>>;
 
     /// The files of the applied render
-    GetRender: Driver, GET "/v1/render" => Json<WireRender>;
+    GetRender: CoordinatorOrAdmin, GET "/v1/render" => Json<WireRender>;
 
     /// Changes the applied render's routes and servers
     EditRender: Admin, PATCH "/v1/render", body(Json<RenderEdit>)
         => Json<ApplyAck>, body_up_to(MEDIUM_BODY);
 
     /// Ends manual mode
-    EndManualMode: Driver, DELETE "/v1/manual" => Json<NodeReport>;
+    EndManualMode: CoordinatorOrAdmin, DELETE "/v1/manual" => Json<NodeReport>;
 }

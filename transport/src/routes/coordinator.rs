@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use shared::api::absence::{Goal, Progress, Standing};
+use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::api::access::{Access, AccessRequest, AuditEntry, ListedJoinToken, Role, SignedIn};
 use shared::api::certificates::CertificateStatus;
 use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
@@ -301,7 +301,7 @@ routes! {
     RenewNode: Node, POST "/v1/renew", body(Json<RenewalRequest>) => Json<Renewed>;
 
     /// How the calling node stands
-    GetStanding: Node, GET "/v1/node" => Json<Standing>;
+    GetStanding: Node, GET "/v1/node" => Json<OwnStatus>;
 
     /// Takes the calling node a step out of service, or back
     StepAbsence: Node, POST "/v1/node/absence", body(Json<Goal>) => Json<Progress>;

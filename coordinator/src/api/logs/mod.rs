@@ -156,7 +156,7 @@ async fn of_service(
         Ok((
             view.check_log_query(&service, query),
             view.log_sources(&service, query),
-            view.keepers_of_logs(),
+            view.nodes_with_logs(),
         ))
     });
     let ((is_known, sources, nodes), mut log) = (listing.await?, ServiceLog::default());

@@ -9,7 +9,7 @@ use instant_acme::{
     Account, AuthorizationStatus, ChallengeStatus, ChallengeType, Error, Identifier, NewAccount,
     NewOrder, Order, OrderStatus, Problem,
 };
-use planner::controllers::acme::{AcmeRequest, Answer, Call, Fault, FaultKind};
+use planner::controllers::acme::{AcmeRequest, AcmeStep, Answer, Fault, FaultKind};
 use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 use shared::base::text::{joined, printable};
 use shared::spec::acme::{AcmeSpec, CHALLENGE_PATH};
@@ -45,9 +45,9 @@ pub async fn run(AcmeRequest { spec, host, call }: &AcmeRequest) -> Result<Answe
         Https::to(spec).map_err(|error| unavailable(format!("cannot set up HTTPS: {error:#}")))?;
     let work = async {
         match call {
-            Call::Register(known) => register(&https, spec, known.as_ref()).await,
-            Call::Open(account) => open(&sign_in(&https, account).await?, host).await,
-            Call::Pursue(account, order) => {
+            AcmeStep::Register(known) => register(&https, spec, known.as_ref()).await,
+            AcmeStep::Open(account) => open(&sign_in(&https, account).await?, host).await,
+            AcmeStep::Pursue(account, order) => {
                 pursue(&sign_in(&https, account).await?, host, order).await
             }
         }

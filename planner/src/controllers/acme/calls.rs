@@ -28,7 +28,7 @@ const MOST_POLLS: u32 = 45;
 const LONGEST_SLEEP: Period = Period::seconds(600);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Call {
+pub enum AcmeStep {
     /// Creates an account, or gives this one the table's e-mail address.
     Register(Option<AcmeAccount>),
     Open(AcmeAccount),
@@ -40,28 +40,28 @@ pub enum Call {
 pub struct AcmeRequest {
     pub spec: AcmeSpec,
     pub host: Host,
-    pub call: Call,
+    pub call: AcmeStep,
 }
 
 /// A call that is repeated waits longer each time, even if no outcome of it could be stored.
 #[derive(Debug)]
 struct Repeat {
-    call: Discriminant<Call>,
+    call: Discriminant<AcmeStep>,
     count: u32,
     not_before: Moment,
 }
 
 /// The memory between calls. Losing it costs nothing.
 #[derive(Debug, Default)]
-pub struct Caller {
-    in_flight: BTreeMap<Host, Call>,
+pub struct AcmeController {
+    in_flight: BTreeMap<Host, AcmeStep>,
     repeats: BTreeMap<Host, Repeat>,
     wake_at: Option<Moment>,
 }
 
-impl Caller {
+impl AcmeController {
     /// `since` is the fence at which the challenges were last rendered.
-    pub fn errands(
+    pub fn requests_due(
         &mut self,
         fleet: &Fleet,
         observed: &Observed,
@@ -77,7 +77,7 @@ impl Caller {
         self.repeats.retain(|host, _| hosts.get(host).is_some_and(|record| record.in_use));
         let account = fleet.acme_account().filter(|it| it.directory == spec.directory);
         let ready = account.filter(|account| account.email == spec.email);
-        let opening = self.in_flight.values().filter(|call| matches!(call, Call::Open(_)));
+        let opening = self.in_flight.values().filter(|call| matches!(call, AcmeStep::Open(_)));
         let mut open = hosts.values().filter(|it| it.order.is_some()).count() + opening.count();
 
         let mut due = Vec::new();
@@ -98,11 +98,11 @@ impl Caller {
             }
             let call = match (ready, &record.order) {
                 _ if self.in_flight.contains_key(&record.host) => continue,
-                (None, _) => Call::Register(account.cloned()),
+                (None, _) => AcmeStep::Register(account.cloned()),
                 (Some(_), None) if open >= MAX_OPEN_ORDERS => continue,
-                (Some(account), None) => Call::Open(account.clone()),
+                (Some(account), None) => AcmeStep::Open(account.clone()),
                 _ if awaited_edge(record, fleet, observed, since, now).is_some() => continue,
-                (Some(account), Some(order)) => Call::Pursue(account.clone(), order.clone()),
+                (Some(account), Some(order)) => AcmeStep::Pursue(account.clone(), order.clone()),
             };
             let repeat = self.repeats.get(&record.host).filter(|it| it.call == discriminant(&call));
             if let Some(at) = repeat.map(|it| it.not_before).filter(|at| *at > now.moment) {
@@ -113,7 +113,7 @@ impl Caller {
                 }
                 continue;
             }
-            open += usize::from(matches!(call, Call::Open(_)));
+            open += usize::from(matches!(call, AcmeStep::Open(_)));
             self.in_flight.insert(record.host.clone(), call.clone());
             requests.push(AcmeRequest { spec: spec.clone(), host: record.host.clone(), call });
         }

@@ -7,7 +7,7 @@ mod outcomes;
 
 use std::collections::BTreeSet;
 
-pub use calls::{AcmeRequest, Call, Caller};
+pub use calls::{AcmeController, AcmeRequest, AcmeStep};
 pub use outcomes::{Answer, Fault, FaultKind, request_renewal};
 use shared::base::units::Now;
 use shared::spec::acme::MAX_AUTOMATIC_HOSTS;

@@ -11,7 +11,7 @@ use shared::wire::{Problem, ProblemCode};
 use state::fleet::Fleet;
 use state::records::{AcmeAccount, AcmeFailure, AcmeHost, AcmeOrder, Issued, Operation, Target};
 
-use super::calls::{AcmeRequest, Call};
+use super::calls::{AcmeRequest, AcmeStep};
 use super::edit;
 use crate::proxy::certificates::due_at;
 
@@ -73,8 +73,8 @@ pub(super) fn record(
 ) {
     let AcmeRequest { spec, host, call } = request;
     let is_current = match call {
-        Call::Register(_) => true,
-        Call::Open(account) | Call::Pursue(account, _) => {
+        AcmeStep::Register(_) => true,
+        AcmeStep::Open(account) | AcmeStep::Pursue(account, _) => {
             fleet.acme_account().is_some_and(|known| known.url == account.url)
         }
     };
@@ -87,7 +87,7 @@ pub(super) fn record(
     let ca = spec.directory.authority();
     match outcome {
         Ok(Answer::Registered(account)) => {
-            if *call == Call::Register(None) {
+            if *call == AcmeStep::Register(None) {
                 forget_orders(fleet);
                 fleet.log(now, None, format!("registered an account at {ca}"));
             }
@@ -154,8 +154,8 @@ fn fail(
     let (hosts, proxy_revision) = (fleet.acme_hosts().clone(), fleet.settings().proxy_revision);
     // Without an account, every host that is due has failed.
     let affected = hosts.values().filter(|record| match call {
-        Call::Register(_) => record.in_use && due_at(record, fleet, spec) <= now.wall,
-        Call::Open(_) | Call::Pursue(..) => record.host == *host,
+        AcmeStep::Register(_) => record.in_use && due_at(record, fleet, spec) <= now.wall,
+        AcmeStep::Open(_) | AcmeStep::Pursue(..) => record.host == *host,
     });
     for record in affected.collect::<Vec<_>>() {
         let (old, was_refusal) = (record.last_failure.as_ref(), *kind == FaultKind::Refused);

@@ -126,12 +126,12 @@ fn park(cx: &mut Context, group: &GroupName) {
 /// A doomed host that has a certificate, and has yet to answer, may be gone before it does.
 fn remove_late_joiners(cx: &mut Context, group: &GroupName) {
     let (fleet, view) = (&*cx.step.fleet, &cx.step.observed.groups[group]);
-    let doomed = fleet.group(group).doomed.clone();
-    if doomed.is_empty() {
+    let to_terminate = fleet.group(group).to_terminate.clone();
+    if to_terminate.is_empty() {
         return;
     }
     let matcher = Matcher::new(fleet);
-    let nodes = doomed.keys().filter_map(|id| matcher.node_of(view.instance(id)?));
+    let nodes = to_terminate.keys().filter_map(|id| matcher.node_of(view.instance(id)?));
     for id in nodes
         .filter(|node| node.lifecycle == Lifecycle::Joining)
         .map(|node| node.id)
@@ -156,7 +156,7 @@ fn bind(cx: &mut Context, group: &GroupName, inventory: &Inventory) {
     if !fleet.nodes_in(group).any(|node| is_due(node)) {
         return;
     }
-    let (matcher, doomed) = (Matcher::new(fleet), fleet.group(group).doomed.clone());
+    let (matcher, to_terminate) = (Matcher::new(fleet), fleet.group(group).to_terminate.clone());
     let taken: std::collections::BTreeSet<_> = fleet
         .upkeeps()
         .filter(|upkeep| upkeep.group == *group)
@@ -164,7 +164,8 @@ fn bind(cx: &mut Context, group: &GroupName, inventory: &Inventory) {
         .collect();
     let free = inventory.instances.iter().filter(|instance| {
         !taken.contains(&instance.id)
-            && (instance.state != InstanceState::Terminating || doomed.contains_key(&instance.id))
+            && (instance.state != InstanceState::Terminating
+                || to_terminate.contains_key(&instance.id))
     });
     let pairs: BTreeMap<_, _> = free
         .filter_map(|instance| {
@@ -172,11 +173,13 @@ fn bind(cx: &mut Context, group: &GroupName, inventory: &Inventory) {
         })
         .collect();
     for (id, instance) in pairs {
-        let shrink = doomed.get(&instance).copied();
+        let shrink = to_terminate.get(&instance).copied();
         let fleet = &mut *cx.step.fleet;
         fleet.edit_upkeep(id, |upkeep| upkeep.instance = Some(instance.clone()));
         if fleet.replicas_on(id).next().is_some() || fleet.volumes_on(id).next().is_some() {
-            fleet.edit_group(group, |group| group.doomed.retain(|other, _| *other != instance));
+            fleet.edit_group(group, |group| {
+                group.to_terminate.retain(|other, _| *other != instance)
+            });
         } else if let Some(shrink) = shrink {
             begin_removal(cx.step.fleet, id, Reason::TooLate, RemovalPhase::Ready, Vec::new());
             commit_to_terminate(cx, id, shrink);
@@ -194,7 +197,7 @@ fn follow_nodes(step: &mut Step) {
             // Whoever removed the node has not asked for its instance to go.
             fleet.edit_group(&upkeep.group, |group| {
                 if let Some(launch) = &mut group.launch {
-                    launch.strangers.extend(upkeep.instance.clone());
+                    launch.preexisting.extend(upkeep.instance.clone());
                 }
             });
             fleet.forget_upkeep(upkeep.node);

@@ -17,7 +17,7 @@ pub fn known_instances(fleet: &Fleet, group: &GroupName) -> Vec<InstanceId> {
         .upkeeps()
         .filter(|upkeep| upkeep.group == *group)
         .filter_map(|upkeep| upkeep.instance.clone());
-    bound.chain(fleet.group(group).doomed.keys().cloned()).collect()
+    bound.chain(fleet.group(group).to_terminate.keys().cloned()).collect()
 }
 
 pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Call> {
@@ -60,11 +60,14 @@ pub fn calls_due(fleet: &Fleet, observed: &Observed, name: &GroupName) -> Vec<Ca
             _ => None,
         },
     );
-    if !group.doomed.is_empty()
+    if !group.to_terminate.is_empty()
         && group.launch.as_ref().is_none_or(|launch| !has_unknown_newcomer(fleet, launch))
     {
         calls.extend(
-            group.doomed.iter().filter_map(|(instance, shrink)| terminate(view, instance, *shrink)),
+            group
+                .to_terminate
+                .iter()
+                .filter_map(|(instance, shrink)| terminate(view, instance, *shrink)),
         );
     }
     if let Some((launch, inventory)) = group.launch.as_ref().zip(view.inventory.as_ref()) {

@@ -83,7 +83,7 @@ impl InstanceCounts {
             }
             counts.attached += 1;
             let doom = group
-                .doomed
+                .to_terminate
                 .get(&instance.id)
                 .map(|shrink| RemovalPhase::Terminating { shrink: *shrink });
             match phase.or(doom) {
@@ -128,7 +128,7 @@ impl InstanceCounts {
     }
 
     fn present(&self, launch: &Launch) -> u32 {
-        self.joined + self.unjoined.intersection(&launch.strangers).count() as u32
+        self.joined + self.unjoined.intersection(&launch.preexisting).count() as u32
     }
 
     pub fn needs_hosts(&self) -> bool {

@@ -69,7 +69,7 @@ pub(super) fn watch_launch(cx: &mut Context, name: &GroupName) {
 fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
     let (fleet, observed, now) = (&mut *step.fleet, step.observed, step.now);
     fleet.edit_group(name, |group| {
-        group.doomed.retain(|id, _| observed.groups[name].instance(id).is_some())
+        group.to_terminate.retain(|id, _| observed.groups[name].instance(id).is_some())
     });
     let (counts, group) = (InstanceCounts::of(fleet, observed, name, inventory), fleet.group(name));
     let Some(launch) = &group.launch else {
@@ -80,7 +80,7 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
             fleet.edit_group(name, |group| {
                 group.launch = Some(Launch {
                     size,
-                    strangers: counts.unjoined,
+                    preexisting: counts.unjoined,
                     began_at: now.wall,
                     recalled: BTreeSet::new(),
                     stage: LaunchStage::Awaited,
@@ -102,12 +102,13 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
         }
         return;
     }
-    let is_in_doubt = !group.doomed.is_empty() || !counts.unjoined.is_subset(&launch.strangers);
+    let is_in_doubt =
+        !group.to_terminate.is_empty() || !counts.unjoined.is_subset(&launch.preexisting);
     if is_in_doubt && has_unknown_newcomer(fleet, launch) {
         return fleet.edit_group(name, |group| {
-            let spared = std::mem::take(&mut group.doomed).into_keys().chain(counts.unjoined);
+            let spared = std::mem::take(&mut group.to_terminate).into_keys().chain(counts.unjoined);
             if let Some(launch) = &mut group.launch {
-                launch.strangers.extend(spared);
+                launch.preexisting.extend(spared);
             }
         });
     }
@@ -129,15 +130,16 @@ fn doom_stragglers(step: &mut Step, name: &GroupName, counts: &InstanceCounts, l
         counts.excess(launch).min(counts.desired.saturating_sub(counts.to_shrink + counts.floor));
     // The rest are still wanted, and the provider would launch others in their place.
     let tries_others = launch.stage == LaunchStage::Overdue && !step.fleet.is_frozen();
-    let stragglers = counts.unjoined.difference(&launch.strangers).zip(0..);
+    let stragglers = counts.unjoined.difference(&launch.preexisting).zip(0..);
     for (instance, number) in stragglers.filter(|(_, number)| tries_others || *number < excess) {
         step.fleet.log(
             step.now,
             None,
             format!("{instance} of group {name} has not joined, and is to be terminated"),
         );
-        step.fleet
-            .edit_group(name, |group| group.doomed.extend([(instance.clone(), number < excess)]));
+        step.fleet.edit_group(name, |group| {
+            group.to_terminate.extend([(instance.clone(), number < excess)])
+        });
     }
     step.fleet.edit_group(name, |group| {
         group.launch = Some(Launch { stage: LaunchStage::Retreating, ..launch.clone() })
@@ -220,7 +222,7 @@ pub(super) fn grow_for_lost_slots(cx: &mut Context) {
     }
     let can_help = |name: &&GroupName| {
         let is_resting =
-            fleet.group(name).last_failure.as_ref().is_some_and(|it| it.holds_at(now.moment));
+            fleet.group(name).last_failure.as_ref().is_some_and(|it| it.applies_at(now.moment));
         !is_resting
             && room_to_grow(fleet, observed, name, fleet.group_spec(name)).is_ok()
             && stuck.iter().any(|service| fits_on_new_node(fleet, name, service))

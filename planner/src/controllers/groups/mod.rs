@@ -173,7 +173,7 @@ fn has_running_timer(fleet: &Fleet) -> bool {
         .groups()
         .map(|group| &group.last_failure)
         .chain(fleet.upkeeps().map(|upkeep| &upkeep.last_failure));
-    last_failures.flatten().any(|it| it.holds_at(stored))
+    last_failures.flatten().any(|it| it.applies_at(stored))
         || fleet.groups().any(|group| cools_down(group))
         || fleet.upkeeps().any(|upkeep| upkeep.unneeded_since.or(upkeep.lost_since).is_some())
 }

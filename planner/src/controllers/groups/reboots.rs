@@ -85,7 +85,7 @@ fn request_required_reboot(cx: &mut Context) {
                 upkeep
                     .last_failure
                     .as_ref()
-                    .filter(|it| it.holds_at(now.moment))
+                    .filter(|it| it.applies_at(now.moment))
                     .map(|_| "its back-off to end".into())
             })
             .or_else(|| {

@@ -37,7 +37,7 @@ pub fn move_of(
 }
 
 /// What ties a held move to its node.
-pub fn anchor_of(held: &Move) -> String {
+pub fn why_immovable(held: &Move) -> String {
     match &held.volumes[..] {
         [] => "it is persistent".into(),
         [volume] => format!("its volume {volume} would have to be migrated"),

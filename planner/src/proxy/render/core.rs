@@ -9,7 +9,7 @@ use shared::spec::edge::ProxySpec;
 use shared::spec::traffic::Snippet;
 
 use super::contribution::TcpPort;
-use super::local::{self, Call};
+use super::local::{self, LocalService};
 use super::profile::Profile;
 use super::{Site, edge, forwarding};
 
@@ -51,7 +51,7 @@ pub fn write(
     site: &Site,
     profiles: &BTreeSet<Profile>,
     tcp: &BTreeSet<TcpPort>,
-    calls: &[(&Call, Mode)],
+    calls: &[(&LocalService, Mode)],
 ) -> (Core, String) {
     let mut out = Writer { format, ..Writer::default() };
     out.core.format = format.number();

@@ -9,7 +9,7 @@ use super::core::Writer;
 use super::{backend_name, forwarding};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Call {
+pub struct LocalService {
     pub service: ServiceName,
     pub listeners: Vec<SocketAddr>,
 }
@@ -24,7 +24,7 @@ const HTTP_DEFAULTS: &str = "  mode http
 /// Once connected, the backend's tunnel timeout takes the place of the client's.
 const TCP_DEFAULTS: &str = "  mode tcp\n  timeout client 60s\n";
 
-pub fn write(out: &mut Writer, calls: &[(&Call, Mode)]) {
+pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
     let of_mode = |mode| calls.iter().filter(move |(_, own)| *own == mode).map(|(call, _)| *call);
     let receives = out.format >= RenderFormat::V1Receiving;
     if receives || of_mode(Mode::Http).next().is_some() {
@@ -36,7 +36,7 @@ pub fn write(out: &mut Writer, calls: &[(&Call, Mode)]) {
     let forward = out.since_v2(&forwarding::calls_rule()).to_owned();
     if receives {
         let mut body = forwarding::calls_bind() + &forward;
-        for Call { service, listeners } in of_mode(Mode::Http) {
+        for LocalService { service, listeners } in of_mode(Mode::Http) {
             if let Some(at) = listeners.first() {
                 body += &format!(
                     "  use_backend {} if {{ dst_port {} }}\n",
@@ -58,7 +58,12 @@ pub fn write(out: &mut Writer, calls: &[(&Call, Mode)]) {
     }
 }
 
-fn frontend(out: &mut Writer, Call { service, listeners }: &Call, mode: Mode, rules: &str) {
+fn frontend(
+    out: &mut Writer,
+    LocalService { service, listeners }: &LocalService,
+    mode: Mode,
+    rules: &str,
+) {
     out.core.binds.extend(listeners);
     let binds: String = listeners.iter().map(|at| format!("  bind {at}\n")).collect();
     out.section(

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use contribution::Needs;
 pub use contribution::{Contribution, backend_name};
-pub use local::Call;
+pub use local::LocalService;
 use map_part::MapPart;
 use profile::Profile;
 use shared::base::ids::ServiceName;
@@ -41,14 +41,15 @@ pub struct Site {
     /// It is no edge.
     pub only_calls: bool,
     /// In order of service.
-    pub calls: Vec<Call>,
+    pub calls: Vec<LocalService>,
 }
 
 impl Site {
     pub fn of(fleet: &Fleet, node: &Node) -> Self {
-        let calls = fleet
-            .local_ports_on(node.id)
-            .map(|port| Call { service: port.service.clone(), listeners: port.listeners(node) });
+        let calls = fleet.local_ports_on(node.id).map(|port| LocalService {
+            service: port.service.clone(),
+            listeners: port.listeners(node),
+        });
         Self {
             listen: node.host.listen,
             out_of_service: node.duty == Duty::OutOfService,
@@ -257,7 +258,7 @@ impl Renderer {
 
     /// On an edge, calls share the backend that the service's routes have.
     fn with_calls(&self, mut base: Self, site: &Site) -> Arc<Render> {
-        for Call { service, .. } in &site.calls {
+        for LocalService { service, .. } in &site.calls {
             if base.backend(service).is_none() {
                 base.set_service(service, self.called.get(service).cloned());
             }

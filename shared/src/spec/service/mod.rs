@@ -10,11 +10,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::container::Container;
-use super::flaw::{Flaw, require};
 use super::job::{BeforeDeploy, JobSpec};
 use super::placement::Placement;
 use super::release::{Autoscale, Canary};
 use super::route::{Host, RequestPath, Route};
+use super::rule::{BrokenRule, require};
 use super::secret::{Piece, SecretName};
 use super::template::{Template, Variable};
 use super::traffic::{BackendTls, Http2, Protocol, Traffic};
@@ -139,7 +139,7 @@ impl Limits {
         kinds.into_iter().flatten()
     }
 
-    fn check(self, reserve: Resources) -> Result<(), Flaw> {
+    fn check(self, reserve: Resources) -> Result<(), BrokenRule> {
         if let Some(cpu) = self.cpu {
             // The kernel's least quota is 1 ms in each 100.
             require(cpu >= Cpu(10), "limits.cpu", "the least is 0.01")?;

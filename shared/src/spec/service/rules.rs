@@ -8,8 +8,8 @@ use super::{
 };
 use crate::base::text::quoted;
 use crate::spec::container::Container;
-use crate::spec::flaw::{Flaw, require, require_period};
 use crate::spec::release::Autoscale;
+use crate::spec::rule::{BrokenRule, require, require_period};
 use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
 use crate::spec::template::{Hole, Template, Variable};
 use crate::spec::traffic::{Balance, Protocol};
@@ -19,7 +19,7 @@ const MAX_OPEN_TO: usize = 256;
 
 impl ServiceSpec {
     /// The reader and the coordinator both apply them.
-    pub fn check(&self) -> Result<(), Flaw> {
+    pub fn check(&self) -> Result<(), BrokenRule> {
         self.run.check()?;
         self.check_traffic()?;
         self.placement.check()?;
@@ -74,7 +74,7 @@ impl ServiceSpec {
         require_period("update.deadline", self.update.deadline, 100)
     }
 
-    fn check_release(&self) -> Result<(), Flaw> {
+    fn check_release(&self) -> Result<(), BrokenRule> {
         let (run, is_server) = (&self.run, self.run.role == Role::Server);
         require(!run.uses.contains(&self.name), "uses", "a service cannot use itself")?;
         if let Some(hook) = &self.before_deploy {
@@ -101,7 +101,7 @@ impl ServiceSpec {
         )
     }
 
-    fn check_job(&self) -> Result<(), Flaw> {
+    fn check_job(&self) -> Result<(), BrokenRule> {
         let Some(job) = &self.job else { return Ok(()) };
         job.check()?;
         require(
@@ -118,7 +118,7 @@ impl ServiceSpec {
         )
     }
 
-    pub fn check_count(&self, count: Count) -> Result<(), Flaw> {
+    pub fn check_count(&self, count: Count) -> Result<(), BrokenRule> {
         let Count::Fixed(count) = count else { return Ok(()) };
         require(self.job.is_none() || count == 0, "replicas", "it is a job")?;
         if let Some(Autoscale { min, max, .. }) = self.autoscale {
@@ -136,7 +136,7 @@ impl ServiceSpec {
         )
     }
 
-    fn check_traffic(&self) -> Result<(), Flaw> {
+    fn check_traffic(&self) -> Result<(), BrokenRule> {
         self.traffic.check()?;
         let (externals, runs) = (&self.traffic.externals, self.run.is_runnable());
         let only_external = !externals.is_empty() && self.count == Count::Fixed(0);
@@ -191,7 +191,7 @@ impl ServiceSpec {
 
 impl RunSpec {
     /// For one that runs once, with this environment.
-    pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), Flaw> {
+    pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), BrokenRule> {
         let size: usize = command.iter().map(|word| word.size() + 1).sum();
         require(size <= MAX_LAUNCH_BYTES, key, "it is over the limit of 128KiB")?;
         for word in command {
@@ -205,7 +205,7 @@ impl RunSpec {
         Ok(())
     }
 
-    fn check_text(&self, key: &'static str, text: &Template) -> Result<(), Flaw> {
+    fn check_text(&self, key: &'static str, text: &Template) -> Result<(), BrokenRule> {
         require(
             !text.map_private(|it| it.into()).to_string().contains('\0'),
             key,
@@ -217,7 +217,7 @@ impl RunSpec {
         Ok(())
     }
 
-    fn check_hole(&self, key: &'static str, hole: &Hole) -> Result<(), Flaw> {
+    fn check_hole(&self, key: &'static str, hole: &Hole) -> Result<(), BrokenRule> {
         match hole {
             Hole::Variable(variable) => require(
                 self.role == Role::Server || *variable != Variable::Port,
@@ -274,7 +274,7 @@ impl RunSpec {
             .chain(probe_command.iter().map(|text| ("health.command", text)))
     }
 
-    fn check_mounts_and_uses(&self) -> Result<(), Flaw> {
+    fn check_mounts_and_uses(&self) -> Result<(), BrokenRule> {
         let in_container = self.container.is_some();
         for mount in self.volumes.values() {
             mount.at.check(in_container, "volumes")?;
@@ -312,7 +312,7 @@ impl RunSpec {
         Ok(())
     }
 
-    fn check(&self) -> Result<(), Flaw> {
+    fn check(&self) -> Result<(), BrokenRule> {
         self.check_mounts_and_uses()?;
         self.limits.check(self.reserve)?;
         volume::check(&self.volumes)?;

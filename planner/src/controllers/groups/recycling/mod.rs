@@ -123,7 +123,7 @@ fn review_reason(cx: &mut Context, node: &Node) {
         && let Some(inventory) = observed.groups[&upkeep.group].settled()
     {
         let is_resting =
-            upkeep.last_failure.as_ref().is_some_and(|it| it.holds_at(cx.step.now.moment));
+            upkeep.last_failure.as_ref().is_some_and(|it| it.applies_at(cx.step.now.moment));
         if instance.state == InstanceState::Detached
             && !inventory.is_full()
             && !upkeep.last_failure.as_ref().is_some_and(|it| is_resting && it.count > 1)
@@ -190,7 +190,7 @@ fn group_node(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep) -> Option<Grou
     let last_failure = [&upkeep.last_failure, &group.last_failure]
         .into_iter()
         .flatten()
-        .find(|it| it.holds_at(now.moment));
+        .find(|it| it.applies_at(now.moment));
     let pause = match upkeep.request {
         Some(request) if request.reason == Reason::Reboot => Some("its reboot".into()),
         Some(request) => pause_of(cx.step.fleet, request),

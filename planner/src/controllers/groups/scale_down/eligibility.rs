@@ -90,7 +90,7 @@ fn candidate<'a>(
         refuse(VerdictCode::FleetIsUnhealthy, &why)
     } else if upkeep.removal.is_some() || upkeep.request.is_some() {
         refuse(VerdictCode::GroupIsChanging, &"it is being recycled or rebooted")
-    } else if let Some(failure) = upkeep.last_failure.as_ref().filter(|it| it.holds_at(now)) {
+    } else if let Some(failure) = upkeep.last_failure.as_ref().filter(|it| it.applies_at(now)) {
         refuse(
             VerdictCode::BackingOff,
             &format_args!("its last removal failed: {}", failure.reason),

@@ -69,7 +69,7 @@ pub(super) fn reason_to_keep(
                 "it is unneeded, but group {name} has grown, and does not shrink for {left} more"
             ),
         )
-    } else if let Some(failure) = group.last_failure.as_ref().filter(|it| it.holds_at(now)) {
+    } else if let Some(failure) = group.last_failure.as_ref().filter(|it| it.applies_at(now)) {
         keep(
             VerdictCode::CoolingDown,
             &format_args!(
