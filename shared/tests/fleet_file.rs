@@ -74,7 +74,8 @@ fn every_way_of_saving_gives_the_same_file() {
     let utf16 = |order: fn(u16) -> [u8; 2]| {
         format!("\u{feff}{text}").encode_utf16().flat_map(order).collect()
     };
-    let saved: [Vec<u8>; 6] = [
+    let saved: [Vec<u8>; 7] = [
+        format!("\u{feff}\u{feff}{text}").into(),
         format!("\u{feff}{text}").into(),
         text.replace('\n', "\r\n").into(),
         text.replace('\n', "\r").into(),
@@ -87,7 +88,7 @@ fn every_way_of_saving_gives_the_same_file() {
     }
     assert_eq!(read(&text).unwrap().services[0].run.env["TEXT"].to_string(), "grüß\n世界");
     assert_eq!(
-        read(b"\n# caf\xe9").unwrap_err().to_string(),
+        read(b"# \xef\xbf\xbd\n# caf\xe9").unwrap_err().to_string(),
         "fleet.toml:2: this is not UTF-8 text; save it as UTF-8"
     );
 }

@@ -60,15 +60,16 @@ pub(crate) use shown_as_json_name;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("this is not UTF-8 text; save it as UTF-8")]
 pub struct NotText {
-    pub line: usize,
+    /// Not known for UTF-16.
+    pub line: Option<usize>,
 }
 
 /// The text of a file, however an editor saved it, without its byte-order mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
     if is_damaged {
-        let before = text.chars().take_while(|it| *it != char::REPLACEMENT_CHARACTER);
-        return Err(NotText { line: 1 + before.filter(|it| *it == '\n').count() });
+        let valid = bytes.utf8_chunks().next().filter(|_| encoding == encoding_rs::UTF_8);
+        return Err(NotText { line: valid.map(|it| 1 + it.valid().matches('\n').count()) });
     }
     Ok(text)
 }
