@@ -145,7 +145,7 @@ async fn start_workloads(
     let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
     let (proxy_dir, is_edge) = (layout::proxy_dir(dir), membership.roles.contains(&NodeRole::Edge));
 
-    // Another node looks for its proxy's keeper once it opens that, which may be much later.
+    // A node that is no edge looks for its proxy's keeper when it opens that, which may be much later.
     let parents: [&Path; 2] = [&layout::replicas_dir(dir), &proxy_dir];
     let mut strays = keeper::strays(if is_edge { &parents } else { &parents[..1] })?;
     let stray_master = strays.remove(&layout::master_dir(&proxy_dir));

@@ -420,3 +420,21 @@ fn overlap(a: &Host, b: &Host) -> bool {
     let covers = |wide: &Host, other: &Host| other.wildcard().is_some_and(|it| it == wide.as_str());
     a == b || covers(a, b) || covers(b, a)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::AdminParts;
+
+    #[test]
+    fn a_container_key_that_needs_the_admin_role_can_be_repeated_and_not_changed() {
+        let with = |value: &str| AdminParts {
+            container_keys: [("privileged", value.into())].into(),
+            ..Default::default()
+        };
+        let (none, refusal) = (AdminParts::default(), Some("`privileged`".to_owned()));
+        assert_eq!(with("true").difference(&with("true")), None);
+        assert_eq!(with("true").difference(&with("false")), refusal);
+        assert_eq!(with("true").difference(&none), refusal);
+        assert_eq!(none.difference(&with("true")), refusal);
+    }
+}

@@ -1,6 +1,5 @@
 //! What runs on a node, whether or not its agent does.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::keeper::{self, Kept};
@@ -22,9 +21,8 @@ pub fn runs_replicas(state_dir: &Path) -> bool {
 /// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.
 pub async fn stop_workloads(state_dir: &Path) {
     let dirs = replica_dirs(state_dir).chain([master_dir(&proxy_dir(state_dir))]);
-    let parents = [replicas_dir(state_dir), proxy_dir(state_dir)];
-    let strays: BTreeMap<_, _> =
-        parents.iter().flat_map(|it| keeper::strays(&[it])).flatten().collect();
+    let strays =
+        keeper::strays(&[&replicas_dir(state_dir), &proxy_dir(state_dir)]).unwrap_or_default();
     futures_util::future::join_all(dirs.map(async |dir| {
         if let Some(kept) = Kept::find(&dir).await.or(strays.get(&dir).cloned()) {
             kept.terminate();

@@ -99,7 +99,8 @@ impl Driver {
             report.is_full = self.upkeep.is_full();
 
             report.lingering = instance.old_workers.lingering().chain(worker.lingering()).collect();
-            report.pending_backend_deletes = worker.removals.doomed_backends().cloned().collect();
+            report.pending_backend_deletes =
+                worker.removals.pending_backend_deletes().cloned().collect();
         }
         report
     }

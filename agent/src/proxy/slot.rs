@@ -9,6 +9,7 @@ use shared::wire::proxy::ProxyReport;
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::OnceCell;
 
+use super::binary::Haproxy;
 use super::{Proxy, Retire};
 use crate::keeper::{self, Kept};
 use crate::layout::master_dir;
@@ -46,8 +47,10 @@ impl ProxySlot {
                 let is_wanted = set.as_ref().is_some_and(|set| set.local_proxy);
                 // The folder may hold one that the last agent started.
                 if own.0.get().is_none() && (is_wanted || dir.exists()) {
-                    let stray =
-                        keeper::strays(&[&dir]).unwrap_or_default().remove(&master_dir(&dir));
+                    // Without HAProxy this is tried every second, and a scan would read all of /proc.
+                    let has_haproxy = Haproxy::locate(settings.haproxy.as_deref()).is_ok();
+                    let strays = has_haproxy.then(|| keeper::strays(&[&dir]).unwrap_or_default());
+                    let stray = strays.and_then(|mut all| all.remove(&master_dir(&dir)));
                     match Proxy::adopt(dir.clone(), &settings, stray, reporter.clone()).await {
                         Ok(proxy) => drop(own.0.set(proxy.start())),
                         Err(error) if is_wanted => {

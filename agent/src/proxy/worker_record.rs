@@ -11,6 +11,7 @@ use shared::wire::proxy::WorkerId;
 
 use super::tunables::Tunables;
 
+/// The name is part of the stored format.
 const RECORD_FILE: &str = "lineage.json";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ use super::{docker, process};
 use crate::keeper::Kept;
 
 /// The hidden command of the `tidewall` binary that runs one.
+/// A running agent may start a newer binary with it, so its spelling must stay.
 pub const COMMAND: &str = "visitor";
 
 pub fn main(dir: &Path) -> anyhow::Result<()> {

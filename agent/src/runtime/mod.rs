@@ -147,11 +147,13 @@ pub async fn start(
     launch: &Launch,
 ) -> anyhow::Result<Option<Kept>> {
     Ok(match keeper::start(dir, launch).await? {
-        Some(kept) if replica.container.is_some() => match container::await_start(dir, &kept).await
-        {
-            Some(()) => find(dir).await,
-            None => None,
-        },
+        Some(kept) if replica.container.is_some() => {
+            if container::await_start(dir, &kept).await {
+                find(dir).await
+            } else {
+                None
+            }
+        }
         kept => kept,
     })
 }

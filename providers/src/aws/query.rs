@@ -138,7 +138,7 @@ impl Client {
         let Some(refusal) = xml::read_refusal(&body) else {
             return Err((Cause::of_answer(status, ""), format!("HTTP {status}")));
         };
-        let cause = if self.mend_signing(&refusal.code, their_time) {
+        let cause = if self.repair_signing(&refusal.code, their_time) {
             Cause::Transient
         } else {
             Cause::of_answer(status, &refusal.code)
@@ -179,7 +179,7 @@ impl Client {
 
     /// Corrects the clock or drops the credentials, and says whether that is worth another attempt.
     /// The codes do not tell the two faults apart: EC2 has `RequestExpired` for both.
-    fn mend_signing(&mut self, code: &str, their_time: Option<Timestamp>) -> bool {
+    fn repair_signing(&mut self, code: &str, their_time: Option<Timestamp>) -> bool {
         let expired = matches!(code, "ExpiredToken" | "ExpiredTokenException" | "RequestExpired");
         let rejected = matches!(
             code,

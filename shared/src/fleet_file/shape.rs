@@ -130,7 +130,7 @@ impl Shape {
         walked.err().map(|located| located.message)
     }
 
-    pub fn schema(&self) -> Json {
+    pub(super) fn schema(&self) -> Json {
         // A string can stand for any single value, so that `--var` can fill it in.
         let or_var = |pattern: &str| format!(r"^\s*({pattern})\s*$|\$\{{var\.");
         match self {

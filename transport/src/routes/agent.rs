@@ -32,7 +32,6 @@ pub enum Who {
     Coordinator,
     Admin,
     Node,
-    /// A coordinator or an administrator.
     CoordinatorOrAdmin,
 }
 

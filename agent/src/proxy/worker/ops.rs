@@ -37,7 +37,7 @@ pub fn commands(
             says(format!("publish backend {backend}"), "Backend published")
         }
         Op::BackendDel { backend } => {
-            removals.doom_backend(backend);
+            removals.delete_backend_later(backend);
             says(format!("unpublish backend {backend}"), "Backend unpublished")
         }
         Op::ServerAdd { at, server } => {

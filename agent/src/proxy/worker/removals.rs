@@ -32,7 +32,7 @@ pub struct Removals {
     /// Removed servers that are still routed, and since when.
     still_routed: BTreeMap<ServerRef, Instant>,
     draining: BTreeMap<ServerRef, Drain>,
-    doomed_backends: BTreeSet<Token>,
+    pending_backend_deletes: BTreeSet<Token>,
 }
 
 /// In `drain` a server would go on admitting clients that a cookie or a table ties to it. Requests
@@ -59,12 +59,12 @@ impl Removals {
         routed.or(self.draining.remove(at).map(|_| Progress::Draining))
     }
 
-    pub fn doom_backend(&mut self, backend: &Token) {
-        self.doomed_backends.insert(backend.clone());
+    pub fn delete_backend_later(&mut self, backend: &Token) {
+        self.pending_backend_deletes.insert(backend.clone());
     }
 
     pub fn keep_backend(&mut self, backend: &Token) {
-        self.doomed_backends.remove(backend);
+        self.pending_backend_deletes.remove(backend);
     }
 
     pub fn has_server(&self, at: &ServerRef) -> bool {
@@ -72,11 +72,11 @@ impl Removals {
     }
 
     pub fn has_backend(&self, backend: &Token) -> bool {
-        self.doomed_backends.contains(backend)
+        self.pending_backend_deletes.contains(backend)
     }
 
-    pub fn doomed_backends(&self) -> impl Iterator<Item = &Token> {
-        self.doomed_backends.iter()
+    pub fn pending_backend_deletes(&self) -> impl Iterator<Item = &Token> {
+        self.pending_backend_deletes.iter()
     }
 
     pub fn servers(&self) -> impl Iterator<Item = (&ServerRef, DrainState)> {
@@ -88,7 +88,7 @@ impl Removals {
     pub fn is_busy(&self) -> bool {
         !(self.still_routed.is_empty()
             && self.draining.is_empty()
-            && self.doomed_backends.is_empty())
+            && self.pending_backend_deletes.is_empty())
     }
 
     pub async fn settle(
@@ -158,8 +158,12 @@ impl Removals {
 
     async fn delete_backends(&mut self, session: &mut Session) -> anyhow::Result<()> {
         let in_use = backends_of(self.draining.keys().chain(self.still_routed.keys()));
-        let empty: Vec<_> =
-            self.doomed_backends.iter().filter(|name| !in_use.contains(name)).cloned().collect();
+        let empty: Vec<_> = self
+            .pending_backend_deletes
+            .iter()
+            .filter(|name| !in_use.contains(name))
+            .cloned()
+            .collect();
         // A delete can succeed without saying so, so the listing decides.
         session
             .ask_all(&empty.iter().map(|name| format!("del backend {name}")).collect::<Vec<_>>())
@@ -172,7 +176,7 @@ impl Removals {
         )
         .await?;
         for name in empty.iter().filter(|name| !left.iter().any(|[left]| left == name.as_str())) {
-            self.doomed_backends.remove(name);
+            self.pending_backend_deletes.remove(name);
         }
         Ok(())
     }

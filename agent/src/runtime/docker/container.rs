@@ -68,12 +68,14 @@ pub(super) fn has_process(container: &str, pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container))
 }
 
-/// `None` if its keeper has ended first.
-pub async fn await_start(dir: &Path, kept: &Kept) -> Option<()> {
+/// Returns false if its keeper has ended first.
+pub async fn await_start(dir: &Path, kept: &Kept) -> bool {
     while Running::in_folder(dir).is_none() {
-        tokio::time::timeout(Duration::from_millis(5), kept.ended()).await.err()?;
+        if tokio::time::timeout(Duration::from_millis(5), kept.ended()).await.is_ok() {
+            return false;
+        }
     }
-    Some(())
+    true
 }
 
 /// The keeper saw only the shim end. The shim has recorded how the container did.

@@ -15,6 +15,7 @@ use super::Docker;
 use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, Running};
 
 /// The hidden command of the `tidewall` binary that runs one.
+/// Stored launches name it, so its spelling must stay.
 pub const COMMAND: &str = "attendant";
 /// How much longer than the container's own grace time its keeper waits for it.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -137,8 +137,7 @@ impl<'a> Creation<'a> {
     }
 }
 
-/// An empty volume is opened to whichever `user` it runs as; the folders above
-/// keep the host's users out.
+/// An empty volume is opened to the container's `user`. The folders above it keep the host's users out.
 fn bind_volumes(
     state_dir: &Path,
     replica: &WantedReplica,
@@ -161,7 +160,7 @@ fn bind_volumes(
     Ok(sources(state_dir, replica)?.into_iter().map(bind).collect())
 }
 
-/// Any user in it can read them; on the host, the folder keeps others out.
+/// Any user in the container can read them; on the host, the folder keeps others out.
 fn bind_files(replica: &WantedReplica, dir: &Path) -> anyhow::Result<Vec<Bind>> {
     let folder = dir.join("files");
     disk::create_private_dir(&folder)?;

@@ -97,7 +97,7 @@ fn link(source: &Path, working_folder: &Path, at: &str) -> anyhow::Result<()> {
     Ok(std::os::unix::fs::symlink(source, make_way(working_folder, at)?)?)
 }
 
-/// They take the place of whatever the artifact has at their paths.
+/// The replica's files take the place of whatever the artifact has at their paths.
 pub fn place_files(replica: &WantedReplica, working_folder: &Path) -> anyhow::Result<()> {
     for (at, content) in &replica.files {
         let path = make_way(working_folder, at.as_str());
