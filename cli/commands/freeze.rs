@@ -15,7 +15,7 @@ pub struct FreezeFlags {
 }
 
 pub async fn run(connection: &Connection, output: Output) -> Result<(), Failure> {
-    let answer = connection.execute(FreezeFleet::request()).await?;
+    let answer = connection.execute(FreezeFleet::request().verbatim()).await?;
     output.say("The fleet is frozen: nothing changes by itself until `tidewall resume`.");
     output.document(&answer);
     Ok(())

@@ -72,7 +72,7 @@ pub async fn follow_to(
     let (began, mut heard) = (Instant::now(), Instant::now());
     let (mut blockers, mut last_wait) = (BTreeSet::new(), String::new());
     loop {
-        let wait = match node_client::step_towards(settings, goal).await {
+        let wait = match node_client::step_absence(settings, goal).await {
             Ok(progress) => {
                 heard = Instant::now();
                 for step in &progress.steps {

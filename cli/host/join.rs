@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use transport::pki::token::{Purpose, Token};
 
-use super::node_client::standing;
+use super::node_client::own_status;
 use super::settings_file::{self, SettingsFile};
 use super::systemd;
 use crate::failure::Failure;
@@ -48,11 +48,9 @@ pub struct JoinFlags {
 pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
     let token = Token::parse(Purpose::Join, &flags.token).map_err(Failure::bad_input)?;
     let _host = systemd::take_host("join")?;
-    let standing = join(flags, &token).await?;
-    output.say(summary(&standing));
-    output.document(
-        &json!({ "node": standing.name, "roles": standing.roles, "state": standing.state }),
-    );
+    let status = join(flags, &token).await?;
+    output.say(summary(&status));
+    output.document(&json!({ "node": status.name, "roles": status.roles, "state": status.state }));
     Ok(())
 }
 
@@ -84,7 +82,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
         let deadline = deadline.max(Instant::now() + Duration::from_secs(10));
         timeout_at(deadline, Member::join(&settings)).await.map_err(gave_up)??;
     } else {
-        match standing(&settings).await {
+        match own_status(&settings).await {
             Ok(OwnStatus { name, .. })
                 if flags.name.as_ref().is_some_and(|given| *given != name) =>
             {
@@ -109,15 +107,15 @@ pub async fn await_contact(
     deadline: Instant,
 ) -> Result<OwnStatus, Failure> {
     wait_for(limit, deadline.max(Instant::now() + Duration::from_secs(10)), async || {
-        let standing = standing(settings).await;
-        let standing =
-            standing.map_err(|problem| format!("the coordinator to accept it ({problem})"))?;
-        match (&standing.problem, standing.state) {
+        let status = own_status(settings).await;
+        let status =
+            status.map_err(|problem| format!("the coordinator to accept it ({problem})"))?;
+        match (&status.problem, status.state) {
             (Some(problem), _) => {
                 Err(format!("the coordinator to reach port {} here ({problem})", settings.port))
             }
             (None, NodeState::Joining | NodeState::Lost) => Err("the coordinator to call".into()),
-            (None, _) => Ok(standing),
+            (None, _) => Ok(status),
         }
     })
     .await

@@ -129,7 +129,7 @@ async fn plan(
             "If it is that node, run `tidewall readdress`. For a clone, pass --force.".into(),
         ));
     }
-    match node_client::step_towards(settings, Goal::Leave { dry_run: true }).await {
+    match node_client::step_absence(settings, Goal::Leave { dry_run: true }).await {
         Ok(plan) => Ok(Some(plan)),
         Err(problem) if problem.code == ProblemCode::Removed => Ok(None),
         Err(problem) if force => {

@@ -5,7 +5,7 @@ use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Readable;
 use transport::routes::Request;
-use transport::routes::coordinator::{GetStanding, StepAbsence};
+use transport::routes::coordinator::{GetOwnStatus, StepAbsence};
 
 /// The node's certificate is read anew, since the agent may have renewed it.
 pub async fn execute<A: Readable>(
@@ -21,10 +21,10 @@ pub async fn execute<A: Readable>(
     }
 }
 
-pub async fn standing(settings: &agent::Settings) -> Result<OwnStatus, Problem> {
-    execute(settings, GetStanding::request()).await
+pub async fn own_status(settings: &agent::Settings) -> Result<OwnStatus, Problem> {
+    execute(settings, GetOwnStatus::request()).await
 }
 
-pub async fn step_towards(settings: &agent::Settings, goal: Goal) -> Result<Progress, Problem> {
+pub async fn step_absence(settings: &agent::Settings, goal: Goal) -> Result<Progress, Problem> {
     execute(settings, StepAbsence::request(&goal)).await
 }

@@ -74,10 +74,10 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
         file.save()?;
         systemd::bring_up(systemd::AGENT, true)?;
         systemd::bring_up(systemd::HANDOVER, false)?;
-        let standing =
+        let status =
             join::await_contact(&file.parse()?, flags.wait, Instant::now() + flags.wait.duration())
                 .await?;
-        output.say(join::summary(&standing));
+        output.say(join::summary(&status));
     }
     output.document(&json!({ "address": new, "coordinator": own_coordinator }));
     Ok(())

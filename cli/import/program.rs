@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use agent::docker::Docker;
 use shared::base::units::Size;
-use shared::spec::image::{Declared, ImageName, declared};
+use shared::spec::image::{Declared, ImageName, declared_in};
 use shared::spec::secret::looks_secret;
 
 use super::addresses::Peers;
@@ -24,9 +24,7 @@ pub async fn local_image(name: &ImageName) -> Option<Declared> {
         Docker::new(&crate::input::image::socket()?)?.inspect("images", name.as_str()).await
     };
     let image = tokio::time::timeout(DOCKER_PATIENCE, inspect).await.ok()?.ok()??;
-    // Docker gives the `config` of the image's configuration under another name.
-    let configuration = serde_json::json!({ "config": image["Config"] });
-    Some(declared(configuration.to_string().as_bytes()).unwrap_or_default())
+    Some(declared_in(&image["Config"]))
 }
 
 pub async fn image(

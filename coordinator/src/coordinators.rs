@@ -46,6 +46,7 @@ impl Coordinators {
         &self.own
     }
 
+    /// For the election alone.
     pub fn update(&self, members: Vec<KnownMember>) {
         self.members.send_if_modified(|known| std::mem::replace(known, members) != *known);
     }

@@ -17,7 +17,7 @@ use state::records::Node;
 const MOST_UPSTREAMS: usize = 64;
 const MOST_PEERS_ASKED: usize = 8;
 
-pub fn standing(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Problem> {
+pub fn own_status(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Problem> {
     let node = status.nodes.into_iter().find(|node| node.id == id);
     let node = node.ok_or_else(|| Problem::new(ProblemCode::NotFound, "no such node"))?;
     let proxy = status.proxies.into_iter().find(|proxy| proxy.name == node.name);

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shared::api::access::Role;
 use shared::api::explanation::Explanation;
-use shared::api::plan::Intent;
+use shared::api::plan::{Intent, PlanKind};
 use shared::api::runs::RunStatus;
 use shared::api::status::{OperationStatus, Status};
 use shared::base::ids::{ProjectName, ServiceName};
@@ -151,7 +151,7 @@ pub fn may_steer(role: &Role, operation: &Operation) -> Result<(), Problem> {
     let Some(services) = scope(role)? else { return Ok(()) };
     let is_own =
         |target: &Target| matches!(target, Target::Service(name) if services.contains(name));
-    let is_deployment = operation.mode.kind() == shared::api::plan::PlanKind::Deployment;
+    let is_deployment = operation.mode.kind() == PlanKind::Deployment;
     if is_deployment && operation.targets.iter().all(is_own) {
         Ok(())
     } else {

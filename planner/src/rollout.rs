@@ -80,8 +80,8 @@ impl Rollout {
 
     /// Returns whether an operation has changed.
     pub(crate) fn advance_operations(&mut self, step: &mut Step) -> bool {
-        let context = Context { routing: &self.routing, handovers: &self.handovers };
-        self.runner.advance(&context, step, &mut self.rng)
+        let Self { routing, handovers, runner, rng, .. } = self;
+        runner.advance(&Context { routing, handovers }, step, rng)
     }
 
     fn context(&self) -> Context<'_> {

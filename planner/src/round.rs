@@ -50,12 +50,13 @@ impl Planner {
         self.groups.advance(step, &mut self.rollout);
         for _ in 0..MOST_GROUP_PASSES {
             if !self.settle(step) {
-                self.unfinished_at = Some(step.now.moment);
-                return self.rollout.routing.follow_settings(step.fleet, step.fence);
+                break;
             } else if !self.groups.advance(step, &mut self.rollout) {
                 return;
             }
         }
+        self.unfinished_at = Some(step.now.moment);
+        self.rollout.routing.follow_settings(step.fleet, step.fence);
     }
 
     /// Returns whether nothing is left to do.
@@ -104,6 +105,11 @@ impl Planner {
         }
         self.rollout.routing.follow_certificates(step.fleet, step.fence);
         false
+    }
+
+    /// Whether the last round ran out of passes, which points to a fault.
+    pub fn is_unfinished(&self) -> bool {
+        self.unfinished_at.is_some()
     }
 
     /// When a round is next needed even if nothing is reported.

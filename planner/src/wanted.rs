@@ -1,5 +1,6 @@
 //! A node's complete wanted set, with every variable filled in.
 
+use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::units::Period;
 use shared::spec::container::Container;
@@ -7,6 +8,7 @@ use shared::spec::secret::Delivery;
 use shared::spec::service::{Health, Probe, Role, RunSpec};
 use shared::spec::template::{Hole, Template, Variable};
 use shared::spec::traffic::Http2;
+use shared::spec::volume::VolumeId;
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
 use shared::wire::replica::{
@@ -64,7 +66,7 @@ pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
     wanted.filter_map(resolve).chain(tasks).chain(hook).chain(maintenance(fleet, node)).collect()
 }
 
-pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<shared::base::digest::Digest> {
+pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<Digest> {
     let of_replicas =
         wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
     of_replicas.chain(pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact)).collect()
@@ -214,7 +216,7 @@ impl Program<'_> {
         let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
         let ports = uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
         let records = volumes.keys().filter_map(|name| {
-            let id = shared::spec::volume::VolumeId {
+            let id = VolumeId {
                 service: self.service.clone(),
                 slot: self.slot,
                 name: name.clone(),

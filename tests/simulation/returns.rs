@@ -12,11 +12,11 @@ use crate::machines::CloudEvent;
 use crate::upkeep::with_a_kill_after_every_step;
 use crate::world::World;
 
-fn advance_shutdown(world: &mut World, name: &str, goal: Goal) {
+fn step_absence(world: &mut World, name: &str, goal: Goal) {
     let node = world.node(name).id;
     for _ in 0..600 {
         let seed = world.commit_count as u64;
-        let progress = world.engine.advance_shutdown(node, goal, seed, world.clock()).unwrap();
+        let progress = world.engine.step_absence(node, goal, seed, world.clock()).unwrap();
         world.round(false);
         if progress.awaits.is_none() {
             return;
@@ -40,11 +40,11 @@ fn is_warned(world: &World) -> bool {
 fn slots_return_to_hosts_that_rebooted_together_once_the_fleet_is_thawed() {
     let mut world = serving(3, "");
     for name in ["vm-1", "vm-2"] {
-        advance_shutdown(&mut world, name, Goal::Away);
+        step_absence(&mut world, name, Goal::Away);
     }
     assert!(!is_warned(&world), "there is nowhere else");
     for name in ["vm-1", "vm-2"] {
-        advance_shutdown(&mut world, name, Goal::Back);
+        step_absence(&mut world, name, Goal::Back);
     }
     world.pass(MINUTE / 2);
     assert!(homes(&world).len() == 1 && is_warned(&world));

@@ -48,7 +48,7 @@ impl ProxySlot {
                 // The folder may hold one that the last agent started.
                 if own.0.get().is_none() && (is_wanted || dir.exists()) {
                     // Without HAProxy this is tried every second, and a scan would read all of /proc.
-                    let has_haproxy = Haproxy::locate(settings.haproxy.as_deref()).is_ok();
+                    let has_haproxy = Haproxy::find(settings.haproxy.as_deref()).is_some();
                     let strays = has_haproxy.then(|| keeper::strays(&[&dir]).unwrap_or_default());
                     let stray = strays.and_then(|mut all| all.remove(&master_dir(&dir)));
                     match Proxy::adopt(dir.clone(), &settings, stray, reporter.clone()).await {

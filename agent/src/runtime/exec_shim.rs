@@ -18,12 +18,11 @@ use super::{docker, process};
 use crate::keeper::Kept;
 
 /// The hidden command of the `tidewall` binary that runs one.
-/// A running agent may start a newer binary with it, so its spelling must stay.
-pub const COMMAND: &str = "visitor";
+pub const COMMAND: &str = "exec-shim";
 
 pub fn main(dir: &Path) -> anyhow::Result<()> {
     nix::unistd::setsid()?;
-    nix::sys::prctl::set_name(c"tidewall-visitor")?;
+    nix::sys::prctl::set_name(c"tidewall-exec")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let input = Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?)?;

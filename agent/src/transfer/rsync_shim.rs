@@ -17,8 +17,7 @@ use transport::routes::agent::ReadVolume;
 use crate::node::membership::Membership;
 
 /// The hidden command of the `tidewall` binary that runs one.
-/// A running agent may start a newer binary with it, so its spelling must stay.
-pub const COMMAND: &str = "carrier";
+pub const COMMAND: &str = "rsync-shim";
 const DIR_VARIABLE: &str = "TIDEWALL_CARRIER_DIR";
 const SOURCE_VARIABLE: &str = "TIDEWALL_CARRIER_SOURCE";
 

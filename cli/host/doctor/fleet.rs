@@ -27,15 +27,15 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
     let mut own_name = None;
     if host.member.as_ref().is_some_and(|member| !member.is_removed) {
         let asked = SystemTime::now().into();
-        match node_client::standing(&host.agent).await {
-            Ok(standing) => {
-                findings.push(skew(asked, standing.time, SystemTime::now().into()));
-                findings.extend(as_the_fleet_sees_it(&standing, host.agent.port));
-                findings.extend(upstreams(&standing.upstreams).await);
-                if standing.roles.contains(&NodeRole::Worker) {
+        match node_client::own_status(&host.agent).await {
+            Ok(status) => {
+                findings.push(skew(asked, status.time, SystemTime::now().into()));
+                findings.extend(as_the_fleet_sees_it(&status, host.agent.port));
+                findings.extend(upstreams(&status.upstreams).await);
+                if status.roles.contains(&NodeRole::Worker) {
                     findings.extend(replica_ports(host).await);
                 }
-                own_name = Some(standing.name);
+                own_name = Some(status.name);
             }
             Err(problem) => findings.push(Check::Reachability.problem(
                 format_args!("this node cannot call the coordinator: {problem}"),
@@ -82,8 +82,8 @@ fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Finding {
     Check::Clock.ok(format_args!("the clock is within {LARGEST_SKEW} of the coordinator's"))
 }
 
-fn as_the_fleet_sees_it(standing: &OwnStatus, port: u16) -> Vec<Finding> {
-    let OwnStatus { name, state, problem, proxy_problem, .. } = standing;
+fn as_the_fleet_sees_it(status: &OwnStatus, port: u16) -> Vec<Finding> {
+    let OwnStatus { name, state, problem, proxy_problem, .. } = status;
     let reached = match problem {
         None => Check::Reachability
             .ok(format_args!("the coordinator and {name} reach each other; it is {state}")),

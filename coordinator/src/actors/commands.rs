@@ -1,5 +1,5 @@
-//! Every change that a request can make. Each is one step of the Fleet actor, with its check of the
-//! caller's role and its entry in the audit log, and answers once it is on disk.
+//! Every change that a request can make. Each is one step of the Fleet actor, and answers once it is
+//! on disk.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -279,6 +279,6 @@ impl FleetHandle {
 
     pub async fn step_absence(&self, node: NodeId, goal: Goal) -> Result<Progress, Problem> {
         let seed = files::random::random_bits();
-        self.command(move |engine, now| engine.advance_shutdown(node, goal, seed, now)).await
+        self.command(move |engine, now| engine.step_absence(node, goal, seed, now)).await
     }
 }

@@ -7,25 +7,25 @@ use shared::wire::firewall::{Reach, ReachRequest};
 use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
 use transport::routes::agent as agent_routes;
-use transport::routes::coordinator::{CheckReach, GetStanding, StepAbsence, Who};
+use transport::routes::coordinator::{CheckReach, GetOwnStatus, StepAbsence, Who};
 
 use super::ApiState;
 use super::caller::calling_node;
 
 pub fn routes() -> Vec<Handled<Who>> {
     vec![
-        handle(GetStanding, standing),
-        handle(StepAbsence, advance_shutdown),
+        handle(GetOwnStatus, own_status),
+        handle(StepAbsence, step_absence),
         handle(CheckReach, reach),
     ]
 }
 
-async fn standing(api: Data<ApiState>, request: HttpRequest) -> Answer<Json<OwnStatus>> {
+async fn own_status(api: Data<ApiState>, request: HttpRequest) -> Answer<Json<OwnStatus>> {
     let node = calling_node(&request)?;
     Ok(Json(api.fleet.read(move |engine, now| engine.own_status(node, now)).await?))
 }
 
-async fn advance_shutdown(
+async fn step_absence(
     api: Data<ApiState>,
     request: HttpRequest,
     Json(goal): Json<Goal>,

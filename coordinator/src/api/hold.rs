@@ -32,14 +32,10 @@ pub fn routes() -> Vec<Handled<Who>> {
     vec![handle(GetHold, show), handle(EndHold, end)]
 }
 
-fn unseal(
-    api: &ApiState,
-    id: NodeId,
-    recovery_snapshot: &RecoverySnapshot,
-) -> Result<NodeRecords, Problem> {
-    let records = match recovery_snapshot.seal {
-        Some(seal) if api.authority.has_sealed(id, &recovery_snapshot.text, seal) => {
-            NodeRecords::read(recovery_snapshot)
+fn unseal(api: &ApiState, id: NodeId, snapshot: &RecoverySnapshot) -> Result<NodeRecords, Problem> {
+    let records = match snapshot.seal {
+        Some(seal) if api.authority.has_sealed(id, &snapshot.text, seal) => {
+            NodeRecords::read(snapshot)
         }
         _ => Err("they have been altered".into()),
     };
@@ -59,13 +55,11 @@ async fn ask_node(
     for fence in proxy.into_iter().chain([&mut report.workloads.fence]) {
         fence.take_if(|fence| fence.epoch.0.max(fence.history.0) > HIGHEST_CREDIBLE_COUNT);
     }
-    let KeptSnapshot { recovery_snapshot, revocations } =
+    let KeptSnapshot { recovery_snapshot: snapshot, revocations } =
         agent.execute(agent_routes::GetRecoverySnapshot::request().timeout(CALL_TIMEOUT)).await?;
     // Its fences must count even if its records cannot. What it runs then shows as unexplained.
-    let records = recovery_snapshot.and_then(|recovery_snapshot| {
-        unseal(api, id, &recovery_snapshot)
-            .inspect_err(|why| tracing::warn!("node {id}: {why}"))
-            .ok()
+    let records = snapshot.and_then(|snapshot| {
+        unseal(api, id, &snapshot).inspect_err(|why| tracing::warn!("node {id}: {why}")).ok()
     });
     let render = match report.proxy.as_ref().and_then(|proxy| proxy.basis.applied) {
         Some(_) => Some(fetch_render(&agent).await?),
@@ -76,28 +70,28 @@ async fn ask_node(
 
 /// Also returns the revocations that most nodes know. No single one can lock an administrator out.
 async fn ask_all_nodes(api: &ApiState) -> Result<(NodeAnswers, Revocations), Problem> {
-    let nodes_to_ask = api.fleet.read(|engine, _| Ok(engine.nodes_to_ask())).await?;
+    let nodes = api.fleet.read(|engine, _| Ok(engine.nodes_to_ask())).await?;
     let ask = async |(id, host)| (id, ask_node(api, id, host).await);
-    let mut answers = stream::iter(nodes_to_ask).map(ask).buffer_unordered(CALLS_AT_ONCE);
-    let (mut node_answers, mut votes) =
+    let mut pending = stream::iter(nodes).map(ask).buffer_unordered(CALLS_AT_ONCE);
+    let (mut answers, mut votes) =
         (NodeAnswers::new(), std::collections::BTreeMap::<_, usize>::new());
-    while let Some((id, answer)) = answers.next().await {
-        let node_answer = answer.map(|(node_answer, revocations)| {
+    while let Some((id, answer)) = pending.next().await {
+        let answer = answer.map(|(answer, revocations)| {
             for revocation in revocations.0 {
                 *votes.entry(revocation).or_default() += 1;
             }
-            node_answer
+            answer
         });
-        node_answers.insert(id, node_answer.map_err(|problem| problem.detail));
+        answers.insert(id, answer.map_err(|problem| problem.detail));
     }
-    let voters = node_answers.values().flatten().count();
+    let voters = answers.values().flatten().count();
     let agreed = votes.into_iter().filter(|(_, count)| 2 * count > voters).map(|(it, _)| it);
-    Ok((node_answers, Revocations(agreed.collect())))
+    Ok((answers, Revocations(agreed.collect())))
 }
 
 async fn show(api: Data<ApiState>) -> Answer<Json<HoldReport>> {
-    let (node_answers, _) = ask_all_nodes(&api).await?;
-    Ok(Json(api.fleet.read(move |engine, now| Ok(engine.compare(&node_answers, now))).await?))
+    let (answers, _) = ask_all_nodes(&api).await?;
+    Ok(Json(api.fleet.read(move |engine, now| Ok(engine.compare(&answers, now))).await?))
 }
 
 async fn fetch(
@@ -110,15 +104,13 @@ async fn fetch(
 }
 
 /// Those that were uploaded after the backup. Returns what could not be had.
-async fn recover_artifacts(api: &ApiState, node_answers: &NodeAnswers) -> Vec<String> {
+async fn recover_artifacts(api: &ApiState, answers: &NodeAnswers) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (digest, nodes) in recovery::artifacts(node_answers) {
+    for (digest, nodes) in recovery::artifacts(answers) {
         let mut problem = None;
-        for (id, node_answer) in
-            nodes.iter().filter_map(|id| Some((id, node_answers[id].as_ref().ok()?)))
-        {
+        for (id, answer) in nodes.iter().filter_map(|id| Some((id, answers[id].as_ref().ok()?))) {
             if !api.blobs.touch(digest) {
-                problem = fetch(api, *id, &node_answer.host, digest).await.err();
+                problem = fetch(api, *id, &answer.host, digest).await.err();
             }
         }
         warnings.extend(problem.map(|why| {
@@ -133,10 +125,10 @@ async fn end(
     caller: ReqData<Caller>,
     Json(ResolutionRequest { resolution }): Json<ResolutionRequest>,
 ) -> Answer<Json<HoldReport>> {
-    let (node_answers, revocations) = ask_all_nodes(&api).await?;
-    let missing = recover_artifacts(&api, &node_answers).await;
+    let (answers, revocations) = ask_all_nodes(&api).await?;
+    let missing = recover_artifacts(&api, &answers).await;
     let who = caller.confirmed(&api)?.name;
-    let mut report = api.fleet.end_hold(node_answers, revocations, resolution, who).await?;
+    let mut report = api.fleet.end_hold(answers, revocations, resolution, who).await?;
     report.warnings.extend(missing);
     // The first administrator may be among those revoked since the backup.
     report.warnings.extend(

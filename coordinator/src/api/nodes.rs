@@ -49,7 +49,7 @@ async fn resume(
 ) -> Answer<NoContent> {
     let agent = agent(&api, name.clone()).await?;
     api.audit(&caller, format!("node resume {name}")).await?;
-    agent.execute(agent_routes::EndManualMode::request()).await?;
+    agent.execute(agent_routes::EndManualMode::request().verbatim()).await?;
     Ok(NoContent)
 }
 

@@ -57,7 +57,7 @@ impl Error {
         match self {
             Self::Unanswered(_) => "etcd does not serve".into(),
             Self::Full => self.to_string(),
-            // etcd puts its details in brackets.
+            // etcd puts details in parentheses, and those are not for a caller without a certificate.
             Self::Refused(why) => {
                 Self::Refused(why.split(" (").next().unwrap_or_default().into()).to_string()
             }

@@ -217,7 +217,7 @@ impl NodeCalls {
         now: Moment,
     ) -> Vec<(NodeId, Order)> {
         let mut orders = Vec::new();
-        for nodes in proxies::trial_sets(fleet, observed, routing) {
+        for nodes in proxies::reload_groups(fleet, observed, routing) {
             let assess = |node: &Arc<Node>| {
                 let calls = &mut self.peers.get_mut(&node.id)?.proxy;
                 calls.assess(node, observed.node(node.id), fleet, routing, now)

@@ -180,7 +180,7 @@ impl Proxy<'_> {
 }
 
 /// The proxies to look at, in sets within which a reload is tried on one first.
-pub fn trial_sets<'a>(
+pub fn reload_groups<'a>(
     fleet: &'a Fleet,
     observed: &Observed,
     routing: &Routing,

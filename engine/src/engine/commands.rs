@@ -310,7 +310,7 @@ impl Engine {
         Ok(())
     }
 
-    pub fn advance_shutdown(
+    pub fn step_absence(
         &mut self,
         id: NodeId,
         goal: Goal,

@@ -59,7 +59,13 @@ impl Engine {
     pub fn status(&self) -> Status {
         let failure = self.store_failure.as_ref();
         let warning = failure.map(|it| format!("no change can be stored: {}", it.cause));
-        self.view().status(warning.into_iter().chain(self.hold.notice(&self.fleet)).collect())
+        let unfinished = self
+            .planner
+            .is_unfinished()
+            .then(|| "planning does not come to rest, which is a fault in Tidewall".into());
+        self.view().status(
+            [warning, unfinished, self.hold.notice(&self.fleet)].into_iter().flatten().collect(),
+        )
     }
 
     /// Whether each has reported, or failed to, since this coordinator began to lead.
@@ -130,7 +136,7 @@ impl Engine {
 
     pub fn own_status(&self, id: NodeId, now: Now) -> Result<OwnStatus, Problem> {
         self.fleet.member(id)?;
-        absence::standing(id, self.status(), now)
+        absence::own_status(id, self.status(), now)
     }
 
     pub fn peers_to_ask(&self, id: NodeId, address: SocketAddr) -> Result<Vec<Arc<Node>>, Problem> {

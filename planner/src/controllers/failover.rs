@@ -1,6 +1,7 @@
 //! The only moves that no one reviews: slots leave a node that is lost or removed.
 
-use state::records::{Assignment, Service};
+use shared::spec::service::Count;
+use state::records::{Assignment, Replica, Service};
 
 use crate::handover::WaitKind;
 use crate::placement::Room;
@@ -13,7 +14,7 @@ fn may_fail_over(step: &Step, service: &Service, slot: Assignment) -> bool {
     match step.fleet.node(slot.node) {
         None => step.fleet.data_of(service, slot.slot).next().is_none(),
         Some(_) => {
-            let persistent = |replica: &state::records::Replica| {
+            let persistent = |replica: &Replica| {
                 replica.service == *service.name() && service.run_of(replica.revision).persistent
             };
             step.observed.node(slot.node).lost
@@ -33,7 +34,7 @@ pub(crate) fn advance(step: &mut Step, rollout: &mut Rollout) -> bool {
     let waiting =
         rollout.handovers.waiting(|wait| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
     let evacuees: Vec<_> = (waiting.filter_map(|name| step.fleet.service(name)))
-        .filter(|service| !service.leaving && service.count != shared::spec::service::Count::Global)
+        .filter(|service| !service.leaving && service.count != Count::Global)
         .filter_map(|service| Evacuee::of(service, |slot| may_fail_over(step, service, *slot)))
         .collect();
     if evacuees.is_empty() {

@@ -6,7 +6,7 @@ use shared::wire::Fence;
 use shared::wire::proxy::DrainState;
 use shared::wire::replica::RunState;
 use state::fleet::Fleet;
-use state::observed::{Condition, Observed};
+use state::observed::{Condition, NodeView, Observed};
 use state::records::{Phase, ProxyServer, Replica, Service};
 
 use crate::proxy::render::backend_name;
@@ -23,11 +23,7 @@ impl<'a> Facts<'a> {
         Self { fleet: step.fleet, observed: step.observed }
     }
 
-    fn find_proxy(
-        &self,
-        replica: &Replica,
-        found: impl Fn(&state::observed::NodeView) -> bool,
-    ) -> Option<NodeId> {
+    fn find_proxy(&self, replica: &Replica, found: impl Fn(&NodeView) -> bool) -> Option<NodeId> {
         self.observed
             .proxies_of(self.fleet, replica)
             .find(|proxy| found(self.observed.node(*proxy)))
@@ -50,9 +46,9 @@ impl<'a> Facts<'a> {
 
     /// A proxy that can still reach a replica that it has withdrawn.
     pub(crate) fn proxy_not_drained(&self, replica: &Replica) -> Option<(NodeId, DrainState)> {
-        let drain_state =
+        let undrained =
             |edge: NodeId| Some((edge, self.observed.node(edge).drain_state_of(replica.id)?));
-        self.observed.proxies_of(self.fleet, replica).find_map(drain_state)
+        self.observed.proxies_of(self.fleet, replica).find_map(undrained)
     }
 
     /// A lost node that may only be cut off, and whose callers of the replica still get requests. Its

@@ -2,10 +2,11 @@
 
 use shared::base::ids::OperationId;
 use shared::base::text::joined;
+use shared::base::units::Now;
 use shared::spec::route::Route;
 use shared::spec::service::Count;
 use state::fleet::Fleet;
-use state::records::Service;
+use state::records::{Assignment, Service};
 
 use super::pass::Handover;
 
@@ -13,7 +14,7 @@ pub fn switch_routes(
     fleet: &mut Fleet,
     service: &Service,
     operation: Option<OperationId>,
-    now: shared::base::units::Now,
+    now: Now,
 ) {
     let switched = service.switched();
     let routes = &switched.published;
@@ -54,7 +55,7 @@ pub(super) fn tidy(handover: &mut Handover, service: &Service) {
         return switch_routes(handover.step.fleet, service, None, handover.step.now);
     }
     let used = |revision| fleet.replicas_of(handover.name).any(|r| r.revision == revision);
-    let obsolete = |slot: &state::records::Assignment| {
+    let obsolete = |slot: &Assignment| {
         service.count == Count::Global
             && fleet.departure(slot.node).is_some()
             && fleet.data_of(service, slot.slot).next().is_none()

@@ -7,6 +7,7 @@ use shared::api::status::Failure;
 use shared::base::ids::{GroupName, ProjectName, Revision, ServiceName};
 use shared::fleet_file::FleetFile;
 use shared::spec::group::{GroupSpec, MAX_GROUPS};
+use shared::spec::image::Image;
 use shared::spec::rule::BrokenRule;
 use shared::spec::service::{Count, ServiceSpec};
 use shared::wire::{Problem, ProblemCode};
@@ -14,7 +15,7 @@ use state::fleet::{Fleet, bad_request};
 use state::records::{Operation, Service, Target};
 
 use super::{Kind, runner};
-use crate::proposal::drafts::{Draft, Drafts, Rules};
+use crate::proposal::drafts::{Draft, Drafts};
 use crate::proposal::groups::check_groups;
 use crate::proposal::history::rollback_target;
 use crate::proposal::slots::assign_slots;
@@ -38,12 +39,9 @@ pub(super) fn apply<'a>(
     let fleet = proposer.fleet;
     proposer.drafts = of_file(fleet, file, prune, proposer.revision())?;
     proposer.source = Source::File { file, start_empty };
-    proposer.drafts.rules = Rules {
-        runs_before_deploy: true,
-        has_canaries: true,
-        keeps_room_to_roll_back: true,
-        ..Rules::default()
-    };
+    let rules = &mut proposer.drafts.rules;
+    (rules.runs_before_deploy, rules.has_canaries, rules.keeps_room_to_roll_back) =
+        (true, true, true);
     if !prune {
         proposer.unnamed_count = count_unnamed(fleet, file);
         proposer.unnamed = unnamed(fleet, file).take(MAX_UNNAMED_SERVICES).cloned().collect();
@@ -151,10 +149,7 @@ fn of_file(
 }
 
 /// The project's services that the file does not name.
-fn unnamed<'a>(
-    fleet: &'a Fleet,
-    file: &'a FleetFile,
-) -> impl Iterator<Item = &'a shared::base::ids::ServiceName> {
+fn unnamed<'a>(fleet: &'a Fleet, file: &'a FleetFile) -> impl Iterator<Item = &'a ServiceName> {
     let own = fleet.services_of_project(&file.project).iter();
     own.filter(|name| file.services.binary_search_by(|spec| spec.name.cmp(name)).is_err())
 }
@@ -195,7 +190,7 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
     for spec in &file.services {
         spec.check().map_err(|broken| refuse(&format!("service.{}", spec.name), broken))?;
         let image = spec.run.container.as_ref().map(|container| &container.image);
-        if matches!(image, Some(shared::spec::image::Image::Registry { digest: None, .. })) {
+        if matches!(image, Some(Image::Registry { digest: None, .. })) {
             return Err(bad_request(format_args!(
                 "the image of {} is not pinned to a digest",
                 spec.name

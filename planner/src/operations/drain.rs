@@ -5,12 +5,11 @@
 use shared::api::plan::{BlockerCode, Destination};
 use shared::api::status::Failure;
 use shared::base::ids::NodeName;
-use shared::base::units::Now;
 use shared::spec::service::Count;
 use shared::wire::Problem;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Admission, Assignment, Node, Operation, Phase, Stage, Target};
+use state::records::{Admission, Assignment, Duty, Node, Operation, Phase, Stage, Target};
 
 use super::Kind;
 use super::runner::{self, Advance, Turn};
@@ -34,7 +33,7 @@ pub(super) fn propose(
     for node in fleet.existing_nodes(names)? {
         room.close(node.id);
         let is_empty = node.admission == Admission::Emptied
-            && fleet.replicas_on(node.id).all(|it| it.phase == state::records::Phase::Gone);
+            && fleet.replicas_on(node.id).all(|it| it.phase == Phase::Gone);
         if is_empty && proposer.is_free(node) {
             continue;
         }
@@ -46,10 +45,7 @@ pub(super) fn propose(
             );
             proposer.block(BlockerCode::NodeLost, &node.name, message);
         }
-        if fleet
-            .edges()
-            .any(|edge| edge.id == node.id && edge.duty == state::records::Duty::InService)
-        {
+        if fleet.edges().any(|edge| edge.id == node.id && edge.duty == Duty::InService) {
             proposer.warnings.push(format!(
                 "the proxy on {0} goes on serving; `tidewall proxy drain {0}` takes it out",
                 node.name
@@ -177,7 +173,8 @@ impl Kind for Drain {
         has_vacated(fleet, operation, admission).then_some(next)
     }
 
-    fn on_stage(&self, fleet: &mut Fleet, operation: &Operation, stage: Stage, now: Now) {
+    fn on_stage(&self, step: &mut Step, operation: &Operation, stage: Stage) {
+        let (fleet, now) = (&mut *step.fleet, step.now);
         if let Stage::Vacating(admission) = stage {
             for id in operation.previous.nodes.keys() {
                 let present = fleet.node(*id).map(|node| node.admission).unwrap_or_default();

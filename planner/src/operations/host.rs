@@ -238,6 +238,7 @@ impl Kind for Protection {
 pub(super) struct HostRequest;
 
 impl Kind for HostRequest {
+    /// The group controller takes its steps.
     fn advance(&self, _: Turn) -> Result<Advance, Failure> {
         Ok(Advance::Waits)
     }
@@ -246,6 +247,7 @@ impl Kind for HostRequest {
         call_off(step, operation.id, failure);
     }
 
+    /// It goes on until its nodes have been turned back, and keeps its first failure.
     fn abandon(&self, _: &mut Step, _: &Operation, _: Failure, _: Vec<String>) {}
 }
 

@@ -131,7 +131,7 @@ trait Kind {
         None
     }
 
-    /// Stages of its own come once its services have rolled.
+    /// Stages of its own come once its services have rolled. A roll-back is asked too.
     fn first_own_stage(&self, _: &Operation) -> Option<Stage> {
         None
     }
@@ -142,7 +142,7 @@ trait Kind {
     }
 
     /// What it writes on entering a stage.
-    fn on_stage(&self, _: &mut Fleet, _: &Operation, _: Stage, _: Now) {}
+    fn on_stage(&self, _: &mut Step, _: &Operation, _: Stage) {}
 }
 
 /// For an operator, who may not change a node while its removal or its reboot does.

@@ -11,7 +11,7 @@ use shared::spec::placement::{Label, MAX_LABELS};
 use shared::spec::service::Count;
 use shared::wire::Problem;
 use state::fleet::bad_request;
-use state::records::{Admission, Duty, Lifecycle, Node, Operation, Phase};
+use state::records::{Admission, Assignment, Duty, Lifecycle, Node, Operation, Phase};
 
 use super::{Kind, runner};
 use crate::placement::movement::{Evacuee, Turns, evacuate};
@@ -153,8 +153,7 @@ pub(super) fn remove(
         check_removal(proposer, node, force);
         proposer.drafts.nodes.push(NodeDraft::new(node, None));
     }
-    let is_removed =
-        |slot: &state::records::Assignment| nodes.iter().any(|node| node.id == slot.node);
+    let is_removed = |slot: &Assignment| nodes.iter().any(|node| node.id == slot.node);
     let fixed = proposer.services_on().into_iter().filter(|service| service.count != Count::Global);
     let evacuees: Vec<_> = fixed
         .filter_map(|service| {

@@ -103,9 +103,9 @@ pub(super) fn evacuate(proposer: &mut Proposer, name: &NodeName) -> Result<(), P
     let mut room = Room::new(fleet, proposer.observed);
     for node in fleet.existing_nodes(std::slice::from_ref(name))? {
         room.close(node.id);
-        let services_on =
+        let services =
             fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name));
-        let evacuees = services_on
+        let evacuees = services
             .filter(|service| service.can_move())
             .filter_map(|service| Evacuee::of(service, |slot| slot.node == node.id));
         let Outcome { moves, stuck } = evacuate_to(fleet, &mut room, evacuees.collect(), &[]);

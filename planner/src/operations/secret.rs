@@ -16,7 +16,7 @@ use state::records::{Operation, Secret, Service, Target};
 
 use super::{Kind, runner};
 use crate::proposal::Proposer;
-use crate::proposal::drafts::{Draft, OwnDraft, Rules};
+use crate::proposal::drafts::{Draft, OwnDraft};
 use crate::proposal::slots::assign_slots;
 use crate::step::Step;
 
@@ -63,7 +63,7 @@ pub(super) fn return_to_earlier(proposer: &mut Proposer, name: &SecretName) -> R
         Problem::new(ProblemCode::NotFound, format_args!("{name} has no earlier value"))
     })?;
     put_in_force(proposer, old, Secret { current: Some(version), ..new }, version);
-    // The earlier value has proved itself.
+    // Its slots are placed as for a new value, but the earlier one needs no canary.
     proposer.drafts.rules.has_canaries = false;
     Ok(())
 }
@@ -87,7 +87,8 @@ fn put_in_force(proposer: &mut Proposer, old: &Arc<Secret>, new: Secret, version
     if new != **old || is_busy || !proposer.drafts.services.is_empty() {
         proposer.drafts.own = Some(Box::new(SecretDraft { old: old.clone(), new: Some(new) }));
     }
-    proposer.drafts.rules = Rules { sets_secret: true, has_canaries: true, ..Rules::default() };
+    proposer.drafts.rules.sets_secret = true;
+    proposer.drafts.rules.has_canaries = true;
     assign_slots(proposer);
 }
 

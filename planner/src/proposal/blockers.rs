@@ -10,6 +10,7 @@ use state::observed::Observed;
 use state::records::{Lifecycle, Operation, Request, Target};
 
 use super::drafts::{Draft, Drafts};
+use crate::proxy::certificates::EXPIRY_WARNING;
 
 pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blocker {
     Blocker { code, target: target.to_string(), message }
@@ -136,9 +137,9 @@ pub fn warnings(
 ) -> Vec<String> {
     let mut warnings = Vec::new();
     let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates);
-    for certificate in certificates.filter(|certificate| {
-        certificate.expires_at < now.wall + crate::proxy::certificates::EXPIRY_WARNING
-    }) {
+    for certificate in
+        certificates.filter(|certificate| certificate.expires_at < now.wall + EXPIRY_WARNING)
+    {
         let (name, at) =
             (shared::base::text::joined(certificate.names.first(), ""), certificate.expires_at);
         warnings.push(format!(

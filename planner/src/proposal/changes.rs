@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::api::plan::{
-    Action, ActionKind, Assignments, Change, ChangeKind, Move, Placed, StopLimit,
+    Action, ActionKind, Assignments, Change, ChangeKind, Edit, Move, Placed, StopLimit,
 };
 use shared::base::digest::Digest;
 use shared::spec::template::quoted_words;
@@ -67,7 +67,7 @@ pub fn of(fleet: &Fleet, drafts: &Drafts, running: &[Draft]) -> Vec<Change> {
     changes
 }
 
-pub fn update(target: Target, edits: Vec<shared::api::plan::Edit>) -> Change {
+pub fn update(target: Target, edits: Vec<Edit>) -> Change {
     Change {
         target: target.to_string(),
         kind: ChangeKind::Update,
@@ -110,8 +110,7 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
     });
     let format = drafts.render_format.map(|format| {
         let [from, to] = [settings.render_format, format].map(|it| Some(it.number().to_string()));
-        let edits =
-            vec![shared::api::plan::Edit { key: "format of the configuration".into(), from, to }];
+        let edits = vec![Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
     });
     fleet_table.into_iter().chain(proxy_table).chain(format).chain(groups).chain(edge).collect()

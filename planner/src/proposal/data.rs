@@ -2,6 +2,7 @@
 
 use shared::api::plan::{Blocker, BlockerCode, ChangeKind};
 use shared::api::status::VolumeState;
+use shared::base::ids::VolumeName;
 use shared::fleet_file::FleetFile;
 use shared::spec::service::{Count, Role};
 use shared::spec::volume::{MountPath, VolumeId};
@@ -128,12 +129,11 @@ fn being_attached(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
 /// A name without data comes, and one with data goes.
 fn renamed(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
     let (fleet, new) = (proposer.fleet, &draft.new);
-    let was_named = |name: &shared::base::ids::VolumeName| {
+    let was_named = |name: &VolumeName| {
         draft.old.as_ref().is_some_and(|old| old.spec.run.volumes.contains_key(name))
     };
-    let takes_over = |name: &shared::base::ids::VolumeName| {
-        image_volumes_taken_over(proposer, draft).any(|id| id.name == *name)
-    };
+    let takes_over =
+        |name: &VolumeName| image_volumes_taken_over(proposer, draft).any(|id| id.name == *name);
     let names: Vec<_> =
         new.spec.run.volumes.keys().filter(|name| !was_named(name) && !takes_over(name)).collect();
     names.first()?;

@@ -51,7 +51,7 @@ pub trait OwnDraft: Send {
     /// Writes its records, and notes in `operation` what its steps or a roll-back will need.
     fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, now: Now);
 
-    /// Whether the plan lists it ahead of the services.
+    /// Whether the plan lists it ahead of the services, as it does a secret that they are to get.
     fn comes_first(&self) -> bool {
         false
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use shared::api::plan::{ActionKind, ChangeKind, OpCount, ProxyForecast};
 use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, Slot};
+use shared::base::proxy_text::FileKind;
 use shared::fleet_file::FleetFile;
 use shared::haproxy::names::is_last_resort;
 use shared::haproxy::op::{Capabilities, Op};
@@ -15,7 +16,7 @@ use shared::spec::service::{Count, ServiceSpec};
 use shared::wire::node::NodeRole;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{ProxyServer, Service, Settings};
+use state::records::{Node, ProxyServer, Service, Settings};
 
 use super::drafts::{Draft, Drafts};
 use super::local_forecast;
@@ -51,13 +52,14 @@ pub fn per_proxy(
         .collect::<std::collections::BTreeSet<_>>()
     {
         let draft = changing.iter().find(|draft| draft.new.name() == name);
-        let standing = || fleet.service(name).filter(|_| !fleet.is_called(name)).map(Draft::moving);
-        if let Some(draft) = draft.copied().or(standing().as_ref()) {
-            let (new, servers) = final_members(fleet, draft);
+        let unchanged =
+            || fleet.service(name).filter(|_| !fleet.is_called(name)).map(Draft::moving);
+        if let Some(draft) = draft.copied().or(unchanged().as_ref()) {
+            let (new, servers) = final_servers(fleet, draft);
             after.set_called(name, Some(Contribution::for_calls(&new.spec, &servers)));
         }
     }
-    let forecast = |edge: &Arc<state::records::Node>| {
+    let forecast = |edge: &Arc<Node>| {
         let report = observed.node(edge.id).proxy().filter(|report| report.basis.worker.is_some());
         let baseline = report.map_or_else(Baseline::default, |report| {
             let mut baseline = Baseline::settled(
@@ -66,11 +68,7 @@ pub fn per_proxy(
             );
             // A CA file that has left the render stays loaded.
             baseline.inventory.extend(
-                report
-                    .inventory
-                    .iter()
-                    .filter(|name| name.kind() == shared::base::proxy_text::FileKind::CaFile)
-                    .cloned(),
+                report.inventory.iter().filter(|name| name.kind() == FileKind::CaFile).cloned(),
             );
             baseline
         });
@@ -160,11 +158,11 @@ fn tally(ops: &[Op]) -> Vec<OpCount> {
 }
 
 fn final_contribution(fleet: &Fleet, draft: &Draft) -> Option<Contribution> {
-    let (new, servers) = final_members(fleet, draft);
+    let (new, servers) = final_servers(fleet, draft);
     (!new.leaving).then(|| Contribution::new(&new.spec, &new.spec.routes, &servers))?
 }
 
-fn final_members(fleet: &Fleet, draft: &Draft) -> (Service, Vec<ProxyServer>) {
+fn final_servers(fleet: &Fleet, draft: &Draft) -> (Service, Vec<ProxyServer>) {
     let new = draft.new.switched();
     let staying = fleet
         .replicas_of(new.name())

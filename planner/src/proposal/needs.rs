@@ -6,6 +6,7 @@ use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::ids::ServiceName;
 use shared::base::text::{nearest, resembles};
 use shared::spec::service::Role;
+use state::observed::Needs;
 use state::records::{Service, Target};
 
 use super::Proposer;
@@ -146,7 +147,7 @@ fn check_hosts(proposer: &Proposer, draft: &Draft, block: &mut impl FnMut(Blocke
     if run.container.is_none() && run.uses.is_empty() {
         return;
     }
-    let needs = state::observed::Needs::of(run, Some(&draft.new.spec));
+    let needs = Needs::of(run, Some(&draft.new.spec));
     let lack = |node| Some((node, proposer.observed.node(node).cannot_run(&needs)?));
     if let Some((node, why)) = draft.arrivals().find_map(lack) {
         let node = proposer.fleet.node_name(node);

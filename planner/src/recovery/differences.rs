@@ -10,7 +10,7 @@ use shared::base::units::Now;
 use shared::haproxy::names::{Endpoint, is_last_resort};
 use shared::spec::service::Count;
 use state::fleet::Fleet;
-use state::records::{Lifecycle, Node};
+use state::records::{Admission, Duty, Lifecycle, Node};
 
 use super::{NodeAnswer, NodeAnswers, answers, resolve};
 
@@ -58,8 +58,8 @@ fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
 fn describe_node(node: &Node) -> String {
     let state = match (node.lifecycle, node.admission, node.duty) {
         (Lifecycle::Expected, ..) => "expected",
-        (_, _, state::records::Duty::OutOfService) => "out of service",
-        (_, state::records::Admission::Open, _) => "open",
+        (_, _, Duty::OutOfService) => "out of service",
+        (_, Admission::Open, _) => "open",
         _ => "cordoned",
     };
     let labels = shared::spec::placement::shown_labels(&node.grant.labels);

@@ -10,8 +10,8 @@ use shared::wire::credentials::Revocations;
 use shared::wire::replica::RunState;
 use state::fleet::Fleet;
 use state::records::{
-    Counters, Hook, Lifecycle, Node, NodeRecords, Operation, Phase, Replica, Secret, Settings,
-    Stage, Task, TaskProgress, Volume,
+    AcmeHost, Counters, Hook, Lifecycle, Node, NodeRecords, Operation, Phase, Replica, Secret,
+    Settings, Stage, Task, TaskProgress, Volume,
 };
 
 use super::{NodeAnswers, answers, later_records, migrations, services};
@@ -202,7 +202,7 @@ fn take_firewall(fleet: &mut Fleet, later: &[&NodeRecords]) {
 /// The store's may have expired, and a CA limits how often it issues them.
 fn take_automatic_certificates(fleet: &mut Fleet, later: &[&NodeRecords]) {
     let newest = later.iter().rev().find_map(|records| records.edge.as_ref());
-    let issued_at = |record: &state::records::AcmeHost| record.issued.as_ref().map(|it| it.at);
+    let issued_at = |record: &AcmeHost| record.issued.as_ref().map(|it| it.at);
     for served in newest.iter().flat_map(|edge| &edge.automatic_certificates) {
         if issued_at(served) > fleet.acme_hosts().get(&served.host).and_then(|it| issued_at(it)) {
             fleet.set_acme_host(served.clone());

@@ -14,6 +14,7 @@ use std::sync::Arc;
 pub use differences::compare;
 pub use merge::resolve;
 use shared::api::status::Failure;
+use shared::base::digest::Digest;
 use shared::base::ids::NodeId;
 use shared::haproxy::render::Render;
 use shared::wire::node::{HostFacts, NodeReport};
@@ -49,9 +50,7 @@ fn later_records(node_answers: &NodeAnswers, known: Mark) -> Vec<&NodeRecords> {
 }
 
 /// The artifacts that the nodes' services use, each with the nodes that have it.
-pub fn artifacts(
-    node_answers: &NodeAnswers,
-) -> BTreeMap<shared::base::digest::Digest, Vec<NodeId>> {
+pub fn artifacts(node_answers: &NodeAnswers) -> BTreeMap<Digest, Vec<NodeId>> {
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for (id, answer) in answers(node_answers) {
         let services = answer.records.iter().flat_map(|records| &records.services);

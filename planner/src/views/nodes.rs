@@ -3,7 +3,7 @@
 use shared::api::plan::Mode;
 use shared::api::status::{NodeState, NodeStatus, ProxyStatus};
 use shared::wire::node::NodeRole;
-use state::records::{Admission, Lifecycle, Node, Phase, Target};
+use state::records::{Admission, Duty, Lifecycle, Node, Phase, Target};
 
 use super::status::View;
 use super::upkeep::upkeep_status;
@@ -54,7 +54,7 @@ pub(super) fn proxy_status(view: &View, node: &Node) -> ProxyStatus {
         edge: node.has_role(NodeRole::Edge),
         calls: view.fleet.local_ports_on(node.id).map(|port| port.service.clone()).collect(),
         in_sync: seen.has_loaded(view.rollout.routing.fence_of(node)) && problem.is_none(),
-        in_service: node.duty == state::records::Duty::InService,
+        in_service: node.duty == Duty::InService,
         reloads: report.reload_count,
         verdict: report.last_reload_decision.as_ref().map(|it| it.verdict),
         reasons: report.last_reload_decision.map(|it| it.reasons).unwrap_or_default(),

@@ -3,7 +3,7 @@
 use shared::api::runs::{JobStatus, RunStatus};
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Task, TaskProgress};
+use state::records::{Service, Task, TaskProgress};
 
 use crate::placement::tasks::node_for;
 
@@ -35,7 +35,7 @@ pub(super) fn run_status(fleet: &Fleet, observed: &Observed, task: &Task) -> Run
 }
 
 pub(super) fn job_statuses(fleet: &Fleet, observed: &Observed) -> Vec<JobStatus> {
-    let status = |job: &std::sync::Arc<state::records::Service>| {
+    let status = |job: &std::sync::Arc<Service>| {
         let schedule = job.spec.job.as_ref().and_then(|spec| spec.schedule.as_ref());
         JobStatus {
             name: job.name().clone(),

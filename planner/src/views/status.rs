@@ -5,7 +5,9 @@ use std::sync::Arc;
 use shared::api::certificates::CertificateStatus;
 use shared::api::explanation::Explanation;
 use shared::api::runs::RunStatus;
-use shared::api::status::{OperationStatus, ReplicaState, ServiceStatus, Status, VolumeStatus};
+use shared::api::status::{
+    OperationStatus, ReplicaState, ServiceStatus, Status, VolumeState, VolumeStatus,
+};
 use shared::base::ids::{EventId, ServiceName, Slot};
 use shared::base::units::Now;
 use shared::haproxy::render::RenderFormat;
@@ -14,7 +16,7 @@ use shared::wire::logs::LogQuery;
 use shared::wire::node::NodeRole;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{AcmeHost, Node, Operation, Replica, Task};
+use state::records::{AcmeHost, Node, Operation, Replica, Task, Volume};
 
 use super::certificates::{self, certificate_statuses, certificate_warnings};
 use super::explain;
@@ -82,17 +84,11 @@ impl View<'_> {
     }
 }
 
-fn folder_of(
-    fleet: &Fleet,
-    observed: &Observed,
-    volume: &state::records::Volume,
-) -> Option<String> {
+fn folder_of(fleet: &Fleet, observed: &Observed, volume: &Volume) -> Option<String> {
     let own = || {
         let root = observed.node(volume.node).report()?.host.volumes_dir.as_ref()?;
         let stored = volume.stored_as();
-        let is_in_use = |it: &&state::records::Volume| {
-            fleet.volume_state(it) == shared::api::status::VolumeState::InUse
-        };
+        let is_in_use = |it: &&Volume| fleet.volume_state(it) == VolumeState::InUse;
         let name = &fleet.twin_of(volume).filter(is_in_use).unwrap_or(volume).id;
         Some(match name.copy {
             None => format!("{root}/{name}"),
@@ -142,7 +138,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
     warnings.extend(super::risks::warnings(view.fleet, view.observed));
     let certificates = certificate_statuses(view);
     warnings.extend(certificate_warnings(view.now, &certificates));
-    let volume = |volume: &state::records::Volume| VolumeStatus {
+    let volume = |volume: &Volume| VolumeStatus {
         name: volume.id.clone(),
         node: view.fleet.node_name(volume.node),
         state: view.fleet.volume_state(volume),

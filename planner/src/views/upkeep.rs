@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use shared::api::upkeep::{Budget, Eviction, GroupStatus, UpkeepState, UpkeepStatus, VerdictCode};
 use shared::base::ids::GroupName;
 use shared::base::text::{counted, joined};
-use state::records::{Lifecycle, Node, Operation};
+use state::records::{Lifecycle, Node, NodeUpkeep, Operation};
 
 use super::status::View;
 use crate::controllers::groups::Deletions;
@@ -55,7 +55,7 @@ pub(super) fn upkeep_status(view: &View, node: &Node) -> UpkeepStatus {
 
 /// For each node that a recycle or a reboot is not done with, those under way first.
 pub(super) fn request_waits(view: &View, operation: &Operation) -> Vec<String> {
-    let is_its = |upkeep: &&std::sync::Arc<state::records::NodeUpkeep>| {
+    let is_its = |upkeep: &&std::sync::Arc<NodeUpkeep>| {
         upkeep.request.is_some_and(|request| request.operation == operation.id)
     };
     let mut pending: Vec<_> = view.fleet.active_upkeeps().filter(is_its).collect();

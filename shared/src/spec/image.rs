@@ -1,10 +1,11 @@
 //! Container images.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::secret::SecretName;
 use super::volume::MountPath;
@@ -168,29 +169,27 @@ pub fn declared(configuration: &[u8]) -> Result<Declared, Invalid> {
     #[derive(Deserialize)]
     struct Document {
         architecture: Option<String>,
-        config: Option<Config>,
-    }
-    #[derive(Default, Deserialize)]
-    struct Config {
-        #[serde(rename = "Volumes")]
-        volumes: Option<BTreeMap<String, serde::de::IgnoredAny>>,
-        #[serde(rename = "ExposedPorts")]
-        ports: Option<BTreeMap<String, serde::de::IgnoredAny>>,
+        #[serde(default)]
+        config: Value,
     }
     let document: Document = serde_json::from_slice(configuration)
         .map_err(|error| invalid!("its configuration cannot be read: {error}"))?;
-    let config = document.config.unwrap_or_default();
-    let (ports, volumes) = (config.ports.unwrap_or_default(), config.volumes.unwrap_or_default());
-    let tcp = ports.keys().filter_map(|port| port.trim_end_matches("/tcp").parse().ok());
+    let architectures =
+        document.architecture.into_iter().filter(|it| is_architecture(it)).collect();
+    Ok(Declared { architectures, ..declared_in(&document.config) })
+}
+
+/// From the `config` of an image's configuration, which Docker's API calls `Config`. That names no
+/// architecture.
+pub fn declared_in(config: &Value) -> Declared {
+    let keys = |table: &str| config[table].as_object().into_iter().flat_map(|it| it.keys());
+    let tcp = keys("ExposedPorts").filter_map(|port| port.trim_end_matches("/tcp").parse().ok());
     let port = match tcp.collect::<Vec<u16>>()[..] {
         [port] if port > 0 => Some(port),
         _ => None,
     };
-    Ok(Declared {
-        port,
-        architectures: document.architecture.into_iter().filter(|it| is_architecture(it)).collect(),
-        volumes: volumes.keys().filter_map(|at| format!("/{at}").parse().ok()).collect(),
-    })
+    let volumes = keys("Volumes").filter_map(|at| format!("/{at}").parse().ok()).collect();
+    Declared { port, volumes, architectures: BTreeSet::new() }
 }
 
 #[cfg(test)]

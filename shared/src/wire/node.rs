@@ -143,6 +143,9 @@ pub enum Feature {
     Other,
 }
 
+// One that is left out would block every plan that needs it.
+const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
+
 impl Feature {
     /// Those of this version.
     pub const ALL: [Self; 10] = [

@@ -8,7 +8,7 @@ use shared::base::units::Now;
 use shared::wire::{Problem, ProblemCode};
 
 use super::Fleet;
-use crate::records::{AccessToken, Counters, Key, Record};
+use crate::records::{AccessToken, Counters, JoinToken, Key, Record};
 
 const MAX_ACCESS_TOKENS: usize = 1000;
 const KEPT_AUDIT_ENTRIES: usize = 20_000;
@@ -81,10 +81,7 @@ impl Fleet {
         for token in
             self.tokens.values().filter(|it| it.created_by == own).cloned().collect::<Vec<_>>()
         {
-            self.put(Record::JoinToken(crate::records::JoinToken {
-                created_by: maker.clone(),
-                ..token
-            }));
+            self.put(Record::JoinToken(JoinToken { created_by: maker.clone(), ..token }));
         }
         self.delete(Key::AccessToken(name));
     }

@@ -7,7 +7,7 @@ use shared::spec::service::RunSpec;
 use shared::wire::node::NodeRole;
 
 use super::Fleet;
-use crate::records::{Admission, LocalPort, Node, Phase, Service};
+use crate::records::{Admission, LocalPort, Node, Phase, Record, Service};
 
 impl Fleet {
     pub fn local_port(&self, node: NodeId, service: &ServiceName) -> Option<&LocalPort> {
@@ -26,7 +26,7 @@ impl Fleet {
             known.filter(|it| it.exposed && it.node != node && !it.lost_callers.contains(&node));
         for mut replica in known.cloned().collect::<Vec<_>>() {
             replica.lost_callers.insert(node);
-            self.put(crate::records::Record::Replica(replica));
+            self.put(Record::Replica(replica));
         }
     }
 

@@ -111,9 +111,7 @@ impl Fleet {
         self.dirty.wanted_sets.extend(self.nodes.keys());
         (self.dirty.upkeep, self.dirty.certificates) = (true, true);
     }
-}
 
-impl Fleet {
     /// Marks what follows from one write.
     pub(super) fn mark_change(&mut self, key: &Key, old: Option<&Record>, new: Option<&Record>) {
         macro_rules! versions {

@@ -8,7 +8,7 @@ use shared::base::digest::Digest;
 use shared::base::ids::{GroupName, NodeId, NodeName, OperationId};
 use shared::base::units::{Moment, Now};
 use shared::spec::group::GroupSpec;
-use shared::wire::node::{Grant, HostFacts, NodeRole};
+use shared::wire::node::{Feature, Grant, HostFacts, NodeRole};
 
 use super::Fleet;
 use crate::records::{Counters, Group, HostTemplate, Lifecycle, Node, NodeUpkeep, Record};
@@ -141,7 +141,7 @@ impl Fleet {
                 listen: Default::default(),
             },
             lifecycle: Lifecycle::Expected,
-            features: shared::wire::node::Feature::ALL.into(),
+            features: Feature::ALL.into(),
             has_ipv6: false,
             firewall_sources: Default::default(),
             duty: Default::default(),

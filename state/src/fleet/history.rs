@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
+use shared::api::access::AuditEntry;
 use shared::api::status::Event;
 use shared::base::digest::Digest;
 use shared::base::ids::{EventId, OperationId, Revision, ServiceName};
@@ -95,7 +96,7 @@ impl Fleet {
     }
 
     /// The audit log outlasts the operation itself.
-    pub fn approval_of(&self, operation: OperationId) -> Option<&shared::api::access::AuditEntry> {
+    pub fn approval_of(&self, operation: OperationId) -> Option<&AuditEntry> {
         self.audit.values().find(|entry| entry.operation == Some(operation))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, NodeName};
 use shared::base::units::Now;
-use shared::wire::node::{Feature, HostFacts, HostReport, NodeRole, Rejoining};
+use shared::wire::node::{Feature, Grant, HostFacts, HostReport, NodeRole, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 
 use super::Fleet;
@@ -73,7 +73,7 @@ impl Fleet {
         self.admit(Applicant { id, ..applicant }, now)
     }
 
-    fn grant_of(&self, secret: Digest, now: Now) -> Result<shared::wire::node::Grant, Problem> {
+    fn grant_of(&self, secret: Digest, now: Now) -> Result<Grant, Problem> {
         let token = self.tokens.get(&secret).filter(|token| token.expires_at > now.wall);
         token.map(|token| token.grant.clone()).ok_or_else(|| {
             Problem::new(ProblemCode::Unauthenticated, "the join token is unknown or has expired")

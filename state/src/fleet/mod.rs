@@ -40,7 +40,9 @@ use shared::base::ids::{
 use shared::haproxy::render::RenderFormat;
 use shared::spec::secret::SecretName;
 use shared::spec::volume::VolumeId;
+use shared::wire::credentials::Administrator;
 
+use crate::records::AcmeHosts;
 use crate::records::*;
 
 /// A record to write, or with `None` to delete.
@@ -57,7 +59,7 @@ pub struct Fleet {
     counters: Counters,
     settings: Settings,
     acme_account: Option<AcmeAccount>,
-    acme_hosts: crate::records::AcmeHosts,
+    acme_hosts: AcmeHosts,
     nodes: BTreeMap<NodeId, Arc<Node>>,
     departures: BTreeMap<NodeId, Departure>,
     groups: BTreeMap<GroupName, Arc<Group>>,
@@ -70,7 +72,7 @@ pub struct Fleet {
     events: BTreeMap<EventId, Event>,
     tokens: BTreeMap<Digest, JoinToken>,
     access_tokens: BTreeMap<TokenName, AccessToken>,
-    administrators: BTreeMap<String, shared::wire::credentials::Administrator>,
+    administrators: BTreeMap<String, Administrator>,
     audit: BTreeMap<AuditId, AuditEntry>,
     revisions: BTreeMap<(ServiceName, Revision), PastRevision>,
     secrets: BTreeMap<SecretName, Arc<Secret>>,
@@ -197,9 +199,8 @@ impl Fleet {
         let old = self.take(key);
         self.index.replace(old.as_ref(), new.as_ref());
         self.mark_change(key, old.as_ref(), new.as_ref());
-        let outdated_snapshots =
-            crate::fleet::snapshots::outdated_snapshots(self, old.as_ref(), new.as_ref());
-        self.dirty.wanted_sets.extend(outdated_snapshots);
+        let nodes = snapshots::outdated_snapshots(self, old.as_ref(), new.as_ref());
+        self.dirty.wanted_sets.extend(nodes);
         match new {
             Some(Record::Counters(counters)) => self.counters = counters,
             Some(Record::Settings(settings)) => self.settings = settings,
@@ -296,7 +297,7 @@ impl Fleet {
         self.acme_account.as_ref()
     }
 
-    pub fn acme_hosts(&self) -> &crate::records::AcmeHosts {
+    pub fn acme_hosts(&self) -> &AcmeHosts {
         &self.acme_hosts
     }
 

@@ -6,7 +6,7 @@ use shared::api::runs::RunRequest;
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::units::{Now, Period};
 use shared::spec::job::{
-    DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, MAX_ACTIVE_RUNS, TaskState, Trigger,
+    DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, MAX_ACTIVE_RUNS, Overlap, TaskState, Trigger,
 };
 use shared::spec::service::{Health, MAX_WAIT, Role, RunSpec};
 use shared::spec::template::Template;
@@ -193,7 +193,7 @@ impl Fleet {
         }
         let job = service.spec.job.as_ref();
         if command.is_empty()
-            && job.is_some_and(|job| job.overlap != shared::spec::job::Overlap::Allow)
+            && job.is_some_and(|job| job.overlap != Overlap::Allow)
             && let Some(other) = self.active_tasks_of(&name).next()
         {
             let why = format_args!("run {} of {name} is still going", other.id);

@@ -14,6 +14,7 @@ use shared::base::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, Ser
 use shared::base::text::joined;
 use shared::base::units::Moment;
 use shared::haproxy::names::Endpoint;
+use shared::haproxy::op::ServerRef;
 use shared::spec::service::{Count, RunSpec, ServiceSpec};
 use shared::wire::Fence;
 use shared::wire::manual::Manual;
@@ -92,9 +93,7 @@ impl NodeView {
         unrouted.clear();
         lingering.clear();
         if let Some(proxy) = &report.proxy {
-            let id = |server: &shared::haproxy::op::ServerRef| {
-                Endpoint::of_server(&server.server).map(|it| it.replica)
-            };
+            let id = |server: &ServerRef| Endpoint::of_server(&server.server).map(|it| it.replica);
             unrouted
                 .extend(proxy.unrouted.iter().filter_map(|s| Some((id(&s.at)?, s.why.clone()))));
             for (replica, drain_state) in

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
-use shared::spec::volume::VolumeId;
+use shared::spec::volume::{HostPath, VolumeId};
 use shared::wire::workload::Pass;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub struct Migration {
     pub step: MigrationStep,
     /// For a volume that is attached: the folder on the target that stands in for the source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub folder: Option<shared::spec::volume::HostPath>,
+    pub folder: Option<HostPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

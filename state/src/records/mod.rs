@@ -77,7 +77,7 @@ pub struct Settings {
     pub keyring: Keyring,
     /// Who has stopped all automatic change, and when.
     pub frozen: Option<(String, Timestamp)>,
-    pub hold: Option<crate::records::Hold>,
+    pub hold: Option<Hold>,
     pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
 }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use shared::base::digest::Digest;
-use shared::base::ids::{NodeId, NodeName, ServiceName};
+use shared::base::ids::{NodeId, NodeName, ProjectName, ServiceName};
 use shared::base::units::{Period, Timestamp};
 use shared::spec::service::{Count, RunSpec};
 use shared::spec::volume::{HostPath, VolumeId};
@@ -83,7 +83,7 @@ pub struct Volume {
     pub renamed_to: Option<VolumeId>,
     /// The project of its service, once that has been removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub left_by: Option<shared::base::ids::ProjectName>,
+    pub left_by: Option<ProjectName>,
 }
 
 impl Volume {

@@ -44,7 +44,8 @@ pub struct ProxyServer {
     pub weight: u16,
     pub run: Arc<RunSpec>,
     pub origin: Origin,
-    pub standing: ServerState,
+    #[serde(rename = "standing")]
+    pub state: ServerState,
     /// For a replica. Only external servers are stored.
     #[serde(skip)]
     pub slot: Option<Slot>,
@@ -62,7 +63,7 @@ impl ProxyServer {
             weight,
             run,
             origin,
-            standing: ServerState::Enabled,
+            state: ServerState::Enabled,
             slot: Some(Slot(0)),
             is_last_resort: true,
         }
@@ -87,7 +88,7 @@ impl ProxyServer {
             origin: replica.origin.clone(),
             slot: Some(replica.slot),
             is_last_resort: !replica.has_exited,
-            standing: match replica.phase {
+            state: match replica.phase {
                 Phase::Routing | Phase::Serving => ServerState::Enabled,
                 Phase::Benched => ServerState::Disabled,
                 Phase::Withdrawn | Phase::Restarting => ServerState::Draining,
@@ -117,7 +118,7 @@ impl ProxyServer {
                 weight,
                 run: spec.run.clone(),
                 origin,
-                standing: ServerState::Enabled,
+                state: ServerState::Enabled,
                 slot: None,
                 is_last_resort: false,
             }

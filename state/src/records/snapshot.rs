@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shared::base::ids::Revision;
 use shared::haproxy::render::RenderFormat;
-use shared::spec::edge::{Certificate, Keyring, ProxySpec};
+use shared::spec::edge::{Certificate, Keyring, Network, ProxySpec};
 use shared::wire::snapshot::RecoverySnapshot;
 
 use super::{AcmeHost, Counters, LocalPort, Node, Replica, Secret, Service, Volume};
@@ -28,7 +28,7 @@ pub struct NodeRecords {
     pub edge: Option<EdgeRecords>,
     /// Whom its firewall admits beside the nodes, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub allow_from: Option<Vec<shared::spec::edge::Network>>,
+    pub allow_from: Option<Vec<Network>>,
 }
 
 /// Only an edge gets these, which has the keys anyway.

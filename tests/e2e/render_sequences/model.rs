@@ -109,7 +109,7 @@ impl Model {
             (0, Some(member)) => member.weight = rng.random_range(0..3) * 100,
             (1, Some(member)) => member.address = address,
             (2 | 3, Some(member)) => {
-                member.standing = if member.standing == ServerState::Enabled {
+                member.state = if member.state == ServerState::Enabled {
                     ServerState::Disabled
                 } else {
                     ServerState::Enabled

@@ -199,7 +199,7 @@ impl Client {
         to.receive(digest, Box::pin(answer.bytes_stream()), reserve).await
     }
 
-    /// With [`Self::send`], for passing on another's request. Our own come from the declared routes.
+    /// With [`Self::send`], only for relaying a request. Otherwise use [`Self::execute`].
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let renewed = self.renewal.as_ref().map(|renewal| renewal.http(&self.addresses));
         let request = renewed

@@ -150,6 +150,7 @@ pub fn serve<S: Clone + Send + 'static, A: Audience>(
             }))
         };
         for Handled { route, handler } in api().routes {
+            // actix and reqwest each have their own type of method.
             let resource = web::resource(route.path)
                 .guard(guard::Method(route.method.as_str().parse().expect("it is a method")))
                 .app_data(json_limit(route.body_limit));

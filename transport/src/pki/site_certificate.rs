@@ -18,10 +18,9 @@ use x509_parser::public_key::PublicKey;
 fn blocks(file: &[u8], label: &str) -> String {
     let (mut kept, mut inside) = (String::new(), false);
     let ending = format!("{label}-----");
-    for line in String::from_utf8_lossy(file).lines() {
+    for line in text::decode_lossy(file).lines() {
         // Each line, since files that were joined may each begin with a byte-order mark.
-        let line = text::decode(line.as_bytes()).unwrap_or_default();
-        let line = line.trim();
+        let line = line.trim_start_matches('\u{feff}').trim();
         inside |= line.starts_with("-----BEGIN ") && line.ends_with(&ending);
         if inside && !line.is_empty() {
             kept.extend([line, "\n"]);

@@ -301,7 +301,7 @@ routes! {
     RenewNode: Node, POST "/v1/renew", body(Json<RenewalRequest>) => Json<Renewed>;
 
     /// How the calling node stands
-    GetStanding: Node, GET "/v1/node" => Json<OwnStatus>;
+    GetOwnStatus: Node, GET "/v1/node" => Json<OwnStatus>;
 
     /// Takes the calling node a step out of service, or back
     StepAbsence: Node, POST "/v1/node/absence", body(Json<Goal>) => Json<Progress>;

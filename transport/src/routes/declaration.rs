@@ -61,6 +61,7 @@ pub struct Declaration<A> {
 impl<A> Declaration<A> {
     pub(crate) fn new(line: &'static str, audience: A, summary: &'static str) -> Self {
         let (method, path) = line.split_once(' ').expect("a route is a method and a path");
+        assert!(path.matches('{').count() <= 1, "{line}: a path has one parameter at most");
         Self {
             line,
             method: method.parse().expect("a route begins with a method"),

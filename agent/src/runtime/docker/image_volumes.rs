@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, ServiceName, Slot};
-use shared::spec::image::declared;
+use shared::spec::image::declared_in;
 use shared::spec::volume::{MountPath, VolumeId};
 use shared::wire::replica::{Restart, WantedReplica};
 use shared::wire::workload::{ImageVolume, Pass};
@@ -102,7 +102,7 @@ pub fn name(
         replica.volumes.values().any(|mount| mount.at == *at)
             || replica.container.iter().any(|it| it.scratch.contains(at))
     };
-    let declared = declared(json!({ "config": image["Config"] }).to_string().as_bytes())?;
+    let declared = declared_in(&image["Config"]);
     for at in declared
         .volumes
         .into_iter()

@@ -37,7 +37,7 @@ struct Followed {
 }
 
 /// Each with the source as it was known before the call.
-type NodeAnswers = (NodeId, Vec<(Source, Result<ReplicaLog, Problem>)>);
+type NodeLogs = (NodeId, Vec<(Source, Result<ReplicaLog, Problem>)>);
 
 struct Follower {
     api: Data<ApiState>,
@@ -47,18 +47,14 @@ struct Follower {
     commits: watch::Receiver<()>,
     followed: BTreeMap<ReplicaId, Followed>,
     agents: BTreeMap<NodeId, Client>,
-    pending: JoinSet<NodeAnswers>,
+    pending: JoinSet<NodeLogs>,
     asked: BTreeSet<NodeId>,
     /// No further source will come: the run has ended, or the service is gone.
     is_settled: bool,
     is_over: bool,
 }
 
-async fn ask_node(
-    node: NodeId,
-    agent: Client,
-    calls: Vec<(Source, ReplicaLogQuery)>,
-) -> NodeAnswers {
+async fn ask_node(node: NodeId, agent: Client, calls: Vec<(Source, ReplicaLogQuery)>) -> NodeLogs {
     let (mut answers, mut silence) = (Vec::new(), None::<Problem>);
     for (source, query) in calls {
         let answer = match &silence {
@@ -127,7 +123,7 @@ impl Follower {
         Ok(())
     }
 
-    fn take(&mut self, (node, answers): NodeAnswers, batch: &mut ServiceLog) {
+    fn take(&mut self, (node, answers): NodeLogs, batch: &mut ServiceLog) {
         self.asked.remove(&node);
         for (source, answer) in answers {
             let Some(followed) = self.followed.get_mut(&source.id) else { continue };

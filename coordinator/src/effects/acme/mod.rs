@@ -47,8 +47,8 @@ pub async fn run(AcmeRequest { spec, host, call }: &AcmeRequest) -> Result<Answe
         match call {
             AcmeStep::Register(known) => register(&https, spec, known.as_ref()).await,
             AcmeStep::Open(account) => open(&sign_in(&https, account).await?, host).await,
-            AcmeStep::Pursue(account, order) => {
-                pursue(&sign_in(&https, account).await?, host, order).await
+            AcmeStep::Advance(account, order) => {
+                advance_order(&sign_in(&https, account).await?, host, order).await
             }
         }
     };
@@ -155,7 +155,7 @@ fn challenge_of(token: &str, answer: &str) -> Option<Challenge> {
 }
 
 /// Every step may be repeated, since each is chosen by the state that the CA reports.
-async fn pursue(account: &Account, host: &Host, stored: &AcmeOrder) -> Result<Answer, Stop> {
+async fn advance_order(account: &Account, host: &Host, stored: &AcmeOrder) -> Result<Answer, Stop> {
     let mut order = account.order(stored.url.clone()).await?;
     match order.state().status {
         OrderStatus::Pending => {

@@ -33,7 +33,7 @@ pub enum AcmeStep {
     Register(Option<AcmeAccount>),
     Open(AcmeAccount),
     /// Has the CA check the challenge, and takes the order as far as it can go now.
-    Pursue(AcmeAccount, AcmeOrder),
+    Advance(AcmeAccount, AcmeOrder),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -102,7 +102,7 @@ impl AcmeController {
                 (Some(_), None) if open >= MAX_OPEN_ORDERS => continue,
                 (Some(account), None) => AcmeStep::Open(account.clone()),
                 _ if awaited_edge(record, fleet, observed, since, now).is_some() => continue,
-                (Some(account), Some(order)) => AcmeStep::Pursue(account.clone(), order.clone()),
+                (Some(account), Some(order)) => AcmeStep::Advance(account.clone(), order.clone()),
             };
             let repeat = self.repeats.get(&record.host).filter(|it| it.call == discriminant(&call));
             if let Some(at) = repeat.map(|it| it.not_before).filter(|at| *at > now.moment) {

@@ -74,7 +74,7 @@ pub(super) fn record(
     let AcmeRequest { spec, host, call } = request;
     let is_current = match call {
         AcmeStep::Register(_) => true,
-        AcmeStep::Open(account) | AcmeStep::Pursue(account, _) => {
+        AcmeStep::Open(account) | AcmeStep::Advance(account, _) => {
             fleet.acme_account().is_some_and(|known| known.url == account.url)
         }
     };
@@ -155,7 +155,7 @@ fn fail(
     // Without an account, every host that is due has failed.
     let affected = hosts.values().filter(|record| match call {
         AcmeStep::Register(_) => record.in_use && due_at(record, fleet, spec) <= now.wall,
-        AcmeStep::Open(_) | AcmeStep::Pursue(..) => record.host == *host,
+        AcmeStep::Open(_) | AcmeStep::Advance(..) => record.host == *host,
     });
     for record in affected.collect::<Vec<_>>() {
         let (old, was_refusal) = (record.last_failure.as_ref(), *kind == FaultKind::Refused);

@@ -48,7 +48,7 @@ pub(super) fn bind_instances(cx: &mut Context) {
         if view.problem.is_none() {
             forget_terminated(cx, group);
         }
-        // Also from an old list, or a doomed host that joins now would get replicas.
+        // Also from an old list, or a host that is to be terminated and joins now would get replicas.
         bind(cx, group, inventory);
         remove_late_joiners(cx, group);
         park(cx, group);
@@ -123,7 +123,7 @@ fn park(cx: &mut Context, group: &GroupName) {
     }
 }
 
-/// A doomed host that has a certificate, and has yet to answer, may be gone before it does.
+/// A host that is to be terminated, has a certificate, and has yet to answer, may be gone before it does.
 fn remove_late_joiners(cx: &mut Context, group: &GroupName) {
     let (fleet, view) = (&*cx.step.fleet, &cx.step.observed.groups[group]);
     let to_terminate = fleet.group(group).to_terminate.clone();

@@ -82,11 +82,11 @@ impl InstanceCounts {
                 continue;
             }
             counts.attached += 1;
-            let doom = group
+            let to_terminate = group
                 .to_terminate
                 .get(&instance.id)
                 .map(|shrink| RemovalPhase::Terminating { shrink: *shrink });
-            match phase.or(doom) {
+            match phase.or(to_terminate) {
                 Some(RemovalPhase::Terminating { shrink: true }) => counts.to_shrink += 1,
                 Some(RemovalPhase::Detached)
                     if let Some(upkeep) = upkeep

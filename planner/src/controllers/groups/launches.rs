@@ -114,7 +114,7 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
     }
 
     if launch.stage != LaunchStage::Retreating {
-        return doom_stragglers(step, name, &counts, launch);
+        return terminate_stragglers(step, name, &counts, launch);
     }
     // Where the size is to stay, the provider launches others, and those get a deadline of their own.
     if counts.to_attach + counts.to_shrink == 0 && counts.goal(launch) == counts.desired {
@@ -125,7 +125,12 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
     }
 }
 
-fn doom_stragglers(step: &mut Step, name: &GroupName, counts: &InstanceCounts, launch: &Launch) {
+fn terminate_stragglers(
+    step: &mut Step,
+    name: &GroupName,
+    counts: &InstanceCounts,
+    launch: &Launch,
+) {
     let excess =
         counts.excess(launch).min(counts.desired.saturating_sub(counts.to_shrink + counts.floor));
     // The rest are still wanted, and the provider would launch others in their place.

@@ -33,6 +33,7 @@ use shared::base::ids::NodeId;
 use shared::base::units::Moment;
 use state::fleet::Fleet;
 use state::observed::Observed;
+use state::records::Group;
 
 use crate::rollout::Rollout;
 use crate::step::Step;
@@ -163,7 +164,7 @@ fn survey_interval(fleet: &Fleet, observed: &Observed) -> Option<Duration> {
 
 fn has_running_timer(fleet: &Fleet) -> bool {
     let stored = fleet.counters().clock;
-    let cools_down = |group: &state::records::Group| {
+    let cools_down = |group: &Group| {
         group
             .grown_at
             .zip(fleet.group_spec(&group.name).scale_down)

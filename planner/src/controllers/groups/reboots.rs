@@ -6,7 +6,7 @@ use rand::Rng;
 use shared::api::plan::Intent;
 use shared::api::status::Failure;
 use shared::api::upkeep::Reason;
-use shared::base::ids::{NodeId, RebootId, ReplicaId};
+use shared::base::ids::{NodeId, OperationId, RebootId, ReplicaId};
 use shared::wire::node::RebootProgress;
 use state::records::{Admission, Node, Removal, RemovalPhase};
 
@@ -32,7 +32,7 @@ pub(super) fn begin_reboot(cx: &mut Context) {
     });
     let mut current =
         queue.iter().find(|upkeep| upkeep.removal.is_some()).map(|upkeep| upkeep.name.clone());
-    let fleet_trouble = queue.first().and_then(|_| fleet_trouble(fleet, observed));
+    let trouble = queue.first().and_then(|_| fleet_trouble(fleet, observed));
     for upkeep in queue.iter().filter(|upkeep| upkeep.removal.is_none()) {
         let Some(request) = upkeep.request else { continue };
         let window = cx.step.fleet.group_spec(&upkeep.group).reboot.window.as_ref();
@@ -40,7 +40,7 @@ pub(super) fn begin_reboot(cx: &mut Context) {
             .or_else(|| pause_of(cx.step.fleet, request))
             .or_else(|| is_frozen_out(cx.step.fleet, Some(request)).then(|| FREEZE_TO_END.into()))
             .or_else(|| window_wait(cx.step.now, window.filter(|_| !request.now)))
-            .or_else(|| fleet_trouble.as_ref().map(|why| format!("the fleet to recover ({why})")));
+            .or_else(|| trouble.as_ref().map(|why| format!("the fleet to recover ({why})")));
         if let Some(delay) = delay {
             cx.queue(upkeep.node, delay);
         } else {
@@ -188,12 +188,7 @@ pub(super) fn rejoin_edge(cx: &mut Context, node: &Node, removal: &Removal) {
     }
 }
 
-fn reopen(
-    cx: &mut Context,
-    node: &Node,
-    intent: Intent,
-    phase: fn(shared::base::ids::OperationId) -> RemovalPhase,
-) {
+fn reopen(cx: &mut Context, node: &Node, intent: Intent, phase: fn(OperationId) -> RemovalPhase) {
     match cx.carry_out(intent, "reboot", Growth::Forbidden) {
         Ok(Some(operation)) => cx.enter(node.id, phase(operation)),
         Ok(None) => end_reboot(cx, node.id),

@@ -6,7 +6,7 @@ use shared::api::status::Failure;
 use shared::api::upkeep::Reason;
 use shared::wire::provider::Call;
 use state::observed::GroupView;
-use state::records::{NodeUpkeep, Operation, RemovalPhase, Stage, Target};
+use state::records::{Admission, NodeUpkeep, Operation, RemovalPhase, Stage, Target};
 
 use super::context::{Context, Subject};
 use super::returning::{back_off_node, turn_back};
@@ -121,9 +121,7 @@ fn unwind(cx: &mut Context, operation: &Operation, failure: &Failure, pending: &
     }
     let fleet = &*cx.step.fleet;
     let is_as_it_was = |upkeep: &Arc<NodeUpkeep>| {
-        fleet
-            .node(upkeep.node)
-            .is_some_and(|node| node.admission != state::records::Admission::Emptied)
+        fleet.node(upkeep.node).is_some_and(|node| node.admission != Admission::Emptied)
     };
     let count = operation.targets.iter().filter(|target| matches!(target, Target::Host(_))).count();
     let rolled_back = pending.len() == count && pending.iter().all(is_as_it_was);

@@ -7,7 +7,7 @@ use shared::base::ids::{NodeId, NodeName, ServiceName, Slot};
 use shared::base::units::Now;
 use shared::spec::service::Count;
 use shared::spec::volume::{HostPath, VolumeId};
-use shared::wire::node::Feature;
+use shared::wire::node::{Feature, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{
@@ -81,7 +81,7 @@ pub(crate) fn attach(
     }
     if !proposer.observed.node(target.id).answers() {
         proposer.block(BlockerCode::NodeLost, id, format!("{to} does not answer"));
-    } else if !target.has_role(shared::wire::node::NodeRole::Worker) {
+    } else if !target.has_role(NodeRole::Worker) {
         proposer.block(BlockerCode::NoDestination, id, format!("{to} is no worker"));
     }
     check_rsync(proposer, name, &[target.id]);

@@ -86,8 +86,11 @@ impl Runner {
                 .or_else(|| canary::failure(step, operation))
                 .map_or(Ok(Advance::Waits), Err);
         }
-        let clock =
-            self.clocks.entry(operation.id).or_insert(Clock::of(context, step, operation, known));
+        let clock = self
+            .clocks
+            .entry(operation.id)
+            .insert_entry(Clock::of(context, step, operation, known))
+            .into_mut();
         kind_of(operation.mode).advance(Turn { context, step, rng, operation, clock })
     }
 

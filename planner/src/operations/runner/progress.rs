@@ -86,7 +86,8 @@ pub(super) fn next_stage(
             (clock.awaited_edge.is_none() && clock.proof.unserved.is_none(), Stage::Ended)
         }
         Stage::Ended => (false, Stage::Ended),
-        _own => match kind.next_own_stage(step.fleet, step.observed, operation) {
+        // Any other is the kind's own.
+        _ => match kind.next_own_stage(step.fleet, step.observed, operation) {
             Some(next) => (true, next),
             None => (false, operation.stage),
         },

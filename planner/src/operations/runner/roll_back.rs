@@ -9,7 +9,9 @@ use shared::haproxy::render::RenderFormat;
 use shared::spec::service::{Count, ServiceSpec};
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Assignment, Operation, Previous, Secret, Service, Settings, Stage, Target};
+use state::records::{
+    Assignment, Gates, Operation, Previous, Secret, Service, Settings, Stage, Target,
+};
 
 use super::stages::{enter, services_of};
 use crate::global_slots::cover_node;
@@ -26,7 +28,7 @@ pub fn roll_back(step: &mut Step, operation: &Operation, failure: Failure) {
         let failed = fleet.service(name)?.spec.update.unavailable;
         (failed > old.spec.update.unavailable).then(|| (name.clone(), failed))
     });
-    let gates = state::records::Gates { unavailable: unavailable.collect(), ..Default::default() };
+    let gates = Gates { unavailable: unavailable.collect(), ..Default::default() };
     for name in operation.services() {
         restore_service(fleet, step.observed, operation, name, revision);
     }

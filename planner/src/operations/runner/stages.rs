@@ -38,11 +38,11 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
         }
         fleet.set_settings(settings);
     }
-    kind_of(operation.mode).on_stage(fleet, &operation, stage, step.now);
+    kind_of(operation.mode).on_stage(step, &operation, stage);
     if stage == Stage::Ended {
-        fleet.mark_services(operation.services().cloned());
+        step.fleet.mark_services(operation.services().cloned());
     }
-    fleet.set_operation(operation.at(stage, step.now.wall));
+    step.fleet.set_operation(operation.at(stage, step.now.wall));
 }
 
 /// Ends an operation that has nothing to take back. What it began goes on by itself.

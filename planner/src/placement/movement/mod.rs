@@ -37,8 +37,8 @@ pub fn move_of(
 }
 
 /// What ties a held move to its node.
-pub fn why_immovable(held: &Move) -> String {
-    match &held.volumes[..] {
+pub fn why_immovable(staying: &Move) -> String {
+    match &staying.volumes[..] {
         [] => "it is persistent".into(),
         [volume] => format!("its volume {volume} would have to be migrated"),
         volumes => {

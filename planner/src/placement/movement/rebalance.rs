@@ -11,6 +11,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use shared::api::plan::Move;
 use shared::base::ids::Slot;
 use shared::base::units::Resources;
 use shared::spec::service::Count;
@@ -68,7 +69,7 @@ pub fn rebalance(fleet: &Fleet, observed: &Observed, max_moves: Option<u32>) -> 
         let node = fleet.node(slot.node).filter(|_| !observed.node(slot.node).lost);
         node.is_some_and(|node| node.admission != Admission::Open || !service.permits(node))
     };
-    let (mut allowance, mut has_more, mut evacuees, mut held) =
+    let (mut allowance, mut has_more, mut evacuees, mut staying) =
         (limit, false, Vec::new(), Vec::new());
     for mut evacuee in services.iter().filter_map(|s| Evacuee::of(s, |slot| misplaced(s, slot))) {
         if evacuee.service.can_move() {
@@ -77,7 +78,7 @@ pub fn rebalance(fleet: &Fleet, observed: &Observed, max_moves: Option<u32>) -> 
             allowance -= evacuee.slots.len();
             evacuees.push(evacuee);
         } else {
-            held.extend(evacuee.slots.iter().map(|slot| (evacuee.service.clone(), *slot)));
+            staying.extend(evacuee.slots.iter().map(|slot| (evacuee.service.clone(), *slot)));
         }
     }
     let mut room = Room::new(fleet, observed);
@@ -94,9 +95,9 @@ pub fn rebalance(fleet: &Fleet, observed: &Observed, max_moves: Option<u32>) -> 
     }
     balancer.run();
     let mut moves = balancer.planned();
-    held.extend(balancer.held());
+    staying.extend(balancer.staying());
     moves.extend(
-        held.iter().map(|(service, slot)| move_of(fleet, &balancer.room, service, *slot, None)),
+        staying.iter().map(|(service, slot)| move_of(fleet, &balancer.room, service, *slot, None)),
     );
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
     has_more |= balancer.would_find_more();
@@ -238,10 +239,10 @@ impl<'a> Balancer<'a> {
 
     /// Takes from the fullest node each time. Returns whether it moved anything.
     fn even_nodes(&mut self) -> bool {
-        let mut services_on = vec![Vec::new(); self.after.len()];
+        let mut services_by_node = vec![Vec::new(); self.after.len()];
         for number in self.movable() {
             for at in self.spreads[number].slots_on.keys() {
-                services_on[*at].push(number);
+                services_by_node[*at].push(number);
             }
         }
         let rank = |this: &Self, at: usize| (this.fullness(at, this.after[at]), Reverse(at));
@@ -253,7 +254,7 @@ impl<'a> Balancer<'a> {
         let mut fewest = nodes.iter().map(|at| self.after[*at].replicas).min().unwrap_or(0);
         let mut moved = false;
         while let Some((_, Reverse(from))) = sources.pop() {
-            let options = services_on[from].iter().filter_map(|number| {
+            let options = services_by_node[from].iter().filter_map(|number| {
                 Some((self.levelling_move(*number, from, &nodes, fewest)?, *number))
             });
             if options.min().is_some_and(|((_, to), number)| self.take(number, from, to)) {
@@ -337,7 +338,7 @@ impl<'a> Balancer<'a> {
         }
     }
 
-    fn planned(&self) -> Vec<shared::api::plan::Move> {
+    fn planned(&self) -> Vec<Move> {
         let planned = |(&(number, slot), &to): (&(usize, Slot), &usize)| {
             let service = &self.spreads[number].service;
             let from = Assignment { slot, node: service.home_of(slot)? };
@@ -353,8 +354,8 @@ impl<'a> Balancer<'a> {
     }
 
     /// The slots that would move to spread a persistent service.
-    fn held(&mut self) -> Vec<(Arc<Service>, Assignment)> {
-        let mut held = Vec::new();
+    fn staying(&mut self) -> Vec<(Arc<Service>, Assignment)> {
+        let mut staying = Vec::new();
         for number in 0..self.spreads.len() {
             while !self.spreads[number].service.can_move()
                 && let Some((from, to)) = self.spread_move(number)
@@ -365,11 +366,11 @@ impl<'a> Balancer<'a> {
                 spread.add(slot, to);
                 let node = self.room.spaces()[from].node.id;
                 if spread.service.home_of(slot) == Some(node) {
-                    held.push((spread.service.clone(), Assignment { slot, node }));
+                    staying.push((spread.service.clone(), Assignment { slot, node }));
                 }
             }
         }
-        held
+        staying
     }
 
     /// With no limit, and with the room that the moves so far will have freed.

@@ -49,7 +49,7 @@ impl<'a> Comparison<'a> {
         self.reasons.push(Reason::new(code, subject));
     }
 
-    pub fn file_differs(&self, name: &str) -> bool {
+    fn file_differs(&self, name: &str) -> bool {
         self.from.files().get(name).map(File::digest) != self.to.files().get(name).map(File::digest)
     }
 

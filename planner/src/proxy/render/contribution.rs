@@ -16,7 +16,7 @@ use shared::spec::settings::Listen;
 use shared::spec::traffic::{Balance, CaBundle, Protocol};
 use shared::wire::replica::Origin;
 use state::fleet::Fleet;
-use state::records::{ProxyServer, ServerState, Service, origin_of};
+use state::records::{ProxyServer, Replica, ServerState, Service, origin_of};
 
 use super::profile::Profile;
 use super::{file_name, token};
@@ -132,7 +132,7 @@ impl Contribution {
         let name = backend_name(&spec.name);
         let checks = servers.iter().map(|server| &server.run.health);
         let profile = Profile::new(mode, spec, checks);
-        let rendered = || servers.iter().filter(|server| server.standing != ServerState::Draining);
+        let rendered = || servers.iter().filter(|server| server.state != ServerState::Draining);
 
         // A server that was added with another check keeps it, under its own name.
         let usual = check_target(&spec.run.health, &origin_of(spec), "localhost");
@@ -194,13 +194,12 @@ impl Contribution {
 
 fn servers_of(fleet: &Fleet, service: &Service) -> Vec<ProxyServer> {
     let exposed = fleet.replicas_of(service.name()).filter(|replica| replica.exposed);
-    let is_new = |replica: &state::records::Replica| replica.revision == service.run_revision;
+    let is_new = |replica: &Replica| replica.revision == service.run_revision;
     let mut servers: Vec<_> = exposed
         .filter_map(|it| Some((is_new(it), ProxyServer::of(fleet.node(it.node)?, service, it)?)))
         .collect();
     if let Some(rule) = fleet.canary_rule(service) {
-        let old =
-            servers.iter().filter(|(is_new, it)| !is_new && it.standing == ServerState::Enabled);
+        let old = servers.iter().filter(|(is_new, it)| !is_new && it.state == ServerState::Enabled);
         let canaries = (rule.replicas as usize).min(service.slots.len());
         let (canary, old) = super::canary::weights(rule.traffic, canaries, old.count());
         for (is_new, server) in &mut servers {
@@ -260,7 +259,7 @@ fn backend_servers<'a>(
         let id = (server_id(server.name.as_str(), server.slot)..LAST_RESORT_ID)
             .find(|id| ids.insert(*id));
         let (address, weight) = (server.address, server.weight);
-        let enabled = server.standing == ServerState::Enabled;
+        let enabled = server.state == ServerState::Enabled;
         written.insert(
             server.name.clone(),
             Server { id, address, weight, enabled, options: options.checked },

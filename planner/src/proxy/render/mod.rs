@@ -28,7 +28,7 @@ use shared::haproxy::render::{
 use shared::spec::settings::ListenOverride;
 use shared::wire::node::NodeRole;
 use state::fleet::Fleet;
-use state::records::{Duty, Node, Settings};
+use state::records::{AcmeHosts, Duty, Node, Settings};
 
 const MAX_CACHED_RENDERS: usize = 1024;
 
@@ -171,7 +171,7 @@ impl Renderer {
     }
 
     /// Returns whether that changed anything.
-    pub fn set_automatic(&mut self, hosts: &state::records::AcmeHosts) -> bool {
+    pub fn set_automatic(&mut self, hosts: &AcmeHosts) -> bool {
         let changed = self.automatic.follow(hosts);
         if changed {
             self.table_files = None;

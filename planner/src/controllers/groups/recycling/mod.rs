@@ -11,6 +11,7 @@ use reasons::Age;
 use shared::api::status::Failure;
 use shared::api::upkeep::{Reason, UpkeepState};
 use shared::base::ids::{GroupName, NodeId};
+use shared::spec::service::Count;
 use shared::wire::provider::{InstanceState, Inventory};
 use shared::wire::proxy::ProxyReport;
 use state::fleet::Fleet;
@@ -314,11 +315,8 @@ fn health_of(step: &Step, routing: &Routing, node: &Node, upkeep: &NodeUpkeep) -
     let works_elsewhere = |service| {
         fleet.replicas_of(service).any(|other| observed.condition(other) == Condition::Ready)
     };
-    let is_global = |service| {
-        fleet
-            .service(service)
-            .is_some_and(|service| service.count == shared::spec::service::Count::Global)
-    };
+    let is_global =
+        |service| fleet.service(service).is_some_and(|service| service.count == Count::Global);
     let lacks_global = || {
         fleet.replicas_on(node.id).any(|it| {
             is_global(&it.service)

@@ -47,12 +47,12 @@ pub(super) fn screen<'a>(
     packing: &Packing,
     decision: &mut Decision,
 ) -> Vec<Candidate<'a>> {
-    let fleet_trouble = fleet_trouble(input.fleet, input.observed);
+    let trouble = fleet_trouble(input.fleet, input.observed);
     let mut candidates = Vec::new();
     for (at, space) in room.spaces().iter().enumerate() {
         let (node, utilisation) = (&*space.node, utilisation(input.fleet, &space.node));
         decision.utilisation.insert(node.id, utilisation);
-        match candidate(input, packing, node, at, utilisation, fleet_trouble.as_deref()) {
+        match candidate(input, packing, node, at, utilisation, trouble.as_deref()) {
             Ok(candidate) => candidates.push(candidate),
             Err(verdict) => drop(decision.verdicts.insert(node.id, verdict)),
         }
@@ -66,7 +66,7 @@ fn candidate<'a>(
     node: &'a Node,
     at: usize,
     utilisation: Share,
-    fleet_trouble: Option<&str>,
+    trouble: Option<&str>,
 ) -> Result<Candidate<'a>, Verdict> {
     let Input { fleet, observed, now, .. } = *input;
     let refuse = |code, detail: &dyn std::fmt::Display| Err(Verdict::new(code, detail));
@@ -86,7 +86,7 @@ fn candidate<'a>(
             &format_args!("group {group} has no `scale_down`"),
         );
     };
-    if let Some(why) = fleet_trouble {
+    if let Some(why) = trouble {
         refuse(VerdictCode::FleetIsUnhealthy, &why)
     } else if upkeep.removal.is_some() || upkeep.request.is_some() {
         refuse(VerdictCode::GroupIsChanging, &"it is being recycled or rebooted")

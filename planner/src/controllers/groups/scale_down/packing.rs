@@ -15,7 +15,7 @@ use state::fleet::Fleet;
 use state::records::Service;
 
 use super::Verdict;
-use crate::placement::{self, Room, share};
+use crate::placement::{self, Room, Space, share};
 
 /// How many of the first nodes with room a slot chooses from.
 const CHOICES: usize = 12;
@@ -85,7 +85,7 @@ impl Rule {
     fn new(rule: &placement::Rule, room: &Room) -> Self {
         let placement = &rule.placement;
         let mut numbers = BTreeMap::new();
-        let domain = |space: &'_ crate::placement::Space| {
+        let domain = |space: &'_ Space| {
             let value =
                 placement.spread.as_ref().and_then(|key| space.node.grant.labels.get(key)).cloned();
             let next = numbers.len();
