@@ -48,12 +48,12 @@ pub struct ChangeFlags {
     pub no_wait: bool,
 }
 
-pub enum Request {
+pub enum ChangeRequest {
     Fresh(Intent, Box<Bundle>),
     Saved(Box<RawValue>),
 }
 
-impl From<Intent> for Request {
+impl From<Intent> for ChangeRequest {
     fn from(intent: Intent) -> Self {
         Self::Fresh(intent, Box::default())
     }
@@ -61,13 +61,13 @@ impl From<Intent> for Request {
 
 pub async fn run(
     connection: &Connection,
-    request: impl Into<Request>,
+    request: impl Into<ChangeRequest>,
     flags: &ChangeFlags,
     output: Output,
 ) -> Result<(), Failure> {
     let (text, bundle): (Box<RawValue>, _) = match request.into() {
-        Request::Saved(json) => (json, None),
-        Request::Fresh(intent, bundle) => {
+        ChangeRequest::Saved(json) => (json, None),
+        ChangeRequest::Fresh(intent, bundle) => {
             (connection.execute(CreatePlan::request(&intent).verbatim()).await?, Some(*bundle))
         }
     };

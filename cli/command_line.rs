@@ -129,7 +129,7 @@ enum Command {
     /// Print the fleet file's JSON Schema, or a daemon's OpenAPI document
     Schema {
         #[arg(value_name = "OF")]
-        subject: schema::Subject,
+        subject: schema::SchemaSubject,
     },
     /// Run the daemon that plans and directs
     Coordinator(daemons::CoordinatorFlags),

@@ -19,7 +19,7 @@ pub use api::openapi;
 pub use daemon::{Exit, run};
 pub use keeper::log::Reader as LogReader;
 pub use node::firewall::remove as remove_firewall;
-pub use node::member::{Member, erase, unenforced_limits, was_removed};
+pub use node::member::{JoinedNode, erase, unenforced_limits, was_removed};
 pub use node::membership::Membership;
 pub use node::reboot::{RebootRecord, last_reboot};
 pub use node::workloads::{proxy_is_running, runs_replicas, stop_workloads};

@@ -25,7 +25,9 @@ pub fn large_artifact() {
     let mut noise = Vec::new();
     std::fs::File::open("/dev/urandom").unwrap().take(1_000_000).read_to_end(&mut noise).unwrap();
     let mut file = std::fs::File::create(fleet.path("large")).unwrap();
-    (0..500).for_each(|_| file.write_all(&noise).unwrap());
+    for _ in 0..500 {
+        file.write_all(&noise).unwrap();
+    }
     file.sync_all().unwrap();
     fleet.write("fleet.toml", installed("large", "v1", NODES) + "artifact = \"large\"");
     let peaks = || ["coordinator", "node-1"].map(|it| process::peak_resident(fleet.daemon_pid(it)));

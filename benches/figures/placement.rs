@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use kit::model::{Model, apply, drain, resources, table};
-use planner::controllers::groups::scale_down::Planner;
+use planner::controllers::groups::scale_down::ScaleDownPlanner;
 use shared::api::plan::Intent;
 use shared::base::units::Period;
 use shared::wire::node::NodeRole;
@@ -71,7 +71,7 @@ pub fn scale_down_pass() {
         model.carry_out(services(count, replicas));
         model.start_replicas();
         model.manage("scale_down = { below = 0.5, after = \"1s\", headroom = 0.1 }");
-        let mut planner = Planner::default();
+        let mut planner = ScaleDownPlanner::default();
         let pass = |_| {
             model.now.moment = model.now.moment + Period::seconds(10);
             let began = Instant::now();

@@ -93,7 +93,9 @@ pub fn memory_under_churn() {
     let Some((fleet, keys)) = routed_fleet(&origin, 5000) else { return };
     let (api, pid) = (Api::of(&fleet.path("fleet/coordinator")), fleet.daemon_pid("coordinator"));
     let after_changes = |thousand: usize| {
-        (0..1000).for_each(|n| api.apply(&rerouted(n * 5, thousand * 1000 + n, &keys)));
+        for n in 0..1000 {
+            api.apply(&rerouted(n * 5, thousand * 1000 + n, &keys));
+        }
         process::resident(pid)
     };
     let (resident, peak) = ([0, 1, 2].map(after_changes), process::peak_resident(pid));

@@ -6,7 +6,7 @@ use clap::Args;
 use shared::api::plan::{Intent, MAX_PLAN_SIZE};
 use shared::fleet_file::FileError;
 
-use crate::change::{self, ChangeFlags, Request};
+use crate::change::{self, ChangeFlags, ChangeRequest};
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::flags::FileFlags;
@@ -40,13 +40,13 @@ pub async fn run(flags: ApplyFlags, config: Option<&Path>, output: Output) -> Re
 }
 
 /// A saved plan is JSON, so it starts with a brace, which no TOML file can.
-fn read(source: &SourceFlags) -> Result<Request, Failure> {
+fn read(source: &SourceFlags) -> Result<ChangeRequest, Failure> {
     let SourceFlags { file: ref flags, prune, start_empty } = *source;
     let bytes = input::read_named(&flags.file, MAX_PLAN_SIZE.0)?;
     let json = input::as_utf8(&bytes);
     if !json.trim_ascii_start().starts_with(b"{") {
         let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
-        return Ok(Request::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
+        return Ok(ChangeRequest::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
     }
     let refuse = |message: String| FileError::whole(&flags.file.to_string_lossy(), message).into();
     if bytes.len() as u64 > MAX_PLAN_SIZE.0 {
@@ -57,6 +57,6 @@ fn read(source: &SourceFlags) -> Result<Request, Failure> {
         ));
     }
     serde_json::from_slice(&json)
-        .map(Request::Saved)
+        .map(ChangeRequest::Saved)
         .map_err(|error| refuse(format!("this is not a plan: {error}")))
 }

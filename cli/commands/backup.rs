@@ -207,7 +207,7 @@ pub async fn take(
 }
 
 fn list_credentials(summary: &Summary, output: Output) {
-    let row = |it: &backup::Credential| {
+    let row = |it: &backup::BackedUpCredential| {
         let expiry = it.expires_at.map_or("renews itself".into(), |at| at.to_string());
         vec![it.kind.to_string(), printable(&it.name), expiry, printable(&it.grants)]
     };

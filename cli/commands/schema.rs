@@ -6,7 +6,7 @@ use crate::failure::Failure;
 use crate::output::{Output, print};
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Subject {
+pub enum SchemaSubject {
     /// A JSON Schema, for editors
     FleetFile,
     /// The OpenAPI document of the coordinator
@@ -15,11 +15,11 @@ pub enum Subject {
     Agent,
 }
 
-pub fn run(subject: Subject, output: Output) -> Result<(), Failure> {
+pub fn run(subject: SchemaSubject, output: Output) -> Result<(), Failure> {
     let document = match subject {
-        Subject::FleetFile => shared::fleet_file::json_schema(),
-        Subject::Coordinator => coordinator::openapi(),
-        Subject::Agent => agent::openapi(),
+        SchemaSubject::FleetFile => shared::fleet_file::json_schema(),
+        SchemaSubject::Coordinator => coordinator::openapi(),
+        SchemaSubject::Agent => agent::openapi(),
     };
     match output {
         Output::Text => print(format_args!("{document:#}")),

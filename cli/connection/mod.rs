@@ -34,7 +34,7 @@ const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ClientSettings {
-    coordinator: Coordinators,
+    coordinator: CoordinatorAddresses,
     token: Option<String>,
     ca: Option<PathBuf>,
     certificate: Option<PathBuf>,
@@ -43,7 +43,7 @@ struct ClientSettings {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "`coordinator` is an address, or a list of them")]
-enum Coordinators {
+enum CoordinatorAddresses {
     One(String),
     Several(Vec<String>),
 }
@@ -84,8 +84,8 @@ impl Connection {
                 toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
             let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
             let addresses = match settings.coordinator {
-                Coordinators::One(address) => address.into(),
-                Coordinators::Several(all) => {
+                CoordinatorAddresses::One(address) => address.into(),
+                CoordinatorAddresses::Several(all) => {
                     Addresses::any_of(all).context("`coordinator` names no address")?
                 }
             };

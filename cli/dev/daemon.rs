@@ -34,7 +34,7 @@ enum Policy {
     Stop,
 }
 
-struct Task {
+struct DaemonTask {
     policy: watch::Sender<Policy>,
     handle: JoinHandle<()>,
 }
@@ -42,7 +42,7 @@ struct Task {
 pub struct Daemons {
     dir: PathBuf,
     names: BTreeSet<String>,
-    tasks: BTreeMap<String, Task>,
+    tasks: BTreeMap<String, DaemonTask>,
     policy: Policy,
     deaths: (mpsc::UnboundedSender<Failure>, mpsc::UnboundedReceiver<Failure>),
 }
@@ -70,11 +70,11 @@ impl Daemons {
         let dir = self.dir.join(name);
         disk::create_private_dir(&dir)?;
         disk::replace(&dir.join(SETTINGS_FILE), settings.to_string().as_bytes(), Survives::Crash)?;
-        let daemon = Daemon { command, name: name.to_owned(), dir };
+        let daemon = ChildDaemon { command, name: name.to_owned(), dir };
         let policy = watch::Sender::new(self.policy);
         let handle = tokio::spawn(daemon.supervise(policy.subscribe(), self.deaths.0.clone()));
         self.names.insert(name.to_owned());
-        self.tasks.insert(name.to_owned(), Task { policy, handle });
+        self.tasks.insert(name.to_owned(), DaemonTask { policy, handle });
         Ok(())
     }
 
@@ -101,7 +101,7 @@ impl Daemons {
 
     /// Ends a node with all that it runs, and deletes its folder, as a cloud would its disk.
     pub async fn terminate(&mut self, name: &str) -> anyhow::Result<()> {
-        if let Some(Task { policy, handle }) = self.tasks.remove(name) {
+        if let Some(DaemonTask { policy, handle }) = self.tasks.remove(name) {
             policy.send_replace(Policy::Stop);
             handle.await?;
         }
@@ -121,13 +121,13 @@ impl Daemons {
     }
 }
 
-struct Daemon {
+struct ChildDaemon {
     command: &'static str,
     name: String,
     dir: PathBuf,
 }
 
-impl Daemon {
+impl ChildDaemon {
     async fn supervise(
         self,
         mut policy: watch::Receiver<Policy>,
@@ -201,7 +201,8 @@ impl Daemon {
     }
 
     async fn copy_output(&self, child: &mut Child) {
-        let (Some(mut stderr), mut log) = (child.stderr.take(), log::Writer::new(&self.dir)) else {
+        let (Some(mut stderr), mut log) = (child.stderr.take(), log::LogWriter::new(&self.dir))
+        else {
             return;
         };
         let mut buffer = vec![0; 8192];

@@ -12,7 +12,7 @@ use shared::wire::provider::InstanceState;
 
 use super::daemon::Daemons;
 use super::layout::{Layout, WORKER_GROUP};
-use super::ports::Claim;
+use super::ports::PortLock;
 use crate::connection::Connection;
 use crate::output::{Output, complain};
 
@@ -22,7 +22,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 pub struct Hosts<'a> {
     pub dir: &'a Path,
     pub layout: Layout,
-    pub claims: Vec<Claim>,
+    pub claims: Vec<PortLock>,
     pub output: Output,
 }
 

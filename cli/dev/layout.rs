@@ -15,7 +15,7 @@ use toml::{Table, Value};
 use transport::client::address_list::Addresses;
 
 use super::flags::DevFlags;
-use super::ports::{Block, Claim};
+use super::ports::{Block, PortLock};
 use crate::dev_dir::{LAYOUT_FILE, is_fleet_dir};
 
 pub const COORDINATOR: &str = "coordinator";
@@ -143,7 +143,7 @@ impl Layout {
     }
 
     /// Returns its name, and the claim on its ports.
-    pub fn add_worker(&mut self) -> anyhow::Result<(String, Claim)> {
+    pub fn add_worker(&mut self) -> anyhow::Result<(String, PortLock)> {
         let proxies: Vec<_> = self.edges().map(|(_, address)| address.port()).collect();
         let claim = Block::random()
             .successors()
@@ -189,7 +189,7 @@ impl Layout {
     }
 
     /// Each daemon keeps its block of ports if that is still free.
-    pub fn claim_ports(&mut self) -> anyhow::Result<Vec<Claim>> {
+    pub fn claim_ports(&mut self) -> anyhow::Result<Vec<PortLock>> {
         let proxies: Vec<_> = self.edges().map(|(_, address)| address.port()).collect();
         let mut blocks: Vec<_> = self
             .nodes
@@ -200,7 +200,7 @@ impl Layout {
             .collect();
         let kept: Vec<_> = blocks.iter().map(|block| block.claim(&proxies)).collect();
         let known: Vec<Block> = blocks.iter().map(|block| **block).collect();
-        let claim = |(block, kept): (&mut &mut Block, Option<Claim>)| {
+        let claim = |(block, kept): (&mut &mut Block, Option<PortLock>)| {
             let mut others = block.successors().filter(|other| !known.contains(other));
             let claim = kept.or_else(|| others.find_map(|other| other.claim(&proxies)));
             let claim = claim.context(NO_BLOCK)?;

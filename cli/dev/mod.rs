@@ -27,7 +27,7 @@ use shared::fleet_file::FleetFile;
 use shared::wire::node::NodeRole;
 use wait::{JOIN_DEADLINE, await_status};
 
-use crate::change::{self, ChangeFlags, Request};
+use crate::change::{self, ChangeFlags, ChangeRequest};
 use crate::connection::Connection;
 use crate::dev_dir;
 use crate::failure::Failure;
@@ -166,7 +166,7 @@ async fn deploy(
     let Some((file, bundle)) = file else { return Ok(()) };
     let names: Vec<_> = file.services.iter().map(|spec| spec.name.clone()).collect();
     let intent = Intent::Apply { file, prune: false, start_empty: false };
-    let request = Request::Fresh(intent, bundle.into());
+    let request = ChangeRequest::Fresh(intent, bundle.into());
     change::run(connection, request, &ChangeFlags { yes: true, ..ChangeFlags::default() }, output)
         .await?;
     let served = |status: &Status| {

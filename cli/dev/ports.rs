@@ -16,7 +16,7 @@ const BLOCKS: u16 = 80;
 pub struct Block(u16);
 
 /// An abstract socket: its name is unique within the network namespace, and goes with its process.
-pub struct Claim {
+pub struct PortLock {
     pub block: Block,
     _socket: UnixListener,
 }
@@ -42,7 +42,7 @@ impl Block {
         format!("{}-{}", self.daemon_port() + 1, self.last_port())
     }
 
-    pub fn claim(self, reserved: &[u16]) -> Option<Claim> {
+    pub fn claim(self, reserved: &[u16]) -> Option<PortLock> {
         if reserved.iter().any(|port| (self.daemon_port()..=self.last_port()).contains(port)) {
             return None;
         }
@@ -51,6 +51,6 @@ impl Block {
                 .ok()?;
         let socket = UnixListener::bind_addr(&name).ok()?;
         TcpListener::bind((Ipv4Addr::LOCALHOST, self.daemon_port())).ok()?;
-        Some(Claim { block: self, _socket: socket })
+        Some(PortLock { block: self, _socket: socket })
     }
 }

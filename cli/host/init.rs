@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use agent::Member;
+use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::api::absence::OwnStatus;
@@ -59,7 +59,7 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
     let mut file = SettingsFile::open(settings_file::COORDINATOR)?;
     let old: coordinator::Settings = file.parse()?;
     let has_fleet = Authority::exists_in(&old.state_dir);
-    if !has_fleet && Member::load(&SettingsFile::of_agent(None)?)?.is_some() {
+    if !has_fleet && JoinedNode::load(&SettingsFile::of_agent(None)?)?.is_some() {
         let message = "this host is a node of a fleet already. To begin a new one, first run `tidewall leave`";
         return Err(Failure::new("conflict", message));
     }

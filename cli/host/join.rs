@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use agent::Member;
+use agent::JoinedNode;
 use clap::Args;
 use files::disk::{self, Survives};
 use serde_json::json;
@@ -62,7 +62,7 @@ pub fn summary(OwnStatus { name, roles, state, .. }: &OwnStatus) -> String {
 pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure> {
     let deadline = Instant::now() + flags.wait.duration();
     let (file, settings) = settings_for(flags, token)?;
-    let member = Member::load(&settings)?;
+    let member = JoinedNode::load(&settings)?;
     if let Some(member) = &member {
         check_same_fleet(member, flags, token)?;
     }
@@ -80,7 +80,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
             Failure::new("timed_out", format_args!("{coordinator} did not answer as a coordinator"))
         };
         let deadline = deadline.max(Instant::now() + Duration::from_secs(10));
-        timeout_at(deadline, Member::join(&settings)).await.map_err(gave_up)??;
+        timeout_at(deadline, JoinedNode::join(&settings)).await.map_err(gave_up)??;
     } else {
         match own_status(&settings).await {
             Ok(OwnStatus { name, .. })
@@ -161,7 +161,7 @@ fn removed() -> Failure {
     conflict("was removed from its fleet")
 }
 
-fn check_same_fleet(member: &Member, flags: &JoinFlags, token: &Token) -> Result<(), Failure> {
+fn check_same_fleet(member: &JoinedNode, flags: &JoinFlags, token: &Token) -> Result<(), Failure> {
     let address = member.address.ip();
     if member.is_removed {
         Err(removed())

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use agent::Member;
+use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::api::absence::{Goal, Progress};
@@ -45,7 +45,7 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
     let _host = systemd::take_host("leave")?;
     let file = SettingsFile::open(settings_file::AGENT)?;
     let settings: agent::Settings = file.parse()?;
-    let member = Member::load(&settings)?;
+    let member = JoinedNode::load(&settings)?;
     let mut warnings = Vec::new();
     let plan = match &member {
         Some(member) => plan(member, &settings, flags.force, &mut warnings).await?,
@@ -111,7 +111,7 @@ fn warn(text: &str, output: Output) {
 
 /// What the coordinator would do. `None` if the host is to go without a handover.
 async fn plan(
-    member: &Member,
+    member: &JoinedNode,
     settings: &agent::Settings,
     force: bool,
     warnings: &mut Vec<String>,

@@ -1,6 +1,6 @@
 //! Requests to the coordinator, made as this host's node.
 
-use agent::Member;
+use agent::JoinedNode;
 use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Readable;
@@ -13,7 +13,7 @@ pub async fn execute<A: Readable>(
     request: Request<A>,
 ) -> Result<A::Value, Problem> {
     let internal = |error: anyhow::Error| Problem::new(ProblemCode::Internal, error);
-    match Member::load(settings).map_err(internal)? {
+    match JoinedNode::load(settings).map_err(internal)? {
         Some(member) if !member.is_removed => {
             member.call(settings, async |client| client.execute(request.clone()).await).await
         }

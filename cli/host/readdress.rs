@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use agent::Member;
+use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::base::units::Period;
@@ -52,7 +52,7 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
     );
     let coordinator: coordinator::Settings = coordinator_file.parse()?;
     let (has_coordinator, member) =
-        (Authority::exists_in(&coordinator.state_dir), Member::load(&file.parse()?)?);
+        (Authority::exists_in(&coordinator.state_dir), JoinedNode::load(&file.parse()?)?);
     if !has_coordinator && member.is_none() {
         return Err(Failure::new("not_found", "this host is in no fleet"));
     }

@@ -3,12 +3,12 @@
 use shared::spec::template::Hole;
 
 use super::compose::Compose;
-use super::draft::{Draft, Kind};
-use super::service::Service;
+use super::draft::{NoteKind, TableDraft};
+use super::service::ComposeService;
 use super::variables::hole;
-use super::yaml::{LineError, Node};
+use super::yaml::{LineError, YamlNode};
 
-pub struct Peer {
+pub struct ComposePeer {
     pub name: String,
     /// Each host name that it had.
     pub aliases: Vec<String>,
@@ -16,7 +16,7 @@ pub struct Peer {
     pub is_job: bool,
 }
 
-pub struct Peers(pub Vec<Peer>);
+pub struct Peers(pub Vec<ComposePeer>);
 
 /// The variables that `uses` sets, such as `DB_HOST` and `DB_PORT`.
 pub fn variables_of(service: &str) -> [String; 2] {
@@ -24,8 +24,8 @@ pub fn variables_of(service: &str) -> [String; 2] {
     names.unwrap_or_default()
 }
 
-pub fn aliases(compose: &Compose, service: &Service) -> Vec<String> {
-    let networks = service.node.get("networks").map_or(&[][..], Node::entries);
+pub fn aliases(compose: &Compose, service: &ComposeService) -> Vec<String> {
+    let networks = service.node.get("networks").map_or(&[][..], YamlNode::entries);
     let given = networks.iter().flat_map(|(_, network)| network.items_at("aliases"));
     let own = ["container_name", "hostname"].into_iter().filter_map(|key| service.node.get(key));
     let others = own.chain(given).filter_map(|node| compose.text(node).ok());
@@ -45,13 +45,13 @@ fn port_at_start(text: &str) -> (Option<u16>, &str) {
 
 impl Peers {
     /// Never the service itself, and never a job.
-    pub fn called(&self, host: &str, draft: &Draft) -> Option<&Peer> {
+    pub fn called(&self, host: &str, draft: &TableDraft) -> Option<&ComposePeer> {
         let found = self.0.iter().find(|peer| peer.aliases.iter().any(|alias| alias == host));
         found.filter(|peer| !peer.is_job && !peer.aliases.contains(&draft.origin))
     }
 
     /// With each `scheme://name` and `name:port` of another service replaced by its address.
-    pub fn readdress(&self, text: &str, from: &Node, draft: &mut Draft) -> String {
+    pub fn readdress(&self, text: &str, from: &YamlNode, draft: &mut TableDraft) -> String {
         let (mut done, mut rest) = (String::new(), text);
         while let Some(start) = rest.find(is_in_name) {
             done.push_str(&rest[..start]);
@@ -60,7 +60,7 @@ impl Peers {
             let in_url = done.ends_with("://") || (done.ends_with('@') && done.contains("://"));
             // Otherwise it is a user's name, or a scheme.
             let is_host = !after.starts_with([':', '@']);
-            let is_meant = |peer: &&Peer| {
+            let is_meant = |peer: &&ComposePeer| {
                 is_host
                     && (in_url || port.is_some_and(|port| peer.port.is_none_or(|own| own == port)))
             };
@@ -80,12 +80,16 @@ impl Peers {
         done + rest
     }
 
-    pub fn dependencies(&self, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
+    pub fn dependencies(
+        &self,
+        service: &YamlNode,
+        draft: &mut TableDraft,
+    ) -> Result<(), LineError> {
         for (name, node) in [service.pairs_at("depends_on")?, service.pairs_at("links")?].concat() {
             let name = name.split(':').next().unwrap_or_default();
             let Some(peer) = self.called(name, draft) else {
                 draft.note(
-                    Kind::Dropped,
+                    NoteKind::Dropped,
                     &node,
                     format_args!("the wait for {name}, which is not a service here"),
                 );
@@ -98,16 +102,16 @@ impl Peers {
                     "the host name {name} does not resolve. Have it call the address in {host} and {port}, or take {} out of `uses`",
                     peer.name
                 );
-                draft.note(Kind::ToDo, &node, message);
+                draft.note(NoteKind::ToDo, &node, message);
             }
         }
         Ok(())
     }
 }
 
-impl Peer {
+impl ComposePeer {
     /// Notes that the draft's settings now have its address.
-    pub fn address(&self, port: Option<u16>, from: &Node, draft: &mut Draft) {
+    pub fn address(&self, port: Option<u16>, from: &YamlNode, draft: &mut TableDraft) {
         let called = draft.calls.entry(self.name.clone()).or_default();
         *called = called.or(port);
         draft.addressed.insert(self.name.clone());
@@ -116,7 +120,7 @@ impl Peer {
                 "it called port {port} of {}, but a service has one port, and that is {own}",
                 self.name
             );
-            draft.note(Kind::ToDo, from, message);
+            draft.note(NoteKind::ToDo, from, message);
         }
     }
 }

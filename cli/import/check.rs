@@ -11,7 +11,7 @@ use shared::spec::edge::Certificate;
 use shared::spec::service::Artifact;
 use shared::spec::traffic::CaBundle;
 
-use super::draft::{Draft, Kind};
+use super::draft::{NoteKind, TableDraft};
 use crate::input::read_up_to;
 
 /// Each key comes after those that it depends on.
@@ -62,7 +62,7 @@ pub fn first_error(fleet_file: &str, dir: &Path) -> Option<String> {
 }
 
 /// Takes out each key that the reader refuses, and notes why.
-pub fn keep_what_is_valid(draft: &mut Draft, dir: &Path) {
+pub fn keep_what_is_valid(draft: &mut TableDraft, dir: &Path) {
     let rank = |key: &str| ORDER.iter().position(|it| key.split('.').next() == Some(it));
     draft.entries.sort_by_key(|entry| rank(&entry.key).unwrap_or(ORDER.len()));
     if first_error(&draft.to_toml(), dir).is_none() {
@@ -73,7 +73,7 @@ pub fn keep_what_is_valid(draft: &mut Draft, dir: &Path) {
         draft.entries.push(entry);
         if let Some(why) = first_error(&draft.to_toml(), dir) {
             draft.entries.pop();
-            draft.note_line(Kind::Dropped, line, why);
+            draft.note_line(NoteKind::Dropped, line, why);
         }
     }
 }

@@ -8,13 +8,13 @@ use shared::spec::secret::MAX_FILES_SIZE;
 
 use super::draft;
 use super::variables::{Place, Variables};
-use super::yaml::{self, LineError, Node};
+use super::yaml::{self, LineError, YamlNode};
 use crate::input::read_named;
 
 const MAX_SIZE: Size = Size(1 << 20);
 
 pub struct Compose {
-    pub root: Node,
+    pub root: YamlNode,
     pub variables: Variables,
     /// Its folder, and that of the fleet file, without links.
     dir: PathBuf,
@@ -73,15 +73,15 @@ impl Compose {
         Ok(Self { root, variables, dir: real_folder(file)?, out_dir: real_folder(out)? })
     }
 
-    pub fn text(&self, node: &Node) -> Result<String, LineError> {
+    pub fn text(&self, node: &YamlNode) -> Result<String, LineError> {
         self.variables.fill(node.raw()?, Place::Elsewhere).map_err(|why| node.error(why))
     }
 
-    pub fn text_at(&self, node: &Node, path: &str) -> Result<Option<String>, LineError> {
+    pub fn text_at(&self, node: &YamlNode, path: &str) -> Result<Option<String>, LineError> {
         node.at(path).map(|node| self.text(node)).transpose()
     }
 
-    pub fn is_on(&self, node: &Node, path: &str) -> Result<bool, LineError> {
+    pub fn is_on(&self, node: &YamlNode, path: &str) -> Result<bool, LineError> {
         let text = self.text_at(node, path)?.unwrap_or_default().to_lowercase();
         Ok(["true", "yes", "on"].contains(&&*text))
     }

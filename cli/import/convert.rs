@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::addresses::{self, Peer, Peers};
+use super::addresses::{self, ComposePeer, Peers};
 use super::compose::Compose;
-use super::draft::{self, Draft, Kind, MAX_KEYS, Note};
-use super::environment::Environment;
+use super::draft::{self, MAX_KEYS, Note, NoteKind, TableDraft};
+use super::environment::ComposeEnvironment;
 use super::network::{self, Network};
-use super::service::Service;
-use super::yaml::{LineError, Node};
+use super::service::ComposeService;
+use super::yaml::{LineError, YamlNode};
 use super::{check, program, storage};
 
 const MAX_SERVICES: usize = 200;
@@ -24,7 +24,7 @@ const KNOWN_KEYS: &[&str] = &[
 
 pub struct Imported {
     pub project: String,
-    pub tables: Vec<Draft>,
+    pub tables: Vec<TableDraft>,
     /// Those that belong to no table.
     pub notes: Vec<Note>,
 }
@@ -45,21 +45,24 @@ impl Imported {
     }
 }
 
-pub fn dropped(service: Option<&str>, about: &Node, message: String) -> Note {
-    Note { kind: Kind::Dropped, service: service.map(String::from), line: about.line, message }
+pub fn dropped(service: Option<&str>, about: &YamlNode, message: String) -> Note {
+    Note { kind: NoteKind::Dropped, service: service.map(String::from), line: about.line, message }
 }
 
-fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>>, LineError> {
-    let all = root.get("services").map_or(&[][..], Node::entries);
+fn services<'a>(
+    root: &'a YamlNode,
+    notes: &mut Vec<Note>,
+) -> Result<Vec<ComposeService<'a>>, LineError> {
+    let all = root.get("services").map_or(&[][..], YamlNode::entries);
     if all.is_empty() {
         return Err(root.error("this is not a Compose file: it has no `services`"));
     } else if all.len() > MAX_SERVICES {
         return Err(root.error(format_args!("the limit is {MAX_SERVICES} services")));
     }
-    let mut services = Vec::<Service>::new();
+    let mut services = Vec::<ComposeService>::new();
     for (origin, node) in all {
         let name = draft::name(origin);
-        let is_awaited = |(_, other): &(String, Node)| {
+        let is_awaited = |(_, other): &(String, YamlNode)| {
             let condition = other.get("depends_on").and_then(|it| it.get(origin)?.get("condition"));
             condition
                 .is_some_and(|it| it.raw().is_ok_and(|it| it == "service_completed_successfully"))
@@ -75,7 +78,12 @@ fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>
             return Err(node
                 .error(format_args!("{origin} and {} would both be named {name}", other.origin)));
         } else {
-            services.push(Service { origin, name, node, is_job: all.iter().any(is_awaited) });
+            services.push(ComposeService {
+                origin,
+                name,
+                node,
+                is_job: all.iter().any(is_awaited),
+            });
             continue;
         };
         notes.push(dropped(Some(origin), node, format!("the service {origin}: {why_not}")));
@@ -83,30 +91,30 @@ fn services<'a>(root: &'a Node, notes: &mut Vec<Note>) -> Result<Vec<Service<'a>
     Ok(services)
 }
 
-fn begin_draft(service: &Service) -> Draft {
-    let Service { origin, name, node, is_job } = service;
+fn begin_draft(service: &ComposeService) -> TableDraft {
+    let ComposeService { origin, name, node, is_job } = service;
     let table = format!("{}.{name}", if *is_job { "job" } else { "service" });
-    let mut draft = Draft { origin: (*origin).into(), table, ..Draft::default() };
+    let mut draft = TableDraft { origin: (*origin).into(), table, ..TableDraft::default() };
     if name != origin {
-        draft.note(Kind::Changed, node, format_args!("it is named {name}"));
+        draft.note(NoteKind::Changed, node, format_args!("it is named {name}"));
     }
     if *is_job {
         let message = format!(
             "others waited for it to end, so it is a job, which runs by `tidewall run {name}`. For a migration, give its command to a service as `before_deploy`"
         );
-        draft.note(Kind::ToDo, node, message);
+        draft.note(NoteKind::ToDo, node, message);
     } else if let Some(restart) = node.get("restart")
         && restart.raw().is_ok_and(|rule| !["always", "unless-stopped"].contains(&rule))
     {
         draft.note(
-            Kind::Changed,
+            NoteKind::Changed,
             restart,
             "`restart`: a replica that ends is always started again",
         );
     }
     for (key, node) in node.entries() {
         if !KNOWN_KEYS.contains(&&**key) && !key.starts_with("x-") {
-            draft.note(Kind::Dropped, node, format_args!("`{key}`"));
+            draft.note(NoteKind::Dropped, node, format_args!("`{key}`"));
         }
     }
     draft
@@ -128,10 +136,10 @@ pub async fn import(compose: &Compose) -> Result<Imported, LineError> {
     let (mut begun, mut peers) = (Vec::new(), Peers(Vec::new()));
     for service in &services {
         let (mut draft, node) = (begin_draft(service), service.node);
-        let environment = Environment::read(compose, node, &mut draft)?;
+        let environment = ComposeEnvironment::read(compose, node, &mut draft)?;
         let network = Network::read(compose, node, environment.port(), &mut draft)?;
         let (name, aliases) = (service.name.clone(), addresses::aliases(compose, service));
-        peers.0.push(Peer { name, aliases, port: network.port, is_job: service.is_job });
+        peers.0.push(ComposePeer { name, aliases, port: network.port, is_job: service.is_job });
         begun.push((service, draft, environment, network));
     }
 

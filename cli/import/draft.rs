@@ -8,14 +8,14 @@ use shared::base::text::printable;
 use toml::Value;
 
 use super::variables::MARK;
-use super::yaml::Node;
+use super::yaml::YamlNode;
 
 /// Of one table, and of its notes. Each key may have to be checked by itself.
 pub const MAX_KEYS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum NoteKind {
     Dropped,
     Changed,
     ToDo,
@@ -23,7 +23,7 @@ pub enum Kind {
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Note {
-    pub kind: Kind,
+    pub kind: NoteKind,
     /// As the Compose file names it.
     pub service: Option<String>,
     pub line: usize,
@@ -33,15 +33,15 @@ pub struct Note {
 impl Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
-            Kind::Dropped => "Not carried over",
-            Kind::Changed => "Changed",
-            Kind::ToDo => "To do",
+            NoteKind::Dropped => "Not carried over",
+            NoteKind::Changed => "Changed",
+            NoteKind::ToDo => "To do",
         };
         write!(f, "{kind}: {}", printable(&self.message))
     }
 }
 
-pub struct Entry {
+pub struct DraftEntry {
     /// As TOML, such as `env.MODE`.
     pub key: String,
     pub value: Value,
@@ -50,12 +50,12 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-pub struct Draft {
+pub struct TableDraft {
     /// As the Compose file names it.
     pub origin: String,
     /// Such as `service.web`.
     pub table: String,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<DraftEntry>,
     pub notes: Vec<Note>,
     /// The services that it uses, each with the port that it called, if that is known.
     pub calls: BTreeMap<String, Option<u16>>,
@@ -97,12 +97,12 @@ pub fn name(text: &str) -> String {
     if name.is_empty() { "default".into() } else { name }
 }
 
-impl Draft {
+impl TableDraft {
     /// The first value for a key stands.
-    pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>, from: &Node) {
+    pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>, from: &YamlNode) {
         let key = key.into();
         if !self.is_overfull() && !self.has(&key) {
-            self.entries.push(Entry { key, value: value.into(), line: from.line });
+            self.entries.push(DraftEntry { key, value: value.into(), line: from.line });
         }
     }
 
@@ -114,11 +114,11 @@ impl Draft {
         self.entries.iter().any(|entry| entry.key == key)
     }
 
-    pub fn note(&mut self, kind: Kind, about: &Node, message: impl Display) {
+    pub fn note(&mut self, kind: NoteKind, about: &YamlNode, message: impl Display) {
         self.note_line(kind, about.line, message);
     }
 
-    pub fn note_line(&mut self, kind: Kind, line: usize, message: impl Display) {
+    pub fn note_line(&mut self, kind: NoteKind, line: usize, message: impl Display) {
         let (service, message) = (Some(self.origin.clone()), message.to_string());
         if !self.is_overfull() && !self.notes.iter().any(|note| note.message == message) {
             self.notes.push(Note { kind, service, line, message });
@@ -126,10 +126,10 @@ impl Draft {
     }
 
     /// Notes every key of the map at `path` but those that are `known`.
-    pub fn drop_others(&mut self, service: &Node, path: &str, known: &[&str]) {
-        let entries = service.at(path).map_or(&[][..], Node::entries);
+    pub fn drop_others(&mut self, service: &YamlNode, path: &str, known: &[&str]) {
+        let entries = service.at(path).map_or(&[][..], YamlNode::entries);
         for (key, node) in entries.iter().filter(|(key, _)| !known.contains(&&**key)) {
-            self.note(Kind::Dropped, node, format_args!("`{path}.{key}`"));
+            self.note(NoteKind::Dropped, node, format_args!("`{path}.{key}`"));
         }
     }
 

@@ -7,30 +7,34 @@ use shared::spec::template::Variable;
 
 use super::addresses::{Peers, variables_of};
 use super::compose::{Compose, read_as_text, read_variables};
-use super::draft::{Draft, Kind, key, text};
+use super::draft::{NoteKind, TableDraft, key, text};
 use super::variables::{MARK, Place, SECRET, Variables, hole, secret_hole};
-use super::yaml::{LineError, Node, Value};
+use super::yaml::{LineError, YamlNode, YamlValue};
 
 const HOST_ENDINGS: [&str; 5] = ["HOSTNAME", "HOST", "SERVER", "ADDRESS", "ADDR"];
 
 #[derive(Clone)]
 struct Setting {
     value: String,
-    from: Node,
+    from: YamlNode,
 }
 
 type Settings = BTreeMap<String, Setting>;
 
 /// A service's variables, with the files that they came from.
-pub struct Environment {
-    files: Vec<(String, Node)>,
+pub struct ComposeEnvironment {
+    files: Vec<(String, YamlNode)>,
     of_files: Settings,
     own: Settings,
 }
 
-impl Environment {
-    pub fn read(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<Self, LineError> {
-        let fill = |variables: &Variables, name: &str, value: &str, from: &Node| {
+impl ComposeEnvironment {
+    pub fn read(
+        compose: &Compose,
+        service: &YamlNode,
+        draft: &mut TableDraft,
+    ) -> Result<Self, LineError> {
+        let fill = |variables: &Variables, name: &str, value: &str, from: &YamlNode| {
             let value = variables
                 .fill(value, if looks_secret(name) { Place::Secret } else { Place::Environment });
             Ok(Setting { value: value.map_err(|why| from.error(why))?, from: from.clone() })
@@ -61,7 +65,7 @@ impl Environment {
                     all.files.push((path, node.clone()));
                 }
                 Err(why) => draft.note(
-                    Kind::Dropped,
+                    NoteKind::Dropped,
                     node,
                     format_args!("`env_file` {path}: {}", why.message),
                 ),
@@ -69,8 +73,8 @@ impl Environment {
         }
         for (name, node) in service.pairs_at("environment")? {
             let setting = match node.value {
-                Value::Null if all.of_files.contains_key(&name) => continue,
-                Value::Null => fill(&compose.variables, &name, &format!("${{{name}}}"), &node)?,
+                YamlValue::Null if all.of_files.contains_key(&name) => continue,
+                YamlValue::Null => fill(&compose.variables, &name, &format!("${{{name}}}"), &node)?,
                 _ => fill(&compose.variables, &name, node.raw()?, &node)?,
             };
             all.own.insert(name, setting);
@@ -83,7 +87,7 @@ impl Environment {
     }
 
     /// Before it is written, since what a service uses decides which names are free.
-    pub fn readdress(&mut self, peers: &Peers, draft: &mut Draft) {
+    pub fn readdress(&mut self, peers: &Peers, draft: &mut TableDraft) {
         let mut all = self.of_files.clone();
         all.extend(self.own.clone());
         let mut changed = Settings::new();
@@ -108,7 +112,7 @@ impl Environment {
                     "{} is not at its usual port. Check that the program reads {sibling}",
                     peer.name
                 );
-                draft.note(Kind::ToDo, from, message);
+                draft.note(NoteKind::ToDo, from, message);
             }
         }
         for (name, setting) in changed {
@@ -120,7 +124,7 @@ impl Environment {
         }
     }
 
-    pub fn write(self, compose: &Compose, draft: &mut Draft) {
+    pub fn write(self, compose: &Compose, draft: &mut TableDraft) {
         let given: Vec<_> = draft.calls.keys().flat_map(|name| variables_of(name)).collect();
         let is_taken = |name: &String| given.contains(name) || Variable::named(name).is_some();
         let mut settings = self.files_or_their_settings(compose, &is_taken, draft);
@@ -132,7 +136,7 @@ impl Environment {
             if !is_taken(&name) || builds_on_it {
                 write_variable(&name, &value, &from, draft);
             } else if !is_as_given && name != "PORT" {
-                draft.note(Kind::Changed, &from, format_args!("Tidewall sets {name} itself"));
+                draft.note(NoteKind::Changed, &from, format_args!("Tidewall sets {name} itself"));
             }
         }
     }
@@ -142,7 +146,7 @@ impl Environment {
         &self,
         compose: &Compose,
         is_taken: &dyn Fn(&String) -> bool,
-        draft: &mut Draft,
+        draft: &mut TableDraft,
     ) -> Settings {
         let Some((_, first)) = self.files.first() else { return Settings::new() };
         let on_disk: Option<Vec<_>> =
@@ -160,7 +164,7 @@ impl Environment {
         let message = format!(
             "{obstacle} cannot stay as `env_file` has it, so that file's variables are written out here. Look for passwords among them"
         );
-        draft.note(Kind::Changed, first, message);
+        draft.note(NoteKind::Changed, first, message);
         let mut settings = self.of_files.clone();
         for (name, setting) in &mut settings {
             // Addresses in it may be holes by now.
@@ -174,17 +178,17 @@ impl Environment {
     }
 }
 
-fn write_variable(name: &str, value: &str, from: &Node, draft: &mut Draft) {
+fn write_variable(name: &str, value: &str, from: &YamlNode, draft: &mut TableDraft) {
     let parts: Vec<_> = value.split(MARK).collect();
     if parts.iter().step_by(2).rev().skip(1).any(|before_hole| before_hole.ends_with('$')) {
         let message =
             format_args!("{name}, since a fleet file cannot have a \"$\" just before a variable");
-        return draft.note(Kind::Dropped, from, message);
+        return draft.note(NoteKind::Dropped, from, message);
     }
     let secrets = parts.iter().skip(1).step_by(2).filter_map(|hole| hole.strip_prefix(SECRET));
     for secret in secrets {
         draft.note(
-            Kind::ToDo,
+            NoteKind::ToDo,
             from,
             format_args!("{secret} is a secret now: `tidewall secret set {secret}`"),
         );

@@ -6,10 +6,10 @@ use shared::spec::route::Route;
 use toml::Value;
 
 use super::compose::Compose;
-use super::draft::{Draft, Kind, table, text};
-use super::service::Service;
+use super::draft::{NoteKind, TableDraft, table, text};
+use super::service::ComposeService;
 use super::traefik;
-use super::yaml::{LineError, Node};
+use super::yaml::{LineError, YamlNode};
 
 /// Images that other services call, and that should not face the world, with their ports.
 const STORES: &[(&str, u16)] = &[
@@ -33,20 +33,20 @@ struct Mapping<'a> {
     /// Unless it is only for the host itself, or Docker would have chosen it.
     public: Option<u16>,
     is_published: bool,
-    from: &'a Node,
+    from: &'a YamlNode,
 }
 
 pub struct Network<'a> {
     pub port: Option<u16>,
     is_store: bool,
     mappings: Vec<Mapping<'a>>,
-    routes: Vec<traefik::Route>,
+    routes: Vec<traefik::TraefikRoute>,
 }
 
 /// `None` for a range, and for UDP.
 fn mapping<'a>(
     compose: &Compose,
-    from: &'a Node,
+    from: &'a YamlNode,
     is_published: bool,
 ) -> Result<Option<Mapping<'a>>, LineError> {
     let written = if from.is_map() {
@@ -75,9 +75,9 @@ impl<'a> Network<'a> {
     /// `own` is the port in its `PORT` variable.
     pub fn read(
         compose: &Compose,
-        service: &'a Node,
+        service: &'a YamlNode,
         own: Option<u16>,
-        draft: &mut Draft,
+        draft: &mut TableDraft,
     ) -> Result<Self, LineError> {
         let mut mappings = Vec::new();
         for key in ["ports", "expose"] {
@@ -87,7 +87,7 @@ impl<'a> Network<'a> {
                     None => {
                         let written = node.raw().unwrap_or("a port");
                         draft.note(
-                            Kind::Dropped,
+                            NoteKind::Dropped,
                             node,
                             format_args!("{written} in `{key}`, which is not one TCP port"),
                         );
@@ -107,7 +107,7 @@ impl<'a> Network<'a> {
         let port = labelled.or(mapped).or(own).or(usual);
         for Mapping { inner, from, .. } in mappings.iter().filter(|it| Some(it.inner) != port) {
             draft.note(
-                Kind::Dropped,
+                NoteKind::Dropped,
                 from,
                 format_args!("port {inner}, since a service has one port"),
             );
@@ -119,21 +119,25 @@ impl<'a> Network<'a> {
     /// `calls` has every service that another uses. `claims` has the routes that are taken.
     pub fn write(
         &self,
-        service: &Service,
+        service: &ComposeService,
         calls: &BTreeMap<String, Option<u16>>,
         claims: &mut BTreeSet<String>,
-        draft: &mut Draft,
+        draft: &mut TableDraft,
     ) {
         let (node, called) = (service.node, calls.get(&service.name));
         match self.port.or(called.copied().flatten()) {
             Some(port) => draft.set("port", i64::from(port), node),
             None if called.is_some() || !self.routes.is_empty() => {
                 let message = "its port is not stated, so it is the image's one EXPOSE. Set `port` if that is wrong, or `port = false` if it listens on nothing";
-                draft.note(Kind::ToDo, node, message);
+                draft.note(NoteKind::ToDo, node, message);
             }
             None => {
                 draft.set("port", false, node);
-                draft.note(Kind::Changed, node, "it has no port and no caller, so it is a worker");
+                draft.note(
+                    NoteKind::Changed,
+                    node,
+                    "it has no port and no caller, so it is a worker",
+                );
             }
         }
         let mut routes: Vec<_> =
@@ -147,7 +151,7 @@ impl<'a> Network<'a> {
                 kept.push(route);
             } else if !kept.contains(&route) {
                 draft.note_line(
-                    Kind::Dropped,
+                    NoteKind::Dropped,
                     line,
                     format_args!("the route {claim}, which another service has"),
                 );
@@ -158,7 +162,7 @@ impl<'a> Network<'a> {
                 "a middleware may have guarded it, so it has no route yet. Once it is safe without, add `route = {}`",
                 Value::from(kept)
             );
-            draft.note(Kind::ToDo, node, message);
+            draft.note(NoteKind::ToDo, node, message);
         } else if !kept.is_empty() {
             draft.set("route", if kept.len() == 1 { kept.remove(0) } else { kept.into() }, node);
         }
@@ -168,7 +172,7 @@ impl<'a> Network<'a> {
         &self,
         mapping: &Mapping,
         name: &str,
-        draft: &mut Draft,
+        draft: &mut TableDraft,
     ) -> Option<(String, Value, usize)> {
         let Mapping { inner, public, from, .. } = *mapping;
         let why_not = match public {
@@ -180,14 +184,14 @@ impl<'a> Network<'a> {
                 let message = format!(
                     "port {port} is now the route {host}, since the proxies route HTTP by host. Put your own host there"
                 );
-                draft.note(Kind::ToDo, from, message);
+                draft.note(NoteKind::ToDo, from, message);
                 return Some((host.clone(), text(&host), from.line));
             }
             Some(port) => {
                 let message = format!(
                     "port {port} is a `tcp` route on the edges. If it is HTTP, route a host instead"
                 );
-                draft.note(Kind::Changed, from, message);
+                draft.note(NoteKind::Changed, from, message);
                 return Some((
                     format!("tcp:{port}"),
                     table([("tcp", i64::from(port).into())]),
@@ -195,7 +199,11 @@ impl<'a> Network<'a> {
                 ));
             }
         };
-        draft.note(Kind::Dropped, from, format_args!("the publishing of port {inner}: {why_not}"));
+        draft.note(
+            NoteKind::Dropped,
+            from,
+            format_args!("the publishing of port {inner}: {why_not}"),
+        );
         None
     }
 }

@@ -9,10 +9,10 @@ use shared::spec::secret::looks_secret;
 
 use super::addresses::Peers;
 use super::compose::Compose;
-use super::draft::{Draft, Kind, key, table, text};
-use super::service::Service;
+use super::draft::{NoteKind, TableDraft, key, table, text};
+use super::service::ComposeService;
 use super::variables::words;
-use super::yaml::{LineError, Node, Value};
+use super::yaml::{LineError, YamlNode, YamlValue};
 
 /// No registry has this name, so nobody else's image can be pulled under it.
 const NO_REGISTRY: &str = "registry.invalid";
@@ -29,8 +29,8 @@ pub async fn local_image(name: &ImageName) -> Option<Declared> {
 
 pub async fn image(
     compose: &Compose,
-    service: &Service<'_>,
-    draft: &mut Draft,
+    service: &ComposeService<'_>,
+    draft: &mut TableDraft,
 ) -> Result<(), LineError> {
     let parsed = |name: String| name.parse::<ImageName>().map_err(|why| service.node.error(why));
     let named = compose.text_at(service.node, "image")?.map(parsed).transpose()?;
@@ -51,7 +51,7 @@ pub async fn image(
             let message = format!(
                 "Tidewall builds nothing. It ships this machine's image {name}, so run {command} before each `apply`"
             );
-            draft.note(Kind::Changed, build, message);
+            draft.note(NoteKind::Changed, build, message);
             return Ok(());
         }
     }
@@ -66,13 +66,17 @@ pub async fn image(
     let message = format!(
         "Tidewall builds nothing, and this machine has no image {name}. Run {command}; then {other_way}, or write `image = {{ local = \"{name}\" }}`"
     );
-    draft.note(Kind::ToDo, build, message);
+    draft.note(NoteKind::ToDo, build, message);
     Ok(())
 }
 
-fn command(compose: &Compose, node: &Node, draft: &mut Draft) -> Result<Vec<String>, LineError> {
+fn command(
+    compose: &Compose,
+    node: &YamlNode,
+    draft: &mut TableDraft,
+) -> Result<Vec<String>, LineError> {
     let (command, written) = match &node.value {
-        Value::List(items) => {
+        YamlValue::List(items) => {
             (items.iter().map(|it| compose.text(it)).collect::<Result<_, _>>()?, &items[..])
         }
         _ => (
@@ -84,9 +88,9 @@ fn command(compose: &Compose, node: &Node, draft: &mut Draft) -> Result<Vec<Stri
     Ok(command)
 }
 
-fn note_secrets(compose: &Compose, written: &[Node], draft: &mut Draft) {
+fn note_secrets(compose: &Compose, written: &[YamlNode], draft: &mut TableDraft) {
     for name in compose.variables.0.keys().filter(|name| looks_secret(name)) {
-        let has_it = |node: &&Node| {
+        let has_it = |node: &&YamlNode| {
             let text = node.raw().unwrap_or_default().replace("$$", "");
             text.contains(&format!("${name}")) || text.contains(&format!("${{{name}"))
         };
@@ -94,16 +98,16 @@ fn note_secrets(compose: &Compose, written: &[Node], draft: &mut Draft) {
             let message = format!(
                 "the value of {name} is written into a command, where a secret cannot go. Have the program read a variable or a file"
             );
-            draft.note(Kind::ToDo, node, message);
+            draft.note(NoteKind::ToDo, node, message);
         }
     }
 }
 
 pub fn commands(
     compose: &Compose,
-    service: &Service,
+    service: &ComposeService,
     peers: &Peers,
-    draft: &mut Draft,
+    draft: &mut TableDraft,
 ) -> Result<(), LineError> {
     for key in ["entrypoint", "command"] {
         let Some(node) = service.node.get(key) else { continue };
@@ -111,7 +115,7 @@ pub fn commands(
         let words: Vec<_> =
             words.iter().map(|word| text(&peers.readdress(word, node, draft))).collect();
         if key == "command" && words.is_empty() {
-            draft.note(Kind::Dropped, node, "an empty `command`; the image's own applies");
+            draft.note(NoteKind::Dropped, node, "an empty `command`; the image's own applies");
         } else {
             draft.set(key, words, node);
         }
@@ -128,7 +132,11 @@ pub fn commands(
     Ok(())
 }
 
-pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
+pub fn health(
+    compose: &Compose,
+    service: &YamlNode,
+    draft: &mut TableDraft,
+) -> Result<(), LineError> {
     let Some(check) = service.get("healthcheck") else { return Ok(()) };
     let test = check.items_at("test");
     let words = test.iter().map(|word| compose.text(word)).collect::<Result<Vec<_>, _>>()?;
@@ -138,7 +146,7 @@ pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<()
         ["NONE", ..] => return Ok(()),
         [] => {
             draft.note(
-                Kind::Dropped,
+                NoteKind::Dropped,
                 check,
                 "a `healthcheck` without a `test`; an image's own is not run",
             );
@@ -156,7 +164,7 @@ pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<()
     }
     if let Some(retries) = check.get("retries").filter(|it| it.raw().is_ok_and(|it| it != "3")) {
         draft.note(
-            Kind::Changed,
+            NoteKind::Changed,
             retries,
             "`healthcheck.retries`: three failures in a row restart a replica",
         );
@@ -168,7 +176,11 @@ pub fn health(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<()
     Ok(())
 }
 
-pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
+pub fn resources(
+    compose: &Compose,
+    service: &YamlNode,
+    draft: &mut TableDraft,
+) -> Result<(), LineError> {
     let amounts = [
         ("deploy.resources.reservations.cpus", "cpu"),
         ("deploy.resources.reservations.memory", "memory"),
@@ -199,7 +211,7 @@ pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result
         match sides.map(|(left, right)| (left.strip_prefix("node.labels."), left, text(right))) {
             Some((Some(label), _, value)) => draft.set(key("placement.labels", label), value, node),
             Some((_, "node.hostname", name)) => draft.set("placement.nodes", name, node),
-            _ => draft.note(Kind::Dropped, node, format_args!("the constraint `{rule}`")),
+            _ => draft.note(NoteKind::Dropped, node, format_args!("the constraint `{rule}`")),
         }
     }
     draft.drop_others(service, "deploy.placement", &["constraints"]);
@@ -207,7 +219,11 @@ pub fn resources(compose: &Compose, service: &Node, draft: &mut Draft) -> Result
     Ok(())
 }
 
-pub fn count(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(), LineError> {
+pub fn count(
+    compose: &Compose,
+    service: &YamlNode,
+    draft: &mut TableDraft,
+) -> Result<(), LineError> {
     if compose.text_at(service, "deploy.mode")?.is_some_and(|mode| mode == "global") {
         draft.set("replicas", "global", service);
     } else if let Some(node) = service.at("deploy.replicas").or(service.get("scale")) {
@@ -218,7 +234,7 @@ pub fn count(compose: &Compose, service: &Node, draft: &mut Draft) -> Result<(),
         .iter()
         .any(|it| it.key == "replicas" && it.value.as_integer().is_none_or(|count| count > 1));
     if is_several && draft.entries.iter().any(|it| it.key.starts_with("volumes.")) {
-        draft.note(Kind::ToDo, service, "its replicas shared their volumes, and here each has its own. Keep one replica, or set `separate_data = true`");
+        draft.note(NoteKind::ToDo, service, "its replicas shared their volumes, and here each has its own. Keep one replica, or set `separate_data = true`");
     }
     Ok(())
 }

@@ -6,24 +6,24 @@ use std::path::Path;
 use shared::spec::secret::MAX_FILES;
 
 use super::compose::Compose;
-use super::draft::{self, Draft, Kind, key, table, text};
-use super::service::Service;
-use super::yaml::{LineError, Node};
+use super::draft::{self, NoteKind, TableDraft, key, table, text};
+use super::service::ComposeService;
+use super::yaml::{LineError, YamlNode};
 
-struct Mount<'a> {
+struct ComposeMount<'a> {
     /// Empty for one without a name.
     source: String,
     target: String,
     is_bind: bool,
     is_read_only: bool,
-    from: &'a Node,
+    from: &'a YamlNode,
 }
 
-fn mount<'a>(compose: &Compose, from: &'a Node) -> Result<Mount<'a>, LineError> {
+fn mount<'a>(compose: &Compose, from: &'a YamlNode) -> Result<ComposeMount<'a>, LineError> {
     if from.is_map() {
         let part = |key| Ok::<_, LineError>(compose.text_at(from, key)?.unwrap_or_default());
         let (is_bind, is_read_only) = (part("type")? == "bind", compose.is_on(from, "read_only")?);
-        return Ok(Mount {
+        return Ok(ComposeMount {
             source: part("source")?,
             target: part("target")?,
             is_bind,
@@ -33,13 +33,13 @@ fn mount<'a>(compose: &Compose, from: &'a Node) -> Result<Mount<'a>, LineError> 
     }
     // A shell gives Compose this one.
     let written = from.raw()?.replace("${PWD}", ".").replace("$PWD", ".");
-    let written =
-        compose.text(&Node { line: from.line, value: super::yaml::Value::Text(written) })?;
+    let written = compose
+        .text(&YamlNode { line: from.line, value: super::yaml::YamlValue::Text(written) })?;
     let (source, rest) = written.split_once(':').unwrap_or(("", &written));
     let (target, options) = rest.split_once(':').unwrap_or((rest, ""));
     let (is_bind, is_read_only) =
         (source.starts_with(['.', '/', '~']), options.split(',').any(|it| it == "ro"));
-    Ok(Mount { source: source.into(), target: target.into(), is_bind, is_read_only, from })
+    Ok(ComposeMount { source: source.into(), target: target.into(), is_bind, is_read_only, from })
 }
 
 /// The paths of the files within a folder. `None` if they are too many to ship.
@@ -63,8 +63,8 @@ fn files_within(dir: &Path) -> Option<Vec<String>> {
     Some(files)
 }
 
-impl Mount<'_> {
-    fn as_volume(&self, name: &str, value: toml::Value, draft: &mut Draft) {
+impl ComposeMount<'_> {
+    fn as_volume(&self, name: &str, value: toml::Value, draft: &mut TableDraft) {
         let name = draft::name(name);
         let names =
             std::iter::once(name.clone()).chain((2..).map(|number| format!("{name}-{number}")));
@@ -72,14 +72,14 @@ impl Mount<'_> {
         draft.set(free.unwrap_or_default(), value, self.from);
         if self.is_read_only {
             draft.note(
-                Kind::Changed,
+                NoteKind::Changed,
                 self.from,
                 format_args!("{} is no longer read-only", self.target),
             );
         }
     }
 
-    fn as_files(&self, compose: &Compose, within: &[String], draft: &mut Draft) {
+    fn as_files(&self, compose: &Compose, within: &[String], draft: &mut TableDraft) {
         for path in within {
             let joined = |outer: &str| {
                 format!("{}/{path}", outer.trim_end_matches('/')).trim_end_matches('/').to_owned()
@@ -89,18 +89,22 @@ impl Mount<'_> {
         }
         if !self.is_read_only {
             draft.note(
-                Kind::Changed,
+                NoteKind::Changed,
                 self.from,
                 format_args!("{} is shipped with each `apply`, and is read-only", self.source),
             );
         }
     }
 
-    fn leave_out(&self, why: &str, draft: &mut Draft) {
-        draft.note(Kind::Dropped, self.from, format_args!("the mount at {}: {why}", self.target));
+    fn leave_out(&self, why: &str, draft: &mut TableDraft) {
+        draft.note(
+            NoteKind::Dropped,
+            self.from,
+            format_args!("the mount at {}: {why}", self.target),
+        );
     }
 
-    fn write_bind(&self, compose: &Compose, is_built: bool, draft: &mut Draft) {
+    fn write_bind(&self, compose: &Compose, is_built: bool, draft: &mut TableDraft) {
         let (Self { source, target, from, .. }, on_disk) = (self, compose.on_disk(&self.source));
         let last_part = target.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         if source.starts_with('~') {
@@ -116,7 +120,7 @@ impl Mount<'_> {
                 draft,
             );
             let message = format!("{source} must exist on its node. Pin it there with `placement`");
-            return draft.note(Kind::ToDo, from, message);
+            return draft.note(NoteKind::ToDo, from, message);
         } else if on_disk.is_file() {
             return self.as_files(compose, &[String::new()], draft);
         }
@@ -139,7 +143,7 @@ impl Mount<'_> {
             _ => {
                 self.as_volume(last_part, text(target), draft);
                 draft.note(
-                    Kind::ToDo,
+                    NoteKind::ToDo,
                     from,
                     format_args!(
                         "{source} is now a volume, which starts empty. Bring its data over"
@@ -151,7 +155,7 @@ impl Mount<'_> {
 }
 
 /// Compose keeps a `VOLUME` of the image that the file does not mention, and so must this file.
-pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
+pub async fn image_volumes(compose: &Compose, from: &YamlNode, draft: &mut TableDraft) {
     let named =
         |value: &toml::Value, key: &str| value.get(key).unwrap_or(value).as_str().map(String::from);
     let image = draft
@@ -178,7 +182,7 @@ pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
         draft.set("scratch", scratch.iter().map(|at| text(at.as_str())).collect::<Vec<_>>(), from);
     }
     for at in kept.iter().map(ToString::to_string) {
-        let mount = Mount {
+        let mount = ComposeMount {
             source: String::new(),
             target: at.clone(),
             is_bind: false,
@@ -186,19 +190,19 @@ pub async fn image_volumes(compose: &Compose, from: &Node, draft: &mut Draft) {
             from,
         };
         mount.as_volume(at.rsplit('/').next().unwrap_or_default(), text(&at), draft);
-        draft.note(Kind::Changed, from, format_args!("the image keeps data in {at}, which is now a volume. List it under `scratch` instead to let it go"));
+        draft.note(NoteKind::Changed, from, format_args!("the image keeps data in {at}, which is now a volume. List it under `scratch` instead to let it go"));
     }
 }
 
 pub fn volumes(
     compose: &Compose,
-    service: &Service,
-    all: &[Service],
-    draft: &mut Draft,
+    service: &ComposeService,
+    all: &[ComposeService],
+    draft: &mut TableDraft,
 ) -> Result<(), LineError> {
     for node in service.node.items_at("volumes") {
         let mount = mount(compose, node)?;
-        let Mount { source, target, .. } = &mount;
+        let ComposeMount { source, target, .. } = &mount;
         if mount.is_bind {
             mount.write_bind(compose, service.node.get("build").is_some(), draft);
             continue;
@@ -208,7 +212,7 @@ pub fn volumes(
         }
         mount.as_volume(source, text(target), draft);
         draft.note(
-            Kind::ToDo,
+            NoteKind::ToDo,
             node,
             format_args!(
                 "the volume {source} starts empty, and each slot has its own. Bring its data over"
@@ -219,14 +223,18 @@ pub fn volumes(
         if let Some(other) = others.find(|other| other.node.items_at("volumes").iter().any(has_it))
         {
             draft.note(
-                Kind::Changed,
+                NoteKind::Changed,
                 node,
                 format_args!("the volume {source} is no longer shared with {}", other.origin),
             );
         }
         let definition = compose.root.get("volumes").and_then(|all| all.get(source));
         if let Some(driver) = definition.and_then(|it| it.get("driver_opts").or(it.get("driver"))) {
-            draft.note(Kind::Dropped, driver, format_args!("the driver of the volume {source}"));
+            draft.note(
+                NoteKind::Dropped,
+                driver,
+                format_args!("the driver of the volume {source}"),
+            );
         }
     }
     Ok(())
@@ -234,8 +242,8 @@ pub fn volumes(
 
 pub fn secrets_and_configs(
     compose: &Compose,
-    service: &Node,
-    draft: &mut Draft,
+    service: &YamlNode,
+    draft: &mut TableDraft,
 ) -> Result<(), LineError> {
     for (kind, folder) in [("secrets", "/run/secrets/"), ("configs", "/")] {
         for node in service.items_at(kind) {
@@ -253,13 +261,13 @@ pub fn secrets_and_configs(
                     let message = format!(
                         "the config {name}, which is not a file. Save it as one, and add it to `files`"
                     );
-                    draft.note(Kind::Dropped, node, message);
+                    draft.note(NoteKind::Dropped, node, message);
                 }
                 (_, file) => {
                     draft.set(at, table([("secret", text(&name))]), node);
                     let flag = file.map(|file| format!(" --file {file}")).unwrap_or_default();
                     draft.note(
-                        Kind::ToDo,
+                        NoteKind::ToDo,
                         node,
                         format_args!("`tidewall secret set {name}{flag}`"),
                     );
@@ -267,7 +275,7 @@ pub fn secrets_and_configs(
             }
             if ["uid", "gid", "mode"].iter().any(|key| node.get(key).is_some()) {
                 draft.note(
-                    Kind::Changed,
+                    NoteKind::Changed,
                     node,
                     format_args!("every user in the container can read {name}"),
                 );

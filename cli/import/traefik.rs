@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use toml::Value;
 
 use super::compose::Compose;
-use super::draft::{Draft, Kind, text};
-use super::yaml::{self, LineError, Node};
+use super::draft::{NoteKind, TableDraft, text};
+use super::yaml::{self, LineError, YamlNode};
 
 const ROUTERS: &str = "traefik.http.routers.";
 
-pub struct Route {
+pub struct TraefikRoute {
     host: String,
     path: String,
     is_stripped: bool,
@@ -18,7 +18,7 @@ pub struct Route {
     pub line: usize,
 }
 
-impl Route {
+impl TraefikRoute {
     pub fn claim(&self) -> String {
         format!("{}{}", self.host, self.path)
     }
@@ -96,14 +96,14 @@ fn targets(rule: &str, depth: usize) -> Option<Vec<Target<'_>>> {
 struct Labels<'a> {
     compose: &'a Compose,
     /// By their names in lower case.
-    all: BTreeMap<String, Node>,
+    all: BTreeMap<String, YamlNode>,
     used: BTreeSet<String>,
 }
 
 impl Labels<'_> {
     fn take(&mut self, name: &str) -> Result<Option<String>, LineError> {
         self.used.insert(name.into());
-        let node = self.all.get(name).filter(|node| !matches!(node.value, yaml::Value::Null));
+        let node = self.all.get(name).filter(|node| !matches!(node.value, yaml::YamlValue::Null));
         node.map(|node| self.compose.text(node)).transpose()
     }
 
@@ -111,7 +111,11 @@ impl Labels<'_> {
         self.all.keys().filter(|it| it.starts_with(start) && it.ends_with(end)).cloned().collect()
     }
 
-    fn routes_of(&mut self, rule_label: &str, draft: &mut Draft) -> Result<Vec<Route>, LineError> {
+    fn routes_of(
+        &mut self,
+        rule_label: &str,
+        draft: &mut TableDraft,
+    ) -> Result<Vec<TraefikRoute>, LineError> {
         let (router, node) = (rule_label.trim_end_matches("rule"), self.all[rule_label].clone());
         let rule = self.take(rule_label)?.unwrap_or_default();
         let entry_points = self.take(&format!("{router}entrypoints"))?.unwrap_or_default();
@@ -135,7 +139,7 @@ impl Labels<'_> {
                     is_guarded |=
                         !["compress", "headers", "redirectscheme", "retry"].iter().any(is_kind);
                     draft.note(
-                        Kind::Dropped,
+                        NoteKind::Dropped,
                         &node,
                         format_args!("Traefik's middleware {middleware}"),
                     );
@@ -146,7 +150,7 @@ impl Labels<'_> {
             let path = path.unwrap_or_default().trim_end_matches('/');
             let is_it = |prefix: &str| prefix.trim().trim_end_matches('/') == path;
             let is_stripped = !path.is_empty() && stripped.split(',').any(is_it);
-            Some(Route {
+            Some(TraefikRoute {
                 host: host?.into(),
                 path: path.into(),
                 is_stripped,
@@ -159,13 +163,13 @@ impl Labels<'_> {
         draft.is_guarded |= is_guarded;
         if routes.is_none() {
             draft.note(
-                Kind::Dropped,
+                NoteKind::Dropped,
                 &node,
                 format_args!("the rule {rule}: a route is a host, with or without a prefix"),
             );
         } else if has_tls {
             draft.note(
-                Kind::ToDo,
+                NoteKind::ToDo,
                 &node,
                 "its HTTPS needs `https`, and `acme` or `certificates`, in a [proxy] table",
             );
@@ -177,14 +181,14 @@ impl Labels<'_> {
 /// With the port that Traefik was told to call.
 pub fn read(
     compose: &Compose,
-    service: &Node,
-    draft: &mut Draft,
-) -> Result<(Option<u16>, Vec<Route>), LineError> {
+    service: &YamlNode,
+    draft: &mut TableDraft,
+) -> Result<(Option<u16>, Vec<TraefikRoute>), LineError> {
     let mut labels = Labels { compose, all: BTreeMap::new(), used: BTreeSet::new() };
     for (name, node) in [service.pairs_at("labels")?, service.pairs_at("deploy.labels")?].concat() {
         labels.all.insert(name.to_lowercase(), node);
     }
-    let (mut port, mut routes) = (None, Vec::<Route>::new());
+    let (mut port, mut routes) = (None, Vec::<TraefikRoute>::new());
     if labels.take("traefik.enable")?.is_none_or(|value| value != "false") {
         for name in labels.names("traefik.http.services.", ".loadbalancer.server.port") {
             port = port.or(labels.take(&name)?.and_then(|port| port.parse().ok()));
@@ -197,7 +201,7 @@ pub fn read(
     routes.sort_by_key(|route| (route.claim(), !route.has_tls));
     routes.dedup_by_key(|route| route.claim());
     for (name, node) in labels.all.iter().filter(|(name, _)| !labels.used.contains(*name)) {
-        draft.note(Kind::Dropped, node, format_args!("the label {name}"));
+        draft.note(NoteKind::Dropped, node, format_args!("the label {name}"));
     }
     Ok((port, routes))
 }

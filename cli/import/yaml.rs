@@ -19,32 +19,32 @@ pub struct LineError {
 }
 
 #[derive(Debug, Clone)]
-pub struct Node {
+pub struct YamlNode {
     pub line: usize,
-    pub value: Value,
+    pub value: YamlValue,
 }
 
 #[derive(Debug, Clone)]
-pub enum Value {
+pub enum YamlValue {
     Null,
     Text(String),
-    List(Vec<Node>),
-    Map(Vec<(String, Node)>),
+    List(Vec<YamlNode>),
+    Map(Vec<(String, YamlNode)>),
 }
 
-impl Node {
+impl YamlNode {
     pub fn error(&self, message: impl std::fmt::Display) -> LineError {
         LineError { line: self.line, message: message.to_string() }
     }
 
     pub fn entries(&self) -> &[(String, Self)] {
-        if let Value::Map(entries) = &self.value { entries } else { &[] }
+        if let YamlValue::Map(entries) = &self.value { entries } else { &[] }
     }
 
     /// A null counts as absent.
     pub fn get(&self, key: &str) -> Option<&Self> {
         let found = self.entries().iter().find(|(name, _)| name == key);
-        found.map(|(_, node)| node).filter(|node| !matches!(node.value, Value::Null))
+        found.map(|(_, node)| node).filter(|node| !matches!(node.value, YamlValue::Null))
     }
 
     /// Such as `deploy.resources.limits`.
@@ -55,18 +55,18 @@ impl Node {
     /// Of a list, or a lone value, at that path.
     pub fn items_at(&self, path: &str) -> &[Self] {
         self.at(path).map_or(&[], |node| match &node.value {
-            Value::List(items) => items,
+            YamlValue::List(items) => items,
             _ => std::slice::from_ref(node),
         })
     }
 
     pub fn is_map(&self) -> bool {
-        matches!(self.value, Value::Map(_))
+        matches!(self.value, YamlValue::Map(_))
     }
 
     pub fn raw(&self) -> Result<&str, LineError> {
         match &self.value {
-            Value::Text(text) => Ok(text),
+            YamlValue::Text(text) => Ok(text),
             _ => Err(self.error("expected a single value here")),
         }
     }
@@ -76,8 +76,8 @@ impl Node {
         let pair = |item: &Self| {
             let text = item.raw()?;
             let (name, value) = match text.split_once('=') {
-                Some((name, value)) => (name, Value::Text(value.into())),
-                None => (text, Value::Null),
+                Some((name, value)) => (name, YamlValue::Text(value.into())),
+                None => (text, YamlValue::Null),
             };
             Ok((name.to_owned(), Self { line: item.line, value }))
         };
@@ -89,7 +89,7 @@ impl Node {
 
     fn depth(&self) -> usize {
         1 + match &self.value {
-            Value::List(items) => items.iter().map(Self::depth).max().unwrap_or(0),
+            YamlValue::List(items) => items.iter().map(Self::depth).max().unwrap_or(0),
             _ => self.entries().iter().map(|(_, node)| node.depth()).max().unwrap_or(0),
         }
     }
@@ -98,21 +98,21 @@ impl Node {
 struct Loader<'a> {
     parser: Parser<std::str::Chars<'a>>,
     /// Each with its expanded size.
-    anchors: BTreeMap<usize, (Node, usize)>,
+    anchors: BTreeMap<usize, (YamlNode, usize)>,
     size: usize,
 }
 
-pub fn load(text: &str) -> Result<Node, LineError> {
+pub fn load(text: &str) -> Result<YamlNode, LineError> {
     let mut loader =
         Loader { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), size: 0 };
     let mut document = None;
     loop {
         match loader.next()? {
             (Event::StreamEnd, line) => {
-                return Ok(document.unwrap_or(Node { line, value: Value::Null }));
+                return Ok(document.unwrap_or(YamlNode { line, value: YamlValue::Null }));
             }
             (Event::DocumentStart, line) => match loader.node(0)? {
-                None | Some(Node { value: Value::Null, .. }) => {}
+                None | Some(YamlNode { value: YamlValue::Null, .. }) => {}
                 Some(_) if document.is_some() => {
                     return Err(LineError {
                         line,
@@ -136,7 +136,7 @@ impl Loader<'_> {
     }
 
     /// `None` at the end of a list or a map.
-    fn node(&mut self, depth: usize) -> Result<Option<Node>, LineError> {
+    fn node(&mut self, depth: usize) -> Result<Option<YamlNode>, LineError> {
         let ((event, line), size_before) = (self.next()?, self.size);
         let refuse = |message: String| Err(LineError { line, message });
         let too_deep = || refuse(format!("it is nested deeper than the limit of {MAX_DEPTH}"));
@@ -164,16 +164,16 @@ impl Loader<'_> {
                 self.size += text.len();
                 let is_null = style == TScalarStyle::Plain
                     && ["", "~", "null", "Null", "NULL"].contains(&&*text);
-                (if is_null { Value::Null } else { Value::Text(text) }, anchor)
+                (if is_null { YamlValue::Null } else { YamlValue::Text(text) }, anchor)
             }
             Event::SequenceStart(anchor, _) => {
                 let items = std::iter::from_fn(|| self.node(depth + 1).transpose());
-                (Value::List(items.collect::<Result<_, _>>()?), anchor)
+                (YamlValue::List(items.collect::<Result<_, _>>()?), anchor)
             }
             Event::MappingStart(anchor, _) => (self.map(depth + 1)?, anchor),
             _ => return Ok(None),
         };
-        let node = Node { line, value };
+        let node = YamlNode { line, value };
         if anchor > 0 {
             self.anchors.insert(anchor, (node.clone(), self.size - size_before));
         }
@@ -181,24 +181,26 @@ impl Loader<'_> {
     }
 
     /// A map's own keys win over merged ones, and an earlier merge over a later.
-    fn map(&mut self, depth: usize) -> Result<Value, LineError> {
+    fn map(&mut self, depth: usize) -> Result<YamlValue, LineError> {
         let (mut entries, mut merged) = (Vec::new(), Vec::new());
         let mut names = std::collections::BTreeSet::new();
         while let Some(key) = self.node(depth)? {
-            let value = self.node(depth)?.map_or(Value::Null, |node| node.value);
+            let value = self.node(depth)?.map_or(YamlValue::Null, |node| node.value);
             match (key.raw()?, value) {
-                ("<<", Value::Map(more)) => merged.extend(more),
-                ("<<", Value::List(maps)) if maps.iter().all(Node::is_map) => {
-                    merged.extend(maps.iter().flat_map(Node::entries).cloned());
+                ("<<", YamlValue::Map(more)) => merged.extend(more),
+                ("<<", YamlValue::List(maps)) if maps.iter().all(YamlNode::is_map) => {
+                    merged.extend(maps.iter().flat_map(YamlNode::entries).cloned());
                 }
                 ("<<", _) => return Err(key.error("`<<` takes a map, or a list of maps")),
                 (name, _) if !names.insert(name.to_owned()) => {
                     return Err(key.error(format_args!("the key {} is here twice", quoted(name))));
                 }
-                (name, value) => entries.push((name.to_owned(), Node { line: key.line, value })),
+                (name, value) => {
+                    entries.push((name.to_owned(), YamlNode { line: key.line, value }))
+                }
             }
         }
         entries.extend(merged.into_iter().filter(|(name, _)| names.insert(name.clone())));
-        Ok(Value::Map(entries))
+        Ok(YamlValue::Map(entries))
     }
 }

@@ -26,13 +26,13 @@ pub struct Packed {
     pub file: TempPath,
 }
 
-struct Sink {
+struct HashedFile {
     file: BufWriter<File>,
     hasher: Hasher,
     size: u64,
 }
 
-impl Write for Sink {
+impl Write for HashedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.size += bytes.len() as u64;
         if self.size > MAX_ARTIFACT_SIZE.0 {
@@ -56,7 +56,7 @@ impl Read for CutOff {
     }
 }
 
-enum Content<'a> {
+enum EntryContent<'a> {
     Folder,
     File { size: u64, mode: u32, bytes: &'a mut dyn Read },
     Symlink(PathBuf),
@@ -64,7 +64,7 @@ enum Content<'a> {
 }
 
 struct Packer {
-    tar: tar::Builder<Sink>,
+    tar: tar::Builder<HashedFile>,
     entries: usize,
     symlinks: BTreeSet<PathBuf>,
 }
@@ -74,7 +74,7 @@ pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> 
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     let (file, temporary) =
         NamedTempFile::new().context("cannot make a temporary file")?.into_parts();
-    let sink = Sink { file: BufWriter::new(file), hasher: Hasher::default(), size: 0 };
+    let sink = HashedFile { file: BufWriter::new(file), hasher: Hasher::default(), size: 0 };
     let mut packer =
         Packer { tar: tar::Builder::new(sink), entries: 0, symlinks: Default::default() };
     let name = path.file_name().unwrap_or_default();
@@ -82,7 +82,7 @@ pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> 
         endings.iter().any(|end| name.to_string_lossy().to_lowercase().ends_with(end))
     };
     let open = || File::open(path).map(BufReader::new);
-    let fill = || -> anyhow::Result<Sink> {
+    let fill = || -> anyhow::Result<HashedFile> {
         if metadata.is_dir() {
             packer.add_folder(&path.canonicalize()?, Path::new(""), private)?;
         } else if !metadata.is_file() {
@@ -113,7 +113,7 @@ pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> 
 }
 
 impl Packer {
-    fn add(&mut self, name: &Path, content: Content) -> anyhow::Result<()> {
+    fn add(&mut self, name: &Path, content: EntryContent) -> anyhow::Result<()> {
         let name = self.inside(name)?;
         if name.as_os_str().is_empty() {
             return Ok(());
@@ -128,11 +128,11 @@ impl Packer {
         header.set_mode(0o755);
         header.set_size(0);
         match content {
-            Content::Folder => {
+            EntryContent::Folder => {
                 header.set_entry_type(EntryType::Directory);
                 self.tar.append_data(&mut header, name, io::empty())?;
             }
-            Content::File { size, mode, bytes } => {
+            EntryContent::File { size, mode, bytes } => {
                 ensure!(
                     size <= MAX_ARTIFACT_SIZE.0,
                     "{} is over the limit of {MAX_ARTIFACT_SIZE}",
@@ -144,12 +144,12 @@ impl Packer {
                 self.tar.append_data(&mut header, &name, &mut bytes)?;
                 ensure!(bytes.limit() == 0, "{} ended early", name.display());
             }
-            Content::Symlink(target) => {
+            EntryContent::Symlink(target) => {
                 header.set_entry_type(EntryType::Symlink);
                 self.tar.append_link(&mut header, &name, target)?;
                 self.symlinks.insert(name);
             }
-            Content::HardLink(target) => {
+            EntryContent::HardLink(target) => {
                 header.set_entry_type(EntryType::Link);
                 let target = self.inside(&target)?;
                 self.tar.append_link(&mut header, name, target)?;
@@ -177,7 +177,7 @@ impl Packer {
             File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         self.add(
             name,
-            Content::File {
+            EntryContent::File {
                 size: metadata.len(),
                 mode: metadata.permissions().mode(),
                 bytes: &mut file,
@@ -201,13 +201,13 @@ impl Packer {
             let (path, name, metadata) =
                 (entry.path(), prefix.join(entry.file_name()), entry.metadata()?);
             if metadata.is_symlink() {
-                self.add(&name, Content::Symlink(fs::read_link(&path)?))?;
+                self.add(&name, EntryContent::Symlink(fs::read_link(&path)?))?;
             } else if metadata.is_file() {
                 self.add_file(&path, &name, &metadata)?;
             } else if !metadata.is_dir() {
                 bail!("{} is not a file, a folder or a link", path.display());
             } else if !dev_dir::is_fleet_dir(&path) {
-                self.add(&name, Content::Folder)?;
+                self.add(&name, EntryContent::Folder)?;
                 self.add_folder(&path, &name, private)?;
             }
         }
@@ -222,12 +222,12 @@ impl Packer {
                 (entry.path()?.into_owned(), entry.size(), entry.header().mode().unwrap_or(0));
             let target = entry.link_name()?.unwrap_or_default().into_owned();
             let content = match entry.header().entry_type() {
-                EntryType::Directory => Content::Folder,
+                EntryType::Directory => EntryContent::Folder,
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                    Content::File { size, mode, bytes: &mut entry }
+                    EntryContent::File { size, mode, bytes: &mut entry }
                 }
-                EntryType::Symlink => Content::Symlink(target),
-                EntryType::Link => Content::HardLink(target),
+                EntryType::Symlink => EntryContent::Symlink(target),
+                EntryType::Link => EntryContent::HardLink(target),
                 // `git archive` writes one.
                 EntryType::XGlobalHeader => continue,
                 _ => bail!("{} is not a file, a folder or a link", name.display()),
@@ -247,11 +247,11 @@ impl Packer {
             // Some Windows programs write backslashes.
             let name = entry.name().replace('\\', "/");
             let content = if entry.is_dir() {
-                Content::Folder
+                EntryContent::Folder
             } else if entry.is_symlink() {
-                Content::Symlink(io::read_to_string(entry.by_ref().take(4096))?.into())
+                EntryContent::Symlink(io::read_to_string(entry.by_ref().take(4096))?.into())
             } else {
-                Content::File {
+                EntryContent::File {
                     size: entry.size(),
                     mode: entry.unix_mode().unwrap_or(0),
                     bytes: &mut entry,

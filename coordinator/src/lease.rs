@@ -8,7 +8,7 @@ use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ending {
+pub enum LeaseEnd {
     /// It was not renewed in time: etcd did not answer, or this process did not run.
     Expired,
     HandedTo(NodeName),
@@ -18,7 +18,7 @@ pub enum Ending {
     Failed(String),
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for LeaseEnd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Expired => f.write_str("its lease in etcd was not renewed in time"),
@@ -30,46 +30,48 @@ impl fmt::Display for Ending {
 }
 
 #[derive(Debug)]
-enum State {
+enum LeaseState {
     /// With no end, for the one coordinator of a SQLite store.
     Valid(Option<Instant>),
-    Ended(Ending),
+    Ended(LeaseEnd),
 }
 
 /// It ends here no later than in etcd, and never begins again. Clones share their fate.
 #[derive(Debug, Clone)]
-pub struct Lease(watch::Sender<State>);
+pub struct Lease(watch::Sender<LeaseState>);
 
 impl Lease {
     pub fn endless() -> Self {
-        Self(watch::Sender::new(State::Valid(None)))
+        Self(watch::Sender::new(LeaseState::Valid(None)))
     }
 
     pub fn until(deadline: Instant) -> Self {
-        Self(watch::Sender::new(State::Valid(Some(deadline))))
+        Self(watch::Sender::new(LeaseState::Valid(Some(deadline))))
     }
 
     pub fn extend(&self, deadline: Instant) {
         self.0.send_if_modified(|state| match state {
-            State::Valid(Some(old)) if Instant::now() < *old => {
+            LeaseState::Valid(Some(old)) if Instant::now() < *old => {
                 *old = deadline;
                 true
             }
-            State::Valid(_) | State::Ended(_) => false,
+            LeaseState::Valid(_) | LeaseState::Ended(_) => false,
         });
     }
 
     /// The first reason is the one that is kept.
-    pub fn end(&self, why: Ending) {
+    pub fn end(&self, why: LeaseEnd) {
         let why = self.ending().unwrap_or(why);
-        self.0.send_replace(State::Ended(why));
+        self.0.send_replace(LeaseState::Ended(why));
     }
 
-    pub fn ending(&self) -> Option<Ending> {
+    pub fn ending(&self) -> Option<LeaseEnd> {
         match &*self.0.borrow() {
-            State::Valid(Some(deadline)) if Instant::now() >= *deadline => Some(Ending::Expired),
-            State::Valid(_) => None,
-            State::Ended(why) => Some(why.clone()),
+            LeaseState::Valid(Some(deadline)) if Instant::now() >= *deadline => {
+                Some(LeaseEnd::Expired)
+            }
+            LeaseState::Valid(_) => None,
+            LeaseState::Ended(why) => Some(why.clone()),
         }
     }
 
@@ -80,15 +82,15 @@ impl Lease {
         Err(Problem::new(ProblemCode::Unavailable, detail))
     }
 
-    pub async fn ended(&self) -> Ending {
+    pub async fn ended(&self) -> LeaseEnd {
         let mut changes = self.0.subscribe();
         loop {
             if let Some(why) = self.ending() {
                 return why;
             }
             let deadline = match *changes.borrow() {
-                State::Valid(deadline) => deadline,
-                State::Ended(_) => continue,
+                LeaseState::Valid(deadline) => deadline,
+                LeaseState::Ended(_) => continue,
             };
             match deadline {
                 Some(at) => drop(tokio::time::timeout_at(at.into(), changes.changed()).await),
@@ -109,12 +111,12 @@ mod tests {
         let (now, hour) = (Instant::now(), Duration::from_secs(3600));
         let lease = Lease::until(now);
         lease.extend(now + hour);
-        lease.end(Ending::MovedToEtcd);
-        assert_eq!(lease.ending(), Some(Ending::Expired));
+        lease.end(LeaseEnd::MovedToEtcd);
+        assert_eq!(lease.ending(), Some(LeaseEnd::Expired));
 
         let lease = Lease::until(now + hour);
         assert_eq!(lease.check(), Ok(()));
-        lease.end(Ending::MovedToEtcd);
+        lease.end(LeaseEnd::MovedToEtcd);
         lease.extend(now + hour);
         assert_eq!(lease.check().unwrap_err().code, ProblemCode::Unavailable);
     }

@@ -6,6 +6,6 @@ pub mod local;
 mod provider;
 mod settings;
 
-pub use aws::Environment;
+pub use aws::AwsEnvironment;
 pub use provider::Provider;
 pub use settings::{Settings, open, open_in};

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::aws::{Aws, Environment, Target};
-use crate::command::Command;
+use crate::aws::{Aws, AwsEnvironment, AwsTarget};
+use crate::command::CommandProvider;
 use crate::local::Local;
 use crate::provider::Provider;
 
@@ -41,15 +41,18 @@ impl Settings {
 
 /// Checks the settings. It runs nothing, and makes no network call.
 pub fn open(settings: &Settings) -> anyhow::Result<Box<dyn Provider>> {
-    open_in(settings, Environment::of_process())
+    open_in(settings, AwsEnvironment::of_process())
 }
 
 /// As [`open`], but the `aws` provider reads `environment` instead of the process's variables.
-pub fn open_in(settings: &Settings, environment: Environment) -> anyhow::Result<Box<dyn Provider>> {
+pub fn open_in(
+    settings: &Settings,
+    environment: AwsEnvironment,
+) -> anyhow::Result<Box<dyn Provider>> {
     Ok(match settings {
-        Settings::Command { command } => Box::new(Command::new(command)?),
+        Settings::Command { command } => Box::new(CommandProvider::new(command)?),
         Settings::Aws { region, auto_scaling_group, endpoint, profile } => {
-            let target = Target::new(region, endpoint.as_deref())?;
+            let target = AwsTarget::new(region, endpoint.as_deref())?;
             Box::new(Aws::new(target, auto_scaling_group.clone(), profile.clone(), environment)?)
         }
         Settings::Local { dir } => Box::new(Local::new(dir)?),

@@ -36,7 +36,9 @@ impl Daemon {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.child.iter().for_each(|child| kit::signal(child.id().into(), signal));
+        if let Some(child) = &self.child {
+            kit::signal(child.id().into(), signal);
+        }
     }
 
     pub fn kill(&mut self) {

@@ -105,8 +105,12 @@ pub fn inflict(site: &Site, seed: u64, end: Instant) -> Vec<Spell> {
             println!("{} {fault}: {victims:?} for {time:.1?}", crate::report::time_of_day());
             let hosts: Vec<_> = victims.iter().filter_map(|it| begin(site, fault, it)).collect();
             sleep(time);
-            victims.iter().for_each(|victim| revive(site, victim));
-            hosts.iter().for_each(|host| reconnect(site, fault, *host));
+            for victim in victims.iter() {
+                revive(site, victim);
+            }
+            for host in hosts.iter() {
+                reconnect(site, fault, *host);
+            }
             if matches!(fault, Fault::HostKilled | Fault::WorkerLost) {
                 await_return(site, &victims[0]);
             }

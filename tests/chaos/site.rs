@@ -123,7 +123,9 @@ impl<'a> Site<'a> {
         // The CLI finds its settings in the first one's folder.
         self.add_coordinator(COORDINATORS.start, "fleet");
         if self.store == Store::Etcd {
-            COORDINATORS.for_each(|host| self.add_etcd_member(host));
+            for host in COORDINATORS {
+                self.add_etcd_member(host);
+            }
         }
         self.fleet.status_once("the coordinator answers", |_| true);
         if self.store == Store::Etcd {
@@ -172,7 +174,9 @@ impl<'a> Site<'a> {
                     == Err(RecvTimeoutError::Timeout)
                 {
                     self.follow_orders(&mut pool);
-                    self.daemons().values_mut().for_each(|it| it.keep_running(self.network));
+                    for it in self.daemons().values_mut() {
+                        it.keep_running(self.network);
+                    }
                 }
             });
             let _working = working;
@@ -216,6 +220,8 @@ impl Drop for Site<'_> {
                 eprintln!("--- {name}\n{}", daemon.last_lines(15));
             }
         }
-        (COORDINATORS.start..HOST_COUNT).for_each(|host| self.network.host(host).kill_all());
+        for host in COORDINATORS.start..HOST_COUNT {
+            self.network.host(host).kill_all();
+        }
     }
 }

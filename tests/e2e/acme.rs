@@ -57,7 +57,9 @@ fn a_certificate_is_issued_and_renewed_under_load_with_no_reload() {
     // It has succeeded only once this is true.
     let served = |address: &SocketAddr| ca.connect(*address, "shop.test").unwrap().1;
     let first = served(&https[0]);
-    https.iter().for_each(|address| drop(served(address)));
+    for address in https.iter() {
+        served(address);
+    }
     assert_eq!(http::get(fleet.proxy(0), "shop.test", "/").unwrap().status, 308);
 
     let load = Load::over_tls(&https, "shop.test", &ca);
@@ -143,7 +145,9 @@ fn a_host_that_fails_holds_up_no_other_and_breaks_nothing_that_works() {
     let fleet = fleet().nodes(1).proxies(2).start();
     let (pebble, https) = pebble_for(&fleet, 90 * DAY);
     let (table, ca) = (table(&https, &pebble, ""), pebble.trust());
-    ["bad.test", "old.test", "own.test"].iter().for_each(|host| pebble.misdirect(host));
+    for host in ["bad.test", "old.test", "own.test"].iter() {
+        pebble.misdirect(host);
+    }
     let file = table.clone() + &secure("shop", &["bad.test", "good.test"]);
     fleet.apply(&(file + &service("old", "v1", ""))).ok().says("no certificate for bad.test");
     await_https(&ca, &https, "good.test");
@@ -171,7 +175,9 @@ fn a_host_that_fails_holds_up_no_other_and_breaks_nothing_that_works() {
     assert_eq!(own_ca.connect(https[1], "own.test").unwrap().1, leaf(&own));
 
     let reloads = fleet.reloads();
-    ["bad.test", "old.test", "own.test"].iter().for_each(|host| pebble.mend(host));
+    for host in ["bad.test", "old.test", "own.test"].iter() {
+        pebble.mend(host);
+    }
     run(&fleet, "cert renew bad.test").ok();
     await_https(&ca, &https, "bad.test");
     kit::until("it is redirected at last", || fleet.get("bad.test", "/").status == 308);

@@ -73,7 +73,9 @@ fn route_edits_and_certificate_rotations() {
             Load::of(&fleet.proxies(), "web.test", &[("POST", "/")]),
             Load::over_tls(&https, "web.test", &ca),
         ];
-        (first..first + 100).for_each(edit);
+        for each in first..first + 100 {
+            edit(each);
+        }
         for load in loads {
             load.finish_without_failures();
         }

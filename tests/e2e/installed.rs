@@ -50,7 +50,9 @@ fn three_hosts_follow_the_guide_and_live_through_restarts_upgrades_and_reboots()
 fn hosts_keep_strangers_out_and_recover_from_new_addresses_and_a_dead_first_host() {
     let Some(mut hosts) = Hosts::boot(4) else { return };
     hand_out_the_package(&hosts);
-    hosts.all().iter().for_each(|host| drop(host.sh("dpkg -i tidewall_*.deb")));
+    for host in hosts.all().iter() {
+        host.sh("dpkg -i tidewall_*.deb");
+    }
     let join = hosts[0].sh("tidewall init --json").json()["join_command"].clone();
     hosts[1].sh(text(&join));
     hosts[2].sh(text(&join));

@@ -103,7 +103,9 @@ fn the_brake_holds_all_moves_while_most_nodes_are_silent_until_resume() {
         (fleet.replicas("web"), Load::mixed(&fleet.proxies(), "web.test", "/slow?100"));
     let silent = ["node-1", "node-2", "node-3"];
     let silence = silent.map(|name| fleet.daemon_pid(name)).map(Paused::new);
-    silent.iter().for_each(|name| drop(await_node(&fleet, name, "lost")));
+    for name in silent.iter() {
+        await_node(&fleet, name, "lost");
+    }
     assert_eq!(fleet.status()["brake"], "3 of 5 nodes are silent");
     assert_eq!(homes(&fleet, "web"), ["node-1", "node-2", "node-3", "node-4"]);
     run(&fleet, "why web/1").ok().says("the brake to lift");

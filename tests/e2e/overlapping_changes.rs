@@ -111,7 +111,9 @@ impl Scene {
     #[track_caller]
     fn settle(&mut self, operations: &[String], drained: &str, deployed: &[&str]) {
         let fleet = &self.fleet;
-        operations.iter().for_each(|id| drop(run(fleet, &format!("op watch {id}")).ok()));
+        for id in operations.iter() {
+            run(fleet, &format!("op watch {id}")).ok();
+        }
         let status = fleet.status();
         assert_eq!(status["converged"], true, "{status}");
         assert_eq!(each(&status["services"], "name"), ["api", "probe", "web"]);

@@ -238,9 +238,10 @@ fn every_route_opens_to_its_callers_and_to_no_other() {
         for (route, callers) in routes {
             for (kind, proof) in &credentials {
                 let status = daemon.status(&filled_in(route), proof, "");
-                let is_right = match callers.contains(kind) {
-                    true => status.is_some_and(|status| ![401, 403, 429, 500].contains(&status)),
-                    false => status == refusal(*kind, is_agent),
+                let is_right = if callers.contains(kind) {
+                    status.is_some_and(|status| ![401, 403, 429, 500].contains(&status))
+                } else {
+                    status == refusal(*kind, is_agent)
                 };
                 if !is_right {
                     wrong.push(format!(

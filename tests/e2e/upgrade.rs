@@ -250,7 +250,9 @@ fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_tol
             "coordinator" => fleet.restart_coordinator(),
             name => fleet.restart_agent(name),
         }
-        loads.iter().for_each(|load| load.await_more(10));
+        for load in loads.iter() {
+            load.await_more(10);
+        }
         assert_eq!(fleet.replica_pids(), pids, "after the upgrade of {daemon}");
         assert_no_reload(&fleet);
 
@@ -284,5 +286,7 @@ fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_tol
     fleet.deploy("v7");
     let once_more: Vec<_> = reloads.iter().map(|count| count + 1).collect();
     assert_eq!(fleet.proxies("reloads"), once_more);
-    loads.into_iter().for_each(finish);
+    for each in loads {
+        finish(each);
+    }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use agent::docker::{Receipt, container};
 use agent::keeper::{Ending, Launch, Started};
-use agent::proxy::{Manifest, WorkerRecord};
+use agent::proxy::{RenderManifest, WorkerRecord};
 use agent::supervisor::History;
 use agent::{LogReader, Membership, RebootRecord};
 use files::disk;
@@ -31,9 +31,9 @@ type Reader = fn(&Path);
 
 /// By how the file's path ends, or for the last by its folder.
 const READERS: [(&str, Reader); 19] = [
-    (".manifest", read::<Manifest>),
+    (".manifest", read::<RenderManifest>),
     ("container-cause.json", read::<Cause>),
-    ("container-running.json", read::<container::Running>),
+    ("container-running.json", read::<container::RunningContainer>),
     ("container.json", read::<container::Handle>),
     ("ending.json", read::<Ending>),
     ("group-hosts.json", read::<Vec<Host>>),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::Path;
 
-use coordinator::etcd::{Etcd, Op, Revision, Txn, Unchanged, access};
+use coordinator::etcd::{Etcd, Revision, Txn, TxnOp, Unchanged, access};
 use coordinator::lease::Lease;
 use coordinator::store::{self, EtcdStore, Store, Term};
 use serde_json::Value;
@@ -96,7 +96,7 @@ fn open_in_etcd(dump: &str, originals: fn(&BTreeMap<String, String>) -> Vec<Valu
     let access = EtcdAccess { endpoints, prefix, ca: None, certificate: None, key: None };
     let etcd = Etcd::new(&access).unwrap();
     let put = |(key, value): (&String, &String)| {
-        Op::put(key.strip_prefix(&access.prefix).unwrap(), value.clone())
+        TxnOp::put(key.strip_prefix(&access.prefix).unwrap(), value.clone())
     };
     for batch in keys.iter().collect::<Vec<_>>().chunks(100) {
         let txn = Txn { provided: Vec::new(), then: batch.iter().copied().map(put).collect() };

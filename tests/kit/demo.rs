@@ -37,7 +37,9 @@ fn main() -> ExitCode {
         "HAProxy reloads during the update: {}",
         fleet.reloads().iter().sum::<u64>() - reloads_before
     );
-    tally.failures.iter().take(10).for_each(|failure| println!("  {failure}"));
+    for failure in tally.failures.iter().take(10) {
+        println!("  {failure}");
+    }
     fleet.stop(Signal::SIGINT).ok();
     if tally.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -94,13 +94,17 @@ fn schedules_and_windows() {
         let Ok(pattern) = text.parse() else { return false };
         let timetable = Timetable { pattern, zone: zone() };
         assert!(timetable.due_after(times[0]).is_some(), "it is never due");
-        times.iter().for_each(|time| _ = timetable.due_after(*time));
+        for time in times.iter() {
+            _ = timetable.due_after(*time);
+        }
         true
     });
     feed_text(&patterns, CASES / 3, |text| {
         let Ok(pattern) = text.parse() else { return false };
         let window = Window { pattern, zone: zone() };
-        times.iter().for_each(|time| _ = (window.is_open(*time), window.opens_after(*time)));
+        for time in times.iter() {
+            _ = (window.is_open(*time), window.opens_after(*time));
+        }
         true
     });
     round_trips::<shared::base::schedule::ZoneName>(&["Europe/Berlin", "etc/gmt+1"]);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent::supervisor::{Attempt, Effect, Event, Supervisor};
+use agent::supervisor::{Effect, Event, LaunchNumber, Supervisor};
 use engine::{News, Order};
 use rand::Rng;
 use rand::seq::IteratorRandom;
@@ -24,7 +24,7 @@ pub enum HostEvent {
     Agent(u64, Event),
     Launch(u64, Arc<WantedReplica>),
     Exit { id: ReplicaId, pid: u32, trouble: Option<Trouble> },
-    Probe { boot: u64, id: ReplicaId, pid: Option<u32>, attempt: Attempt },
+    Probe { boot: u64, id: ReplicaId, pid: Option<u32>, attempt: LaunchNumber },
     AgentStarts,
     Upgrade,
     Proxy(ProxyEvent),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agent::supervisor::{Attempt, Event};
+use agent::supervisor::{Event, LaunchNumber};
 use rand::seq::IteratorRandom;
 use shared::api::plan::Mode;
 use shared::base::ids::{NodeId, ReplicaId};
@@ -82,7 +82,7 @@ impl World {
         }
     }
 
-    pub fn probe(&mut self, node: NodeId, id: ReplicaId, pid: Option<u32>, attempt: Attempt) {
+    pub fn probe(&mut self, node: NodeId, id: ReplicaId, pid: Option<u32>, attempt: LaunchNumber) {
         let (now, host) = (self.now.moment, &self.hosts[&node]);
         let process = host.processes.get(&id).filter(|process| Some(process.pid) == pid);
         let passes = process.is_some_and(|it| !it.does("hangs") && !self.is_ill(it));

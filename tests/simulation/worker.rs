@@ -8,7 +8,7 @@ use shared::base::ids::ReplicaId;
 use shared::base::proxy_text::{FileKind, FileName, ROUTES_MAP, Token, map_entries};
 use shared::base::units::Moment;
 use shared::haproxy::names::Endpoint;
-use shared::haproxy::op::{HaproxyVersion, Op, ServerRef, Subject};
+use shared::haproxy::op::{HaproxyVersion, Op, OpSubject, ServerRef};
 use shared::haproxy::render::{self, CORE_STEM, Mode, Render};
 
 pub const OLD: HaproxyVersion = HaproxyVersion { major: 2, minor: 6 };
@@ -267,13 +267,13 @@ impl Worker {
         self.maps.get_mut(name).ok_or("no such map")
     }
 
-    fn check_part(&self, part: Subject, render: &Render) {
+    fn check_part(&self, part: OpSubject, render: &Render) {
         match part {
-            Subject::File(name) => {
+            OpSubject::File(name) => {
                 let wanted = map_in(render, name);
                 assert_eq!(self.maps[name], wanted, "the worker's {name} is not the render's");
             }
-            Subject::Backend(name) => {
+            OpSubject::Backend(name) => {
                 let own = self.servers.iter().filter(|(at, _)| at.backend == *name);
                 let kept = own.filter(|(_, server)| !server.is_deleted());
                 let servers: BTreeMap<_, _> =
@@ -297,10 +297,10 @@ impl Worker {
         );
         let names = self.backends.keys().chain(render.backends().map(|(name, _)| name));
         for name in names.collect::<BTreeSet<_>>() {
-            self.check_part(Subject::Backend(name), render);
+            self.check_part(OpSubject::Backend(name), render);
         }
         for (name, _) in render.files_of(FileKind::Map) {
-            self.check_part(Subject::File(name), render);
+            self.check_part(OpSubject::File(name), render);
         }
     }
 

@@ -9,7 +9,7 @@ use shared::haproxy::METRICS_SOCKET;
 use shared::wire::replica::RunState;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::{in_flight, root_cause};
-use transport::http::metrics::{Page, RequestCounts, relay};
+use transport::http::metrics::{MetricsPage, RequestCounts, relay};
 use transport::http::server::Answer;
 
 use super::state::ApiState;
@@ -23,7 +23,7 @@ pub async fn of_node(state: Data<ApiState>, requests: Data<RequestCounts>) -> An
     let replicas = &report.workloads.replicas;
     let ready = replicas.iter().filter(|replica| replica.state == RunState::Ready).count();
     let failures = replicas.iter().map(|replica| f64::from(replica.failure_count)).sum::<f64>();
-    let mut page = Page::of_daemon(&requests, &state.blobs);
+    let mut page = MetricsPage::of_daemon(&requests, &state.blobs);
     page.value("replicas", "Replicas on this node", replicas.len() as f64);
     page.value("replicas_ready", "Replicas that pass their check", ready as f64);
     page.value("replicas_failures", "How often the present replicas have failed", failures);

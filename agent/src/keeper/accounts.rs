@@ -20,7 +20,7 @@ const LONGEST_NAME: usize = 31;
 const ID_RANGE: &str = "r - 70000-99999";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Account {
+pub struct UnixUser {
     name: String,
     uid: u32,
     gid: u32,
@@ -35,7 +35,7 @@ fn user_name(service: &ServiceName) -> String {
     format!("{}X{}", &name[..14], &Digest::of(&name).hex()[..16])
 }
 
-impl Account {
+impl UnixUser {
     /// `None` if the replica runs as the agent's own user. This may block.
     pub fn of(replica: &WantedReplica, keepers: Keepers) -> anyhow::Result<Option<Self>> {
         if keepers == Keepers::Children || replica.run_as == RunAs::Agent {
@@ -95,7 +95,7 @@ pub fn open_to_group(dir: &Path, gid: u32) -> anyhow::Result<()> {
 
 /// Does `work` with only that user's rights to files. A service can swap anything in its folders for
 /// a link at any moment, and root would follow it.
-pub fn with_rights_of<T>(account: Option<&Account>, work: impl FnOnce() -> T) -> T {
+pub fn with_rights_of<T>(account: Option<&UnixUser>, work: impl FnOnce() -> T) -> T {
     struct Own(Uid, Gid);
     impl Drop for Own {
         fn drop(&mut self) {

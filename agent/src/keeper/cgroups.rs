@@ -15,14 +15,14 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 const PARENT: &str = "tidewall";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-enum Version {
+enum CgroupVersion {
     One,
     Two,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Group {
-    version: Version,
+struct ControlGroup {
+    version: CgroupVersion,
     path: PathBuf,
     /// The group that the agent is in, and so each keeper.
     home: PathBuf,
@@ -30,13 +30,13 @@ struct Group {
 
 /// For each kind of limit: the parent of the replicas' groups, or why there is none.
 #[derive(Clone)]
-pub struct Cgroups(BTreeMap<LimitKind, Result<Group, String>>);
+pub struct Cgroups(BTreeMap<LimitKind, Result<ControlGroup, String>>);
 
 /// The groups of one replica.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Confinement {
     limits: Limits,
-    groups: BTreeMap<LimitKind, Group>,
+    groups: BTreeMap<LimitKind, ControlGroup>,
 }
 
 fn write(path: &Path, value: impl ToString) -> anyhow::Result<()> {
@@ -48,7 +48,11 @@ fn create(path: &Path) -> anyhow::Result<()> {
 }
 
 /// The root of the hierarchy that has the controller, and this process's group in it.
-fn locate(controller: &str, mounts: &str, own_groups: &str) -> Option<(Version, PathBuf, PathBuf)> {
+fn locate(
+    controller: &str,
+    mounts: &str,
+    own_groups: &str,
+) -> Option<(CgroupVersion, PathBuf, PathBuf)> {
     let lists = |list: &str| list.split(',').any(|item| item == controller);
     let mount = |wanted: &str| {
         mounts.lines().find_map(|line| {
@@ -60,11 +64,11 @@ fn locate(controller: &str, mounts: &str, own_groups: &str) -> Option<(Version, 
         })
     };
     let (version, (mounted, root)) = mount("cgroup")
-        .map(|found| (Version::One, found))
-        .or_else(|| Some((Version::Two, mount("cgroup2")?)))?;
+        .map(|found| (CgroupVersion::One, found))
+        .or_else(|| Some((CgroupVersion::Two, mount("cgroup2")?)))?;
     let own = own_groups.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        if version == Version::One { lists(controllers) } else { controllers.is_empty() }
+        if version == CgroupVersion::One { lists(controllers) } else { controllers.is_empty() }
             .then_some(path)
     })?;
     Some((version, root.into(), Path::new(root).join(Path::new(own).strip_prefix(mounted).ok()?)))
@@ -78,15 +82,17 @@ impl Cgroups {
     }
 
     fn within(mounts: &str, own_groups: &str, delegated: Option<&Path>) -> Self {
-        let parent = |kind: LimitKind| -> anyhow::Result<Group> {
+        let parent = |kind: LimitKind| -> anyhow::Result<ControlGroup> {
             let controller = kind.to_string();
             let Some((version, root, home)) = locate(&controller, mounts, own_groups) else {
                 bail!("the host has no cgroups mounted");
             };
             // Version 2 lets no group that holds a process hand controllers down.
-            let base = if version == Version::One { &home } else { delegated.unwrap_or(&root) };
+            let base =
+                if version == CgroupVersion::One { &home } else { delegated.unwrap_or(&root) };
             let offered = fs::read_to_string(base.join("cgroup.controllers")).unwrap_or_default();
-            if version == Version::Two && !offered.split_whitespace().any(|name| name == controller)
+            if version == CgroupVersion::Two
+                && !offered.split_whitespace().any(|name| name == controller)
             {
                 bail!("{} has no {controller} controller", base.display());
             }
@@ -103,7 +109,7 @@ impl Cgroups {
                     base.display()
                 );
             }
-            Ok(Group { version, path: base.join(PARENT), home })
+            Ok(ControlGroup { version, path: base.join(PARENT), home })
         };
         let kinds = [LimitKind::Cpu, LimitKind::Memory, LimitKind::Pids];
         Self(kinds.map(|kind| (kind, parent(kind).map_err(|why| format!("{why:#}")))).into())
@@ -118,10 +124,10 @@ impl Cgroups {
             let parent = self.0.get(&kind)?.as_ref().ok()?;
             // Version 1 needs no parent, and one that is left would keep the agent's own group alive.
             let path = match parent.version {
-                Version::One => parent.home.join(format!("{PARENT}-{replica}")),
-                Version::Two => parent.path.join(replica.to_string()),
+                CgroupVersion::One => parent.home.join(format!("{PARENT}-{replica}")),
+                CgroupVersion::Two => parent.path.join(replica.to_string()),
             };
-            Some((kind, Group { path, ..parent.clone() }))
+            Some((kind, ControlGroup { path, ..parent.clone() }))
         };
         Confinement { limits, groups: limits.kinds().filter_map(group).collect() }
     }
@@ -138,13 +144,17 @@ impl Confinement {
         for (kind, group) in &mut self.groups {
             let (version, _, own) = locate(&kind.to_string(), mounts, own_groups)
                 .with_context(|| format!("its unit has no group for {kind}"))?;
-            if version == Version::One {
+            if version == CgroupVersion::One {
                 let name = group.path.file_name().unwrap_or_default();
-                *group = Group { version, path: own.join(name), home: own };
+                *group = ControlGroup { version, path: own.join(name), home: own };
                 continue;
             }
             // The keeper steps aside, since a group that holds a process hands no controller down.
-            *group = Group { version, path: own.join("limited/program"), home: own.join("keeper") };
+            *group = ControlGroup {
+                version,
+                path: own.join("limited/program"),
+                home: own.join("keeper"),
+            };
             create(&group.home)?;
             write(&group.home.join("cgroup.procs"), std::process::id())?;
         }
@@ -169,9 +179,13 @@ impl Confinement {
         Ok(spawned)
     }
 
-    fn set_up(&self, kind: LimitKind, Group { version, path, .. }: &Group) -> anyhow::Result<()> {
+    fn set_up(
+        &self,
+        kind: LimitKind,
+        ControlGroup { version, path, .. }: &ControlGroup,
+    ) -> anyhow::Result<()> {
         create(path)?;
-        if *version == Version::Two {
+        if *version == CgroupVersion::Two {
             for ancestor in [2, 1].into_iter().filter_map(|up| path.ancestors().nth(up)) {
                 write(&ancestor.join("cgroup.subtree_control"), format_args!("+{kind}"))?;
             }
@@ -183,14 +197,14 @@ impl Confinement {
         let set_if_present =
             |file: &str, value| if path.join(file).exists() { set(file, value) } else { Ok(()) };
         match (kind, version) {
-            (LimitKind::Cpu, Version::One) => set("cpu.cfs_period_us", CPU_PERIOD_MICROS)
+            (LimitKind::Cpu, CgroupVersion::One) => set("cpu.cfs_period_us", CPU_PERIOD_MICROS)
                 .and_then(|()| set("cpu.cfs_quota_us", quota)),
-            (LimitKind::Cpu, Version::Two) => {
+            (LimitKind::Cpu, CgroupVersion::Two) => {
                 write(&path.join("cpu.max"), format_args!("{quota} {CPU_PERIOD_MICROS}"))
             }
-            (LimitKind::Memory, Version::One) => set("memory.limit_in_bytes", bytes)
+            (LimitKind::Memory, CgroupVersion::One) => set("memory.limit_in_bytes", bytes)
                 .and_then(|()| set_if_present("memory.memsw.limit_in_bytes", bytes)),
-            (LimitKind::Memory, Version::Two) => {
+            (LimitKind::Memory, CgroupVersion::Two) => {
                 set("memory.max", bytes).and_then(|()| set_if_present("memory.swap.max", 0))
             }
             (LimitKind::Pids, _) => set("pids.max", self.limits.pids.unwrap_or_default().into()),
@@ -200,8 +214,11 @@ impl Confinement {
     /// The memory limit, if the kernel has killed a process for it.
     pub fn exceeded_memory(&self) -> Option<Size> {
         let group = self.groups.get(&LimitKind::Memory)?;
-        let file =
-            if group.version == Version::One { "memory.oom_control" } else { "memory.events" };
+        let file = if group.version == CgroupVersion::One {
+            "memory.oom_control"
+        } else {
+            "memory.events"
+        };
         let events = fs::read_to_string(group.path.join(file)).ok()?;
         let kills = events.lines().find_map(|line| line.strip_prefix("oom_kill "))?;
         self.limits.memory.filter(|_| kills != "0")

@@ -48,7 +48,7 @@ pub struct Launch {
     pub stop_signal: Option<StopSignal>,
     pub confinement: cgroups::Confinement,
     /// The user that the program runs as, if not the keeper's.
-    pub account: Option<accounts::Account>,
+    pub account: Option<accounts::UnixUser>,
     /// The unit that the keeper runs in, if it is not the agent's child.
     pub unit: Option<Unit>,
     /// Secrets, which its log must not hold.
@@ -78,7 +78,7 @@ impl Launch {
 /// Written by the keeper once the program runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Started {
-    keeper: tree::Stamp,
+    keeper: tree::ProcessIdentity,
     program: u32,
 }
 

@@ -21,7 +21,7 @@ use shared::base::text::quoted;
 use shared::wire::replica::Cause;
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR2};
 
-use super::tree::{self, MARKER, Stamp};
+use super::tree::{self, MARKER, ProcessIdentity};
 use super::unit::{self, Unit};
 use super::{ENDING_FILE, Ending, Launch, STARTED_FILE, Started, log};
 
@@ -43,7 +43,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
         let _ = fs::remove_file(dir.join(stale));
     }
     let mut launch = Launch::in_folder(dir)?;
-    let keeper = Stamp::own();
+    let keeper = ProcessIdentity::own();
     let placed = launch.unit.map_or(Ok(()), |_| launch.confinement.move_into_own_group());
     let spawned = placed.and_then(|()| launch.confinement.around(|| spawn(&launch, &keeper)));
     let ending =
@@ -58,7 +58,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
                 let _ = File::open("/dev/null").map(|null| nix::unistd::dup2_stderr(&null));
                 transport::systemd::ready();
                 let is_haproxy = launch.unit == Some(Unit::Haproxy);
-                let log = log::Writer::new(dir)
+                let log = log::LogWriter::new(dir)
                     .hiding(launch.hidden.clone())
                     .echoing(is_haproxy.then_some(unit::journal));
                 Keeper {
@@ -92,7 +92,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
     disk::save(&dir.join(ENDING_FILE), &ending, Survives::Crash)
 }
 
-fn spawn(launch: &Launch, keeper: &Stamp) -> Result<(Pid, PipeReader), String> {
+fn spawn(launch: &Launch, keeper: &ProcessIdentity) -> Result<(Pid, PipeReader), String> {
     let (program, arguments) = launch.command.split_first().ok_or("the command is empty")?;
     let attempt = || -> io::Result<(Pid, PipeReader)> {
         let (output, input) = io::pipe()?;
@@ -160,7 +160,7 @@ impl Signals {
 struct Keeper {
     program: Pid,
     output: Option<PipeReader>,
-    log: log::Writer,
+    log: log::LogWriter,
     signals: Signals,
     grace: Duration,
     stop_signal: Signal,

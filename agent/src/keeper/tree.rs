@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-struct Entry {
+struct ProcessEntry {
     pid: i32,
     parent: i32,
     session: i32,
@@ -22,12 +22,12 @@ struct Entry {
     ticks: u64,
 }
 
-fn entry(pid: i32) -> Option<Entry> {
+fn entry(pid: i32) -> Option<ProcessEntry> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The name before the last ")" may hold anything.
     let after_name = &stat[stat.iter().rposition(|byte| *byte == b')')? + 1..];
     let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
-    Some(Entry {
+    Some(ProcessEntry {
         pid,
         zombie: *fields.first()? == "Z",
         suspended: *fields.first()? == "T",
@@ -38,7 +38,7 @@ fn entry(pid: i32) -> Option<Entry> {
     })
 }
 
-fn all_entries() -> Vec<Entry> {
+fn all_entries() -> Vec<ProcessEntry> {
     let names = fs::read_dir("/proc").into_iter().flatten().flatten();
     names.filter_map(|name| entry(name.file_name().to_str()?.parse().ok()?)).collect()
 }
@@ -58,11 +58,11 @@ pub fn cpu_time(roots: &[u32]) -> Vec<std::time::Duration> {
 }
 
 /// The living processes that `is_root` picks, and all their descendants.
-fn trees(is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
+fn trees(is_root: impl Fn(&ProcessEntry) -> bool) -> BTreeSet<i32> {
     trees_in(&all_entries(), is_root)
 }
 
-fn trees_in(all: &[Entry], is_root: impl Fn(&Entry) -> bool) -> BTreeSet<i32> {
+fn trees_in(all: &[ProcessEntry], is_root: impl Fn(&ProcessEntry) -> bool) -> BTreeSet<i32> {
     let mut found: BTreeSet<_> =
         all.iter().filter(|entry| is_root(entry)).map(|entry| entry.pid).collect();
     loop {
@@ -137,7 +137,7 @@ pub fn boot_id() -> String {
 
 /// Names a keeper beyond doubt: pids come round again, and start afresh at each boot.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct ProcessIdentity {
     pub pid: u32,
     started: u64,
     boot: String,
@@ -146,7 +146,7 @@ pub struct Stamp {
 /// Set for a keeper's program, so that its processes can be told from strangers.
 pub const MARKER: &str = "TIDEWALL_KEEPER";
 
-impl Stamp {
+impl ProcessIdentity {
     pub fn own() -> Self {
         let started = entry(Pid::this().as_raw()).map_or(0, |entry| entry.started);
         Self { pid: std::process::id(), started, boot: boot_id() }

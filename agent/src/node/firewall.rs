@@ -96,13 +96,13 @@ pub fn sources(own: IpAddr) -> BTreeSet<IpAddr> {
         .collect()
 }
 
-pub struct Table {
+pub struct FirewallTable {
     reporter: Reporter,
     /// The script that the last wanted set called for.
     script: Option<String>,
 }
 
-impl Table {
+impl FirewallTable {
     pub fn new(reporter: Reporter) -> Self {
         Self { reporter, script: None }
     }

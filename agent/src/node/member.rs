@@ -19,7 +19,7 @@ use crate::keeper::cgroups::Cgroups;
 use crate::settings::Settings;
 use crate::storage::volumes::VOLUMES_DIR;
 
-pub struct Member {
+pub struct JoinedNode {
     pub roles: Vec<NodeRole>,
     pub address: SocketAddr,
     pub is_removed: bool,
@@ -27,7 +27,7 @@ pub struct Member {
     membership: Membership,
 }
 
-impl Member {
+impl JoinedNode {
     /// `None` if the host has not joined a fleet.
     pub fn load(settings: &Settings) -> anyhow::Result<Option<Self>> {
         Ok(Membership::load(&settings.state_dir)?.map(|known| Self {

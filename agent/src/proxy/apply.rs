@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use shared::base::proxy_text::{FileKind, FileName};
 use shared::base::text::quoted;
-use shared::haproxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, Stage, Subject};
+use shared::haproxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, OpStage, OpSubject};
 use shared::haproxy::render::Render;
 use shared::wire::proxy::{ApplyMode, ApplyRequest, InPlaceOps, Outcome, Rejection, WireRender};
 use shared::wire::{Fence, Problem, ProblemCode};
 
-use super::instance::Instance;
+use super::instance::ProxyInstance;
 use super::renders::{ApplyNote, StoredRender};
 use super::session::Session;
 use super::survey::Scope;
@@ -18,7 +18,7 @@ use super::survey::Scope;
 const MAX_FILES: usize = 20_000;
 
 /// A request that has been found in order, and has yet to change anything.
-pub struct Change {
+pub struct AdmittedChange {
     /// `None` while HAProxy is not running.
     session: Option<Session>,
     render: Arc<Render>,
@@ -28,8 +28,11 @@ pub struct Change {
     in_place: Option<InPlaceOps>,
 }
 
-impl Change {
-    pub async fn admit(instance: &mut Instance, request: ApplyRequest) -> Result<Self, Problem> {
+impl AdmittedChange {
+    pub async fn admit(
+        instance: &mut ProxyInstance,
+        request: ApplyRequest,
+    ) -> Result<Self, Problem> {
         check_limits(&request)?;
         let ApplyRequest { fence, basis, render, mode, chunks, in_place, reload_decision } =
             request;
@@ -53,7 +56,7 @@ impl Change {
     }
 
     /// A render that is not taken is an outcome, unless that is for a full disk.
-    pub async fn carry_out(self, instance: &mut Instance) -> Result<Outcome, Problem> {
+    pub async fn carry_out(self, instance: &mut ProxyInstance) -> Result<Outcome, Problem> {
         let Self { session, render, note, mode, ops, in_place } = self;
         let (id, fence) = (render.id(), note.fence);
         instance.changed_at = Instant::now();
@@ -111,7 +114,7 @@ fn with_line(error: anyhow::Error, render: &Render) -> anyhow::Error {
     }
 }
 
-fn receive(instance: &Instance, files: WireRender) -> Result<Arc<Render>, Problem> {
+fn receive(instance: &ProxyInstance, files: WireRender) -> Result<Arc<Render>, Problem> {
     match instance.files.render() {
         Some(applied) if applied.id() == files.id => Ok(applied.clone()),
         applied => (files.receive(applied.map(Arc::as_ref)).map(Arc::new))
@@ -120,14 +123,14 @@ fn receive(instance: &Instance, files: WireRender) -> Result<Arc<Render>, Proble
 }
 
 /// The folder to return to if a new render turns out not to load.
-fn last_good(instance: &Instance) -> Option<u64> {
+fn last_good(instance: &ProxyInstance) -> Option<u64> {
     let applied = instance.files.applied()?;
     if instance.reload_owed() { applied.note.fallback } else { Some(applied.folder) }
 }
 
 /// Puts the files in force, but only if HAProxy can load them and bind their ports.
 async fn switch_checked(
-    instance: &mut Instance,
+    instance: &mut ProxyInstance,
     render: Arc<Render>,
     note: ApplyNote,
 ) -> anyhow::Result<()> {
@@ -139,7 +142,7 @@ async fn switch_checked(
 }
 
 async fn start_with(
-    instance: &mut Instance,
+    instance: &mut ProxyInstance,
     render: Arc<Render>,
     note: ApplyNote,
 ) -> anyhow::Result<Outcome> {
@@ -148,7 +151,7 @@ async fn start_with(
 }
 
 async fn reload_with(
-    instance: &mut Instance,
+    instance: &mut ProxyInstance,
     mut session: Session,
     render: Arc<Render>,
     note: ApplyNote,
@@ -174,7 +177,7 @@ async fn reload_with(
 }
 
 async fn change_at_run_time(
-    instance: &mut Instance,
+    instance: &mut ProxyInstance,
     mut session: Session,
     render: Arc<Render>,
     note: ApplyNote,
@@ -220,15 +223,16 @@ async fn change_at_run_time(
 /// Has HAProxy judge what the operator wrote before it reaches the files in force, which must
 /// always load. Certificates are judged by loading them; returns how many ops that took.
 async fn try_out(
-    instance: &mut Instance,
+    instance: &mut ProxyInstance,
     session: &mut Session,
     staged: &StoredRender,
     ops: &[Op],
 ) -> anyhow::Result<usize> {
-    if ops.iter().any(|op| matches!(op.subject(), Subject::File(file) if file.is_operators_map())) {
+    if ops.iter().any(|op| matches!(op.subject(), OpSubject::File(file) if file.is_operators_map()))
+    {
         instance.master.haproxy().check(&instance.files.trial(staged)?).await?;
     }
-    let count = ops.iter().take_while(|op| op.stage() == Stage::LoadCertificates).count();
+    let count = ops.iter().take_while(|op| op.stage() == OpStage::LoadCertificates).count();
     // If this goes no further, the next survey takes back what was loaded.
     instance.surveyed = false;
     instance.execute(session, &ops[..count], &staged.render).await.map(|()| count)

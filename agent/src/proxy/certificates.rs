@@ -10,7 +10,7 @@ use shared::haproxy::render::{Inventory, Render};
 use shared::spec::traffic::is_bare_pem;
 use transport::pki::site_certificate::fingerprints;
 
-use super::session::{Command, Session};
+use super::session::{Session, SocketCommand};
 
 /// What HAProxy's commands call that kind of file.
 fn store_of(name: &FileName) -> &'static str {
@@ -31,11 +31,11 @@ pub async fn load(session: &mut Session, name: &FileName, render: &Render) -> an
     preparation.push(format!("new ssl {store} {path}"));
     session.ask_all(&preparation).await?;
 
-    let set = Command {
+    let set = SocketCommand {
         line: format!("set ssl {store} {path} <<\n{pem}"),
         success: "ransaction created",
     };
-    let commit = Command { line: format!("commit ssl {store} {path}"), success: "Success!" };
+    let commit = SocketCommand { line: format!("commit ssl {store} {path}"), success: "Success!" };
     let result = async {
         session.run(&[set]).await?;
         session.run(&[commit]).await

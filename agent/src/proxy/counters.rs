@@ -12,7 +12,7 @@ use super::session::{Session, Sockets};
 use super::survey;
 
 /// The counts begin afresh with each worker.
-pub struct Counters {
+pub struct ServerCounters {
     pub replica: ReplicaId,
     pub requests: u64,
     pub errors: u64,
@@ -22,7 +22,7 @@ pub struct Counters {
 pub async fn read(
     dir: &Path,
     services: &[ServiceName],
-) -> anyhow::Result<(WorkerId, Vec<Counters>)> {
+) -> anyhow::Result<(WorkerId, Vec<ServerCounters>)> {
     let backend = |service| ServicePort::of(service).backend_name();
     let backends: Vec<_> = services.iter().map(backend).collect();
     let backends: BTreeSet<_> = backends.iter().collect();
@@ -33,7 +33,7 @@ pub async fn read(
     let counters = |[backend, server, numbers @ ..]: [String; 7]| {
         backends.contains(&backend.parse::<Token>().ok()?).then_some(())?;
         let [requests, in_flight, errors @ ..] = numbers.map(|it| it.parse::<u64>().unwrap_or(0));
-        Some(Counters {
+        Some(ServerCounters {
             replica: Endpoint::of_server(&server.parse().ok()?)?.replica,
             requests,
             errors: errors.into_iter().fold(0, u64::saturating_add),

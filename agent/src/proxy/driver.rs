@@ -8,14 +8,14 @@ use shared::haproxy::render::Render;
 use shared::wire::proxy::{ApplyRequest, Outcome, ProxyReport};
 use shared::wire::{Fence, Problem};
 
-use super::apply::Change;
-use super::instance::{Faults, Instance};
+use super::apply::AdmittedChange;
+use super::instance::{Faults, ProxyInstance};
 use super::upkeep::Upkeep;
 use crate::keeper::Kept;
 use crate::settings::Settings;
 
 pub struct Driver {
-    instance: Instance,
+    instance: ProxyInstance,
     upkeep: Upkeep,
     highest_fence: Option<Fence>,
 }
@@ -26,7 +26,7 @@ impl Driver {
         settings: &Settings,
         stray: Option<Kept>,
     ) -> anyhow::Result<Self> {
-        let instance = Instance::open(dir, settings, stray).await?;
+        let instance = ProxyInstance::open(dir, settings, stray).await?;
         let highest_fence = instance.files.note().map(|note| note.fence);
         Ok(Self {
             instance,
@@ -37,7 +37,7 @@ impl Driver {
 
     pub async fn apply(&mut self, request: ApplyRequest) -> Result<Outcome, Problem> {
         request.fence.admit(self.highest_fence)?;
-        let change = Change::admit(&mut self.instance, request).await?;
+        let change = AdmittedChange::admit(&mut self.instance, request).await?;
         self.highest_fence = Some(change.fence());
         let outcome = change.carry_out(&mut self.instance).await;
         self.upkeep().await;

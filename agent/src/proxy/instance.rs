@@ -14,7 +14,7 @@ use shared::wire::proxy::{Basis, Rejection, WorkerId};
 use super::applied::AppliedFiles;
 use super::binary::Haproxy;
 use super::health_state::HealthStateFile;
-use super::master_process::{Contact, MasterProcess};
+use super::master_process::{MasterContact, MasterProcess};
 use super::old_workers::OldWorkers;
 use super::renders::StoredRender;
 use super::session::Session;
@@ -48,7 +48,7 @@ impl Faults {
     }
 }
 
-pub struct Instance {
+pub struct ProxyInstance {
     pub files: AppliedFiles,
     pub master: MasterProcess,
     pub worker: Option<Worker>,
@@ -67,7 +67,7 @@ pub struct Instance {
     next_reload: Instant,
 }
 
-impl Instance {
+impl ProxyInstance {
     pub async fn open(
         dir: PathBuf,
         settings: &Settings,
@@ -141,14 +141,14 @@ impl Instance {
     /// A session with the live worker, or `None` while HAProxy is not running.
     pub async fn contact(&mut self) -> anyhow::Result<Option<Session>> {
         match self.master.contact().await? {
-            Contact::Worker(mut session) => {
+            MasterContact::Worker(mut session) => {
                 if self.worker.as_ref().is_none_or(|worker| worker.id != session.worker) {
                     self.adopt_worker(&mut session).await?;
                 }
                 Ok(Some(session))
             }
-            Contact::NotRunning => Ok(None),
-            Contact::Ended(ending) => {
+            MasterContact::NotRunning => Ok(None),
+            MasterContact::Ended(ending) => {
                 let how = match ending {
                     Ending::Stopped | Ending::Killed => "was stopped".into(),
                     Ending::Failed(cause) => cause.to_string(),

@@ -35,7 +35,7 @@ pub struct MasterProcess {
     start_backoff: Backoff,
 }
 
-pub enum Contact {
+pub enum MasterContact {
     Worker(Session),
     NotRunning,
     /// It ran until now.
@@ -144,8 +144,8 @@ impl MasterProcess {
         }
     }
 
-    pub async fn contact(&mut self) -> anyhow::Result<Contact> {
-        let Some(kept) = self.kept.clone() else { return Ok(Contact::NotRunning) };
+    pub async fn contact(&mut self) -> anyhow::Result<MasterContact> {
+        let Some(kept) = self.kept.clone() else { return Ok(MasterContact::NotRunning) };
         let mut attempts = 0;
         loop {
             let session = tokio::select! {
@@ -155,7 +155,7 @@ impl MasterProcess {
             };
             attempts += 1;
             match session {
-                Ok(session) => return Ok(Contact::Worker(session)),
+                Ok(session) => return Ok(MasterContact::Worker(session)),
                 Err(error) if attempts == CONTACT_ATTEMPTS || is_timeout(&error) => {
                     return Err(error);
                 }
@@ -164,7 +164,7 @@ impl MasterProcess {
         }
         let ending = keeper::collect(&master_dir(&self.dir)).await;
         self.kept = None;
-        Ok(Contact::Ended(ending))
+        Ok(MasterContact::Ended(ending))
     }
 
     pub async fn await_worker(&self, other_than: Option<&WorkerId>) -> anyhow::Result<Session> {

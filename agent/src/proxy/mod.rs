@@ -32,7 +32,7 @@ use std::sync::Arc;
 use actix::prelude::*;
 pub use binary::Haproxy;
 use driver::Driver;
-pub use renders::{Manifest, Renders};
+pub use renders::{RenderManifest, Renders};
 pub(crate) use session::Sockets;
 use shared::haproxy::render::Render;
 use shared::wire::Problem;

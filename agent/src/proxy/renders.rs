@@ -41,7 +41,7 @@ pub struct ApplyNote {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Manifest {
+pub struct RenderManifest {
     files: Vec<(FileName, Digest)>,
     note: ApplyNote,
 }
@@ -54,9 +54,9 @@ pub struct StoredRender {
 }
 
 impl StoredRender {
-    fn manifest(&self) -> Manifest {
+    fn manifest(&self) -> RenderManifest {
         let files = self.render.files().iter().map(|(name, file)| (name.clone(), file.digest()));
-        Manifest { files: files.collect(), note: self.note.clone() }
+        RenderManifest { files: files.collect(), note: self.note.clone() }
     }
 }
 
@@ -119,7 +119,7 @@ impl Renders {
     /// Fails if any file is not what was written.
     pub fn load(&self, folder: u64) -> anyhow::Result<StoredRender> {
         let dir = self.path(folder);
-        let manifest: Manifest =
+        let manifest: RenderManifest =
             disk::load(&dir.join(MANIFEST_FILE))?.context("the render has no manifest")?;
         let mut files = Files::new();
         for (name, digest) in manifest.files {

@@ -126,7 +126,7 @@ impl Session {
     }
 
     /// Sends them all, and fails with the first refusal.
-    pub async fn run(&mut self, commands: &[Command]) -> anyhow::Result<()> {
+    pub async fn run(&mut self, commands: &[SocketCommand]) -> anyhow::Result<()> {
         let replies = self.ask_all(commands).await?;
         let Some((command, reply)) =
             commands.iter().zip(replies).find(|(command, reply)| !command.succeeded(reply))
@@ -141,13 +141,13 @@ impl Session {
 
 /// A command, and the text that its reply holds on success. HAProxy has no status codes, so any
 /// other reply is a refusal.
-pub struct Command {
+pub struct SocketCommand {
     pub line: String,
     /// Empty for a command that succeeds in silence.
     pub success: &'static str,
 }
 
-impl Command {
+impl SocketCommand {
     pub fn silent(line: String) -> Self {
         Self { line, success: "" }
     }
@@ -157,7 +157,7 @@ impl Command {
     }
 }
 
-impl AsRef<str> for Command {
+impl AsRef<str> for SocketCommand {
     fn as_ref(&self) -> &str {
         &self.line
     }

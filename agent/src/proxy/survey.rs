@@ -7,9 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use shared::base::proxy_text::{FileKind, FileName, Token, map_entries};
-use shared::haproxy::map::{self, Order};
+use shared::haproxy::map::{self, MatchOrder};
 use shared::haproxy::names::{Endpoint, is_external, is_service_backend};
-use shared::haproxy::op::{Op, ServerRef, Subject};
+use shared::haproxy::op::{Op, OpSubject, ServerRef};
 use shared::haproxy::render::{Inventory, Render, Server};
 
 use super::certificates;
@@ -142,8 +142,8 @@ impl<'a> Scope<'a> {
         let (mut backends, mut files) = (BTreeSet::new(), BTreeSet::new());
         for op in ops {
             match op.subject() {
-                Subject::Backend(backend) => backends.insert(backend),
-                Subject::File(file) => files.insert(file),
+                OpSubject::Backend(backend) => backends.insert(backend),
+                OpSubject::File(file) => files.insert(file),
             };
         }
         Self { backends: Some(backends), files: Some(files) }
@@ -192,7 +192,7 @@ pub async fn survey(
             present.sort();
         }
         if present != wanted {
-            let order = if ordered { Order::FirstMatchWins } else { Order::Ignored };
+            let order = if ordered { MatchOrder::FirstMatchWins } else { MatchOrder::Ignored };
             survey.ops.extend(map::edits(name, &present, &wanted, order, true));
         }
     }

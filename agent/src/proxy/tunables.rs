@@ -31,12 +31,12 @@ pub struct Tunables {
 }
 
 /// The part that is cheap to read.
-pub struct Load {
+pub struct GlobalLimits {
     tunables: Tunables,
     pub is_full: bool,
 }
 
-impl Load {
+impl GlobalLimits {
     pub async fn read(session: &mut Session) -> anyhow::Result<Self> {
         let info = session.ask("show info").await?;
         let field = |name: &str| {
@@ -83,11 +83,11 @@ async fn acls(session: &mut Session) -> anyhow::Result<BTreeMap<u64, Digest>> {
 
 impl Tunables {
     pub async fn read(session: &mut Session) -> anyhow::Result<Self> {
-        Ok(Self { acls: acls(session).await?, ..Load::read(session).await?.tunables })
+        Ok(Self { acls: acls(session).await?, ..GlobalLimits::read(session).await?.tunables })
     }
 
     /// The commands that would put these back.
-    pub fn repairs(&self, Load { tunables: now, .. }: &Load) -> Vec<String> {
+    pub fn repairs(&self, GlobalLimits { tunables: now, .. }: &GlobalLimits) -> Vec<String> {
         let closed = self.open.iter().filter(|name| !now.open.contains(name));
         let changed =
             self.limits.iter().filter(|(command, value)| now.limits.get(*command) != Some(value));
@@ -98,11 +98,11 @@ impl Tunables {
 
     /// Returns the commands that it took. It fails if only a reload can do it.
     pub async fn restore(&self, session: &mut Session) -> anyhow::Result<Vec<String>> {
-        let repairs = self.repairs(&Load::read(session).await?);
+        let repairs = self.repairs(&GlobalLimits::read(session).await?);
         if !repairs.is_empty() {
             session.ask_all(&repairs).await?;
             // Someone may have changed another meanwhile, which the next round finds.
-            let left = self.repairs(&Load::read(session).await?);
+            let left = self.repairs(&GlobalLimits::read(session).await?);
             if let Some(command) = left.iter().find(|it| repairs.contains(it)) {
                 anyhow::bail!("`{command}` has no effect");
             }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use shared::wire::proxy::{Rejection, Traffic};
 
-use super::instance::Instance;
+use super::instance::ProxyInstance;
 use super::server_settings::ServerSettings;
 use super::session::{Session, is_timeout};
 use super::survey::Scope;
 use super::traffic::TrafficWatch;
-use super::tunables::Load;
+use super::tunables::GlobalLimits;
 use super::worker::Worker;
 
 /// How soon a reload by someone else is noticed.
@@ -51,7 +51,7 @@ impl Upkeep {
     }
 
     /// How long until [`Self::run`] is next needed.
-    pub fn pause(&self, instance: &Instance) -> Duration {
+    pub fn pause(&self, instance: &ProxyInstance) -> Duration {
         let until = |at: Instant| at.saturating_duration_since(Instant::now());
         if instance.files.applied().is_none() {
             return IDLE_PAUSE;
@@ -70,7 +70,7 @@ impl Upkeep {
         poll.into_iter().chain(timer).fold(IDLE_PAUSE, Duration::min)
     }
 
-    pub async fn run(&mut self, instance: &mut Instance) {
+    pub async fn run(&mut self, instance: &mut ProxyInstance) {
         let round = async {
             match ensure_worker(instance).await? {
                 Some(session) => self.observe(instance, session).await,
@@ -88,7 +88,7 @@ impl Upkeep {
     /// Brings the worker's facts up to date, repairing what has drifted.
     async fn observe(
         &mut self,
-        instance: &mut Instance,
+        instance: &mut ProxyInstance,
         mut session: Session,
     ) -> anyhow::Result<()> {
         self.check_load(instance, &mut session).await?;
@@ -125,12 +125,12 @@ impl Upkeep {
     /// A listener that is closed or throttled does not wait for the next check of drift.
     async fn check_load(
         &mut self,
-        instance: &Instance,
+        instance: &ProxyInstance,
         session: &mut Session,
     ) -> anyhow::Result<()> {
         if Instant::now() >= self.next_load_check {
             self.next_load_check = Instant::now() + IDLE_PAUSE / 2;
-            let load = Load::read(session).await?;
+            let load = GlobalLimits::read(session).await?;
             self.is_full = load.is_full;
             if instance.record().tunables.as_ref().is_some_and(|it| !it.repairs(&load).is_empty()) {
                 self.next_drift_check = Instant::now();
@@ -142,7 +142,7 @@ impl Upkeep {
     /// What a check that is not routine finds is the rest of a change, and is not reported as drift.
     async fn repair_drift(
         &mut self,
-        instance: &mut Instance,
+        instance: &mut ProxyInstance,
         session: &mut Session,
         is_routine: bool,
     ) -> anyhow::Result<()> {
@@ -175,7 +175,7 @@ impl Upkeep {
     /// All that no op covers. Returns the commands that it took.
     async fn restore_settings(
         &mut self,
-        instance: &Instance,
+        instance: &ProxyInstance,
         session: &mut Session,
     ) -> anyhow::Result<Vec<String>> {
         let (Some(tunables), Some(render)) = (&instance.record().tunables, instance.files.render())
@@ -189,7 +189,7 @@ impl Upkeep {
 }
 
 /// Starts or reloads HAProxy if that is due. Returns a session, if there is a render and a worker.
-async fn ensure_worker(instance: &mut Instance) -> anyhow::Result<Option<Session>> {
+async fn ensure_worker(instance: &mut ProxyInstance) -> anyhow::Result<Option<Session>> {
     let was_suspended = instance.wake_suspended();
     let session = match instance.contact().await {
         Err(error) if !is_timeout(&error) => {

@@ -23,7 +23,7 @@ use shared::base::units::{Moment, Timestamp};
 use shared::spec::volume::VolumeId;
 use shared::wire::replica::{Restart, WantedReplica, WantedSet};
 use shared::wire::{Problem, ProblemCode};
-use supervisor::{Attempt, Effect, Event, Supervisor};
+use supervisor::{Effect, Event, LaunchNumber, Supervisor};
 use tokio::sync::watch;
 
 use crate::keeper::{Ending, Keepers, Kept};
@@ -54,7 +54,7 @@ pub struct Replicas {
     purges: Vec<VolumeId>,
     is_log_sweep_due: bool,
     /// Only an installed host has one.
-    firewall: Option<firewall::Table>,
+    firewall: Option<firewall::FirewallTable>,
     prober: Prober,
     reboot_order: watch::Sender<Option<RebootId>>,
     started: Instant,
@@ -92,7 +92,7 @@ impl Replicas {
             next_poll,
             purges: Vec::new(),
             is_log_sweep_due: false,
-            firewall: (keepers == Keepers::Units).then(|| firewall::Table::new(reporter)),
+            firewall: (keepers == Keepers::Units).then(|| firewall::FirewallTable::new(reporter)),
             prober,
             reboot_order,
             started,
@@ -294,7 +294,7 @@ impl Replicas {
     fn probe(
         &self,
         replica: Arc<WantedReplica>,
-        attempt: Attempt,
+        attempt: LaunchNumber,
         after: Duration,
         ctx: &mut Context<Self>,
     ) {

@@ -11,7 +11,7 @@ use transport::client::{in_flight, root_cause};
 
 use super::grpc;
 use crate::keeper::Keepers;
-use crate::runtime::docker::container::{Handle, Running};
+use crate::runtime::docker::container::{Handle, RunningContainer};
 use crate::runtime::{docker, process};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -69,7 +69,7 @@ impl Prober {
         let address = || {
             let published = replica.listen.ok_or("it has no port to check")?;
             let Some(container) = &replica.container else { return Ok(published) };
-            let running = Running::in_folder(dir).ok_or("its container is not running")?;
+            let running = RunningContainer::in_folder(dir).ok_or("its container is not running")?;
             Ok::<_, &str>(SocketAddr::new(
                 running.address,
                 container.port.unwrap_or(published.port()),

@@ -28,7 +28,7 @@ const QUIET_START: Duration = Duration::from_millis(80);
 
 /// One launch of a replica. An answer that belongs to an earlier one is ignored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Attempt(u64);
+pub struct LaunchNumber(u64);
 
 #[derive(Debug)]
 pub enum Event {
@@ -45,7 +45,7 @@ pub enum Event {
     },
     Probed {
         id: ReplicaId,
-        attempt: Attempt,
+        attempt: LaunchNumber,
         result: Result<(), Trouble>,
     },
     /// It outlasted its grace time. `Ended` follows.
@@ -54,7 +54,7 @@ pub enum Event {
     },
     Rested {
         id: ReplicaId,
-        attempt: Attempt,
+        attempt: LaunchNumber,
     },
     Removed {
         id: ReplicaId,
@@ -64,15 +64,15 @@ pub enum Event {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Effect {
     Launch(Arc<WantedReplica>),
-    Probe { replica: Arc<WantedReplica>, attempt: Attempt, after: Duration },
+    Probe { replica: Arc<WantedReplica>, attempt: LaunchNumber, after: Duration },
     Terminate(ReplicaId),
-    Rest { id: ReplicaId, attempt: Attempt, time: Duration },
+    Rest { id: ReplicaId, attempt: LaunchNumber, time: Duration },
     Remember(ReplicaId, History),
     Remove(ReplicaId),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+enum ReplicaStage {
     /// No process; it is launched once its artifact is here.
     #[default]
     Idle,
@@ -103,8 +103,8 @@ enum Stage {
 
 #[derive(Debug, Default)]
 struct Entry {
-    stage: Stage,
-    attempt: Attempt,
+    stage: ReplicaStage,
+    attempt: LaunchNumber,
     launched_at: Moment,
     /// How often in a row it has ended before it was stable.
     early_ends: u32,
@@ -145,7 +145,7 @@ impl Supervisor {
         if pid.is_none() || history.ready_pid != pid {
             history.forget_process();
         }
-        let stage = pid.map_or(Stage::Idle, |pid| Stage::Unchecked { pid });
+        let stage = pid.map_or(ReplicaStage::Idle, |pid| ReplicaStage::Unchecked { pid });
         &self.entries.entry(id).or_insert(Entry { stage, history, ..Entry::default() }).history
     }
 
@@ -206,7 +206,9 @@ impl Supervisor {
     /// A coordinator drains a stuck replica first, and knows how its siblings are doing.
     fn restart_if_due(&mut self, id: ReplicaId, now: Moment) -> Option<[Effect; 2]> {
         let (replica, entry) = (self.wanted.get(&id)?, self.entries.get_mut(&id)?);
-        let Stage::Unhealthy { pid, since, is_stuck: true } = entry.stage else { return None };
+        let ReplicaStage::Unhealthy { pid, since, is_stuck: true } = entry.stage else {
+            return None;
+        };
         let stuck_at = since + replica.check.restart_after?;
         // Or all that have waited for their turn would go at once when the coordinator does.
         let unattended_at =
@@ -216,7 +218,7 @@ impl Supervisor {
         }
         let trouble = entry.unready.take()?;
         entry.fail(trouble);
-        entry.stage = Stage::Terminating { pid };
+        entry.stage = ReplicaStage::Terminating { pid };
         Some([Effect::Remember(id, entry.history.clone()), Effect::Terminate(id)])
     }
 
@@ -225,46 +227,53 @@ impl Supervisor {
         let Some(replica) = self.wanted.get(&id).cloned() else {
             let entry = self.entries.get_mut(&id).filter(|_| self.fence.is_some())?;
             let (stage, effect) = match entry.stage {
-                Stage::Idle | Stage::Resting => (Stage::Removing, Effect::Remove(id)),
-                Stage::Unchecked { pid }
-                | Stage::Starting { pid }
-                | Stage::Ready { pid, .. }
-                | Stage::Unhealthy { pid, .. } => {
-                    (Stage::Terminating { pid }, Effect::Terminate(id))
+                ReplicaStage::Idle | ReplicaStage::Resting => {
+                    (ReplicaStage::Removing, Effect::Remove(id))
                 }
-                Stage::Launching | Stage::Terminating { .. } | Stage::Removing => return None,
+                ReplicaStage::Unchecked { pid }
+                | ReplicaStage::Starting { pid }
+                | ReplicaStage::Ready { pid, .. }
+                | ReplicaStage::Unhealthy { pid, .. } => {
+                    (ReplicaStage::Terminating { pid }, Effect::Terminate(id))
+                }
+                ReplicaStage::Launching
+                | ReplicaStage::Terminating { .. }
+                | ReplicaStage::Removing => return None,
             };
             entry.stage = stage;
             return Some(effect);
         };
         let entry = self.entries.entry(id).or_default();
         match entry.stage {
-            Stage::Idle if entry.history.spent => None,
-            Stage::Idle if replica.artifact.is_none_or(|digest| self.blobs.contains(&digest)) => {
-                (entry.stage, entry.attempt) = (Stage::Launching, Attempt(entry.attempt.0 + 1));
+            ReplicaStage::Idle if entry.history.spent => None,
+            ReplicaStage::Idle
+                if replica.artifact.is_none_or(|digest| self.blobs.contains(&digest)) =>
+            {
+                (entry.stage, entry.attempt) =
+                    (ReplicaStage::Launching, LaunchNumber(entry.attempt.0 + 1));
                 entry.launched_at = now;
                 entry.history.spent = replica.restart == Restart::Never;
                 Some(Effect::Launch(replica))
             }
-            Stage::Unchecked { pid } => {
+            ReplicaStage::Unchecked { pid } => {
                 entry.stage = if entry.history.ready_pid != Some(pid) {
-                    Stage::Starting { pid }
+                    ReplicaStage::Starting { pid }
                 } else if entry.history.is_unhealthy {
-                    Stage::Unhealthy { pid, since: now, is_stuck: false }
+                    ReplicaStage::Unhealthy { pid, since: now, is_stuck: false }
                 } else {
-                    Stage::Ready { pid, misses: 0 }
+                    ReplicaStage::Ready { pid, misses: 0 }
                 };
                 entry.launched_at = now;
                 Some(Effect::Probe { replica, attempt: entry.attempt, after: Duration::ZERO })
             }
-            Stage::Idle
-            | Stage::Launching
-            | Stage::Starting { .. }
-            | Stage::Ready { .. }
-            | Stage::Unhealthy { .. }
-            | Stage::Terminating { .. }
-            | Stage::Resting
-            | Stage::Removing => None,
+            ReplicaStage::Idle
+            | ReplicaStage::Launching
+            | ReplicaStage::Starting { .. }
+            | ReplicaStage::Ready { .. }
+            | ReplicaStage::Unhealthy { .. }
+            | ReplicaStage::Terminating { .. }
+            | ReplicaStage::Resting
+            | ReplicaStage::Removing => None,
         }
     }
 
@@ -272,22 +281,26 @@ impl Supervisor {
         let report = |(id, entry): (&ReplicaId, &Entry)| {
             let wanted = self.wanted.contains_key(id) || self.fence.is_none();
             let (state, pid) = match entry.stage {
-                Stage::Removing => return None,
-                Stage::Idle | Stage::Resting if entry.history.spent => (RunState::Finished, None),
-                Stage::Idle => (RunState::AwaitingArtifact, None),
-                Stage::Launching => (RunState::Launching, None),
-                Stage::Unchecked { pid } if entry.history.ready_pid == Some(pid) => {
+                ReplicaStage::Removing => return None,
+                ReplicaStage::Idle | ReplicaStage::Resting if entry.history.spent => {
+                    (RunState::Finished, None)
+                }
+                ReplicaStage::Idle => (RunState::AwaitingArtifact, None),
+                ReplicaStage::Launching => (RunState::Launching, None),
+                ReplicaStage::Unchecked { pid } if entry.history.ready_pid == Some(pid) => {
                     let is_unhealthy = entry.history.is_unhealthy;
                     (if is_unhealthy { RunState::Unhealthy } else { RunState::Ready }, Some(pid))
                 }
-                Stage::Unchecked { pid } | Stage::Starting { pid } => {
+                ReplicaStage::Unchecked { pid } | ReplicaStage::Starting { pid } => {
                     (RunState::Starting, Some(pid))
                 }
-                Stage::Ready { pid, .. } => (RunState::Ready, Some(pid)),
-                Stage::Unhealthy { pid, is_stuck: false, .. } => (RunState::Unhealthy, Some(pid)),
-                Stage::Unhealthy { pid, is_stuck: true, .. } => (RunState::Stuck, Some(pid)),
-                Stage::Terminating { pid } => (RunState::Failed, Some(pid)),
-                Stage::Resting => (RunState::Failed, None),
+                ReplicaStage::Ready { pid, .. } => (RunState::Ready, Some(pid)),
+                ReplicaStage::Unhealthy { pid, is_stuck: false, .. } => {
+                    (RunState::Unhealthy, Some(pid))
+                }
+                ReplicaStage::Unhealthy { pid, is_stuck: true, .. } => (RunState::Stuck, Some(pid)),
+                ReplicaStage::Terminating { pid } => (RunState::Failed, Some(pid)),
+                ReplicaStage::Resting => (RunState::Failed, None),
             };
             Some(ReplicaReport {
                 id: *id,
@@ -317,15 +330,15 @@ impl Entry {
         now: Moment,
     ) -> Option<Effect> {
         match event {
-            Event::Launched { pid, .. } => self.stage = Stage::Unchecked { pid },
+            Event::Launched { pid, .. } => self.stage = ReplicaStage::Unchecked { pid },
             Event::Ended { trouble, .. } => {
                 // The cause of a stop that was ordered is already on record.
                 if let Some(trouble) =
-                    trouble.filter(|_| !matches!(self.stage, Stage::Terminating { .. }))
+                    trouble.filter(|_| !matches!(self.stage, ReplicaStage::Terminating { .. }))
                 {
                     self.fail(trouble);
                 }
-                (self.stage, self.unready) = (Stage::Resting, None);
+                (self.stage, self.unready) = (ReplicaStage::Resting, None);
                 self.history.forget_process();
                 if now - self.launched_at >= STABLE_AFTER {
                     self.early_ends = 0;
@@ -334,14 +347,14 @@ impl Entry {
                 self.early_ends = self.early_ends.saturating_add(1);
                 if wanted.is_none() {
                     // No rest would ever end, and the first wanted set may yet ask for it.
-                    self.stage = Stage::Idle;
+                    self.stage = ReplicaStage::Idle;
                 }
                 return wanted.map(|_| Effect::Rest { id, attempt: self.attempt, time });
             }
             Event::Rested { attempt, .. }
-                if attempt == self.attempt && self.stage == Stage::Resting =>
+                if attempt == self.attempt && self.stage == ReplicaStage::Resting =>
             {
-                self.stage = Stage::Idle;
+                self.stage = ReplicaStage::Idle;
             }
             Event::Probed { attempt, result, .. } if attempt == self.attempt => {
                 return self.probed(wanted?, result, now);
@@ -364,7 +377,7 @@ impl Entry {
 
     fn give_up(&mut self, id: ReplicaId, pid: u32, trouble: Trouble) -> Option<Effect> {
         self.fail(trouble);
-        self.stage = Stage::Terminating { pid };
+        self.stage = ReplicaStage::Terminating { pid };
         Some(Effect::Terminate(id))
     }
 
@@ -393,22 +406,26 @@ impl Entry {
         let after = match (self.stage, result) {
             // Only another port helps.
             (
-                Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
+                ReplicaStage::Starting { pid }
+                | ReplicaStage::Ready { pid, .. }
+                | ReplicaStage::Unhealthy { pid, .. },
                 Err(trouble @ Trouble { cause: Cause::PortTaken { .. }, .. }),
             ) => return self.give_up(replica.id, pid, trouble),
-            (Stage::Starting { .. }, Ok(())) if uptime < min_uptime.duration() => {
+            (ReplicaStage::Starting { .. }, Ok(())) if uptime < min_uptime.duration() => {
                 self.unready = None;
                 min_uptime.duration() - uptime
             }
             (
-                Stage::Starting { pid } | Stage::Ready { pid, .. } | Stage::Unhealthy { pid, .. },
+                ReplicaStage::Starting { pid }
+                | ReplicaStage::Ready { pid, .. }
+                | ReplicaStage::Unhealthy { pid, .. },
                 Ok(()),
             ) => {
-                (self.stage, self.unready) = (Stage::Ready { pid, misses: 0 }, None);
+                (self.stage, self.unready) = (ReplicaStage::Ready { pid, misses: 0 }, None);
                 (self.history.ready_pid, self.history.is_unhealthy) = (Some(pid), false);
                 Some(interval).filter(|_| *method != Method::Running)?
             }
-            (Stage::Starting { .. }, Err(trouble))
+            (ReplicaStage::Starting { .. }, Err(trouble))
                 if uptime < ready_within.duration() + min_uptime.duration() =>
             {
                 self.unready = Some(trouble).filter(|_| uptime >= QUIET_START);
@@ -418,31 +435,31 @@ impl Entry {
                     .min(interval)
                     .clamp(Duration::from_millis(least), Duration::from_millis(500))
             }
-            (Stage::Ready { pid, misses }, Err(_)) if misses + 1 < MISSES_TO_FAIL => {
-                self.stage = Stage::Ready { pid, misses: misses + 1 };
+            (ReplicaStage::Ready { pid, misses }, Err(_)) if misses + 1 < MISSES_TO_FAIL => {
+                self.stage = ReplicaStage::Ready { pid, misses: misses + 1 };
                 interval
             }
-            (Stage::Ready { pid, .. }, Err(trouble)) => {
-                self.stage = Stage::Unhealthy { pid, since: now, is_stuck: is_stuck(now) };
+            (ReplicaStage::Ready { pid, .. }, Err(trouble)) => {
+                self.stage = ReplicaStage::Unhealthy { pid, since: now, is_stuck: is_stuck(now) };
                 self.history.is_unhealthy = true;
                 self.unready = Some(trouble);
                 interval
             }
-            (Stage::Unhealthy { pid, since, .. }, Err(trouble)) => {
-                self.stage = Stage::Unhealthy { pid, since, is_stuck: is_stuck(since) };
+            (ReplicaStage::Unhealthy { pid, since, .. }, Err(trouble)) => {
+                self.stage = ReplicaStage::Unhealthy { pid, since, is_stuck: is_stuck(since) };
                 self.unready = Some(trouble);
                 interval
             }
-            (Stage::Starting { pid }, Err(trouble)) => {
+            (ReplicaStage::Starting { pid }, Err(trouble)) => {
                 return self.give_up(replica.id, pid, trouble);
             }
             (
-                Stage::Idle
-                | Stage::Launching
-                | Stage::Unchecked { .. }
-                | Stage::Terminating { .. }
-                | Stage::Resting
-                | Stage::Removing,
+                ReplicaStage::Idle
+                | ReplicaStage::Launching
+                | ReplicaStage::Unchecked { .. }
+                | ReplicaStage::Terminating { .. }
+                | ReplicaStage::Resting
+                | ReplicaStage::Removing,
                 _,
             ) => return None,
         };

@@ -161,7 +161,7 @@ pub async fn start(
 /// The replica that runs in this folder. A container's pid is its own, and not its shim's.
 pub async fn find(dir: &Path) -> Option<Kept> {
     let mut kept = Kept::find(dir).await?;
-    if let Some(container) = container::Running::in_folder(dir) {
+    if let Some(container) = container::RunningContainer::in_folder(dir) {
         kept.pid = container.pid;
     }
     Some(kept)

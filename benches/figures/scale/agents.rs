@@ -144,12 +144,11 @@ impl Agent {
                     true
                 }
             };
-            let answer = match has_news {
-                true => {
-                    let report = serde_json::to_string(&*self.report.borrow()).unwrap();
-                    format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{report}", report.len())
-                }
-                false => "HTTP/1.1 304 Not Modified\r\n\r\n".into(),
+            let answer = if has_news {
+                let report = serde_json::to_string(&*self.report.borrow()).unwrap();
+                format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{report}", report.len())
+            } else {
+                "HTTP/1.1 304 Not Modified\r\n\r\n".into()
             };
             stream.write_all(answer.as_bytes()).await?;
             stream.flush().await?;

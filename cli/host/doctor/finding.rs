@@ -1,19 +1,19 @@
 //! What a check is given, and what it finds.
 
-use agent::Member;
+use agent::JoinedNode;
 use serde::Serialize;
 
 /// What is set up here.
-pub struct Host {
+pub struct HostSetup {
     pub agent: agent::Settings,
-    pub member: Option<Member>,
+    pub member: Option<JoinedNode>,
     /// `None` unless `init` has been run.
     pub coordinator: Option<coordinator::Settings>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Check {
+pub enum DoctorCheck {
     Daemons,
     Haproxy,
     Cgroups,
@@ -24,7 +24,7 @@ pub enum Check {
     Reachability,
 }
 
-impl Check {
+impl DoctorCheck {
     pub fn ok(self, message: impl ToString) -> Finding {
         Finding { check: self, level: Level::Ok, message: message.to_string(), fix: None }
     }
@@ -48,7 +48,7 @@ pub enum Level {
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
-    pub check: Check,
+    pub check: DoctorCheck,
     pub level: Level,
     pub message: String,
     /// Every finding that is not `ok` has one.

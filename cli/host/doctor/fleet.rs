@@ -15,14 +15,14 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use transport::routes::coordinator::CheckReach;
 
-use super::finding::{Check, Finding, Host};
+use super::finding::{DoctorCheck, Finding, HostSetup};
 use crate::connection::Connection;
 use crate::host::node_client;
 
 const LARGEST_SKEW: Period = Period::seconds(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
+pub async fn examine(host: &HostSetup, config: Option<&Path>) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut own_name = None;
     if host.member.as_ref().is_some_and(|member| !member.is_removed) {
@@ -37,7 +37,7 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
                 }
                 own_name = Some(status.name);
             }
-            Err(problem) => findings.push(Check::Reachability.problem(
+            Err(problem) => findings.push(DoctorCheck::Reachability.problem(
                 format_args!("this node cannot call the coordinator: {problem}"),
                 match problem.code {
                     ProblemCode::Unavailable => {
@@ -55,7 +55,7 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
         Ok(status) => {
             let others = status.nodes.iter().filter(|node| Some(&node.name) != own_name.as_ref());
             findings.extend(others.filter_map(|node| {
-                Some(Check::Reachability.warning(
+                Some(DoctorCheck::Reachability.warning(
                     format_args!(
                         "the coordinator cannot reach {}: {}",
                         node.name,
@@ -65,7 +65,7 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
                 ))
             }));
         }
-        Err(problem) => findings.push(Check::Reachability.problem(
+        Err(problem) => findings.push(DoctorCheck::Reachability.problem(
             format_args!("the command line cannot call the coordinator: {problem}"),
             "start the coordinator, and check the client's settings",
         )),
@@ -77,30 +77,31 @@ pub async fn examine(host: &Host, config: Option<&Path>) -> Vec<Finding> {
 fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Finding {
     if theirs + LARGEST_SKEW < asked || answered + LARGEST_SKEW < theirs {
         let message = format_args!("it is {answered} here, and {theirs} on the coordinator");
-        return Check::Clock.warning(message, "run systemd-timesyncd or chrony on both hosts");
+        return DoctorCheck::Clock
+            .warning(message, "run systemd-timesyncd or chrony on both hosts");
     }
-    Check::Clock.ok(format_args!("the clock is within {LARGEST_SKEW} of the coordinator's"))
+    DoctorCheck::Clock.ok(format_args!("the clock is within {LARGEST_SKEW} of the coordinator's"))
 }
 
 fn as_the_fleet_sees_it(status: &OwnStatus, port: u16) -> Vec<Finding> {
     let OwnStatus { name, state, problem, proxy_problem, .. } = status;
     let reached = match problem {
-        None => Check::Reachability
+        None => DoctorCheck::Reachability
             .ok(format_args!("the coordinator and {name} reach each other; it is {state}")),
-        Some(problem) => Check::Reachability.problem(
+        Some(problem) => DoctorCheck::Reachability.problem(
             format_args!("the coordinator cannot reach this node: {problem}"),
             format_args!("start the agent, or open port {port} to the coordinator"),
         ),
     };
     let proxy = proxy_problem.iter().filter(|_| problem.is_none()).map(|problem| {
         let fix = "`journalctl -u tidewall-haproxy` has its output, and `ss -ltnp` shows who holds a port";
-        Check::Haproxy.problem(problem, fix)
+        DoctorCheck::Haproxy.problem(problem, fix)
     });
     proxy.chain([reached]).collect()
 }
 
 /// Listens on a free one, and has other nodes connect to it.
-async fn replica_ports(host: &Host) -> Option<Finding> {
+async fn replica_ports(host: &HostSetup) -> Option<Finding> {
     let (own, range) = (host.member.as_ref()?.address.ip(), host.agent.replica_port_range().ok()?);
     let listener =
         range.ports().rev().find_map(|port| std::net::TcpListener::bind((own, port)).ok())?;
@@ -110,11 +111,11 @@ async fn replica_ports(host: &Host) -> Option<Finding> {
         tries.iter().filter_map(|it| Some(format!("{} ({})", it.from, it.problem.as_ref()?)));
     match joined(failed, ", ") {
         _ if tries.is_empty() => None,
-        failed if failed.is_empty() => Some(Check::Reachability.ok(format_args!(
+        failed if failed.is_empty() => Some(DoctorCheck::Reachability.ok(format_args!(
             "this node's replica ports are open to {}",
             joined(tries.iter().map(|it| &it.from), ", ")
         ))),
-        failed => Some(Check::Reachability.problem(
+        failed => Some(DoctorCheck::Reachability.problem(
             format_args!("a firewall keeps {failed} from this node's replica ports"),
             format_args!(
                 "open TCP {range} to the other nodes, on this host and in any security group"
@@ -127,7 +128,7 @@ async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {
     let probe = async |address: &SocketAddr| {
         let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
         let error = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).err()?;
-        Some(Check::Reachability.problem(
+        Some(DoctorCheck::Reachability.problem(
             format_args!("this edge cannot reach the replica at {address}: {error}"),
             "open that worker's replica ports to this host",
         ))
@@ -136,8 +137,9 @@ async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {
         join_all(addresses.iter().map(probe)).await.into_iter().flatten().collect();
     if findings.is_empty() && !addresses.is_empty() {
         let workers = counted(addresses.len(), "worker");
-        findings
-            .push(Check::Reachability.ok(format_args!("this edge reaches replicas on {workers}")));
+        findings.push(
+            DoctorCheck::Reachability.ok(format_args!("this edge reaches replicas on {workers}")),
+        );
     }
     findings
 }

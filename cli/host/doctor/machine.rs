@@ -12,12 +12,12 @@ use shared::wire::node::NodeRole;
 use transport::pki::certificate::Certified;
 use transport::pki::site_certificate;
 
-use super::finding::{Check, Finding, Host};
+use super::finding::{DoctorCheck, Finding, HostSetup};
 use crate::host::systemd;
 
 const MIB: u64 = 1 << 20;
 
-pub fn examine(host: &Host) -> Vec<Finding> {
+pub fn examine(host: &HostSetup) -> Vec<Finding> {
     let mut findings = vec![haproxy(host), cgroups(host)];
     findings.extend(daemons(host));
     findings.extend(ports(host));
@@ -28,8 +28,8 @@ pub fn examine(host: &Host) -> Vec<Finding> {
     findings
 }
 
-fn daemons(host: &Host) -> Vec<Finding> {
-    let check = Check::Daemons;
+fn daemons(host: &HostSetup) -> Vec<Finding> {
+    let check = DoctorCheck::Daemons;
     let daemon = |name: &str, unit: &str, dir: &Path| match lock_holder(dir) {
         None => check.problem(
             format_args!("the {name} is not running"),
@@ -62,34 +62,33 @@ fn daemons(host: &Host) -> Vec<Finding> {
     findings
 }
 
-fn is_edge(host: &Host) -> bool {
+fn is_edge(host: &HostSetup) -> bool {
     host.member.as_ref().is_some_and(|member| member.roles.contains(&NodeRole::Edge))
 }
 
-fn haproxy(host: &Host) -> Finding {
+fn haproxy(host: &HostSetup) -> Finding {
     let fix = "install HAProxy 2.6 or later, or set `haproxy` in the agent's settings to its path";
     match Haproxy::locate(host.agent.haproxy.as_deref()) {
-        Ok(found) => {
-            Check::Haproxy.ok(format_args!("{} is a supported version", found.path().display()))
-        }
-        Err(error) if is_edge(host) => Check::Haproxy.problem(format!("{error:#}"), fix),
-        Err(error) => Check::Haproxy.warning(format!("{error:#}"), fix),
+        Ok(found) => DoctorCheck::Haproxy
+            .ok(format_args!("{} is a supported version", found.path().display())),
+        Err(error) if is_edge(host) => DoctorCheck::Haproxy.problem(format!("{error:#}"), fix),
+        Err(error) => DoctorCheck::Haproxy.warning(format!("{error:#}"), fix),
     }
 }
 
-fn cgroups(host: &Host) -> Finding {
+fn cgroups(host: &HostSetup) -> Finding {
     let unenforced = agent::unenforced_limits(&host.agent);
     match unenforced.values().next() {
-        None => Check::Cgroups.ok("limits on CPU, memory and processes can be enforced"),
-        Some(why) => Check::Cgroups.warning(
+        None => DoctorCheck::Cgroups.ok("limits on CPU, memory and processes can be enforced"),
+        Some(why) => DoctorCheck::Cgroups.warning(
             format_args!("limits on {} cannot be enforced: {why}", shared::base::text::joined(unenforced.keys(), ", ")),
             "boot with cgroups v2 and none of its controllers disabled; in a container, have them delegated",
         ),
     }
 }
 
-fn ports(host: &Host) -> Vec<Finding> {
-    let (check, settings) = (Check::Ports, &host.agent);
+fn ports(host: &HostSetup) -> Vec<Finding> {
+    let (check, settings) = (DoctorCheck::Ports, &host.agent);
     let anywhere = |port| SocketAddr::from((Ipv4Addr::UNSPECIFIED, port));
     let mut needed = Vec::new();
     if lock_holder(&settings.state_dir).is_none() {
@@ -150,8 +149,8 @@ fn ports(host: &Host) -> Vec<Finding> {
 
 fn time_service() -> Option<Finding> {
     match &*systemd::answer_of("timedatectl", &["show", "--property=NTPSynchronized", "--value"]) {
-        "yes" => Some(Check::Clock.ok("the clock is synchronised")),
-        "no" => Some(Check::Clock.warning(
+        "yes" => Some(DoctorCheck::Clock.ok("the clock is synchronised")),
+        "no" => Some(DoctorCheck::Clock.warning(
             "nothing keeps the clock right, and certificates depend on it",
             "install systemd-timesyncd or chrony",
         )),
@@ -178,13 +177,13 @@ fn judge_disk(dir: &Path, free: u64, inodes: Option<u64>) -> Finding {
     let fix =
         "free some space or grow the disk; `tidewall volume ls` shows volumes that are unused";
     match (free / MIB, inodes.unwrap_or(u64::MAX)) {
-        (..128, _) | (_, ..1000) => Check::Disk.problem(message, fix),
-        (..1024, _) | (_, ..10_000) => Check::Disk.warning(message, fix),
-        _ => Check::Disk.ok(message),
+        (..128, _) | (_, ..1000) => DoctorCheck::Disk.problem(message, fix),
+        (..1024, _) | (_, ..10_000) => DoctorCheck::Disk.warning(message, fix),
+        _ => DoctorCheck::Disk.ok(message),
     }
 }
 
-fn certificates(host: &Host) -> Vec<Finding> {
+fn certificates(host: &HostSetup) -> Vec<Finding> {
     let judge = |what: &str, pem: &str, fix: &str| {
         let read =
             || anyhow::Ok((site_certificate::validity(pem)?, Certified::of_pem(pem)?.life()));
@@ -194,7 +193,7 @@ fn certificates(host: &Host) -> Vec<Finding> {
                 judge_validity(what, validity, SystemTime::now().into(), (life / 2).into(), fix)
             }
             Err(error) => {
-                Check::Certificates.problem(format!("{what} is unreadable: {error:#}"), fix)
+                DoctorCheck::Certificates.problem(format!("{what} is unreadable: {error:#}"), fix)
             }
         }
     };
@@ -220,7 +219,7 @@ fn judge_validity(
     notice: Period,
     fix: &str,
 ) -> Finding {
-    let check = Check::Certificates;
+    let check = DoctorCheck::Certificates;
     if now < from {
         check.problem(format_args!("{what} is not valid before {from}"), "set this host's clock")
     } else if until < now {

@@ -6,10 +6,10 @@ mod machine;
 
 use std::path::{Path, PathBuf};
 
-use agent::Member;
+use agent::JoinedNode;
 use clap::Args;
 use console::style;
-use finding::{Finding, Host, Level};
+use finding::{Finding, HostSetup, Level};
 use serde_json::json;
 use shared::base::text::{counted, printable};
 
@@ -31,13 +31,14 @@ pub async fn run(
 ) -> Result<(), Failure> {
     let settings = flags.settings.as_deref();
     let agent = SettingsFile::of_agent(settings)?;
-    let member = Member::load(&agent).map_err(|error| {
+    let member = JoinedNode::load(&agent).map_err(|error| {
         let is_root = nix::unistd::geteuid().is_root();
         Failure::from(error).with_details(if is_root { "" } else { "Run it as root." }.into())
     })?;
     let file = SettingsFile::open(settings_file::COORDINATOR)?;
     let is_set_up = settings.is_none() && file.get("address").is_some();
-    let host = Host { agent, member, coordinator: is_set_up.then(|| file.parse()).transpose()? };
+    let host =
+        HostSetup { agent, member, coordinator: is_set_up.then(|| file.parse()).transpose()? };
 
     let mut findings = machine::examine(&host);
     findings.extend(fleet::examine(&host, config).await);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use planner::authority::{may_plan, may_run, may_steer};
 use planner::proposal::Approval;
 use planner::recovery::NodeAnswers;
-use planner::views::sources::Source;
+use planner::views::sources::LogSource;
 use shared::api::absence::{Goal, Progress};
 use shared::api::access::{Access, AccessRequest, Role};
 use shared::api::certificates::CertificateStatus;
@@ -155,7 +155,7 @@ impl FleetHandle {
         slot: Option<Slot>,
         program: String,
         who: String,
-    ) -> Result<Source, Problem> {
+    ) -> Result<LogSource, Problem> {
         self.command(move |engine, now| {
             let replica = engine.view().replica_to_enter(&service, slot)?;
             let action =

@@ -22,13 +22,13 @@ use state::records::Record;
 use super::heap;
 use super::link::{FromLink, Links};
 use super::published::{self, Published, Publisher};
-use super::resources::{Resources, Threads};
+use super::resources::{ActorResources, Threads};
 use crate::artifacts::retention::Retention;
 use crate::coordinators::Coordinators;
 use crate::effects::acme;
 use crate::effects::providers::GroupProvider;
 use crate::effects::transfers::Transfers;
-use crate::lease::Ending;
+use crate::lease::LeaseEnd;
 use crate::store::{Opened, Store};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -44,7 +44,7 @@ const LONGEST_WAIT_FOR_REPORTS: Duration = Duration::from_secs(3);
 pub struct FleetActor {
     pub(super) engine: Engine,
     pub(super) store: Box<dyn Store>,
-    pub(super) resources: Resources,
+    pub(super) resources: ActorResources,
     started: Instant,
     /// What the fleet's clock read then.
     resumed_at: Moment,
@@ -105,7 +105,7 @@ impl FleetActor {
     pub fn launch(
         opened: Opened,
         hold: Option<HoldCause>,
-        resources: Resources,
+        resources: ActorResources,
         providers: Vec<GroupProvider>,
         threads: &Threads,
     ) -> anyhow::Result<(Addr<Self>, Published)> {
@@ -185,7 +185,7 @@ impl FleetActor {
             && let Some(successor) =
                 self.engine.successor_of(&self.resources.coordinators.own().name)
         {
-            self.resources.lease.end(Ending::HandedTo(successor));
+            self.resources.lease.end(LeaseEnd::HandedTo(successor));
             return ControlFlow::Break(Ok(()));
         }
         self.queue_cleanup(writes, ctx);

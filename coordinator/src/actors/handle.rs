@@ -17,9 +17,9 @@ use tokio::sync::{Semaphore, watch};
 
 use super::fleet::{FleetActor, RunWork, Work};
 use super::published::Published;
-use super::resources::{Resources, Threads};
+use super::resources::{ActorResources, Threads};
 use crate::effects::providers::GroupProvider;
-use crate::lease::Ending;
+use crate::lease::LeaseEnd;
 use crate::store::{Opened, Snapshot, Store};
 
 const MAX_QUEUED_REQUESTS: usize = 256;
@@ -37,7 +37,7 @@ impl FleetHandle {
     pub fn launch(
         opened: Opened,
         hold: Option<HoldCause>,
-        resources: Resources,
+        resources: ActorResources,
         providers: Vec<GroupProvider>,
         threads: &Threads,
     ) -> anyhow::Result<Self> {
@@ -110,7 +110,7 @@ impl FleetHandle {
             copy(&mut *actor.store).map_err(|error| {
                 Problem::new(ProblemCode::Storage, error.context("the store stays where it is"))
             })?;
-            actor.resources.lease.end(Ending::MovedToEtcd);
+            actor.resources.lease.end(LeaseEnd::MovedToEtcd);
             Ok(())
         });
         self.request(work).await

@@ -14,7 +14,7 @@ use transport::client::Client;
 use transport::pki::identity::Identity;
 use transport::routes::agent::PutWantedSet;
 
-use super::resources::Resources;
+use super::resources::ActorResources;
 use crate::effects::agent::{apply, fetch_render, next_report, ship};
 
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
@@ -27,14 +27,14 @@ pub struct FromLink(pub NodeId, pub News);
 pub struct Links {
     by_node: BTreeMap<NodeId, Addr<Link>>,
     thread: ArbiterHandle,
-    resources: Resources,
+    resources: ActorResources,
     fleet: WeakRecipient<FromLink>,
 }
 
 impl Links {
     pub fn new(
         thread: ArbiterHandle,
-        resources: Resources,
+        resources: ActorResources,
         fleet: WeakRecipient<FromLink>,
     ) -> Self {
         Self { by_node: BTreeMap::new(), thread, resources, fleet }
@@ -57,7 +57,7 @@ impl Links {
 #[derive(Clone)]
 struct LinkParts {
     node: NodeId,
-    resources: Resources,
+    resources: ActorResources,
     fleet: WeakRecipient<FromLink>,
 }
 
@@ -112,7 +112,7 @@ impl Handler<LinkOrder> for Link {
 }
 
 async fn carry_out(parts: LinkParts, agent: Client, order: Order) {
-    let Resources { lease, authority, artifacts, blobs, .. } = &parts.resources;
+    let ActorResources { lease, authority, artifacts, blobs, .. } = &parts.resources;
     if lease.ending().is_some() {
         return;
     }

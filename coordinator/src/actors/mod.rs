@@ -10,4 +10,4 @@ mod resources;
 
 pub use commands::Steering;
 pub use handle::FleetHandle;
-pub use resources::{Resources, Threads};
+pub use resources::{ActorResources, Threads};

@@ -14,7 +14,7 @@ use crate::lease::Lease;
 use crate::vault::Vault;
 
 #[derive(Clone)]
-pub struct Resources {
+pub struct ActorResources {
     pub state_dir: PathBuf,
     /// Each agent is told their addresses.
     pub coordinators: Coordinators,

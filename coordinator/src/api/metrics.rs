@@ -13,7 +13,7 @@ use shared::base::text::joined;
 use shared::base::units::Timestamp;
 use state::fleet::disruptions::{Disruption, Disruptions};
 use transport::http::handlers::{Handled, handle};
-use transport::http::metrics::{Labels, Page, RequestCounts};
+use transport::http::metrics::{Labels, MetricsPage, RequestCounts};
 use transport::http::server::Answer;
 use transport::routes::coordinator::{GetMetrics, Who};
 
@@ -33,7 +33,7 @@ async fn serve(api: Data<ApiState>, requests: Data<RequestCounts>) -> Answer<Htt
     });
     let (mut status, disruptions, last_failure, cannot_store) = read.await?;
     api.coordinators.describe(&mut status);
-    let mut page = Page::of_daemon(&requests, &api.blobs);
+    let mut page = MetricsPage::of_daemon(&requests, &api.blobs);
     page.value("store_failing", "Whether the last commit failed", cannot_store);
     fleet(&mut page, &status, last_failure);
     services(&mut page, &status, &disruptions);
@@ -47,7 +47,7 @@ fn label(name: &'static str, value: impl ToString) -> Labels {
     vec![(name, value.to_string())]
 }
 
-fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
+fn fleet(page: &mut MetricsPage, status: &Status, last_failure: Option<Timestamp>) {
     page.value("converged", "Whether the fleet is as it should be", status.converged);
     page.value(
         "holding",
@@ -76,7 +76,7 @@ fn fleet(page: &mut Page, status: &Status, last_failure: Option<Timestamp>) {
     );
 }
 
-fn services(page: &mut Page, status: &Status, disruptions: &Disruptions) {
+fn services(page: &mut MetricsPage, status: &Status, disruptions: &Disruptions) {
     use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping, Unhealthy};
     let services =
         || status.services.iter().map(|service| (label("service", &service.name), service));
@@ -119,7 +119,7 @@ fn services(page: &mut Page, status: &Status, disruptions: &Disruptions) {
     );
 }
 
-fn nodes(page: &mut Page, status: &Status) {
+fn nodes(page: &mut MetricsPage, status: &Status) {
     let mut gauge = |name, help, value: fn(&NodeStatus) -> f64| {
         page.gauge(
             name,
@@ -141,7 +141,7 @@ fn nodes(page: &mut Page, status: &Status) {
     });
 }
 
-fn groups(page: &mut Page, status: &Status) {
+fn groups(page: &mut MetricsPage, status: &Status) {
     let mut count = |name, help, by: fn(&NodeStatus) -> Labels| {
         let nodes =
             status.nodes.iter().map(|node| ([label("group", &node.group), by(node)].concat(), 1));
@@ -165,7 +165,7 @@ fn groups(page: &mut Page, status: &Status) {
     page.gauge("group_desired_nodes", "The size that the group's provider keeps", desired);
 }
 
-fn edges(page: &mut Page, status: &Status) {
+fn edges(page: &mut MetricsPage, status: &Status) {
     let mut gauge = |name, help, value: fn(&ProxyStatus) -> bool| {
         page.gauge(
             name,

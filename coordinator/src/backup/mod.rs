@@ -12,7 +12,7 @@ mod read;
 mod restore;
 mod write;
 
-pub use read::{Credential, Summary, check};
+pub use read::{BackedUpCredential, Summary, check};
 pub use restore::{Tokens, ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
 use shared::base::digest::{Digest, Hasher};

@@ -35,11 +35,11 @@ pub struct Summary {
     pub missing_artifacts: Vec<Digest>,
     pub keys: Vec<String>,
     /// Those that would work after a restore, even if they have been revoked since.
-    pub credentials: Vec<Credential>,
+    pub credentials: Vec<BackedUpCredential>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Credential {
+pub struct BackedUpCredential {
     pub kind: CredentialKind,
     pub name: String,
     pub grants: String,
@@ -198,9 +198,9 @@ pub(super) fn read(input: impl Read, sink: &mut impl Sink) -> anyhow::Result<(Su
     Ok((summary, fleet))
 }
 
-fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<Credential> {
+fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<BackedUpCredential> {
     let administrators = fleet.administrators().into_iter().filter(|it| it.has_access(now));
-    let administrators = administrators.map(|it| Credential {
+    let administrators = administrators.map(|it| BackedUpCredential {
         kind: CredentialKind::Administrator,
         expires_at: it
             .expires_at
@@ -208,7 +208,7 @@ fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<Credential> {
         name: it.name,
         grants: "admin".into(),
     });
-    let access = fleet.access_tokens().map(|token| Credential {
+    let access = fleet.access_tokens().map(|token| BackedUpCredential {
         kind: CredentialKind::AccessToken,
         name: token.access.name.to_string(),
         grants: token.access.role.to_string(),
@@ -217,13 +217,13 @@ fn credentials(fleet: &Fleet, now: Timestamp) -> Vec<Credential> {
     let place = |grant: &shared::wire::node::Grant| {
         format!("{} in group {}", joined(&grant.roles, " and "), grant.group)
     };
-    let joining = fleet.join_tokens().map(|token| Credential {
+    let joining = fleet.join_tokens().map(|token| BackedUpCredential {
         kind: CredentialKind::JoinToken,
         name: token.name(),
         grants: place(&token.grant),
         expires_at: Some(token.expires_at),
     });
-    let nodes = fleet.nodes_by_name().map(|node| Credential {
+    let nodes = fleet.nodes_by_name().map(|node| BackedUpCredential {
         kind: CredentialKind::Node,
         name: node.name.to_string(),
         grants: place(&node.grant),

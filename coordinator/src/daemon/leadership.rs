@@ -9,12 +9,12 @@ use transport::http::server;
 use transport::pki::tls::{self, Strangers};
 
 use super::{Daemon, renewal};
-use crate::actors::{FleetHandle, Resources, Threads};
+use crate::actors::{ActorResources, FleetHandle, Threads};
 use crate::api::{self, ApiState};
 use crate::artifacts::replication::Replicator;
 use crate::etcd::Etcd;
 use crate::ha::updates::keep_standbys_current;
-use crate::lease::{Ending, Lease};
+use crate::lease::{Lease, LeaseEnd};
 use crate::store::Opened;
 use crate::vault::Vault;
 
@@ -53,7 +53,7 @@ impl Leadership {
         let state_dir = settings.state_dir.clone();
         let vault = Arc::new(Vault::open(&state_dir, opened.records.iter().any(has_secrets))?);
         let artifacts = Replicator::new(blobs.clone(), coordinators.clone(), credential.clone());
-        let resources = Resources {
+        let resources = ActorResources {
             state_dir: state_dir.clone(),
             coordinators: coordinators.clone(),
             lease: lease.clone(),
@@ -95,7 +95,7 @@ impl Leadership {
     }
 
     /// For as long as the lease lasts.
-    pub async fn serve(mut self) -> anyhow::Result<Ending> {
+    pub async fn serve(mut self) -> anyhow::Result<LeaseEnd> {
         let ending = tokio::select! {
             ending = self.lease.ended() => ending,
             error = self.server.failure() => return Err(error),

@@ -9,10 +9,10 @@ use shared::api::recovery::HoldCause;
 use super::Daemon;
 use super::leadership::Leadership;
 use crate::etcd::Etcd;
-use crate::ha::election::{Election, Obstacle, Role};
+use crate::ha::election::{Election, ElectionRole, Obstacle};
 use crate::ha::peer_api::{self, PeerState};
 use crate::ha::standby;
-use crate::lease::Ending;
+use crate::lease::LeaseEnd;
 use crate::state_dir::STORE_FILE;
 use crate::store::{EtcdStore, Opened, Store, Term};
 
@@ -56,28 +56,30 @@ async fn follow_elections(
     let rate = settings.request_rate;
     loop {
         match election.role() {
-            Role::Leader(term) if term.lease.ending().is_none() => {
+            ElectionRole::Leader(term) if term.lease.ending().is_none() => {
                 if let Err(error) = lead(daemon, etcd, &term).await {
                     let cause =
                         format!("{} cannot lead: {error:#}", daemon.coordinators.own().name);
                     tracing::error!("{cause}");
-                    term.lease.end(Ending::Unfit(cause.clone()));
+                    term.lease.end(LeaseEnd::Unfit(cause.clone()));
                     let pause = tokio::time::sleep(PAUSE_AFTER_FAILURE);
                     standby::refuse(listener, credential, rate, Obstacle::Unfit(cause), pause)
                         .await?;
                 }
             }
-            Role::Standby(leader) => {
+            ElectionRole::Standby(leader) => {
                 tracing::info!("standing by; {} leads", leader.name);
                 standby::relay(listener, leader.address, election.changed()).await?;
             }
-            Role::Blocked(cause) => {
+            ElectionRole::Blocked(cause) => {
                 tracing::error!("neither leading nor standing by: {cause}");
                 standby::refuse(listener, credential, rate, cause, election.changed()).await?;
             }
             // Callers wait in the listener's queue.
-            Role::Leader(_) | Role::Undecided => standby::idle(election.changed()).await,
-            Role::Excluded(cause) => anyhow::bail!(cause),
+            ElectionRole::Leader(_) | ElectionRole::Undecided => {
+                standby::idle(election.changed()).await
+            }
+            ElectionRole::Excluded(cause) => anyhow::bail!(cause),
         }
     }
 }

@@ -26,14 +26,14 @@ const NO_GATEWAY: &str = "it has no JSON gateway: set `enable-grpc-gateway: true
                           file of etcd 3.4 leaves off, and use its client port";
 
 #[derive(Deserialize)]
-struct Fault {
+struct ErrorBody {
     code: u32,
     message: String,
 }
 
 impl Error {
     pub(super) fn of_answer(status: StatusCode, answer: &[u8]) -> Self {
-        let Ok(Fault { code, message }) = serde_json::from_slice(answer) else {
+        let Ok(ErrorBody { code, message }) = serde_json::from_slice(answer) else {
             if status == StatusCode::NOT_FOUND {
                 return Self::Unanswered(NO_GATEWAY.into());
             }

@@ -36,7 +36,7 @@ pub struct LeaseId(#[serde(deserialize_with = "number")] i64);
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct KeyValue {
     #[serde(deserialize_with = "text")]
     pub key: String,
     #[serde(deserialize_with = "bytes")]
@@ -83,16 +83,16 @@ impl Range {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Page {
+pub struct KeyPage {
     pub header: Header,
     /// In order of key.
     #[serde(default, rename = "kvs")]
-    pub entries: Vec<Entry>,
+    pub entries: Vec<KeyValue>,
     #[serde(default)]
     pub more: bool,
 }
 
-impl Page {
+impl KeyPage {
     pub(super) fn without(mut self, prefix: &str) -> Self {
         for entry in &mut self.entries {
             entry.key = entry.key.strip_prefix(prefix).unwrap_or(&entry.key).to_owned();
@@ -102,12 +102,12 @@ impl Page {
 }
 
 #[derive(Debug, Clone)]
-pub enum Op {
+pub enum TxnOp {
     Put { key: String, value: Bytes, lease: LeaseId },
     Delete(Range),
 }
 
-impl Op {
+impl TxnOp {
     pub fn put(key: impl Into<String>, value: impl Into<Bytes>) -> Self {
         Self::Put { key: key.into(), value: value.into(), lease: LeaseId::default() }
     }
@@ -142,7 +142,7 @@ pub struct Unchanged(pub String, pub Revision);
 #[derive(Debug, Clone)]
 pub struct Txn {
     pub provided: Vec<Unchanged>,
-    pub then: Vec<Op>,
+    pub then: Vec<TxnOp>,
 }
 
 impl Txn {
@@ -159,7 +159,7 @@ impl Txn {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Outcome {
+pub struct TxnOutcome {
     pub header: Header,
     #[serde(default)]
     pub succeeded: bool,
@@ -181,6 +181,6 @@ impl Granted {
 
 /// A renewal is a stream, whose failures come with status 200 and without this field.
 #[derive(Deserialize)]
-pub(super) struct Renewed {
+pub(super) struct LeaseRenewal {
     pub result: Granted,
 }

@@ -11,7 +11,9 @@ use anyhow::Context;
 use bytes::Bytes;
 pub use error::Error;
 use error::explained;
-pub use messages::{Entry, LeaseId, Op, Outcome, Page, Range, Revision, Txn, Unchanged};
+pub use messages::{
+    KeyPage, KeyValue, LeaseId, Range, Revision, Txn, TxnOp, TxnOutcome, Unchanged,
+};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use shared::api::coordinators::EtcdAccess;
@@ -121,13 +123,13 @@ impl Etcd {
         Err(Error::Unanswered(failures.join("; ")))
     }
 
-    pub async fn range(&self, range: &Range, timeout: Duration) -> Result<Page, Error> {
-        let page: Page = self.call("kv/range", range.to_json(&self.prefix), timeout).await?;
+    pub async fn range(&self, range: &Range, timeout: Duration) -> Result<KeyPage, Error> {
+        let page: KeyPage = self.call("kv/range", range.to_json(&self.prefix), timeout).await?;
         Ok(page.without(&self.prefix))
     }
 
     /// One attempt, since only the caller knows what a repeat would mean.
-    pub async fn txn(&self, txn: &Txn, timeout: Duration) -> Result<Outcome, Error> {
+    pub async fn txn(&self, txn: &Txn, timeout: Duration) -> Result<TxnOutcome, Error> {
         self.call_once("kv/txn", txn.to_json(&self.prefix).to_string().into(), timeout).await
     }
 
@@ -147,7 +149,8 @@ impl Etcd {
     /// Returns how long the lease now lasts, which is zero if it is gone.
     pub async fn renew(&self, lease: LeaseId) -> Result<Duration, Error> {
         let body = json!({ "ID": lease });
-        let renewed: messages::Renewed = self.call("lease/keepalive", body, CALL_TIMEOUT).await?;
+        let renewed: messages::LeaseRenewal =
+            self.call("lease/keepalive", body, CALL_TIMEOUT).await?;
         Ok(renewed.result.life())
     }
 

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::enrolment::{LEADER, Leader, Registrations, put, up_key};
 use crate::coordinators::{Coordinators, Member};
 use crate::etcd::{CALL_TIMEOUT, Error, Etcd, LeaseId, Txn};
-use crate::lease::{Ending, Lease};
+use crate::lease::{Lease, LeaseEnd};
 use crate::store::Term;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -27,7 +27,7 @@ const NEWCOMER_DELAY: Duration = Duration::from_secs(1);
 const UNFIT_PAUSE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone)]
-pub enum Role {
+pub enum ElectionRole {
     /// An election is under way.
     Undecided,
     Leader(Term),
@@ -39,7 +39,7 @@ pub enum Role {
     Excluded(String),
 }
 
-impl PartialEq for Role {
+impl PartialEq for ElectionRole {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Undecided, Self::Undecided) => true,
@@ -82,7 +82,7 @@ impl Obstacle {
 }
 
 pub struct Election {
-    role: watch::Receiver<Role>,
+    role: watch::Receiver<ElectionRole>,
     leave: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
@@ -90,23 +90,23 @@ pub struct Election {
 impl Election {
     pub fn join(etcd: &Etcd, coordinators: Coordinators, ca: Digest, life: Duration) -> Self {
         let ((publish, role), (leave, left)) =
-            (watch::channel(Role::Undecided), oneshot::channel());
+            (watch::channel(ElectionRole::Undecided), oneshot::channel());
         let task = etcd.spawn(|etcd| async move {
             let mut candidate =
-                Candidate { etcd, coordinators, ca, life, role: publish, granted: None };
+                ElectionCandidate { etcd, coordinators, ca, life, role: publish, granted: None };
             tokio::select! {
                 _ = candidate.run() => {}
                 _ = left => {}
             }
             if let Some((id, lease)) = candidate.granted {
-                lease.end(Ending::Failed("it is stopping".into()));
+                lease.end(LeaseEnd::Failed("it is stopping".into()));
                 let _ = candidate.etcd.revoke(id).await;
             }
         });
         Self { role, leave, task }
     }
 
-    pub fn role(&mut self) -> Role {
+    pub fn role(&mut self) -> ElectionRole {
         self.role.borrow_and_update().clone()
     }
 
@@ -124,18 +124,18 @@ impl Election {
     }
 }
 
-struct Candidate {
+struct ElectionCandidate {
     etcd: Etcd,
     coordinators: Coordinators,
     ca: Digest,
     life: Duration,
-    role: watch::Sender<Role>,
+    role: watch::Sender<ElectionRole>,
     /// The last that it was granted.
     granted: Option<(LeaseId, Lease)>,
 }
 
-impl Candidate {
-    fn set_role(&self, role: Role) {
+impl ElectionCandidate {
+    fn set_role(&self, role: ElectionRole) {
         if *self.role.borrow() != role {
             self.role.send_replace(role);
         }
@@ -145,7 +145,7 @@ impl Candidate {
         loop {
             match self.enrol().await {
                 Ok((id, lease)) => self.take_part(id, &lease).await,
-                Err(role @ Role::Excluded(_)) => return self.set_role(role),
+                Err(role @ ElectionRole::Excluded(_)) => return self.set_role(role),
                 Err(role) => {
                     self.set_role(role);
                     sleep(POLL_INTERVAL).await;
@@ -154,16 +154,16 @@ impl Candidate {
         }
     }
 
-    async fn enrol(&mut self) -> Result<(LeaseId, Lease), Role> {
-        let blocked = |error: Error| Role::Blocked(Obstacle::Etcd(error));
+    async fn enrol(&mut self) -> Result<(LeaseId, Lease), ElectionRole> {
+        let blocked = |error: Error| ElectionRole::Blocked(Obstacle::Etcd(error));
         let own = self.coordinators.own();
         let mut registrations = Registrations::read(&self.etcd).await.map_err(blocked)?;
         if let Some(objection) = registrations.objection(own, self.ca) {
-            return Err(Role::Excluded(objection));
+            return Err(ElectionRole::Excluded(objection));
         }
         if let Some(twin) = registrations.running(&own.name).filter(|it| it.address != own.address)
         {
-            return Err(Role::Blocked(Obstacle::NameTaken(twin.address, own.name.clone())));
+            return Err(ElectionRole::Blocked(Obstacle::NameTaken(twin.address, own.name.clone())));
         }
         // This process has the address, so that lease is one that nobody will renew.
         if let Some(earlier) = registrations.lease_of(&up_key(&own.name)) {
@@ -176,7 +176,7 @@ impl Candidate {
         self.granted = Some((id, lease.clone()));
         let enrolment = registrations.enrolment(own, self.ca, id);
         let enrolled = self.etcd.txn(&enrolment, CALL_TIMEOUT).await.map_err(blocked)?;
-        if enrolled.succeeded { Ok((id, lease)) } else { Err(Role::Undecided) }
+        if enrolled.succeeded { Ok((id, lease)) } else { Err(ElectionRole::Undecided) }
     }
 
     /// Until the lease ends.
@@ -186,19 +186,24 @@ impl Candidate {
             never = self.keep_renewed(id, lease) => match never {},
             never = self.keep_polling(id, lease) => match never {},
         };
-        self.set_role(Role::Undecided);
+        self.set_role(ElectionRole::Undecided);
         match ending {
-            Ending::HandedTo(successor) => {
+            LeaseEnd::HandedTo(successor) => {
                 if let Err(error) = self.hand_over(id, successor).await {
                     tracing::warn!("cannot hand over, so there will be an election: {error}");
                 }
             }
-            Ending::Unfit(cause) if self.coordinators.others().iter().any(|known| known.is_up) => {
-                self.set_role(Role::Blocked(Obstacle::Unfit(cause)));
+            LeaseEnd::Unfit(cause)
+                if self.coordinators.others().iter().any(|known| known.is_up) =>
+            {
+                self.set_role(ElectionRole::Blocked(Obstacle::Unfit(cause)));
                 let _ = self.etcd.revoke(id).await;
                 sleep(UNFIT_PAUSE).await;
             }
-            Ending::Unfit(_) | Ending::Expired | Ending::MovedToEtcd | Ending::Failed(_) => {}
+            LeaseEnd::Unfit(_)
+            | LeaseEnd::Expired
+            | LeaseEnd::MovedToEtcd
+            | LeaseEnd::Failed(_) => {}
         }
     }
 
@@ -219,42 +224,51 @@ impl Candidate {
                 Ok(Some(role)) => self.set_role(role),
                 Ok(None) => continue,
                 // A leader and its standbys carry on for as long as their leases do.
-                Err(_) if matches!(*self.role.borrow(), Role::Leader(_) | Role::Standby(_)) => {}
-                Err(error) => self.set_role(Role::Blocked(Obstacle::Etcd(error))),
+                Err(_)
+                    if matches!(
+                        *self.role.borrow(),
+                        ElectionRole::Leader(_) | ElectionRole::Standby(_)
+                    ) => {}
+                Err(error) => self.set_role(ElectionRole::Blocked(Obstacle::Etcd(error))),
             }
             sleep(POLL_INTERVAL).await;
         }
     }
 
     /// `None` if it has asked for the leader's key, and must poll again.
-    async fn poll(&self, id: LeaseId, lease: &Lease, defers: bool) -> Result<Option<Role>, Error> {
+    async fn poll(
+        &self,
+        id: LeaseId,
+        lease: &Lease,
+        defers: bool,
+    ) -> Result<Option<ElectionRole>, Error> {
         let registrations = Registrations::read(&self.etcd).await?;
         let name = &self.coordinators.own().name;
         let is_own = registrations.lease_of(LEADER) == Some(id);
-        let was_leading = matches!(*self.role.borrow(), Role::Leader(_));
+        let was_leading = matches!(*self.role.borrow(), ElectionRole::Leader(_));
         if registrations.lease_of(&up_key(name)) != Some(id) || (was_leading && !is_own) {
-            lease.end(Ending::Failed("etcd no longer has its lease".into()));
-            return Ok(Some(Role::Undecided));
+            lease.end(LeaseEnd::Failed("etcd no longer has its lease".into()));
+            return Ok(Some(ElectionRole::Undecided));
         }
         self.coordinators.update(registrations.members());
         let fence = registrations.unchanged(LEADER);
         let role = match registrations.leader() {
             Some(Leader { has_accepted: true, .. }) if is_own => {
-                Some(Role::Leader(Term { fence: fence.clone(), lease: lease.clone() }))
+                Some(ElectionRole::Leader(Term { fence: fence.clone(), lease: lease.clone() }))
             }
             Some(_) if is_own => None,
-            Some(Leader { has_accepted: true, name }) => {
-                Some(registrations.running(&name).map_or(Role::Undecided, Role::Standby))
-            }
-            Some(_) => Some(Role::Undecided),
+            Some(Leader { has_accepted: true, name }) => Some(
+                registrations.running(&name).map_or(ElectionRole::Undecided, ElectionRole::Standby),
+            ),
+            Some(_) => Some(ElectionRole::Undecided),
             None if defers && self.coordinators.others().iter().any(|known| known.is_up) => {
-                Some(Role::Undecided)
+                Some(ElectionRole::Undecided)
             }
             None => None,
         };
         if role.is_none() {
-            if matches!(*self.role.borrow(), Role::Standby(_)) {
-                self.set_role(Role::Undecided);
+            if matches!(*self.role.borrow(), ElectionRole::Standby(_)) {
+                self.set_role(ElectionRole::Undecided);
             }
             let claim = put(LEADER, &Leader { name: name.clone(), has_accepted: true }, id);
             self.etcd.txn(&Txn { provided: vec![fence], then: vec![claim] }, CALL_TIMEOUT).await?;

@@ -16,7 +16,7 @@ use shared::wire::node::MAX_COORDINATORS;
 use shared::wire::{Problem, ProblemCode};
 
 use crate::coordinators::{KnownMember, Member};
-use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, LeaseId, Op, Range, Txn, Unchanged};
+use crate::etcd::{CALL_TIMEOUT, Error, Etcd, KeyValue, LeaseId, Range, Txn, TxnOp, Unchanged};
 
 pub const FOLDER: &str = "coordinators/";
 pub const CA: &str = "coordinators/ca";
@@ -32,9 +32,9 @@ pub struct Leader {
     pub has_accepted: bool,
 }
 
-pub fn put(key: impl Into<String>, value: &impl Serialize, lease: LeaseId) -> Op {
+pub fn put(key: impl Into<String>, value: &impl Serialize, lease: LeaseId) -> TxnOp {
     let value = serde_json::to_vec(value).expect("our types have string keys").into();
-    Op::Put { key: key.into(), value, lease }
+    TxnOp::Put { key: key.into(), value, lease }
 }
 
 pub fn up_key(name: &NodeName) -> String {
@@ -46,7 +46,7 @@ fn member_key(name: &NodeName) -> String {
 }
 
 /// All those keys, as of one revision.
-pub struct Registrations(BTreeMap<String, Entry>);
+pub struct Registrations(BTreeMap<String, KeyValue>);
 
 impl Registrations {
     pub async fn read(etcd: &Etcd) -> Result<Self, Error> {
@@ -112,7 +112,7 @@ pub async fn remove(etcd: Etcd, name: NodeName) -> Result<(), Problem> {
     }
     let txn = Txn {
         provided: vec![Unchanged(up_key(&name), Default::default())],
-        then: vec![Op::Delete(Range::key(&member_key(&name)))],
+        then: vec![TxnOp::Delete(Range::key(&member_key(&name)))],
     };
     if etcd.txn(&txn, CALL_TIMEOUT).await.map_err(unavailable)?.succeeded {
         return Ok(());

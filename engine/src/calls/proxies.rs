@@ -34,7 +34,7 @@ pub struct ProxyCalls {
 }
 
 /// A proxy that answers, and where it stands.
-pub struct Proxy<'a> {
+pub struct AnsweringProxy<'a> {
     node: NodeId,
     report: &'a ProxyReport,
     /// The routing fence of the target.
@@ -78,7 +78,7 @@ impl ProxyCalls {
         fleet: &Fleet,
         routing: &mut Routing,
         now: Moment,
-    ) -> Option<Proxy<'a>> {
+    ) -> Option<AnsweringProxy<'a>> {
         let report = view.proxy().filter(|_| view.silence.is_none())?;
         let (target, routing) = (routing.render(Site::of(fleet, node)), routing.fence_of(node));
         if self.attempted != Some(routing) {
@@ -109,7 +109,7 @@ impl ProxyCalls {
             self.renders.push(target.clone());
         }
         let has_worker = report.basis.worker.is_some();
-        Some(Proxy {
+        Some(AnsweringProxy {
             node: node.id,
             report,
             routing,
@@ -121,7 +121,12 @@ impl ProxyCalls {
         })
     }
 
-    pub fn begin(&mut self, proxy: &Proxy, decision: &Decision, fence: Fence) -> Option<Order> {
+    pub fn begin(
+        &mut self,
+        proxy: &AnsweringProxy,
+        decision: &Decision,
+        fence: Fence,
+    ) -> Option<Order> {
         let order = match proxy.need {
             Need::Nothing | Need::Patience => return None,
             Need::Baseline => Order::FetchRender,
@@ -136,7 +141,7 @@ impl ProxyCalls {
     }
 
     /// Keeps every render that the proxy could name after this apply, whatever its outcome.
-    fn remember(&mut self, proxy: &Proxy, decision: &Decision) {
+    fn remember(&mut self, proxy: &AnsweringProxy, decision: &Decision) {
         let named = [proxy.report.basis.applied, proxy.report.basis.worker_ops];
         self.renders.retain(|render| {
             named.contains(&Some(render.id())) && render.id() != proxy.target.id()
@@ -173,7 +178,7 @@ impl ProxyCalls {
     }
 }
 
-impl Proxy<'_> {
+impl AnsweringProxy<'_> {
     pub fn node(&self) -> NodeId {
         self.node
     }
@@ -196,7 +201,7 @@ pub fn reload_groups<'a>(
 }
 
 /// Those of one set that need not wait for another's reload, each with its diff.
-pub fn whose_turn(mut proxies: Vec<Proxy<'_>>) -> Vec<(Proxy<'_>, Rc<Decision>)> {
+pub fn whose_turn(mut proxies: Vec<AnsweringProxy<'_>>) -> Vec<(AnsweringProxy<'_>, Rc<Decision>)> {
     if proxies.iter().all(|proxy| matches!(proxy.need, Need::Nothing | Need::Patience)) {
         return Vec::new();
     }
@@ -218,10 +223,10 @@ pub fn whose_turn(mut proxies: Vec<Proxy<'_>>) -> Vec<(Proxy<'_>, Rc<Decision>)>
 }
 
 /// Proxies with the same target and equivalent baselines share one diff.
-fn decide(proxies: &[Proxy]) -> Vec<Rc<Decision>> {
+fn decide(proxies: &[AnsweringProxy]) -> Vec<Rc<Decision>> {
     let mut decisions: Vec<Rc<Decision>> = Vec::new();
     for proxy in proxies {
-        let twin = |(other, _): &(&Proxy, _)| {
+        let twin = |(other, _): &(&AnsweringProxy, _)| {
             other.target.id() == proxy.target.id() && other.baseline.is_equivalent(&proxy.baseline)
         };
         let shared =

@@ -18,7 +18,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 /// A clock that is set back by less repeats no run. One that was this wrong would stall the job.
 const LONGEST_CLOCK_JUMP: Period = Period::seconds(24 * 3600);
 
-enum Verdict {
+enum DueRun {
     Run,
     Skip(String),
     Later,
@@ -48,7 +48,7 @@ impl Cron {
     }
 }
 
-fn judge_overlap(step: &mut Step, service: &Service, job: &JobSpec, due: Timestamp) -> Verdict {
+fn judge_overlap(step: &mut Step, service: &Service, job: &JobSpec, due: Timestamp) -> DueRun {
     let active: Vec<_> = step.fleet.active_tasks_of(service.name()).cloned().collect();
     // After a restart, a run that is on record as going may have ended long ago.
     let is_known =
@@ -65,20 +65,17 @@ fn judge_overlap(step: &mut Step, service: &Service, job: &JobSpec, due: Timesta
     if job.overlap != Overlap::Allow
         && let Some(lost) = step.fleet.tasks_of(service.name()).find(may_still_run)
     {
-        return Verdict::Skip(format!(
-            "run {} may still be going, on a node that is lost",
-            lost.id
-        ));
+        return DueRun::Skip(format!("run {} may still be going, on a node that is lost", lost.id));
     }
     match (job.overlap, rival) {
-        _ if active.is_empty() => Verdict::Run,
-        (Overlap::Allow, _) if active.len() < MAX_ACTIVE_RUNS => Verdict::Run,
-        (Overlap::Skip, Some(rival)) => Verdict::Skip(format!("run {} was still going", rival.id)),
+        _ if active.is_empty() => DueRun::Run,
+        (Overlap::Allow, _) if active.len() < MAX_ACTIVE_RUNS => DueRun::Run,
+        (Overlap::Skip, Some(rival)) => DueRun::Skip(format!("run {} was still going", rival.id)),
         (Overlap::Replace, Some(rival)) => {
             stop_task(step, rival.id, format!("was replaced by the run due at {due}"));
-            Verdict::Later
+            DueRun::Later
         }
-        _ => Verdict::Later,
+        _ => DueRun::Later,
     }
 }
 
@@ -109,14 +106,14 @@ fn run_if_due(
     let (verdict, taken) = if now.wall - due > job.catch_up.duration() {
         let until = now.wall - job.catch_up;
         let why = format!("it and any others up to {until} are over {} late", job.catch_up);
-        (Verdict::Skip(why), until)
+        (DueRun::Skip(why), until)
     } else {
         (judge_overlap(step, service, job, due), due)
     };
     let progress = match verdict {
-        Verdict::Later => return Some(now.moment + LONGEST_SLEEP),
-        Verdict::Run => TaskProgress::Queued,
-        Verdict::Skip(why) => {
+        DueRun::Later => return Some(now.moment + LONGEST_SLEEP),
+        DueRun::Run => TaskProgress::Queued,
+        DueRun::Skip(why) => {
             step.fleet.log(now, None, format!("{name}: the run due at {due} is skipped: {why}"));
             TaskProgress::Skipped { why }
         }

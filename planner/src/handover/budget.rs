@@ -10,7 +10,7 @@ use super::crowding::Crowding;
 use super::pass::Handover;
 use super::slots::{Occupants, Slots};
 
-pub(super) struct Budget {
+pub(super) struct UpdateBudget {
     /// Slots that may still run a second replica.
     pub surge: usize,
     /// Available replicas that may still be taken away.
@@ -18,7 +18,7 @@ pub(super) struct Budget {
     is_any_available: bool,
 }
 
-impl Budget {
+impl UpdateBudget {
     pub fn of(handover: &Handover, service: &Service, slots: &Slots) -> Self {
         let Slots { homes, occupants } = slots;
         // A persistent slot can only be replaced by being down for a while.
@@ -41,7 +41,7 @@ impl Budget {
 }
 
 /// Whether a replica can go without leaving too few; if so, the budget pays for it.
-pub(super) fn may_take(handover: &Handover, replica: &Replica, budget: &mut Budget) -> bool {
+pub(super) fn may_take(handover: &Handover, replica: &Replica, budget: &mut UpdateBudget) -> bool {
     if handover.step.observed.node(replica.node).lost {
         // Its node may only be cut off, and it the last that serves.
         return budget.is_any_available || !replica.exposed;

@@ -10,14 +10,19 @@ use state::observed::Condition;
 use state::records::{Assignment, Lifecycle, Phase, Replica, Service, origin_of};
 
 use super::WaitKind;
-use super::budget::{Budget, is_last_resort, may_take, unavailable};
+use super::budget::{UpdateBudget, is_last_resort, may_take, unavailable};
 use super::crowding::Crowding;
 use super::pass::Handover;
 use super::retire::{retire_needless, retire_succeeded};
 use super::slots::{Occupants, Slots, is_wanted};
 use crate::ports::{free_port, open_local_ports};
 
-pub(super) fn fill(handover: &mut Handover, service: &Service, slots: Slots, budget: &mut Budget) {
+pub(super) fn fill(
+    handover: &mut Handover,
+    service: &Service,
+    slots: Slots,
+    budget: &mut UpdateBudget,
+) {
     let Slots { homes, mut occupants } = slots;
     let constraints = handover.constraints;
     let canaries: BTreeSet<_> = homes.keys().take(constraints.canary_count.unwrap_or(0)).collect();
@@ -75,7 +80,7 @@ fn begin(
     service: &Service,
     assignment: Assignment,
     slot: Occupants,
-    budget: &mut Budget,
+    budget: &mut UpdateBudget,
 ) {
     let observed = handover.step.observed;
     let unready = |replica: &Replica| observed.condition(replica) == Condition::Unready;

@@ -19,7 +19,7 @@ mod wait;
 
 use std::collections::BTreeMap;
 
-use budget::Budget;
+use budget::UpdateBudget;
 pub(crate) use facts::Facts;
 use pass::{Handover, Stamps};
 use rand::rngs::SmallRng;
@@ -198,7 +198,7 @@ fn hand_over_slots(handover: &mut Handover, service: &Service) {
     let mut slots = Slots::of(handover, service);
     handover.progress.replicas_to_retire =
         slots.occupants.values().map(|slot| slot.outdated.len() + slot.leaving.len()).sum();
-    let mut budget = Budget::of(handover, service, &slots);
+    let mut budget = UpdateBudget::of(handover, service, &slots);
     retire::retire_dropped(handover, service, &mut slots, &mut budget);
     fill::fill(handover, service, slots, &mut budget);
 }

@@ -5,7 +5,7 @@ use state::observed::Condition;
 use state::records::{Assignment, Phase, Replica, Service};
 
 use super::WaitKind;
-use super::budget::{Budget, is_last_resort, may_take};
+use super::budget::{UpdateBudget, is_last_resort, may_take};
 use super::pass::Handover;
 use super::slots::{Occupants, Slots};
 use crate::ports::node_of_live_user;
@@ -15,7 +15,7 @@ pub(super) fn retire_dropped(
     handover: &mut Handover,
     service: &Service,
     slots: &mut Slots,
-    budget: &mut Budget,
+    budget: &mut UpdateBudget,
 ) {
     let Slots { homes, occupants } = slots;
     let constraints = handover.constraints;

@@ -19,7 +19,7 @@ use crate::proposal::drafts::{Draft, Drafts};
 use crate::proposal::groups::check_groups;
 use crate::proposal::history::rollback_target;
 use crate::proposal::slots::assign_slots;
-use crate::proposal::{Proposer, Source};
+use crate::proposal::{DraftSource, Proposer};
 use crate::step::Step;
 
 pub(super) struct Deploy;
@@ -38,7 +38,7 @@ pub(super) fn apply<'a>(
 ) -> Result<(), Problem> {
     let fleet = proposer.fleet;
     proposer.drafts = of_file(fleet, file, prune, proposer.revision())?;
-    proposer.source = Source::File { file, start_empty };
+    proposer.source = DraftSource::File { file, start_empty };
     let rules = &mut proposer.drafts.rules;
     (rules.runs_before_deploy, rules.has_canaries, rules.keeps_room_to_roll_back) =
         (true, true, true);
@@ -76,7 +76,7 @@ pub(super) fn return_to(
     let fleet = proposer.fleet;
     let project = &staying_service(fleet, name)?.project;
     let draft = declared(fleet, project, &rollback_target(fleet, name, to)?, proposer.revision());
-    proposer.source = Source::History;
+    proposer.source = DraftSource::History;
     change_one(proposer, draft);
     Ok(())
 }

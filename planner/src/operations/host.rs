@@ -10,7 +10,7 @@ use shared::base::schedule::Window;
 use shared::base::units::Now;
 use shared::wire::Problem;
 use state::fleet::Fleet;
-use state::records::{Duty, Lifecycle, Node, NodeUpkeep, Operation, Request, Stage, Target};
+use state::records::{Duty, Lifecycle, Node, NodeUpkeep, Operation, Stage, Target, UpkeepRequest};
 
 use super::Kind;
 use super::runner::{self, Advance, Turn};
@@ -24,7 +24,7 @@ use crate::step::Step;
 fn with_request(
     proposer: &mut Proposer,
     node: &Node,
-    request: Request,
+    request: UpkeepRequest,
     window: Option<&Window>,
 ) -> NodeUpkeep {
     let upkeep = proposer.fleet.upkeep_of(node);
@@ -55,7 +55,7 @@ pub(super) fn recycle(
         } else {
             check_progress(proposer, group, fleet.group_spec(group));
         }
-        let request = Request {
+        let request = UpkeepRequest {
             operation: Default::default(),
             reason: Reason::Requested,
             first,
@@ -130,7 +130,7 @@ pub(super) fn reboot(
                 .warnings
                 .push(format!("the drain of {name} will add a node, for lack of room"));
         }
-        let request = Request {
+        let request = UpkeepRequest {
             operation: Default::default(),
             reason: Reason::Reboot,
             first: false,
@@ -196,7 +196,7 @@ impl OwnDraft for RequestDraft {
     fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, _: Now) {
         for upkeep in self.0 {
             let request =
-                upkeep.request.map(|request| Request { operation: operation.id, ..request });
+                upkeep.request.map(|request| UpkeepRequest { operation: operation.id, ..request });
             // Someone is waiting for this one, so it sits out no earlier failure.
             fleet.set_upkeep(NodeUpkeep { request, last_failure: None, ..upkeep });
         }

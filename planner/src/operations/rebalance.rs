@@ -12,7 +12,7 @@ use state::fleet::bad_request;
 use state::records::{Assignment, Operation};
 
 use super::{Kind, runner};
-use crate::placement::movement::{self, Evacuee, Outcome, evacuate_to, move_of, why_immovable};
+use crate::placement::movement::{self, Evacuation, Evacuee, evacuate_to, move_of, why_immovable};
 use crate::placement::{Room, Rule};
 use crate::proposal::Proposer;
 use crate::proposal::moves::{draft_moves, moved};
@@ -108,7 +108,7 @@ pub(super) fn evacuate(proposer: &mut Proposer, name: &NodeName) -> Result<(), P
         let evacuees = services
             .filter(|service| service.can_move())
             .filter_map(|service| Evacuee::of(service, |slot| slot.node == node.id));
-        let Outcome { moves, stuck } = evacuate_to(fleet, &mut room, evacuees.collect(), &[]);
+        let Evacuation { moves, stuck } = evacuate_to(fleet, &mut room, evacuees.collect(), &[]);
         proposer.warnings.extend(stuck.iter().map(|(service, slot, shortage)| {
             format!("{}/{} stays on {name}: {shortage}", service.name(), slot.slot)
         }));

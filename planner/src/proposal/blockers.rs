@@ -7,7 +7,7 @@ use shared::base::units::Now;
 use shared::spec::service::{DEFAULT_DRAIN, Role};
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Lifecycle, Operation, Request, Target};
+use state::records::{Lifecycle, Operation, Target, UpkeepRequest};
 
 use super::drafts::{Draft, Drafts};
 use crate::proxy::certificates::EXPIRY_WARNING;
@@ -221,7 +221,7 @@ pub fn interference(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
             _ if !phase.can_be_called_off() => {
                 format!("{name} is {}; see `tidewall why {name}`", upkeep.state())
             }
-            Some(Request { operation, .. }) => format!(
+            Some(UpkeepRequest { operation, .. }) => format!(
                 "operation {operation} is taking {name} out; `tidewall op abort \
                      {operation}` calls that off"
             ),

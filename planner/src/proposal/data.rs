@@ -10,20 +10,20 @@ use state::records::{Operation, Service, Target, Volume};
 
 use super::blockers::blocker;
 use super::drafts::{Draft, Rules};
-use super::{Proposer, Source};
+use super::{DraftSource, Proposer};
 
 pub(crate) fn check_data(proposer: &mut Proposer) {
     let redefined = proposer.drafts.services.iter().filter(|it| it.kind != ChangeKind::Move);
     let mut found = Vec::new();
     for draft in redefined.filter(|it| !it.new.leaving && it.new.spec.job.is_none()) {
         match proposer.source {
-            Source::File { start_empty: false, .. } => {
+            DraftSource::File { start_empty: false, .. } => {
                 found.extend(renamed(proposer, draft).or_else(|| relocated(proposer, draft)))
             }
-            Source::History => found.extend(stale(proposer, draft)),
-            Source::File { start_empty: true, .. } | Source::Present => {}
+            DraftSource::History => found.extend(stale(proposer, draft)),
+            DraftSource::File { start_empty: true, .. } | DraftSource::Present => {}
         }
-        if let Source::File { file, .. } = proposer.source {
+        if let DraftSource::File { file, .. } = proposer.source {
             found.extend(of_another_project(proposer, draft));
             found.extend(unlisted(draft, file));
         }

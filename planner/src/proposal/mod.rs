@@ -61,7 +61,7 @@ pub(crate) struct Inputs<'a> {
 
 /// Where the drafted definitions come from, which decides how their data is checked.
 #[derive(Clone, Copy)]
-pub(crate) enum Source<'a> {
+pub(crate) enum DraftSource<'a> {
     Present,
     File { file: &'a FleetFile, start_empty: bool },
     History,
@@ -73,7 +73,7 @@ pub(crate) struct Proposer<'a> {
     pub observed: &'a Observed,
     pub now: Now,
     pub drafts: Drafts,
-    pub source: Source<'a>,
+    pub source: DraftSource<'a>,
     pub moves: Vec<Move>,
     pub impacts: Vec<Impact>,
     pub blockers: Vec<Blocker>,
@@ -90,7 +90,7 @@ impl<'a> Proposer<'a> {
             observed,
             now,
             drafts: Drafts::default(),
-            source: Source::Present,
+            source: DraftSource::Present,
             moves: Vec::new(),
             impacts: Vec::new(),
             blockers: Vec::new(),

@@ -4,10 +4,10 @@ use shared::api::plan::{BlockerCode, Move};
 
 use super::Proposer;
 use super::drafts::Draft;
-use crate::placement::movement::Outcome;
+use crate::placement::movement::Evacuation;
 
 /// Each service that moves becomes a target. One slot with nowhere to go blocks the plan.
-pub(crate) fn draft_moves(proposer: &mut Proposer, Outcome { moves, stuck }: Outcome) {
+pub(crate) fn draft_moves(proposer: &mut Proposer, Evacuation { moves, stuck }: Evacuation) {
     proposer.drafts.services = moved(proposer, &moves);
     proposer.moves.extend(moves);
     for slots in stuck.chunk_by(|a, b| a.0.name() == b.0.name()) {

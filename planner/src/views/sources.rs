@@ -12,7 +12,7 @@ use state::records::{Node, Phase, Replica};
 
 /// A replica or a run, on its node.
 #[derive(Debug, Clone)]
-pub struct Source {
+pub struct LogSource {
     pub id: ReplicaId,
     /// 0 for a run.
     pub slot: Slot,
@@ -20,23 +20,23 @@ pub struct Source {
     pub has_ended: bool,
 }
 
-fn source(fleet: &Fleet, replica: &Replica) -> Option<Source> {
+fn source(fleet: &Fleet, replica: &Replica) -> Option<LogSource> {
     let node = fleet.node(replica.node)?.clone();
     let has_ended = replica.phase == Phase::Gone;
-    Some(Source { id: replica.id, slot: replica.slot, node, has_ended })
+    Some(LogSource { id: replica.id, slot: replica.slot, node, has_ended })
 }
 
 fn not_found(what: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::NotFound, what)
 }
 
-pub(super) fn log_sources(fleet: &Fleet, name: &ServiceName, query: LogQuery) -> Vec<Source> {
+pub(super) fn log_sources(fleet: &Fleet, name: &ServiceName, query: LogQuery) -> Vec<LogSource> {
     let replicas = fleet.replicas_of(name).filter_map(|replica| source(fleet, replica));
     let runs = fleet.tasks_of(name).filter_map(|task| {
         let (node, has_ended) = (fleet.node(task.node?)?.clone(), task.state().has_ended());
-        Some(Source { id: task.id, slot: Slot(0), node, has_ended })
+        Some(LogSource { id: task.id, slot: Slot(0), node, has_ended })
     });
-    let is_chosen = |source: &Source| {
+    let is_chosen = |source: &LogSource| {
         query.slot.is_none_or(|slot| slot == source.slot)
             && query.run.is_none_or(|run| run == source.id)
     };
@@ -77,7 +77,7 @@ pub(super) fn replica_to_enter(
     observed: &Observed,
     name: &ServiceName,
     slot: Option<Slot>,
-) -> Result<Source, Problem> {
+) -> Result<LogSource, Problem> {
     if fleet.existing_service(name)?.spec.job.is_some() {
         let detail = format_args!("{name} is a job, which has no replicas; use `tidewall run`");
         return Err(Problem::new(ProblemCode::BadRequest, detail));

@@ -24,7 +24,7 @@ use super::nodes::{node_status, proxy_status};
 use super::operations::operation_status;
 use super::runs::{job_statuses, run_status};
 use super::services::{is_written_off, service_status};
-use super::sources::{self, Source};
+use super::sources::{self, LogSource};
 use super::upkeep::group_statuses;
 use crate::controllers::groups::GroupController;
 use crate::rollout::Rollout;
@@ -63,7 +63,7 @@ impl View<'_> {
         certificates::automatic_certificate(self, record)
     }
 
-    pub fn log_sources(&self, name: &ServiceName, query: LogQuery) -> Vec<Source> {
+    pub fn log_sources(&self, name: &ServiceName, query: LogQuery) -> Vec<LogSource> {
         sources::log_sources(self.fleet, name, query)
     }
 
@@ -79,7 +79,7 @@ impl View<'_> {
         &self,
         name: &ServiceName,
         slot: Option<Slot>,
-    ) -> Result<Source, Problem> {
+    ) -> Result<LogSource, Problem> {
         sources::replica_to_enter(self.fleet, self.observed, name, slot)
     }
 }

@@ -10,26 +10,26 @@ use state::records::{Lifecycle, Node, NodeUpkeep, Operation};
 use super::status::View;
 use crate::controllers::groups::Deletions;
 use crate::controllers::groups::instance_counts::InstanceCounts;
-use crate::controllers::groups::scale_down::{Verdict, utilisation};
+use crate::controllers::groups::scale_down::{NodeVerdict, utilisation};
 use crate::placement::exemption::{exemption, minimum};
 
 pub(super) fn upkeep_status(view: &View, node: &Node) -> UpkeepStatus {
     let (fleet, upkeep, group) = (view.fleet, view.fleet.upkeep_of(node), &node.grant.group);
-    let Verdict { code, detail } = match (upkeep.state(), node.lifecycle) {
+    let NodeVerdict { code, detail } = match (upkeep.state(), node.lifecycle) {
         (UpkeepState::ReadyToDelete | UpkeepState::Deleting, _) => {
-            Verdict::new(VerdictCode::BeingDeleted, "it is being deleted")
+            NodeVerdict::new(VerdictCode::BeingDeleted, "it is being deleted")
         }
         (_, Lifecycle::Expected | Lifecycle::Joining) => {
-            Verdict::new(VerdictCode::NotReady, "it has yet to join")
+            NodeVerdict::new(VerdictCode::NotReady, "it has yet to join")
         }
         _ => match exemption(fleet, view.observed, node) {
-            Some(exemption) => Verdict::new(exemption.code(), exemption),
-            None if fleet.group_spec(group).scale_down.is_none() => Verdict::new(
+            Some(exemption) => NodeVerdict::new(exemption.code(), exemption),
+            None if fleet.group_spec(group).scale_down.is_none() => NodeVerdict::new(
                 VerdictCode::ScaleDownIsOff,
                 format_args!("group {group} has no `scale_down`"),
             ),
             None => view.groups.verdict_on(node.id).cloned().unwrap_or_else(|| {
-                Verdict::new(VerdictCode::NotReady, "no pass has judged it yet")
+                NodeVerdict::new(VerdictCode::NotReady, "no pass has judged it yet")
             }),
         },
     };

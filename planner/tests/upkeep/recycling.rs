@@ -1,7 +1,9 @@
 //! One poll of a group. `a` is the oldest node.
 
 use kit::model::file;
-use planner::controllers::groups::recycling::policy::{GroupNode, Health, Limits, decide};
+use planner::controllers::groups::recycling::policy::{
+    GroupNode, NodeHealth, RecycleLimits, decide,
+};
 use planner::controllers::groups::recycling::reasons::{Age, reason};
 use shared::api::upkeep::{Reason, UpkeepState};
 use shared::base::ids::NodeId;
@@ -10,12 +12,12 @@ use shared::base::text::joined;
 use shared::base::units::{Period, Timestamp};
 use shared::spec::group::{Quota, Recycle};
 
-const LIMITS: Limits =
-    Limits { desired: 3, surge: 1, unavailable: 0, window_is_open: true, removals: 10 };
+const LIMITS: RecycleLimits =
+    RecycleLimits { desired: 3, surge: 1, unavailable: 0, window_is_open: true, removals: 10 };
 
 /// Each word is a node: its state, then any of `+silent`, `+lost`, `+held`, `+replaced`, `+first` and `+now`.
 /// Each word of the result is that node's next state, or why it waits.
-fn outcome(nodes: &str, limits: Limits) -> String {
+fn outcome(nodes: &str, limits: RecycleLimits) -> String {
     let member = |(word, number): (&str, u8)| GroupNode {
         id: NodeId::from_bits(number.into()),
         name: char::from(b'a' + number).to_string().parse().unwrap(),
@@ -26,11 +28,15 @@ fn outcome(nodes: &str, limits: Limits) -> String {
             "detached" => UpkeepState::Detached,
             _ => UpkeepState::Deleting,
         },
-        health: [("+silent", Health::Unproven), ("+lost", Health::Lost), ("", Health::Good)]
-            .into_iter()
-            .find(|(mark, _)| word.contains(mark))
-            .unwrap()
-            .1,
+        health: [
+            ("+silent", NodeHealth::Unproven),
+            ("+lost", NodeHealth::Lost),
+            ("", NodeHealth::Good),
+        ]
+        .into_iter()
+        .find(|(mark, _)| word.contains(mark))
+        .unwrap()
+        .1,
         is_paused: word.contains("+held"),
         is_replaced: word.contains("+replaced"),
         is_first: word.contains("+first"),
@@ -52,7 +58,7 @@ fn outcome(nodes: &str, limits: Limits) -> String {
 
 #[test]
 fn nodes_advance_oldest_first_within_surge_and_unavailable() {
-    let closed = Limits { window_is_open: false, ..LIMITS };
+    let closed = RecycleLimits { window_is_open: false, ..LIMITS };
     for (nodes, limits, expected) in [
         ("want want want", LIMITS, "detached Surge Surge"),
         ("detached want want", LIMITS, "Replacement Surge Surge"),
@@ -61,15 +67,19 @@ fn nodes_advance_oldest_first_within_surge_and_unavailable() {
         ("want want ok", LIMITS, "detached Surge -"),
         (
             "want want want want",
-            Limits { desired: 4, surge: 0, unavailable: 2, ..LIMITS },
+            RecycleLimits { desired: 4, surge: 0, unavailable: 2, ..LIMITS },
             "ready_to_delete ready_to_delete Surge Surge",
         ),
         (
             "want want want want want",
-            Limits { desired: 5, surge: 3, unavailable: 1, ..LIMITS },
+            RecycleLimits { desired: 5, surge: 3, unavailable: 1, ..LIMITS },
             "ready_to_delete detached detached Surge Surge",
         ),
-        ("detached want ok ok", Limits { desired: 2, ..closed }, "ready_to_delete Window - -"),
+        (
+            "detached want ok ok",
+            RecycleLimits { desired: 2, ..closed },
+            "ready_to_delete Window - -",
+        ),
         ("want want+now want", closed, "Window detached Window"),
         // A blip neither frees its surge room nor makes it a new node.
         ("detached+silent want want", LIMITS, "Health Surge Surge"),
@@ -85,7 +95,7 @@ fn nodes_advance_oldest_first_within_surge_and_unavailable() {
         ("want want ok+lost", LIMITS, "Shortfall { healthy: 2 } Shortfall { healthy: 2 } -"),
         (
             "detached want want ok",
-            Limits { removals: 0, ..LIMITS },
+            RecycleLimits { removals: 0, ..LIMITS },
             "RemovalLimit RemovalLimit RemovalLimit -",
         ),
     ] {

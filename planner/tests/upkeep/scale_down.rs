@@ -1,7 +1,7 @@
 //! Nodes have 4 CPUs and 16 GiB. Of equal nodes, the last by name goes first.
 
 use kit::model::{Model, apply, names, resources, table};
-use planner::controllers::groups::scale_down::{Decision, Input, Planner};
+use planner::controllers::groups::scale_down::{Input, ScaleDownDecision, ScaleDownPlanner};
 use planner::controllers::groups::{Deletions, Offer, start_deletions};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -31,19 +31,19 @@ fn loaded(nodes: &str, keys: &[&str], group: &str) -> Model {
 }
 
 /// In order of name. Every node must have one.
-fn codes(model: &Model, decision: &Decision) -> Vec<VerdictCode> {
+fn codes(model: &Model, decision: &ScaleDownDecision) -> Vec<VerdictCode> {
     assert_eq!(decision.verdicts.len(), model.fleet.nodes().count());
     model.fleet.nodes_by_name().map(|node| decision.verdicts[&node.id].code).collect()
 }
 
-fn pass_at(model: &mut Model, planner: &mut Planner, seconds: u64) -> Vec<VerdictCode> {
+fn pass_at(model: &mut Model, planner: &mut ScaleDownPlanner, seconds: u64) -> Vec<VerdictCode> {
     model.now.moment = Moment::default() + Period::seconds(seconds);
     codes(model, &model.scale_down(planner))
 }
 
 /// What is decided once every timer has run out.
-fn in_the_end(model: &mut Model) -> Decision {
-    let mut planner = Planner::default();
+fn in_the_end(model: &mut Model) -> ScaleDownDecision {
+    let mut planner = ScaleDownPlanner::default();
     model.scale_down(&mut planner);
     model.now.moment = model.now.moment + Period::seconds(3600);
     model.scale_down(&mut planner)
@@ -102,7 +102,7 @@ fn of_nodes_that_are_removable_alone_but_not_together_one_goes() {
 fn a_failed_simulation_is_tried_again_as_soon_as_there_is_room() {
     let (mut model, mut planner) = (
         loaded("x y", &["cpu = 3", "cpu = 2\nupdate.unavailable = 1"], DEFAULTS),
-        Planner::default(),
+        ScaleDownPlanner::default(),
     );
     assert_eq!(pass_at(&mut model, &mut planner, 0), [NotUnderutilised, NoPlaceToMove]);
     model.put("on-x", "", "");
@@ -112,7 +112,8 @@ fn a_failed_simulation_is_tried_again_as_soon_as_there_is_room() {
 
 #[test]
 fn a_node_goes_strictly_after_its_time_and_one_busy_pass_starts_that_afresh() {
-    let (mut model, mut planner) = (loaded("x y", &[BUSY, ""], DEFAULTS), Planner::default());
+    let (mut model, mut planner) =
+        (loaded("x y", &[BUSY, ""], DEFAULTS), ScaleDownPlanner::default());
     assert_eq!(
         [0, 600, 610].map(|time| pass_at(&mut model, &mut planner, time)[1]),
         [NotUnneededLongEnough, NotUnneededLongEnough, DeleteEmpty]
@@ -131,7 +132,8 @@ fn a_node_goes_strictly_after_its_time_and_one_busy_pass_starts_that_afresh() {
 
 #[test]
 fn a_lost_node_is_timed_from_its_loss() {
-    let (mut model, mut planner) = (loaded("x y", &[BUSY, ""], DEFAULTS), Planner::default());
+    let (mut model, mut planner) =
+        (loaded("x y", &[BUSY, ""], DEFAULTS), ScaleDownPlanner::default());
     pass_at(&mut model, &mut planner, 0);
     pass_at(&mut model, &mut planner, 300);
     lose(&mut model, "y");
@@ -344,7 +346,7 @@ fn only_candidates_go_and_only_destinations_take_their_slots() {
             now: Moment::default(),
         };
         assert_eq!(
-            codes(&model, &Planner::default().plan(&input)),
+            codes(&model, &ScaleDownPlanner::default().plan(&input)),
             [expected, ScaleDownIsOff, ScaleDownIsOff]
         );
     }

@@ -5,19 +5,19 @@ use serde::Deserialize;
 use shared::base::text::quoted;
 use shared::wire::provider::{HealthChecks, InstanceId};
 
-use super::query::{Client, Request};
-use super::target::Service;
+use super::query::{AwsClient, AwsRequest};
+use super::target::AwsService;
 use super::xml::{List, Page, present};
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Group {
+pub struct AutoScalingGroup {
     auto_scaling_group_name: String,
     pub desired_capacity: u32,
     desired_capacity_type: Option<String>,
     pub min_size: u32,
     pub max_size: u32,
-    pub instances: List<Member>,
+    pub instances: List<GroupInstance>,
     pub launch_configuration_name: Option<String>,
     pub launch_template: Option<TemplateChoice>,
     mixed_instances_policy: Option<MixedPolicy>,
@@ -38,7 +38,7 @@ struct SuspendedProcess {
 /// One marks an instance as unhealthy, and the other replaces it.
 const HEALTH_PROCESSES: [&str; 2] = ["HealthCheck", "ReplaceUnhealthy"];
 
-impl Group {
+impl AutoScalingGroup {
     pub fn is_balanced(&self) -> bool {
         !(self.target_groups.items.is_empty() && self.load_balancer_names.items.is_empty())
     }
@@ -97,7 +97,7 @@ pub struct TemplateChoice {
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Member {
+pub struct GroupInstance {
     pub instance_id: InstanceId,
     /// Absent in a group's own list.
     pub auto_scaling_group_name: Option<String>,
@@ -118,7 +118,7 @@ pub enum MemberState {
     Terminating,
 }
 
-impl Member {
+impl GroupInstance {
     pub fn state(&self) -> MemberState {
         let parts = self.lifecycle_state.split(':').collect::<Vec<_>>();
         match parts.as_slice() {
@@ -143,14 +143,14 @@ struct GroupsAnswer {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Groups {
-    auto_scaling_groups: List<Group>,
+    auto_scaling_groups: List<AutoScalingGroup>,
     next_token: Option<String>,
 }
 
 impl Page for GroupsAnswer {
-    type Item = Group;
+    type Item = AutoScalingGroup;
 
-    fn split(self) -> (Vec<Group>, Option<String>) {
+    fn split(self) -> (Vec<AutoScalingGroup>, Option<String>) {
         (self.result.auto_scaling_groups.items, self.result.next_token)
     }
 }
@@ -164,23 +164,26 @@ struct MembersAnswer {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Members {
-    auto_scaling_instances: List<Member>,
+    auto_scaling_instances: List<GroupInstance>,
     next_token: Option<String>,
 }
 
 impl Page for MembersAnswer {
-    type Item = Member;
+    type Item = GroupInstance;
 
-    fn split(self) -> (Vec<Member>, Option<String>) {
+    fn split(self) -> (Vec<GroupInstance>, Option<String>) {
         (self.result.auto_scaling_instances.items, self.result.next_token)
     }
 }
 
-fn request(action: &'static str) -> Request {
-    Request::new(Service::AutoScaling, action)
+fn request(action: &'static str) -> AwsRequest {
+    AwsRequest::new(AwsService::AutoScaling, action)
 }
 
-pub async fn describe_group(client: &mut Client, name: &str) -> anyhow::Result<Group> {
+pub async fn describe_group(
+    client: &mut AwsClient,
+    name: &str,
+) -> anyhow::Result<AutoScalingGroup> {
     let ask = request("DescribeAutoScalingGroups").with("AutoScalingGroupNames.member.1", name);
     let groups = client.list::<GroupsAnswer>(ask).await?;
     let group = groups.into_iter().find(|group| group.auto_scaling_group_name == name);
@@ -198,21 +201,21 @@ pub async fn describe_group(client: &mut Client, name: &str) -> anyhow::Result<G
 
 /// The instance's place in whichever group has it.
 pub async fn describe_member(
-    client: &mut Client,
+    client: &mut AwsClient,
     id: &InstanceId,
-) -> anyhow::Result<Option<Member>> {
+) -> anyhow::Result<Option<GroupInstance>> {
     let ask = request("DescribeAutoScalingInstances").with("InstanceIds.member.1", id);
     let members = client.list::<MembersAnswer>(ask).await?;
     Ok(members.into_iter().find(|member| member.instance_id == *id))
 }
 
-pub fn resize(group: &str, desired: u32) -> Request {
+pub fn resize(group: &str, desired: u32) -> AwsRequest {
     request("SetDesiredCapacity")
         .with("AutoScalingGroupName", group)
         .with("DesiredCapacity", desired)
 }
 
-pub fn set_health_checks(group: &str, checks: HealthChecks) -> Request {
+pub fn set_health_checks(group: &str, checks: HealthChecks) -> AwsRequest {
     let action = match checks {
         HealthChecks::Active => "ResumeProcesses",
         HealthChecks::Suspended => "SuspendProcesses",
@@ -222,18 +225,18 @@ pub fn set_health_checks(group: &str, checks: HealthChecks) -> Request {
         .with_list("ScalingProcesses.member", &HEALTH_PROCESSES)
 }
 
-pub fn detach(group: &str, id: &InstanceId) -> Request {
+pub fn detach(group: &str, id: &InstanceId) -> AwsRequest {
     request("DetachInstances")
         .with("AutoScalingGroupName", group)
         .with("InstanceIds.member.1", id)
         .with("ShouldDecrementDesiredCapacity", false)
 }
 
-pub fn attach(group: &str, id: &InstanceId) -> Request {
+pub fn attach(group: &str, id: &InstanceId) -> AwsRequest {
     request("AttachInstances").with("AutoScalingGroupName", group).with("InstanceIds.member.1", id)
 }
 
-pub fn terminate(id: &InstanceId, shrink: bool) -> Request {
+pub fn terminate(id: &InstanceId, shrink: bool) -> AwsRequest {
     request("TerminateInstanceInAutoScalingGroup")
         .with("InstanceId", id)
         .with("ShouldDecrementDesiredCapacity", shrink)

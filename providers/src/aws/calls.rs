@@ -5,17 +5,17 @@ use anyhow::{bail, ensure};
 use shared::base::text::quoted;
 use shared::wire::provider::{Call, HealthChecks, InstanceId};
 
-use super::autoscaling::{self, Member, MemberState};
+use super::autoscaling::{self, GroupInstance, MemberState};
 use super::ec2::{self, Machine, MachineState};
-use super::failure::{Cause, Failure, Retries};
-use super::query::{Client, Request};
-use super::terminations::{Outcome, SETTLING_TIME, Terminations};
+use super::failure::{AwsCause, AwsFailure, Retries};
+use super::query::{AwsClient, AwsRequest};
+use super::terminations::{SETTLING_TIME, TerminationOutcome, Terminations};
 use super::xml::present;
 
-enum Step<'a> {
+enum CallStep<'a> {
     Done,
     /// A request that does no harm if it arrives twice.
-    Send(Request),
+    Send(AwsRequest),
     TerminateMember {
         id: &'a InstanceId,
         shrink: bool,
@@ -23,7 +23,7 @@ enum Step<'a> {
 }
 
 pub async fn carry_out(
-    client: &mut Client,
+    client: &mut AwsClient,
     terminations: &mut Terminations,
     group: &str,
     call: &Call,
@@ -32,16 +32,16 @@ pub async fn carry_out(
     let mut last_failure = String::new();
     loop {
         let sent = match next_step(client, group, call).await? {
-            Step::Done => Ok(()),
-            Step::Send(request) => client.change(&request).await,
-            Step::TerminateMember { id, shrink } => match terminations.recent(id) {
-                Some(Outcome::Accepted) => Ok(()),
-                Some(Outcome::Unknown) if shrink => bail!(
+            CallStep::Done => Ok(()),
+            CallStep::Send(request) => client.change(&request).await,
+            CallStep::TerminateMember { id, shrink } => match terminations.recent(id) {
+                Some(TerminationOutcome::Accepted) => Ok(()),
+                Some(TerminationOutcome::Unknown) if shrink => bail!(
                     "{last_failure}the last request to terminate {id} may yet take effect, so it \
                      is not repeated within {} s",
                     SETTLING_TIME.as_secs()
                 ),
-                Some(Outcome::Unknown) | None => {
+                Some(TerminationOutcome::Unknown) | None => {
                     terminate_member(client, terminations, id, shrink).await
                 }
             },
@@ -53,80 +53,84 @@ pub async fn carry_out(
 }
 
 async fn terminate_member(
-    client: &mut Client,
+    client: &mut AwsClient,
     terminations: &mut Terminations,
     id: &InstanceId,
     shrink: bool,
-) -> Result<(), Failure> {
+) -> Result<(), AwsFailure> {
     let in_doubt_already = terminations.recent(id).is_some();
     // Noted first, because the caller may drop this future while the request is on its way.
-    terminations.note(id, Outcome::Unknown);
+    terminations.note(id, TerminationOutcome::Unknown);
     let sent = client.change(&autoscaling::terminate(id, shrink)).await;
     match &sent {
-        Ok(()) => terminations.note(id, Outcome::Accepted),
-        Err(failure) if failure.cause == Cause::InDoubt || in_doubt_already => {}
+        Ok(()) => terminations.note(id, TerminationOutcome::Accepted),
+        Err(failure) if failure.cause == AwsCause::InDoubt || in_doubt_already => {}
         Err(_) => terminations.forget(id),
     }
     sent
 }
 
 async fn next_step<'a>(
-    client: &mut Client,
+    client: &mut AwsClient,
     group: &str,
     call: &'a Call,
-) -> anyhow::Result<Step<'a>> {
+) -> anyhow::Result<CallStep<'a>> {
     use MemberState::{Counted, Detached, Standby, Terminating, Warm};
 
     Ok(match call {
         Call::SuspendHealthChecks => {
-            Step::Send(autoscaling::set_health_checks(group, HealthChecks::Suspended))
+            CallStep::Send(autoscaling::set_health_checks(group, HealthChecks::Suspended))
         }
         Call::ResumeHealthChecks => {
-            Step::Send(autoscaling::set_health_checks(group, HealthChecks::Active))
+            CallStep::Send(autoscaling::set_health_checks(group, HealthChecks::Active))
         }
         Call::Resize { desired } => resize(client, group, *desired).await?,
         Call::Detach { instance: id } => match locate(client, group, id).await?.state {
-            Some(Counted) => Step::Send(autoscaling::detach(group, id)),
-            Some(Standby | Warm | Detached | Terminating) | None => Step::Done,
+            Some(Counted) => CallStep::Send(autoscaling::detach(group, id)),
+            Some(Standby | Warm | Detached | Terminating) | None => CallStep::Done,
         },
         Call::Attach { instance: id } => {
-            let Membership { state, machine } = locate(client, group, id).await?;
+            let GroupMembership { state, machine } = locate(client, group, id).await?;
             match state {
-                Some(Counted) => Step::Done,
+                Some(Counted) => CallStep::Done,
                 Some(Standby) => bail!("{id} is on standby: return it to service in AWS"),
                 Some(Warm) => bail!("{id} is in the group's warm pool"),
                 Some(Detached) => bail!("{id} is still being detached"),
                 Some(Terminating) => bail!("{id} has been terminated"),
                 None if machine.is_none() => bail!("EC2 has no instance {id}"),
-                None => Step::Send(autoscaling::attach(group, id)),
+                None => CallStep::Send(autoscaling::attach(group, id)),
             }
         }
         Call::PreDrain { instance: id } => {
-            let Membership { state, machine } = locate(client, group, id).await?;
+            let GroupMembership { state, machine } = locate(client, group, id).await?;
             let settable = machine.is_some_and(|machine| machine.has_shutdown_behaviour());
             if settable && state != Some(Terminating) {
-                Step::Send(ec2::terminate_on_shutdown(id))
+                CallStep::Send(ec2::terminate_on_shutdown(id))
             } else {
-                Step::Done
+                CallStep::Done
             }
         }
         Call::Terminate { instance: id, shrink } => {
-            let Membership { state, machine } = locate(client, group, id).await?;
+            let GroupMembership { state, machine } = locate(client, group, id).await?;
             match state {
-                Some(Counted) => Step::TerminateMember { id, shrink: *shrink },
-                Some(Standby) => Step::TerminateMember { id, shrink: false },
-                Some(Terminating) => Step::Done,
-                None if machine.is_none() => Step::Done,
-                Some(Warm | Detached) | None => Step::Send(ec2::terminate(id)),
+                Some(Counted) => CallStep::TerminateMember { id, shrink: *shrink },
+                Some(Standby) => CallStep::TerminateMember { id, shrink: false },
+                Some(Terminating) => CallStep::Done,
+                None if machine.is_none() => CallStep::Done,
+                Some(Warm | Detached) | None => CallStep::Send(ec2::terminate(id)),
             }
         }
     })
 }
 
-async fn resize(client: &mut Client, name: &str, desired: u32) -> anyhow::Result<Step<'static>> {
+async fn resize(
+    client: &mut AwsClient,
+    name: &str,
+    desired: u32,
+) -> anyhow::Result<CallStep<'static>> {
     let group = autoscaling::describe_group(client, name).await?;
     if desired == group.desired_capacity {
-        return Ok(Step::Done);
+        return Ok(CallStep::Done);
     }
     // Below that number, AWS would pick instances itself and terminate them undrained.
     let members = group.instances.items.iter();
@@ -135,17 +139,21 @@ async fn resize(client: &mut Client, name: &str, desired: u32) -> anyhow::Result
         desired > group.desired_capacity || desired as usize >= attached,
         "{desired} is fewer than the {attached} instances that are attached"
     );
-    Ok(Step::Send(autoscaling::resize(name, desired)))
+    Ok(CallStep::Send(autoscaling::resize(name, desired)))
 }
 
-struct Membership {
+struct GroupMembership {
     /// `None` if it is in no group, and is not known to be ending.
     state: Option<MemberState>,
     machine: Option<Machine>,
 }
 
 /// Fails for an instance of another group.
-async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Result<Membership> {
+async fn locate(
+    client: &mut AwsClient,
+    group: &str,
+    id: &InstanceId,
+) -> anyhow::Result<GroupMembership> {
     let member = autoscaling::describe_member(client, id).await?;
     let machine = ec2::describe_machines(client, &[id]).await?.remove(id);
 
@@ -155,7 +163,10 @@ async fn locate(client: &mut Client, group: &str, id: &InstanceId) -> anyhow::Re
         bail!("{id} belongs to the Auto Scaling group {}, not {}", quoted(owner), quoted(group));
     }
     let ending = machine.as_ref().is_some_and(|machine| machine.state() != MachineState::Exists);
-    let state =
-        if ending { Some(MemberState::Terminating) } else { member.as_ref().map(Member::state) };
-    Ok(Membership { state, machine })
+    let state = if ending {
+        Some(MemberState::Terminating)
+    } else {
+        member.as_ref().map(GroupInstance::state)
+    };
+    Ok(GroupMembership { state, machine })
 }

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use shared::base::units::Timestamp;
 use shared::wire::provider::InstanceId;
 
-use super::query::{Client, Request};
-use super::target::Service;
+use super::query::{AwsClient, AwsRequest};
+use super::target::AwsService;
 use super::xml::{List, Page, present};
 
 /// EC2's limit on the filter values of one call.
@@ -20,7 +20,7 @@ const INSTANCES_PER_PAGE: usize = 100;
 #[serde(rename_all = "camelCase")]
 pub struct Machine {
     instance_id: InstanceId,
-    instance_state: State,
+    instance_state: Ec2State,
     pub instance_type: Option<String>,
     instance_lifecycle: Option<String>,
     root_device_type: Option<String>,
@@ -32,7 +32,7 @@ pub struct Machine {
 }
 
 #[derive(Debug, Deserialize)]
-struct State {
+struct Ec2State {
     name: String,
 }
 
@@ -102,7 +102,7 @@ impl Page for Reservations {
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Template {
+pub struct LaunchTemplate {
     pub launch_template_id: String,
     pub launch_template_name: String,
     pub default_version_number: u64,
@@ -112,14 +112,14 @@ pub struct Template {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Templates {
-    launch_templates: List<Template>,
+    launch_templates: List<LaunchTemplate>,
     next_token: Option<String>,
 }
 
 impl Page for Templates {
-    type Item = Template;
+    type Item = LaunchTemplate;
 
-    fn split(self) -> (Vec<Template>, Option<String>) {
+    fn split(self) -> (Vec<LaunchTemplate>, Option<String>) {
         (self.launch_templates.items, self.next_token)
     }
 }
@@ -130,13 +130,13 @@ pub enum TemplateKey<'a> {
     Name(&'a str),
 }
 
-fn request(action: &'static str) -> Request {
-    Request::new(Service::Ec2, action)
+fn request(action: &'static str) -> AwsRequest {
+    AwsRequest::new(AwsService::Ec2, action)
 }
 
 /// Leaves out those that EC2 does not know, or not yet.
 pub async fn describe_machines(
-    client: &mut Client,
+    client: &mut AwsClient,
     ids: &[&InstanceId],
 ) -> anyhow::Result<BTreeMap<InstanceId, Machine>> {
     let mut machines = BTreeMap::new();
@@ -154,9 +154,9 @@ pub async fn describe_machines(
 }
 
 pub async fn describe_template(
-    client: &mut Client,
+    client: &mut AwsClient,
     key: TemplateKey<'_>,
-) -> anyhow::Result<Option<Template>> {
+) -> anyhow::Result<Option<LaunchTemplate>> {
     let ask = match key {
         TemplateKey::Id(id) => request("DescribeLaunchTemplates").with("LaunchTemplateId.1", id),
         TemplateKey::Name(name) => {
@@ -169,13 +169,13 @@ pub async fn describe_template(
     }))
 }
 
-pub fn terminate_on_shutdown(id: &InstanceId) -> Request {
+pub fn terminate_on_shutdown(id: &InstanceId) -> AwsRequest {
     request("ModifyInstanceAttribute")
         .with("InstanceId", id)
         .with("Attribute", "instanceInitiatedShutdownBehavior")
         .with("Value", "terminate")
 }
 
-pub fn terminate(id: &InstanceId) -> Request {
+pub fn terminate(id: &InstanceId) -> AwsRequest {
     request("TerminateInstances").with("InstanceId.1", id)
 }

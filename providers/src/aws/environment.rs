@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 /// It is not `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
-pub struct Environment(BTreeMap<String, String>);
+pub struct AwsEnvironment(BTreeMap<String, String>);
 
-impl Environment {
+impl AwsEnvironment {
     pub fn of_process() -> Self {
         std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
@@ -19,7 +19,7 @@ impl Environment {
     }
 }
 
-impl<Name: Into<String>, Value: Into<String>> FromIterator<(Name, Value)> for Environment {
+impl<Name: Into<String>, Value: Into<String>> FromIterator<(Name, Value)> for AwsEnvironment {
     fn from_iter<I: IntoIterator<Item = (Name, Value)>>(variables: I) -> Self {
         Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }

@@ -11,7 +11,7 @@ const THROTTLED_PAUSE: Duration = Duration::from_secs(1);
 const TRANSIENT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
+pub enum AwsCause {
     Throttled,
     /// It had no effect, and the next one may fare better: no connection, or a stale signature.
     Transient,
@@ -21,7 +21,7 @@ pub enum Cause {
     Refused,
 }
 
-impl Cause {
+impl AwsCause {
     pub fn of_answer(status: StatusCode, code: &str) -> Self {
         match code {
             "Throttling"
@@ -43,9 +43,9 @@ impl Cause {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{action} failed: {message}")]
-pub struct Failure {
+pub struct AwsFailure {
     pub action: &'static str,
-    pub cause: Cause,
+    pub cause: AwsCause,
     pub message: String,
 }
 
@@ -56,7 +56,7 @@ pub struct Retries {
 
 impl Retries {
     /// Waits until the next attempt is due, or gives the failure back if there is to be none.
-    pub async fn wait_after(&mut self, failure: Failure) -> Result<(), Failure> {
+    pub async fn wait_after(&mut self, failure: AwsFailure) -> Result<(), AwsFailure> {
         let jitter = files::random::random_bits() as f64 / u64::MAX as f64;
         let Some(longest) = self.longest_pause(failure.cause) else { return Err(failure) };
         tracing::debug!("{failure}; trying again");
@@ -64,11 +64,11 @@ impl Retries {
         Ok(())
     }
 
-    fn longest_pause(&mut self, cause: Cause) -> Option<Duration> {
+    fn longest_pause(&mut self, cause: AwsCause) -> Option<Duration> {
         let first = match cause {
-            Cause::Throttled => THROTTLED_PAUSE,
-            Cause::Transient | Cause::InDoubt => TRANSIENT_PAUSE,
-            Cause::Refused => return None,
+            AwsCause::Throttled => THROTTLED_PAUSE,
+            AwsCause::Transient | AwsCause::InDoubt => TRANSIENT_PAUSE,
+            AwsCause::Refused => return None,
         };
         let pause = Backoff::new(first, Duration::MAX).pause_after(self.failed);
         self.failed += 1;
@@ -83,7 +83,7 @@ mod tests {
     #[test]
     fn the_pause_doubles_until_the_attempts_are_spent() {
         let mut retries = Retries::default();
-        let pauses = [(); 3].map(|()| retries.longest_pause(Cause::Throttled));
+        let pauses = [(); 3].map(|()| retries.longest_pause(AwsCause::Throttled));
         assert_eq!(pauses, [Some(THROTTLED_PAUSE), Some(THROTTLED_PAUSE * 2), None]);
     }
 }

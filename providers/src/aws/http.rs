@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use reqwest::{Client, ClientBuilder, NoProxy, Proxy, Response, redirect};
 use shared::base::units::Size;
 
-use super::Environment;
+use super::AwsEnvironment;
 
 fn builder(connect: Duration, total: Duration) -> ClientBuilder {
     // reqwest panics unless the process has its cryptography installed.
@@ -24,7 +24,7 @@ fn builder(connect: Duration, total: Duration) -> ClientBuilder {
 
 const NO_CLIENT: &str = "cannot set up HTTPS: are the system's CA certificates installed?";
 
-pub fn api_client(environment: &Environment) -> anyhow::Result<Client> {
+pub fn api_client(environment: &AwsEnvironment) -> anyhow::Result<Client> {
     let either = |upper, lower| environment.get(upper).or(environment.get(lower));
     let mut builder = builder(Duration::from_secs(4), Duration::from_secs(15));
     if let Some(url) = either("HTTPS_PROXY", "https_proxy") {

@@ -6,20 +6,20 @@ use std::collections::btree_map::Entry;
 use anyhow::Context;
 use shared::base::text::quoted;
 
-use super::autoscaling::{Group, Member, TemplateChoice};
+use super::autoscaling::{AutoScalingGroup, GroupInstance, TemplateChoice};
 use super::ec2::{self, Machine, TemplateKey};
-use super::query::Client;
+use super::query::AwsClient;
 use super::xml::present;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Source {
+enum LaunchSource {
     Configuration(String),
     Template { id: String, version: u64 },
 }
 
 /// One way in which the group launches instances.
 struct LaunchOption {
-    source: Source,
+    source: LaunchSource,
     /// `None` if the group does not name the type.
     instance_type: Option<String>,
 }
@@ -27,7 +27,7 @@ struct LaunchOption {
 pub struct LaunchOptions(Vec<LaunchOption>);
 
 impl LaunchOptions {
-    pub async fn of(client: &mut Client, group: &Group) -> anyhow::Result<Self> {
+    pub async fn of(client: &mut AwsClient, group: &AutoScalingGroup) -> anyhow::Result<Self> {
         let mut options = Vec::new();
         let mut templates = BTreeMap::new();
         for (choice, instance_type) in template_choices(group) {
@@ -50,20 +50,25 @@ impl LaunchOptions {
                     format!("{} is not a launch template version", quoted(pinned))
                 })?,
             };
-            let source = Source::Template { id: template.launch_template_id.clone(), version };
+            let source =
+                LaunchSource::Template { id: template.launch_template_id.clone(), version };
             options.push(LaunchOption { source, instance_type: instance_type.map(str::to_owned) });
         }
         if options.is_empty()
             && let Some(name) = present(&group.launch_configuration_name)
         {
-            let source = Source::Configuration(name.to_owned());
+            let source = LaunchSource::Configuration(name.to_owned());
             options.push(LaunchOption { source, instance_type: None });
         }
         Ok(Self(options))
     }
 
     /// `None` if there is nothing to judge by.
-    pub fn is_outdated(&self, member: Option<&Member>, machine: Option<&Machine>) -> Option<bool> {
+    pub fn is_outdated(
+        &self,
+        member: Option<&GroupInstance>,
+        machine: Option<&Machine>,
+    ) -> Option<bool> {
         if self.0.is_empty() {
             return None;
         }
@@ -86,7 +91,7 @@ impl LaunchOptions {
 }
 
 /// Each template that the group launches from, and the instance type that it is for.
-fn template_choices(group: &Group) -> Vec<(&TemplateChoice, Option<&str>)> {
+fn template_choices(group: &AutoScalingGroup) -> Vec<(&TemplateChoice, Option<&str>)> {
     let mixed = group.mixed();
     let base = mixed
         .and_then(|mixed| mixed.launch_template_specification.as_ref())
@@ -101,21 +106,23 @@ fn template_choices(group: &Group) -> Vec<(&TemplateChoice, Option<&str>)> {
     choices.collect()
 }
 
-fn template_id(member: &Member) -> Option<&str> {
+fn template_id(member: &GroupInstance) -> Option<&str> {
     present(&member.launch_template.as_ref()?.launch_template_id)
 }
 
-fn recorded_source(member: &Member) -> Option<Source> {
+fn recorded_source(member: &GroupInstance) -> Option<LaunchSource> {
     let Some(id) = template_id(member) else {
-        return Some(Source::Configuration(present(&member.launch_configuration_name)?.to_owned()));
+        return Some(LaunchSource::Configuration(
+            present(&member.launch_configuration_name)?.to_owned(),
+        ));
     };
     let version = present(&member.launch_template.as_ref()?.version)?.parse().ok()?;
-    Some(Source::Template { id: id.to_owned(), version })
+    Some(LaunchSource::Template { id: id.to_owned(), version })
 }
 
 /// EC2's own tags outlast a detachment, which Auto Scaling's record does not.
-fn tagged_source(machine: &Machine) -> Option<Source> {
+fn tagged_source(machine: &Machine) -> Option<LaunchSource> {
     let id = machine.tag("aws:ec2launchtemplate:id")?.to_owned();
     let version = machine.tag("aws:ec2launchtemplate:version")?.parse().ok()?;
-    Some(Source::Template { id, version })
+    Some(LaunchSource::Template { id, version })
 }

@@ -15,14 +15,14 @@ mod terminations;
 mod xml;
 
 use anyhow::ensure;
-pub use environment::Environment;
+pub use environment::AwsEnvironment;
 use futures_util::future::BoxFuture;
-use query::Client;
+use query::AwsClient;
 use refresh::LastSeen;
 use shared::base::ids::GroupName;
 use shared::base::text::quoted;
 use shared::wire::provider::{Call, InstanceId, Inventory};
-pub use target::Target;
+pub use target::AwsTarget;
 use terminations::Terminations;
 use tokio::sync::Mutex;
 
@@ -31,21 +31,21 @@ use crate::provider::Provider;
 pub struct Aws {
     auto_scaling_group: Option<String>,
     /// Calls come one at a time, so nothing waits for this lock.
-    session: Mutex<Session>,
+    session: Mutex<AwsSession>,
 }
 
-struct Session {
-    client: Client,
+struct AwsSession {
+    client: AwsClient,
     last_seen: LastSeen,
     terminations: Terminations,
 }
 
 impl Aws {
     pub fn new(
-        target: Target,
+        target: AwsTarget,
         auto_scaling_group: Option<String>,
         profile: Option<String>,
-        environment: Environment,
+        environment: AwsEnvironment,
     ) -> anyhow::Result<Self> {
         for (key, name) in [("auto_scaling_group", &auto_scaling_group), ("profile", &profile)] {
             let Some(name) = name else { continue };
@@ -55,8 +55,8 @@ impl Aws {
                 quoted(name)
             );
         }
-        let session = Session {
-            client: Client::new(target, profile, environment)?,
+        let session = AwsSession {
+            client: AwsClient::new(target, profile, environment)?,
             last_seen: LastSeen::default(),
             terminations: Terminations::default(),
         };
@@ -75,7 +75,7 @@ impl Provider for Aws {
         known: &'a [InstanceId],
     ) -> BoxFuture<'a, anyhow::Result<Inventory>> {
         Box::pin(async move {
-            let Session { client, last_seen, .. } = &mut *self.session.lock().await;
+            let AwsSession { client, last_seen, .. } = &mut *self.session.lock().await;
             refresh::inventory(client, last_seen, self.name_of(group), known).await
         })
     }
@@ -86,7 +86,7 @@ impl Provider for Aws {
         call: &'a Call,
     ) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async move {
-            let Session { client, terminations, .. } = &mut *self.session.lock().await;
+            let AwsSession { client, terminations, .. } = &mut *self.session.lock().await;
             calls::carry_out(client, terminations, self.name_of(group), call).await
         })
     }

@@ -16,10 +16,10 @@ use shared::base::text::printable;
 use transport::client::in_flight;
 
 use super::credentials::Chain;
-use super::failure::{Cause, Failure, Retries};
-use super::target::{Service, Target};
+use super::failure::{AwsCause, AwsFailure, Retries};
+use super::target::{AwsService, AwsTarget};
 use super::xml::{self, Accepted, Page};
-use super::{Environment, http};
+use super::{AwsEnvironment, http};
 
 /// A group of 10,000 instances is described in about 8 MiB.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -31,14 +31,14 @@ const HARMLESS_SKEW: SignedDuration = SignedDuration::from_secs(4 * 60);
 const FORM: &str = "application/x-www-form-urlencoded; charset=utf-8";
 
 #[derive(Clone)]
-pub struct Request {
-    service: Service,
+pub struct AwsRequest {
+    service: AwsService,
     action: &'static str,
     parameters: Vec<(String, String)>,
 }
 
-impl Request {
-    pub fn new(service: Service, action: &'static str) -> Self {
+impl AwsRequest {
+    pub fn new(service: AwsService, action: &'static str) -> Self {
         let request = Self { service, action, parameters: Vec::new() };
         request.with("Action", action).with("Version", service.api_version())
     }
@@ -55,19 +55,19 @@ impl Request {
     }
 }
 
-pub struct Client {
+pub struct AwsClient {
     http: reqwest::Client,
-    target: Target,
+    target: AwsTarget,
     credentials: Chain,
     /// How far AWS's clock is ahead of this host's.
     skew: SignedDuration,
 }
 
-impl Client {
+impl AwsClient {
     pub fn new(
-        target: Target,
+        target: AwsTarget,
         profile: Option<String>,
-        environment: Environment,
+        environment: AwsEnvironment,
     ) -> anyhow::Result<Self> {
         let http = http::api_client(&environment)?;
         let credentials = Chain::new(profile, environment)?;
@@ -79,7 +79,7 @@ impl Client {
     }
 
     /// Reads every page, with retries.
-    pub async fn list<P: Page>(&mut self, first: Request) -> anyhow::Result<Vec<P::Item>> {
+    pub async fn list<P: Page>(&mut self, first: AwsRequest) -> anyhow::Result<Vec<P::Item>> {
         let (mut all, mut request) = (Vec::new(), first.clone());
         for _ in 0..MAX_PAGES {
             let mut retries = Retries::default();
@@ -98,18 +98,21 @@ impl Client {
     }
 
     /// Makes one attempt only: whoever wants another must first look at what this one did.
-    pub async fn change(&mut self, request: &Request) -> Result<(), Failure> {
+    pub async fn change(&mut self, request: &AwsRequest) -> Result<(), AwsFailure> {
         self.attempt::<Accepted>(request).await.map(drop)
     }
 
-    async fn attempt<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Failure> {
+    async fn attempt<T: DeserializeOwned>(
+        &mut self,
+        request: &AwsRequest,
+    ) -> Result<T, AwsFailure> {
         let action = request.action;
-        let credentials = self.credentials.get(self.now()).await.map_err(|error| Failure {
+        let credentials = self.credentials.get(self.now()).await.map_err(|error| AwsFailure {
             action,
-            cause: Cause::Refused,
+            cause: AwsCause::Refused,
             message: format!("{error:#}"),
         })?;
-        self.exchange(request, &credentials).await.map_err(|(cause, message)| Failure {
+        self.exchange(request, &credentials).await.map_err(|(cause, message)| AwsFailure {
             action,
             cause,
             message: presentable(message, &credentials),
@@ -118,35 +121,35 @@ impl Client {
 
     async fn exchange<T: DeserializeOwned>(
         &mut self,
-        request: &Request,
+        request: &AwsRequest,
         credentials: &Credentials,
-    ) -> Result<T, (Cause, String)> {
+    ) -> Result<T, (AwsCause, String)> {
         let signed = self
             .signed(request, credentials)
-            .map_err(|error| (Cause::Refused, format!("cannot sign it: {error:#}")))?;
+            .map_err(|error| (AwsCause::Refused, format!("cannot sign it: {error:#}")))?;
         let response = in_flight::send(signed).await.map_err(|error| {
             let unsent = error.is_connect() || error.is_builder();
-            let cause = if unsent { Cause::Transient } else { Cause::InDoubt };
+            let cause = if unsent { AwsCause::Transient } else { AwsCause::InDoubt };
             (cause, format!("{:#}", anyhow::Error::new(error)))
         })?;
         let (status, their_time) = (response.status(), date_of(&response));
-        let unreadable = |error| (Cause::InDoubt, format!("cannot read the answer: {error:#}"));
+        let unreadable = |error| (AwsCause::InDoubt, format!("cannot read the answer: {error:#}"));
         let body = http::read_text(response, MAX_ANSWER_BYTES).await.map_err(unreadable)?;
         if status.is_success() {
             return xml::read_answer(request.action, &body).map_err(unreadable);
         }
         let Some(refusal) = xml::read_refusal(&body) else {
-            return Err((Cause::of_answer(status, ""), format!("HTTP {status}")));
+            return Err((AwsCause::of_answer(status, ""), format!("HTTP {status}")));
         };
         let cause = if self.repair_signing(&refusal.code, their_time) {
-            Cause::Transient
+            AwsCause::Transient
         } else {
-            Cause::of_answer(status, &refusal.code)
+            AwsCause::of_answer(status, &refusal.code)
         };
         Err((cause, format!("{}: {}", refusal.code, refusal.message)))
     }
 
-    fn signed(&self, request: &Request, keys: &Credentials) -> anyhow::Result<RequestBuilder> {
+    fn signed(&self, request: &AwsRequest, keys: &Credentials) -> anyhow::Result<RequestBuilder> {
         let url = self.target.url(request.service);
         let form = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(&request.parameters)

@@ -8,10 +8,10 @@ use shared::spec::group::MAX_INSTANCES;
 use shared::wire::provider::{Instance, InstanceId, InstanceState, Inventory};
 use tokio::time::Instant;
 
-use super::autoscaling::{self, Member, MemberState};
+use super::autoscaling::{self, GroupInstance, MemberState};
 use super::ec2::{self, Machine, MachineState};
 use super::launch::LaunchOptions;
-use super::query::Client;
+use super::query::AwsClient;
 
 /// EC2 shows a terminated instance for about an hour. One that it does not show at all is either
 /// long gone or too new to have reached every replica of its records, and only time tells which.
@@ -27,7 +27,7 @@ enum Seen {
 }
 
 pub async fn inventory(
-    client: &mut Client,
+    client: &mut AwsClient,
     last_seen: &mut LastSeen,
     name: &str,
     known: &[InstanceId],
@@ -67,7 +67,7 @@ pub async fn inventory(
 
 fn observe(
     id: &InstanceId,
-    member: Option<&Member>,
+    member: Option<&GroupInstance>,
     machine: Option<&Machine>,
     options: &LaunchOptions,
     before: Option<Seen>,
@@ -78,7 +78,7 @@ fn observe(
         Some(Seen::Listed { instance, missing_since }) => (Some(instance), missing_since),
         None => (None, None),
     };
-    let state = match (machine.map(Machine::state), member.map(Member::state)) {
+    let state = match (machine.map(Machine::state), member.map(GroupInstance::state)) {
         (Some(MachineState::Terminated), _) => return Seen::Terminated,
         (Some(MachineState::ShuttingDown), _) | (_, Some(MemberState::Terminating)) => {
             InstanceState::Terminating

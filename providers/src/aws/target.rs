@@ -5,12 +5,12 @@ use reqwest::Url;
 use shared::base::text::quoted;
 
 #[derive(Debug, Clone, Copy)]
-pub enum Service {
+pub enum AwsService {
     AutoScaling,
     Ec2,
 }
 
-impl Service {
+impl AwsService {
     /// In its host name, and in signatures.
     pub fn name(self) -> &'static str {
         match self {
@@ -27,13 +27,13 @@ impl Service {
     }
 }
 
-pub struct Target {
+pub struct AwsTarget {
     pub region: String,
     auto_scaling: Url,
     ec2: Url,
 }
 
-impl Target {
+impl AwsTarget {
     pub fn new(region: &str, endpoint: Option<&str>) -> anyhow::Result<Self> {
         let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
         ensure!(
@@ -46,19 +46,19 @@ impl Target {
             quoted(region)
         );
         let url = |service| endpoint.map_or_else(|| public_url(service, region), given_url);
-        let (auto_scaling, ec2) = (url(Service::AutoScaling)?, url(Service::Ec2)?);
+        let (auto_scaling, ec2) = (url(AwsService::AutoScaling)?, url(AwsService::Ec2)?);
         Ok(Self { region: region.to_owned(), auto_scaling, ec2 })
     }
 
-    pub fn url(&self, service: Service) -> &Url {
+    pub fn url(&self, service: AwsService) -> &Url {
         match service {
-            Service::AutoScaling => &self.auto_scaling,
-            Service::Ec2 => &self.ec2,
+            AwsService::AutoScaling => &self.auto_scaling,
+            AwsService::Ec2 => &self.ec2,
         }
     }
 }
 
-fn public_url(service: Service, region: &str) -> anyhow::Result<Url> {
+fn public_url(service: AwsService, region: &str) -> anyhow::Result<Url> {
     let domain = match region.split('-').next() {
         Some("cn") => "amazonaws.com.cn",
         Some("eusc") => "amazonaws.eu",
@@ -88,12 +88,12 @@ mod tests {
 
     #[test]
     fn a_region_gives_each_service_its_host() {
-        let url = |region, service| Target::new(region, None).unwrap().url(service).to_string();
-        assert_eq!(url("eu-west-1", Service::Ec2), "https://ec2.eu-west-1.amazonaws.com/");
+        let url = |region, service| AwsTarget::new(region, None).unwrap().url(service).to_string();
+        assert_eq!(url("eu-west-1", AwsService::Ec2), "https://ec2.eu-west-1.amazonaws.com/");
         assert_eq!(
-            url("cn-north-1", Service::AutoScaling),
+            url("cn-north-1", AwsService::AutoScaling),
             "https://autoscaling.cn-north-1.amazonaws.com.cn/"
         );
-        assert!(Target::new("eu-west-1a", None).is_err());
+        assert!(AwsTarget::new("eu-west-1a", None).is_err());
     }
 }

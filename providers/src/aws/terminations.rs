@@ -12,21 +12,21 @@ use tokio::time::Instant;
 pub const SETTLING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum TerminationOutcome {
     Accepted,
     Unknown,
 }
 
 #[derive(Default)]
-pub struct Terminations(BTreeMap<InstanceId, (Outcome, Instant)>);
+pub struct Terminations(BTreeMap<InstanceId, (TerminationOutcome, Instant)>);
 
 impl Terminations {
-    pub fn recent(&mut self, id: &InstanceId) -> Option<Outcome> {
+    pub fn recent(&mut self, id: &InstanceId) -> Option<TerminationOutcome> {
         self.0.retain(|_, (_, noted)| noted.elapsed() < SETTLING_TIME);
         self.0.get(id).map(|(outcome, _)| *outcome)
     }
 
-    pub fn note(&mut self, id: &InstanceId, outcome: Outcome) {
+    pub fn note(&mut self, id: &InstanceId, outcome: TerminationOutcome) {
         self.0.insert(id.clone(), (outcome, Instant::now()));
     }
 

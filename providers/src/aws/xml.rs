@@ -49,25 +49,25 @@ pub fn read_answer<T: DeserializeOwned>(action: &str, body: &str) -> anyhow::Res
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Refusal {
+pub struct AwsRefusal {
     pub code: String,
     #[serde(default)]
     pub message: String,
 }
 
-pub fn read_refusal(body: &str) -> Option<Refusal> {
+pub fn read_refusal(body: &str) -> Option<AwsRefusal> {
     /// EC2 wraps its error once more than Auto Scaling does.
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Outer {
-        error: Option<Refusal>,
+        error: Option<AwsRefusal>,
         errors: Option<Inner>,
     }
 
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Inner {
-        error: Vec<Refusal>,
+        error: Vec<AwsRefusal>,
     }
 
     let outer: Outer = quick_xml::de::from_str(body).ok()?;

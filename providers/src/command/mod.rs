@@ -17,7 +17,7 @@ use crate::provider::Provider;
 const PROTOCOL_VERSION: u32 = 1;
 
 #[derive(Serialize)]
-struct Request<'a, Action> {
+struct ProgramRequest<'a, Action> {
     version: u32,
     group: &'a GroupName,
     #[serde(flatten)]
@@ -30,12 +30,12 @@ struct Refresh<'a> {
     known: &'a [InstanceId],
 }
 
-pub struct Command {
+pub struct CommandProvider {
     program: String,
     arguments: Vec<String>,
 }
 
-impl Command {
+impl CommandProvider {
     pub fn new(command: &[String]) -> anyhow::Result<Self> {
         let Some((program, arguments)) = command.split_first().filter(|(p, _)| !p.is_empty())
         else {
@@ -46,14 +46,15 @@ impl Command {
     }
 
     async fn ask(&self, group: &GroupName, action: impl Serialize) -> anyhow::Result<Vec<u8>> {
-        let mut input = serde_json::to_vec(&Request { version: PROTOCOL_VERSION, group, action })?;
+        let mut input =
+            serde_json::to_vec(&ProgramRequest { version: PROTOCOL_VERSION, group, action })?;
         // For a shell's `read`, which fails on an unfinished line.
         input.push(b'\n');
         process::run(&self.program, &self.arguments, &input).await
     }
 }
 
-impl Provider for Command {
+impl Provider for CommandProvider {
     fn refresh<'a>(
         &'a self,
         group: &'a GroupName,

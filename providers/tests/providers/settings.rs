@@ -1,7 +1,7 @@
 //! Settings as the coordinator reads them. No provider is called here.
 
 use config::{Config, File, FileFormat};
-use tidewall_providers::{Environment, Settings, open_in};
+use tidewall_providers::{AwsEnvironment, Settings, open_in};
 
 use crate::support::assert_fails;
 
@@ -9,7 +9,7 @@ fn read(table: &str) -> Result<Settings, String> {
     let file = File::from_str(&format!("[groups.web]\n{table}"), FileFormat::Toml);
     let config = Config::builder().add_source(file).build().unwrap();
     let settings = config.get("groups.web").map_err(|error| error.to_string())?;
-    open_in(&settings, Environment::default()).map_err(|error| format!("{error:#}"))?;
+    open_in(&settings, AwsEnvironment::default()).map_err(|error| format!("{error:#}"))?;
     Ok(settings)
 }
 

@@ -22,41 +22,41 @@ pub enum Name<'a> {
 const MAX_REFERENCES: usize = 1000;
 const MAX_DEPTH: usize = 16;
 
-enum Piece<'a> {
+enum TextPiece<'a> {
     Text(Cow<'a, str>),
     Name(&'a str),
 }
 
 /// Splits `text`; `--var` values come back as text, so they are never expanded again.
-fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<Piece<'a>>, Invalid> {
+fn pieces<'a>(mut text: &'a str, vars: &'a Vars) -> Result<Vec<TextPiece<'a>>, Invalid> {
     let mut pieces = Vec::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
-            pieces.extend([Piece::Text(before.into()), Piece::Text("${".into())]);
+            pieces.extend([TextPiece::Text(before.into()), TextPiece::Text("${".into())]);
             text = after;
             continue;
         }
         let (name, rest) = after.split_once('}').ok_or_else(|| {
             invalid!("a \"${{\" is never closed; write \"$${{\" for the text itself")
         })?;
-        pieces.push(Piece::Text(before.into()));
+        pieces.push(TextPiece::Text(before.into()));
         pieces.push(match name.strip_prefix("var.") {
             Some(var) if var.strip_suffix("|url").is_some_and(|it| !it.contains('|')) => {
                 let unfiltered = format!("${{{}}}", &name[..name.len() - "|url".len()]);
-                Piece::Text(crate::base::url::encode(&plain(&unfiltered, vars)?).into())
+                TextPiece::Text(crate::base::url::encode(&plain(&unfiltered, vars)?).into())
             }
-            Some(var) => Piece::Text(vars.get(var).map(Cow::from).ok_or_else(|| {
+            Some(var) => TextPiece::Text(vars.get(var).map(Cow::from).ok_or_else(|| {
                 invalid!(
                     "{} has no value; pass --var {}=VALUE",
                     reference(name),
                     var.escape_debug()
                 )
             })?),
-            None => Piece::Name(name),
+            None => TextPiece::Name(name),
         });
         text = rest;
     }
-    pieces.push(Piece::Text(text.into()));
+    pieces.push(TextPiece::Text(text.into()));
     Ok(pieces)
 }
 
@@ -68,8 +68,8 @@ pub fn plain(text: &str, vars: &Vars) -> Result<String, Invalid> {
     let mut filled = String::new();
     for piece in pieces(text, vars)? {
         match piece {
-            Piece::Text(text) => filled.push_str(&text),
-            Piece::Name(name) => {
+            TextPiece::Text(text) => filled.push_str(&text),
+            TextPiece::Name(name) => {
                 return Err(invalid!(
                     "{} is unknown here: only ${{var.NAME}} works outside `command` and `env`; \
                      write \"$${{\" for the text itself",
@@ -101,8 +101,8 @@ impl Expansion<'_> {
     fn expand(&mut self, text: &str, depth: usize) -> Result<(), Invalid> {
         for piece in pieces(text, self.vars)? {
             match piece {
-                Piece::Text(text) => self.template.push_text(&text),
-                Piece::Name(name) => self.refer(name, depth)?,
+                TextPiece::Text(text) => self.template.push_text(&text),
+                TextPiece::Name(name) => self.refer(name, depth)?,
             }
             if self.template.size() > MAX_LAUNCH_BYTES {
                 return Err(invalid!("it is over the limit of 128KiB"));

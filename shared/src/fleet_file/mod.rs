@@ -28,7 +28,7 @@ pub use keys::json_schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use source::FileError;
-use source::{Located, Source};
+use source::{Located, SourceText};
 use toml::de::DeTable;
 use value::{Table, Value};
 
@@ -139,7 +139,7 @@ pub fn read(
     attachments: &mut dyn Attachments,
 ) -> Result<FleetFile, FileError> {
     let text = decode::to_text(name, bytes)?;
-    let source = Source { name, text: &text, vars, looked_up: Default::default() };
+    let source = SourceText { name, text: &text, vars, looked_up: Default::default() };
     let document = DeTable::parse(&text).map_err(|error| source.syntax_error(&error))?;
     let root = Table::root(&source, document.get_ref());
     let file = (keys::ROOT.refuse_unknown_keys(&root))

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Vars;
 use crate::base::text::printable;
 
-pub struct Source<'a> {
+pub struct SourceText<'a> {
     pub name: &'a str,
     pub text: &'a str,
     pub vars: &'a Vars,
@@ -53,7 +53,7 @@ impl fmt::Display for FileError {
 
 impl std::error::Error for FileError {}
 
-impl Source<'_> {
+impl SourceText<'_> {
     pub fn syntax_error(&self, error: &toml::de::Error) -> FileError {
         let span = error.span().unwrap_or(0..0);
         let mut message = format!("not valid TOML: {}", error.message());

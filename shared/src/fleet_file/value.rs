@@ -8,21 +8,21 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::interpolate::{self, Names};
-use super::source::{Located, Source};
+use super::source::{Located, SourceText};
 use crate::base::text::{Invalid, printable, quoted};
 use crate::spec::rule::BrokenRule;
 use crate::spec::template::Template;
 
 #[derive(Clone)]
 pub struct Value<'a> {
-    source: &'a Source<'a>,
+    source: &'a SourceText<'a>,
     path: String,
     key: &'a Spanned<std::borrow::Cow<'a, str>>,
     raw: &'a Spanned<DeValue<'a>>,
 }
 
 pub struct Table<'a> {
-    source: &'a Source<'a>,
+    source: &'a SourceText<'a>,
     path: String,
     span: Range<usize>,
     raw: &'a DeTable<'a>,
@@ -142,7 +142,7 @@ impl<'a> Value<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn root(source: &'a Source<'a>, raw: &'a DeTable<'a>) -> Self {
+    pub fn root(source: &'a SourceText<'a>, raw: &'a DeTable<'a>) -> Self {
         Self { source, path: String::new(), span: 0..0, raw }
     }
 

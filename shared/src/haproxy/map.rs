@@ -9,7 +9,7 @@ use crate::base::proxy_text::{FileName, MapEntry, Token};
 const MAX_EDITS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Order {
+pub enum MatchOrder {
     /// Looked up in a tree: exact, prefix or address matches.
     Ignored,
     FirstMatchWins,
@@ -22,7 +22,7 @@ pub fn edits(
     map: &FileName,
     from: &[MapEntry],
     to: &[MapEntry],
-    order: Order,
+    order: MatchOrder,
     at_end: bool,
 ) -> Vec<Op> {
     single_edits(map, from, to, order, at_end)
@@ -34,7 +34,7 @@ fn single_edits(
     map: &FileName,
     from: &[MapEntry],
     to: &[MapEntry],
-    order: Order,
+    order: MatchOrder,
     at_end: bool,
 ) -> Option<Vec<Op>> {
     let old: BTreeMap<_, _> = from.iter().copied().collect();
@@ -43,7 +43,7 @@ fn single_edits(
     if old.len() != from.len() || new.len() != to.len() {
         return None;
     }
-    if order == Order::FirstMatchWins {
+    if order == MatchOrder::FirstMatchWins {
         let kept: Vec<_> =
             from.iter().map(|(key, _)| key).filter(|key| new.contains(*key)).collect();
         let in_order = kept.iter().copied().eq(to.iter().map(|(key, _)| key).take(kept.len()));

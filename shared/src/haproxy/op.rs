@@ -135,7 +135,7 @@ pub const OP_KINDS: &[&str] = &[
 
 /// Make before break: nothing is named before it exists, or removed before its successor is live.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub enum OpStage {
     LoadCertificates,
     ListCertificates,
     AddBackends,
@@ -179,32 +179,34 @@ impl Op {
         }
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> OpStage {
         match self {
             Self::CertNew { .. }
             | Self::CertSet { .. }
             | Self::CaNew { .. }
-            | Self::CaSet { .. } => Stage::LoadCertificates,
-            Self::CrtListAdd { .. } => Stage::ListCertificates,
-            Self::CrtListDel { .. } => Stage::UnlistCertificates,
-            Self::CertDel { .. } => Stage::DropCertificates,
-            Self::BackendAdd { .. } => Stage::AddBackends,
+            | Self::CaSet { .. } => OpStage::LoadCertificates,
+            Self::CrtListAdd { .. } => OpStage::ListCertificates,
+            Self::CrtListDel { .. } => OpStage::UnlistCertificates,
+            Self::CertDel { .. } => OpStage::DropCertificates,
+            Self::BackendAdd { .. } => OpStage::AddBackends,
             Self::MapAdd { map, .. } | Self::MapReplace { map } if map.as_str() == CHECKS_MAP => {
-                Stage::AddCheckTargets
+                OpStage::AddCheckTargets
             }
-            Self::MapSet { map, .. } if map.as_str() == CHECKS_MAP => Stage::SetCheckTargets,
+            Self::MapSet { map, .. } if map.as_str() == CHECKS_MAP => OpStage::SetCheckTargets,
             Self::ServerAdd { .. } | Self::ServerEnable { .. } | Self::ServerSetAddress { .. } => {
-                Stage::AddServers
+                OpStage::AddServers
             }
             Self::ServerSetWeight { weight: 0, .. } | Self::ServerDisable { .. } => {
-                Stage::DisableServers
+                OpStage::DisableServers
             }
-            Self::ServerSetWeight { .. } => Stage::AddServers,
-            Self::BackendPublish { .. } => Stage::Publish,
-            Self::MapAdd { .. } | Self::MapSet { .. } | Self::MapReplace { .. } => Stage::WriteMaps,
-            Self::MapDel { .. } => Stage::PruneMaps,
-            Self::ServerDel { .. } => Stage::RemoveServers,
-            Self::BackendDel { .. } => Stage::RemoveBackends,
+            Self::ServerSetWeight { .. } => OpStage::AddServers,
+            Self::BackendPublish { .. } => OpStage::Publish,
+            Self::MapAdd { .. } | Self::MapSet { .. } | Self::MapReplace { .. } => {
+                OpStage::WriteMaps
+            }
+            Self::MapDel { .. } => OpStage::PruneMaps,
+            Self::ServerDel { .. } => OpStage::RemoveServers,
+            Self::BackendDel { .. } => OpStage::RemoveBackends,
         }
     }
 
@@ -234,32 +236,32 @@ impl Op {
     }
 
     /// The backend or the file that the op changes.
-    pub fn subject(&self) -> Subject<'_> {
+    pub fn subject(&self) -> OpSubject<'_> {
         match self {
             Self::BackendAdd { backend, .. }
             | Self::BackendPublish { backend }
-            | Self::BackendDel { backend } => Subject::Backend(backend),
+            | Self::BackendDel { backend } => OpSubject::Backend(backend),
             Self::ServerAdd { at, .. }
             | Self::ServerEnable { at }
             | Self::ServerDisable { at }
             | Self::ServerSetAddress { at, .. }
             | Self::ServerSetWeight { at, .. }
-            | Self::ServerDel { at } => Subject::Backend(&at.backend),
+            | Self::ServerDel { at } => OpSubject::Backend(&at.backend),
             Self::MapAdd { map, .. }
             | Self::MapSet { map, .. }
             | Self::MapDel { map, .. }
-            | Self::MapReplace { map } => Subject::File(map),
+            | Self::MapReplace { map } => OpSubject::File(map),
             Self::CertNew { file }
             | Self::CertSet { file }
             | Self::CertDel { file }
             | Self::CaNew { file }
-            | Self::CaSet { file } => Subject::File(file),
-            Self::CrtListAdd { list, .. } | Self::CrtListDel { list, .. } => Subject::File(list),
+            | Self::CaSet { file } => OpSubject::File(file),
+            Self::CrtListAdd { list, .. } | Self::CrtListDel { list, .. } => OpSubject::File(list),
         }
     }
 }
 
-pub enum Subject<'a> {
+pub enum OpSubject<'a> {
     Backend(&'a Token),
     File(&'a FileName),
 }

@@ -12,7 +12,7 @@ fn common_head(a: &str, b: &str) -> usize {
 }
 
 /// Two texts less whole lines that they start and end with in common.
-pub struct Window<'a> {
+pub struct ChangedSpan<'a> {
     pub old: &'a str,
     pub new: &'a str,
     /// The bytes before and after it, the same in both.
@@ -20,7 +20,7 @@ pub struct Window<'a> {
     pub tail: usize,
 }
 
-impl<'a> Window<'a> {
+impl<'a> ChangedSpan<'a> {
     pub fn between(old: &'a str, new: &'a str) -> Self {
         let head = common_head(old, new);
         let (a, b) = (&old.as_bytes()[head..], &new.as_bytes()[head..]);

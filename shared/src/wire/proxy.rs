@@ -14,7 +14,7 @@ use crate::base::text::Invalid;
 use crate::haproxy::decision::ReloadDecision;
 use crate::haproxy::op::{Capabilities, Op, ServerRef};
 use crate::haproxy::render::{File, Files, Inventory, Render};
-use crate::haproxy::window::Window;
+use crate::haproxy::window::ChangedSpan;
 use crate::invalid;
 
 /// Pids repeat, so a worker is known by its start time too.
@@ -81,7 +81,8 @@ impl WireRender {
                 None => (Some(file.text().clone()), None),
                 Some(old) if old.digest() == file.digest() => (None, None),
                 Some(old) => {
-                    let Window { new, head, tail, .. } = Window::between(old.text(), file.text());
+                    let ChangedSpan { new, head, tail, .. } =
+                        ChangedSpan::between(old.text(), file.text());
                     (Some(new.into()), Some(Splice { head, tail }))
                 }
             };

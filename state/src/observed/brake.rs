@@ -8,7 +8,7 @@ use shared::base::ids::NodeId;
 use shared::base::units::{Moment, Period};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
+pub enum BrakeCause {
     Silence {
         silent: usize,
         of: usize,
@@ -23,7 +23,7 @@ pub enum Cause {
     },
 }
 
-impl fmt::Display for Cause {
+impl fmt::Display for BrakeCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Silence { silent, of } => write!(f, "{silent} of {of} nodes are silent"),
@@ -37,7 +37,7 @@ impl fmt::Display for Cause {
 
 #[derive(Debug, Clone, Default)]
 pub struct Brake {
-    cause: Option<Cause>,
+    cause: Option<BrakeCause>,
     /// Silent nodes that an operator has taken for dead. They count again once they have answered.
     waived: BTreeSet<NodeId>,
 }
@@ -47,7 +47,7 @@ impl Brake {
         silent >= 2 && 2 * silent > of
     }
 
-    pub fn cause(&self) -> Option<Cause> {
+    pub fn cause(&self) -> Option<BrakeCause> {
         self.cause
     }
 
@@ -71,18 +71,18 @@ impl Brake {
         let silent = silent.len() - self.waived.len();
         let of = if silent >= 2 { member_count().saturating_sub(self.waived.len()) } else { 0 };
         self.cause = match self.cause {
-            _ if Self::would_engage(silent, of) => Some(Cause::Silence { silent, of }),
-            Some(Cause::Silence { .. }) if silent > 0 => {
-                Some(Cause::Recovery { until: now + lost_after })
+            _ if Self::would_engage(silent, of) => Some(BrakeCause::Silence { silent, of }),
+            Some(BrakeCause::Silence { .. }) if silent > 0 => {
+                Some(BrakeCause::Recovery { until: now + lost_after })
             }
-            Some(Cause::Recovery { until }) if silent > 0 && now < until => self.cause,
-            Some(Cause::Pause { until, .. }) if now < until => self.cause,
+            Some(BrakeCause::Recovery { until }) if silent > 0 && now < until => self.cause,
+            Some(BrakeCause::Pause { until, .. }) if now < until => self.cause,
             _ => None,
         };
     }
 
     pub fn note_pause(&mut self, time: Period, until: Moment) {
-        self.cause = Some(Cause::Pause { time, until });
+        self.cause = Some(BrakeCause::Pause { time, until });
     }
 
     pub fn lift(&mut self, silent: &BTreeSet<NodeId>) {
@@ -91,8 +91,8 @@ impl Brake {
 
     pub fn lifts_at(&self) -> Option<Moment> {
         match self.cause? {
-            Cause::Silence { .. } => None,
-            Cause::Recovery { until } | Cause::Pause { until, .. } => Some(until),
+            BrakeCause::Silence { .. } => None,
+            BrakeCause::Recovery { until } | BrakeCause::Pause { until, .. } => Some(until),
         }
     }
 }

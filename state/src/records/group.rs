@@ -19,7 +19,7 @@ pub struct Group {
     pub template: Option<HostTemplate>,
     /// How many nodes have ever been expected, which numbers the next.
     pub expected_count: u64,
-    pub launch: Option<Launch>,
+    pub launch: Option<HostLaunch>,
     /// Instances that never joined, and are to be terminated: with `true`, not to be replaced.
     #[serde(rename = "doomed")]
     pub to_terminate: BTreeMap<InstanceId, bool>,
@@ -52,7 +52,7 @@ pub struct HostTemplate {
 
 /// The group waits for new hosts.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
+pub struct HostLaunch {
     /// The desired size to return to if they do not come.
     pub size: u32,
     /// Instances with no node that it did not ask for. They are left alone.
@@ -76,7 +76,7 @@ pub enum LaunchStage {
     Retreating,
 }
 
-impl Launch {
+impl HostLaunch {
     pub fn is_abandoned(&self) -> bool {
         self.stage != LaunchStage::Awaited
     }
@@ -106,7 +106,7 @@ pub struct NodeUpkeep {
     pub protected: bool,
     /// As it last reported them, so that they still count while it is lost.
     pub vital_programs: BTreeSet<String>,
-    pub request: Option<Request>,
+    pub request: Option<UpkeepRequest>,
     /// Why it is to be recycled.
     pub wanted: Option<Reason>,
     pub unneeded_since: Option<Moment>,
@@ -129,7 +129,7 @@ pub struct NodeUpkeep {
 
 /// A `node recycle` or a `node reboot`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+pub struct UpkeepRequest {
     pub operation: OperationId,
     pub reason: Reason,
     pub first: bool,

@@ -235,7 +235,9 @@ fn a_leader_whose_node_is_drained_hands_over_first() {
     let mut known: Vec<_> = items(&stored["standbys"]).iter().map(text).collect();
     known.push(text(&stored["coordinator"]));
     let mut all = each(&status["coordinators"], "address");
-    [&mut known, &mut all].into_iter().for_each(|list| list.sort_unstable());
+    for list in [&mut known, &mut all] {
+        list.sort_unstable();
+    }
     assert_eq!(known, all);
     let mut curl = std::process::Command::new("curl");
     curl.current_dir(fleet.path("fleet").join(&old)).args(["-sSf", "--noproxy", "*"]);

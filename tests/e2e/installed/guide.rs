@@ -28,7 +28,9 @@ pub fn follow(hosts: &Hosts) -> String {
             assert!(printed.contains(&commands), "`init` did not print {commands}: {printed}");
             join = commands.trim().to_owned();
         }
-        place.iter().for_each(|host| printed += &host.sh(&commands).stdout);
+        for host in place.iter() {
+            printed += &host.sh(&commands).stdout;
+        }
     }
     assert!(printed.contains("v1 from hello/"), "{printed}");
     assert!(printed.contains("this edge reaches replicas on 3 workers"), "{printed}");

@@ -91,7 +91,9 @@ pub fn the_restore_guide_ends_with_served_traffic(hosts: &mut Hosts) {
     let (host, guide) = (&hosts[3], format!("set +e\n{}", block("## Restore")));
     assert_ne!(host.try_sh(&guide).code, Some(0));
     host.sh("test ! -e /var/lib/tidewall/coordinator/ca.key");
-    kept.iter().for_each(|(path, bytes)| std::fs::write(host.path(path), bytes).unwrap());
+    for (path, bytes) in kept.iter() {
+        std::fs::write(host.path(path), bytes).unwrap();
+    }
     host.sh(&guide);
     expect_row(hosts, 3);
     let status = eventually("it has converged", || {

@@ -28,7 +28,9 @@ pub fn restarts_and_a_reinstall_touch_no_replica(hosts: &Hosts) {
     let restart = "systemctl restart tidewall-agent tidewall-handover; systemctl try-restart tidewall-coordinator";
     for script in [restart, "apt-get install -y --reinstall ./tidewall_*.deb"] {
         let old = daemon_pids(hosts);
-        hosts.all().iter().for_each(|host| drop(host.sh(script)));
+        for host in hosts.all().iter() {
+            host.sh(script);
+        }
         assert!(daemon_pids(hosts).iter().zip(&old).all(|(new, old)| new != old), "{script}");
         assert_eq!(processes(), before, "{script}");
         load.await_more(50);

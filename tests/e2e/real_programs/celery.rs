@@ -37,7 +37,9 @@ fn running_tasks_are_finished_across_a_restart_and_an_update_with_a_reload() {
     let finishes_its_tasks = |change: &dyn Fn() -> Running| {
         let note = |edge: &SocketAddr, what| notes.join(format!("{}.{what}", edge.port()));
         let senders: Vec<_> = edges.iter().map(send).collect();
-        senders.into_iter().for_each(|sender| drop(sender.wait().ok()));
+        for sender in senders {
+            sender.wait().ok();
+        }
         until("every task runs", || edges.iter().all(|edge| note(edge, "begun").exists()));
         let change = change();
         until("the worker is told to stop", || notes.join("stopping").exists());

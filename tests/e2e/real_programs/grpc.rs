@@ -23,7 +23,9 @@ fn deploys_take_no_reload_and_no_call_fails_with_or_without_one() {
     };
     let workers: Vec<_> = BRANCHES.into_iter().filter_map(start_worker).collect();
     let names: Vec<_> = workers.iter().map(|(_, _, name)| name).collect();
-    names.iter().for_each(|name| drop(await_node(&fleet, name, "ready")));
+    for name in names.iter() {
+        await_node(&fleet, name, "ready");
+    }
 
     let server = |name: &str, version: &str, more: &str| {
         let more = format!("protocol = \"grpc\"\n{}\n{more}", route(&format!("{name}.test")));
@@ -50,7 +52,9 @@ fn deploys_take_no_reload_and_no_call_fails_with_or_without_one() {
         let streams = calls("calls.py Chat https greeter.test", &https);
         let update = fleet.start_apply(file);
         meanwhile();
-        busy.iter().for_each(|client| client.await_version(new));
+        for client in busy.iter() {
+            client.await_version(new);
+        }
         await_wait(&fleet, "to drain");
         streams.finish_on(old);
         update.wait().ok();
@@ -69,5 +73,7 @@ fn deploys_take_no_reload_and_no_call_fails_with_or_without_one() {
         await_reloads(&fleet, &reloads);
     }
     update(&greeter("v4", 4), ["v3", "v4"], &|| ());
-    busy.into_iter().for_each(|client| client.finish_on("v4"));
+    for client in busy {
+        client.finish_on("v4");
+    }
 }

@@ -70,22 +70,32 @@ impl Site {
     /// The long connections end on the old replica, which is by then out of rotation. The idle ones
     /// are used again only when it has gone.
     fn see_through(&self, update: Running, open: Open, [old, new]: [&str; 2]) {
-        self.busy.iter().for_each(|client| client.await_version(new));
+        for client in self.busy.iter() {
+            client.await_version(new);
+        }
         await_wait(&self.fleet, "chat/1 to drain");
         // Each kind in turn is the last to hold the replica.
         if old == "v1" {
-            open.downloads.into_iter().for_each(Download::finish);
+            for each in open.downloads {
+                Download::finish(each);
+            }
             open.websockets.finish_on(old);
         } else {
             open.websockets.finish_on(old);
-            open.downloads.into_iter().for_each(Download::finish);
+            for each in open.downloads {
+                Download::finish(each);
+            }
         }
         update.wait().ok();
-        open.idle.into_iter().for_each(|client| client.finish_on(new));
+        for client in open.idle {
+            client.finish_on(new);
+        }
     }
 
     fn finish_on(self, version: &str) {
-        self.busy.into_iter().for_each(|client| client.finish_on(version));
+        for client in self.busy {
+            client.finish_on(version);
+        }
         finish(self.slow_posts);
     }
 }

@@ -52,7 +52,9 @@ fn with_60_second_certificates_several_renewals_pass_unnoticed() {
         let status = run(&hosts, "status --json --config laptop/client.toml").ok();
         assert!(status.stderr.is_empty() && status.json()["converged"] == true, "{status:?}");
         assert!(items(&status.json()["nodes"]).iter().all(|node| node["problem"].is_null()));
-        seen.iter_mut().zip(certificates()).for_each(|(seen, now)| seen.extend([now]));
+        for (seen, now) in seen.iter_mut().zip(certificates()) {
+            seen.extend([now]);
+        }
         first.iter().all(Certified::has_expired) && seen.iter().all(|seen| seen.len() > 3)
     });
     assert_eq!(hosts.pids(), pids);

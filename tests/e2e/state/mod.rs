@@ -45,7 +45,9 @@ impl Hosts {
     fn start(mut self, workers: &[&'static str]) -> Self {
         self.start_coordinator();
         self.join("edge", "--edge");
-        workers.iter().for_each(|name| self.join(name, "--worker"));
+        for name in workers.iter() {
+            self.join(name, "--worker");
+        }
         self
     }
 

@@ -1,6 +1,6 @@
 //! The store in etcd, when calls are lost, its leader is replaced, or etcd runs out of room.
 
-use coordinator::lease::Ending;
+use coordinator::lease::LeaseEnd;
 use coordinator::store::{EtcdStore, Store};
 use kit::etcd::Cluster;
 
@@ -25,7 +25,7 @@ fn a_large_commit_that_is_cut_off_anywhere_is_whole_or_absent() {
             if number < cut_at {
                 return Fate::Delivered;
             }
-            lease.end(Ending::Expired);
+            lease.end(LeaseEnd::Expired);
             Fate::Lost
         });
         let committed =
@@ -58,7 +58,7 @@ fn the_end_of_a_journal_that_comes_after_its_leader_gave_up_finds_the_rest() {
         if number != 1 {
             return Fate::Delivered;
         }
-        lease.end(Ending::Expired);
+        lease.end(LeaseEnd::Expired);
         Fate::Lost
     });
     EtcdStore::open(client(&link.url(), "/"), term).unwrap().commit(&writes).unwrap_err();

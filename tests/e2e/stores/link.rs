@@ -81,7 +81,9 @@ impl Link {
     /// Returns how many there were.
     pub fn deliver_late(&self) -> usize {
         let lost = std::mem::take(&mut self.state.lock().unwrap().lost);
-        lost.iter().for_each(|request| drop(exchange(self.member, request).unwrap()));
+        for request in lost.iter() {
+            exchange(self.member, request).unwrap();
+        }
         lost.len()
     }
 }

@@ -36,7 +36,9 @@ fn an_images_data_outlives_an_exit_a_drain_a_roll_back_and_being_listed() {
     fleet.restart_coordinator();
     let listed = "volumes.data = '/data'\nscratch = '/empty'";
     fleet.cli.apply(&table("db", listed)).exits(1).says("needs a newer agent");
-    NODES.into_iter().for_each(|name| fleet.restart_agent(name));
+    for name in NODES {
+        fleet.restart_agent(name);
+    }
     run(&fleet.cli, "status").ok().says("db/1 has data in /data");
 
     // The first exit is under the release's container shim, and the second under this version's.

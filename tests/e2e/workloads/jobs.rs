@@ -146,7 +146,9 @@ fn a_run_has_its_services_environment_and_its_result_is_kept() {
     run(&fleet, "run reprot").exits(1).says("report");
     let id = run(&fleet, "run web --no-wait -- sleep 600").ok().stdout;
     run(&fleet, &format!("job stop {}", id.trim())).ok().says("failed");
-    (0..4).for_each(|_| drop(run(&fleet, "run report").ok().says("3 orders")));
+    for _ in 0..4 {
+        run(&fleet, "run report").ok().says("3 orders");
+    }
     fleet.kill_daemons(&["coordinator"]);
     fleet.converged();
     let kept: Vec<_> = runs(&fleet, "report").iter().map(|run| run["output"].to_string()).collect();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use planner::controllers::groups::Deletions;
-use planner::controllers::groups::scale_down::{Decision, Input, Planner};
+use planner::controllers::groups::scale_down::{Input, ScaleDownDecision, ScaleDownPlanner};
 use planner::proposal::{self, Approval, Proposal};
 use planner::proxy::render::{Contribution, Renderer};
 use shared::api::plan::{Intent, Plan};
@@ -172,7 +172,7 @@ impl Model {
     }
 
     /// One pass, in which any node may go and any may take slots.
-    pub fn scale_down(&self, planner: &mut Planner) -> Decision {
+    pub fn scale_down(&self, planner: &mut ScaleDownPlanner) -> ScaleDownDecision {
         let (Self { fleet, observed, .. }, now) = (self, self.now.moment);
         let (all, deletions) = (fleet.nodes().map(|node| node.id).collect(), &Deletions::of(fleet));
         planner.plan(&Input {

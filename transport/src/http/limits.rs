@@ -28,7 +28,7 @@ const MAX_CALLERS: usize = 10_000;
 const SLOWEST_BYTES_PER_SECOND: u64 = 16 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Account {
+pub(crate) enum RateKey {
     Certificate(String),
     Token(Digest),
     /// It has shown some other credential, such as a cookie.
@@ -39,7 +39,7 @@ pub(crate) enum Account {
     Crowd,
 }
 
-impl Account {
+impl RateKey {
     /// `None` for the coordinator, whose orders are paced by their answers.
     pub(crate) fn of(request: &ServiceRequest, is_proven: bool) -> Option<Self> {
         let address = match request.peer_addr().map(|peer| peer.ip().to_canonical()) {
@@ -72,7 +72,7 @@ pub(crate) struct RateLimit {
 
 struct Accounts {
     /// When each account will have paid for the requests that it has made.
-    paid_at: HashMap<Account, Instant>,
+    paid_at: HashMap<RateKey, Instant>,
     swept_at: Instant,
 }
 
@@ -84,7 +84,7 @@ impl RateLimit {
     /// A refusal comes with how long to wait.
     pub(crate) fn charge(
         &self,
-        mut account: Account,
+        mut account: RateKey,
         now: Instant,
     ) -> Result<(), (Problem, Duration)> {
         let mut accounts = self.accounts.lock().unwrap_or_else(PoisonError::into_inner);
@@ -96,7 +96,7 @@ impl RateLimit {
             && accounts.paid_at.len() >= MAX_CALLERS
             && !accounts.paid_at.contains_key(&account)
         {
-            account = Account::Crowd;
+            account = RateKey::Crowd;
         }
         let (divisor, whose) = if account.is_stranger() {
             (STRANGERS_DIVISOR.get(), "an address without a valid credential")
@@ -159,7 +159,7 @@ pub(crate) fn bound_body(
 mod tests {
     use super::*;
 
-    fn taken(limit: &RateLimit, account: &Account, now: Instant) -> usize {
+    fn taken(limit: &RateLimit, account: &RateKey, now: Instant) -> usize {
         (0..100_000).take_while(|_| limit.charge(account.clone(), now).is_ok()).count()
     }
 
@@ -167,7 +167,7 @@ mod tests {
     fn each_account_has_a_burst_and_then_its_rate() {
         let (now, address) = (Instant::now(), IpAddr::from([10, 0, 0, 1]));
         let limit = RateLimit::new(DEFAULT_RATE, now);
-        let accounts = [Account::Stranger(address), Account::Address(address)];
+        let accounts = [RateKey::Stranger(address), RateKey::Address(address)];
         assert_eq!(accounts.each_ref().map(|account| taken(&limit, account, now)), [200, 2000]);
         let (_, wait) = limit.charge(accounts[0].clone(), now).unwrap_err();
         assert_eq!(wait, Duration::from_millis(50));
@@ -181,10 +181,10 @@ mod tests {
     fn many_strangers_neither_fill_memory_nor_shut_out_a_credential() {
         let now = Instant::now();
         let limit = RateLimit::new(DEFAULT_RATE, now);
-        let stranger = |number: u32| Account::Stranger(number.to_be_bytes().into());
+        let stranger = |number: u32| RateKey::Stranger(number.to_be_bytes().into());
         let served = (0..30_000).filter(|number| limit.charge(stranger(*number), now).is_ok());
         assert_eq!(served.count(), MAX_CALLERS + 200);
-        assert_eq!(taken(&limit, &Account::Certificate("admin".into()), now), 2000);
+        assert_eq!(taken(&limit, &RateKey::Certificate("admin".into()), now), 2000);
         assert!(limit.charge(stranger(29_999), now + BURST).is_ok());
         assert_eq!(limit.accounts.lock().unwrap().paid_at.len(), 1);
     }

@@ -35,9 +35,9 @@ impl RequestCounts {
 
 /// Made afresh for each scrape, so that no series outlives its subject. Samples with equal labels
 /// add up.
-pub struct Page(Registry);
+pub struct MetricsPage(Registry);
 
-impl Page {
+impl MetricsPage {
     pub fn of_daemon(requests: &RequestCounts, blobs: &Blobs) -> Self {
         let mut page = Self(Registry::with_prefix("tidewall"));
         let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];

@@ -22,7 +22,7 @@ use shared::wire::{Problem, ProblemCode};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::handlers::{Api, Handled};
-use super::limits::{self, Account, RateLimit};
+use super::limits::{self, RateKey, RateLimit};
 use super::metrics::RequestCounts;
 use crate::pki::certificate::Certified;
 use crate::pki::identity::Identity;
@@ -96,7 +96,7 @@ fn remember_identity(connection: &dyn Any, data: &mut Extensions) {
 }
 
 fn over_rate(request: &ServiceRequest, is_proven: bool, rate: &RateLimit) -> Option<HttpResponse> {
-    let (problem, wait) = rate.charge(Account::of(request, is_proven)?, Instant::now()).err()?;
+    let (problem, wait) = rate.charge(RateKey::of(request, is_proven)?, Instant::now()).err()?;
     let mut response = HttpResponse::from_error(Refusal(problem));
     response.headers_mut().insert(RETRY_AFTER, (wait.as_secs() + 1).into());
     Some(response)

@@ -41,13 +41,13 @@ impl PathParameter for Digest {
 /// `A` is the form of its answer. Unless its body is a stream, it is cheap to clone and send again.
 #[must_use]
 pub struct Request<A, B = Bytes> {
-    pub(crate) head: Head,
+    pub(crate) head: RequestHead,
     pub(crate) body: B,
     answer: PhantomData<fn() -> A>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Head {
+pub(crate) struct RequestHead {
     pub method: Method,
     /// With the query.
     pub path: String,
@@ -65,7 +65,8 @@ impl<A, B: Clone> Clone for Request<A, B> {
 
 impl<A> Request<A> {
     pub(crate) fn new(method: Method, path: &str) -> Self {
-        let head = Head { method, path: path.into(), is_json: false, timeout: None, error: None };
+        let head =
+            RequestHead { method, path: path.into(), is_json: false, timeout: None, error: None };
         Self { head, body: Bytes::new(), answer: PhantomData }
     }
 

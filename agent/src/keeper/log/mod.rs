@@ -18,7 +18,7 @@ const MAX_LINE_BYTES: usize = 16 << 10;
 const LAST_OUTPUT_LINES: usize = 20;
 const LAST_OUTPUT_CHARS: usize = 400;
 
-pub struct Writer {
+pub struct LogWriter {
     dir: PathBuf,
     file: Option<File>,
     size: u64,
@@ -28,7 +28,7 @@ pub struct Writer {
     hidden: Vec<String>,
 }
 
-impl Writer {
+impl LogWriter {
     pub fn new(dir: &Path) -> Self {
         Self {
             dir: dir.to_owned(),
@@ -138,7 +138,7 @@ mod tests {
         const SECRET: &str = "SESAME-SEED";
         for before in MAX_LINE_BYTES - SECRET.len() - 1..=MAX_LINE_BYTES {
             let dir = tempfile::tempdir().unwrap();
-            let mut log = Writer::new(dir.path()).hiding(vec![SECRET.into()]);
+            let mut log = LogWriter::new(dir.path()).hiding(vec![SECRET.into()]);
             log.write(format!("{}{SECRET}y\n", "x".repeat(before)).as_bytes());
             let lines = Reader::open(dir.path()).last(9).lines;
             let text: String = lines.into_iter().map(|line| line.text).collect();

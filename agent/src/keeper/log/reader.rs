@@ -14,7 +14,7 @@ const PAGE_BYTES: u64 = 256 << 10;
 const STAMP_BYTES: u64 = 40;
 
 /// One file, as long as it was when it was opened.
-struct Part {
+struct LogFile {
     file: File,
     began: Timestamp,
     size: u64,
@@ -25,7 +25,7 @@ fn parse(line: &str) -> Option<LogLine> {
     Some(LogLine { at: at.parse().ok()?, text: text.to_owned() })
 }
 
-impl Part {
+impl LogFile {
     fn open(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;
         let part = Self { size: file.metadata().ok()?.len(), file, began: Timestamp::default() };
@@ -70,13 +70,13 @@ impl Part {
 }
 
 /// Oldest first.
-pub struct Reader(Vec<Part>);
+pub struct Reader(Vec<LogFile>);
 
 impl Reader {
     pub fn open(dir: &Path) -> Self {
         // After a rotation between the two, they are the same file, and the later look saw more.
         let (current, previous) =
-            (Part::open(&dir.join(CURRENT_FILE)), Part::open(&dir.join(PREVIOUS_FILE)));
+            (LogFile::open(&dir.join(CURRENT_FILE)), LogFile::open(&dir.join(PREVIOUS_FILE)));
         let mut parts: Vec<_> = previous.into_iter().chain(current).collect();
         parts.dedup_by_key(|part| part.began);
         Self(parts)
@@ -119,12 +119,12 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::keeper::log::Writer;
+    use crate::keeper::log::LogWriter;
 
     #[test]
     fn a_follower_gets_each_line_once_through_rotations_or_is_told_of_the_gap() {
         let dir = tempfile::tempdir().unwrap();
-        let (mut writer, mut numbers) = (Writer::new(dir.path()), 0..);
+        let (mut writer, mut numbers) = (LogWriter::new(dir.path()), 0..);
         let mut write = |count| {
             for number in numbers.by_ref().take(count) {
                 writer.write(format!("{number:010000}\n").as_bytes());

@@ -9,7 +9,7 @@ use shared::wire::proxy::Unrouted;
 
 use super::servers::{backends_of, set_state};
 use crate::proxy::server_settings::cookie_commands;
-use crate::proxy::session::{Command, Session};
+use crate::proxy::session::{Session, SocketCommand};
 use crate::proxy::survey::{self, Row, Rows};
 
 /// HAProxy begins a new server's check within 2 ms. If that is before the check has been enabled, the
@@ -33,9 +33,9 @@ impl Admissions {
     }
 
     /// In `drain` a server is checked but gets no traffic. It leaves that state once a check passes.
-    pub fn enable(&mut self, at: &ServerRef) -> Vec<Command> {
+    pub fn enable(&mut self, at: &ServerRef) -> Vec<SocketCommand> {
         self.await_check(at);
-        vec![Command::silent(format!("enable health {at}")), set_state(at, "drain")]
+        vec![SocketCommand::silent(format!("enable health {at}")), set_state(at, "drain")]
     }
 
     /// For a server that has just been added at run time.

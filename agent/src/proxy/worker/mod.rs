@@ -12,7 +12,7 @@ use shared::haproxy::render::{Inventory, Render};
 use shared::wire::proxy::{DrainState, Lingering, Unrouted, WorkerId};
 
 use super::certificates;
-use super::session::{Command, Session, is_timeout};
+use super::session::{Session, SocketCommand, is_timeout};
 use super::survey::{self, Scope, Survey};
 
 const REPAIR_ROUNDS: u64 = 12;
@@ -93,8 +93,10 @@ impl Worker {
         for at in &down {
             self.admissions.await_check(at);
         }
-        let checks: Vec<_> =
-            unchecked.iter().map(|at| Command::silent(format!("enable health {at}"))).collect();
+        let checks: Vec<_> = unchecked
+            .iter()
+            .map(|at| SocketCommand::silent(format!("enable health {at}")))
+            .collect();
         session.run(&checks).await?;
         ops.retain(|op| match op {
             Op::ServerEnable { at } => !self.admissions.is_waiting(at),

@@ -7,9 +7,9 @@ use shared::haproxy::op::Op;
 use shared::haproxy::render::{Inventory, Render, Server};
 
 use super::admissions::Admissions;
-use super::removals::{Progress, Removals};
+use super::removals::{RemovalProgress, Removals};
 use super::servers::set_state;
-use crate::proxy::session::{Command, Session};
+use crate::proxy::session::{Session, SocketCommand};
 use crate::proxy::survey::wanted_server;
 
 /// Well within HAProxy's 16 KiB buffer, beyond which a payload is dropped whole.
@@ -22,12 +22,12 @@ pub fn commands(
     inventory: &mut Inventory,
     admissions: &mut Admissions,
     removals: &mut Removals,
-) -> Vec<Command> {
-    let says = |line: String, success| vec![Command { line, success }];
+) -> Vec<SocketCommand> {
+    let says = |line: String, success| vec![SocketCommand { line, success }];
     match op {
         Op::BackendAdd { backend, profile, mode } => vec![
-            Command::silent("experimental-mode on".into()),
-            Command {
+            SocketCommand::silent("experimental-mode on".into()),
+            SocketCommand {
                 line: format!("add backend {backend} from {profile} mode {mode}"),
                 success: "New backend registered",
             },
@@ -49,7 +49,7 @@ pub fn commands(
             };
             if server.enabled && server.is_last_resort() {
                 commands.push(set_state(at, "ready"));
-            } else if server.enabled && removal != Some(Progress::StillRouted) {
+            } else if server.enabled && removal != Some(RemovalProgress::StillRouted) {
                 if removal.is_none() {
                     admissions.expect_first_check(at);
                 }
@@ -60,7 +60,10 @@ pub fn commands(
         Op::ServerEnable { at }
             if wanted_server(render, at).is_some_and(Server::is_last_resort) =>
         {
-            vec![set_state(at, "ready"), Command::silent(format!("set server {at} health up"))]
+            vec![
+                set_state(at, "ready"),
+                SocketCommand::silent(format!("set server {at} health up")),
+            ]
         }
         Op::ServerEnable { at } => admissions.enable(at),
         Op::ServerDisable { at } => {
@@ -131,10 +134,11 @@ pub async fn replace_map(
             _ => payloads.push(format!("{key} {value}\n")),
         }
     }
-    let add =
-        |payload: &String| Command::silent(format!("add map @{version} {path} <<\n{payload}"));
+    let add = |payload: &String| {
+        SocketCommand::silent(format!("add map @{version} {path} <<\n{payload}"))
+    };
     session
         .run(&payloads.iter().filter(|payload| !payload.is_empty()).map(add).collect::<Vec<_>>())
         .await?;
-    session.run(&[Command::silent(format!("commit map @{version} {path}"))]).await
+    session.run(&[SocketCommand::silent(format!("commit map @{version} {path}"))]).await
 }

@@ -8,21 +8,21 @@ use shared::haproxy::op::ServerRef;
 use shared::wire::proxy::DrainState;
 
 use super::servers::{backends_of, set_state};
-use crate::proxy::session::{Command, Session};
+use crate::proxy::session::{Session, SocketCommand};
 use crate::proxy::survey;
 
 /// How long a backend's last serving server is kept for successors that have not passed a check.
 const LONGEST_SUCCESSOR_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
-struct Drain {
+struct DrainingServer {
     in_flight: u32,
     refused_deletes: u32,
 }
 
 /// How far a server's removal had come.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
+pub enum RemovalProgress {
     StillRouted,
     Draining,
 }
@@ -31,20 +31,20 @@ pub enum Progress {
 pub struct Removals {
     /// Removed servers that are still routed, and since when.
     still_routed: BTreeMap<ServerRef, Instant>,
-    draining: BTreeMap<ServerRef, Drain>,
+    draining: BTreeMap<ServerRef, DrainingServer>,
     pending_backend_deletes: BTreeSet<Token>,
 }
 
 /// In `drain` a server would go on admitting clients that a cookie or a table ties to it. Requests
 /// in flight go on in either state.
-fn withdraw(at: &ServerRef) -> Command {
+fn withdraw(at: &ServerRef) -> SocketCommand {
     set_state(at, "maint")
 }
 
 impl Removals {
     /// Returns the command that takes it out of routing.
-    pub fn drain(&mut self, at: &ServerRef) -> Command {
-        self.draining.insert(at.clone(), Drain::default());
+    pub fn drain(&mut self, at: &ServerRef) -> SocketCommand {
+        self.draining.insert(at.clone(), DrainingServer::default());
         withdraw(at)
     }
 
@@ -54,9 +54,9 @@ impl Removals {
     }
 
     /// `None` if it was not being removed.
-    pub fn cancel(&mut self, at: &ServerRef) -> Option<Progress> {
-        let routed = self.still_routed.remove(at).map(|_| Progress::StillRouted);
-        routed.or(self.draining.remove(at).map(|_| Progress::Draining))
+    pub fn cancel(&mut self, at: &ServerRef) -> Option<RemovalProgress> {
+        let routed = self.still_routed.remove(at).map(|_| RemovalProgress::StillRouted);
+        routed.or(self.draining.remove(at).map(|_| RemovalProgress::Draining))
     }
 
     pub fn delete_backend_later(&mut self, backend: &Token) {
@@ -80,7 +80,7 @@ impl Removals {
     }
 
     pub fn servers(&self) -> impl Iterator<Item = (&ServerRef, DrainState)> {
-        let in_flight = |drain: &Drain| DrainState::InFlight { count: drain.in_flight };
+        let in_flight = |drain: &DrainingServer| DrainState::InFlight { count: drain.in_flight };
         let draining = self.draining.iter().map(move |(at, drain)| (at, in_flight(drain)));
         draining.chain(self.still_routed.keys().map(|at| (at, DrainState::StillRouted)))
     }
@@ -109,7 +109,7 @@ impl Removals {
         session.ask_all(&released.iter().map(withdraw).collect::<Vec<_>>()).await?;
         for at in released {
             self.still_routed.remove(&at);
-            self.draining.insert(at, Drain::default());
+            self.draining.insert(at, DrainingServer::default());
         }
         self.delete_drained(session).await?;
         self.delete_backends(session).await

@@ -32,7 +32,7 @@ pub struct Handle {
 
 /// Written by the shim once the container runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Running {
+pub struct RunningContainer {
     pub(super) id: String,
     pub pid: u32,
     /// On the bridge. Docker's own proxy accepts on the published port before the program does.
@@ -52,7 +52,7 @@ impl Handle {
     }
 }
 
-impl Running {
+impl RunningContainer {
     pub fn in_folder(dir: &Path) -> Option<Self> {
         disk::load(&dir.join(RUNNING_FILE)).ok().flatten()
     }
@@ -70,7 +70,7 @@ pub(super) fn has_process(container: &str, pid: u32) -> bool {
 
 /// Returns false if its keeper has ended first.
 pub async fn await_start(dir: &Path, kept: &Kept) -> bool {
-    while Running::in_folder(dir).is_none() {
+    while RunningContainer::in_folder(dir).is_none() {
         if tokio::time::timeout(Duration::from_millis(5), kept.ended()).await.is_ok() {
             return false;
         }
@@ -90,7 +90,9 @@ pub fn explain(dir: &Path, ending: Ending) -> Ending {
 
 /// Once its keeper has ended. Returns when the folder's container, if it had one, runs no more.
 pub async fn reap(dir: &Path) {
-    let (Some(handle), running) = (Handle::in_folder(dir), Running::in_folder(dir)) else { return };
+    let (Some(handle), running) = (Handle::in_folder(dir), RunningContainer::in_folder(dir)) else {
+        return;
+    };
     let _ = fs::remove_file(dir.join(CAUSE_FILE));
     loop {
         let removed = async {
@@ -99,7 +101,7 @@ pub async fn reap(dir: &Path) {
         };
         match removed.await {
             Ok(()) => break drop(fs::remove_file(dir.join(HANDLE_FILE))),
-            Err(_) if !running.as_ref().is_some_and(Running::is_alive) => break,
+            Err(_) if !running.as_ref().is_some_and(RunningContainer::is_alive) => break,
             Err(error) => tracing::warn!("cannot remove the container {}: {error:#}", handle.name),
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

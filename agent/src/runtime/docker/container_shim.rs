@@ -12,7 +12,7 @@ use serde_json::Value;
 use shared::wire::replica::Cause;
 
 use super::Docker;
-use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, Running};
+use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, RunningContainer};
 
 /// The hidden command of the `tidewall` binary that runs one.
 /// Stored launches name it, so its spelling must stay.
@@ -65,8 +65,8 @@ async fn attach(docker: &Docker, name: &str) -> anyhow::Result<Upgraded> {
     docker.hijack(docker.lengthy(Method::POST, &path)).await
 }
 
-fn running(container: &Value) -> Option<Running> {
-    Some(Running {
+fn running(container: &Value) -> Option<RunningContainer> {
+    Some(RunningContainer {
         id: container["Id"].as_str()?.into(),
         pid: container["State"]["Pid"].as_u64().filter(|pid| *pid > 0)? as u32,
         address: container["NetworkSettings"]["Networks"]["bridge"]["IPAddress"]
@@ -81,7 +81,7 @@ async fn until_ended(
     docker: &Docker,
     name: &str,
     first: Upgraded,
-    running: Option<&Running>,
+    running: Option<&RunningContainer>,
 ) -> Value {
     let pass_on = async |mut output: Upgraded| {
         while let Some((_, bytes)) = Docker::read_frame(&mut output).await {
@@ -108,7 +108,7 @@ async fn until_ended(
                 }
             }
             Ok(Some(mut container)) => return container["State"].take(),
-            Err(_) if running.is_some_and(Running::is_alive) => {}
+            Err(_) if running.is_some_and(RunningContainer::is_alive) => {}
             Ok(None) | Err(_) => return Value::Null,
         }
         tokio::time::sleep(Duration::from_millis(250)).await;

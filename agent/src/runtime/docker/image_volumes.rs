@@ -27,7 +27,7 @@ use crate::storage::{rsync, volumes};
 const RECORDS_DIR: &str = "image-volumes";
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct ImageVolumeRecord {
     replica: ReplicaId,
     /// How often the replica has gone before. It can come back after manual mode.
     turn: u32,
@@ -39,7 +39,7 @@ struct Record {
     problem: Option<String>,
 }
 
-impl Record {
+impl ImageVolumeRecord {
     fn file(state_dir: &Path, replica: ReplicaId, turn: u32) -> PathBuf {
         state_dir.join(RECORDS_DIR).join(format!("{replica}.{turn}"))
     }
@@ -95,8 +95,9 @@ pub fn name(
     replica: &WantedReplica,
     image: &Value,
 ) -> anyhow::Result<BTreeMap<MountPath, String>> {
-    let turn = Record::turn_of(state_dir, replica.id);
-    let known: Option<Record> = disk::load(&Record::file(state_dir, replica.id, turn))?;
+    let turn = ImageVolumeRecord::turn_of(state_dir, replica.id);
+    let known: Option<ImageVolumeRecord> =
+        disk::load(&ImageVolumeRecord::file(state_dir, replica.id, turn))?;
     let mut volumes = known.map(|it| it.volumes).unwrap_or_default();
     let is_listed = |at: &MountPath| {
         replica.volumes.values().any(|mount| mount.at == *at)
@@ -112,7 +113,7 @@ pub fn name(
         volumes.entry(at).or_insert(name);
     }
     if !volumes.is_empty() {
-        Record {
+        ImageVolumeRecord {
             replica: replica.id,
             turn,
             service: replica.service.clone(),
@@ -160,9 +161,9 @@ pub async fn pin(replica_dir: &Path) -> anyhow::Result<()> {
                 )
                 .await?;
         }
-        Record {
+        ImageVolumeRecord {
             replica,
-            turn: Record::turn_of(state_dir, replica),
+            turn: ImageVolumeRecord::turn_of(state_dir, replica),
             service: label("tidewall.service").parse()?,
             slot: Slot(slot),
             volumes,
@@ -204,7 +205,11 @@ async fn move_out(docker: &Docker, name: &str, to: &Path) -> anyhow::Result<()> 
     docker.find(docker.request(Method::DELETE, &path)).await.map(drop)
 }
 
-async fn leave(docker: &Docker, state_dir: &Path, record: &Record) -> anyhow::Result<()> {
+async fn leave(
+    docker: &Docker,
+    state_dir: &Path,
+    record: &ImageVolumeRecord,
+) -> anyhow::Result<()> {
     // The replica's own is still there if Docker was down when it went. The pinning one goes last.
     for container in [format!("tidewall-{}", record.replica), pinning_container(record.replica)] {
         docker
@@ -230,12 +235,13 @@ pub async fn collect(
     is_gone: impl Fn(ReplicaId) -> bool,
 ) {
     static LOCK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    if !Record::all(state_dir).iter().any(|it| !it.is_left && is_gone(it.replica)) {
+    if !ImageVolumeRecord::all(state_dir).iter().any(|it| !it.is_left && is_gone(it.replica)) {
         return;
     }
     let _guard = LOCK.lock().await;
-    for mut record in
-        Record::all(state_dir).into_iter().filter(|it| !it.is_left && is_gone(it.replica))
+    for mut record in ImageVolumeRecord::all(state_dir)
+        .into_iter()
+        .filter(|it| !it.is_left && is_gone(it.replica))
     {
         let outcome = async { leave(&images.docker()?, state_dir, &record).await }.await;
         (record.is_left, record.problem) =
@@ -247,7 +253,7 @@ pub async fn collect(
 /// Forgets those that have been purged, or were empty.
 pub fn list(state_dir: &Path) -> Vec<ImageVolume> {
     let mut all = Vec::new();
-    for record in Record::all(state_dir) {
+    for record in ImageVolumeRecord::all(state_dir) {
         let (replica, is_left) = (record.replica, record.is_left);
         let unreadable = |at| {
             (!is_left && !nix::unistd::geteuid().is_root()).then(|| {
@@ -270,7 +276,7 @@ pub fn list(state_dir: &Path) -> Vec<ImageVolume> {
             .filter(|it| !is_left || volumes::folder_of(state_dir, &it.kept_as).exists())
             .collect();
         if own.is_empty() {
-            let _ = fs::remove_file(Record::file(state_dir, replica, record.turn));
+            let _ = fs::remove_file(ImageVolumeRecord::file(state_dir, replica, record.turn));
         }
         all.extend(own);
     }

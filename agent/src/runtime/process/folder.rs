@@ -11,7 +11,7 @@ use shared::spec::service::MAX_ARTIFACT_ENTRIES;
 use shared::wire::replica::WantedReplica;
 
 use crate::keeper;
-use crate::keeper::accounts::{self, Account};
+use crate::keeper::accounts::{self, UnixUser};
 use crate::runtime::secrets;
 use crate::storage::artifacts::Artifacts;
 use crate::storage::volumes::{VOLUMES_DIR, sources};
@@ -28,7 +28,7 @@ pub fn working_folder(dir: &Path) -> PathBuf {
 pub fn create(
     dir: &Path,
     artifact: Option<(&Artifacts, Digest)>,
-    account: Option<&Account>,
+    account: Option<&UnixUser>,
 ) -> anyhow::Result<()> {
     let (folder, marker, boot) = (working_folder(dir), dir.join(UNPACKED_FILE), keeper::boot_id());
     if fs::read_to_string(&marker).is_ok_and(|unpacked| unpacked == boot) && folder.is_dir() {
@@ -72,7 +72,7 @@ pub fn mount(
     state_dir: &Path,
     replica: &WantedReplica,
     working_folder: &Path,
-    account: Option<&Account>,
+    account: Option<&UnixUser>,
 ) -> anyhow::Result<()> {
     for (source, mount) in sources(state_dir, replica)? {
         if let Some(account) = account.filter(|_| mount.host_path.is_none()) {

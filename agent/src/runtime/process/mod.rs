@@ -11,7 +11,7 @@ use shared::base::text::quoted;
 use shared::wire::replica::WantedReplica;
 
 use super::secrets;
-use crate::keeper::accounts::{self, Account};
+use crate::keeper::accounts::{self, UnixUser};
 use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
 use crate::storage::artifacts::Artifacts;
 
@@ -22,8 +22,8 @@ pub fn prepare(
     replica: &WantedReplica,
     artifacts: &Artifacts,
     keepers: Keepers,
-) -> anyhow::Result<Option<Account>> {
-    let (account, work) = (Account::of(replica, keepers)?, working_folder(dir));
+) -> anyhow::Result<Option<UnixUser>> {
+    let (account, work) = (UnixUser::of(replica, keepers)?, working_folder(dir));
     folder::create(dir, replica.artifact.map(|digest| (artifacts, digest)), account.as_ref())?;
     folder::mount(state_dir, replica, &work, account.as_ref())?;
     if account.is_some() {
@@ -45,7 +45,7 @@ pub async fn run_check(
     let cannot_run = |error| format!("cannot run {}: {error}", quoted(program));
     let mut check = tokio::process::Command::new(program);
     check.args(arguments).current_dir(folder).env_clear().envs(inherited_env());
-    if let Some(account) = Account::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
+    if let Some(account) = UnixUser::of(replica, keepers).map_err(|error| format!("{error:#}"))? {
         account.assume(check.as_std_mut(), folder);
     }
     check

@@ -10,7 +10,7 @@ use actix_web::HttpResponse;
 use actix_web::web::{Bytes, Data, Json, Path, ReqData};
 use futures_util::stream;
 use planner::authority::may_read;
-use planner::views::sources::Source;
+use planner::views::sources::LogSource;
 use shared::base::ids::{NodeId, ReplicaId, ServiceName};
 use shared::wire::logs::{FollowRequest, LogPosition, ReplicaLog, ReplicaLogQuery, ServiceLog};
 use shared::wire::{Problem, ProblemCode};
@@ -28,7 +28,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const BEAT: Duration = Duration::from_secs(1);
 
 struct Followed {
-    source: Source,
+    source: LogSource,
     /// Whether the fleet still has it.
     is_listed: bool,
     is_exhausted: bool,
@@ -37,7 +37,7 @@ struct Followed {
 }
 
 /// Each with the source as it was known before the call.
-type NodeLogs = (NodeId, Vec<(Source, Result<ReplicaLog, Problem>)>);
+type NodeLogs = (NodeId, Vec<(LogSource, Result<ReplicaLog, Problem>)>);
 
 struct Follower {
     api: Data<ApiState>,
@@ -54,7 +54,11 @@ struct Follower {
     is_over: bool,
 }
 
-async fn ask_node(node: NodeId, agent: Client, calls: Vec<(Source, ReplicaLogQuery)>) -> NodeLogs {
+async fn ask_node(
+    node: NodeId,
+    agent: Client,
+    calls: Vec<(LogSource, ReplicaLogQuery)>,
+) -> NodeLogs {
     let (mut answers, mut silence) = (Vec::new(), None::<Problem>);
     for (source, query) in calls {
         let answer = match &silence {

@@ -10,7 +10,7 @@ use actix_web::web::{Data, Json, Path, Query, ReqData};
 use follow::follow;
 use futures_util::{StreamExt, stream};
 use planner::authority::may_read;
-use planner::views::sources::Source;
+use planner::views::sources::LogSource;
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Timestamp;
 use shared::wire::Problem;
@@ -36,7 +36,7 @@ pub fn routes() -> Vec<Handled<Who>> {
 
 async fn fetch(
     agent: &Client,
-    source: &Source,
+    source: &LogSource,
     query: ReplicaLogQuery,
 ) -> Result<ReplicaLog, Problem> {
     agent
@@ -44,8 +44,8 @@ async fn fetch(
         .await
 }
 
-fn attributed(lines: Vec<LogLine>, source: &Source) -> impl Iterator<Item = ServiceLogLine> {
-    let Source { id, slot, node, .. } = source;
+fn attributed(lines: Vec<LogLine>, source: &LogSource) -> impl Iterator<Item = ServiceLogLine> {
+    let LogSource { id, slot, node, .. } = source;
     lines.into_iter().map(|line| ServiceLogLine {
         replica: *id,
         slot: *slot,
@@ -54,7 +54,7 @@ fn attributed(lines: Vec<LogLine>, source: &Source) -> impl Iterator<Item = Serv
     })
 }
 
-fn warning(service: &ServiceName, source: &Source, why: impl std::fmt::Display) -> String {
+fn warning(service: &ServiceName, source: &LogSource, why: impl std::fmt::Display) -> String {
     format!("{} on {}: {why}", source_name(service, source.slot, source.id), source.node.name)
 }
 
@@ -77,18 +77,19 @@ async fn add_listed(
     api: &ApiState,
     name: &ServiceName,
     query: LogQuery,
-    sources: Vec<Source>,
+    sources: Vec<LogSource>,
     log: &mut ServiceLog,
 ) -> Result<BTreeSet<NodeId>, Problem> {
     let mut warned_of = BTreeSet::new();
     let mut agents = BTreeMap::<NodeId, Client>::new();
-    for Source { node, .. } in &sources {
+    for LogSource { node, .. } in &sources {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
             entry.insert(api.agent(node.id, &node.host)?);
         }
     }
     let last = ReplicaLogQuery { tail: query.tail, since: query.since, after: None };
-    let ask = async |source: Source| (fetch(&agents[&source.node.id], &source, last).await, source);
+    let ask =
+        async |source: LogSource| (fetch(&agents[&source.node.id], &source, last).await, source);
     let mut answers = stream::iter(sources).map(ask).buffered(CALLS_AT_ONCE);
     while let Some((answer, source)) = answers.next().await {
         log.positions.insert(source.id, answer.as_ref().ok().map(|answer| answer.position));

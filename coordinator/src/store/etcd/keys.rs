@@ -10,7 +10,7 @@ use bytes::Bytes;
 use state::fleet::Write;
 use state::records::Key;
 
-use crate::etcd::{Op, Range};
+use crate::etcd::{Range, TxnOp};
 
 pub const RECORDS: &str = "records/";
 /// Apart, since a new leader does not read them.
@@ -65,17 +65,18 @@ pub fn changes(writes: &[Write]) -> anyhow::Result<Changes> {
 }
 
 /// Writes the value's parts, and deletes those that a longer one has left.
-pub fn ops(path: &str, value: Option<&Bytes>) -> Vec<Op> {
+pub fn ops(path: &str, value: Option<&Bytes>) -> Vec<TxnOp> {
     let parts =
         value.into_iter().flat_map(|all| all.chunks(PART_BYTES).map(|it| all.slice_ref(it)));
-    let mut ops: Vec<_> = parts.enumerate().map(|(at, it)| Op::put(part(path, at), it)).collect();
-    ops.push(Op::Delete(Range { from: part(path, ops.len()), ..parts_of(path) }));
+    let mut ops: Vec<_> =
+        parts.enumerate().map(|(at, it)| TxnOp::put(part(path, at), it)).collect();
+    ops.push(TxnOp::Delete(Range { from: part(path, ops.len()), ..parts_of(path) }));
     ops
 }
 
 /// Each fits one transaction.
-pub fn batches(ops: impl IntoIterator<Item = Op>) -> Vec<Vec<Op>> {
-    let (mut batches, mut size) = (Vec::<Vec<Op>>::new(), 0);
+pub fn batches(ops: impl IntoIterator<Item = TxnOp>) -> Vec<Vec<TxnOp>> {
+    let (mut batches, mut size) = (Vec::<Vec<TxnOp>>::new(), 0);
     for op in ops {
         size += op.size();
         match batches.last_mut().filter(|last| last.len() < OPS_IN_TXN && size <= BYTES_IN_TXN) {

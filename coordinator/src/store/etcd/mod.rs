@@ -15,14 +15,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use keys::{Changes, JOURNAL};
-use reading::{Attempts, Reader, read};
+use reading::{Attempts, StoreReader, read};
 use serde::{Deserialize, Serialize};
 use state::fleet::Write;
 use state::records::{Key, Record};
 
 use super::{Snapshot, Store};
-use crate::etcd::{CALL_TIMEOUT, Entry, Error, Etcd, Op, Range, Revision, Txn, Unchanged};
-use crate::lease::{Ending, Lease};
+use crate::etcd::{CALL_TIMEOUT, Error, Etcd, KeyValue, Range, Revision, Txn, TxnOp, Unchanged};
+use crate::lease::{Lease, LeaseEnd};
 
 const HEAD: &str = "head";
 const FORMAT: u32 = 1;
@@ -96,8 +96,8 @@ impl EtcdStore {
         Ok(store)
     }
 
-    fn reader(&self) -> Reader {
-        Reader {
+    fn reader(&self) -> StoreReader {
+        StoreReader {
             etcd: self.etcd.clone(),
             lease: self.term.lease.clone(),
             at: self.current,
@@ -108,30 +108,30 @@ impl EtcdStore {
 
     /// Reads at the newest revision, which no compaction can have taken. No other writes the store,
     /// unless the term is over.
-    fn present_reader(&self) -> anyhow::Result<Reader> {
+    fn present_reader(&self) -> anyhow::Result<StoreReader> {
         let page = read(&self.etcd, &self.term.lease, &Range::key(HEAD))?;
         if page.entries.first().map(|head| head.written_at).unwrap_or_default() != self.head {
             return Err(self.give_up("another coordinator has written the store"));
         }
-        Ok(Reader { at: page.header.revision, ..self.reader() })
+        Ok(StoreReader { at: page.header.revision, ..self.reader() })
     }
 
-    fn fenced(&self, then: Vec<Op>) -> Txn {
+    fn fenced(&self, then: Vec<TxnOp>) -> Txn {
         Txn { provided: vec![self.term.fence.clone(), Unchanged(HEAD.into(), self.head)], then }
     }
 
     fn give_up(&self, why: impl ToString) -> anyhow::Error {
-        self.term.lease.end(Ending::Failed(why.to_string()));
+        self.term.lease.end(LeaseEnd::Failed(why.to_string()));
         anyhow!(why.to_string())
     }
 
     /// One transaction. After an error it has not taken effect and never will, or the term is over.
-    fn transact(&mut self, mut ops: Vec<Op>, has_journal: bool) -> anyhow::Result<()> {
+    fn transact(&mut self, mut ops: Vec<TxnOp>, has_journal: bool) -> anyhow::Result<()> {
         self.term.lease.check()?;
         let head = Head { format: FORMAT, id: files::random::random_bits(), has_journal };
         let head = serde_json::to_vec(&head)?;
-        ops.push(Op::put(HEAD, head.clone()));
-        self.history.1 += ops.iter().map(Op::size).sum::<usize>();
+        ops.push(TxnOp::put(HEAD, head.clone()));
+        self.history.1 += ops.iter().map(TxnOp::size).sum::<usize>();
         let (txn, attempts) = (Arc::new(self.fenced(ops)), Attempts::begin());
         let mut may_come_late = false;
         let refusal = loop {
@@ -152,7 +152,7 @@ impl EtcdStore {
         let stored = read(&self.etcd, &self.term.lease, &Range::key(HEAD));
         let stored = stored.map_err(|error| self.give_up(error))?.entries.pop();
         match (stored, refusal) {
-            (Some(Entry { value, written_at, .. }), _) if value == head => {
+            (Some(KeyValue { value, written_at, .. }), _) if value == head => {
                 (self.head, self.current) = (written_at, written_at);
                 Ok(())
             }
@@ -223,7 +223,7 @@ impl EtcdStore {
     }
 }
 
-fn batches_of(changes: &Changes) -> Vec<Vec<Op>> {
+fn batches_of(changes: &Changes) -> Vec<Vec<TxnOp>> {
     keys::batches(changes.iter().flat_map(|(path, json)| keys::ops(path, json.as_ref())))
 }
 

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::keys;
-use super::keys::{Changes, PLANS, RECORDS};
-use crate::etcd::{CALL_TIMEOUT, Error, Etcd, Page, Range, Revision};
+use super::keys::{self, Changes, PLANS, RECORDS};
+use crate::etcd::{CALL_TIMEOUT, Error, Etcd, KeyPage, Range, Revision};
 use crate::lease::Lease;
 use crate::store::Snapshot;
 
@@ -38,7 +37,7 @@ impl Attempts {
     }
 }
 
-pub fn read(etcd: &Etcd, lease: &Lease, range: &Range) -> Result<Page, Error> {
+pub fn read(etcd: &Etcd, lease: &Lease, range: &Range) -> Result<KeyPage, Error> {
     let attempts = Attempts::begin();
     loop {
         let (range, timeout) = (range.clone(), attempts.timeout());
@@ -51,7 +50,7 @@ pub fn read(etcd: &Etcd, lease: &Lease, range: &Range) -> Result<Page, Error> {
 
 type Take<'a> = &'a mut dyn FnMut(&str, &[u8]) -> anyhow::Result<()>;
 
-pub struct Reader {
+pub struct StoreReader {
     pub etcd: Etcd,
     pub lease: Lease,
     pub at: Revision,
@@ -61,7 +60,7 @@ pub struct Reader {
     pub _pin: Arc<()>,
 }
 
-impl Reader {
+impl StoreReader {
     /// Gives each value in the range, with its path.
     fn scan(&self, range: Range, limit: usize, take: Take) -> anyhow::Result<()> {
         let (start, end) = (range.from.clone(), range.until.clone());
@@ -111,7 +110,7 @@ impl Reader {
     }
 }
 
-impl Snapshot for Reader {
+impl Snapshot for StoreReader {
     fn for_each(
         self: Box<Self>,
         take: &mut dyn FnMut(&str) -> anyhow::Result<()>,

@@ -11,7 +11,7 @@ use shared::wire::provider::{Instance, InstanceState, Inventory};
 use state::fleet::Fleet;
 use state::records::{Admission, Lifecycle, Node, RemovalPhase};
 
-use super::context::{Context, Refusal};
+use super::context::{GroupContext, PlanRefusal};
 use super::deletions::begin_removal;
 use super::removal::commit_to_terminate;
 use crate::controllers::submit::Growth;
@@ -41,7 +41,7 @@ impl<'a> Matcher<'a> {
     }
 }
 
-pub(super) fn bind_instances(cx: &mut Context) {
+pub(super) fn bind_instances(cx: &mut GroupContext) {
     let observed = cx.step.observed;
     for (group, view) in &observed.groups {
         let Some(inventory) = &view.inventory else { continue };
@@ -57,7 +57,7 @@ pub(super) fn bind_instances(cx: &mut Context) {
 }
 
 /// A node that still answers outranks a provider which says that it is gone.
-fn forget_terminated(cx: &mut Context, group: &GroupName) {
+fn forget_terminated(cx: &mut GroupContext, group: &GroupName) {
     let (observed, view) = (cx.step.observed, &cx.step.observed.groups[group]);
     let upkeeps = cx.step.fleet.upkeeps().filter(|upkeep| upkeep.group == *group);
     let unlisted = upkeeps
@@ -87,7 +87,7 @@ fn forget_terminated(cx: &mut Context, group: &GroupName) {
 
 /// A host that its provider is about to stop, in a warm pool or at a hook before its end, hands its
 /// slots over and gets none.
-fn park(cx: &mut Context, group: &GroupName) {
+fn park(cx: &mut GroupContext, group: &GroupName) {
     let observed = cx.step.observed;
     let upkeeps = cx.step.fleet.upkeeps().filter(|it| it.group == *group && it.removal.is_none());
     for upkeep in upkeeps.cloned().collect::<Vec<_>>() {
@@ -109,7 +109,7 @@ fn park(cx: &mut Context, group: &GroupName) {
                 "provider",
                 Growth::Forbidden,
             );
-            if !matches!(moved, Err(Refusal { is_passing: true, .. })) {
+            if !matches!(moved, Err(PlanRefusal { is_passing: true, .. })) {
                 cx.log(id, "is cordoned, since its provider is about to stop it");
                 cx.step.fleet.set_admission(id, Admission::Cordoned);
                 cx.step.fleet.edit_upkeep(id, |it| it.is_parked = true);
@@ -124,7 +124,7 @@ fn park(cx: &mut Context, group: &GroupName) {
 }
 
 /// A host that is to be terminated, has a certificate, and has yet to answer, may be gone before it does.
-fn remove_late_joiners(cx: &mut Context, group: &GroupName) {
+fn remove_late_joiners(cx: &mut GroupContext, group: &GroupName) {
     let (fleet, view) = (&*cx.step.fleet, &cx.step.observed.groups[group]);
     let to_terminate = fleet.group(group).to_terminate.clone();
     if to_terminate.is_empty() {
@@ -142,7 +142,7 @@ fn remove_late_joiners(cx: &mut Context, group: &GroupName) {
     }
 }
 
-fn bind(cx: &mut Context, group: &GroupName, inventory: &Inventory) {
+fn bind(cx: &mut GroupContext, group: &GroupName, inventory: &Inventory) {
     let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
     let is_unbound = |id: NodeId| fleet.upkeep(id).is_none_or(|upkeep| upkeep.instance.is_none());
     // A dead node's address may have gone to a new host.

@@ -12,7 +12,7 @@ use crate::step::Step;
 
 /// What a deadline is kept for.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Subject {
+pub(super) enum Awaited {
     Node(NodeId),
     /// With how many of its hosts have joined, so that each one starts the deadline afresh.
     Launch(GroupName, usize),
@@ -21,21 +21,21 @@ pub(super) enum Subject {
     Uptime(NodeId),
 }
 
-pub(super) struct Refusal {
+pub(super) struct PlanRefusal {
     pub why: String,
     /// Only another operation is in the way.
     pub is_passing: bool,
 }
 
 /// For one step of the controller.
-pub(super) struct Context<'a, 'b> {
+pub(super) struct GroupContext<'a, 'b> {
     pub controller: &'a mut GroupController,
     pub step: &'a mut Step<'b>,
     pub rollout: &'a mut Rollout,
 }
 
-impl Context<'_, '_> {
-    pub fn is_overdue(&mut self, subject: Subject, deadline: Period) -> bool {
+impl GroupContext<'_, '_> {
+    pub fn is_overdue(&mut self, subject: Awaited, deadline: Period) -> bool {
         let now = self.step.now.moment;
         now >= *self.controller.waiting_since.entry(subject).or_insert(now) + deadline
     }
@@ -49,7 +49,7 @@ impl Context<'_, '_> {
     }
 
     pub fn enter(&mut self, id: NodeId, phase: RemovalPhase) {
-        self.controller.waiting_since.remove(&Subject::Node(id));
+        self.controller.waiting_since.remove(&Awaited::Node(id));
         self.step.fleet.edit_upkeep(id, |upkeep| {
             if let Some(removal) = &mut upkeep.removal {
                 removal.phase = phase;
@@ -58,13 +58,13 @@ impl Context<'_, '_> {
     }
 
     pub fn end(&mut self, id: NodeId) {
-        self.controller.waiting_since.remove(&Subject::Node(id));
+        self.controller.waiting_since.remove(&Awaited::Node(id));
         self.step.fleet.edit_upkeep(id, |upkeep| upkeep.removal = None);
     }
 
     /// Waits for something that has a deadline of its own.
     pub fn queue(&mut self, id: NodeId, what: String) {
-        self.controller.waiting_since.remove(&Subject::Node(id));
+        self.controller.waiting_since.remove(&Awaited::Node(id));
         self.controller.waits.insert(id, what);
     }
 
@@ -74,16 +74,16 @@ impl Context<'_, '_> {
         intent: Intent,
         approver: &str,
         growth: Growth,
-    ) -> Result<Option<OperationId>, Refusal> {
+    ) -> Result<Option<OperationId>, PlanRefusal> {
         let mut submitter = Submitter::new(self.step, self.rollout.routing.renderer());
         let proposal = submitter
             .propose(intent, growth)
-            .map_err(|problem| Refusal { why: problem.detail, is_passing: false })?;
+            .map_err(|problem| PlanRefusal { why: problem.detail, is_passing: false })?;
         let plan = &proposal.plan;
         if !plan.executable {
             let is_passing =
                 plan.blockers.iter().all(|it| it.code == BlockerCode::OperationInProgress);
-            return Err(Refusal { why: why_blocked(plan), is_passing });
+            return Err(PlanRefusal { why: why_blocked(plan), is_passing });
         }
         let approval = approval_by(approver, &mut self.controller.rng);
         Ok((!plan.changes_nothing()).then(|| submitter.accept(proposal, approval)))

@@ -8,7 +8,7 @@ use shared::wire::node::NodeRole;
 use shared::wire::provider::{InstanceId, InstanceState, Inventory};
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Group, Launch, LaunchStage, Lifecycle, Node, NodeUpkeep, RemovalPhase};
+use state::records::{Group, HostLaunch, LaunchStage, Lifecycle, Node, NodeUpkeep, RemovalPhase};
 
 use super::binding::Matcher;
 use crate::placement::exemption::minimum;
@@ -113,7 +113,7 @@ impl InstanceCounts {
     }
 
     /// The desired size to ask for now. It follows from the state alone, so no call can count twice.
-    pub fn goal(&self, launch: &Launch) -> u32 {
+    pub fn goal(&self, launch: &HostLaunch) -> u32 {
         if launch.is_abandoned() {
             let size = launch.size.saturating_sub(self.to_attach) + self.to_shrink;
             return self.desired.min(size.max(self.attached).max(self.min).max(self.floor));
@@ -127,7 +127,7 @@ impl InstanceCounts {
         self.desired.max(needed).max(doubled).max(self.min)
     }
 
-    fn present(&self, launch: &Launch) -> u32 {
+    fn present(&self, launch: &HostLaunch) -> u32 {
         self.joined + self.unjoined.intersection(&launch.preexisting).count() as u32
     }
 
@@ -145,12 +145,12 @@ impl InstanceCounts {
     }
 
     /// How far the desired size is above what it was before the launch.
-    pub fn excess(&self, launch: &Launch) -> u32 {
+    pub fn excess(&self, launch: &HostLaunch) -> u32 {
         (self.desired + self.to_attach).saturating_sub(self.to_shrink + launch.size)
     }
 
     /// Hosts that have been asked for, or are about to be.
-    pub fn awaited(&self, launch: &Launch) -> u32 {
+    pub fn awaited(&self, launch: &HostLaunch) -> u32 {
         self.goal(launch).saturating_sub(self.to_shrink + self.present(launch))
     }
 }

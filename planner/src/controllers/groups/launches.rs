@@ -9,9 +9,11 @@ use shared::base::units::{Period, Resources};
 use shared::spec::service::Count;
 use shared::wire::provider::Inventory;
 use state::fleet::Fleet;
-use state::records::{LastFailure, Launch, LaunchStage, Lifecycle, Node, RemovalPhase, Service};
+use state::records::{
+    HostLaunch, LastFailure, LaunchStage, Lifecycle, Node, RemovalPhase, Service,
+};
 
-use super::context::{Context, Subject};
+use super::context::{Awaited, GroupContext};
 use super::instance_counts::{InstanceCounts, is_vacant};
 use super::returning::fail;
 use crate::global_slots::cover_node;
@@ -19,13 +21,13 @@ use crate::proposal::room_to_grow;
 use crate::step::Step;
 
 /// A node that has joined since, and matches no instance, may be any of those that seem not to have.
-pub(super) fn has_unknown_newcomer(fleet: &Fleet, launch: &Launch) -> bool {
+pub(super) fn has_unknown_newcomer(fleet: &Fleet, launch: &HostLaunch) -> bool {
     let is_unbound =
         |node: &Node| fleet.upkeep(node.id).is_none_or(|upkeep| upkeep.instance.is_none());
     fleet.members().any(|node| node.joined_at > launch.began_at && is_unbound(node))
 }
 
-pub(super) fn watch_launch(cx: &mut Context, name: &GroupName) {
+pub(super) fn watch_launch(cx: &mut GroupContext, name: &GroupName) {
     let (observed, now) = (cx.step.observed, cx.step.now);
     cx.step.fleet.refresh_claims();
     let fleet = &*cx.step.fleet;
@@ -51,13 +53,13 @@ pub(super) fn watch_launch(cx: &mut Context, name: &GroupName) {
     let fleet = &*cx.step.fleet;
     let is_waiting = fleet.group(name).launch.as_ref().is_some_and(|launch| !launch.is_abandoned())
         || fleet.nodes_in(name).any(|node| is_vacant(fleet, node));
-    let subject = Subject::Launch(
+    let subject = Awaited::Launch(
         name.clone(),
         fleet.nodes_in(name).filter(|node| node.lifecycle == Lifecycle::Ready).count(),
     );
     let deadline = fleet.group_spec(name).deadline;
     cx.controller.waiting_since.retain(|other, _| {
-        !matches!(other, Subject::Launch(group, _) if group == name)
+        !matches!(other, Awaited::Launch(group, _) if group == name)
             || (is_waiting && *other == subject)
     });
     if is_waiting && cx.is_overdue(subject.clone(), deadline) {
@@ -78,7 +80,7 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
                 .saturating_sub(counts.to_shrink)
                 .max(counts.min);
             fleet.edit_group(name, |group| {
-                group.launch = Some(Launch {
+                group.launch = Some(HostLaunch {
                     size,
                     preexisting: counts.unjoined,
                     began_at: now.wall,
@@ -120,7 +122,7 @@ fn follow_inventory(step: &mut Step, name: &GroupName, inventory: &Inventory) {
     if counts.to_attach + counts.to_shrink == 0 && counts.goal(launch) == counts.desired {
         note_replacements(fleet, &counts, launch);
         let next =
-            Launch { stage: LaunchStage::Awaited, recalled: BTreeSet::new(), ..launch.clone() };
+            HostLaunch { stage: LaunchStage::Awaited, recalled: BTreeSet::new(), ..launch.clone() };
         fleet.edit_group(name, |group| group.launch = Some(next).filter(|_| !is_complete));
     }
 }
@@ -129,7 +131,7 @@ fn terminate_stragglers(
     step: &mut Step,
     name: &GroupName,
     counts: &InstanceCounts,
-    launch: &Launch,
+    launch: &HostLaunch,
 ) {
     let excess =
         counts.excess(launch).min(counts.desired.saturating_sub(counts.to_shrink + counts.floor));
@@ -147,7 +149,7 @@ fn terminate_stragglers(
         });
     }
     step.fleet.edit_group(name, |group| {
-        group.launch = Some(Launch { stage: LaunchStage::Retreating, ..launch.clone() })
+        group.launch = Some(HostLaunch { stage: LaunchStage::Retreating, ..launch.clone() })
     });
 }
 
@@ -170,7 +172,7 @@ fn detached_in(fleet: &Fleet, name: &GroupName) -> Vec<NodeId> {
     upkeeps.map(|upkeep| upkeep.node).collect()
 }
 
-fn give_up_launch(cx: &mut Context, name: &GroupName, deadline: Period) {
+fn give_up_launch(cx: &mut GroupContext, name: &GroupName, deadline: Period) {
     let (fleet, now) = (&*cx.step.fleet, cx.step.now);
     let trouble = cx.step.observed.groups[name].trouble().map(|why| format!(" ({why})"));
     let reason = format!(
@@ -218,7 +220,7 @@ pub(super) fn back_off_group(step: &mut Step, name: &GroupName, reason: String) 
 }
 
 /// One node at a time: the next step moves the slots, and shows whether that was enough.
-pub(super) fn grow_for_lost_slots(cx: &mut Context) {
+pub(super) fn grow_for_lost_slots(cx: &mut GroupContext) {
     let (fleet, observed, now) = (&*cx.step.fleet, cx.step.observed, cx.step.now);
     let stuck: Vec<_> =
         cx.rollout.handovers.short_of_room().filter_map(|name| fleet.service(name)).collect();
@@ -261,7 +263,7 @@ fn fits_on_new_node(fleet: &Fleet, group: &GroupName, service: &Service) -> bool
 }
 
 /// As many of the nodes that were taken back as the group has kept extra hosts.
-fn note_replacements(fleet: &mut Fleet, counts: &InstanceCounts, launch: &Launch) {
+fn note_replacements(fleet: &mut Fleet, counts: &InstanceCounts, launch: &HostLaunch) {
     let extra = counts.excess(launch).saturating_sub(counts.to_double.len() as u32);
     for node in launch.recalled.iter().take(extra as usize) {
         fleet.edit_upkeep(*node, |upkeep| upkeep.is_replaced = true);

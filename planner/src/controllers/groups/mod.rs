@@ -24,11 +24,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use calls::{calls_due, known_instances};
-use context::{Context, Subject};
+use context::{Awaited, GroupContext};
 pub use deletions::{Deletion, Deletions, Offer, Results, start_deletions};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use scale_down::Verdict;
+use scale_down::NodeVerdict;
 use shared::base::ids::NodeId;
 use shared::base::units::Moment;
 use state::fleet::Fleet;
@@ -47,11 +47,11 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(60);
 /// Its memory between steps. Losing it only restarts deadlines.
 pub struct GroupController {
     rng: SmallRng,
-    waiting_since: BTreeMap<Subject, Moment>,
+    waiting_since: BTreeMap<Awaited, Moment>,
     /// What each node that is wanted or on its way out waits for.
     waits: BTreeMap<NodeId, String>,
     /// Those of the last scale-down pass.
-    verdicts: BTreeMap<NodeId, Verdict>,
+    verdicts: BTreeMap<NodeId, NodeVerdict>,
     results: Results,
     survey_at: Option<Moment>,
     scale_down_at: Moment,
@@ -80,7 +80,7 @@ impl GroupController {
     }
 
     /// That of the last scale-down pass.
-    pub(crate) fn verdict_on(&self, node: NodeId) -> Option<&Verdict> {
+    pub(crate) fn verdict_on(&self, node: NodeId) -> Option<&NodeVerdict> {
         self.verdicts.get(&node)
     }
 
@@ -91,7 +91,7 @@ impl GroupController {
         if step.observed.brake.is_engaged() {
             self.waiting_since.clear();
         }
-        run_concerns(&mut Context { controller: self, step, rollout }, is_due);
+        run_concerns(&mut GroupContext { controller: self, step, rollout }, is_due);
         let changed = step.fleet.write_count() != write_count;
         if changed
             || (is_due
@@ -105,7 +105,7 @@ impl GroupController {
 }
 
 /// The one order in which the concerns run. Without `is_due`, only what is under way goes on.
-fn run_concerns(cx: &mut Context, is_due: bool) {
+fn run_concerns(cx: &mut GroupContext, is_due: bool) {
     if is_due {
         binding::bind_instances(cx);
     }
@@ -120,7 +120,7 @@ fn run_concerns(cx: &mut Context, is_due: bool) {
 }
 
 /// Looks at every group for something to begin.
-fn survey(cx: &mut Context) {
+fn survey(cx: &mut GroupContext) {
     let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
     cx.controller
         .waits

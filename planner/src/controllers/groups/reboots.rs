@@ -10,7 +10,7 @@ use shared::base::ids::{NodeId, OperationId, RebootId, ReplicaId};
 use shared::wire::node::RebootProgress;
 use state::records::{Admission, Node, Removal, RemovalPhase};
 
-use super::context::{Context, Refusal};
+use super::context::{GroupContext, PlanRefusal};
 use super::deletions::begin_removal;
 use super::removal::wait;
 use super::returning::fail;
@@ -19,7 +19,7 @@ use crate::controllers::submit::Growth;
 use crate::global_slots::cover_node;
 use crate::placement::exemption::fleet_trouble;
 
-pub(super) fn begin_reboot(cx: &mut Context) {
+pub(super) fn begin_reboot(cx: &mut GroupContext) {
     request_required_reboot(cx);
     let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
     let mut queue: Vec<_> = fleet
@@ -57,7 +57,7 @@ pub(super) fn begin_reboot(cx: &mut Context) {
     }
 }
 
-fn request_required_reboot(cx: &mut Context) {
+fn request_required_reboot(cx: &mut GroupContext) {
     let (fleet, observed, now) = (&*cx.step.fleet, cx.step.observed, cx.step.now);
     let groups = fleet.settings().groups.iter().filter(|(name, (_, spec))| {
         spec.reboot.when_required && fleet.group(name).reboots_halted.is_none()
@@ -102,7 +102,7 @@ fn request_required_reboot(cx: &mut Context) {
     }
 }
 
-pub(super) fn begin_maintenance(cx: &mut Context, node: &Node) {
+pub(super) fn begin_maintenance(cx: &mut GroupContext, node: &Node) {
     if cx.step.fleet.group_spec(&node.grant.group).reboot.command.is_empty() {
         return order_reboot(cx, node.id);
     }
@@ -111,14 +111,14 @@ pub(super) fn begin_maintenance(cx: &mut Context, node: &Node) {
     cx.enter(node.id, RemovalPhase::Maintaining(task));
 }
 
-fn order_reboot(cx: &mut Context, id: NodeId) {
+fn order_reboot(cx: &mut GroupContext, id: NodeId) {
     let order = RebootId::from_bits(cx.controller.rng.random());
     cx.log(id, "is rebooting");
     cx.enter(id, RemovalPhase::Rebooting(order));
 }
 
 /// What state it is in is not known, so it gets no replica until someone has looked.
-fn leave_drained(cx: &mut Context, node: &Node, failure: Failure) {
+fn leave_drained(cx: &mut GroupContext, node: &Node, failure: Failure) {
     let reason = format!(
         "{}; it stays drained until `tidewall node uncordon {}`",
         failure.reason, node.name
@@ -126,7 +126,7 @@ fn leave_drained(cx: &mut Context, node: &Node, failure: Failure) {
     fail(cx, node.id, Failure { reason, ..failure });
 }
 
-pub(super) fn await_maintenance(cx: &mut Context, node: &Node, task: ReplicaId) {
+pub(super) fn await_maintenance(cx: &mut GroupContext, node: &Node, task: ReplicaId) {
     match cx.step.observed.node(node.id).task_outcome(task) {
         None => wait(cx, node, "its maintenance command to finish".into()),
         Some(Ok(())) => order_reboot(cx, node.id),
@@ -141,7 +141,7 @@ pub(super) fn await_maintenance(cx: &mut Context, node: &Node, task: ReplicaId) 
     }
 }
 
-pub(super) fn await_reboot(cx: &mut Context, node: &Node, removal: &Removal, order: RebootId) {
+pub(super) fn await_reboot(cx: &mut GroupContext, node: &Node, removal: &Removal, order: RebootId) {
     let (view, name) = (cx.step.observed.node(node.id), &node.name);
     let host = view.report().filter(|_| view.answers()).map(|report| &report.host);
     let progress = host.and_then(|host| host.reboot.as_ref()).filter(|(id, _)| *id == order);
@@ -175,7 +175,7 @@ pub(super) fn await_reboot(cx: &mut Context, node: &Node, removal: &Removal, ord
     }
 }
 
-pub(super) fn rejoin_edge(cx: &mut Context, node: &Node, removal: &Removal) {
+pub(super) fn rejoin_edge(cx: &mut GroupContext, node: &Node, removal: &Removal) {
     if node.duty == removal.duty {
         end_reboot(cx, node.id)
     } else {
@@ -188,15 +188,22 @@ pub(super) fn rejoin_edge(cx: &mut Context, node: &Node, removal: &Removal) {
     }
 }
 
-fn reopen(cx: &mut Context, node: &Node, intent: Intent, phase: fn(OperationId) -> RemovalPhase) {
+fn reopen(
+    cx: &mut GroupContext,
+    node: &Node,
+    intent: Intent,
+    phase: fn(OperationId) -> RemovalPhase,
+) {
     match cx.carry_out(intent, "reboot", Growth::Forbidden) {
         Ok(Some(operation)) => cx.enter(node.id, phase(operation)),
         Ok(None) => end_reboot(cx, node.id),
-        Err(Refusal { why, .. }) => wait(cx, node, format!("its return to be possible ({why})")),
+        Err(PlanRefusal { why, .. }) => {
+            wait(cx, node, format!("its return to be possible ({why})"))
+        }
     }
 }
 
-pub(super) fn end_reboot(cx: &mut Context, id: NodeId) {
+pub(super) fn end_reboot(cx: &mut GroupContext, id: NodeId) {
     let Some(upkeep) = cx.step.fleet.upkeep(id).cloned() else { return };
     // It would otherwise be rebooted for ever.
     let is_automatic = cx.step.fleet.group_spec(&upkeep.group).reboot.when_required;

@@ -13,7 +13,7 @@ use state::records::{
     Target,
 };
 
-use super::context::{Context, Refusal, Subject};
+use super::context::{Awaited, GroupContext, PlanRefusal};
 use super::instance_counts::InstanceCounts;
 use super::reboots::{await_maintenance, await_reboot, begin_maintenance, end_reboot, rejoin_edge};
 use super::returning::{await_attachment, fail, restore, turn_back};
@@ -21,7 +21,7 @@ use super::waits::{ANOTHER_EDGE, FREEZE_TO_END, is_frozen_out, provider_wait};
 use crate::controllers::submit::Growth;
 use crate::placement::exemption::{Exemption, exemption, minimum};
 
-pub(super) fn advance_removals(cx: &mut Context) {
+pub(super) fn advance_removals(cx: &mut GroupContext) {
     let ids: Vec<_> = cx.step.fleet.active_upkeeps().map(|upkeep| upkeep.node).collect();
     for id in ids {
         let Some(upkeep) = cx.step.fleet.upkeep(id).cloned() else { continue };
@@ -33,7 +33,7 @@ pub(super) fn advance_removals(cx: &mut Context) {
     }
 }
 
-fn advance_removal(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
+fn advance_removal(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
     let id = node.id;
     if removal.phase.can_be_called_off() && !may_go_on(cx, node, removal) {
         return;
@@ -64,7 +64,7 @@ fn advance_removal(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal: 
 }
 
 /// Otherwise it has been turned back, or told what to wait for.
-fn may_go_on(cx: &mut Context, node: &Node, removal: &Removal) -> bool {
+fn may_go_on(cx: &mut GroupContext, node: &Node, removal: &Removal) -> bool {
     let (fleet, observed, id) = (&*cx.step.fleet, cx.step.observed, node.id);
     let (view, is_reboot) = (observed.node(id), removal.reason == Reason::Reboot);
     let objection = if is_reboot {
@@ -95,7 +95,7 @@ fn may_go_on(cx: &mut Context, node: &Node, removal: &Removal) -> bool {
 }
 
 /// An operator has removed the node. Its instance must not be left behind, half taken out.
-fn advance_without_node(cx: &mut Context, upkeep: &NodeUpkeep, removal: &Removal) {
+fn advance_without_node(cx: &mut GroupContext, upkeep: &NodeUpkeep, removal: &Removal) {
     match removal.phase {
         _ if removal.reason == Reason::Reboot => {
             cx.controller.results.record(
@@ -127,9 +127,9 @@ fn advance_without_node(cx: &mut Context, upkeep: &NodeUpkeep, removal: &Removal
 }
 
 /// Waits up to the group's deadline, and then fails.
-pub(super) fn wait(cx: &mut Context, node: &Node, what: String) {
+pub(super) fn wait(cx: &mut GroupContext, node: &Node, what: String) {
     let deadline = cx.step.fleet.group_spec(&node.grant.group).deadline;
-    if cx.is_overdue(Subject::Node(node.id), deadline) {
+    if cx.is_overdue(Awaited::Node(node.id), deadline) {
         return fail(
             cx,
             node.id,
@@ -143,11 +143,16 @@ pub(super) fn wait(cx: &mut Context, node: &Node, what: String) {
 }
 
 /// The call is made again until it is confirmed. Only an operation that waits for it gives up.
-pub(super) fn await_provider(cx: &mut Context, upkeep: &NodeUpkeep, what: &str) {
+pub(super) fn await_provider(cx: &mut GroupContext, upkeep: &NodeUpkeep, what: &str) {
     cx.queue(upkeep.node, provider_wait(cx.step.observed, upkeep, what));
 }
 
-fn after(cx: &mut Context, id: NodeId, operation: OperationId, next: impl FnOnce(&mut Context)) {
+fn after(
+    cx: &mut GroupContext,
+    id: NodeId,
+    operation: OperationId,
+    next: impl FnOnce(&mut GroupContext),
+) {
     let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
     let Some(operation) = fleet.operation(operation) else {
         return fail(cx, id, Failure::because(format!("operation {operation} is no longer known")));
@@ -180,7 +185,7 @@ fn after(cx: &mut Context, id: NodeId, operation: OperationId, next: impl FnOnce
     }
 }
 
-fn drain_when_ready(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
+fn drain_when_ready(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
     let (fleet, observed, id) = (&*cx.step.fleet, cx.step.observed, node.id);
     let view = observed.node(id);
     let is_prepared = observed
@@ -221,7 +226,7 @@ fn drain_when_ready(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal:
     begin_drain(cx, node, upkeep, removal);
 }
 
-fn begin_drain(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
+fn begin_drain(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep, removal: &Removal) {
     let (fleet, id, name) = (&*cx.step.fleet, node.id, node.name.clone());
     // Scale-down never adds a node, and moves slots only as it simulated.
     let (approver, growth) = match removal.reason {
@@ -258,17 +263,17 @@ fn begin_drain(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, removal: &Rem
             cx.enter(id, RemovalPhase::Draining(operation));
         }
         Ok(None) => finish(cx, node, upkeep),
-        Err(Refusal { why, is_passing: true }) => {
+        Err(PlanRefusal { why, is_passing: true }) => {
             wait(cx, node, format!("another operation to end ({why})"))
         }
-        Err(Refusal { why, .. }) => {
+        Err(PlanRefusal { why, .. }) => {
             fail(cx, id, Failure::because(format!("{} cannot be drained: {why}", node.name)))
         }
     }
 }
 
 /// The last look before a step that cannot be taken back.
-fn finish(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep) {
+fn finish(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) {
     let (fleet, observed, id) = (&*cx.step.fleet, cx.step.observed, node.id);
     let view = observed.node(id);
     let is_unrouted = |replica: &Replica| {
@@ -326,7 +331,7 @@ fn finish(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep) {
     }
 }
 
-pub(super) fn commit_to_terminate(cx: &mut Context, id: NodeId, shrink: bool) {
+pub(super) fn commit_to_terminate(cx: &mut GroupContext, id: NodeId, shrink: bool) {
     let fleet = &mut *cx.step.fleet;
     if let Some(node) = fleet.node(id) {
         fleet.set_node(Node {

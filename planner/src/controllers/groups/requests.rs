@@ -8,12 +8,12 @@ use shared::wire::provider::Call;
 use state::observed::GroupView;
 use state::records::{Admission, NodeUpkeep, Operation, RemovalPhase, Stage, Target};
 
-use super::context::{Context, Subject};
+use super::context::{Awaited, GroupContext};
 use super::returning::{back_off_node, turn_back};
 use super::waits::is_frozen_out;
 use crate::operations::host::call_off;
 
-pub(super) fn advance_requests(cx: &mut Context) {
+pub(super) fn advance_requests(cx: &mut GroupContext) {
     let running = cx.step.fleet.running_operations().filter(|operation| operation.mode.is_upkeep());
     for operation in running.cloned().collect::<Vec<_>>() {
         let is_its = |upkeep: &&Arc<NodeUpkeep>| {
@@ -29,7 +29,7 @@ pub(super) fn advance_requests(cx: &mut Context) {
 }
 
 /// It fails once nothing that has a deadline of its own has been under way for the deadline.
-fn watch_request(cx: &mut Context, operation: &Operation, pending: &[Arc<NodeUpkeep>]) {
+fn watch_request(cx: &mut GroupContext, operation: &Operation, pending: &[Arc<NodeUpkeep>]) {
     let (fleet, now) = (&*cx.step.fleet, cx.step.now);
     if let Some(gone) =
         pending.iter().find(|upkeep| upkeep.removal.is_none() && fleet.node(upkeep.node).is_none())
@@ -59,7 +59,7 @@ fn watch_request(cx: &mut Context, operation: &Operation, pending: &[Arc<NodeUpk
         upkeep.removal.is_none() && (is_closed || is_in_grace())
     };
     let (subject, deadline) =
-        (Subject::Request(operation.id), fleet.group_spec(&pending[0].group).deadline);
+        (Awaited::Request(operation.id), fleet.group_spec(&pending[0].group).deadline);
     let is_ahead = |other: &&Arc<NodeUpkeep>| {
         pending.iter().any(|own| own.node == other.node || own.removal.is_none())
     };
@@ -84,7 +84,12 @@ fn watch_request(cx: &mut Context, operation: &Operation, pending: &[Arc<NodeUpk
 }
 
 /// What only waits for the provider goes on without the operation.
-fn unwind(cx: &mut Context, operation: &Operation, failure: &Failure, pending: &[Arc<NodeUpkeep>]) {
+fn unwind(
+    cx: &mut GroupContext,
+    operation: &Operation,
+    failure: &Failure,
+    pending: &[Arc<NodeUpkeep>],
+) {
     let (mut is_busy, mut leftovers) = (false, Vec::new());
     // A call about some other instance may fail without blocking this one.
     let hinders = |view: &GroupView| {
@@ -133,8 +138,8 @@ fn unwind(cx: &mut Context, operation: &Operation, failure: &Failure, pending: &
     end_request(cx, operation, Some(Failure { leftovers, rolled_back, ..failure.clone() }));
 }
 
-fn end_request(cx: &mut Context, operation: &Operation, failure: Option<Failure>) {
-    cx.controller.waiting_since.remove(&Subject::Request(operation.id));
+fn end_request(cx: &mut GroupContext, operation: &Operation, failure: Option<Failure>) {
+    cx.controller.waiting_since.remove(&Awaited::Request(operation.id));
     let ended = Operation { failure, ..operation.clone() }.at(Stage::Ended, cx.step.now.wall);
     cx.step.fleet.set_operation(ended);
 }

@@ -9,7 +9,7 @@ use shared::base::units::Period;
 use shared::wire::provider::InstanceState;
 use state::records::{Duty, LastFailure, Node, NodeUpkeep, Removal, RemovalPhase, Target};
 
-use super::context::{Context, Refusal, Subject};
+use super::context::{Awaited, GroupContext, PlanRefusal};
 use super::instance_counts::InstanceCounts;
 use super::launches::{abandon_unless_needed, back_off_group};
 use super::waits::provider_wait;
@@ -19,7 +19,7 @@ use crate::step::Step;
 
 const LONGEST_BACK_OFF: Period = Period::seconds(24 * 3600);
 
-pub(super) fn fail(cx: &mut Context, id: NodeId, failure: Failure) {
+pub(super) fn fail(cx: &mut GroupContext, id: NodeId, failure: Failure) {
     let can_return = cx
         .step
         .fleet
@@ -38,7 +38,7 @@ pub(super) fn fail(cx: &mut Context, id: NodeId, failure: Failure) {
     cx.controller.results.record(cx.step.now.moment, id, Err(failure));
 }
 
-pub(super) fn turn_back(cx: &mut Context, id: NodeId, what: &str) {
+pub(super) fn turn_back(cx: &mut GroupContext, id: NodeId, what: &str) {
     let Some(upkeep) = cx.step.fleet.upkeep(id).cloned() else { return };
     let Some(Removal { phase, is_detached, .. }) = upkeep.removal else { return };
     cx.log(id, what);
@@ -73,7 +73,7 @@ pub(super) fn turn_back(cx: &mut Context, id: NodeId, what: &str) {
     }
 }
 
-pub(super) fn restore(cx: &mut Context, node: &Node, removal: &Removal) {
+pub(super) fn restore(cx: &mut GroupContext, node: &Node, removal: &Removal) {
     let (fleet, id) = (&*cx.step.fleet, node.id);
     let operation_on = |target: fn(_) -> Target| fleet.operation_on(&target(node.name.clone()));
     if let Some(operation) = operation_on(Target::Node).or_else(|| operation_on(Target::Edge)) {
@@ -82,7 +82,7 @@ pub(super) fn restore(cx: &mut Context, node: &Node, removal: &Removal) {
     cx.step.fleet.set_admission(id, removal.admission);
     cover_node(cx.step.fleet, cx.step.observed, id, cx.step.now);
     if node.duty == Duty::OutOfService && removal.duty == Duty::InService {
-        if let Err(Refusal { why, .. }) = cx.carry_out(
+        if let Err(PlanRefusal { why, .. }) = cx.carry_out(
             Intent::ReturnProxy { proxy: node.name.clone() },
             "upkeep",
             Growth::Forbidden,
@@ -96,7 +96,7 @@ pub(super) fn restore(cx: &mut Context, node: &Node, removal: &Removal) {
     }
 }
 
-pub(super) fn await_attachment(cx: &mut Context, upkeep: &NodeUpkeep) {
+pub(super) fn await_attachment(cx: &mut GroupContext, upkeep: &NodeUpkeep) {
     let view = cx.step.observed.groups.get(&upkeep.group).filter(|view| view.settled().is_some());
     let instance =
         view.zip(upkeep.instance.as_ref()).map(|(view, instance)| view.instance(instance));
@@ -118,7 +118,7 @@ pub(super) fn await_attachment(cx: &mut Context, upkeep: &NodeUpkeep) {
         let waiting =
             provider_wait(cx.step.observed, upkeep, "to attach it again; it is in service");
         if !cx.is_overdue(
-            Subject::Node(upkeep.node),
+            Awaited::Node(upkeep.node),
             cx.step.fleet.group_spec(&upkeep.group).deadline,
         ) {
             cx.controller.waits.insert(upkeep.node, waiting);
@@ -140,13 +140,13 @@ pub(super) fn await_attachment(cx: &mut Context, upkeep: &NodeUpkeep) {
 }
 
 /// A failure makes its group rest, and its node wait twice as long, and longer each time.
-pub(super) fn take_results(cx: &mut Context) {
+pub(super) fn take_results(cx: &mut GroupContext) {
     let now = cx.step.now.moment;
     let (results, newest) = cx.controller.results.read(now);
     cx.controller.results.clear_up_to(newest);
     for (id, result) in results {
         cx.controller.scale_down_at = now;
-        cx.controller.waiting_since.remove(&Subject::Node(id));
+        cx.controller.waiting_since.remove(&Awaited::Node(id));
         let Some((upkeep, failure)) = cx.step.fleet.upkeep(id).cloned().zip(result.err()) else {
             continue;
         };

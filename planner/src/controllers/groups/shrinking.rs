@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use shared::api::upkeep::{Reason, VerdictCode};
 use shared::base::text::counted;
 
-use super::context::Context;
-use super::scale_down::{Decision, Input, Planner, Verdict};
+use super::context::GroupContext;
+use super::scale_down::{Input, NodeVerdict, ScaleDownDecision, ScaleDownPlanner};
 use super::{Deletions, LONGEST_INTERVAL, SHORTEST_INTERVAL, start_deletions};
 
-pub(super) fn shrink(cx: &mut Context) {
+pub(super) fn shrink(cx: &mut GroupContext) {
     let (fleet, observed, now) = (&mut *cx.step.fleet, cx.step.observed, cx.step.now.moment);
     let rules = fleet.settings().groups.values().filter_map(|(_, spec)| spec.scale_down);
     let shortest = rules.map(|rule| rule.after.duration()).min();
@@ -23,9 +23,9 @@ pub(super) fn shrink(cx: &mut Context) {
         });
 
     let timers = fleet.upkeeps().filter_map(|upkeep| Some((upkeep.node, upkeep.unneeded_since?)));
-    let mut planner = Planner { unneeded: timers.collect() };
+    let mut planner = ScaleDownPlanner { unneeded: timers.collect() };
     let before: Vec<_> = planner.unneeded.keys().copied().collect();
-    let Decision { verdicts, empty, to_drain, .. } = if shortest.is_some() {
+    let ScaleDownDecision { verdicts, empty, to_drain, .. } = if shortest.is_some() {
         fleet.refresh_claims();
         let (all, deletions): (BTreeSet<_>, _) =
             (fleet.nodes().map(|node| node.id).collect(), Deletions::of(fleet));
@@ -39,7 +39,7 @@ pub(super) fn shrink(cx: &mut Context) {
         })
     } else {
         planner.reset();
-        Decision::default()
+        ScaleDownDecision::default()
     };
     for id in before.iter().chain(planner.unneeded.keys()) {
         fleet.edit_upkeep(*id, |upkeep| upkeep.unneeded_since = planner.unneeded.get(id).copied());
@@ -51,7 +51,7 @@ pub(super) fn shrink(cx: &mut Context) {
         if !taken.contains(&offer.node) {
             cx.controller.verdicts.insert(
                 offer.node,
-                Verdict::new(
+                NodeVerdict::new(
                     VerdictCode::RemovalLimit,
                     "it is unneeded, and waits for other removals to end",
                 ),

@@ -4,21 +4,21 @@ use shared::base::schedule::Window;
 use shared::base::units::Now;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{NodeUpkeep, Request};
+use state::records::{NodeUpkeep, UpkeepRequest};
 
 pub(super) const FREEZE_TO_END: &str = "`tidewall resume`, since the fleet is frozen";
 pub(super) const ANOTHER_EDGE: &str = "another edge to be in service";
 /// The approver of a reboot that a host has asked for.
 pub(super) const WHEN_REQUIRED: &str = "reboot-required";
 
-pub(super) fn pause_of(fleet: &Fleet, request: Request) -> Option<String> {
+pub(super) fn pause_of(fleet: &Fleet, request: UpkeepRequest) -> Option<String> {
     let operation = fleet.operation(request.operation)?;
     (operation.paused || operation.failure.is_some())
         .then(|| format!("`tidewall op resume {}`", operation.id))
 }
 
 /// A freeze stops what no person has asked for.
-pub(super) fn is_frozen_out(fleet: &Fleet, request: Option<Request>) -> bool {
+pub(super) fn is_frozen_out(fleet: &Fleet, request: Option<UpkeepRequest>) -> bool {
     let operation = request.and_then(|request| fleet.operation(request.operation));
     fleet.is_frozen() && operation.is_none_or(|operation| operation.approver == WHEN_REQUIRED)
 }

@@ -25,13 +25,13 @@ pub struct CertificateWait {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Need {
+enum CertificateNeed {
     /// Nobody reaches the host in a way that the switch would break.
     Wanted,
     Essential,
 }
 
-fn needs(fleet: &Fleet, operation: &Operation) -> BTreeMap<Host, Need> {
+fn needs(fleet: &Fleet, operation: &Operation) -> BTreeMap<Host, CertificateNeed> {
     let published = || fleet.services().flat_map(|it| &it.published).filter_map(Route::http);
     let services = services_of(fleet, operation);
     let arriving = services.iter().filter(|service| !service.leaving).flat_map(|service| {
@@ -45,8 +45,8 @@ fn needs(fleet: &Fleet, operation: &Operation) -> BTreeMap<Host, Need> {
         let plain = Coverage::of_names(plain.map(|route| &route.host));
         for HttpRoute { host, tls, .. } in arriving {
             let redirects = *tls == Tls::Required && plain.covers(host);
-            let need = needs.entry(host.clone()).or_insert(Need::Wanted);
-            *need = if redirects { Need::Essential } else { *need };
+            let need = needs.entry(host.clone()).or_insert(CertificateNeed::Wanted);
+            *need = if redirects { CertificateNeed::Essential } else { *need };
         }
     }
     if operation.targets.contains(&Target::ProxyTable) {
@@ -54,8 +54,8 @@ fn needs(fleet: &Fleet, operation: &Operation) -> BTreeMap<Host, Need> {
         let staying = fleet.services().filter(|it| !it.leaving).flat_map(|it| &it.spec.routes);
         let secure = staying.filter_map(Route::http).filter(|route| route.tls != Tls::Off);
         for HttpRoute { host, .. } in secure {
-            let need = needs.entry(host.clone()).or_insert(Need::Wanted);
-            *need = if outgoing.covers(host) { Need::Essential } else { *need };
+            let need = needs.entry(host.clone()).or_insert(CertificateNeed::Wanted);
+            *need = if outgoing.covers(host) { CertificateNeed::Essential } else { *need };
         }
     }
     needs.retain(|host, _| fleet.acme_hosts().get(host).is_some_and(|record| record.in_use));
@@ -82,7 +82,7 @@ pub(crate) fn certificate_wait(
     for (host, need) in &needs {
         let record = fleet.acme_hosts().get(host)?;
         let has_failed = record.last_failure.is_some() || is_late || is_impeded;
-        if record.has_certificate(now) || (has_failed && *need == Need::Wanted) {
+        if record.has_certificate(now) || (has_failed && *need == CertificateNeed::Wanted) {
             continue;
         }
         let last_failure = record.last_failure.as_ref();

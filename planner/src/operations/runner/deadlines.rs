@@ -16,7 +16,7 @@ use super::Context;
 use super::account::describe_edge_wait;
 use super::certificates::CertificateWait;
 use super::progress::{casualty, waits_of};
-use super::proof::Proof;
+use super::proof::ServingCheck;
 use super::stages::services_of;
 use crate::handover::{Facts, Wait, WaitKind};
 use crate::operations::kind_of;
@@ -47,7 +47,7 @@ pub struct Clock {
     /// When a gate next ends or fails by itself.
     pub gate_ends: Option<Moment>,
     pub wake_at: Option<Moment>,
-    pub proof: Proof,
+    pub proof: ServingCheck,
 }
 
 impl Clock {
@@ -58,7 +58,7 @@ impl Clock {
         {
             Some(clock) if clock.stage == operation.stage => return clock,
             Some(clock) => (clock.began, clock.first_orders, clock.proof),
-            None => (step.now.moment, step.fence, Proof::default()),
+            None => (step.now.moment, step.fence, ServingCheck::default()),
         };
         Self {
             stage: operation.stage,

@@ -21,7 +21,7 @@ use crate::step::Step;
 const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Default)]
-pub struct Proof {
+pub struct ServingCheck {
     /// Since when a proxy has been unable to serve a service, and what is awaited of it.
     pub unserved: Option<(Moment, String)>,
     /// The proxies that serve calls, each with the render that it must have loaded at the end.

@@ -28,7 +28,7 @@ pub enum Turns {
 
 /// Both in order of service, then slot.
 #[derive(Default)]
-pub struct Outcome {
+pub struct Evacuation {
     pub moves: Vec<Move>,
     pub stuck: Vec<(Arc<Service>, Assignment, Shortage)>,
 }
@@ -41,7 +41,7 @@ impl Evacuee {
 }
 
 /// The caller has closed the nodes that are being left.
-pub fn evacuate(fleet: &Fleet, room: &mut Room, evacuees: &[Evacuee], turns: Turns) -> Outcome {
+pub fn evacuate(fleet: &Fleet, room: &mut Room, evacuees: &[Evacuee], turns: Turns) -> Evacuation {
     let (mut loads, mut queue) = (Vec::new(), Vec::new());
     for (number, Evacuee { service, slots }) in evacuees.iter().enumerate() {
         let staying = service.slots.iter().filter(|slot| slots.binary_search(slot).is_err());
@@ -54,7 +54,7 @@ pub fn evacuate(fleet: &Fleet, room: &mut Room, evacuees: &[Evacuee], turns: Tur
     }
     queue.sort_unstable();
 
-    let mut outcome = Outcome::default();
+    let mut outcome = Evacuation::default();
     for ((.., slot), number) in queue {
         let service = &evacuees[number].service;
         match room.place(&mut loads[number]) {
@@ -71,10 +71,10 @@ pub fn evacuate_to(
     room: &mut Room,
     mut evacuees: Vec<Evacuee>,
     destinations: &[Destination],
-) -> Outcome {
+) -> Evacuation {
     let destinations: BTreeMap<_, _> =
         destinations.iter().map(|it| ((&it.service, it.slot), it.node)).collect();
-    let mut pinned = Outcome::default();
+    let mut pinned = Evacuation::default();
     for Evacuee { service, slots } in &mut evacuees {
         slots.retain(|&slot| {
             let Some(&to) = destinations.get(&(service.name(), slot.slot)) else { return true };
@@ -99,7 +99,7 @@ pub fn evacuate_to(
     outcome.sorted()
 }
 
-impl Outcome {
+impl Evacuation {
     fn sorted(mut self) -> Self {
         self.moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
         self.stuck.sort_by(|a, b| (a.0.name(), a.1).cmp(&(b.0.name(), b.1)));

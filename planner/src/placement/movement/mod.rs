@@ -5,7 +5,7 @@ mod loss;
 mod rebalance;
 mod validation;
 
-pub use evacuation::{Evacuee, Outcome, Turns, evacuate, evacuate_to};
+pub use evacuation::{Evacuation, Evacuee, Turns, evacuate, evacuate_to};
 pub use loss::forecast_loss;
 pub use rebalance::{Rebalancing, rebalance};
 use shared::api::plan::Move;

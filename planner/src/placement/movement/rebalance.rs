@@ -19,7 +19,7 @@ use state::fleet::{Claim, Fleet};
 use state::observed::Observed;
 use state::records::{Admission, Assignment, Service};
 
-use super::{Evacuee, Outcome, Turns, evacuate, move_of};
+use super::{Evacuation, Evacuee, Turns, evacuate, move_of};
 use crate::placement::{Room, Rule, share};
 
 /// Over all services. The search ends by itself long before; this keeps a fault from stalling it.
@@ -28,7 +28,7 @@ const MOST_SWEEPS: usize = 100_000;
 #[derive(Default)]
 pub struct Rebalancing {
     /// With the held moves of persistent services.
-    pub outcome: Outcome,
+    pub outcome: Evacuation,
     /// Whether another plan, after this one, would find more to move.
     pub has_more: bool,
     /// Those that an operation is changing, and that are left alone.
@@ -83,7 +83,7 @@ pub fn rebalance(fleet: &Fleet, observed: &Observed, max_moves: Option<u32>) -> 
     }
     let mut room = Room::new(fleet, observed);
     let before: Vec<_> = room.spaces().iter().map(|space| space.claimed).collect();
-    let Outcome { moves: forced, stuck } = evacuate(fleet, &mut room, &evacuees, Turns::BySize);
+    let Evacuation { moves: forced, stuck } = evacuate(fleet, &mut room, &evacuees, Turns::BySize);
 
     let mut balancer = Balancer::new(fleet, room, before, &services, limit);
     for moved in forced {
@@ -101,7 +101,7 @@ pub fn rebalance(fleet: &Fleet, observed: &Observed, max_moves: Option<u32>) -> 
     );
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
     has_more |= balancer.would_find_more();
-    Rebalancing { outcome: Outcome { moves, stuck }, has_more, busy }
+    Rebalancing { outcome: Evacuation { moves, stuck }, has_more, busy }
 }
 
 impl Spread {

@@ -3,10 +3,10 @@
 use shared::base::proxy_text::{FileKind, FileName, map_entries};
 use shared::haproxy::crt_list;
 use shared::haproxy::decision::ReasonCode;
-use shared::haproxy::map::{self, Order};
+use shared::haproxy::map::{self, MatchOrder};
 use shared::haproxy::op::Op;
 use shared::haproxy::render::File;
-use shared::haproxy::window::{Window, unmatched_lines};
+use shared::haproxy::window::{ChangedSpan, unmatched_lines};
 
 use super::comparison::Comparison;
 
@@ -72,22 +72,22 @@ impl Comparison<'_> {
         // Keys are unique in every rendered map, so lines that both sides have cannot matter.
         let entries = |lines: Vec<_>| lines.into_iter().flat_map(map_entries).collect::<Vec<_>>();
         self.ops.extend(if self.to.core().ordered_maps.contains(name) {
-            let Window { old, new, tail, .. } = Window::between(old.text(), new.text());
+            let ChangedSpan { old, new, tail, .. } = ChangedSpan::between(old.text(), new.text());
             map::edits(
                 name,
                 &entries(vec![old]),
                 &entries(vec![new]),
-                Order::FirstMatchWins,
+                MatchOrder::FirstMatchWins,
                 tail == 0,
             )
         } else {
             let [old, new] = unmatched_lines(old.text(), new.text()).map(entries);
-            map::edits(name, &old, &new, Order::Ignored, true)
+            map::edits(name, &old, &new, MatchOrder::Ignored, true)
         });
     }
 
     fn crt_list(&mut self, name: &FileName, old: Option<&File>, new: &File) {
-        let window = Window::between(old.map_or("", |old| old.text()), new.text());
+        let window = ChangedSpan::between(old.map_or("", |old| old.text()), new.text());
         match crt_list::edits(name, window.old, window.new) {
             Some(ops) => self.ops.extend(ops),
             None => self.because(ReasonCode::CrtListEntryChanged, name),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shared::base::proxy_text::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP};
 use shared::haproxy::decision::ReasonCode;
-use shared::haproxy::op::{MAX_OPS_PER_CHUNK, Op, Subject};
+use shared::haproxy::op::{MAX_OPS_PER_CHUNK, Op, OpSubject};
 use shared::haproxy::render::{Render, shard_of, shard_stem};
 
 use super::Baseline;
@@ -34,8 +34,8 @@ impl InPlace {
         }
         let files = safe_files(&comparison);
         let safe = |op: &&Op| match op.subject() {
-            Subject::Backend(name) => comparison.updated.contains(name),
-            Subject::File(name) => files.contains(name),
+            OpSubject::Backend(name) => comparison.updated.contains(name),
+            OpSubject::File(name) => files.contains(name),
         };
         let ops: Vec<_> = comparison.ops.iter().filter(safe).cloned().collect();
         if ops.is_empty() || ops.len() > MAX_OPS_PER_CHUNK {
@@ -82,7 +82,7 @@ fn safe_files(comparison: &Comparison) -> BTreeSet<FileName> {
     let mut safe = BTreeSet::new();
     let mut unsafe_files = BTreeSet::new();
     for op in &comparison.ops {
-        let Subject::File(name) = op.subject() else { continue };
+        let OpSubject::File(name) = op.subject() else { continue };
         let can_go = match op {
             _ if [CHECKS_MAP, EDGE_MAP].contains(&name.as_str()) => true,
             Op::CertSet { .. } | Op::CaNew { .. } | Op::CaSet { .. } => true,

@@ -31,7 +31,7 @@ pub fn backend_name(service: &ServiceName) -> Token {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Contribution {
     pub(super) backend: Arc<Backend>,
-    pub(super) needs: Needs,
+    pub(super) needs: BackendNeeds,
     pub(super) routes: Vec<(Token, Token)>,
     pub(super) checks: Vec<(Token, Token)>,
     balance: Balance,
@@ -41,7 +41,7 @@ pub struct Contribution {
 
 /// What a backend needs in the rest of the render.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Needs {
+pub struct BackendNeeds {
     pub profiles: BTreeSet<Profile>,
     pub tcp: BTreeSet<TcpPort>,
     pub files: Files,
@@ -55,7 +55,7 @@ pub struct TcpPort {
     pub listen: Listen,
 }
 
-impl Needs {
+impl BackendNeeds {
     pub fn include(&mut self, other: &Self) {
         self.profiles.extend(other.profiles.iter().cloned());
         self.tcp.extend(&other.tcp);
@@ -95,7 +95,7 @@ impl Contribution {
     }
 
     /// All that its shard's files follow from.
-    pub(super) fn in_shard(&self) -> (&Backend, &Needs, Balance, Option<u16>) {
+    pub(super) fn in_shard(&self) -> (&Backend, &BackendNeeds, Balance, Option<u16>) {
         (&self.backend, &self.needs, self.balance, self.true_weight)
     }
 
@@ -175,7 +175,7 @@ impl Contribution {
             .iter()
             .filter_map(|route| port(route, false))
             .chain(spec.routes.iter().filter_map(|route| port(route, true)));
-        let needs = Needs {
+        let needs = BackendNeeds {
             profiles: [profile].into(),
             tcp: tcp.collect(),
             files: bundles.map(|ca| (ca_file(ca), File::new(ca.as_str()))).collect(),

@@ -13,7 +13,7 @@ use super::Site;
 use super::certificates::CRT_LIST;
 use super::contribution::TcpPort;
 use super::core::Writer;
-use super::forwarding::{self, Place};
+use super::forwarding::{self, SnippetPlace};
 
 const HOST: &str = "req.fhdr(host),word(1,:/),lower,rtrim(.)";
 /// `..` as a whole segment, in each spelling that some server takes for one.
@@ -67,7 +67,7 @@ fn expect_proxy(spec: &ProxySpec) -> String {
     format!("  tcp-request connection expect-proxy layer4 if {is_trusted}\n")
 }
 
-fn snippet_lines(out: &Writer, snippet: Option<&Snippet>, place: Place) -> String {
+fn snippet_lines(out: &Writer, snippet: Option<&Snippet>, place: SnippetPlace) -> String {
     let text = lines(snippet);
     if out.format >= RenderFormat::V2 { forwarding::applied_once(&text, place) } else { text }
 }
@@ -87,7 +87,7 @@ fn defaults(out: &Writer, spec: &ProxySpec) -> String {
 {}{}{}",
         out.if_receiving(&forwarding::edge_admission()),
         out.since_v2(&forwarding::edge_defaults()),
-        snippet_lines(out, spec.snippets.defaults.as_ref(), Place::Defaults),
+        snippet_lines(out, spec.snippets.defaults.as_ref(), SnippetPlace::Defaults),
     )
 }
 
@@ -178,7 +178,7 @@ fn rules(out: &Writer, spec: &ProxySpec, site: &Site) -> String {
     } else {
         ("", &*forward)
     };
-    let snippet = snippet_lines(out, snippet, Place::Frontend);
+    let snippet = snippet_lines(out, snippet, SnippetPlace::Frontend);
     let snippet = [out.since_v2(&refuse_dot_segments()), early, &snippet].concat();
     format!(
         r#"{answers}  http-request set-var(txn.trusted) src,map_ip({CURRENT}/{TRUSTED_MAP})

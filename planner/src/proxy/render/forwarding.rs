@@ -50,14 +50,14 @@ pub fn edge_defaults() -> String {
 
 /// Where a snippet of the edge's stands.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum SnippetPlace {
     Defaults,
     Frontend,
 }
 
 /// A few directives add a header with no rule, and so to a forwarded request too, which would then
 /// get it twice. They become rules.
-pub fn applied_once(snippet: &str, place: Place) -> String {
+pub fn applied_once(snippet: &str, place: SnippetPlace) -> String {
     let rewritten = |line: &str| {
         let words: Vec<_> = line.split('#').next()?.split_whitespace().collect();
         match words[..] {
@@ -65,7 +65,7 @@ pub fn applied_once(snippet: &str, place: Place) -> String {
                 Some(format!("  http-request add-header {name} %[unique-id]\n"))
             }
             // Every backend has these from the same snippet.
-            ["option", "forwardfor" | "originalto", ..] if place == Place::Defaults => {
+            ["option", "forwardfor" | "originalto", ..] if place == SnippetPlace::Defaults => {
                 Some("\n".into())
             }
             ["option", "forwardfor", ref options @ ..] => {

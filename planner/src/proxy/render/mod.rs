@@ -14,7 +14,7 @@ mod profile;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use contribution::Needs;
+use contribution::BackendNeeds;
 pub use contribution::{Contribution, backend_name};
 pub use local::LocalService;
 use map_part::MapPart;
@@ -76,7 +76,7 @@ pub(crate) fn record_file(record: &impl serde::Serialize) -> File {
 #[derive(Debug, Clone)]
 struct WrittenShard {
     shard: Arc<Shard>,
-    needs: Needs,
+    needs: BackendNeeds,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -93,7 +93,7 @@ impl ShardPart {
             let backends =
                 parts.iter().map(|(name, part)| (Token::clone(name), part.backend.clone()));
             let shard: Arc<Shard> = Arc::new(backends.collect());
-            let mut needs = Needs::default();
+            let mut needs = BackendNeeds::default();
             for (_, part) in &parts {
                 needs.include(&part.needs);
             }
@@ -277,17 +277,17 @@ impl Renderer {
         let table_files = self.table_files.get_or_insert_with(|| {
             Arc::new(certificates::files(proxy, outgoing_certificates, keyring, &self.automatic))
         });
-        let mut needs = Needs {
+        let mut needs = BackendNeeds {
             profiles: Profile::standard(format),
             files: Files::clone(table_files),
-            ..Needs::default()
+            ..BackendNeeds::default()
         };
         let shards = std::array::from_fn(|index| {
             let written = self.shards[index].written(index, format, self.is_sketch);
             needs.include(&written.needs);
             written.shard.clone()
         });
-        let Needs { profiles, tcp, mut files } = needs;
+        let BackendNeeds { profiles, tcp, mut files } = needs;
         let (core, text) = core::write(proxy, format, site, &profiles, &tcp, &calls);
         let map_file = if self.is_sketch { MapPart::sketch } else { MapPart::file };
         files.extend([

@@ -10,8 +10,8 @@ use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
 use transport::client::in_flight;
 
-use crate::aws::failure::{Cause, Failure, Retries};
-use crate::aws::{Environment, http};
+use crate::aws::failure::{AwsCause, AwsFailure, Retries};
+use crate::aws::{AwsEnvironment, http};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
@@ -24,7 +24,7 @@ const EKS_AGENT: [IpAddr; 2] = [
 /// `None` outside a container that has a role.
 pub async fn from_container(
     http: &Client,
-    environment: &Environment,
+    environment: &AwsEnvironment,
 ) -> anyhow::Result<Option<Credentials>> {
     let Some(url) = container_url(environment)? else { return Ok(None) };
     // The file is read each time, because its token is rotated.
@@ -42,7 +42,7 @@ pub async fn from_container(
     parse(&fetch("the request", request).await?).map(Some)
 }
 
-fn container_url(environment: &Environment) -> anyhow::Result<Option<Url>> {
+fn container_url(environment: &AwsEnvironment) -> anyhow::Result<Option<Url>> {
     const RELATIVE: &str = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI";
     const FULL: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
     let (variable, url) = match (environment.get(RELATIVE), environment.get(FULL)) {
@@ -64,7 +64,7 @@ fn container_url(environment: &Environment) -> anyhow::Result<Option<Url>> {
 
 pub async fn from_instance(
     http: &Client,
-    environment: &Environment,
+    environment: &AwsEnvironment,
 ) -> anyhow::Result<Credentials> {
     let base = metadata_url(environment);
     let token = fetch("the request for a token", || {
@@ -82,7 +82,7 @@ pub async fn from_instance(
     parse(&fetch("the request for the role's credentials", || get(role)).await?)
 }
 
-fn metadata_url(environment: &Environment) -> &str {
+fn metadata_url(environment: &AwsEnvironment) -> &str {
     let mode = environment.get("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE");
     match environment.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
         Some(url) => url.trim_end_matches('/'),
@@ -104,19 +104,19 @@ async fn fetch(
                 return http::read_text(answer, MAX_ANSWER_BYTES).await;
             }
             Ok(answer) => {
-                (Cause::of_answer(answer.status(), ""), format!("HTTP {}", answer.status()))
+                (AwsCause::of_answer(answer.status(), ""), format!("HTTP {}", answer.status()))
             }
             // A container's URL is itself a secret.
-            Err(error) => (Cause::Transient, format!("{:#}", anyhow!(error.without_url()))),
+            Err(error) => (AwsCause::Transient, format!("{:#}", anyhow!(error.without_url()))),
         };
-        retries.wait_after(Failure { action, cause, message }).await?;
+        retries.wait_after(AwsFailure { action, cause, message }).await?;
     }
 }
 
 fn parse(answer: &str) -> anyhow::Result<Credentials> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Role {
+    struct RoleCredentials {
         access_key_id: String,
         secret_access_key: String,
         token: Option<String>,
@@ -124,7 +124,7 @@ fn parse(answer: &str) -> anyhow::Result<Credentials> {
     }
 
     // serde's message could quote a secret.
-    let role: Role =
+    let role: RoleCredentials =
         serde_json::from_str(answer).map_err(|_| anyhow!("the answer holds no credentials"))?;
     let expiry = role.expiration.as_deref().map(parse_time).transpose();
     let expiry = expiry.map_err(|_| anyhow!("the credentials' expiration is not a time"))?;
@@ -143,7 +143,7 @@ mod tests {
     /// Only works the URL out. Nothing is sent to it.
     fn url(variable: &str, value: &str) -> Option<String> {
         let name = format!("AWS_CONTAINER_CREDENTIALS_{variable}_URI");
-        Some(container_url(&Environment::from_iter([(name, value)])).ok()??.into())
+        Some(container_url(&AwsEnvironment::from_iter([(name, value)])).ok()??.into())
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use aws_credential_types::Credentials;
 use tokio::time::Instant;
 
-use super::{Environment, http};
+use super::{AwsEnvironment, http};
 
 /// AWS offers a role's next credentials at least this long before the last ones expire.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(5 * 60);
@@ -20,7 +20,7 @@ const SHORTEST_CACHED: Duration = Duration::from_secs(10);
 
 pub struct Chain {
     profile: Option<String>,
-    environment: Environment,
+    environment: AwsEnvironment,
     http: reqwest::Client,
     cached: Option<Cached>,
 }
@@ -31,7 +31,7 @@ struct Cached {
 }
 
 impl Chain {
-    pub fn new(profile: Option<String>, environment: Environment) -> anyhow::Result<Self> {
+    pub fn new(profile: Option<String>, environment: AwsEnvironment) -> anyhow::Result<Self> {
         Ok(Self { profile, environment, http: http::link_local_client()?, cached: None })
     }
 

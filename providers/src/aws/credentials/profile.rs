@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use aws_credential_types::Credentials;
 use shared::base::text::{decode_lossy, quoted};
 
-use crate::aws::Environment;
+use crate::aws::AwsEnvironment;
 
 /// Each makes a profile stand for another identity than that of its keys, if it has any.
 const UNSUPPORTED: [&str; 5] =
@@ -17,13 +17,13 @@ const UNSUPPORTED: [&str; 5] =
 type Properties = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum File {
+enum ProfileFile {
     Config,
     Credentials,
 }
 
-impl File {
-    fn path(self, environment: &Environment) -> Option<PathBuf> {
+impl ProfileFile {
+    fn path(self, environment: &AwsEnvironment) -> Option<PathBuf> {
         let (variable, default) = match self {
             Self::Config => ("AWS_CONFIG_FILE", "~/.aws/config"),
             Self::Credentials => ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
@@ -47,13 +47,13 @@ impl File {
 /// `None` if the profile has no keys, as one that only sets a region has not.
 pub async fn read(
     chosen: Option<&str>,
-    environment: &Environment,
+    environment: &AwsEnvironment,
 ) -> anyhow::Result<Option<Credentials>> {
     let chosen = chosen.or(environment.get("AWS_PROFILE"));
     let name = chosen.unwrap_or("default");
     let mut profile: Option<Properties> = None;
     // The later file wins.
-    for file in [File::Config, File::Credentials] {
+    for file in [ProfileFile::Config, ProfileFile::Credentials] {
         let Some(path) = file.path(environment) else { continue };
         let bytes = match tokio::fs::read(&path).await {
             Err(error)
@@ -88,7 +88,7 @@ fn keys_of(profile: &Properties) -> anyhow::Result<Option<Credentials>> {
     Ok(keys)
 }
 
-fn section(text: &str, file: File, profile: &str) -> Option<Properties> {
+fn section(text: &str, file: ProfileFile, profile: &str) -> Option<Properties> {
     let mut found: Option<Properties> = None;
     let mut inside = false;
     let mut last_indent = None;

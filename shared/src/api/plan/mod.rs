@@ -273,7 +273,7 @@ impl Plan {
     /// an earlier release keeps its id.
     pub fn verified(json: &str) -> Result<Self, Problem> {
         #[derive(Deserialize)]
-        struct Head {
+        struct PlanHead {
             plan_id: Option<String>,
             #[serde(default)]
             version: u64,
@@ -281,7 +281,8 @@ impl Plan {
         let unreadable = |why: &dyn fmt::Display| {
             Problem::new(ProblemCode::BadRequest, format_args!("this is not a plan: {why}"))
         };
-        let Head { plan_id, version } = serde_json::from_str(json).map_err(|it| unreadable(&it))?;
+        let PlanHead { plan_id, version } =
+            serde_json::from_str(json).map_err(|it| unreadable(&it))?;
         let claimed = plan_id.ok_or_else(|| unreadable(&"it has no plan_id"))?;
         if version > PLAN_FORMAT.into() {
             return Err(Problem::new(

@@ -6,7 +6,7 @@ pub mod reasons;
 
 use std::sync::Arc;
 
-use policy::{Delay, GroupNode, Health, Limits};
+use policy::{Delay, GroupNode, NodeHealth, RecycleLimits};
 use reasons::Age;
 use shared::api::status::Failure;
 use shared::api::upkeep::{Reason, UpkeepState};
@@ -19,7 +19,7 @@ use state::observed::{Condition, Observed};
 use state::records::{Lifecycle, Node, NodeUpkeep, RemovalPhase};
 
 use super::Deletions;
-use super::context::{Context, Subject};
+use super::context::{Awaited, GroupContext};
 use super::deletions::begin_removal;
 use super::removal::wait;
 use super::returning::{fail, turn_back};
@@ -28,7 +28,7 @@ use crate::placement::exemption::{Exemption, exemption, fleet_trouble};
 use crate::proxy::routing::Routing;
 use crate::step::Step;
 
-pub(super) fn recycle(cx: &mut Context, name: &GroupName) {
+pub(super) fn recycle(cx: &mut GroupContext, name: &GroupName) {
     let observed = cx.step.observed;
     let nodes: Vec<_> = cx
         .step
@@ -80,7 +80,7 @@ pub(super) fn recycle(cx: &mut Context, name: &GroupName) {
 }
 
 fn begin_recycle(
-    cx: &mut Context,
+    cx: &mut GroupContext,
     group: &GroupName,
     upkeep: &NodeUpkeep,
     reason: Reason,
@@ -93,7 +93,7 @@ fn begin_recycle(
         (RemovalPhase::Detached, "is to be detached, so that a replacement is launched")
     };
     cx.log(id, what);
-    cx.controller.waiting_since.remove(&Subject::Node(id));
+    cx.controller.waiting_since.remove(&Awaited::Node(id));
     if is_ready && upkeep.removal.is_none() {
         claim_spare_host(cx.step.fleet, id, group);
     }
@@ -111,7 +111,7 @@ fn claim_spare_host(fleet: &mut Fleet, id: NodeId, group: &GroupName) {
 }
 
 /// A reason that no longer applies takes the node back, unless its drain has begun.
-fn review_reason(cx: &mut Context, node: &Node) {
+fn review_reason(cx: &mut GroupContext, node: &Node) {
     let (fleet, observed) = (&*cx.step.fleet, cx.step.observed);
     let Some(upkeep) = fleet.upkeep(node.id).cloned() else { return };
     let Some(instance) =
@@ -179,7 +179,7 @@ fn review_reason(cx: &mut Context, node: &Node) {
 }
 
 /// `None` for one that leaves for some other reason, and takes its place in the group with it.
-fn group_node(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep) -> Option<GroupNode> {
+fn group_node(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) -> Option<GroupNode> {
     let (fleet, observed, now) = (&*cx.step.fleet, cx.step.observed, cx.step.now);
     if matches!(upkeep.reason(), Some(Reason::Unneeded | Reason::Lost | Reason::TooLate)) {
         return None;
@@ -231,7 +231,7 @@ fn limits_of(
     name: &GroupName,
     inventory: &Inventory,
     upkeeps: &[(&Arc<Node>, Arc<NodeUpkeep>)],
-) -> Limits {
+) -> RecycleLimits {
     let (fleet, view) = (&*step.fleet, &step.observed.groups[name]);
     let is_attached = |upkeep: &NodeUpkeep| {
         upkeep
@@ -246,7 +246,7 @@ fn limits_of(
         .count();
     let (desired, rule) =
         (inventory.desired.saturating_sub(shrinking as u32), &fleet.group_spec(name).recycle);
-    Limits {
+    RecycleLimits {
         desired,
         surge: rule.surge.rounded_up(desired.max(1)),
         unavailable: rule.unavailable.rounded_down(desired),
@@ -255,7 +255,13 @@ fn limits_of(
     }
 }
 
-fn note_delay(cx: &mut Context, node: &Node, upkeep: &NodeUpkeep, delay: Delay, limits: Limits) {
+fn note_delay(
+    cx: &mut GroupContext,
+    node: &Node,
+    upkeep: &NodeUpkeep,
+    delay: Delay,
+    limits: RecycleLimits,
+) {
     let (fleet, group) = (&*cx.step.fleet, &upkeep.group);
     let trouble =
         cx.step.observed.groups[group].trouble().map(|why| format!(" ({why})")).unwrap_or_default();
@@ -308,7 +314,7 @@ fn inventory_to_act_on<'a>(
     })
 }
 
-fn health_of(step: &Step, routing: &Routing, node: &Node, upkeep: &NodeUpkeep) -> Health {
+fn health_of(step: &Step, routing: &Routing, node: &Node, upkeep: &NodeUpkeep) -> NodeHealth {
     let (fleet, observed) = (&*step.fleet, step.observed);
     let (view, grace) = (observed.node(node.id), fleet.group_spec(&upkeep.group).recycle.grace);
     // A global service that is broken everywhere says nothing about this node.
@@ -334,17 +340,17 @@ fn health_of(step: &Step, routing: &Routing, node: &Node, upkeep: &NodeUpkeep) -
         .filter(|_| fleet.has_proxy(node))
         .is_some_and(|proxy| !view.has_acknowledged(routing.fence_of(node)) || routes_less(proxy));
     if view.lost {
-        Health::Lost
+        NodeHealth::Lost
     } else if !view.answers()
         || node.is_newer_than(grace, step.now.wall)
         || is_behind
         || (upkeep.state() == UpkeepState::DontWantDelete && lacks_global())
     {
-        Health::Unproven
+        NodeHealth::Unproven
     } else if upkeep.request.is_some() && upkeep.removal.is_none() && lacks_global() {
         // It never counted, so it must be possible to be rid of it.
-        Health::Lost
+        NodeHealth::Lost
     } else {
-        Health::Good
+        NodeHealth::Good
     }
 }

@@ -5,7 +5,7 @@ use shared::base::ids::{NodeId, NodeName};
 use shared::base::units::Timestamp;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Health {
+pub enum NodeHealth {
     Good,
     /// Too new, silent, or not yet running all that it should. It is neither counted nor taken.
     Unproven,
@@ -19,7 +19,7 @@ pub struct GroupNode {
     pub name: NodeName,
     pub born: Timestamp,
     pub state: UpkeepState,
-    pub health: Health,
+    pub health: NodeHealth,
     /// It is counted, and makes no transition.
     pub is_paused: bool,
     /// An earlier attempt has launched its replacement, which still counts as surge.
@@ -29,7 +29,7 @@ pub struct GroupNode {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
+pub struct RecycleLimits {
     pub desired: u32,
     pub surge: u32,
     pub unavailable: u32,
@@ -54,13 +54,16 @@ pub enum Delay {
 }
 
 /// For each node that is wanted or detached and not paused, oldest first: its next state, or its delay.
-pub fn decide(nodes: &[GroupNode], limits: Limits) -> Vec<(NodeId, Result<UpkeepState, Delay>)> {
+pub fn decide(
+    nodes: &[GroupNode],
+    limits: RecycleLimits,
+) -> Vec<(NodeId, Result<UpkeepState, Delay>)> {
     use UpkeepState::{Deleting, Detached, DontWantDelete, ReadyToDelete, Returning, WantDelete};
 
     let count =
         |is: &dyn Fn(&GroupNode) -> bool| nodes.iter().filter(|node| is(node)).count() as i64;
     let healthy = count(&|it| {
-        it.health == Health::Good
+        it.health == NodeHealth::Good
             && matches!(it.state, DontWantDelete | WantDelete | Detached | Returning)
     });
     let mut spare = healthy - i64::from(limits.desired) + i64::from(limits.unavailable);
@@ -85,14 +88,14 @@ pub fn decide(nodes: &[GroupNode], limits: Limits) -> Vec<(NodeId, Result<Upkeep
             // One that is detached already holds surge room, which the first ones may need.
             (WantDelete, _) if has_priority && !node.is_first => Err(Delay::Priority),
             (WantDelete, _) if !limits.window_is_open && !node.ignores_window => Err(Delay::Window),
-            (_, Health::Unproven) => Err(Delay::Health),
-            (state, Health::Good) if spare <= 0 && (state == Detached || node.is_replaced) => {
+            (_, NodeHealth::Unproven) => Err(Delay::Health),
+            (state, NodeHealth::Good) if spare <= 0 && (state == Detached || node.is_replaced) => {
                 Err(Delay::Replacement)
             }
-            (_, Health::Good) if spare <= 0 => Err(Delay::Surge),
+            (_, NodeHealth::Good) if spare <= 0 => Err(Delay::Surge),
             _ if removals == 0 => Err(Delay::RemovalLimit),
             (state, health) => {
-                spare -= i64::from(health == Health::Good);
+                spare -= i64::from(health == NodeHealth::Good);
                 removals -= 1;
                 detached -= i64::from(state == Detached);
                 room -= i64::from(state != Detached && !node.is_replaced);

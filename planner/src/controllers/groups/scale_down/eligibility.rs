@@ -11,7 +11,7 @@ use state::fleet::Fleet;
 use state::records::{Admission, Duty, Lifecycle, Node};
 
 use super::packing::Packing;
-use super::{Decision, Input, Verdict};
+use super::{Input, NodeVerdict, ScaleDownDecision};
 use crate::placement::exemption::{Exemption, exemption, fleet_trouble};
 use crate::placement::{Room, share};
 
@@ -45,7 +45,7 @@ pub(super) fn screen<'a>(
     input: &Input,
     room: &'a Room,
     packing: &Packing,
-    decision: &mut Decision,
+    decision: &mut ScaleDownDecision,
 ) -> Vec<Candidate<'a>> {
     let trouble = fleet_trouble(input.fleet, input.observed);
     let mut candidates = Vec::new();
@@ -67,9 +67,9 @@ fn candidate<'a>(
     at: usize,
     utilisation: Share,
     trouble: Option<&str>,
-) -> Result<Candidate<'a>, Verdict> {
+) -> Result<Candidate<'a>, NodeVerdict> {
     let Input { fleet, observed, now, .. } = *input;
-    let refuse = |code, detail: &dyn std::fmt::Display| Err(Verdict::new(code, detail));
+    let refuse = |code, detail: &dyn std::fmt::Display| Err(NodeVerdict::new(code, detail));
     let (view, group, upkeep) = (observed.node(node.id), &node.grant.group, fleet.upkeep_of(node));
     if input.deletions.deletion_of(node.id).is_some() {
         return refuse(VerdictCode::BeingDeleted, &"it is being deleted");
@@ -170,11 +170,15 @@ impl<'a> Remainder<'a> {
         node.duty == Duty::InService && input.fleet.edges().any(|edge| edge.id == node.id)
     }
 
-    pub fn objection(&self, input: &Input, Candidate { node, .. }: &Candidate) -> Option<Verdict> {
+    pub fn objection(
+        &self,
+        input: &Input,
+        Candidate { node, .. }: &Candidate,
+    ) -> Option<NodeVerdict> {
         let group = &node.grant.group;
         let min = crate::placement::exemption::minimum(input.fleet, input.observed, group);
         if self.groups.get(group).is_none_or(|size| *size <= min) {
-            Some(Verdict::new(
+            Some(NodeVerdict::new(
                 VerdictCode::GroupAtMinimum,
                 format_args!(
                     "group {group} must keep {}",
@@ -182,12 +186,12 @@ impl<'a> Remainder<'a> {
                 ),
             ))
         } else if self.edges <= 1 && Self::is_serving_edge(input, node) {
-            Some(Verdict::new(VerdictCode::LastEdge, Exemption::LastEdge))
+            Some(NodeVerdict::new(VerdictCode::LastEdge, Exemption::LastEdge))
         } else {
             let is_last =
                 |name: &&ServiceName| self.global.get(*name).is_some_and(|count| *count <= 1);
             let last = input.fleet.claims().services_on(node.id).find(is_last)?;
-            Some(Verdict::new(
+            Some(NodeVerdict::new(
                 VerdictCode::LastReplica,
                 format_args!("it would be the last node to run {last}"),
             ))

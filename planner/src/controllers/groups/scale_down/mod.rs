@@ -25,12 +25,12 @@ use super::{Deletions, Offer};
 use crate::placement::Room;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Verdict {
+pub struct NodeVerdict {
     pub code: VerdictCode,
     pub detail: String,
 }
 
-impl Verdict {
+impl NodeVerdict {
     pub fn new(code: VerdictCode, detail: impl ToString) -> Self {
         Self { code, detail: detail.to_string() }
     }
@@ -48,33 +48,33 @@ pub struct Input<'a> {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Decision {
+pub struct ScaleDownDecision {
     pub utilisation: BTreeMap<NodeId, Share>,
     /// One for every node.
-    pub verdicts: BTreeMap<NodeId, Verdict>,
+    pub verdicts: BTreeMap<NodeId, NodeVerdict>,
     /// To delete now, in this order.
     pub empty: Vec<Offer>,
     pub to_drain: Vec<Offer>,
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Planner {
+pub struct ScaleDownPlanner {
     /// Since when each has been unneeded in every pass.
     pub unneeded: BTreeMap<NodeId, Moment>,
 }
 
-impl Planner {
+impl ScaleDownPlanner {
     pub fn reset(&mut self) {
         self.unneeded.clear();
     }
 
-    pub fn plan(&mut self, input: &Input) -> Decision {
+    pub fn plan(&mut self, input: &Input) -> ScaleDownDecision {
         let room = Room::new(input.fleet, input.observed);
         let is_destination = |node| {
             input.destinations.contains(&node) && input.deletions.deletion_of(node).is_none()
         };
         let mut packing = Packing::new(input.fleet, &room, is_destination);
-        let mut decision = Decision::default();
+        let mut decision = ScaleDownDecision::default();
         let mut candidates = eligibility::screen(input, &room, &packing, &mut decision);
 
         // Those that were unneeded before keep their place, so that their timers can run out.
@@ -112,12 +112,12 @@ impl Planner {
             let reason = if is_lost { Reason::Lost } else { Reason::Unneeded };
             let (verdict, offers) = if is_empty {
                 (
-                    Verdict::new(VerdictCode::DeleteEmpty, "it is to be deleted now"),
+                    NodeVerdict::new(VerdictCode::DeleteEmpty, "it is to be deleted now"),
                     &mut decision.empty,
                 )
             } else {
                 (
-                    Verdict::new(
+                    NodeVerdict::new(
                         VerdictCode::DeleteAfterDrain,
                         "it is to be drained and deleted now",
                     ),
@@ -142,14 +142,14 @@ fn simulate<'a>(
     room: &Room,
     packing: &mut Packing,
     candidates: Vec<Candidate<'a>>,
-    decision: &mut Decision,
+    decision: &mut ScaleDownDecision,
 ) -> Vec<Candidate<'a>> {
     // Slots that have yet to leave a node on its way out get the room first.
     let stranded = input.deletions.iter().find_map(|deletion| {
         let outcome = packing.evacuate(room.position(deletion.node)?, &deletion.moves);
         packing.keep();
         outcome.err().map(|why| {
-            Verdict::new(
+            NodeVerdict::new(
                 VerdictCode::NoPlaceToMove,
                 format_args!(
                     "{} is leaving, and {}",
@@ -172,7 +172,7 @@ fn simulate<'a>(
         packing.set_open(at, false);
         let outcome = packing.evacuate(at, &[]).and_then(|()| {
             if let Some(group) = packing.short_of_headroom(at) {
-                Err(Verdict::new(
+                Err(NodeVerdict::new(
                     VerdictCode::NoHeadroom,
                     format_args!(
                         "without it, group {group} would have less free than its \
@@ -180,7 +180,7 @@ fn simulate<'a>(
                     ),
                 ))
             } else if let Some(service) = surge.starved(packing) {
-                Err(Verdict::new(
+                Err(NodeVerdict::new(
                     VerdictCode::NoRoomToSurge,
                     format_args!(
                         "without it, a deploy of {service} would have no room to start \

@@ -14,7 +14,7 @@ use shared::spec::service::Count;
 use state::fleet::Fleet;
 use state::records::Service;
 
-use super::Verdict;
+use super::NodeVerdict;
 use crate::placement::{self, Room, Space, share};
 
 /// How many of the first nodes with room a slot chooses from.
@@ -46,7 +46,7 @@ pub(super) struct Movable {
     in_domain: Vec<usize>,
 }
 
-pub(super) struct Rule {
+pub(super) struct PackingRule {
     rule: placement::Rule,
     /// By position, for each node that it permits.
     domains: Vec<Option<usize>>,
@@ -66,7 +66,7 @@ pub(super) struct Packing<'a> {
     room: &'a Room,
     pub bins: Vec<Bin>,
     pub movables: Vec<Movable>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<PackingRule>,
     groups: Vec<Totals>,
     /// Destinations, likeliest to stay first.
     order: Vec<usize>,
@@ -81,7 +81,7 @@ pub(super) fn surges(service: &Service) -> bool {
     !service.spec.run.persistent && service.spec.update.unavailable == 0
 }
 
-impl Rule {
+impl PackingRule {
     fn new(rule: &placement::Rule, room: &Room) -> Self {
         let placement = &rule.placement;
         let mut numbers = BTreeMap::new();
@@ -163,7 +163,7 @@ impl<'a> Packing<'a> {
             return;
         }
         let rule = self.rules.iter().position(|known| known.rule == wanted).unwrap_or_else(|| {
-            self.rules.push(Rule::new(&wanted, self.room));
+            self.rules.push(PackingRule::new(&wanted, self.room));
             self.rules.len() - 1
         });
         let (domains, mut in_domain) = (&self.rules[rule].domains, Vec::new());
@@ -279,7 +279,7 @@ impl<'a> Packing<'a> {
     }
 
     /// Moves every slot off a closed node, largest first, or none. A pinned one goes as it is told.
-    pub fn evacuate(&mut self, at: usize, pinned: &[Destination]) -> Result<(), Verdict> {
+    pub fn evacuate(&mut self, at: usize, pinned: &[Destination]) -> Result<(), NodeVerdict> {
         let mut items = self.bins[at].items.clone();
         items.sort_by_key(|(movable, _)| {
             Reverse((self.movables[*movable].need.memory, self.movables[*movable].need.cpu))
@@ -301,7 +301,7 @@ impl<'a> Packing<'a> {
         packed.map_err(|((movable, index), code)| {
             let service = &self.movables[movable].service;
             let (name, slot) = (service.name(), service.slots[index].slot);
-            Verdict::new(
+            NodeVerdict::new(
                 code,
                 match code {
                     VerdictCode::WouldNarrowSpread => {

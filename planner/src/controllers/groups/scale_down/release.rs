@@ -5,17 +5,17 @@ use shared::base::units::{Moment, Period};
 use state::observed::Condition;
 
 use super::eligibility::Candidate;
-use super::{Input, Verdict};
+use super::{Input, NodeVerdict};
 
 pub(super) fn reason_to_keep(
     input: &Input,
     Candidate { node, rule, is_lost, .. }: &Candidate,
     since: Moment,
-) -> Option<Verdict> {
+) -> Option<NodeVerdict> {
     let Input { fleet, observed, now, .. } = *input;
     let (name, group) = (&node.grant.group, fleet.group(&node.grant.group));
     let left = |end: Moment| (end >= now).then(|| Period::seconds((end - now).as_secs() + 1));
-    let keep = |code, detail: &dyn std::fmt::Display| Some(Verdict::new(code, detail));
+    let keep = |code, detail: &dyn std::fmt::Display| Some(NodeVerdict::new(code, detail));
 
     let lost_since = fleet.upkeep(node.id).and_then(|upkeep| upkeep.lost_since).unwrap_or(now);
     let is_recycling = || {
