@@ -102,12 +102,33 @@ pub async fn refuse(
     Ok(())
 }
 
-/// A token cannot be checked without the store, so only a certificate earns etcd's addresses.
 fn explain(request: &HttpRequest, _: Who, cause: &Obstacle) -> Result<(), Problem> {
-    let cause = match (request.conn_data::<Identity>(), cause) {
-        (Some(_), cause) => cause.to_string(),
-        (None, Obstacle::Etcd(error)) => error.summary(),
-        (None, Obstacle::NameTaken(..) | Obstacle::Unfit(_)) => "see the coordinator's log".into(),
+    let cause = match request.conn_data::<Identity>() {
+        Some(_) => cause.to_string(),
+        None => cause_for_strangers(cause),
     };
     Err(Problem::new(ProblemCode::Unavailable, format_args!("no coordinator leads: {cause}")))
+}
+
+/// A token cannot be checked without the store, so only a certificate earns addresses and paths.
+fn cause_for_strangers(cause: &Obstacle) -> String {
+    match cause {
+        Obstacle::Etcd(error) => error.summary(),
+        Obstacle::NameTaken(..) | Obstacle::Unfit(_) => "see the coordinator's log".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Obstacle, cause_for_strangers};
+    use crate::etcd::Error;
+
+    #[test]
+    fn a_caller_without_a_certificate_learns_no_address_or_path() {
+        let silent = Obstacle::Etcd(Error::Unanswered("10.0.0.7:2379: refused".into()));
+        assert_eq!(cause_for_strangers(&silent), "etcd does not serve");
+
+        let unfit = Obstacle::Unfit("etcd-1 cannot read /var/lib/tidewall/ca.key".into());
+        assert_eq!(cause_for_strangers(&unfit), "see the coordinator's log");
+    }
 }
