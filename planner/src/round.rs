@@ -1,5 +1,7 @@
 //! The one order in which controllers, handovers and operations run.
 
+use std::time::Duration;
+
 use shared::base::units::Moment;
 use shared::wire::Fence;
 use state::fleet::Fleet;
@@ -19,6 +21,8 @@ use crate::step::Step;
 /// keeps a fault from stalling the coordinator; what is left waits for the next round.
 const MOST_PASSES: usize = 100_000;
 const MOST_GROUP_PASSES: usize = 1000;
+/// Keeps a planner that never comes to rest from taking a whole core.
+const PAUSE_WHEN_UNFINISHED: Duration = Duration::from_secs(1);
 
 /// The planner's memory between rounds. Nothing here is stored: losing it only restarts timers.
 pub struct Planner {
@@ -27,8 +31,8 @@ pub struct Planner {
     cron: Cron,
     tasks: Tasks,
     autoscaler: Autoscaler,
-    /// When a round ran out of passes, if the last one did.
-    unfinished_at: Option<Moment>,
+    /// Set if the last round ran out of passes.
+    retry_at: Option<Moment>,
 }
 
 impl Planner {
@@ -39,13 +43,13 @@ impl Planner {
             cron: Cron::default(),
             tasks: Tasks::default(),
             autoscaler: Autoscaler::default(),
-            unfinished_at: None,
+            retry_at: None,
         }
     }
 
     /// Takes every step that the facts allow. The changes are left in the fleet's journal.
     pub fn advance(&mut self, step: &mut Step) {
-        self.unfinished_at = None;
+        self.retry_at = None;
         // Groups go first, so that a node which must never serve gets no replica.
         self.groups.advance(step, &mut self.rollout);
         for _ in 0..MOST_GROUP_PASSES {
@@ -55,7 +59,7 @@ impl Planner {
                 return;
             }
         }
-        self.unfinished_at = Some(step.now.moment);
+        self.retry_at = Some(step.now.moment + PAUSE_WHEN_UNFINISHED);
         self.rollout.routing.follow_settings(step.fleet, step.fence);
     }
 
@@ -109,19 +113,19 @@ impl Planner {
 
     /// Whether the last round ran out of passes, which points to a fault.
     pub fn is_unfinished(&self) -> bool {
-        self.unfinished_at.is_some()
+        self.retry_at.is_some()
     }
 
     /// When a round is next needed even if nothing is reported.
     pub fn wake_at(&self) -> Option<Moment> {
-        let Self { rollout, groups, cron, tasks, autoscaler, unfinished_at } = self;
+        let Self { rollout, groups, cron, tasks, autoscaler, retry_at } = self;
         let all = [
             rollout.wake_at(),
             groups.wake_at(),
             cron.wake_at,
             tasks.wake_at,
             autoscaler.wake_at,
-            *unfinished_at,
+            *retry_at,
         ];
         all.into_iter().flatten().min()
     }

@@ -73,8 +73,8 @@ fn route_edits_and_certificate_rotations() {
             Load::of(&fleet.proxies(), "web.test", &[("POST", "/")]),
             Load::over_tls(&https, "web.test", &ca),
         ];
-        for each in first..first + 100 {
-            edit(each);
+        for number in first..first + 100 {
+            edit(number);
         }
         for load in loads {
             load.finish_without_failures();

@@ -286,7 +286,7 @@ fn a_released_fleet_is_upgraded_with_no_failed_request_and_reloads_only_when_tol
     fleet.deploy("v7");
     let once_more: Vec<_> = reloads.iter().map(|count| count + 1).collect();
     assert_eq!(fleet.proxies("reloads"), once_more);
-    for each in loads {
-        finish(each);
+    for load in loads {
+        finish(load);
     }
 }

@@ -21,8 +21,9 @@ pub fn runs_replicas(state_dir: &Path) -> bool {
 /// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.
 pub async fn stop_workloads(state_dir: &Path) {
     let dirs = replica_dirs(state_dir).chain([master_dir(&proxy_dir(state_dir))]);
-    let strays =
-        keeper::strays(&[&replicas_dir(state_dir), &proxy_dir(state_dir)]).unwrap_or_default();
+    // One at a time, so that a failure under one does not hide the other's.
+    let mut strays = keeper::strays(&[&replicas_dir(state_dir)]).unwrap_or_default();
+    strays.extend(keeper::strays(&[&proxy_dir(state_dir)]).unwrap_or_default());
     futures_util::future::join_all(dirs.map(async |dir| {
         if let Some(kept) = Kept::find(&dir).await.or(strays.get(&dir).cloned()) {
             kept.terminate();

@@ -18,8 +18,8 @@ use crate::node::membership::Membership;
 
 /// The hidden command of the `tidewall` binary that runs one.
 pub const COMMAND: &str = "rsync-shim";
-const DIR_VARIABLE: &str = "TIDEWALL_CARRIER_DIR";
-const SOURCE_VARIABLE: &str = "TIDEWALL_CARRIER_SOURCE";
+const DIR_VARIABLE: &str = "TIDEWALL_RSYNC_SHIM_DIR";
+const SOURCE_VARIABLE: &str = "TIDEWALL_RSYNC_SHIM_SOURCE";
 
 /// Gives rsync its source.
 pub(super) fn set_source<'a>(

@@ -76,14 +76,14 @@ impl Site {
         await_wait(&self.fleet, "chat/1 to drain");
         // Each kind in turn is the last to hold the replica.
         if old == "v1" {
-            for each in open.downloads {
-                Download::finish(each);
+            for download in open.downloads {
+                download.finish();
             }
             open.websockets.finish_on(old);
         } else {
             open.websockets.finish_on(old);
-            for each in open.downloads {
-                Download::finish(each);
+            for download in open.downloads {
+                download.finish();
             }
         }
         update.wait().ok();
