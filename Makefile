@@ -36,10 +36,11 @@ record:
 
 ## Checks the layers, the scripts, the Python example and the web pages, and that no second TLS library has crept in.
 lint:
-	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed
+	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed lua-check
 	scripts/check-layers
 	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres
 	scripts/remove-safeguards --check
+	luacheck --quiet --std lua53 --read-globals core act Map -- planner/src/proxy/render/queue.lua
 	pyflakes3 scripts/check-layers examples tests/e2e
 	/usr/bin/mypy --strict --cache-dir target/mypy scripts/check-layers examples/hello/app/server.py examples/provider/pool.py examples/stack/app/shop.py
 	@scripts/install-conda-packages target/biome biome=2.4.10

@@ -11,6 +11,7 @@ use shared::base::backoff::Backoff;
 use shared::base::ids::EventId;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
+use shared::wire::tally::RequestCounts;
 use transport::routes::coordinator::WatchOperation;
 
 use crate::connection::Connection;
@@ -130,12 +131,24 @@ pub async fn to_the_end(
     }
     let cuts = operation.cuts.describe().map(|cuts| format!(", but {}", style(cuts).yellow()));
     output.say(format_args!(
-        "{} in {:.2}s{}.",
+        "{} in {:.2}s{}.{}",
         style("Done").green().bold(),
         began.elapsed().as_secs_f64(),
-        cuts.unwrap_or_default()
+        cuts.unwrap_or_default(),
+        describe_traffic(operation).map(|text| format!(" {text}")).unwrap_or_default()
     ));
     Ok(())
+}
+
+/// `None` if the proxies saw no request.
+pub fn describe_traffic(operation: &OperationStatus) -> Option<String> {
+    let RequestCounts { served, failed, queued, longest_wait_ms, partial } =
+        operation.traffic.filter(|it| it.served > 0 || it.failed > 0 || it.queued > 0)?;
+    let wait =
+        (queued > 0).then(|| format!(" for at most {}", Period::milliseconds(longest_wait_ms)));
+    let gap = if partial { "; not every proxy's count is in that" } else { "" };
+    let wait = wait.unwrap_or_default();
+    Some(format!("Requests: {served} served, {failed} failed, {queued} queued{wait}{gap}."))
 }
 
 fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
@@ -146,6 +159,7 @@ fn explain(operation: &OperationStatus, failure: &OperationFailure) -> Failure {
     }
     details.push(describe_rollback(operation));
     details.extend(operation.cuts.describe().map(|cuts| format!("On the way, {cuts}.")));
+    details.extend(describe_traffic(operation));
     let message = format_args!("operation {} failed: {}", operation.id, failure.reason);
     Failure::new("operation_failed", message).with_details(details.join("\n"))
 }

@@ -11,6 +11,7 @@ mod reports;
 mod runtime;
 mod settings;
 mod storage;
+mod tcp_table;
 mod timer;
 mod transfer;
 mod wanted;

@@ -7,6 +7,7 @@ mod fleet;
 mod peers;
 mod placement;
 mod process;
+mod queue;
 mod routes;
 mod scale;
 mod throughput;
@@ -27,6 +28,7 @@ fn main() {
         ("large", scale::large_fleet),
         ("artifact", artifact::large_artifact),
         ("throughput", throughput::against_hand_written),
+        ("queue", queue::pause_and_capacity),
         ("replica", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
         ("failover", failover::leader_to_leader),

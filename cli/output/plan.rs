@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use console::{StyledObject, style};
 use shared::api::certificates::PlannedCertificate;
 use shared::api::plan::{
-    Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, ProxyForecast, StopLimit,
+    Action, ActionKind, Change, ChangeKind, Edit, NewNode, Plan, PlanKind, PlannedQueue,
+    ProxyForecast, StopLimit,
 };
 use shared::base::text::{counted, joined, printable};
 use shared::base::units::Resources;
@@ -97,6 +98,8 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
     lines.extend(change.preludes.iter().map(|step| format!("    first {}", printable(step))));
     let limit = plan.stop_limits.binary_search_by(|it| it.service.as_str().cmp(target));
     lines.extend(limit.ok().map(|at| limit_line(&plan.stop_limits[at])));
+    let queue = plan.queues.binary_search_by(|it| it.service.as_str().cmp(target));
+    lines.extend(queue.ok().into_iter().flat_map(|at| queue_lines(&plan.queues[at])));
     if change.actions.len() <= MAX_ACTION_LINES {
         lines.extend(change.actions.iter().map(|action| {
             let moved = plan.moves.iter().find(|moved| {
@@ -134,6 +137,21 @@ fn limit_line(StopLimit { drain, stop_grace, .. }: &StopLimit) -> String {
         drain.unwrap_or_default()
     );
     style(line).dim().to_string()
+}
+
+fn queue_lines(PlannedQueue { queued, restarted, .. }: &PlannedQueue) -> Vec<String> {
+    let mut lines = Vec::new();
+    for same in queued.chunk_by(|a, b| a.limit == b.limit) {
+        let names = joined(same.iter().map(|it| &it.service), ", ");
+        let limit = same[0].limit;
+        lines.push(format!(
+            "    while it is down, requests to {names} wait for at most {limit} (queue)"
+        ));
+    }
+    if !restarted.is_empty() {
+        lines.push(format!("    then restart {} (restart_with)", joined(restarted, ", ")));
+    }
+    lines
 }
 
 fn verb(action: &Action) -> String {

@@ -86,6 +86,12 @@ function whatFailed({ reason, output: lines, leftovers }) {
   return notice("bad", h("p", sentence(reason)), output(lines), waits);
 }
 
+function requests({ served, failed, queued, longest_wait_ms: longest, partial }) {
+  const wait = queued > 0 ? ` for at most ${longest} ms` : "";
+  const gap = partial ? "; not every proxy's count is in that" : "";
+  return `${served} served, ${failed} failed, ${queued} queued${wait}${gap}`;
+}
+
 function details(operation) {
   const { id, started_at: started, ended_at: ended } = operation;
   const summary = facts({
@@ -94,6 +100,7 @@ function details(operation) {
     "Approved by": operation.approver,
     Started: time(started),
     Took: ended && span(started, ended),
+    Requests: operation.traffic && requests(operation.traffic),
   });
   return [
     heading(titleOf(operation), ended && badge(operation.state)),

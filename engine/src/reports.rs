@@ -75,6 +75,9 @@ impl ReportIntake<'_> {
                 services.push(replica.service.clone());
             }
         }
+        if old.map(|old| &old.workloads.blobs) != Some(&new.workloads.blobs) {
+            services.extend(self.fleet.planned_queueings().map(|it| it.service.clone()));
+        }
         if old.map(|old| &old.proxy) != Some(&new.proxy) && new.proxy.is_some() {
             services.extend(self.handovers.awaiting_proxies().cloned());
         }

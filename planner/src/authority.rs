@@ -242,6 +242,8 @@ impl<'a> AdminParts<'a> {
             open_to: _,
             // These concern only its own replicas and their data.
             drain: _,
+            queue: _,
+            restart_with: _,
             architectures: _,
             separate_data: _,
             scratch: _,

@@ -50,9 +50,7 @@ impl Rollout {
     /// Marks the services whose waits no report would end.
     pub(crate) fn mark_due_services(&mut self, step: &mut Step) {
         let (fleet, now) = (&mut *step.fleet, step.now.moment);
-        fleet.mark_services(
-            self.handovers.waiting(|wait| wait.ends_at().is_some_and(|end| end <= now)).cloned(),
-        );
+        fleet.mark_services(self.handovers.due(now).cloned());
         self.room_changed |= !fleet.dirty_nodes().is_empty();
         if fleet.dirty_nodes().iter().any(|node| fleet.node(*node).is_none()) {
             let freed = self.handovers.waiting(|wait| fleet.node(wait.on).is_none());
@@ -81,6 +79,7 @@ impl Rollout {
     /// Returns whether an operation has changed.
     pub(crate) fn advance_operations(&mut self, step: &mut Step) -> bool {
         let Self { routing, handovers, runner, rng, .. } = self;
+        routing.follow_operations(step.fleet, step.fence);
         runner.advance(&Context { routing, handovers }, step, rng)
     }
 

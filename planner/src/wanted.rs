@@ -33,6 +33,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         purge: purge.collect(),
         moved_volumes: moved_volumes(fleet, node),
         pulls: pulls(fleet, node),
+        upcoming_artifacts: upcoming_artifacts(fleet, node),
         gauged: gauged(fleet, node),
         local_proxy: fleet.local_ports_on(node).next().is_some(),
         kept_logs: fleet.tasks_given_to(node).collect(),
@@ -69,7 +70,14 @@ pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
 pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<Digest> {
     let of_replicas =
         wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
-    of_replicas.chain(pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact)).collect()
+    let of_pulls = pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact);
+    of_replicas.chain(of_pulls).chain(upcoming_artifacts(fleet, node)).collect()
+}
+
+fn upcoming_artifacts(fleet: &Fleet, node: NodeId) -> Vec<Digest> {
+    let all = fleet.planned_queueings();
+    let all = all.filter_map(|it| fleet.service(&it.service)?.upcoming_artifact(it.slot?));
+    all.filter(|(home, _)| *home == node).map(|(_, digest)| digest).collect()
 }
 
 fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
@@ -135,6 +143,7 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
         stop_grace: Period::seconds(10),
         stop_signal: None,
         restart_pid: None,
+        stale_pid: None,
         restart: Restart::Never,
         run_as: RunAs::Agent,
         limits: Default::default(),
@@ -257,6 +266,7 @@ impl Program<'_> {
             stop_grace: *stop_grace,
             stop_signal: stop_signal.clone(),
             restart_pid: None,
+            stale_pid: None,
             restart,
             run_as: RunAs::Service,
             limits: *limits,
@@ -315,7 +325,11 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
         unattended_delay: unattended_delay(service, run, slot),
         http2: run.http2,
     };
-    WantedReplica { restart_pid: replica.restart_pid, ..program.wanted(check, Restart::Always) }
+    WantedReplica {
+        restart_pid: replica.restart_pid,
+        stale_pid: replica.drained_stale_pid(),
+        ..program.wanted(check, Restart::Always)
+    }
 }
 
 /// Agents do not know of each other, so with no coordinator they take turns by slot. Each first

@@ -56,10 +56,11 @@ fn fleet_file(site: &Site, version: u64, edition: u64) -> String {
         service(name, &version.to_string(), &more)
     };
     format!(
-        "[fleet]\nlost_after = \"{}s\"\n[group.pool]\nmax = 5\ndeadline = \"60s\"\nback_off = \"5s\"\n{}{}",
+        "[fleet]\nlost_after = \"{}s\"\n[group.pool]\nmax = 5\ndeadline = \"60s\"\nback_off = \"5s\"\n{}{}{}",
         LOST_AFTER.as_secs(),
         table("api", "replicas = 2"),
         table("web", "replicas = 3\nuses = [\"api\"]"),
+        table("solo", "update.surge = 0\nupdate.unavailable = 1\nqueue = \"80s\""),
     )
 }
 

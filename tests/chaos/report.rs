@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use shared::base::units::Timestamp;
 
 use crate::changes::{Change, Changes};
-use crate::faults::{Fault, Spell};
+use crate::faults::{Fault, LOST_AFTER, Spell};
 use crate::site::{EDGES, Site};
 use crate::traffic::{Kind, RECEIPTS_FILE, Request};
 
@@ -47,7 +47,13 @@ fn receipts(site: &Site) -> BTreeMap<u64, u32> {
 fn cause_of(request: &Request, spells: &[Spell]) -> Option<Fault> {
     let overlaps =
         |it: &&Spell| it.time.start <= request.time.end && request.time.start <= it.time.end;
-    spells.iter().rfind(overlaps).map(|spell| spell.fault)
+    // An only replica is gone from the death of its host until that is lost.
+    let has_killed_it = |it: &&Spell| {
+        let until = it.time.end + 2 * LOST_AFTER;
+        (request.kind, it.fault) == (Kind::Queued, Fault::HostKilled)
+            && (it.time.start..until).contains(&request.time.end)
+    };
+    spells.iter().rfind(has_killed_it).or(spells.iter().rfind(overlaps)).map(|spell| spell.fault)
 }
 
 pub fn judge(site: &Site, requests: &[Request], spells: &[Spell], changes: &Changes) {

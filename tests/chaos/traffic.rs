@@ -15,6 +15,7 @@ use crate::site::{EDGES, PROXY_PORT, Site};
 pub const PROXY: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), PROXY_PORT);
 pub const RECEIPTS_FILE: &str = "receipts";
+const WEB: &str = "web.test";
 const PAUSE: Duration = Duration::from_millis(40);
 /// Longer than most changes, and well within the default `timeouts.keep_alive`.
 const LONGEST_IDLENESS: Duration = Duration::from_secs(10);
@@ -30,15 +31,17 @@ pub enum Kind {
     Call,
     /// A POST on a connection that has been idle for seconds, and so through reloads.
     AfterIdling,
+    /// To an only replica that stops before it starts again.
+    Queued,
     Http2,
     /// A whole conversation, of about a second.
     WebSocket,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = {
+    const ALL: [Self; 8] = {
         use Kind::*;
-        [Get, Post, SlowPost, Call, AfterIdling, Http2, WebSocket]
+        [Get, Post, SlowPost, Call, AfterIdling, Queued, Http2, WebSocket]
     };
 
     pub fn leaves_a_receipt(self) -> bool {
@@ -122,13 +125,12 @@ impl Client {
     fn send(&mut self, kind: Kind, number: u64) -> io::Result<()> {
         let (kept, path) = (&mut self.http1, format!("/receipt?{number}"));
         match kind {
-            Kind::Get => request(kept, "GET", &path),
-            Kind::Post | Kind::AfterIdling => request(kept, "POST", &path),
-            Kind::SlowPost => request(kept, "POST", &format!("{path},400")),
-            Kind::Call => request(kept, "POST", &format!("/call?API{path},50")),
-            Kind::Http2 => {
-                self.http2.get_or_insert_with(|| Http2::start(PROXY, "web.test")).post(&path)
-            }
+            Kind::Get => request(kept, "GET", WEB, &path),
+            Kind::Post | Kind::AfterIdling => request(kept, "POST", WEB, &path),
+            Kind::SlowPost => request(kept, "POST", WEB, &format!("{path},400")),
+            Kind::Call => request(kept, "POST", WEB, &format!("/call?API{path},50")),
+            Kind::Queued => request(kept, "POST", "solo.test", &format!("{path},50")),
+            Kind::Http2 => self.http2.get_or_insert_with(|| Http2::start(PROXY, WEB)).post(&path),
             Kind::WebSocket => converse(number),
         }
     }
@@ -139,7 +141,7 @@ fn converse(number: u64) -> io::Result<()> {
     let headers = "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n\
                    sec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==\r\n";
     let mut connection = Connection::open(PROXY)?;
-    connection.send("GET", "web.test", "/", headers, "")?;
+    connection.send("GET", WEB, "/", headers, "")?;
     let status = connection.receive()?.status;
     if status != 101 {
         return Err(io::Error::other(format!("status {status}")));
@@ -155,10 +157,10 @@ fn converse(number: u64) -> io::Result<()> {
 }
 
 /// A new connection is made only after a failure, or after the proxy has said `close`.
-fn request(kept: &mut Option<Connection>, method: &str, path: &str) -> io::Result<()> {
+fn request(kept: &mut Option<Connection>, method: &str, host: &str, path: &str) -> io::Result<()> {
     let body = if method == "POST" { "order=1" } else { "" };
     let mut connection = kept.take().map_or_else(|| Connection::open(PROXY), Ok)?;
-    let response = connection.request(method, "web.test", path, body)?;
+    let response = connection.request(method, host, path, body)?;
     if response.status != 200 {
         let why = response.body.lines().next().unwrap_or_default();
         return Err(io::Error::other(format!("status {}: {why}", response.status)));

@@ -37,6 +37,7 @@ mod plans;
 mod playground;
 mod provider_faults;
 mod proxy_faults;
+mod queue;
 mod real_programs;
 mod reboots;
 mod recycling;

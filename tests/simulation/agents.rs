@@ -142,6 +142,9 @@ impl World {
                     let mut wanted = self.hosts[&node].wanted.iter().flat_map(|set| &set.replicas);
                     match before.replica(id).map(|it| it.state) {
                         _ if !wanted.any(|it| it.id == id) => self.check_stop(node, id),
+                        _ if self.is_stale(node, &self.hosts[&node].processes[&id]) => {
+                            self.count("restart with a used service");
+                        }
                         Some(RunState::Starting) => {
                             self.count("start given up");
                         }

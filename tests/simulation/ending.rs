@@ -147,6 +147,7 @@ impl World {
             && fleet.running_operations().next().is_none()
             && fleet.purging_volumes().next().is_none()
             && proxies.all(Proxy::is_at_rest)
+            && self.has_no_queue()
             && self.hosts.iter().all(is_taken);
         is_at_rest && {
             let status = self.engine.status();

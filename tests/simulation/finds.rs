@@ -162,7 +162,7 @@ fn a_slot_with_two_outdated_replicas_is_replaced() {
 
 #[test]
 fn a_service_without_replicas_keeps_its_local_port_while_a_caller_runs() {
-    let api = format!("{API}persistent = true\n");
+    let api = format!("{API}persistent = true\nqueue = false\n");
     let mut world = World::after_an_abandoned_roll_back(&format!("{api}{WEB}"));
     let id = world.begin(apply(&api.replace("works", "hangs")));
     world.abort(id);

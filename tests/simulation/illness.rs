@@ -143,6 +143,11 @@ impl World {
         if is_drained && self.passes_checks(replica.id) == Some(false) {
             self.ledger.crashed.insert(replica.service.clone());
         }
+        // They all restart at once, behind a queue.
+        if replica.stale_pid.is_some() {
+            self.ledger.crashed.insert(replica.service.clone());
+            return;
+        }
         // An apply may have shortened the drain meanwhile.
         if let Some(restart) = self.ledger.restarts.get_mut(&replica.id)
             && let Some(service) = self.engine.fleet().service(&replica.service)

@@ -12,7 +12,7 @@ use shared::spec::volume::VolumeId;
 use shared::wire::replica::{Cause, Trouble};
 use state::fleet::Write;
 use state::observed::Condition;
-use state::records::{Key, MigrationStep, Operation, Phase, Record, Replica, Service};
+use state::records::{Key, MigrationStep, Operation, Phase, QueueStep, Record, Replica, Service};
 
 use crate::hosts::Process;
 use crate::illness::Restart;
@@ -97,6 +97,7 @@ impl World {
         for record in writes.iter().filter_map(|(_, record)| record.as_ref()) {
             match record {
                 Record::Event(event) => self.trace(format_args!("  {}", event.message)),
+                Record::Queueing(queueing) => self.trace(format_args!("  {queueing:?}")),
                 Record::LocalPort(port) => self.trace(format_args!("  {port:?}")),
                 _ => {}
             }
@@ -106,6 +107,9 @@ impl World {
                 (old, Some(Record::Replica(new))) => {
                     if let Some(Record::Replica(old)) = &old {
                         self.note_restart(old, new);
+                        if old.phase == Phase::Serving && new.phase == Phase::Withdrawn {
+                            self.check_queued(new.id);
+                        }
                     }
                     let old = old.map(|old| match old {
                         Record::Replica(old) => old.phase,
@@ -194,6 +198,10 @@ impl World {
         if !new.phase.is_wanted_on_node() {
             let specs = service.as_deref().into_iter().chain(self.stored_service(&new.service));
             let drain = specs.map(|service| service.spec.drain).min().unwrap_or_default();
+            // Behind a queue, its requests have had their time before it was withdrawn.
+            let queueing = self.engine.fleet().queueing(&new.service);
+            let is_quiet = queueing.is_some_and(|it| it.is_planned() && it.step == QueueStep::Down);
+            let drain = if is_quiet { drain.min(Period::seconds(1)) } else { drain };
             self.ledger.drains.entry(new.id).or_insert(drain);
         }
 

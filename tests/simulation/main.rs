@@ -25,6 +25,7 @@ mod promises;
 mod provider_faults;
 mod proxy;
 mod proxying;
+mod queues;
 mod restarts;
 mod restores;
 mod returns;
@@ -78,6 +79,8 @@ const EXERCISED: &[&str] = &[
     "restart with no coordinator",
     "plan blocked by an old agent",
     "proxies upgraded",
+    "stop behind a queue",
+    "restart with a used service",
 ];
 
 #[test]

@@ -132,6 +132,9 @@ impl Habits {
             "api" if self.calls && rng.random() => String::new(),
             _ => format!("route = \"{name}-{}.test\"\n", rng.random_range(0..2)),
         };
+        if uses.contains(&&"db") && rng.random_bool(0.25) {
+            more += "restart_with = [\"db\"]\n";
+        }
         if self.canaries && more.starts_with("route") && rng.random_bool(0.6) {
             more += "update.canary = { traffic = \"20%\", min_requests = 20, promote_after = \"5s\" }\n";
             behaviour = if rng.random_bool(0.3) { "errs" } else { behaviour };

@@ -19,6 +19,7 @@ use shared::wire::workload::Gauge;
 use shared::wire::{Fence, Problem, ProblemCode};
 
 use crate::old_worker::OldWorker;
+use crate::queues::Queues;
 use crate::worker::{NEW, Reach, Server, Worker};
 
 /// What a host has installed.
@@ -51,6 +52,7 @@ pub struct Proxy {
     pub is_warm: bool,
     /// The backends that have had a routed server since they were added.
     pub proven: BTreeSet<Token>,
+    pub queues: Queues,
     pub gauges: BTreeMap<ReplicaId, Gauge>,
 }
 
@@ -69,6 +71,9 @@ impl Proxy {
             return Err(Problem::new(ProblemCode::StaleBaseline, "stale"));
         }
         (self.fence, self.highest_fence) = (Some(request.fence), Some(request.fence));
+        if let Some(orders) = &request.tallies {
+            self.queues.count(orders);
+        }
         let needs_reload = request.mode == ApplyMode::Reload || self.owes_reload();
         let render = match self.render.clone() {
             Some(held) if held.id() != request.render.id => request.render.receive(Some(&held)),
@@ -213,6 +218,8 @@ impl Proxy {
                 .collect(),
             pending_backend_deletes: worker.doomed_backends().cloned().collect(),
             traffic: render.out_of_service().map(|_| traffic),
+            activity: self.queues.activity.values().cloned().collect(),
+            tallies: self.queues.tallies.clone(),
             ..ProxyReport::default()
         }
     }

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use rand::Rng;
 use shared::base::ids::NodeId;
+use shared::base::proxy_text::Token;
 use shared::haproxy::names::Endpoint;
 use shared::haproxy::op::{Op, ServerRef};
+use shared::haproxy::queue::Watch;
 use shared::wire::proxy::{ApplyRequest, Outcome};
 use shared::wire::{Problem, ProblemCode};
 
@@ -26,6 +28,8 @@ pub enum ProxyEvent {
     ChecksFail,
     IdleClientAsks(u32),
     ReloadDue,
+    /// The requests that a queue waits for have ended.
+    Quiet(Token, Watch),
 }
 
 impl World {
@@ -57,6 +61,9 @@ impl World {
         let Some(proxy) = &mut host.proxy else { return };
         match event {
             ProxyEvent::ChecksFail => self.fail_checks(node),
+            ProxyEvent::Quiet(backend, watch) => {
+                self.change_proxy(node, |proxy| proxy.queues.note_quiet(&backend, watch))
+            }
             ProxyEvent::Settle(pid, at, begun) => {
                 let passes = self.passes_checks(Endpoint::of_server(&at.server).unwrap().replica);
                 let mut servers = self.hosts[&node].proxy.iter().flat_map(Proxy::servers);
@@ -141,6 +148,8 @@ impl World {
             };
             self.tell_the_proxy(node, delay, ProxyEvent::Settle(pid, at, reach));
         }
+        let watches = self.host(node).proxy.as_mut().unwrap().follow_queues(now);
+        self.end_requests_soon(node, watches);
         self.hosts_changed = true;
         self.publish(node);
         self.retry_launches(node);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use shared::base::ids::ReplicaId;
-use shared::base::proxy_text::{FileKind, FileName, ROUTES_MAP, Token, map_entries};
+use shared::base::proxy_text::{FileKind, FileName, QUEUE_MAP, ROUTES_MAP, Token, map_entries};
 use shared::base::units::Moment;
 use shared::haproxy::names::Endpoint;
 use shared::haproxy::op::{HaproxyVersion, Op, OpSubject, ServerRef};
@@ -181,6 +181,10 @@ impl Worker {
     pub fn routes(&self) -> impl Iterator<Item = (&str, &str)> {
         let entries = self.maps.get(ROUTES_MAP).into_iter().flatten();
         entries.map(|(route, value)| (route.as_str(), value.split('|').next().unwrap()))
+    }
+
+    pub fn queue_map(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.maps.get(QUEUE_MAP).into_iter().flatten().map(|(key, value)| (&**key, &**value))
     }
 
     pub fn doomed_backends(&self) -> impl Iterator<Item = &Token> {

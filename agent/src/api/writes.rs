@@ -218,6 +218,7 @@ pub async fn edit_render(
             mode,
             chunks: ops.unwrap_or_default().chunks(MAX_OPS_PER_CHUNK).map(<[_]>::to_vec).collect(),
             in_place: None,
+            tallies: None,
             reload_decision: ReloadDecision {
                 verdict,
                 ..ReloadDecision::reload(Reason::new(ReasonCode::ByHand, ""))

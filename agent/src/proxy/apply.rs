@@ -8,6 +8,7 @@ use shared::base::text::quoted;
 use shared::haproxy::op::{MAX_CHUNKS, MAX_OPS_PER_CHUNK, Op, OpStage, OpSubject};
 use shared::haproxy::render::Render;
 use shared::wire::proxy::{ApplyMode, ApplyRequest, InPlaceOps, Outcome, Rejection, WireRender};
+use shared::wire::tally::TallyOrder;
 use shared::wire::{Fence, Problem, ProblemCode};
 
 use super::instance::ProxyInstance;
@@ -26,6 +27,7 @@ pub struct AdmittedChange {
     mode: ApplyMode,
     ops: Vec<Op>,
     in_place: Option<InPlaceOps>,
+    tallies: Option<Vec<TallyOrder>>,
 }
 
 impl AdmittedChange {
@@ -34,7 +36,7 @@ impl AdmittedChange {
         request: ApplyRequest,
     ) -> Result<Self, Problem> {
         check_limits(&request)?;
-        let ApplyRequest { fence, basis, render, mode, chunks, in_place, reload_decision } =
+        let ApplyRequest { fence, basis, render, mode, chunks, in_place, reload_decision, tallies } =
             request;
         let session = instance.contact().await.map_err(|error| {
             instance.went_wrong(&error);
@@ -48,7 +50,7 @@ impl AdmittedChange {
         }
         let render = receive(instance, render)?;
         let note = ApplyNote { fence, reload_decision, outgrown: None, fallback: None };
-        Ok(Self { session, render, note, mode, ops: chunks.concat(), in_place })
+        Ok(Self { session, render, note, mode, ops: chunks.concat(), in_place, tallies })
     }
 
     pub fn fence(&self) -> Fence {
@@ -57,7 +59,15 @@ impl AdmittedChange {
 
     /// A render that is not taken is an outcome, unless that is for a full disk.
     pub async fn carry_out(self, instance: &mut ProxyInstance) -> Result<Outcome, Problem> {
-        let Self { session, render, note, mode, ops, in_place } = self;
+        let Self { mut session, render, note, mode, ops, in_place, tallies } = self;
+        if let Some(orders) = &tallies {
+            instance.tallies.follow(orders, session.as_mut()).await;
+        }
+        let loses_counts = ops.iter().any(|op| matches!(op, Op::BackendDel { .. }))
+            || instance.files.render().is_some_and(|it| it.queue_map() != render.queue_map());
+        if let Some(session) = session.as_mut().filter(|_| loses_counts) {
+            instance.tallies.update(session).await;
+        }
         let (id, fence) = (render.id(), note.fence);
         instance.changed_at = Instant::now();
         instance.files.count_apply();

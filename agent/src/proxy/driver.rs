@@ -83,6 +83,7 @@ impl Driver {
             problem: problem.clone(),
             drift_count: *drift_count,
             last_drift: last_drift.clone(),
+            tallies: instance.tallies.report(),
             ..ProxyReport::default()
         };
         if let Some(worker) = &instance.worker {
@@ -97,6 +98,9 @@ impl Driver {
             report.unrouted = worker.unrouted();
             report.unproven = worker.admissions.unproven().cloned().collect();
             report.is_full = self.upkeep.is_full();
+            if instance.surveyed {
+                report.activity = self.upkeep.activity().to_vec();
+            }
 
             report.lingering = instance.old_workers.lingering().chain(worker.lingering()).collect();
             report.pending_backend_deletes =

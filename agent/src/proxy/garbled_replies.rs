@@ -89,9 +89,8 @@ fn any_listing_gives_an_error_or_a_reading() {
     let processes =
         "#<PID> <type>\n10 master 3 [failed: 0] 0d00h00m09s 3.4.7\n50 worker 0 0d 3.4.7\n";
     feed_text(&[processes], 3000, |listing| Processes::parse(listing).is_some());
-    let streams =
-        "0x1: proto=tcpv4 fe=http be=svc.web srv=a\n0x2: fe=GLOBAL be=<NONE> srv=<none>\n";
-    feed_text(&[streams], 3000, |listing| super::old_workers::Streams::parse(listing).is_some());
+    let streams = "0x1: src=10.0.0.1:5 fe=http be=svc.web srv=a rq[f=0h,an=00h,ax=]\n0x2: fe=GLOBAL be=<NONE> srv=<none>\n";
+    feed_text(&[streams], 3000, |listing| super::streams::parse(listing).is_some());
     let name: FileName = "sites.crt-list".parse().unwrap();
     let certificate = "a.pem".parse::<FileName>().unwrap().path();
     let list = format!("{certificate} a.test *.b.test\n");

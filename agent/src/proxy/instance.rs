@@ -19,6 +19,7 @@ use super::old_workers::OldWorkers;
 use super::renders::StoredRender;
 use super::session::Session;
 use super::survey::{self, Scope};
+use super::tallies::Tallies;
 use super::tunables::Tunables;
 use super::worker::Worker;
 use super::worker_record::WorkerRecord;
@@ -55,6 +56,7 @@ pub struct ProxyInstance {
     pub old_workers: OldWorkers,
     pub health_state: HealthStateFile,
     pub faults: Faults,
+    pub tallies: Tallies,
     /// What the worker has while a reload is owed, if that is known.
     pub worker_ops: Option<Digest>,
     /// Whether the worker has been read since anything last went wrong.
@@ -82,6 +84,7 @@ impl ProxyInstance {
             old_workers: OldWorkers::default(),
             health_state: HealthStateFile::new(&dir),
             faults: Faults::default(),
+            tallies: Tallies::open(&dir),
             worker_ops: None,
             surveyed: false,
             changed_at: now,
@@ -94,6 +97,9 @@ impl ProxyInstance {
 
     /// Stops HAProxy, and forgets its render.
     pub async fn retire(&mut self) {
+        let mut session = self.contact().await.ok().flatten();
+        self.tallies.finish(None, session.as_mut()).await;
+        drop(session);
         self.files.clear();
         self.master.stop().await;
         (self.worker, self.old_workers) = Default::default();
@@ -282,7 +288,7 @@ impl ProxyInstance {
             let rows = survey::servers(&mut session, None).await?;
             self.health_state.mark_unproven_down(&render, &rows);
             let outgoing = session.worker.clone();
-            drop(session);
+            self.tallies.hold_on_to(session).await;
             self.surveyed = false;
             master::reload(self.master.sockets())
                 .await

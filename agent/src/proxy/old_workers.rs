@@ -14,6 +14,7 @@ use shared::wire::proxy::{DrainState, Lingering};
 
 use super::master::{self, Processes};
 use super::session::{REPLY_TIMEOUT, Sockets};
+use super::streams::{self, Stream};
 use super::survey;
 
 /// How long one that is exiting may be listed without answering.
@@ -29,36 +30,19 @@ struct OldWorker {
     departed: (Option<Digest>, BTreeMap<ServerRef, u32>),
 }
 
-/// The requests and connections in `show sess`.
+/// By backend and server. A stream that has yet to be given either has none.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Streams {
-    /// By backend and server. One that has yet to be given either has none.
+struct StreamCounts {
     counts: BTreeMap<(Option<String>, Option<String>), u32>,
 }
 
-impl Streams {
-    /// `None` unless it lists the stream that asked.
-    pub(super) fn parse(listing: &str) -> Option<Self> {
-        let (mut streams, mut is_listing) = (Self::default(), false);
-        for line in listing.lines() {
-            let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name));
-            let (Some(frontend), Some(backend), Some(server)) =
-                (field("fe="), field("be="), field("srv="))
-            else {
-                continue;
-            };
-            if frontend == "GLOBAL" {
-                is_listing = true;
-                continue;
-            }
-            let backend = Some(backend).filter(|it| *it != "<NONE>" && *it != frontend);
-            let server = Some(server).filter(|it| *it != "<none>");
-            *streams
-                .counts
-                .entry((backend.map(Into::into), server.map(Into::into)))
-                .or_default() += 1;
+impl StreamCounts {
+    fn parse(listing: &str) -> Option<Self> {
+        let mut counts = BTreeMap::new();
+        for stream in streams::parse(listing)? {
+            *counts.entry((stream.backend, stream.server)).or_default() += 1;
         }
-        is_listing.then_some(streams)
+        Some(Self { counts })
     }
 
     fn that_may_be_for(&self, at: &ServerRef) -> u32 {
@@ -88,6 +72,12 @@ async fn ask<T>(
     }
 }
 
+async fn is_stopping(sockets: &Sockets, pid: u32) -> anyhow::Result<bool> {
+    let flag =
+        |info: &str| info.lines().find_map(|line| Some(line.strip_prefix("Stopping: ")? == "1"));
+    Ok(ask(sockets, pid, "show info", flag).await?.unwrap_or(true))
+}
+
 impl OldWorker {
     fn new(rows: survey::Rows) -> Self {
         let can_forward = rows.keys().any(|at| is_successor(at.backend.as_str()));
@@ -112,13 +102,9 @@ impl OldWorker {
         if self.departed.1.is_empty() {
             return Ok(());
         }
-        if !self.is_stopping {
-            let flag = |info: &str| {
-                info.lines().find_map(|line| Some(line.strip_prefix("Stopping: ")? == "1"))
-            };
-            self.is_stopping = ask(sockets, pid, "show info", flag).await?.unwrap_or(true);
-        }
-        let streams = ask(sockets, pid, "show sess", Streams::parse).await?.unwrap_or_default();
+        self.is_stopping = self.is_stopping || is_stopping(sockets, pid).await?;
+        let streams =
+            ask(sockets, pid, "show sess", StreamCounts::parse).await?.unwrap_or_default();
         let forwards = self.forwards();
         self.departed.1.retain(|at, count| {
             *count = streams.that_may_be_for(at);
@@ -160,6 +146,25 @@ impl OldWorkers {
         Ok(())
     }
 
+    /// Each with its worker. `None` while one of them has yet to learn of the reload.
+    pub async fn streams(&self, sockets: &Sockets) -> anyhow::Result<Option<Vec<(u32, Stream)>>> {
+        let mut all = Vec::new();
+        for (&pid, worker) in &self.0 {
+            if !worker.is_stopping && !is_stopping(sockets, pid).await? {
+                return Ok(None);
+            }
+            let own = ask(sockets, pid, "show sess", streams::parse).await?.unwrap_or_default();
+            all.extend(own.into_iter().map(|stream| (pid, stream)));
+        }
+        Ok(Some(all))
+    }
+
+    /// If this fails, the stream is listed again.
+    pub async fn close(sockets: &Sockets, pid: u32, stream: &Stream) {
+        let command = format!("@!{pid} {}", stream.shutdown_command());
+        let _ = master::ask(sockets, &command, REPLY_TIMEOUT).await;
+    }
+
     pub fn pids(&self) -> Vec<u32> {
         self.0.keys().copied().collect()
     }
@@ -193,7 +198,7 @@ mod tests {
                 .collect();
             let at =
                 ServerRef { backend: "svc.web".parse().unwrap(), server: "a".parse().unwrap() };
-            Streams::parse(&listing).unwrap().that_may_be_for(&at)
+            StreamCounts::parse(&listing).unwrap().that_may_be_for(&at)
         };
         let others = [
             "fe=http be=svc.web srv=b",
@@ -208,6 +213,6 @@ mod tests {
             "fe=http be=http srv=<none>",
         ];
         assert_eq!(count(&own), 4);
-        assert_eq!(Streams::parse("Can't find the target PID"), None);
+        assert_eq!(StreamCounts::parse("Can't find the target PID"), None);
     }
 }

@@ -44,7 +44,7 @@ impl Sockets {
 }
 
 /// It stays with the worker that it began with, and keeps that worker alive after a reload. So
-/// none is kept from one job to the next.
+/// only the tallies keep one from one job to the next.
 pub struct Session {
     stream: UnixStream,
     received: Vec<u8>,

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use shared::wire::proxy::{Rejection, Traffic};
+use shared::wire::proxy::{Activity, Rejection, Traffic};
 
 use super::instance::ProxyInstance;
+use super::queues::QueueWatch;
 use super::server_settings::ServerSettings;
 use super::session::{Session, is_timeout};
 use super::survey::Scope;
@@ -16,11 +17,14 @@ use super::worker::Worker;
 /// How soon a reload by someone else is noticed.
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 const SHORTEST_DRIFT_INTERVAL: Duration = Duration::from_millis(50);
+/// Requests wait for what this finds, so it does not slow down with time.
+const QUEUE_POLL: Duration = Duration::from_millis(10);
 /// This long after a change, no other is likely to be waiting for the disk.
 const QUIET_AFTER: Duration = Duration::from_millis(20);
 
 pub struct Upkeep {
     traffic: TrafficWatch,
+    queues: QueueWatch,
     server_settings: ServerSettings,
     is_full: bool,
     next_load_check: Instant,
@@ -33,6 +37,7 @@ impl Upkeep {
         let now = Instant::now();
         Self {
             traffic: TrafficWatch::default(),
+            queues: QueueWatch::default(),
             server_settings: ServerSettings::default(),
             is_full: false,
             next_load_check: now,
@@ -43,6 +48,10 @@ impl Upkeep {
 
     pub fn traffic(&self) -> Option<Traffic> {
         self.traffic.state
+    }
+
+    pub fn activity(&self) -> &[Activity] {
+        self.queues.activity()
     }
 
     /// Whether HAProxy is at a limit of connections.
@@ -64,6 +73,8 @@ impl Upkeep {
             || instance.old_workers.lingering().next().is_some();
         let poll =
             awaited.then(|| (instance.changed_at.elapsed() / 16).max(Duration::from_micros(250)));
+        let is_watched = instance.files.render().is_some_and(|it| self.queues.is_awaited(it));
+        let poll = poll.or(is_watched.then_some(QUEUE_POLL));
         let timer =
             if instance.reload_owed() { instance.next_reload() } else { self.next_drift_check };
         let timer = instance.surveyed.then(|| until(timer));
@@ -112,10 +123,18 @@ impl Upkeep {
         }
         worker.settle(&mut session, render).await?;
         self.traffic.sample(&mut session, render, instance.old_workers.pids().len()).await?;
+        instance.tallies.upkeep(worker.id.pid).await;
+        let (sockets, old_workers) = (instance.master.sockets(), &mut instance.old_workers);
+        if !render.queue_map().is_empty() {
+            old_workers.refresh(sockets, worker.id.pid, render).await?;
+        }
+        self.queues
+            .sample(&mut session, sockets, old_workers, &mut instance.tallies, render)
+            .await?;
         drop(session);
 
         // Last, so that a reload by someone else during any of the above is seen before a report.
-        instance.old_workers.refresh(instance.master.sockets(), worker.id.pid, render).await?;
+        old_workers.refresh(sockets, worker.id.pid, render).await?;
         instance.health_state.mark_down(render, worker.admissions.waiting().cloned().collect());
         instance.files.sync()?;
         instance.surveyed = true;

@@ -120,6 +120,8 @@ impl Replicas {
             firewall,
             // The handler of `Want` has admitted it.
             fence: _,
+            // The supervisor reports those that are missing, and keeps the others.
+            upcoming_artifacts: _,
             // `api::writes::put_replicas` has taken these, which count in manual mode too.
             revocations: _,
             // It is stored with the set, for `api::reads::recovery_snapshot`.

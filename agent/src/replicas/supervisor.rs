@@ -199,6 +199,7 @@ impl Supervisor {
         for id in ids {
             effects.extend(self.restart_if_due(id, now).into_iter().flatten());
             effects.extend(self.next_step(id, now));
+            effects.extend(self.restart_if_stale(id).into_iter().flatten());
         }
         effects
     }
@@ -220,6 +221,22 @@ impl Supervisor {
         entry.fail(trouble);
         entry.stage = ReplicaStage::Terminating { pid };
         Some([Effect::Remember(id, entry.history.clone()), Effect::Terminate(id)])
+    }
+
+    /// That is no failure of the replica's.
+    fn restart_if_stale(&mut self, id: ReplicaId) -> Option<[Effect; 2]> {
+        let (stale, entry) = (self.wanted.get(&id)?.stale_pid?, self.entries.get_mut(&id)?);
+        let (ReplicaStage::Starting { pid }
+        | ReplicaStage::Ready { pid, .. }
+        | ReplicaStage::Unhealthy { pid, .. }) = entry.stage
+        else {
+            return None;
+        };
+        (pid == stale).then(|| {
+            (entry.stage, entry.early_ends) = (ReplicaStage::Terminating { pid }, 0);
+            entry.history.forget_process();
+            [Effect::Remember(id, entry.history.clone()), Effect::Terminate(id)]
+        })
     }
 
     /// The step that brings a replica closer to being as wanted.

@@ -66,6 +66,7 @@ impl Runtime {
             // The supervisor acts on these.
             check: _,
             restart_pid: _,
+            stale_pid: _,
             // `process::prepare` unpacks it, or `ensure_image` has loaded it.
             artifact: _,
             // `storage::volumes::sources` finds their folders.

@@ -12,7 +12,8 @@ use shared::base::units::Moment;
 use shared::haproxy::decision::Verdict;
 use shared::haproxy::render::Render;
 use shared::wire::node::NodeReport;
-use shared::wire::proxy::{ApplyAck, Outcome, ProxyDiff, ProxyReport};
+use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome, ProxyDiff, ProxyReport};
+use shared::wire::tally::TallyOrder;
 use shared::wire::{Fence, Problem, ProblemCode};
 use state::fleet::Fleet;
 use state::observed::{NodeView, Observed};
@@ -44,6 +45,7 @@ pub struct AnsweringProxy<'a> {
     has_worker: bool,
     is_manual: bool,
     need: Need,
+    tallies: Vec<TallyOrder>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,7 +82,8 @@ impl ProxyCalls {
         now: Moment,
     ) -> Option<AnsweringProxy<'a>> {
         let report = view.proxy().filter(|_| view.silence.is_none())?;
-        let (target, routing) = (routing.render(Site::of(fleet, node)), routing.fence_of(node));
+        let target = routing.render(Site::of(fleet, node));
+        let (all_tallies, routing) = (routing.tallies(), routing.fence_of(node));
         if self.attempted != Some(routing) {
             self.lane.hurry();
         }
@@ -109,6 +112,8 @@ impl ProxyCalls {
             self.renders.push(target.clone());
         }
         let has_worker = report.basis.worker.is_some();
+        let tallies =
+            if need == Need::Apply { all_tallies.orders(fleet, node, report) } else { Vec::new() };
         Some(AnsweringProxy {
             node: node.id,
             report,
@@ -118,6 +123,7 @@ impl ProxyCalls {
             has_worker,
             is_manual,
             need,
+            tallies,
         })
     }
 
@@ -133,7 +139,11 @@ impl ProxyCalls {
             Need::Apply => {
                 self.attempted = Some(proxy.routing);
                 self.remember(proxy, decision);
-                Order::Apply(Box::new(decision.request(fence, proxy.report.basis.clone())))
+                let request = decision.request(fence, proxy.report.basis.clone());
+                Order::Apply(Box::new(ApplyRequest {
+                    tallies: Some(proxy.tallies.clone()),
+                    ..request
+                }))
             }
         };
         self.lane.begin();

@@ -69,7 +69,7 @@ impl Engine {
     pub fn abort(&mut self, id: OperationId, now: Now) -> Result<(), Problem> {
         self.refuse_on_hold()?;
         let operation = self.existing_operation(id)?.clone();
-        match operation.state() {
+        match operation.outcome().unwrap_or(operation.state()) {
             OperationState::Running | OperationState::Paused => {
                 let failure = Failure::because("it was aborted");
                 let Self { fleet, observed, fence, .. } = self;
@@ -93,7 +93,7 @@ impl Engine {
         let operation = self.existing_operation(id)?.clone();
         let refuse =
             |why| Err(Problem::new(ProblemCode::Conflict, format_args!("operation {id} {why}")));
-        match operation.state() {
+        match operation.outcome().unwrap_or(operation.state()) {
             OperationState::Succeeded | OperationState::Failed => return refuse("has ended"),
             OperationState::RollingBack => {
                 return refuse("is rolling back, which cannot be paused");

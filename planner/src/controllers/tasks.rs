@@ -5,7 +5,7 @@ use shared::api::status::Failure;
 use shared::base::ids::{NodeId, ReplicaId};
 use shared::base::units::Moment;
 use shared::spec::job::Trigger;
-use state::records::{Stage, Task, TaskProgress};
+use state::records::{Task, TaskProgress};
 
 use crate::placement::tasks::{node_for, reloads_unplanned};
 use crate::ports::open_local_ports;
@@ -50,9 +50,8 @@ fn log_unless_routine(step: &mut Step, task: &Task, what: &str) {
 }
 
 fn reason_to_stop(step: &Step, task: &Task) -> Option<String> {
-    let is_called_off = |id| {
-        step.fleet.operation(id).is_none_or(|it| it.failure.is_some() || it.stage == Stage::Ended)
-    };
+    let is_called_off =
+        |id| step.fleet.operation(id).is_none_or(|it| it.failure.is_some() || it.is_settled());
     match task.trigger {
         Trigger::BeforeDeploy { operation } if is_called_off(operation) => {
             Some("was stopped, since its operation has failed".into())

@@ -13,6 +13,7 @@ use super::WaitKind;
 use super::budget::{UpdateBudget, is_last_resort, may_take, unavailable};
 use super::crowding::Crowding;
 use super::pass::Handover;
+use super::queue::may_stop;
 use super::retire::{retire_needless, retire_succeeded};
 use super::slots::{Occupants, Slots, is_wanted};
 use crate::ports::{free_port, open_local_ports};
@@ -51,10 +52,10 @@ pub(super) fn fill(
         };
         if is_gated {
             handover.progress.slots_to_go += 1;
-            handover.queue(assignment, WaitKind::Gate);
+            handover.wait_in_slot(assignment, WaitKind::Gate);
         } else if let Some(current) = slot.current.take() {
             if lost {
-                handover.queue(assignment, WaitKind::Return);
+                handover.wait_in_slot(assignment, WaitKind::Return);
             }
             retire_succeeded(handover, assignment, &current, slot.outdated);
         } else if let Some(withdrawn) = slot.leaving.iter().find(can_return) {
@@ -62,11 +63,14 @@ pub(super) fn fill(
         } else if lost || lifecycle != Some(Lifecycle::Ready) {
             handover.progress.slots_to_go += 1;
             let is_coming = matches!(lifecycle, Some(Lifecycle::Expected | Lifecycle::Joining));
-            handover.queue(assignment, if is_coming { WaitKind::Arrival } else { WaitKind::Node });
+            handover.wait_in_slot(
+                assignment,
+                if is_coming { WaitKind::Arrival } else { WaitKind::Node },
+            );
         } else if is_moving_in && replacing_on.contains(&assignment.node) {
             // The plan may have given it the room that its siblings there need first.
             handover.progress.slots_to_go += 1;
-            handover.queue(assignment, WaitKind::Turn);
+            handover.wait_in_slot(assignment, WaitKind::Turn);
         } else {
             handover.progress.slots_to_go += 1;
             begin(handover, service, assignment, slot, budget);
@@ -86,7 +90,7 @@ fn begin(
     let unready = |replica: &Replica| observed.condition(replica) == Condition::Unready;
     let idle = slot.outdated.iter().all(|old| handover.facts().is_out_of_action(old));
     if handover.constraints.is_paused && !idle {
-        return handover.queue(assignment, WaitKind::Turn);
+        return handover.wait_in_slot(assignment, WaitKind::Turn);
     }
     let must_empty = slot.is_exclusive(service) && slot.len() > 0;
     // Replacing a replica that serves nobody spends no budget, unless it is still on its way
@@ -104,14 +108,14 @@ fn begin(
     let in_place = slot.staying().find(|old| old.node == assignment.node);
     let growing = in_place.filter(|old| may_crowd && !need.fits_in(old.reserve));
     if growing.is_some_and(|old| crowding().bars_growth(service, old)) {
-        return handover.queue(assignment, WaitKind::Room);
+        return handover.wait_in_slot(assignment, WaitKind::Room);
     }
     let gives_way = may_crowd && in_place.is_none() && crowding().bars_arrival(need);
     if within_budget && !gives_way && start(handover, service, assignment, &slot, operation) {
         budget.surge = budget.surge.saturating_sub(usize::from(slot.len() > 0));
         return;
     }
-    handover.queue(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
+    handover.wait_in_slot(assignment, if within_budget { WaitKind::Room } else { WaitKind::Turn });
     let is_canary = handover.constraints.canary_count.is_some();
     let may_stop_first = must_empty || (unavailable(handover, service) > 0 && !is_canary);
     for old in slot.outdated {
@@ -125,7 +129,7 @@ fn begin(
         } else {
             (unready(&old) || may_stop_first) && may_take(handover, &old, budget)
         };
-        if may_go {
+        if may_go && may_stop(handover, service, &old) {
             handover.retire(old);
         }
     }
@@ -185,6 +189,7 @@ fn start(
         has_exited: false,
         lost_callers: BTreeSet::new(),
         restart_pid: None,
+        stale_pid: None,
         operation,
     };
     handover.log(&replica, "starting");

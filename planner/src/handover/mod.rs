@@ -10,6 +10,7 @@ mod crowding;
 mod facts;
 mod fill;
 mod pass;
+mod queue;
 mod replica;
 mod restart;
 mod retire;
@@ -22,6 +23,8 @@ use std::collections::BTreeMap;
 use budget::UpdateBudget;
 pub(crate) use facts::Facts;
 use pass::{Handover, Stamps};
+use queue::QueueClocks;
+pub(crate) use queue::layers as queue_layers;
 use rand::rngs::SmallRng;
 use shared::api::status::Failure;
 use shared::base::ids::{NodeId, OperationId, ServiceName, Slot};
@@ -87,6 +90,7 @@ pub struct Progress {
 #[derive(Default)]
 pub struct Handovers {
     stamps: Stamps,
+    queue_clocks: QueueClocks,
     progress: BTreeMap<ServiceName, Progress>,
 }
 
@@ -100,9 +104,20 @@ impl Handovers {
         name: &ServiceName,
         constraints: Constraints,
     ) -> bool {
-        let (stamps, progress) = (&mut self.stamps, Progress::default());
-        let mut handover =
-            Handover { step, rng, name, constraints, stamps, progress, asks_proxies: false };
+        if let Some(clock) = self.queue_clocks.get_mut(name) {
+            clock.wake_at = None;
+        }
+        let mut handover = Handover {
+            step,
+            rng,
+            name,
+            constraints,
+            stamps: &mut self.stamps,
+            queue_clocks: &mut self.queue_clocks,
+            is_stop_prepared: false,
+            progress: Progress::default(),
+            asks_proxies: false,
+        };
         hand_over(&mut handover);
         let Handover { progress, asks_proxies, .. } = handover;
         if progress.waits.is_empty() && progress.casualty.is_none() {
@@ -141,17 +156,29 @@ impl Handovers {
     }
 
     pub(crate) fn wake_at(&self) -> Option<Moment> {
-        self.progress.values().flat_map(|progress| &progress.waits).filter_map(Wait::ends_at).min()
+        let waits = self.progress.values().flat_map(|progress| &progress.waits);
+        let queues = self.queue_clocks.values().filter_map(|clock| clock.wake_at);
+        waits.filter_map(Wait::ends_at).chain(queues).min()
+    }
+
+    /// The services whose waits end by the clock, and have.
+    pub(crate) fn due(&self, now: Moment) -> impl Iterator<Item = &ServiceName> {
+        let is_due = move |at: Option<Moment>| at.is_some_and(|at| at <= now);
+        let queues = self.queue_clocks.iter().filter(move |(_, clock)| is_due(clock.wake_at));
+        self.waiting(move |wait| is_due(wait.ends_at())).chain(queues.map(|(name, _)| name))
     }
 
     pub(crate) fn forget_timers(&mut self, fleet: &mut Fleet) {
         self.stamps.clear();
+        fleet.mark_services(std::mem::take(&mut self.queue_clocks).into_keys());
         fleet.mark_services(self.progress.keys().cloned());
     }
 
     /// For a fleet whose journal was undone.
     pub(crate) fn revert(&mut self, fleet: &Fleet) {
         self.stamps.retain(|id, _| fleet.replica(*id).is_some());
+        // The record may be back at a step that its clock has left.
+        self.queue_clocks.retain(|name, _| !fleet.dirty_services().contains(name));
     }
 }
 
@@ -159,7 +186,8 @@ fn hand_over(handover: &mut Handover) {
     let service = handover.step.fleet.service(handover.name).cloned();
     let replicas = handover.replicas();
     let any_healthy = replicas.iter().any(|replica| handover.facts().is_healthy(replica));
-    let drain = service.as_ref().map_or(Period::ZERO, |service| service.spec.drain);
+    let drain =
+        service.as_ref().map_or(Period::ZERO, |it| queue::drain_of(handover.step.fleet, it));
     for replica in replicas {
         replica::watch_for_failure(handover, &replica);
         match &service {
@@ -169,11 +197,14 @@ fn hand_over(handover: &mut Handover) {
             _ => replica::retire_further(handover, replica, drain),
         }
     }
-    if let Some(service) = service {
-        restart::restart_one_stuck(handover, &service);
-        open_job_ports(handover, &service);
-        hand_over_slots(handover, &service);
-        tidy::tidy(handover, &service);
+    if let Some(service) = &service {
+        restart::restart_one_stuck(handover, service);
+        open_job_ports(handover, service);
+        hand_over_slots(handover, service);
+    }
+    queue::advance(handover, service.as_deref());
+    if let Some(service) = &service {
+        tidy::tidy(handover, service);
     }
 }
 
@@ -191,7 +222,7 @@ fn hand_over_slots(handover: &mut Handover, service: &Service) {
     if let Err(fault) = placement::validate(&service.slots, |node| fleet.knows_node(node)) {
         handover.progress.slots_to_go = service.slots.len();
         if let Some(first) = service.slots.first() {
-            handover.queue(*first, WaitKind::Repair(fault));
+            handover.wait_in_slot(*first, WaitKind::Repair(fault));
         }
         return;
     }

@@ -13,6 +13,7 @@ use state::fleet::disruptions::Disruption;
 use state::observed::Condition;
 use state::records::{Assignment, Operation, Phase, Replica, Service, Target};
 
+use super::queue::QueueClocks;
 use super::{Constraints, Facts, Progress, Wait, WaitKind};
 use crate::step::Step;
 
@@ -34,6 +35,9 @@ pub(super) struct Handover<'a, 'b> {
     pub name: &'a ServiceName,
     pub constraints: Constraints,
     pub stamps: &'a mut Stamps,
+    pub queue_clocks: &'a mut QueueClocks,
+    /// Whether a stop still waits for the service's queue to be shut.
+    pub is_stop_prepared: bool,
     pub progress: Progress,
     /// A step now waits for an answer that the proxies have not been asked for.
     pub asks_proxies: bool,
@@ -44,7 +48,7 @@ impl Handover<'_, '_> {
         Facts::of(self.step)
     }
 
-    pub fn queue(&mut self, Assignment { slot, node }: Assignment, kind: WaitKind) {
+    pub fn wait_in_slot(&mut self, Assignment { slot, node }: Assignment, kind: WaitKind) {
         self.progress.waits.push(Wait {
             slot,
             replica: None,
@@ -133,7 +137,7 @@ impl Handover<'_, '_> {
             self.enter(Replica { exposed: true, internal_only, ..replica }, Phase::Routing);
         } else {
             self.log(&replica, "ready");
-            self.enter(replica, Phase::Serving);
+            self.enter(Replica { stale_pid: None, ..replica }, Phase::Serving);
         }
     }
 

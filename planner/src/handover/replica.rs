@@ -31,6 +31,12 @@ pub(super) fn route(
         replica.has_exited = has_exited;
         handover.step.fleet.set_replica(replica.clone());
     }
+    let is_stale = report.is_some_and(|it| it.pid.is_some() && it.pid == replica.stale_pid);
+    if is_stale && replica.phase != Phase::Restarting && replica.drained_stale_pid().is_none() {
+        return handover.enter(replica, Phase::Restarting);
+    } else if !is_stale && replica.phase == Phase::Serving && replica.stale_pid.take().is_some() {
+        handover.step.fleet.set_replica(replica.clone());
+    }
     let unlisted = replica.port.is_some()
         && if replica.exposed {
             replica.internal_only && service.has_backend()

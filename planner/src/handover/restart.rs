@@ -20,6 +20,10 @@ fn stuck_pid(handover: &Handover, replica: &Replica) -> Option<u32> {
 }
 
 pub(crate) fn restart_one_stuck(handover: &mut Handover, service: &Service) {
+    // Its checks may fail only because what it calls is being replaced.
+    if handover.step.fleet.planned_queueing_of(service.name()).is_some() {
+        return;
+    }
     let own =
         || handover.step.fleet.replicas_of(service.name()).filter(|it| !it.phase.is_retiring());
     let Some(next) = own().filter(|it| stuck_pid(handover, it).is_some()).min_by_key(|it| it.slot)
@@ -70,7 +74,7 @@ fn end_of_pause(
 /// A silent proxy holds it no longer than `drain`: the replica serves nobody well anyway.
 pub(crate) fn drain_for_restart(handover: &mut Handover, service: &Service, replica: Replica) {
     let stamp = handover.stamp(&replica);
-    let until = stamp.since + service.spec.drain;
+    let until = stamp.since + super::queue::drain_of(handover.step.fleet, service);
     let unconfirmed = handover
         .facts()
         .proxy_not_withdrawn(&replica, stamp.fence)

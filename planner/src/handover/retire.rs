@@ -7,6 +7,7 @@ use state::records::{Assignment, Phase, Replica, Service};
 use super::WaitKind;
 use super::budget::{UpdateBudget, is_last_resort, may_take};
 use super::pass::Handover;
+use super::queue::may_stop;
 use super::slots::{Occupants, Slots};
 use crate::ports::node_of_live_user;
 
@@ -29,7 +30,7 @@ pub(super) fn retire_dropped(
     // Even with no replica left it keeps its local ports, or they could go to another service.
     if let Some(node) = user.filter(|_| homes.is_empty() && occupants.is_empty()) {
         handover.progress.replicas_to_retire += 1;
-        handover.queue(Assignment { slot: Slot(1), node }, WaitKind::Callers);
+        handover.wait_in_slot(Assignment { slot: Slot(1), node }, WaitKind::Callers);
     }
     // Global slots are dormant on lost nodes, but what they replace may be all that serves.
     let awaits_nodes = homes.is_empty()
@@ -46,22 +47,26 @@ pub(super) fn retire_dropped(
         if fleet.must_yield_data(service, replica.slot) && !constraints.is_paused {
             handover.retire(replica);
         } else if constraints.is_gated || constraints.canary_count.is_some() {
-            handover.queue(place, WaitKind::Gate);
+            handover.wait_in_slot(place, WaitKind::Gate);
         } else if is_relieved
             && !is_last_resort
             && !constraints.is_paused
             && (homes.is_empty() || may_take(handover, &replica, budget))
         {
-            handover.retire(replica);
+            if may_stop(handover, service, &replica) {
+                handover.retire(replica);
+            }
         } else {
-            handover.queue(place, WaitKind::Cover);
+            handover.wait_in_slot(place, WaitKind::Cover);
         }
     }
 }
 
 /// Outdated replicas of a slot that stays, which have nothing to hand over to its successor.
 pub(super) fn retire_needless(handover: &mut Handover, service: &Service, slot: &mut Occupants) {
-    for unused in slot.outdated.extract_if(.., |old| old.phase == Phase::Starting) {
+    for unused in
+        slot.outdated.extract_if(.., |old| old.phase == Phase::Starting && old.stale_pid.is_none())
+    {
         slot.leaving.push(unused.clone());
         handover.retire(unused);
     }
@@ -117,7 +122,7 @@ pub(super) fn retire_succeeded(
         handover.progress.slots_to_go += 1;
     } else if owed || !outdated.is_empty() {
         handover.progress.slots_to_go += 1;
-        handover.queue(assignment, WaitKind::Cover);
+        handover.wait_in_slot(assignment, WaitKind::Cover);
     }
     for old in outdated {
         if condition == Condition::Unready

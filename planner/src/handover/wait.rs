@@ -42,6 +42,18 @@ pub enum WaitKind {
     LostCallers {
         until: Moment,
     },
+    /// For the slot's next artifact to reach its node, before the replica stops.
+    Artifact,
+    /// For a proxy to take an order about a queue.
+    Queueing,
+    /// For the requests to the service and its callers to end, before the replica stops.
+    Quiet {
+        count: u32,
+    },
+    /// One of those services is queued for another stop.
+    OtherQueue,
+    /// For the services that have it in `restart_with`.
+    StaleCallers,
     Stop,
     /// The replica is gone; only its port is kept.
     Quarantine,
@@ -66,13 +78,14 @@ pub enum WaitKind {
 }
 
 impl WaitKind {
-    /// Queued steps are among them, because the budget counts only what the proxies route.
+    /// Steps that follow others are among them, because the budget counts only what the proxies route.
     pub fn is_on_a_proxy(self) -> bool {
         !matches!(
             self,
             Self::Ready
                 | Self::Recovery
                 | Self::Restart { .. }
+                | Self::Artifact
                 | Self::Stop
                 | Self::Stranded
                 | Self::Node
@@ -96,7 +109,7 @@ impl WaitKind {
     }
 
     /// Whether it waits for other steps of the roll-out, and so has no deadline while they run.
-    pub fn is_queued(self) -> bool {
+    pub fn follows_others(self) -> bool {
         matches!(
             self,
             Self::Room | Self::Turn | Self::Cover | Self::Callers | Self::Node | Self::Gate
@@ -172,6 +185,18 @@ impl Wait {
             }
             WaitKind::Node | WaitKind::Return => {
                 return self.describe_absence(service, fleet, observed);
+            }
+            WaitKind::Artifact => (format!("the artifact of {slot} to reach {on}"), None),
+            WaitKind::Queueing => {
+                (format!("{on} to queue requests for {slot}"), proxy_trouble(observed, self.on))
+            }
+            WaitKind::Quiet { count } => (
+                format!("requests to {service} and its callers to end on {on}"),
+                Some(describe_drain(DrainState::InFlight { count })),
+            ),
+            WaitKind::OtherQueue => return format!("another queue to open, before {slot} stops"),
+            WaitKind::StaleCallers => {
+                (format!("the callers of {service} to restart on {on}"), None)
             }
             WaitKind::Stop | WaitKind::Stranded => {
                 (format!("the old {slot} to stop on {on}"), None)

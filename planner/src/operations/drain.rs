@@ -180,7 +180,7 @@ impl Kind for Drain {
                 let present = fleet.node(*id).map(|node| node.admission).unwrap_or_default();
                 fleet.set_admission(*id, admission.max(present));
             }
-        } else if stage == Stage::Ended && operation.failure.is_none() {
+        } else if stage == Stage::Counting && operation.failure.is_none() {
             for node in operation.subjects() {
                 fleet.log(now, Some(operation.id), format!("{node} is drained"));
             }

@@ -53,7 +53,7 @@ pub(super) struct Edge;
 impl Kind for Edge {
     fn advance(&self, mut turn: Turn) -> Result<Advance, Failure> {
         let Some(edge) = edge_of(turn.step.fleet, turn.operation).cloned() else {
-            enter(turn.step, turn.operation.clone(), Stage::Ended, None);
+            enter(turn.step, turn.operation.clone(), Stage::Counting, None);
             return Ok(Advance::Changed);
         };
         let Some(stage) = next_stage(&mut turn, &edge)? else { return Ok(Advance::Waits) };
@@ -68,7 +68,7 @@ impl Kind for Edge {
             return runner::roll_back(step, operation, failure);
         };
         if edge.duty == Duty::InService {
-            return enter(step, failed(operation, failure), Stage::Ended, Some(&edge));
+            return enter(step, failed(operation, failure), Stage::Counting, Some(&edge));
         }
         step.fleet.log(step.now, Some(operation.id), format!("rolling back: {}", failure.reason));
         step.fleet.set_node(Node { duty: Duty::InService, ..Node::clone(&edge) });
@@ -88,7 +88,7 @@ impl Kind for Edge {
             return runner::abandon(step, operation, waits);
         };
         let failure = Failure { leftovers: vec![failure.reason], ..first };
-        enter(step, failed(operation, failure), Stage::Ended, Some(&edge));
+        enter(step, failed(operation, failure), Stage::Counting, Some(&edge));
     }
 
     fn describe(
@@ -111,7 +111,8 @@ fn next_stage(turn: &mut Turn, edge: &Node) -> Result<Option<Stage>, Failure> {
     let (view, spec, now) =
         (step.observed.node(edge.id), &step.fleet.settings().proxy, step.now.moment);
     let (key, command) = hook(step.fleet, edge);
-    let after_hook = if edge.duty == Duty::OutOfService { Stage::Quieting } else { Stage::Ended };
+    let after_hook =
+        if edge.duty == Duty::OutOfService { Stage::Quieting } else { Stage::Counting };
     let quiet = if operation.stage == Stage::Quieting { spec.drain_quiet } else { Period::ZERO };
     // The quiet time counts from the end of the hook, which may have only just changed DNS.
     let earliest = clock.active_at + quiet;
@@ -128,7 +129,7 @@ fn next_stage(turn: &mut Turn, edge: &Node) -> Result<Option<Stage>, Failure> {
         }
         Stage::Quieting => {
             let ceased = view.proxy().is_some_and(|proxy| proxy.traffic == Some(Traffic::Ceased));
-            (ceased && view.silence.is_none() && now >= earliest).then_some(Stage::Ended)
+            (ceased && view.silence.is_none() && now >= earliest).then_some(Stage::Counting)
         }
         _ if !view.has_loaded(clock.render) => None,
         _ if command.is_empty() => Some(after_hook),

@@ -10,7 +10,7 @@ use shared::base::schedule::Window;
 use shared::base::units::Now;
 use shared::wire::Problem;
 use state::fleet::Fleet;
-use state::records::{Duty, Lifecycle, Node, NodeUpkeep, Operation, Stage, Target, UpkeepRequest};
+use state::records::{Duty, Lifecycle, Node, NodeUpkeep, Operation, Target, UpkeepRequest};
 
 use super::Kind;
 use super::runner::{self, Advance, Turn};
@@ -253,8 +253,7 @@ impl Kind for HostRequest {
 
 /// The group controller's next step turns its nodes back. The first failure is the one that is kept.
 pub(crate) fn call_off(step: &mut Step, id: OperationId, failure: Failure) {
-    let running =
-        step.fleet.operation(id).filter(|it| it.failure.is_none() && it.stage != Stage::Ended);
+    let running = step.fleet.operation(id).filter(|it| it.failure.is_none() && !it.is_settled());
     if let Some(operation) = running.cloned() {
         step.fleet.log(step.now, Some(id), format!("stopping: {}", failure.reason));
         step.fleet.set_operation(Operation {

@@ -80,6 +80,8 @@ pub fn accept(
         failure: None,
         previous: Arc::new(previous),
         cuts: Default::default(),
+        queued_services: Default::default(),
+        traffic: None,
         started_at: now.wall,
         ended_at: None,
     };

@@ -189,23 +189,9 @@ fn outage(draft: &Draft) -> Option<String> {
     if !new.spec.traffic.externals.is_empty() || !draft.changes_anything() {
         return None;
     }
-    let replaced = draft.steps().iter().filter(|(_, kind)| *kind == ActionKind::Replace).count();
-    let persistent = new.spec.run.persistent || draft.old.as_ref()?.spec.run.persistent;
-    if new.slots.is_empty() {
-        Some(format!("{name} will have no replica, so its routes will answer 503"))
-    } else if replaced < new.slots.len() {
-        None
-    } else if new.spec.update.unavailable as usize >= new.slots.len() {
-        Some(format!(
-            "update.unavailable lets every replica of {name} be down at once; requests fail then"
-        ))
-    } else {
-        (persistent && new.slots.len() == 1).then(|| {
-            format!(
-                "{name} is persistent, so it stops before it starts again; requests fail in between"
-            )
-        })
-    }
+    new.slots
+        .is_empty()
+        .then(|| format!("{name} will have no replica, so its routes will answer 503"))
 }
 
 /// Changes to a node that its removal or its reboot is in charge of.

@@ -38,6 +38,8 @@ pub fn per_proxy(
     if !reaches_edges && callers.is_empty() {
         return Vec::new();
     }
+    // A queue that is shut now opens whatever the plan does.
+    let renderer = &*renderer.without_queues();
     let only_moves =
         !changing.is_empty() && changing.iter().all(|draft| draft.kind == ChangeKind::Move);
     let [mut before, mut after] = if only_moves {

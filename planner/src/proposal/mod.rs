@@ -16,6 +16,7 @@ mod local_forecast;
 pub(crate) mod moves;
 mod needs;
 mod order;
+mod queues;
 mod review;
 pub(crate) mod slots;
 pub(crate) mod versions;
@@ -159,6 +160,8 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
     warnings.extend(certificates::over_weekly_limit(&certificates));
     blockers.extend(blockers::unreachable_data(fleet, observed, &running));
     warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
+    let (queues, unqueued) = queues::planned(fleet, observed, &running);
+    warnings.extend(unqueued);
     moves.sort_by(|a, b| (&a.service, a.slot).cmp(&(&b.service, b.slot)));
 
     let plan = Plan {
@@ -189,6 +192,7 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
         new_nodes: Vec::new(),
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
         stop_limits: running.iter().filter_map(|draft| changes::stop_limit(fleet, draft)).collect(),
+        queues,
         certificates,
         unnamed_service_count: unnamed_count,
         unnamed_services: unnamed,

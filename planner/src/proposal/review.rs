@@ -1,5 +1,7 @@
 //! What is applied is what was reviewed.
 
+use std::collections::BTreeSet;
+
 use shared::api::plan::{Plan, PlanKind};
 use shared::base::text::joined;
 use shared::haproxy::decision::Verdict;
@@ -66,11 +68,17 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
             )
         });
     }
+    let restarted = |plan: &Plan| -> BTreeSet<_> {
+        plan.queues.iter().flat_map(|it| it.restarted.clone()).collect()
+    };
+    if let Some(name) = restarted(fresh).difference(&restarted(reviewed)).next() {
+        return stale(format!("it would now restart {name} too"));
+    }
     let Plan { plan_id, created_at, .. } = *reviewed;
     // These follow from the services' revisions, which have been compared.
-    let stop_limits = reviewed.stop_limits.clone();
+    let (stop_limits, queues) = (reviewed.stop_limits.clone(), reviewed.queues.clone());
     if fresh.kind == PlanKind::Movement
-        && *reviewed != (Plan { plan_id, created_at, stop_limits, ..fresh.clone() })
+        && *reviewed != (Plan { plan_id, created_at, stop_limits, queues, ..fresh.clone() })
     {
         return stale("it no longer says what a new plan would".into());
     }

@@ -7,7 +7,7 @@ use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::text::joined;
 use shared::haproxy::render::RenderFormat;
 use shared::spec::edge::ProxySpec;
-use shared::spec::service::{RunSpec, ServiceSpec, default_restart_after};
+use shared::spec::service::{RunSpec, ServiceSpec, default_queue, default_restart_after};
 use shared::spec::template::{Hole, Template};
 use shared::wire::node::{Feature, NodeRole};
 use state::fleet::Fleet;
@@ -38,7 +38,13 @@ fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
 }
 
 fn service_key_beyond_v1(spec: &ServiceSpec) -> Option<&'static str> {
-    spec.traffic.sticky.then_some("sticky").or(spec.run.http2.map(|_| "protocol"))
+    let keys = [
+        (spec.traffic.sticky, "sticky"),
+        (spec.run.http2.is_some(), "protocol"),
+        (spec.queue.is_some() && spec.queue != default_queue(), "queue"),
+        (!spec.restart_with.is_empty(), "restart_with"),
+    ];
+    keys.into_iter().find_map(|(is_set, key)| is_set.then_some(key))
 }
 
 fn proxy_key_beyond_v1(spec: &ProxySpec) -> Option<&'static str> {

@@ -4,3 +4,4 @@ pub(crate) mod certificates;
 pub mod diff;
 pub mod render;
 pub mod routing;
+pub mod tallies;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use shared::base::ids::{NodeId, ServiceName};
 use shared::haproxy::render::Render;
 use shared::wire::Fence;
-use shared::wire::node::NodeRole;
+use shared::wire::node::{Feature, NodeRole};
 use state::fleet::Fleet;
-use state::records::Node;
+use state::records::{Node, Replica};
 
 use super::render::{Contribution, Renderer, Site};
+use super::tallies::Tallies;
 
 pub struct Routing {
     renderer: Renderer,
@@ -21,6 +22,7 @@ pub struct Routing {
     /// The same as `edges`, for each proxy that is no edge.
     local: BTreeMap<NodeId, Fence>,
     first: Fence,
+    tallies: Tallies,
 }
 
 impl Routing {
@@ -31,11 +33,16 @@ impl Routing {
             certificates: first,
             local: BTreeMap::new(),
             first,
+            tallies: Tallies::default(),
         }
     }
 
     pub fn renderer(&self) -> &Renderer {
         &self.renderer
+    }
+
+    pub fn tallies(&self) -> &Tallies {
+        &self.tallies
     }
 
     pub fn render(&mut self, site: Site) -> Arc<Render> {
@@ -68,13 +75,25 @@ impl Routing {
         asks_proxies: bool,
         fence: Fence,
     ) {
-        let asks_edges = asks_proxies
-            && fleet.replicas_of(name).any(|replica| replica.exposed && !replica.internal_only);
+        let has_new_queue = self.renderer.set_queue(name, fleet.queue_order(name));
+        let is_public = |replica: &Replica| replica.exposed && !replica.internal_only;
+        let asks_edges = (asks_proxies && fleet.replicas_of(name).any(is_public))
+            || (has_new_queue && fleet.service(name).is_some_and(|it| it.has_backend()));
+        let asks_proxies = asks_proxies || has_new_queue;
         if self.renderer.set_service(name, Contribution::of(fleet, name)) || asks_edges {
             self.edges = fence;
         }
         if self.renderer.set_called(name, Contribution::of_called(fleet, name)) || asks_proxies {
             for node in fleet.callers_of(name) {
+                self.follow_node(fleet, node, fence);
+            }
+        }
+    }
+
+    /// An order to count comes with an apply, even if the render is the same.
+    pub(crate) fn follow_operations(&mut self, fleet: &Fleet, fence: Fence) {
+        for node in self.tallies.follow(fleet) {
+            if fleet.node(node).is_some_and(|it| it.features.contains(&Feature::Queue)) {
                 self.follow_node(fleet, node, fence);
             }
         }
@@ -108,9 +127,11 @@ impl Routing {
     /// Brings the render back in line with a fleet whose journal was undone.
     pub(crate) fn revert(&mut self, fleet: &Fleet, fence: Fence) {
         for name in fleet.dirty_services() {
+            self.renderer.set_queue(name, fleet.queue_order(name));
             self.renderer.set_called(name, Contribution::of_called(fleet, name));
             self.renderer.set_service(name, Contribution::of(fleet, name));
         }
+        self.tallies.follow(fleet);
         self.renderer.set_proxy(fleet.settings());
         self.renderer.set_automatic(fleet.acme_hosts());
         (self.edges, self.certificates) = (fence, fence);

@@ -48,6 +48,7 @@ pub(super) fn operation_status(
         },
         failure: operation.failure.clone(),
         cuts: operation.cuts,
+        traffic: operation.traffic,
         events: events.filter(|event| event.operation == Some(operation.id)).cloned().collect(),
     }
 }

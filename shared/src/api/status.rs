@@ -214,6 +214,9 @@ pub struct OperationStatus {
     pub failure: Option<Failure>,
     #[serde(default)]
     pub cuts: Cuts,
+    /// What the proxies counted while it ran, once it has ended.
+    #[serde(default)]
+    pub traffic: Option<crate::wire::tally::RequestCounts>,
     pub events: Vec<Event>,
 }
 

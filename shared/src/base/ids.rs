@@ -100,6 +100,10 @@ impl From<NodeId> for NodeName {
 
 random_id!(ReplicaId, 12);
 random_id!(
+    /// One time that a queue is shut.
+    QueueId, 8
+);
+random_id!(
     /// Chosen by a client, so that a request repeated after a timeout takes effect once.
     RequestId, 16
 );

@@ -45,7 +45,11 @@ pub const EDGE_MAP: &str = "edge.map";
 /// The answers to ACME challenges, by path.
 pub const ACME_MAP: &str = "acme.map";
 
-pub const BUILT_IN_MAPS: [&str; 5] = [ROUTES_MAP, CHECKS_MAP, TRUSTED_MAP, EDGE_MAP, ACME_MAP];
+/// Says whose requests wait. Its name leaves `queue` to the operator's own maps.
+pub const QUEUE_MAP: &str = "tidewall-queue.map";
+
+pub const BUILT_IN_MAPS: [&str; 6] =
+    [ROUTES_MAP, CHECKS_MAP, TRUSTED_MAP, EDGE_MAP, ACME_MAP, QUEUE_MAP];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileKind {

@@ -4,7 +4,6 @@ use super::command;
 use super::interpolate::Names;
 use super::source::Located;
 use super::value::{Table, Value};
-use crate::base::units::Period;
 use crate::spec::service::{Health, Probe, Role, StatusRange};
 
 pub fn read(value: &Value, role: Role, names: &Names) -> Result<Health, Located> {
@@ -20,16 +19,10 @@ pub fn read(value: &Value, role: Role, names: &Names) -> Result<Health, Located>
         interval: table.amount_or("interval", default.interval)?,
         timeout: table.amount_or("timeout", default.timeout)?,
         min_uptime: table.amount_or("min_uptime", default.min_uptime)?,
-        restart_after: table.read("restart_after", restart_after)?.unwrap_or(default.restart_after),
+        restart_after: table
+            .read("restart_after", Value::time_or_false)?
+            .unwrap_or(default.restart_after),
     })
-}
-
-fn restart_after(value: &Value) -> Result<Option<Period>, Located> {
-    match value.boolean() {
-        Ok(false) => Ok(None),
-        Ok(true) => Err(value.blame("give a time such as \"2m\", or false")),
-        Err(_) => value.amount().map(Some),
-    }
 }
 
 fn probe(table: &Table, names: &Names) -> Result<Probe, Located> {

@@ -38,6 +38,8 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         routes: Vec::new(),
         traffic: Default::default(),
         drain: Period::ZERO,
+        queue: crate::spec::service::default_queue(),
+        restart_with: Default::default(),
         update: Default::default(),
         placement: placement::placement(&table)?,
         before_deploy: None,

@@ -86,6 +86,8 @@ const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
     Key("open_to", OneOrList(&Text), "Other projects whose services may use it."),
     Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),
     Key("drain", Duration, "The longest wait for requests in flight."),
+    Key("queue", Either(&[Duration, Flag]), "How long requests wait while it is about to have a replica again; `false` refuses them."),
+    Key("restart_with", OneOrList(&Text), "Services in `uses` whose planned stop restarts this one, for a pool that does not check its connections."),
     Key("update", Keys(&[
         Key("surge", Whole, "Replicas that may run above the count."),
         Key("unavailable", Whole, "Replicas that may be missing from the count."),

@@ -12,7 +12,9 @@ use crate::base::units::Period;
 use crate::spec::group::Share;
 use crate::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
 use crate::spec::release::{Autoscale, Canary};
-use crate::spec::service::{Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy};
+use crate::spec::service::{
+    Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy, default_queue,
+};
 use crate::spec::volume::MountPath;
 
 /// These make sense only for a service that has a `command` or an `image`.
@@ -72,6 +74,8 @@ pub fn read(
         routes: table.each("route", traffic::route)?,
         traffic: traffic::read(&table)?,
         drain: table.amount_or("drain", DEFAULT_DRAIN)?,
+        queue: table.read("queue", Value::time_or_false)?.unwrap_or(default_queue()),
+        restart_with: table.each("restart_with", Value::parsed)?.into_iter().collect(),
         update: table.read("update", update)?.unwrap_or_default(),
         placement: placement::placement(&table)?,
         run: Arc::new(run),

@@ -136,6 +136,14 @@ impl<'a> Value<'a> {
         })
     }
 
+    pub fn time_or_false(&self) -> Result<Option<crate::base::units::Period>, Located> {
+        match self.boolean() {
+            Ok(false) => Ok(None),
+            Ok(true) => Err(self.blame("give a time such as \"2m\", or false")),
+            Err(_) => self.amount().map(Some),
+        }
+    }
+
     pub fn boolean(&self) -> Result<bool, Located> {
         self.scalar("true or false")?.parse().map_err(|_| self.expected("true or false"))
     }

@@ -6,6 +6,7 @@ pub mod edit;
 pub mod map;
 pub mod names;
 pub mod op;
+pub mod queue;
 pub mod render;
 pub mod window;
 

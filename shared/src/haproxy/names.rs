@@ -6,7 +6,8 @@
 //! | `REPLICA`, `REPLICA:PORT` | A replica's server in it |
 //! | `ext-DIGEST` | An external server |
 //! | `SERVER.last` | That server's last resort |
-//! | `successor`, `successor-calls` | Backends by which an old worker reaches the newest |
+//! | `successor`, `successor-…` | Backends by which an old worker reaches the newest |
+//! | `tcp-PORT`, `call-SERVICE` | The frontends of a TCP route, and of a node's calls to a service |
 //!
 //! Any other name is the operator's.
 
@@ -20,10 +21,42 @@ use crate::base::text::Invalid;
 const BACKEND_PREFIX: &str = "svc.";
 const EXTERNAL_PREFIX: &str = "ext-";
 const LAST_RESORT_SUFFIX: &str = ".last";
+const TCP_FRONTEND_PREFIX: &str = "tcp-";
+const CALLS_FRONTEND_PREFIX: &str = "call-";
 const PORT_SEPARATOR: char = ':';
 
 pub const SUCCESSOR: &str = "successor";
 pub const SUCCESSOR_FOR_CALLS: &str = "successor-calls";
+/// The name of a frontend follows it.
+pub const SUCCESSOR_FOR_TCP: &str = "successor-of-";
+
+/// How a request or a connection has come to a proxy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FrontendKind {
+    Http,
+    Tcp,
+    Calls,
+}
+
+impl FrontendKind {
+    pub fn of(frontend: &str) -> Self {
+        if frontend.starts_with(TCP_FRONTEND_PREFIX) {
+            Self::Tcp
+        } else if frontend.starts_with(CALLS_FRONTEND_PREFIX) {
+            Self::Calls
+        } else {
+            Self::Http
+        }
+    }
+}
+
+pub fn tcp_frontend(port: u16) -> String {
+    format!("{TCP_FRONTEND_PREFIX}{port}")
+}
+
+pub fn calls_frontend(service: &ServiceName) -> String {
+    format!("{CALLS_FRONTEND_PREFIX}{service}")
+}
 
 /// One port of one replica.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -10,6 +10,7 @@ pub mod provider;
 pub mod proxy;
 pub mod replica;
 pub mod snapshot;
+pub mod tally;
 pub mod workload;
 
 use schemars::JsonSchema;

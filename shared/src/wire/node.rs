@@ -138,6 +138,8 @@ pub enum Feature {
     ImageVolumes,
     Rsync,
     Firewall,
+    /// It counts requests, for queues and for operations.
+    Queue,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -148,7 +150,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -159,6 +161,7 @@ impl Feature {
         Self::ImageVolumes,
         Self::Rsync,
         Self::Firewall,
+        Self::Queue,
     ];
 }
 

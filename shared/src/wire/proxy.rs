@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Fence;
 use super::node::NodeReport;
+use super::tally::{TallyOrder, TallyReport};
 use crate::base::digest::Digest;
 use crate::base::ids::NodeName;
 use crate::base::proxy_text::{FileName, Token};
 use crate::base::text::Invalid;
 use crate::haproxy::decision::ReloadDecision;
 use crate::haproxy::op::{Capabilities, Op, ServerRef};
+use crate::haproxy::queue::Watch;
 use crate::haproxy::render::{File, Files, Inventory, Render};
 use crate::haproxy::window::ChangedSpan;
 use crate::invalid;
@@ -135,6 +137,9 @@ pub struct ApplyRequest {
     pub in_place: Option<InPlaceOps>,
     #[serde(rename = "ruling")]
     pub reload_decision: ReloadDecision,
+    /// Every operation that it is to count requests for. Without the list, it goes on as it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tallies: Option<Vec<TallyOrder>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -196,6 +201,18 @@ pub struct ProxyReport {
     pub traffic: Option<Traffic>,
     pub drift_count: u64,
     pub last_drift: Vec<String>,
+    /// For each backend whose requests a queue waits for, once the worker has that order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub activity: Vec<Activity>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tallies: Vec<TallyReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Activity {
+    pub backend: Token,
+    pub watch: Watch,
+    pub in_flight: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -41,6 +41,9 @@ pub struct WantedSet {
     pub recovery_snapshot: Option<crate::wire::snapshot::RecoverySnapshot>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pulls: Vec<Pull>,
+    /// Those of replicas that will start once others have stopped, so that no request waits for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub upcoming_artifacts: Vec<Digest>,
     /// Services whose replicas and traffic it is to measure.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gauged: Vec<ServiceName>,
@@ -85,7 +88,8 @@ impl WantedSet {
 
     pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
         let of_replicas = self.replicas.iter().filter_map(|replica| replica.artifact);
-        of_replicas.chain(self.pulls.iter().filter_map(|pull| pull.artifact))
+        let of_pulls = self.pulls.iter().filter_map(|pull| pull.artifact);
+        of_replicas.chain(of_pulls).chain(self.upcoming_artifacts.iter().copied())
     }
 }
 
@@ -122,6 +126,9 @@ pub struct WantedReplica {
     /// This process has been drained, and is to be restarted if it is still stuck.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_pid: Option<u32>,
+    /// This process has been drained, and is to be restarted although it is well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stale_pid: Option<u32>,
     #[serde(default)]
     pub restart: Restart,
     #[serde(default)]

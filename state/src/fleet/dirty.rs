@@ -10,7 +10,7 @@ use shared::spec::route::{Host, Route};
 use super::Fleet;
 use super::disruptions::Disruption;
 use crate::records::{
-    AcmeHost, Gates, Key, Operation, Phase, Record, Replica, Service, Settings, Task,
+    AcmeHost, Gates, Key, Operation, Phase, Queueing, Record, Replica, Service, Settings, Task,
 };
 
 /// What has changed since the planner last looked.
@@ -153,6 +153,7 @@ impl Fleet {
                     self.dirty.services.insert(service.clone());
                 }
             }
+            Key::Queueing(_) => self.mark_queueing(versions!(Queueing)),
             Key::Counters
             | Key::AcmeAccount
             | Key::Departure(_)
@@ -219,6 +220,10 @@ impl Fleet {
         {
             self.dirty.wanted_sets.extend(new.slots.iter().map(|slot| slot.node));
         }
+        // A roll-back changes which artifact comes next.
+        if let Some((service, slot)) = new.zip(self.queueing(name).and_then(|it| it.slot)) {
+            self.dirty.wanted_sets.extend(service.home_of(slot));
+        }
         for service in old.into_iter().chain(new) {
             let called = service.spec.run.uses.iter().chain(new.is_none().then_some(name));
             let callers: Vec<_> = called.flat_map(|name| self.callers_of(name)).collect();
@@ -237,7 +242,12 @@ impl Fleet {
         if !is_wanted {
             self.mark_calls(replica.node);
         }
-        let has_new_order = old.is_some_and(|old| old.restart_pid != replica.restart_pid);
+        let order = |it: &Replica| (it.restart_pid, it.drained_stale_pid());
+        let has_new_order = old.is_some_and(|old| order(old) != order(replica));
+        // A queue may wait for it to have restarted.
+        if old.is_some_and(|old| old.stale_pid.is_some()) {
+            self.dirty.services.extend(self.index.planned_queueings.iter().cloned());
+        }
         if was_wanted != is_wanted || replica.phase == Phase::Stopping || has_new_order {
             self.dirty.wanted_sets.insert(replica.node);
         }
@@ -272,6 +282,18 @@ impl Fleet {
             self.dirty.wanted_sets.extend(pulls.into_iter().flatten());
         }
         self.dirty.services.extend(operation.services().cloned());
+    }
+
+    fn mark_queueing(&mut self, versions @ [old, new]: [Option<&Queueing>; 2]) {
+        for queueing in versions.into_iter().flatten() {
+            self.dirty.services.extend(queueing.members().chain([&queueing.service]).cloned());
+            let service = self.service(&queueing.service);
+            let upcoming =
+                service.zip(queueing.slot).and_then(|(it, slot)| it.upcoming_artifact(slot));
+            if old.is_some_and(Queueing::is_planned) != new.is_some_and(Queueing::is_planned) {
+                self.dirty.wanted_sets.extend(upcoming.map(|(node, _)| node));
+            }
+        }
     }
 
     fn mark_task(&mut self, [old, new]: [Option<&Arc<Task>>; 2]) {

@@ -51,6 +51,9 @@ pub struct Index {
     pub jobs: BTreeSet<ServiceName>,
     pub global: BTreeSet<ServiceName>,
     pub autoscaled: BTreeSet<ServiceName>,
+    pub planned_queueings: BTreeSet<ServiceName>,
+    /// Who has each service in its `restart_with`.
+    pub restarted_with: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
     /// Who has a local port for each service, and the reverse.
     pub callers_of: BTreeMap<ServiceName, BTreeSet<NodeId>>,
     pub called_on: BTreeMap<NodeId, BTreeSet<ServiceName>>,
@@ -143,6 +146,9 @@ impl Index {
                 presence.mark_under(&mut self.called_on, port.node, port.service.clone());
                 presence.mark(&mut self.contents.entry(port.node).or_default().ports, port.port);
             }
+            Record::Queueing(it) if it.is_planned() => {
+                presence.mark(&mut self.planned_queueings, it.service.clone())
+            }
             Record::Task(task) => {
                 presence.mark_under(
                     &mut self.tasks_of,
@@ -169,6 +175,13 @@ impl Index {
                 }
                 if service.count == Count::Global {
                     presence.mark(&mut self.global, service.name().clone());
+                }
+                for used in &service.spec.restart_with {
+                    presence.mark_under(
+                        &mut self.restarted_with,
+                        used.clone(),
+                        service.name().clone(),
+                    );
                 }
                 if service.spec.autoscale.is_some() {
                     presence.mark(&mut self.autoscaled, service.name().clone());

@@ -14,6 +14,7 @@ mod image_volumes;
 mod index;
 mod lookup;
 mod membership;
+mod queues;
 mod secrets;
 pub mod snapshots;
 mod tasks;
@@ -79,6 +80,7 @@ pub struct Fleet {
     tasks: BTreeMap<ReplicaId, Arc<Task>>,
     next_runs: BTreeMap<ServiceName, NextRun>,
     local_ports: BTreeMap<(NodeId, ServiceName), LocalPort>,
+    queueings: BTreeMap<ServiceName, Queueing>,
     index: Index,
     claims: Claims,
     journal: BTreeMap<Key, Journalled>,
@@ -122,6 +124,7 @@ impl Fleet {
             tasks: Default::default(),
             next_runs: Default::default(),
             local_ports: Default::default(),
+            queueings: Default::default(),
             index: Default::default(),
             claims: Default::default(),
             journal: Default::default(),
@@ -240,6 +243,7 @@ impl Fleet {
             Some(Record::LocalPort(port)) => {
                 drop(self.local_ports.insert((port.node, port.service.clone()), port))
             }
+            Some(Record::Queueing(it)) => drop(self.queueings.insert(it.service.clone(), it)),
             Some(Record::Plan(..)) | None => {}
         }
         old
@@ -275,6 +279,7 @@ impl Fleet {
             Key::LocalPort(node, service) => {
                 self.local_ports.remove(&(*node, service.clone())).map(Record::LocalPort)
             }
+            Key::Queueing(service) => self.queueings.remove(service).map(Record::Queueing),
             Key::Plan(_) => None,
         }
     }

@@ -13,8 +13,9 @@ use shared::api::status::Failure;
 use shared::base::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Moment;
-use shared::haproxy::names::Endpoint;
+use shared::haproxy::names::{Endpoint, ServicePort};
 use shared::haproxy::op::ServerRef;
+use shared::haproxy::queue::Watch;
 use shared::spec::service::{Count, RunSpec, ServiceSpec};
 use shared::wire::Fence;
 use shared::wire::manual::Manual;
@@ -149,6 +150,13 @@ impl NodeView {
 
     pub fn why_unrouted(&self, replica: ReplicaId) -> Option<&str> {
         self.unrouted.get(&replica).map(String::as_str)
+    }
+
+    /// `None` until its proxy has taken that order.
+    pub fn in_flight_to(&self, service: &ServiceName, watch: Watch) -> Option<u32> {
+        let backend = ServicePort::of(service).backend_name();
+        let mut all = self.proxy().filter(|_| self.answers())?.activity.iter();
+        all.find(|it| it.watch == watch && it.backend == backend).map(|it| it.in_flight)
     }
 
     pub fn drain_state_of(&self, replica: ReplicaId) -> Option<DrainState> {
@@ -288,6 +296,9 @@ impl Observed {
         let node = self.node(replica.node);
         match node.replica(replica.id) {
             _ if node.lost || node.report.is_none() => Condition::Unknown,
+            Some(report) if report.pid.is_some() && report.pid == replica.stale_pid => {
+                Condition::Unready
+            }
             Some(report) if report.state == RunState::Ready => Condition::Ready,
             _ => Condition::Unready,
         }

@@ -7,6 +7,7 @@ mod group;
 mod hold;
 mod node;
 mod operation;
+mod queueing;
 mod secret;
 mod server;
 mod service;
@@ -23,6 +24,7 @@ pub use group::*;
 pub use hold::*;
 pub use node::*;
 pub use operation::*;
+pub use queueing::*;
 pub use secret::*;
 use serde::{Deserialize, Serialize};
 pub use server::*;
@@ -160,6 +162,7 @@ pub enum Key {
     Task(ReplicaId),
     NextRun(ServiceName),
     LocalPort(NodeId, ServiceName),
+    Queueing(ServiceName),
 }
 
 impl Key {
@@ -188,6 +191,7 @@ impl Key {
             Self::Task(id) => ("task", id.to_string()),
             Self::NextRun(job) => ("appointment", job.to_string()),
             Self::LocalPort(node, service) => ("local_port", format!("{node}/{service}")),
+            Self::Queueing(service) => ("queueing", service.to_string()),
             Self::Plan(id) => ("plan", format!("{id:020}")),
         }
     }
@@ -220,6 +224,7 @@ pub enum Record {
     #[serde(rename = "appointment")]
     NextRun(NextRun),
     LocalPort(LocalPort),
+    Queueing(Queueing),
     /// Stored with its operation, and never held in memory.
     Plan(OperationId, Arc<Plan>),
 }
@@ -249,6 +254,7 @@ impl Record {
             Self::Task(task) => Key::Task(task.id),
             Self::NextRun(next) => Key::NextRun(next.job.clone()),
             Self::LocalPort(port) => Key::LocalPort(port.node, port.service.clone()),
+            Self::Queueing(it) => Key::Queueing(it.service.clone()),
             Self::Plan(operation, _) => Key::Plan(*operation),
         }
     }

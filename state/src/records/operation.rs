@@ -1,6 +1,6 @@
 //! Operations, and their targets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ use shared::spec::group::GroupSpec;
 use shared::spec::secret::SecretName;
 use shared::spec::settings::FleetSpec;
 use shared::spec::volume::VolumeId;
+use shared::wire::tally::RequestCounts;
 
 use super::{Admission, Gates, Secret, Service};
 
@@ -85,6 +86,11 @@ pub struct Operation {
     pub previous: Arc<Previous>,
     #[serde(default)]
     pub cuts: Cuts,
+    /// Those whose requests it has queued. They are counted with its own.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub queued_services: BTreeSet<ServiceName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<RequestCounts>,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
 }
@@ -130,6 +136,8 @@ pub enum Stage {
     Hook(ReplicaId),
     /// For an edge: until its traffic has ceased.
     Quieting,
+    /// Its outcome is settled. Until the proxies have given their counts of its requests.
+    Counting,
     Ended,
 }
 
@@ -137,11 +145,26 @@ impl Operation {
     /// One that has ended keeps nothing that only running it needs.
     #[must_use]
     pub fn at(self, stage: Stage, now: Timestamp) -> Self {
-        if stage != Stage::Ended {
-            return Self { stage, ..self };
+        let (previous, gates, queued_services) = Default::default();
+        match stage {
+            Stage::Counting => Self { stage, paused: false, previous, gates, ..self },
+            Stage::Ended => {
+                let ended_at = Some(now);
+                Self { stage, ended_at, paused: false, previous, gates, queued_services, ..self }
+            }
+            _ => Self { stage, ..self },
         }
-        let (previous, gates) = Default::default();
-        Self { stage, ended_at: Some(now), paused: false, previous, gates, ..self }
+    }
+
+    /// Whether nothing can change its outcome any more.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.stage, Stage::Counting | Stage::Ended)
+    }
+
+    /// Once it is settled, which is a moment before it ends.
+    pub fn outcome(&self) -> Option<OperationState> {
+        let failed = self.failure.as_ref().map(|_| OperationState::Failed);
+        self.is_settled().then_some(failed.unwrap_or(OperationState::Succeeded))
     }
 
     pub fn services(&self) -> impl Iterator<Item = &ServiceName> {

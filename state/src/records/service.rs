@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shared::api::plan::{Mode, Move};
+use shared::base::digest::Digest;
 use shared::base::ids::{
     NodeId, NodeName, OperationId, ProjectName, ReplicaId, Revision, ServiceName, Slot,
 };
@@ -63,6 +64,12 @@ impl Service {
     pub fn home_of(&self, slot: Slot) -> Option<NodeId> {
         let at = self.slots.binary_search_by_key(&slot, |assignment| assignment.slot).ok()?;
         Some(self.slots[at].node)
+    }
+
+    /// The one that the slot's next replica runs, and the node that needs it.
+    pub fn upcoming_artifact(&self, slot: Slot) -> Option<(NodeId, Digest)> {
+        let artifact = self.spec.run.artifact.filter(|_| self.spec.run.container.is_none())?;
+        Some((self.home_of(slot)?, artifact.digest))
     }
 
     /// Binds a slot that it has to another node.
@@ -170,6 +177,9 @@ pub struct Replica {
     /// The stuck process that its node is to restart, until the replica is ready again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_pid: Option<u32>,
+    /// A process whose connections to a service in `restart_with` are closed, until another serves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stale_pid: Option<u32>,
     /// Nodes that were lost while their proxies knew its port.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub lost_callers: BTreeSet<NodeId>,
@@ -178,6 +188,11 @@ pub struct Replica {
 }
 
 impl Replica {
+    /// The stale process, once its node may restart it.
+    pub fn drained_stale_pid(&self) -> Option<u32> {
+        self.stale_pid.filter(|_| self.phase == Phase::Starting && self.restart_pid.is_some())
+    }
+
     pub fn listen(&self, node: &Node) -> Option<SocketAddr> {
         self.port.map(|port| SocketAddr::new(node.replica_ip(), port))
     }
@@ -193,7 +208,7 @@ pub enum Phase {
     Serving,
     /// Sick, and disabled in the render until it recovers.
     Benched,
-    /// Stuck, and out of the render until every proxy has drained it. Then it starts again in place.
+    /// Stuck or stale, and out of the render until every proxy has drained it. Then it starts again in place.
     Restarting,
     /// Out of the render, and running until every proxy has drained it.
     Withdrawn,

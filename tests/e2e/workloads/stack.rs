@@ -18,11 +18,7 @@ fn writes(fleet: &DevFleet) -> Load {
 /// The answer to each order is its id.
 #[track_caller]
 fn assert_stored(fleet: &DevFleet, acknowledged: &[&Tally]) {
-    // Each pooled connection to a database that has restarted fails once.
-    let listing = eventually("the orders are listed", || {
-        let response = fleet.get("shop.localhost", "/orders");
-        if response.status == 200 { Ok(response.body) } else { Err(response) }
-    });
+    let listing = fleet.get("shop.localhost", "/orders").body;
     let stored: BTreeSet<_> = listing.lines().collect();
     let ids: Vec<_> = acknowledged.iter().flat_map(|tally| &tally.versions).collect();
     let wrong: Vec<_> =
@@ -32,7 +28,7 @@ fn assert_stored(fleet: &DevFleet, acknowledged: &[&Tally]) {
 }
 
 #[test]
-fn the_stack_loses_nothing_to_a_migration_a_drain_or_a_move_of_its_database() {
+fn the_stack_fails_no_request_in_a_deploy_a_drain_or_a_move_of_its_database() {
     if !docker::is_available() {
         return;
     }
@@ -76,7 +72,8 @@ fn the_stack_loses_nothing_to_a_migration_a_drain_or_a_move_of_its_database() {
     let load = writes(&fleet);
     run(&fleet, &format!("volume migrate db/1 --to {spare} --yes")).ok();
     assert_eq!(homes(&fleet, "db"), [spare]);
-    let so_far = load.so_far().versions.len();
-    kit::until("it takes orders again", || load.so_far().versions.len() > so_far + 20);
-    assert_stored(&fleet, &[&first, &load.finish()]);
+    for name in ["redis", "db"] {
+        run(&fleet, &format!("restart {name} --yes")).ok().says(" 0 failed");
+    }
+    assert_stored(&fleet, &[&first, &load.finish_without_failures()]);
 }

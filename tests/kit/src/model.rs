@@ -339,6 +339,7 @@ impl Model {
                     has_exited: false,
                     lost_callers: Default::default(),
                     restart_pid: None,
+                    stale_pid: None,
                     operation: None,
                 };
                 self.fleet.set_replica(replica);

@@ -14,7 +14,8 @@ use super::waits::is_frozen_out;
 use crate::operations::host::call_off;
 
 pub(super) fn advance_requests(cx: &mut GroupContext) {
-    let running = cx.step.fleet.running_operations().filter(|operation| operation.mode.is_upkeep());
+    let running =
+        cx.step.fleet.running_operations().filter(|it| it.mode.is_upkeep() && !it.is_settled());
     for operation in running.cloned().collect::<Vec<_>>() {
         let is_its = |upkeep: &&Arc<NodeUpkeep>| {
             upkeep.request.is_some_and(|request| request.operation == operation.id)
@@ -140,6 +141,6 @@ fn unwind(
 
 fn end_request(cx: &mut GroupContext, operation: &Operation, failure: Option<Failure>) {
     cx.controller.waiting_since.remove(&Awaited::Request(operation.id));
-    let ended = Operation { failure, ..operation.clone() }.at(Stage::Ended, cx.step.now.wall);
+    let ended = Operation { failure, ..operation.clone() }.at(Stage::Counting, cx.step.now.wall);
     cx.step.fleet.set_operation(ended);
 }

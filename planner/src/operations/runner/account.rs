@@ -38,14 +38,17 @@ pub(super) fn describe(
     operation: &Operation,
     clock: Option<&Clock>,
 ) -> Vec<String> {
-    let of_kind = |is_queued: bool| {
+    if operation.is_settled() {
+        return vec!["the proxies to count its requests".into()];
+    }
+    let of_kind = |follows_others: bool| {
         waits_of(context, fleet, operation).filter(move |(_, wait)| {
-            wait.kind.is_queued() == is_queued
+            wait.kind.follows_others() == follows_others
                 && !matches!(wait.kind, WaitKind::Turn | WaitKind::Gate)
         })
     };
     let mut waits: Vec<_> = of_kind(false).chain(of_kind(true)).take(CONSIDERED).collect();
-    waits.sort_by_key(|(name, wait)| (wait.kind.is_queued(), *name, wait.slot));
+    waits.sort_by_key(|(name, wait)| (wait.kind.follows_others(), *name, wait.slot));
 
     let kind = kind_of(operation.mode);
     let mut all =

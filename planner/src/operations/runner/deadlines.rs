@@ -33,7 +33,7 @@ pub struct Clock {
     pub began: Moment,
     /// The render that ends this stage.
     pub render: Fence,
-    /// When it last had a step under way. Waits that only queue are timed from here.
+    /// When it last had a step under way. Waits that only follow others are timed from here.
     pub active_at: Moment,
     pub had_steps: bool,
     pub awaited_edge: Option<NodeId>,
@@ -92,12 +92,16 @@ impl Clock {
             | WaitKind::Stranded
             | WaitKind::Arrival
             | WaitKind::Gate
+            | WaitKind::StaleCallers
             | WaitKind::Return => None,
             WaitKind::Ready => Some(plain + service.spec.run.health.min_uptime),
             WaitKind::Stop => {
                 Some(plain + service.run_of(fleet.replica(wait.replica?)?.revision).stop_grace)
             }
-            WaitKind::Routing | WaitKind::Withdrawal => Some(plain),
+            WaitKind::Routing | WaitKind::Withdrawal | WaitKind::Artifact => Some(plain),
+            WaitKind::Queueing | WaitKind::Quiet { .. } | WaitKind::OtherQueue => {
+                Some(plain + service.spec.drain + service.spec.queue.unwrap_or_default())
+            }
             WaitKind::Repair(_) => Some(self.began).filter(|_| !service.leaving),
             WaitKind::Room
             | WaitKind::Turn
@@ -172,7 +176,9 @@ fn steps_of<'a>(
     fleet: &'a Fleet,
     operation: &'a Operation,
 ) -> impl Iterator<Item = &'a Wait> {
-    waits_of(context, fleet, operation).map(|(_, wait)| wait).filter(|wait| !wait.kind.is_queued())
+    waits_of(context, fleet, operation)
+        .map(|(_, wait)| wait)
+        .filter(|wait| !wait.kind.follows_others())
 }
 
 /// A wait that has passed its deadline. Also sets the clock's alarm for the next one.
@@ -254,7 +260,7 @@ fn is_hopeless(context: &Context, step: &Step, operation: &Operation, clock: &Cl
     if waits().any(|wait| matches!(wait.kind, WaitKind::LostCallers { .. })) {
         return false;
     }
-    let waits = waits().filter(|wait| !wait.kind.is_queued() || wait.kind == WaitKind::Node);
+    let waits = waits().filter(|wait| !wait.kind.follows_others() || wait.kind == WaitKind::Node);
     let mut awaited = waits.map(|wait| wait.on).chain(clock.awaited_edge).peekable();
     awaited.peek().is_some() && awaited.all(hopeless)
 }

@@ -1,10 +1,11 @@
 //! Takes each running operation through its stages, and gives up on it when its time has run out.
 //!
-//! rolling → switching → retiring → the kind's own stages → closing → ended
+//! rolling → switching → retiring → the kind's own stages → closing → counting → ended
 
 mod account;
 mod canary;
 mod certificates;
+mod counting;
 mod deadlines;
 mod gates;
 mod progress;
@@ -23,7 +24,7 @@ use shared::base::units::Moment;
 pub(crate) use stages::end_unfinished;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::Operation;
+use state::records::{Operation, Stage};
 
 use super::kind_of;
 use crate::handover::Handovers;
@@ -80,7 +81,7 @@ impl Runner {
         operation: &Operation,
     ) -> Result<Advance, Failure> {
         let known = self.clocks.remove(&operation.id);
-        if operation.paused {
+        if operation.paused && !operation.is_settled() {
             let casualty = progress::casualty(context, operation);
             return casualty
                 .or_else(|| canary::failure(step, operation))
@@ -91,6 +92,9 @@ impl Runner {
             .entry(operation.id)
             .insert_entry(Clock::of(context, step, operation, known))
             .into_mut();
+        if operation.stage == Stage::Counting {
+            return Ok(counting::advance(context, step, operation, clock));
+        }
         kind_of(operation.mode).advance(Turn { context, step, rng, operation, clock })
     }
 
@@ -102,6 +106,9 @@ impl Runner {
         failure: Failure,
     ) {
         let kind = kind_of(operation.mode);
+        if operation.is_settled() {
+            return;
+        }
         if operation.failure.is_none() {
             kind.give_up(step, operation, failure);
         } else {

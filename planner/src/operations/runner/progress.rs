@@ -83,9 +83,9 @@ pub(super) fn next_stage(
             if edges_have_loaded() {
                 clock.awaited_edge = unproven_proxy(context, step, operation, clock);
             }
-            (clock.awaited_edge.is_none() && clock.proof.unserved.is_none(), Stage::Ended)
+            (clock.awaited_edge.is_none() && clock.proof.unserved.is_none(), Stage::Counting)
         }
-        Stage::Ended => (false, Stage::Ended),
+        Stage::Counting | Stage::Ended => (false, operation.stage),
         // Any other is the kind's own.
         _ => match kind.next_own_stage(step.fleet, step.observed, operation) {
             Some(next) => (true, next),

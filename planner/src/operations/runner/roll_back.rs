@@ -189,9 +189,9 @@ pub fn abandon(step: &mut Step, operation: &Operation, leftovers: Vec<String>) {
         step.fleet.set_settings(settings);
     }
     let stages = if can_switch {
-        &[Stage::Switching, Stage::Retiring, Stage::Ended][..]
+        &[Stage::Switching, Stage::Retiring, Stage::Counting][..]
     } else {
-        &[Stage::Ended]
+        &[Stage::Counting]
     };
     for stage in stages {
         enter(step, operation.clone(), *stage);

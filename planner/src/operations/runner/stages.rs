@@ -28,18 +28,18 @@ pub fn enter(step: &mut Step, operation: Operation, stage: Stage) {
         }
     }
     if operation.targets.contains(&Target::ProxyTable)
-        && matches!(stage, Stage::Closing | Stage::Ended)
+        && matches!(stage, Stage::Closing | Stage::Counting)
     {
         let mut settings = fleet.settings().clone();
         settings.outgoing_certificates.retain(|_| stage != Stage::Closing);
         // Until the end, a roll-back may need the old keys.
-        if stage == Stage::Ended {
+        if stage == Stage::Counting {
             settings.prune_keyring();
         }
         fleet.set_settings(settings);
     }
     kind_of(operation.mode).on_stage(step, &operation, stage);
-    if stage == Stage::Ended {
+    if stage == Stage::Counting {
         step.fleet.mark_services(operation.services().cloned());
     }
     step.fleet.set_operation(operation.at(stage, step.now.wall));
@@ -52,6 +52,6 @@ pub fn end_unfinished(step: &mut Step, operation: &Operation, failure: Failure) 
     enter(
         step,
         Operation { failure: Some(failure), paused: false, ..operation.clone() },
-        Stage::Ended,
+        Stage::Counting,
     );
 }

@@ -13,7 +13,7 @@ use shared::spec::release::{Autoscale, Canary};
 use shared::spec::secret::Piece;
 use shared::spec::service::{
     Artifact, Count, Health, Limits, Probe, Role, RunSpec, ServiceSpec, UpdatePolicy,
-    default_restart_after,
+    default_queue, default_restart_after,
 };
 use shared::spec::template::quoted_words;
 use shared::spec::traffic::{BackendTls, External, Http2, Traffic, Tuning};
@@ -50,6 +50,8 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         routes,
         traffic,
         drain,
+        queue,
+        restart_with,
         update,
         placement,
         before_deploy,
@@ -122,6 +124,10 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     add_backend_tls(&mut keys, tls.as_ref());
     add_traffic(&mut keys, traffic, *http2);
     keys.add("drain", drain);
+    if *queue != default_queue() {
+        keys.add_or_never("queue", *queue);
+    }
+    keys.add_each("restart_with", restart_with);
     keys.add("stop_grace", stop_grace);
     keys.add_some("stop_signal", stop_signal.as_ref());
     keys.add("update.surge", surge);

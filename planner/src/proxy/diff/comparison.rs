@@ -9,6 +9,7 @@ use shared::haproxy::op::Op;
 use shared::haproxy::render::{CORE_STEM, File, Render};
 
 use super::Baseline;
+use crate::proxy::render::forwards_connections;
 
 const MAX_PENDING_SERVER_DELETES: usize = 10_000;
 const MAX_PENDING_BACKEND_DELETES: usize = 1000;
@@ -74,7 +75,9 @@ impl<'a> Comparison<'a> {
         if changed.is_empty() && old.sections != new.sections {
             self.because(ReasonCode::SectionChanged, "the order of sections");
         }
-        for name in changed {
+        // These come and go with their frontends, which say more.
+        let has_frontend = changed.iter().any(|name| name.starts_with("frontend "));
+        for name in changed.into_iter().filter(|it| !(has_frontend && forwards_connections(it))) {
             self.because(ReasonCode::SectionChanged, name);
         }
         for (name, body) in &new.profiles {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use shared::base::proxy_text::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP};
+use shared::base::proxy_text::{CHECKS_MAP, EDGE_MAP, FileName, QUEUE_MAP, ROUTES_MAP};
 use shared::haproxy::decision::ReasonCode;
 use shared::haproxy::op::{MAX_OPS_PER_CHUNK, Op, OpSubject};
 use shared::haproxy::render::{Render, shard_of, shard_stem};
@@ -84,7 +84,7 @@ fn safe_files(comparison: &Comparison) -> BTreeSet<FileName> {
     for op in &comparison.ops {
         let OpSubject::File(name) = op.subject() else { continue };
         let can_go = match op {
-            _ if [CHECKS_MAP, EDGE_MAP].contains(&name.as_str()) => true,
+            _ if [CHECKS_MAP, EDGE_MAP, QUEUE_MAP].contains(&name.as_str()) => true,
             Op::CertSet { .. } | Op::CaNew { .. } | Op::CaSet { .. } => true,
             Op::MapAdd { value, .. } | Op::MapSet { value, .. } if name.as_str() == ROUTES_MAP => {
                 let backend = value.as_str().split('|').next().unwrap_or_default();

@@ -111,6 +111,7 @@ impl Decision {
             chunks: self.ops.chunks(MAX_OPS_PER_CHUNK).map(<[Op]>::to_vec).collect(),
             in_place: self.in_place.as_ref().map(in_place),
             reload_decision: self.reload_decision.clone(),
+            tallies: None,
         }
     }
 }

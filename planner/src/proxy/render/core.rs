@@ -11,7 +11,7 @@ use shared::spec::traffic::Snippet;
 use super::contribution::TcpPort;
 use super::local::{self, LocalService};
 use super::profile::Profile;
-use super::{Site, edge, forwarding};
+use super::{Site, edge, forwarding, queue};
 
 #[derive(Default)]
 pub struct Writer {
@@ -30,6 +30,15 @@ impl Writer {
     /// Nothing, in a render of format 1.
     pub fn since_v2<'a>(&self, text: &'a str) -> &'a str {
         if self.format >= RenderFormat::V2 { text } else { "" }
+    }
+
+    /// Once connected, the backend's tunnel timeout takes the place of the client's.
+    pub fn tcp_defaults(&self) -> &'static str {
+        if self.format >= RenderFormat::V2 {
+            queue::TCP_DEFAULTS
+        } else {
+            "  mode tcp\n  timeout client 60s\n"
+        }
     }
 
     /// Nothing, if no worker can have forwarded yet.
@@ -60,6 +69,9 @@ pub fn write(
     out.core.ordered_maps =
         spec.maps.iter().filter(|map| map.ordered).map(|map| map.file.clone()).collect();
     out.section("global", &global(&out, spec));
+    if format >= RenderFormat::V2 {
+        out.section("global", &queue::global(spec));
+    }
     if !site.only_calls {
         edge::write(&mut out, spec, site, tcp);
     }

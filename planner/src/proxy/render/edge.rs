@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{Ipv6Addr, SocketAddr};
 
 use shared::base::proxy_text::{ACME_MAP, CURRENT, EDGE_MAP, ROUTES_MAP, TRUSTED_MAP};
+use shared::haproxy::names::tcp_frontend;
 use shared::haproxy::render::{RenderFormat, lines};
 use shared::spec::edge::ProxySpec;
 use shared::spec::settings::Listen;
@@ -14,6 +15,7 @@ use super::certificates::CRT_LIST;
 use super::contribution::TcpPort;
 use super::core::Writer;
 use super::forwarding::{self, SnippetPlace};
+use super::queue;
 
 const HOST: &str = "req.fhdr(host),word(1,:/),lower,rtrim(.)";
 /// `..` as a whole segment, in each spelling that some server takes for one.
@@ -27,16 +29,17 @@ pub fn write(out: &mut Writer, spec: &ProxySpec, site: &Site, tcp: &BTreeSet<Tcp
     let mut numbers = BTreeSet::new();
     for port in tcp.iter().filter(|port| numbers.insert(port.number)) {
         if !out.core.sections.iter().any(|(name, _)| name == "defaults edge-tcp") {
-            // Once connected, the backend's tunnel timeout takes the place of the client's.
-            out.section("defaults edge-tcp", "  mode tcp\n  timeout client 60s\n");
+            out.section("defaults edge-tcp", out.tcp_defaults());
         }
         let number = port.number;
+        let (name, queue) = (tcp_frontend(number), queue::of_tcp_route(number));
+        let forwarded = forwarding::of_connections(out, &name, &queue);
         let body = format!(
-            "  bind {}\n{}  use_backend %[str(tcp:{number}/),map_beg({CURRENT}/{ROUTES_MAP})]\n",
+            "  bind {}\n{}{forwarded}  use_backend %[str(tcp:{number}/),map_beg({CURRENT}/{ROUTES_MAP})]\n",
             bind(out, spec, site, site.listen.place(port.listen), ""),
             expect_proxy(spec),
         );
-        out.section(&format!("frontend tcp-{number} from edge-tcp"), &body);
+        out.section(&format!("frontend {name} from edge-tcp"), &body);
     }
 
     out.section("defaults answers", "  mode http\n  timeout connect 3s\n  timeout server 3s\n");
@@ -84,8 +87,9 @@ fn defaults(out: &Writer, spec: &ProxySpec) -> String {
   timeout http-keep-alive {keep_alive}ms
   option idle-close-on-response
   option http-ignore-probes
-{}{}{}",
+{}{}{}{}",
         out.if_receiving(&forwarding::edge_admission()),
+        out.since_v2(&queue::of_routes(spec)),
         out.since_v2(&forwarding::edge_defaults()),
         snippet_lines(out, spec.snippets.defaults.as_ref(), SnippetPlace::Defaults),
     )

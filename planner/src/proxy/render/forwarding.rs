@@ -3,7 +3,8 @@
 //! It applies no rule to such a request. It sends it, in the same version of HTTP and with TLS if
 //! it came so, to a socket of the same frontend. So the newest worker sees what the old one saw.
 
-use shared::haproxy::names::{SUCCESSOR, SUCCESSOR_FOR_CALLS};
+use shared::haproxy::names::{SUCCESSOR, SUCCESSOR_FOR_CALLS, SUCCESSOR_FOR_TCP};
+use shared::haproxy::render::RenderFormat;
 
 use super::core::Writer;
 
@@ -11,6 +12,7 @@ use super::core::Writer;
 const PLAIN_SOCKET: &str = "unix@next.sock";
 const TLS_SOCKET: &str = "unix@next-tls.sock";
 const CALLS_SOCKET: &str = "unix@next-calls.sock";
+const TCP_DEFAULTS: &str = "defaults forwarding-tcp";
 
 /// Without `close-spread-time`, an old worker refuses the HTTP/2 streams that are on the wire. A
 /// busy connection then leaves it at the limit on streams, which refuses none.
@@ -126,6 +128,30 @@ pub fn calls_bind() -> String {
 
 pub fn calls_rule() -> String {
     format!("  use_backend {SUCCESSOR_FOR_CALLS} if {{ stopping }}\n")
+}
+
+/// Whether [`of_connections`] has written that section.
+pub fn forwards_connections(section: &str) -> bool {
+    section == TCP_DEFAULTS
+        || section.strip_prefix("backend ").is_some_and(|it| it.starts_with(SUCCESSOR_FOR_TCP))
+}
+
+/// Writes the backend by which a TCP connection that has waited through a reload reaches the same
+/// frontend in the newest worker. Returns that frontend's lines for it, around its `queue` rules.
+pub fn of_connections(out: &mut Writer, frontend: &str, queue: &str) -> String {
+    if out.format < RenderFormat::V2 {
+        return String::new();
+    }
+    if !out.core.sections.iter().any(|(name, _)| name == TCP_DEFAULTS) {
+        out.section(TCP_DEFAULTS, "  mode tcp\n  timeout connect 10s\n  timeout server 24d\n  timeout tunnel 24d\n  retries 10\n");
+    }
+    let (backend, socket) =
+        (format!("{SUCCESSOR_FOR_TCP}{frontend}"), format!("unix@next-{frontend}.sock"));
+    let server = format!("  server next {socket} send-proxy-v2\n");
+    out.section(&format!("backend {backend} from forwarding-tcp"), &server);
+    format!(
+        "  bind {socket} mode 666 accept-proxy\n{queue}  use_backend {backend} if {{ stopping }}\n"
+    )
 }
 
 /// The newest worker has the timeouts that count. No connection is used twice, or it would keep

@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 
 use shared::base::ids::ServiceName;
+use shared::haproxy::names::calls_frontend;
 use shared::haproxy::render::{Mode, RenderFormat};
 
 use super::core::Writer;
-use super::{backend_name, forwarding};
+use super::{backend_name, forwarding, queue};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LocalService {
@@ -21,8 +22,6 @@ const HTTP_DEFAULTS: &str = "  mode http
   option idle-close-on-response
   option http-ignore-probes
 ";
-/// Once connected, the backend's tunnel timeout takes the place of the client's.
-const TCP_DEFAULTS: &str = "  mode tcp\n  timeout client 60s\n";
 
 pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
     let of_mode = |mode| calls.iter().filter(move |(_, own)| *own == mode).map(|(call, _)| *call);
@@ -35,26 +34,29 @@ pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
     }
     let forward = out.since_v2(&forwarding::calls_rule()).to_owned();
     if receives {
-        let mut body = forwarding::calls_bind() + &forward;
+        let (mut queues, mut backends) = (String::new(), String::new());
         for LocalService { service, listeners } in of_mode(Mode::Http) {
             if let Some(at) = listeners.first() {
-                body += &format!(
-                    "  use_backend {} if {{ dst_port {} }}\n",
-                    backend_name(service),
-                    at.port()
-                );
+                let (backend, is_own) =
+                    (backend_name(service), format!(" {{ dst_port {} }}", at.port()));
+                queues += out.since_v2(&queue::of_http_calls(&backend, &is_own));
+                backends += &format!("  use_backend {backend} if{is_own}\n");
             }
         }
+        let body = [forwarding::calls_bind(), queues, forward.clone(), backends].concat();
         out.section("frontend forwarded-calls from calls-http", &body);
     }
     for call in of_mode(Mode::Http) {
-        frontend(out, call, Mode::Http, &forward);
+        let queue = queue::of_http_calls(&backend_name(&call.service), "");
+        frontend(out, call, Mode::Http, &[out.since_v2(&queue), &forward].concat());
     }
     if of_mode(Mode::Tcp).next().is_some() {
-        out.section("defaults calls-tcp", TCP_DEFAULTS);
+        out.section("defaults calls-tcp", out.tcp_defaults());
     }
     for call in of_mode(Mode::Tcp) {
-        frontend(out, call, Mode::Tcp, "");
+        let queue = queue::of_tcp_calls(&backend_name(&call.service));
+        let rules = forwarding::of_connections(out, &calls_frontend(&call.service), &queue);
+        frontend(out, call, Mode::Tcp, &rules);
     }
 }
 
@@ -67,7 +69,7 @@ fn frontend(
     out.core.binds.extend(listeners);
     let binds: String = listeners.iter().map(|at| format!("  bind {at}\n")).collect();
     out.section(
-        &format!("frontend call-{service} from calls-{mode}"),
+        &format!("frontend {} from calls-{mode}", calls_frontend(service)),
         &format!("{binds}{rules}  default_backend {}\n", backend_name(service)),
     );
 }

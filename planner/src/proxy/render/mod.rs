@@ -10,17 +10,21 @@ mod forwarding;
 mod local;
 mod map_part;
 mod profile;
+mod queue;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use contribution::BackendNeeds;
 pub use contribution::{Contribution, backend_name};
+pub(crate) use forwarding::forwards_connections;
 pub use local::LocalService;
 use map_part::MapPart;
 use profile::Profile;
 use shared::base::ids::ServiceName;
-use shared::base::proxy_text::{CHECKS_MAP, EDGE_MAP, FileName, ROUTES_MAP, Token};
+use shared::base::proxy_text::{CHECKS_MAP, EDGE_MAP, FileName, QUEUE_MAP, ROUTES_MAP, Token};
+use shared::haproxy::queue::{QueueOrder, queue_map};
 use shared::haproxy::render::{
     CORE_STEM, File, Files, Render, RenderFormat, SHARDS, Shard, edge_map, shard_of, shard_stem,
     shard_text,
@@ -125,6 +129,7 @@ pub struct Renderer {
     checks: MapPart,
     /// The services that have local ports, as a proxy without their routes serves them.
     called: Arc<BTreeMap<ServiceName, Contribution>>,
+    queues: Arc<BTreeMap<ServiceName, QueueOrder>>,
     renders: BTreeMap<Site, Arc<Render>>,
     is_sketch: bool,
 }
@@ -224,6 +229,28 @@ impl Renderer {
         true
     }
 
+    pub fn without_queues(&self) -> Cow<'_, Self> {
+        if self.queues.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        Cow::Owned(Self { queues: Arc::default(), renders: BTreeMap::new(), ..self.clone() })
+    }
+
+    /// Returns whether that changed anything.
+    pub fn set_queue(&mut self, service: &ServiceName, order: QueueOrder) -> bool {
+        if self.queues.get(service).copied().unwrap_or_default() == order {
+            return false;
+        }
+        let queues = Arc::make_mut(&mut self.queues);
+        if order == QueueOrder::default() {
+            queues.remove(service);
+        } else {
+            queues.insert(service.clone(), order);
+        }
+        self.renders.clear();
+        true
+    }
+
     fn backend(&self, service: &ServiceName) -> Option<&Contribution> {
         let name = backend_name(service);
         self.shards[shard_of(name.as_str())].services.get(&name).map(|part| &**part)
@@ -243,7 +270,12 @@ impl Renderer {
                 let settings =
                     Arc::new(Settings { render_format: self.format(), ..Settings::default() });
                 self.with_calls(
-                    Self { settings, is_sketch: self.is_sketch, ..Self::default() },
+                    Self {
+                        settings,
+                        queues: self.queues.clone(),
+                        is_sketch: self.is_sketch,
+                        ..Self::default()
+                    },
                     &site,
                 )
             }
@@ -297,6 +329,12 @@ impl Renderer {
             (file_name(ROUTES_MAP), map_file(&mut self.routes)),
             (file_name(CHECKS_MAP), map_file(&mut self.checks)),
         ]);
+        if format >= RenderFormat::V2 {
+            let served = self.queues.iter().filter(|(name, _)| self.backend(name).is_some());
+            let map = queue_map(served.map(|(name, order)| (backend_name(name), *order)));
+            files.insert(file_name(QUEUE_MAP), map);
+            files.insert(file_name(queue::SCRIPT_FILE), queue::SCRIPT.clone());
+        }
         Arc::new(Render::new(files, Arc::new(core), shards))
     }
 }

@@ -57,6 +57,9 @@ pub struct Plan {
     /// For each service that has replicas stopped, in order of name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stop_limits: Vec<StopLimit>,
+    /// For each service whose requests wait while a replica is replaced, in order of name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queues: Vec<PlannedQueue>,
     /// Those that will be ordered by ACME, and installed with no reload.
     #[serde(default)]
     pub certificates: Vec<crate::api::certificates::PlannedCertificate>,
@@ -78,6 +81,23 @@ pub struct StopLimit {
     pub drain: Option<Period>,
     /// For its program, after that.
     pub stop_grace: Period,
+}
+
+/// Who waits while a replica of one service is down.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedQueue {
+    pub service: ServiceName,
+    /// Its callers, outermost first, and then itself.
+    pub queued: Vec<QueueLimit>,
+    /// Those that have it in `restart_with`.
+    pub restarted: Vec<ServiceName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct QueueLimit {
+    pub service: ServiceName,
+    /// The longest that one of its requests waits.
+    pub limit: Period,
 }
 
 /// What happens to one target.

@@ -35,6 +35,7 @@ pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
 pub const MAX_ARTIFACT_ENTRIES: usize = 500_000;
 pub const MAX_WAIT: Period = Period::seconds(24 * 3600);
 pub const DEFAULT_DRAIN: Period = Period::seconds(30);
+pub const MAX_QUEUE: Period = Period::seconds(300);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceSpec {
@@ -46,6 +47,12 @@ pub struct ServiceSpec {
     pub traffic: Traffic,
     /// The longest wait for requests in flight.
     pub drain: Period,
+    /// How long requests may wait while it is about to have a replica again. `None` refuses them.
+    #[serde(default = "default_queue", skip_serializing_if = "is_default_queue")]
+    pub queue: Option<Period>,
+    /// Services that it uses, after whose planned stop its own replicas are restarted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub restart_with: BTreeSet<ServiceName>,
     pub update: UpdatePolicy,
     #[serde(default)]
     pub placement: Placement,
@@ -69,6 +76,14 @@ pub struct ServiceSpec {
     /// Those that its image is built for. Empty if that is not known.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub architectures: BTreeSet<String>,
+}
+
+pub const fn default_queue() -> Option<Period> {
+    Some(Period::seconds(30))
+}
+
+fn is_default_queue(time: &Option<Period>) -> bool {
+    *time == default_queue()
 }
 
 /// The part of a service that cannot change without replacing its replicas.

@@ -7,6 +7,7 @@ use super::{
     ServiceSpec,
 };
 use crate::base::text::quoted;
+use crate::base::units::Period;
 use crate::spec::container::Container;
 use crate::spec::release::Autoscale;
 use crate::spec::rule::{BrokenRule, require, require_period};
@@ -26,6 +27,7 @@ impl ServiceSpec {
         self.check_count(self.count)?;
         self.check_release()?;
         self.check_job()?;
+        self.check_queue()?;
         require(
             self.scratch.len() <= volume::MAX_VOLUMES,
             "scratch",
@@ -72,6 +74,22 @@ impl ServiceSpec {
         )?;
         require_period("drain", self.drain, 0)?;
         require_period("update.deadline", self.update.deadline, 100)
+    }
+
+    fn check_queue(&self) -> Result<(), BrokenRule> {
+        if let Some(time) = self.queue {
+            let checked = time.within(Period::seconds(1), super::MAX_QUEUE);
+            checked.map_err(|problem| BrokenRule { key: "queue", problem })?;
+        }
+        for used in &self.restart_with {
+            let is_used = self.run.uses.contains(used);
+            require(is_used, "restart_with", format_args!("{used} is not in `uses`"))?;
+        }
+        require(
+            self.restart_with.is_empty() || self.queue.is_some(),
+            "restart_with",
+            "all its replicas restart at once, so it cannot have `queue = false`",
+        )
     }
 
     fn check_release(&self) -> Result<(), BrokenRule> {

@@ -1,0 +1,68 @@
+//! Who will be queued by a plan, and for how long at most; or why requests will fail instead.
+
+use shared::api::plan::{ActionKind, PlannedQueue, QueueLimit};
+use shared::haproxy::render::RenderFormat;
+use shared::spec::traffic::Protocol;
+use state::fleet::Fleet;
+use state::observed::Observed;
+
+use super::drafts::Draft;
+use crate::handover::queue_layers;
+
+/// Returns the queues, and a warning for each service that would need one and gets none.
+pub fn planned(
+    fleet: &Fleet,
+    observed: &Observed,
+    running: &[Draft],
+) -> (Vec<PlannedQueue>, Vec<String>) {
+    let (mut queues, mut warnings) = (Vec::new(), Vec::new());
+    for draft in running.iter().filter(|draft| leaves_a_gap(fleet, draft)) {
+        let (name, limit) = (draft.new.name(), draft.new.spec.queue);
+        let layers = queue_layers(fleet, observed, name);
+        let why_not = match &layers {
+            _ if limit.is_none() => Some("it has `queue = false`".to_owned()),
+            Err(_) if fleet.settings().render_format < RenderFormat::V2 => {
+                Some("`tidewall proxy upgrade` has not been run".to_owned())
+            }
+            Err(proxy) => Some(format!("the HAProxy of {} has no Lua", fleet.node_name(*proxy))),
+            Ok(_) => None,
+        };
+        let mut queued = Vec::<QueueLimit>::new();
+        for member in layers.iter().flatten().flatten().filter(|it| it.service != *name) {
+            let drafted = running.iter().find(|it| *it.new.name() == member.service);
+            let service =
+                drafted.map(|it| &it.new).or(fleet.service(&member.service).map(|it| &**it));
+            let limit = service.and_then(|it| it.spec.queue);
+            queued.extend(limit.map(|limit| QueueLimit { service: member.service.clone(), limit }));
+        }
+        queued.extend(limit.map(|limit| QueueLimit { service: name.clone(), limit }));
+        if let Some(why) = why_not {
+            queued.clear();
+            warnings.push(format!(
+                "{name} stops before it starts again, and requests fail in between, because {why}"
+            ));
+        }
+        let restarted: Vec<_> = fleet.restarted_with(name).cloned().collect();
+        if !(queued.is_empty() && restarted.is_empty()) {
+            queues.push(PlannedQueue { service: name.clone(), queued, restarted });
+        }
+    }
+    (queues, warnings)
+}
+
+/// Whether it stops a replica whose requests no other can take.
+fn leaves_a_gap(fleet: &Fleet, draft: &Draft) -> bool {
+    let (Some(old), new) = (&draft.old, &draft.new) else { return false };
+    let is_persistent = new.spec.run.persistent || old.spec.run.persistent;
+    let may_all_stop = new.spec.update.unavailable as usize >= new.slots.len();
+    if !(is_persistent || may_all_stop) || new.leaving || !fleet.is_proxied(new) {
+        return false;
+    }
+    let replaced = draft.steps().iter().filter(|(_, kind)| *kind == ActionKind::Replace).count();
+    let is_pooled =
+        is_persistent && fleet.is_called(new.name()) && new.spec.protocol() == Protocol::Tcp;
+    let is_last = new.spec.traffic.externals.is_empty()
+        && replaced >= old.slots.len()
+        && (may_all_stop || old.slots.len() == 1);
+    replaced > 0 && (is_pooled || is_last)
+}
