@@ -43,6 +43,11 @@ export function planPicture(plan) {
   const launch = ({ name, group, capacity }) =>
     `Adds the node ${name} to group ${group}: ${cores(capacity.millicpu)} cores, ${size(capacity.memory)}`;
   const order = ({ host, directory }) => `Orders a certificate for ${host} from ${directory}`;
+  const queue = ({ service, queued, restarted }) => {
+    const waits = queued.map((each) => `requests to ${each.service} wait for at most ${each.limit}`);
+    const restarts = restarted.map((name) => `${name} is then restarted`);
+    return `While ${service} is down, ${[...waits, ...restarts].join("; ")}`;
+  };
   const unnamed = plan.unnamed_services ?? [];
   const drawing = () => picture(steps, new Set(newNodes.map(({ name }) => name)));
   return h(
@@ -52,6 +57,7 @@ export function planPicture(plan) {
       plan.blockers.map(({ message }) => `Blocked: ${message}`),
     ),
     notices("warn", plan.warnings.map(sentence)),
+    notices("busy", (plan.queues ?? []).map(queue)),
     notices("busy", newNodes.map(launch)),
     notices("busy", (plan.certificates ?? []).map(order)),
     unnamed.length > 0 && notice("plain", `Not in the file, and kept: ${listed(unnamed, 20)}`),
@@ -107,7 +113,7 @@ function forecast(proxy) {
 
 // A plan's other keys are shown as they are, so that no one approves what the page has left out.
 const KNOWN_KEYS = `version kind mode plan_id created_at fleet input_revision targets executable
-  requires_review blockers changes moves services impacts new_nodes certificates proxies
+  requires_review blockers changes moves services impacts new_nodes certificates proxies queues
   unnamed_services unnamed_service_count warnings artifacts intent`.split(/\s+/);
 
 function leftovers(plan) {

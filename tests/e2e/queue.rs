@@ -6,6 +6,8 @@ use std::path::Path;
 
 use kit::http::Connection;
 use kit::{DevFleet, Load, Signal, eventually, haproxy, service, until};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::Linger;
 use serde_json::Value;
 
 use crate::{
@@ -96,10 +98,16 @@ fn those_that_wait_outlast_a_reload_and_every_daemon_and_are_delivered_once() {
     let operation = restart_and_stall(&fleet, "web");
 
     let proxies = fleet.proxies();
-    let gone: Vec<_> = proxies.iter().map(|proxy| post(*proxy, "/receipt?99")).collect();
-    await_waiting(&fleet, 1);
-    drop(gone);
-    await_waiting(&fleet, 0);
+    for resets in [0, 1] {
+        let gone: Vec<_> = proxies.iter().map(|proxy| post(*proxy, "/receipt?99")).collect();
+        await_waiting(&fleet, 1);
+        for connection in gone {
+            // With no time to linger, the connection ends in a reset.
+            let linger = nix::libc::linger { l_onoff: resets, l_linger: 0 };
+            setsockopt(connection.0.get_ref(), Linger, &linger).unwrap();
+        }
+        await_waiting(&fleet, 0);
+    }
     let numbered = proxies.iter().enumerate();
     let patient: Vec<_> =
         numbered.map(|(n, proxy)| post(*proxy, &format!("/receipt?{n}"))).collect();
@@ -118,7 +126,7 @@ fn those_that_wait_outlast_a_reload_and_every_daemon_and_are_delivered_once() {
     delivered.sort();
     assert_eq!(delivered, (0..proxies.len()).map(|n| n.to_string()).collect::<Vec<_>>());
     let ended = outcome(&fleet, &operation);
-    assert_eq!(counts(&ended)[1..], [0, 2 * proxies.len() as u64], "{ended}");
+    assert_eq!(counts(&ended)[1..], [2, 3].map(|each| each * proxies.len() as u64), "{ended}");
     assert!(ended["traffic"]["partial"].is_null(), "{ended}");
 }
 

@@ -45,6 +45,8 @@ pub struct Health {
     longest_failure: Duration,
 }
 
+const HALF_A_QUEUE: Duration = Duration::from_secs(15);
+
 impl World {
     pub fn is_ill(&self, process: &Process) -> bool {
         let outage = self.outages.get(&process.replica.service).copied().unwrap_or_default();
@@ -130,6 +132,11 @@ impl World {
         let drain_ends =
             self.ledger.restarts.get(&id).expect("a restart is committed first").drain_ends;
         if let Some((host, _)) = self.reachable().find(|(_, server)| server.replica == id) {
+            // Requests that wait for it have only so long.
+            let began = self.ledger.restarts[&id].began;
+            let is_awaited = self.ledger.queued.contains(&replica.service);
+            let drain_ends =
+                if is_awaited { drain_ends.min(began + HALF_A_QUEUE) } else { drain_ends };
             assert!(drain_ends <= now, "{id} is restarted while {} can reach it", host.name);
         }
         self.count("ordered restart");

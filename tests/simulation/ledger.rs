@@ -38,6 +38,8 @@ pub struct Ledger {
     pub hooks: BTreeSet<(OperationId, ServiceName)>,
     /// The versions whose `before_deploy` has succeeded.
     pub prepared: BTreeSet<(ServiceName, String)>,
+    /// Those whose requests have ever waited after a crash or for a restart.
+    pub queued: BTreeSet<ServiceName>,
     pub crashed: BTreeSet<ServiceName>,
     pub removed: BTreeSet<ServiceName>,
     /// The commits of a restore are not the planner's, and take back what was acknowledged.
@@ -131,6 +133,9 @@ impl World {
                 (Some(Record::Volume(old)), None) if old.id.copy.is_none() => {
                     assert!(old.purging, "{} is forgotten", old.id);
                     self.ledger.writes.remove(&old.id);
+                }
+                (_, Some(Record::Queueing(it))) => {
+                    self.ledger.queued.extend(it.slot.is_none().then(|| it.service.clone()))
                 }
                 (_, Some(Record::NodeUpkeep(_))) => self.check_deletions(),
                 (_, Some(Record::Event(event))) => self.note_event(&event.message),

@@ -59,11 +59,14 @@ impl Proxy {
         let counted = render.watches().filter(|(_, it)| has_map && it.kind != WatchKind::Close);
         let (mut known, mut begun) = (std::mem::take(&mut self.queues.activity), Vec::new());
         for (backend, watch) in counted {
-            let activity =
-                known.remove(&backend).filter(|it| it.watch == watch).unwrap_or_else(|| {
-                    begun.push((backend.clone(), watch));
-                    Activity { backend: backend.clone(), watch, in_flight: 1 }
-                });
+            let calls_wait = render.queues_calls_to(&backend);
+            let same = known
+                .remove(&backend)
+                .filter(|it| (it.watch, it.calls_wait) == (watch, calls_wait));
+            let activity = same.unwrap_or_else(|| {
+                begun.push((backend.clone(), watch));
+                Activity { backend: backend.clone(), watch, calls_wait, in_flight: 1 }
+            });
             self.queues.activity.insert(backend, activity);
         }
         begun

@@ -161,7 +161,7 @@ impl OldWorkers {
 
     /// If this fails, the stream is listed again.
     pub async fn close(sockets: &Sockets, pid: u32, stream: &Stream) {
-        let command = format!("@!{pid} {}", stream.shutdown_command());
+        let command = format!("@!{pid} shutdown session {}", stream.handle);
         let _ = master::ask(sockets, &command, REPLY_TIMEOUT).await;
     }
 

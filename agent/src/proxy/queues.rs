@@ -2,6 +2,7 @@
 //! connections that would never end, and drops the requests of clients that have given up.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use shared::base::ids::QueueId;
@@ -22,7 +23,9 @@ use crate::tcp_table::{self, TcpState};
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 /// The same for a public one, once others wait for it.
 const LONGEST_PUBLIC_CONNECTION: Duration = Duration::from_secs(5);
-const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+const HANG_UP_INTERVAL: Duration = Duration::from_millis(250);
+/// From one listing of the old workers. A stream's handle may go to another once it has ended.
+const MOST_CLOSED_SINGLY: usize = 100;
 
 /// A line of the script's `show queues`. The counts are the worker's, since its start.
 pub struct QueueRow {
@@ -31,6 +34,8 @@ pub struct QueueRow {
     pub waiting: u32,
     /// Those that came, less those that it has passed on to a newer worker.
     pub kept: u64,
+    /// Requests whose clients have given up.
+    pub dropped: u64,
     pub longest_ms: u64,
 }
 
@@ -38,12 +43,15 @@ pub struct QueueRow {
 pub async fn read(session: &mut Session) -> anyhow::Result<Vec<QueueRow>> {
     let row = |line: &str| {
         let fields: Vec<_> = line.split(' ').collect();
-        let [key, id, waiting, entered, forwarded, longest_ms] = fields[..] else { return None };
+        let [key, id, waiting, entered, forwarded, dropped, longest_ms] = fields[..] else {
+            return None;
+        };
         Some(QueueRow {
             key: key.into(),
             id: id.parse().ok()?,
             waiting: waiting.parse().ok()?,
             kept: entered.parse::<u64>().ok()?.saturating_sub(forwarded.parse().ok()?),
+            dropped: dropped.parse().ok()?,
             longest_ms: longest_ms.parse().ok()?,
         })
     };
@@ -90,7 +98,7 @@ impl Watched {
 pub struct QueueWatch {
     watched: BTreeMap<Token, Watched>,
     activity: Vec<Activity>,
-    swept_at: Option<Instant>,
+    hang_ups: HangUps,
     /// The connections that it has closed, while they are still listed.
     closed: BTreeSet<StreamId>,
 }
@@ -100,10 +108,10 @@ impl QueueWatch {
         &self.activity
     }
 
-    /// Whether the coordinator waits for what the next sample finds.
-    pub fn is_awaited(&self, render: &Render) -> bool {
-        let counted = render.watches().filter(|(_, watch)| watch.kind != WatchKind::Close);
-        self.activity.iter().filter(|it| it.in_flight == 0).count() < counted.count()
+    /// Whether the coordinator waits for what the next sample finds, in a watch of that kind.
+    pub fn is_awaited(&self, render: &Render, kind: WatchKind) -> bool {
+        let quiet = self.activity.iter().filter(|it| it.watch.kind == kind && it.in_flight == 0);
+        quiet.count() < render.watches().filter(|(_, watch)| watch.kind == kind).count()
     }
 
     pub async fn sample(
@@ -121,11 +129,8 @@ impl QueueWatch {
             return Ok(());
         }
         let queues = read(session).await?;
-        let is_sweep_due = queues.iter().any(|it| it.waiting > 0)
-            && self.swept_at.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL);
-        if is_sweep_due {
-            drop_abandoned(session, render).await?;
-            self.swept_at = Some(Instant::now());
+        if queues.iter().any(|it| it.waiting > 0) {
+            self.hang_ups.tell_script(session, render).await?;
         }
         if watches.is_empty() {
             return Ok(());
@@ -160,7 +165,8 @@ impl QueueWatch {
                     queues.iter().filter(|it| backend_of_key(&it.key) == Some(backend.as_str()));
                 in_flight = theirs.fold(in_flight, |sum, it| sum.saturating_add(it.waiting));
             }
-            self.activity.push(Activity { backend, watch, in_flight });
+            let calls_wait = kind == WatchKind::Later && render.queues_calls_to(&backend);
+            self.activity.push(Activity { backend, watch, calls_wait, in_flight });
         }
         Ok(())
     }
@@ -195,10 +201,14 @@ async fn close_tunnels(
     let has_left = |server: &str| servers.is_none_or(|it| !it.contains_key(server));
     let requests = streams.iter().filter(|(_, it)| !it.is_tunnel);
     let busy: BTreeSet<_> = requests.map(|(pid, it)| (*pid, it.server.as_deref())).collect();
+    let mut singly = 0..MOST_CLOSED_SINGLY;
     let (mut closed, mut commands) = (BTreeSet::new(), BTreeSet::new());
     for (pid, stream) in streams.iter().filter(|(_, it)| it.is_tunnel) {
         let Some(server) = stream.server.as_deref().filter(|it| has_left(it)) else { continue };
         if *pid != session.worker.pid {
+            if singly.next().is_none() {
+                continue;
+            }
             OldWorkers::close(sockets, *pid, stream).await;
         } else if busy.contains(&(*pid, Some(server))) {
             continue;
@@ -212,24 +222,41 @@ async fn close_tunnels(
 }
 
 /// HAProxy does not read from an HTTP/1 client whose request waits, so only the kernel knows that it
-/// has hung up. A TCP client may well close its side and go on listening.
-async fn drop_abandoned(session: &mut Session, render: &Render) -> anyhow::Result<()> {
-    let ports: BTreeSet<_> = render.core().binds.iter().map(|it| it.port()).collect();
-    let gone = tokio::task::spawn_blocking(move || {
-        let closed = tcp_table::tables().flatten().filter(|it| it.state == TcpState::CloseWait);
-        let own = closed.filter(|it| ports.contains(&it.local.port()));
-        own.map(|it| it.peer).collect::<BTreeSet<_>>()
-    });
-    let gone = gone.await?;
-    if gone.is_empty() {
-        return Ok(());
+/// has hung up.
+#[derive(Default)]
+struct HangUps {
+    next_look: Option<Instant>,
+    /// Clients that the kernel did not list, as after a reset. One listing can skip a socket.
+    unlisted: BTreeSet<SocketAddr>,
+}
+
+impl HangUps {
+    async fn tell_script(&mut self, session: &mut Session, render: &Render) -> anyhow::Result<()> {
+        let began = Instant::now();
+        if self.next_look.is_some_and(|at| began < at) {
+            return Ok(());
+        }
+        let streams = list(session).await?;
+        let clients = streams.iter().filter(|it| it.is_in_http_rules).filter_map(|it| it.client);
+        let ports: BTreeSet<_> = render.core().binds.iter().map(|it| it.port()).collect();
+        let states = tokio::task::spawn_blocking(move || {
+            let own = tcp_table::tables().flatten().filter(|it| ports.contains(&it.local.port()));
+            own.map(|it| (it.peer, it.state)).collect::<BTreeMap<_, _>>()
+        });
+        let (states, suspects) = (states.await?, std::mem::take(&mut self.unlisted));
+        let has_hung_up = |client: &SocketAddr| match states.get(client) {
+            Some(state) => *state == TcpState::CloseWait,
+            // With no table at all, nothing is known.
+            None => {
+                !states.is_empty() && self.unlisted.insert(*client) && suspects.contains(client)
+            }
+        };
+        let commands =
+            clients.filter(has_hung_up).map(|it| format!("drop waiting {} {}", it.ip(), it.port()));
+        session.ask_all(&commands.collect::<Vec<_>>()).await?;
+        self.next_look = Some(Instant::now() + HANG_UP_INTERVAL.max(10 * began.elapsed()));
+        Ok(())
     }
-    let is_abandoned = |it: &&Stream| {
-        it.is_in_http_rules && it.client.is_some_and(|client| gone.contains(&client))
-    };
-    let streams = list(session).await?;
-    let commands = streams.iter().filter(is_abandoned).map(Stream::shutdown_command);
-    session.ask_all(&commands.collect::<Vec<_>>()).await.map(drop)
 }
 
 #[cfg(test)]

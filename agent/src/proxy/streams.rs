@@ -24,12 +24,6 @@ pub struct Stream {
     pub is_tunnel: bool,
 }
 
-impl Stream {
-    pub fn shutdown_command(&self) -> String {
-        format!("shutdown session {}", self.handle)
-    }
-}
-
 fn hex(text: &str) -> Option<u64> {
     u64::from_str_radix(text.trim_start_matches("0x"), 16).ok()
 }

@@ -66,6 +66,7 @@ async fn read(session: &mut Session, only: Option<&BTreeSet<&Token>>) -> anyhow:
     for row in &queues {
         if let Some(own) = backend_of_key(&row.key).and_then(|name| backends.get_mut(name)) {
             own.queued = own.queued.saturating_add(row.kept);
+            own.failed = own.failed.saturating_add(row.dropped);
         }
     }
     Ok(Reading { worker: session.worker.pid, backends, queues })
@@ -303,7 +304,7 @@ mod tests {
         Reading {
             worker,
             backends: ["svc.web", "svc.other"].map(|it| (it.parse().unwrap(), counters)).into(),
-            queues: vec![QueueRow { key, id, waiting: 0, kept: queued, longest_ms }],
+            queues: vec![QueueRow { key, id, waiting: 0, kept: queued, dropped: 0, longest_ms }],
         }
     }
 

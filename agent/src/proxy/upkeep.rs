@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use shared::haproxy::queue::WatchKind;
 use shared::wire::proxy::{Activity, Rejection, Traffic};
 
 use super::instance::ProxyInstance;
@@ -67,18 +68,20 @@ impl Upkeep {
         } else if instance.master.kept().is_none() {
             return until(instance.master.next_start());
         }
+        let is_watched =
+            |kind| instance.files.render().is_some_and(|it| self.queues.is_awaited(it, kind));
         let awaited = !instance.surveyed
+            || is_watched(WatchKind::Earlier)
             || matches!(self.traffic.state, Some(Traffic::Flowing { .. }))
             || instance.worker.as_ref().is_some_and(Worker::is_busy)
             || instance.old_workers.lingering().next().is_some();
         let poll =
             awaited.then(|| (instance.changed_at.elapsed() / 16).max(Duration::from_micros(250)));
-        let is_watched = instance.files.render().is_some_and(|it| self.queues.is_awaited(it));
-        let poll = poll.or(is_watched.then_some(QUEUE_POLL));
+        let poll = poll.into_iter().chain(is_watched(WatchKind::Later).then_some(QUEUE_POLL));
         let timer =
             if instance.reload_owed() { instance.next_reload() } else { self.next_drift_check };
         let timer = instance.surveyed.then(|| until(timer));
-        poll.into_iter().chain(timer).fold(IDLE_PAUSE, Duration::min)
+        poll.chain(timer).fold(IDLE_PAUSE, Duration::min)
     }
 
     pub async fn run(&mut self, instance: &mut ProxyInstance) {

@@ -13,7 +13,7 @@ use super::WaitKind;
 use super::budget::{UpdateBudget, is_last_resort, may_take, unavailable};
 use super::crowding::Crowding;
 use super::pass::Handover;
-use super::queue::may_stop;
+use super::queue::{is_queued_caller, may_stop};
 use super::retire::{retire_needless, retire_succeeded};
 use super::slots::{Occupants, Slots, is_wanted};
 use crate::ports::{free_port, open_local_ports};
@@ -27,6 +27,7 @@ pub(super) fn fill(
     let Slots { homes, mut occupants } = slots;
     let constraints = handover.constraints;
     let canaries: BTreeSet<_> = homes.keys().take(constraints.canary_count.unwrap_or(0)).collect();
+    let is_queued = is_queued_caller(handover.step.fleet, service.name());
     let has_canary = constraints.canary_count.is_some();
     let is_replaced_in_place = |(number, slot): (&Slot, &Occupants)| {
         let home = homes.get(number)?;
@@ -35,6 +36,14 @@ pub(super) fn fill(
     let replacing_on: BTreeSet<_> = occupants.iter().filter_map(is_replaced_in_place).collect();
     for assignment in homes.iter().map(|(&slot, &node)| Assignment { slot, node }) {
         let mut slot = occupants.remove(&assignment.slot).unwrap_or_default();
+        // A replica that restarts with a used service is not out of action, and lends no budget.
+        if is_queued && slot.staying().any(|it| it.stale_pid.is_some()) {
+            if !slot.outdated.is_empty() {
+                handover.progress.slots_to_go += 1;
+                handover.wait_in_slot(assignment, WaitKind::Turn);
+            }
+            continue;
+        }
         retire_needless(handover, service, &mut slot);
         let (facts, observed) = (handover.facts(), handover.step.observed);
         let can_return = |it: &&Replica| {

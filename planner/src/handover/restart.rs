@@ -8,8 +8,8 @@ use state::fleet::disruptions::Disruption;
 use state::observed::Condition;
 use state::records::{Phase, Replica, Service};
 
-use super::WaitKind;
 use super::pass::Handover;
+use super::{WaitKind, queue};
 
 /// That of a process which is stuck, and which its node has not been told to restart.
 fn stuck_pid(handover: &Handover, replica: &Replica) -> Option<u32> {
@@ -21,7 +21,7 @@ fn stuck_pid(handover: &Handover, replica: &Replica) -> Option<u32> {
 
 pub(crate) fn restart_one_stuck(handover: &mut Handover, service: &Service) {
     // Its checks may fail only because what it calls is being replaced.
-    if handover.step.fleet.planned_queueing_of(service.name()).is_some() {
+    if queue::is_queued_caller(handover.step.fleet, service.name()) {
         return;
     }
     let own =
@@ -74,7 +74,7 @@ fn end_of_pause(
 /// A silent proxy holds it no longer than `drain`: the replica serves nobody well anyway.
 pub(crate) fn drain_for_restart(handover: &mut Handover, service: &Service, replica: Replica) {
     let stamp = handover.stamp(&replica);
-    let until = stamp.since + super::queue::drain_of(handover.step.fleet, service);
+    let until = stamp.since + queue::restart_drain_of(handover.step.fleet, service);
     let unconfirmed = handover
         .facts()
         .proxy_not_withdrawn(&replica, stamp.fence)

@@ -112,7 +112,13 @@ impl WaitKind {
     pub fn follows_others(self) -> bool {
         matches!(
             self,
-            Self::Room | Self::Turn | Self::Cover | Self::Callers | Self::Node | Self::Gate
+            Self::OtherQueue
+                | Self::Room
+                | Self::Turn
+                | Self::Cover
+                | Self::Callers
+                | Self::Node
+                | Self::Gate
         )
     }
 }

@@ -24,7 +24,10 @@ pub fn planned(
             Err(_) if fleet.settings().render_format < RenderFormat::V2 => {
                 Some("`tidewall proxy upgrade` has not been run".to_owned())
             }
-            Err(proxy) => Some(format!("the HAProxy of {} has no Lua", fleet.node_name(*proxy))),
+            Err(proxy) => Some(format!(
+                "the HAProxy of {} cannot run the queue's Lua script",
+                fleet.node_name(*proxy)
+            )),
             Ok(_) => None,
         };
         let mut queued = Vec::<QueueLimit>::new();
@@ -40,6 +43,16 @@ pub fn planned(
             queued.clear();
             warnings.push(format!(
                 "{name} stops before it starts again, and requests fail in between, because {why}"
+            ));
+        }
+        let idle_limit = fleet.settings().proxy.client_timeout;
+        let is_routed =
+            |it: &&QueueLimit| fleet.service(&it.service).is_some_and(|it| it.has_backend());
+        if let Some(QueueLimit { service, .. }) =
+            queued.iter().filter(is_routed).find(|it| it.limit > idle_limit)
+        {
+            warnings.push(format!(
+                "a WebSocket or a stream that waits for {service} is refused after {idle_limit}, which is `timeouts.client` in [proxy]"
             ));
         }
         let restarted: Vec<_> = fleet.restarted_with(name).cloned().collect();

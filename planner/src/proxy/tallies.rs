@@ -75,7 +75,11 @@ impl Tally {
         let is_for_edges =
             |it: &Target| matches!(it, Target::ProxyTable | Target::Edge(_) | Target::Host(_));
         self.is_for_edges = operation.targets.iter().any(is_for_edges);
-        let nodes = operation.previous.nodes.keys().flat_map(|node| fleet.services_on(*node));
+        let nodes = operation.targets.iter().filter_map(|target| match target {
+            Target::Node(name) => fleet.node_named(name.as_str()),
+            _ => None,
+        });
+        let nodes = nodes.flat_map(|node| fleet.services_on(node.id));
         let names = operation.services().chain(&operation.queued_services).chain(nodes);
         let mut is_routed = self.is_for_edges;
         for service in names.filter_map(|name| fleet.service(name)) {

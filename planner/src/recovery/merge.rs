@@ -144,7 +144,8 @@ fn call_off_purges(fleet: &mut Fleet, now: Now) {
 /// The fleet has moved on from them, and a roll-back would undo what has just been adopted.
 fn end_operations(fleet: &mut Fleet, now: Now) {
     let failure = super::outcome_lost();
-    for operation in fleet.running_operations().cloned().collect::<Vec<_>>() {
+    let unsettled = fleet.running_operations().filter(|it| !it.is_settled());
+    for operation in unsettled.cloned().collect::<Vec<_>>() {
         take_back_unprepared(fleet, &operation);
         let mut operation = Operation::clone(&operation);
         (operation.failure, operation.paused) = (Some(failure.clone()), false);

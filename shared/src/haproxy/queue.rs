@@ -108,6 +108,11 @@ impl Render {
         self.files().get(QUEUE_MAP).map_or("", |file| file.text())
     }
 
+    pub fn queues_calls_to(&self, backend: &Token) -> bool {
+        map_entries(self.queue_map())
+            .any(|(key, _)| key.strip_prefix("call:") == Some(backend.as_str()))
+    }
+
     pub fn watches(&self) -> impl Iterator<Item = (Token, Watch)> {
         map_entries(self.queue_map()).filter_map(|(key, value)| {
             let (id, kind) = value.split_once(':')?;

@@ -212,6 +212,8 @@ pub struct ProxyReport {
 pub struct Activity {
     pub backend: Token,
     pub watch: Watch,
+    /// Its calls were being queued when these were counted.
+    pub calls_wait: bool,
     pub in_flight: u32,
 }
 

@@ -52,6 +52,8 @@ pub struct Index {
     pub global: BTreeSet<ServiceName>,
     pub autoscaled: BTreeSet<ServiceName>,
     pub planned_queueings: BTreeSet<ServiceName>,
+    /// For each member of one of those, the service that it waits for.
+    pub queued_for: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
     /// Who has each service in its `restart_with`.
     pub restarted_with: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
     /// Who has a local port for each service, and the reverse.
@@ -147,7 +149,10 @@ impl Index {
                 presence.mark(&mut self.contents.entry(port.node).or_default().ports, port.port);
             }
             Record::Queueing(it) if it.is_planned() => {
-                presence.mark(&mut self.planned_queueings, it.service.clone())
+                presence.mark(&mut self.planned_queueings, it.service.clone());
+                for member in it.members() {
+                    presence.mark_under(&mut self.queued_for, member.clone(), it.service.clone());
+                }
             }
             Record::Task(task) => {
                 presence.mark_under(

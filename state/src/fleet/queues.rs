@@ -27,7 +27,7 @@ impl Fleet {
 
     /// The planned one that the service is queued in. It is never in two.
     pub fn planned_queueing_of(&self, member: &ServiceName) -> Option<&Queueing> {
-        self.planned_queueings().find(|it| it.members().any(|name| name == member))
+        self.queueing(self.index.queued_for.get(member)?.first()?)
     }
 
     /// What proxies are to do with the service's requests.

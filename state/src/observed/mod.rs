@@ -21,7 +21,7 @@ use shared::wire::Fence;
 use shared::wire::manual::Manual;
 use shared::wire::node::{HostReport, NodeReport};
 use shared::wire::provider::{Call, Instance, InstanceId, Inventory};
-use shared::wire::proxy::{DrainState, ProxyReport};
+use shared::wire::proxy::{Activity, DrainState, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
 use shared::wire::workload::{Copied, Gauge};
 
@@ -153,10 +153,10 @@ impl NodeView {
     }
 
     /// `None` until its proxy has taken that order.
-    pub fn in_flight_to(&self, service: &ServiceName, watch: Watch) -> Option<u32> {
+    pub fn activity_of(&self, service: &ServiceName, watch: Watch) -> Option<&Activity> {
         let backend = ServicePort::of(service).backend_name();
         let mut all = self.proxy().filter(|_| self.answers())?.activity.iter();
-        all.find(|it| it.watch == watch && it.backend == backend).map(|it| it.in_flight)
+        all.find(|it| it.watch == watch && it.backend == backend)
     }
 
     pub fn drain_state_of(&self, replica: ReplicaId) -> Option<DrainState> {

@@ -24,6 +24,8 @@ use super::pass::Handover;
 
 /// Outlasts the pause between HAProxy's checks of a server that is down.
 const RETURN_TIME: Duration = Duration::from_secs(2);
+/// Once one restarted replica of a caller serves, its requests wait no longer than this for the others.
+const STRAGGLER_TIME: Duration = Duration::from_secs(5);
 /// For a replica whose requests have been waited for before it was withdrawn.
 const LAST_DRAIN: Period = Period::seconds(1);
 
@@ -32,8 +34,10 @@ const LAST_DRAIN: Period = Period::seconds(1);
 pub(super) struct QueueClock {
     /// Of the first attempt.
     began: Moment,
-    /// When the first layer was shut, or the replica came back from a crash.
+    /// When the present attempt began, its first layer was shut, or the replica came back from a crash.
     since: Moment,
+    /// When it came back in a planned change.
+    back_at: Option<Moment>,
     pub wake_at: Option<Moment>,
 }
 
@@ -82,6 +86,19 @@ pub(super) fn drain_of(fleet: &Fleet, service: &Service) -> Period {
     if is_quiet { service.spec.drain.min(LAST_DRAIN) } else { service.spec.drain }
 }
 
+/// The same for one that is restarted in place. If requests wait for it, half of their time is kept
+/// for its start.
+pub(super) fn restart_drain_of(fleet: &Fleet, service: &Service) -> Period {
+    let is_awaited = fleet.queueing(service.name()).is_some_and(|it| it.step == QueueStep::Down);
+    let half = service.spec.queue.filter(|_| is_awaited).map(|it| Period::from(it.duration() / 2));
+    drain_of(fleet, service).min(half.unwrap_or(service.spec.drain))
+}
+
+/// Whether the service's requests are waiting for one that it calls.
+pub(super) fn is_queued_caller(fleet: &Fleet, name: &ServiceName) -> bool {
+    fleet.planned_queueing_of(name).is_some_and(|it| it.service != *name && !it.is_preparing())
+}
+
 /// Whether proxies can get an answer from it, as far as anyone knows.
 fn is_usable(replica: &Replica) -> bool {
     replica.exposed && replica.phase.is_rendered() && !replica.has_exited
@@ -90,7 +107,7 @@ fn is_usable(replica: &Replica) -> bool {
 impl Handover<'_, '_> {
     fn queue_clock(&mut self) -> &mut QueueClock {
         let now = self.step.now.moment;
-        let fresh = QueueClock { began: now, since: now, wake_at: None };
+        let fresh = QueueClock { began: now, since: now, back_at: None, wake_at: None };
         self.queue_clocks.entry(self.name.clone()).or_insert(fresh)
     }
 
@@ -232,9 +249,15 @@ fn restart_stale_callers(handover: &mut Handover) {
 
 /// Opens the innermost layers, as far as none of their replicas is restarting.
 fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
-    let fleet = &*handover.step.fleet;
+    let now = handover.step.now.moment;
+    let back_at = *handover.queue_clock().back_at.get_or_insert(now);
+    let is_impatient = handover.has_reached(back_at + STRAGGLER_TIME);
+    let (fleet, facts) = (&*handover.step.fleet, handover.facts());
     let restarting_in = |layer: &[Queued]| {
-        let replicas = layer.iter().flat_map(|it| fleet.replicas_of(&it.service));
+        let is_served =
+            |it: &&Queued| fleet.replicas_of(&it.service).any(|it| facts.is_available(it));
+        let awaited = layer.iter().filter(|it| !(is_impatient && is_served(it)));
+        let replicas = awaited.flat_map(|it| fleet.replicas_of(&it.service));
         let mut staying = replicas.filter(|it| !it.phase.is_retiring());
         staying.find(|it| it.stale_pid.is_some()).map(|it| it.node)
     };

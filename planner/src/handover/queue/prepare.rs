@@ -5,13 +5,18 @@ use std::time::Duration;
 
 use shared::base::ids::NodeId;
 use shared::base::text::joined;
-use shared::haproxy::queue::{Watch, WatchKind};
+use shared::haproxy::queue::{Scope, Watch, WatchKind};
 use shared::spec::traffic::Protocol;
 use state::records::{QueueStep, Queued, Queueing, Replica, Service};
 
 use super::{is_expected, is_usable, layers, limits, proxies_of};
-use crate::handover::WaitKind;
 use crate::handover::pass::Handover;
+use crate::handover::{Wait, WaitKind};
+
+/// For the requests that a released queue has let go, even once `drain` has passed.
+const BACKLOG_TIME: Duration = Duration::from_secs(5);
+/// A shorter `queue` would leave the proxies no time to answer, so it may run out instead.
+const LEAST_LIMIT: Duration = Duration::from_secs(4);
 
 /// Whether the replica can be withdrawn now. If not, this takes the next step towards that.
 pub(in crate::handover) fn may_stop(
@@ -42,8 +47,11 @@ pub(in crate::handover) fn may_stop(
         _ => await_quiet_moment(handover, service, replica, &queueing),
     };
     let Some(step) = next else { return false };
-    let id = if step == QueueStep::Watching { handover.new_queue_id() } else { queueing.id };
-    handover.queue_clock();
+    let mut id = queueing.id;
+    if step == QueueStep::Watching {
+        handover.queue_clock().since = handover.step.now.moment;
+        id = handover.new_queue_id();
+    }
     handover.step.fleet.set_queueing(Queueing { id, step, ..queueing });
     step == QueueStep::Down
 }
@@ -96,6 +104,7 @@ fn begin(handover: &mut Handover, service: &Service, replica: &Replica) -> bool 
 }
 
 enum Holdup {
+    Artifact(NodeId),
     /// It has yet to take the order.
     Proxy(NodeId),
     Requests(NodeId, u32),
@@ -109,9 +118,11 @@ fn holdup<'a>(
 ) -> Option<Holdup> {
     let (fleet, observed) = (&*handover.step.fleet, handover.step.observed);
     let mut busy = None;
-    for Queued { service, .. } in members {
+    for Queued { service, scope } in members {
+        let calls_wait = *scope == Scope::All && watch.kind == WatchKind::Later;
         for proxy in proxies_of(fleet, observed, service) {
-            match observed.node(proxy).in_flight_to(service, watch) {
+            let activity = observed.node(proxy).activity_of(service, watch);
+            match activity.filter(|it| it.calls_wait || !calls_wait).map(|it| it.in_flight) {
                 None => return Some(Holdup::Proxy(proxy)),
                 Some(0) => {}
                 Some(count) => busy = Some(Holdup::Requests(proxy, count)),
@@ -122,10 +133,13 @@ fn holdup<'a>(
 }
 
 fn wait_for(handover: &mut Handover, replica: &Replica, holdup: Holdup) -> Option<QueueStep> {
-    match holdup {
-        Holdup::Proxy(proxy) => handover.wait(replica, WaitKind::Queueing, proxy),
-        Holdup::Requests(proxy, count) => handover.wait(replica, WaitKind::Quiet { count }, proxy),
-    }
+    let (kind, on) = match holdup {
+        Holdup::Artifact(node) => (WaitKind::Artifact, node),
+        Holdup::Proxy(proxy) => (WaitKind::Queueing, proxy),
+        Holdup::Requests(proxy, count) => (WaitKind::Quiet { count }, proxy),
+    };
+    let (slot, home, since) = (replica.slot, replica.node, handover.queue_clock().began);
+    handover.progress.waits.push(Wait { slot, replica: Some(replica.id), home, on, kind, since });
     None
 }
 
@@ -137,11 +151,11 @@ fn await_quiet_moment(
     queueing: &Queueing,
 ) -> Option<QueueStep> {
     if let Some(node) = node_without_artifact(handover, service, replica) {
-        handover.wait(replica, WaitKind::Artifact, node);
-        return None;
+        return wait_for(handover, replica, Holdup::Artifact(node));
     }
     let watch = Watch { id: queueing.id, kind: WatchKind::Earlier };
-    let drain_ends = handover.queue_clock().began + service.spec.drain;
+    let (clock, drain) = (*handover.queue_clock(), service.spec.drain.duration());
+    let drain_ends = (clock.began + drain).max(clock.since + drain.min(BACKLOG_TIME));
     match holdup(handover, queueing.layers.iter().flatten(), watch) {
         Some(Holdup::Requests(..)) if handover.has_reached(drain_ends) => {}
         Some(holdup) => return wait_for(handover, replica, holdup),
@@ -173,7 +187,7 @@ fn await_layer(
     queueing: &Queueing,
     layer: usize,
 ) -> Option<QueueStep> {
-    let limit = limits(handover.step.fleet, queueing).min().unwrap_or(Duration::ZERO);
+    let limit = limits(handover.step.fleet, queueing).min().unwrap_or_default().max(LEAST_LIMIT);
     let clock = *handover.queue_clock();
     let watch = Watch { id: queueing.id, kind: WatchKind::Later };
     let holdup = holdup(handover, queueing.layers.get(layer).into_iter().flatten(), watch);

@@ -99,11 +99,12 @@ impl Clock {
                 Some(plain + service.run_of(fleet.replica(wait.replica?)?.revision).stop_grace)
             }
             WaitKind::Routing | WaitKind::Withdrawal | WaitKind::Artifact => Some(plain),
-            WaitKind::Queueing | WaitKind::Quiet { .. } | WaitKind::OtherQueue => {
+            WaitKind::Queueing | WaitKind::Quiet { .. } => {
                 Some(plain + service.spec.drain + service.spec.queue.unwrap_or_default())
             }
             WaitKind::Repair(_) => Some(self.began).filter(|_| !service.leaving),
             WaitKind::Room
+            | WaitKind::OtherQueue
             | WaitKind::Turn
             | WaitKind::Cover
             | WaitKind::Callers

@@ -16,6 +16,7 @@ use super::{Site, edge, forwarding, queue};
 #[derive(Default)]
 pub struct Writer {
     pub format: RenderFormat,
+    pub queue: queue::QueueRules,
     pub core: Core,
     text: String,
 }
@@ -62,7 +63,7 @@ pub fn write(
     tcp: &BTreeSet<TcpPort>,
     calls: &[(&LocalService, Mode)],
 ) -> (Core, String) {
-    let mut out = Writer { format, ..Writer::default() };
+    let mut out = Writer { format, queue: queue::QueueRules::beside(spec), ..Writer::default() };
     out.core.format = format.number();
     out.core.snippets = spec.snippets.clone();
     out.core.plain_profile = Some(Profile::plain(format).name());
@@ -70,7 +71,7 @@ pub fn write(
         spec.maps.iter().filter(|map| map.ordered).map(|map| map.file.clone()).collect();
     out.section("global", &global(&out, spec));
     if format >= RenderFormat::V2 {
-        out.section("global", &queue::global(spec));
+        out.section("global", &out.queue.global(spec));
     }
     if !site.only_calls {
         edge::write(&mut out, spec, site, tcp);

@@ -15,7 +15,6 @@ use super::certificates::CRT_LIST;
 use super::contribution::TcpPort;
 use super::core::Writer;
 use super::forwarding::{self, SnippetPlace};
-use super::queue;
 
 const HOST: &str = "req.fhdr(host),word(1,:/),lower,rtrim(.)";
 /// `..` as a whole segment, in each spelling that some server takes for one.
@@ -32,7 +31,7 @@ pub fn write(out: &mut Writer, spec: &ProxySpec, site: &Site, tcp: &BTreeSet<Tcp
             out.section("defaults edge-tcp", out.tcp_defaults());
         }
         let number = port.number;
-        let (name, queue) = (tcp_frontend(number), queue::of_tcp_route(number));
+        let (name, queue) = (tcp_frontend(number), out.queue.of_tcp_route(number));
         let forwarded = forwarding::of_connections(out, &name, &queue);
         let body = format!(
             "  bind {}\n{}{forwarded}  use_backend %[str(tcp:{number}/),map_beg({CURRENT}/{ROUTES_MAP})]\n",
@@ -89,7 +88,7 @@ fn defaults(out: &Writer, spec: &ProxySpec) -> String {
   option http-ignore-probes
 {}{}{}{}",
         out.if_receiving(&forwarding::edge_admission()),
-        out.since_v2(&queue::of_routes(spec)),
+        out.since_v2(&out.queue.of_routes(spec)),
         out.since_v2(&forwarding::edge_defaults()),
         snippet_lines(out, spec.snippets.defaults.as_ref(), SnippetPlace::Defaults),
     )

@@ -7,7 +7,7 @@ use shared::haproxy::names::calls_frontend;
 use shared::haproxy::render::{Mode, RenderFormat};
 
 use super::core::Writer;
-use super::{backend_name, forwarding, queue};
+use super::{backend_name, forwarding};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LocalService {
@@ -39,7 +39,7 @@ pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
             if let Some(at) = listeners.first() {
                 let (backend, is_own) =
                     (backend_name(service), format!(" {{ dst_port {} }}", at.port()));
-                queues += out.since_v2(&queue::of_http_calls(&backend, &is_own));
+                queues += out.since_v2(&out.queue.of_http_calls(&backend, &is_own));
                 backends += &format!("  use_backend {backend} if{is_own}\n");
             }
         }
@@ -47,14 +47,14 @@ pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
         out.section("frontend forwarded-calls from calls-http", &body);
     }
     for call in of_mode(Mode::Http) {
-        let queue = queue::of_http_calls(&backend_name(&call.service), "");
+        let queue = out.queue.of_http_calls(&backend_name(&call.service), "");
         frontend(out, call, Mode::Http, &[out.since_v2(&queue), &forward].concat());
     }
     if of_mode(Mode::Tcp).next().is_some() {
         out.section("defaults calls-tcp", out.tcp_defaults());
     }
     for call in of_mode(Mode::Tcp) {
-        let queue = queue::of_tcp_calls(&backend_name(&call.service));
+        let queue = out.queue.of_tcp_calls(&backend_name(&call.service));
         let rules = forwarding::of_connections(out, &calls_frontend(&call.service), &queue);
         frontend(out, call, Mode::Tcp, &rules);
     }

@@ -57,7 +57,7 @@ local function shut_queue(txn, key, now)
   end
   local queue = queues[key]
   if not queue then
-    queue = { census = new_census(), entered = 0, forwarded = 0 }
+    queue = { census = new_census(), entered = 0, forwarded = 0, dropped = 0 }
     queues[key] = queue
   end
   if queue.id ~= id then
@@ -70,11 +70,19 @@ local function is_true(sample)
   return sample == true or sample == 1
 end
 
--- A full buffer stops reading too. A TCP client may shut its side once it has sent its part. HAProxy
--- 2.6 goes on with this action for a stream that the agent has ended, with only its answer closed.
-local function has_given_up(txn, is_http)
-  local has_hung_up = not txn.req:may_recv() and txn.req:input() < (is_http and 16384 or 1)
-  return has_hung_up or not txn.res:may_recv()
+-- HAProxy does not read from an HTTP/1 client whose request waits. The agent finds those that have
+-- hung up, and names them here. By address: when it said so.
+local hung_up, hung_up_at, cleared_at = {}, 0, 0
+
+local function has_given_up(txn, is_http, since, now)
+  -- A full buffer stops reading too. A TCP client may shut its side once it has sent its part.
+  if not txn.req:may_recv() and txn.req:input() < (is_http and 4096 or 1) then
+    return true
+  elseif not is_http or now - hung_up_at > CENSUS_MS then
+    return false
+  end
+  local address = (txn.f:fc_src() or ""):gsub("^::ffff:", "") .. " " .. (txn.f:fc_src_port() or "")
+  return since <= (hung_up[address] or 0)
 end
 
 local function wait(txn, key, is_http)
@@ -96,7 +104,7 @@ local function wait(txn, key, is_http)
   queue = queues[key]
   queue.longest = math.max(queue.longest, now - since)
 
-  local is_gone = has_given_up(txn, is_http)
+  local is_gone = has_given_up(txn, is_http, since, now)
   local stays = is_shut and not is_old_worker and not is_gone
   if not stays or counted ~= period then
     move(everyone, period, counted, stays)
@@ -104,6 +112,7 @@ local function wait(txn, key, is_http)
     txn:set_var("txn.queue_period", period)
   end
   if is_gone then
+    queue.dropped = queue.dropped + (is_http and 1 or 0)
     return act.ABORT
   elseif stays then
     -- However many wait, that is about 20,000 looks a second.
@@ -146,10 +155,18 @@ core.register_action("tidewall-queue-connection", { "tcp-req" }, function(txn, b
 end, 1)
 
 core.register_cli({ "show", "queues" }, "Tidewall's queues", function(applet)
-  local lines, period = { "# key id waiting entered forwarded longest_ms" }, now_ms() // CENSUS_MS
+  local lines, period = { "# key id waiting entered forwarded dropped longest_ms" }, now_ms() // CENSUS_MS
   for key, it in pairs(queues) do
     local waiting = size(it.census, period)
-    lines[#lines + 1] = table.concat({ key, it.id, waiting, it.entered, it.forwarded, it.longest }, " ")
+    lines[#lines + 1] = table.concat({ key, it.id, waiting, it.entered, it.forwarded, it.dropped, it.longest }, " ")
   end
   applet:send(table.concat(lines, "\n") .. "\n")
+end)
+
+core.register_cli({ "drop", "waiting" }, "Drops a queued request, by IP and port", function(_, _, _, ip, port)
+  local now = now_ms()
+  if now - cleared_at > 60 * CENSUS_MS then
+    hung_up, cleared_at = {}, now
+  end
+  hung_up[ip .. " " .. port], hung_up_at = now, now
 end)

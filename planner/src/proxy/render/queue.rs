@@ -18,40 +18,57 @@ pub const TCP_DEFAULTS: &str = "  mode tcp\n  timeout client 10m\n";
 /// Without it, HAProxy lets no rule of a connection wait.
 const MAY_WAIT: &str = "  tcp-request inspect-delay 10m\n";
 
-fn with_lua(lines: String) -> String {
-    format!(".if feature(LUA)\n{lines}.endif\n")
+/// The condition under which a HAProxy gets the script and its rules.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct QueueRules {
+    has_lua_per_thread: bool,
 }
 
-fn rule(action: std::fmt::Arguments, only_if: &str) -> String {
-    let is_any_shut = format!("{{ str({ANY_QUEUE}),map_str({CURRENT}/{QUEUE_MAP}) -m found }}");
-    with_lua(format!("  {action} if {is_any_shut}{only_if}\n"))
-}
+impl QueueRules {
+    pub fn beside(spec: &ProxySpec) -> Self {
+        let snippet = spec.snippets.global.as_ref();
+        Self { has_lua_per_thread: snippet.is_some_and(|it| it.has_word("lua-load-per-thread")) }
+    }
 
-/// For a section after the operator's, whose own settings for Lua must come first.
-pub fn global(spec: &ProxySpec) -> String {
-    let has_own_lua = spec.snippets.global.as_ref().is_some_and(|it| it.as_str().contains("lua"));
-    let booleans = ".if version_atleast(3.1)\n  tune.lua.bool-sample-conversion normal\n.endif\n";
-    let booleans = if has_own_lua { "" } else { booleans };
-    with_lua(format!("{booleans}  lua-load {CURRENT}/{SCRIPT_FILE}\n"))
-}
+    /// On 2.6, the operator's own action would fail in a request that has been through ours.
+    fn guarded(self, lines: String) -> String {
+        let more = if self.has_lua_per_thread { " && version_atleast(3.0)" } else { "" };
+        format!(".if feature(LUA){more}\n{lines}.endif\n")
+    }
 
-/// What the edge answers itself never waits.
-pub fn of_routes(spec: &ProxySpec) -> String {
-    let ready = spec.ready_path.as_ref().map(|path| format!(" !{{ path '{path}' }}"));
-    let own = ready.unwrap_or_default() + " !{ path_beg /.well-known/acme-challenge/ }";
-    rule(format_args!("http-request lua.tidewall-queue-route"), &own)
-}
+    fn rule(self, action: std::fmt::Arguments, only_if: &str) -> String {
+        let is_any_shut = format!("{{ str({ANY_QUEUE}),map_str({CURRENT}/{QUEUE_MAP}) -m found }}");
+        self.guarded(format!("  {action} if {is_any_shut}{only_if}\n"))
+    }
 
-pub fn of_tcp_route(port: u16) -> String {
-    MAY_WAIT.to_owned()
-        + &rule(format_args!("tcp-request content lua.tidewall-queue-port {port}"), "")
-}
+    /// For a section after the operator's, whose own settings for Lua must come first.
+    pub fn global(self, spec: &ProxySpec) -> String {
+        let has_own_lua =
+            spec.snippets.global.as_ref().is_some_and(|it| it.as_str().contains("lua"));
+        let booleans =
+            ".if version_atleast(3.1)\n  tune.lua.bool-sample-conversion normal\n.endif\n";
+        let booleans = if has_own_lua { "" } else { booleans };
+        self.guarded(format!("{booleans}  lua-load {CURRENT}/{SCRIPT_FILE}\n"))
+    }
 
-pub fn of_http_calls(backend: &Token, only_if: &str) -> String {
-    rule(format_args!("http-request lua.tidewall-queue-call {backend}"), only_if)
-}
+    /// What the edge answers itself never waits.
+    pub fn of_routes(self, spec: &ProxySpec) -> String {
+        let ready = spec.ready_path.as_ref().map(|path| format!(" !{{ path '{path}' }}"));
+        let own = ready.unwrap_or_default() + " !{ path_beg /.well-known/acme-challenge/ }";
+        self.rule(format_args!("http-request lua.tidewall-queue-route"), &own)
+    }
 
-pub fn of_tcp_calls(backend: &Token) -> String {
-    MAY_WAIT.to_owned()
-        + &rule(format_args!("tcp-request content lua.tidewall-queue-connection {backend}"), "")
+    pub fn of_tcp_route(self, port: u16) -> String {
+        let action = format_args!("tcp-request content lua.tidewall-queue-port {port}");
+        MAY_WAIT.to_owned() + &self.rule(action, "")
+    }
+
+    pub fn of_http_calls(self, backend: &Token, only_if: &str) -> String {
+        self.rule(format_args!("http-request lua.tidewall-queue-call {backend}"), only_if)
+    }
+
+    pub fn of_tcp_calls(self, backend: &Token) -> String {
+        let action = format_args!("tcp-request content lua.tidewall-queue-connection {backend}");
+        MAY_WAIT.to_owned() + &self.rule(action, "")
+    }
 }
