@@ -13,7 +13,7 @@ test: haproxies hosts playground released
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
-	@scripts/install-packages gunicorn python3-celery nodejs node-ws rsync acl attr
+	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
@@ -63,8 +63,8 @@ bench: haproxies
 
 ## A thousand changes of each kind under load, where `make test` has a hundred.
 endurance: haproxies
-	@scripts/install-packages build-essential haproxy
-	TIDEWALL_HUNDREDS=10 cargo test --locked --workspace --test e2e -- --test-threads 1 endurance::
+	@scripts/install-packages build-essential haproxy gunicorn
+	TIDEWALL_HUNDREDS=10 cargo test --locked --workspace --test e2e -- --test-threads 1 endurance:: a_sqlite_application
 
 ## A longer run of the seeded simulation. With one seed, it tells all that happens.
 SEEDS ?= 1-10000

@@ -75,7 +75,7 @@ fn a_blocked_plan_is_saved_and_shown_but_never_applied() {
     fleet
         .apply(&service("web", "v2", "cpu = 3\nupdate.unavailable = 1"))
         .ok()
-        .says("requests fail then");
+        .says("requests to web wait for at most 30s");
 }
 
 #[test]

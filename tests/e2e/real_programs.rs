@@ -2,6 +2,7 @@
 
 mod celery;
 mod clients;
+mod databases;
 mod grpc;
 mod overload;
 mod web;

@@ -7,10 +7,10 @@ use std::time::Duration;
 use engine::{Effects, Engine, News};
 use rand::Rng;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::{NodeId, OperationId};
+use shared::base::ids::NodeId;
 use shared::base::units::{Moment, Now, Timestamp};
 use state::fleet::Write;
-use state::records::{MigrationStep, Record};
+use state::records::{Record, TransferId};
 
 use crate::machines::{CloudEvent, GROUP};
 use crate::world::{Happening, World};
@@ -24,7 +24,7 @@ pub struct Term {
     lag: Duration,
     /// It is paused for this long when it next has an order to send.
     pub pause_due: Option<Duration>,
-    pub copies: BTreeSet<(OperationId, MigrationStep)>,
+    pub copies: BTreeSet<TransferId>,
 }
 
 #[derive(Default)]

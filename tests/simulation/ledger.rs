@@ -165,7 +165,11 @@ impl World {
         } else if new.mode == Mode::UpgradeProxies && new.state() == OperationState::Succeeded {
             self.count("proxies upgraded");
         } else if step(&old) != step(new) && step(new) == Some(MigrationStep::HandedOver) {
-            self.count("volume handed over");
+            self.count(if new.mode == Mode::Drain {
+                "volume moved by a drain"
+            } else {
+                "volume handed over"
+            });
         }
     }
 

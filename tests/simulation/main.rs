@@ -67,6 +67,7 @@ const EXERCISED: &[&str] = &[
     "canary judged",
     "scheduled run",
     "volume handed over",
+    "volume moved by a drain",
     "reload of HAProxy 2.6",
     "reload of HAProxy 3.4",
     "backend added at run time",

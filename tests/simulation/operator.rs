@@ -68,9 +68,12 @@ impl Habits {
             (2..4, _) => Intent::Restart { service },
             (4, _) => Intent::Remove { service },
             (5..7, _) => Intent::Rollback { service, to: None },
-            (7..9, _) if self.drains => {
-                Intent::Drain { nodes, stop_persistent: rng.random(), destinations: Vec::new() }
-            }
+            (7..9, _) if self.drains => Intent::Drain {
+                nodes,
+                stop_persistent: rng.random(),
+                move_volumes: self.migrations && rng.random(),
+                destinations: Vec::new(),
+            },
             (9..11, _) if self.drains => Intent::Uncordon { nodes },
             (11, _) if self.drains => Intent::Cordon { nodes },
             (12..14, _) => Intent::Rebalance { max_moves: rng.random_bool(0.3).then_some(1) },

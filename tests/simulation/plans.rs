@@ -148,7 +148,10 @@ fn changes_to_nodes_are_planned_as_recorded() {
     world.record("evacuate", Intent::Evacuate { node: named(&home) });
     world.record("blocked-drain", drain(&home));
     let (nodes, destinations) = (names(&home), Vec::new());
-    world.record("drain-persistent", Intent::Drain { nodes, stop_persistent: true, destinations });
+    world.record(
+        "drain-persistent",
+        Intent::Drain { nodes, stop_persistent: true, move_volumes: false, destinations },
+    );
     let removal = Intent::RemoveNodes { nodes: names(other), force: false };
     world.record("blocked-node-in-use", removal.clone());
     world.record_and_complete("drain", drain(other));

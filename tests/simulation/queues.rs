@@ -1,7 +1,9 @@
 //! Queues at the proxies: what they report of requests in flight, and what must hold for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use kit::model::{apply, names};
+use shared::api::plan::Intent;
 use shared::base::ids::{NodeId, QueueId, ReplicaId};
 use shared::base::proxy_text::Token;
 use shared::base::units::Moment;
@@ -142,4 +144,68 @@ impl World {
         fleet.services().all(|it| fleet.queueing(it.name()).is_none())
             && proxies.flat_map(|it| &it.worker).all(|it| it.queue_map().next().is_none())
     }
+}
+
+/// Three slots of two databases on host-1, and a caller of both.
+fn with_databases_on_one_node(seed: u64) -> World {
+    let mut world = World::calm(seed);
+    let db = |name, count| {
+        format!(
+            "[service.{name}]\ncommand = [\"works\"]\nvolumes.data = \"data\"\nreplicas = {count}\nseparate_data = true\n"
+        )
+    };
+    let web = "[service.web]\ncommand = [\"works\"]\nroute = \"web.test\"\nuses = [\"db\", \"api\"]\n\
+               restart_with = [\"db\"]\n";
+    world.complete(Intent::Cordon { nodes: names("host-2 host-3") });
+    world.complete(apply(&(db("db", 1) + &db("api", 2) + web)));
+    world.complete(Intent::Uncordon { nodes: names("host-2 host-3") });
+    world
+}
+
+fn drain_with_volumes() -> Intent {
+    let (nodes, destinations) = (names("host-1"), Vec::new());
+    Intent::Drain { nodes, stop_persistent: false, move_volumes: true, destinations }
+}
+
+fn slots_on_host_1(world: &World) -> usize {
+    let on_host = world.processes().filter(|(host, _)| host.name == "host-1");
+    on_host.filter(|(_, it)| !it.replica.volumes.is_empty()).count()
+}
+
+#[test]
+fn a_drain_moves_every_volume_whichever_commit_the_coordinator_dies_after() {
+    for commit in 1..1000 {
+        let mut world = with_databases_on_one_node(commit as u64);
+        let fatal = world.commit_count + 1 + commit;
+        world.kill_after.insert(fatal);
+        let id = world.begin(drain_with_volumes());
+        assert_eq!(world.end_of(id).failure, None, "after commit {commit}");
+        let has_died = world.commit_count >= fatal;
+        world.settle();
+        assert_eq!(slots_on_host_1(&world), 0);
+        if !has_died {
+            return assert!(commit > 20, "it has only {commit} commits");
+        }
+    }
+    panic!("it has no last commit");
+}
+
+#[test]
+fn an_abort_at_any_step_of_a_drain_leaves_each_slot_with_its_data() {
+    let mut left = BTreeSet::new();
+    for commits in 0..200 {
+        let mut world = with_databases_on_one_node(1);
+        let (id, goal) = (world.begin(drain_with_volumes()), world.commit_count + commits);
+        world.until(|it| {
+            it.commit_count >= goal || it.engine.fleet().running_operations().count() == 0
+        });
+        if world.engine.abort(id, world.now).is_err() {
+            break;
+        }
+        world.round(false);
+        // Each start checks that its volume has the last write.
+        world.settle();
+        left.insert(slots_on_host_1(&world));
+    }
+    assert_eq!(left, [0, 1, 2, 3].into());
 }

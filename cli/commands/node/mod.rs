@@ -38,6 +38,9 @@ pub enum NodeCommand {
         /// Stop persistent replicas where they are, until the node is uncordoned
         #[arg(long)]
         stop_persistent: bool,
+        /// Migrate persistent slots and their volumes to other nodes, one after the other
+        #[arg(long)]
+        move_volumes: bool,
     },
     /// Change nodes' labels
     #[command(group = clap::ArgGroup::new("edits").required(true).multiple(true))]
@@ -106,9 +109,14 @@ pub async fn run(
         NodeCommand::Resume(flags) => return resume::run(connection, flags, output).await,
         NodeCommand::Cordon(NodeChange { nodes, flags }) => (Intent::Cordon { nodes }, flags),
         NodeCommand::Uncordon(NodeChange { nodes, flags }) => (Intent::Uncordon { nodes }, flags),
-        NodeCommand::Drain { change: NodeChange { nodes, flags }, stop_persistent } => {
-            (Intent::Drain { nodes, stop_persistent, destinations: Vec::new() }, flags)
-        }
+        NodeCommand::Drain {
+            change: NodeChange { nodes, flags },
+            stop_persistent,
+            move_volumes,
+        } => (
+            Intent::Drain { nodes, stop_persistent, move_volumes, destinations: Vec::new() },
+            flags,
+        ),
         NodeCommand::Recycle { change: NodeChange { nodes, flags }, first, now } => {
             (Intent::Recycle { nodes, first, now }, flags)
         }

@@ -5,10 +5,9 @@ use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use planner::operations::migrate::Transfer;
-use shared::base::ids::OperationId;
 use shared::wire::ProblemCode;
 use shared::wire::workload::Copied;
-use state::records::MigrationStep;
+use state::records::TransferId;
 use tokio::sync::oneshot;
 use transport::client::{Client, UNTIMED};
 use transport::pki::identity::Identity;
@@ -18,8 +17,6 @@ use transport::routes::agent::CopyVolume;
 /// An agent that restarts is waited for. Each new try sends only what is still missing.
 const TRIES: u32 = 5;
 const PAUSE: Duration = Duration::from_secs(1);
-
-type TransferId = (OperationId, MigrationStep);
 
 /// Those under way. Dropping its sender ends one.
 #[derive(Default)]

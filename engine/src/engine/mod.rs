@@ -12,14 +12,14 @@ use planner::operations::migrate::{self, Transfer};
 use planner::round::Planner;
 use planner::step::Step;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::{FleetId, Generation, GroupName, NodeId, OperationId};
+use shared::base::ids::{FleetId, Generation, GroupName, NodeId};
 use shared::base::units::{Moment, Now};
 use shared::wire::Fence;
 use shared::wire::workload::Copied;
 use state::fleet::disruptions::Disruptions;
 use state::fleet::{Fleet, Write};
 use state::observed::{Coordinator, Observed};
-use state::records::{MigrationStep, Record};
+use state::records::{Record, TransferId};
 
 use crate::calls::{NodeCalls, Sign};
 use crate::contact::Contact;
@@ -181,14 +181,10 @@ impl Engine {
         self.acme.take(&mut self.fleet, request, outcome, now);
     }
 
-    pub fn take_transfer(
-        &mut self,
-        id: (OperationId, MigrationStep),
-        result: Result<Copied, String>,
-    ) {
+    pub fn take_transfer(&mut self, id: TransferId, result: Result<Copied, String>) {
         let running: Vec<_> =
             self.fleet.running_operations().map(|operation| operation.id).collect();
-        self.observed.transfers.retain(|(operation, _), _| running.contains(operation));
+        self.observed.transfers.retain(|id, _| running.contains(&id.operation));
         self.observed.transfers.insert(id, result);
     }
 

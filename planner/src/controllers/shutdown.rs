@@ -63,7 +63,12 @@ impl NodeRequest<'_> {
     }
 
     fn drain(&self, stop_persistent: bool) -> Intent {
-        Intent::Drain { nodes: self.names(), stop_persistent, destinations: Vec::new() }
+        Intent::Drain {
+            nodes: self.names(),
+            stop_persistent,
+            move_volumes: false,
+            destinations: Vec::new(),
+        }
     }
 
     fn drain_proxy(&self) -> Option<Intent> {

@@ -25,7 +25,7 @@ pub(super) fn fill(
     budget: &mut UpdateBudget,
 ) {
     let Slots { homes, mut occupants } = slots;
-    let constraints = handover.constraints;
+    let constraints = handover.constraints.clone();
     let canaries: BTreeSet<_> = homes.keys().take(constraints.canary_count.unwrap_or(0)).collect();
     let is_queued = is_queued_caller(handover.step.fleet, service.name());
     let has_canary = constraints.canary_count.is_some();

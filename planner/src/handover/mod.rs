@@ -41,7 +41,7 @@ use crate::ports::open_local_ports;
 use crate::step::Step;
 
 /// What the service's operation asks of its handover. The default is for a service that has none.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Constraints {
     /// It fails if a replica that is started for it does.
     pub operation: Option<OperationId>,
@@ -61,7 +61,7 @@ pub(crate) struct Constraints {
     pub must_end: bool,
     /// In place of `update.unavailable`, where a node is full.
     pub unavailable: Option<u32>,
-    pub detour: Option<Detour>,
+    pub detours: Vec<Detour>,
 }
 
 /// A slot that does not run on its home yet.

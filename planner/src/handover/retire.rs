@@ -19,7 +19,7 @@ pub(super) fn retire_dropped(
     budget: &mut UpdateBudget,
 ) {
     let Slots { homes, occupants } = slots;
-    let constraints = handover.constraints;
+    let constraints = handover.constraints.clone();
     // External servers, or another service, that take over its traffic must be there first.
     let hands_on_routes = homes.is_empty()
         && constraints.operation.is_some()

@@ -80,11 +80,9 @@ pub(super) struct Slots {
 impl Slots {
     pub fn of(handover: &Handover, service: &Service) -> Self {
         let (fleet, observed) = (&*handover.step.fleet, handover.step.observed);
-        let present_home = |slot: &Assignment| match handover.constraints.detour {
-            Some(detour) if detour.slot == slot.slot => {
-                Some(Assignment { node: detour.node?, ..*slot })
-            }
-            _ => Some(*slot),
+        let present_home = |slot: &Assignment| {
+            let detour = handover.constraints.detours.iter().find(|it| it.slot == slot.slot);
+            Some(Assignment { node: detour.map_or(Some(slot.node), |it| it.node)?, ..*slot })
         };
         let awake = service.slots.iter().filter_map(present_home).filter(|slot| {
             !observed.is_dormant(fleet, service, slot.node)

@@ -1,4 +1,5 @@
-//! `node drain`. Slots that can move do so by the usual stages. Then the node is vacated:
+//! `node drain`. Slots that can move do so by the usual stages, and persistent ones by migrations.
+//! Then the node is vacated:
 //!
 //! cordoned → slots have moved → persistent slots are stopped → global slots are stopped, and runs have ended
 
@@ -9,10 +10,12 @@ use shared::spec::service::Count;
 use shared::wire::Problem;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Admission, Assignment, Duty, Node, Operation, Phase, Stage, Target};
+use state::records::{
+    Admission, Assignment, Duty, Gates, Lifecycle, Node, Operation, Phase, Service, Stage, Target,
+};
 
-use super::Kind;
 use super::runner::{self, Advance, Turn};
+use super::{Kind, migrate};
 use crate::handover::Constraints;
 use crate::placement::Room;
 use crate::placement::movement::{Evacuee, evacuate_to, move_of, why_immovable};
@@ -22,10 +25,23 @@ use crate::proposal::drafts::NodeDraft;
 use crate::proposal::moves::draft_moves;
 use crate::step::Step;
 
+/// What the operator allows for persistent slots. One that can be migrated is not stopped.
+#[derive(Clone, Copy)]
+pub(super) struct Persistent {
+    pub stop: bool,
+    pub migrate: bool,
+}
+
+/// A global slot belongs to its node, and so does a folder of the host.
+fn can_migrate(service: &Service) -> bool {
+    service.count != Count::Global
+        && service.spec.run.volumes.values().all(|it| it.host_path.is_none())
+}
+
 pub(super) fn propose(
     proposer: &mut Proposer,
     names: &[NodeName],
-    stop_persistent: bool,
+    persistent: Persistent,
     destinations: &[Destination],
 ) -> Result<(), Problem> {
     let fleet = proposer.fleet;
@@ -63,15 +79,16 @@ pub(super) fn propose(
     for service in proposer.services_on() {
         let evacuee =
             Evacuee::of(service, |slot| proposer.drafts.admission_of(slot.node).is_some());
-        if let Some(evacuee) = evacuee.as_ref().filter(|_| !service.can_move()) {
-            stop_in_place(proposer, &room, evacuee, stop_persistent);
+        let moves = service.can_move() || (persistent.migrate && can_migrate(service));
+        if let Some(evacuee) = evacuee.as_ref().filter(|_| !moves) {
+            stop_in_place(proposer, &room, evacuee, persistent.stop);
         }
         // Its roll-back would bring slots back to the node.
         let busy = fleet.operation_on_service(service.name()).filter(|first| {
             let before = first.previous.services.get(service.name());
             before.into_iter().chain([service]).any(|version| version.count != Count::Global)
         });
-        match (busy, evacuee.filter(|_| service.can_move())) {
+        match (busy, evacuee.filter(|_| moves)) {
             (Some(first), _) => {
                 let message = in_progress(first, &Target::Service(service.name().clone()));
                 proposer.block(BlockerCode::OperationInProgress, service.name(), message);
@@ -79,8 +96,16 @@ pub(super) fn propose(
             (None, evacuee) => evacuees.extend(evacuee),
         }
     }
+    if evacuees.iter().any(|it| it.service.spec.run.persistent) {
+        // Data can be copied only to a node that is there.
+        proposer.drafts.rules.never_adds_nodes = true;
+        for node in fleet.nodes().filter(|it| it.lifecycle != Lifecycle::Ready) {
+            room.close(node.id);
+        }
+    }
     let outcome = evacuate_to(fleet, &mut room, evacuees, destinations);
     draft_moves(proposer, outcome);
+    migrate::with_moves(proposer);
     proposer.list_bystanders(proposer.services_on());
     Ok(())
 }
@@ -116,9 +141,15 @@ fn stop_in_place(
                 .warnings
                 .push(format!("{name}/{slot} stays stopped until `tidewall node uncordon {node}`"));
         } else {
+            let or_move = if can_migrate(service) {
+                format!(
+                    "--move-volumes or `tidewall volume migrate {name}/{slot} --to NODE` moves it; "
+                )
+            } else {
+                String::new()
+            };
             let message = format!(
-                "{name}/{slot} cannot leave {node}: {}. `tidewall volume migrate {name}/{slot} \
-                 --to NODE` moves it; --stop-persistent stops it there until the node is uncordoned",
+                "{name}/{slot} cannot leave {node}: {}. {or_move}--stop-persistent stops it there until the node is uncordoned",
                 why_immovable(&staying)
             );
             proposer.block(BlockerCode::NeedsVolumeMigration, name, message);
@@ -139,16 +170,27 @@ impl Kind for Drain {
         let name = turn.step.fleet.node_name(*lost);
         let failure =
             Failure::because(format!("{name} was lost before its last process was seen to end"));
-        runner::end_unfinished(turn.step, turn.operation, failure);
+        let operation = migrate::call_off(turn.step.fleet, turn.operation);
+        runner::end_unfinished(turn.step, &operation, failure);
         Ok(Advance::Changed)
     }
 
     fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
-        runner::roll_back(step, operation, failure);
+        let operation = migrate::call_off(step.fleet, operation);
+        runner::roll_back(step, &operation, failure);
+    }
+
+    fn advance_gates(
+        &self,
+        step: &mut Step,
+        operation: &Operation,
+        gates: &mut Gates,
+    ) -> Result<(), Failure> {
+        migrate::advance(step, operation, gates)
     }
 
     fn describe(&self, fleet: &Fleet, _: &Observed, operation: &Operation) -> Option<String> {
-        awaited_run(fleet, operation)
+        migrate::describe(fleet, operation).or_else(|| awaited_run(fleet, operation))
     }
 
     fn constrain(&self, _: &Operation, constraints: &mut Constraints) {

@@ -108,8 +108,12 @@ pub(super) fn reboot(
             );
             continue;
         }
-        let drain =
-            Intent::Drain { nodes: vec![name.clone()], stop_persistent, destinations: Vec::new() };
+        let drain = Intent::Drain {
+            nodes: vec![name.clone()],
+            stop_persistent,
+            move_volumes: false,
+            destinations: Vec::new(),
+        };
         let drain =
             super::propose_growing(fleet, observed, &Default::default(), drain, proposer.now)?.plan;
         // Those will have ended by its turn.

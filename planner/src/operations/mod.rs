@@ -54,8 +54,9 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::Uncordon { nodes } => nodes::uncordon(proposer, nodes)?,
         Intent::Label { nodes, labels } => nodes::label(proposer, nodes, labels)?,
         Intent::RemoveNodes { nodes, force } => nodes::remove(proposer, nodes, *force)?,
-        Intent::Drain { nodes, stop_persistent, destinations } => {
-            drain::propose(proposer, nodes, *stop_persistent, destinations)?
+        Intent::Drain { nodes, stop_persistent, move_volumes, destinations } => {
+            let persistent = drain::Persistent { stop: *stop_persistent, migrate: *move_volumes };
+            drain::propose(proposer, nodes, persistent, destinations)?
         }
         Intent::Rebalance { max_moves } => rebalance::propose(proposer, *max_moves)?,
         Intent::Evacuate { node } => rebalance::evacuate(proposer, node)?,
@@ -199,7 +200,7 @@ pub(crate) fn constraints(fleet: &Fleet, name: &ServiceName) -> Constraints {
         only_moves: is_planned && operation.mode.kind() == PlanKind::Movement,
         must_end: false,
         unavailable: gates.unavailable.get(name).copied(),
-        detour: None,
+        detours: migrate::detours(operation, name),
     };
     kind_of(operation.mode).constrain(operation, &mut constraints);
     constraints

@@ -30,8 +30,9 @@ fn node_with_data(
     let name = &task.service;
     let node = fleet.service(name).and_then(|service| fleet.node_of_data(service, slot));
     let node = node.ok_or_else(|| format!("{name} has no slot {slot}"))?;
-    let migration = fleet.operation_on_service(name).and_then(|it| it.gates.migration.as_ref());
-    if migration.is_some_and(|it| it.slot == slot) {
+    let gates = fleet.operation_on_service(name).map(|it| &it.gates).into_iter();
+    let mut migrations = gates.flat_map(|it| it.migration.iter().chain(&it.later_migrations));
+    if migrations.any(|it| (&it.service, it.slot) == (name, slot)) {
         Err(format!("{name}/{slot} is being migrated"))
     } else if observed.is_absent(fleet, node) || observed.node(node).report().is_none() {
         Err(format!("{} has the data of {name}/{slot}, and does not answer", fleet.node_name(node)))

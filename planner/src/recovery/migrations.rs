@@ -3,7 +3,7 @@
 
 use shared::base::units::Now;
 use state::fleet::Fleet;
-use state::records::{Migration, MigrationStep, Operation, Service, Stage};
+use state::records::{Migration, Operation, Service, Stage};
 
 use super::NodeAnswers;
 
@@ -11,12 +11,11 @@ use super::NodeAnswers;
 pub fn end_all(fleet: &mut Fleet, now: Now) -> Vec<Migration> {
     let mut ended = Vec::new();
     for operation in fleet.running_operations().cloned().collect::<Vec<_>>() {
-        let migration = operation.gates.migration.clone();
-        if let Some(migration) = migration.filter(|it| it.step < MigrationStep::HandedOver) {
+        if operation.gates.unfinished_migrations().next().is_some() {
+            ended.extend(operation.gates.unfinished_migrations().cloned());
             let failure = Some(super::outcome_lost());
             let operation = Operation { failure, ..Operation::clone(&operation) };
             fleet.set_operation(operation.at(Stage::Ended, now.wall));
-            ended.push(migration);
         }
     }
     ended

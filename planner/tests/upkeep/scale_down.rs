@@ -381,7 +381,7 @@ proptest! {
         let (before, decision) = (deployable(&model), in_the_end(&mut model));
         for Offer { node, moves, .. } in decision.to_drain.iter().chain(&decision.empty) {
             let nodes = vec![model.fleet.node_name(*node)];
-            let plan = model.carry_out(Intent::Drain { nodes, stop_persistent: false, destinations: moves.clone() });
+            let plan = model.carry_out(Intent::Drain { nodes, stop_persistent: false, move_volumes: false, destinations: moves.clone() });
             prop_assert!(plan.executable, "{:?}", plan.blockers);
             prop_assert!(plan.moves.iter().map(|it| (&it.service, it.slot, it.to_id)).eq(moves.iter().map(|it| (&it.service, it.slot, Some(it.node)))));
         }

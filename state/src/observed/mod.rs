@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use brake::Brake;
 use shared::api::status::Failure;
-use shared::base::ids::{GroupName, NodeId, NodeName, OperationId, ReplicaId, ServiceName};
+use shared::base::ids::{GroupName, NodeId, NodeName, ReplicaId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Moment;
 use shared::haproxy::names::{Endpoint, ServicePort};
@@ -26,7 +26,7 @@ use shared::wire::replica::{Cause, ReplicaReport, RunState};
 use shared::wire::workload::{Copied, Gauge};
 
 use crate::fleet::Fleet;
-use crate::records::{Admission, Lifecycle, MigrationStep, Node, Replica, Service};
+use crate::records::{Admission, Lifecycle, Node, Replica, Service, TransferId};
 
 const TAKEN_PORT_MEMORY: Duration = Duration::from_secs(600);
 
@@ -244,7 +244,7 @@ pub struct Observed {
     pub coordinator: Option<IpAddr>,
     /// All of them, if there are several.
     pub coordinators: Vec<crate::observed::Coordinator>,
-    pub transfers: BTreeMap<(OperationId, MigrationStep), Result<Copied, String>>,
+    pub transfers: BTreeMap<TransferId, Result<Copied, String>>,
     unheard: NodeView,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
+use shared::base::ids::{NodeId, OperationId, ReplicaId, ServiceName, Slot};
 use shared::spec::volume::{HostPath, VolumeId};
 use shared::wire::workload::Pass;
 
@@ -15,6 +15,9 @@ pub struct Gates {
     #[serde(rename = "trials")]
     pub canaries: BTreeSet<ServiceName>,
     pub migration: Option<Migration>,
+    /// In a drain: those that follow it, one at a time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_migrations: Vec<Migration>,
     /// In a roll-back: each failed definition's `update.unavailable`, which its plan counted on for room.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unavailable: BTreeMap<ServiceName, u32>,
@@ -26,7 +29,13 @@ pub struct Gates {
 impl Gates {
     pub fn is_closed(&self) -> bool {
         !(self.services.is_empty() && self.canaries.is_empty())
-            || self.migration.as_ref().is_some_and(|it| it.step < MigrationStep::HandedOver)
+            || self.unfinished_migrations().next().is_some()
+    }
+
+    /// Those whose data the source still owns.
+    pub fn unfinished_migrations(&self) -> impl Iterator<Item = &Migration> {
+        let all = self.migration.iter().chain(&self.later_migrations);
+        all.filter(|it| it.step < MigrationStep::HandedOver)
     }
 }
 
@@ -78,6 +87,15 @@ pub enum MigrationStep {
     CopyingTheRest,
     /// The target owns the data, so there is no way back.
     HandedOver,
+}
+
+/// One pass of one migration.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TransferId {
+    pub operation: OperationId,
+    /// Tells the migrations of one operation apart.
+    pub later_count: usize,
+    pub step: MigrationStep,
 }
 
 impl Migration {

@@ -44,7 +44,12 @@ pub fn names(names: &str) -> Vec<NodeName> {
 }
 
 pub fn drain(nodes: &str) -> Intent {
-    Intent::Drain { nodes: names(nodes), stop_persistent: false, destinations: Vec::new() }
+    Intent::Drain {
+        nodes: names(nodes),
+        stop_persistent: false,
+        move_volumes: false,
+        destinations: Vec::new(),
+    }
 }
 
 pub fn resources(cpu: &str, memory: &str) -> Resources {

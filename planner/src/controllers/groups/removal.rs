@@ -241,7 +241,12 @@ fn begin_drain(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep, removal:
     let intent = if is_serving {
         Intent::DrainProxy { proxy: name }
     } else {
-        Intent::Drain { nodes: vec![name], stop_persistent, destinations: removal.moves.clone() }
+        Intent::Drain {
+            nodes: vec![name],
+            stop_persistent,
+            move_volumes: false,
+            destinations: removal.moves.clone(),
+        }
     };
     match cx.carry_out(intent, approver, growth) {
         Ok(Some(operation)) if is_serving => {

@@ -6,17 +6,16 @@
 mod plan;
 mod steps;
 
-pub(super) use plan::{attach, migrate};
+pub(super) use plan::{attach, migrate, with_moves};
 use shared::api::status::Failure;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Gates, Migration, MigrationStep, Operation};
-pub(crate) use steps::grants;
+use state::records::{Gates, MigrationStep, Operation};
 pub use steps::{Transfer, transfers};
+pub(crate) use steps::{advance, call_off, describe, detours, grants};
 
 use super::Kind;
 use super::runner;
-use crate::handover::{Constraints, Detour};
 use crate::step::Step;
 
 pub(super) struct Migrate;
@@ -33,18 +32,6 @@ impl Kind for Migrate {
 
     fn describe(&self, fleet: &Fleet, _: &Observed, operation: &Operation) -> Option<String> {
         steps::describe(fleet, operation)
-    }
-
-    /// The slot runs on the source, and then nowhere until the target owns its data.
-    fn constrain(&self, operation: &Operation, constraints: &mut Constraints) {
-        let Some(Migration { slot, from, step, .. }) = operation.gates.migration else { return };
-        constraints.detour = match step {
-            MigrationStep::Copying => Some(Detour { slot, node: Some(from) }),
-            MigrationStep::Stopping | MigrationStep::CopyingTheRest => {
-                Some(Detour { slot, node: None })
-            }
-            MigrationStep::HandedOver => None,
-        };
     }
 
     fn advance_gates(

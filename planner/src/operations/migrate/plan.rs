@@ -145,8 +145,11 @@ pub(crate) fn attach(
         folder: Some(from.clone()),
     };
     proposer.drafts.rules.explains_outage = true;
-    proposer.drafts.own =
-        Some(Box::new(MigrationDraft { migration, copies: vec![copy], attached: Some(volume.id) }));
+    proposer.drafts.own = Some(Box::new(MigrationDraft {
+        migrations: vec![migration],
+        copies: vec![copy],
+        attached: Some(volume.id),
+    }));
     Ok(())
 }
 
@@ -170,14 +173,52 @@ pub(crate) fn migrate(
     } else if from == target.id && fleet.operation_on_service(name).is_none() {
         return Ok(());
     }
+    let mut room = Room::new(fleet, proposer.observed);
+    let assignment = Assignment { slot, node: from };
+    claim_destination(proposer, &mut room, service, slot, target);
+    let mut draft = Draft::moving(service);
+    draft.new.rehome(slot, target.id);
+    proposer.drafts.services.push(draft);
+    proposer.moves.push(move_of(fleet, &room, service, assignment, Some(target.id)));
+    proposer.drafts.rules.explains_outage = true;
+    with_moves(proposer);
+    Ok(())
+}
+
+/// Has each persistent slot among the plan's moves take its volumes along.
+pub(crate) fn with_moves(proposer: &mut Proposer) {
+    let (fleet, mut draft) = (proposer.fleet, MigrationDraft::default());
+    for moved in proposer.moves.clone() {
+        let service = fleet.service(&moved.service).filter(|it| it.spec.run.persistent);
+        if let Some((service, to)) = service.zip(moved.to_id) {
+            add_slot(
+                proposer,
+                &mut draft,
+                service,
+                Assignment { slot: moved.slot, node: moved.from_id },
+                to,
+            );
+        }
+    }
+    if !draft.migrations.is_empty() {
+        proposer.drafts.own = Some(Box::new(draft));
+    }
+}
+
+fn add_slot(
+    proposer: &mut Proposer,
+    draft: &mut MigrationDraft,
+    service: &Service,
+    Assignment { slot, node: from }: Assignment,
+    to: NodeId,
+) {
+    let (fleet, name) = (proposer.fleet, service.name());
     let source = fleet.node_name(from);
     if proposer.observed.is_absent(fleet, from) || !proposer.observed.node(from).answers() {
         let message = format!("{name}/{slot} has its data on {source}, which does not answer");
         proposer.block(BlockerCode::NodeLost, name, message);
     }
-    let mut room = Room::new(fleet, proposer.observed);
-    claim_destination(proposer, &mut room, service, slot, target);
-    check_rsync(proposer, name, &[from, target.id]);
+    check_rsync(proposer, name, &[from, to]);
     let mut mounts = service.spec.run.volumes.values();
     if let Some(path) = mounts.find_map(|mount| mount.host_path.as_ref()) {
         let message = format!("{name} uses the host's own {path}, which Tidewall never copies");
@@ -199,13 +240,7 @@ pub(crate) fn migrate(
     }
     let copy_of = |volume: &Volume| {
         let folder = fleet.next_folder(&volume.id);
-        Volume {
-            id: volume.id.numbered(folder),
-            node: target.id,
-            folder,
-            origin: None,
-            ..volume.clone()
-        }
+        Volume { id: volume.id.numbered(folder), node: to, folder, origin: None, ..volume.clone() }
     };
     let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
     proposer.warnings.push(format!(
@@ -215,32 +250,22 @@ pub(crate) fn migrate(
         let kept = volume.id.numbered(volume.folder);
         format!("{source} keeps its copy until `tidewall volume purge {kept}`")
     }));
-    let mut draft = Draft::moving(service);
-    draft.new.rehome(slot, target.id);
-    proposer.drafts.services.push(draft);
-    proposer.moves.push(move_of(
-        fleet,
-        &room,
-        service,
-        Assignment { slot, node: from },
-        Some(target.id),
-    ));
-    let migration = Migration {
+    draft.migrations.push(Migration {
         service: name.clone(),
         slot,
         from,
-        to: target.id,
+        to,
         copies: copies.iter().map(|copy| copy.id.clone()).collect(),
         step: MigrationStep::Copying,
         folder: None,
-    };
-    proposer.drafts.rules.explains_outage = true;
-    proposer.drafts.own = Some(Box::new(MigrationDraft { migration, copies, attached: None }));
-    Ok(())
+    });
+    draft.copies.extend(copies);
 }
 
+#[derive(Default)]
 struct MigrationDraft {
-    migration: Migration,
+    /// They run in this order.
+    migrations: Vec<Migration>,
     copies: Vec<Volume>,
     /// The volume that is made from a folder.
     attached: Option<VolumeId>,
@@ -252,10 +277,12 @@ impl OwnDraft for MigrationDraft {
     }
 
     fn changes(&self, fleet: &Fleet) -> Vec<Change> {
-        let Some((id, folder)) = self.attached.clone().zip(self.migration.folder.as_ref()) else {
+        let (Some(id), [Migration { folder: Some(folder), to, .. }]) =
+            (self.attached.clone(), &self.migrations[..])
+        else {
             return Vec::new();
         };
-        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(self.migration.to)));
+        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(*to)));
         vec![update(Target::Volume(id), vec![Edit { key: "data".into(), from: None, to }])]
     }
 
@@ -263,15 +290,17 @@ impl OwnDraft for MigrationDraft {
         for copy in self.copies {
             fleet.set_volume(copy);
         }
-        operation.gates.migration = Some(self.migration);
+        let mut migrations = self.migrations.into_iter();
+        operation.gates.migration = migrations.next();
+        operation.gates.later_migrations = migrations.collect();
     }
 
     fn version_blockers(&self, fleet: &Fleet) -> Vec<Blocker> {
-        let Migration { service, from, to, .. } = &self.migration;
-        let ends = [*from, *to].into_iter().filter_map(|id| fleet.node(id));
-        let why = lacking(ends.map(Arc::as_ref), Feature::Rsync);
-        Vec::from_iter(why.map(|why| {
-            blocker(BlockerCode::AgentTooOld, service, format!("copying a volume {why}"))
-        }))
+        let too_old = |Migration { service, from, to, .. }: &Migration| {
+            let ends = [*from, *to].into_iter().filter_map(|id| fleet.node(id));
+            let why = lacking(ends.map(Arc::as_ref), Feature::Rsync)?;
+            Some(blocker(BlockerCode::AgentTooOld, service, format!("copying a volume {why}")))
+        };
+        self.migrations.iter().filter_map(too_old).collect()
     }
 }

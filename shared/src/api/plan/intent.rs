@@ -54,6 +54,9 @@ pub enum Intent {
         nodes: Vec<NodeName>,
         #[serde(default)]
         stop_persistent: bool,
+        /// Persistent slots are migrated, where they can be.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        move_volumes: bool,
         /// Where slots must go. The others are placed as usual.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         destinations: Vec<Destination>,
