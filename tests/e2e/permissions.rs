@@ -137,6 +137,7 @@ const AGENT: &[(&str, &[Kind])] = &[
     ("POST /v1/volume/copy", &[CoordinatorCertificate]),
     ("POST /v1/reach", &[CoordinatorCertificate]),
     ("POST /v1/volume/read", NODES),
+    ("GET /v1/volume/stamps", NODES),
     ("POST /v1/replicas", BY_HAND),
     ("DELETE /v1/replicas/{id}", BY_HAND),
     ("PATCH /v1/render", BY_HAND),

@@ -47,6 +47,7 @@ pub fn table() -> Api<Who> {
         handle(agent::ApplyRender, writes::apply),
         handle(agent::CopyVolume, volumes::copy),
         handle(agent::ReadVolume, volumes::read),
+        handle(agent::GetStamps, volumes::stamps),
         handle(agent::TryReach, reads::reach),
         handle(agent::GetRender, reads::render),
         handle(agent::EditRender, writes::edit_render),

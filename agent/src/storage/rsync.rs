@@ -34,8 +34,21 @@ pub fn command() -> Command {
     command
 }
 
+/// How rsync tells whether it must send a file that the copy has already.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Comparison {
+    Content,
+    /// These alone do not prove that a file is unchanged.
+    SizeAndTime,
+}
+
 /// `command` has its source already. Returns once the copy is on disk.
-pub async fn copy(mut command: Command, to: &Path, pass: Pass) -> Result<Copied, Problem> {
+pub async fn copy(
+    mut command: Command,
+    to: &Path,
+    pass: Pass,
+    comparison: Comparison,
+) -> Result<Copied, Problem> {
     if pass == Pass::Last {
         // rsync never takes apart a hard link that the source no longer has.
         let unlinked = Command::new("find")
@@ -47,10 +60,9 @@ pub async fn copy(mut command: Command, to: &Path, pass: Pass) -> Result<Copied,
             .ok()
             .filter(|it| it.success())
             .ok_or_else(|| cannot_store("cannot prepare the copy"))?;
-        // A size and a time do not prove that a file is unchanged.
-        command.arg("--checksum");
     }
     command
+        .args((comparison == Comparison::Content).then_some("--checksum"))
         .args(["--super", "--delete", "--modify-window=-1", "--stats", "--no-human-readable"])
         .arg(to);
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();

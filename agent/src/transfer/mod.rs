@@ -6,4 +6,20 @@
 
 pub mod rsync_shim;
 pub mod source;
+mod stamps;
 pub mod target;
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::Context;
+use shared::base::ids::NodeId;
+use transport::client::Client;
+use transport::pki::identity::Identity;
+
+use crate::node::membership::Membership;
+
+fn client_of(state_dir: &Path, source: NodeId, address: SocketAddr) -> anyhow::Result<Client> {
+    let membership = Membership::load(state_dir)?.context("this node is in no fleet")?;
+    Client::new(address, &Identity::Node(source), &membership.credential.current())
+}

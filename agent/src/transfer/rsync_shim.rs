@@ -10,11 +10,10 @@ use shared::wire::workload::{Pass, ReadQuery, Source};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::process::Command;
 use tokio_util::io::{ReaderStream, StreamReader};
-use transport::client::{Client, UNTIMED};
-use transport::pki::identity::Identity;
+use transport::client::UNTIMED;
 use transport::routes::agent::ReadVolume;
 
-use crate::node::membership::Membership;
+use super::client_of;
 
 /// The hidden command of the `tidewall` binary that runs one.
 pub const COMMAND: &str = "rsync-shim";
@@ -48,8 +47,7 @@ pub fn main(arguments: &[OsString]) -> anyhow::Result<()> {
     let pass = if options.contains('c') { Pass::Last } else { Pass::First };
     let query = ReadQuery { volume, pass, abilities: abilities.into() };
 
-    let membership = Membership::load(&dir)?.context("this node is in no fleet")?;
-    let client = Client::new(address, &Identity::Node(node), &membership.credential.current())?;
+    let client = client_of(&dir, node, address)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         // They are sockets, which are read and written as pipes are.
         let [input, output] = [

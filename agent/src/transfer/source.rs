@@ -1,25 +1,58 @@
 //! Lets the one node that has a grant read a volume.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use actix_web::web::Payload;
+use actix_web::web::{self, Payload};
 use futures_util::StreamExt;
 use shared::base::ids::NodeId;
 use shared::wire::replica::WantedSet;
-use shared::wire::workload::{Pass, ReadGrant, ReadQuery};
+use shared::wire::workload::{Pass, ReadGrant, ReadQuery, Stamp, StampsQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::io::AsyncWriteExt;
 use tokio::process::ChildStdout;
 
+use super::stamps;
 use crate::keeper::ProcessGroup;
 use crate::storage::{rsync, volumes};
 use crate::wanted::WantedReceiver;
 
 /// The reader's order may be ahead of this node's wanted set.
 const GRANT_PATIENCE: Duration = Duration::from_secs(2);
+
+fn is_granted(set: &Option<Arc<WantedSet>>, grant: &ReadGrant) -> bool {
+    set.as_ref().is_some_and(|it| it.grants.contains(grant))
+}
+
+async fn granted_folder(
+    state_dir: &Path,
+    wanted: &mut WantedReceiver,
+    grant: &ReadGrant,
+) -> Result<PathBuf, Problem> {
+    let folder = volumes::folder_of(state_dir, &grant.volume);
+    let granted = wanted.wait_for(|set| is_granted(set, grant));
+    if !matches!(tokio::time::timeout(GRANT_PATIENCE, granted).await, Ok(Ok(_))) {
+        Err(Problem::new(ProblemCode::Forbidden, "the source has no grant for this copy"))
+    } else if !folder.is_dir() {
+        let why = format!("the source has no folder {}", folder.display());
+        Err(Problem::new(ProblemCode::NotFound, why))
+    } else {
+        Ok(folder)
+    }
+}
+
+pub async fn stamps(
+    state_dir: &Path,
+    mut wanted: WantedReceiver,
+    reader: NodeId,
+    StampsQuery { volume, pass }: StampsQuery,
+) -> Result<Option<Vec<Stamp>>, Problem> {
+    let folder = granted_folder(state_dir, &mut wanted, &ReadGrant { volume, reader }).await?;
+    let taken = web::block(move || stamps::take(&folder, pass, SystemTime::now())).await;
+    taken.map_err(rsync::cannot_store)?.map_err(rsync::cannot_store)
+}
 
 /// `body` and the output that is returned are rsync's own protocol, in both directions at once.
 pub async fn send(
@@ -30,22 +63,9 @@ pub async fn send(
     mut body: Payload,
 ) -> Result<ChildStdout, Problem> {
     let grant = ReadGrant { volume: query.volume, reader };
-    let folder = volumes::folder_of(state_dir, &grant.volume);
-    let is_granted = move |set: &Option<Arc<WantedSet>>| {
-        set.as_ref().is_some_and(|it| it.grants.contains(&grant))
-    };
-    if !matches!(
-        tokio::time::timeout(GRANT_PATIENCE, wanted.wait_for(&is_granted)).await,
-        Ok(Ok(_))
-    ) {
-        return Err(Problem::new(ProblemCode::Forbidden, "the source has no grant for this copy"));
-    } else if !query.abilities.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.') {
+    let folder = granted_folder(state_dir, &mut wanted, &grant).await?;
+    if !query.abilities.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.') {
         return Err(Problem::new(ProblemCode::BadRequest, "`abilities` is not as rsync writes it"));
-    } else if !folder.is_dir() {
-        return Err(Problem::new(
-            ProblemCode::NotFound,
-            format_args!("the source has no folder {}", folder.display()),
-        ));
     }
 
     let mut command = rsync::command();
@@ -73,7 +93,7 @@ pub async fn send(
         tokio::select! {
             _ = child.wait() => {}
             () = feed => {}
-            _ = wanted.wait_for(|set| !is_granted(set)) => {}
+            _ = wanted.wait_for(|set| !is_granted(set, &grant)) => {}
         }
     });
     Ok(output)

@@ -1,19 +1,23 @@
 //! Brings this node's copy of a volume up to date.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use actix_web::web;
 use anyhow::Context;
 use shared::spec::volume::VolumeId;
 use shared::wire::replica::WantedSet;
-use shared::wire::workload::{Copied, CopyOrder, Source};
+use shared::wire::workload::{Copied, CopyOrder, Pass, Source, Stamp, StampsQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
+use transport::client::UNTIMED;
+use transport::routes::agent::GetStamps;
 
-use super::rsync_shim;
+use super::{client_of, rsync_shim, stamps};
+use crate::storage::rsync::Comparison;
 use crate::storage::{rsync, volumes};
 use crate::wanted::WantedReceiver;
 
@@ -33,6 +37,46 @@ fn create_and_lock(state_dir: &Path, copy: &VolumeId) -> anyhow::Result<(File, P
     Ok((lock.with_context(|| format!("cannot lock {}", folder.display()))?, folder))
 }
 
+/// Of each unfinished copy's source, from before the first file was copied. They are not stored: an
+/// agent that has restarted cannot tell how its copy has fared, and compares all content.
+fn first_stamps() -> MutexGuard<'static, BTreeMap<VolumeId, Arc<BTreeSet<Stamp>>>> {
+    static ALL: std::sync::Mutex<BTreeMap<VolumeId, Arc<BTreeSet<Stamp>>>> =
+        std::sync::Mutex::new(BTreeMap::new());
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A copy is right without them, so a source that gives none is no failure.
+async fn ask_for_stamps(state_dir: &Path, order: &CopyOrder) -> Option<Vec<Stamp>> {
+    let Source::Node { node, address, volume } = &order.source else { return None };
+    let request = GetStamps::request(&StampsQuery { volume: volume.clone(), pass: order.pass });
+    let client = client_of(state_dir, *node, *address).ok()?;
+    let answer = client.execute(request.timeout(UNTIMED)).await;
+    answer.inspect_err(|why| tracing::warn!("no stamps for {volume}: {why}")).ok()?
+}
+
+/// Makes the copy ready for the quickest comparison that is sure.
+async fn prepare(state_dir: &Path, folder: &Path, order: &CopyOrder) -> io::Result<Comparison> {
+    if order.pass == Pass::First {
+        if folder.read_dir()?.next().is_none() {
+            first_stamps().remove(&order.copy);
+            if let Some(stamps) = ask_for_stamps(state_dir, order).await {
+                first_stamps().insert(order.copy.clone(), Arc::new(stamps.into_iter().collect()));
+            }
+        }
+        return Ok(Comparison::SizeAndTime);
+    }
+    let first = first_stamps().get(&order.copy).cloned();
+    if let Some(first) = first
+        && let Some(last) = ask_for_stamps(state_dir, order).await
+    {
+        let folder = folder.to_owned();
+        let marked = web::block(move || stamps::mark_changed(&folder, &first, &last));
+        marked.await.map_err(io::Error::other)??;
+        return Ok(Comparison::SizeAndTime);
+    }
+    Ok(Comparison::Content)
+}
+
 pub async fn copy(
     state_dir: &Path,
     mut wanted: WantedReceiver,
@@ -46,6 +90,8 @@ pub async fn copy(
         set.admit_copy(&order.copy, order.epoch)
     };
     admit(&wanted.borrow())?;
+    // Those of copies that were called off, and have been deleted.
+    first_stamps().retain(|copy, _| volumes::folder_of(state_dir, copy).exists());
 
     let work = async {
         let (dir, id) = (state_dir.to_owned(), order.copy.clone());
@@ -69,7 +115,12 @@ pub async fn copy(
             Source::Node { .. } => rsync_shim::set_source(&mut command, state_dir, &order.source),
         };
         command.stdin(lock);
-        rsync::copy(command, &folder, order.pass).await
+        let comparison = prepare(state_dir, &folder, &order).await.map_err(rsync::cannot_store)?;
+        let copied = rsync::copy(command, &folder, order.pass, comparison).await?;
+        if order.pass == Pass::Last {
+            first_stamps().remove(&order.copy);
+        }
+        Ok(copied)
     };
     tokio::select! {
         copied = work => copied,

@@ -96,7 +96,7 @@ pub enum Source {
 pub enum Pass {
     /// The data is in use, so it only brings the copy close.
     First,
-    /// The data is at rest. Every file's content is compared.
+    /// The data is at rest, and the copy becomes equal to it.
     Last,
 }
 
@@ -120,10 +120,25 @@ pub struct ImageVolume {
     pub problem: Option<String>,
 }
 
+/// Of `GET /v1/volume/stamps`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct StampsQuery {
+    pub volume: VolumeId,
+    /// The one that follows.
+    pub pass: Pass,
+}
+
+/// Hashes of a file's path, and of what changes whenever the file does.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Stamp(pub u64, pub u64);
+
 /// Of `POST /v1/volume/read`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ReadQuery {
     pub volume: VolumeId,
+    /// `last` if the reader's rsync compares every file's content.
     pub pass: Pass,
     /// What the reader's rsync says that it can do.
     pub abilities: String,

@@ -1,7 +1,9 @@
 //! A volume moves to another node, and has one owner at every moment.
 
 use std::fs;
+use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::{Command, Stdio};
 
 use kit::{DevFleet, Signal};
 
@@ -20,7 +22,7 @@ fn database() -> DevFleet {
 }
 
 fn sh(dir: &std::path::Path, script: &str) -> String {
-    let mut command = std::process::Command::new("sh");
+    let mut command = Command::new("sh");
     command.args(["-ec", script]).current_dir(dir);
     kit::Running::start(command).wait().ok().stdout
 }
@@ -92,6 +94,54 @@ fn what_is_written_during_the_copy_arrives_and_the_source_is_kept() {
     assert!(!fleet.path("lock.twice").exists());
 }
 
+/// Writes to its mapping of a file for each line that it reads, and never syncs it.
+const MAPPER: &str = "import mmap, sys
+file = open('mapped', 'r+b'); page = mmap.mmap(file.fileno(), 0)
+for line in sys.stdin: page[:3] = line.encode()[:3]; print(flush=True)";
+
+#[test]
+fn the_last_pass_reads_only_files_that_have_changed_and_no_change_is_hidden_from_it() {
+    let fleet = database();
+    let source = fleet.path("fleet/node-1/volumes/db/1/data");
+    sh(
+        &source,
+        "mkdir a b; echo new >b/file; for name in still mapped disguised replaced a/file; do echo old >$name; done
+        touch -d 2001-01-01 a/file b/file disguised replaced",
+    );
+    let mut mapper = Command::new("python3");
+    mapper.args(["-c", MAPPER]).current_dir(&source).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut mapper = mapper.spawn().unwrap();
+    let mut write_mapped = |line: &[u8]| {
+        mapper.stdin.as_mut().unwrap().write_all(line).unwrap();
+        mapper.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    };
+    write_mapped(b"mid\n");
+    let age = || fs::metadata(source.join("mapped")).unwrap().modified().unwrap().elapsed();
+    kit::until("the files have settled", || age().is_ok_and(|it| it.as_secs() >= 7));
+
+    let stall = fleet.write("db.stop", "");
+    let migration = begin(&fleet, "volume migrate db/1 --to node-2");
+    await_wait(&fleet, "to stop");
+    write_mapped(b"new\n");
+    sh(
+        &source,
+        "echo new >disguised; echo new >other; touch -d 2001-01-01 disguised other; mv other replaced
+        mv a c; mv b a",
+    );
+    sh(&fleet.path("fleet/node-2/volumes/db/1"), "touch -a -d @0 data.*/still");
+    fs::remove_file(stall).unwrap();
+    run(&fleet, &format!("op watch {migration}")).ok();
+    mapper.wait().unwrap();
+
+    let target = fleet.path("fleet/node-2/volumes/db/1/data");
+    if ["ext2/ext3\n", "xfs\n", "btrfs\n"].contains(&sh(&target, "stat -fc %T .").as_str()) {
+        assert_eq!(sh(&target, "stat -c %X still"), "0\n", "it was read");
+    }
+    assert_eq!(sh(&target, "cat mapped disguised replaced a/file"), "new\n".repeat(4));
+    assert_eq!(sh(&target, "cat still c/file"), "old\n".repeat(2));
+    assert_eq!(sh(&target, "date -r disguised +%Y"), "2001\n");
+}
+
 #[test]
 fn a_failure_resumes_on_the_source_before_the_handover_and_on_the_target_after_it() {
     let mut fleet = database();
@@ -138,12 +188,17 @@ fn a_node_reads_only_the_volume_that_it_is_granted_and_only_meanwhile() {
         )
         .unwrap();
         let query = [("volume", volume), ("pass", "first"), ("abilities", ".")];
-        let request = client.request(reqwest::Method::POST, "/v1/volume/read").query(&query);
-        match actix::System::new().block_on(client.send(request)) {
+        let system = actix::System::new();
+        let is_allowed = |method, path| match system
+            .block_on(client.send(client.request(method, path).query(&query)))
+        {
             Ok(_) => true,
             Err(problem) if problem.status == 403 => false,
             Err(problem) => panic!("{problem}"),
-        }
+        };
+        let may_list = is_allowed(reqwest::Method::GET, "/v1/volume/stamps");
+        assert_eq!(is_allowed(reqwest::Method::POST, "/v1/volume/read"), may_list);
+        may_list
     };
     let stall = fleet.write("db.stop", "");
     let migration = begin(&fleet, "volume migrate db/1 --to node-2");

@@ -17,7 +17,7 @@ use shared::wire::node::{NodeReport, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
 use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::snapshot::KeptSnapshot;
-use shared::wire::workload::{Copied, CopyOrder, ReadQuery};
+use shared::wire::workload::{Copied, CopyOrder, ReadQuery, Stamp, StampsQuery};
 
 use super::content::{IfChanged, Json, NoContent, OPEN_METRICS, Raw};
 use super::declaration::{Audience, Proof, routes};
@@ -122,6 +122,9 @@ routes! {
     /// rsync's stream, for the node that has a grant
     ReadVolume: Node, POST "/v1/volume/read", query(ReadQuery), body(Raw)
         => Raw, body_up_to(ANY_VOLUME), body_within(LONGEST_COPY);
+
+    /// For that node too: what tells which files have changed, or null if only their content does
+    GetStamps: Node, GET "/v1/volume/stamps", query(StampsQuery) => Json<Option<Vec<Stamp>>>;
 
     /// Why a port of another node cannot be reached, if so
     TryReach: Coordinator, POST "/v1/reach", body(Json<ReachRequest>) => Json<Option<String>>;

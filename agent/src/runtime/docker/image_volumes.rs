@@ -197,7 +197,7 @@ async fn move_out(docker: &Docker, name: &str, to: &Path) -> anyhow::Result<()> 
             let (draft, mut command) = (to.with_added_extension("draft"), rsync::command());
             disk::create_private_dir(&draft)?;
             command.arg(from.join(""));
-            rsync::copy(command, &draft, Pass::Last).await?;
+            rsync::copy(command, &draft, Pass::Last, rsync::Comparison::Content).await?;
             fs::rename(draft, to)?;
         }
         to.ancestors().skip(1).take(4).try_for_each(disk::sync_dir)?;
