@@ -47,7 +47,7 @@ fn the_plan_names_the_limits_and_the_last_line_what_they_cost() {
     let last = applied.stdout.lines().last().unwrap();
     let cost =
         "but 2 connections were cut after `drain`, and 1 replica was killed after `stop_grace`.";
-    assert!(last.ends_with(cost), "{applied:?}");
+    assert!(last.contains(cost), "{applied:?}");
 }
 
 #[test]

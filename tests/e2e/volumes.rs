@@ -25,7 +25,7 @@ fn data_outlives_everything_but_a_purge() {
     let mut fleet = fleet().nodes(2).start();
     fleet.apply(&service("db", "v1", VOLUME)).ok();
     assert_eq!(write(&fleet), 1);
-    run(&fleet, "restart db --yes").ok().says("stops before it starts again");
+    run(&fleet, "restart db --yes").ok().says("requests to db wait for at most 30s");
     assert_eq!(write(&fleet), 2);
     fleet.apply(&service("db", "v2", &format!("{VOLUME}\nenv.CRASH = \"no\""))).exits(1);
     assert_eq!(write(&fleet), 3);

@@ -209,3 +209,19 @@ fn an_abort_at_any_step_of_a_drain_leaves_each_slot_with_its_data() {
     }
     assert_eq!(left, [0, 1, 2, 3].into());
 }
+
+#[test]
+fn volumes_can_be_moved_after_a_drain_has_stopped_their_slots() {
+    let mut world = with_databases_on_one_node(1);
+    let (nodes, destinations) = (names("host-1"), Vec::new());
+    world.complete(Intent::Drain {
+        nodes,
+        stop_persistent: true,
+        move_volumes: false,
+        destinations,
+    });
+    world.complete(drain_with_volumes());
+    world.settle();
+    assert_eq!(world.processes().filter(|(_, it)| !it.replica.volumes.is_empty()).count(), 3);
+    assert_eq!(slots_on_host_1(&world), 0);
+}

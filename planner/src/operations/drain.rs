@@ -14,7 +14,7 @@ use state::records::{
     Admission, Assignment, Duty, Gates, Lifecycle, Node, Operation, Phase, Service, Stage, Target,
 };
 
-use super::runner::{self, Advance, Turn};
+use super::runner::{self, Advance, Context, Turn};
 use super::{Kind, migrate};
 use crate::handover::Constraints;
 use crate::placement::Room;
@@ -50,7 +50,13 @@ pub(super) fn propose(
         room.close(node.id);
         let is_empty = node.admission == Admission::Emptied
             && fleet.replicas_on(node.id).all(|it| it.phase == Phase::Gone);
-        if is_empty && proposer.is_free(node) {
+        let has_data_to_move = persistent.migrate
+            && fleet.services().any(|it| {
+                it.spec.run.persistent
+                    && can_migrate(it)
+                    && it.slots.iter().any(|slot| slot.node == node.id)
+            });
+        if is_empty && !has_data_to_move && proposer.is_free(node) {
             continue;
         }
         if proposer.observed.node(node.id).lost {
@@ -182,11 +188,17 @@ impl Kind for Drain {
 
     fn advance_gates(
         &self,
+        context: &Context,
         step: &mut Step,
         operation: &Operation,
         gates: &mut Gates,
     ) -> Result<(), Failure> {
-        migrate::advance(step, operation, gates)
+        // A new replica may need the database in order to start.
+        let others_have_moved = operation.services().all(|name| {
+            step.fleet.service(name).is_none_or(|it| it.spec.run.persistent)
+                || runner::has_rolled(context, operation, name)
+        });
+        migrate::advance(step, operation, gates, others_have_moved)
     }
 
     fn describe(&self, fleet: &Fleet, _: &Observed, operation: &Operation) -> Option<String> {

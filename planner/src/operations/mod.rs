@@ -118,7 +118,13 @@ trait Kind {
     fn constrain(&self, _: &Operation, _: &mut Constraints) {}
 
     /// For steps of its own that keep its services from rolling.
-    fn advance_gates(&self, _: &mut Step, _: &Operation, _: &mut Gates) -> Result<(), Failure> {
+    fn advance_gates(
+        &self,
+        _: &runner::Context,
+        _: &mut Step,
+        _: &Operation,
+        _: &mut Gates,
+    ) -> Result<(), Failure> {
         Ok(())
     }
 

@@ -36,10 +36,11 @@ impl Kind for Migrate {
 
     fn advance_gates(
         &self,
+        _: &runner::Context,
         step: &mut Step,
         operation: &Operation,
         gates: &mut Gates,
     ) -> Result<(), Failure> {
-        steps::advance(step, operation, gates)
+        steps::advance(step, operation, gates, true)
     }
 }

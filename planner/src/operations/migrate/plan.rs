@@ -243,9 +243,7 @@ fn add_slot(
         Volume { id: volume.id.numbered(folder), node: to, folder, origin: None, ..volume.clone() }
     };
     let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
-    proposer.warnings.push(format!(
-        "{name}/{slot} is down while the last changes are copied and all its data is verified"
-    ));
+    proposer.warnings.push(format!("{name}/{slot} is down while the last changes are copied"));
     proposer.warnings.extend(fleet.data_of(service, slot).map(|volume| {
         let kept = volume.id.numbered(volume.folder);
         format!("{source} keeps its copy until `tidewall volume purge {kept}`")

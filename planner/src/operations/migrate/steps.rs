@@ -78,6 +78,7 @@ pub(crate) fn advance(
     step: &mut Step,
     operation: &Operation,
     gates: &mut Gates,
+    may_stop: bool,
 ) -> Result<(), Failure> {
     let is_back = |it: &Migration| {
         let mut replicas = step.fleet.replicas_of(&it.service);
@@ -104,7 +105,7 @@ pub(crate) fn advance(
         fleet.replicas_of(&migration.service).all(|it| it.slot != slot || it.phase == Phase::Gone)
     };
     let (next, news) = match (migration.step, copied) {
-        (MigrationStep::Copying, Some(copied)) if gates.services.is_empty() => {
+        (MigrationStep::Copying, Some(copied)) if may_stop && gates.services.is_empty() => {
             (MigrationStep::Stopping, format!("copied {} while it ran", copied.size))
         }
         (MigrationStep::Stopping, _) if has_stopped() => {
@@ -113,10 +114,7 @@ pub(crate) fn advance(
         (MigrationStep::CopyingTheRest, Some(copied)) => {
             hand_over(fleet, migration);
             let (sent, size, to) = (copied.sent, copied.size, fleet.node_name(to));
-            (
-                MigrationStep::HandedOver,
-                format!("sent {sent} more and verified {size}; {to} owns it now"),
-            )
+            (MigrationStep::HandedOver, format!("sent {sent} more, of {size}; {to} owns it now"))
         }
         _ => return Ok(()),
     };
@@ -161,6 +159,7 @@ pub(crate) fn call_off(fleet: &mut Fleet, operation: &Operation) -> Operation {
         }
     }
     let mut operation = operation.clone();
+    (operation.gates.migration, operation.gates.later_migrations) = (None, Vec::new());
     for (name, old) in &mut Arc::make_mut(&mut operation.previous).services {
         if let Some(now) = fleet.service(name).filter(|it| it.spec.run.persistent) {
             let old = Arc::make_mut(old);

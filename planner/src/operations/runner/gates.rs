@@ -106,7 +106,7 @@ pub(crate) fn advance_gates(
     Ok(())
 }
 
-fn has_rolled(context: &Context, operation: &Operation, name: &ServiceName) -> bool {
+pub(crate) fn has_rolled(context: &Context, operation: &Operation, name: &ServiceName) -> bool {
     !operation.gates.services.contains_key(name)
         && context.handovers.progress(name).is_none_or(|progress| progress.slots_to_go == 0)
 }

@@ -16,6 +16,7 @@ mod stages;
 use std::collections::BTreeMap;
 
 pub(crate) use deadlines::Clock;
+pub(crate) use gates::has_rolled;
 use rand::rngs::SmallRng;
 pub(crate) use roll_back::{abandon, roll_back};
 use shared::api::status::Failure;
@@ -147,7 +148,7 @@ pub(crate) fn advance_stages(turn: Turn) -> Result<Advance, Failure> {
     }
     canary::promote_proven(step, operation, clock, &mut gates);
     gates::advance_gates(context, step, rng, operation, clock, &mut gates)?;
-    kind_of(operation.mode).advance_gates(step, operation, &mut gates)?;
+    kind_of(operation.mode).advance_gates(context, step, operation, &mut gates)?;
     if gates != operation.gates {
         clock.active_at = step.now.moment;
         step.fleet.set_operation(Operation { gates, ..operation.clone() });
