@@ -1,6 +1,6 @@
 //! The shell around the engine: rounds and their commits, crashes, pauses and elections.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
@@ -24,7 +24,8 @@ pub struct Term {
     lag: Duration,
     /// It is paused for this long when it next has an order to send.
     pub pause_due: Option<Duration>,
-    pub copies: BTreeSet<TransferId>,
+    /// With the tries that each has had.
+    pub copies: BTreeMap<TransferId, u32>,
 }
 
 #[derive(Default)]

@@ -77,6 +77,15 @@ impl Habits {
             (9..11, _) if self.drains => Intent::Uncordon { nodes },
             (11, _) if self.drains => Intent::Cordon { nodes },
             (12..14, _) => Intent::Rebalance { max_moves: rng.random_bool(0.3).then_some(1) },
+            (16..18, _) if self.migrations && self.drains => {
+                let home = fleet.volumes().find(|it| fleet.volume_state(it) == VolumeState::InUse);
+                Intent::Drain {
+                    nodes: home.map_or(nodes, |it| names(&fleet.node_name(it.node).to_string())),
+                    stop_persistent: false,
+                    move_volumes: true,
+                    destinations: Vec::new(),
+                }
+            }
             (14..18, _) if self.migrations => Intent::Migrate {
                 service: "db".parse().unwrap(),
                 slot: Slot(1),

@@ -1,5 +1,7 @@
 //! Volumes, each as the number of the last write that it holds, and their copies between hosts.
 
+use std::collections::btree_map::Entry;
+
 use planner::operations::migrate::Transfer;
 use shared::base::ids::NodeId;
 use shared::spec::volume::VolumeId;
@@ -7,6 +9,9 @@ use shared::wire::workload::{Copied, CopyOrder, ReadGrant, Source};
 
 use crate::hosts::Process;
 use crate::world::{Happening, World};
+
+/// As the coordinator makes them. A grant may reach the source after the first.
+const TRIES: u32 = 5;
 
 /// Each stage passes through the coordinator, so a pause can come between any two.
 pub enum Copy {
@@ -39,9 +44,10 @@ impl World {
     }
 
     pub fn begin_copies(&mut self, wanted: Vec<Transfer>) {
-        self.term.copies.retain(|id| wanted.iter().any(|transfer| transfer.id == *id));
+        self.term.copies.retain(|id, _| wanted.iter().any(|transfer| transfer.id == *id));
         for transfer in wanted {
-            if self.term.copies.insert(transfer.id) {
+            if let Entry::Vacant(tries) = self.term.copies.entry(transfer.id) {
+                tries.insert(1);
                 self.after(1000, Happening::Copy(self.term.run, Box::new(Copy::Read(transfer))));
             }
         }
@@ -50,7 +56,7 @@ impl World {
     pub fn go_on_copying(&mut self, run: u64, copy: Copy) {
         let (Copy::Read(transfer) | Copy::Write(transfer, _) | Copy::Done(transfer, _)) = &copy;
         let leads = run == self.term.run;
-        if leads && !self.term.copies.contains(&transfer.id) {
+        if leads && !self.term.copies.contains_key(&transfer.id) {
             return;
         }
         let next = match copy {
@@ -61,6 +67,10 @@ impl World {
             Copy::Write(transfer, writes) => {
                 let result = self.write_target(&transfer, writes).map_err(str::to_owned);
                 Copy::Done(transfer, result)
+            }
+            Copy::Done(transfer, Err(_)) if leads && self.term.copies[&transfer.id] < TRIES => {
+                self.term.copies.entry(transfer.id).and_modify(|tries| *tries += 1);
+                Copy::Read(transfer)
             }
             Copy::Done(transfer, result) if leads => {
                 self.engine.take_transfer(transfer.id, result);

@@ -8,35 +8,35 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
 use shared::base::digest::Digest;
 use shared::wire::workload::{Pass, Stamp};
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 /// ext4, XFS and btrfs. After a sync, they note the next write to a mapped page. tmpfs does not.
 const TRUSTED_FILE_SYSTEMS: [u32; 3] = [0xEF53, 0x5846_5342, 0x9123_683E];
-/// A file that has just changed may change again within the same tick, or by the same call.
-const SETTLING: Duration = Duration::from_secs(5);
+/// The change time is set when a write begins, so a file that has just changed may still be changing.
+const SETTLING: Duration = Duration::from_secs(60);
 const MOST_STAMPS: usize = 1_000_000;
-/// A time in 1970 that no program gives its files.
-const STALE: Timespec = Timespec { tv_sec: 31_415_926, tv_nsec: 0 };
+/// A power cut can lose a file's new change time and keep its new data.
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 fn hash(bytes: impl AsRef<[u8]>) -> u64 {
     Digest::of(bytes).as_bytes()[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
 }
 
-fn path_hash(file: &DirEntry, folder: &Path) -> u64 {
-    hash(file.path().strip_prefix(folder).unwrap_or(file.path()).as_os_str().as_bytes())
+fn path_hash(path: &Path, folder: &Path) -> u64 {
+    hash(path.strip_prefix(folder).unwrap_or(path).as_os_str().as_bytes())
 }
 
-fn version_hash(it: &Metadata) -> u64 {
-    hash(format!("{} {} {} {} {}", it.dev(), it.ino(), it.size(), it.ctime(), it.ctime_nsec()))
+fn version_hash(it: &Metadata, boot: &str) -> u64 {
+    hash(format!("{boot} {:?}", (it.dev(), it.ino(), it.size(), it.ctime(), it.ctime_nsec())))
 }
 
-/// Of the source's files. Any later change to one changes its stamp. One for which that is not
+/// Of the source's files and folders. Any later change to one changes its stamp. One for which that is not
 /// certain has none, and a folder of which nothing is certain gives `None`.
 pub fn take(folder: &Path, pass: Pass, now: SystemTime) -> io::Result<Option<Vec<Stamp>>> {
     let root = File::open(folder)?;
@@ -47,15 +47,16 @@ pub fn take(folder: &Path, pass: Pass, now: SystemTime) -> io::Result<Option<Vec
     }
     let settled = now.duration_since(SystemTime::UNIX_EPOCH + SETTLING).unwrap_or_default();
     let (device, mut stamps) = (root.metadata()?.dev(), Vec::new());
+    let boot = std::fs::read_to_string(BOOT_ID)?;
     // What vanishes meanwhile has no stamp.
-    for file in WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_file()) {
+    for file in WalkDir::new(folder).into_iter().flatten() {
         if stamps.len() == MOST_STAMPS {
             break;
         } else if let Ok(it) = file.metadata()
             && it.dev() == device
             && it.ctime() < settled.as_secs() as i64
         {
-            stamps.push(Stamp(path_hash(&file, folder), version_hash(&it)));
+            stamps.push(Stamp(path_hash(file.path(), folder), version_hash(&it, &boot)));
         }
     }
     Ok(Some(stamps))
@@ -65,13 +66,61 @@ pub fn take(folder: &Path, pass: Pass, now: SystemTime) -> io::Result<Option<Vec
 pub fn mark_changed(copy: &Path, first: &BTreeSet<Stamp>, last: &[Stamp]) -> io::Result<()> {
     let unchanged: BTreeSet<_> =
         last.iter().filter(|it| first.contains(it)).map(|Stamp(path, _)| *path).collect();
-    let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
-    let times = Timestamps { last_access, last_modification: STALE };
-    for file in WalkDir::new(copy) {
-        let file = file?;
-        if file.file_type().is_file() && !unchanged.contains(&path_hash(&file, copy)) {
-            rustix::fs::utimensat(CWD, file.path(), &times, AtFlags::SYMLINK_NOFOLLOW)?;
+    let has_changed = |path: &Path| !unchanged.contains(&path_hash(path, copy));
+    // At random in the 1970s, so that the source's file cannot have the same.
+    let long_ago = (files::random::random_bits() % (1 << 28)) as i64;
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: long_ago, tv_nsec: 0 },
+    };
+    // A folder may have been renamed and put back while it was copied. That changes it and its
+    // parent, but not its files.
+    let mut doubtful = None::<PathBuf>;
+    for entry in WalkDir::new(copy) {
+        let entry = entry?;
+        let path = entry.path();
+        let is_in_doubt = doubtful.as_ref().is_some_and(|it| path.starts_with(it));
+        if entry.file_type().is_file() && (is_in_doubt || has_changed(path)) {
+            rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
+        } else if entry.file_type().is_dir()
+            && entry.depth() > 0
+            && !is_in_doubt
+            && path.ancestors().take(2).all(has_changed)
+        {
+            doubtful = Some(path.to_owned());
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// The files that are marked when those paths have changed.
+    fn marked(changed: &[&str]) -> Vec<&'static str> {
+        let (copy, files) =
+            (tempfile::tempdir().unwrap(), ["top", "a/file", "a/b/c/file", "z/file"]);
+        for file in files.map(|it| copy.path().join(it)) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "").unwrap();
+        }
+        let paths = || ["", "a", "a/b", "a/b/c", "z"].into_iter().chain(files);
+        let first = paths().map(|it| Stamp(hash(it), 0)).collect();
+        let last: Vec<_> =
+            paths().map(|it| Stamp(hash(it), changed.contains(&it).into())).collect();
+        mark_changed(copy.path(), &first, &last).unwrap();
+        let is_marked = |it: &&str| fs::metadata(copy.path().join(it)).unwrap().mtime() < 1 << 28;
+        files.into_iter().filter(is_marked).collect()
+    }
+
+    #[test]
+    fn a_file_is_marked_if_it_has_changed_or_a_folder_above_it_may_have_been_renamed() {
+        assert!(marked(&[]).is_empty() && marked(&["", "a/b"]).is_empty());
+        assert_eq!(marked(&["a", "a/file"]), ["a/file"]);
+        assert_eq!(marked(&["a", "a/b"]), ["a/b/c/file"]);
+        assert_eq!(marked(&["", "a", "a/b"]), ["a/file", "a/b/c/file"]);
+    }
 }

@@ -55,7 +55,12 @@ async fn ask_for_stamps(state_dir: &Path, order: &CopyOrder) -> Option<Vec<Stamp
 }
 
 /// Makes the copy ready for the quickest comparison that is sure.
-async fn prepare(state_dir: &Path, folder: &Path, order: &CopyOrder) -> io::Result<Comparison> {
+async fn prepare(
+    state_dir: &Path,
+    folder: &Path,
+    lock: &File,
+    order: &CopyOrder,
+) -> io::Result<Comparison> {
     if order.pass == Pass::First {
         if folder.read_dir()?.next().is_none() {
             first_stamps().remove(&order.copy);
@@ -69,8 +74,12 @@ async fn prepare(state_dir: &Path, folder: &Path, order: &CopyOrder) -> io::Resu
     if let Some(first) = first
         && let Some(last) = ask_for_stamps(state_dir, order).await
     {
-        let folder = folder.to_owned();
-        let marked = web::block(move || stamps::mark_changed(&folder, &first, &last));
+        let (folder, lock) = (folder.to_owned(), lock.try_clone()?);
+        let marked = web::block(move || {
+            // It goes on if the pass is given up.
+            let _lock = lock;
+            stamps::mark_changed(&folder, &first, &last)
+        });
         marked.await.map_err(io::Error::other)??;
         return Ok(Comparison::SizeAndTime);
     }
@@ -114,8 +123,9 @@ pub async fn copy(
             Source::Folder(path) => command.arg(format!("{path}/")),
             Source::Node { .. } => rsync_shim::set_source(&mut command, state_dir, &order.source),
         };
+        let comparison =
+            prepare(state_dir, &folder, &lock, &order).await.map_err(rsync::cannot_store)?;
         command.stdin(lock);
-        let comparison = prepare(state_dir, &folder, &order).await.map_err(rsync::cannot_store)?;
         let copied = rsync::copy(command, &folder, order.pass, comparison).await?;
         if order.pass == Pass::Last {
             first_stamps().remove(&order.copy);

@@ -117,7 +117,8 @@ fn the_last_pass_reads_only_files_that_have_changed_and_no_change_is_hidden_from
     };
     write_mapped(b"mid\n");
     let age = || fs::metadata(source.join("mapped")).unwrap().modified().unwrap().elapsed();
-    kit::until("the files have settled", || age().is_ok_and(|it| it.as_secs() >= 7));
+    // Any file of the last minute counts as changed.
+    kit::until("the files are old enough", || age().is_ok_and(|it| it.as_secs() >= 62));
 
     let stall = fleet.write("db.stop", "");
     let migration = begin(&fleet, "volume migrate db/1 --to node-2");

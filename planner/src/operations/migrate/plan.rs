@@ -11,7 +11,8 @@ use shared::wire::node::{Feature, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{
-    Assignment, Lifecycle, Migration, MigrationStep, Node, Operation, Service, Target, Volume,
+    Assignment, Lifecycle, Migration, MigrationStep, Node, Operation, Phase, Service, Target,
+    Volume,
 };
 
 use crate::placement::movement::move_of;
@@ -200,6 +201,10 @@ pub(crate) fn with_moves(proposer: &mut Proposer) {
             );
         }
     }
+    // Those that are down go first, since others may need them in order to move.
+    draft.migrations.sort_by_key(|it| {
+        fleet.replicas_of(&it.service).any(|own| own.slot == it.slot && own.phase != Phase::Gone)
+    });
     if !draft.migrations.is_empty() {
         proposer.drafts.own = Some(Box::new(draft));
     }

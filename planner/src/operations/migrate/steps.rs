@@ -105,7 +105,9 @@ pub(crate) fn advance(
         fleet.replicas_of(&migration.service).all(|it| it.slot != slot || it.phase == Phase::Gone)
     };
     let (next, news) = match (migration.step, copied) {
-        (MigrationStep::Copying, Some(copied)) if may_stop && gates.services.is_empty() => {
+        (MigrationStep::Copying, Some(copied))
+            if (may_stop || has_stopped()) && gates.services.is_empty() =>
+        {
             (MigrationStep::Stopping, format!("copied {} while it ran", copied.size))
         }
         (MigrationStep::Stopping, _) if has_stopped() => {

@@ -14,6 +14,7 @@ settings.configure(
     MIDDLEWARE=["django.middleware.common.CommonMiddleware"],
     ROOT_URLCONF=__name__,
     SECRET_KEY="only for a test",
+    TIME_ZONE="UTC",
     DATABASES={
         "default": {
             "ENGINE": "django.db.backends.postgresql",
