@@ -29,6 +29,7 @@ fn main() {
         ("artifact", artifact::large_artifact),
         ("throughput", throughput::against_hand_written),
         ("queue", queue::pause_and_capacity),
+        ("migration", queue::pause_of_a_migration),
         ("replica", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
         ("failover", failover::leader_to_leader),

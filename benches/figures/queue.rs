@@ -10,6 +10,7 @@ use crate::times::{poll, report, timed};
 use crate::{BINARY, process};
 
 const RUNS: usize = 30;
+const MEBIBYTES: usize = 2048;
 const MANY: usize = 5000;
 const VOLUME: &str = "volumes.data = \"data\"\n";
 
@@ -25,14 +26,30 @@ pub fn pause_and_capacity() {
             ("  a restart of a routed service", "solo", "solo.test", "/"),
             ("  a restart of a service behind a caller", "db", "web.test", "/call?DB/"),
         ] {
-            report(what, (0..RUNS).map(|_| longest_request(&fleet, name, host, path)).collect());
+            let restart = |_| longest_request(&fleet, &["restart", name, "--yes"], host, path);
+            report(what, (0..RUNS).map(restart).collect());
         }
         keep_many(&fleet);
     }
 }
 
-/// Of one client that sends a request every millisecond, while the service is restarted.
-fn longest_request(fleet: &DevFleet, name: &str, host: &str, path: &str) -> Duration {
+/// A volume of which only one small file is in use.
+pub fn pause_of_a_migration() {
+    let fleet = DevFleet::builder(&*BINARY).nodes(2).start();
+    fleet.apply(&service("solo", "v1", VOLUME)).ok();
+    let (folder, bytes) = (fleet.path("fleet/node-1/volumes/solo/1/data"), vec![1; 1 << 20]);
+    for number in 0..MEBIBYTES {
+        std::fs::write(folder.join(number.to_string()), &bytes).unwrap();
+    }
+    // Any file of the last minute counts as changed.
+    std::thread::sleep(Duration::from_secs(62));
+    let migrate = ["volume", "migrate", "solo/1", "--to", "node-2", "--yes"];
+    let pause = longest_request(&fleet, &migrate, "solo.test", "/count?data/count");
+    println!("The longest request while {MEBIBYTES} files of 1 MiB are migrated: {pause:.2?}");
+}
+
+/// Of one client that sends a request every millisecond, while the command runs.
+fn longest_request(fleet: &DevFleet, command: &[&str], host: &str, path: &str) -> Duration {
     let (is_done, mut client) = (AtomicBool::new(false), Connection::open(fleet.proxy(0)).unwrap());
     std::thread::scope(|scope| {
         let longest = scope.spawn(|| {
@@ -45,9 +62,9 @@ fn longest_request(fleet: &DevFleet, name: &str, host: &str, path: &str) -> Dura
             }
             longest
         });
-        let restart = fleet.run(&["restart", name, "--yes"]);
+        let done = fleet.run(command);
         is_done.store(true, Ordering::Relaxed);
-        restart.ok();
+        done.ok();
         longest.join().unwrap()
     })
 }

@@ -276,3 +276,27 @@ fn with_queue_false_the_plan_warns_and_requests_are_refused() {
     let_start(&fleet, "web");
     assert_eq!(counts(&outcome(&fleet, &operation)), [0, 1, 0]);
 }
+
+#[test]
+fn a_request_that_fails_after_its_wait_is_counted() {
+    let fleet = fleet().nodes(1).start();
+    fleet.apply(&stalling(&fleet, "web", "v1", &format!("{VOLUME}env.FAIL_EVERY = 1"))).ok();
+    let operation = restart_and_stall(&fleet, "web");
+    let mut waiting = post(fleet.proxy(0), "/");
+    await_waiting(&fleet, 1);
+    let_start(&fleet, "web");
+    assert_eq!(waiting.receive().unwrap().status, 500);
+    assert_eq!(counts(&outcome(&fleet, &operation)), [0, 1, 1]);
+}
+
+#[test]
+fn an_operation_waits_for_restarted_callers_though_nothing_is_queued() {
+    let fleet = fleet().nodes(1).start();
+    let db = service("db", "v1", &format!("{VOLUME}route = []\nqueue = false"));
+    let web = stalling(&fleet, "web", "v1", "uses = [\"db\"]\nrestart_with = [\"db\"]");
+    fleet.apply(&(db + &web)).ok();
+    let before = pid(&fleet.replicas("web")[0]);
+    run(&fleet, "restart db --yes").ok();
+    let after = &fleet.replicas("web")[0];
+    assert!(after["state"] == "serving" && pid(after) != before, "{after}");
+}

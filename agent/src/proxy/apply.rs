@@ -78,6 +78,10 @@ impl AdmittedChange {
             }
             Some(session) => change_at_run_time(instance, session, render, note, ops).await,
         };
+        if let Some(orders) = tallies.filter(|orders| orders.iter().any(|it| it.is_final)) {
+            let mut session = instance.contact().await.ok().flatten();
+            instance.tallies.conclude(&orders, session.as_mut()).await;
+        }
         instance.faults.rejection = None;
         outcome.or_else(|error| {
             let message = format!("{error:#}");

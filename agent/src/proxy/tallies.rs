@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
@@ -10,12 +11,16 @@ use shared::base::proxy_text::Token;
 use shared::haproxy::names::{ServicePort, is_service_backend};
 use shared::haproxy::queue::backend_of_key;
 use shared::wire::tally::{Counted, RequestCounts, TallyOrder, TallyReport};
+use tokio::time::Instant;
 
 use super::queues::{self, QueueRow};
 use super::session::Session;
 use super::survey::{self, StatsOf};
 
 const FILE: &str = "tallies.json";
+/// The proxy takes no other order meanwhile.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
+const LOOK_EVERY: Duration = Duration::from_millis(5);
 
 /// What one worker has counted for a backend, since its start.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +77,33 @@ async fn read(session: &mut Session, only: Option<&BTreeSet<&Token>>) -> anyhow:
     Ok(Reading { worker: session.worker.pid, backends, queues })
 }
 
+/// An operation ends as it opens a queue. The requests that have waited are the likeliest to fail, so
+/// it gives them time to be answered.
+async fn await_released(session: &mut Session, backends: &BTreeSet<Token>) -> anyhow::Result<()> {
+    let until = Instant::now() + ANSWER_TIME;
+    let (only, mut released) = (backends.iter().collect(), None);
+    while Instant::now() < until {
+        let is_own =
+            |it: &QueueRow| backend_of_key(&it.key).is_some_and(|it| backends.contains(it));
+        if !queues::read(session).await?.iter().any(|it| it.waiting > 0 && is_own(it)) {
+            let columns = ["pxname", "mode", "stot", "scur"];
+            let rows = survey::stats(session, Some(&only), StatsOf::Backends, columns).await?;
+            let (mut begun, mut open) = (0_u64, 0_u64);
+            for [name, mode, all, current] in rows {
+                if mode == "http" && backends.contains(name.as_str()) {
+                    begun = begun.saturating_add(all.parse().unwrap_or(0));
+                    open = open.saturating_add(current.parse().unwrap_or(0));
+                }
+            }
+            if begun.saturating_sub(open) >= *released.get_or_insert(begun) {
+                break;
+            }
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+    Ok(())
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Tally {
     counts_everything: bool,
@@ -83,6 +115,8 @@ struct Tally {
     last: BTreeMap<u32, BTreeMap<Token, Counters>>,
     /// By queue, and then by worker. Those that wait through a reload wait in one after the other.
     longest_ms: BTreeMap<String, BTreeMap<u32, u64>>,
+    /// The backends for which something has waited.
+    queued_for: BTreeSet<Token>,
     /// Workers that may have counted more than has been read.
     unread: BTreeSet<u32>,
     is_final: bool,
@@ -126,6 +160,7 @@ impl Tally {
                 *sum = sum.saturating_add(now).saturating_sub(before);
             }
             has_queued.extend((now.queued != before.queued).then_some(name.as_str()));
+            self.queued_for.extend((now.queued != before.queued).then(|| name.clone()));
         }
         for row in &reading.queues {
             let (queue, backend) = (format!("{} {}", row.key, row.id), backend_of_key(&row.key));
@@ -198,7 +233,7 @@ impl Tallies {
     /// Takes the orders of an apply. There is no session while HAProxy is not running.
     pub async fn follow(&mut self, orders: &[TallyOrder], mut session: Option<&mut Session>) {
         self.all.retain(|id, _| orders.iter().any(|order| order.operation == *id));
-        for TallyOrder { operation, add, is_final } in orders {
+        for TallyOrder { operation, add, .. } in orders {
             let is_known = self.all.contains_key(operation);
             let tally = self.all.entry(*operation).or_default();
             let new: Vec<_> = add.iter().flat_map(backends_in).collect();
@@ -212,9 +247,23 @@ impl Tallies {
                 tally.extend(add, reading.as_ref());
                 self.save();
             }
-            if *is_final {
-                self.finish(Some(*operation), session.as_deref_mut()).await;
+        }
+        if !self.is_counting() {
+            self.outgoing.clear();
+        }
+    }
+
+    /// Ends those that the orders say. Due after the apply's changes, which may open a queue.
+    pub async fn conclude(&mut self, orders: &[TallyOrder], mut session: Option<&mut Session>) {
+        for TallyOrder { operation, .. } in orders.iter().filter(|it| it.is_final) {
+            if let Some((session, tally)) = session.as_deref_mut().zip(self.all.get(operation))
+                && !tally.is_final
+                && !tally.queued_for.is_empty()
+            {
+                // `finish` finds a broken session too.
+                let _ = await_released(session, &tally.queued_for).await;
             }
+            self.finish(Some(*operation), session.as_deref_mut()).await;
         }
         if !self.is_counting() {
             self.outgoing.clear();

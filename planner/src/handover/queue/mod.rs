@@ -26,6 +26,8 @@ use super::pass::Handover;
 const RETURN_TIME: Duration = Duration::from_secs(2);
 /// Once one restarted replica of a caller serves, its requests wait no longer than this for the others.
 const STRAGGLER_TIME: Duration = Duration::from_secs(5);
+/// The operation waits this long for restarted callers, also when no request does.
+const RESTART_TIME: Duration = Duration::from_secs(30);
 /// For a replica whose requests have been waited for before it was withdrawn.
 const LAST_DRAIN: Period = Period::seconds(1);
 
@@ -263,7 +265,14 @@ fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
     };
     while queueing.layers.pop_if(|layer| restarting_in(layer).is_none()).is_some() {}
     let awaited = queueing.layers.last().and_then(|layer| restarting_in(layer));
-    match awaited.zip(queueing.slot).filter(|_| !handover.has_reached(until)) {
+    let callers = fleet.restarted_with(handover.name).flat_map(|name| fleet.replicas_of(name));
+    let stale = callers.filter(|it| !it.phase.is_retiring() && it.stale_pid.is_some());
+    let restarting = stale.map(|it| it.node).next();
+    let awaited = awaited.filter(|_| !handover.has_reached(until)).or_else(|| {
+        queueing.layers.clear();
+        restarting.filter(|_| !handover.has_reached(back_at + RESTART_TIME))
+    });
+    match awaited.zip(queueing.slot) {
         Some((node, slot)) => {
             handover.progress.slots_to_go += 1;
             handover.wait_in_slot(Assignment { slot, node }, WaitKind::StaleCallers);
