@@ -11,6 +11,7 @@ use shared::haproxy::queue::{Watch, WatchKind};
 use shared::haproxy::render::RenderFormat;
 use shared::spec::traffic::Protocol;
 use shared::wire::proxy::Activity;
+use shared::wire::replica::RunState;
 use shared::wire::tally::{RequestCounts, TallyOrder, TallyReport};
 use state::records::{Key, QueueStep, Record};
 
@@ -103,11 +104,18 @@ impl World {
             && !has_stand_in
             && !service.leaving
             && !replica.has_exited
+            && observed.replica(replica).is_none_or(|it| it.state != RunState::Stuck)
             && !observed.node(replica.node).lost
             && !self.joins_old_agents
             && fleet.settings().render_format == RenderFormat::V2
             && !self.ledger.is_restoring;
-        let callers: Vec<_> = observed.callers_of(fleet, &replica.service).collect();
+        // One whose port is opened by this very commit has made no call.
+        let reaches = |node: &NodeId| {
+            self.reachable()
+                .any(|(host, it)| host.name == self.hosts[node].name && it.replica == id)
+        };
+        let callers: Vec<_> =
+            observed.callers_of(fleet, &replica.service).filter(reaches).collect();
         // One that comes back under a queue that is shut already has had no request.
         let was_down = matches!(self.store.get(&Key::Queueing(replica.service.clone())),
             Some(Record::Queueing(it)) if !it.is_preparing());

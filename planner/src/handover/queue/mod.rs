@@ -80,20 +80,22 @@ fn limits(fleet: &Fleet, queueing: &Queueing) -> impl Iterator<Item = Duration> 
 
 /// How long a withdrawn replica of the service may keep its requests.
 pub(super) fn drain_of(fleet: &Fleet, service: &Service) -> Period {
-    let is_quiet = fleet.planned_queueing_of(service.name()).is_some_and(|it| match it.step {
-        QueueStep::Down => it.service == *service.name(),
-        QueueStep::Releasing => service.spec.restart_with.contains(&it.service),
-        _ => false,
-    });
+    let is_quiet = fleet
+        .planned_queueing_of(service.name())
+        .is_some_and(|it| it.step == QueueStep::Down && it.service == *service.name());
     if is_quiet { service.spec.drain.min(LAST_DRAIN) } else { service.spec.drain }
 }
 
 /// The same for one that is restarted in place. If requests wait for it, half of their time is kept
 /// for its start.
 pub(super) fn restart_drain_of(fleet: &Fleet, service: &Service) -> Period {
+    let is_quiet = fleet.planned_queueing_of(service.name()).is_some_and(|it| {
+        it.step == QueueStep::Releasing && service.spec.restart_with.contains(&it.service)
+    });
     let is_awaited = fleet.queueing(service.name()).is_some_and(|it| it.step == QueueStep::Down);
     let half = service.spec.queue.filter(|_| is_awaited).map(|it| Period::from(it.duration() / 2));
-    drain_of(fleet, service).min(half.unwrap_or(service.spec.drain))
+    let limits = is_quiet.then_some(LAST_DRAIN).into_iter().chain(half);
+    limits.fold(drain_of(fleet, service), Period::min)
 }
 
 /// Whether the service's requests are waiting for one that it calls.
@@ -162,7 +164,7 @@ fn is_expected(handover: &Handover, service: &Service, queueing: &Queueing) -> b
             && (service.can_move() || !observed.is_absent(fleet, it.node))
             && !observed.is_dormant(fleet, service, it.node)
     };
-    !service.leaving && service.slots.iter().any(can_run)
+    !service.leaving && fleet.is_proxied(service) && service.slots.iter().any(can_run)
 }
 
 fn begin_if_down(handover: &mut Handover, service: &Service) {
