@@ -44,7 +44,9 @@ export function planPicture(plan) {
     `Adds the node ${name} to group ${group}: ${cores(capacity.millicpu)} cores, ${size(capacity.memory)}`;
   const order = ({ host, directory }) => `Orders a certificate for ${host} from ${directory}`;
   const queue = ({ service, queued, restarted }) => {
-    const waits = queued.map((each) => `requests to ${each.service} wait for at most ${each.limit}`);
+    const waits = queued.map(
+      (each) => `requests to ${each.service} wait for at most ${each.limit}`,
+    );
     const restarts = restarted.map((name) => `${name} is then restarted`);
     return `While ${service} is down, ${[...waits, ...restarts].join("; ")}`;
   };
