@@ -203,6 +203,8 @@ fn set_lost(node: NodeId, lost: bool, fleet: &mut Fleet, observed: &mut Observed
     fleet.log(now, None, format!("{} {what}", fleet.node_name(node)));
     if lost {
         fleet.note_lost_caller(node);
+    } else {
+        fleet.note_returned_caller(node);
     }
     fleet.mark_services_on(node);
     fleet.mark_upkeep();

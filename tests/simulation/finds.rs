@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use engine::News;
-use kit::model::apply;
+use kit::model::{apply, names};
 use shared::api::plan::{BlockerCode, Intent};
 use shared::api::status::{NodeState, OperationState};
 use shared::base::ids::{OperationId, ReplicaId, Slot};
@@ -375,4 +375,25 @@ fn a_node_that_dies_just_before_a_heartbeat_is_lost_no_sooner_than_lost_after() 
     world.at(death - world.now.moment, Happening::News(world.term.run, node, silence));
     world.until(|world| world.engine.view().observed.node(node).lost);
     assert_eq!(world.now.moment - death, Duration::from_secs(30));
+}
+
+#[test]
+fn a_port_that_is_kept_for_a_lost_caller_is_let_go_though_its_proxy_never_started() {
+    let mut world = World::calm(1);
+    world.complete(Intent::Cordon { nodes: names("host-2 host-3") });
+    world.complete(apply(API));
+    world.complete(Intent::Uncordon { nodes: names("host-2") });
+    world.complete(Intent::Cordon { nodes: names("host-1") });
+    let host = *world.hosts.iter().find(|(_, it)| it.name == "host-2").unwrap().0;
+    world.crash_agent(host, 20 * MINUTE);
+    let id = world.begin(apply(&format!("{API}{WEB}")));
+    world.pass(MINUTE);
+    let _ = world.engine.abort(id, world.now);
+    world.end_of(id);
+    world.complete(Intent::Restart { service: "api".parse().unwrap() });
+    let count = |world: &World| world.engine.fleet().replicas_of(&"api".parse().unwrap()).count();
+    assert_eq!(count(&world), 2, "the old one's port is kept");
+    world.await_repairs();
+    world.settle();
+    assert_eq!(count(&world), 1);
 }

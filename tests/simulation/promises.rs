@@ -62,7 +62,10 @@ impl World {
         let host = &self.hosts[&node];
         let proxy = host.proxy.as_ref().unwrap();
         let old = proxy.old_workers.iter().find(|old| old.worker.pid == pid).unwrap();
-        let calls = old.worker.calls.values().map(|backend| backend.as_str());
+        // A port is closed only once its callers have stopped, and their connections with them.
+        let is_open = |at| proxy.worker.as_ref().is_some_and(|live| live.calls.contains_key(at));
+        let calls =
+            old.worker.calls.iter().filter(|(at, _)| is_open(*at)).map(|(_, it)| it.as_str());
         let asked = old.worker.routes().map(|(_, to)| to).filter(|_| host.is_edge).chain(calls);
         let stopped = asked.filter(|backend| old.worker.is_http(backend)).find_map(|backend| {
             let is_offered =

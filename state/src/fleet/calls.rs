@@ -30,6 +30,13 @@ impl Fleet {
         }
     }
 
+    /// Ports have been kept for it, also of services that it no longer calls.
+    pub fn note_returned_caller(&mut self, node: NodeId) {
+        let all = self.nodes().flat_map(|it| self.replicas_on(it.id));
+        let kept = all.filter(|it| it.lost_callers.contains(&node)).map(|it| it.service.clone());
+        self.mark_services(kept.collect::<Vec<_>>());
+    }
+
     /// The nodes whose proxy has a port for it.
     pub fn callers_of(&self, service: &ServiceName) -> impl Iterator<Item = NodeId> {
         self.index.callers_of.get(service).into_iter().flatten().copied()
