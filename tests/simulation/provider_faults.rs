@@ -218,6 +218,7 @@ fn random_upkeep_under_faults_keeps_every_promise_and_leaves_no_orphan() {
                         .engine
                         .fleet()
                         .running_operations()
+                        .filter(|operation| !operation.is_settled())
                         .last()
                         .map(|operation| operation.id);
                     let now = world.clock();
