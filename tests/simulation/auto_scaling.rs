@@ -80,6 +80,15 @@ fn a_host_is_not_rebooted_if_its_provider_would_replace_it() {
 }
 
 #[test]
+fn a_host_is_not_rebooted_while_its_provider_has_not_answered_a_new_leader() {
+    let mut world = serving(2, "");
+    (world.cloud.health_checks, world.cloud.fault) = (Some(Active), Fault::Hangs);
+    world.crash();
+    world.pass(MINUTE);
+    assert!(world.failure_of(reboot("vm-1")).contains("suspend its health checks"));
+}
+
+#[test]
 fn a_host_that_can_never_be_attached_again_does_not_hold_up_its_group() {
     let mut world = serving(2, "max = 10");
     world.cloud.fault = Fault::BadImageAndNoAttaching;

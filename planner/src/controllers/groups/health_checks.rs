@@ -13,11 +13,11 @@ use crate::step::Step;
 /// Twice what a load balancer of AWS takes, by default, to find a target healthy again.
 const RECOVERY: Period = Period::seconds(300);
 
+/// Also while the provider has yet to answer a new leader.
 pub(super) fn may_replace(observed: &Observed, upkeep: &NodeUpkeep) -> bool {
-    let group = observed.groups.get(&upkeep.group).filter(|_| upkeep.instance.is_some());
-    group
-        .and_then(|it| it.inventory.as_ref())
-        .is_some_and(|it| it.health_checks == Some(HealthChecks::Active))
+    let inventory = observed.groups.get(&upkeep.group).and_then(|it| it.inventory.as_ref());
+    upkeep.instance.is_some()
+        && inventory.is_none_or(|it| it.health_checks == Some(HealthChecks::Active))
 }
 
 pub(super) fn review_health_checks(step: &mut Step, name: &GroupName) {
