@@ -36,6 +36,12 @@ fn version_hash(it: &Metadata, boot: &str) -> u64 {
     hash(format!("{boot} {:?}", (it.dev(), it.ino(), it.size(), it.ctime(), it.ctime_nsec())))
 }
 
+/// Returns once no write call to it is under way, however long ago one began. A write holds the
+/// inode's lock, and the kernel takes that lock before it finds that there is no such attribute.
+fn await_writes(file: &Path) {
+    let _ = rustix::fs::lremovexattr(file, "user.tidewall.never-set");
+}
+
 /// Of the source's files and folders. Any later change to one changes its stamp. One for which that is not
 /// certain has none, and a folder of which nothing is certain gives `None`.
 pub fn take(folder: &Path, pass: Pass, now: SystemTime) -> io::Result<Option<Vec<Stamp>>> {
@@ -52,7 +58,10 @@ pub fn take(folder: &Path, pass: Pass, now: SystemTime) -> io::Result<Option<Vec
     for file in WalkDir::new(folder).into_iter().flatten() {
         if stamps.len() == MOST_STAMPS {
             break;
-        } else if let Ok(it) = file.metadata()
+        } else if pass == Pass::First && file.file_type().is_file() {
+            await_writes(file.path());
+        }
+        if let Ok(it) = file.metadata()
             && it.dev() == device
             && it.ctime() < settled.as_secs() as i64
         {
@@ -96,6 +105,7 @@ pub fn mark_changed(copy: &Path, first: &BTreeSet<Stamp>, last: &[Stamp]) -> io:
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::os::unix::fs::FileExt;
 
     use super::*;
 
@@ -114,6 +124,20 @@ mod tests {
         mark_changed(copy.path(), &first, &last).unwrap();
         let is_marked = |it: &&str| fs::metadata(copy.path().join(it)).unwrap().mtime() < 1 << 28;
         files.into_iter().filter(is_marked).collect()
+    }
+
+    #[test]
+    fn a_write_that_is_under_way_is_waited_for() {
+        let (file, bytes) = (tempfile::NamedTempFile::new().unwrap(), vec![1; 64 << 20]);
+        let size = || file.as_file().metadata().unwrap().len();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| file.as_file().write_at(&bytes, 0).unwrap());
+            while size() == 0 && !writer.is_finished() {
+                std::thread::yield_now();
+            }
+            await_writes(file.path());
+            assert_eq!(size(), bytes.len() as u64);
+        });
     }
 
     #[test]
