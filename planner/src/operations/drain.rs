@@ -51,11 +51,13 @@ pub(super) fn propose(
         let is_empty = node.admission == Admission::Emptied
             && fleet.replicas_on(node.id).all(|it| it.phase == Phase::Gone);
         let has_data_to_move = persistent.migrate
-            && fleet.services().any(|it| {
-                it.spec.run.persistent
-                    && can_migrate(it)
-                    && it.slots.iter().any(|slot| slot.node == node.id)
-            });
+            && fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name)).any(
+                |it| {
+                    it.spec.run.persistent
+                        && can_migrate(it)
+                        && it.slots.iter().any(|slot| slot.node == node.id)
+                },
+            );
         if is_empty && !has_data_to_move && proposer.is_free(node) {
             continue;
         }

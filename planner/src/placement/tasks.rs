@@ -31,7 +31,7 @@ fn node_with_data(
     let node = fleet.service(name).and_then(|service| fleet.node_of_data(service, slot));
     let node = node.ok_or_else(|| format!("{name} has no slot {slot}"))?;
     let gates = fleet.operation_on_service(name).map(|it| &it.gates).into_iter();
-    let mut migrations = gates.flat_map(|it| it.migration.iter().chain(&it.later_migrations));
+    let mut migrations = gates.flat_map(|it| it.migrations());
     if migrations.any(|it| (&it.service, it.slot) == (name, slot)) {
         Err(format!("{name}/{slot} is being migrated"))
     } else if observed.is_absent(fleet, node) || observed.node(node).report().is_none() {

@@ -32,10 +32,13 @@ impl Gates {
             || self.unfinished_migrations().next().is_some()
     }
 
+    pub fn migrations(&self) -> impl Iterator<Item = &Migration> {
+        self.migration.iter().chain(&self.later_migrations)
+    }
+
     /// Those whose data the source still owns.
     pub fn unfinished_migrations(&self) -> impl Iterator<Item = &Migration> {
-        let all = self.migration.iter().chain(&self.later_migrations);
-        all.filter(|it| it.step < MigrationStep::HandedOver)
+        self.migrations().filter(|it| it.step < MigrationStep::HandedOver)
     }
 }
 

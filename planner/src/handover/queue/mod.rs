@@ -251,6 +251,15 @@ fn restart_stale_callers(handover: &mut Handover) {
     }
 }
 
+/// Of the first replica of those services that has yet to restart with the one that it uses.
+fn node_of_stale_replica<'a>(
+    fleet: &Fleet,
+    services: impl Iterator<Item = &'a ServiceName>,
+) -> Option<NodeId> {
+    let mut replicas = services.flat_map(|name| fleet.replicas_of(name));
+    replicas.find(|it| !it.phase.is_retiring() && it.stale_pid.is_some()).map(|it| it.node)
+}
+
 /// Opens the innermost layers, as far as none of their replicas is restarting.
 fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
     let now = handover.step.now.moment;
@@ -261,15 +270,11 @@ fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
         let is_served =
             |it: &&Queued| fleet.replicas_of(&it.service).any(|it| facts.is_available(it));
         let awaited = layer.iter().filter(|it| !(is_impatient && is_served(it)));
-        let replicas = awaited.flat_map(|it| fleet.replicas_of(&it.service));
-        let mut staying = replicas.filter(|it| !it.phase.is_retiring());
-        staying.find(|it| it.stale_pid.is_some()).map(|it| it.node)
+        node_of_stale_replica(fleet, awaited.map(|it| &it.service))
     };
     while queueing.layers.pop_if(|layer| restarting_in(layer).is_none()).is_some() {}
     let awaited = queueing.layers.last().and_then(|layer| restarting_in(layer));
-    let callers = fleet.restarted_with(handover.name).flat_map(|name| fleet.replicas_of(name));
-    let stale = callers.filter(|it| !it.phase.is_retiring() && it.stale_pid.is_some());
-    let restarting = stale.map(|it| it.node).next();
+    let restarting = node_of_stale_replica(fleet, fleet.restarted_with(handover.name));
     let awaited = awaited.filter(|_| !handover.has_reached(until)).or_else(|| {
         queueing.layers.clear();
         restarting.filter(|_| !handover.has_reached(back_at + RESTART_TIME))
