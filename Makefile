@@ -13,7 +13,8 @@ test: haproxies hosts playground released
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
-	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr
+	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr restic btrfs-progs
+	@scripts/install-conda-packages target/seaweedfs seaweedfs=4.18
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
@@ -79,7 +80,7 @@ safeguards:
 ## The fault campaign, on real daemons in network namespaces. It needs root.
 MINUTES ?= 30
 chaos:
-	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync
+	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync restic
 	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --profile optimised --test chaos -- --nocapture
 
 ## Builds the Debian package, in target/deb.

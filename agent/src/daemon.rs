@@ -30,8 +30,9 @@ use crate::runtime::docker::Images;
 use crate::runtime::exec_sessions::ExecSessions;
 use crate::settings::Settings;
 use crate::storage::artifacts::Artifacts;
+use crate::transfer::standby::Standbys;
 use crate::wanted::WantedSender;
-use crate::{keeper, layout};
+use crate::{keeper, layout, transfer};
 
 /// Why an agent has ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -156,6 +157,8 @@ async fn start_workloads(
     tokio::spawn(images.clone().pull_as_wanted(wanted.subscribe()));
     tokio::spawn(images.collect_unused(wanted.subscribe(), settings.keep_images.duration()));
     tokio::spawn(gauges::measure(wanted.subscribe(), proxy_dir.clone(), reporter.clone()));
+    tokio::spawn(Standbys::load(dir, reporter.clone()).follow(wanted.subscribe()));
+    tokio::spawn(transfer::keep_swept(dir.to_owned(), wanted.subscribe()));
     let proxy = if is_edge {
         ProxySlot::of_edge(proxy_dir, settings, stray_master, reporter.clone()).await?
     } else {

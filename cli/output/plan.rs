@@ -44,6 +44,10 @@ pub fn describe(plan: &Plan) -> String {
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
     let mut notes: Vec<_> =
         plan.warnings.iter().map(|text| format!("{} {text}", changed("warning:"))).collect();
+    notes.extend(plan.data_as_of.map(|at| {
+        let loss = "It will lack all that was written since";
+        format!("{} the data goes back to {at}, {}. {loss}", changed("warning:"), super::ago(at))
+    }));
     if !plan.unnamed_services.is_empty() {
         let names = joined(&plan.unnamed_services, ", ");
         let more = plan.unnamed_service_count.saturating_sub(plan.unnamed_services.len());

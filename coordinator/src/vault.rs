@@ -8,8 +8,10 @@ use files::disk::{self, Survives};
 use files::random::random_bytes;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::{hkdf, hmac};
-use shared::base::ids::{SecretVersion, ServiceName};
+use shared::base::digest::Digest;
+use shared::base::ids::{NodeId, SecretVersion, ServiceName};
 use shared::fleet_file::FleetFile;
+use shared::spec::backup::Subject;
 use shared::spec::secret::{EnvPiece, Opaque, SecretName};
 use shared::spec::service::ServiceSpec;
 use shared::spec::template::{Hole, Template};
@@ -24,6 +26,7 @@ pub struct Vault {
     key: LessSafeKey,
     /// Derives the nonces of values that must seal alike each time.
     nonces: hmac::Key,
+    repository_keys: hmac::Key,
 }
 
 /// A sealed value opens only under its own name and version.
@@ -52,12 +55,15 @@ impl Vault {
                 key
             }
         };
-        let nonces = hkdf::Salt::new(hkdf::HKDF_SHA256, b"env_file nonces").extract(&key.0);
         let damaged = |_| anyhow!("{} is damaged", file.display());
-        let nonces = nonces.expand(&[], hmac::HMAC_SHA256).map_err(damaged)?.into();
+        let derive = |purpose: &[u8]| {
+            let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, purpose).extract(&key.0);
+            secret.expand(&[], hmac::HMAC_SHA256).map(hmac::Key::from).map_err(damaged)
+        };
         Ok(Self {
             key: LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key.0).map_err(damaged)?),
-            nonces,
+            nonces: derive(b"env_file nonces")?,
+            repository_keys: derive(b"repository keys")?,
         })
     }
 
@@ -112,6 +118,12 @@ impl Vault {
         })?;
         self.unlock(sealed, binding(name, version))
             .with_context(|| format!("the secret {name} does not open with this {KEY_FILE}"))
+    }
+
+    /// The password of a node's own key to one repository. It need not be stored.
+    pub fn repository_key(&self, subject: &Subject, node: NodeId) -> Opaque {
+        let tag = hmac::sign(&self.repository_keys, format!("{subject} {node}").as_bytes());
+        Opaque(Digest::of(tag).hex().into_bytes().into())
     }
 
     /// The version in force, or else the newest, if it has this value.

@@ -50,6 +50,7 @@ impl ReportIntake<'_> {
         }
         if old.as_ref().is_none_or(|old| old.host != report.host) {
             self.fleet.mark_upkeep();
+            self.fleet.mark_copies();
         }
         self.mark_services(node, old.as_deref(), report);
         if old.as_ref().is_some_and(|old| old.host.manual.is_some()) != report.host.manual.is_some()

@@ -13,6 +13,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use shared::base::units::Size;
 
 /// The version of every JSON file that a daemon keeps.
 const FORMAT: u32 = 1;
@@ -53,6 +54,19 @@ pub fn remove_any(path: &Path) -> anyhow::Result<()> {
         Ok(_) => fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display())),
         Err(_) => Ok(()),
     }
+}
+
+/// Fails unless so much fits and leaves a twentieth of the disk, or 1 GiB, for what runs there.
+pub fn ensure_room(dir: &Path, needed: Size) -> anyhow::Result<()> {
+    let disk = nix::sys::statvfs::statvfs(dir)?;
+    let [all, free] = [disk.blocks(), disk.blocks_available()].map(|it| it * disk.fragment_size());
+    let spare = Size(free.saturating_sub((all / 20).min(1 << 30)));
+    anyhow::ensure!(
+        needed <= spare,
+        "the disk of {} has {spare} to spare, and {needed} is needed",
+        dir.display()
+    );
+    Ok(())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -5,3 +5,4 @@ pub mod blobs;
 pub mod disk;
 pub mod envelope;
 pub mod random;
+pub mod restic;

@@ -74,6 +74,14 @@ pub fn may_run(role: &Role, service: &ServiceName) -> Result<(), Problem> {
     scope(role)?.map_or(Ok(()), |services| require_service(services, service))
 }
 
+/// To begin or stop the backups of a service, or of everything.
+pub fn may_back_up(role: &Role, service: Option<&ServiceName>) -> Result<(), Problem> {
+    match service {
+        Some(name) => may_run(role, name),
+        None => scope(role)?.map_or(Ok(()), |_| Err(forbidden("back up the whole fleet"))),
+    }
+}
+
 /// To see what a service has printed. A `deploy` token sees that of its own projects.
 pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Problem> {
     let Role::Deploy { services } = role else { return Ok(()) };
@@ -169,6 +177,7 @@ fn check_file(
         project,
         fleet: fleet_table,
         proxy,
+        backup,
         groups,
         services,
         image_volumes: _, // They can only block the plan.
@@ -179,6 +188,9 @@ fn check_file(
     }
     if let Some(spec) = proxy {
         check_table(fleet, Target::ProxyTable, *spec == settings.proxy)?;
+    }
+    if let Some(table) = backup {
+        check_table(fleet, Target::BackupTable, table == settings.backup_table())?;
     }
     for (name, spec) in groups {
         let is_same = settings.groups.get(name).is_some_and(|(_, old)| old == spec);
@@ -244,6 +256,7 @@ impl<'a> AdminParts<'a> {
             drain: _,
             queue: _,
             restart_with: _,
+            copies: _,
             architectures: _,
             separate_data: _,
             scratch: _,

@@ -15,5 +15,6 @@ pub mod recovery;
 pub mod rollout;
 pub mod round;
 pub mod step;
+mod variables;
 pub mod views;
 pub mod wanted;

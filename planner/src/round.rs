@@ -5,12 +5,13 @@ use std::time::Duration;
 use shared::base::units::Moment;
 use shared::wire::Fence;
 use state::fleet::Fleet;
+use state::records::Volume;
 
 use crate::controllers::autoscale::Autoscaler;
 use crate::controllers::cron::Cron;
 use crate::controllers::groups::GroupController;
 use crate::controllers::tasks::Tasks;
-use crate::controllers::{acme, failover};
+use crate::controllers::{acme, backups, failover, standbys};
 use crate::handover::WaitKind;
 use crate::operations::{purge, rename};
 use crate::ports;
@@ -24,6 +25,9 @@ const MOST_GROUP_PASSES: usize = 1000;
 /// Keeps a planner that never comes to rest from taking a whole core.
 const PAUSE_WHEN_UNFINISHED: Duration = Duration::from_secs(1);
 
+/// The wall clock may jump, and a node's loss writes no record, so copies are looked at this often.
+const COPIES_INTERVAL: Duration = Duration::from_secs(5);
+
 /// The planner's memory between rounds. Nothing here is stored: losing it only restarts timers.
 pub struct Planner {
     pub rollout: Rollout,
@@ -31,6 +35,7 @@ pub struct Planner {
     cron: Cron,
     tasks: Tasks,
     autoscaler: Autoscaler,
+    copies_at: Option<Moment>,
     /// Set if the last round ran out of passes.
     retry_at: Option<Moment>,
 }
@@ -43,6 +48,7 @@ impl Planner {
             cron: Cron::default(),
             tasks: Tasks::default(),
             autoscaler: Autoscaler::default(),
+            copies_at: None,
             retry_at: None,
         }
     }
@@ -78,6 +84,24 @@ impl Planner {
             || failover::advance(step, &mut self.rollout)
             || self.advance_proxies(step)
             || self.rollout.advance_operations(step)
+            || self.advance_copies(step)
+    }
+
+    fn advance_copies(&mut self, step: &mut Step) -> bool {
+        let is_due = self.copies_at.is_some_and(|at| at <= step.now.moment);
+        if !(step.fleet.take_dirty_copies() || is_due) {
+            return false;
+        }
+        let write_count = step.fleet.write_count();
+        standbys::advance(step);
+        backups::advance(step);
+        let fleet = &*step.fleet;
+        let asks = |it: &Volume| fleet.service(&it.id.service).is_some_and(|it| it.has_standby());
+        let has_any = fleet.all_backups().next().is_some()
+            || fleet.standbys().next().is_some()
+            || fleet.volumes().any(asks);
+        self.copies_at = has_any.then(|| step.now.moment + COPIES_INTERVAL);
+        fleet.write_count() != write_count
     }
 
     fn advance_workloads(&mut self, step: &mut Step) -> bool {
@@ -118,13 +142,14 @@ impl Planner {
 
     /// When a round is next needed even if nothing is reported.
     pub fn wake_at(&self) -> Option<Moment> {
-        let Self { rollout, groups, cron, tasks, autoscaler, retry_at } = self;
+        let Self { rollout, groups, cron, tasks, autoscaler, copies_at, retry_at } = self;
         let all = [
             rollout.wake_at(),
             groups.wake_at(),
             cron.wake_at,
             tasks.wake_at,
             autoscaler.wake_at,
+            *copies_at,
             *retry_at,
         ];
         all.into_iter().flatten().min()

@@ -6,7 +6,7 @@ use shared::base::units::Period;
 use shared::spec::container::Container;
 use shared::spec::secret::Delivery;
 use shared::spec::service::{Health, Probe, Role, RunSpec};
-use shared::spec::template::{Hole, Template, Variable};
+use shared::spec::template::{Hole, Variable};
 use shared::spec::traffic::Http2;
 use shared::spec::volume::VolumeId;
 use shared::wire::Fence;
@@ -18,7 +18,9 @@ use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
 use state::fleet::Fleet;
 use state::records::{Node, RemovalPhase, Replica, Service, Task, TaskProgress};
 
+use crate::controllers::{backups, standbys};
 use crate::operations::{edge, migrate};
+use crate::variables::Program;
 
 pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
     let purge =
@@ -27,6 +29,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         Some(RemovalPhase::Rebooting(id)) => Some(id),
         _ => None,
     };
+    let dropped = fleet.standbys().filter(|it| it.node == node && it.dropping);
     WantedSet {
         fence,
         replicas: wanted_replicas(fleet, node),
@@ -37,7 +40,10 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         gauged: gauged(fleet, node),
         local_proxy: fleet.local_ports_on(node).next().is_some(),
         kept_logs: fleet.tasks_given_to(node).collect(),
-        grants: migrate::grants(fleet, node),
+        grants: migrate::grants(fleet, node).chain(standbys::grants(fleet, node)).collect(),
+        standbys: standbys::wanted_on(fleet, node),
+        dropped_standbys: dropped.map(|it| it.id).collect(),
+        backups: backups::running_on(fleet, node),
         firewall: fleet.firewall_of(node),
         reboot,
         revocations: fleet.revocations(),
@@ -158,122 +164,84 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
     })
 }
 
-/// Who a program runs as, and where.
-struct Program<'a> {
-    fleet: &'a Fleet,
-    node: &'a Node,
-    id: ReplicaId,
-    service: &'a ServiceName,
-    /// 0 for a task that has no slot's volumes.
-    slot: Slot,
-    port: Option<u16>,
-    run: &'a RunSpec,
-}
-
-impl Program<'_> {
-    fn value(&self, hole: &Hole) -> String {
-        let Self { fleet, node, run, .. } = self;
-        let address = |used| Some(fleet.local_port(node.id, used)?.address_for(node, run));
-        let inner_port = run.container.as_ref().and_then(|container| container.port);
-        let text = match hole {
-            Hole::Variable(Variable::Host) if run.container.is_some() => Some("0.0.0.0".into()),
-            Hole::Variable(Variable::Host) => Some(node.replica_ip().to_string()),
-            Hole::Variable(Variable::Port) => inner_port.or(self.port).map(|port| port.to_string()),
-            Hole::Variable(Variable::TidewallService) => Some(self.service.to_string()),
-            Hole::Variable(Variable::TidewallSlot) => Some(self.slot.to_string()),
-            Hole::Variable(Variable::TidewallNode) => Some(node.name.to_string()),
-            Hole::HostOf(used) => address(used).map(|at| at.ip().to_string()),
-            Hole::PortOf(used) => address(used).map(|at| at.port().to_string()),
-            Hole::Secret(_) | Hole::SecretInUrl(_) | Hole::Private(_) | Hole::Sealed(_) => None,
+fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
+    // In full, so that a new key does not compile until it is sent.
+    let RunSpec {
+        command,
+        artifact,
+        env,
+        stop_grace,
+        stop_signal,
+        limits,
+        volumes,
+        container,
+        uses,
+        files,
+        // As `secrets`.
+        secret_versions: _,
+        // As `check` and `listen`.
+        role: _,
+        health: _,
+        http2: _,
+        tls: _,
+        // Only placement and the handover go by these.
+        reserve: _,
+        persistent: _,
+    } = program.run;
+    let (run, value) = (program.run, |hole: &Hole| program.value(hole));
+    let given =
+        Variable::ALL.into_iter().filter(|v| *v != Variable::Port || program.port.is_some());
+    let given = given.map(Hole::Variable).chain(uses.iter().flat_map(Hole::address_of));
+    let (secret, plain): (Vec<_>, Vec<_>) = env.iter().partition(|(_, text)| text.is_hidden());
+    let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
+    let ports = uses.iter().filter_map(|used| program.fleet.local_port(program.node.id, used));
+    let records = volumes.keys().filter_map(|name| {
+        let id = VolumeId {
+            service: program.service.clone(),
+            slot: program.slot,
+            name: name.clone(),
+            copy: None,
         };
-        text.unwrap_or_default()
-    }
-
-    fn fill(&self, words: &[Template]) -> Vec<String> {
-        words.iter().map(|word| word.fill(|hole| self.value(hole))).collect()
-    }
-
-    fn wanted(&self, check: Check, restart: Restart) -> WantedReplica {
-        // In full, so that a new key does not compile until it is sent.
-        let RunSpec {
-            command,
-            artifact,
-            env,
-            stop_grace,
-            stop_signal,
-            limits,
-            volumes,
-            container,
-            uses,
-            files,
-            // As `secrets`.
-            secret_versions: _,
-            // As `check` and `listen`.
-            role: _,
-            health: _,
-            http2: _,
-            tls: _,
-            // Only placement and the handover go by these.
-            reserve: _,
-            persistent: _,
-        } = self.run;
-        let (run, value) = (self.run, |hole: &Hole| self.value(hole));
-        let given =
-            Variable::ALL.into_iter().filter(|v| *v != Variable::Port || self.port.is_some());
-        let given = given.map(Hole::Variable).chain(uses.iter().flat_map(Hole::address_of));
-        let (secret, plain): (Vec<_>, Vec<_>) = env.iter().partition(|(_, text)| text.is_hidden());
-        let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
-        let ports = uses.iter().filter_map(|used| self.fleet.local_port(self.node.id, used));
-        let records = volumes.keys().filter_map(|name| {
-            let id = VolumeId {
-                service: self.service.clone(),
-                slot: self.slot,
-                name: name.clone(),
-                copy: None,
-            };
-            Some((name.clone(), self.fleet.volume(&id)?))
-        });
-        let folders = records.clone().filter_map(|(name, it)| Some((name, it.stored_as().copy?)));
-        let origins = records.filter_map(|(name, it)| Some((name, it.origin.clone()?)));
-        WantedReplica {
-            id: self.id,
-            service: self.service.clone(),
-            slot: self.slot,
-            listen: self.port.map(|port| (self.node.replica_ip(), port).into()),
-            command: self.fill(command),
-            env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
-            secret_env: secret
-                .into_iter()
-                .map(|(name, text)| (name.to_string(), text.pieces(value)))
-                .collect(),
-            secrets: deliveries(run),
-            files: files.clone(),
-            artifact: artifact.map(|artifact| artifact.digest),
-            container: container.as_ref().map(|Container { image, port, options }| {
-                WantedContainer {
-                    image: image.clone(),
-                    port: *port,
-                    options: options.fill(|words| self.fill(words)),
-                    scratch: self
-                        .fleet
-                        .service(self.service)
-                        .map(|it| it.spec.scratch.clone())
-                        .unwrap_or_default(),
-                }
-            }),
-            calls: ports.map(|port| port.address_for(self.node, run)).collect(),
-            check,
-            stop_grace: *stop_grace,
-            stop_signal: stop_signal.clone(),
-            restart_pid: None,
-            stale_pid: None,
-            restart,
-            run_as: RunAs::Service,
-            limits: *limits,
-            volumes: volumes.clone(),
-            volume_folders: folders.collect(),
-            volume_origins: origins.collect(),
-        }
+        Some((name.clone(), program.fleet.volume(&id)?))
+    });
+    let folders = records.clone().filter_map(|(name, it)| Some((name, it.stored_as().copy?)));
+    let origins = records.filter_map(|(name, it)| Some((name, it.origin.clone()?)));
+    WantedReplica {
+        id: program.id,
+        service: program.service.clone(),
+        slot: program.slot,
+        listen: program.port.map(|port| (program.node.replica_ip(), port).into()),
+        command: program.fill(command),
+        env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
+        secret_env: secret
+            .into_iter()
+            .map(|(name, text)| (name.to_string(), text.pieces(value)))
+            .collect(),
+        secrets: deliveries(run),
+        files: files.clone(),
+        artifact: artifact.map(|artifact| artifact.digest),
+        container: container.as_ref().map(|Container { image, port, options }| WantedContainer {
+            image: image.clone(),
+            port: *port,
+            options: options.fill(|words| program.fill(words)),
+            scratch: program
+                .fleet
+                .service(program.service)
+                .map(|it| it.spec.scratch.clone())
+                .unwrap_or_default(),
+        }),
+        calls: ports.map(|port| port.address_for(program.node, run)).collect(),
+        check,
+        stop_grace: *stop_grace,
+        stop_signal: stop_signal.clone(),
+        restart_pid: None,
+        stale_pid: None,
+        restart,
+        run_as: RunAs::Service,
+        limits: *limits,
+        volumes: volumes.clone(),
+        volume_folders: folders.collect(),
+        volume_origins: origins.collect(),
     }
 }
 
@@ -293,8 +261,12 @@ fn no_check() -> Check {
 
 fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
     let Task { id, service, run, .. } = task;
-    Program { fleet, node, id: *id, service, slot: task.slot.unwrap_or(Slot(0)), port: None, run }
-        .wanted(no_check(), Restart::Never)
+    let slot = task.slot.unwrap_or(Slot(0));
+    wanted(
+        &Program { fleet, node, id: *id, service, slot, port: None, run },
+        no_check(),
+        Restart::Never,
+    )
 }
 
 fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
@@ -328,7 +300,7 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
     WantedReplica {
         restart_pid: replica.restart_pid,
         stale_pid: replica.drained_stale_pid(),
-        ..program.wanted(check, Restart::Always)
+        ..wanted(&program, check, Restart::Always)
     }
 }
 

@@ -53,6 +53,8 @@ fn recording_of(mode: Mode) -> &'static str {
         Mode::RemoveSecret => "remove-secret",
         Mode::RollbackSecret => "rollback-secret",
         Mode::Migrate => "migrate",
+        Mode::Restore => "restore",
+        Mode::Promote => "promote",
     }
 }
 

@@ -10,9 +10,11 @@ use rand::seq::IteratorRandom;
 use shared::base::ids::{NodeId, ReplicaId};
 use shared::wire::proxy::ApplyAck;
 use shared::wire::replica::{Cause, Restart, RunState, Trouble, WantedReplica, WantedSet};
+use shared::wire::standby::WantedStandby;
 use shared::wire::workload::Gauge;
 use shared::wire::{Problem, ProblemCode};
 
+use crate::copies::Refresh;
 use crate::hosts::{Folder, Process};
 use crate::proxy::{Proxy, service_of};
 use crate::proxying::ProxyEvent;
@@ -29,6 +31,7 @@ pub enum HostEvent {
     Upgrade,
     Proxy(ProxyEvent),
     Measure,
+    Refresh(u64, Box<WantedStandby>, Refresh),
 }
 
 fn trouble(cause: Cause) -> Trouble {
@@ -87,6 +90,7 @@ impl World {
     fn pursue_wanted_set(&mut self, node: NodeId) {
         let Some(set) = self.hosts[&node].wanted.clone() else { return };
         self.purge(node, &set.purge);
+        self.follow_standbys(node);
         let host = self.host(node);
         if set.local_proxy {
             host.proxy.get_or_insert_with(|| Proxy::new(host.setup));
@@ -120,6 +124,7 @@ impl World {
             HostEvent::Proxy(event) => self.in_the_proxy(node, event),
             HostEvent::Upgrade => self.upgrade_agent(node),
             HostEvent::Measure => self.measure(node),
+            HostEvent::Refresh(boot, standby, step) => self.refresh(node, boot, *standby, step),
         }
     }
 
@@ -253,6 +258,13 @@ impl World {
         (host.supervisor, host.waiting) = (Supervisor::default(), Vec::new());
         self.publish(node);
         self.at(time, Happening::Host(node, HostEvent::AgentStarts));
+    }
+
+    /// Its processes end at once, and write nothing more.
+    pub fn cut_power(&mut self, node: NodeId, time: Duration) {
+        let processes = std::mem::take(&mut self.host(node).processes);
+        self.ledger.crashed.extend(processes.values().map(|it| it.replica.service.clone()));
+        self.crash_agent(node, time);
     }
 
     fn start_agent(&mut self, node: NodeId) {

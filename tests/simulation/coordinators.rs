@@ -1,14 +1,15 @@
 //! The shell around the engine: rounds and their commits, crashes, pauses and elections.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
 use engine::{Effects, Engine, News};
 use rand::Rng;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::NodeId;
+use shared::base::ids::{BackupNumber, NodeId};
 use shared::base::units::{Moment, Now, Timestamp};
+use shared::spec::backup::Subject;
 use state::fleet::Write;
 use state::records::{Record, TransferId};
 
@@ -26,6 +27,7 @@ pub struct Term {
     pub pause_due: Option<Duration>,
     /// With the tries that each has had.
     pub copies: BTreeMap<TransferId, u32>,
+    pub backups: BTreeSet<(Subject, BackupNumber)>,
 }
 
 #[derive(Default)]
@@ -182,12 +184,14 @@ impl World {
     }
 
     fn carry_out(&mut self, effects: Effects) -> Answer {
-        let Effects { commit, orders, transfers, provider_requests, acme_requests } = effects;
+        let Effects { commit, orders, transfers, backups, provider_requests, acme_requests } =
+            effects;
         assert!(acme_requests.is_empty(), "no service has an automatic certificate");
         for (_, request) in provider_requests {
             self.soon(50, CloudEvent::ProviderRequest(self.term.run, request));
         }
         self.begin_copies(transfers);
+        self.begin_backups(backups);
         if let Some(time) = self.term.pause_due.take_if(|_| !orders.is_empty()) {
             self.pause(time);
         }

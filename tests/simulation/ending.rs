@@ -149,13 +149,13 @@ impl World {
             && proxies.all(Proxy::is_at_rest)
             && self.has_no_queue()
             && self.hosts.iter().all(is_taken);
-        is_at_rest && {
+        is_at_rest && self.has_its_standbys() && {
             let status = self.engine.status();
             status.converged && running == status.services.iter().map(|it| it.wanted).sum::<usize>()
         }
     }
 
-    fn check_nothing_is_orphaned(&self) {
+    pub fn check_nothing_is_orphaned(&self) {
         let fleet = self.engine.fleet();
         for (host, process) in self.processes().filter(|(_, process)| !process.is_task()) {
             let (replica, node) = (&process.replica, fleet.node_named(&host.name).unwrap());
@@ -176,6 +176,13 @@ impl World {
             let recorded: BTreeSet<_> = fleet.volumes_on(*node).map(|it| it.stored_as()).collect();
             for folder in host.volumes.keys() {
                 assert!(recorded.contains(folder), "{} has an orphaned volume {folder}", host.name);
+            }
+            for id in host.standbys.keys() {
+                assert!(
+                    fleet.standbys_on(*node).any(|it| it.id == *id),
+                    "{} has an orphaned standby",
+                    host.name
+                );
             }
             for port in fleet.local_ports_on(*node) {
                 let is_used = fleet.runs_on(*node).any(|(_, run)| run.uses.contains(&port.service));

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use agent::supervisor::{History, Supervisor};
-use shared::base::ids::{BootId, ReplicaId};
+use shared::base::ids::{BootId, ReplicaId, StandbyId};
 use shared::base::units::Moment;
 use shared::spec::volume::VolumeId;
 use shared::wire::node::{HostReport, NodeReport, ReportVersion};
 use shared::wire::replica::{Restart, Trouble, WantedReplica, WantedSet};
+use shared::wire::standby::WantedStandby;
 
+use crate::copies::Content;
 use crate::illness::Health;
 use crate::proxy::{Proxy, Setup};
 
@@ -56,6 +58,11 @@ pub struct Host {
     pub folders: BTreeMap<ReplicaId, Folder>,
     /// The last write that each holds.
     pub volumes: BTreeMap<VolumeId, u64>,
+    pub standbys: BTreeMap<StandbyId, Content>,
+    /// Volumes that share their files with a standby.
+    pub sharing: BTreeMap<VolumeId, StandbyId>,
+    /// Each with the boot that has begun on it.
+    pub duties: Vec<(u64, WantedStandby)>,
     pub full_until: Moment,
     pub facts: HostReport,
     pub reboot_count: usize,

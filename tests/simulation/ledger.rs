@@ -3,17 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use planner::controllers::groups::Deletions;
+use shared::api::backups::StoredBackup;
 use shared::api::plan::Mode;
 use shared::api::status::OperationState;
 use shared::base::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
 use shared::base::units::{Moment, Period, Resources, Timestamp};
 use shared::spec::job::Trigger;
 use shared::spec::volume::VolumeId;
+use shared::wire::copy::BackupId;
 use shared::wire::replica::{Cause, Trouble};
 use state::fleet::Write;
 use state::observed::Condition;
 use state::records::{Key, MigrationStep, Operation, Phase, QueueStep, Record, Replica, Service};
 
+use crate::copies::Content;
 use crate::hosts::Process;
 use crate::illness::Restart;
 use crate::world::World;
@@ -29,6 +32,10 @@ pub struct Ledger {
     /// For each replica whose stop is committed, the `drain` that it was owed.
     pub drains: BTreeMap<ReplicaId, Period>,
     pub writes: BTreeMap<VolumeId, u64>,
+    pub write_count: u64,
+    pub backups: BTreeMap<BackupId, (StoredBackup, Content)>,
+    /// Replicas whose slot went on elsewhere while their host was off.
+    pub written_off: BTreeSet<ReplicaId>,
     served: BTreeSet<ReplicaId>,
     pub stopped: BTreeMap<ReplicaId, Moment>,
     pub restarts: BTreeMap<ReplicaId, Restart>,
@@ -165,11 +172,15 @@ impl World {
         } else if new.mode == Mode::UpgradeProxies && new.state() == OperationState::Succeeded {
             self.count("proxies upgraded");
         } else if step(&old) != step(new) && step(new) == Some(MigrationStep::HandedOver) {
-            self.count(if new.mode == Mode::Drain {
-                "volume moved by a drain"
-            } else {
-                "volume handed over"
+            self.count(match new.mode {
+                Mode::Drain => "volume moved by a drain",
+                Mode::Restore => "volume restored",
+                Mode::Promote => "standby promoted",
+                _ => "volume handed over",
             });
+            if let Some(migration) = new.gates.migration.as_ref().filter(|it| it.origin.is_past()) {
+                self.note_going_back(migration);
+            }
         }
     }
 

@@ -6,6 +6,7 @@ mod agents;
 mod auto_scaling;
 mod cloud;
 mod coordinators;
+mod copies;
 mod ending;
 mod faults;
 mod finds;
@@ -30,6 +31,7 @@ mod restarts;
 mod restores;
 mod returns;
 mod seeds;
+mod standbys;
 mod store;
 mod upkeep;
 mod versions;
@@ -68,6 +70,10 @@ const EXERCISED: &[&str] = &[
     "scheduled run",
     "volume handed over",
     "volume moved by a drain",
+    "standby refreshed",
+    "standby made from what a move left",
+    "volume backed up",
+    "volume restored",
     "reload of HAProxy 2.6",
     "reload of HAProxy 3.4",
     "backend added at run time",

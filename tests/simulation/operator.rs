@@ -36,10 +36,12 @@ pub struct Habits {
     reloads: bool,
     /// Its services are checked often enough for an illness to show.
     checks: bool,
+    /// Standbys, backups and restores.
+    pub copies: bool,
 }
 
 impl Habits {
-    pub fn random(rng: &mut SmallRng) -> Self {
+    pub fn random(rng: &mut SmallRng, copies: bool) -> Self {
         Self {
             calls: rng.random(),
             hooks: rng.random(),
@@ -51,6 +53,7 @@ impl Habits {
             broken_versions: rng.random(),
             reloads: rng.random(),
             checks: rng.random(),
+            copies,
         }
     }
 
@@ -144,6 +147,10 @@ impl Habits {
             "api" if self.calls && rng.random() => String::new(),
             _ => format!("route = \"{name}-{}.test\"\n", rng.random_range(0..2)),
         };
+        if self.copies && name == "db" && !replicas.contains("global") && rng.random_bool(0.8) {
+            more +=
+                &format!("standby = {{ count = {}, every = \"10s\" }}\n", rng.random_range(1..=2));
+        }
         if uses.contains(&&"db") && rng.random_bool(0.25) {
             more += "restart_with = [\"db\"]\n";
         }
@@ -180,6 +187,9 @@ impl World {
         if !self.has_leader() {
             return;
         }
+        if self.habits.copies && self.rng.random_bool(0.15) {
+            return self.restore_something();
+        }
         let (now, fleet, rng) = (self.clock(), self.engine.fleet(), &mut self.rng);
         let running = fleet.running_operations().choose(rng).map(|it| (it.id, it.paused));
         let service = fleet.services().choose(rng).map(|service| service.name().clone());
@@ -200,6 +210,28 @@ impl World {
             }
         };
         self.round(true);
+    }
+
+    pub fn turn_on_backups(&mut self) {
+        let secret = self.stage_secret("password");
+        self.complete(secret);
+        let table = "[backup]\nrepository = \"/backups\"\npassword = \"password\"\nschedule = \"*/20 * * * * *\"";
+        self.complete(kit::model::apply(table));
+    }
+
+    pub fn restore_something(&mut self) {
+        let all = self
+            .ledger
+            .backups
+            .values()
+            .filter_map(|(it, _)| Some((it.subject.slot()?.clone(), it.clone())));
+        if let Some((slot, backup)) = all.choose(&mut self.rng) {
+            let to = self
+                .rng
+                .random_bool(0.5)
+                .then(|| format!("host-{}", self.rng.random_range(1..=3)).parse().unwrap());
+            self.ask(Intent::Restore { slot, backup, to, host_is_off: false });
+        }
     }
 
     /// Approves whatever plan can be carried out.

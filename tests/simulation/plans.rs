@@ -19,6 +19,7 @@ use shared::wire::node::Feature;
 use shared::wire::node::NodeRole::{Edge, Worker};
 
 use crate::groups::{self, MINUTE, reboot, recycle, scale, serving};
+use crate::standbys;
 use crate::world::World;
 
 fn record(name: &str, plan: &Plan) {
@@ -46,7 +47,7 @@ impl World {
         self.settle();
     }
 
-    fn stage_secret(&mut self, name: &str) -> Intent {
+    pub fn stage_secret(&mut self, name: &str) -> Intent {
         let name = named(name);
         let version = self.engine.stage_secret(&name, sealed, self.clock()).unwrap();
         self.round(false);
@@ -185,6 +186,16 @@ fn changes_to_volumes_are_planned_as_recorded() {
     world.complete(Intent::Remove { service: named("db") });
     world.settle();
     world.record("purge-volumes", purge);
+}
+
+#[test]
+fn going_back_is_planned_as_recorded() {
+    let mut world = standbys::with_copies(2);
+    world.record("restore", standbys::restore(&world, None));
+    world.record("drain-to-standby", drain(&home_of_db(&world)));
+    world.lose_the_owner(10 * MINUTE);
+    world.record("blocked-promote", standbys::promote(false));
+    world.record("promote", standbys::promote(true));
 }
 
 #[test]

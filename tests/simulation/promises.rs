@@ -94,6 +94,7 @@ impl World {
     }
 
     pub fn check_hosts(&self) {
+        self.check_standbys();
         for (node, host) in &self.hosts {
             self.check_capacity(host);
             self.check_calls(host);
@@ -205,7 +206,8 @@ impl World {
         for (_, beside @ Process { replica: other, .. }) in self.processes() {
             let is_twin = (&other.service, other.slot) == (&replica.service, replica.slot)
                 && !process.is_task()
-                && !beside.is_task();
+                && !beside.is_task()
+                && [id, other.id].iter().all(|it| !self.ledger.written_off.contains(it));
             assert!(!is_twin || replica.volumes.is_empty(), "a persistent slot runs twice: {id}");
             assert!(other.listen.is_none() || other.listen != replica.listen, "{id} shares a port");
         }
@@ -230,7 +232,7 @@ impl World {
 
     pub fn check_stop(&mut self, node: NodeId, id: ReplicaId) {
         let process = &self.hosts[&node].processes[&id];
-        if process.is_task() || process.does("hangs") {
+        if process.is_task() || process.does("hangs") || self.ledger.written_off.contains(&id) {
             return;
         }
         self.trace(format_args!("{node} stops {id}"));

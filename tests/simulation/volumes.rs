@@ -5,13 +5,13 @@ use std::collections::btree_map::Entry;
 use planner::operations::migrate::Transfer;
 use shared::base::ids::NodeId;
 use shared::spec::volume::VolumeId;
-use shared::wire::workload::{Copied, CopyOrder, ReadGrant, Source};
+use shared::wire::copy::{Copied, CopyOrder, Purpose, Source};
 
 use crate::hosts::Process;
 use crate::world::{Happening, World};
 
 /// As the coordinator makes them. A grant may reach the source after the first.
-const TRIES: u32 = 5;
+pub const TRIES: u32 = 5;
 
 /// Each stage passes through the coordinator, so a pause can come between any two.
 pub enum Copy {
@@ -24,12 +24,16 @@ impl World {
     /// A program writes when it starts and when it ends, and must find its last write each time.
     pub fn write_to_volumes(&mut self, node: NodeId, process: &Process) {
         for folder in process.replica.stored_volumes().map(|(it, _)| it.stored_as) {
+            let host = self.hosts.get_mut(&node).unwrap();
+            host.tear_standby_sharing(&folder);
+            self.ledger.write_count += 1;
             let held =
-                self.hosts.get_mut(&node).unwrap().volumes.entry(folder.clone()).or_default();
-            let last = self.ledger.writes.entry(folder.original()).or_default();
-            assert_eq!(held, last, "{folder} on {node} lacks a write");
-            *last += 1;
-            *held = *last;
+                host.volumes.insert(folder.clone(), self.ledger.write_count).unwrap_or_default();
+            // One that was written off has only the data that was left behind.
+            if !self.ledger.written_off.contains(&process.replica.id) {
+                let last = self.ledger.writes.insert(folder.original(), self.ledger.write_count);
+                assert_eq!(held, last.unwrap_or_default(), "{folder} on {node} lacks a write");
+            }
         }
     }
 
@@ -40,6 +44,7 @@ impl World {
             assert!(!folders.contains(&folder), "{folder} is purged while it is in use");
         }
         host.volumes.retain(|folder, _| !folders.contains(folder));
+        host.sharing.retain(|folder, _| !folders.contains(folder));
         host.facts.purged = folders.iter().cloned().collect();
     }
 
@@ -83,18 +88,21 @@ impl World {
     }
 
     fn read_source(&self, transfer: &Transfer) -> Option<Vec<u64>> {
-        let read =
-            |order: &CopyOrder| {
-                // A folder that an operator has saved holds every write.
-                let Source::Node { node, volume, .. } = &order.source else {
-                    return self.ledger.writes.get(&order.copy.original()).copied();
-                };
-                let source = self.hosts.get(node).filter(|host| host.answers())?;
-                let grant = ReadGrant { volume: volume.clone(), reader: transfer.to.id };
-                source.volumes.get(volume).copied().filter(|_| {
-                    source.wanted.as_ref().is_some_and(|set| set.grants.contains(&grant))
-                })
-            };
+        let read = |CopyOrder { source, copy, .. }: &CopyOrder| match source {
+            // A folder that an operator has saved holds every write.
+            Source::Folder(_) => self.ledger.writes.get(&copy.original()).copied(),
+            Source::Node { owner, .. } => {
+                let all =
+                    self.read_granted(owner.node, (transfer.to.id, Purpose::Move), &copy.slot_id());
+                all?.get(&copy.name).copied()
+            }
+            Source::Standby(id) => {
+                self.hosts.get(&transfer.to.id)?.standbys.get(id)?.get(&copy.name).copied()
+            }
+            Source::Backup { backup, .. } => {
+                self.ledger.backups.get(backup)?.1.get(&copy.name).copied()
+            }
+        };
         transfer.orders.iter().map(read).collect()
     }
 
@@ -102,10 +110,13 @@ impl World {
         self.check_room(transfer.to.id).map_err(|_| "disk full")?;
         let target =
             Some(self.host(transfer.to.id)).filter(|it| it.answers()).ok_or("timed out")?;
-        for (CopyOrder { copy, epoch, .. }, write) in transfer.orders.iter().zip(writes) {
+        for (CopyOrder { copy, epoch, source, .. }, write) in transfer.orders.iter().zip(writes) {
             let set = target.wanted.as_ref().ok_or("no orders yet")?;
             set.admit_copy(copy, *epoch).map_err(|_| "refused")?;
             target.volumes.insert(copy.clone(), write);
+            if let Source::Node { seed: Some(id), .. } | Source::Standby(id) = source {
+                target.sharing.insert(copy.clone(), *id);
+            }
         }
         Ok(Copied::default())
     }

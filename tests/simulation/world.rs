@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use engine::{Engine, News, Order};
+use planner::controllers::backups::BackupJob;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use shared::base::digest::Digest;
@@ -43,6 +44,8 @@ pub enum Happening {
     Order(Caller, NodeId, Order),
     News(u64, NodeId, News),
     Copy(u64, Box<Copy>),
+    /// With the tries that it has had.
+    Backup(u64, Box<BackupJob>, u32),
     Host(NodeId, HostEvent),
 }
 
@@ -53,6 +56,7 @@ impl Happening {
             Self::Send(run, ..)
             | Self::News(run, ..)
             | Self::Copy(run, _)
+            | Self::Backup(run, ..)
             | Self::Cloud(CloudEvent::ProviderAnswer(run, _)) => Some(*run),
             _ => None,
         }
@@ -145,7 +149,10 @@ impl World {
         let mut world = world.with_five_nodes();
         let seconds = world.rng.random_range(30..=150);
         world.upgrade_agents_within(seconds * 400);
-        world.habits = Habits::random(&mut world.rng);
+        world.habits = Habits::random(&mut world.rng, seed % 4 == 1);
+        if world.habits.copies {
+            world.turn_on_backups();
+        }
         world.stir(Duration::from_secs(seconds));
         world.at(Duration::ZERO, Happening::Operator);
         for _ in 0..seconds / 5 {
@@ -259,6 +266,7 @@ impl World {
             Happening::Order(caller, node, order) => self.deliver(caller, node, order),
             Happening::News(run, node, news) => self.tell(run, node, news),
             Happening::Copy(run, copy) => self.go_on_copying(run, *copy),
+            Happening::Backup(run, job, tries) => self.go_on_backing_up(run, *job, tries),
             Happening::Host(node, event) if self.hosts.contains_key(&node) => {
                 self.on_the_host(node, event)
             }

@@ -1,15 +1,18 @@
-//! The routes that copy a volume from one node to another.
+//! The routes that copy a volume from one node to another, or to a repository.
 
 use actix_web::web::{Data, Json, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse};
 use shared::base::ids::NodeId;
-use shared::wire::workload::{Copied, CopyOrder, ReadQuery, Stamp, StampsQuery};
+use shared::wire::backup::{BackedUp, BackupOrder};
+use shared::wire::copy::{
+    Copied, CopyOrder, InstantRequest, Offer, OfferedInstant, PassRequest, ReadQuery,
+};
 use tokio_util::io::ReaderStream;
 use transport::http::server::{Answer, denial};
 use transport::pki::identity::Identity;
 
 use super::state::ApiState;
-use crate::transfer::{source, target};
+use crate::transfer::{backup, source, target};
 
 pub async fn copy(state: Data<ApiState>, Json(order): Json<CopyOrder>) -> Answer<Json<Copied>> {
     Ok(Json(target::copy(&state.dir, state.wanted.clone(), order).await?))
@@ -22,12 +25,33 @@ fn reader_of(request: &HttpRequest) -> Answer<NodeId> {
     }
 }
 
-pub async fn stamps(
+pub async fn back_up(
+    state: Data<ApiState>,
+    Json(order): Json<BackupOrder>,
+) -> Answer<Json<BackedUp>> {
+    Ok(Json(backup::run(&state.dir, state.wanted.clone(), &state.exec, order).await?))
+}
+
+pub async fn begin_pass(
     state: Data<ApiState>,
     request: HttpRequest,
-    Query(query): Query<StampsQuery>,
-) -> Answer<Json<Option<Vec<Stamp>>>> {
-    Ok(Json(source::stamps(&state.dir, state.wanted.clone(), reader_of(&request)?, query).await?))
+    Json(pass): Json<PassRequest>,
+) -> Answer<Json<Offer>> {
+    Ok(Json(
+        source::begin_pass(state.dir.clone(), state.wanted.clone(), reader_of(&request)?, pass)
+            .await?,
+    ))
+}
+
+pub async fn take_instant(
+    state: Data<ApiState>,
+    request: HttpRequest,
+    Json(asked): Json<InstantRequest>,
+) -> Answer<Json<OfferedInstant>> {
+    Ok(Json(
+        source::take_instant(state.dir.clone(), state.wanted.clone(), reader_of(&request)?, asked)
+            .await?,
+    ))
 }
 
 pub async fn read(
@@ -37,7 +61,7 @@ pub async fn read(
     body: Payload,
 ) -> Answer<HttpResponse> {
     let reader = reader_of(&request)?;
-    let output = source::send(&state.dir, state.wanted.clone(), reader, query, body).await?;
+    let output = source::send(state.dir.clone(), state.wanted.clone(), reader, query, body).await?;
     Ok(HttpResponse::Ok()
         .content_type("application/octet-stream")
         .streaming(ReaderStream::with_capacity(output, 256 << 10)))

@@ -104,7 +104,7 @@ impl Kept {
 pub fn strays(parents: &[&Path]) -> anyhow::Result<BTreeMap<PathBuf, Kept>> {
     let mut strays = BTreeMap::new();
     let is_ours = |dir: &Path| dir.parent().is_some_and(|parent| parents.contains(&parent));
-    for (pid, dir) in tree::keepers().filter(|(_, dir)| is_ours(dir)) {
+    for (pid, dir) in tree::running(COMMAND).filter(|(_, dir)| is_ours(dir)) {
         if disk::lock_holder(&dir) != Some(pid)
             && let Some((program, keeper)) = tree::first_child(pid).zip(ProcessHandle::open(pid))
         {

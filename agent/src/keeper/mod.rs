@@ -6,6 +6,7 @@
 pub(crate) mod accounts;
 mod beside;
 pub(crate) mod cgroups;
+mod freeze;
 mod handle;
 pub mod log;
 mod process;
@@ -18,6 +19,7 @@ use std::process::Command;
 
 use anyhow::Context;
 pub use beside::{ProcessGroup, beside};
+pub use freeze::{Freeze, FreezeRanOut};
 pub use handle::{
     Kept, ProcessHandle, clear, collect, read_ending, release, runs_in, start, strays,
 };
@@ -25,8 +27,11 @@ pub use process::main;
 use serde::{Deserialize, Serialize};
 use shared::base::signal::StopSignal;
 use shared::base::units::Period;
+use shared::spec::volume::VolumeId;
 use shared::wire::replica::Cause;
-pub use tree::{boot_id, cpu_time, descendants, is_suspended, signal_descendants, signal_session};
+pub use tree::{
+    boot_id, cpu_time, descendants, is_suspended, running, signal_descendants, signal_session,
+};
 pub use unit::{Keepers, Unit, reveal};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
@@ -53,6 +58,9 @@ pub struct Launch {
     pub unit: Option<Unit>,
     /// Secrets, which its log must not hold.
     pub hidden: Vec<String>,
+    /// Those that it may write to, as the node stores them.
+    #[serde(default)]
+    pub volumes: Vec<VolumeId>,
     /// It is never started again in this folder.
     #[serde(rename = "is_task")]
     pub runs_once: bool,

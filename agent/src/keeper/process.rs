@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Stdio;
@@ -23,7 +23,7 @@ use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM, SIGUSR2};
 
 use super::tree::{self, MARKER, ProcessIdentity};
 use super::unit::{self, Unit};
-use super::{ENDING_FILE, Ending, Launch, STARTED_FILE, Started, log};
+use super::{ENDING_FILE, Ending, Launch, STARTED_FILE, Started, freeze, log};
 
 /// An unfinished line is logged after this long, so that a hanging program's last words show.
 const PARTIAL_LINE_WAIT: Duration = Duration::from_secs(1);
@@ -44,6 +44,8 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
     }
     let mut launch = Launch::in_folder(dir)?;
     let keeper = ProcessIdentity::own();
+    // On a full disk the program still runs, and only cannot be copied.
+    let freezes = (!launch.volumes.is_empty()).then(|| freeze::listen(dir).ok()).flatten();
     let placed = launch.unit.map_or(Ok(()), |_| launch.confinement.move_into_own_group());
     let spawned = placed.and_then(|()| launch.confinement.around(|| spawn(&launch, &keeper)));
     let ending =
@@ -66,6 +68,7 @@ pub fn main(dir: &Path) -> anyhow::Result<()> {
                     output: Some(output),
                     log,
                     signals,
+                    freezes,
                     grace: launch.stop_grace.duration(),
                     stop_signal: launch
                         .stop_signal
@@ -162,6 +165,7 @@ struct Keeper {
     output: Option<PipeReader>,
     log: log::LogWriter,
     signals: Signals,
+    freezes: Option<UnixListener>,
     grace: Duration,
     stop_signal: Signal,
 }
@@ -223,18 +227,28 @@ impl Keeper {
         }
     }
 
-    /// Sleeps until there is output or a signal. Returns whether it logged any output.
+    /// Sleeps until there is output, a signal or a freeze. Returns whether it logged any output.
     fn wait(&mut self, limit: Option<Duration>) -> bool {
         let limit =
             limit.into_iter().chain(self.log.has_partial_line().then_some(PARTIAL_LINE_WAIT)).min();
         let millis = limit.map(|limit| limit.as_micros().div_ceil(1000));
         let timeout = millis
             .map_or(PollTimeout::NONE, |millis| millis.try_into().unwrap_or(PollTimeout::MAX));
-        let sources = [Some(self.signals.wake.as_fd()), self.output.as_ref().map(AsFd::as_fd)];
+        let sources = [
+            Some(self.signals.wake.as_fd()),
+            self.output.as_ref().map(AsFd::as_fd),
+            self.freezes.as_ref().map(AsFd::as_fd),
+        ];
         let mut sources: Vec<_> =
             sources.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let events = poll(&mut sources, timeout);
         let readable = sources.get(1).and_then(PollFd::any).unwrap_or(false);
+        if let Some(listener) =
+            self.freezes.as_ref().filter(|_| sources.last().and_then(PollFd::any) == Some(true))
+        {
+            // The agent tells of a failure.
+            let _ = freeze::serve(listener);
+        }
         if events == Ok(0) {
             self.log.end_line();
         }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -91,15 +93,16 @@ pub fn first_child(of: u32) -> Option<u32> {
     children.min_by_key(|it| (it.started, it.pid)).map(|it| it.pid as u32)
 }
 
-/// This user's, each with its folder. Another's process could claim to be one.
-pub fn keepers() -> impl Iterator<Item = (u32, PathBuf)> {
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|process| {
+/// Those that run this hidden command, each with its folder. Only this user's, since another's process
+/// could claim to be one.
+pub fn running(hidden: &'static str) -> impl Iterator<Item = (u32, PathBuf)> {
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |process| {
         let pid = process.file_name().to_str()?.parse().ok()?;
         let line = fs::read(process.path().join("cmdline")).ok()?;
         let [_, command, dir, []] = line.split(|byte| *byte == 0).collect::<Vec<_>>()[..] else {
             return None;
         };
-        let is_own = command == super::COMMAND.as_bytes()
+        let is_own = command == hidden.as_bytes()
             && process.metadata().ok()?.uid() == nix::unistd::geteuid().as_raw();
         is_own.then(|| (pid, OsStr::from_bytes(dir).into()))
     })
@@ -129,6 +132,74 @@ pub fn signal_session(leader: i32, is_meant: impl Fn(i32) -> bool, signal: Optio
         trees(|entry| (entry.session == leader || entry.pid == leader) && is_meant(entry.pid));
     signal_all(&found, signal);
     !found.is_empty()
+}
+
+/// Processes that are stopped until this is dropped.
+pub struct Suspended(Vec<i32>);
+
+impl Suspended {
+    /// This process's descendants and the trees of `others`, or else a container's processes. Parents stop before their children and go
+    /// on after them, so that none sees a child stopped.
+    pub fn all(container: Option<&str>, others: &[u32], deadline: Instant) -> io::Result<Self> {
+        let (me, mut suspended) = (Pid::this().as_raw(), Self(Vec::new()));
+        let is_meant = |it: &ProcessEntry| match container {
+            Some(id) => fs::read_to_string(format!("/proc/{}/cgroup", it.pid))
+                .is_ok_and(|it| it.contains(id)),
+            None => it.parent == me || others.contains(&(it.pid as u32)),
+        };
+        // One may fork until it has stopped, so it takes a look that finds no new one.
+        loop {
+            let mut all = all_entries();
+            // One whose first thread has ended looks like a zombie, while the others run on.
+            for process in &mut all {
+                process.zombie = false;
+            }
+            let mut left = trees_in(&all, is_meant);
+            if left.is_empty() {
+                return Err(io::Error::other("it has no process"));
+            }
+            left.retain(|pid| !suspended.0.contains(pid));
+            if left.is_empty() {
+                return Ok(suspended);
+            }
+            while !left.is_empty() {
+                let top =
+                    all.iter().filter(|it| left.contains(&it.pid) && !left.contains(&it.parent));
+                let top: Vec<_> = top.map(|it| it.pid).collect();
+                for pid in &top {
+                    left.remove(pid);
+                    suspended.0.push(*pid);
+                    match kill(Pid::from_raw(*pid), Signal::SIGSTOP) {
+                        Ok(()) | Err(Errno::ESRCH) => {}
+                        Err(error) => return Err(error.into()),
+                    }
+                }
+                while !top.iter().all(|pid| is_still(*pid)) && Instant::now() < deadline {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                if Instant::now() >= deadline {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Suspended {
+    fn drop(&mut self) {
+        for pid in self.0.iter().rev() {
+            let _ = kill(Pid::from_raw(*pid), Signal::SIGCONT);
+        }
+    }
+}
+
+/// A thread stops only once its system call has returned.
+fn is_still(pid: i32) -> bool {
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.all(|thread| {
+        let thread = thread.file_name().to_str().and_then(|it| entry(it.parse().ok()?));
+        thread.is_none_or(|it| it.suspended || it.zombie)
+    })
 }
 
 pub fn boot_id() -> String {

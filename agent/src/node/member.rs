@@ -72,6 +72,7 @@ pub fn unenforced_limits(settings: &Settings) -> BTreeMap<LimitKind, String> {
 pub fn erase(state_dir: &Path) -> anyhow::Result<Option<PathBuf>> {
     let _lock = Lock::on_state_dir(state_dir)?;
     let volumes = state_dir.join(VOLUMES_DIR);
+    crate::storage::volumes::remove_leftovers(state_dir)?;
     let has_data = std::fs::read_dir(&volumes).is_ok_and(|mut all| all.next().is_some());
     let mut places = (1..).map(|number| state_dir.with_file_name(format!("left-volumes-{number}")));
     let kept = places.find(|place| !place.exists()).filter(|_| has_data);

@@ -120,6 +120,7 @@ impl MasterProcess {
     pub async fn start(&mut self) -> anyhow::Result<()> {
         let unit = self.keepers.unit(Unit::Haproxy);
         let launch = Launch {
+            volumes: Vec::new(),
             command: self.haproxy.command(unit.map(|_| UNPRIVILEGED_WORKERS)),
             env: Default::default(),
             folder: self.dir.clone(),

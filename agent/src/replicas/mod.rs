@@ -136,6 +136,11 @@ impl Replicas {
             kept_logs: _,
             // `transfer::source::send`:
             grants: _,
+            // `transfer::standby`:
+            standbys: _,
+            dropped_standbys: _,
+            // `transfer::backup`:
+            backups: _,
         } = &set;
         self.label_leaving(replicas);
         volumes::arrange(&self.runtime.state_dir, moved_volumes);

@@ -20,6 +20,7 @@ use crate::keeper::cgroups::{Cgroups, Confinement};
 use crate::keeper::{self, Ending, Keepers, Kept, Launch, Unit};
 use crate::reports::Reporter;
 use crate::storage::artifacts::Artifacts;
+use crate::storage::volumes;
 
 /// What the node has for running replicas.
 #[derive(Clone)]
@@ -84,6 +85,7 @@ impl Runtime {
             RunAs::Agent => Unit::Task,
         });
         let (hidden, runs_once) = (secrets::to_hide(replica), *restart == Restart::Never);
+        let volumes = replica.stored_volumes().map(|(it, _)| it.stored_as).collect();
 
         if let Some((container, image_id)) = container.as_ref().zip(image_id) {
             let (docker, state_dir) = (self.images.docker()?, &self.state_dir);
@@ -105,6 +107,7 @@ impl Runtime {
                 account: None,
                 unit,
                 hidden,
+                volumes,
                 runs_once,
             });
         }
@@ -125,6 +128,7 @@ impl Runtime {
             account,
             unit,
             hidden,
+            volumes,
             runs_once,
         })
     }
@@ -147,7 +151,9 @@ pub async fn start(
     dir: &Path,
     launch: &Launch,
 ) -> anyhow::Result<Option<Kept>> {
-    Ok(match keeper::start(dir, launch).await? {
+    let started = keeper::start(dir, launch).await;
+    volumes::note_start(&launch.volumes);
+    Ok(match started? {
         Some(kept) if replica.container.is_some() => {
             if container::await_start(dir, &kept).await {
                 find(dir).await

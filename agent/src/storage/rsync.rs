@@ -4,11 +4,12 @@ use std::path::Path;
 use std::process::Stdio;
 
 use shared::base::units::Size;
-use shared::wire::workload::{Copied, Pass};
+use shared::wire::copy::{Copied, Pass};
 use shared::wire::{Problem, ProblemCode};
 use tokio::process::Command;
 
-use crate::keeper::{ProcessGroup, inherited_env};
+use super::{cannot_store, first_line};
+use crate::keeper::ProcessGroup;
 
 /// Folders, links, modes, times, owners, devices, hard links, ACLs, extended attributes and holes.
 const KEEP_ALL: &str = "-rlptgoDHAXS";
@@ -17,53 +18,29 @@ const BROKEN: [i32; 5] = [10, 12, 20, 30, 255];
 const PARTIAL: [i32; 2] = [23, 24];
 
 pub fn problem() -> Option<String> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let is_installed = std::env::split_paths(&path).any(|dir| dir.join("rsync").is_file());
-    (!is_installed).then(|| "it is not installed".into())
+    (!super::is_installed("rsync")).then(|| "it is not installed".into())
 }
 
-pub fn cannot_store(why: impl std::fmt::Display) -> Problem {
-    Problem::new(ProblemCode::Storage, why)
-}
-
+/// It ends if the other host falls silent, as after a loss of power.
 /// A service's files go by numbers: its user may not exist on this host yet, or only in a container.
 pub fn command() -> Command {
-    let mut command = Command::new("rsync");
-    command.env_clear().envs(inherited_env()).env("LC_ALL", "C").process_group(0);
-    command.args([KEEP_ALL, "--numeric-ids"]);
+    let mut command = Command::from(super::tool("rsync"));
+    command.args([KEEP_ALL, "--numeric-ids", "--timeout=600"]);
     command
 }
 
-/// How rsync tells whether it must send a file that the copy has already.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Comparison {
-    Content,
-    /// These alone do not prove that a file is unchanged.
-    SizeAndTime,
-}
-
-/// `command` has its source already. Returns once the copy is on disk.
-pub async fn copy(
+/// Fetches the files that `to` lacks, and leaves those that it has. Of a file that `earlier` has too,
+/// only what differs is sent. `command` has its source already.
+pub async fn fill(
     mut command: Command,
     to: &Path,
+    earlier: Option<&Path>,
     pass: Pass,
-    comparison: Comparison,
 ) -> Result<Copied, Problem> {
-    if pass == Pass::Last {
-        // rsync never takes apart a hard link that the source no longer has.
-        let unlinked = Command::new("find")
-            .arg(to)
-            .args(["!", "-type", "d", "-links", "+1", "-delete"])
-            .status()
-            .await;
-        unlinked
-            .ok()
-            .filter(|it| it.success())
-            .ok_or_else(|| cannot_store("cannot prepare the copy"))?;
-    }
     command
-        .args((comparison == Comparison::Content).then_some("--checksum"))
-        .args(["--super", "--delete", "--modify-window=-1", "--stats", "--no-human-readable"])
+        .args(["--ignore-existing", "--ignore-times", "--super", "--delete"])
+        .args(["--stats", "--no-human-readable"])
+        .args(earlier.into_iter().flat_map(|it| [Path::new("--copy-dest"), it]))
         .arg(to);
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let child = child.map_err(|error| cannot_store(format_args!("cannot run rsync: {error}")))?;
@@ -72,20 +49,14 @@ pub async fn copy(
 
     let code = output.status.code().unwrap_or(-1);
     if code != 0 && !(pass == Pass::First && PARTIAL.contains(&code)) {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let first = complaint.lines().next().unwrap_or("rsync was killed");
         let kind =
             if BROKEN.contains(&code) { ProblemCode::Unavailable } else { ProblemCode::Storage };
-        return Err(Problem::new(kind, shared::base::text::printable(first)));
+        return Err(Problem::new(kind, first_line(&output.stderr)));
     }
-    let folder = std::fs::File::open(to).map_err(cannot_store)?;
-    let synced = tokio::task::spawn_blocking(move || rustix::fs::syncfs(folder)).await;
-    synced.map_err(cannot_store)?.map_err(cannot_store)?;
-
     let stats = String::from_utf8_lossy(&output.stdout);
     let bytes = |label: &str| {
         let line = stats.lines().rev().find_map(|line| line.strip_prefix(label));
         Size(line.and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0))
     };
-    Ok(Copied { sent: bytes("Literal data:"), size: bytes("Total file size:") })
+    Ok(Copied { sent: bytes("Literal data:"), size: Some(bytes("Total file size:")) })
 }

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use futures_util::TryStreamExt;
-use shared::wire::workload::{Pass, ReadQuery, Source};
+use shared::wire::copy::{Peer, ReadQuery};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::process::Command;
 use tokio_util::io::{ReaderStream, StreamReader};
@@ -24,7 +24,7 @@ const SOURCE_VARIABLE: &str = "TIDEWALL_RSYNC_SHIM_SOURCE";
 pub(super) fn set_source<'a>(
     rsync: &'a mut Command,
     state_dir: &Path,
-    source: &Source,
+    source: (Peer, &ReadQuery),
 ) -> &'a mut Command {
     rsync.env(DIR_VARIABLE, state_dir).env(SOURCE_VARIABLE, serde_json::json!(source).to_string());
     rsync.arg(format!("--rsh=/proc/{}/exe {COMMAND}", std::process::id())).arg("source:./")
@@ -33,21 +33,16 @@ pub(super) fn set_source<'a>(
 /// `arguments` end with the command that rsync would have ssh run.
 pub fn main(arguments: &[OsString]) -> anyhow::Result<()> {
     let dir = PathBuf::from(std::env::var_os(DIR_VARIABLE).context("only an agent runs this")?);
-    let Source::Node { node, address, volume } =
-        serde_json::from_str(&std::env::var(SOURCE_VARIABLE)?)?
-    else {
-        bail!("its source is no node")
-    };
+    let (owner, query): (Peer, ReadQuery) = serde_json::from_str(&std::env::var(SOURCE_VARIABLE)?)?;
     // Such as `-logDtprce.iLsfxC`: options, and after `e` what this rsync can do.
     let mut words =
         arguments.iter().filter_map(|word| word.to_str()).filter(|word| !word.starts_with("--"));
-    let (options, abilities) = words
+    let (_, abilities) = words
         .find_map(|word| word.strip_prefix('-')?.split_once('e'))
         .context("rsync gave no options")?;
-    let pass = if options.contains('c') { Pass::Last } else { Pass::First };
-    let query = ReadQuery { volume, pass, abilities: abilities.into() };
+    let query = ReadQuery { abilities: Some(abilities.into()), ..query };
 
-    let client = client_of(&dir, node, address)?;
+    let client = client_of(&dir, owner)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         // They are sockets, which are read and written as pipes are.
         let [input, output] = [

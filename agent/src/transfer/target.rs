@@ -1,24 +1,30 @@
-//! Brings this node's copy of a volume up to date.
+//! Makes this node's copy of a volume that is to be its own: for a move, a restore or a promotion.
+//!
+//! `volumes/.arrivals/` has a folder for each, with what its passes keep between them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
-use actix_web::web;
-use anyhow::Context;
-use shared::spec::volume::VolumeId;
+use anyhow::{Context, ensure};
+use files::restic::Restic;
+use shared::base::ids::StandbyId;
+use shared::spec::volume::{HostPath, VolumeId};
+use shared::wire::copy::{
+    BackupId, Copied, CopyOrder, Offer, Pass, PassRequest, Peer, Purpose, ReadQuery, Repository,
+    Source, Survey,
+};
 use shared::wire::replica::WantedSet;
-use shared::wire::workload::{Copied, CopyOrder, Pass, Source, Stamp, StampsQuery};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::Mutex;
 use transport::client::UNTIMED;
-use transport::routes::agent::GetStamps;
+use transport::routes::agent::BeginPass;
 
-use super::{client_of, rsync_shim, stamps};
-use crate::storage::rsync::Comparison;
-use crate::storage::{rsync, volumes};
+use super::copy::Copy;
+use super::standby::StandbyFolder;
+use super::{client_of, fetch};
+use crate::storage::trees::{self, FolderLock};
+use crate::storage::{blocking, btrfs, cannot_store, rsync, volumes, while_room_in};
 use crate::wanted::WantedReceiver;
 
 /// Passes over one copy go in the order of their arrival, so that one which was given up never follows the last.
@@ -30,60 +36,29 @@ fn turn_of(copy: &VolumeId) -> Arc<Mutex<()>> {
     turns.entry(copy.clone()).or_default().clone()
 }
 
-/// rsync is given the lock, and so holds it also if it outlives its agent.
-fn create_and_lock(state_dir: &Path, copy: &VolumeId) -> anyhow::Result<(File, PathBuf)> {
-    let folder = volumes::create(state_dir, copy)?;
-    let lock = File::open(&folder).and_then(|file| file.lock().map(|()| file));
-    Ok((lock.with_context(|| format!("cannot lock {}", folder.display()))?, folder))
-}
-
-/// Of each unfinished copy's source, from before the first file was copied. They are not stored: an
-/// agent that has restarted cannot tell how its copy has fared, and compares all content.
-fn first_stamps() -> MutexGuard<'static, BTreeMap<VolumeId, Arc<BTreeSet<Stamp>>>> {
-    static ALL: std::sync::Mutex<BTreeMap<VolumeId, Arc<BTreeSet<Stamp>>>> =
-        std::sync::Mutex::new(BTreeMap::new());
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A copy is right without them, so a source that gives none is no failure.
-async fn ask_for_stamps(state_dir: &Path, order: &CopyOrder) -> Option<Vec<Stamp>> {
-    let Source::Node { node, address, volume } = &order.source else { return None };
-    let request = GetStamps::request(&StampsQuery { volume: volume.clone(), pass: order.pass });
-    let client = client_of(state_dir, *node, *address).ok()?;
-    let answer = client.execute(request.timeout(UNTIMED)).await;
-    answer.inspect_err(|why| tracing::warn!("no stamps for {volume}: {why}")).ok()?
-}
-
-/// Makes the copy ready for the quickest comparison that is sure.
-async fn prepare(
-    state_dir: &Path,
-    folder: &Path,
-    lock: &File,
-    order: &CopyOrder,
-) -> io::Result<Comparison> {
-    if order.pass == Pass::First {
-        if folder.read_dir()?.next().is_none() {
-            first_stamps().remove(&order.copy);
-            if let Some(stamps) = ask_for_stamps(state_dir, order).await {
-                first_stamps().insert(order.copy.clone(), Arc::new(stamps.into_iter().collect()));
-            }
-        }
-        return Ok(Comparison::SizeAndTime);
-    }
-    let first = first_stamps().get(&order.copy).cloned();
-    if let Some(first) = first
-        && let Some(last) = ask_for_stamps(state_dir, order).await
-    {
-        let (folder, lock) = (folder.to_owned(), lock.try_clone()?);
-        let marked = web::block(move || {
-            // It goes on if the pass is given up.
-            let _lock = lock;
-            stamps::mark_changed(&folder, &first, &last)
+/// Removes what is left of those that are finished, or were called off.
+pub fn sweep(state_dir: &Path, set: &WantedSet) -> anyhow::Result<()> {
+    for dir in trees::entries(&volumes::arrivals_dir(state_dir)) {
+        let id = trees::name_of(&dir).replace('+', "/").replace('=', ".").parse::<VolumeId>();
+        let is_underway = id.is_ok_and(|id| {
+            let is_live =
+                set.moved_volumes.iter().any(|it| it.stored_as == id && it.name.copy.is_none());
+            !is_live
+                && set.admit_copy(&id, set.fence.epoch).is_ok()
+                && volumes::folder_of(state_dir, &id).exists()
         });
-        marked.await.map_err(io::Error::other)??;
-        return Ok(Comparison::SizeAndTime);
+        if !is_underway {
+            trees::remove_if_free(&dir)?;
+        }
     }
-    Ok(Comparison::Content)
+    Ok(())
+}
+
+fn open(state_dir: &Path, id: &VolumeId) -> anyhow::Result<Copy> {
+    let lock = FolderLock::take(
+        &volumes::arrivals_dir(state_dir).join(id.to_string().replace('/', "+").replace('.', "=")),
+    )?;
+    Ok(Copy::within(&lock.dir, &id.name, &lock).at(volumes::create(state_dir, id)?))
 }
 
 pub async fn copy(
@@ -99,43 +74,152 @@ pub async fn copy(
         set.admit_copy(&order.copy, order.epoch)
     };
     admit(&wanted.borrow())?;
-    // Those of copies that were called off, and have been deleted.
-    first_stamps().retain(|copy, _| volumes::folder_of(state_dir, copy).exists());
-
     let work = async {
         let (dir, id) = (state_dir.to_owned(), order.copy.clone());
-        let prepared = web::block(move || create_and_lock(&dir, &id)).await;
-        let (lock, folder) = prepared.map_err(Into::into).flatten().map_err(rsync::cannot_store)?;
-        let mut command = rsync::command();
-        match &order.source {
-            Source::Folder(path) if !Path::new(path.as_str()).is_dir() => {
-                return Err(Problem::new(
-                    ProblemCode::NotFound,
-                    format_args!("the host has no folder {path}"),
-                ));
-            }
-            Source::Folder(path) if folder.starts_with(path.as_str()) => {
-                return Err(Problem::new(
-                    ProblemCode::BadRequest,
-                    format_args!("{path} holds the agent's own volumes"),
-                ));
-            }
-            Source::Folder(path) => command.arg(format!("{path}/")),
-            Source::Node { .. } => rsync_shim::set_source(&mut command, state_dir, &order.source),
-        };
-        let comparison =
-            prepare(state_dir, &folder, &lock, &order).await.map_err(rsync::cannot_store)?;
-        command.stdin(lock);
-        let copied = rsync::copy(command, &folder, order.pass, comparison).await?;
-        if order.pass == Pass::Last {
-            first_stamps().remove(&order.copy);
+        let copy = blocking(move || open(&dir, &id)).await?;
+        let arrival = Arrival { state_dir: state_dir.to_owned(), id: order.copy.original(), copy };
+        match order.source.clone() {
+            Source::Node { owner, seed } => arrival.pass_from(owner, seed, order.pass).await,
+            Source::Folder(path) => arrival.attach(&path).await,
+            Source::Standby(standby) => blocking(move || arrival.promote(standby)).await,
+            Source::Backup { backup, repository } => arrival.restore(&backup, repository).await,
         }
-        Ok(copied)
     };
     tokio::select! {
         copied = work => copied,
         _ = wanted.wait_for(|set| admit(set).is_err()) => {
             Err(Problem::new(ProblemCode::Conflict, "the copy was called off"))
         }
+    }
+}
+
+struct Arrival {
+    state_dir: PathBuf,
+    /// The name that it is to have.
+    id: VolumeId,
+    copy: Copy,
+}
+
+impl Arrival {
+    async fn pass_from(
+        self,
+        owner: Peer,
+        seed: Option<StandbyId>,
+        pass: Pass,
+    ) -> Result<Copied, Problem> {
+        let Self { state_dir, id, copy } = self;
+        let (dir, own) = (state_dir.clone(), copy.lock.dir.clone());
+        // With the standby's lock, its copy stays for the whole pass.
+        let (standby, received) = blocking(move || {
+            let standby = seed.map(|id| StandbyFolder::lock(&dir, id)).transpose()?;
+            let earlier = trees::entries(&own).filter_map(|it| trees::name_of(&it).parse().ok());
+            let received = earlier.chain(standby.as_ref().and_then(StandbyFolder::received));
+            let received = btrfs::is_usable(&own).then(|| received.collect());
+            Ok((standby, received))
+        })
+        .await?;
+        let request = BeginPass::request(&PassRequest { volume: id.clone(), pass, received });
+        let offer = client_of(&state_dir, owner)?.execute(request.timeout(UNTIMED)).await?;
+        let name = id.name.clone();
+        let query = ReadQuery {
+            volume: id,
+            purpose: Purpose::Move,
+            instant: None,
+            parent: None,
+            abilities: None,
+        };
+        match offer {
+            Offer::Files(survey) => {
+                if let Some(first) =
+                    standby.and_then(|it| it.volume(&name)).filter(|_| copy.is_empty())
+                {
+                    let copy = copy.clone();
+                    blocking(move || copy.become_clone_of(&first)).await?;
+                }
+                fetch::prepare(&copy, survey, pass).await?;
+                fetch::files(fetch::rsync_from(&state_dir, owner, &query), &copy, pass).await
+            }
+            Offer::Snapshot { instant, parent } => {
+                let inbox = copy.lock.dir.join("inbox");
+                let emptied = inbox.clone();
+                blocking(move || {
+                    trees::remove(&emptied).and_then(|()| files::disk::create_private_dir(&emptied))
+                })
+                .await?;
+                let query = ReadQuery { instant: Some(instant), parent, ..query };
+                let copied = fetch::snapshot(&state_dir, owner, &query, &inbox).await?;
+                blocking(move || {
+                    let whole = copy.lock.dir.join(instant.to_string());
+                    std::fs::rename(inbox, &whole)?;
+                    if pass == Pass::Last {
+                        copy.replace(Default::default(), |draft| {
+                            btrfs::writable_snapshot(&whole.join(name.as_str()), draft)
+                        })?;
+                    }
+                    // What was received is then not left for the last pass to write.
+                    trees::sync(&whole).map(|()| copied)
+                })
+                .await
+            }
+        }
+    }
+
+    async fn attach(self, path: &HostPath) -> Result<Copied, Problem> {
+        if !Path::new(path.as_str()).is_dir() {
+            return Err(Problem::new(
+                ProblemCode::NotFound,
+                format_args!("the host has no folder {path}"),
+            ));
+        } else if self.copy.folder.starts_with(path.as_str()) {
+            return Err(Problem::new(
+                ProblemCode::BadRequest,
+                format_args!("{path} holds the agent's own volumes"),
+            ));
+        }
+        fetch::prepare(&self.copy, Survey::default(), Pass::Last).await?;
+        let mut command = rsync::command();
+        command.arg(format!("{path}/"));
+        fetch::files(command, &self.copy, Pass::Last).await
+    }
+
+    fn promote(self, standby: StandbyId) -> anyhow::Result<Copied> {
+        let standby = StandbyFolder::lock(&self.state_dir, standby)?;
+        self.copy.become_clone_of(
+            &standby.volume(&self.id.name).context("the standby has no complete copy of it")?,
+        )?;
+        trees::sync(&self.copy.folder).map(|()| Copied::default())
+    }
+
+    async fn restore(
+        self,
+        backup: &BackupId,
+        repository: Option<Repository>,
+    ) -> Result<Copied, Problem> {
+        let Self { state_dir, id, copy } = self;
+        let repository = repository
+            .ok_or_else(|| Problem::new(ProblemCode::BadRequest, "it names no repository"))?;
+        let inbox = copy.lock.dir.join("inbox");
+        let restored = inbox.join(id.name.as_str());
+        let (emptied, made) = (inbox.clone(), restored.clone());
+        let untouched = blocking(move || {
+            trees::remove(&emptied)?;
+            trees::create(&made)?;
+            Ok(made.metadata()?.modified()?)
+        })
+        .await?;
+        let restic = Restic::new(repository, &state_dir);
+        let restore = restic.restore(backup, Some(id.name.as_str()), &inbox, Some(&copy.lock.file));
+        while_room_in(&inbox, async { restore.await.map_err(cannot_store) }).await?;
+        blocking(move || {
+            // restic finds no fault with a name that the backup lacks.
+            ensure!(
+                restored.metadata()?.modified()? != untouched,
+                "the backup has no volume {}",
+                id.name
+            );
+            copy.replace(Default::default(), |draft| Ok(std::fs::rename(&restored, draft)?))?;
+            trees::sync(&copy.folder).map(|()| Copied::default())
+        })
+        .await
     }
 }

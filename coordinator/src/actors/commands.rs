@@ -10,6 +10,7 @@ use planner::recovery::NodeAnswers;
 use planner::views::sources::LogSource;
 use shared::api::absence::{Goal, Progress};
 use shared::api::access::{Access, AccessRequest, Role};
+use shared::api::backups::BackupStatus;
 use shared::api::certificates::CertificateStatus;
 use shared::api::plan::Plan;
 use shared::api::recovery::{HoldReport, Resolution};
@@ -146,6 +147,22 @@ impl FleetHandle {
             Ok(())
         })
         .await
+    }
+
+    pub async fn request_backups(
+        &self,
+        service: Option<ServiceName>,
+        who: String,
+    ) -> Result<Vec<BackupStatus>, Problem> {
+        self.command(move |engine, now| engine.request_backups(service.as_ref(), &who, now)).await
+    }
+
+    pub async fn stop_backups(
+        &self,
+        service: Option<ServiceName>,
+        who: String,
+    ) -> Result<(), Problem> {
+        self.command(move |engine, now| engine.stop_backups(service.as_ref(), &who, now)).await
     }
 
     /// Picks the replica in which `program` is to run, and audits that.

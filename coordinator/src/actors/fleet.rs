@@ -10,24 +10,30 @@ use std::time::{Duration, Instant, SystemTime};
 use actix::prelude::*;
 use anyhow::Context as _;
 use engine::{Effects, Engine, Order, ProviderRequest};
+use futures_util::future::BoxFuture;
 use planner::controllers::acme::AcmeRequest;
+use planner::controllers::backups::{BackupJob, BackupWork};
 use planner::operations::migrate::Transfer;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::{GroupName, NodeId};
+use shared::base::ids::{BackupNumber, GroupName, NodeId};
 use shared::base::units::{Moment, Now};
+use shared::spec::backup::Subject;
+use shared::wire::backup::BackedUp;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Write;
-use state::records::Record;
+use state::records::{Record, TransferId};
 
 use super::heap;
 use super::link::{FromLink, Links};
 use super::published::{self, Published, Publisher};
 use super::resources::{ActorResources, Threads};
 use crate::artifacts::retention::Retention;
+use crate::backup::Contents;
 use crate::coordinators::Coordinators;
-use crate::effects::acme;
 use crate::effects::providers::GroupProvider;
-use crate::effects::transfers::Transfers;
+use crate::effects::repositories::Repositories;
+use crate::effects::underway::Underway;
+use crate::effects::{acme, backups, transfers};
 use crate::lease::LeaseEnd;
 use crate::store::{Opened, Store};
 
@@ -51,7 +57,8 @@ pub struct FleetActor {
     links: Links,
     link_thread: ArbiterHandle,
     providers: BTreeMap<GroupName, GroupProvider>,
-    transfers: Transfers,
+    transfers: Underway<TransferId>,
+    backups: Underway<(Subject, BackupNumber)>,
     publisher: Publisher,
     retention: Retention,
     sweep_queued: bool,
@@ -126,7 +133,8 @@ impl FleetActor {
             store,
             resources,
             link_thread,
-            transfers: Transfers::default(),
+            transfers: Underway::new(),
+            backups: Underway::new(),
             publisher,
             retention,
             sweep_queued: false,
@@ -146,10 +154,11 @@ impl FleetActor {
         self.confirm_lead()?;
         let round =
             Engine::round(self, Self::now, |actor, writes| actor.commit_as_leader(writes, ctx));
-        let Effects { commit, orders, transfers, provider_requests, acme_requests } = match round {
-            ControlFlow::Continue(effects) => effects,
-            ControlFlow::Break(answer) => return answer,
-        };
+        let Effects { commit, orders, transfers, backups, provider_requests, acme_requests } =
+            match round {
+                ControlFlow::Continue(effects) => effects,
+                ControlFlow::Break(answer) => return answer,
+            };
         for (node, order) in orders {
             self.send_to_node(node, order);
         }
@@ -157,6 +166,7 @@ impl FleetActor {
             self.publisher.stop_awaiting_first_reports();
         }
         self.run_transfers(transfers, ctx);
+        self.run_backups(backups, ctx);
         for (group, request) in provider_requests {
             self.send_to_provider(group, request, ctx);
         }
@@ -219,14 +229,60 @@ impl FleetActor {
         self.links.send(node, order);
     }
 
+    fn repositories(&self) -> anyhow::Result<Repositories> {
+        Repositories::of(self.engine.fleet(), &self.resources.vault, &self.resources.state_dir)
+    }
+
     fn run_transfers(&mut self, wanted: Vec<Transfer>, ctx: &mut Context<Self>) {
-        for (id, copy) in self.transfers.reconcile(wanted, &self.resources.credential) {
-            self.delegate(copy, ctx, move |engine, result, _| {
+        for (transfer, permit) in self.transfers.reconcile(wanted, |it| it.id) {
+            let (id, credential) = (transfer.id, self.resources.credential.clone());
+            let copy = transfers::run(transfer, credential, self.repositories());
+            self.delegate(permit.cover(copy), ctx, move |engine, result, _| {
                 if let Some(result) = result {
                     engine.take_transfer(id, result);
                 }
             });
         }
+    }
+
+    fn run_backups(&mut self, wanted: Vec<BackupJob>, ctx: &mut Context<Self>) {
+        for (job, permit) in self.backups.reconcile(wanted, |it| (it.subject.clone(), it.number)) {
+            let BackupJob { subject, number, may_create, work } = job;
+            let begun = self.begin_backup(work, may_create);
+            let backup = async { begun?.await };
+            self.delegate(permit.cover(backup), ctx, move |engine, result, _| {
+                if let Some(result) = result {
+                    engine.take_backup(subject, number, result.map_err(|why| format!("{why:#}")));
+                }
+            });
+        }
+    }
+
+    fn begin_backup(
+        &mut self,
+        work: BackupWork,
+        may_create: bool,
+    ) -> anyhow::Result<BoxFuture<'static, anyhow::Result<BackedUp>>> {
+        let (repositories, credential) = (self.repositories()?, self.resources.credential.clone());
+        Ok(match work {
+            BackupWork::Impossible(why) => anyhow::bail!(why),
+            BackupWork::OwnState(upkeep) => {
+                Box::pin(backups::of_own_state(self.contents()?, repositories, upkeep, may_create))
+            }
+            BackupWork::OnNode(node, order) => Box::pin(async move {
+                backups::of_slot(&node, *order, repositories, credential, may_create).await
+            }),
+        })
+    }
+
+    /// All that a backup of the coordinator holds, as of the last commit.
+    pub(super) fn contents(&mut self) -> anyhow::Result<Contents> {
+        Ok(Contents {
+            state_dir: self.resources.state_dir.clone(),
+            records: self.store.snapshot()?,
+            blobs: self.resources.blobs.clone(),
+            artifacts: self.engine.fleet().artifacts_in_use(),
+        })
     }
 
     fn send_to_provider(

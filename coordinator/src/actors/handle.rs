@@ -1,6 +1,5 @@
 //! How others reach the Fleet actor. They may read the engine, and change it only by named commands.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,9 +17,10 @@ use tokio::sync::{Semaphore, watch};
 use super::fleet::{FleetActor, RunWork, Work};
 use super::published::Published;
 use super::resources::{ActorResources, Threads};
+use crate::backup::Contents;
 use crate::effects::providers::GroupProvider;
 use crate::lease::LeaseEnd;
-use crate::store::{Opened, Snapshot, Store};
+use crate::store::{Opened, Store};
 
 const MAX_QUEUED_REQUESTS: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
@@ -91,14 +91,9 @@ impl FleetHandle {
         self.request(Box::new(move |actor, _| actor.store.get(&key).map_err(unreadable))).await
     }
 
-    /// The records, and the artifacts that they use.
-    pub async fn snapshot(&self) -> Result<(Box<dyn Snapshot>, BTreeSet<Digest>), Problem> {
-        let work: Work<_> = Box::new(|actor, _| {
-            let records =
-                actor.store.snapshot().map_err(|why| Problem::new(ProblemCode::Storage, why))?;
-            Ok((records, actor.engine.fleet().artifacts_in_use()))
-        });
-        self.request(work).await
+    pub async fn contents(&self) -> Result<Contents, Problem> {
+        let unreadable = |why| Problem::new(ProblemCode::Storage, why);
+        self.request(Box::new(move |actor, _| actor.contents().map_err(unreadable))).await
     }
 
     /// Nothing is committed while it is copied, nor to the old store after that.

@@ -13,7 +13,6 @@ use transport::http::server::Answer;
 use transport::routes::coordinator::{GetBackup, Who};
 
 use super::{ApiState, Caller};
-use crate::backup::Contents;
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// A reader that stalls is cut off: the store's log cannot be folded in while a snapshot is open.
@@ -50,9 +49,7 @@ async fn stream(api: Data<ApiState>, caller: ReqData<Caller>) -> Answer<HttpResp
     let audited = api.audit(&caller, "took a backup".into());
     // A full disk is the worst time to be refused one.
     audited.await.unwrap_or_else(|problem| tracing::warn!("a backup goes unaudited: {problem}"));
-    let (records, artifacts) = api.fleet.snapshot().await?;
-    let (state_dir, blobs) = (api.state_dir.clone(), api.blobs.clone());
-    let contents = Contents { state_dir, records, blobs, artifacts };
+    let contents = api.fleet.contents().await?;
 
     let (chunks, mut received) = mpsc::channel(4);
     let body = Body { chunks: chunks.clone(), runtime: Handle::current(), is_cut_off: false };

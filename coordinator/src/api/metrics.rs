@@ -40,6 +40,7 @@ async fn serve(api: Data<ApiState>, requests: Data<RequestCounts>) -> Answer<Htt
     nodes(&mut page, &status);
     groups(&mut page, &status);
     edges(&mut page, &status);
+    copies(&mut page, &status);
     page.response()
 }
 
@@ -139,6 +140,61 @@ fn nodes(page: &mut MetricsPage, status: &Status) {
     gauge("node_reserved_bytes", "Memory that its replicas reserve", |node| {
         node.reserved.memory.0 as f64
     });
+}
+
+/// A time that has never been is 0.
+fn copies(page: &mut MetricsPage, status: &Status) {
+    let seconds = |at: Option<Timestamp>| at.map_or(0.0, |at| at.unix_seconds() as f64);
+    let volumes = || status.volumes.iter().map(|it| (label("volume", &it.name), it));
+    page.gauge(
+        "volume_last_backup_timestamp_seconds",
+        "The instant of the volume's last good backup",
+        volumes()
+            .filter(|(_, it)| it.needs_backup)
+            .map(|(labels, it)| (labels, seconds(it.last_backup_at))),
+    );
+    page.gauge(
+        "volume_missing_standbys",
+        "Complete standby copies that the volume lacks",
+        volumes().map(|(labels, it)| (labels, it.missing_standby_count)),
+    );
+    let standbys = || {
+        volumes().flat_map(|(labels, volume)| {
+            volume
+                .standbys
+                .iter()
+                .map(move |it| ([labels.clone(), label("node", &it.node)].concat(), it))
+        })
+    };
+    page.gauge(
+        "volume_standby_timestamp_seconds",
+        "The instant of a standby's complete copy",
+        standbys().map(|(labels, it)| (labels, seconds(it.copied_at))),
+    );
+    page.gauge(
+        "volume_standby_failing",
+        "Whether a standby gets no new copy",
+        standbys().map(|(labels, it)| (labels, f64::from(it.problem.is_some()))),
+    );
+    let backups = || status.backups.iter().map(|it| (label("subject", &it.subject), it));
+    page.gauge(
+        "backup_failing",
+        "Whether the last backup, its trial restore or its pruning failed",
+        backups().map(|(labels, it)| {
+            let is_unpruned = it.last_good.as_ref().is_some_and(|it| it.prune_problem.is_some());
+            (labels, f64::from(it.failure.is_some() || is_unpruned))
+        }),
+    );
+    page.gauge(
+        "backup_due_timestamp_seconds",
+        "The first time of its schedule after the last good backup",
+        backups().filter_map(|(labels, it)| Some((labels, seconds(Some(it.due_at?))))),
+    );
+    page.gauge(
+        "backup_last_trial_timestamp_seconds",
+        "When a backup was last restored on trial",
+        backups().map(|(labels, it)| (labels, seconds(it.last_trial_at))),
+    );
 }
 
 fn groups(page: &mut MetricsPage, status: &Status) {

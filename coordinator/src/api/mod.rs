@@ -23,6 +23,7 @@ mod nodes;
 mod operations;
 mod plans;
 mod releases;
+mod repositories;
 mod runs;
 mod secrets;
 mod tokens;
@@ -72,6 +73,7 @@ pub fn api() -> Api<Who> {
         operations::routes(),
         plans::routes(),
         releases::routes(),
+        repositories::routes(),
         runs::routes(),
         secrets::routes(),
         tokens::routes(),

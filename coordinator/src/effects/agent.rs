@@ -11,13 +11,37 @@ use shared::haproxy::render::Render;
 use shared::wire::node::{NodeReport, ReportVersion, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, Outcome};
 use shared::wire::{Problem, ProblemCode};
-use transport::client::{CALL_TIMEOUT, Client};
+use state::records::Node;
+use transport::client::{CALL_TIMEOUT, Client, Readable, UNTIMED};
+use transport::pki::identity::Identity;
+use transport::pki::live::LiveCredential;
+use transport::routes::Request;
 use transport::routes::agent::{ApplyRender, GetRender, GetState, PutBlob};
 
 use crate::coordinators::Coordinators;
 
 /// Covers HAProxy's check of a large configuration and its reload.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(150);
+
+/// For an order that takes as long as its data does, and is safe to repeat. An agent that restarts
+/// is waited for.
+pub async fn lengthy<A: Readable>(
+    node: &Node,
+    credential: &LiveCredential,
+    request: impl Fn() -> Request<A>,
+) -> Result<A::Value, Problem> {
+    const TRIES: u32 = 5;
+    let agent = Client::renewing(node.host.address, &Identity::Node(node.id), credential);
+    let agent = agent.map_err(|error| Problem::new(ProblemCode::Internal, error))?;
+    for _ in 1..TRIES {
+        match agent.execute(request().timeout(UNTIMED)).await {
+            Err(problem) if problem.code == ProblemCode::Unavailable => {}
+            result => return result,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    agent.execute(request().timeout(UNTIMED)).await
+}
 
 pub async fn current_report(agent: &Client, timeout: Duration) -> Result<NodeReport, Problem> {
     let report = agent.execute(GetState::request(&StateQuery::default()).timeout(timeout)).await?;

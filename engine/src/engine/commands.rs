@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use planner::controllers::acme::request_renewal;
-use planner::controllers::shutdown;
 use planner::controllers::tasks::stop_task;
+use planner::controllers::{backups, shutdown};
 use planner::proposal::{self, Approval};
 use planner::recovery::NodeAnswers;
 use planner::step::Step;
 use shared::api::absence::{Goal, Progress};
+use shared::api::backups::BackupStatus;
 use shared::api::certificates::CertificateStatus;
 use shared::api::plan::{Intent, Plan};
 use shared::api::recovery::{HoldReport, Resolution};
@@ -177,6 +178,44 @@ impl Engine {
         self.refuse_on_hold()?;
         let record = request_renewal(&mut self.fleet, host, now)?;
         Ok(self.view().automatic_certificate(&record))
+    }
+}
+
+/// Backups, of one service or of everything.
+impl Engine {
+    /// Each that it returns is to have one more.
+    pub fn request_backups(
+        &mut self,
+        service: Option<&ServiceName>,
+        who: &str,
+        now: Now,
+    ) -> Result<Vec<BackupStatus>, Problem> {
+        self.refuse_on_hold()?;
+        let subjects = backups::request(&mut self.fleet, service)?;
+        self.fleet.audit(
+            now,
+            who,
+            format!("volume backup {}", service.map_or("of all", |it| it.as_str())),
+            None,
+        );
+        Ok(self.view().backups().into_iter().filter(|it| subjects.contains(&it.subject)).collect())
+    }
+
+    pub fn stop_backups(
+        &mut self,
+        service: Option<&ServiceName>,
+        who: &str,
+        now: Now,
+    ) -> Result<(), Problem> {
+        self.refuse_on_hold()?;
+        backups::stop(&mut self.fleet, service, who, now)?;
+        self.fleet.audit(
+            now,
+            who,
+            format!("stop the backup of {}", service.map_or("all", |it| it.as_str())),
+            None,
+        );
+        Ok(())
     }
 }
 

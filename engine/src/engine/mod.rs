@@ -8,14 +8,17 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use planner::controllers::acme::{self, AcmeRequest, Answer, Fault};
+use planner::controllers::backups::{self, BackupJob};
 use planner::operations::migrate::{self, Transfer};
 use planner::round::Planner;
 use planner::step::Step;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::{FleetId, Generation, GroupName, NodeId};
+use shared::base::ids::{BackupNumber, FleetId, Generation, GroupName, NodeId};
 use shared::base::units::{Moment, Now};
+use shared::spec::backup::Subject;
 use shared::wire::Fence;
-use shared::wire::workload::Copied;
+use shared::wire::backup::BackedUp;
+use shared::wire::copy::Copied;
 use state::fleet::disruptions::Disruptions;
 use state::fleet::{Fleet, Write};
 use state::observed::{Coordinator, Observed};
@@ -63,6 +66,8 @@ pub struct Effects {
     pub orders: Vec<(NodeId, Order)>,
     /// The volume copies that should be under way now. Any other is to be dropped.
     pub transfers: Vec<Transfer>,
+    /// Likewise for backups.
+    pub backups: Vec<BackupJob>,
     pub provider_requests: Vec<(GroupName, ProviderRequest)>,
     pub acme_requests: Vec<AcmeRequest>,
 }
@@ -188,6 +193,16 @@ impl Engine {
         self.observed.transfers.insert(id, result);
     }
 
+    pub fn take_backup(
+        &mut self,
+        subject: Subject,
+        number: BackupNumber,
+        result: Result<BackedUp, String>,
+    ) {
+        self.observed.backups.insert(subject, (number, result));
+        self.fleet.mark_copies();
+    }
+
     pub fn observe_coordinators(&mut self, all: Vec<Coordinator>) {
         if self.observed.coordinators != all {
             self.fleet.mark_upkeep();
@@ -215,6 +230,7 @@ impl Engine {
         ControlFlow::Continue(Effects {
             orders: engine.act(commit.clone(), now),
             transfers: engine.transfers(),
+            backups: engine.backups(),
             provider_requests: engine.provider_requests(now),
             acme_requests: engine.acme_requests(now),
             commit,
@@ -250,6 +266,10 @@ impl Engine {
         match commit {
             Ok(()) => {
                 self.fleet.confirm();
+                // A result has been recorded once its backup no longer runs.
+                self.observed.backups.retain(|subject, _| {
+                    self.fleet.backups_of(subject).is_some_and(|it| it.running.is_some())
+                });
                 for disruption in disruptions {
                     self.disruptions.add(disruption, 1, &self.fleet);
                 }
@@ -305,6 +325,13 @@ impl Engine {
             return Vec::new();
         }
         migrate::transfers(&self.fleet, &self.observed)
+    }
+
+    fn backups(&self) -> Vec<BackupJob> {
+        if !self.hold.allows_orders(&self.fleet) {
+            return Vec::new();
+        }
+        backups::jobs(&self.fleet, &self.observed)
     }
 
     fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {

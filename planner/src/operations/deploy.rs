@@ -6,6 +6,7 @@ use shared::api::plan::{ChangeKind, MAX_UNNAMED_SERVICES};
 use shared::api::status::Failure;
 use shared::base::ids::{GroupName, ProjectName, Revision, ServiceName};
 use shared::fleet_file::FleetFile;
+use shared::spec::backup::BackupTable;
 use shared::spec::group::{GroupSpec, MAX_GROUPS};
 use shared::spec::image::Image;
 use shared::spec::rule::BrokenRule;
@@ -112,8 +113,15 @@ fn of_file(
 ) -> Result<Drafts, Problem> {
     check(file)?;
     // In full, so that a new table does not compile until it is planned.
-    let FleetFile { project, fleet: fleet_table, proxy, groups, services: specs, image_volumes: _ } =
-        file;
+    let FleetFile {
+        project,
+        fleet: fleet_table,
+        proxy,
+        backup,
+        groups,
+        services: specs,
+        image_volumes: _,
+    } = file;
     let settings = fleet.settings();
     let declare = |spec| declared(fleet, project, spec, revision);
     let mut services: Vec<_> =
@@ -144,6 +152,9 @@ fn of_file(
             .collect(),
         fleet: fleet_table.clone().filter(|new| *new != settings.fleet || busy(Target::FleetTable)),
         proxy: proxy.clone().filter(|new| *new != settings.proxy || busy(Target::ProxyTable)),
+        backup: backup
+            .clone()
+            .filter(|new| new != settings.backup_table() || busy(Target::BackupTable)),
         ..Drafts::default()
     })
 }
@@ -183,6 +194,9 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
     }
     if let Some(spec) = &file.proxy {
         spec.check().map_err(|broken| refuse("proxy", broken))?;
+    }
+    if let Some(spec) = file.backup.as_ref().and_then(BackupTable::spec) {
+        spec.check().map_err(|broken| refuse("backup", broken))?;
     }
     for (name, spec) in &file.groups {
         spec.check().map_err(|broken| refuse(&format!("group.{name}"), broken))?;
@@ -254,7 +268,7 @@ fn declared(
         leaving: false,
     };
     let Some(old) = fleet.service(&spec.name) else {
-        return Draft { kind: ChangeKind::Create, old: None, new };
+        return Draft { kind: ChangeKind::Create, old: None, new, restarted_slot: None };
     };
     if let (Some(rule), Count::Fixed(count)) = (spec.autoscale, old.count) {
         new.count = Count::Fixed(count.clamp(rule.min, rule.max));

@@ -3,22 +3,26 @@
 //!
 //! cordoned → slots have moved → persistent slots are stopped → global slots are stopped, and runs have ended
 
+use std::ops::Add;
+
 use shared::api::plan::{BlockerCode, Destination};
 use shared::api::status::Failure;
-use shared::base::ids::NodeName;
+use shared::base::ids::{NodeId, NodeName, Slot};
 use shared::spec::service::Count;
+use shared::spec::volume::SlotId;
 use shared::wire::Problem;
 use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{
-    Admission, Assignment, Duty, Gates, Lifecycle, Node, Operation, Phase, Service, Stage, Target,
+    Admission, Assignment, Duty, Gates, Lifecycle, Node, Operation, Phase, Service, Stage, Standby,
+    Target,
 };
 
 use super::runner::{self, Advance, Context, Turn};
 use super::{Kind, migrate};
 use crate::handover::Constraints;
-use crate::placement::Room;
 use crate::placement::movement::{Evacuee, evacuate_to, move_of, why_immovable};
+use crate::placement::{Room, Rule, Space};
 use crate::proposal::Proposer;
 use crate::proposal::blockers::in_progress;
 use crate::proposal::drafts::NodeDraft;
@@ -30,6 +34,12 @@ use crate::step::Step;
 pub(super) struct Persistent {
     pub stop: bool,
     pub migrate: bool,
+}
+
+impl Persistent {
+    fn may_migrate(self, service: &Service) -> bool {
+        (self.migrate || service.has_standby()) && can_migrate(service)
+    }
 }
 
 /// A global slot belongs to its node, and so does a folder of the host.
@@ -50,11 +60,11 @@ pub(super) fn propose(
         room.close(node.id);
         let is_empty = node.admission == Admission::Emptied
             && fleet.replicas_on(node.id).all(|it| it.phase == Phase::Gone);
-        let has_data_to_move = persistent.migrate
-            && fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name)).any(
+        let has_data_to_move =
+            fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name)).any(
                 |it| {
                     it.spec.run.persistent
-                        && can_migrate(it)
+                        && persistent.may_migrate(it)
                         && it.slots.iter().any(|slot| slot.node == node.id)
                 },
             );
@@ -83,20 +93,37 @@ pub(super) fn propose(
             .nodes
             .push(NodeDraft { first_admission, ..NodeDraft::new(node, Some(new)) });
     }
-    let mut evacuees = Vec::new();
+    let (mut evacuees, mut destinations) = (Vec::new(), destinations.to_vec());
     for service in proposer.services_on() {
-        let evacuee =
-            Evacuee::of(service, |slot| proposer.drafts.admission_of(slot.node).is_some());
-        let moves = service.can_move() || (persistent.migrate && can_migrate(service));
-        if let Some(evacuee) = evacuee.as_ref().filter(|_| !moves) {
-            stop_in_place(proposer, &room, evacuee, persistent.stop);
+        let leaves = |slot: &Assignment| proposer.drafts.admission_of(slot.node).is_some();
+        let mut moves = |slot: &Assignment| {
+            let standby =
+                standby_for(proposer, &room, service, slot.slot, persistent, &destinations);
+            if let Some(node) = standby {
+                destinations.retain(|it| (&it.service, it.slot) != (service.name(), slot.slot));
+                destinations.push(Destination {
+                    service: service.name().clone(),
+                    slot: slot.slot,
+                    node,
+                });
+            }
+            // Where it may stop, a host may be going down, with no time to copy a whole volume.
+            let has_time = persistent.migrate || !persistent.stop || standby.is_some();
+            service.can_move() || (persistent.may_migrate(service) && has_time)
+        };
+        let evacuee = Evacuee::of(service, |slot| leaves(slot) && moves(slot));
+        let is_moving = |slot: &Assignment| {
+            evacuee.as_ref().is_some_and(|it| it.slots.binary_search(slot).is_ok())
+        };
+        if let Some(staying) = Evacuee::of(service, |slot| leaves(slot) && !is_moving(slot)) {
+            stop_in_place(proposer, &room, &staying, persistent.stop);
         }
         // Its roll-back would bring slots back to the node.
         let busy = fleet.operation_on_service(service.name()).filter(|first| {
             let before = first.previous.services.get(service.name());
             before.into_iter().chain([service]).any(|version| version.count != Count::Global)
         });
-        match (busy, evacuee.filter(|_| moves)) {
+        match (busy, evacuee) {
             (Some(first), _) => {
                 let message = in_progress(first, &Target::Service(service.name().clone()));
                 proposer.block(BlockerCode::OperationInProgress, service.name(), message);
@@ -111,11 +138,43 @@ pub(super) fn propose(
             room.close(node.id);
         }
     }
-    let outcome = evacuate_to(fleet, &mut room, evacuees, destinations);
+    let outcome = evacuate_to(fleet, &mut room, evacuees, &destinations);
     draft_moves(proposer, outcome);
     migrate::with_moves(proposer);
     proposer.list_bystanders(proposer.services_on());
     Ok(())
+}
+
+/// A node that has a standby of the slot, and can take it beside the others that are to go there.
+fn standby_for(
+    proposer: &Proposer,
+    room: &Room,
+    service: &Service,
+    slot: Slot,
+    persistent: Persistent,
+    destinations: &[Destination],
+) -> Option<NodeId> {
+    service.spec.copies.standby?;
+    let (fleet, rule) = (proposer.fleet, Rule::of(&service.spec));
+    let is_shared = fleet.active_tasks_of(service.name()).any(|it| it.slot == Some(slot))
+        || fleet.data_of(service, slot).any(|it| fleet.twin_of(it).is_some());
+    let is_open = |space: &Space| {
+        let others = destinations.iter().filter(|it| {
+            it.node == space.node.id && (&it.service, it.slot) != (service.name(), slot)
+        });
+        let needs = others.filter_map(|it| Some(fleet.service(&it.service)?.spec.run.reserve));
+        space.eligible
+            && space.is_permitted(&rule)
+            && space.fits(needs.fold(service.spec.run.reserve, Add::add))
+    };
+    let (id, is_complete) =
+        (SlotId::new(service.name(), slot), |it: &Standby| proposer.observed.copy_of(it).is_some());
+    // One that may stop must not block the drain.
+    let usable = fleet.standbys_of(&id).filter(|it| {
+        room.space(it.node).is_some_and(is_open)
+            && (!persistent.stop || (is_complete(it) && !is_shared))
+    });
+    usable.min_by_key(|it| !is_complete(it)).map(|it| it.node)
 }
 
 /// Global slots are stopped last. Persistent ones are stopped only if the operator says so.

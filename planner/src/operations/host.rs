@@ -124,7 +124,11 @@ pub(super) fn reboot(
                 .filter(|blocker| blocker.code != BlockerCode::OperationInProgress),
         );
         let stopped = fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name));
-        let stopped = stopped.filter(|service| service.spec.run.persistent && stop_persistent);
+        let stopped = stopped.filter(|service| {
+            let moves =
+                drain.moves.iter().any(|it| it.service == *service.name() && it.to.is_some());
+            service.spec.run.persistent && stop_persistent && !moves
+        });
         proposer.warnings.extend(
             stopped
                 .map(|service| format!("{} is down on {name} until that is back", service.name())),

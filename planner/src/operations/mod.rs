@@ -68,6 +68,12 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::Protect { nodes } => host::protect(proposer, nodes, true)?,
         Intent::Unprotect { nodes } => host::protect(proposer, nodes, false)?,
         Intent::Migrate { service, slot, to } => migrate::migrate(proposer, service, *slot, to)?,
+        Intent::Restore { slot, backup, to, host_is_off } => {
+            migrate::restore(proposer, slot, backup, to.as_ref(), *host_is_off)?
+        }
+        Intent::Promote { slot, to, host_is_off } => {
+            migrate::promote(proposer, slot, to.as_ref(), *host_is_off)?
+        }
         Intent::AttachVolume { volume, to, from } => migrate::attach(proposer, volume, to, from)?,
         Intent::RenameVolume { from, to } => rename::propose(proposer, from, to)?,
         Intent::PurgeVolumes { volumes } => purge::propose(proposer, volumes)?,
@@ -88,7 +94,7 @@ fn kind_of(mode: Mode) -> &'static dyn Kind {
         Mode::Rebalance => &rebalance::Rebalance,
         Mode::Recycle | Mode::Reboot => &host::HostRequest,
         Mode::Protect | Mode::Unprotect => &host::Protection,
-        Mode::Migrate | Mode::AttachVolume => &migrate::Migrate,
+        Mode::Migrate | Mode::AttachVolume | Mode::Restore | Mode::Promote => &migrate::Migrate,
         Mode::RenameVolume => &rename::Rename,
         Mode::PurgeVolumes => &purge::Purge,
     }

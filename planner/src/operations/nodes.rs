@@ -204,8 +204,11 @@ fn check_removal(proposer: &mut Proposer, node: &Node, force: bool) {
     if !volumes.is_empty() {
         risks.push(format!(
             "{name} holds {volumes}; a slot that has lost a volume starts \
-             again only after `tidewall volume attach`, or empty after `tidewall volume purge`"
+             again only after `tidewall volume promote`, `restore` or `attach`, or empty after `purge`"
         ));
+    }
+    if let Some(slot) = proposer.observed.orphaned_standby(fleet, node.id) {
+        risks.push(format!("{name} has a standby of {slot}, whose own node is lost"));
     }
     for service in fleet.services_on(node.id).into_iter().filter_map(|name| fleet.service(name)) {
         if service.spec.run.persistent && service.spec.run.volumes.is_empty() && running > 0 {

@@ -1,4 +1,4 @@
-//! `volume purge`, which deletes a volume's data. Nothing else ever does.
+//! `volume purge`, which deletes a volume's data.
 
 use std::collections::BTreeMap;
 

@@ -83,6 +83,12 @@ fn put_in_force(proposer: &mut Proposer, old: &Arc<Secret>, new: Secret, version
             proposer.drafts.services.push(Draft::after(user, ChangeKind::Update, new));
         }
     }
+    let is_password = fleet.settings().backup_table().spec().is_some_and(|it| it.password == *name);
+    if is_password && old.current != Some(version) {
+        proposer.warnings.push(format!(
+            "{name} opens the backups, which keep their present password; `restic key add` gives each repository the new one"
+        ));
+    }
     let is_busy = fleet.operation_on(&Target::Secret(name.clone())).is_some();
     if new != **old || is_busy || !proposer.drafts.services.is_empty() {
         proposer.drafts.own = Some(Box::new(SecretDraft { old: old.clone(), new: Some(new) }));
@@ -99,6 +105,13 @@ pub(super) fn remove(proposer: &mut Proposer, name: &SecretName) -> Result<(), P
         let users = joined(fleet.services_with_secret(name).map(|user| user.name()), ", ");
         let users = if users.is_empty() { "something that is still running" } else { &users };
         proposer.block(BlockerCode::SecretInUse, name, format!("{name} is used by {users}"));
+    } else if fleet
+        .settings()
+        .backup_table()
+        .spec()
+        .is_some_and(|it| it.all_secrets().any(|it| it == name))
+    {
+        proposer.block(BlockerCode::SecretInUse, name, format!("{name} is used by [backup]"));
     }
     proposer.drafts.own = Some(Box::new(SecretDraft { old: old.clone(), new: None }));
     Ok(())

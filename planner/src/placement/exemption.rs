@@ -2,14 +2,15 @@
 
 use std::fmt;
 
+use shared::api::status::VolumeState;
 use shared::api::upkeep::{Reason, VerdictCode};
 use shared::base::ids::{GroupName, ServiceName};
-use shared::spec::volume::VolumeId;
+use shared::spec::volume::{SlotId, VolumeId};
 use shared::wire::node::COORDINATOR_PROGRAM;
 use shared::wire::provider::InstanceState;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{Duty, Node, NodeUpkeep};
+use state::records::{Duty, Node, NodeUpkeep, Volume};
 
 use crate::leadership::can_spare;
 
@@ -24,6 +25,7 @@ pub enum Exemption {
     Runs(String),
     Volume(VolumeId),
     Persistent(ServiceName),
+    Standby(SlotId),
 }
 
 impl Exemption {
@@ -35,7 +37,7 @@ impl Exemption {
             Self::LastEdge => VerdictCode::LastEdge,
             Self::SilentEdge => VerdictCode::SilentEdge,
             Self::Runs(_) => VerdictCode::RunsControlPlane,
-            Self::Volume(_) | Self::Persistent(_) => VerdictCode::HoldsData,
+            Self::Volume(_) | Self::Persistent(_) | Self::Standby(_) => VerdictCode::HoldsData,
         }
     }
 
@@ -61,6 +63,7 @@ impl fmt::Display for Exemption {
                 write!(f, "its host runs {}", shared::base::text::printable(program))
             }
             Self::Volume(id) => write!(f, "it holds the volume {id}"),
+            Self::Standby(slot) => write!(f, "it has a standby of {slot}, whose own node is lost"),
             Self::Persistent(service) => {
                 write!(f, "it has a slot of {service}, which is persistent")
             }
@@ -82,6 +85,13 @@ fn vital_program(
     let reported = upkeep.vital_programs.iter().map(String::as_str);
     let mut programs = reported.chain(is_coordinator.then_some(COORDINATOR_PROGRAM));
     programs.find(|program| *program != COORDINATOR_PROGRAM || !is_spared()).map(String::from)
+}
+
+/// One of a slot that has a standby moves, and what it leaves behind goes once that is covered.
+fn leaves_in_a_drain(fleet: &Fleet, volume: &Volume) -> bool {
+    let is_used = matches!(fleet.volume_state(volume), VolumeState::InUse | VolumeState::Purging);
+    fleet.service(&volume.id.service).is_some_and(|it| it.has_standby())
+        && (is_used || fleet.standby_seeded_by(volume).is_some())
 }
 
 pub fn exemption(fleet: &Fleet, observed: &Observed, node: &Node) -> Option<Exemption> {
@@ -125,15 +135,19 @@ pub fn exemption_given(
         Some(Exemption::SilentEdge)
     } else if let Some(program) = vital_program(fleet, observed, node, upkeep, is_requested) {
         Some(Exemption::Runs(program))
-    } else if let Some(volume) = fleet.volumes_on(node.id).next() {
+    } else if let Some(volume) =
+        fleet.volumes_on(node.id).find(|it| view.lost || !leaves_in_a_drain(fleet, it))
+    {
         Some(Exemption::Volume(volume.id.clone()))
+    } else if let Some(slot) = observed.orphaned_standby(fleet, node.id) {
+        Some(Exemption::Standby(slot.clone()))
     } else if let Some(volume) =
         view.report().and_then(|it| it.host.image_volumes.iter().find(|it| it.problem.is_some()))
     {
         Some(Exemption::Volume(volume.kept_as.clone()))
     } else {
         services
-            .find(|service| service.spec.run.persistent)
+            .find(|service| service.spec.run.persistent && (view.lost || !service.has_standby()))
             .map(|service| Exemption::Persistent(service.name().clone()))
     }
 }

@@ -129,6 +129,10 @@ fn with_tables(
         settings.keyring.extend(keys);
         settings.prune_keyring();
     }
+    if let Some(table) = drafts.backup.take() {
+        previous.backup = Some(old.backup_table().clone());
+        settings.backup = Some((revision, table));
+    }
     if let Some(format) = drafts.render_format {
         previous.render_format = Some(std::mem::replace(&mut settings.render_format, format));
         settings.proxy_revision = revision;

@@ -35,7 +35,7 @@ pub fn as_they_run(
     let of = |draft: &Draft| {
         // No slot of a service that can move is ever dormant, and it may have thousands.
         if draft.new.can_move() && draft.old.as_ref().is_none_or(|old| old.can_move()) {
-            return Draft { kind: draft.kind, old: draft.old.clone(), new: draft.new.clone() };
+            return Draft { old: draft.old.clone(), new: draft.new.clone(), ..*draft };
         }
         let before =
             |old: &Arc<Service>| running(old, &|slot| observed.is_dormant(fleet, old, slot.node));
@@ -46,9 +46,9 @@ pub fn as_they_run(
             _ => observed.is_dormant(fleet, &draft.new, slot.node),
         };
         Draft {
-            kind: draft.kind,
             old: draft.old.as_ref().map(before).map(Arc::new),
             new: running(&draft.new, &after),
+            ..*draft
         }
     };
     let mut all: Vec<_> = drafts.services.iter().chain(&drafts.bystanders).map(of).collect();
@@ -94,6 +94,12 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
         let edits = edits::between(edits::of_proxy(&settings.proxy), edits::of_proxy(spec));
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(spec), edits)
     });
+    let backup_table = drafts.backup.as_ref().map(|table| {
+        let edits =
+            edits::between(edits::of_backup(settings.backup_table()), edits::of_backup(table));
+        let revision = settings.backup.as_ref().map(|(revision, _)| *revision).unwrap_or_default();
+        change(Target::BackupTable, revision, Digest::of_json(table), edits)
+    });
     let edge = drafts.edge.as_ref().map(|edge| {
         let edits = edits::between(Default::default(), edits::of_duty(&settings.proxy, edge.duty));
         change(
@@ -113,7 +119,14 @@ fn of_tables(fleet: &Fleet, drafts: &Drafts) -> Vec<Change> {
         let edits = vec![Edit { key: "format of the configuration".into(), from, to }];
         change(Target::ProxyTable, settings.proxy_revision, Digest::of_json(&format), edits)
     });
-    fleet_table.into_iter().chain(proxy_table).chain(format).chain(groups).chain(edge).collect()
+    fleet_table
+        .into_iter()
+        .chain(proxy_table)
+        .chain(format)
+        .chain(backup_table)
+        .chain(groups)
+        .chain(edge)
+        .collect()
 }
 
 /// Its `result` holds the node's id, so a plan never acts on another host of the same name.
@@ -200,7 +213,9 @@ pub fn assignments(fleet: &Fleet, draft: &Draft) -> Assignments {
 
 impl Draft {
     pub fn changes_anything(&self) -> bool {
-        self.kind != ChangeKind::Move || self.old_slots() != self.new.slots
+        self.kind != ChangeKind::Move
+            || self.old_slots() != self.new.slots
+            || self.restarted_slot.is_some()
     }
 
     pub fn steps(&self) -> Vec<(Assignment, ActionKind)> {
@@ -212,7 +227,11 @@ impl Draft {
             let in_place = before.get(at).filter(|old| old.slot == slot.slot).map(|_| at);
             match in_place.or_else(|| find(before, slot.slot)).map(|at| before[at]) {
                 None => steps.push((*slot, ActionKind::Start)),
-                Some(was) if was != *slot || self.replaces_replicas() => {
+                Some(was)
+                    if was != *slot
+                        || self.replaces_replicas()
+                        || self.restarted_slot == Some(slot.slot) =>
+                {
                     steps.push((*slot, ActionKind::Replace))
                 }
                 Some(_) => {}

@@ -6,7 +6,7 @@ use shared::base::ids::VolumeName;
 use shared::fleet_file::FleetFile;
 use shared::spec::service::{Count, Role};
 use shared::spec::volume::{MountPath, VolumeId};
-use state::records::{Operation, Service, Target, Volume};
+use state::records::{DataOrigin, Operation, Service, Target, Volume};
 
 use super::blockers::blocker;
 use super::drafts::{Draft, Rules};
@@ -116,7 +116,10 @@ fn of_another_project(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
 fn being_attached(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
     let name = draft.new.name();
     let attaches = |it: &&std::sync::Arc<Operation>| {
-        it.gates.migration.as_ref().is_some_and(|it| it.folder.is_some() && it.service == *name)
+        it.gates
+            .migration
+            .as_ref()
+            .is_some_and(|it| matches!(it.origin, DataOrigin::Folder(_)) && it.service == *name)
     };
     let first = proposer.fleet.running_operations().find(attaches)?;
     Some(blocker(

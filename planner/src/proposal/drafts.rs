@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shared::api::plan::{Blocker, Change, ChangeKind};
-use shared::base::ids::{GroupName, NodeId, ServiceName};
+use shared::base::ids::{GroupName, NodeId, ServiceName, Slot};
 use shared::base::units::Now;
 use shared::haproxy::render::RenderFormat;
+use shared::spec::backup::BackupTable;
 use shared::spec::edge::ProxySpec;
 use shared::spec::group::GroupSpec;
 use shared::spec::settings::FleetSpec;
@@ -17,6 +18,8 @@ pub struct Draft {
     pub kind: ChangeKind,
     pub old: Option<Arc<Service>>,
     pub new: Service,
+    /// One that stops and starts where it is, on the same definition.
+    pub restarted_slot: Option<Slot>,
 }
 
 /// Only what differs from the fleet as it is.
@@ -26,6 +29,7 @@ pub struct Drafts {
     pub services: Vec<Draft>,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    pub backup: Option<BackupTable>,
     pub render_format: Option<RenderFormat>,
     /// An edge with the duty that it is to have.
     pub edge: Option<Node>,
@@ -97,6 +101,7 @@ impl Drafts {
         let (ahead, behind) = self.own_around_services();
         let mut targets = Vec::from_iter(self.fleet.is_some().then_some(Target::FleetTable));
         targets.extend(self.changes_every_edge().then_some(Target::ProxyTable));
+        targets.extend(self.backup.is_some().then_some(Target::BackupTable));
         targets.extend(self.groups.keys().cloned().map(Target::Group));
         targets.extend(ahead.map(OwnDraft::targets).unwrap_or_default());
         targets.extend(self.nodes.iter().map(|node| Target::Node(node.old.name.clone())));
@@ -134,12 +139,17 @@ impl Drafts {
 
 impl Draft {
     pub(crate) fn after(old: &Arc<Service>, kind: ChangeKind, new: Service) -> Self {
-        Self { kind, old: Some(old.clone()), new: new.succeeding(old) }
+        Self { kind, old: Some(old.clone()), new: new.succeeding(old), restarted_slot: None }
     }
 
     /// With its definition as it is.
     pub fn moving(old: &Arc<Service>) -> Self {
-        Self { kind: ChangeKind::Move, old: Some(old.clone()), new: Service::clone(old) }
+        Self {
+            kind: ChangeKind::Move,
+            old: Some(old.clone()),
+            new: Service::clone(old),
+            restarted_slot: None,
+        }
     }
 
     pub fn replaces_replicas(&self) -> bool {

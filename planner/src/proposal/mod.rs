@@ -32,7 +32,7 @@ pub use review::confirm;
 use shared::api::plan::{Blocker, BlockerCode, Impact, Intent, Move, PLAN_FORMAT, Plan, PlanKind};
 use shared::base::digest::Digest;
 use shared::base::ids::{Revision, ServiceName};
-use shared::base::units::Now;
+use shared::base::units::{Now, Timestamp};
 use shared::fleet_file::FleetFile;
 use shared::spec::service::Artifact;
 use shared::wire::Problem;
@@ -79,6 +79,7 @@ pub(crate) struct Proposer<'a> {
     pub impacts: Vec<Impact>,
     pub blockers: Vec<Blocker>,
     pub warnings: Vec<String>,
+    pub data_as_of: Option<Timestamp>,
     /// The first of the project's services that its file leaves out, and how many there are.
     pub unnamed: Vec<ServiceName>,
     pub unnamed_count: usize,
@@ -96,6 +97,7 @@ impl<'a> Proposer<'a> {
             impacts: Vec::new(),
             blockers: Vec::new(),
             warnings: Vec::new(),
+            data_as_of: None,
             unnamed: Vec::new(),
             unnamed_count: 0,
         }
@@ -146,6 +148,7 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
         impacts,
         blockers: found,
         mut warnings,
+        data_as_of,
         unnamed,
         unnamed_count,
         ..
@@ -193,6 +196,7 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
         proxies: forecast::per_proxy(fleet, observed, renderer, &drafts, &running),
         stop_limits: running.iter().filter_map(|draft| changes::stop_limit(fleet, draft)).collect(),
         queues,
+        data_as_of,
         certificates,
         unnamed_service_count: unnamed_count,
         unnamed_services: unnamed,

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::ids::ServiceName;
 use shared::base::text::{nearest, resembles};
+use shared::spec::backup::BackupTable;
+use shared::spec::secret::SecretName;
 use shared::spec::service::Role;
 use state::observed::Needs;
 use state::records::{Service, Target};
@@ -42,22 +44,41 @@ pub(crate) fn check_needs(proposer: &mut Proposer) {
         }
         check_hosts(proposer, draft, &mut block);
     }
+    let table = proposer.drafts.backup.as_ref().and_then(BackupTable::spec);
+    for secret in table.into_iter().flat_map(|it| it.all_secrets()) {
+        let is_known = proposer.fleet.secret(secret).is_some_and(|it| it.current.is_some());
+        let obstacle = obstacle_to_secret(proposer, &Target::BackupTable, secret, is_known);
+        found.extend(obstacle.map(|(code, message)| blocker(code, Target::BackupTable, message)));
+    }
     proposer.blockers.extend(found);
 }
 
+fn obstacle_to_secret(
+    proposer: &Proposer,
+    user: &dyn std::fmt::Display,
+    secret: &SecretName,
+    is_known: bool,
+) -> Option<(BlockerCode, String)> {
+    let (fleet, target) = (proposer.fleet, Target::Secret(secret.clone()));
+    if is_known {
+        let first = fleet.operation_on(&target)?;
+        return Some((BlockerCode::OperationInProgress, in_progress(first, &target)));
+    }
+    let hint = hint(secret.as_str(), fleet.secrets().map(|it| it.name.as_str()));
+    let message = format!(
+        "{user} needs the secret {secret}, which does not exist{hint}; \
+         `tidewall secret set {secret}` makes it"
+    );
+    Some((BlockerCode::UnknownSecret, message))
+}
+
 fn check_secrets(proposer: &Proposer, draft: &Draft, block: &mut impl FnMut(BlockerCode, String)) {
-    let (fleet, name) = (proposer.fleet, draft.new.name());
     for secret in draft.new.spec.secrets() {
-        let target = Target::Secret(secret.clone());
-        if !draft.new.spec.run.secret_versions.contains_key(secret) {
-            let hint = hint(secret.as_str(), fleet.secrets().map(|it| it.name.as_str()));
-            let message = format!(
-                "{name} needs the secret {secret}, which does not exist{hint}; \
-                 `tidewall secret set {secret}` makes it"
-            );
-            block(BlockerCode::UnknownSecret, message);
-        } else if let Some(first) = fleet.operation_on(&target) {
-            block(BlockerCode::OperationInProgress, in_progress(first, &target));
+        let is_known = draft.new.spec.run.secret_versions.contains_key(secret);
+        if let Some((code, message)) =
+            obstacle_to_secret(proposer, draft.new.name(), secret, is_known)
+        {
+            block(code, message);
         }
     }
 }

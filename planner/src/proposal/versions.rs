@@ -106,7 +106,8 @@ pub(crate) fn check_versions(proposer: &mut Proposer) {
         }));
         // A fail-over, or a new label, may put it on any worker.
         let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
-        for (feature, key) in features_of(&service.spec.run) {
+        let standby = service.has_standby().then_some((Feature::Copies, "standby"));
+        for (feature, key) in features_of(&service.spec.run).chain(standby) {
             if let Some(why) = lacking(workers(), feature) {
                 found.push(blocker(
                     BlockerCode::AgentTooOld,

@@ -118,7 +118,19 @@ fn take_node(
         let node = Node { host: answer.host.clone(), lifecycle, ..Node::clone(&records.node) };
         fleet.set_node(node);
     }
+    for standby in &records.standbys {
+        fleet.set_standby(standby.clone());
+    }
     for volume in &records.volumes {
+        // A node that is off cannot tell of the data that a promotion or a restore has left on it.
+        let is_left = |old: &&Volume| {
+            old.id.copy.is_none()
+                && old.folder < volume.folder
+                && !node_answers.get(&old.node).is_some_and(Result::is_ok)
+        };
+        if let Some(old) = fleet.volume(&volume.id).filter(is_left).cloned() {
+            fleet.set_volume(Volume { id: old.id.numbered(old.folder), ..old });
+        }
         fleet.set_volume(Volume { purging: false, ..volume.clone() });
         // The store may know it by a name from before a rename.
         let is_former = |it: &&Volume| {

@@ -26,8 +26,9 @@ pub fn end_all(fleet: &mut Fleet, now: Now) -> Vec<Migration> {
 pub fn settle(fleet: &mut Fleet, node_answers: &NodeAnswers, migration: &Migration) {
     let mut owner = None;
     for copy in &migration.copies {
-        owner = fleet.volume(&copy.original()).map(|live| live.node);
-        if owner == Some(migration.to) {
+        let live = fleet.volume(&copy.original());
+        owner = live.map(|live| live.node);
+        if live.is_some_and(|live| live.node == migration.to && Some(live.folder) >= copy.copy) {
             fleet.forget_volume(copy.clone());
         }
     }

@@ -11,3 +11,4 @@ mod services;
 pub mod sources;
 pub mod status;
 mod upkeep;
+mod volumes;

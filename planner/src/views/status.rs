@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use shared::api::backups::BackupStatus;
 use shared::api::certificates::CertificateStatus;
 use shared::api::explanation::Explanation;
 use shared::api::runs::RunStatus;
-use shared::api::status::{
-    OperationStatus, ReplicaState, ServiceStatus, Status, VolumeState, VolumeStatus,
-};
+use shared::api::status::{OperationStatus, ReplicaState, ServiceStatus, Status};
 use shared::base::ids::{EventId, ServiceName, Slot};
 use shared::base::units::Now;
 use shared::haproxy::render::RenderFormat;
@@ -16,7 +15,7 @@ use shared::wire::logs::LogQuery;
 use shared::wire::node::NodeRole;
 use state::fleet::Fleet;
 use state::observed::Observed;
-use state::records::{AcmeHost, Node, Operation, Replica, Task, Volume};
+use state::records::{AcmeHost, Node, Operation, Replica, Task};
 
 use super::certificates::{self, certificate_statuses, certificate_warnings};
 use super::explain;
@@ -26,6 +25,7 @@ use super::runs::{job_statuses, run_status};
 use super::services::{is_written_off, service_status};
 use super::sources::{self, LogSource};
 use super::upkeep::group_statuses;
+use super::volumes::{backup_status, volume_status};
 use crate::controllers::groups::GroupController;
 use crate::rollout::Rollout;
 
@@ -55,6 +55,13 @@ impl View<'_> {
         run_status(self.fleet, self.observed, task)
     }
 
+    pub fn backups(&self) -> Vec<BackupStatus> {
+        self.fleet
+            .scheduled_backups()
+            .map(|it| backup_status(self.fleet, self.observed, it, self.now))
+            .collect()
+    }
+
     pub fn certificates(&self) -> Vec<CertificateStatus> {
         certificate_statuses(self)
     }
@@ -82,20 +89,6 @@ impl View<'_> {
     ) -> Result<LogSource, Problem> {
         sources::replica_to_enter(self.fleet, self.observed, name, slot)
     }
-}
-
-fn folder_of(fleet: &Fleet, observed: &Observed, volume: &Volume) -> Option<String> {
-    let own = || {
-        let root = observed.node(volume.node).report()?.host.volumes_dir.as_ref()?;
-        let stored = volume.stored_as();
-        let is_in_use = |it: &&Volume| fleet.volume_state(it) == VolumeState::InUse;
-        let name = &fleet.twin_of(volume).filter(is_in_use).unwrap_or(volume).id;
-        Some(match name.copy {
-            None => format!("{root}/{name}"),
-            Some(_) => format!("{root}/{}", stored.numbered(stored.copy.unwrap_or(0))),
-        })
-    };
-    volume.host_path.as_ref().map(ToString::to_string).or_else(own)
 }
 
 fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
@@ -138,13 +131,10 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
     warnings.extend(super::risks::warnings(view.fleet, view.observed));
     let certificates = certificate_statuses(view);
     warnings.extend(certificate_warnings(view.now, &certificates));
-    let volume = |volume: &Volume| VolumeStatus {
-        name: volume.id.clone(),
-        node: view.fleet.node_name(volume.node),
-        state: view.fleet.volume_state(volume),
-        host_path: volume.host_path.clone(),
-        folder: folder_of(view.fleet, view.observed, volume),
-    };
+    let volumes: Vec<_> =
+        view.fleet.volumes().map(|it| volume_status(view.fleet, view.observed, it)).collect();
+    let backups = view.backups();
+    warnings.extend(super::volumes::warnings(&volumes, &backups));
     Status {
         leader: None,
         coordinators: Vec::new(),
@@ -155,7 +145,8 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
         hold: view.fleet.hold().map(|hold| hold.cause.to_string()),
         jobs: job_statuses(view.fleet, view.observed),
         groups: group_statuses(view),
-        volumes: view.fleet.volumes().map(volume).collect(),
+        volumes,
+        backups,
         nodes: members.iter().map(|node| node_status(view, node)).collect(),
         services,
         proxies,

@@ -2,6 +2,7 @@
 
 pub mod absence;
 pub mod access;
+pub mod backups;
 pub mod certificates;
 pub mod coordinators;
 pub mod explanation;

@@ -6,6 +6,7 @@ use crate::base::text::shown_as_json_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::backups::{BackupStatus, StandbyStatus};
 use super::plan::{Edit, Mode};
 use super::upkeep::{GroupStatus, UpkeepStatus};
 use crate::base::digest::Digest;
@@ -46,6 +47,8 @@ pub struct Status {
     #[serde(default)]
     pub hold: Option<String>,
     pub volumes: Vec<VolumeStatus>,
+    #[serde(default)]
+    pub backups: Vec<BackupStatus>,
     pub groups: Vec<GroupStatus>,
 }
 
@@ -57,6 +60,16 @@ pub struct VolumeStatus {
     /// Where its data is on its node, once that has reported.
     pub folder: Option<String>,
     pub host_path: Option<HostPath>,
+    /// False for one that no slot uses, or whose service has `backup = false`.
+    #[serde(default)]
+    pub needs_backup: bool,
+    #[serde(default)]
+    pub last_backup_at: Option<Timestamp>,
+    #[serde(default)]
+    pub standbys: Vec<StandbyStatus>,
+    /// How many more complete copies its `standby` asks for.
+    #[serde(default)]
+    pub missing_standby_count: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -31,6 +31,11 @@ impl Digest {
     }
 
     /// Enough to tell digests apart by eye.
+    /// For a table of hashes, where a chance clash must only be rare.
+    pub fn first_bits(&self) -> u64 {
+        self.as_bytes()[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+    }
+
     pub fn short(&self) -> String {
         hex::encode(&self.0[..6])
     }

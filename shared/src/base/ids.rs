@@ -99,6 +99,11 @@ impl From<NodeId> for NodeName {
 }
 
 random_id!(ReplicaId, 12);
+random_id!(StandbyId, 12);
+random_id!(
+    /// A slot's volumes as they were at one moment.
+    InstantId, 12
+);
 random_id!(
     /// One time that a queue is shut.
     QueueId, 8
@@ -153,6 +158,10 @@ counter!(OperationId(u64));
 counter!(EventId(u64));
 counter!(AuditId(u64));
 counter!(SecretVersion(u64));
+counter!(
+    /// Counts the backups that have been begun of one subject.
+    BackupNumber(u64)
+);
 counter!(
     /// Rises each time a coordinator takes charge.
     Epoch(u64)

@@ -6,7 +6,6 @@ use super::program::{self, Environment};
 use super::source::Located;
 use super::value::Value;
 use super::{Attachments, placement};
-use crate::base::schedule::Timetable;
 use crate::base::units::Period;
 use crate::spec::job::{DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, JobSpec, MAX_KEPT_RUNS};
 use crate::spec::service::{Count, Role, ServiceSpec};
@@ -15,13 +14,8 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
     let name = value.parsed_key()?;
     let table = value.table().map_err(|_| value.expected("a table such as [job.backup]"))?;
     table.get("image").map_or_else(|| table.required("command"), Ok)?;
-    let (pattern, zone) =
-        (table.read("schedule", Value::parsed)?, table.read("timezone", Value::parsed)?);
-    if pattern.is_none() && zone.is_some() {
-        return Err(table.blame("timezone", "this needs a `schedule`"));
-    }
     let job = JobSpec {
-        schedule: pattern.map(|pattern| Timetable { pattern, zone }),
+        schedule: super::timetable(&table)?,
         overlap: table.read("overlap", Value::parsed)?.unwrap_or_default(),
         timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
         catch_up: table.amount_or("catch_up", Period::seconds(3600))?,
@@ -40,6 +34,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         drain: Period::ZERO,
         queue: crate::spec::service::default_queue(),
         restart_with: Default::default(),
+        copies: Default::default(),
         update: Default::default(),
         placement: placement::placement(&table)?,
         before_deploy: None,

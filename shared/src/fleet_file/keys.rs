@@ -12,6 +12,7 @@ pub const ROOT: Shape = Keys(&[
     Key("project", Text, "Owns this file's services."),
     Key("fleet", FLEET, "Settings of the whole fleet."),
     Key("proxy", PROXY, "Settings of the edge proxies."),
+    Key("backup", Either(&[Flag, BACKUP]), "Backs up every volume and the coordinator's state; `false` ends that."),
     Key("group", Named(&GROUP), "Groups of nodes, by name."),
     Key("service", Named(&SERVICE), "Services, by name. Names are fleet-wide."),
     Key("job", Named(&JOB), "Commands that run to an end, by name. They share the services' names."),
@@ -25,6 +26,23 @@ const FLEET: Shape = Keys(&[
         Key("total", Whole, "Nodes that may be on their way out at once."),
         Key("draining", Whole, "How many of those may have replicas to move."),
     ]), "Bounds on automatic removals, across all groups."),
+]);
+
+#[rustfmt::skip]
+const BACKUP: Shape = Keys(&[
+    Key("repository", Text, "A folder, or any other place that restic takes. The repositories are beneath it."),
+    Key("password", Text, "The name of the secret that opens every repository."),
+    Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Further variables for restic: a list of secrets, or VARIABLE = \"secret\"."),
+    Key("schedule", Text, "When backups are due, as a cron pattern."),
+    Key("timezone", Text, "The schedule's time zone."),
+    Key("keep", Keys(&[
+        Key("last", Whole, "The newest backups."),
+        Key("hourly", Whole, "Hours whose last backup stays."),
+        Key("daily", Whole, "Days whose last backup stays."),
+        Key("weekly", Whole, "Weeks whose last backup stays."),
+        Key("monthly", Whole, "Months whose last backup stays."),
+    ]), "How many backups stay. The others are pruned."),
+    Key("trial", Either(&[Duration, Flag]), "The time between trial restores; `false` is never."),
 ]);
 
 /// Services and jobs share these, and those of a container.
@@ -83,6 +101,16 @@ const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
     Key("scratch", OneOrList(&Text), "Each VOLUME of the image whose data may be thrown away."),
     Key("separate_data", Flag, "Lets several slots, each with its own volumes, answer behind one address."),
+    Key("standby", Either(&[Whole, Keys(&[
+        Key("count", Whole, "How many copies each slot has."),
+        Key("every", Duration, "The pause between one copy and the next."),
+    ])]), "Warm copies of each slot's volumes on other nodes."),
+    Key("backup", Either(&[Flag, Keys(&[
+        Key("schedule", Text, "In place of the schedule of [backup]."),
+        Key("timezone", Text, "The schedule's time zone."),
+        Key("command", WORDS, "Runs in the replica. Its output is backed up in place of the volumes."),
+    ])]), "How its volumes are backed up; `false` leaves them out."),
+    Key("max_freeze", Duration, "The longest that a replica is held still for a backup or a standby copy."),
     Key("open_to", OneOrList(&Text), "Other projects whose services may use it."),
     Key("health", Either(&[Text, HEALTH]), "The path of an HTTP check, or a table."),
     Key("drain", Duration, "The longest wait for requests in flight."),

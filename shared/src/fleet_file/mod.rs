@@ -1,6 +1,7 @@
 //! Reads a fleet file into the model, or says exactly where it is wrong.
 
 mod acme;
+mod backup;
 mod command;
 mod container;
 mod decode;
@@ -34,8 +35,10 @@ use value::{Table, Value};
 
 use crate::base::digest::Digest;
 use crate::base::ids::{GroupName, ProjectName, ServiceName};
+use crate::base::schedule::Timetable;
 use crate::base::text::Invalid;
 use crate::base::units::Size;
+use crate::spec::backup::BackupTable;
 use crate::spec::edge::{Certificate, ProxySpec};
 use crate::spec::group::{GroupSpec, MAX_GROUPS};
 use crate::spec::image::{Declared, ImageName};
@@ -55,6 +58,8 @@ pub struct FleetFile {
     pub project: ProjectName,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupTable>,
     #[serde(default)]
     pub groups: BTreeMap<GroupName, Arc<GroupSpec>>,
     /// In order of name, and with the jobs among them.
@@ -149,11 +154,20 @@ pub fn read(
     Ok(file)
 }
 
+/// From a table's `schedule` and `timezone`.
+fn timetable(table: &Table) -> Result<Option<Timetable>, Located> {
+    match (table.read("schedule", Value::parsed)?, table.read("timezone", Value::parsed)?) {
+        (None, Some(_)) => Err(table.blame("timezone", "this needs a `schedule`")),
+        (pattern, zone) => Ok(pattern.map(|pattern| Timetable { pattern, zone })),
+    }
+}
+
 fn read_root(root: &Table, attachments: &mut dyn Attachments) -> Result<FleetFile, Located> {
     let mut file = FleetFile {
         project: root.read("project", Value::parsed)?.unwrap_or_default(),
         fleet: root.read("fleet", settings::fleet)?,
         proxy: root.read("proxy", |value| proxy::read(value, attachments))?.map(Arc::new),
+        backup: root.read("backup", backup::table)?,
         groups: BTreeMap::new(),
         services: Vec::new(),
         image_volumes: BTreeMap::new(),

@@ -83,7 +83,7 @@ fn env_file(
 }
 
 /// A list gives each variable the secret of its own name.
-fn secrets(table: &Table) -> Result<Vec<(EnvName, SecretName)>, Located> {
+pub fn secrets(table: &Table) -> Result<Vec<(EnvName, SecretName)>, Located> {
     if table.get("secrets").is_some_and(|value| value.is_table()) {
         let entries = table.entries("secrets")?;
         return entries.iter().map(|entry| Ok((entry.parsed_key()?, entry.parsed()?))).collect();

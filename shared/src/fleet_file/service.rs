@@ -7,7 +7,7 @@ use super::interpolate::Names;
 use super::program::{self, Environment};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, command, placement, traffic};
+use super::{Attachments, backup, command, placement, traffic};
 use crate::base::units::Period;
 use crate::spec::group::Share;
 use crate::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
@@ -76,6 +76,7 @@ pub fn read(
         drain: table.amount_or("drain", DEFAULT_DRAIN)?,
         queue: table.read("queue", Value::time_or_false)?.unwrap_or(default_queue()),
         restart_with: table.each("restart_with", Value::parsed)?.into_iter().collect(),
+        copies: backup::copies(&table, &environment.names)?,
         update: table.read("update", update)?.unwrap_or_default(),
         placement: placement::placement(&table)?,
         run: Arc::new(run),

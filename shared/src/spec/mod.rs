@@ -1,6 +1,7 @@
 //! What an operator wants: the model that a fleet file is read into.
 
 pub mod acme;
+pub mod backup;
 pub mod container;
 pub mod edge;
 pub mod group;

@@ -98,6 +98,46 @@ pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), BrokenR
     Ok(())
 }
 
+/// Written `SERVICE/SLOT`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlotId {
+    pub service: ServiceName,
+    pub slot: Slot,
+}
+
+impl SlotId {
+    pub fn new(service: &ServiceName, slot: Slot) -> Self {
+        Self { service: service.clone(), slot }
+    }
+
+    pub fn volume(&self, name: &VolumeName) -> VolumeId {
+        VolumeId { service: self.service.clone(), slot: self.slot, name: name.clone(), copy: None }
+    }
+}
+
+impl fmt::Display for SlotId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.service, self.slot)
+    }
+}
+
+impl FromStr for SlotId {
+    type Err = Invalid;
+
+    /// A volume's whole name will do too, since a slot's volumes stay together.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let mut parts = text.split('/');
+        let service = parts.next().unwrap_or_default().parse()?;
+        let slot = parts.next().and_then(|slot| slot.parse().ok()).map(Slot);
+        Ok(Self {
+            service,
+            slot: slot.ok_or_else(|| invalid!("expected SERVICE/SLOT, such as db/1"))?,
+        })
+    }
+}
+
+serde_as_text!(SlotId, "SERVICE/SLOT.");
+
 /// Written `SERVICE/SLOT/NAME`, which is also its path in an agent's folder of volumes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VolumeId {
@@ -109,6 +149,10 @@ pub struct VolumeId {
 }
 
 impl VolumeId {
+    pub fn slot_id(&self) -> SlotId {
+        SlotId::new(&self.service, self.slot)
+    }
+
     #[must_use]
     pub fn original(&self) -> Self {
         Self { copy: None, ..self.clone() }

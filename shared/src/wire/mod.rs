@@ -1,5 +1,7 @@
 //! What the daemons and the CLI send each other. Unknown fields are tolerated, so versions can mix.
 
+pub mod backup;
+pub mod copy;
 pub mod credentials;
 pub mod exec;
 pub mod firewall;
@@ -10,6 +12,7 @@ pub mod provider;
 pub mod proxy;
 pub mod replica;
 pub mod snapshot;
+pub mod standby;
 pub mod tally;
 pub mod workload;
 

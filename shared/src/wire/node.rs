@@ -11,7 +11,7 @@ use super::proxy::ProxyReport;
 use super::replica::ReplicaReport;
 use super::workload::{Gauge, Pulled};
 use crate::base::digest::Digest;
-use crate::base::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId};
+use crate::base::ids::{BootId, FleetId, GroupName, NodeId, NodeName, RebootId, StandbyId};
 use crate::base::units::{Period, PortRange, Resources};
 use crate::spec::placement::Label;
 use crate::spec::service::LimitKind;
@@ -136,10 +136,11 @@ pub enum Feature {
     KeptLogs,
     /// It keeps what containers have in their images' volumes.
     ImageVolumes,
-    Rsync,
     Firewall,
     /// It counts requests, for queues and for operations.
     Queue,
+    /// It copies volumes: for moves, standbys and backups.
+    Copies,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -159,9 +160,9 @@ impl Feature {
         Self::RenamedVolumes,
         Self::KeptLogs,
         Self::ImageVolumes,
-        Self::Rsync,
         Self::Firewall,
         Self::Queue,
+        Self::Copies,
     ];
 }
 
@@ -196,6 +197,11 @@ pub struct HostReport {
     pub architecture: Option<String>,
     /// Why it cannot copy volumes.
     pub rsync_problem: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub standbys: BTreeMap<StandbyId, super::standby::StandbyReport>,
+    /// Of the standbys that the wanted set in force drops, those that are gone.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub dropped_standbys: BTreeSet<StandbyId>,
     pub image_volumes: Vec<super::workload::ImageVolume>,
     /// On an installed host, which has a firewall: the addresses that its calls may come from.
     pub firewall_sources: BTreeSet<std::net::IpAddr>,

@@ -10,14 +10,16 @@ use serde::{Deserialize, Serialize};
 use super::workload::{Deliveries, Pull, WantedContainer};
 use super::{Fence, Problem, ProblemCode};
 use crate::base::digest::Digest;
-use crate::base::ids::{Epoch, RebootId, ReplicaId, ServiceName, Slot, VolumeName};
+use crate::base::ids::{
+    BackupNumber, Epoch, RebootId, ReplicaId, ServiceName, Slot, StandbyId, VolumeName,
+};
 use crate::base::signal::StopSignal;
 use crate::base::units::{Period, Size};
 use crate::spec::route::{Host, RequestPath};
 use crate::spec::secret::{EnvPiece, Piece};
 use crate::spec::service::{Limits, StatusRange};
 use crate::spec::traffic::Http2;
-use crate::spec::volume::{Mount, MountPath, VolumeId};
+use crate::spec::volume::{Mount, MountPath, SlotId, VolumeId};
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -54,7 +56,15 @@ pub struct WantedSet {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub kept_logs: BTreeSet<ReplicaId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub grants: Vec<super::workload::ReadGrant>,
+    pub grants: Vec<super::copy::ReadGrant>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standbys: Vec<super::standby::WantedStandby>,
+    /// Standbys that are to be deleted. No other ever is.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub dropped_standbys: BTreeSet<StandbyId>,
+    /// The backups that may run. Any other is stopped.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub backups: BTreeMap<SlotId, BackupNumber>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub firewall: Option<super::firewall::Firewall>,
 }

@@ -26,6 +26,8 @@ pub(super) struct Dirty {
     pub(super) disruptions: Vec<Disruption>,
     /// Something that decides which hosts need automatic certificates.
     pub(super) certificates: bool,
+    /// Something that standbys or backups depend on.
+    pub(super) copies: bool,
     /// Nodes that may have a local port that nothing needs any more.
     pub(super) callers: BTreeSet<NodeId>,
     /// Nodes that have gained or lost a local port.
@@ -84,6 +86,15 @@ impl Fleet {
         take(&mut self.dirty.upkeep)
     }
 
+    /// Has the standbys and the backups looked at again.
+    pub fn mark_copies(&mut self) {
+        self.dirty.copies = true;
+    }
+
+    pub fn take_dirty_copies(&mut self) -> bool {
+        take(&mut self.dirty.copies)
+    }
+
     pub fn take_dirty_certificates(&mut self) -> bool {
         take(&mut self.dirty.certificates)
     }
@@ -109,7 +120,7 @@ impl Fleet {
     pub fn mark_everything(&mut self) {
         self.dirty.services.extend(self.services.keys().cloned());
         self.dirty.wanted_sets.extend(self.nodes.keys());
-        (self.dirty.upkeep, self.dirty.certificates) = (true, true);
+        (self.dirty.upkeep, self.dirty.certificates, self.dirty.copies) = (true, true, true);
     }
 
     /// Marks what follows from one write.
@@ -128,6 +139,7 @@ impl Fleet {
                 self.dirty.nodes.insert(*id);
                 self.dirty.wanted_sets.insert(*id);
                 self.mark_services_on(*id);
+                self.mark_standbys_from(*id);
             }
             Key::Group(_) => self.dirty.upkeep = true,
             Key::NodeUpkeep(id) => {
@@ -143,6 +155,7 @@ impl Fleet {
                 if let Some(volume) = new.or(old) {
                     self.dirty.wanted_sets.insert(volume.node);
                     self.mark_room_of(&id.service);
+                    self.mark_standbys_of(&id.service);
                 }
             }
             Key::Task(_) => self.mark_task(versions!(Task)),
@@ -154,6 +167,18 @@ impl Fleet {
                 }
             }
             Key::Queueing(_) => self.mark_queueing(versions!(Queueing)),
+            Key::Standby(_) => {
+                for standby in versions!(Standby).into_iter().flatten() {
+                    let owner = self.owner_of(&standby.slot);
+                    self.dirty.wanted_sets.extend(owner.into_iter().chain([standby.node]));
+                }
+                (self.dirty.upkeep, self.dirty.copies) = (true, true);
+            }
+            Key::Backups(_) => {
+                let running = versions!(Backups).map(|it| it?.running?.node);
+                self.dirty.wanted_sets.extend(running.into_iter().flatten());
+                self.dirty.copies = true;
+            }
             Key::Counters
             | Key::AcmeAccount
             | Key::Departure(_)
@@ -183,7 +208,7 @@ impl Fleet {
     }
 
     fn mark_settings(&mut self, versions: [Option<&Settings>; 2]) {
-        (self.dirty.upkeep, self.dirty.certificates) = (true, true);
+        (self.dirty.upkeep, self.dirty.certificates, self.dirty.copies) = (true, true, true);
         // These decide whether a host that waits for its certificate is served over plain HTTP.
         if let [Some(old), Some(new)] =
             versions.map(|it| it.map(|it| (&it.proxy.trusted_proxies, &it.outgoing_certificates)))
@@ -232,6 +257,9 @@ impl Fleet {
         self.dirty.certificates |= old.zip(new).is_none_or(|(old, new)| {
             (&old.spec.routes, &old.published) != (&new.spec.routes, &new.published)
         });
+        if old.into_iter().chain(new).any(|it| !it.spec.run.volumes.is_empty()) {
+            self.mark_standbys_of(name);
+        }
         self.mark_room_of(name);
     }
 
@@ -264,6 +292,7 @@ impl Fleet {
         for name in operation.services() {
             self.claims.invalidate(name);
         }
+        self.dirty.copies |= operation.is_settled();
         let none = Gates::default();
         let [before, after] = [old, new].map(|it| it.map_or(&none, |it| &it.gates));
         if before == after {
@@ -276,6 +305,9 @@ impl Fleet {
         self.dirty
             .wanted_sets
             .extend(before.migration.iter().chain(&after.migration).map(|it| it.from));
+        for migration in before.migrations().chain(after.migrations()) {
+            self.mark_standbys_of(&migration.service);
+        }
         let pulls = [before, after]
             .map(|it| Vec::from_iter(it.services.values().flat_map(|gate| &gate.pull_on)));
         if pulls[0] != pulls[1] {

@@ -4,6 +4,7 @@ mod access;
 mod administrators;
 mod calls;
 mod claims;
+mod copies;
 mod dirty;
 pub mod disruptions;
 mod firewall;
@@ -36,9 +37,10 @@ use shared::api::status::Event;
 use shared::base::digest::Digest;
 use shared::base::ids::{
     AuditId, EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId,
-    Revision, ServiceName, TokenName,
+    Revision, ServiceName, StandbyId, TokenName,
 };
 use shared::haproxy::render::RenderFormat;
+use shared::spec::backup::Subject;
 use shared::spec::secret::SecretName;
 use shared::spec::volume::VolumeId;
 use shared::wire::credentials::Administrator;
@@ -81,6 +83,8 @@ pub struct Fleet {
     next_runs: BTreeMap<ServiceName, NextRun>,
     local_ports: BTreeMap<(NodeId, ServiceName), LocalPort>,
     queueings: BTreeMap<ServiceName, Queueing>,
+    standbys: BTreeMap<StandbyId, Standby>,
+    backups: BTreeMap<Subject, Arc<Backups>>,
     index: Index,
     claims: Claims,
     journal: BTreeMap<Key, Journalled>,
@@ -125,6 +129,8 @@ impl Fleet {
             next_runs: Default::default(),
             local_ports: Default::default(),
             queueings: Default::default(),
+            standbys: Default::default(),
+            backups: Default::default(),
             index: Default::default(),
             claims: Default::default(),
             journal: Default::default(),
@@ -244,6 +250,8 @@ impl Fleet {
                 drop(self.local_ports.insert((port.node, port.service.clone()), port))
             }
             Some(Record::Queueing(it)) => drop(self.queueings.insert(it.service.clone(), it)),
+            Some(Record::Standby(it)) => drop(self.standbys.insert(it.id, it)),
+            Some(Record::Backups(it)) => drop(self.backups.insert(it.subject.clone(), it)),
             Some(Record::Plan(..)) | None => {}
         }
         old
@@ -280,6 +288,8 @@ impl Fleet {
                 self.local_ports.remove(&(*node, service.clone())).map(Record::LocalPort)
             }
             Key::Queueing(service) => self.queueings.remove(service).map(Record::Queueing),
+            Key::Standby(id) => self.standbys.remove(id).map(Record::Standby),
+            Key::Backups(subject) => self.backups.remove(subject).map(Record::Backups),
             Key::Plan(_) => None,
         }
     }

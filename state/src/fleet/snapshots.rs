@@ -93,6 +93,7 @@ pub fn snapshot_for(fleet: &Fleet, id: NodeId) -> Option<RecoverySnapshot> {
         services: services.collect(),
         replicas,
         volumes: fleet.volumes_on(id).cloned().collect(),
+        standbys: fleet.standbys().filter(|it| it.node == id).cloned().collect(),
         local_ports: fleet.local_ports_on(id).cloned().collect(),
         secrets: secrets_on(fleet, id),
         edge: node.has_role(NodeRole::Edge).then(|| edge_records(fleet)),

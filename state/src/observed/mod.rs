@@ -10,23 +10,28 @@ use std::time::Duration;
 
 use brake::Brake;
 use shared::api::status::Failure;
-use shared::base::ids::{GroupName, NodeId, NodeName, ReplicaId, ServiceName};
+use shared::base::ids::{BackupNumber, GroupName, NodeId, NodeName, ReplicaId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Moment;
 use shared::haproxy::names::{Endpoint, ServicePort};
 use shared::haproxy::op::ServerRef;
 use shared::haproxy::queue::Watch;
+use shared::spec::backup::Subject;
 use shared::spec::service::{Count, RunSpec, ServiceSpec};
+use shared::spec::volume::SlotId;
 use shared::wire::Fence;
+use shared::wire::backup::BackedUp;
+use shared::wire::copy::Copied;
 use shared::wire::manual::Manual;
 use shared::wire::node::{HostReport, NodeReport};
 use shared::wire::provider::{Call, Instance, InstanceId, Inventory};
 use shared::wire::proxy::{Activity, DrainState, ProxyReport};
 use shared::wire::replica::{Cause, ReplicaReport, RunState};
-use shared::wire::workload::{Copied, Gauge};
+use shared::wire::standby::{CompleteCopy, StandbyReport};
+use shared::wire::workload::Gauge;
 
 use crate::fleet::Fleet;
-use crate::records::{Admission, Lifecycle, Node, Replica, Service, TransferId};
+use crate::records::{Admission, Lifecycle, Node, Replica, Service, Standby, TransferId};
 
 const TAKEN_PORT_MEMORY: Duration = Duration::from_secs(600);
 
@@ -245,6 +250,8 @@ pub struct Observed {
     /// All of them, if there are several.
     pub coordinators: Vec<crate::observed::Coordinator>,
     pub transfers: BTreeMap<TransferId, Result<Copied, String>>,
+    /// How the last backup of each subject that this coordinator ran has ended.
+    pub backups: BTreeMap<Subject, (BackupNumber, Result<BackedUp, String>)>,
     unheard: NodeView,
 }
 
@@ -255,6 +262,20 @@ impl Observed {
 
     pub fn replica(&self, replica: &Replica) -> Option<&ReplicaReport> {
         self.node(replica.node).replica(replica.id)
+    }
+
+    pub fn standby(&self, standby: &Standby) -> Option<&StandbyReport> {
+        self.node(standby.node).report()?.host.standbys.get(&standby.id)
+    }
+
+    /// A slot whose standby on the node may be all that is left of it.
+    pub fn orphaned_standby<'a>(&self, fleet: &'a Fleet, node: NodeId) -> Option<&'a SlotId> {
+        let mut slots = fleet.standbys_on(node).map(|it| &it.slot);
+        slots.find(|slot| fleet.owner_of(slot).is_some_and(|owner| self.is_absent(fleet, owner)))
+    }
+
+    pub fn copy_of(&self, standby: &Standby) -> Option<&CompleteCopy> {
+        self.standby(standby)?.copy.as_ref()
     }
 
     /// Whether the service's slots on the node are meant to run nothing for now: a drain has stopped

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use shared::base::ids::{NodeId, OperationId, ReplicaId, ServiceName, Slot};
-use shared::spec::volume::{HostPath, VolumeId};
-use shared::wire::workload::Pass;
+use shared::base::ids::{NodeId, OperationId, ReplicaId, ServiceName, Slot, StandbyId, VolumeName};
+use shared::spec::volume::{HostPath, SlotId, VolumeId};
+use shared::wire::copy::{BackupId, Pass};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gates {
@@ -75,9 +75,43 @@ pub struct Migration {
     /// The new copies, on the target.
     pub copies: Vec<VolumeId>,
     pub step: MigrationStep,
-    /// For a volume that is attached: the folder on the target that stands in for the source.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub folder: Option<HostPath>,
+    #[serde(default, skip_serializing_if = "DataOrigin::is_owner")]
+    pub origin: DataOrigin,
+    /// The source is lost or removed, and someone has given their word that it runs nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub source_is_off: bool,
+}
+
+/// Where a migration's new copies get their data from.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DataOrigin {
+    #[default]
+    Owner,
+    /// On the target's host.
+    Folder(HostPath),
+    /// A volume that it lacks begins empty.
+    Backup { id: BackupId, volumes: BTreeSet<VolumeName> },
+    /// On the target. A volume that it lacks begins empty too.
+    Standby { id: StandbyId, volumes: BTreeSet<VolumeName> },
+}
+
+impl DataOrigin {
+    pub fn is_owner(&self) -> bool {
+        *self == Self::Owner
+    }
+
+    /// Whether it is an earlier instant of the slot, which one pass copies whole.
+    pub fn is_past(&self) -> bool {
+        matches!(self, Self::Backup { .. } | Self::Standby { .. })
+    }
+
+    pub fn has(&self, name: &VolumeName) -> bool {
+        match self {
+            Self::Owner | Self::Folder(_) => true,
+            Self::Backup { volumes, .. } | Self::Standby { volumes, .. } => volumes.contains(name),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -102,8 +136,13 @@ pub struct TransferId {
 }
 
 impl Migration {
+    pub fn slot_id(&self) -> SlotId {
+        SlotId::new(&self.service, self.slot)
+    }
+
     pub fn pass(&self) -> Option<Pass> {
         match self.step {
+            MigrationStep::Copying if self.origin.is_past() => Some(Pass::Last),
             MigrationStep::Copying => Some(Pass::First),
             MigrationStep::CopyingTheRest => Some(Pass::Last),
             MigrationStep::Stopping | MigrationStep::HandedOver => None,

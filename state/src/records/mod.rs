@@ -2,6 +2,7 @@
 
 mod absence;
 mod acme;
+mod copies;
 mod gates;
 mod group;
 mod hold;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 pub use absence::*;
 pub use acme::*;
+pub use copies::*;
 pub use gates::*;
 pub use group::*;
 pub use hold::*;
@@ -35,10 +37,11 @@ use shared::api::status::Event;
 use shared::base::digest::Digest;
 use shared::base::ids::{
     AuditId, Epoch, EventId, FleetId, GroupName, NodeId, OperationId, ReplicaId, Revision,
-    ServiceName, TokenName,
+    ServiceName, StandbyId, TokenName,
 };
 use shared::base::units::{Moment, Timestamp};
 use shared::haproxy::render::RenderFormat;
+use shared::spec::backup::{BackupTable, Subject};
 use shared::spec::edge::{Certificate, Keyring, ProxySpec};
 use shared::spec::group::GroupSpec;
 use shared::spec::route::Host;
@@ -81,9 +84,16 @@ pub struct Settings {
     pub frozen: Option<(String, Timestamp)>,
     pub hold: Option<Hold>,
     pub groups: BTreeMap<GroupName, (Revision, Arc<GroupSpec>)>,
+    /// Once a file has had the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<(Revision, BackupTable)>,
 }
 
 impl Settings {
+    pub fn backup_table(&self) -> &BackupTable {
+        self.backup.as_ref().map_or(&BackupTable::Off, |(_, table)| table)
+    }
+
     /// Returns the table that it had. The keys of both stay, in case of a roll-back.
     pub fn replace_proxy(&mut self, spec: Arc<ProxySpec>, revision: Revision) -> Arc<ProxySpec> {
         let old = std::mem::replace(&mut self.proxy, spec);
@@ -163,6 +173,8 @@ pub enum Key {
     NextRun(ServiceName),
     LocalPort(NodeId, ServiceName),
     Queueing(ServiceName),
+    Standby(StandbyId),
+    Backups(Subject),
 }
 
 impl Key {
@@ -192,6 +204,8 @@ impl Key {
             Self::NextRun(job) => ("appointment", job.to_string()),
             Self::LocalPort(node, service) => ("local_port", format!("{node}/{service}")),
             Self::Queueing(service) => ("queueing", service.to_string()),
+            Self::Standby(id) => ("standby", id.to_string()),
+            Self::Backups(subject) => ("backups", subject.to_string()),
             Self::Plan(id) => ("plan", format!("{id:020}")),
         }
     }
@@ -225,6 +239,8 @@ pub enum Record {
     NextRun(NextRun),
     LocalPort(LocalPort),
     Queueing(Queueing),
+    Standby(Standby),
+    Backups(Arc<Backups>),
     /// Stored with its operation, and never held in memory.
     Plan(OperationId, Arc<Plan>),
 }
@@ -255,6 +271,8 @@ impl Record {
             Self::NextRun(next) => Key::NextRun(next.job.clone()),
             Self::LocalPort(port) => Key::LocalPort(port.node, port.service.clone()),
             Self::Queueing(it) => Key::Queueing(it.service.clone()),
+            Self::Standby(it) => Key::Standby(it.id),
+            Self::Backups(it) => Key::Backups(it.subject.clone()),
             Self::Plan(operation, _) => Key::Plan(*operation),
         }
     }

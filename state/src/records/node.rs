@@ -87,6 +87,11 @@ pub struct Volume {
 }
 
 impl Volume {
+    pub fn new(id: VolumeId, node: NodeId, folder: u32) -> Self {
+        let (host_path, origin, renamed_to, left_by) = Default::default();
+        Self { id, node, folder, purging: false, host_path, origin, renamed_to, left_by }
+    }
+
     pub fn stored_as(&self) -> VolumeId {
         self.origin.clone().unwrap_or_else(|| self.id.in_folder(self.folder))
     }

@@ -13,6 +13,7 @@ use shared::base::ids::{
 };
 use shared::base::units::Timestamp;
 use shared::haproxy::render::RenderFormat;
+use shared::spec::backup::BackupTable;
 use shared::spec::edge::ProxySpec;
 use shared::spec::group::GroupSpec;
 use shared::spec::secret::SecretName;
@@ -28,6 +29,7 @@ use super::{Admission, Gates, Secret, Service};
 pub enum Target {
     FleetTable,
     ProxyTable,
+    BackupTable,
     Service(ServiceName),
     Edge(NodeName),
     Node(NodeName),
@@ -56,6 +58,7 @@ impl fmt::Display for Target {
         match self {
             Self::FleetTable => f.write_str("[fleet]"),
             Self::ProxyTable => f.write_str("[proxy]"),
+            Self::BackupTable => f.write_str("[backup]"),
             Self::Service(name) => name.fmt(f),
             Self::Group(name) => write!(f, "[group.{name}]"),
             Self::Edge(name) | Self::Node(name) | Self::Host(name) | Self::Protection(name) => {
@@ -101,6 +104,8 @@ pub struct Previous {
     pub services: BTreeMap<ServiceName, Arc<Service>>,
     pub fleet: Option<FleetSpec>,
     pub proxy: Option<Arc<ProxySpec>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupTable>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub render_format: Option<RenderFormat>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

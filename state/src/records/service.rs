@@ -84,6 +84,15 @@ impl Service {
         self.count != Count::Global && !self.spec.run.persistent
     }
 
+    pub fn has_standby(&self) -> bool {
+        self.spec.copies.standby.is_some()
+    }
+
+    /// Whether a plain drain puts its slots elsewhere.
+    pub fn moves_in_a_drain(&self) -> bool {
+        self.can_move() || self.has_standby()
+    }
+
     /// The one that is wanted, and those that replicas still have.
     pub fn runs(&self) -> impl Iterator<Item = &Arc<RunSpec>> {
         self.older_runs.iter().map(|(_, run)| run).chain([&self.spec.run])

@@ -8,7 +8,7 @@ use shared::haproxy::render::RenderFormat;
 use shared::spec::edge::{Certificate, Keyring, Network, ProxySpec};
 use shared::wire::snapshot::RecoverySnapshot;
 
-use super::{AcmeHost, Counters, LocalPort, Node, Replica, Secret, Service, Volume};
+use super::{AcmeHost, Counters, LocalPort, Node, Replica, Secret, Service, Standby, Volume};
 
 pub(crate) const SNAPSHOT_FORMAT: u32 = 1;
 
@@ -22,6 +22,8 @@ pub struct NodeRecords {
     /// Those of its replicas. Without their slots, which the replicas of all nodes give.
     pub services: Vec<Service>,
     pub volumes: Vec<Volume>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standbys: Vec<Standby>,
     pub local_ports: Vec<LocalPort>,
     /// Sealed, and only the versions that its replicas have.
     pub secrets: Vec<Secret>,

@@ -117,8 +117,8 @@ fn the_last_pass_reads_only_files_that_have_changed_and_no_change_is_hidden_from
     };
     write_mapped(b"mid\n");
     let age = || fs::metadata(source.join("mapped")).unwrap().modified().unwrap().elapsed();
-    // Any file of the last minute counts as changed.
-    kit::until("the files are old enough", || age().is_ok_and(|it| it.as_secs() >= 62));
+    // Any file of the last ten seconds counts as changed.
+    kit::until("the files are old enough", || age().is_ok_and(|it| it.as_secs() >= 12));
 
     let stall = fleet.write("db.stop", "");
     let migration = begin(&fleet, "volume migrate db/1 --to node-2");
@@ -188,17 +188,17 @@ fn a_node_reads_only_the_volume_that_it_is_granted_and_only_meanwhile() {
             &member.credential.current(),
         )
         .unwrap();
-        let query = [("volume", volume), ("pass", "first"), ("abilities", ".")];
+        let query = [("volume", volume), ("purpose", "move"), ("abilities", ".")];
         let system = actix::System::new();
-        let is_allowed = |method, path| match system
-            .block_on(client.send(client.request(method, path).query(&query)))
-        {
+        let is_allowed = |request| match system.block_on(client.send(request)) {
             Ok(_) => true,
             Err(problem) if problem.status == 403 => false,
             Err(problem) => panic!("{problem}"),
         };
-        let may_list = is_allowed(reqwest::Method::GET, "/v1/volume/stamps");
-        assert_eq!(is_allowed(reqwest::Method::POST, "/v1/volume/read"), may_list);
+        let post = |path| client.request(reqwest::Method::POST, path);
+        let pass = serde_json::json!({ "volume": volume, "pass": "first" });
+        let may_list = is_allowed(post("/v1/volume/pass").json(&pass));
+        assert_eq!(is_allowed(post("/v1/volume/read").query(&query)), may_list);
         may_list
     };
     let stall = fleet.write("db.stop", "");

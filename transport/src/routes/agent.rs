@@ -10,6 +10,10 @@ use shared::base::ids::{ReplicaId, RequestId, ServiceName};
 use shared::base::units::Size;
 use shared::haproxy::edit::RenderEdit;
 use shared::spec::service::MAX_ARTIFACT_SIZE;
+use shared::wire::backup::{BackedUp, BackupOrder};
+use shared::wire::copy::{
+    Copied, CopyOrder, InstantRequest, Offer, OfferedInstant, PassRequest, ReadQuery,
+};
 use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
 use shared::wire::firewall::ReachRequest;
 use shared::wire::logs::{KeptLogs, LogQuery, ReplicaLog, ReplicaLogQuery};
@@ -17,12 +21,12 @@ use shared::wire::node::{NodeReport, StateQuery};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
 use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::snapshot::KeptSnapshot;
-use shared::wire::workload::{Copied, CopyOrder, ReadQuery, Stamp, StampsQuery};
 
 use super::content::{IfChanged, Json, NoContent, OPEN_METRICS, Raw};
 use super::declaration::{Audience, Proof, routes};
 
 const MEDIUM_BODY: Size = Size(1 << 20);
+const WITH_SECRETS: Size = Size(8 << 20);
 
 const ANY_VOLUME: Size = Size(1 << 50);
 const LONGEST_COPY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -117,14 +121,22 @@ routes! {
         => Json<ApplyAck>, body_up_to(MAX_PLAN_SIZE);
 
     /// Brings a copy of a volume up to date
-    CopyVolume: Coordinator, POST "/v1/volume/copy", body(Json<CopyOrder>) => Json<Copied>;
+    CopyVolume: Coordinator, POST "/v1/volume/copy", body(Json<CopyOrder>)
+        => Json<Copied>, body_up_to(WITH_SECRETS);
 
-    /// rsync's stream, for the node that has a grant
+    /// Backs up a slot's volumes
+    BackUpSlot: Coordinator, POST "/v1/volume/backup", body(Json<BackupOrder>)
+        => Json<BackedUp>, body_up_to(WITH_SECRETS);
+
+    /// The stream of rsync or btrfs, for the node that has a grant
     ReadVolume: Node, POST "/v1/volume/read", query(ReadQuery), body(Raw)
         => Raw, body_up_to(ANY_VOLUME), body_within(LONGEST_COPY);
 
-    /// For that node too: what tells which files have changed, or null if only their content does
-    GetStamps: Node, GET "/v1/volume/stamps", query(StampsQuery) => Json<Option<Vec<Stamp>>>;
+    /// For that node too: begins one pass of a move
+    BeginPass: Node, POST "/v1/volume/pass", body(Json<PassRequest>) => Json<Offer>;
+
+    /// For that node too: takes an instant of a slot's volumes, for a standby
+    TakeInstant: Node, POST "/v1/volume/instant", body(Json<InstantRequest>) => Json<OfferedInstant>;
 
     /// Why a port of another node cannot be reached, if so
     TryReach: Coordinator, POST "/v1/reach", body(Json<ReachRequest>) => Json<Option<String>>;

@@ -9,6 +9,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use shared::api::absence::{Goal, OwnStatus, Progress};
 use shared::api::access::{Access, AccessRequest, AuditEntry, ListedJoinToken, Role, SignedIn};
+use shared::api::backups::{BackupQuery, BackupStatus, StoredBackups};
 use shared::api::certificates::CertificateStatus;
 use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
 use shared::api::explanation::{Explanation, LossForecast, LossQuery, WhyQuery};
@@ -216,6 +217,15 @@ routes! {
 
     /// The records, the keys and the artifacts in use
     GetBackup: Admin, GET "/v1/backup" => Raw, serves("application/x-tar");
+
+    /// The backups in the repositories
+    ListBackups: Admin, GET "/v1/backups", query(BackupQuery) => Json<StoredBackups>;
+
+    /// Asks for backups now. Each is the next to begin after those in the answer
+    RequestBackups: Deployer, POST "/v1/backups", body(Json<BackupQuery>) => Json<Vec<BackupStatus>>;
+
+    /// Stops the backups that run or are asked for
+    StopBackups: Deployer, POST "/v1/backups/stop", body(Json<BackupQuery>) => NoContent;
 
     /// Whether the coordinator holds, and how the fleet differs from its store
     GetHold: Admin, GET "/v1/hold" => Json<HoldReport>;

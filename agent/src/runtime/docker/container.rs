@@ -33,7 +33,7 @@ pub struct Handle {
 /// Written by the shim once the container runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RunningContainer {
-    pub(super) id: String,
+    pub id: String,
     pub pid: u32,
     /// On the bridge. Docker's own proxy accepts on the published port before the program does.
     pub address: IpAddr,

@@ -16,12 +16,13 @@ use shared::base::digest::Digest;
 use shared::base::ids::{ReplicaId, ServiceName, Slot};
 use shared::spec::image::declared_in;
 use shared::spec::volume::{MountPath, VolumeId};
+use shared::wire::copy::Pass;
 use shared::wire::replica::{Restart, WantedReplica};
-use shared::wire::workload::{ImageVolume, Pass};
+use shared::wire::workload::ImageVolume;
 
 use super::Docker;
 use super::container::Handle;
-use crate::storage::{rsync, volumes};
+use crate::storage::{blocking, rsync, trees, volumes};
 
 /// Apart from the replicas' folders, which go first.
 const RECORDS_DIR: &str = "image-volumes";
@@ -195,10 +196,12 @@ async fn move_out(docker: &Docker, name: &str, to: &Path) -> anyhow::Result<()> 
         if fs::rename(from, to).is_err() {
             // It is on another file system.
             let (draft, mut command) = (to.with_added_extension("draft"), rsync::command());
-            disk::create_private_dir(&draft)?;
+            let (emptied, to) = (draft.clone(), to.to_owned());
+            blocking(move || trees::remove(&emptied).and_then(|()| trees::create(&emptied)))
+                .await?;
             command.arg(from.join(""));
-            rsync::copy(command, &draft, Pass::Last, rsync::Comparison::Content).await?;
-            fs::rename(draft, to)?;
+            rsync::fill(command, &draft, None, Pass::Last).await?;
+            blocking(move || trees::sync(&draft).and_then(|()| Ok(fs::rename(draft, to)?))).await?;
         }
         to.ancestors().skip(1).take(4).try_for_each(disk::sync_dir)?;
     }

@@ -69,7 +69,9 @@ impl Folders {
     fn claim_on(&self, name: &Path) -> Option<PathBuf> {
         let within =
             |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path());
-        let mut all = within(self.root.clone()).flat_map(within).flat_map(within);
+        let services =
+            within(self.root.clone()).filter(|it| !super::trees::name_of(it).starts_with('.'));
+        let mut all = services.flat_map(within).flat_map(within);
         all.find(|link| link != name && self.follow(link).as_deref() == Some(name))
     }
 

@@ -2,9 +2,10 @@
 
 mod folders;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, ensure};
 use files::disk;
@@ -12,9 +13,48 @@ use folders::Folders;
 use shared::spec::volume::{Mount, VolumeId};
 use shared::wire::replica::{MovedVolume, Restart, WantedReplica};
 
+use super::trees;
+
 pub const VOLUMES_DIR: &str = "volumes";
 /// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
 const TRASH_DIR: &str = "purged";
+
+// These are beside the volumes, so as to be on their file system. No service's name begins with a dot.
+pub fn instants_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join(VOLUMES_DIR).join(".instants")
+}
+
+pub fn arrivals_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join(VOLUMES_DIR).join(".arrivals")
+}
+
+pub fn standbys_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join(VOLUMES_DIR).join(".standbys")
+}
+
+/// For a node that has left its fleet. Its standbys stay with its volumes.
+pub fn remove_leftovers(state_dir: &Path) -> anyhow::Result<()> {
+    let slots = trees::entries(&instants_dir(state_dir)).flat_map(|it| trees::entries(&it));
+    slots
+        .chain([instants_dir(state_dir), arrivals_dir(state_dir)])
+        .try_for_each(|it| trees::remove(&it))?;
+    let _ = fs::remove_dir(standbys_dir(state_dir));
+    Ok(())
+}
+
+static START_COUNTS: Mutex<BTreeMap<VolumeId, u64>> = Mutex::new(BTreeMap::new());
+
+/// By this a copy tells of a writer that came and went while it was made.
+pub fn note_start(on: &[VolumeId]) {
+    let mut counts = START_COUNTS.lock().unwrap_or_else(PoisonError::into_inner);
+    for id in on {
+        *counts.entry(id.clone()).or_default() += 1;
+    }
+}
+
+pub fn start_count(on: &VolumeId) -> u64 {
+    START_COUNTS.lock().unwrap_or_else(PoisonError::into_inner).get(on).copied().unwrap_or(0)
+}
 
 pub fn folder_of(state_dir: &Path, stored_as: &VolumeId) -> PathBuf {
     Folders::lock(state_dir).find(stored_as)
@@ -63,7 +103,9 @@ pub fn sources<'a>(
 pub fn create(state_dir: &Path, id: &VolumeId) -> anyhow::Result<PathBuf> {
     let folder = folder_of(state_dir, id);
     if !folder.exists() {
-        disk::create_private_dir(&folder)?;
+        // A replica and its `before_deploy` may both come to make it.
+        trees::create(&folder)
+            .or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) })?;
         // Whatever the program syncs must still be found after a loss of power.
         folder.ancestors().skip(1).take(4).try_for_each(disk::sync_dir)?;
     }
@@ -100,5 +142,5 @@ pub fn discard(state_dir: &Path, ids: &[VolumeId]) -> (BTreeSet<VolumeId>, Optio
 /// This may take long.
 pub fn empty_trash(state_dir: &Path) -> anyhow::Result<()> {
     let mut entries = fs::read_dir(state_dir.join(TRASH_DIR)).into_iter().flatten().flatten();
-    entries.try_for_each(|entry| disk::remove_tree(&entry.path()))
+    entries.try_for_each(|entry| trees::remove(&entry.path()))
 }

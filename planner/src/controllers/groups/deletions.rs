@@ -124,7 +124,7 @@ pub(super) fn begin_removal(
         .services_on(id)
         .into_iter()
         .filter_map(|name| fleet.service(name))
-        .any(|service| service.can_move());
+        .any(|service| service.moves_in_a_drain());
     fleet.edit_upkeep(id, |upkeep| {
         let is_detached =
             phase == RemovalPhase::Detached || upkeep.phase() == Some(RemovalPhase::Detached);

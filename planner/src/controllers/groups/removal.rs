@@ -10,7 +10,7 @@ use shared::api::upkeep::Reason;
 use shared::base::ids::{NodeId, OperationId};
 use state::records::{
     Admission, Duty, Lifecycle, Node, NodeUpkeep, Phase, Removal, RemovalPhase, Replica, Service,
-    Target,
+    Standby, Target,
 };
 
 use super::context::{Awaited, GroupContext, PlanRefusal};
@@ -291,6 +291,7 @@ fn finish(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) {
         replica.phase == Phase::Gone
             || (view.lost && (replica.phase == Phase::Stopping || is_unrouted(replica)))
     };
+    let is_reboot = upkeep.reason() == Some(Reason::Reboot);
     // A slot that a roll-back could bring back counts too.
     let services = fleet.services_on(id).into_iter().filter_map(|name| fleet.service(name));
     let is_here = |service: &Arc<Service>| service.slots.iter().any(|slot| slot.node == id);
@@ -298,7 +299,7 @@ fn finish(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) {
         fleet.operation_on_service(service.name())?.previous.services.get(service.name())
     };
     let left = services
-        .filter(|service| service.can_move())
+        .filter(|service| service.can_move() || (service.has_standby() && !is_reboot))
         .find(|service| is_here(service) || earlier(service).is_some_and(is_here));
     // Slots that fit nowhere can leave a lost node only once a new host has replaced it.
     let has_slots = left.is_some();
@@ -306,6 +307,14 @@ fn finish(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) {
         .filter(|_| !view.lost)
         .map(|service| service.name())
         .or_else(|| Some(&fleet.replicas_on(id).find(|replica| !is_over(replica))?.service));
+    let is_copying = |it: &Standby| {
+        let report =
+            observed.standby(it).filter(|_| it.node != id && observed.node(it.node).answers());
+        report.is_some_and(|it| it.copy.is_none() && it.problem.is_none())
+    };
+    let standby = fleet.standbys_on(id).next().filter(|_| !view.lost);
+    let standby = standby.map(|it| (it.slot.clone(), fleet.standbys_of(&it.slot).any(is_copying)));
+    let volume = fleet.volumes_on(id).next().map(|it| it.id.clone());
     if node.duty == Duty::InService && fleet.edges().any(|edge| edge.id == id) {
         cx.enter(id, RemovalPhase::Ready);
     } else if let Some(service) = left {
@@ -313,8 +322,14 @@ fn finish(cx: &mut GroupContext, node: &Node, upkeep: &NodeUpkeep) {
     } else if !view.lost && view.report().is_none_or(|report| !report.workloads.replicas.is_empty())
     {
         wait(cx, node, "its agent to report that no process is left".into());
-    } else if upkeep.reason() == Some(Reason::Reboot) {
+    } else if is_reboot {
         begin_maintenance(cx, node);
+    } else if let Some((slot, is_copying)) = standby {
+        let what = format!("another node to have a standby of {slot}");
+        // A copy that is under way has no deadline.
+        if is_copying { cx.queue(id, what) } else { wait(cx, node, what) }
+    } else if let Some(volume) = volume {
+        wait(cx, node, format!("its agent to delete {volume}"));
     } else {
         let group = &upkeep.group;
         let Some(inventory) = observed.groups.get(group).and_then(|view| view.inventory.as_ref())

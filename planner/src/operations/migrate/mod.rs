@@ -1,12 +1,15 @@
 //! `volume migrate` and `volume attach`: copy → stop → copy the rest and verify → hand over → start.
+//! `volume restore` and `volume promote` have no rest to copy.
 //!
 //! Ownership changes in one commit. A failure before it leaves the slot on the source, and one after
 //! it on the target.
 
 mod plan;
+mod restore;
 mod steps;
 
 pub(super) use plan::{attach, migrate, with_moves};
+pub(super) use restore::{promote, restore};
 use shared::api::status::Failure;
 use state::fleet::Fleet;
 use state::observed::Observed;

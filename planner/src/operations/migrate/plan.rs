@@ -11,10 +11,11 @@ use shared::wire::node::{Feature, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{
-    Assignment, Lifecycle, Migration, MigrationStep, Node, Operation, Phase, Service, Target,
-    Volume,
+    Assignment, DataOrigin, Lifecycle, Migration, MigrationStep, Node, Operation, Phase, Service,
+    Target, Volume,
 };
 
+use super::steps::becomes_standby;
 use crate::placement::movement::move_of;
 use crate::placement::{Room, Rule};
 use crate::proposal::Proposer;
@@ -23,7 +24,7 @@ use crate::proposal::changes::update;
 use crate::proposal::drafts::{Draft, OwnDraft};
 use crate::proposal::versions::lacking;
 
-fn claim_destination(
+pub(super) fn claim_destination(
     proposer: &mut Proposer,
     room: &mut Room,
     service: &Service,
@@ -125,17 +126,7 @@ pub(crate) fn attach(
         proposer.drafts.services.push(draft);
     }
     let folder = fleet.next_folder(id).max(1);
-    let volume = Volume {
-        id: id.clone(),
-        node: target.id,
-        host_path: None,
-        purging: false,
-        folder,
-        origin: None,
-        renamed_to: None,
-        left_by: None,
-    };
-    let copy = Volume { id: id.numbered(folder), ..volume.clone() };
+    let copy = Volume::new(id.numbered(folder), target.id, folder);
     let migration = Migration {
         service: name.clone(),
         slot: id.slot,
@@ -143,13 +134,14 @@ pub(crate) fn attach(
         to: target.id,
         copies: vec![copy.id.clone()],
         step: MigrationStep::CopyingTheRest,
-        folder: Some(from.clone()),
+        origin: DataOrigin::Folder(from.clone()),
+        source_is_off: false,
     };
     proposer.drafts.rules.explains_outage = true;
     proposer.drafts.own = Some(Box::new(MigrationDraft {
         migrations: vec![migration],
         copies: vec![copy],
-        attached: Some(volume.id),
+        replaced: vec![(id.clone(), format!("a copy of {from} on {to}"))],
     }));
     Ok(())
 }
@@ -210,6 +202,25 @@ pub(crate) fn with_moves(proposer: &mut Proposer) {
     }
 }
 
+/// Nothing but the slot's own replica may have its data.
+pub(super) fn check_unshared(proposer: &mut Proposer, service: &Service, slot: Slot) {
+    let (fleet, name) = (proposer.fleet, service.name());
+    if let Some(task) = fleet.active_tasks_of(name).find(|it| it.slot == Some(slot)) {
+        let message = format!(
+            "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
+            task.id
+        );
+        proposer.block(BlockerCode::VolumeInUse, name, message);
+    }
+    if let Some(twin) = fleet.data_of(service, slot).find_map(|it| fleet.twin_of(it)) {
+        proposer.block(
+            BlockerCode::VolumeUnavailable,
+            name,
+            format!("its data is also {}; finish that rename first", twin.id),
+        );
+    }
+}
+
 fn add_slot(
     proposer: &mut Proposer,
     draft: &mut MigrationDraft,
@@ -229,64 +240,52 @@ fn add_slot(
         let message = format!("{name} uses the host's own {path}, which Tidewall never copies");
         proposer.block(BlockerCode::VolumeUnavailable, name, message);
     }
-    if let Some(task) = fleet.active_tasks_of(name).find(|it| it.slot == Some(slot)) {
-        let message = format!(
-            "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
-            task.id
-        );
-        proposer.block(BlockerCode::VolumeInUse, name, message);
-    }
-    if let Some(twin) = fleet.data_of(service, slot).find_map(|it| fleet.twin_of(it)) {
-        proposer.block(
-            BlockerCode::VolumeUnavailable,
-            name,
-            format!("its data is also {}; finish that rename first", twin.id),
-        );
-    }
+    check_unshared(proposer, service, slot);
     let copy_of = |volume: &Volume| {
         let folder = fleet.next_folder(&volume.id);
         Volume { id: volume.id.numbered(folder), node: to, folder, origin: None, ..volume.clone() }
     };
     let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
     proposer.warnings.push(format!("{name}/{slot} is down while the last changes are copied"));
-    proposer.warnings.extend(fleet.data_of(service, slot).map(|volume| {
-        let kept = volume.id.numbered(volume.folder);
-        format!("{source} keeps its copy until `tidewall volume purge {kept}`")
-    }));
-    draft.migrations.push(Migration {
+    let migration = Migration {
         service: name.clone(),
         slot,
         from,
         to,
         copies: copies.iter().map(|copy| copy.id.clone()).collect(),
         step: MigrationStep::Copying,
-        folder: None,
-    });
+        origin: DataOrigin::Owner,
+        source_is_off: false,
+    };
+    let kept = fleet.data_of(service, slot).filter(|_| !becomes_standby(fleet, &migration));
+    proposer.warnings.extend(kept.map(|volume| {
+        let kept = volume.id.numbered(volume.folder);
+        format!("{source} keeps its copy until `tidewall volume purge {kept}`")
+    }));
+    draft.migrations.push(migration);
     draft.copies.extend(copies);
 }
 
 #[derive(Default)]
-struct MigrationDraft {
+pub(super) struct MigrationDraft {
     /// They run in this order.
-    migrations: Vec<Migration>,
-    copies: Vec<Volume>,
-    /// The volume that is made from a folder.
-    attached: Option<VolumeId>,
+    pub migrations: Vec<Migration>,
+    pub copies: Vec<Volume>,
+    /// Volumes that get other data than they have, each with what that is.
+    pub replaced: Vec<(VolumeId, String)>,
 }
 
 impl OwnDraft for MigrationDraft {
     fn targets(&self) -> Vec<Target> {
-        self.attached.iter().cloned().map(Target::Volume).collect()
+        self.replaced.iter().map(|(id, _)| Target::Volume(id.clone())).collect()
     }
 
-    fn changes(&self, fleet: &Fleet) -> Vec<Change> {
-        let (Some(id), [Migration { folder: Some(folder), to, .. }]) =
-            (self.attached.clone(), &self.migrations[..])
-        else {
-            return Vec::new();
+    fn changes(&self, _: &Fleet) -> Vec<Change> {
+        let change = |(id, data): &(VolumeId, String)| {
+            let edit = Edit { key: "data".into(), from: None, to: Some(data.clone()) };
+            update(Target::Volume(id.clone()), vec![edit])
         };
-        let to = Some(format!("a copy of {folder} on {}", fleet.node_name(*to)));
-        vec![update(Target::Volume(id), vec![Edit { key: "data".into(), from: None, to }])]
+        self.replaced.iter().map(change).collect()
     }
 
     fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, _: Now) {
@@ -299,9 +298,10 @@ impl OwnDraft for MigrationDraft {
     }
 
     fn version_blockers(&self, fleet: &Fleet) -> Vec<Blocker> {
-        let too_old = |Migration { service, from, to, .. }: &Migration| {
-            let ends = [*from, *to].into_iter().filter_map(|id| fleet.node(id));
-            let why = lacking(ends.map(Arc::as_ref), Feature::Rsync)?;
+        let too_old = |Migration { service, from, to, origin, .. }: &Migration| {
+            let ends = origin.is_owner().then_some(*from).into_iter().chain([*to]);
+            let why =
+                lacking(ends.filter_map(|id| fleet.node(id)).map(Arc::as_ref), Feature::Copies)?;
             Some(blocker(BlockerCode::AgentTooOld, service, format!("copying a volume {why}")))
         };
         self.migrations.iter().filter_map(too_old).collect()

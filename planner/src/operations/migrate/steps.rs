@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use shared::api::status::Failure;
 use shared::base::ids::{NodeId, ServiceName};
+use shared::base::units::Now;
 use shared::spec::volume::VolumeId;
-use shared::wire::workload::{CopyOrder, ReadGrant, Source};
+use shared::wire::copy::{CopyOrder, Peer, Purpose, ReadGrant, Source};
+use shared::wire::node::Feature;
+use shared::wire::standby::Seed;
 use state::fleet::Fleet;
 use state::observed::Observed;
 use state::records::{
-    Assignment, Gates, Migration, MigrationStep, Node, Operation, Phase, TransferId, Volume,
+    Assignment, DataOrigin, Gates, Migration, MigrationStep, Node, Operation, Phase, Replica,
+    Standby, TransferId, Volume,
 };
 
 use crate::handover::{Detour, Facts};
@@ -44,34 +48,70 @@ pub fn transfers(fleet: &Fleet, observed: &Observed) -> Vec<Transfer> {
         let migration = operation.gates.migration.as_ref()?;
         let id = transfer_id(operation, migration);
         let pass = migration.pass().filter(|_| !observed.transfers.contains_key(&id))?;
-        let order = |copy: &VolumeId| {
-            let source = match &migration.folder {
-                Some(folder) => Source::Folder(folder.clone()),
-                None => Source::Node {
-                    node: migration.from,
-                    address: fleet.node(migration.from)?.control_address(),
-                    volume: fleet.volume(&copy.original())?.stored_as(),
-                },
-            };
-            Some(CopyOrder { source, copy: copy.clone(), pass, epoch: fleet.counters().epoch })
+        let source = source_of(fleet, migration)?;
+        let order = |copy: &VolumeId| CopyOrder {
+            source: source.clone(),
+            copy: copy.clone(),
+            pass,
+            epoch: fleet.counters().epoch,
         };
-        let orders = migration.copies.iter().map(order).collect::<Option<_>>()?;
+        let orders = migration
+            .copies
+            .iter()
+            .filter(|it| migration.origin.has(&it.name))
+            .map(order)
+            .collect();
         Some(Transfer { id, to: fleet.node(migration.to)?.clone(), orders })
     };
     fleet.running_operations().filter_map(transfer).collect()
 }
 
+fn source_of(fleet: &Fleet, migration: &Migration) -> Option<Source> {
+    Some(match &migration.origin {
+        DataOrigin::Owner => Source::Node {
+            owner: Peer {
+                node: migration.from,
+                address: fleet.node(migration.from)?.control_address(),
+            },
+            seed: fleet
+                .standbys_on(migration.to)
+                .find(|it| it.slot == migration.slot_id())
+                .map(|it| it.id),
+        },
+        DataOrigin::Folder(folder) => Source::Folder(folder.clone()),
+        DataOrigin::Backup { id, .. } => Source::Backup { backup: id.clone(), repository: None },
+        DataOrigin::Standby { id, .. } => Source::Standby(*id),
+    })
+}
+
 /// What other nodes may read of this one's volumes.
-pub(crate) fn grants(fleet: &Fleet, node: NodeId) -> Vec<ReadGrant> {
+pub(crate) fn grants(fleet: &Fleet, node: NodeId) -> impl Iterator<Item = ReadGrant> {
     let migrations = fleet.running_operations().filter_map(|it| it.gates.migration.as_ref());
-    let own = migrations
-        .filter(|it| it.from == node && it.folder.is_none() && it.step < MigrationStep::HandedOver);
-    let granted = own.flat_map(|it| it.copies.iter().map(|copy| (copy.original(), it.to)));
-    granted
-        .filter_map(|(id, reader)| {
-            Some(ReadGrant { volume: fleet.volume(&id)?.stored_as(), reader })
+    let own = migrations.filter(move |it| {
+        it.from == node && it.origin.is_owner() && it.step < MigrationStep::HandedOver
+    });
+    own.filter_map(|it| {
+        Some(ReadGrant {
+            reader: it.to,
+            purpose: Purpose::Move,
+            data: fleet.slot_data(&it.slot_id())?,
         })
-        .collect()
+    })
+}
+
+/// Why it cannot go on.
+fn obstacle(fleet: &Fleet, observed: &Observed, migration: &Migration) -> Option<String> {
+    let Migration { from, to, source_is_off, .. } = *migration;
+    let mut needed = [from, to].into_iter().filter(|node| !(source_is_off && *node == from));
+    if let Some(node) = needed.find(|node| observed.is_absent(fleet, *node)) {
+        return Some(format!("{} is lost", fleet.node_name(node)));
+    }
+    // A new leader takes every node to answer until it has asked.
+    let is_back = fleet.node(from).is_some()
+        && observed.node(from).answers()
+        && observed.node(from).report().is_some();
+    (source_is_off && is_back)
+        .then(|| format!("{} answers again, and keeps the slot", fleet.node_name(from)))
 }
 
 pub(crate) fn advance(
@@ -96,49 +136,98 @@ pub(crate) fn advance(
     };
     let (fleet, observed) = (&mut *step.fleet, step.observed);
     let Migration { slot, from, to, .. } = *migration;
-    if let Some(node) = [from, to].into_iter().find(|node| observed.is_absent(fleet, *node)) {
-        return Err(Failure::because(format!("{} is lost", fleet.node_name(node))));
+    if let Some(why) = obstacle(fleet, observed, migration) {
+        return Err(Failure::because(why));
     }
     let copied = observed.transfers.get(&transfer_id(operation, migration)).cloned().transpose();
     let copied = copied.map_err(|why| Failure::because(format!("the copy failed: {why}")))?;
     let has_stopped = || {
         fleet.replicas_of(&migration.service).all(|it| it.slot != slot || it.phase == Phase::Gone)
     };
+    let (is_past, target) = (migration.origin.is_past(), fleet.node_name(to));
     let (next, news) = match (migration.step, copied) {
+        (MigrationStep::Copying, Some(_)) if migration.source_is_off => {
+            if !observed.is_absent(fleet, from) {
+                return Ok(());
+            }
+            write_off(fleet, migration);
+            (MigrationStep::HandedOver, format!("{target} owns it now"))
+        }
+        (MigrationStep::Copying, Some(_)) if is_past => {
+            (MigrationStep::Stopping, format!("the backup is ready on {target}"))
+        }
+        (MigrationStep::Stopping, _) if is_past && has_stopped() => {
+            (MigrationStep::HandedOver, "the backup is its data now".into())
+        }
         (MigrationStep::Copying, Some(copied))
             if (may_stop || has_stopped()) && gates.services.is_empty() =>
         {
-            (MigrationStep::Stopping, format!("copied {} while it ran", copied.size))
+            let size = copied.size.unwrap_or(copied.sent);
+            (MigrationStep::Stopping, format!("copied {size} while it ran"))
         }
         (MigrationStep::Stopping, _) if has_stopped() => {
             (MigrationStep::CopyingTheRest, "copying the rest".into())
         }
         (MigrationStep::CopyingTheRest, Some(copied)) => {
-            hand_over(fleet, migration);
-            let (sent, size, to) = (copied.sent, copied.size, fleet.node_name(to));
-            (MigrationStep::HandedOver, format!("sent {sent} more, of {size}; {to} owns it now"))
+            let whole = copied.size.map(|size| format!(", of {size}")).unwrap_or_default();
+            (
+                MigrationStep::HandedOver,
+                format!("sent {} more{whole}; {target} owns it now", copied.sent),
+            )
         }
         _ => return Ok(()),
     };
+    if next == MigrationStep::HandedOver {
+        hand_over(fleet, migration, step.now);
+    }
     fleet.log(step.now, Some(operation.id), format!("{}/{slot}: {news}", migration.service));
     migration.step = next;
     Ok(())
 }
 
+/// On someone's word that the source is off. If it returns, its first orders lack the replica.
+fn write_off(fleet: &mut Fleet, migration: &Migration) {
+    let own = fleet.replicas_of(&migration.service).filter(|it| it.slot == migration.slot);
+    for replica in own.cloned().collect::<Vec<_>>() {
+        fleet.set_replica(Replica { phase: Phase::Gone, ..replica });
+    }
+}
+
 /// Each copy takes its original's name, and the original stays under the number of its folder.
-fn hand_over(fleet: &mut Fleet, migration: &Migration) {
+fn hand_over(fleet: &mut Fleet, migration: &Migration, now: Now) {
+    let mut seed = Seed { volumes: Default::default(), at: now.wall };
     for id in &migration.copies {
         let Some(copy) = fleet.volume(id) else { continue };
         let live = Volume { id: id.original(), ..copy.clone() };
-        let source = fleet.volume(&live.id).filter(|_| migration.folder.is_none());
+        let source = fleet.volume(&live.id).filter(|it| fleet.node(it.node).is_some());
         let kept =
             source.map(|source| Volume { id: source.id.numbered(source.folder), ..source.clone() });
         fleet.forget_volume(id.clone());
         if let Some(kept) = kept {
+            seed.volumes.insert(id.name.clone(), kept.stored_as());
             fleet.set_volume(kept);
         }
         fleet.set_volume(live);
     }
+    // The new volumes may share files with the standby on their node, which is then no copy of one instant.
+    let slot = migration.slot_id();
+    let used = fleet.standbys_of(&slot).find(|it| it.node == migration.to).cloned();
+    if let Some(standby) = used {
+        fleet.set_standby(Standby { dropping: true, seed: None, ..standby });
+    }
+    if becomes_standby(fleet, migration) && !seed.volumes.is_empty() {
+        fleet.set_standby(Standby {
+            seed: Some(seed),
+            ..Standby::new(slot, migration.from, now.wall)
+        });
+    }
+}
+
+/// Whether what the source has left is to be a standby, in place of a volume that is kept.
+pub(super) fn becomes_standby(fleet: &Fleet, migration: &Migration) -> bool {
+    migration.origin.is_owner()
+        && fleet.service(&migration.service).is_some_and(|it| it.has_standby())
+        && fleet.node(migration.from).is_some_and(|it| it.features.contains(&Feature::Copies))
 }
 
 /// For a roll-back: the unfinished copies go.

@@ -119,6 +119,9 @@ fn restore_settings(fleet: &mut Fleet, previous: &Previous, revision: Revision) 
     if let Some(spec) = previous.fleet.clone() {
         (settings.fleet, settings.fleet_revision) = (spec, revision);
     }
+    if let Some(table) = previous.backup.clone() {
+        settings.backup = Some((revision, table));
+    }
     settings.has_firewall &= !previous.lacked_firewall;
     if let Some(spec) = previous.proxy.clone() {
         settings.replace_proxy(spec, revision);

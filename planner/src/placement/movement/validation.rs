@@ -77,7 +77,14 @@ pub fn validate(plan: &Plan) -> Result<(), PlanFault> {
         // A slot that a drain has stopped is in neither list, and can still be held.
         let leaves = home(&moved.service, moved.slot).map_or(
             moved.to.is_none()
-                || matches!(plan.mode, Mode::Migrate | Mode::AttachVolume | Mode::Drain),
+                || matches!(
+                    plan.mode,
+                    Mode::Migrate
+                        | Mode::AttachVolume
+                        | Mode::Restore
+                        | Mode::Promote
+                        | Mode::Drain
+                ),
             |node| *node == moved.from,
         );
         let sound = leaves

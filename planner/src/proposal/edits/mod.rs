@@ -11,4 +11,4 @@ mod tables;
 pub use keys::between;
 pub use nodes::{of_duty, of_node, of_protection, of_request, of_volume};
 pub use service::{hide_earlier_values, is_notable, of_service};
-pub use tables::{of_fleet, of_group, of_proxy};
+pub use tables::{of_backup, of_fleet, of_group, of_proxy};

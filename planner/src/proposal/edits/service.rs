@@ -6,6 +6,7 @@ use shared::api::plan::Edit;
 use shared::base::digest::Digest;
 use shared::base::ids::VolumeName;
 use shared::base::units::{Cpu, Resources, Size};
+use shared::spec::backup::{BackupRule, Copies, DEFAULT_FREEZE, DEFAULT_REFRESH, StandbyRule};
 use shared::spec::container::Container;
 use shared::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT, JobSpec};
 use shared::spec::placement::Placement;
@@ -52,6 +53,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         drain,
         queue,
         restart_with,
+        copies,
         update,
         placement,
         before_deploy,
@@ -116,6 +118,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys.add_unless("separate_data", *separate_data, false);
     keys.add_each("scratch", scratch);
     add_volumes(&mut keys, volumes);
+    add_copies(&mut keys, copies);
     for (name, value) in env {
         keys.add(format!("env.{name}"), value.quoted());
     }
@@ -210,6 +213,21 @@ fn add_volumes(keys: &mut Keys, volumes: &BTreeMap<VolumeName, Mount>) {
         let host = host_path.as_ref().map(|path| format!(" (the host's {path})"));
         keys.add(format!("volumes.{name}"), format_args!("{at}{}", host.unwrap_or_default()));
     }
+}
+
+fn add_copies(keys: &mut Keys, Copies { standby, backup, max_freeze }: &Copies) {
+    if let Some(StandbyRule { count, every }) = *standby {
+        keys.add("standby", count);
+        keys.add_unless("standby.every", every, DEFAULT_REFRESH);
+    }
+    match backup {
+        Some(BackupRule { schedule, command }) => {
+            keys.add_some("backup.schedule", schedule.as_ref());
+            keys.add_some("backup.command", (!command.is_empty()).then(|| quoted_words(command)));
+        }
+        None => keys.add("backup", false),
+    }
+    keys.add_unless("max_freeze", *max_freeze, DEFAULT_FREEZE);
 }
 
 fn add_health(keys: &mut Keys, health: &Health) {

@@ -1,10 +1,11 @@
-//! The keys of the `[fleet]`, `[group]` and `[proxy]` tables.
+//! The keys of the `[fleet]`, `[backup]`, `[group]` and `[proxy]` tables.
 
 use serde_json::json;
 use shared::base::digest::Digest;
 use shared::base::proxy_text::map_entries;
 use shared::base::text::joined;
 use shared::spec::acme::AcmeSpec;
+use shared::spec::backup::{BackupSpec, BackupTable};
 use shared::spec::edge::{Certificate, OwnMap, ProxySpec};
 use shared::spec::group::{GroupSpec, Reboot, Recycle, ScaleDown, Share};
 use shared::spec::settings::{FleetSpec, RemovalLimits};
@@ -18,6 +19,23 @@ pub fn of_fleet(spec: &FleetSpec) -> Keys {
     keys.add_each("allow_from", allow_from);
     keys.add("removals.total", total);
     keys.add("removals.draining", draining);
+    keys
+}
+
+pub fn of_backup(table: &BackupTable) -> Keys {
+    let mut keys = Keys::default();
+    let Some(spec) = table.spec() else { return keys };
+    let BackupSpec { repository, password, secrets, schedule, keep, trial } = &**spec;
+    keys.add("repository", repository);
+    keys.add("password", format_args!("secret {password}"));
+    for (variable, secret) in secrets {
+        keys.add(format!("secrets.{variable}"), format_args!("secret {secret}"));
+    }
+    keys.add("schedule", schedule);
+    for (name, count) in keep.named() {
+        keys.add_unless(&format!("keep.{name}"), count, 0);
+    }
+    keys.add_or_never("trial", *trial);
     keys
 }
 

@@ -7,11 +7,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Destination;
+use crate::api::backups::StoredBackup;
 use crate::base::ids::{NodeName, ProjectName, Revision, SecretVersion, ServiceName, Slot};
 use crate::fleet_file::FleetFile;
 use crate::spec::placement::Label;
 use crate::spec::secret::SecretName;
-use crate::spec::volume::VolumeId;
+use crate::spec::volume::{SlotId, VolumeId};
 
 /// What the operator asked for.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -145,6 +146,26 @@ pub enum Intent {
         slot: Slot,
         to: NodeName,
     },
+    /// Replaces a slot's data with one of those that `GET /v1/backups` lists.
+    Restore {
+        slot: SlotId,
+        backup: StoredBackup,
+        /// By default the slot's own node, if that is there.
+        #[serde(default)]
+        to: Option<NodeName>,
+        /// The operator's word that the slot's node, which is lost, runs nothing.
+        #[serde(default)]
+        host_is_off: bool,
+    },
+    /// Has a slot whose node is lost go on from a standby copy.
+    Promote {
+        slot: SlotId,
+        /// By default the node with the newest copy.
+        #[serde(default)]
+        to: Option<NodeName>,
+        #[serde(default)]
+        host_is_off: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -176,6 +197,8 @@ pub enum Mode {
     RemoveSecret,
     RollbackSecret,
     Migrate,
+    Restore,
+    Promote,
 }
 
 impl fmt::Display for Mode {
@@ -203,6 +226,8 @@ impl fmt::Display for Mode {
             Self::SetSecret => "secret set",
             Self::RemoveSecret => "secret rm",
             Self::Migrate => "volume migrate",
+            Self::Restore => "volume restore",
+            Self::Promote => "volume promote",
             Self::RenameVolume => "volume rename",
             Self::AttachVolume => "volume attach",
             Self::EnableFirewall => "firewall enable",
@@ -238,6 +263,8 @@ impl Intent {
             Self::SetSecret { .. } => Mode::SetSecret,
             Self::RemoveSecret { .. } => Mode::RemoveSecret,
             Self::Migrate { .. } => Mode::Migrate,
+            Self::Restore { .. } => Mode::Restore,
+            Self::Promote { .. } => Mode::Promote,
             Self::RenameVolume { .. } => Mode::RenameVolume,
             Self::AttachVolume { .. } => Mode::AttachVolume,
             Self::EnableFirewall => Mode::EnableFirewall,
@@ -287,6 +314,8 @@ impl Mode {
             | Self::Unprotect
             | Self::RenameVolume
             | Self::AttachVolume
+            | Self::Restore
+            | Self::Promote
             | Self::Migrate => PlanKind::Movement,
         }
     }

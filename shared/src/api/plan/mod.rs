@@ -60,6 +60,9 @@ pub struct Plan {
     /// For each service whose requests wait while a replica is replaced, in order of name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub queues: Vec<PlannedQueue>,
+    /// For a restore or a promotion: the instant that the slot's data goes back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data_as_of: Option<Timestamp>,
     /// Those that will be ordered by ACME, and installed with no reload.
     #[serde(default)]
     pub certificates: Vec<crate::api::certificates::PlannedCertificate>,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::backup::Copies;
 use super::container::Container;
 use super::job::{BeforeDeploy, JobSpec};
 use super::placement::Placement;
@@ -53,6 +54,8 @@ pub struct ServiceSpec {
     /// Services that it uses, after whose planned stop its own replicas are restarted.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub restart_with: BTreeSet<ServiceName>,
+    #[serde(default, skip_serializing_if = "Copies::is_default")]
+    pub copies: Copies,
     pub update: UpdatePolicy,
     #[serde(default)]
     pub placement: Placement,

@@ -28,6 +28,7 @@ impl ServiceSpec {
         self.check_release()?;
         self.check_job()?;
         self.check_queue()?;
+        self.check_copies()?;
         require(
             self.scratch.len() <= volume::MAX_VOLUMES,
             "scratch",
@@ -90,6 +91,25 @@ impl ServiceSpec {
             "restart_with",
             "all its replicas restart at once, so it cannot have `queue = false`",
         )
+    }
+
+    fn check_copies(&self) -> Result<(), BrokenRule> {
+        self.copies.check()?;
+        let volumes = &self.run.volumes;
+        if let Some(rule) = self.copies.backup.as_ref().filter(|it| **it != Default::default()) {
+            require(!volumes.is_empty(), "backup", "the service has no volume")?;
+            self.run.check_command(&rule.command, "backup.command")?;
+        }
+        if self.copies.standby.is_some() {
+            require(!volumes.is_empty(), "standby", "the service has no volume")?;
+            require(self.count != Count::Global, "standby", "a global slot never leaves its node")?;
+            require(
+                volumes.values().all(|mount| mount.host_path.is_none()),
+                "standby",
+                "a `host_path` never leaves its host",
+            )?;
+        }
+        Ok(())
     }
 
     fn check_release(&self) -> Result<(), BrokenRule> {

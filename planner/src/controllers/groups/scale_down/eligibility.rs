@@ -12,6 +12,7 @@ use state::records::{Admission, Duty, Lifecycle, Node};
 
 use super::packing::Packing;
 use super::{Input, NodeVerdict, ScaleDownDecision};
+use crate::controllers::standbys;
 use crate::placement::exemption::{Exemption, exemption, fleet_trouble};
 use crate::placement::{Room, share};
 
@@ -105,6 +106,13 @@ fn candidate<'a>(
         refuse(
             VerdictCode::NotUnderutilised,
             &format_args!("more than {} of it is reserved", rule.below),
+        )
+    } else if let Some(slot) =
+        standbys::slot_that_needs(fleet, observed, node.id).filter(|_| !view.lost)
+    {
+        refuse(
+            VerdictCode::HoldsData,
+            &format_args!("{slot} would be short of nodes for its `standby`"),
         )
     } else if let Some(service) = packing
         .services_on(at)

@@ -152,7 +152,7 @@ impl<'a> Packing<'a> {
         let homes =
             service.slots.iter().map(|slot| self.room.position(slot.node).unwrap_or(usize::MAX));
         let homes: Vec<_> = homes.collect();
-        if !service.can_move() {
+        if !service.moves_in_a_drain() {
             for at in
                 homes.into_iter().filter(|_| service.count == Count::Global && surges(service))
             {

@@ -1,0 +1,75 @@
+//! The backups that `[backup]` makes: listing them, asking for them and stopping them.
+
+use actix_web::web::{Data, Json, Query, ReqData};
+use files::restic::Fault;
+use futures_util::{StreamExt, stream};
+use planner::authority::may_back_up;
+use planner::controllers::backups::known_subjects;
+use shared::api::backups::{BackupQuery, BackupStatus, StoredBackups};
+use transport::http::handlers::{Handled, handle};
+use transport::http::server::Answer;
+use transport::routes::content::NoContent;
+use transport::routes::coordinator::{ListBackups, RequestBackups, StopBackups, Who};
+
+use super::{ApiState, Caller, internal};
+use crate::effects::repositories::Repositories;
+
+const READ_AT_ONCE: usize = 4;
+
+pub fn routes() -> Vec<Handled<Who>> {
+    vec![handle(ListBackups, list), handle(RequestBackups, request), handle(StopBackups, stop)]
+}
+
+async fn list(
+    api: Data<ApiState>,
+    Query(query): Query<BackupQuery>,
+) -> Answer<Json<StoredBackups>> {
+    let (vault, state_dir) = (api.vault.clone(), api.state_dir.clone());
+    let known = api.fleet.read(move |engine, _| {
+        let fleet = engine.fleet();
+        fleet.backup_spec()?;
+        let subjects = known_subjects(fleet, query.service.as_ref()).into_iter().map(|subject| {
+            let must_exist = fleet
+                .backups_of(&subject)
+                .is_some_and(|it| it.last_good.is_some() || it.failure.is_some());
+            (subject, must_exist)
+        });
+        Ok((
+            subjects.collect::<Vec<_>>(),
+            Repositories::of(fleet, &vault, &state_dir).map_err(internal)?,
+        ))
+    });
+    let (subjects, repositories) = &known.await?;
+    let lists = stream::iter(subjects).map(async |it| (it, repositories.list(&it.0).await));
+    let (mut lists, mut all) = (lists.buffered(READ_AT_ONCE), StoredBackups::default());
+    while let Some(((subject, must_exist), list)) = lists.next().await {
+        match list {
+            Ok(backups) => all.backups.extend(backups),
+            Err(error) if error.fault == Fault::Missing && !must_exist => {}
+            Err(error) => all.problems.push((subject.clone(), error.to_string())),
+        }
+    }
+    all.backups.sort_by_key(|it| it.at);
+    Ok(Json(all))
+}
+
+async fn request(
+    api: Data<ApiState>,
+    caller: ReqData<Caller>,
+    Json(BackupQuery { service }): Json<BackupQuery>,
+) -> Answer<Json<Vec<BackupStatus>>> {
+    let Caller { name, role, .. } = caller.confirmed(&api)?;
+    may_back_up(&role, service.as_ref())?;
+    Ok(Json(api.fleet.request_backups(service, name).await?))
+}
+
+async fn stop(
+    api: Data<ApiState>,
+    caller: ReqData<Caller>,
+    Json(BackupQuery { service }): Json<BackupQuery>,
+) -> Answer<NoContent> {
+    let Caller { name, role, .. } = caller.confirmed(&api)?;
+    may_back_up(&role, service.as_ref())?;
+    api.fleet.stop_backups(service, name).await?;
+    Ok(NoContent)
+}
