@@ -2,7 +2,7 @@
 
 import { url } from "./api.js";
 import { h } from "./dom.js";
-import { listed, number, sentence, share } from "./format.js";
+import { listed, number, sentence, share, span } from "./format.js";
 import { badge, bar, card, empty, facts, notice, table } from "./parts.js";
 import { mayChange, state } from "./store.js";
 import { dots } from "./tiles.js";
@@ -75,14 +75,46 @@ function externals(servers) {
   );
 }
 
+const age = (at) => h("time", { datetime: at, title: at }, `${span(at)} ago`);
+
+const remark = (text) => text && h("div.remark", text);
+
+function lastBackup({ name, needs_backup: isNeeded, last_backup_at: at }) {
+  if (!isNeeded) return at && age(at);
+  const own = state.status.backups.find(({ subject }) => name.startsWith(`${subject}/`));
+  const unpruned = own?.last_good?.prune_problem;
+  return [
+    h(
+      "div.row",
+      at ? age(at) : badge("no_backup", own && !own.failure ? "warn" : "bad"),
+      own?.failure && badge("failed"),
+    ),
+    remark(own ? (own.failure ?? (unpruned && `Not pruned: ${unpruned}`)) : "None is scheduled."),
+  ];
+}
+
+function standbyCopies({ standbys, missing_standby_count: missingCount }) {
+  const copy = ({ node, copied_at: at, problem }) =>
+    h(
+      "div",
+      { key: node },
+      h("div.row", nodeLink(node), at ? age(at) : "no copy yet", problem && badge("failed")),
+      remark(problem),
+    );
+  return [standbys.map(copy), missingCount > 0 && badge(`${missingCount} missing`, "warn")];
+}
+
 function volumes(own) {
   const cells = (volume) => [
     volume.name,
     badge(volume.state),
     nodeLink(volume.node),
+    lastBackup(volume),
+    standbyCopies(volume),
     volume.host_path,
   ];
-  return card("Volumes", null, table(["Volume", "State", "Node", "Host path"], own, cells));
+  const headings = ["Volume", "State", "Node", "Last good backup", "Standbys", "Host path"];
+  return card("Volumes", null, table(headings, own, cells));
 }
 
 function one({ name }) {

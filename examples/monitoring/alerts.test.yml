@@ -264,3 +264,113 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: "The coordinator holds, and gives no orders. See `tidewall resume --dry-run`."
+
+  - interval: 5m
+    input_series:
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="db/1/data"}
+        values: 0x286 stale _ 0x30
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="new/1/data"}
+        values: _x200 0x120
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="saved/1/data"}
+        values: 0x200 60000x120
+    alert_rule_test:
+      - { alertname: TidewallVolumeNotBackedUp, eval_time: 23h }
+      - alertname: TidewallVolumeNotBackedUp
+        eval_time: 26h
+        exp_alerts:
+          - exp_labels: { severity: warning, volume: db/1/data }
+            exp_annotations:
+              summary: "db/1/data has no backup. See `tidewall status`, or set `backup = false` if it needs none."
+
+  # A test begins at time 0, so this backup turns 8 days old after 20 minutes.
+  - interval: 1m
+    input_series:
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="db/1/data"}
+        values: -690000x30
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="new/1/data"}
+        values: 0x30
+      - series: tidewall_volume_last_backup_timestamp_seconds{volume="saved/1/data"}
+        values: 0+60x30
+    alert_rule_test:
+      - { alertname: TidewallVolumeBackupOld, eval_time: 10m }
+      - alertname: TidewallVolumeBackupOld
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, volume: db/1/data }
+            exp_annotations:
+              summary: "The last good backup of db/1/data is over 8 days old."
+
+  - interval: 1m
+    input_series:
+      - series: tidewall_backup_failing{subject="db/1"}
+        values: 0x10 1x60
+      - series: tidewall_backup_failing{subject="retried/1"}
+        values: 0x10 1x31 0x30
+    alert_rule_test:
+      - { alertname: TidewallBackupFailing, eval_time: 40m }
+      - alertname: TidewallBackupFailing
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { severity: warning, subject: db/1 }
+            exp_annotations:
+              summary: "The backups of db/1 fail, or are not pruned. See `tidewall status`."
+
+  - interval: 5m
+    input_series:
+      - series: tidewall_backup_due_timestamp_seconds{subject="db/1"}
+        values: 3600x100
+      - series: tidewall_backup_due_timestamp_seconds{subject="coordinator"}
+        values: 3600x13 90000x90
+    alert_rule_test:
+      - { alertname: TidewallBackupOverdue, eval_time: 6h }
+      - alertname: TidewallBackupOverdue
+        eval_time: 8h
+        exp_alerts:
+          - exp_labels: { severity: warning, subject: db/1 }
+            exp_annotations:
+              summary: "The backup of db/1 is over 6 hours late."
+
+  - interval: 1m
+    input_series:
+      - series: tidewall_volume_missing_standbys{volume="db/1/data"}
+        values: 1x90
+      - series: tidewall_volume_missing_standbys{volume="new/1/data"}
+        values: 1x40 0x50
+    alert_rule_test:
+      - { alertname: TidewallVolumeCopyMissing, eval_time: 30m }
+      - alertname: TidewallVolumeCopyMissing
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: { severity: warning, volume: db/1/data }
+            exp_annotations:
+              summary: "db/1/data has fewer standby copies than it should."
+
+  - interval: 1m
+    input_series:
+      - series: tidewall_volume_standby_failing{volume="db/1/data",node="b"}
+        values: 0x10 1x20
+    alert_rule_test:
+      - { alertname: TidewallVolumeCopyFailing, eval_time: 20m }
+      - alertname: TidewallVolumeCopyFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, volume: db/1/data, node: b }
+            exp_annotations:
+              summary: "The standby of db/1/data on b gets no new copy. See `tidewall status`."
+
+  - interval: 1m
+    input_series:
+      - series: tidewall_volume_standby_timestamp_seconds{volume="db/1/data",node="b"}
+        values: 0+60x10 600x80
+      - series: tidewall_volume_standby_timestamp_seconds{volume="db/1/data",node="fresh"}
+        values: 0+60x90
+      - series: tidewall_volume_standby_timestamp_seconds{volume="db/1/data",node="new"}
+        values: 0x90
+    alert_rule_test:
+      - { alertname: TidewallVolumeCopyOld, eval_time: 1h }
+      - alertname: TidewallVolumeCopyOld
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: { severity: warning, volume: db/1/data, node: b }
+            exp_annotations:
+              summary: "The standby copy of db/1/data on b is over an hour old."

@@ -134,3 +134,53 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Automatic change is still frozen."
+
+      # A new volume has a day for its first backup. A `for` would begin again after each failed scrape.
+      - alert: TidewallVolumeNotBackedUp
+        expr: >-
+          tidewall_volume_last_backup_timestamp_seconds == 0
+          and last_over_time(tidewall_volume_last_backup_timestamp_seconds[1h] offset 25h) == 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.volume }} has no backup. See `tidewall status`, or set `backup = false` if it needs none."
+
+      - alert: TidewallVolumeBackupOld
+        expr: time() - (tidewall_volume_last_backup_timestamp_seconds != 0) > 8 * 86400
+        labels: { severity: critical }
+        annotations:
+          summary: "The last good backup of {{ $labels.volume }} is over 8 days old."
+
+      # By then its three retries have failed too.
+      - alert: TidewallBackupFailing
+        expr: tidewall_backup_failing == 1
+        for: 45m
+        labels: { severity: warning }
+        annotations:
+          summary: "The backups of {{ $labels.subject }} fail, or are not pruned. See `tidewall status`."
+
+      - alert: TidewallBackupOverdue
+        expr: time() - tidewall_backup_due_timestamp_seconds > 6 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "The backup of {{ $labels.subject }} is over 6 hours late."
+
+      - alert: TidewallVolumeCopyMissing
+        expr: tidewall_volume_missing_standbys > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.volume }} has fewer standby copies than it should."
+
+      - alert: TidewallVolumeCopyFailing
+        expr: tidewall_volume_standby_failing == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The standby of {{ $labels.volume }} on {{ $labels.node }} gets no new copy. See `tidewall status`."
+
+      - alert: TidewallVolumeCopyOld
+        expr: time() - (tidewall_volume_standby_timestamp_seconds != 0) > 3600
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The standby copy of {{ $labels.volume }} on {{ $labels.node }} is over an hour old."
