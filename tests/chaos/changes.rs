@@ -86,7 +86,7 @@ fn operations(site: &Site) -> Option<Vec<Value>> {
 }
 
 /// Once none is running. One whose start was not acknowledged may be among them.
-fn ended_operations(site: &Site) -> Vec<Value> {
+pub fn ended_operations(site: &Site) -> Vec<Value> {
     let (began, has_ended) = (Instant::now(), |it: &Value| !it["ended_at"].is_null());
     loop {
         match operations(site) {

@@ -66,7 +66,7 @@ pub struct Spell {
     pub time: std::ops::Range<Instant>,
 }
 
-fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
+pub fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
     use Fault::*;
     use Harm::*;
     let mut deck = vec![Leader(CutOff), Worker(Paused), Edge(Paused), Edge(CutOff)];
@@ -91,32 +91,50 @@ pub fn inflict(site: &Site, seed: u64, end: Instant) -> Vec<Spell> {
                 spells.push(sicken_a_replica(site));
                 continue;
             }
-            let victims = choose(site, fault, &mut rng);
-            let time = match fault {
-                Fault::WorkerLost => {
-                    LOST_AFTER + Duration::from_millis(rng.random_range(1000..5000))
-                }
-                _ => Duration::from_millis(rng.random_range(200..6000)),
-            };
-            let began = Instant::now();
-            if began >= end {
+            let (victims, time) = (choose(site, fault, &mut rng), length_of(fault, &mut rng));
+            if Instant::now() >= end {
                 return spells;
             }
-            println!("{} {fault}: {victims:?} for {time:.1?}", crate::report::time_of_day());
-            let hosts: Vec<_> = victims.iter().filter_map(|it| begin(site, fault, it)).collect();
-            sleep(time);
-            for victim in victims.iter() {
-                revive(site, victim);
-            }
-            for host in hosts.iter() {
-                reconnect(site, fault, *host);
-            }
-            if matches!(fault, Fault::HostKilled | Fault::WorkerLost) {
-                await_return(site, &victims[0]);
-            }
-            spells.push(Spell { fault, time: began..Instant::now() });
+            spells.push(strike(site, fault, &victims, time));
         }
     }
+}
+
+pub fn length_of(fault: Fault, rng: &mut SmallRng) -> Duration {
+    match fault {
+        Fault::WorkerLost => LOST_AFTER + Duration::from_millis(rng.random_range(1000..5000)),
+        _ => Duration::from_millis(rng.random_range(200..6000)),
+    }
+}
+
+/// Returns once the fault is over.
+pub fn strike(site: &Site, fault: Fault, victims: &[String], time: Duration) -> Spell {
+    let began = Instant::now();
+    println!("{} {fault}: {victims:?} for {time:.1?}", crate::report::time_of_day());
+    let hosts: Vec<_> = victims.iter().filter_map(|it| begin(site, fault, it)).collect();
+    sleep(time);
+    for victim in victims {
+        revive(site, victim);
+    }
+    for host in hosts {
+        reconnect(site, fault, host);
+    }
+    if matches!(fault, Fault::HostKilled | Fault::WorkerLost) {
+        await_return(site, &victims[0]);
+    }
+    Spell { fault, time: began..Instant::now() }
+}
+
+/// No fault chooses it until [`power_on`].
+pub fn power_off(site: &Site, node: &str) {
+    println!("{} {node} is powered off", crate::report::time_of_day());
+    begin(site, Fault::HostKilled, node).expect("the node has a host");
+}
+
+pub fn power_on(site: &Site, node: &str) {
+    println!("{} {node} is powered on", crate::report::time_of_day());
+    revive(site, node);
+    await_return(site, node);
 }
 
 fn sicken_a_replica(site: &Site) -> Spell {
@@ -129,7 +147,7 @@ fn sicken_a_replica(site: &Site) -> Spell {
     Spell { fault, time: began..Instant::now() }
 }
 
-fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
+pub fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
     let leader = || match site.store {
         Store::Sqlite => format!("coordinator-{}", COORDINATORS.start),
         Store::Etcd => {
@@ -146,7 +164,8 @@ fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
         Fault::Edge(_) => ("edge-", 1, String::new()),
         Fault::Worker(_) | Fault::WorkerLost | Fault::HostKilled => ("node-", 1, String::new()),
     };
-    let mut names: Vec<_> = site.daemons().keys().cloned().collect();
+    let mut names: Vec<_> =
+        site.daemons().iter().filter(|(_, it)| !it.is_held).map(|(name, _)| name.clone()).collect();
     names.retain(|name| name.starts_with(kind) && *name != spared);
     names.shuffle(rng);
     names.truncate(count);

@@ -2,7 +2,8 @@
 //! under load and continuous change, while daemons are killed and paused and links are cut.
 //!
 //! `TIDEWALL_CHAOS_SECONDS` sets its length, `TIDEWALL_SEED` the order of the faults, and
-//! `TIDEWALL_CHAOS_STORE=sqlite` runs one coordinator instead of three on etcd.
+//! `TIDEWALL_CHAOS_STORE=sqlite` runs one coordinator instead of three on etcd. `volumes` is a second
+//! campaign with the same settings, about a persistent service's data.
 
 mod changes;
 mod daemons;
@@ -11,7 +12,9 @@ mod http2;
 mod report;
 mod site;
 mod traffic;
+mod volumes;
 
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,6 +23,9 @@ use site::{Site, Store};
 
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
+/// Two campaigns at once would slow each other down, and mix their reports.
+static TURN: Mutex<()> = Mutex::new(());
+
 fn setting<T: std::str::FromStr>(name: &str, usual: T) -> T {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}"));
     std::env::var(name).map_or(usual, parse)
@@ -27,6 +33,7 @@ fn setting<T: std::str::FromStr>(name: &str, usual: T) -> T {
 
 #[test]
 fn faults_of_the_control_plane_fail_no_request_and_lose_no_change() {
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let Some(network) = Network::new(site::HOST_COUNT) else { return };
     if !std::path::Path::new(http2::NODE).exists() {
         return kit::skip("Node.js, which `make test` installs");
