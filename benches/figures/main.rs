@@ -2,14 +2,17 @@
 
 mod api;
 mod artifact;
+mod disk;
 mod failover;
 mod fleet;
+mod pause;
 mod peers;
 mod placement;
 mod process;
 mod queue;
 mod routes;
 mod scale;
+mod standby;
 mod throughput;
 mod times;
 
@@ -30,6 +33,7 @@ fn main() {
         ("throughput", throughput::against_hand_written),
         ("queue", queue::pause_and_capacity),
         ("migration", queue::pause_of_a_migration),
+        ("standby", standby::pause_of_a_move),
         ("replica", fleet::scale_to_traffic),
         ("memory", fleet::idle_memory),
         ("failover", failover::leader_to_leader),

@@ -1,12 +1,12 @@
 //! The queue: how long it makes requests wait, and how many it keeps.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kit::http::Connection;
 use kit::{DevFleet, haproxy, service};
 
-use crate::times::{poll, report, timed};
+use crate::pause::longest_request;
+use crate::times::{poll, report};
 use crate::{BINARY, process};
 
 const RUNS: usize = 30;
@@ -41,32 +41,11 @@ pub fn pause_of_a_migration() {
     for number in 0..MEBIBYTES {
         std::fs::write(folder.join(number.to_string()), &bytes).unwrap();
     }
-    // Any file of the last minute counts as changed.
-    std::thread::sleep(Duration::from_secs(62));
+    // A file that has changed in the last 10 s is read again.
+    std::thread::sleep(Duration::from_secs(12));
     let migrate = ["volume", "migrate", "solo/1", "--to", "node-2", "--yes"];
     let pause = longest_request(&fleet, &migrate, "solo.test", "/count?data/count");
     println!("The longest request while {MEBIBYTES} files of 1 MiB are migrated: {pause:.2?}");
-}
-
-/// Of one client that sends a request every millisecond, while the command runs.
-fn longest_request(fleet: &DevFleet, command: &[&str], host: &str, path: &str) -> Duration {
-    let (is_done, mut client) = (AtomicBool::new(false), Connection::open(fleet.proxy(0)).unwrap());
-    std::thread::scope(|scope| {
-        let longest = scope.spawn(|| {
-            let mut longest = Duration::ZERO;
-            while !is_done.load(Ordering::Relaxed) {
-                let ask =
-                    || assert_eq!(client.request("POST", host, path, "").unwrap().status, 200);
-                longest = longest.max(timed(ask));
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            longest
-        });
-        let done = fleet.run(command);
-        is_done.store(true, Ordering::Relaxed);
-        done.ok();
-        longest.join().unwrap()
-    })
 }
 
 fn keep_many(fleet: &DevFleet) {
