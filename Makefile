@@ -39,7 +39,7 @@ record:
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed lua-check
 	scripts/check-layers
-	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres
+	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image
 	scripts/remove-safeguards --check
 	luacheck --quiet --std lua53 --read-globals core act Map -- planner/src/proxy/render/queue.lua
 	pyflakes3 scripts/check-layers examples tests/e2e
@@ -56,7 +56,7 @@ playground:
 
 ## Measures the figures in docs/performance.md. Run it as root, on an otherwise idle machine.
 bench: haproxies
-	@scripts/install-packages build-essential haproxy iproute2 wrk
+	@scripts/install-packages build-essential haproxy iproute2 wrk rsync btrfs-progs e2fsprogs
 	@scripts/install-conda-packages target/peers nomad=1.11.3 traefik=3.7.1
 	cargo build --locked --release
 	TIDEWALL_BINARY=$$(realpath $${CARGO_TARGET_DIR:-target}/release/tidewall) \
@@ -77,7 +77,7 @@ simulate:
 safeguards:
 	scripts/remove-safeguards
 
-## The fault campaign, on real daemons in network namespaces. It needs root.
+## The two fault campaigns, for MINUTES each, on real daemons in network namespaces. It needs root.
 MINUTES ?= 30
 chaos:
 	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync restic

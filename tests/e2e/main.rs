@@ -140,6 +140,23 @@ fn run(fleet: &Scratch, line: &str) -> kit::Run {
     fleet.run(&line.split(' ').collect::<Vec<_>>())
 }
 
+/// From standard input, with the line end that `echo` adds.
+fn set_secret(fleet: &Scratch, name: &str, value: &str) -> kit::Run {
+    let mut input = tempfile::NamedTempFile::new().unwrap();
+    std::io::Write::write_all(&mut input, format!("{value}\n").as_bytes()).unwrap();
+    let mut command = fleet.command(&["secret", "set", name, "--yes"]);
+    command.stdin(input.reopen().unwrap());
+    Running::start(command).wait()
+}
+
+const BACKUP_PASSWORD: &str = "a long phrase";
+
+/// Sets the password, and returns a `[backup]` table.
+fn backups_to(fleet: &Scratch, repository: &str) -> String {
+    set_secret(fleet, "backup-password", BACKUP_PASSWORD).ok();
+    format!("[backup]\nrepository = {repository:?}\npassword = \"backup-password\"\n")
+}
+
 /// Starts a change, and returns the number of its operation.
 #[track_caller]
 fn begin(fleet: &Scratch, line: &str) -> String {

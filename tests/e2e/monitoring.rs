@@ -56,9 +56,15 @@ fn query(prometheus: SocketAddr, query: &str) -> Vec<Value> {
 #[test]
 fn prometheus_finds_and_scrapes_a_fleet_with_the_example_and_a_read_token() {
     let Some(fleet) = fleet_on(&BRANCHES).filter(|_| has_prometheus()) else { return };
-    let fleet = fleet.nodes(1).start();
+    let fleet = fleet.nodes(2).start();
     fleet.write("site.pem", TestCa::new().issue(&["web.test"]));
-    fleet.apply(&(service("web", "v1", "") + "[proxy]\ncertificates = \"site.pem\"")).ok();
+    let web = service("web", "v1", "volumes.data = \"data\"\nstandby = 1\nmax_freeze = \"20s\"");
+    let backups = crate::backups_to(&fleet, fleet.path("repository").to_str().unwrap());
+    fleet.apply(&(web + &backups + "[proxy]\ncertificates = \"site.pem\"")).ok();
+    run(&fleet, "volume backup").ok();
+    fleet.status_once("the standby has a copy", |it| {
+        it["volumes"][0]["standbys"][0]["copied_at"].is_string()
+    });
     for proxy in fleet.proxies() {
         assert_eq!(kit::http::get(proxy, "web.test", "/").unwrap().status, 200);
         assert_eq!(kit::http::get(proxy, "other.test", "/metrics").unwrap().status, 404);
@@ -84,7 +90,7 @@ fn prometheus_finds_and_scrapes_a_fleet_with_the_example_and_a_read_token() {
     let edges = fleet.proxies().len();
     eventually("every daemon and every HAProxy is scraped", || {
         let up = query(address, "up == 1");
-        (up.len() == 2 + 2 * edges)
+        (up.len() == 3 + 2 * edges)
             .then_some(())
             .ok_or_else(|| (query(address, "up"), prometheus.so_far()))
     });

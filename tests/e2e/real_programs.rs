@@ -4,6 +4,7 @@ mod celery;
 mod clients;
 mod databases;
 mod grpc;
+pub mod ledger;
 mod overload;
 mod web;
 
@@ -28,7 +29,7 @@ fn folder() -> PathBuf {
 }
 
 /// Their clients keep two cores busy, so these tests take turns.
-fn turn() -> MutexGuard<'static, ()> {
+pub fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }

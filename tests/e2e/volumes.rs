@@ -49,7 +49,7 @@ fn data_outlives_everything_but_a_purge() {
     assert!(folder.exists());
     run(&fleet, "volume purge db/1/data --yes").ok();
     assert!(!folder.exists() && volume_states(&fleet).is_empty());
-    let trash = fleet.path("fleet/node-1/purged");
+    let trash = fleet.path("fleet/node-1/volumes/.purged");
     kit::until("the data is deleted", || trash.read_dir().unwrap().next().is_none());
     fleet.apply(&service("db", "v3", VOLUME)).ok();
     assert_eq!(write(&fleet), 1);

@@ -1,10 +1,10 @@
 //! What must hold on the hosts: after every step, and at each start and stop of a process.
 
 use shared::base::ids::{NodeId, ReplicaId, ServiceName};
-use shared::base::units::Resources;
+use shared::base::units::{Moment, Resources};
 use shared::spec::job::Trigger;
 use shared::spec::template::Hole;
-use state::records::{Key, Record, Service, Task};
+use state::records::{Key, QueueStep, Record, Service, Task};
 
 use crate::hosts::{Host, Process};
 use crate::proxy::{Proxy, service_of};
@@ -167,9 +167,18 @@ impl World {
     }
 
     fn check_routes(&self, node: NodeId, proxy: &Proxy) {
-        for (route, backend) in proxy.worker.iter().flat_map(|worker| worker.routes()) {
+        let Some(worker) = &proxy.worker else { return };
+        for (route, backend) in worker.routes() {
             assert!(route.starts_with(service_of(backend).as_str()), "{route} leads to {backend}");
-            assert!(self.is_served(proxy, backend), "nothing serves {route} on {node}");
+            let waits = worker.queue_map().any(|(key, _)| key == format!("edge:{backend}"));
+            // A fault can keep a persistent slot down for longer than its queue lasts.
+            let queueing = self.store.get(&Key::Queueing(service_of(backend)));
+            let has_run_out = self.faults_end > Moment::default()
+                && matches!(queueing, Some(Record::Queueing(it)) if it.step == QueueStep::RunOut);
+            assert!(
+                waits || has_run_out || self.is_served(proxy, backend),
+                "nothing serves {route} on {node}"
+            );
         }
     }
 

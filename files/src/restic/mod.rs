@@ -136,6 +136,10 @@ impl Restic {
             let (id, size) = (summary.snapshot_id, Size(summary.total_bytes_processed));
             if upkeep.is_trial_due {
                 let tried = self.try_restore(&id, size, scratch).await;
+                if tried.is_err() {
+                    // Or a restore would choose it, and it would push good ones out.
+                    let _ = self.run(Call::brief(&["forget", id.as_str()])).await;
+                }
                 tried.with_context(|| format!("backup {} does not restore", id.short()))?;
             }
             let prune_problem = self.prune(upkeep).await.err().map(|it| it.to_string());
@@ -160,6 +164,8 @@ impl Restic {
         let fleet = upkeep.fleet.to_string();
         // restic would take a file for unchanged by its size and times, which prove nothing in a copy.
         let mut words = vec!["backup", "--force", "--json", "--quiet", "--host", &fleet];
+        let time = content.at.to_string().replace('T', " ");
+        words.extend(["--time", time.trim_end_matches('Z')]);
         words.extend(content.tags.iter().flat_map(|tag| ["--tag", tag]));
         words.extend(content.names.iter().map(String::as_str));
         let call = Call { dir: Some(content.dir), lock: content.lock, ..Call::lengthy(&words) };

@@ -153,6 +153,8 @@ impl Restic {
             command.env(name, value.as_text().ok_or_else(not_text)?);
         }
         command
+            // The zone in which it reads `--time`.
+            .env("TZ", "UTC")
             .env("RESTIC_REPOSITORY", &self.repository.place)
             .env("RESTIC_CACHE_DIR", &self.cache);
         let lock = call.lock.map(File::try_clone).transpose().map_err(ResticError::other)?;

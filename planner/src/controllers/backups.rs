@@ -165,8 +165,10 @@ fn end(fleet: &mut Fleet, backups: &mut Backups, result: Result<BackedUp, String
         }
         Err(why) => {
             let earlier = backups.failure.as_ref().map_or(0, |(_, count)| *count);
+            // Each scheduled backup has retries of its own.
+            let retried = earlier % (RETRIES + 1);
             let retry =
-                (earlier < RETRIES).then(|| now.wall + Period::from(RETRY.pause_after(earlier)));
+                (retried < RETRIES).then(|| now.wall + Period::from(RETRY.pause_after(retried)));
             backups.next_at = backups.next_at.into_iter().chain(retry).min();
             backups.failure = Some((why.clone(), earlier.saturating_add(1)));
             format!("the backup failed: {why}")

@@ -1,44 +1,21 @@
 //! Applications on real databases, which are restarted and moved under writes.
 
-use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
-use kit::docker::{self, Image};
-use kit::{Load, Running, repository};
+use kit::Load;
 
+use super::ledger::{Ledger, PASSWORD, acknowledged, rows};
 use super::{GUNICORN, program, turn};
-use crate::{fleet, homes, run};
-
-const PASSWORD: &str = "only-for-a-test";
+use crate::{backups_to, fleet, homes, run};
 
 #[test]
-fn django_fails_no_request_while_postgresql_and_redis_are_changed_and_moved() {
-    if !docker::is_available() {
-        return;
-    }
+fn django_fails_no_request_while_postgresql_and_redis_are_changed_moved_and_backed_up() {
     let _turn = turn();
-    let images = docker::unique("django");
-    let mut build = Command::new(repository().join("examples/stack/build-images"));
-    build.arg(&images);
-    Running::start(build).wait().ok();
-    let _images = ["app", "postgres", "redis"].map(|it| Image::named(format!("{images}-{it}")));
+    let Some(ledger) = Ledger::build() else { return };
     let fleet = fleet().nodes(3).start();
-    let command = [GUNICORN, "--bind", "${HOST}:${PORT}", "--threads", "4", "ledger"];
-    let web = format!(
-        "route = \"web.test\"\nhealth = \"/healthz\"\nreplicas = 2\nuses = [\"db\", \"redis\"]\n\
-         restart_with = [\"db\"]\nenv.DB_PASSWORD = {PASSWORD:?}\nqueue = \"80s\""
-    );
-    let file = |work_mem: &str| {
-        format!(
-            "[service.db]\nimage.local = \"{images}-postgres\"\nvolumes.data = \"/var/lib/postgresql/data\"\n\
-             env.POSTGRES_PASSWORD = {PASSWORD:?}\ncommand = [\"start-postgres\", \"-c\", \"work_mem={work_mem}\"]\n\
-             health.command = [\"pg_isready\", \"--host\", \"127.0.0.1\"]\nqueue = \"80s\"\n\
-             [service.redis]\nimage.local = \"{images}-redis\"\nvolumes.data = \"/data\"\nqueue = \"80s\"\n\
-             command = [\"redis-server\", \"--protected-mode\", \"no\"]\n{}",
-            program("web", &command, "v1", &web)
-        )
-    };
+    let backups = backups_to(&fleet, fleet.path("repository").to_str().unwrap());
+    let file = |work_mem| backups.clone() + &ledger.file(work_mem, "standby = 1");
     fleet.apply(&file("4MB")).ok();
     assert_eq!(fleet.get("web.test", "/create").status, 200);
 
@@ -62,11 +39,11 @@ fn django_fails_no_request_while_postgresql_and_redis_are_changed_and_moved() {
         let done = change().ok().says(" 0 failed");
         println!("{}", done.stdout.lines().last().unwrap());
     }
+    run(&fleet, "volume backup").ok();
     let tally = load.finish_without_failures();
     assert_eq!(fleet.get("web.test", "/work_mem").body, "8MB");
-    let listing = fleet.get("web.test", "/list").body;
-    let stored: BTreeSet<_> = listing.lines().collect();
-    assert_eq!(stored, tally.versions.keys().map(String::as_str).collect());
+    let stored = rows(&fleet.get("web.test", "/list").body);
+    assert_eq!(stored, acknowledged(&tally));
     assert_eq!(stored.len() as u64, tally.sent);
     println!("{} rows were acknowledged, and all are stored", tally.sent);
     idle.wait().unwrap();

@@ -9,10 +9,10 @@ use std::process::Command;
 use kit::{Signal, service};
 
 use super::Hosts;
-use crate::{finish, pid, run};
+use crate::{backups_to, finish, pid, run};
 
-/// A small tmpfs, for as long as this lives.
-struct Disk(PathBuf);
+/// A small file system, for as long as this lives.
+pub struct Disk(PathBuf);
 
 impl Disk {
     fn mount(at: PathBuf, size: &str) -> Option<Self> {
@@ -24,6 +24,17 @@ impl Disk {
             return Some(Self(at));
         }
         kit::skip("root, to mount a tmpfs");
+        None
+    }
+
+    pub fn formatted(at: PathBuf, kind: &str) -> Option<Self> {
+        fs::create_dir_all(&at).unwrap();
+        let script = "truncate -s 4G $1.image && mkfs.$0 -q $1.image && mount -o loop $1.image $1 && chmod 700 $1";
+        let mount = Command::new("sh").args(["-c", script, kind]).arg(&at).output().unwrap();
+        if mount.status.success() {
+            return Some(Self(at));
+        }
+        kit::skip(format_args!("root, a loop device and {kind}: {mount:?}"));
         None
     }
 
@@ -41,9 +52,15 @@ impl Disk {
 }
 
 /// The daemons end first, since they must find their workloads on the disks.
-struct OnDisks {
-    hosts: Hosts,
-    disks: Vec<Disk>,
+pub struct OnDisks {
+    pub hosts: Hosts,
+    pub disks: Vec<Disk>,
+}
+
+impl Default for OnDisks {
+    fn default() -> Self {
+        Self { hosts: Hosts::new(), disks: Vec::new() }
+    }
 }
 
 impl Drop for OnDisks {
@@ -56,7 +73,7 @@ impl Drop for OnDisks {
 }
 
 fn on_disks(folders: &[&str], size: &str) -> Option<OnDisks> {
-    let mut all = OnDisks { hosts: Hosts::new(), disks: Vec::new() };
+    let mut all = OnDisks::default();
     for name in folders {
         all.disks.push(Disk::mount(all.hosts.path(name), size)?);
     }
@@ -186,4 +203,25 @@ fn two_hundred_deploys_and_a_flood_of_logs_leave_disk_use_level() {
     };
     kit::until("older versions are gone", || !holds("v196"));
     assert!(holds("v198") && holds("v199"));
+}
+
+#[test]
+fn a_full_repository_fails_a_backup_with_its_cause_and_keeps_the_earlier_ones() {
+    let Some(mut all) = on_disks(&["repository"], "64m") else { return };
+    let hosts = &mut all.hosts;
+    hosts.start_coordinator();
+    hosts.join("edge", "--edge");
+    hosts.join("one", "--worker");
+    let backups = backups_to(hosts, hosts.path("repository").to_str().unwrap());
+    hosts.apply(&(backups + &service("db", "v1", "volumes.data = \"data\""))).ok();
+    let write = || hosts.get("db", "/count?data/count").body;
+    write();
+    run(hosts, "volume backup").ok();
+    write();
+    all.disks[0].fill();
+    run(hosts, "volume backup db").exits(1).says("no space left");
+    all.disks[0].free();
+    run(hosts, "volume restore db/1 --yes").ok();
+    assert_eq!(write(), "2");
+    run(hosts, "volume backup db").ok();
 }

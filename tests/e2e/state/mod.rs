@@ -2,8 +2,10 @@
 
 mod backup;
 mod certificates;
+mod disaster;
 mod disks;
 mod hold;
+mod standbys;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -114,7 +116,8 @@ impl Hosts {
     }
 
     fn proxy(&self) -> SocketAddr {
-        ([127, 0, 0, 1], self.agents["edge"].1.first + 1).into()
+        let (_, (_, ports)) = self.agents.iter().find(|(name, _)| name.ends_with("edge")).unwrap();
+        ([127, 0, 0, 1], ports.first + 1).into()
     }
 
     #[track_caller]

@@ -18,6 +18,7 @@ pub mod pebble;
 mod ports;
 mod process;
 mod run;
+pub mod s3;
 pub mod tls;
 mod wait;
 mod workload;

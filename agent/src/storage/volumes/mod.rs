@@ -16,8 +16,8 @@ use shared::wire::replica::{MovedVolume, Restart, WantedReplica};
 use super::trees;
 
 pub const VOLUMES_DIR: &str = "volumes";
-/// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
-const TRASH_DIR: &str = "purged";
+/// Where version 1 of the agent's files has the trash.
+const FIRST_TRASH_DIR: &str = "purged";
 
 // These are beside the volumes, so as to be on their file system. No service's name begins with a dot.
 pub fn instants_dir(state_dir: &Path) -> PathBuf {
@@ -32,13 +32,20 @@ pub fn standbys_dir(state_dir: &Path) -> PathBuf {
     state_dir.join(VOLUMES_DIR).join(".standbys")
 }
 
+/// A purge moves a volume here at once, so that a slow deletion never meets a new volume of its name.
+fn trash_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join(VOLUMES_DIR).join(".purged")
+}
+
 /// For a node that has left its fleet. Its standbys stay with its volumes.
 pub fn remove_leftovers(state_dir: &Path) -> anyhow::Result<()> {
     let slots = trees::entries(&instants_dir(state_dir)).flat_map(|it| trees::entries(&it));
     slots
         .chain([instants_dir(state_dir), arrivals_dir(state_dir)])
         .try_for_each(|it| trees::remove(&it))?;
-    let _ = fs::remove_dir(standbys_dir(state_dir));
+    for empty in [standbys_dir(state_dir), trash_dir(state_dir)] {
+        let _ = fs::remove_dir(empty);
+    }
     Ok(())
 }
 
@@ -115,7 +122,7 @@ pub fn create(state_dir: &Path, id: &VolumeId) -> anyhow::Result<PathBuf> {
 /// Moves them to the trash. Returns those that are no longer in their place, and the first error.
 pub fn discard(state_dir: &Path, ids: &[VolumeId]) -> (BTreeSet<VolumeId>, Option<String>) {
     let discard = |id: &VolumeId| -> anyhow::Result<()> {
-        let (folder, trash) = (Folders::lock(state_dir).set_aside(id)?, state_dir.join(TRASH_DIR));
+        let (folder, trash) = (Folders::lock(state_dir).set_aside(id)?, trash_dir(state_dir));
         if folder.exists() {
             disk::create_private_dir(&trash)?;
             let moved = fs::rename(&folder, trash.join(files::random::random_bits().to_string()));
@@ -141,6 +148,6 @@ pub fn discard(state_dir: &Path, ids: &[VolumeId]) -> (BTreeSet<VolumeId>, Optio
 
 /// This may take long.
 pub fn empty_trash(state_dir: &Path) -> anyhow::Result<()> {
-    let mut entries = fs::read_dir(state_dir.join(TRASH_DIR)).into_iter().flatten().flatten();
-    entries.try_for_each(|entry| trees::remove(&entry.path()))
+    let places = [trash_dir(state_dir), state_dir.join(FIRST_TRASH_DIR)];
+    places.iter().flat_map(|it| trees::entries(it)).try_for_each(|it| trees::remove(&it))
 }
