@@ -65,6 +65,18 @@ fn hosts_keep_strangers_out_and_recover_from_new_addresses_and_a_dead_first_host
     recovery::the_restore_guide_ends_with_served_traffic(&mut hosts);
 }
 
+#[test]
+fn a_fleet_whose_hosts_have_all_died_comes_back_from_its_bucket() {
+    let Some(hosts) = Hosts::boot(3) else { return };
+    hand_out_the_package(&hosts);
+    for host in hosts.all() {
+        host.sh("dpkg -i tidewall_*.deb");
+    }
+    let join = hosts[0].sh("tidewall init --json").json()["join_command"].clone();
+    hosts[1].sh(text(&join));
+    recovery::the_backup_guide_brings_the_data_to_a_new_host(&hosts);
+}
+
 fn hand_out_the_package(hosts: &Hosts) {
     let out = tempfile::tempdir().unwrap();
     let mut build = Command::new(kit::repository().join("scripts/build-deb"));

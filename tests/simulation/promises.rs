@@ -175,8 +175,11 @@ impl World {
             let queueing = self.store.get(&Key::Queueing(service_of(backend)));
             let has_run_out = self.faults_end > Moment::default()
                 && matches!(queueing, Some(Record::Queueing(it)) if it.step == QueueStep::RunOut);
+            let stored = self.stored_service(&service_of(backend));
+            let mut homes = stored.iter().filter(|it| !it.can_move()).flat_map(|it| &it.slots);
+            let has_lost_owner = homes.any(|it| self.hosts[&it.node].was_silent);
             assert!(
-                waits || has_run_out || self.is_served(proxy, backend),
+                waits || has_run_out || has_lost_owner || self.is_served(proxy, backend),
                 "nothing serves {route} on {node}"
             );
         }

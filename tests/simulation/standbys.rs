@@ -200,7 +200,8 @@ fn scale_down_leaves_a_node_for_the_slot_and_one_for_its_standby() {
 #[test]
 fn random_moves_restores_and_promotions_under_faults_lose_only_what_was_planned() {
     use Mishap::*;
-    let mut promotions = 0;
+    let mut counts = ["standby promoted", "volume restored", "standby made from what a move left"]
+        .map(|it| (it, 0));
     let count = seeds::each("copies", 30, |seed| {
         let mut world = with_copies(seed);
         world.stir_with(
@@ -222,8 +223,10 @@ fn random_moves_restores_and_promotions_under_faults_lose_only_what_was_planned(
             world.pass(time / 8);
         }
         world.run();
-        promotions += world.tally.get("standby promoted").unwrap_or(&0);
+        for (what, count) in &mut counts {
+            *count += world.tally.get(what).unwrap_or(&0);
+        }
         world
     });
-    assert!(count < 30 || promotions > 10, "{promotions}");
+    assert!(count < 30 || counts.iter().all(|it| it.1 > 10), "{counts:?}");
 }

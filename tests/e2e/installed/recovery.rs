@@ -1,6 +1,8 @@
 //! Hosts that get another address, leave with a volume, or die.
 
 use kit::hosts::{Host, Hosts};
+use kit::network::Network;
+use kit::s3::S3;
 use kit::{eventually, http};
 
 use super::{PROXY, service, settled};
@@ -70,18 +72,53 @@ pub fn the_first_host_gets_a_new_address(hosts: &Hosts) {
     expect_row(hosts, 0);
 }
 
-pub fn the_restore_guide_ends_with_served_traffic(hosts: &mut Hosts) {
-    let page = std::fs::read_to_string(kit::repository().join("docs/operations.md")).unwrap();
-    let block = |heading: &str| {
-        page.split_once(heading)
-            .unwrap()
-            .1
-            .split("```")
-            .nth(1)
-            .unwrap()
-            .trim_start_matches("sh")
-            .to_owned()
+/// The first block of commands under that heading.
+fn block(page: &str, heading: &str) -> String {
+    let page = std::fs::read_to_string(kit::repository().join(page)).unwrap();
+    let block = page.split_once(heading).unwrap().1.split("```").nth(1).unwrap();
+    block.trim_start_matches("sh").to_owned()
+}
+
+pub fn the_backup_guide_brings_the_data_to_a_new_host(hosts: &Hosts) {
+    let Some(s3) = hosts.network(2).within(|| S3::start(Network::address(2))) else { return };
+    let secrets = [
+        ("RESTIC_PASSWORD", "backup-password", crate::BACKUP_PASSWORD),
+        ("AWS_ACCESS_KEY_ID", "s3-id", S3::KEY_ID),
+        ("AWS_SECRET_ACCESS_KEY", "s3-key", S3::SECRET_KEY),
+    ];
+    let mut exports = format!("REPOSITORY={}\n", s3.bucket("backups"));
+    for (variable, name, value) in secrets {
+        hosts[0].sh(&format!("echo '{value}' | tidewall secret set {name} --yes"));
+        exports += &format!("export {variable}='{value}'\n");
+    }
+    let backups = format!(
+        "[backup]\nrepository = '{}'\npassword = 'backup-password'\n\
+         secrets = {{ AWS_ACCESS_KEY_ID = 's3-id', AWS_SECRET_ACCESS_KEY = 's3-key' }}\n",
+        s3.bucket("backups")
+    );
+    let db = service("db", "volumes.data = 'data'\nstandby = 1\nmax_freeze = '20s'");
+    super::apply(hosts, &(backups + &db));
+    let write = |host: usize| {
+        let answer =
+            hosts.network(host).within(|| http::get(PROXY, "db.test", "/count?data/count"));
+        answer.map(|it| it.body).ok()
     };
+    assert_eq!(write(0).as_deref(), Some("1"));
+    hosts[0].sh("tidewall volume backup");
+    eventually("the standby has a copy", || {
+        let volume = super::status(hosts)["volumes"][0].clone();
+        if volume["standbys"][0]["copied_at"].is_string() { Ok(()) } else { Err(volume) }
+    });
+    hosts.network(0).kill_all();
+    hosts.network(1).kill_all();
+
+    hosts[2].sh(&(exports + &block("docs/backups.md", "## After every disk is lost")));
+    assert_eq!(write(2).as_deref(), Some("2"));
+    hosts[2].sh("tidewall volume backup");
+}
+
+pub fn the_restore_guide_ends_with_served_traffic(hosts: &mut Hosts) {
+    let block = |heading| block("docs/operations.md", heading);
     hosts[0].sh(&format!("echo 'a long passphrase' >/root/passphrase\n{}", block("## Backup")));
     let kept = ["/root/passphrase", "/root/fleet.backup"]
         .map(|path| (path, std::fs::read(hosts[0].path(path)).unwrap()));

@@ -12,7 +12,7 @@ use crate::{BACKUP_PASSWORD, backups_to, run, set_secret};
 #[test]
 fn the_bucket_and_its_password_bring_back_the_fleet_and_its_rows() {
     let _turn = crate::real_programs::turn();
-    let Some((s3, ledger)) = S3::start().zip(Ledger::build()) else { return };
+    let Some((s3, ledger)) = S3::start([127, 0, 0, 1].into()).zip(Ledger::build()) else { return };
     let mut hosts = Hosts::new().start(&["one"]);
     set_secret(&hosts, "s3-id", S3::KEY_ID).ok();
     set_secret(&hosts, "s3-key", S3::SECRET_KEY).ok();

@@ -1,6 +1,6 @@
-//! A real S3 server on loopback: SeaweedFS, with its data in a folder of its own.
+//! A real S3 server: SeaweedFS, with its data in a folder of its own.
 
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 
 use serde_json::json;
 
@@ -13,14 +13,15 @@ pub struct S3 {
     // First, so that it ends before its folder goes.
     process: Running,
     _scratch: Scratch,
-    ports: Ports,
+    _ports: Ports,
+    address: SocketAddr,
 }
 
 impl S3 {
     pub const KEY_ID: &str = "tester";
     pub const SECRET_KEY: &str = "only-for-a-test";
 
-    pub fn start() -> Option<Self> {
+    pub fn start(ip: Ipv4Addr) -> Option<Self> {
         let program = repository().join("target/seaweedfs/bin/weed");
         if !program.exists() {
             skip("SeaweedFS, which `make test` installs");
@@ -40,16 +41,17 @@ impl S3 {
             command
                 .args([format!("-{part}.port={port}"), format!("-{part}.port.grpc={}", port + 1)]);
         }
-        let process = Running::start(command);
+        command.arg(format!("-s3.ip.bind={ip}"));
+        let (process, address) = (Running::start(command), SocketAddr::from((ip, ports.first)));
         eventually("SeaweedFS listens", || {
-            TcpStream::connect(("127.0.0.1", ports.first)).map_err(|_| process.so_far())
+            TcpStream::connect(address).map_err(|_| process.so_far())
         });
-        Some(Self { process, _scratch: scratch, ports })
+        Some(Self { process, _scratch: scratch, _ports: ports, address })
     }
 
     /// As restic names it.
     pub fn bucket(&self, name: &str) -> String {
-        format!("s3:http://127.0.0.1:{}/{name}", self.ports.first)
+        format!("s3:http://{}/{name}", self.address)
     }
 }
 
