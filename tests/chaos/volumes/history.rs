@@ -8,8 +8,7 @@ use shared::base::units::{Period, Timestamp};
 
 use super::writer::{Reading, Write};
 
-/// How much later than its stated instant a copy may be: restic keeps whole seconds, and a snapshot
-/// takes a moment.
+/// How much later than its stated instant a copy may be, since a snapshot takes a moment.
 const SLACK: Period = Period::seconds(3);
 
 /// During that time, the data was a beginning of these writes.

@@ -6,20 +6,18 @@ mod operator;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::sync::PoisonError;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use history::History;
-use kit::network::Network;
 use operator::{Change, LOCK_FILE, Task};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use writer::Writer;
 
 use crate::faults::{self, Fault};
-use crate::site::{self, EDGES, Site, Store};
-use crate::{TURN, setting};
+use crate::on_a_site;
+use crate::site::{EDGES, Site};
 
 /// The volume gains files all the time, and each is looked at during a freeze.
 const LONGEST: Duration = Duration::from_secs(3600);
@@ -48,34 +46,23 @@ struct Campaign<'a> {
 
 #[test]
 fn copies_of_a_volume_are_whole_and_lose_only_what_came_after_them() {
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(network) = Network::new(site::HOST_COUNT) else { return };
     if std::process::Command::new("restic").arg("version").output().is_err() {
         return kit::skip("restic, which `make test` installs");
     }
-    let length = Duration::from_secs(setting("TIDEWALL_CHAOS_SECONDS", 30)).min(LONGEST);
-    let (seed, store) = (setting("TIDEWALL_SEED", 1), setting("TIDEWALL_CHAOS_STORE", Store::Etcd));
-    let binary = setting("TIDEWALL_BINARY", env!("CARGO_BIN_EXE_tidewall").to_owned());
-    println!("{length:?} on {store:?}, with TIDEWALL_SEED={seed}");
-
-    network.host(site::OPERATOR).within(|| {
-        let site = Site::new(&network, binary, store);
-        site.while_tended(|| {
-            site.build();
-            operator::deploy(&site);
-            let (writer, end) = (Writer::new(&site), Instant::now() + length);
-            let mut campaign = Campaign {
-                site: &site,
-                writer: &writer,
-                rng: SmallRng::seed_from_u64(seed),
-                deck: Vec::new(),
-                history: History::default(),
-                rows: BTreeMap::new(),
-                revival_count: 0,
-            };
-            writer.while_writing(|| campaign.run(end));
-            campaign.report();
-        });
+    on_a_site(30, |site, seed, length| {
+        operator::deploy(site);
+        let (writer, end) = (Writer::new(site), Instant::now() + length.min(LONGEST));
+        let mut campaign = Campaign {
+            site,
+            writer: &writer,
+            rng: SmallRng::seed_from_u64(seed),
+            deck: Vec::new(),
+            history: History::default(),
+            rows: BTreeMap::new(),
+            revival_count: 0,
+        };
+        writer.while_writing(|| campaign.run(end));
+        campaign.report();
     });
 }
 
