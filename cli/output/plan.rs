@@ -230,11 +230,12 @@ fn summary(plan: &Plan) -> String {
         plan.changes.iter().flat_map(|change| &change.actions).filter(|a| a.kind == kind).count()
     };
     let moves = plan.moves.iter().filter(|moved| moved.to.is_some()).count();
-    let (verb, replaced) = if plan.kind == PlanKind::Movement {
-        ("move", moves)
-    } else {
-        ("replace", count(ActionKind::Replace))
-    };
+    let (verb, replaced) =
+        if plan.kind == PlanKind::Movement && (moves > 0 || plan.data_as_of.is_none()) {
+            ("move", moves)
+        } else {
+            ("replace", count(ActionKind::Replace))
+        };
     let (started, stopped) = (count(ActionKind::Start), count(ActionKind::Stop));
     let replicas = match started + replaced + stopped {
         0 => "no replica starts or stops".into(),

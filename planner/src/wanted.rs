@@ -55,7 +55,8 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
 fn moved_volumes(fleet: &Fleet, node: NodeId) -> Vec<MovedVolume> {
     let settled = fleet.volumes_on(node).filter(|it| !it.purging && fleet.twin_of(it).is_none());
     let all = settled.map(|it| MovedVolume { name: it.id.clone(), stored_as: it.stored_as() });
-    all.filter(|it| it.name != it.stored_as).collect()
+    // A numbered one may have been the live data, and still be at that name.
+    all.filter(|it| it.name != it.stored_as || it.name.copy.is_some()).collect()
 }
 
 pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {

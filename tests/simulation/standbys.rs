@@ -153,6 +153,25 @@ fn nothing_is_promoted_by_itself_or_once_the_owner_answers_again() {
 }
 
 #[test]
+fn a_promotion_tells_of_a_backup_that_is_newer_than_the_copy() {
+    let mut world = with_copies(1);
+    world.complete(apply(&DB.replace("10s", "1d")));
+    world.pass(5 * MINUTE);
+    world.lose_the_owner(5 * MINUTE);
+    let plan = world.ask(promote(true)).unwrap();
+    assert!(plan.warnings.iter().any(|it| it.contains("is newer than this copy")), "{plan:?}");
+}
+
+#[test]
+fn a_plan_tells_of_standbys_that_have_no_node() {
+    let plan = World::calm(1).ask(apply(&DB.replace("{ every", "{ count = 8, every"))).unwrap();
+    assert!(
+        plan.warnings.contains(&"db has nodes for only 2 of its 8 standbys".into()),
+        "{plan:?}"
+    );
+}
+
+#[test]
 fn a_standby_goes_to_another_zone() {
     let mut world = World::calm(1);
     let label = |nodes, zone: &str| Intent::Label {

@@ -28,7 +28,12 @@ fn outcome(
         (None, Some(it)) => {
             let unpruned = it.prune_problem.as_ref().map(|why| format!("; not pruned: {why}"));
             let (id, unpruned) = (it.id.short(), unpruned.unwrap_or_default());
-            Ok(format!("{subject}: backed up as {id} ({}, {} new){unpruned}", it.size, it.added))
+            let empty =
+                if it.size.0 == 0 { "; its program has written nothing to disk" } else { "" };
+            Ok(format!(
+                "{subject}: backed up as {id} ({}, {} new){empty}{unpruned}",
+                it.size, it.added
+            ))
         }
         (why, _) => Err(format!(
             "{subject}: {}",

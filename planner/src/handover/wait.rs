@@ -3,6 +3,8 @@
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::text::counted;
 use shared::base::units::Moment;
+use shared::spec::backup::Subject;
+use shared::spec::volume::SlotId;
 use shared::wire::proxy::DrainState;
 use shared::wire::replica::{RunState, Trouble};
 use state::fleet::Fleet;
@@ -245,15 +247,30 @@ impl Wait {
             (format!("{name}/{}", self.slot), fleet.node_name(self.on), fleet.service(name));
         let data = service.and_then(|service| fleet.data_of(service, self.slot).next());
         let elsewhere = format!("room for {slot} on another node");
-        match (fleet.node(self.on), data) {
-            (None, Some(volume)) => format!(
+        let id = SlotId::new(name, self.slot);
+        let remedy = if fleet.standbys_of(&id).any(|it| observed.copy_of(it).is_some()) {
+            Some("promote")
+        } else {
+            let backups = fleet.backups_of(&Subject::Slot(id));
+            backups.and_then(|it| it.last_good.as_ref()).map(|_| "restore")
+        };
+        match (fleet.node(self.on), data, remedy) {
+            (None, Some(_), Some(verb)) => {
+                format!("`tidewall volume {verb} {slot}`; {on} had its data, and has been removed")
+            }
+            (None, Some(volume), None) => format!(
                 "`tidewall volume attach {0}`, or `tidewall volume purge {0}`, after which {slot} starts empty; \
                  {on} had its data, and has been removed",
                 volume.id
             ),
-            (None, None) => format!("{elsewhere}; {on} has been removed"),
-            (Some(_), _) if !observed.node(self.on).lost => {
+            (None, None, _) => format!("{elsewhere}; {on} has been removed"),
+            (Some(_), ..) if !observed.node(self.on).lost => {
                 format!("{elsewhere}; {on} is being deleted")
+            }
+            (.., Some(verb)) => {
+                format!(
+                    "{on} to return, or `tidewall volume {verb} {slot} --host-is-off` once it is off for certain"
+                )
             }
             _ if service.is_none_or(|service| !service.can_move()) => {
                 format!("{on} to return, or `tidewall node rm --force {on}`; {slot} is persistent")

@@ -11,6 +11,7 @@ use shared::spec::group::{GroupSpec, MAX_GROUPS};
 use shared::spec::image::Image;
 use shared::spec::rule::BrokenRule;
 use shared::spec::service::{Count, ServiceSpec};
+use shared::wire::node::NodeRole;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{Operation, Service, Target};
@@ -49,7 +50,18 @@ pub(super) fn apply<'a>(
     }
     check_groups(proposer);
     assign_slots(proposer);
+    let shortages = proposer.drafts.services.iter().filter_map(|it| too_few_nodes(fleet, &it.new));
+    proposer.warnings.extend(shortages);
     Ok(())
+}
+
+fn too_few_nodes(fleet: &Fleet, service: &Service) -> Option<String> {
+    let wanted = service.spec.copies.standby.filter(|_| !service.leaving)?.count as usize;
+    let fitting = fleet.nodes().filter(|it| it.has_role(NodeRole::Worker) && service.permits(it));
+    let possible = fitting.take(wanted + 1).count().saturating_sub(1);
+    (possible < wanted).then(|| {
+        format!("{} has nodes for only {possible} of its {wanted} standbys", service.name())
+    })
 }
 
 pub(super) fn scale(

@@ -57,10 +57,9 @@ pub fn copies(service: &Table, names: &Names) -> Result<Copies, Located> {
 
 fn standby(value: &Value) -> Result<StandbyRule, Located> {
     if !value.is_table() {
-        return Ok(StandbyRule {
-            count: value.whole_number(MAX_STANDBYS)?,
-            every: DEFAULT_REFRESH,
-        });
+        let count =
+            value.boolean().map(Into::into).or_else(|_| value.whole_number(MAX_STANDBYS))?;
+        return Ok(StandbyRule { count, every: DEFAULT_REFRESH });
     }
     let table = value.table()?;
     Ok(StandbyRule {

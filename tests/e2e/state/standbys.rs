@@ -75,6 +75,7 @@ fn moves_restores_and_promotes(hosts: &mut Hosts, has_snapshots: bool) {
     actix::System::new().block_on(agent::stop_workloads(&hosts.path(&owner)));
     fs::write(hosts.path(format!("{owner}/volumes/db/1/data/late")), "not copied").unwrap();
     await_node(hosts, &owner, "lost");
+    run(hosts, "status").says("`tidewall volume promote db/1 --host-is-off`");
     run(hosts, "volume promote db/1 --yes").exits(1).says("Make sure that the host is off");
     run(hosts, "volume promote db/1 --host-is-off --yes")
         .ok()
@@ -85,8 +86,10 @@ fn moves_restores_and_promotes(hosts: &mut Hosts, has_snapshots: bool) {
     hosts.start_agent(&owner, None);
     assert_eq!((hosts.await_standby(), homes(hosts, "db")), (owner.clone(), vec![standby]));
     assert_eq!(hosts.write_once(), sent + 4);
-    let folders = fs::read_dir(hosts.path(format!("{owner}/volumes/db/1"))).unwrap();
-    assert!(folders.map(|it| it.unwrap().path()).any(|it| it.join("late").exists()));
+    let status = hosts.status();
+    let kept = items(&status["volumes"]).iter().find(|it| it["state"] == "unused").unwrap();
+    let kept = hosts.path(text(&kept["folder"]));
+    assert!(kept.join("late").exists() && !kept.is_symlink());
 }
 
 #[test]

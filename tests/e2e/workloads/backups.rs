@@ -90,7 +90,7 @@ fn a_dump_is_stored_only_if_its_command_succeeds() {
     fleet
         .apply(&database(
             &fleet,
-            "backup.command = [\"sh\", \"-c\", \"echo rows; cat data/count\"]",
+            "backup.command = [\"sh\", \"-c\", \"echo rows; test $0 = $PORT && cat data/count\", \"${PORT}\"]",
         ))
         .ok();
     run(&fleet, "volume backup db").exits(1).says("exited with status 1");

@@ -54,6 +54,13 @@ pub(crate) fn restore(
     host_is_off: bool,
 ) -> Result<(), Problem> {
     let (fleet, observed, id) = (proposer.fleet, proposer.observed, backup.id.short());
+    if fleet.service(&slot.service).is_none() {
+        let why = format!(
+            "{} has been removed. Apply its file, which starts it empty, and then restore with --from {id}",
+            slot.service
+        );
+        return Err(Problem::new(ProblemCode::NotFound, why));
+    }
     let (service, from) = home(fleet, slot)?;
     let spec = fleet.backup_spec()?;
     if backup.subject != Subject::Slot(slot.clone()) {
@@ -122,18 +129,29 @@ pub(crate) fn promote(
         )));
     }
     let chosen = to.map(|name| fleet.existing_node(name)).transpose()?.map(|it| it.id);
-    let usable = fleet.standbys_of(slot).filter(|it| {
-        observed.node(it.node).answers()
-            && it.node != from
-            && chosen.is_none_or(|node| node == it.node)
-    });
+    let usable =
+        fleet.standbys_of(slot).filter(|it| observed.node(it.node).answers() && it.node != from);
     let complete = usable.filter_map(|it| Some((it, observed.copy_of(it)?, fleet.node(it.node)?)));
-    let (standby, copy, target) = complete.max_by_key(|(_, copy, _)| copy.at).ok_or_else(|| {
-        let place = to.map_or("a node that answers".into(), ToString::to_string);
-        conflict(format!(
-            "{slot} has no complete standby copy on {place}. `tidewall volume restore {slot}` goes on from a backup"
-        ))
-    })?;
+    let (fitting, others): (Vec<_>, Vec<_>) =
+        complete.partition(|(it, ..)| chosen.is_none_or(|node| node == it.node));
+    let (standby, copy, target) =
+        fitting.into_iter().max_by_key(|it| it.1.at).ok_or_else(|| {
+            let place = to.map_or("a node that answers".into(), ToString::to_string);
+            let remedy = match others.first() {
+                Some((.., node)) => format!("{} has one", node.name),
+                None => format!("`tidewall volume restore {slot}` goes on from a backup"),
+            };
+            conflict(format!("{slot} has no complete standby copy on {place}. {remedy}"))
+        })?;
+    let backup =
+        fleet.backups_of(&Subject::Slot(slot.clone())).and_then(|it| it.last_good.as_ref());
+    if let Some(newer) = backup.filter(|it| it.at > copy.at) {
+        proposer.warnings.push(format!(
+            "backup {} of {} is newer than this copy, so a restore would lose less",
+            newer.id.short(),
+            newer.at
+        ));
+    }
     let past = Past {
         origin: DataOrigin::Standby { id: standby.id, volumes: copy.volumes.clone() },
         name: "its standby copy".into(),

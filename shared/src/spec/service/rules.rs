@@ -98,7 +98,7 @@ impl ServiceSpec {
         let volumes = &self.run.volumes;
         if let Some(rule) = self.copies.backup.as_ref().filter(|it| **it != Default::default()) {
             require(!volumes.is_empty(), "backup", "the service has no volume")?;
-            self.run.check_command(&rule.command, "backup.command")?;
+            self.run.check_words(&rule.command, "backup.command", self.run.role == Role::Server)?;
         }
         if self.copies.standby.is_some() {
             require(!volumes.is_empty(), "standby", "the service has no volume")?;
@@ -230,11 +230,20 @@ impl ServiceSpec {
 impl RunSpec {
     /// For one that runs once, with this environment.
     pub fn check_command(&self, command: &[Template], key: &'static str) -> Result<(), BrokenRule> {
+        self.check_words(command, key, false)
+    }
+
+    fn check_words(
+        &self,
+        command: &[Template],
+        key: &'static str,
+        has_port: bool,
+    ) -> Result<(), BrokenRule> {
         let size: usize = command.iter().map(|word| word.size() + 1).sum();
         require(size <= MAX_LAUNCH_BYTES, key, "it is over the limit of 128KiB")?;
         for word in command {
             require(
-                !word.uses(Variable::Port),
+                has_port || !word.uses(Variable::Port),
                 key,
                 "it listens on nothing, so it has no ${PORT}",
             )?;
