@@ -326,6 +326,32 @@ fn refusals_of_placement_limits_and_volumes_name_the_key_and_the_cause() {
 }
 
 #[test]
+fn standbys_and_backups_are_read_in_each_form_or_refused_with_the_cause() {
+    let with_volume = |lines: &str| format!("volumes.data = 'data'\n{lines}");
+    let copies = |lines: &str| spec(&with_volume(lines)).copies;
+    let counts = ["", "standby = false", "standby = 0", "standby = true", "standby.count = 2"]
+        .map(|it| copies(it).standby.map(|rule| rule.count));
+    assert_eq!(counts, [None, None, None, Some(1), Some(2)]);
+    assert!(copies("").backup.is_some() && copies("backup = false").backup.is_none());
+    assert_eq!(copies("backup.command = ['dump', '${PORT}']").backup.unwrap().command.len(), 2);
+
+    let table = |lines: &str| format!("[backup]\npassword = 'p'\n{lines}");
+    let refusals = [
+        (web("standby = 1"), "service.web.standby: the service has no volume"),
+        (web(&with_volume("standby = 9")), "service.web.standby"),
+        (web(&with_volume("max_freeze = '2m'")), "service.web.max_freeze"),
+        (web(&with_volume("backup.command = []")), "backup.command: it must name a program"),
+        (table("repository = 'relative'"), "fleet.toml:3:14: backup.repository"),
+        (table("repository = 'rest:https://a:b@host/'"), "backup.repository"),
+        (table("repository = '/mnt'\nkeep = { last = 0 }"), "backup.keep"),
+    ];
+    for (file, words) in refusals {
+        let message = read(&file).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
 fn maps_are_cleaned_and_snippets_are_not() {
     let file = read("[proxy]\nmaps.m = \"\\uFEFF# note\\r\\n\\r\\n b\\t two  words \\r\\na 1\"\nsnippets.global = '\t a  \\ #b '").unwrap();
     let proxy = file.proxy.unwrap();

@@ -4,7 +4,19 @@ use kit::model::Model;
 use shared::api::plan::Intent;
 use shared::fleet_file::{self, FleetFile, NoAttachments};
 
-const SAMPLES: [&str; 7] = [
+const SAMPLES: [&str; 8] = [
+    r#"[backup]
+repository = "s3:https://s3.test/shop"
+password = "backup-password"
+secrets = ["AWS_ACCESS_KEY_ID"]
+keep = { last = 3, daily = 7 }
+trial = "7d"
+[service.db]
+command = ["db"]
+volumes.data = "data"
+standby = { count = 2, every = "5m" }
+backup = { schedule = "0 * * * *", command = ["dump", "${PORT}"] }
+max_freeze = "5s""#,
     r#"project = "shop"
 [fleet]
 lost_after = "30s"

@@ -101,7 +101,7 @@ const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
     Key("scratch", OneOrList(&Text), "Each VOLUME of the image whose data may be thrown away."),
     Key("separate_data", Flag, "Lets several slots, each with its own volumes, answer behind one address."),
-    Key("standby", Either(&[Whole, Keys(&[
+    Key("standby", Either(&[Whole, Flag, Keys(&[
         Key("count", Whole, "How many copies each slot has."),
         Key("every", Duration, "The pause between one copy and the next."),
     ])]), "Warm copies of each slot's volumes on other nodes."),
