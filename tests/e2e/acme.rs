@@ -93,29 +93,33 @@ fn the_ca_is_told_once_every_edge_has_the_challenge_and_a_restart_keeps_the_orde
     let table = table(&https, &pebble, "");
     fleet.apply(&(table + &secure("shop", &["shop.test"]))).ok();
     let (ca, validations) = (pebble.trust(), pebble.count("Attempting to validate"));
-    let first = ca.connect(https[0], "shop.test").unwrap().1;
-
-    let paused = Paused::new(fleet.daemon_pid("edge-2"));
-    run(&fleet, "cert renew shop.test").ok();
-    let await_edge_2 = || {
-        fleet.status_once("the order waits for edge-2 alone", |status| {
-            let wait = certificate(status, "shop.test")["wait"].as_str();
-            wait.is_some_and(|wait| wait.contains("edge-2 to hold the challenge"))
-        })
+    let served = || ca.connect(https[0], "shop.test").unwrap().1;
+    let waits = |status: &Value| {
+        let wait = certificate(status, "shop.test")["wait"].as_str();
+        wait.is_some_and(|wait| wait.contains("edge-2 to hold the challenge"))
     };
-    await_edge_2();
+
+    let (paused, mut orders) = (Paused::new(fleet.daemon_pid("edge-2")), 1);
+    // Whatever it is told, Pebble reuses one authorization in a hundred, and then sets no challenge.
+    let first = eventually("an order needs a challenge", || {
+        let before = served();
+        run(&fleet, "cert renew shop.test").ok();
+        orders += 1;
+        let status = fleet.status_once("it waits or ends", |it| waits(it) || served() != before);
+        if waits(&status) { Ok(before) } else { Err(orders) }
+    });
     let map = std::fs::read_to_string(fleet.proxy_dir(0).join("current/acme.map")).unwrap();
     let (path, answer) = map.trim().split_once(' ').unwrap();
     assert_eq!(fleet.get("shop.test", path).body, answer);
     fleet.kill_daemons(&["coordinator"]);
-    await_edge_2();
+    fleet.status_once("the order waits for edge-2 alone", waits);
     assert_eq!(pebble.count("Attempting to validate"), validations);
 
     drop(paused);
     for address in &https {
         kit::until("it is renewed", || ca.connect(*address, "shop.test").unwrap().1 != first);
     }
-    assert_eq!((pebble.count("POST /sign-me-up"), pebble.count("POST /order-plz")), (1, 2));
+    assert_eq!((pebble.count("POST /sign-me-up"), pebble.count("POST /order-plz")), (1, orders));
     fleet.converged();
     assert_eq!(fleet.get("shop.test", path).status, 308);
 
@@ -124,7 +128,7 @@ fn the_ca_is_told_once_every_edge_has_the_challenge_and_a_restart_keeps_the_orde
     assert!(ca.connect(https[0], "shop.test").is_err());
     fleet.apply(&secure("shop", &["shop.test"])).ok();
     await_https(&ca, &https, "shop.test");
-    assert_eq!(pebble.count("POST /order-plz"), 2);
+    assert_eq!(pebble.count("POST /order-plz"), orders);
 
     // The old certificate is served while the CA is down, and after it has lost the account.
     let pebble = pebble.restarted(&fleet, || {

@@ -207,11 +207,8 @@ fn two_hundred_deploys_and_a_flood_of_logs_leave_disk_use_level() {
 
 #[test]
 fn a_full_repository_fails_a_backup_with_its_cause_and_keeps_the_earlier_ones() {
-    let Some(mut all) = on_disks(&["repository"], "64m") else { return };
-    let hosts = &mut all.hosts;
-    hosts.start_coordinator();
-    hosts.join("edge", "--edge");
-    hosts.join("one", "--worker");
+    let Some(all) = on_disks(&["repository"], "64m") else { return };
+    let hosts = &all.hosts;
     let backups = backups_to(hosts, hosts.path("repository").to_str().unwrap());
     hosts.apply(&(backups + &service("db", "v1", "volumes.data = \"data\""))).ok();
     let write = || hosts.get("db", "/count?data/count").body;
