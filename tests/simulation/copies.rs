@@ -187,8 +187,10 @@ impl World {
         }
         let is_own =
             |it: &WantedReplica| (&it.service, it.slot) == (&migration.service, migration.slot);
+        // An earlier owner that has just returned runs on data that is no longer the slot's.
+        let counts = |it: &WantedReplica| is_own(it) && !self.ledger.written_off.contains(&it.id);
         assert!(
-            !self.processes().any(|(_, it)| is_own(&it.replica)),
+            !self.processes().any(|(_, it)| counts(&it.replica)),
             "its data is replaced while it runs"
         );
         let source = self.hosts.get(&migration.from).and_then(|it| it.wanted.as_ref());

@@ -176,8 +176,9 @@ impl World {
             let has_run_out = self.faults_end > Moment::default()
                 && matches!(queueing, Some(Record::Queueing(it)) if it.step == QueueStep::RunOut);
             let stored = self.stored_service(&service_of(backend));
-            let mut homes = stored.iter().filter(|it| !it.can_move()).flat_map(|it| &it.slots);
-            let has_lost_owner = homes.any(|it| self.hosts[&it.node].was_silent);
+            // Its owner may have been that host, and it is down until a promotion has ended.
+            let has_lost_owner = stored.is_some_and(|it| !it.can_move())
+                && self.hosts.values().any(|it| it.was_silent);
             assert!(
                 waits || has_run_out || has_lost_owner || self.is_served(proxy, backend),
                 "nothing serves {route} on {node}"
