@@ -273,10 +273,12 @@ fn backend_tls_is_verified_and_a_wrong_ca_never_takes_traffic() {
     let origin = Origin::start("secure", Some(ca.server("inner.test")));
     let file = |tls: &str| {
         format!(
-            "[service.web]\nroute = \"web.test\"\nhealth = \"/\"\nexternal = \"{}\"\nupdate.deadline = \"3s\"\nbackend_tls = {tls}",
+            "[service.web]\nroute = \"web.test\"\nhealth = \"/\"\nexternal = \"{}\"\nbackend_tls = {tls}",
             origin.address
         )
     };
+    // Only these get a short deadline, since the first apply reloads four proxies.
+    let doomed = |tls: &str| file(tls) + "\nupdate.deadline = \"3s\"";
     fleet.write("ca.pem", ca.pem());
     fleet.write("other.pem", other.pem());
     fleet.write("both.pem", other.pem() + &ca.pem());
@@ -284,8 +286,8 @@ fn backend_tls_is_verified_and_a_wrong_ca_never_takes_traffic() {
     let (reloads, load) =
         (fleet.reloads(), Load::of(&fleet.proxies(), "web.test", &[("POST", "/")]));
     fleet.apply(&file("{ ca = \"ca.pem\", name = \"inner.test\" }")).ok();
-    fleet.apply(&file("{ ca = \"other.pem\", name = \"inner.test\" }")).exits(1).says("L6RSP");
-    fleet.apply(&file("{ ca = \"ca.pem\", name = \"wrong.test\" }")).exits(1).says("L6RSP");
+    fleet.apply(&doomed("{ ca = \"other.pem\", name = \"inner.test\" }")).exits(1).says("L6RSP");
+    fleet.apply(&doomed("{ ca = \"ca.pem\", name = \"wrong.test\" }")).exits(1).says("L6RSP");
     fleet.apply(&file("{ ca = \"both.pem\", name = \"inner.test\" }")).ok();
     load.finish_without_failures();
     assert_eq!(fleet.reloads(), reloads);
