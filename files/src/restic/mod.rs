@@ -136,8 +136,9 @@ impl Restic {
             let (id, size) = (summary.snapshot_id, Size(summary.total_bytes_processed));
             if upkeep.is_trial_due {
                 let tried = self.try_restore(&id, size, scratch).await;
-                if tried.is_err() {
-                    // Or a restore would choose it, and it would push good ones out.
+                // The fault may be this host's own. One that cannot be read must go, or a restore
+                // would choose it, and it would push good ones out.
+                if tried.is_err() && self.read_through(&id).await.is_err() {
                     let _ = self.run(Call::brief(&["forget", id.as_str()])).await;
                 }
                 tried.with_context(|| format!("backup {} does not restore", id.short()))?;
@@ -192,12 +193,16 @@ impl Restic {
         let restored = if disk::ensure_room(scratch, size).is_ok() {
             self.restore(id, None, scratch, None).await
         } else {
-            let words = ["dump", id.as_str(), "/"];
-            self.run(Call { output: Stdio::null, ..Call::lengthy(&words) }).await.map(drop)
+            self.read_through(id).await
         };
         let scratch = scratch.to_owned();
         tokio::task::spawn_blocking(move || disk::remove_tree(&scratch)).await??;
         Ok(restored?)
+    }
+
+    async fn read_through(&self, id: &BackupId) -> Result<(), ResticError> {
+        let words = ["dump", id.as_str(), "/"];
+        self.run(Call { output: Stdio::null, ..Call::lengthy(&words) }).await.map(drop)
     }
 
     async fn prune(&self, upkeep: RepositoryUpkeep) -> Result<(), ResticError> {

@@ -43,6 +43,7 @@ pub fn remove_leftovers(state_dir: &Path) -> anyhow::Result<()> {
     slots
         .chain([instants_dir(state_dir), arrivals_dir(state_dir)])
         .try_for_each(|it| trees::remove(&it))?;
+    empty_trash(state_dir)?;
     for empty in [standbys_dir(state_dir), trash_dir(state_dir)] {
         let _ = fs::remove_dir(empty);
     }
