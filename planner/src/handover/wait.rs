@@ -3,7 +3,6 @@
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::text::counted;
 use shared::base::units::Moment;
-use shared::spec::backup::Subject;
 use shared::spec::volume::SlotId;
 use shared::wire::proxy::DrainState;
 use shared::wire::replica::{RunState, Trouble};
@@ -248,11 +247,11 @@ impl Wait {
         let data = service.and_then(|service| fleet.data_of(service, self.slot).next());
         let elsewhere = format!("room for {slot} on another node");
         let id = SlotId::new(name, self.slot);
-        let remedy = if fleet.standbys_of(&id).any(|it| observed.copy_of(it).is_some()) {
+        let mut standbys = fleet.standbys_of(&id).filter(|it| observed.node(it.node).answers());
+        let remedy = if standbys.any(|it| observed.copy_of(it).is_some()) {
             Some("promote")
         } else {
-            let backups = fleet.backups_of(&Subject::Slot(id));
-            backups.and_then(|it| it.last_good.as_ref()).map(|_| "restore")
+            fleet.restorable(&id).map(|_| "restore")
         };
         match (fleet.node(self.on), data, remedy) {
             (None, Some(_), Some(verb)) => {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shared::base::ids::{NodeId, ServiceName, StandbyId};
 use shared::spec::backup::{BackupSpec, Subject};
 use shared::spec::volume::SlotId;
+use shared::wire::backup::BackedUp;
 use shared::wire::copy::{SlotData, StoredVolume};
 use shared::wire::{Problem, ProblemCode};
 
@@ -52,6 +53,14 @@ impl Fleet {
 
     pub fn backups_of(&self, subject: &Subject) -> Option<&Arc<Backups>> {
         self.backups.get(subject)
+    }
+
+    /// The slot's last good backup, if a plan can restore it.
+    pub fn restorable(&self, slot: &SlotId) -> Option<&BackedUp> {
+        let spec = &self.service(&slot.service)?.spec;
+        let is_own = spec.copies.backup.as_ref().is_none_or(|it| it.command.is_empty())
+            && spec.run.volumes.values().all(|it| it.host_path.is_none());
+        self.backups_of(&Subject::Slot(slot.clone()))?.last_good.as_ref().filter(|_| is_own)
     }
 
     pub fn set_backups(&mut self, backups: Backups) {

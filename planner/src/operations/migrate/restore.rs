@@ -143,9 +143,7 @@ pub(crate) fn promote(
             };
             conflict(format!("{slot} has no complete standby copy on {place}. {remedy}"))
         })?;
-    let backup =
-        fleet.backups_of(&Subject::Slot(slot.clone())).and_then(|it| it.last_good.as_ref());
-    if let Some(newer) = backup.filter(|it| it.at > copy.at) {
+    if let Some(newer) = fleet.restorable(slot).filter(|it| it.at > copy.at) {
         proposer.warnings.push(format!(
             "backup {} of {} is newer than this copy, so a restore would lose less",
             newer.id.short(),
