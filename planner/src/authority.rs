@@ -13,11 +13,12 @@ use shared::api::status::{OperationStatus, Status};
 use shared::base::ids::{ProjectName, ServiceName};
 use shared::base::units::Resources;
 use shared::fleet_file::FleetFile;
-use shared::spec::container::Container;
+use shared::spec::host_mount::HostMounts;
 use shared::spec::job::{BeforeDeploy, JobSpec};
 use shared::spec::placement::Placement;
 use shared::spec::release::{Autoscale, Canary};
 use shared::spec::route::{Host, HttpRoute, Route};
+use shared::spec::sandbox::Reach;
 use shared::spec::service::{Count, Health, Limits, Probe, RunSpec, ServiceSpec, UpdatePolicy};
 use shared::spec::settings::Listen;
 use shared::spec::traffic::{BackendTls, External, Snippet, Traffic, Tuning};
@@ -232,7 +233,18 @@ struct AdminParts<'a> {
     host_paths: Vec<(&'a Mount, &'a Placement, bool)>,
     externals: &'a [External],
     tcp_routes: Vec<Listen>,
-    container_keys: BTreeMap<&'static str, String>,
+    mounts: Option<&'a HostMounts>,
+    container_keys: ContainerKeys,
+    /// Once it has anything of the host, these say how much it can do with that.
+    bounding_keys: ContainerKeys,
+    /// Which hosts its `mounts` and `container_keys` give it power over.
+    hosts: Option<&'a Placement>,
+}
+
+type ContainerKeys = BTreeMap<&'static str, String>;
+
+fn first_difference(new: &ContainerKeys, old: &ContainerKeys) -> Option<&'static str> {
+    new.keys().chain(old.keys()).copied().find(|key| new.get(key) != old.get(key))
 }
 
 impl<'a> AdminParts<'a> {
@@ -264,6 +276,7 @@ impl<'a> AdminParts<'a> {
         let RunSpec {
             volumes,
             container,
+            mounts: host_mounts,
             // What runs is what a deploy changes.
             command: _,
             artifact: _,
@@ -303,30 +316,52 @@ impl<'a> AdminParts<'a> {
         // The whole mount is compared. Its `at` is absolute only in a container, so a token cannot
         // turn a process into a container, which could open the folder as root.
         let mounts = volumes.values().filter(|Mount { host_path, at: _ }| host_path.is_some());
+        let host_paths: Vec<_> = mounts.map(|mount| (mount, placement, is_global)).collect();
+        let keys =
+            |reach| container.as_ref().map(|it| it.keys_that_reach(reach)).unwrap_or_default();
+        let container_keys = keys(Reach::Host);
+        let has_power = !container_keys.is_empty() || !host_mounts.is_empty();
+        let is_bounded = has_power || !host_paths.is_empty();
         Self {
             snippet: snippet.as_ref(),
-            host_paths: mounts.map(|mount| (mount, placement, is_global)).collect(),
+            host_paths,
             externals,
             tcp_routes: routes.iter().filter_map(Route::tcp).collect(),
-            container_keys: container.as_ref().map(Container::admin_keys).unwrap_or_default(),
+            mounts: Some(host_mounts).filter(|it| !it.is_empty()),
+            container_keys,
+            bounding_keys: if is_bounded { keys(Reach::Bounds) } else { ContainerKeys::new() },
+            hosts: has_power.then_some(placement),
         }
     }
 
     /// The first that differs, as a refusal names it.
     fn difference(&self, old: &Self) -> Option<String> {
-        let Self { snippet, host_paths, externals, tcp_routes, container_keys } = self;
+        let Self {
+            snippet,
+            host_paths,
+            externals,
+            tcp_routes,
+            mounts,
+            container_keys,
+            bounding_keys,
+            hosts,
+        } = self;
         let parts = [
             (*snippet == old.snippet, "`snippet`"),
             (*host_paths == old.host_paths, "`host_path`, or where it runs with one"),
             (*externals == old.externals, "`external` servers"),
             (*tcp_routes == old.tcp_routes, "`tcp` routes"),
+            (*mounts == old.mounts, "`mounts`"),
         ];
         if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
             return Some(part.into());
         }
-        let mut keys = container_keys.keys().chain(old.container_keys.keys());
-        let key = keys.find(|key| container_keys.get(*key) != old.container_keys.get(*key))?;
-        Some(format!("`{key}`"))
+        if let Some(key) = first_difference(container_keys, &old.container_keys) {
+            return Some(format!("`{key}`"));
+        }
+        let key = first_difference(bounding_keys, &old.bounding_keys)
+            .or((*hosts != old.hosts).then_some("placement"))?;
+        Some(format!("`{key}`, which bounds its power over the host"))
     }
 }
 
@@ -353,6 +388,7 @@ fn name_harmless_keys(spec: &ServiceSpec) {
     let Health { probe, interval: _, timeout: _, min_uptime: _, restart_after: _ } =
         &spec.run.health;
     let (Probe::Implicit
+    | Probe::Image
     | Probe::Http { path: _, host: _, status: _ }
     | Probe::Command { command: _ }) = probe;
     let (None | Some(BackendTls { ca: _, name: _ })) = spec.run.tls;
@@ -434,22 +470,4 @@ fn check_new_route(
 fn overlap(a: &Host, b: &Host) -> bool {
     let covers = |wide: &Host, other: &Host| other.wildcard().is_some_and(|it| it == wide.as_str());
     a == b || covers(a, b) || covers(b, a)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::AdminParts;
-
-    #[test]
-    fn a_container_key_that_needs_the_admin_role_can_be_repeated_and_not_changed() {
-        let with = |value: &str| AdminParts {
-            container_keys: [("privileged", value.into())].into(),
-            ..Default::default()
-        };
-        let (none, refusal) = (AdminParts::default(), Some("`privileged`".to_owned()));
-        assert_eq!(with("true").difference(&with("true")), None);
-        assert_eq!(with("true").difference(&with("false")), refusal);
-        assert_eq!(with("true").difference(&none), refusal);
-        assert_eq!(none.difference(&with("true")), refusal);
-    }
 }

@@ -63,7 +63,7 @@ fn open_ports_of_jobs(step: &mut Step, rng: &mut SmallRng, id: NodeId) {
 
 fn open_ports_of(step: &mut Step, rng: &mut SmallRng, node: NodeId, run: &RunSpec) -> bool {
     let gateway = match step.observed.node(node).report() {
-        _ if run.container.is_none() || run.uses.is_empty() => None,
+        _ if !run.is_on_bridge() || run.uses.is_empty() => None,
         Some(report) => report.host.container_gateway,
         None => return false,
     };

@@ -24,7 +24,7 @@ impl Program<'_> {
         let address = |used| Some(fleet.local_port(node.id, used)?.address_for(node, run));
         let inner_port = run.container.as_ref().and_then(|container| container.port);
         let text = match hole {
-            Hole::Variable(Variable::Host) if run.container.is_some() => Some("0.0.0.0".into()),
+            Hole::Variable(Variable::Host) if run.is_on_bridge() => Some("0.0.0.0".into()),
             Hole::Variable(Variable::Host) => Some(node.replica_ip().to_string()),
             Hole::Variable(Variable::Port) => inner_port.or(self.port).map(|port| port.to_string()),
             Hole::Variable(Variable::TidewallService) => Some(self.service.to_string()),

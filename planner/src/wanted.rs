@@ -162,6 +162,7 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
         files: Default::default(),
         secrets: Default::default(),
         calls: Vec::new(),
+        mounts: Default::default(),
     })
 }
 
@@ -178,6 +179,7 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
         container,
         uses,
         files,
+        mounts,
         // As `secrets`.
         secret_versions: _,
         // As `check` and `listen`.
@@ -220,6 +222,7 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
             .collect(),
         secrets: deliveries(run),
         files: files.clone(),
+        mounts: mounts.clone(),
         artifact: artifact.map(|artifact| artifact.digest),
         container: container.as_ref().map(|Container { image, port, options }| WantedContainer {
             image: image.clone(),
@@ -275,12 +278,16 @@ fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> 
     let program = Program { fleet, node, id, service: service.name(), slot, port, run };
     let over = if run.tls.is_some() { Scheme::Https } else { Scheme::Http };
     let Health { probe, interval, timeout, min_uptime, restart_after } = &run.health;
-    let method = match (probe, run.role) {
-        (Probe::Implicit, Role::Server) if run.http2 == Some(Http2::Grpc) => Method::Grpc { over },
-        (Probe::Implicit, Role::Server) => Method::Connect,
-        (Probe::Implicit, Role::Worker) => Method::Running,
-        (Probe::Command { command }, _) => Method::Command { command: program.fill(command) },
-        (Probe::Http { path, status, host: _ }, _) => Method::Http {
+    let implicit = match run.role {
+        Role::Server if run.http2 == Some(Http2::Grpc) => Method::Grpc { over },
+        Role::Server => Method::Connect,
+        Role::Worker => Method::Running,
+    };
+    let method = match probe {
+        Probe::Implicit => implicit,
+        Probe::Image => Method::Image { otherwise: implicit.into() },
+        Probe::Command { command } => Method::Command { command: program.fill(command) },
+        Probe::Http { path, status, host: _ } => Method::Http {
             path: path.clone(),
             origin: replica.origin.clone(),
             status: *status,

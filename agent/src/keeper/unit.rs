@@ -6,7 +6,6 @@ use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
-use shared::spec::volume::HostPath;
 
 use super::{ENDING_FILE, inherited_env};
 
@@ -66,17 +65,14 @@ fn drop_ins(dir: &Path) -> PathBuf {
 }
 
 /// A replica has temporary folders of its own, which would hide a `host_path` among the host's.
-pub fn reveal<'a>(
-    dir: &Path,
-    host_paths: impl Iterator<Item = &'a HostPath>,
-) -> anyhow::Result<()> {
-    let is_hidden = |path: &&HostPath| {
-        ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|it| Path::new(path.as_str()).starts_with(it))
+pub fn reveal<'a>(dir: &Path, host_paths: impl Iterator<Item = &'a str>) -> anyhow::Result<()> {
+    let is_hidden = |path: &&str| {
+        ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|it| Path::new(path).starts_with(it))
     };
-    let bind = |path: &HostPath| {
+    let bind = |path: &str| {
         format!(
             "BindPaths=\"{}\"\n",
-            path.as_str().replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%")
+            path.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%")
         )
     };
     let lines: String = host_paths.filter(is_hidden).map(bind).collect();

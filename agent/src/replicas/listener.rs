@@ -46,7 +46,9 @@ fn sockets_at(address: SocketAddr) -> BTreeSet<PathBuf> {
 pub fn owner(address: SocketAddr, replica: &Kept) -> PortOwner {
     let (mut foreign, mut own) = (sockets_at(address), None);
     // The program itself nearly always has it. A tree is read twice, as a process may hand it on.
-    let trees = (0..2).flat_map(|_| keeper::descendants(replica.keeper_pid()));
+    // A container's is not beneath its keeper.
+    let roots = [replica.keeper_pid(), replica.pid].repeat(2);
+    let trees = roots.into_iter().flat_map(keeper::descendants);
     let mut processes = [replica.pid as i32].into_iter().chain(trees);
     while !foreign.is_empty() {
         let Some(pid) = processes.next() else {

@@ -71,13 +71,22 @@ impl Prober {
             let Some(container) = &replica.container else { return Ok(published) };
             let running = RunningContainer::in_folder(dir).ok_or("its container is not running")?;
             Ok::<_, &str>(SocketAddr::new(
-                running.address,
+                running.address.unwrap_or(published.ip()),
                 container.port.unwrap_or(published.port()),
             ))
         };
         let check = async {
-            match &replica.check.method {
-                Method::Running => Ok(()),
+            let mut method = &replica.check.method;
+            while let Method::Image { otherwise } = method {
+                let container = Handle::in_folder(dir).ok_or("its container is not running")?;
+                if let Some(command) = &container.image_check {
+                    let checked = docker::exec::run_check(&container, command).await;
+                    return checked.map_err(|error| format!("{error:#}"));
+                }
+                method = otherwise;
+            }
+            match method {
+                Method::Running | Method::Image { .. } => Ok(()),
                 Method::Connect => {
                     let address = address()?;
                     TcpStream::connect(address).await.map(drop).map_err(|error| {

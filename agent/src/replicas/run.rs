@@ -43,10 +43,10 @@ pub fn trouble(ending: Ending, dir: &Path, since: Timestamp) -> Option<Trouble> 
 }
 
 /// A stranger on a replica's port may pass its checks, or get its requests as a last resort. Docker
-/// holds a container's port from the start.
+/// holds a published port from the start.
 async fn check_owner(replica: &WantedReplica, run: Run) -> Result<(), Cause> {
     let Some(address) =
-        replica.listen.filter(|_| replica.container.is_none() && !run.may_lend_port)
+        replica.listen.filter(|_| replica.is_on_host_network() && !run.may_lend_port)
     else {
         return Ok(());
     };

@@ -447,7 +447,11 @@ impl Entry {
             {
                 self.unready = Some(trouble).filter(|_| uptime >= QUIET_START);
                 // Probing at an eighth of the uptime adds at most an eighth to any start.
-                let least = if matches!(method, Method::Command { .. }) { 10 } else { 1 };
+                let least = if matches!(method, Method::Command { .. } | Method::Image { .. }) {
+                    10
+                } else {
+                    1
+                };
                 (uptime / 8)
                     .min(interval)
                     .clamp(Duration::from_millis(least), Duration::from_millis(500))

@@ -4,6 +4,7 @@ pub mod docker;
 mod exec_channel;
 pub mod exec_sessions;
 pub mod exec_shim;
+mod host_mounts;
 pub mod process;
 mod secrets;
 
@@ -58,6 +59,7 @@ impl Runtime {
             run_as,
             limits,
             container,
+            mounts,
             // They name its user, its volumes, its container's labels and its archived log.
             service: _,
             slot: _,
@@ -80,6 +82,7 @@ impl Runtime {
             files: _,
             secrets: _,
         } = &**replica;
+        host_mounts::require_present(mounts).await?;
         let unit = self.keepers.unit(match run_as {
             RunAs::Service => Unit::Replica,
             RunAs::Agent => Unit::Task,

@@ -58,7 +58,8 @@ pub async fn pin(api: &ApiState, file: &mut FleetFile) -> Result<(), Problem> {
         Arc::make_mut(spec).architectures.clone_from(&pin.declared.architectures);
         let run = Arc::make_mut(&mut Arc::make_mut(spec).run);
         let Some(container) = &mut run.container else { continue };
-        container.port = container.port.or(pin.declared.port.filter(|_| run.role == Role::Server));
+        let is_published = run.role == Role::Server && !container.options.uses_host_network();
+        container.port = container.port.or(pin.declared.port.filter(|_| is_published));
         if let Image::Registry { digest, .. } = &mut container.image {
             *digest = Some(pin.digest);
         }

@@ -228,7 +228,9 @@ fn shared_with_twin(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<
 fn unlisted(draft: &Draft, file: &FleetFile) -> Option<Blocker> {
     let (spec, name) = (&draft.new.spec, draft.new.name());
     let is_listed = |at: &&MountPath| {
-        spec.scratch.contains(*at) || spec.run.volumes.values().any(|mount| mount.at == **at)
+        spec.scratch.contains(*at)
+            || spec.run.volumes.values().any(|mount| mount.at == **at)
+            || spec.run.stateless_mounts().any(|it| it == *at)
     };
     let at = file.image_volumes.get(name)?.iter().find(|at| !is_listed(at))?;
 

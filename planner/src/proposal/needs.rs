@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::ids::ServiceName;
-use shared::base::text::{nearest, resembles};
+use shared::base::text::nearest;
 use shared::spec::backup::BackupTable;
 use shared::spec::secret::SecretName;
 use shared::spec::service::Role;
@@ -16,7 +16,7 @@ use super::blockers::{blocker, in_progress};
 use super::drafts::Draft;
 
 fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let near = nearest(name, known).filter(|near| resembles(name, near));
+    let near = nearest(name, known);
     near.map(|near| format!(" (the nearest is {near})")).unwrap_or_default()
 }
 

@@ -7,7 +7,7 @@ use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::text::joined;
 use shared::haproxy::render::RenderFormat;
 use shared::spec::edge::ProxySpec;
-use shared::spec::service::{RunSpec, ServiceSpec, default_queue, default_restart_after};
+use shared::spec::service::{Probe, RunSpec, ServiceSpec, default_queue, default_restart_after};
 use shared::spec::template::{Hole, Template};
 use shared::wire::node::{Feature, NodeRole};
 use state::fleet::Fleet;
@@ -33,8 +33,13 @@ fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
             Feature::UrlFilter,
             "|url",
         ),
+        (run.health.probe == Probe::Image, Feature::ContainerOptions, "health.image"),
+        (!run.mounts.is_empty(), Feature::HostMounts, "mounts"),
     ];
-    needs.into_iter().filter(|(is_needed, ..)| *is_needed).map(|(_, feature, key)| (feature, key))
+    let option = run.container.as_ref().and_then(|it| it.options.sandbox.set_keys().next());
+    let needs = needs.into_iter().filter(|(is_needed, ..)| *is_needed);
+    (needs.map(|(_, feature, key)| (feature, key)))
+        .chain(option.map(|key| (Feature::ContainerOptions, key.name)))
 }
 
 fn service_key_beyond_v1(spec: &ServiceSpec) -> Option<&'static str> {

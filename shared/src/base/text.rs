@@ -168,14 +168,26 @@ pub fn joined<T: std::fmt::Display>(items: impl IntoIterator<Item = T>, separato
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
-/// The candidate that `word` most resembles.
-pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.chars().take(64).collect::<String>().to_lowercase();
-    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+/// Whether it has from 1 to `most` ASCII letters, digits and marks of that `punctuation`.
+pub fn is_made_of(text: &str, punctuation: &str, most: usize) -> bool {
+    (1..=most).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
-/// Whether one could be a slip of the hand for the other.
-pub fn resembles(word: &str, other: &str) -> bool {
-    word.len() <= 256 && strsim::damerau_levenshtein(word, other) <= (word.len() / 3).max(1)
+/// The candidate that was most likely meant by `word`, if any is near: one for which it could be a
+/// slip of the hand, or else one that it cuts short or adds a word to.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    const LONGEST: usize = 256;
+    let word = Some(word).filter(|word| word.len() <= LONGEST)?.to_lowercase();
+    let distance = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        let slips = strsim::damerau_levenshtein(&word, &candidate);
+        let is_slip = slips <= (word.len() / 4).clamp(1, 3) && slips < word.len();
+        let is_cut_short = word.len() >= 3 && candidate.starts_with(&word);
+        let is_lengthened =
+            word.strip_prefix(&candidate).is_some_and(|rest| rest.starts_with(['_', '-']));
+        (is_slip || is_cut_short || is_lengthened).then_some(slips)
+    };
+    let near = candidates.into_iter().filter_map(|it| Some((distance(it)?, it)));
+    near.min_by_key(|(slips, _)| *slips).map(|(_, candidate)| candidate)
 }

@@ -5,7 +5,7 @@ use super::shape::Shape::*;
 use super::shape::{Key, WORDS};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, ImageFile, ShippedImage, command};
+use super::{Attachments, ImageFile, ShippedImage, command, sandbox};
 use crate::spec::container::{Container, ContainerOptions};
 use crate::spec::image::Image;
 use crate::spec::service::Role;
@@ -30,6 +30,7 @@ fn options(table: &Table, names: &Names) -> Result<ContainerOptions<Template>, L
         user: table.read("user", Value::amount)?,
         entrypoint: table.read("entrypoint", |value| command::read(value, names))?,
         init: table.read("init", Value::boolean)?.unwrap_or(false),
+        sandbox: sandbox::read(table)?,
     })
 }
 
@@ -43,7 +44,8 @@ pub fn read(
 ) -> Result<(Option<Container>, Option<ShippedImage>), Located> {
     let Some((image, shipped)) = table.read("image", |value| image(value, attachments))? else {
         // Only a service has `scratch`, so it is declared among a service's keys.
-        let mut keys = KEYS.iter().map(|Key(name, ..)| *name).chain(["scratch"]);
+        let mut keys =
+            KEYS.iter().chain(sandbox::KEYS).map(|Key(name, ..)| *name).chain(["scratch"]);
         return match keys.find(|key| table.get(key).is_some()) {
             Some(key) => Err(table.blame(key, "this needs an `image`")),
             None => Ok((None, None)),
@@ -52,8 +54,10 @@ pub fn read(
     if table.get("artifact").is_some() {
         return Err(table.blame("artifact", "an image has no artifact; `files` adds to it"));
     }
-    let exposed = shipped.as_ref().and_then(|it| it.declared.port).filter(|_| role == Role::Server);
-    let container = Container { image, port: port.or(exposed), options: options(table, names)? };
+    let options = options(table, names)?;
+    let exposed = shipped.as_ref().and_then(|it| it.declared.port);
+    let exposed = exposed.filter(|_| role == Role::Server && !options.uses_host_network());
+    let container = Container { image, port: port.or(exposed), options };
     Ok((Some(container), shipped))
 }
 

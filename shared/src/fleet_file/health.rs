@@ -26,6 +26,13 @@ pub fn read(value: &Value, role: Role, names: &Names) -> Result<Health, Located>
 }
 
 fn probe(table: &Table, names: &Names) -> Result<Probe, Located> {
+    if table.read("image", Value::boolean)? == Some(true) {
+        let other =
+            ["path", "command", "host", "status"].into_iter().find_map(|key| table.get(key));
+        return other.map_or(Ok(Probe::Image), |it| {
+            Err(it.blame("with `image`, the image says how it is checked"))
+        });
+    }
     let Some(path) = table.get("path") else {
         if let Some(value) = table.get("host").or(table.get("status")) {
             return Err(value.blame("this belongs to an HTTP check, which needs a `path`"));

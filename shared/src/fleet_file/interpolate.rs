@@ -149,10 +149,12 @@ impl Expansion<'_> {
                 let known = Variable::ALL.map(Variable::name).into_iter();
                 let nearest = nearest(name, known.chain(self.names.keys().map(String::as_str)));
                 Err(invalid!(
-                    "{} is not one of the replica's variables; the nearest is {}. Write \"$${{\" \
+                    "{} is not one of the replica's variables{}. Write \"$${{\" \
                      to pass \"${{\" to the program",
                     reference(name),
-                    reference(nearest.unwrap_or_default())
+                    nearest
+                        .map(|it| format!("; the nearest is {}", reference(it)))
+                        .unwrap_or_default()
                 ))
             }
         }

@@ -3,9 +3,9 @@
 
 use serde_json::{Value as Json, json};
 
-use super::container;
 use super::shape::Shape::*;
 use super::shape::{Key, Shape, WORDS};
+use super::{container, host_mount, sandbox};
 
 #[rustfmt::skip]
 pub const ROOT: Shape = Keys(&[
@@ -70,6 +70,7 @@ const PROGRAM: &[Key] = &[
         Key("host_path", Text, "Existing data on the host, which is never purged."),
     ])])), "Each slot's data, by name. A volume makes the service persistent."),
     Key("uses", OneOrList(&Text), "Services that it calls. Each gives it NAME_HOST and NAME_PORT."),
+    host_mount::KEY,
     Key("env_file", OneOrList(&Text), "Files of NAME=value lines, relative to this file."),
     Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
     Key("files", Named(&Either(&[Text, Keys(&[
@@ -78,7 +79,7 @@ const PROGRAM: &[Key] = &[
 ];
 
 #[rustfmt::skip]
-const JOB: Shape = Merged(&[PROGRAM, container::KEYS, &[
+const JOB: Shape = Merged(&[PROGRAM, container::KEYS, sandbox::KEYS, &[
     Key("schedule", Text, "When it is due, as a cron pattern. Without it, only `tidewall run` runs it."),
     Key("timezone", Text, "The schedule's time zone."),
     Key("overlap", Text, "If the last run is still going: \"skip\", \"wait\", \"replace\" or \"allow\"."),
@@ -88,7 +89,7 @@ const JOB: Shape = Merged(&[PROGRAM, container::KEYS, &[
 ]]);
 
 #[rustfmt::skip]
-const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
+const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, sandbox::KEYS, &[
     Key("replicas", Either(&[Whole, Word("global"), Keys(&[
         Key("min", Whole, "The fewest."),
         Key("max", Whole, "The most."),
@@ -160,6 +161,7 @@ const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, &[
 const HEALTH: Shape = Keys(&[
     Key("path", Text, "The path of an HTTP check."),
     Key("command", WORDS, "A program that exits with 0 while the replica is healthy."),
+    Key("image", Flag, "Runs the image's own HEALTHCHECK, if it has one."),
     Key("host", Text, "The Host header. By default that of the first route."),
     Key("status", Amount, "What passes, such as 204 or \"200-399\"."),
     Key("interval", Duration, "The time between checks."),

@@ -136,6 +136,7 @@ pub fn run(
         uses: environment.uses.clone(),
         files: files(table, attachments)?,
         secret_versions: BTreeMap::new(),
+        mounts: super::host_mount::read(table)?,
         role,
         health: (table.read("health", |value| health::read(value, role, names))?)
             .unwrap_or(Health::default_for(role)),

@@ -36,6 +36,7 @@ const PROCESS_KEYS: &[&str] = &[
     "secrets",
     "files",
     "env_file",
+    "mounts",
     "before_deploy",
 ];
 

@@ -110,9 +110,9 @@ impl Shape {
             }
             None => {
                 let known = within.valid_keys().map(|key| key.0);
-                let nearest = nearest(value.key(), known).unwrap_or_default();
-                Err(value
-                    .blame_key(format_args!("unknown key; the nearest valid key is `{nearest}`")))
+                let hint = nearest(value.key(), known)
+                    .map(|it| format!("; the nearest valid key is `{it}`"));
+                Err(value.blame_key(format_args!("unknown key{}", hint.unwrap_or_default())))
             }
         })
     }

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::image::Image;
+use super::sandbox::{NameSpace, Reach, Sandbox};
 use super::template::{Template, quoted_words};
 use crate::base::text::{checked_text, quoted};
 use crate::invalid;
@@ -29,12 +30,21 @@ pub struct ContainerOptions<Word> {
     /// Docker's own process 1 runs the program.
     #[serde(default)]
     pub init: bool,
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+}
+
+impl<Word> ContainerOptions<Word> {
+    pub fn uses_host_network(&self) -> bool {
+        self.sandbox.network_mode == NameSpace::Host
+    }
 }
 
 impl Container {
     /// What a plan prints, in order. A key that is at its default is left out.
     pub fn printed_keys(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let Self { image, port, options: ContainerOptions { user, entrypoint, init } } = self;
+        let Self { image, port, options: ContainerOptions { user, entrypoint, init, sandbox } } =
+            self;
         let keys = [
             ("image", Some(image.to_string())),
             ("image.login", image.login().map(ToString::to_string)),
@@ -43,12 +53,12 @@ impl Container {
             ("user", user.as_ref().map(ToString::to_string)),
             ("init", init.then(|| true.to_string())),
         ];
-        keys.into_iter().filter_map(|(key, value)| Some((key, value?)))
+        let keys = keys.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        keys.chain(sandbox.set_keys().map(|key| (key.name, key.value)))
     }
 
-    /// The keys that reach beyond the container, with their values. Only an administrator adds,
-    /// changes or drops one. A key that is at its default is left out.
-    pub fn admin_keys(&self) -> BTreeMap<&'static str, String> {
+    /// The keys that reach so far, with their values. A key that is at its default is left out.
+    pub fn keys_that_reach(&self, reach: Reach) -> BTreeMap<&'static str, String> {
         let Self {
             image: _, // It is what a deploy changes. Its login is checked as a secret.
             port: _,  // Inside the container.
@@ -58,23 +68,28 @@ impl Container {
             user: _,       // The image could name any user itself.
             entrypoint: _, // As `command`.
             init: _,       // Inside the container.
+            sandbox,
         } = options;
-        BTreeMap::new()
+        sandbox
+            .set_keys()
+            .filter(|key| key.reach == reach)
+            .map(|key| (key.name, key.value))
+            .collect()
     }
 
     /// The words that have variables, each with its key.
     pub(crate) fn templates(&self) -> impl Iterator<Item = (&'static str, &Template)> {
         // The others are plain values.
         let Self { image: _, port: _, options } = self;
-        let ContainerOptions { entrypoint, user: _, init: _ } = options;
+        let ContainerOptions { entrypoint, user: _, init: _, sandbox: _ } = options;
         entrypoint.iter().flatten().map(|word| ("entrypoint", word))
     }
 }
 
 impl ContainerOptions<Template> {
     pub fn fill(&self, fill: impl Fn(&[Template]) -> Vec<String>) -> ContainerOptions<String> {
-        let Self { user, entrypoint, init } = self.clone();
-        ContainerOptions { user, entrypoint: entrypoint.as_deref().map(fill), init }
+        let Self { user, entrypoint, init, sandbox } = self.clone();
+        ContainerOptions { user, entrypoint: entrypoint.as_deref().map(fill), init, sandbox }
     }
 }
 

@@ -77,6 +77,15 @@ checked_text!(HostPath, |text| {
     }
 });
 
+checked_text!(
+    /// Any absolute path, also `/`.
+    AbsolutePath,
+    |text| match text {
+        "/" => Ok(text.to_owned()),
+        _ => text.parse::<HostPath>().map(|path| path.to_string()),
+    }
+);
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Mount {
     pub at: MountPath,

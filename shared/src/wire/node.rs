@@ -141,6 +141,9 @@ pub enum Feature {
     Queue,
     /// It copies volumes: for moves, standbys and backups.
     Copies,
+    /// It passes on the keys of a container's `Sandbox`, and runs an image's own health check.
+    ContainerOptions,
+    HostMounts,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -151,7 +154,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -163,6 +166,8 @@ impl Feature {
         Self::Firewall,
         Self::Queue,
         Self::Copies,
+        Self::ContainerOptions,
+        Self::HostMounts,
     ];
 }
 

@@ -15,6 +15,7 @@ use crate::base::ids::{
 };
 use crate::base::signal::StopSignal;
 use crate::base::units::{Period, Size};
+use crate::spec::host_mount::HostMounts;
 use crate::spec::route::{Host, RequestPath};
 use crate::spec::secret::{EnvPiece, Piece};
 use crate::spec::service::{Limits, StatusRange};
@@ -104,6 +105,11 @@ impl WantedSet {
 }
 
 impl WantedReplica {
+    /// Whether its program itself listens on the host, as a process does.
+    pub fn is_on_host_network(&self) -> bool {
+        self.container.as_ref().is_none_or(|it| it.options.uses_host_network())
+    }
+
     pub fn stored_volumes(&self) -> impl Iterator<Item = (MovedVolume, &Mount)> {
         self.volumes.iter().map(|(name, mount)| {
             let id = VolumeId {
@@ -166,6 +172,8 @@ pub struct WantedReplica {
     /// It starts only once the node's proxy listens on these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<SocketAddr>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mounts: HostMounts,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -223,6 +231,11 @@ pub enum Method {
     },
     Command {
         command: Vec<String>,
+    },
+    /// The `HEALTHCHECK` of a container's image.
+    Image {
+        /// For an image that has none.
+        otherwise: Box<Method>,
     },
 }
 

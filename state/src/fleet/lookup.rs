@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shared::api::plan::Mode;
 use shared::base::ids::{NodeId, NodeName, ServiceName};
-use shared::base::text::{nearest, resembles};
+use shared::base::text::nearest;
 use shared::spec::release::Canary;
 use shared::spec::secret::SecretName;
 use shared::wire::{Problem, ProblemCode};
@@ -80,10 +80,8 @@ impl Fleet {
     }
 
     pub fn not_found<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Problem {
-        let hint = nearest(name, known)
-            .filter(|near| resembles(name, near))
-            .map(|near| format!("; the nearest is {near}"))
-            .unwrap_or_default();
+        let hint =
+            nearest(name, known).map(|near| format!("; the nearest is {near}")).unwrap_or_default();
         Problem::new(ProblemCode::NotFound, format_args!("there is no {kind} {name}{hint}"))
     }
 }

@@ -163,7 +163,7 @@ impl LocalPort {
     }
 
     pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {
-        let gateway = self.gateway.filter(|_| run.container.is_some());
+        let gateway = self.gateway.filter(|_| run.is_on_bridge());
         SocketAddr::new(gateway.unwrap_or(node.replica_ip()), self.port)
     }
 }

@@ -19,7 +19,7 @@ use super::{Node, Phase, Replica, Service};
 pub fn origin_of(spec: &ServiceSpec) -> Origin {
     let own = match &spec.run.health.probe {
         Probe::Http { host, .. } => host.as_ref(),
-        Probe::Implicit | Probe::Command { .. } => None,
+        Probe::Implicit | Probe::Command { .. } | Probe::Image => None,
     };
     let first = spec.routes.first().and_then(Route::http);
     let scheme =

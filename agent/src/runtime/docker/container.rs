@@ -28,6 +28,12 @@ pub struct Handle {
     /// False from the first release, which mounts no volume of the image by name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) keeps_volumes: bool,
+    /// Its output then comes without frames.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_terminal: bool,
+    /// The command of its image's `HEALTHCHECK`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_check: Option<Vec<String>>,
 }
 
 /// Written by the shim once the container runs.
@@ -36,7 +42,8 @@ pub struct RunningContainer {
     pub id: String,
     pub pid: u32,
     /// On the bridge. Docker's own proxy accepts on the published port before the program does.
-    pub address: IpAddr,
+    /// `None` on the host's network.
+    pub address: Option<IpAddr>,
 }
 
 impl Handle {

@@ -10,6 +10,7 @@ use files::disk::{self, Survives};
 use reqwest::{Method, Upgraded};
 use serde_json::Value;
 use shared::wire::replica::Cause;
+use tokio::io::AsyncReadExt;
 
 use super::Docker;
 use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, RunningContainer};
@@ -48,7 +49,7 @@ async fn run(dir: &Path) -> anyhow::Result<Cause> {
         std::future::pending().await
     };
     let state = tokio::select! {
-        state = until_ended(&docker, name, output, running.as_ref()) => state,
+        state = until_ended(&docker, &handle, output, running.as_ref()) => state,
         never = stop => never,
     };
     // The agent does it too, but may not be running.
@@ -66,25 +67,41 @@ async fn attach(docker: &Docker, name: &str) -> anyhow::Result<Upgraded> {
 }
 
 fn running(container: &Value) -> Option<RunningContainer> {
+    let address = match container["HostConfig"]["NetworkMode"].as_str() {
+        Some("host") => None,
+        _ => Some(
+            container["NetworkSettings"]["Networks"]["bridge"]["IPAddress"]
+                .as_str()?
+                .parse()
+                .ok()?,
+        ),
+    };
     Some(RunningContainer {
         id: container["Id"].as_str()?.into(),
         pid: container["State"]["Pid"].as_u64().filter(|pid| *pid > 0)? as u32,
-        address: container["NetworkSettings"]["Networks"]["bridge"]["IPAddress"]
-            .as_str()?
-            .parse()
-            .ok()?,
+        address,
     })
+}
+
+async fn next_output(handle: &Handle, output: &mut Upgraded) -> Option<Vec<u8>> {
+    if !handle.has_terminal {
+        return Docker::read_frame(output).await.map(|(_, bytes)| bytes);
+    }
+    let mut bytes = Vec::with_capacity(16 << 10);
+    output.read_buf(&mut bytes).await.ok().filter(|count| *count > 0)?;
+    Some(bytes)
 }
 
 /// Returns the container's last state. It may outlive a restart of Docker, and is then attached again.
 async fn until_ended(
     docker: &Docker,
-    name: &str,
+    handle: &Handle,
     first: Upgraded,
     running: Option<&RunningContainer>,
 ) -> Value {
+    let name = &handle.name;
     let pass_on = async |mut output: Upgraded| {
-        while let Some((_, bytes)) = Docker::read_frame(&mut output).await {
+        while let Some(bytes) = next_output(handle, &mut output).await {
             let mut stdout = std::io::stdout();
             let _ = stdout.write_all(&bytes).and_then(|()| stdout.flush());
         }

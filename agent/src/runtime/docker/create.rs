@@ -1,4 +1,4 @@
-//! Turns a wanted container into Docker's request to create one. Each container option is used here.
+//! Turns a wanted container into Docker's request to create one.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use files::disk::{self, Survives};
-use nix::sys::resource::{Resource, getrlimit};
 use reqwest::Method;
 use serde_json::{Value, json};
 use shared::spec::container::ContainerOptions;
@@ -16,7 +15,7 @@ use shared::wire::replica::WantedReplica;
 use shared::wire::workload::WantedContainer;
 
 use super::container::{HANDLE_FILE, Handle};
-use super::{Docker, image_volumes};
+use super::{Docker, image_check, image_volumes, sandbox};
 use crate::runtime::secrets;
 use crate::storage::volumes::sources;
 
@@ -53,6 +52,11 @@ impl<'a> Creation<'a> {
         let user = user.or(image["Config"]["User"].as_str()).unwrap_or_default();
         let mut binds = bind_volumes(state_dir, replica, user)?;
         binds.extend(bind_files(replica, dir)?);
+        binds.extend(replica.mounts.iter().map(|(at, mount)| Bind {
+            source: mount.host_path.as_str().into(),
+            at: at.to_string(),
+            read_only: mount.read_only,
+        }));
         let env = secrets::environment(replica)?;
         image_volumes::pin(dir).await?;
         let image_volumes = image_volumes::name(state_dir, replica, &image)?;
@@ -63,21 +67,42 @@ impl<'a> Creation<'a> {
         !self.image_volumes.is_empty()
     }
 
+    /// All that belongs to its network name space, as a part of a request to create a container.
+    fn network(&self) -> Value {
+        let WantedContainer { port, options, .. } = self.container;
+        let is_on_host = options.uses_host_network();
+        let published = self.replica.listen.filter(|_| !is_on_host);
+        let published = published.map(|at| (format!("{}/tcp", port.unwrap_or(at.port())), at));
+        let ports = |of: fn(std::net::SocketAddr) -> Value| -> BTreeMap<_, _> {
+            published.iter().map(|(port, at)| (port, of(*at))).collect()
+        };
+        let sandbox = &options.sandbox;
+        let sysctls = sandbox.sysctls.iter().filter(|(name, _)| name.is_of_network());
+        json!({
+            "Hostname": sandbox.hostname,
+            "ExposedPorts": ports(|_| json!({})),
+            "HostConfig": {
+                "NetworkMode": if is_on_host { "host" } else { "bridge" },
+                "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
+                "ExtraHosts": sandbox.extra_hosts,
+                "Dns": sandbox.dns,
+                "Sysctls": sysctls.collect::<BTreeMap<_, _>>(),
+            },
+        })
+    }
+
     fn to_json(&self) -> Value {
         // No `..`, so that a new key does not compile until Docker is told of it.
         let WantedContainer {
-            port,
-            options: ContainerOptions { user, entrypoint, init },
+            options: ContainerOptions { user, entrypoint, init, sandbox },
+            // `network` publishes it.
+            port: _,
             // `Images::ensure` has got it, and `self.image` describes it.
             image: _,
             // `image_volumes::name` leaves these to Docker.
             scratch: _,
         } = self.container;
         let replica = self.replica;
-        let published = replica.listen.map(|at| (format!("{}/tcp", port.unwrap_or(at.port())), at));
-        let ports = |of: fn(std::net::SocketAddr) -> Value| -> BTreeMap<_, _> {
-            published.iter().map(|(port, at)| (port, of(*at))).collect()
-        };
         let mount = |bind: &Bind| json!({ "Type": "bind", "Source": bind.source, "Target": bind.at, "ReadOnly": bind.read_only });
         let limits = replica.limits;
         // Docker drops the image's command with its entry point, which would leave nothing to run.
@@ -86,11 +111,7 @@ impl<'a> Creation<'a> {
             ([], _) => Value::Null,
             (command, _) => json!(command),
         };
-        // Docker's own default may be as low as 1,024.
-        let files = getrlimit(Resource::RLIMIT_NOFILE)
-            .ok()
-            .map(|(soft, hard)| [json!({ "Name": "nofile", "Soft": soft, "Hard": hard })]);
-        json!({
+        let mut request = json!({
             "Image": self.image["Id"],
             "Cmd": command,
             // To Docker an empty list is no entry point given, and one empty word is none at all.
@@ -102,13 +123,10 @@ impl<'a> Creation<'a> {
             "StopSignal": replica.stop_signal,
             "Env": self.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
             "Labels": { "tidewall.service": replica.service, "tidewall.slot": replica.slot.to_string() },
-            "ExposedPorts": ports(|_| json!({})),
+            // The agent runs the checks, the image's own too.
             "Healthcheck": { "Test": ["NONE"] },
             "HostConfig": {
-                "NetworkMode": "bridge",
-                "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
                 "Mounts": self.binds.iter().map(mount).chain(image_volumes::as_mounts(&self.image_volumes)).collect::<Vec<_>>(),
-                "Ulimits": files,
                 "Init": init,
                 // The keeper has the log, within its bounds and without the secrets.
                 "LogConfig": { "Type": "none" },
@@ -118,7 +136,10 @@ impl<'a> Creation<'a> {
                 "CpuQuota": limits.cpu.map(|cpu| cpu.0 * 100),
                 "PidsLimit": limits.pids,
             },
-        })
+        });
+        merge(&mut request, sandbox::request(sandbox));
+        merge(&mut request, self.network());
+        request
     }
 
     /// In place of any that a crash or a reboot has left.
@@ -129,11 +150,25 @@ impl<'a> Creation<'a> {
             stop_grace: self.replica.stop_grace,
             memory_limit: self.replica.limits.memory,
             keeps_volumes: true,
+            has_terminal: self.container.options.sandbox.tty,
+            image_check: image_check::command(&self.image["Config"]),
         };
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
         let create = docker.request(Method::POST, "/containers/create");
         docker.send(create.query(&[("name", &handle.name)]).json(&self.to_json())).await.map(drop)
+    }
+}
+
+/// Adds a part of a request to the whole, table by table.
+fn merge(whole: &mut Value, part: Value) {
+    match (whole, part) {
+        (Value::Object(whole), Value::Object(part)) => {
+            for (key, value) in part {
+                merge(whole.entry(key).or_insert(Value::Null), value);
+            }
+        }
+        (whole, part) => *whole = part,
     }
 }
 

@@ -102,7 +102,11 @@ pub fn name(
     let mut volumes = known.map(|it| it.volumes).unwrap_or_default();
     let is_listed = |at: &MountPath| {
         replica.volumes.values().any(|mount| mount.at == *at)
-            || replica.container.iter().any(|it| it.scratch.contains(at))
+            || replica
+                .container
+                .iter()
+                .any(|it| it.scratch.contains(at) || it.options.sandbox.tmpfs.contains_key(at))
+            || replica.mounts.contains_key(at)
     };
     let declared = declared_in(&image["Config"]);
     for at in declared

@@ -8,8 +8,10 @@ pub mod container_shim;
 mod create;
 mod engine;
 pub(crate) mod exec;
+mod image_check;
 pub(crate) mod image_volumes;
 mod images;
+mod sandbox;
 
 use std::net::IpAddr;
 

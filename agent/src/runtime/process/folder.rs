@@ -67,7 +67,7 @@ fn unpack(artifact: File, folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Links each volume into the working folder.
+/// Links each volume, and each of its `mounts`, into the working folder.
 pub fn mount(
     state_dir: &Path,
     replica: &WantedReplica,
@@ -86,6 +86,11 @@ pub fn mount(
         }
         accounts::with_rights_of(account, || link(&source, working_folder, mount.at.as_str()))
             .with_context(|| format!("cannot put a volume at {}", mount.at))?;
+    }
+    for (at, mount) in &replica.mounts {
+        let source = Path::new(mount.host_path.as_str());
+        accounts::with_rights_of(account, || link(source, working_folder, at.as_str()))
+            .with_context(|| format!("cannot put {mount} at {at}"))?;
     }
     Ok(())
 }

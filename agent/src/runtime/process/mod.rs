@@ -27,7 +27,12 @@ pub fn prepare(
     folder::create(dir, replica.artifact.map(|digest| (artifacts, digest)), account.as_ref())?;
     folder::mount(state_dir, replica, &work, account.as_ref())?;
     if account.is_some() {
-        keeper::reveal(dir, replica.volumes.values().filter_map(|it| it.host_path.as_ref()))?;
+        let of_volumes =
+            replica.volumes.values().filter_map(|it| Some(it.host_path.as_ref()?.as_str()));
+        keeper::reveal(
+            dir,
+            of_volumes.chain(replica.mounts.values().map(|it| it.host_path.as_str())),
+        )?;
     }
     accounts::with_rights_of(account.as_ref(), || folder::place_files(replica, &work))?;
     Ok(account)

@@ -81,6 +81,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         uses,
         files,
         secret_versions,
+        mounts,
     } = &**run;
     let UpdatePolicy { surge, unavailable, deadline, canary } = update;
 
@@ -118,6 +119,9 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys.add_unless("separate_data", *separate_data, false);
     keys.add_each("scratch", scratch);
     add_volumes(&mut keys, volumes);
+    for (at, mount) in mounts {
+        keys.add(format!("mounts {at}"), mount);
+    }
     add_copies(&mut keys, copies);
     for (name, value) in env {
         keys.add(format!("env.{name}"), value.quoted());
@@ -234,6 +238,7 @@ fn add_health(keys: &mut Keys, health: &Health) {
     let Health { probe, interval, timeout, min_uptime, restart_after } = health;
     match probe {
         Probe::Implicit => {}
+        Probe::Image => keys.add("health", "the image's own"),
         Probe::Command { command } => keys.add("health", quoted_words(command)),
         Probe::Http { path, host, status } => {
             keys.add("health", path);

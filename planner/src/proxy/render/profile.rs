@@ -71,7 +71,7 @@ impl Profile {
         }
         let status = |health: &Health| match health.probe {
             Probe::Http { status, .. } => Some(status),
-            Probe::Implicit | Probe::Command { .. } => None,
+            Probe::Implicit | Probe::Command { .. } | Probe::Image => None,
         };
         let mut profile = Self {
             mode,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backup::Copies;
 use super::container::Container;
+use super::host_mount::HostMounts;
 use super::job::{BeforeDeploy, JobSpec};
 use super::placement::Placement;
 use super::release::{Autoscale, Canary};
@@ -122,6 +123,8 @@ pub struct RunSpec {
     /// Of each secret that the service names. The planner fills it in.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secret_versions: BTreeMap<SecretName, SecretVersion>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mounts: HostMounts,
 }
 
 /// Caps on a replica's whole process tree.
@@ -273,6 +276,8 @@ pub enum Probe {
     Command {
         command: Vec<Template>,
     },
+    /// The image's own `HEALTHCHECK`. Without one, it is `Implicit`.
+    Image,
 }
 
 #[derive(
@@ -356,5 +361,17 @@ impl ServiceSpec {
 impl RunSpec {
     pub fn is_runnable(&self) -> bool {
         !self.command.is_empty() || self.container.is_some()
+    }
+
+    /// Whether it is a container with a network of its own.
+    pub fn is_on_bridge(&self) -> bool {
+        self.container.as_ref().is_some_and(|it| !it.options.uses_host_network())
+    }
+
+    /// The paths of its `mounts` and `tmpfs`. Docker makes no volume for an image's `VOLUME` there.
+    pub fn stateless_mounts(&self) -> impl Iterator<Item = &MountPath> {
+        self.mounts
+            .keys()
+            .chain(self.container.iter().flat_map(|it| it.options.sandbox.tmpfs.keys()))
     }
 }

@@ -14,7 +14,7 @@ use crate::spec::rule::{BrokenRule, require, require_period};
 use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
 use crate::spec::template::{Hole, Template, Variable};
 use crate::spec::traffic::{Balance, Protocol};
-use crate::spec::volume;
+use crate::spec::{host_mount, volume};
 
 const MAX_OPEN_TO: usize = 256;
 
@@ -190,7 +190,8 @@ impl ServiceSpec {
             "it does not go with its routes: a `tcp` route speaks \"tcp\", and any other HTTP",
         )?;
         require(
-            externals.is_empty() || !matches!(self.run.health.probe, Probe::Command { .. }),
+            externals.is_empty()
+                || !matches!(self.run.health.probe, Probe::Command { .. } | Probe::Image),
             "health.command",
             "an external server cannot be checked by a command",
         )?;
@@ -310,10 +311,11 @@ impl RunSpec {
             persistent: _,
             uses: _,
             secret_versions: _,
+            mounts: _,
         } = self;
         let probe_command = match probe {
             Probe::Command { command } => &command[..],
-            Probe::Http { path: _, host: _, status: _ } | Probe::Implicit => &[],
+            Probe::Http { path: _, host: _, status: _ } | Probe::Implicit | Probe::Image => &[],
         };
         (command.iter().map(|text| ("command", text)))
             .chain(env.values().map(|text| ("env", text)))
@@ -359,7 +361,25 @@ impl RunSpec {
         Ok(())
     }
 
+    fn check_sandbox_and_host_mounts(&self) -> Result<(), BrokenRule> {
+        let mut taken: Vec<_> =
+            self.volumes.values().map(|it| &it.at).chain(self.files.keys()).collect();
+        if let Some(sandbox) = self.container.as_ref().map(|it| &it.options.sandbox) {
+            sandbox.check()?;
+            for at in sandbox.tmpfs.keys() {
+                require(
+                    !taken.contains(&at),
+                    "tmpfs",
+                    format_args!("{at} is a volume or a file too"),
+                )?;
+                taken.push(at);
+            }
+        }
+        host_mount::check(&self.mounts, &taken, self.container.is_some())
+    }
+
     fn check(&self) -> Result<(), BrokenRule> {
+        self.check_sandbox_and_host_mounts()?;
         self.check_mounts_and_uses()?;
         self.limits.check(self.reserve)?;
         volume::check(&self.volumes)?;
@@ -380,6 +400,9 @@ impl RunSpec {
                 )?;
                 let sound = 100 <= status.first && status.first <= status.last && status.last < 600;
                 require(sound, "health.status", "use a status from 100 to 599")?;
+            }
+            Probe::Image => {
+                require(self.container.is_some(), "health.image", "this needs an `image`")?;
             }
             Probe::Implicit => {}
         }
