@@ -14,17 +14,15 @@ use shared::api::requests::Submission;
 use shared::api::status::OperationStatus;
 use shared::base::ids::RequestId;
 use shared::base::text::joined;
-use shared::wire::Problem;
-use transport::routes::coordinator::{
-    CheckPlan, CreatePlan, HasBlob, PlanText, PutBlob, SubmitPlan,
-};
+use transport::routes::coordinator::{CheckPlan, CreatePlan, PlanText, SubmitPlan};
 
-use crate::connection::{BRIEFLY, Connection};
+use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::follow;
 use crate::input::{self, Bundle};
 use crate::output::{self, Output, complain};
 use crate::prompt::confirm;
+use crate::upload::upload;
 
 /// A submission that got no answer may have been taken, so it is repeated until one comes.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -139,29 +137,6 @@ async fn review_and_run(
         ));
         follow::to_the_end(connection, operation, output).await
     }
-}
-
-async fn upload(
-    connection: &Connection,
-    plan: &Plan,
-    bundle: Option<&Bundle>,
-) -> Result<(), Problem> {
-    for digest in plan.artifacts.iter().map(|artifact| artifact.digest) {
-        // A key goes from memory, so that no copy of it is left in a temporary folder.
-        if let Some(pem) = bundle.and_then(|bundle| bundle.key_of(digest)) {
-            connection.execute(PutBlob::request(&digest, pem.0.to_string().into())).await?;
-        }
-        let Some(file) = bundle.and_then(|bundle| bundle.file_of(digest)) else { continue };
-
-        let send = connection.retry(BRIEFLY, async |client| {
-            if !client.execute(HasBlob::request(&digest)).await? {
-                client.upload_blob(PutBlob, digest, file).await?;
-            }
-            Ok(())
-        });
-        send.await?;
-    }
-    Ok(())
 }
 
 /// Refuses to write over anything but a plan, such as the fleet file after a slip of the hand.

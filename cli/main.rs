@@ -15,6 +15,7 @@ mod input;
 mod logging;
 mod output;
 mod prompt;
+mod upload;
 
 use std::process::ExitCode;
 

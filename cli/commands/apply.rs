@@ -11,6 +11,7 @@ use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::flags::FileFlags;
 use crate::input;
+use crate::input::image::Destination;
 use crate::output::Output;
 
 #[derive(Args)]
@@ -35,17 +36,21 @@ pub struct ApplyFlags {
 
 /// A mistake in the file is reported also where no fleet is known.
 pub async fn run(flags: ApplyFlags, config: Option<&Path>, output: Output) -> Result<(), Failure> {
-    let request = read(&flags.source)?;
+    let request = read(&flags.source, config).await?;
     change::run(&Connection::open(config)?, request, &flags.change, output).await
 }
 
 /// A saved plan is JSON, so it starts with a brace, which no TOML file can.
-fn read(source: &SourceFlags) -> Result<ChangeRequest, Failure> {
+async fn read(source: &SourceFlags, config: Option<&Path>) -> Result<ChangeRequest, Failure> {
     let SourceFlags { file: ref flags, prune, start_empty } = *source;
     let bytes = input::read_named(&flags.file, MAX_PLAN_SIZE.0)?;
     let json = input::as_utf8(&bytes);
     if !json.trim_ascii_start().starts_with(b"{") {
-        let (file, bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
+        let (mut file, mut bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
+        if bundle.ships_images() {
+            let nodes = Connection::open(config)?.status().await?.nodes;
+            file = bundle.read_for(Destination::of(&nodes), &bytes, &flags.vars)?;
+        }
         return Ok(ChangeRequest::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));
     }
     let refuse = |message: String| FileError::whole(&flags.file.to_string_lossy(), message).into();

@@ -41,7 +41,8 @@ pub async fn run(flags: DevFlags, output: Output) -> Result<(), Failure> {
     let terminated = transport::http::server::termination().map_err(anyhow::Error::from)?;
     let hung_up = hang_up()?;
     // All that can be refused is, before anything is created.
-    let file = flags.file.as_ref().map(|file| input::load(file, &flags.vars)).transpose()?;
+    let file =
+        flags.file.as_ref().map(|file| input::load_to_run_here(file, &flags.vars)).transpose()?;
     let dir = std::path::absolute(&flags.dir).map_err(Failure::bad_input)?;
     let mut layout = Layout::plan(&dir, &flags).map_err(Failure::bad_input)?;
     let haproxies = locate_haproxies(&flags, layout.edges().count()).map_err(Failure::bad_input)?;

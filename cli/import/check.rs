@@ -8,11 +8,12 @@ use shared::base::units::Size;
 use shared::fleet_file::{self, Attachments, ImageFile, NoAttachments, ShippedImage};
 use shared::invalid;
 use shared::spec::edge::Certificate;
+use shared::spec::secret::FileKind;
 use shared::spec::service::Artifact;
 use shared::spec::traffic::CaBundle;
 
 use super::draft::{NoteKind, TableDraft};
-use crate::input::read_up_to;
+use crate::input::{self, read_up_to};
 
 /// Each key comes after those that it depends on.
 #[rustfmt::skip]
@@ -46,13 +47,24 @@ impl Attachments for Beside<'_> {
         }
     }
 
-    fn image(&mut self, _: &ImageFile) -> Result<ShippedImage, Invalid> {
-        let id = Digest::of("");
-        Ok(ShippedImage {
-            archive: Artifact { digest: id, size: Size(0) },
-            id,
-            declared: Default::default(),
-        })
+    fn image(&mut self, image: &ImageFile) -> Result<ShippedImage, Invalid> {
+        if let ImageFile::Build(build, _) = image {
+            input::image::check_build(build, self.0).map_err(|error| invalid!("{error:#}"))?;
+        }
+        Ok(ShippedImage::stand_in())
+    }
+
+    fn needs_shipping(&mut self, path: &str) -> bool {
+        input::needs_shipping(&self.0.join(path))
+    }
+
+    fn ship(&mut self, path: &str) -> Result<(Artifact, FileKind), Invalid> {
+        let stand_in = Artifact { digest: Digest::of(path), size: Size(0) };
+        match self.0.join(path) {
+            found if found.is_dir() => Ok((stand_in, FileKind::Folder)),
+            found if found.is_file() => Ok((stand_in, FileKind::File)),
+            _ => Err(invalid!("{path} is not a file or a folder")),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use shared::base::digest::Hasher;
 use shared::base::units::Size;
+use shared::spec::secret::{FileKind, ShippedFile};
 use shared::spec::service::{Artifact, MAX_ARTIFACT_ENTRIES, MAX_ARTIFACT_SIZE};
 use tar::{EntryType, Header};
 use tempfile::{NamedTempFile, TempPath};
@@ -19,14 +20,14 @@ use crate::dev_dir;
 const LEFT_OUT: [&str; 2] = [".git", dev_dir::DEFAULT];
 const MAX_PADDING_BYTES: u64 = 64 << 20;
 /// 2000-01-01. Some programs refuse files dated 1970.
-const FIXED_TIME: u64 = 946_684_800;
+pub const FIXED_TIME: u64 = 946_684_800;
 
 pub struct Packed {
     pub artifact: Artifact,
     pub file: TempPath,
 }
 
-struct HashedFile {
+pub struct HashedFile {
     file: BufWriter<File>,
     hasher: Hasher,
     size: u64,
@@ -63,26 +64,62 @@ enum EntryContent<'a> {
     HardLink(PathBuf),
 }
 
-struct Packer {
-    tar: tar::Builder<HashedFile>,
+struct Packer<'a> {
+    tar: tar::Builder<&'a mut HashedFile>,
     entries: usize,
     symlinks: BTreeSet<PathBuf>,
 }
 
-/// A folder is packed without the `private` files.
-pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> {
-    let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+/// Whatever `fill` writes, in a temporary file.
+pub fn store(fill: impl FnOnce(&mut HashedFile) -> anyhow::Result<()>) -> anyhow::Result<Packed> {
     let (file, temporary) =
         NamedTempFile::new().context("cannot make a temporary file")?.into_parts();
-    let sink = HashedFile { file: BufWriter::new(file), hasher: Hasher::default(), size: 0 };
-    let mut packer =
-        Packer { tar: tar::Builder::new(sink), entries: 0, symlinks: Default::default() };
+    let mut sink = HashedFile { file: BufWriter::new(file), hasher: Hasher::default(), size: 0 };
+    fill(&mut sink)?;
+    sink.flush()?;
+    let artifact = Artifact { digest: sink.hasher.finish(), size: Size(sink.size) };
+    Ok(Packed { artifact, file: temporary })
+}
+
+fn pack_with(
+    path: &Path,
+    fill: impl FnOnce(&mut Packer) -> anyhow::Result<()>,
+) -> anyhow::Result<Packed> {
+    let packed = store(|sink| {
+        let mut packer =
+            Packer { tar: tar::Builder::new(sink), entries: 0, symlinks: Default::default() };
+        fill(&mut packer)?;
+        Ok(packer.tar.finish()?)
+    });
+    packed.with_context(|| format!("cannot pack {}", path.display()))
+}
+
+fn metadata(path: &Path) -> anyhow::Result<fs::Metadata> {
+    fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// For an entry of `files`, where an archive is a file like any other.
+pub fn pack_as_it_is(
+    path: &Path,
+    private: &BTreeSet<PathBuf>,
+) -> anyhow::Result<(Packed, FileKind)> {
+    let metadata = metadata(path)?;
+    if !metadata.is_file() {
+        return Ok((pack(path, private)?, FileKind::Folder));
+    }
+    let add = |packer: &mut Packer| packer.add_file(path, ShippedFile::ENTRY.as_ref(), &metadata);
+    Ok((pack_with(path, add)?, FileKind::File))
+}
+
+/// A folder is packed without the `private` files.
+pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> {
+    let metadata = metadata(path)?;
     let name = path.file_name().unwrap_or_default();
     let ends_with = |endings: &[&str]| {
         endings.iter().any(|end| name.to_string_lossy().to_lowercase().ends_with(end))
     };
     let open = || File::open(path).map(BufReader::new);
-    let fill = || -> anyhow::Result<HashedFile> {
+    pack_with(path, |packer| {
         if metadata.is_dir() {
             packer.add_folder(&path.canonicalize()?, Path::new(""), private)?;
         } else if !metadata.is_file() {
@@ -101,18 +138,11 @@ pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> 
         } else {
             packer.add_file(path, name.as_ref(), &metadata)?;
         }
-        let mut sink = packer.tar.into_inner()?;
-        sink.flush()?;
-        Ok(sink)
-    };
-    let sink = fill().with_context(|| format!("cannot pack {}", path.display()))?;
-    Ok(Packed {
-        artifact: Artifact { digest: sink.hasher.finish(), size: Size(sink.size) },
-        file: temporary,
+        Ok(())
     })
 }
 
-impl Packer {
+impl Packer<'_> {
     fn add(&mut self, name: &Path, content: EntryContent) -> anyhow::Result<()> {
         let name = self.inside(name)?;
         if name.as_os_str().is_empty() {

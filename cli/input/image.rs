@@ -1,21 +1,86 @@
-//! Packs an image that only this machine has as an artifact, so that no registry is needed.
+//! Packs the images that only this machine has, so that no registry is needed.
 
+mod build;
+mod context;
+mod destination;
+mod fingerprint;
+mod ignore;
+mod saved;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use agent::docker::{DEFAULT_SOCKET, Docker};
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
+pub use build::check as check_build;
+pub use destination::Destination;
 use reqwest::Method;
-use serde_json::Value;
-use shared::base::digest::Digest;
-use shared::fleet_file::ShippedImage;
-use shared::spec::image::{ImageName, declared};
-use shared::spec::service::MAX_ARTIFACT_SIZE;
+use saved::{MAX_IMAGE_SIZE, Origin, SavedImage};
+use shared::fleet_file::{Build, ImageFile, ShippedImage};
+use shared::spec::image::ImageName;
 
 use super::artifact::{self, Packed};
 
-const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+/// Each is packed once, however many services name it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Local(ImageName),
+    Archive(PathBuf),
+    /// With whole paths, and with the platform that was chosen.
+    Build(Build),
+}
+
+#[derive(Default)]
+pub struct Images {
+    /// Until that is known, a build is only checked.
+    pub destination: Option<Destination>,
+    pub are_named: bool,
+    saved: BTreeMap<Source, SavedImage>,
+}
+
+impl Images {
+    pub fn blobs(&self) -> impl Iterator<Item = &Packed> {
+        self.saved.values().flat_map(SavedImage::blobs)
+    }
+
+    pub fn pack(&mut self, image: &ImageFile, fleet_file: &Path) -> anyhow::Result<ShippedImage> {
+        self.are_named = true;
+        let base = fleet_file.parent().unwrap_or(Path::new(""));
+        let source = match image {
+            ImageFile::Local(name) => Source::Local(name.clone()),
+            ImageFile::Archive(path) => Source::Archive(base.join(path)),
+            ImageFile::Build(build, placement) => {
+                let mut build = build::check(build, base)?;
+                let Some(to) = &self.destination else { return Ok(ShippedImage::stand_in()) };
+                build.platform = build.platform.or_else(|| to.platform_for(placement));
+                Source::Build(build)
+            }
+        };
+        let saved = match self.saved.entry(source) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let saved = save(new.key(), fleet_file)?;
+                new.insert(saved)
+            }
+        };
+        if self.destination.as_ref().is_some_and(|to| !to.takes_layers) {
+            saved.make_whole()?;
+        }
+        Ok(saved.shipped())
+    }
+}
+
+fn save(source: &Source, fleet_file: &Path) -> anyhow::Result<SavedImage> {
+    let read = |file: File| SavedImage::read(BufReader::new(file), Origin::Given);
+    match source {
+        Source::Local(name) => read(download(name)?),
+        Source::Archive(path) => read(File::open(&artifact::pack(path, &BTreeSet::new())?.file)?),
+        Source::Build(build) => build::run(build, fleet_file),
+    }
+}
 
 pub fn socket() -> anyhow::Result<PathBuf> {
     match std::env::var("DOCKER_HOST").unwrap_or_default().as_str() {
@@ -27,8 +92,8 @@ pub fn socket() -> anyhow::Result<PathBuf> {
 }
 
 /// From the local Docker. It is saved by its id, so that it brings no tag to the nodes.
-pub fn save(name: &ImageName) -> anyhow::Result<Packed> {
-    let mut file = tempfile::Builder::new().suffix(".tar").tempfile()?;
+fn download(name: &ImageName) -> anyhow::Result<File> {
+    let mut file = tempfile::tempfile().context("cannot make a temporary file")?;
     let download = async {
         let docker = Docker::new(&socket()?)?;
         let image = docker.inspect("images", name.as_str()).await?;
@@ -37,7 +102,7 @@ pub fn save(name: &ImageName) -> anyhow::Result<Packed> {
         let (mut response, mut size) = (docker.send(docker.lengthy(Method::GET, &path)).await?, 0);
         while let Some(chunk) = response.chunk().await? {
             size += chunk.len() as u64;
-            ensure!(size <= MAX_ARTIFACT_SIZE.0, "{name} is over the limit of {MAX_ARTIFACT_SIZE}");
+            ensure!(size <= MAX_IMAGE_SIZE.0, "{name} is over the limit of {MAX_IMAGE_SIZE}");
             file.write_all(&chunk)?;
         }
         Ok(())
@@ -48,29 +113,6 @@ pub fn save(name: &ImageName) -> anyhow::Result<Packed> {
         scope.spawn(move || runtime()?.block_on(download)).join()
     });
     downloaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    artifact::pack(file.path(), &Default::default())
-}
-
-fn member(archive: &Path, name: &str) -> anyhow::Result<Vec<u8>> {
-    for entry in tar::Archive::new(File::open(archive)?).entries_with_seek()? {
-        let entry = entry?;
-        if entry.path()? == Path::new(name) {
-            let mut bytes = Vec::new();
-            entry.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes)?;
-            return Ok(bytes);
-        }
-    }
-    bail!("it has no {name}, so it is not what `docker save` writes")
-}
-
-pub fn describe(packed: &Packed) -> anyhow::Result<ShippedImage> {
-    let images: Vec<Value> = serde_json::from_slice(&member(&packed.file, "manifest.json")?)
-        .context("its manifest.json cannot be read")?;
-    let [image] = &images[..] else { bail!("it holds {} images, not one", images.len()) };
-    let configuration = member(&packed.file, image["Config"].as_str().unwrap_or("configuration"))?;
-    Ok(ShippedImage {
-        archive: packed.artifact,
-        id: Digest::of(&configuration),
-        declared: declared(&configuration)?,
-    })
+    file.rewind()?;
+    Ok(file)
 }

@@ -7,9 +7,11 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use artifact::Packed;
+use image::{Destination, Images};
 use shared::base::digest::Digest;
 use shared::base::text::{self, Invalid};
 use shared::base::units::Size;
@@ -18,6 +20,7 @@ use shared::fleet_file::{
 };
 use shared::invalid;
 use shared::spec::edge::{Certificate, Keyring, MAX_CERTIFICATE_SIZE, SecretPem};
+use shared::spec::secret::FileKind;
 use shared::spec::service::Artifact;
 use shared::spec::traffic::CaBundle;
 use transport::pki::site_certificate;
@@ -49,9 +52,12 @@ pub fn read_named(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
 /// The artifacts that a fleet file names, packed and waiting to be uploaded.
 #[derive(Default)]
 pub struct Bundle {
+    fleet_file: PathBuf,
     base: PathBuf,
     packed: BTreeMap<PathBuf, Packed>,
-    images: BTreeMap<shared::spec::image::ImageName, Packed>,
+    /// The entries of `files` that are shipped.
+    shipped: BTreeMap<PathBuf, (Packed, FileKind)>,
+    images: Images,
     keys: Keyring,
     /// A pipe cannot be read a second time.
     files: BTreeMap<PathBuf, Vec<u8>>,
@@ -69,25 +75,63 @@ impl Bundle {
     pub fn file_of(&self, digest: Digest) -> Option<&Path> {
         self.packed
             .values()
-            .chain(self.images.values())
+            .chain(self.shipped.values().map(|(packed, _)| packed))
+            .chain(self.images.blobs())
             .find(|packed| packed.artifact.digest == digest)
             .map(|packed| &*packed.file)
+    }
+
+    fn beside(fleet_file: &Path) -> Self {
+        let base = fleet_file.parent().unwrap_or(Path::new("")).to_owned();
+        Self { fleet_file: fleet_file.to_owned(), base, ..Self::default() }
+    }
+
+    fn read(&mut self, bytes: &[u8], vars: &Vars) -> Result<FleetFile, FileError> {
+        let name = self.fleet_file.to_string_lossy().into_owned();
+        let vars = vars.vars.iter().cloned().collect();
+        let file = fleet_file::read(&name, bytes, &vars, self)?;
+        if !std::mem::take(&mut self.is_tainted) {
+            return Ok(file);
+        }
+        self.packed.clear();
+        self.shipped.clear();
+        fleet_file::read(&name, bytes, &vars, self)
+    }
+
+    /// If so, the file cannot be applied before [`Self::read_for`].
+    pub fn ships_images(&self) -> bool {
+        self.images.are_named
+    }
+
+    /// Reads the fleet file again, now that its images can be built and packed for their nodes.
+    pub fn read_for(
+        &mut self,
+        destination: Destination,
+        bytes: &[u8],
+        vars: &Vars,
+    ) -> Result<FleetFile, FileError> {
+        self.images.destination = Some(destination);
+        self.read(bytes, vars)
+    }
+
+    fn locate(&self, path: &str) -> Result<PathBuf, Invalid> {
+        if path.is_empty() {
+            return Err(invalid!("the path is empty; \".\" is the fleet file's own folder"));
+        }
+        Ok(self.base.join(path))
     }
 }
 
 impl Attachments for Bundle {
     fn keep_out_of_artifacts(&mut self, path: &str) {
         let Ok(path) = self.base.join(path).canonicalize() else { return };
-        let is_packed =
-            self.packed.keys().any(|dir| dir.canonicalize().is_ok_and(|dir| path.starts_with(dir)));
+        let mut dirs = self.packed.keys().chain(self.shipped.keys());
+        let is_packed = dirs.any(|dir| dir.canonicalize().is_ok_and(|dir| path.starts_with(dir)));
         self.is_tainted |= self.private.insert(path) && is_packed;
     }
 
     fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
-        if path.is_empty() {
-            return Err(invalid!("the path is empty; \".\" is the fleet file's own folder"));
-        }
-        let path = self.base.join(path);
+        let path = self.locate(path)?;
         if !self.packed.contains_key(&path) {
             let packed =
                 artifact::pack(&path, &self.private).map_err(|error| invalid!("{error:#}"))?;
@@ -97,19 +141,24 @@ impl Attachments for Bundle {
     }
 
     fn image(&mut self, image: &ImageFile) -> Result<ShippedImage, Invalid> {
-        let packed = match image {
-            ImageFile::Archive(path) => {
-                self.artifact(path)?;
-                &self.packed[&self.base.join(path)]
-            }
-            ImageFile::Local(name) => match self.images.entry(name.clone()) {
-                std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-                std::collections::btree_map::Entry::Vacant(new) => {
-                    new.insert(image::save(name).map_err(|error| invalid!("{error:#}"))?)
-                }
-            },
-        };
-        image::describe(packed).map_err(|error| invalid!("{error:#}"))
+        self.images.pack(image, &self.fleet_file).map_err(|error| invalid!("{error:#}"))
+    }
+
+    fn needs_shipping(&mut self, path: &str) -> bool {
+        needs_shipping(&self.base.join(path))
+    }
+
+    fn ship(&mut self, path: &str) -> Result<(Artifact, FileKind), Invalid> {
+        let path = self.locate(path)?;
+        if !self.shipped.contains_key(&path) {
+            // With the fleet file in it, each edit of that would replace the replicas.
+            let mut left_out = self.private.clone();
+            left_out.extend(self.fleet_file.canonicalize());
+            let packed = artifact::pack_as_it_is(&path, &left_out);
+            self.shipped.insert(path.clone(), packed.map_err(|error| invalid!("{error:#}"))?);
+        }
+        let (packed, kind) = &self.shipped[&path];
+        Ok((packed.artifact, *kind))
     }
 
     fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {
@@ -139,14 +188,24 @@ impl Attachments for Bundle {
     }
 }
 
+/// Whether it is a folder, or a file that may be run.
+pub fn needs_shipping(path: &Path) -> bool {
+    let may_be_run = |it: &std::fs::Metadata| it.is_file() && it.permissions().mode() & 0o111 != 0;
+    path.metadata().is_ok_and(|it| it.is_dir() || may_be_run(&it))
+}
+
+/// It builds nothing.
 pub fn parse(path: &Path, bytes: &[u8], vars: &Vars) -> Result<(FleetFile, Bundle), FileError> {
-    let mut bundle =
-        Bundle { base: path.parent().unwrap_or(Path::new("")).to_owned(), ..Bundle::default() };
-    let vars = vars.vars.iter().cloned().collect();
-    let mut file = fleet_file::read(&path.to_string_lossy(), bytes, &vars, &mut bundle)?;
-    if bundle.is_tainted {
-        bundle.packed.clear();
-        file = fleet_file::read(&path.to_string_lossy(), bytes, &vars, &mut bundle)?;
+    let mut bundle = Bundle::beside(path);
+    Ok((bundle.read(bytes, vars)?, bundle))
+}
+
+/// With its images built for a fleet on this machine.
+pub fn load_to_run_here(path: &Path, vars: &Vars) -> Result<(FleetFile, Bundle), FileError> {
+    let bytes = read_named(path, MAX_FILE_SIZE.0)?;
+    let (mut file, mut bundle) = parse(path, &bytes, vars)?;
+    if bundle.ships_images() {
+        file = bundle.read_for(Destination::this_machine(), &bytes, vars)?;
     }
     Ok((file, bundle))
 }

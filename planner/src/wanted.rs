@@ -75,9 +75,9 @@ pub fn wanted_replicas(fleet: &Fleet, node: NodeId) -> Vec<WantedReplica> {
 }
 
 pub fn artifacts_for(fleet: &Fleet, node: NodeId) -> Vec<Digest> {
-    let of_replicas =
-        wanted_replicas(fleet, node).into_iter().filter_map(|replica| replica.artifact);
-    let of_pulls = pulls(fleet, node).into_iter().filter_map(|pull| pull.artifact);
+    let (replicas, pulls) = (wanted_replicas(fleet, node), pulls(fleet, node));
+    let of_replicas = replicas.iter().flat_map(WantedReplica::artifacts);
+    let of_pulls = pulls.iter().flat_map(Pull::artifacts);
     of_replicas.chain(of_pulls).chain(upcoming_artifacts(fleet, node)).collect()
 }
 
@@ -97,7 +97,9 @@ fn pulls(fleet: &Fleet, node: NodeId) -> Vec<Pull> {
         let run = &fleet.service(&id.service)?.spec.run;
         let (image, mut secrets) = (run.container.as_ref()?.image.clone(), deliveries(run));
         secrets.retain(|name, _| image.login() == Some(name));
-        Some(Pull { id, image, artifact: run.artifact.map(|artifact| artifact.digest), secrets })
+        let artifact = run.artifact.map(|artifact| artifact.digest);
+        let files = run.shipped_files().map(|archive| archive.digest).collect();
+        Some(Pull { id, image, artifact, secrets, files })
     };
     gates.filter_map(pull).collect()
 }

@@ -240,9 +240,10 @@ impl Attachments for MadeUp {
         let name = match image {
             ImageFile::Local(name) => name.as_str(),
             ImageFile::Archive(path) => path,
+            ImageFile::Build(build, _) => &build.context,
         };
         let archive = self.artifact(name)?;
-        Ok(ShippedImage { id: archive.digest, archive, declared: Default::default() })
+        Ok(ShippedImage { id: archive.digest, archive, ..ShippedImage::stand_in() })
     }
 }
 

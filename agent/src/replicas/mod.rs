@@ -318,10 +318,11 @@ impl Replicas {
 
     fn sweep_artifacts(&mut self, ctx: &mut Context<Self>) {
         if self.supervisor.fence().is_some() {
-            let in_use = self.supervisor.artifacts_in_use();
+            let mut in_use = self.supervisor.artifacts_in_use();
             for digest in &in_use {
                 self.runtime.artifacts.blobs.touch(*digest);
             }
+            in_use.extend(self.runtime.images.kept_layers());
             self.runtime.artifacts.blobs.sweep(&in_use, SPARE_ARTIFACTS);
         }
         self.feed(Event::Blobs(self.runtime.artifacts.blobs.list()), ctx);

@@ -264,7 +264,7 @@ impl Supervisor {
         match entry.stage {
             ReplicaStage::Idle if entry.history.spent => None,
             ReplicaStage::Idle
-                if replica.artifact.is_none_or(|digest| self.blobs.contains(&digest)) =>
+                if replica.artifacts().all(|digest| self.blobs.contains(&digest)) =>
             {
                 (entry.stage, entry.attempt) =
                     (ReplicaStage::Launching, LaunchNumber(entry.attempt.0 + 1));

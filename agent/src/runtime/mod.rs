@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use docker::{Images, container, container_shim, image_volumes};
+use docker::{Images, container, container_shim, image_volumes, shipped_files};
 use files::disk;
 use shared::base::ids::ReplicaId;
 use shared::wire::replica::{Restart, RunAs, WantedReplica};
@@ -98,6 +98,13 @@ impl Runtime {
             if creation.has_image_volumes() {
                 self.report_image_volumes();
             }
+            let unpack = {
+                let (dir, replica, user) =
+                    (dir.to_owned(), replica.clone(), creation.user().to_owned());
+                let artifacts = self.artifacts.clone();
+                move || shipped_files::prepare(&dir, &replica, &artifacts, &user)
+            };
+            tokio::task::spawn_blocking(unpack).await??;
             creation.create(&docker, dir).await?;
             return Ok(Launch {
                 // In the keeper this is its own binary, even once an upgrade has replaced that.

@@ -72,6 +72,7 @@ pub fn write_file(
     let bytes = match content {
         Piece::Text(text) => text.as_bytes(),
         Piece::Secret(name) => &value_of(secrets, name)?.0,
+        Piece::Shipped(_) => anyhow::bail!("only a container can have a shipped file"),
     };
     let _ = fs::remove_file(path);
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;

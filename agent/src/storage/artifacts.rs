@@ -1,12 +1,15 @@
-//! Verifies artifacts before they are unpacked.
+//! Verifies artifacts, and unpacks them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
+use anyhow::ensure;
 use files::blobs::Blobs;
 use shared::base::digest::Digest;
+use shared::spec::service::MAX_ARTIFACT_ENTRIES;
 
 /// The artifact's file, or why it is of no use.
 type Verdict = OnceLock<Result<PathBuf, String>>;
@@ -40,6 +43,24 @@ impl Artifacts {
         pending.insert(digest, Arc::downgrade(&verdict));
         verdict
     }
+}
+
+pub fn unpack(artifact: File, folder: &Path) -> anyhow::Result<()> {
+    let mut archive = tar::Archive::new(BufReader::with_capacity(128 << 10, artifact));
+    // Artifacts carry one fixed time. Kept, it would make a new version's files look unchanged to
+    // HTTP caches.
+    archive.set_preserve_mtime(false);
+    for (count, entry) in archive.entries()?.enumerate() {
+        let mut entry = entry?;
+        let (kind, name) = (entry.header().entry_type(), entry.path()?.display().to_string());
+        ensure!(count < MAX_ARTIFACT_ENTRIES, "it has more than {MAX_ARTIFACT_ENTRIES} entries");
+        ensure!(
+            kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_hard_link(),
+            "{name:?} is not a file, a folder or a link"
+        );
+        ensure!(entry.unpack_in(folder)?, "{name:?} would land outside the working folder");
+    }
+    Ok(())
 }
 
 #[cfg(test)]

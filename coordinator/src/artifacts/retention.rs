@@ -31,10 +31,11 @@ impl Retention {
 
     /// Returns whether the commit may have freed an artifact.
     pub fn note(&mut self, writes: &[Write]) -> bool {
-        let artifacts = writes.iter().filter_map(|(_, record)| match record {
-            Some(Record::Revision(past)) => past.spec.run.artifact,
+        let runs = writes.iter().filter_map(|(_, record)| match record {
+            Some(Record::Revision(past)) => Some(&past.spec.run),
             _ => None,
         });
+        let artifacts = runs.flat_map(|run| run.artifacts());
         self.taken_at.extend(artifacts.map(|artifact| (artifact.digest, SystemTime::now())));
         writes.iter().any(|write| matches!(write, (state::records::Key::Revision(..), None)))
     }

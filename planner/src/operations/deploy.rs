@@ -187,13 +187,16 @@ fn count_unnamed(fleet: &Fleet, file: &FleetFile) -> usize {
 /// the first release noted no architecture.
 fn with_known_image(fleet: &Fleet, mut spec: Arc<ServiceSpec>) -> Arc<ServiceSpec> {
     let image = |spec: &ServiceSpec| spec.run.container.as_ref().map(|it| it.image.clone());
-    let old = fleet
-        .service(&spec.name)
-        .filter(|old| image(&spec).is_some_and(|new| image(&old.spec) == Some(new)));
-    if let Some(old) = old {
+    let old = fleet.service(&spec.name).and_then(|old| Some((old, image(&old.spec)?)));
+    let old = old.filter(|(_, known)| image(&spec).is_some_and(|new| new.is_same_as(known)));
+    if let Some((old, known)) = old {
         let new = Arc::make_mut(&mut spec);
         new.architectures.clone_from(&old.spec.architectures);
-        Arc::make_mut(&mut new.run).artifact = old.spec.run.artifact;
+        let run = Arc::make_mut(&mut new.run);
+        run.artifact = old.spec.run.artifact;
+        if let Some(container) = &mut run.container {
+            container.image = known;
+        }
     }
     spec
 }

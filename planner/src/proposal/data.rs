@@ -231,6 +231,7 @@ fn unlisted(draft: &Draft, file: &FleetFile) -> Option<Blocker> {
         spec.scratch.contains(*at)
             || spec.run.volumes.values().any(|mount| mount.at == **at)
             || spec.run.stateless_mounts().any(|it| it == *at)
+            || spec.run.files.contains_key(*at)
     };
     let at = file.image_volumes.get(name)?.iter().find(|at| !is_listed(at))?;
 

@@ -29,6 +29,12 @@ fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
         ),
         (run.http2.is_some(), Feature::Http2Checks, "protocol"),
         (
+            run.container.iter().any(|it| !it.image.layers().is_empty()),
+            Feature::ImageLayers,
+            "image",
+        ),
+        (run.shipped_files().next().is_some(), Feature::ShippedFiles, "files"),
+        (
             run.env.values().flat_map(Template::holes).any(|it| matches!(it, Hole::SecretInUrl(_))),
             Feature::UrlFilter,
             "|url",

@@ -55,7 +55,7 @@ pub fn artifacts(node_answers: &NodeAnswers) -> BTreeMap<Digest, Vec<NodeId>> {
     for (id, answer) in answers(node_answers) {
         let services = answer.records.iter().flat_map(|records| &records.services);
         let runs = services.flat_map(|service| service.runs());
-        let used = runs.filter_map(|run| Some(run.artifact?.digest));
+        let used = runs.flat_map(|run| run.artifacts()).map(|it| it.digest);
         for digest in used.filter(|digest| answer.report.workloads.blobs.contains(digest)) {
             holders.entry(digest).or_default().push(id);
         }

@@ -36,6 +36,8 @@ pub(super) fn node_status(view: &View, node: &Node) -> NodeStatus {
             .unwrap_or_default(),
         replica_count: view.fleet.replicas_on(node.id).filter(|r| r.phase != Phase::Gone).count(),
         agent_version: seen.report().map(|report| report.agent_version.clone()),
+        architecture: seen.report().and_then(|report| report.host.architecture.clone()),
+        features: node.features.clone(),
         problem: seen.silence.clone().or(seen.refusal.clone()),
         manual: seen.manual().cloned(),
         upkeep: upkeep_status(view, node),

@@ -13,7 +13,8 @@ fn apply_image(architecture: &str, count: u32, archive: &str) -> Intent {
     let spec = Arc::make_mut(&mut file.services[0]);
     spec.architectures = [architecture.into()].into();
     let run = Arc::make_mut(&mut spec.run);
-    run.container.as_mut().unwrap().image = Image::Shipped { id: Digest::of(architecture) };
+    run.container.as_mut().unwrap().image =
+        Image::Shipped { id: Digest::of(architecture), layers: Vec::new() };
     run.artifact =
         Some(Artifact { digest: Digest::of(archive), size: shared::base::units::Size(1) });
     Intent::Apply { file, prune: false, start_empty: false }

@@ -157,6 +157,12 @@ pub struct NodeStatus {
     pub reserved: Resources,
     pub replica_count: usize,
     pub agent_version: Option<String>,
+    /// As images name it, such as `amd64`.
+    #[serde(default)]
+    pub architecture: Option<String>,
+    /// What its agent can do that those of the first release cannot.
+    #[serde(default)]
+    pub features: std::collections::BTreeSet<crate::wire::node::Feature>,
     /// Why the last call to its agent failed.
     pub problem: Option<String>,
     /// Set while an administrator drives its agent.

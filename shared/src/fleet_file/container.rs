@@ -5,7 +5,7 @@ use super::shape::Shape::*;
 use super::shape::{Key, WORDS};
 use super::source::Located;
 use super::value::{Table, Value};
-use super::{Attachments, ImageFile, ShippedImage, command, sandbox};
+use super::{Attachments, ImageFile, ShippedImage, build, command, placement, sandbox};
 use crate::spec::container::{Container, ContainerOptions};
 use crate::spec::image::Image;
 use crate::spec::service::Role;
@@ -19,6 +19,7 @@ pub const KEYS: &[Key] = &[
         Key("login", Text, "A secret that holds USER:PASSWORD for that registry."),
         Key("local", Text, "An image in this machine's Docker, to ship."),
         Key("archive", Text, "A file that `docker save` wrote, to ship."),
+        Key("build", build::SHAPE, "A folder to build with this machine's Docker, and to ship."),
     ])]), "A container image. `command` then replaces its CMD."),
     Key("user", Scalar, "Replaces the image's USER."),
     Key("entrypoint", WORDS, "Replaces the image's ENTRYPOINT."),
@@ -42,7 +43,8 @@ pub fn read(
     (role, port): (Role, Option<u16>),
     attachments: &mut dyn Attachments,
 ) -> Result<(Option<Container>, Option<ShippedImage>), Located> {
-    let Some((image, shipped)) = table.read("image", |value| image(value, attachments))? else {
+    let Some((image, shipped)) = table.read("image", |value| image(value, table, attachments))?
+    else {
         // Only a service has `scratch`, so it is declared among a service's keys.
         let mut keys =
             KEYS.iter().chain(sandbox::KEYS).map(|Key(name, ..)| *name).chain(["scratch"]);
@@ -63,6 +65,7 @@ pub fn read(
 
 fn image(
     value: &Value,
+    service: &Table,
     attachments: &mut dyn Attachments,
 ) -> Result<(Image, Option<ShippedImage>), Located> {
     let registry = |name, login| Ok((Image::Registry { name, digest: None, login }, None));
@@ -71,14 +74,18 @@ fn image(
     }
     let table = value.table()?;
     let login = table.read("login", Value::parsed)?;
-    let file = match (table.get("name"), table.get("local"), table.get("archive")) {
-        (Some(name), None, None) => return registry(name.parsed()?, login),
-        (None, Some(name), None) if login.is_none() => ImageFile::Local(name.parsed()?),
-        (None, None, Some(path)) if login.is_none() => ImageFile::Archive(path.string()?),
+    let file = match ["name", "local", "archive", "build"].map(|key| table.get(key)) {
+        [Some(name), None, None, None] => return registry(name.parsed()?, login),
+        [None, Some(name), None, None] if login.is_none() => ImageFile::Local(name.parsed()?),
+        [None, None, Some(path), None] if login.is_none() => ImageFile::Archive(path.string()?),
+        [None, None, None, Some(recipe)] if login.is_none() => {
+            ImageFile::Build(build::read(&recipe)?, placement::placement(service)?)
+        }
         _ => {
-            return Err(value.blame("give one of `name` (with any `login`), `local` and `archive`"));
+            let choice = "give one of `name` (with any `login`), `build`, `local` and `archive`";
+            return Err(value.blame(choice));
         }
     };
     let shipped = attachments.image(&file).map_err(|problem| value.blame(problem))?;
-    Ok((Image::Shipped { id: shipped.id }, Some(shipped)))
+    Ok((Image::Shipped { id: shipped.id, layers: shipped.layers.clone() }, Some(shipped)))
 }

@@ -75,7 +75,9 @@ const PROGRAM: &[Key] = &[
     Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
     Key("files", Named(&Either(&[Text, Keys(&[
         Key("secret", Text, "The secret that the file holds."),
-    ])])), "Text files beside this one, or secrets, by where the replica finds them."),
+        Key("from", Text, "A file or folder, relative to this file."),
+        Key("writable", Flag, "Gives each container a copy that it may change, and that goes with the replica."),
+    ])])), "Files or folders beside this one, or secrets, by where the replica finds them."),
 ];
 
 #[rustfmt::skip]

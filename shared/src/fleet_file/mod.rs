@@ -2,10 +2,12 @@
 
 mod acme;
 mod backup;
+mod build;
 mod command;
 mod container;
 mod decode;
 pub mod env_file;
+mod files;
 mod group;
 mod health;
 mod host_mount;
@@ -26,6 +28,7 @@ mod value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use build::Build;
 pub use decode::to_text;
 pub use keys::json_schema;
 use schemars::JsonSchema;
@@ -44,6 +47,8 @@ use crate::spec::backup::BackupTable;
 use crate::spec::edge::{Certificate, ProxySpec};
 use crate::spec::group::{GroupSpec, MAX_GROUPS};
 use crate::spec::image::{Declared, ImageName};
+use crate::spec::placement::Placement;
+use crate::spec::secret::FileKind;
 use crate::spec::service::{Artifact, ServiceSpec};
 use crate::spec::settings::FleetSpec;
 use crate::spec::traffic::CaBundle;
@@ -84,12 +89,26 @@ pub enum ImageFile {
     /// In the Docker of the machine that reads the fleet file.
     Local(ImageName),
     Archive(String),
+    /// For the nodes that the placement permits.
+    Build(Build, Placement),
 }
 
+#[derive(Clone)]
 pub struct ShippedImage {
     pub archive: Artifact,
+    /// Those that the archive lacks.
+    pub layers: Vec<Artifact>,
     pub id: Digest,
     pub declared: Declared,
+}
+
+impl ShippedImage {
+    /// Stands for one that is not packed, where a file is only checked.
+    pub fn stand_in() -> Self {
+        let id = Digest::of("");
+        let archive = Artifact { digest: id, size: Size(0) };
+        Self { archive, layers: Vec::new(), id, declared: Declared::default() }
+    }
 }
 
 /// The files that a fleet file names. The caller does the I/O.
@@ -110,7 +129,18 @@ pub trait Attachments {
         match image {
             ImageFile::Local(name) => unattached(name.as_str()),
             ImageFile::Archive(path) => unattached(path),
+            ImageFile::Build(build, _) => unattached(&build.context),
         }
+    }
+
+    /// Whether its bytes alone would not do, as for a folder or a program.
+    fn needs_shipping(&mut self, _path: &str) -> bool {
+        false
+    }
+
+    /// Packs an entry of `files`, as [`crate::spec::secret::ShippedFile`] has it.
+    fn ship(&mut self, path: &str) -> Result<(Artifact, FileKind), Invalid> {
+        unattached(path)
     }
 }
 

@@ -9,10 +9,9 @@ use super::{Attachments, ShippedImage, command, container, decode, health, place
 use crate::base::ids::ServiceName;
 use crate::base::units::{Period, Resources, Size};
 use crate::spec::image::Declared;
-use crate::spec::secret::{MAX_FILES_SIZE, Piece, SecretName};
+use crate::spec::secret::{MAX_FILES_SIZE, SecretName};
 use crate::spec::service::{EnvName, Health, Role, RunSpec};
 use crate::spec::template::{Hole, Template};
-use crate::spec::volume::MountPath;
 
 /// The variables that `${NAME}` can refer to, and those that the program gets.
 pub struct Environment<'a> {
@@ -91,23 +90,6 @@ pub fn secrets(table: &Table) -> Result<Vec<(EnvName, SecretName)>, Located> {
     table.each("secrets", |value| Ok((value.parsed()?, value.parsed()?)))
 }
 
-fn files(
-    table: &Table,
-    attachments: &mut dyn Attachments,
-) -> Result<BTreeMap<MountPath, Piece>, Located> {
-    let mut file = |value: &Value| {
-        if value.is_table() {
-            return Ok(Piece::Secret(value.table()?.required("secret")?.parsed()?));
-        }
-        let (path, bytes) = text_file(value, MAX_FILES_SIZE, attachments)?;
-        let text = String::from_utf8(bytes).map_err(|_| {
-            value.blame(format_args!("{path} is not UTF-8 text; put it in the artifact or image"))
-        })?;
-        Ok(Piece::Text(text.into()))
-    };
-    table.entries("files")?.iter().map(|value| Ok((value.parsed_key()?, file(value)?))).collect()
-}
-
 /// `listening` has the port inside a container, if the table names one. What a shipped image
 /// declares comes with the result.
 pub fn run(
@@ -134,7 +116,7 @@ pub fn run(
         tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
         env: environment.variables.clone(),
         uses: environment.uses.clone(),
-        files: files(table, attachments)?,
+        files: super::files::read(table, container.is_some(), attachments)?,
         secret_versions: BTreeMap::new(),
         mounts: super::host_mount::read(table)?,
         role,

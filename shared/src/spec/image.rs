@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::secret::SecretName;
+use super::service::Artifact;
 use super::volume::MountPath;
 use crate::base::digest::Digest;
 use crate::base::text::{Invalid, checked_text, quoted};
@@ -15,6 +16,8 @@ use crate::invalid;
 
 const DOCKER_HUB: &str = "docker.io";
 const MAX_REFERENCE_BYTES: usize = 400;
+/// Docker itself stops short of this.
+pub const MAX_LAYERS: usize = 128;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "source", rename_all = "snake_case")]
@@ -26,8 +29,13 @@ pub enum Image {
         /// A secret that holds `USER:PASSWORD`.
         login: Option<SecretName>,
     },
-    /// The service's artifact is its archive.
-    Shipped { id: Digest },
+    /// The service's artifact is its archive, but for the `layers`.
+    Shipped {
+        id: Digest,
+        /// Each is a blob of its own. With none, the archive is whole.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        layers: Vec<Artifact>,
+    },
 }
 
 impl Image {
@@ -35,6 +43,21 @@ impl Image {
         match self {
             Self::Registry { login, .. } => login.as_ref(),
             Self::Shipped { .. } => None,
+        }
+    }
+
+    pub fn layers(&self) -> &[Artifact] {
+        match self {
+            Self::Registry { .. } => &[],
+            Self::Shipped { layers, .. } => layers,
+        }
+    }
+
+    /// However each is packed.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Shipped { id, .. }, Self::Shipped { id: other, .. }) => id == other,
+            _ => self == other,
         }
     }
 }
@@ -47,7 +70,7 @@ impl std::fmt::Display for Image {
                 write!(f, "{name}@{digest}")
             }
             Self::Registry { name, digest: _, login: _ } => name.fmt(f),
-            Self::Shipped { id } => write!(f, "{id} (shipped)"),
+            Self::Shipped { id, layers: _ } => write!(f, "{id} (shipped)"),
         }
     }
 }

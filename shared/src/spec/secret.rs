@@ -6,6 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::service::Artifact;
 use crate::base::ids::SecretVersion;
 use crate::base::text::{Invalid, checked_text};
 use crate::base::units::Size;
@@ -14,7 +15,7 @@ use crate::{invalid, serde_as_text};
 pub const MAX_SECRET_SIZE: Size = Size(64 << 10);
 pub const MAX_SECRETS: usize = 5000;
 pub const MAX_FILES: usize = 64;
-/// Of one service's files together.
+/// Of the text that one service's definition holds for its files.
 pub const MAX_FILES_SIZE: Size = Size(256 << 10);
 
 checked_text!(SecretName, |text| {
@@ -79,6 +80,44 @@ pub enum EnvPiece {
 pub enum Piece {
     Text(Arc<str>),
     Secret(SecretName),
+    /// Only a container has these.
+    Shipped(ShippedFile),
+}
+
+impl Piece {
+    pub fn shipped(&self) -> Option<&ShippedFile> {
+        match self {
+            Self::Shipped(file) => Some(file),
+            Self::Text(_) | Self::Secret(_) => None,
+        }
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.shipped().is_some_and(|it| it.kind == FileKind::Folder)
+    }
+}
+
+/// A folder, or a file that is not plain text. It travels as an artifact does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ShippedFile {
+    /// A tar file of the folder's content, or of the one entry [`Self::ENTRY`].
+    pub archive: Artifact,
+    pub kind: FileKind,
+    /// The replica may change its own copy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub writable: bool,
+}
+
+impl ShippedFile {
+    pub const ENTRY: &str = "file";
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "ShippedFileKind")]
+pub enum FileKind {
+    File,
+    Folder,
 }
 
 /// A secret on its way to a node. The planner names the version; only the sender adds the value.

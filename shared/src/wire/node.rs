@@ -144,6 +144,9 @@ pub enum Feature {
     /// It passes on the keys of a container's `Sandbox`, and runs an image's own health check.
     ContainerOptions,
     HostMounts,
+    /// It loads a shipped image from its layers.
+    ImageLayers,
+    ShippedFiles,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -154,7 +157,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -168,6 +171,8 @@ impl Feature {
         Self::Copies,
         Self::ContainerOptions,
         Self::HostMounts,
+        Self::ImageLayers,
+        Self::ShippedFiles,
     ];
 }
 

@@ -98,8 +98,8 @@ impl WantedSet {
     }
 
     pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
-        let of_replicas = self.replicas.iter().filter_map(|replica| replica.artifact);
-        let of_pulls = self.pulls.iter().filter_map(|pull| pull.artifact);
+        let of_replicas = self.replicas.iter().flat_map(WantedReplica::artifacts);
+        let of_pulls = self.pulls.iter().flat_map(Pull::artifacts);
         of_replicas.chain(of_pulls).chain(self.upcoming_artifacts.iter().copied())
     }
 }
@@ -108,6 +108,13 @@ impl WantedReplica {
     /// Whether its program itself listens on the host, as a process does.
     pub fn is_on_host_network(&self) -> bool {
         self.container.as_ref().is_none_or(|it| it.options.uses_host_network())
+    }
+
+    /// It starts only once the node has them all.
+    pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
+        let layers = self.container.iter().flat_map(|it| it.image.layers());
+        let files = self.files.values().filter_map(Piece::shipped).map(|file| &file.archive);
+        self.artifact.into_iter().chain(layers.chain(files).map(|it| it.digest))
     }
 
     pub fn stored_volumes(&self) -> impl Iterator<Item = (MovedVolume, &Mount)> {

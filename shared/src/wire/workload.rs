@@ -41,6 +41,16 @@ pub struct Pull {
     pub image: Image,
     pub artifact: Option<Digest>,
     pub secrets: Deliveries,
+    /// The archives of the service's shipped files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<Digest>,
+}
+
+impl Pull {
+    pub fn artifacts(&self) -> impl Iterator<Item = Digest> {
+        let layers = self.image.layers().iter().map(|layer| layer.digest);
+        self.artifact.into_iter().chain(layers).chain(self.files.iter().copied())
+    }
 }
 
 /// A pull that has ended.

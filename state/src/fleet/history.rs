@@ -136,6 +136,6 @@ impl Fleet {
         let runs = self.services().chain(previous).flat_map(|service| service.runs());
         let runs = runs.chain(self.revisions.values().map(|past| &past.spec.run));
         let runs = runs.chain(self.active_tasks().map(|task| &task.run));
-        runs.filter_map(|run| Some(run.artifact?.digest)).collect()
+        runs.flat_map(|run| run.artifacts()).map(|it| it.digest).collect()
     }
 }

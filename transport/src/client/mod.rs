@@ -170,18 +170,32 @@ impl Client {
     }
 
     /// Sends an artifact's file to a daemon's `PutBlob`.
-    pub async fn upload_blob<R>(&self, _: R, digest: Digest, file: &Path) -> Result<(), Problem>
+    pub async fn upload_blob<R>(&self, route: R, digest: Digest, file: &Path) -> Result<(), Problem>
+    where
+        R: Route<Path = Digest, Body = Raw, Answer = NoContent>,
+    {
+        self.upload_blob_counting(route, digest, file, |_| {}).await
+    }
+
+    /// `on_sent` hears how many of its bytes have gone. A new try starts again at none.
+    pub async fn upload_blob_counting<R>(
+        &self,
+        _: R,
+        digest: Digest,
+        file: &Path,
+        on_sent: impl Fn(u64) + Clone + Send + 'static,
+    ) -> Result<(), Problem>
     where
         R: Route<Path = Digest, Body = Raw, Answer = NoContent>,
     {
         let request = blob_request::<R>(digest);
         for _ in 0..RATE_RETRIES {
-            match self.upload_once(request.clone(), digest, file).await {
+            match self.upload_once(request.clone(), digest, file, on_sent.clone()).await {
                 Err(problem) if problem.code == ProblemCode::RateLimited => pause_at_random().await,
                 answer => return answer,
             }
         }
-        self.upload_once(request, digest, file).await
+        self.upload_once(request, digest, file, on_sent).await
     }
 
     /// Gets an artifact from a daemon's `GetBlob`. It leaves `reserve` free on the disk.
@@ -317,6 +331,7 @@ impl Client {
         request: Request<NoContent>,
         digest: Digest,
         file: &Path,
+        on_sent: impl Fn(u64) + Send + 'static,
     ) -> Result<(), Problem> {
         let unreadable = |error: std::io::Error| {
             Problem::new(
@@ -325,6 +340,11 @@ impl Client {
             )
         };
         let (size, chunks) = files::blobs::chunks(file).await.map_err(unreadable)?;
+        let mut sent = 0;
+        let chunks = chunks.inspect(move |chunk| {
+            sent += chunk.as_ref().map_or(0, |bytes| bytes.len() as u64);
+            on_sent(sent);
+        });
         let timeout = CALL_TIMEOUT + Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND);
         self.execute(request.timeout(timeout).with_body(Body::wrap_stream(chunks))).await
     }

@@ -10,12 +10,13 @@ use files::disk::{self, Survives};
 use reqwest::Method;
 use serde_json::{Value, json};
 use shared::spec::container::ContainerOptions;
+use shared::spec::secret::Piece;
 use shared::spec::volume::{Mount, MountPath};
 use shared::wire::replica::WantedReplica;
 use shared::wire::workload::WantedContainer;
 
 use super::container::{HANDLE_FILE, Handle};
-use super::{Docker, image_check, image_volumes, sandbox};
+use super::{Docker, image_check, image_volumes, sandbox, shipped_files};
 use crate::runtime::secrets;
 use crate::storage::volumes::sources;
 
@@ -48,8 +49,7 @@ impl<'a> Creation<'a> {
         image_id: &str,
     ) -> anyhow::Result<Self> {
         let image = docker.inspect("images", image_id).await?.context("its image is gone")?;
-        let user = container.options.user.as_ref().map(|user| user.as_str());
-        let user = user.or(image["Config"]["User"].as_str()).unwrap_or_default();
+        let user = user_of(container, &image);
         let mut binds = bind_volumes(state_dir, replica, user)?;
         binds.extend(bind_files(replica, dir)?);
         binds.extend(replica.mounts.iter().map(|(at, mount)| Bind {
@@ -61,6 +61,10 @@ impl<'a> Creation<'a> {
         image_volumes::pin(dir).await?;
         let image_volumes = image_volumes::name(state_dir, replica, &image)?;
         Ok(Self { replica, container, image, env, binds, image_volumes })
+    }
+
+    pub fn user(&self) -> &str {
+        user_of(self.container, &self.image)
     }
 
     pub fn has_image_volumes(&self) -> bool {
@@ -155,8 +159,10 @@ impl<'a> Creation<'a> {
         };
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
+        let request = self.to_json();
+        shipped_files::make_mount_points(dir, self.replica, &self.image, &request)?;
         let create = docker.request(Method::POST, "/containers/create");
-        docker.send(create.query(&[("name", &handle.name)]).json(&self.to_json())).await.map(drop)
+        docker.send(create.query(&[("name", &handle.name)]).json(&request)).await.map(drop)
     }
 }
 
@@ -170,6 +176,12 @@ fn merge(whole: &mut Value, part: Value) {
         }
         (whole, part) => *whole = part,
     }
+}
+
+/// Empty for Docker's default, which is root.
+fn user_of<'a>(container: &'a WantedContainer, image: &'a Value) -> &'a str {
+    let user = container.options.user.as_ref().map(|user| user.as_str());
+    user.or(image["Config"]["User"].as_str()).unwrap_or_default()
 }
 
 /// An empty volume is opened to the container's `user`. The folders above it keep the host's users out.
@@ -199,7 +211,11 @@ fn bind_volumes(
 fn bind_files(replica: &WantedReplica, dir: &Path) -> anyhow::Result<Vec<Bind>> {
     let folder = dir.join("files");
     disk::create_private_dir(&folder)?;
-    let bind = |(number, (at, content)): (usize, (&MountPath, _))| {
+    let bind = |(number, (at, content)): (usize, (&MountPath, &Piece))| {
+        if let Some(file) = content.shipped() {
+            let source = shipped_files::source(dir, at, file);
+            return Ok(Bind { source, at: at.to_string(), read_only: !file.writable });
+        }
         let source = folder.join(number.to_string());
         secrets::write_file(&source, content, &replica.secrets, 0o444)
             .with_context(|| format!("cannot write the file {at}"))?;

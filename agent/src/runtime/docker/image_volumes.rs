@@ -107,6 +107,7 @@ pub fn name(
                 .iter()
                 .any(|it| it.scratch.contains(at) || it.options.sandbox.tmpfs.contains_key(at))
             || replica.mounts.contains_key(at)
+            || replica.files.contains_key(at)
     };
     let declared = declared_in(&image["Config"]);
     for at in declared

@@ -10,7 +10,8 @@ use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE, Engine};
 use files::blobs::Blobs;
 use files::disk::{self, Survives};
-use futures_util::future::try_join_all;
+use futures_util::future::{ready, try_join_all};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -21,6 +22,7 @@ use shared::wire::workload::{Deliveries, Pull, Pulled};
 use tokio::sync::watch;
 
 use super::Docker;
+use super::archive::{self, Part};
 use crate::reports::Reporter;
 use crate::runtime::secrets::text_of;
 use crate::wanted::WantedReceiver;
@@ -34,6 +36,9 @@ pub struct Receipt {
     id: String,
     /// A name that came with its archive, and that Docker did not have before.
     brought_name: Option<String>,
+    /// They stay as long as the image, so that its next version needs only those that differ.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    layers: Vec<Digest>,
 }
 
 #[derive(Clone)]
@@ -77,6 +82,11 @@ impl Images {
         let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
     }
 
+    pub fn kept_layers(&self) -> impl Iterator<Item = Digest> {
+        let files = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        files.filter_map(|file| disk::load(&file.path()).ok()?).flat_map(|it: Receipt| it.layers)
+    }
+
     /// Returns Docker's id for it.
     pub async fn ensure(
         &self,
@@ -98,6 +108,7 @@ impl Images {
             return Ok(id);
         }
         let mut brought_name = None;
+        let layers: Vec<_> = image.layers().iter().map(|layer| layer.digest).collect();
         let name = match (image, archive) {
             (Image::Registry { name, login, .. }, _) => {
                 let login = login.as_ref().map(|secret| text_of(secrets, secret));
@@ -110,16 +121,19 @@ impl Images {
             }
             (Image::Shipped { .. }, archive) => {
                 let (blobs, archive) = (self.blobs.clone(), archive.context("it has no artifact")?);
-                let archive = tokio::task::spawn_blocking(move || blobs.verify(archive)).await??;
+                let layers = layers.clone();
+                let parts = move || verified_parts(&blobs, &layers, archive);
+                let parts = tokio::task::spawn_blocking(parts).await??;
                 let known = names(&docker).await?;
-                let name = load(&docker, &archive, &reference).await?;
+                let name = load(&docker, parts, &reference).await?;
                 brought_name = Some(name.clone()).filter(|name| !known.contains(name));
                 name
             }
         };
         let id = id_of(&docker, &name).await?.context("Docker does not have it after all")?;
         disk::create_private_dir(&self.dir)?;
-        disk::save(&file, &Receipt { reference, id: id.clone(), brought_name }, Survives::Crash)?;
+        let receipt = Receipt { reference, id: id.clone(), brought_name, layers };
+        disk::save(&file, &receipt, Survives::Crash)?;
         Ok(id)
     }
 
@@ -127,8 +141,8 @@ impl Images {
         if self.reporter.current().host.pulled.iter().any(|done| done.id == pull.id) {
             return Ok(());
         }
-        let has_archive = |blobs: &[Digest]| pull.artifact.is_none_or(|it| blobs.contains(&it));
-        self.reporter.watch().wait_for(|report| has_archive(&report.workloads.blobs)).await?;
+        let has_all = |blobs: &[Digest]| pull.artifacts().all(|it| blobs.contains(&it));
+        self.reporter.watch().wait_for(|report| has_all(&report.workloads.blobs)).await?;
         let result = self.ensure(&pull.image, pull.artifact, &pull.secrets).await;
         let problem = result.err().map(|error| format!("{error:#}"));
         self.reporter.edit_host(|host| host.pulled.push(Pulled { id: pull.id.clone(), problem }));
@@ -185,7 +199,7 @@ impl Images {
     }
 
     /// Docker refuses while any container uses it, and keeps an image that has another name too.
-    async fn remove(&self, Receipt { reference, id, brought_name }: &Receipt) -> bool {
+    async fn remove(&self, Receipt { reference, id, brought_name, .. }: &Receipt) -> bool {
         let Ok(docker) = self.docker() else { return false };
         let delete = async |name: &str| {
             docker.find(docker.request(Method::DELETE, &format!("/images/{name}"))).await.is_ok()
@@ -225,9 +239,21 @@ async fn pull(
     docker.follow(request).await.map(drop).with_context(|| format!("cannot pull {reference}"))
 }
 
+/// This blocks.
+fn verified_parts(blobs: &Blobs, layers: &[Digest], archive: Digest) -> anyhow::Result<Vec<Part>> {
+    let layers = layers.iter().map(|digest| Ok((*digest, blobs.verify(*digest)?)));
+    Ok(archive::parts(layers.collect::<anyhow::Result<_>>()?, blobs.verify(archive)?)?)
+}
+
 /// Tags it, so that `docker image prune` leaves it. Returns the name that Docker loaded it under.
-async fn load(docker: &Docker, archive: &Path, reference: &str) -> anyhow::Result<String> {
-    let body = reqwest::Body::wrap_stream(files::blobs::chunks(archive).await?.1);
+async fn load(docker: &Docker, parts: Vec<Part>, reference: &str) -> anyhow::Result<String> {
+    let chunks = stream::iter(parts).then(|part| async move {
+        std::io::Result::Ok(match part {
+            Part::Bytes(bytes) => stream::once(ready(Ok(bytes.into()))).left_stream(),
+            Part::File(file) => files::blobs::chunks(&file).await?.1.right_stream(),
+        })
+    });
+    let body = reqwest::Body::wrap_stream(chunks.try_flatten());
     let request = docker.lengthy(Method::POST, "/images/load?quiet=1");
     let request = request.header("content-type", "application/x-tar").body(body);
     let last = docker.follow(request).await.context("cannot load the image")?;

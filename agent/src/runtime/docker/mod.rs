@@ -3,6 +3,7 @@
 //! A container's keeper runs a small shim as its program, so logs, adoption and stopping work
 //! as they do for a process.
 
+pub mod archive;
 pub mod container;
 pub mod container_shim;
 mod create;
@@ -12,6 +13,7 @@ mod image_check;
 pub(crate) mod image_volumes;
 mod images;
 mod sandbox;
+pub(super) mod shipped_files;
 
 use std::net::IpAddr;
 

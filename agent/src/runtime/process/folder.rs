@@ -1,19 +1,17 @@
 //! A process's working folder: its artifact, its volumes and its files.
 
-use std::fs::{self, File};
-use std::io::BufReader;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use files::disk;
 use shared::base::digest::Digest;
-use shared::spec::service::MAX_ARTIFACT_ENTRIES;
 use shared::wire::replica::WantedReplica;
 
 use crate::keeper;
 use crate::keeper::accounts::{self, UnixUser};
 use crate::runtime::secrets;
-use crate::storage::artifacts::Artifacts;
+use crate::storage::artifacts::{Artifacts, unpack};
 use crate::storage::volumes::{VOLUMES_DIR, sources};
 
 /// Holds the boot in which the working folder was unpacked. Its files are not synced, so after a
@@ -47,24 +45,6 @@ pub fn create(
             .context("cannot unpack the artifact")?;
     }
     fs::write(&marker, boot).with_context(|| format!("cannot write {}", marker.display()))
-}
-
-fn unpack(artifact: File, folder: &Path) -> anyhow::Result<()> {
-    let mut archive = tar::Archive::new(BufReader::with_capacity(128 << 10, artifact));
-    // Artifacts carry one fixed time. Kept, it would make a new version's files look unchanged to
-    // HTTP caches.
-    archive.set_preserve_mtime(false);
-    for (count, entry) in archive.entries()?.enumerate() {
-        let mut entry = entry?;
-        let (kind, name) = (entry.header().entry_type(), entry.path()?.display().to_string());
-        ensure!(count < MAX_ARTIFACT_ENTRIES, "it has more than {MAX_ARTIFACT_ENTRIES} entries");
-        ensure!(
-            kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_hard_link(),
-            "{name:?} is not a file, a folder or a link"
-        );
-        ensure!(entry.unpack_in(folder)?, "{name:?} would land outside the working folder");
-    }
-    Ok(())
 }
 
 /// Links each volume, and each of its `mounts`, into the working folder.

@@ -11,7 +11,7 @@ use shared::spec::container::Container;
 use shared::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT, JobSpec};
 use shared::spec::placement::Placement;
 use shared::spec::release::{Autoscale, Canary};
-use shared::spec::secret::Piece;
+use shared::spec::secret::{FileKind, Piece, ShippedFile};
 use shared::spec::service::{
     Artifact, Count, Health, Limits, Probe, Role, RunSpec, ServiceSpec, UpdatePolicy,
     default_queue, default_restart_after,
@@ -90,6 +90,8 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         keys.add("command", quoted_words(command));
     }
     if let Some(Artifact { digest, size }) = artifact {
+        let layers = container.iter().flat_map(|it| it.image.layers());
+        let size = layers.fold(*size, |sum, layer| Size(sum.0.saturating_add(layer.size.0)));
         keys.add("artifact", format_args!("{} ({size})", digest.short()));
     }
     for (key, value) in container.iter().flat_map(Container::printed_keys) {
@@ -148,6 +150,11 @@ fn add_files(keys: &mut Keys, files: &BTreeMap<MountPath, Piece>) {
         let content = match content {
             Piece::Text(text) => Digest::of(&**text).short(),
             Piece::Secret(name) => format!("secret {name}"),
+            Piece::Shipped(ShippedFile { archive, kind, writable }) => {
+                let folder = if *kind == FileKind::Folder { "folder, " } else { "" };
+                let writable = if *writable { ", writable" } else { "" };
+                format!("{} ({folder}{}{writable})", archive.digest.short(), archive.size)
+            }
         };
         keys.add(format!("files {at}"), content);
     }

@@ -351,7 +351,7 @@ impl ServiceSpec {
         let run = &self.run;
         let files = run.files.values().filter_map(|content| match content {
             Piece::Secret(name) => Some(name),
-            Piece::Text(_) => None,
+            Piece::Text(_) | Piece::Shipped(_) => None,
         });
 
         run.env.values().flat_map(Template::secrets).chain(files)
@@ -373,5 +373,15 @@ impl RunSpec {
         self.mounts
             .keys()
             .chain(self.container.iter().flat_map(|it| it.options.sandbox.tmpfs.keys()))
+    }
+
+    /// Every blob that a node needs to run it.
+    pub fn artifacts(&self) -> impl Iterator<Item = Artifact> {
+        let layers = self.container.iter().flat_map(|it| it.image.layers()).copied();
+        self.artifact.into_iter().chain(layers).chain(self.shipped_files())
+    }
+
+    pub fn shipped_files(&self) -> impl Iterator<Item = Artifact> {
+        self.files.values().filter_map(Piece::shipped).map(|file| file.archive)
     }
 }

@@ -9,6 +9,7 @@ use super::{
 use crate::base::text::quoted;
 use crate::base::units::Period;
 use crate::spec::container::Container;
+use crate::spec::image::MAX_LAYERS;
 use crate::spec::release::Autoscale;
 use crate::spec::rule::{BrokenRule, require, require_period};
 use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
@@ -328,14 +329,28 @@ impl RunSpec {
         for mount in self.volumes.values() {
             mount.at.check(in_container, "volumes")?;
         }
+        let layers = self.container.as_ref().map_or(0, |it| it.image.layers().len());
+        require(layers <= MAX_LAYERS, "image", format_args!("the limit is {MAX_LAYERS} layers"))?;
         require(self.files.len() <= MAX_FILES, "files", format_args!("the limit is {MAX_FILES}"))?;
         let mut size = 0;
         for (at, content) in &self.files {
             at.check(in_container, "files")?;
-            let mut others = self.files.keys().filter(|other| *other != at);
+            let is_supported = in_container || content.shipped().is_none();
+            require(
+                is_supported,
+                "files",
+                format_args!("{at} is shipped, which needs an `image`"),
+            )?;
+            // Docker mounts the outer one first. A process has only links and plain files.
+            let may_hold = |outer: &Piece| in_container && outer.is_folder();
+            let mut others = self.files.iter().filter(|(other, _)| *other != at);
             let mut volumes = self.volumes.values().map(|mount| &mount.at);
-            let clashes = others.any(|other| at.is_within(other))
-                || volumes.any(|volume| volume.is_within(at) || at.is_within(volume));
+            let clashes = others.any(|(other, outer)| at.is_within(other) && !may_hold(outer))
+                || volumes.any(|volume| {
+                    volume == at
+                        || (volume.is_within(at) && !may_hold(content))
+                        || (at.is_within(volume) && !in_container)
+                });
             require(!clashes, "files", format_args!("{at} overlaps a volume or another file"))?;
             size += if let Piece::Text(text) = content { text.len() as u64 } else { 0 };
         }

@@ -1,0 +1,112 @@
+//! A build's context without the fleet file and any `dev` fleet's folder. With them, `COPY . .` would
+//! give a new image at each apply, and one that holds the fleet's keys.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use shared::base::text;
+use shared::fleet_file::{Build, MAX_FILE_SIZE};
+use shared::spec::service::MAX_ARTIFACT_ENTRIES;
+
+use super::ignore::{Ignore, line_for};
+use crate::dev_dir;
+use crate::input::read_up_to;
+
+const IGNORE_FILE: &str = ".dockerignore";
+/// The Dockerfile's name in a context that is sent as a tar stream.
+pub const SENT_DOCKERFILE: &str = ".tidewall.Dockerfile";
+
+pub struct BuildContext {
+    root: PathBuf,
+    dockerfile: Vec<u8>,
+    /// The user's, and then Tidewall's own.
+    ignore_lines: String,
+    /// Relative to the root, each folder before its content.
+    entries: Vec<PathBuf>,
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let bytes = read_up_to(path, MAX_FILE_SIZE.0);
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+    let is_short = bytes.len() as u64 <= MAX_FILE_SIZE.0;
+    ensure!(is_short, "{} is over the limit of {MAX_FILE_SIZE}", path.display());
+    Ok(bytes)
+}
+
+impl BuildContext {
+    /// `build` has whole paths.
+    pub fn survey(build: &Build, fleet_file: &Path) -> anyhow::Result<Self> {
+        let root = PathBuf::from(&build.context);
+        let own = PathBuf::from(format!("{}{IGNORE_FILE}", build.dockerfile));
+        let file = if own.is_file() { own } else { root.join(IGNORE_FILE) };
+        let in_file = || format!("in {}", file.display());
+        let bytes = if file.is_file() { read(&file)? } else { Vec::new() };
+        let lines = text::decode(&bytes).ok().context("it is not text").with_context(in_file)?;
+        let ignore = Ignore::parse(&lines).with_context(in_file)?;
+
+        let dockerfile = read(build.dockerfile.as_ref())?;
+        let mut context =
+            Self { root, dockerfile, ignore_lines: format!("{lines}\n"), entries: Vec::new() };
+        context.walk(&ignore, fleet_file.canonicalize().ok().as_deref())?;
+        Ok(context)
+    }
+
+    fn walk(&mut self, ignore: &Ignore, fleet_file: Option<&Path>) -> anyhow::Result<()> {
+        let mut walk =
+            walkdir::WalkDir::new(&self.root).min_depth(1).sort_by_file_name().into_iter();
+        while let Some(entry) = walk.next() {
+            let entry = entry.context("cannot read the context")?;
+            let (path, kind) = (entry.path(), entry.file_type());
+            let name = path.strip_prefix(&self.root)?;
+            let is_own = Some(path) == fleet_file
+                || entry.file_name() == dev_dir::DEFAULT
+                || (kind.is_dir() && dev_dir::is_fleet_dir(path));
+            if is_own {
+                self.ignore_lines += &line_for(name);
+            }
+            let is_ignored = ignore.covers(name);
+            if kind.is_dir() && (is_own || (is_ignored && !ignore.reaches_into(name))) {
+                walk.skip_current_dir();
+            }
+            if !is_own && !is_ignored && (kind.is_dir() || kind.is_file() || kind.is_symlink()) {
+                ensure!(
+                    self.entries.len() < MAX_ARTIFACT_ENTRIES,
+                    "the context has more than {MAX_ARTIFACT_ENTRIES} entries; list some in {IGNORE_FILE}"
+                );
+                self.entries.push(name.to_owned());
+            }
+        }
+        Ok(())
+    }
+
+    /// For BuildKit, which prefers the list beside a Dockerfile to the context's. Returns the Dockerfile.
+    pub fn write_recipe(&self, dir: &Path) -> io::Result<PathBuf> {
+        fs::write(dir.join("Dockerfile"), &self.dockerfile)?;
+        fs::write(dir.join(format!("Dockerfile{IGNORE_FILE}")), &self.ignore_lines)?;
+        Ok(dir.join("Dockerfile"))
+    }
+
+    /// For the classic builder, which has no such thing. Docker drops the two files that are added.
+    pub fn write_tar(&self, to: impl Write) -> anyhow::Result<()> {
+        let mut tar = tar::Builder::new(to);
+        tar.follow_symlinks(false);
+        tar.sparse(false);
+        for name in self.entries.iter().filter(|name| *name != Path::new(IGNORE_FILE)) {
+            let path = self.root.join(name);
+            (tar.append_path_with_name(&path, name))
+                .with_context(|| format!("cannot send {}", path.display()))?;
+        }
+        let added = format!("{SENT_DOCKERFILE}\n{IGNORE_FILE}\n");
+        for (name, bytes) in
+            [(SENT_DOCKERFILE, &self.dockerfile[..]), (IGNORE_FILE, added.as_bytes())]
+        {
+            let mut header = tar::Header::new_gnu();
+            header.set_mode(0o644);
+            header.set_size(bytes.len() as u64);
+            tar.append_data(&mut header, name, bytes)?;
+        }
+        Ok(tar.into_inner()?.flush()?)
+    }
+}
