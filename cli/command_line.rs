@@ -8,8 +8,8 @@ use clap_complete::Shell;
 
 use crate::commands::{
     apply, audit, backup, cert, daemons, dashboard, diff, events, exec, firewall, freeze, group,
-    ha, job, logs, manuals, node, op, plan, proxy, rebalance, resume, schema, secret, service,
-    status, token, validate, volume, why,
+    ha, job, logs, manuals, node, op, plan, project, proxy, rebalance, resume, schema, secret,
+    service, status, token, validate, volume, why,
 };
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -59,6 +59,9 @@ enum Command {
     Exec(exec::ExecFlags),
     #[command(flatten)]
     Service(service::ServiceCommand),
+    /// List projects, or remove one as a whole
+    #[command(subcommand)]
+    Project(project::ProjectCommand),
     /// Set, list or delete secrets
     #[command(subcommand)]
     Secret(secret::SecretCommand),
@@ -166,6 +169,7 @@ async fn dispatch(command: Command, config: Option<&Path>, output: Output) -> Re
         Command::Logs(flags) => logs::run(&connect()?, flags, output).await,
         Command::Exec(flags) => exec::run(&connect()?, flags, output).await,
         Command::Service(command) => service::run(&connect()?, command, output).await,
+        Command::Project(command) => project::run(&connect()?, command, output).await,
         Command::Secret(command) => secret::run(&connect()?, command, output).await,
         Command::Run(flags) => job::start_run(&connect()?, flags, output).await,
         Command::Job(command) => job::run(&connect()?, command, output).await,

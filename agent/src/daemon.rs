@@ -26,6 +26,7 @@ use crate::proxy::ProxySlot;
 use crate::replicas::Replicas;
 use crate::reports::Reporter;
 use crate::runtime::Runtime;
+use crate::runtime::docker::Holders;
 use crate::runtime::docker::Images;
 use crate::runtime::exec_sessions::ExecSessions;
 use crate::settings::Settings;
@@ -135,7 +136,11 @@ async fn start_workloads(
 ) -> anyhow::Result<ApiState> {
     let blobs = Blobs::open(dir.join("blobs"))?;
     let images = Images::new(&settings.docker_socket, dir, blobs.clone(), reporter.clone());
+    let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
+    let holders = Holders::new(dir, wanted.subscribe());
+    tokio::spawn(holders.clone().follow());
     let runtime = Runtime {
+        holders,
         state_dir: dir.to_owned(),
         artifacts: Artifacts::new(blobs.clone()),
         cgroups: Cgroups::detect(settings.cgroup.as_deref()),
@@ -143,7 +148,6 @@ async fn start_workloads(
         images: images.clone(),
         reporter: reporter.clone(),
     };
-    let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
     let (proxy_dir, is_edge) = (layout::proxy_dir(dir), membership.roles.contains(&NodeRole::Edge));
 
     // A node that is no edge looks for its proxy's keeper when it opens that, which may be much later.
@@ -151,9 +155,15 @@ async fn start_workloads(
     let mut strays = keeper::strays(if is_edge { &parents } else { &parents[..1] })?;
     let stray_master = strays.remove(&layout::master_dir(&proxy_dir));
 
-    let replicas =
-        Replicas::adopt(runtime, strays, wanted.clone(), next_poll.subscribe(), reboot_order)
-            .await?;
+    let replicas = Replicas::adopt(
+        runtime,
+        membership.address,
+        strays,
+        wanted.clone(),
+        next_poll.subscribe(),
+        reboot_order,
+    )
+    .await?;
     tokio::spawn(images.clone().pull_as_wanted(wanted.subscribe()));
     tokio::spawn(images.collect_unused(wanted.subscribe(), settings.keep_images.duration()));
     tokio::spawn(gauges::measure(wanted.subscribe(), proxy_dir.clone(), reporter.clone()));

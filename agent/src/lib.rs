@@ -4,6 +4,8 @@ mod api;
 mod daemon;
 pub mod keeper;
 mod layout;
+mod names;
+mod nft;
 mod node;
 pub mod proxy;
 mod replicas;

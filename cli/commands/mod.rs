@@ -20,6 +20,7 @@ pub mod manuals;
 pub mod node;
 pub mod op;
 pub mod plan;
+pub mod project;
 pub mod proxy;
 pub mod rebalance;
 pub mod resume;

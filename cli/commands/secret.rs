@@ -26,7 +26,7 @@ pub enum SecretCommand {
         name: SecretName,
         #[arg(long, value_name = "FILE")]
         file: Option<PathBuf>,
-        /// Let this project's deploy tokens give it to their services
+        /// Make it this project's own. [default: the shared one, or else the only one of that name]
         #[arg(long)]
         project: Option<ProjectName>,
         #[command(flatten)]
@@ -35,6 +35,9 @@ pub enum SecretCommand {
     /// Return a secret to its value before, and roll the services that have it
     Rollback {
         name: SecretName,
+        /// The project whose own it is
+        #[arg(long)]
+        project: Option<ProjectName>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -43,6 +46,9 @@ pub enum SecretCommand {
     /// Delete a secret that nothing uses
     Rm {
         name: SecretName,
+        /// The project whose own it is
+        #[arg(long)]
+        project: Option<ProjectName>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -55,13 +61,20 @@ pub async fn run(
 ) -> Result<(), Failure> {
     let (intent, flags) = match command {
         SecretCommand::Ls => return list(connection, output).await,
-        SecretCommand::Rollback { name, flags } => (Intent::RollbackSecret { name }, flags),
-        SecretCommand::Rm { name, flags } => (Intent::RemoveSecret { name }, flags),
+        SecretCommand::Rollback { name, project, flags } => {
+            (Intent::RollbackSecret { name, project }, flags)
+        }
+        SecretCommand::Rm { name, project, flags } => {
+            (Intent::RemoveSecret { name, project }, flags)
+        }
         SecretCommand::Set { name, file, project, flags } => {
-            let upload = SecretUpload { value: read(&name, file.as_deref())? };
-            let StagedSecret { version } =
-                connection.execute(StageSecret::request(&name, &upload)).await?;
-            (Intent::SetSecret { name, version, project }, flags)
+            let upload = SecretUpload {
+                value: read(&name, file.as_deref())?,
+                project: project.or(name.project()),
+            };
+            let StagedSecret { name, version } =
+                connection.execute(StageSecret::request(&name.bare(), &upload)).await?;
+            (Intent::SetSecret { name, version, project: upload.project }, flags)
         }
     };
     change::run(connection, intent, &flags, output).await

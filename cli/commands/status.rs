@@ -84,7 +84,7 @@ fn service(service: &ServiceStatus) -> String {
         serving + service.externals.iter().filter(|external| external.problem.is_none()).count();
     let mut heading = format!(
         "{}  {serving}/{} serving, project {}",
-        style(&service.name).bold(),
+        style(&service.unique_name).bold(),
         service.wanted + service.externals.len(),
         service.project
     );

@@ -62,6 +62,7 @@ export const mayChange = (services) =>
 function take(status) {
   status.nodes.sort((a, b) => naturally(a.group, b.group) || naturally(a.name, b.name));
   state.status = status;
+  for (const service of status.services) service.name = service.unique_name;
   state.hues = new Map(status.services.map((service, index) => [service.name, index]));
   const replicas = status.services.flatMap((service) =>
     service.replicas.map((replica) => ({ ...replica, service: service.name })),

@@ -13,7 +13,6 @@ use shared::base::ids::{NodeId, SecretVersion, ServiceName};
 use shared::fleet_file::FleetFile;
 use shared::spec::backup::Subject;
 use shared::spec::secret::{EnvPiece, Opaque, SecretName};
-use shared::spec::service::ServiceSpec;
 use shared::spec::template::{Hole, Template};
 use shared::wire::replica::WantedSet;
 use state::fleet::Fleet;
@@ -72,17 +71,16 @@ impl Vault {
     }
 
     /// So that no plan or history holds them. An unchanged value seals alike, and so changes nothing.
-    pub fn seal_env_files(&self, file: &mut FleetFile) {
-        let has_any = |spec: &&mut Arc<ServiceSpec>| spec.run.env.values().any(Template::is_hidden);
-        for spec in file.services.iter_mut().filter(has_any).map(Arc::make_mut) {
-            for (variable, text) in &mut Arc::make_mut(&mut spec.run).env {
+    /// `owners` are the stored names of the file's services.
+    pub fn seal_env_files(&self, file: &mut FleetFile, owners: &[ServiceName]) {
+        let specs = file.services.iter_mut().zip(owners);
+        for (spec, name) in specs.filter(|(it, _)| it.run.env.values().any(Template::is_hidden)) {
+            for (variable, text) in &mut Arc::make_mut(&mut Arc::make_mut(spec).run).env {
                 *text = text.map_private(|value| {
-                    let tag = hmac::sign(
-                        &self.nonces,
-                        format!("{} {variable} {value}", spec.name).as_bytes(),
-                    );
+                    let tag =
+                        hmac::sign(&self.nonces, format!("{name} {variable} {value}").as_bytes());
                     let nonce = std::array::from_fn(|at| tag.as_ref()[at]);
-                    Hole::Sealed(self.lock(nonce, owner(&spec.name), value.as_bytes())).into()
+                    Hole::Sealed(self.lock(nonce, owner(name), value.as_bytes())).into()
                 });
             }
         }
@@ -114,7 +112,8 @@ impl Vault {
             Some((version, secret.sealed.get(&version)?))
         });
         let (version, sealed) = stored.with_context(|| {
-            format!("there is no secret {name}; `tidewall secret set {name}` makes it")
+            let (bare, arguments) = (name.bare(), name.arguments());
+            format!("there is no secret {bare}; `tidewall secret set {arguments}` makes it")
         })?;
         self.unlock(sealed, binding(name, version))
             .with_context(|| format!("the secret {name} does not open with this {KEY_FILE}"))

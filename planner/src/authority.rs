@@ -16,6 +16,7 @@ use shared::fleet_file::FleetFile;
 use shared::spec::host_mount::HostMounts;
 use shared::spec::job::{BeforeDeploy, JobSpec};
 use shared::spec::placement::Placement;
+use shared::spec::port::Port;
 use shared::spec::release::{Autoscale, Canary};
 use shared::spec::route::{Host, HttpRoute, Route};
 use shared::spec::sandbox::Reach;
@@ -31,13 +32,22 @@ fn forbidden(what: impl std::fmt::Display) -> Problem {
     Problem::new(ProblemCode::Forbidden, format_args!("this token may not {what}"))
 }
 
-/// `None` for one that may change anything.
-fn scope(role: &Role) -> Result<Option<&BTreeSet<ServiceName>>, Problem> {
+/// The stored names of a token's services. `None` for one that may change anything.
+fn scope(role: &Role, fleet: &Fleet) -> Result<Option<BTreeSet<ServiceName>>, Problem> {
     match role {
         Role::Read => Err(forbidden("change anything")),
-        Role::Deploy { services } => Ok(Some(services)),
+        Role::Deploy { services } => Ok(Some(stored_names(fleet, services))),
         Role::Admin => Ok(None),
     }
+}
+
+/// A bare name in a token is a stored one already.
+fn stored_names(fleet: &Fleet, listed: &BTreeSet<ServiceName>) -> BTreeSet<ServiceName> {
+    let stored = |name: &ServiceName| {
+        let found = name.project().and_then(|_| fleet.find_service(name).ok());
+        found.unwrap_or_else(|| name.clone())
+    };
+    listed.iter().map(stored).collect()
 }
 
 fn require_service(services: &BTreeSet<ServiceName>, name: &ServiceName) -> Result<(), Problem> {
@@ -50,18 +60,16 @@ fn require_service(services: &BTreeSet<ServiceName>, name: &ServiceName) -> Resu
 
 /// Asked before a plan is made, since a plan shows the definitions that it changes.
 pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Problem> {
-    let Some(services) = scope(role)? else { return Ok(()) };
-    match intent {
+    let Some(services) = &scope(role, fleet)? else { return Ok(()) };
+    match &crate::names::resolve(fleet, intent)? {
         Intent::Scale { service, count: _ }
         | Intent::Restart { service }
         | Intent::Remove { service } => require_service(services, service),
         Intent::Rollback { service, to } => {
             require_service(services, service)?;
-            check_service(
-                fleet,
-                services,
-                &*crate::proposal::history::rollback_target(fleet, service, *to)?,
-            )
+            let past = crate::proposal::history::rollback_target(fleet, service, *to)?;
+            let project = &fleet.existing_service(service)?.project;
+            check_service(fleet, services, &fleet.with_current_secrets(project, &past))
         }
         // `start_empty` concerns only the data of the file's own services.
         Intent::Apply { file, prune, start_empty: _ } => check_file(fleet, services, file, *prune),
@@ -71,21 +79,26 @@ pub fn may_plan(role: &Role, fleet: &Fleet, intent: &Intent) -> Result<(), Probl
 }
 
 /// To run a command with its environment, or to do what else shows as much of it as a plan.
-pub fn may_run(role: &Role, service: &ServiceName) -> Result<(), Problem> {
-    scope(role)?.map_or(Ok(()), |services| require_service(services, service))
+pub fn may_run(role: &Role, fleet: &Fleet, service: &ServiceName) -> Result<(), Problem> {
+    scope(role, fleet)?.map_or(Ok(()), |services| require_service(&services, service))
 }
 
 /// To begin or stop the backups of a service, or of everything.
-pub fn may_back_up(role: &Role, service: Option<&ServiceName>) -> Result<(), Problem> {
+pub fn may_back_up(
+    role: &Role,
+    fleet: &Fleet,
+    service: Option<&ServiceName>,
+) -> Result<(), Problem> {
     match service {
-        Some(name) => may_run(role, name),
-        None => scope(role)?.map_or(Ok(()), |_| Err(forbidden("back up the whole fleet"))),
+        Some(name) => may_run(role, fleet, name),
+        None => scope(role, fleet)?.map_or(Ok(()), |_| Err(forbidden("back up the whole fleet"))),
     }
 }
 
 /// To see what a service has printed. A `deploy` token sees that of its own projects.
 pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Problem> {
     let Role::Deploy { services } = role else { return Ok(()) };
+    let services = stored_names(fleet, services);
     let project = |name| fleet.service(name).map(|it| &it.project);
     let is_near =
         project(name).is_some_and(|theirs| services.iter().any(|own| project(own) == Some(theirs)));
@@ -93,6 +106,14 @@ pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Pr
         Ok(())
     } else {
         Err(forbidden(format_args!("read the output of {name}, which is another project's")))
+    }
+}
+
+/// For a name as an answer has it.
+fn may_read_shown(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Problem> {
+    match role {
+        Role::Deploy { .. } => may_read(role, fleet, &fleet.find_service(name)?),
+        Role::Read | Role::Admin => Ok(()),
     }
 }
 
@@ -109,7 +130,7 @@ pub trait Printed: Sized {
 
 impl Printed for RunStatus {
     fn withhold(&mut self, role: &Role, fleet: &Fleet) {
-        if may_read(role, fleet, &self.service).is_err() {
+        if may_read_shown(role, fleet, &self.service).is_err() {
             self.output.clear();
         }
     }
@@ -129,7 +150,7 @@ impl Printed for OperationStatus {
 impl Printed for Status {
     fn withhold(&mut self, role: &Role, fleet: &Fleet) {
         for service in
-            self.services.iter_mut().filter(|it| may_read(role, fleet, &it.name).is_err())
+            self.services.iter_mut().filter(|it| may_read(role, fleet, &it.stored_name).is_err())
         {
             for replica in &mut service.replicas {
                 replica.output.clear();
@@ -156,8 +177,8 @@ impl Printed for Explanation {
 }
 
 /// To abort, pause or resume it.
-pub fn may_steer(role: &Role, operation: &Operation) -> Result<(), Problem> {
-    let Some(services) = scope(role)? else { return Ok(()) };
+pub fn may_steer(role: &Role, fleet: &Fleet, operation: &Operation) -> Result<(), Problem> {
+    let Some(services) = scope(role, fleet)? else { return Ok(()) };
     let is_own =
         |target: &Target| matches!(target, Target::Service(name) if services.contains(name));
     let is_deployment = operation.mode.kind() == PlanKind::Deployment;
@@ -199,14 +220,16 @@ fn check_file(
     }
 
     let members = || fleet.services().filter(|service| service.project == *project);
-    if members().next().is_some() && !members().any(|service| own.contains(service.name())) {
+    if members().next().is_some() && !has_service_in(fleet, own, project) {
         return Err(forbidden(format_args!(
             "add a service to project {project}, in which it has none"
         )));
     }
     let pruned = members().filter(|_| prune).map(|service| service.name());
     for name in pruned.chain(services.iter().map(|spec| &spec.name)) {
-        require_service(own, name)?;
+        if !own.contains(&name.within(project)) {
+            require_service(own, name)?;
+        }
     }
     for spec in services {
         check_service(fleet, own, spec)?;
@@ -233,6 +256,7 @@ struct AdminParts<'a> {
     host_paths: Vec<(&'a Mount, &'a Placement, bool)>,
     externals: &'a [External],
     tcp_routes: Vec<Listen>,
+    udp_ports: Vec<(&'a Port, &'a Placement, bool)>,
     mounts: Option<&'a HostMounts>,
     container_keys: ContainerKeys,
     /// Once it has anything of the host, these say how much it can do with that.
@@ -264,6 +288,8 @@ impl<'a> AdminParts<'a> {
             name: _,
             // Its owner may open it to others.
             open_to: _,
+            // Only its own project's services that use it get them.
+            aliases: _,
             // These concern only its own replicas and their data.
             drain: _,
             queue: _,
@@ -277,6 +303,9 @@ impl<'a> AdminParts<'a> {
             volumes,
             container,
             mounts: host_mounts,
+            ports,
+            // `check_service` covers the lenders.
+            borrowed: _,
             // What runs is what a deploy changes.
             command: _,
             artifact: _,
@@ -297,6 +326,7 @@ impl<'a> AdminParts<'a> {
             stop_signal: _,
             http2: _,
             persistent: _,
+            cluster: _,
         } = &**run;
         let Traffic {
             snippet,
@@ -315,7 +345,8 @@ impl<'a> AdminParts<'a> {
         };
         // The whole mount is compared. Its `at` is absolute only in a container, so a token cannot
         // turn a process into a container, which could open the folder as root.
-        let mounts = volumes.values().filter(|Mount { host_path, at: _ }| host_path.is_some());
+        let mounts =
+            volumes.values().filter(|Mount { host_path, at: _, read_only: _ }| host_path.is_some());
         let host_paths: Vec<_> = mounts.map(|mount| (mount, placement, is_global)).collect();
         let keys =
             |reach| container.as_ref().map(|it| it.keys_that_reach(reach)).unwrap_or_default();
@@ -326,6 +357,7 @@ impl<'a> AdminParts<'a> {
             snippet: snippet.as_ref(),
             host_paths,
             externals,
+            udp_ports: ports.udp().map(|port| (port, placement, is_global)).collect(),
             tcp_routes: routes.iter().filter_map(Route::tcp).collect(),
             mounts: Some(host_mounts).filter(|it| !it.is_empty()),
             container_keys,
@@ -341,6 +373,7 @@ impl<'a> AdminParts<'a> {
             host_paths,
             externals,
             tcp_routes,
+            udp_ports,
             mounts,
             container_keys,
             bounding_keys,
@@ -352,6 +385,7 @@ impl<'a> AdminParts<'a> {
             (*externals == old.externals, "`external` servers"),
             (*tcp_routes == old.tcp_routes, "`tcp` routes"),
             (*mounts == old.mounts, "`mounts`"),
+            (*udp_ports == old.udp_ports, "UDP `ports`, or where it runs with them"),
         ];
         if let Some((_, part)) = parts.into_iter().find(|(is_same, _)| !is_same) {
             return Some(part.into());
@@ -416,6 +450,16 @@ fn check_service(
         return Err(forbidden(format_args!("change {}'s {part}", spec.name)));
     }
     check_secrets(fleet, own, spec)?;
+    for (name, volume) in &spec.run.borrowed {
+        let lender = &volume.from;
+        let is_own = own.contains(lender) || fleet.service(lender).is_none();
+        if !is_own && old.is_none_or(|old| old.run.borrowed.get(name) != Some(volume)) {
+            return Err(forbidden(format_args!(
+                "give {} the volume {name} of {lender}",
+                spec.name
+            )));
+        }
+    }
     for route in &spec.routes {
         if old.is_none_or(|old| !old.routes.contains(route)) {
             check_new_route(fleet, own, route)?;
@@ -425,7 +469,8 @@ fn check_service(
 }
 
 fn has_service_in(fleet: &Fleet, own: &BTreeSet<ServiceName>, project: &ProjectName) -> bool {
-    own.iter().filter_map(|name| fleet.service(name)).any(|service| service.project == *project)
+    let project_of = |name| fleet.service(name).map(|it| it.project.clone()).or(name.project());
+    own.iter().any(|name| project_of(name).as_ref() == Some(project))
 }
 
 fn check_secrets(
@@ -453,9 +498,9 @@ fn check_new_route(
 ) -> Result<(), Problem> {
     let host = match route {
         // On a host that no other project serves, the rest of a route is the token's to choose.
-        Route::Http(HttpRoute { host, path: _, prefix: _, tls: _ }) => host,
+        Route::Http(HttpRoute { host, path: _, prefix: _, tls: _, port: _ }) => host,
         // It is among the `AdminParts`.
-        Route::Tcp { tcp: _ } => return Ok(()),
+        Route::Tcp { tcp: _, port: _ } => return Ok(()),
     };
     let shares_host = |other: &Route| other.http().is_some_and(|other| overlap(host, &other.host));
     let mut foreign = fleet.services().filter(|it| !has_service_in(fleet, own, &it.project));

@@ -1,26 +1,83 @@
 //! Gives out a node's ports. Its proxy gets one for a service before the first user starts, and
 //! keeps it until the last has gone.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 
 use rand::Rng;
 use rand::rngs::SmallRng;
+use shared::base::ids::PortName;
 use shared::base::ids::{NodeId, ServiceName};
+use shared::spec::service::Role;
 use shared::spec::service::RunSpec;
 use shared::wire::node::NodeRole;
 use state::records::LocalPort;
+use state::records::Service;
 
 use crate::step::Step;
 
 /// Searches from a random place, so that a port is rarely reused while it is in TIME_WAIT.
-pub(crate) fn free_port(step: &Step, rng: &mut SmallRng, node: NodeId) -> Option<u16> {
+fn free_port(step: &Step, rng: &mut SmallRng, node: NodeId, chosen: &[u16]) -> Option<u16> {
     let ports = step.fleet.node(node)?.host.port_range.ports();
     let from = rng.random_range(ports.clone());
     let given = step.fleet.contents(node).map(|contents| &contents.ports);
     let taken = &step.observed.node(node).taken_ports;
     let mut search = (from..=*ports.end()).chain(*ports.start()..from);
-    search
-        .find(|port| !taken.contains_key(port) && !given.is_some_and(|given| given.contains(port)))
+    search.find(|port| {
+        !taken.contains_key(port)
+            && !chosen.contains(port)
+            && !given.is_some_and(|it| it.contains(port))
+    })
+}
+
+type FurtherPorts = BTreeMap<PortName, u16>;
+
+/// A port beside `main` for each name. One that has a port in `known` keeps it.
+fn further_ports<'a>(
+    step: &Step,
+    rng: &mut SmallRng,
+    (node, main): (NodeId, u16),
+    names: impl Iterator<Item = &'a PortName>,
+    known: &FurtherPorts,
+) -> Option<FurtherPorts> {
+    let mut chosen = vec![main];
+    let choose = |name: &PortName| {
+        let port = known.get(name).copied().or_else(|| free_port(step, rng, node, &chosen))?;
+        chosen.push(port);
+        Some((name.clone(), port))
+    };
+    names.map(choose).collect()
+}
+
+/// A new replica's main port and its further ones. `None` if the node is out of ports.
+pub(crate) fn of_replica(
+    step: &Step,
+    rng: &mut SmallRng,
+    node: NodeId,
+    run: &RunSpec,
+) -> Option<(Option<u16>, FurtherPorts)> {
+    let further = run.ports.further();
+    if run.role == Role::Worker {
+        return Some((None, FurtherPorts::new()));
+    } else if run.has_host_ports() {
+        return Some((run.port_number(), further.map(|it| (it.name.clone(), it.number)).collect()));
+    }
+    let main = free_port(step, rng, node, &[])?;
+    let names = further.map(|it| &it.name);
+    Some((Some(main), further_ports(step, rng, (node, main), names, &FurtherPorts::new())?))
+}
+
+/// Its callers' proxies get a port for each that the service gains, and drop those that it has lost.
+pub(crate) fn follow_further_ports(step: &mut Step, rng: &mut SmallRng, service: &Service) {
+    let (name, wanted) = (service.name(), service.further_ports());
+    let known = step.fleet.callers_of(name).filter_map(|node| step.fleet.local_port(node, name));
+    let outdated = known.filter(|it| !it.further_ports.keys().eq(wanted.keys().copied()));
+    for old in outdated.cloned().collect::<Vec<_>>() {
+        let (at, names) = ((old.node, old.port), wanted.keys().copied());
+        if let Some(further_ports) = further_ports(step, rng, at, names, &old.further_ports) {
+            step.fleet.set_local_port(LocalPort { further_ports, ..old });
+        }
+    }
 }
 
 /// Returns false if the node is out of ports, or has yet to say where its containers reach it.
@@ -69,15 +126,17 @@ fn open_ports_of(step: &mut Step, rng: &mut SmallRng, node: NodeId, run: &RunSpe
     };
     for service in &run.uses {
         let known = step.fleet.local_port(node, service);
-        if step.fleet.service(service).is_none()
-            || known.is_some_and(|known| known.gateway.is_some() || gateway.is_none())
-        {
-            continue;
-        }
-        let port = known.map(|known| known.port).or_else(|| free_port(step, rng, node));
+        let is_open = known.is_some_and(|known| known.gateway.is_some() || gateway.is_none());
+        let Some(used) = step.fleet.service(service).filter(|_| !is_open) else { continue };
+        let port = known.map(|known| known.port).or_else(|| free_port(step, rng, node, &[]));
         let Some(port) = port else { return false };
+        let (names, kept) =
+            (used.further_ports().into_keys(), known.map(|it| it.further_ports.clone()));
+        let further_ports =
+            further_ports(step, rng, (node, port), names, &kept.unwrap_or_default());
+        let Some(further_ports) = further_ports else { return false };
         let service = service.clone();
-        step.fleet.set_local_port(LocalPort { node, service, port, gateway });
+        step.fleet.set_local_port(LocalPort { node, service, port, gateway, further_ports });
     }
     true
 }

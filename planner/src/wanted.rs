@@ -4,23 +4,27 @@ use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, ReplicaId, ServiceName, Slot};
 use shared::base::units::Period;
 use shared::spec::container::Container;
+use shared::spec::port::Port;
 use shared::spec::secret::Delivery;
 use shared::spec::service::{Health, Probe, Role, RunSpec};
-use shared::spec::template::{Hole, Variable};
+use shared::spec::template::Hole;
 use shared::spec::traffic::Http2;
-use shared::spec::volume::VolumeId;
+use shared::spec::volume::SlotId;
 use shared::wire::Fence;
 use shared::wire::node::NodeRole;
 use shared::wire::replica::{
     Check, Method, MovedVolume, Restart, RunAs, Scheme, WantedReplica, WantedSet,
 };
+use shared::wire::replica::{PortPurpose, WantedPort};
 use shared::wire::workload::{Deliveries, Pull, PullId, WantedContainer};
 use state::fleet::Fleet;
 use state::records::{Node, RemovalPhase, Replica, Service, Task, TaskProgress};
 
 use crate::controllers::{backups, standbys};
+use crate::host_names;
 use crate::operations::{edge, migrate};
 use crate::variables::Program;
+use crate::variables::slot_name;
 
 pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
     let purge =
@@ -30,6 +34,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         _ => None,
     };
     let dropped = fleet.standbys().filter(|it| it.node == node && it.dropping);
+    let gauged = gauged(fleet, node);
     WantedSet {
         fence,
         replicas: wanted_replicas(fleet, node),
@@ -37,7 +42,12 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         moved_volumes: moved_volumes(fleet, node),
         pulls: pulls(fleet, node),
         upcoming_artifacts: upcoming_artifacts(fleet, node),
-        gauged: gauged(fleet, node),
+        gauged_backends: gauged
+            .iter()
+            .filter_map(|it| fleet.service(it))
+            .flat_map(|it| it.further_backends())
+            .collect(),
+        gauged,
         local_proxy: fleet.local_ports_on(node).next().is_some(),
         kept_logs: fleet.tasks_given_to(node).collect(),
         grants: migrate::grants(fleet, node).chain(standbys::grants(fleet, node)).collect(),
@@ -165,6 +175,10 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
         secrets: Default::default(),
         calls: Vec::new(),
         mounts: Default::default(),
+        further_ports: Vec::new(),
+        names: Vec::new(),
+        slot_name: None,
+        lenders: Default::default(),
     })
 }
 
@@ -182,6 +196,10 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
         uses,
         files,
         mounts,
+        cluster,
+        borrowed,
+        // As `further_ports`.
+        ports: _,
         // As `secrets`.
         secret_versions: _,
         // As `check` and `listen`.
@@ -194,30 +212,23 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
         persistent: _,
     } = program.run;
     let (run, value) = (program.run, |hole: &Hole| program.value(hole));
-    let given =
-        Variable::ALL.into_iter().filter(|v| *v != Variable::Port || program.port.is_some());
-    let given = given.map(Hole::Variable).chain(uses.iter().flat_map(Hole::address_of));
     let (secret, plain): (Vec<_>, Vec<_>) = env.iter().partition(|(_, text)| text.is_hidden());
     let plain = plain.into_iter().map(|(name, text)| (name.to_string(), text.fill(value)));
     let ports = uses.iter().filter_map(|used| program.fleet.local_port(program.node.id, used));
-    let records = volumes.keys().filter_map(|name| {
-        let id = VolumeId {
-            service: program.service.clone(),
-            slot: program.slot,
-            name: name.clone(),
-            copy: None,
-        };
-        Some((name.clone(), program.fleet.volume(&id)?))
-    });
+    let own = volumes.keys().map(|name| SlotId::new(program.service, program.slot).volume(name));
+    let records = own.chain(run.borrowed_volumes());
+    let records: Vec<_> =
+        records.filter_map(|id| Some((id.name.clone(), program.fleet.volume(&id)?))).collect();
+    let records = records.into_iter();
     let folders = records.clone().filter_map(|(name, it)| Some((name, it.stored_as().copy?)));
     let origins = records.filter_map(|(name, it)| Some((name, it.origin.clone()?)));
     WantedReplica {
         id: program.id,
         service: program.service.clone(),
         slot: program.slot,
-        listen: program.port.map(|port| (program.node.replica_ip(), port).into()),
+        listen: program.port().map(|port| (program.node.replica_ip(), port).into()),
         command: program.fill(command),
-        env: given.map(|hole| (hole.name(), value(&hole))).chain(plain).collect(),
+        env: program.given().into_iter().chain(plain).collect(),
         secret_env: secret
             .into_iter()
             .map(|(name, text)| (name.to_string(), text.pieces(value)))
@@ -245,10 +256,36 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
         restart,
         run_as: RunAs::Service,
         limits: *limits,
-        volumes: volumes.clone(),
+        further_ports: further_ports(program),
+        names: host_names::of(program),
+        slot_name: program
+            .port()
+            .filter(|_| *cluster)
+            .and_then(|_| slot_name(program.service, program.slot)),
+        lenders: borrowed.iter().map(|(name, it)| (name.clone(), it.from.clone())).collect(),
+        volumes: run.all_volumes(),
         volume_folders: folders.collect(),
         volume_origins: origins.collect(),
     }
+}
+
+fn further_ports(Program { node, replica, run, .. }: &Program) -> Vec<WantedPort> {
+    let Some(replica) = replica else { return Vec::new() };
+    let wanted = |port: &Port| {
+        let (listen, purpose) = match host_names::published(port, node) {
+            Some(at) => (at, PortPurpose::Udp),
+            None => (
+                (node.replica_ip(), *replica.further_ports.get(&port.name)?).into(),
+                if port.is_optional() {
+                    PortPurpose::OptionalTcp
+                } else {
+                    PortPurpose::RequiredTcp
+                },
+            ),
+        };
+        Some(WantedPort { listen, number: port.number, purpose })
+    };
+    run.ports.0.iter().filter_map(wanted).collect()
 }
 
 fn no_check() -> Check {
@@ -269,15 +306,16 @@ fn resolve_task(fleet: &Fleet, node: &Node, task: &Task) -> WantedReplica {
     let Task { id, service, run, .. } = task;
     let slot = task.slot.unwrap_or(Slot(0));
     wanted(
-        &Program { fleet, node, id: *id, service, slot, port: None, run },
+        &Program { fleet, node, id: *id, service, slot, replica: None, run },
         no_check(),
         Restart::Never,
     )
 }
 
 fn resolve(fleet: &Fleet, node: &Node, service: &Service, replica: &Replica) -> WantedReplica {
-    let (&Replica { id, slot, port, .. }, run) = (replica, service.run_of(replica.revision));
-    let program = Program { fleet, node, id, service: service.name(), slot, port, run };
+    let (&Replica { id, slot, .. }, run) = (replica, service.run_of(replica.revision));
+    let program =
+        Program { fleet, node, id, service: service.name(), slot, replica: Some(replica), run };
     let over = if run.tls.is_some() { Scheme::Https } else { Scheme::Http };
     let Health { probe, interval, timeout, min_uptime, restart_after } = &run.health;
     let implicit = match run.role {

@@ -90,7 +90,7 @@ fn it_steers_only_deployments_of_its_own_services() {
     ] {
         model.carry_out(intent);
         assert_eq!(
-            may_steer(&deployer(), model.fleet.operations().last().unwrap()).is_ok(),
+            may_steer(&deployer(), &model.fleet, model.fleet.operations().last().unwrap()).is_ok(),
             expected
         );
     }

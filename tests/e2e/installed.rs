@@ -6,6 +6,7 @@ mod guide;
 mod ha;
 mod isolation;
 mod lifecycle;
+mod names;
 mod recovery;
 mod units;
 
@@ -36,6 +37,7 @@ fn three_hosts_follow_the_guide_and_live_through_restarts_upgrades_and_reboots()
     units::the_journal_has_levels(&hosts);
     isolation::a_service_reaches_only_what_is_its_own(&hosts);
 
+    names::processes_reach_services_and_peers_by_name(&hosts);
     lifecycle::a_worker_hands_over_before_it_reboots(&mut hosts);
     lifecycle::the_fleet_reboots_a_host_itself(&mut hosts);
     lifecycle::a_host_leaves_and_joins_again_as_an_edge(&hosts, &join);

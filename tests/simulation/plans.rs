@@ -106,13 +106,16 @@ fn changes_to_secrets_are_planned_as_recorded() {
     let mut world = World::calm(2);
     let first = world.stage_secret("key");
     world.record_and_complete("set-secret-new", first);
-    world.record("remove-secret", Intent::RemoveSecret { name: named("key") });
+    world.record("remove-secret", Intent::RemoveSecret { project: None, name: named("key") });
     world.complete(apply(&web(1, "secrets.KEY = \"key\"")));
     world.settle();
     let second = world.stage_secret("key");
     world.record_and_complete("set-secret", second);
-    world.record("rollback-secret", Intent::RollbackSecret { name: named("key") });
-    world.record("blocked-secret-in-use", Intent::RemoveSecret { name: named("key") });
+    world.record("rollback-secret", Intent::RollbackSecret { project: None, name: named("key") });
+    world.record(
+        "blocked-secret-in-use",
+        Intent::RemoveSecret { project: None, name: named("key") },
+    );
 }
 
 #[test]

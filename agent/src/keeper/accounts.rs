@@ -26,9 +26,10 @@ pub struct UnixUser {
     gid: u32,
 }
 
-/// No service's name has a capital, so a shortened name is never another service's whole one.
+/// No service's name has a capital, so a name that is changed here is never another service's.
+/// systemd takes no dot.
 fn user_name(service: &ServiceName) -> String {
-    let name = format!("tw-{service}");
+    let name = format!("tw-{service}").replace('.', "P");
     if name.len() <= LONGEST_NAME {
         return name;
     }
@@ -41,7 +42,8 @@ impl UnixUser {
         if keepers == Keepers::Children || replica.run_as == RunAs::Agent {
             return Ok(None);
         }
-        let name = user_name(&replica.service);
+        // What shares files shares their owner.
+        let name = user_name(replica.lenders.values().next().unwrap_or(&replica.service));
         let find = || User::from_name(&name).with_context(|| format!("cannot look up {name}"));
         let user = match find()? {
             Some(user) => user,

@@ -32,7 +32,7 @@ use shared::wire::replica::Cause;
 pub use tree::{
     boot_id, cpu_time, descendants, is_suspended, running, signal_descendants, signal_session,
 };
-pub use unit::{Keepers, Unit, reveal};
+pub use unit::{Keepers, Unit, give_hosts, reveal};
 
 /// The hidden command of the `tidewall` binary that runs a keeper.
 pub const COMMAND: &str = "keeper";

@@ -1,6 +1,7 @@
 //! Keepers as systemd units, outside the agent's own. The unit files are in systemd/.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -81,6 +82,20 @@ pub fn reveal<'a>(dir: &Path, host_paths: impl Iterator<Item = &'a str>) -> anyh
         std::fs::write(drop_ins(dir).join("host-paths.conf"), format!("[Service]\n{lines}"))?;
     }
     Ok(())
+}
+
+/// Has the replica see those lines in /etc/hosts, ahead of the host's own.
+pub fn give_hosts(dir: &Path, lines: &str) -> anyhow::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    let (file, own) =
+        (drop_ins(dir).join("hosts"), std::fs::read("/etc/hosts").unwrap_or_default());
+    std::fs::create_dir_all(drop_ins(dir))?;
+    std::fs::write(&file, [lines.as_bytes(), &own].concat())?;
+    std::fs::set_permissions(&file, std::fs::Permissions::from_mode(0o644))?;
+    let bind = format!("[Service]\nBindReadOnlyPaths={}:/etc/hosts\n", file.display());
+    Ok(std::fs::write(drop_ins(dir).join("hosts.conf"), bind)?)
 }
 
 pub(super) fn forget(dir: &Path) {

@@ -2,16 +2,14 @@
 //! accepts nothing on another table's behalf.
 
 use std::collections::BTreeSet;
-use std::io::{Seek, Write};
 use std::net::IpAddr;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use shared::base::text::joined;
 use shared::wire::firewall::Firewall;
 use shared::wire::replica::WantedReplica;
 
+use crate::nft;
 use crate::reports::Reporter;
 
 /// How soon it is back after another program has flushed all rules.
@@ -56,27 +54,9 @@ fn rules(Firewall { address, ports, members, allow_from }: &Firewall) -> String 
     )
 }
 
-/// All of the script takes effect at once, or none of it.
-fn nft(script: &str) -> anyhow::Result<()> {
-    let mut file = tempfile::tempfile()?;
-    file.write_all(script.as_bytes())?;
-    file.rewind()?;
-    let output = Command::new("nft")
-        .args(["-f", "-"])
-        .stdin(file)
-        .stdout(Stdio::null())
-        .output()
-        .context("cannot run nft")?;
-    ensure!(
-        output.status.success(),
-        "nft says: {}",
-        String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or_default()
-    );
-    Ok(())
-}
-
 pub fn remove() -> anyhow::Result<()> {
-    nft(DELETE)
+    super::host_names::remove();
+    nft::run(DELETE)
 }
 
 /// Those of the interface that has `own`. A connection to another node may come from any of them.
@@ -109,7 +89,7 @@ impl FirewallTable {
 
     /// Before any of these replicas starts.
     pub fn follow(&mut self, mut firewall: Option<Firewall>, replicas: &[WantedReplica]) {
-        let listening = replicas.iter().filter_map(|it| it.listen).map(|it| it.port());
+        let listening = replicas.iter().flat_map(WantedReplica::tcp_addresses).map(|it| it.port());
         if let Some(firewall) = &mut firewall {
             firewall.ports.extend(listening);
         }
@@ -123,7 +103,7 @@ impl FirewallTable {
     pub fn repair(&self) {
         let has_failed = self.reporter.current().host.firewall_problem.is_some();
         if self.script.as_ref().is_some_and(|it| it != DELETE)
-            && (has_failed || nft("list chain inet tidewall admit\n").is_err())
+            && (has_failed || nft::run("list chain inet tidewall admit\n").is_err())
         {
             self.load();
         }
@@ -132,7 +112,7 @@ impl FirewallTable {
     fn load(&self) {
         let Some(script) = &self.script else { return };
         let problem =
-            nft(script).err().filter(|_| script != DELETE).map(|error| format!("{error:#}"));
+            nft::run(script).err().filter(|_| script != DELETE).map(|error| format!("{error:#}"));
         self.reporter.edit_host(|host| host.firewall_problem = problem);
     }
 }

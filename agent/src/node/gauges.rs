@@ -60,7 +60,10 @@ impl Meter {
 
     async fn sample_proxy(&mut self, dir: &Path, set: &WantedSet) {
         // The node has no proxy, or it is reloading.
-        let Ok((worker, rows)) = counters::read(dir, &set.gauged).await else { return };
+        let Ok((worker, rows)) = counters::read(dir, &set.gauged, &set.gauged_backends).await
+        else {
+            return;
+        };
         let mut last = std::mem::take(&mut self.counts);
         if self.worker.replace(worker.clone()) != Some(worker) {
             last.clear();

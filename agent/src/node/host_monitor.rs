@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{firewall, programs};
 use crate::keeper::Keepers;
+use crate::nft;
 use crate::proxy::Haproxy;
 use crate::reports::Reporter;
 use crate::runtime::docker;
@@ -58,6 +59,16 @@ impl HostMonitor {
             }
             if scans || host.rsync_problem.is_some() {
                 host.rsync_problem = rsync::problem();
+            }
+            if scans {
+                let of_address =
+                    self.address.is_ipv6().then(|| "its fleet address is not IPv4".to_owned());
+                let of_nft = nft::path().is_none().then(|| "nftables is not installed".into());
+                host.container_names_problem = of_address.clone().or(of_nft);
+                if !self.has_firewall || of_address.is_some() {
+                    host.process_names_problem =
+                        of_address.or(Some("only an installed host gives processes names".into()));
+                }
             }
             if scans && self.has_firewall {
                 host.firewall_sources = firewall::sources(self.address);

@@ -4,6 +4,7 @@ pub mod firewall;
 pub mod gauges;
 pub mod greeting;
 pub mod host_monitor;
+pub mod host_names;
 pub mod joining;
 pub mod manual;
 pub mod member;

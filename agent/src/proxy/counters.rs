@@ -22,10 +22,11 @@ pub struct ServerCounters {
 pub async fn read(
     dir: &Path,
     services: &[ServiceName],
+    further_backends: &[Token],
 ) -> anyhow::Result<(WorkerId, Vec<ServerCounters>)> {
     let backend = |service| ServicePort::of(service).backend_name();
     let backends: Vec<_> = services.iter().map(backend).collect();
-    let backends: BTreeSet<_> = backends.iter().collect();
+    let backends: BTreeSet<_> = backends.iter().chain(further_backends).collect();
     let mut session = Session::open(&Sockets::new(dir)?).await?;
     let columns = ["pxname", "svname", "stot", "scur", "hrsp_5xx", "eresp", "econ"];
     let rows =
@@ -42,7 +43,7 @@ pub async fn read(
     };
     let mut all: Vec<_> = rows.into_iter().filter_map(counters).collect();
     all.sort_by_key(|it| it.replica);
-    // A replica may have two servers.
+    // A replica may have several servers.
     all.dedup_by(|second, first| {
         let is_same = first.replica == second.replica;
         if is_same {

@@ -62,7 +62,7 @@ async fn read_everything(dir: &Path, render: &Render) -> anyhow::Result<()> {
     tunables.restore(session).await?;
     super::server_settings::ServerSettings::default().restore(session, render).await?;
     TrafficWatch::default().sample(session, render, 0).await?;
-    super::counters::read(dir, &["web".parse()?]).await.map(drop)
+    super::counters::read(dir, &["web".parse()?], &[]).await.map(drop)
 }
 
 #[test]

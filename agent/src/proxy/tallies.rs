@@ -8,6 +8,7 @@ use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
 use shared::base::ids::OperationId;
 use shared::base::proxy_text::Token;
+use shared::haproxy::names::main_backend;
 use shared::haproxy::names::{ServicePort, is_service_backend};
 use shared::haproxy::queue::backend_of_key;
 use shared::wire::tally::{Counted, RequestCounts, TallyOrder, TallyReport};
@@ -108,6 +109,9 @@ async fn await_released(session: &mut Session, backends: &BTreeSet<Token>) -> an
 struct Tally {
     counts_everything: bool,
     backends: BTreeSet<Token>,
+    /// Those of further ports. Each counts if its service's main one does.
+    #[serde(default)]
+    further_backends: BTreeSet<Token>,
     total: RequestCounts,
     /// WebSockets that a queue has closed, and that HAProxy counts as failed.
     excused: u64,
@@ -124,7 +128,7 @@ struct Tally {
 
 impl Tally {
     fn covers(&self, backend: &str) -> bool {
-        self.counts_everything || self.backends.contains(backend)
+        self.counts_everything || self.backends.contains(main_backend(backend))
     }
 
     /// What the worker has counted so far of the new ones came before the operation.
@@ -233,11 +237,16 @@ impl Tallies {
     /// Takes the orders of an apply. There is no session while HAProxy is not running.
     pub async fn follow(&mut self, orders: &[TallyOrder], mut session: Option<&mut Session>) {
         self.all.retain(|id, _| orders.iter().any(|order| order.operation == *id));
-        for TallyOrder { operation, add, .. } in orders {
+        for TallyOrder { operation, add, further_backends, .. } in orders {
             let is_known = self.all.contains_key(operation);
             let tally = self.all.entry(*operation).or_default();
+            tally.further_backends.extend(further_backends.iter().cloned());
             let new: Vec<_> = add.iter().flat_map(backends_in).collect();
-            let new: BTreeSet<_> = new.iter().filter(|it| !tally.covers(it.as_str())).collect();
+            let further = further_backends
+                .iter()
+                .filter(|it| new.iter().any(|main| main.as_str() == main_backend(it.as_str())));
+            let new: BTreeSet<_> =
+                new.iter().chain(further).filter(|it| !tally.covers(it.as_str())).collect();
             if let Some(add) = add.as_ref().filter(|_| !is_known || !new.is_empty()) {
                 let only = Some(&new).filter(|_| *add != Counted::Everything);
                 let reading = match session.as_deref_mut() {
@@ -294,7 +303,8 @@ impl Tallies {
         if running().next().is_none() {
             return true;
         }
-        let named: BTreeSet<_> = running().flat_map(|it| &it.backends).collect();
+        let named: BTreeSet<_> =
+            running().flat_map(|it| it.backends.union(&it.further_backends)).collect();
         let only = Some(&named).filter(|_| running().all(|it| !it.counts_everything));
         let Ok(reading) = read(session, only).await else { return false };
         for tally in self.running() {

@@ -1,6 +1,7 @@
 //! Waits for what a replica needs, and starts its keeper.
 
 use std::io;
+use std::net::SocketAddr;
 use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Arc;
@@ -50,13 +51,20 @@ pub async fn launch(
     }
 
     // A stranger on the port would pass the replica's check and get its traffic.
-    if let Some(address) = replica.listen
-        && TcpListener::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
-    {
-        return runtime::find(dir)
-            .await
-            .ok_or(Ending::Failed(Cause::PortTaken { port: address.port() }));
+    let is_taken = |at: &SocketAddr| {
+        TcpListener::bind(at).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    if let Some(port) = replica.tcp_addresses().find(is_taken).map(|it| it.port()) {
+        // The coordinator answers `PortTaken` with another port, which this one cannot have.
+        let is_fixed = replica.is_on_host_network()
+            && replica.container.as_ref().is_some_and(|it| it.port.is_some());
+        let cause = match is_fixed {
+            true => Cause::CannotStart { message: format!("port {port} is in use on the host") },
+            false => Cause::PortTaken { port },
+        };
+        return runtime::find(dir).await.ok_or(Ending::Failed(cause));
     }
+    runtime.holders.start(replica.id).await.map_err(cannot_start)?;
     match runtime::start(&replica, dir, &launch).await.map_err(cannot_start)? {
         Some(kept) => Ok(kept),
         None => Err(runtime::collect(dir).await),

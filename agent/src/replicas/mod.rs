@@ -9,6 +9,7 @@ mod run;
 pub mod supervisor;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -29,6 +30,7 @@ use tokio::sync::watch;
 use crate::keeper::{Ending, Keepers, Kept};
 use crate::layout::replica_dir;
 use crate::node::firewall;
+use crate::node::host_names::HostNames;
 use crate::runtime::docker::image_volumes;
 use crate::runtime::{self, Runtime};
 use crate::storage::{log_archive, volumes};
@@ -55,6 +57,10 @@ pub struct Replicas {
     is_log_sweep_due: bool,
     /// Only an installed host has one.
     firewall: Option<firewall::FirewallTable>,
+    /// The same.
+    host_names: Option<HostNames>,
+    /// Those with host names that are no longer wanted, and may still run.
+    stopping: Vec<WantedReplica>,
     prober: Prober,
     reboot_order: watch::Sender<Option<RebootId>>,
     started: Instant,
@@ -64,6 +70,7 @@ impl Replicas {
     /// Starts the actor with whatever the last agent left, and its stored wanted set.
     pub async fn adopt(
         runtime: Runtime,
+        address: IpAddr,
         strays: BTreeMap<PathBuf, Kept>,
         wanted: WantedSender,
         next_poll: watch::Receiver<tokio::time::Instant>,
@@ -92,6 +99,9 @@ impl Replicas {
             next_poll,
             purges: Vec::new(),
             is_log_sweep_due: false,
+            host_names: (keepers == Keepers::Units)
+                .then(|| HostNames::new(reporter.clone(), address)),
+            stopping: Vec::new(),
             firewall: (keepers == Keepers::Units).then(|| firewall::FirewallTable::new(reporter)),
             prober,
             reboot_order,
@@ -130,6 +140,7 @@ impl Replicas {
             pulls: _,
             // `gauges::measure`:
             gauged: _,
+            gauged_backends: _,
             // `ProxySlot`:
             local_proxy: _,
             // `Self::sweep_logs_soon`:
@@ -147,6 +158,7 @@ impl Replicas {
         if let Some(table) = &mut self.firewall {
             table.follow(firewall.clone(), replicas);
         }
+        self.follow_names(replicas);
         self.purges.clone_from(purge);
         self.runtime.reporter.edit_host(|host| host.purged.retain(|id| purge.contains(id)));
         if !self.purges.is_empty() {
@@ -156,6 +168,17 @@ impl Replicas {
         self.sweep_logs_soon(ctx);
         self.wanted.send_replace(Some(Arc::new(set.clone())));
         self.feed(Event::Wanted(set.into()), ctx);
+    }
+
+    fn follow_names(&mut self, replicas: &[WantedReplica]) {
+        let Some(table) = &mut self.host_names else { return };
+        let before = self.wanted.borrow().clone();
+        let named = before.iter().flat_map(|it| &it.replicas).filter(|it| !it.names.is_empty());
+        self.stopping.extend(named.cloned());
+        self.stopping.retain(|old| {
+            self.runs.contains_key(&old.id) && replicas.iter().all(|it| it.id != old.id)
+        });
+        table.follow(replicas, &self.stopping);
     }
 
     /// Has the logs kept of the replicas that were wanted, and are not among `staying`.
@@ -370,6 +393,9 @@ impl Actor for Replicas {
         if self.firewall.is_some() {
             ctx.run_interval(firewall::CHECK_INTERVAL, |actor, _| {
                 if let Some(table) = &actor.firewall {
+                    table.repair();
+                }
+                if let Some(table) = &actor.host_names {
                     table.repair();
                 }
             });

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use shared::spec::route::RequestPath;
 use shared::spec::service::StatusRange;
+use shared::wire::replica::PortPurpose;
 use shared::wire::replica::{Method, Origin, Scheme, WantedReplica};
 use tokio::net::TcpStream;
 use transport::client::{in_flight, root_cause};
@@ -125,10 +126,25 @@ impl Prober {
                 },
             }
         };
+        let check = async {
+            check.await?;
+            further_ports_accept(replica, dir).await
+        };
         let timeout = replica.check.timeout;
         (tokio::time::timeout(timeout.duration(), check).await)
             .unwrap_or_else(|_| Err(format!("no answer within {timeout}")))
     }
+}
+
+async fn further_ports_accept(replica: &WantedReplica, dir: &Path) -> Result<(), String> {
+    for port in replica.further_ports.iter().filter(|it| it.purpose == PortPurpose::RequiredTcp) {
+        let inside = RunningContainer::in_folder(dir).and_then(|it| it.address);
+        let address = inside.map_or(port.listen, |ip| SocketAddr::new(ip, port.number));
+        TcpStream::connect(address).await.map_err(|error| {
+            format!("cannot connect to its port {}, at {address}: {error}; one that may stay closed needs `optional = true`", port.number)
+        })?;
+    }
+    Ok(())
 }
 
 async fn get(

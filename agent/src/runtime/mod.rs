@@ -31,6 +31,7 @@ pub struct Runtime {
     pub cgroups: Cgroups,
     pub keepers: Keepers,
     pub images: Images,
+    pub holders: docker::Holders,
     pub reporter: Reporter,
 }
 
@@ -66,6 +67,11 @@ impl Runtime {
             // `replicas::launch` waits for these, and `replicas::probe` connects to `listen`.
             listen: _,
             calls: _,
+            further_ports: _,
+            // `docker::create` or `process::prepare` writes them, and `docker::Holders` or
+            // `node::host_names` has them lead somewhere.
+            names: _,
+            slot_name: _,
             // The supervisor acts on these.
             check: _,
             restart_pid: _,
@@ -76,6 +82,7 @@ impl Runtime {
             volumes: _,
             volume_folders: _,
             volume_origins: _,
+            lenders: _,
             // `secrets::environment` and `secrets::write_file` fill these in.
             env: _,
             secret_env: _,
@@ -90,10 +97,16 @@ impl Runtime {
         let (hidden, runs_once) = (secrets::to_hide(replica), *restart == Restart::Never);
         let volumes = replica.stored_volumes().map(|(it, _)| it.stored_as).collect();
 
+        let host = self.reporter.current().host;
+        let has_names = match replica.is_on_host_network() {
+            true => host.process_names_problem.is_none(),
+            false => host.container_names_problem.is_none(),
+        };
         if let Some((container, image_id)) = container.as_ref().zip(image_id) {
             let (docker, state_dir) = (self.images.docker()?, &self.state_dir);
-            let creation =
-                docker::Creation::prepare(&docker, state_dir, dir, replica, container, &image_id);
+            let creation = docker::Creation::prepare(
+                &docker, state_dir, dir, replica, container, &image_id, has_names,
+            );
             let creation = creation.await?;
             if creation.has_image_volumes() {
                 self.report_image_volumes();

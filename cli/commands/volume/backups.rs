@@ -136,13 +136,14 @@ pub async fn find(
     slot: &SlotId,
     id: Option<BackupId>,
 ) -> Result<StoredBackup, Failure> {
-    let subject = Subject::Slot(slot.clone());
+    // The coordinator may spell the service otherwise.
+    let is_own = |subject: &Subject| subject.slot().is_some_and(|it| it.slot == slot.slot);
     let StoredBackups { mut backups, problems } =
         stored(connection, Some(slot.service.clone())).await?;
-    if let Some((_, why)) = problems.iter().find(|(other, _)| *other == subject) {
+    if let Some((_, why)) = problems.iter().find(|(other, _)| is_own(other)) {
         return Err(Failure::new("unreadable_repository", why));
     }
-    backups.retain(|it| it.subject == subject);
+    backups.retain(|it| is_own(&it.subject));
     let listing = format!("`tidewall volume backups {}`", slot.service);
     let why = match &id {
         _ if backups.is_empty() => format!("{slot} has no backup"),

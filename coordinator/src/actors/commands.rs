@@ -16,14 +16,13 @@ use shared::api::plan::Plan;
 use shared::api::recovery::{HoldReport, Resolution};
 use shared::api::requests::{Frozen, Resumed, TokenRequest};
 use shared::api::runs::RunRequest;
+use shared::api::secrets::{SecretUpload, StagedSecret};
 use shared::base::digest::Digest;
-use shared::base::ids::{
-    FleetId, NodeId, OperationId, ReplicaId, SecretVersion, ServiceName, Slot, TokenName,
-};
+use shared::base::ids::{FleetId, NodeId, OperationId, ReplicaId, ServiceName, Slot, TokenName};
 use shared::base::units::Timestamp;
 use shared::spec::edge::Keyring;
 use shared::spec::route::Host;
-use shared::spec::secret::{Opaque, SecretName};
+use shared::spec::secret::SecretName;
 use shared::wire::credentials::Revocations;
 use shared::wire::node::{Feature, HostFacts, Rejoining};
 use shared::wire::{Problem, ProblemCode};
@@ -73,7 +72,7 @@ impl FleetHandle {
         who: String,
     ) -> Result<(), Problem> {
         self.command(move |engine, now| {
-            may_steer(&role, engine.existing_operation(id)?)?;
+            may_steer(&role, engine.fleet(), engine.existing_operation(id)?)?;
             let before = engine.fleet().write_count();
             let (action, steered) = match steering {
                 Steering::Abort => ("op abort", engine.abort(id, now)),
@@ -129,12 +128,13 @@ impl FleetHandle {
 
     pub async fn begin_run(
         &self,
-        request: RunRequest,
+        mut request: RunRequest,
         role: Role,
         who: String,
     ) -> Result<(), Problem> {
         self.command(move |engine, now| {
-            may_run(&role, &request.service)?;
+            request.service = engine.fleet().find_service(&request.service)?;
+            may_run(&role, engine.fleet(), &request.service)?;
             engine.request_run(request, &who, now)
         })
         .await
@@ -142,7 +142,7 @@ impl FleetHandle {
 
     pub async fn stop_run(&self, id: ReplicaId, role: Role, who: String) -> Result<(), Problem> {
         self.command(move |engine, now| {
-            may_run(&role, &engine.existing_task(id)?.service)?;
+            may_run(&role, engine.fleet(), &engine.existing_task(id)?.service)?;
             engine.stop_run(id, &who, now);
             Ok(())
         })
@@ -186,13 +186,30 @@ impl FleetHandle {
     /// The value in force keeps its version, and so does the last that was staged.
     pub async fn stage_secret(
         &self,
-        name: SecretName,
-        value: Opaque,
+        typed: SecretName,
+        SecretUpload { value, project }: SecretUpload,
         vault: Arc<Vault>,
-    ) -> Result<SecretVersion, Problem> {
-        self.command(move |engine, now| match vault.version_of(engine.fleet(), &name, &value) {
-            Some(version) => Ok(version),
-            None => engine.stage_secret(&name, |version| vault.seal(&name, version, &value), now),
+    ) -> Result<StagedSecret, Problem> {
+        self.command(move |engine, now| {
+            let name = engine.fleet().find_secret(&typed, project.as_ref())?;
+            let version = match vault.version_of(engine.fleet(), &name, &value) {
+                Some(version) => version,
+                None => engine.stage_secret(&name, |it| vault.seal(&name, it, &value), now)?,
+            };
+            Ok(StagedSecret { name, version })
+        })
+        .await
+    }
+
+    /// The stored name of a service that the role may run commands in.
+    pub async fn own_service(
+        &self,
+        role: Role,
+        typed: ServiceName,
+    ) -> Result<ServiceName, Problem> {
+        self.read(move |engine, _| {
+            let name = engine.fleet().find_service(&typed)?;
+            may_run(&role, engine.fleet(), &name).map(|()| name)
         })
         .await
     }

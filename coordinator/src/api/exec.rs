@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Json, Path, Payload, ReqData};
 use futures_util::stream;
-use planner::authority::may_run;
 use shared::base::ids::{RequestId, ServiceName};
 use shared::base::text::quoted;
 use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
@@ -66,11 +65,11 @@ async fn begin(
     Json(request): Json<ExecRequest>,
 ) -> Answer<HttpResponse> {
     let caller = caller.confirmed(&api)?;
-    may_run(&caller.role, &name)?;
+    let name = api.fleet.own_service(caller.role.clone(), name.into_inner()).await?;
     request.check().map_err(|why| Problem::new(ProblemCode::BadRequest, why))?;
     // Arguments are left out, since people put passwords in them.
     let (who, program) = (caller.name.clone(), quoted(&request.command[0]));
-    let replica = api.fleet.begin_exec(name.into_inner(), request.slot, program, who).await?;
+    let replica = api.fleet.begin_exec(name, request.slot, program, who).await?;
     let agent = api.agent(replica.node.id, &replica.node.host)?;
     let session = api.exec.open(request.id, &caller, &agent)?;
     let begin = agent_routes::BeginExec::request(&replica.id, &request);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use shared::base::ids::ProjectName;
 use shared::fleet_file::FleetFile;
 use shared::spec::image::{Image, ImageName};
 use shared::spec::secret::SecretName;
@@ -28,11 +29,17 @@ pub fn has_tags(file: &FleetFile) -> bool {
     file.services.iter().any(|spec| unpinned(spec).is_some())
 }
 
-async fn look_up(api: &ApiState, (name, login): &Source) -> anyhow::Result<Pin> {
+async fn look_up(
+    api: &ApiState,
+    project: ProjectName,
+    (name, login): &Source,
+) -> anyhow::Result<Pin> {
     let cache = registry::PinCache::in_folder(&api.state_dir);
     let Some(login) = login.clone() else { return registry::pin(name, None, &cache).await };
     let vault = api.vault.clone();
-    let value = api.fleet.read(move |engine, _| Ok(vault.reveal(engine.fleet(), &login, None)));
+    let value = api.fleet.read(move |engine, _| {
+        Ok(vault.reveal(engine.fleet(), &engine.fleet().secret_in(&project, &login), None))
+    });
     registry::pin(name, Some(value.await??.as_text().unwrap_or_default().into()), &cache).await
 }
 
@@ -40,7 +47,7 @@ pub async fn pin(api: &ApiState, file: &mut FleetFile) -> Result<(), Problem> {
     let sources =
         file.services.iter().filter_map(|spec| Some((unpinned(spec)?, spec.name.clone())));
     let lookups = sources.collect::<BTreeMap<_, _>>().into_iter().map(async |(source, service)| {
-        let pin = look_up(api, &source).await.map_err(|error| {
+        let pin = look_up(api, file.project.clone(), &source).await.map_err(|error| {
             let detail = format_args!("the image of {service}, {}: {error:#}", source.0);
             Problem::new(ProblemCode::Blocked, detail)
         })?;

@@ -39,7 +39,14 @@ async fn plan(
     }
     if let Intent::Apply { file, .. } = &mut intent {
         super::images::pin(&api, file).await?;
-        api.vault.seal_env_files(file);
+        let (project, specs) = (file.project.clone(), file.services.clone());
+        let owners = api.fleet.read(move |engine, _| {
+            Ok(specs
+                .iter()
+                .map(|it| engine.fleet().name_in(&project, &it.name))
+                .collect::<Vec<_>>())
+        });
+        api.vault.seal_env_files(file, &owners.await?);
     }
     let vault = api.vault.clone();
     let plan = api.fleet.read(move |engine, now| {

@@ -1,7 +1,6 @@
 //! A service's past revisions, and promoting its canary.
 
 use actix_web::web::{Data, Json, Path, ReqData};
-use planner::authority::may_run;
 use shared::api::status::{OperationStatus, RevisionStatus};
 use shared::base::ids::{EventId, ServiceName};
 use transport::http::handlers::{Handled, handle};
@@ -20,7 +19,7 @@ async fn history(
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
 ) -> Answer<Json<Vec<RevisionStatus>>> {
-    may_run(&caller.role, &name)?;
+    let name = api.fleet.own_service(caller.role.clone(), name.into_inner()).await?;
     Ok(Json(
         api.fleet
             .read(move |engine, _| planner::proposal::history::history_of(engine.fleet(), &name))
@@ -33,8 +32,8 @@ async fn promote(
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
 ) -> Answer<Json<OperationStatus>> {
-    may_run(&caller.role, &name)?;
+    let name = api.fleet.own_service(caller.role.clone(), name.into_inner()).await?;
     let who = caller.into_inner().name;
-    let id = api.fleet.promote(name.into_inner(), who).await?;
+    let id = api.fleet.promote(name, who).await?;
     Ok(Json(api.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?))
 }

@@ -5,7 +5,11 @@ use files::restic::Fault;
 use futures_util::{StreamExt, stream};
 use planner::authority::may_back_up;
 use planner::controllers::backups::known_subjects;
+use shared::api::access::Role;
+use shared::api::backups::StoredBackup;
 use shared::api::backups::{BackupQuery, BackupStatus, StoredBackups};
+use shared::base::ids::ServiceName;
+use shared::wire::Problem;
 use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
 use transport::routes::content::NoContent;
@@ -28,11 +32,12 @@ async fn list(
     let known = api.fleet.read(move |engine, _| {
         let fleet = engine.fleet();
         fleet.backup_spec()?;
-        let subjects = known_subjects(fleet, query.service.as_ref()).into_iter().map(|subject| {
+        let service = query.service.map(|it| fleet.find_owner_of_data(&it)).transpose()?;
+        let subjects = known_subjects(fleet, service.as_ref()).into_iter().map(|subject| {
             let must_exist = fleet
                 .backups_of(&subject)
                 .is_some_and(|it| it.last_good.is_some() || it.failure.is_some());
-            (subject, must_exist)
+            (subject.clone(), fleet.unique_subject(&subject), must_exist)
         });
         Ok((
             subjects.collect::<Vec<_>>(),
@@ -42,9 +47,12 @@ async fn list(
     let (subjects, repositories) = &known.await?;
     let lists = stream::iter(subjects).map(async |it| (it, repositories.list(&it.0).await));
     let (mut lists, mut all) = (lists.buffered(READ_AT_ONCE), StoredBackups::default());
-    while let Some(((subject, must_exist), list)) = lists.next().await {
+    while let Some(((_, subject, must_exist), list)) = lists.next().await {
         match list {
-            Ok(backups) => all.backups.extend(backups),
+            Ok(backups) => {
+                let shown = |it| StoredBackup { subject: subject.clone(), ..it };
+                all.backups.extend(backups.into_iter().map(shown));
+            }
             Err(error) if error.fault == Fault::Missing && !must_exist => {}
             Err(error) => all.problems.push((subject.clone(), error.to_string())),
         }
@@ -53,13 +61,27 @@ async fn list(
     Ok(Json(all))
 }
 
+/// The stored name of the service, if there is one.
+async fn permitted(
+    api: &ApiState,
+    role: Role,
+    typed: Option<ServiceName>,
+) -> Result<Option<ServiceName>, Problem> {
+    api.fleet
+        .read(move |engine, _| {
+            let name = typed.map(|it| engine.fleet().find_service(&it)).transpose()?;
+            may_back_up(&role, engine.fleet(), name.as_ref()).map(|()| name)
+        })
+        .await
+}
+
 async fn request(
     api: Data<ApiState>,
     caller: ReqData<Caller>,
     Json(BackupQuery { service }): Json<BackupQuery>,
 ) -> Answer<Json<Vec<BackupStatus>>> {
     let Caller { name, role, .. } = caller.confirmed(&api)?;
-    may_back_up(&role, service.as_ref())?;
+    let service = permitted(&api, role, service).await?;
     Ok(Json(api.fleet.request_backups(service, name).await?))
 }
 
@@ -69,7 +91,7 @@ async fn stop(
     Json(BackupQuery { service }): Json<BackupQuery>,
 ) -> Answer<NoContent> {
     let Caller { name, role, .. } = caller.confirmed(&api)?;
-    may_back_up(&role, service.as_ref())?;
+    let service = permitted(&api, role, service).await?;
     api.fleet.stop_backups(service, name).await?;
     Ok(NoContent)
 }

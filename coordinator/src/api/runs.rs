@@ -58,7 +58,9 @@ async fn list(
     let runs = api.fleet.read(move |engine, _| {
         let fleet = engine.fleet();
         let mut tasks: Vec<_> = match &query.service {
-            Some(name) => fleet.tasks_of(fleet.existing_service(name)?.name()).collect(),
+            Some(name) => {
+                fleet.tasks_of(fleet.existing_service(&fleet.find_service(name)?)?.name()).collect()
+            }
             None => fleet.tasks().collect(),
         };
         tasks.sort_by_key(|task| (task.created_at, task.number));

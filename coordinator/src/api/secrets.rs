@@ -27,15 +27,14 @@ async fn stage(
     api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<SecretName>,
-    Json(SecretUpload { value }): Json<SecretUpload>,
+    Json(upload): Json<SecretUpload>,
 ) -> Answer<Json<StagedSecret>> {
     caller.confirmed(&api)?;
-    if value.0.len() as u64 > MAX_SECRET_SIZE.0 {
+    if upload.value.0.len() as u64 > MAX_SECRET_SIZE.0 {
         let detail = format_args!("the value is over the limit of {MAX_SECRET_SIZE}");
         return Err(Problem::new(ProblemCode::TooLarge, detail).into());
     }
-    let version = api.fleet.stage_secret(name.into_inner(), value, api.vault.clone()).await?;
-    Ok(Json(StagedSecret { version }))
+    Ok(Json(api.fleet.stage_secret(name.into_inner(), upload, api.vault.clone()).await?))
 }
 
 /// Refuses a new variable, or a new value, with which a secret breaks the URL that it stands in.
@@ -64,11 +63,14 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
     };
     let check_value = |name: &SecretName, version| {
         let mut users = fleet
-            .services_with_secret(name)
+            .services_to_get_secret(name)
             .filter(|_| fleet.secret(name).is_some_and(|it| it.current != version));
-        users.try_for_each(|user| check(&user.spec, &|_, secret| secret == name, version))
+        let own = |it: &SecretName| if it.bare() == name.bare() { name } else { it }.clone();
+        users.try_for_each(|user| {
+            check(&user.spec.with_secrets_renamed(own), &|_, secret| secret == name, version)
+        })
     };
-    match intent {
+    match &planner::names::resolve(fleet, intent)? {
         Intent::Apply { file, .. } => {
             file.services.iter().try_for_each(|spec| check_definition(spec))
         }
@@ -77,7 +79,7 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
                 .map_or(Ok(()), |spec| check_definition(&spec))
         }
         Intent::SetSecret { name, version, .. } => check_value(name, Some(*version)),
-        Intent::RollbackSecret { name } => {
+        Intent::RollbackSecret { name, .. } => {
             match fleet.secret(name).and_then(|it| it.earlier.last()) {
                 Some(version) => check_value(name, Some(*version)),
                 None => Ok(()),

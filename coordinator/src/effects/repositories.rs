@@ -1,15 +1,17 @@
 //! The fleet's restic repositories. Only the coordinator has their password; it makes each one, and
 //! gives a node a key of its own to those of its slots.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use files::restic::{Fault, Key, Restic, ResticError, VOLUME_TAG};
 use shared::api::backups::StoredBackup;
+use shared::base::ids::ServiceName;
 use shared::base::ids::{FleetId, NodeId};
 use shared::spec::backup::{Location, Subject};
 use shared::spec::secret::Opaque;
+use shared::spec::volume::SlotId;
 use shared::wire::copy::Repository;
 use state::fleet::Fleet;
 
@@ -18,6 +20,8 @@ use crate::vault::Vault;
 pub struct Repositories {
     fleet: FleetId,
     location: Location,
+    /// What the backups of each service with data are filed under, by its stored name.
+    names: BTreeMap<ServiceName, ServiceName>,
     password: Opaque,
     env: BTreeMap<String, Opaque>,
     vault: Arc<Vault>,
@@ -29,9 +33,13 @@ impl Repositories {
         let spec = fleet.backup_spec()?;
         let variable =
             |(name, secret)| Ok((ToString::to_string(name), vault.reveal(fleet, secret, None)?));
+        let persistent = fleet.services().filter(|it| it.has_slot_volumes()).map(|it| it.name());
+        let owners: BTreeSet<_> =
+            fleet.volumes().map(|it| &it.id.service).chain(persistent).collect();
         Ok(Self {
             fleet: fleet.counters().fleet,
             location: spec.repository.clone(),
+            names: owners.into_iter().map(|it| (it.clone(), fleet.name_in_backups(it))).collect(),
             password: vault.reveal(fleet, &spec.password, None)?,
             env: spec.secrets.iter().map(variable).collect::<anyhow::Result<_>>()?,
             vault: vault.clone(),
@@ -40,7 +48,10 @@ impl Repositories {
     }
 
     fn with_password(&self, subject: &Subject, password: Opaque) -> Repository {
-        Repository { place: self.location.repository_of(subject), password, env: self.env.clone() }
+        let filed =
+            subject.slot().and_then(|it| Some(SlotId::new(self.names.get(&it.service)?, it.slot)));
+        let place = self.location.repository_of(&filed.map_or(subject.clone(), Subject::Slot));
+        Repository { place, password, env: self.env.clone() }
     }
 
     pub fn restic(&self, subject: &Subject) -> Restic {

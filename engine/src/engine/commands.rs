@@ -198,6 +198,7 @@ impl Engine {
             format!("volume backup {}", service.map_or("of all", |it| it.as_str())),
             None,
         );
+        let subjects: Vec<_> = subjects.iter().map(|it| self.fleet.unique_subject(it)).collect();
         Ok(self.view().backups().into_iter().filter(|it| subjects.contains(&it.subject)).collect())
     }
 

@@ -130,7 +130,7 @@ fn scale(
     from: u32,
     to: u32,
 ) -> Result<(), String> {
-    let intent = Intent::Scale { service: service.name().clone(), count: to };
+    let intent = Intent::Scale { service: step.fleet.unique_name(service.name()), count: to };
     let mut submitter = Submitter::new(step, rollout.routing.renderer());
     let proposal = submitter.propose_as_operator(intent).map_err(|problem| problem.detail)?;
     if proposal.plan.executable {

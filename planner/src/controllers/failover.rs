@@ -26,6 +26,25 @@ fn may_fail_over(step: &Step, service: &Service, slot: Assignment) -> bool {
     }
 }
 
+/// Its slots on a removed node go to where the volumes that it borrows are now. Returns whether any has.
+fn follow_lender(step: &mut Step, old: &Service) -> bool {
+    let home =
+        step.fleet.node_of_borrowed(&old.spec.run).filter(|it| step.fleet.node(*it).is_some());
+    let Some(home) = home.filter(|_| !old.leaving) else { return false };
+    let mut service = old.clone();
+    for slot in old.slots.iter().filter(|it| may_fail_over(step, old, **it)) {
+        service.rehome(slot.slot, home);
+    }
+    let has_moved = service.slots != old.slots;
+    if has_moved {
+        let message =
+            format!("{} follows its volumes to {}", old.name(), step.fleet.node_name(home));
+        step.fleet.log(step.now, None, message);
+        step.fleet.set_service(service);
+    }
+    has_moved
+}
+
 /// Returns whether any slot has moved.
 pub(crate) fn advance(step: &mut Step, rollout: &mut Rollout) -> bool {
     if !rollout.take_room_changed() {
@@ -33,7 +52,14 @@ pub(crate) fn advance(step: &mut Step, rollout: &mut Rollout) -> bool {
     }
     let waiting =
         rollout.handovers.waiting(|wait| matches!(wait.kind, WaitKind::Node | WaitKind::Return));
-    let evacuees: Vec<_> = (waiting.filter_map(|name| step.fleet.service(name)))
+    let waiting: Vec<_> = waiting.filter_map(|name| step.fleet.service(name)).cloned().collect();
+    let (waiting, borrowers): (Vec<_>, Vec<_>) =
+        waiting.iter().partition(|it| it.spec.run.borrowed.is_empty());
+    if borrowers.into_iter().any(|it| follow_lender(step, it)) {
+        return true;
+    }
+    let evacuees: Vec<_> = waiting
+        .into_iter()
         .filter(|service| !service.leaving && service.count != Count::Global)
         .filter_map(|service| Evacuee::of(service, |slot| may_fail_over(step, service, *slot)))
         .collect();

@@ -139,6 +139,7 @@ fn start_task(step: &mut Step, rng: &mut SmallRng, task: &Task) {
         {
             step.fleet.record_volumes(&service, slot, node);
         }
+        step.fleet.record_borrowed(&task.run, node);
         log_unless_routine(step, &task, "is starting");
         update_task(step, &task, TaskProgress::Running);
     }

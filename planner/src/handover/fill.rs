@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use rand::Rng;
 use shared::base::ids::{OperationId, ReplicaId, Slot};
 use shared::haproxy::render::server_id;
-use shared::spec::service::Role;
 use state::observed::Condition;
 use state::records::{Assignment, Lifecycle, Phase, Replica, Service, origin_of};
 
@@ -16,7 +15,7 @@ use super::pass::Handover;
 use super::queue::{is_queued_caller, may_stop};
 use super::retire::{retire_needless, retire_succeeded};
 use super::slots::{Occupants, Slots, is_wanted};
-use crate::ports::{free_port, open_local_ports};
+use crate::ports::{self, open_local_ports};
 
 pub(super) fn fill(
     handover: &mut Handover,
@@ -162,17 +161,15 @@ fn start(
         return false;
     }
     if fleet.is_data_lent(service, slot)
+        || (!run.borrowed.is_empty() && fleet.node_of_borrowed(run) != Some(node))
         || handover.step.observed.awaits_image_volume(fleet, service, Assignment { slot, node })
         || !open_local_ports(handover.step, handover.rng, node, run)
     {
         return false;
     }
-    let port = match run.role {
-        Role::Worker => None,
-        Role::Server => match free_port(handover.step, handover.rng, node) {
-            None => return false,
-            port => port,
-        },
+    let Some((port, further_ports)) = ports::of_replica(handover.step, handover.rng, node, run)
+    else {
+        return false;
     };
     let mut ids = std::iter::repeat_with(|| ReplicaId::from_bits(handover.rng.random()));
     let as_server = |id: ReplicaId| server_id(&id.to_string(), Some(slot));
@@ -188,6 +185,7 @@ fn start(
         slot,
         node,
         port,
+        further_ports,
         revision: service.run_revision,
         reserve: run.reserve,
         origin: origin_of(&service.spec),
@@ -204,5 +202,6 @@ fn start(
     handover.log(&replica, "starting");
     handover.step.fleet.set_replica(replica);
     handover.step.fleet.record_volumes(service, slot, node);
+    handover.step.fleet.record_borrowed(run, node);
     true
 }

@@ -18,7 +18,7 @@ mod slots;
 mod tidy;
 mod wait;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use budget::UpdateBudget;
 pub(crate) use facts::Facts;
@@ -62,6 +62,16 @@ pub(crate) struct Constraints {
     /// In place of `update.unavailable`, where a node is full.
     pub unavailable: Option<u32>,
     pub detours: Vec<Detour>,
+    pub joint_stop: Option<JointStop>,
+}
+
+/// Its part in stopping all the services that share a volume, behind one queue.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum JointStop {
+    /// It queues the requests of all these.
+    Leads(BTreeSet<ServiceName>),
+    /// Its requests wait already, or it has none.
+    Follows,
 }
 
 /// A slot that does not run on its home yet.
@@ -199,6 +209,7 @@ fn hand_over(handover: &mut Handover) {
     }
     if let Some(service) = &service {
         restart::restart_one_stuck(handover, service);
+        crate::ports::follow_further_ports(handover.step, handover.rng, service);
         open_job_ports(handover, service);
         hand_over_slots(handover, service);
     }

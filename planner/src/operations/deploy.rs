@@ -14,6 +14,7 @@ use shared::spec::service::{Count, ServiceSpec};
 use shared::wire::node::NodeRole;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
+use state::records::Stage;
 use state::records::{Operation, Service, Target};
 
 use super::{Kind, runner};
@@ -29,6 +30,12 @@ pub(super) struct Deploy;
 impl Kind for Deploy {
     fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
         runner::roll_back(step, operation, failure);
+    }
+
+    fn on_stage(&self, step: &mut Step, operation: &Operation, stage: Stage) {
+        if stage == Stage::Counting && operation.failure.is_none() {
+            super::project::forget_secrets(step.fleet, operation);
+        }
     }
 }
 
@@ -46,13 +53,29 @@ pub(super) fn apply<'a>(
         (true, true, true);
     if !prune {
         proposer.unnamed_count = count_unnamed(fleet, file);
-        proposer.unnamed = unnamed(fleet, file).take(MAX_UNNAMED_SERVICES).cloned().collect();
+        let shown = unnamed(fleet, file).take(MAX_UNNAMED_SERVICES);
+        proposer.unnamed = shown.map(|it| fleet.unique_name(it)).collect();
     }
     check_groups(proposer);
     assign_slots(proposer);
     let shortages = proposer.drafts.services.iter().filter_map(|it| too_few_nodes(fleet, &it.new));
     proposer.warnings.extend(shortages);
+    let fresh = proposer.drafts.services.iter().filter_map(|it| starts_beside_namesake(fleet, it));
+    proposer.warnings.extend(fresh);
     Ok(())
+}
+
+/// A `project` that was mistyped, or edited in the hope of a rename, would look like any new service.
+fn starts_beside_namesake(fleet: &Fleet, Draft { old, new, .. }: &Draft) -> Option<String> {
+    let name = new.name();
+    let is_empty =
+        old.is_none() && new.has_slot_volumes() && fleet.volumes_of(name).next().is_none();
+    (is_empty && name.project().is_some()).then(|| {
+        format!(
+            "{name} is new, and starts empty; it shares nothing with another project's {}",
+            name.bare()
+        )
+    })
 }
 
 fn too_few_nodes(fleet: &Fleet, service: &Service) -> Option<String> {
@@ -226,13 +249,10 @@ fn check(file: &FleetFile) -> Result<(), Problem> {
             )));
         }
     }
-    if !file.services.is_sorted_by(|a, b| a.name < b.name) {
-        return Err(bad_request("services must be listed once each, in order of name"));
-    }
     Ok(())
 }
 
-fn removed(old: &Arc<Service>, revision: Revision) -> Draft {
+pub(super) fn removed(old: &Arc<Service>, revision: Revision) -> Draft {
     Draft::after(
         old,
         ChangeKind::Remove,
@@ -267,7 +287,7 @@ fn declared(
     spec: &Arc<ServiceSpec>,
     revision: Revision,
 ) -> Draft {
-    let spec = &with_known_image(fleet, fleet.with_current_secrets(spec));
+    let spec = &with_known_image(fleet, fleet.with_current_secrets(project, spec));
     let mut new = Service {
         project: project.clone(),
         revision,

@@ -3,11 +3,14 @@
 //!
 //! cordoned → slots have moved → persistent slots are stopped → global slots are stopped, and runs have ended
 
+use std::collections::BTreeMap;
 use std::ops::Add;
 
 use shared::api::plan::{BlockerCode, Destination};
 use shared::api::status::Failure;
+use shared::base::ids::ServiceName;
 use shared::base::ids::{NodeId, NodeName, Slot};
+use shared::base::text::joined;
 use shared::spec::service::Count;
 use shared::spec::volume::SlotId;
 use shared::wire::Problem;
@@ -94,9 +97,13 @@ pub(super) fn propose(
             .push(NodeDraft { first_admission, ..NodeDraft::new(node, Some(new)) });
     }
     let (mut evacuees, mut destinations) = (Vec::new(), destinations.to_vec());
+    let moving_parties = send_parties(proposer, &room, persistent, &mut destinations);
     for service in proposer.services_on() {
         let leaves = |slot: &Assignment| proposer.drafts.admission_of(slot.node).is_some();
         let mut moves = |slot: &Assignment| {
+            if let Some(moves) = moving_parties.get(service.name()) {
+                return *moves;
+            }
             let standby =
                 standby_for(proposer, &room, service, slot.slot, persistent, &destinations);
             if let Some(node) = standby {
@@ -145,6 +152,56 @@ pub(super) fn propose(
     Ok(())
 }
 
+/// Gives each party that may move one destination. Says of each member whether it moves.
+fn send_parties(
+    proposer: &mut Proposer,
+    room: &Room,
+    persistent: Persistent,
+    destinations: &mut Vec<Destination>,
+) -> BTreeMap<ServiceName, bool> {
+    let (fleet, mut moving) = (proposer.fleet, BTreeMap::new());
+    for service in proposer.services_on() {
+        let party = migrate::party::members(fleet, service.name());
+        if party.is_empty() || moving.contains_key(service.name()) {
+            continue;
+        }
+        let mut owners = party.iter().filter(|it| it.spec.run.persistent);
+        let may_move =
+            owners.all(|it| persistent.may_migrate(it)) && (persistent.migrate || !persistent.stop);
+        let slots =
+            || party.iter().flat_map(|it| it.slots.iter().map(move |slot| (*it, slot.slot)));
+        destinations.retain(|it| party.iter().all(|member| *member.name() != it.service));
+        let can_take = |space: &&Space| {
+            let others = destinations.iter().filter(|it| it.node == space.node.id);
+            let others = others.filter_map(|it| fleet.service(&it.service));
+            let needs = others.chain(slots().map(|(it, _)| it)).map(|it| it.spec.run.reserve);
+            space.eligible
+                && space.node.lifecycle == Lifecycle::Ready
+                && party.iter().all(|it| space.is_permitted(&Rule::of(&it.spec)))
+                && space.fits(needs.fold(Default::default(), Add::add))
+        };
+        let rank = |space: &&Space| {
+            let mut standbys = fleet.standbys_on(space.node.id).map(|it| &it.slot.service);
+            (!standbys.any(|name| party.iter().any(|it| it.name() == name)), space.claimed.replicas)
+        };
+        let home = room.spaces().iter().filter(can_take).min_by_key(rank).map(|it| it.node.id);
+        if let Some(node) = home.filter(|_| may_move) {
+            destinations.extend(slots().map(|(it, slot)| Destination {
+                service: it.name().clone(),
+                slot,
+                node,
+            }));
+        } else if may_move {
+            let names = joined(party.iter().map(|it| it.name()), ", ");
+            let message =
+                format!("{names} share volumes, and no other node both may and can take them all");
+            proposer.block(BlockerCode::NoDestination, service.name(), message);
+        }
+        moving.extend(party.iter().map(|it| (it.name().clone(), may_move && home.is_some())));
+    }
+    moving
+}
+
 /// A node that has a standby of the slot, and can take it beside the others that are to go there.
 fn standby_for(
     proposer: &Proposer,
@@ -187,7 +244,7 @@ fn stop_in_place(
     let (fleet, name) = (proposer.fleet, service.name());
     let observed = proposer.observed;
     let runs = |slot: &&Assignment| !observed.is_dormant(fleet, service, slot.node);
-    if !service.spec.run.persistent {
+    if !service.is_tied() {
         let stays = |slot: &Assignment| {
             slots.binary_search(slot).is_err() && !fleet.is_being_drained(slot.node)
         };

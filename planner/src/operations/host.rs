@@ -127,7 +127,7 @@ pub(super) fn reboot(
         let stopped = stopped.filter(|service| {
             let moves =
                 drain.moves.iter().any(|it| it.service == *service.name() && it.to.is_some());
-            service.spec.run.persistent && stop_persistent && !moves
+            service.is_tied() && stop_persistent && !moves
         });
         proposer.warnings.extend(
             stopped

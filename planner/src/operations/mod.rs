@@ -9,6 +9,7 @@ pub(crate) mod edge;
 pub(crate) mod host;
 pub mod migrate;
 mod nodes;
+mod project;
 pub(crate) mod purge;
 mod rebalance;
 pub(crate) mod rename;
@@ -41,11 +42,12 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::Restart { service } => deploy::restart(proposer, service)?,
         Intent::Rollback { service, to } => deploy::return_to(proposer, service, *to)?,
         Intent::Remove { service } => deploy::remove(proposer, service)?,
+        Intent::RemoveProject { project } => project::remove(proposer, project)?,
         Intent::SetSecret { name, version, project } => {
             secret::set(proposer, name, *version, project.as_ref())?
         }
-        Intent::RollbackSecret { name } => secret::return_to_earlier(proposer, name)?,
-        Intent::RemoveSecret { name } => secret::remove(proposer, name)?,
+        Intent::RollbackSecret { name, .. } => secret::return_to_earlier(proposer, name)?,
+        Intent::RemoveSecret { name, .. } => secret::remove(proposer, name)?,
         Intent::UpgradeProxies => upgrade::proxies(proposer),
         Intent::EnableFirewall => upgrade::firewall(proposer),
         Intent::DrainProxy { proxy } => edge::propose(proposer, proxy, Duty::OutOfService)?,
@@ -213,6 +215,7 @@ pub(crate) fn constraints(fleet: &Fleet, name: &ServiceName) -> Constraints {
         must_end: false,
         unavailable: gates.unavailable.get(name).copied(),
         detours: migrate::detours(operation, name),
+        joint_stop: migrate::party::joint_stop(operation, name),
     };
     kind_of(operation.mode).constrain(operation, &mut constraints);
     constraints

@@ -51,7 +51,11 @@ fn check_purge(proposer: &mut Proposer, volume: &Volume) {
     let shares_folder = |it: &&Volume| {
         it.id != *id && it.stored_as() == volume.stored_as() && fleet.twin_of(volume) != Some(it)
     };
-    if state == VolumeState::InUse {
+    if let Some(borrower) = fleet.borrower_of(id).filter(|_| state == VolumeState::InUse) {
+        let message =
+            format!("{} shares {id}; first remove it, or the volume's key", borrower.name());
+        proposer.block(BlockerCode::VolumeInUse, id, message);
+    } else if state == VolumeState::InUse {
         let message = format!(
             "{}/{} uses {id}; first remove the service, the slot or the volume's key",
             id.service, id.slot

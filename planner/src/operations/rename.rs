@@ -41,6 +41,9 @@ pub(super) fn propose(
     let node = fleet.node_name(old.node);
     let obstacle = match fleet.node(old.node) {
         None => Some(format!("{from} was on {node}, which has been removed")),
+        _ if let Some(borrower) = fleet.borrower_of(from) => {
+            Some(format!("{} shares {from}; first take the volume out of that", borrower.name()))
+        }
         _ if old.purging => Some(format!("{from} is being purged")),
         _ if old.host_path.is_some() => Some(format!(
             "{from} is the host's own folder; give the new name that `host_path`, and apply with `--start-empty`"

@@ -42,7 +42,7 @@ pub(super) fn set(
             format_args!("the coordinator no longer has that value of {name}. Set it again");
         Problem::new(ProblemCode::StalePlan, detail)
     })?;
-    let project = project.or(old.project.as_ref()).cloned();
+    let project = name.project().or(project.or(old.project.as_ref()).cloned());
     let mut earlier = old.earlier.clone();
     earlier.extend(old.current.filter(|it| *it != version));
     earlier.drain(..earlier.len().saturating_sub(KEPT_VALUES));
@@ -71,11 +71,13 @@ pub(super) fn return_to_earlier(proposer: &mut Proposer, name: &SecretName) -> R
 fn put_in_force(proposer: &mut Proposer, old: &Arc<Secret>, new: Secret, version: SecretVersion) {
     let (fleet, name) = (proposer.fleet, &old.name);
     let revision = proposer.revision();
-    for user in fleet.services_with_secret(name).filter(|user| !user.leaving) {
-        let mut run = RunSpec::clone(&user.spec.run);
+    for user in fleet.services_to_get_secret(name).filter(|user| !user.leaving) {
+        let own = |it: &SecretName| if it.bare() == name.bare() { name } else { it }.clone();
+        let spec = user.spec.with_secrets_renamed(own);
+        let mut run = RunSpec::clone(&spec.run);
+        run.secret_versions.retain(|it, _| own(it) == *it);
         if run.secret_versions.insert(name.clone(), version) != Some(version) {
-            let spec =
-                Arc::new(ServiceSpec { run: Arc::new(run), ..ServiceSpec::clone(&user.spec) });
+            let spec = Arc::new(ServiceSpec { run: Arc::new(run), ..ServiceSpec::clone(&spec) });
             // A registry's login is needed only to pull.
             let is_given = spec.secrets_of_program().any(|it| it == name);
             let run_revision = if is_given { revision } else { user.run_revision };

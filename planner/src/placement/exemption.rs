@@ -147,7 +147,7 @@ pub fn exemption_given(
         Some(Exemption::Volume(volume.kept_as.clone()))
     } else {
         services
-            .find(|service| service.spec.run.persistent && (view.lost || !service.has_standby()))
+            .find(|service| service.is_tied() && (view.lost || !service.has_standby()))
             .map(|service| Exemption::Persistent(service.name().clone()))
     }
 }

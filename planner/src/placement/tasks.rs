@@ -1,5 +1,6 @@
 //! Which node a task runs on.
 
+use shared::base::ids::ServiceName;
 use shared::base::ids::{NodeId, Slot};
 use state::fleet::Fleet;
 use state::observed::{Needs, Observed};
@@ -24,10 +25,9 @@ pub(crate) fn reloads_unplanned(fleet: &Fleet, task: &Task, node: NodeId) -> boo
 fn node_with_data(
     fleet: &Fleet,
     observed: &Observed,
-    task: &Task,
+    name: &ServiceName,
     slot: Slot,
 ) -> Result<NodeId, String> {
-    let name = &task.service;
     let node = fleet.service(name).and_then(|service| fleet.node_of_data(service, slot));
     let node = node.ok_or_else(|| format!("{name} has no slot {slot}"))?;
     let gates = fleet.operation_on_service(name).map(|it| &it.gates).into_iter();
@@ -43,8 +43,18 @@ fn node_with_data(
 
 /// The emptiest node that can run it with no reload, else with one, or why there is none.
 pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeId, String> {
+    if let Some(id) = task.run.borrowed_volumes().next() {
+        for id in task.run.borrowed_volumes() {
+            node_with_data(fleet, observed, &id.service, id.slot)?;
+        }
+        let node =
+            fleet.node_of_borrowed(&task.run).ok_or_else(|| format!("{id} is not to be had"))?;
+        if task.slot.is_none() {
+            return Ok(node);
+        }
+    }
     if let Some(slot) = task.slot {
-        return node_with_data(fleet, observed, task, slot);
+        return node_with_data(fleet, observed, &task.service, slot);
     }
     let (room, need) = (Room::new(fleet, observed), task.run.reserve);
     let reserved = |space: &Space| {

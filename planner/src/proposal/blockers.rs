@@ -34,17 +34,6 @@ pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
             blockers.push(blocker(BlockerCode::OperationInProgress, target, message));
         }
     }
-    for draft in &drafts.services {
-        if let Some(old) = draft.old.as_ref().filter(|old| old.project != draft.new.project) {
-            let message = format!(
-                "service {} belongs to project {}, not {}",
-                old.name(),
-                old.project,
-                draft.new.project
-            );
-            blockers.push(blocker(BlockerCode::OwnedByAnotherProject, old.name(), message));
-        }
-    }
     blockers.extend(taken_routes(fleet, drafts));
     blockers.extend(unservable_routes(fleet, drafts));
     blockers.extend(edge_conflict(fleet, drafts));

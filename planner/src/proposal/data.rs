@@ -24,7 +24,6 @@ pub(crate) fn check_data(proposer: &mut Proposer) {
             DraftSource::File { start_empty: true, .. } | DraftSource::Present => {}
         }
         if let DraftSource::File { file, .. } = proposer.source {
-            found.extend(of_another_project(proposer, draft));
             found.extend(unlisted(draft, file));
         }
         if draft.new.has_slot_volumes() {
@@ -90,26 +89,16 @@ fn is_succeeded_by(proposer: &Proposer, volume: &Volume, new: &Service) -> bool 
             && user.old.as_ref().is_some_and(|old| old.spec.run.uses.contains(name))
     };
     match proposer.fleet.service(name) {
-        None => new.spec.run.volumes.contains_key(&volume.id.name),
+        None => {
+            new.spec.run.volumes.contains_key(&volume.id.name)
+                && volume.left_by.as_ref().is_none_or(|it| *it == new.project)
+        }
         Some(old) => {
             old.project == new.project
                 && (planned(proposer, volume).is_none()
                     || proposer.drafts.services.iter().any(switches))
         }
     }
-}
-
-/// The service has the name of one that was removed, and would start on its data.
-fn of_another_project(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
-    let new = &draft.new;
-    let mut named = proposer.fleet.volumes_of(new.name()).filter(|it| will_be_named(proposer, it));
-    let (id, owner) = named.find_map(|it| {
-        Some((&it.id, it.left_by.as_ref().filter(|owner| **owner != new.project)?))
-    })?;
-    let message = format!(
-        "{id} holds the data of project {owner}; first purge it, or release it with `tidewall volume rename`"
-    );
-    Some(blocker(BlockerCode::OwnedByAnotherProject, new.name(), message))
 }
 
 /// The slot would start empty, ahead of its data.
@@ -166,6 +155,7 @@ fn renamed(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
         own.chain(others).filter(holds_data).find_map(|it| Some((&it.id, heir(it)?)))?;
     let what =
         if fleet.volume(&id).is_some() { "go on from what it held earlier" } else { "start empty" };
+    let (old, id) = (fleet.unique_volume(old), fleet.unique_volume(&id));
     let message = format!(
         "{id} would {what}, and the data of {old} be left behind. \
              `tidewall volume rename {old} {id}` takes it along; `--start-empty` does not"
@@ -229,7 +219,7 @@ fn unlisted(draft: &Draft, file: &FleetFile) -> Option<Blocker> {
     let (spec, name) = (&draft.new.spec, draft.new.name());
     let is_listed = |at: &&MountPath| {
         spec.scratch.contains(*at)
-            || spec.run.volumes.values().any(|mount| mount.at == **at)
+            || spec.run.all_volumes().values().any(|mount| mount.at == **at)
             || spec.run.stateless_mounts().any(|it| it == *at)
             || spec.run.files.contains_key(*at)
     };

@@ -18,10 +18,11 @@ pub fn rollback_target(
     name: &ServiceName,
     to: Option<Revision>,
 ) -> Result<Arc<ServiceSpec>, Problem> {
-    let present = fleet.with_current_secrets(&fleet.existing_service(name)?.spec);
+    let service = fleet.existing_service(name)?;
+    let present = fleet.with_current_secrets(&service.project, &service.spec);
     let is_target = |past: &&PastRevision| match to {
         Some(revision) => past.revision == revision,
-        None => !past.failed && fleet.with_current_secrets(&past.spec) != present,
+        None => !past.failed && fleet.with_current_secrets(&service.project, &past.spec) != present,
     };
     let past = fleet.revisions_of(name).rev().find(is_target).ok_or_else(|| {
         let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));

@@ -56,15 +56,27 @@ pub fn callers(
                 .map(|it| &it.service)
                 .filter(|it| used_by_jobs.contains(it) && fleet.keeps_job_ports(id)),
         );
-        let call = |service: &ServiceName| LocalService {
-            service: service.clone(),
-            listeners: match fleet.local_port(id, service) {
-                Some(port) => port.listeners(node),
-                // It gets its port when its first user starts.
-                None => vec![SocketAddr::new(node.replica_ip(), 0)],
-            },
+        let calls = |service: &ServiceName| {
+            let at = changing.binary_search_by(|it| it.new.name().cmp(service));
+            let planned =
+                at.ok().map(|at| &changing[at].new).or(fleet.service(service).map(|it| &**it));
+            let further = planned.into_iter().flat_map(|it| it.spec.run.ports.further());
+            let further: BTreeSet<_> =
+                further.map(|it| Some(it.name.clone())).chain([None]).collect();
+            let known = fleet.local_port(id, service).into_iter();
+            let known: Vec<_> = known.flat_map(|it| LocalService::all_of(it, node)).collect();
+            // It gets its port when its first user starts.
+            let new = |port| LocalService {
+                service: service.clone(),
+                port,
+                listeners: vec![SocketAddr::new(node.replica_ip(), 0)],
+            };
+            let call = |port| {
+                known.iter().find(|it| it.port == port).cloned().unwrap_or_else(|| new(port))
+            };
+            further.into_iter().map(call).collect::<Vec<_>>()
         };
-        Some((id, used.into_iter().map(call).collect()))
+        Some((id, used.into_iter().flat_map(calls).collect()))
     };
     used.into_iter().filter_map(calls).collect()
 }

@@ -16,8 +16,10 @@ mod local_forecast;
 pub(crate) mod moves;
 mod needs;
 mod order;
+mod ports;
 mod queues;
 mod review;
+mod sharing;
 pub(crate) mod slots;
 pub(crate) mod versions;
 
@@ -137,10 +139,13 @@ impl<'a> Proposer<'a> {
 /// On the nodes that the fleet has.
 pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal, Problem> {
     let Inputs { fleet, observed, renderer, now, draft } = inputs;
+    let resolved = crate::names::resolve(fleet, &intent)?;
     let mut proposer = Proposer::new(inputs);
-    draft(&mut proposer, &intent)?;
+    draft(&mut proposer, &resolved)?;
     needs::check_needs(&mut proposer);
     data::check_data(&mut proposer);
+    sharing::check_sharing(&mut proposer);
+    ports::check_ports(&mut proposer);
     versions::check_versions(&mut proposer);
     let Proposer {
         drafts,

@@ -21,7 +21,8 @@ fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
 }
 
 fn is_callable(service: &Service) -> bool {
-    !service.leaving && service.spec.run.role == Role::Server
+    let run = &service.spec.run;
+    !service.leaving && (run.role == Role::Server || !run.ports.is_empty())
 }
 
 fn admits(used: &Service, user: &Service) -> bool {
@@ -65,9 +66,14 @@ fn obstacle_to_secret(
         return Some((BlockerCode::OperationInProgress, in_progress(first, &target)));
     }
     let hint = hint(secret.as_str(), fleet.secrets().map(|it| it.name.as_str()));
+    // Without a project, the command would set a namesake that some project has.
+    let is_plain = fleet.find_secret(secret, None).is_ok_and(|it| it == *secret);
+    let arguments =
+        if is_plain { secret.clone() } else { secret.within(&Default::default()) }.arguments();
+    let secret = secret.bare();
     let message = format!(
         "{user} needs the secret {secret}, which does not exist{hint}; \
-         `tidewall secret set {secret}` makes it"
+         `tidewall secret set {arguments}` makes it"
     );
     Some((BlockerCode::UnknownSecret, message))
 }

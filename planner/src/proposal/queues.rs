@@ -1,8 +1,8 @@
 //! Who will be queued by a plan, and for how long at most; or why requests will fail instead.
 
+use shared::api::plan::ChangeKind;
 use shared::api::plan::{ActionKind, PlannedQueue, QueueLimit};
 use shared::haproxy::render::RenderFormat;
-use shared::spec::traffic::Protocol;
 use state::fleet::Fleet;
 use state::observed::Observed;
 
@@ -18,7 +18,7 @@ pub fn planned(
     let (mut queues, mut warnings) = (Vec::new(), Vec::new());
     for draft in running.iter().filter(|draft| leaves_a_gap(fleet, draft)) {
         let (name, limit) = (draft.new.name(), draft.new.spec.queue);
-        let layers = queue_layers(fleet, observed, name);
+        let layers = queue_layers(fleet, observed, &[name]);
         let why_not = match &layers {
             _ if limit.is_none() => Some("it has `queue = false`".to_owned()),
             Err(_) if fleet.settings().render_format < RenderFormat::V2 => {
@@ -67,13 +67,13 @@ pub fn planned(
 fn leaves_a_gap(fleet: &Fleet, draft: &Draft) -> bool {
     let (Some(old), new) = (&draft.old, &draft.new) else { return false };
     let is_persistent = new.spec.run.persistent || old.spec.run.persistent;
-    let may_all_stop = new.spec.update.unavailable as usize >= new.slots.len();
+    let moves_with_lender = draft.kind == ChangeKind::Move && !new.spec.run.borrowed.is_empty();
+    let may_all_stop = moves_with_lender || new.spec.update.unavailable as usize >= new.slots.len();
     if !(is_persistent || may_all_stop) || new.leaving || !fleet.is_proxied(new) {
         return false;
     }
     let replaced = draft.steps().iter().filter(|(_, kind)| *kind == ActionKind::Replace).count();
-    let is_pooled =
-        is_persistent && fleet.is_called(new.name()) && new.spec.protocol() == Protocol::Tcp;
+    let is_pooled = is_persistent && fleet.is_called(new.name()) && new.spec.has_plain_tcp();
     let is_last = new.spec.traffic.externals.is_empty()
         && replaced >= old.slots.len()
         && (may_all_stop || old.slots.len() == 1);

@@ -6,6 +6,7 @@ use shared::api::plan::{Blocker, BlockerCode, Move};
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Resources;
 use shared::spec::service::Count;
+use shared::spec::service::ServiceSpec;
 use state::fleet::{Claim, Fleet};
 use state::observed::Observed;
 use state::records::{Admission, Assignment, Phase, Service};
@@ -13,6 +14,7 @@ use state::records::{Admission, Assignment, Phase, Service};
 use super::Proposer;
 use super::blockers::blocker;
 use super::drafts::{Draft, Drafts, Rules};
+use crate::placement::Load;
 use crate::placement::movement::{move_of, why_immovable};
 use crate::placement::{self, Room, Rule, Shortage};
 
@@ -20,17 +22,20 @@ pub(crate) fn assign_slots(proposer: &mut Proposer) {
     let rules = proposer.drafts.rules;
     let Proposer { fleet, observed, drafts, blockers, .. } = proposer;
     let delayed = delayed(fleet, drafts, rules);
+    if drafts.services.iter().all(|draft| draft.new.leaving) {
+        return;
+    }
+    let room = Room::new(fleet, observed);
+    let homes = super::sharing::homes(fleet, drafts, &room, blockers);
     // A service that is leaving keeps its room until the others serve.
     let mut staying: Vec<_> =
         drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
-    if staying.is_empty() {
-        return;
-    }
     let mut placer = Placer {
         fleet,
         observed,
         rules,
-        room: Room::new(fleet, observed),
+        room,
+        homes,
         moves: Vec::new(),
         withheld: BTreeMap::new(),
     };
@@ -75,6 +80,8 @@ struct Placer<'a> {
     observed: &'a Observed,
     rules: Rules,
     room: Room,
+    /// The one node of each service that shares volumes.
+    homes: BTreeMap<ServiceName, NodeId>,
     moves: Vec<Move>,
     /// What each service that is delayed frees, and so far has not taken itself.
     withheld: BTreeMap<ServiceName, Vec<(NodeId, Claim)>>,
@@ -103,6 +110,16 @@ impl Placer<'_> {
         let placed = step(self, draft);
         self.withheld.insert(name, self.room.withhold(&before));
         placed
+    }
+
+    /// Claims room for one more slot.
+    fn place(&mut self, spec: &ServiceSpec, load: &mut Load) -> Result<NodeId, Shortage> {
+        let Some(&home) = self.homes.get(&spec.name) else { return self.room.place(load) };
+        if !self.room.space(home).is_some_and(|it| it.eligible && it.is_permitted(&Rule::of(spec)))
+        {
+            return Err(Shortage::Closed(self.fleet.node_name(home)));
+        }
+        self.room.claim_on(home, spec.run.reserve).map(|()| home)
     }
 
     fn occupants(&self, service: &Service) -> BTreeMap<(Slot, NodeId), Occupant> {
@@ -181,6 +198,9 @@ impl Placer<'_> {
         match self.fleet.node(node) {
             None => Some("has been removed"),
             Some(node) if !draft.new.permits(node) => Some("is no longer permitted"),
+            Some(node) if self.homes.get(draft.new.name()).is_some_and(|home| *home != node.id) => {
+                Some("lacks the volumes that it shares")
+            }
             // A drain leaves only slots that it can stop in place, and this is no longer one.
             Some(node)
                 if draft.new.can_move()
@@ -244,7 +264,10 @@ impl Placer<'_> {
                 } else {
                     no_room_to_replace(&old, kept.slot, &shortage, must_overlap)
                 };
-                if pinned || self.fleet.data_of(&draft.new, kept.slot).next().is_some() {
+                if pinned
+                    || self.homes.contains_key(name)
+                    || self.fleet.data_of(&draft.new, kept.slot).next().is_some()
+                {
                     return Err(refusal);
                 }
                 // Its siblings there can be replaced in the room that it leaves.
@@ -260,12 +283,12 @@ impl Placer<'_> {
         }
         let mut load = self.room.load(&spec, &staying);
         for (kept, cause) in leaving {
-            let placed = self.room.place(&mut load).or_else(|_| {
+            let placed = self.place(&spec, &mut load).or_else(|_| {
                 // A slot arrives only once its siblings there have been replaced, so it can have their room.
                 for (node, earlier) in std::mem::take(&mut earlier_headroom) {
                     self.room.limit_headroom(node, earlier);
                 }
-                self.room.place(&mut load)
+                self.place(&spec, &mut load)
             });
             let to = placed.map_err(|shortage| {
                 cause.unwrap_or_else(|what| {
@@ -330,7 +353,8 @@ impl Placer<'_> {
             && new.slots.len() < count as usize
         {
             let mut load = self.room.load(&new.spec, &new.slots);
-            let place = |slot| self.room.place(&mut load).map_err(|why| no_room(new, slot, why));
+            let place =
+                |slot| self.place(&new.spec, &mut load).map_err(|why| no_room(new, slot, why));
             new.slots = placement::sticky(count, &new.slots, place)?;
         }
         Ok(())

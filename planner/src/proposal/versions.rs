@@ -7,7 +7,7 @@ use shared::api::plan::{BlockerCode, ChangeKind};
 use shared::base::text::joined;
 use shared::haproxy::render::RenderFormat;
 use shared::spec::edge::ProxySpec;
-use shared::spec::service::{Probe, RunSpec, ServiceSpec, default_queue, default_restart_after};
+use shared::spec::service::{Probe, ServiceSpec, default_queue, default_restart_after};
 use shared::spec::template::{Hole, Template};
 use shared::wire::node::{Feature, NodeRole};
 use state::fleet::Fleet;
@@ -19,8 +19,20 @@ use super::blockers::blocker;
 const SHOWN_NODES: usize = 5;
 
 /// Each with the key that asks for it.
-fn features_of(run: &RunSpec) -> impl Iterator<Item = (Feature, &'static str)> {
+fn features_of(spec: &ServiceSpec) -> impl Iterator<Item = (Feature, &'static str)> {
+    let run = &spec.run;
+    let has_full_names = run.uses.iter().chain([&spec.name]).any(|it| it.project().is_some())
+        || run.secret_versions.keys().any(|it| it.project().is_some());
     let needs = [
+        (has_full_names, Feature::Projects, "project"),
+        (!run.ports.is_empty(), Feature::Names, "ports"),
+        (run.cluster, Feature::Names, "cluster"),
+        (!spec.aliases.is_empty(), Feature::Names, "aliases"),
+        (
+            !run.borrowed.is_empty() || run.volumes.values().any(|it| it.read_only),
+            Feature::SharedVolumes,
+            "volumes",
+        ),
         (run.stop_signal.is_some(), Feature::StopSignal, "stop_signal"),
         (
             run.health.restart_after != default_restart_after(),
@@ -76,7 +88,7 @@ pub(crate) fn lacking<'a>(
 
 /// What an agent must support to join.
 pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
-    let own = fleet.services().flat_map(|it| features_of(&it.spec.run)).map(|(feature, _)| feature);
+    let own = fleet.services().flat_map(|it| features_of(&it.spec)).map(|(feature, _)| feature);
     let is_upgraded = fleet.settings().render_format > RenderFormat::V1;
     own.chain(is_upgraded.then_some(Feature::Forwarding))
         .chain(fleet.settings().has_firewall.then_some(Feature::Firewall))
@@ -118,7 +130,7 @@ pub(crate) fn check_versions(proposer: &mut Proposer) {
         // A fail-over, or a new label, may put it on any worker.
         let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
         let standby = service.has_standby().then_some((Feature::Copies, "standby"));
-        for (feature, key) in features_of(&service.spec.run).chain(standby) {
+        for (feature, key) in features_of(&service.spec).chain(standby) {
             if let Some(why) = lacking(workers(), feature) {
                 found.push(blocker(
                     BlockerCode::AgentTooOld,

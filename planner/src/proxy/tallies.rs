@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shared::base::ids::{NodeId, OperationId, ServiceName};
+use shared::base::proxy_text::Token;
 use shared::wire::node::NodeRole;
 use shared::wire::proxy::ProxyReport;
 use shared::wire::tally::{Counted, TallyOrder};
@@ -16,6 +17,7 @@ struct Tally {
     /// It concerns whatever the edges serve.
     is_for_edges: bool,
     services: BTreeSet<ServiceName>,
+    further_backends: BTreeSet<Token>,
     /// Also those that have stopped since.
     proxies: BTreeSet<NodeId>,
 }
@@ -64,7 +66,8 @@ impl Tallies {
                 || tally.proxies.contains(&node.id)
                 || (!is_edge && add != Some(Counted::Services(Vec::new())));
             let is_final = tally.basis.is_some_and(|(_, is_ending)| is_ending);
-            is_concerned.then_some(TallyOrder { operation: *id, add, is_final })
+            let further_backends = tally.further_backends.iter().cloned().collect();
+            is_concerned.then_some(TallyOrder { operation: *id, add, is_final, further_backends })
         };
         self.0.iter().filter_map(order).collect()
     }
@@ -85,6 +88,7 @@ impl Tally {
         for service in names.filter_map(|name| fleet.service(name)) {
             is_routed |= service.has_backend();
             self.proxies.extend(fleet.callers_of(service.name()));
+            self.further_backends.extend(service.further_backends());
             self.services.insert(service.name().clone());
         }
         self.proxies.extend(fleet.edges().filter(|_| is_routed).map(|edge| edge.id));

@@ -34,7 +34,9 @@ fn subject(
 /// Answers for everything that has the name.
 pub(super) fn why(view: &View, name: &str) -> Result<Explanation, Problem> {
     let fleet = view.fleet;
-    let service = |name: &str| fleet.service(&name.parse().ok()?);
+    let typed = name.split('/').next().and_then(|it| it.parse().ok());
+    let stored = typed.map(|it| fleet.find_service(&it)).transpose()?;
+    let service = |name: &str| fleet.service(stored.as_ref().filter(|_| !name.contains('/'))?);
     let mut subjects = Vec::new();
     subjects.extend(service(name).into_iter().flat_map(|service| why_service(view, service)));
     if let Some((service, slot)) =

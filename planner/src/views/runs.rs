@@ -23,7 +23,7 @@ pub(super) fn run_status(fleet: &Fleet, observed: &Observed, task: &Task) -> Run
     };
     RunStatus {
         id: task.id,
-        service: task.service.clone(),
+        service: fleet.unique_name(&task.service),
         trigger: task.trigger.clone(),
         state: task.state(),
         node: task.node.map(|node| fleet.node_name(node)),
@@ -38,7 +38,8 @@ pub(super) fn job_statuses(fleet: &Fleet, observed: &Observed) -> Vec<JobStatus>
     let status = |job: &std::sync::Arc<Service>| {
         let schedule = job.spec.job.as_ref().and_then(|spec| spec.schedule.as_ref());
         JobStatus {
-            name: job.name().clone(),
+            name: job.name().bare(),
+            unique_name: fleet.unique_name(job.name()),
             project: job.project.clone(),
             schedule: schedule.map(ToString::to_string),
             next_run_at: fleet.next_run(job.name()).and_then(|next| next.due),

@@ -63,7 +63,21 @@ fn service_notes(view: &View, service: &Service) -> Vec<String> {
             Some(format!("limits.{kind} is not enforced on {}: {why}", fleet.node_name(node)))
         })
     });
-    shortage.into_iter().chain(dormant.take(SHOWN)).chain(unenforced.take(SHOWN)).collect()
+    let run = &service.spec.run;
+    let callers = service.slots.iter().filter(|_| !run.uses.is_empty() && run.container.is_some());
+    let nameless = callers.filter_map(|slot| {
+        let why = view.observed.node(slot.node).report()?.host.container_names_problem.as_ref()?;
+        Some(format!(
+            "on {}, the services that it uses have no host names: {why}",
+            fleet.node_name(slot.node)
+        ))
+    });
+    shortage
+        .into_iter()
+        .chain(nameless.take(1))
+        .chain(dormant.take(SHOWN))
+        .chain(unenforced.take(SHOWN))
+        .collect()
 }
 
 pub(super) fn service_status(view: &View, service: &Service) -> ServiceStatus {
@@ -84,7 +98,9 @@ pub(super) fn service_status(view: &View, service: &Service) -> ServiceStatus {
         )
     });
     ServiceStatus {
-        name: name.clone(),
+        name: name.bare(),
+        stored_name: name.clone(),
+        unique_name: view.fleet.unique_name(name),
         project: service.project.clone(),
         revision: service.revision,
         wanted: service

@@ -49,7 +49,7 @@ pub fn volume_status(fleet: &Fleet, observed: &Observed, volume: &Volume) -> Vol
     let asked = service.and_then(|it| it.spec.copies.standby).map_or(0, |rule| rule.count);
     let backups = fleet.backups_of(&Subject::Slot(slot.clone())).filter(|_| is_live);
     VolumeStatus {
-        name: volume.id.clone(),
+        name: fleet.unique_volume(&volume.id),
         node: fleet.node_name(volume.node),
         state,
         host_path: volume.host_path.clone(),
@@ -63,7 +63,7 @@ pub fn volume_status(fleet: &Fleet, observed: &Observed, volume: &Volume) -> Vol
 
 pub fn backup_status(fleet: &Fleet, observed: &Observed, it: &Backups, now: Now) -> BackupStatus {
     BackupStatus {
-        subject: it.subject.clone(),
+        subject: fleet.unique_subject(&it.subject),
         begun: it.number(),
         ended: BackupNumber(it.number().0.saturating_sub(it.running.is_some().into())),
         wait: backups::is_due(fleet, it, now)

@@ -25,6 +25,8 @@ pub struct RunStatus {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct JobStatus {
     pub name: ServiceName,
+    /// As that of a service.
+    pub unique_name: ServiceName,
     pub project: ProjectName,
     pub schedule: Option<String>,
     pub next_run_at: Option<Timestamp>,

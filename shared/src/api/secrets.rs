@@ -11,10 +11,15 @@ use crate::spec::secret::{Opaque, SecretName};
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SecretUpload {
     pub value: Opaque,
+    /// Whose own it is. Without it, the shared one is meant, or else the only one of that name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<ProjectName>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct StagedSecret {
+    /// For the plan that puts it in force.
+    pub name: SecretName,
     pub version: SecretVersion,
 }
 

@@ -86,6 +86,10 @@ pub enum VolumeState {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceStatus {
     pub name: ServiceName,
+    /// What commands take: `name`, or `NAME.PROJECT` if another project has that too.
+    pub unique_name: ServiceName,
+    /// What its backend, its user, its folders and its metrics go by. It never changes.
+    pub stored_name: ServiceName,
     pub project: ProjectName,
     pub revision: Revision,
     pub wanted: usize,

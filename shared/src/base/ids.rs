@@ -26,13 +26,41 @@ fn name(kind: &str, text: &str, punctuation: &str) -> Result<String, Invalid> {
     ))
 }
 
-checked_text!(ServiceName, |text| name("service", text, "-_"));
+checked_text!(
+    /// `NAME`, or in full `NAME.PROJECT`.
+    ServiceName,
+    |text| {
+        let (bare, project) = text.split_once('.').map_or((text, None), |(a, b)| (a, Some(b)));
+        name("service", bare, "-_")?;
+        project.map(str::parse::<ProjectName>).transpose()?;
+        Ok(text.to_owned())
+    }
+);
 checked_text!(ProjectName, |text| name("project", text, "-_"));
 checked_text!(GroupName, |text| name("group", text, "-_"));
 checked_text!(TokenName, |text| name("token", text, "-_.@"));
 checked_text!(VolumeName, |text| name("volume", text, "-_"));
 checked_text!(PortName, |text| name("port", text, "-_"));
 checked_text!(NodeName, |text| name("node", text, "-_."));
+
+impl ServiceName {
+    /// Without any project.
+    #[must_use]
+    pub fn bare(&self) -> Self {
+        self.0.split_once('.').map_or_else(|| self.clone(), |(bare, _)| Self(bare.into()))
+    }
+
+    /// The one that it spells out.
+    pub fn project(&self) -> Option<ProjectName> {
+        self.0.split_once('.').map(|(_, project)| ProjectName(project.into()))
+    }
+
+    /// The full name.
+    #[must_use]
+    pub fn within(&self, project: &ProjectName) -> Self {
+        Self(format!("{}.{project}", self.bare()).into())
+    }
+}
 
 impl Default for ProjectName {
     fn default() -> Self {

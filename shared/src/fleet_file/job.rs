@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ports::Listening;
 use super::program::{self, Environment};
 use super::source::Located;
 use super::value::Value;
@@ -11,7 +12,7 @@ use crate::spec::job::{DEFAULT_KEPT_RUNS, DEFAULT_TIME_LIMIT, JobSpec, MAX_KEPT_
 use crate::spec::service::{Count, Role, ServiceSpec};
 
 pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceSpec, Located> {
-    let name = value.parsed_key()?;
+    let name = super::own_name(value)?;
     let table = value.table().map_err(|_| value.expected("a table such as [job.backup]"))?;
     table.get("image").map_or_else(|| table.required("command"), Ok)?;
     let job = JobSpec {
@@ -22,8 +23,9 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         kept_runs: (table.read("keep", |value| value.whole_number(MAX_KEPT_RUNS))?)
             .unwrap_or(DEFAULT_KEPT_RUNS),
     };
-    let environment = Environment::read(&table, attachments)?;
-    let (run, declared) = program::run(&table, &environment, (Role::Worker, None), attachments)?;
+    let environment = Environment::read(&table, &Default::default(), attachments)?;
+    let (run, declared) =
+        program::run(&table, &environment, Listening::unnumbered(Role::Worker), attachments)?;
     let spec = ServiceSpec {
         name,
         run: Arc::new(run),
@@ -43,6 +45,7 @@ pub fn read(value: &Value, attachments: &mut dyn Attachments) -> Result<ServiceS
         separate_data: false,
         scratch: Default::default(),
         open_to: Default::default(),
+        aliases: Default::default(),
     };
     table.locate(spec.check())?;
     Ok(spec)

@@ -9,12 +9,12 @@ use super::{container, host_mount, sandbox};
 
 #[rustfmt::skip]
 pub const ROOT: Shape = Keys(&[
-    Key("project", Text, "Owns this file's services."),
+    Key("project", Text, "The name space of this file's services, jobs and secrets."),
     Key("fleet", FLEET, "Settings of the whole fleet."),
     Key("proxy", PROXY, "Settings of the edge proxies."),
     Key("backup", Either(&[Flag, BACKUP]), "Backs up every volume and the coordinator's state; `false` ends that."),
     Key("group", Named(&GROUP), "Groups of nodes, by name."),
-    Key("service", Named(&SERVICE), "Services, by name. Names are fleet-wide."),
+    Key("service", Named(&SERVICE), "Services, by name."),
     Key("job", Named(&JOB), "Commands that run to an end, by name. They share the services' names."),
 ]);
 
@@ -68,9 +68,11 @@ const PROGRAM: &[Key] = &[
     Key("volumes", Named(&Either(&[Text, Keys(&[
         Key("at", Text, "Where the replica finds it."),
         Key("host_path", Text, "Existing data on the host, which is never purged."),
+        Key("from", Text, "The service whose volume of this name it shares. The two stay on one node."),
+        Key("read_only", Flag, "The container cannot write to it."),
     ])])), "Each slot's data, by name. A volume makes the service persistent."),
-    Key("uses", OneOrList(&Text), "Services that it calls. Each gives it NAME_HOST and NAME_PORT."),
     host_mount::KEY,
+    Key("uses", OneOrList(&Text), "Services that it calls. It reaches each by its name, or at NAME_HOST and NAME_PORT."),
     Key("env_file", OneOrList(&Text), "Files of NAME=value lines, relative to this file."),
     Key("secrets", Either(&[OneOrList(&Text), Named(&Text)]), "Secrets as variables: a list of names, or VARIABLE = \"secret\"."),
     Key("files", Named(&Either(&[Text, Keys(&[
@@ -100,7 +102,15 @@ const SERVICE: Shape = Merged(&[PROGRAM, container::KEYS, sandbox::KEYS, &[
         Key("up_after", Duration, "The time over which the load is averaged."),
         Key("down_after", Duration, "How long fewer must have been enough."),
     ])]), "How many to run; \"global\" is one on each node."),
-    Key("port", Either(&[Flag, Whole]), "The port inside a container. `false` marks a worker that listens on nothing."),
+    Key("port", Either(&[Flag, Whole]), "The number of its one port. `false` marks a worker that listens on nothing."),
+    Key("ports", Named(&Either(&[Amount, Keys(&[
+        Key("port", Whole, "Its number."),
+        Key("protocol", Text, "\"http\", \"http2\", \"grpc\", \"tcp\" or \"udp\"."),
+        Key("optional", Flag, "A replica is ready even if nothing listens there."),
+        Key("published", Amount, "For UDP: its port, or address and port, on the node."),
+    ])])), "Several ports, by name, such as 8080 or \"53/udp\". The first TCP port is the main one."),
+    Key("aliases", OneOrList(&Text), "Further host names by which its project's services reach it."),
+    Key("cluster", Flag, "Its slots reach each other as NAME-1, NAME-2 and so on, ready or not."),
     Key("persistent", Flag, "A slot never runs twice, and stays on its node."),
     Key("scratch", OneOrList(&Text), "Each VOLUME of the image whose data may be thrown away."),
     Key("separate_data", Flag, "Lets several slots, each with its own volumes, answer behind one address."),
@@ -179,7 +189,8 @@ const ROUTE: Shape = Keys(&[
     Key("strip", Flag, "Removes the prefix from the request."),
     Key("tls", Flag, "Serves it over HTTPS."),
     Key("redirect", Flag, "With `tls`: `false` serves plain HTTP too."),
-    Key("tcp", Amount, "A whole port, in place of every other key."),
+    Key("tcp", Amount, "A whole port of the edges, in place of a host."),
+    Key("port", Text, "The name of one of the service's `ports`. By default the main one."),
 ]);
 
 #[rustfmt::skip]

@@ -15,6 +15,7 @@ mod interpolate;
 mod job;
 mod keys;
 mod placement;
+mod ports;
 mod program;
 mod proxy;
 mod sandbox;
@@ -191,6 +192,15 @@ fn timetable(table: &Table) -> Result<Option<Timetable>, Located> {
     match (table.read("schedule", Value::parsed)?, table.read("timezone", Value::parsed)?) {
         (None, Some(_)) => Err(table.blame("timezone", "this needs a `schedule`")),
         (pattern, zone) => Ok(pattern.map(|pattern| Timetable { pattern, zone })),
+    }
+}
+
+/// The key of a service's or a job's table.
+fn own_name(value: &Value) -> Result<ServiceName, Located> {
+    let name: ServiceName = value.parsed_key()?;
+    match name.project() {
+        Some(_) => Err(value.blame_key("a name has no dot; `project` gives the file's project")),
+        None => Ok(name),
     }
 }
 

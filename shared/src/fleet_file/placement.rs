@@ -7,6 +7,7 @@ use super::value::{Table, Value};
 use crate::base::ids::VolumeName;
 use crate::spec::placement::Placement;
 use crate::spec::service::Limits;
+use crate::spec::volume::Borrowed;
 use crate::spec::volume::Mount;
 
 pub fn placement(service: &Table) -> Result<Placement, Located> {
@@ -37,18 +38,32 @@ pub fn limits(service: &Table) -> Result<Limits, Located> {
     })
 }
 
-pub fn volumes(service: &Table) -> Result<BTreeMap<VolumeName, Mount>, Located> {
-    let entries = service.entries("volumes")?;
-    entries.iter().map(|value| Ok((value.parsed_key()?, mount(value)?))).collect()
+#[derive(Default)]
+pub struct Volumes {
+    pub own: BTreeMap<VolumeName, Mount>,
+    pub borrowed: BTreeMap<VolumeName, Borrowed>,
 }
 
-fn mount(value: &Value) -> Result<Mount, Located> {
-    if !value.is_table() {
-        return Ok(Mount { at: value.parsed()?, host_path: None });
+pub fn volumes(service: &Table) -> Result<Volumes, Located> {
+    let mut volumes = Volumes::default();
+    for value in service.entries("volumes")? {
+        let name = value.parsed_key()?;
+        if !value.is_table() {
+            volumes
+                .own
+                .insert(name, Mount { at: value.parsed()?, host_path: None, read_only: false });
+            continue;
+        }
+        let table = value.table()?;
+        let at = table.required("at")?.parsed()?;
+        let read_only = table.read("read_only", Value::boolean)?.unwrap_or(false);
+        match (table.read("from", Value::parsed)?, table.read("host_path", Value::parsed)?) {
+            (Some(_), Some(_)) => return Err(value.blame("give `from` or `host_path`, not both")),
+            (Some(from), None) => {
+                drop(volumes.borrowed.insert(name, Borrowed { at, from, read_only }))
+            }
+            (None, host_path) => drop(volumes.own.insert(name, Mount { at, host_path, read_only })),
+        }
     }
-    let table = value.table()?;
-    Ok(Mount {
-        at: table.required("at")?.parsed()?,
-        host_path: table.read("host_path", Value::parsed)?,
-    })
+    Ok(volumes)
 }

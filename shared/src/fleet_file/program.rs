@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::interpolate::{Name, Names};
+use super::ports::Listening;
 use super::source::Located;
 use super::value::{Table, Value};
 use super::{Attachments, ShippedImage, command, container, decode, health, placement, traffic};
 use crate::base::ids::ServiceName;
 use crate::base::units::{Period, Resources, Size};
 use crate::spec::image::Declared;
+use crate::spec::port::Ports;
 use crate::spec::secret::{MAX_FILES_SIZE, SecretName};
-use crate::spec::service::{EnvName, Health, Role, RunSpec};
+use crate::spec::service::{EnvName, Health, RunSpec};
 use crate::spec::template::{Hole, Template};
 
 /// The variables that `${NAME}` can refer to, and those that the program gets.
@@ -18,11 +20,16 @@ pub struct Environment<'a> {
     pub names: Names<'a>,
     variables: BTreeMap<EnvName, Template>,
     uses: BTreeSet<ServiceName>,
+    cluster: bool,
 }
 
 impl<'a> Environment<'a> {
     /// `env` and `secrets` win over `env_file`.
-    pub fn read(table: &Table<'a>, attachments: &mut dyn Attachments) -> Result<Self, Located> {
+    pub fn read(
+        table: &Table<'a>,
+        ports: &Ports,
+        attachments: &mut dyn Attachments,
+    ) -> Result<Self, Located> {
         let mut fixed = BTreeMap::new();
         table.each("env_file", |value| {
             fixed.extend(env_file(value, attachments)?);
@@ -34,28 +41,45 @@ impl<'a> Environment<'a> {
             fixed.insert(name, Hole::Secret(secret).into());
         }
         let uses: BTreeSet<_> = table.each("uses", Value::parsed)?.into_iter().collect();
+        let cluster = table.read("cluster", Value::boolean)?.unwrap_or(false);
         let named = fixed.iter().map(|(name, text)| (name.to_string(), text.clone()));
-        let addresses = uses.iter().flat_map(Hole::address_of);
-        let addresses = addresses.map(|hole| (hole.name(), hole.into()));
+        let given = given_variables(&uses, ports, cluster);
+        let holes = given.iter().map(|(name, hole)| (name.clone(), hole.clone().into()));
         let mut names: Names =
-            named.chain(addresses).map(|(name, text)| (name, Name::Fixed(text))).collect();
-
+            holes.chain(named).map(|(name, text)| (name, Name::Fixed(text))).collect();
         let entries = table.entries("env")?;
         for entry in &entries {
             if secret_names.contains(entry.key()) {
                 return Err(entry.blame("`secrets` sets this variable too"));
             }
             let text = entry.written("a string, number or boolean")?;
-            // It may build on the address that `uses` gives its name.
-            if !uses.iter().flat_map(Hole::address_of).any(|hole| hole.name() == entry.key()) {
+            // It may build on the value that Tidewall gives its name.
+            let refers_to_itself =
+                ["}", "|"].iter().any(|end| text.contains(&format!("${{{}{end}", entry.key())));
+            if !(refers_to_itself && given.contains_key(entry.key())) {
                 names.insert(entry.key().into(), Name::Written(text));
             }
         }
         for entry in &entries {
             fixed.insert(entry.parsed_key()?, entry.template(&names)?);
         }
-        Ok(Self { names, variables: fixed, uses })
+        Ok(Self { names, variables: fixed, uses, cluster })
     }
+}
+
+/// Beside those that every replica has. `prices.shop` is PRICES too, unless a namesake is used.
+fn given_variables(
+    uses: &BTreeSet<ServiceName>,
+    ports: &Ports,
+    cluster: bool,
+) -> BTreeMap<String, Hole> {
+    let is_alone =
+        |used: &&ServiceName| uses.iter().filter(|it| it.bare() == used.bare()).count() == 1;
+    let bare = uses.iter().filter(is_alone).flat_map(|it| Hole::address_variables(it, &it.bare()));
+    let spelled = uses.iter().flat_map(|it| Hole::address_variables(it, it));
+    let own =
+        ports.0.iter().map(|it| Hole::Port(it.name.clone())).chain(cluster.then_some(Hole::Peers));
+    bare.chain(spelled).chain(own.map(|hole| (hole.name(), hole))).collect()
 }
 
 fn text_file(
@@ -90,27 +114,28 @@ pub fn secrets(table: &Table) -> Result<Vec<(EnvName, SecretName)>, Located> {
     table.each("secrets", |value| Ok((value.parsed()?, value.parsed()?)))
 }
 
-/// `listening` has the port inside a container, if the table names one. What a shipped image
-/// declares comes with the result.
+/// What a shipped image declares comes with the result.
 pub fn run(
     table: &Table,
     environment: &Environment,
-    listening @ (role, _): (Role, Option<u16>),
+    Listening { role, number, ports }: Listening,
     attachments: &mut dyn Attachments,
 ) -> Result<(RunSpec, Declared), Located> {
     let names = &environment.names;
     let artifact = table.read("artifact", |value| {
         attachments.artifact(&value.string()?).map_err(|problem| value.blame(problem))
     })?;
-    let (container, shipped) = container::read(table, names, listening, attachments)?;
+    let (container, shipped) = container::read(table, names, (role, number), attachments)?;
     let (artifact, declared) = match shipped {
         Some(ShippedImage { archive, declared, .. }) => (Some(archive), declared),
         None => (artifact, Declared::default()),
     };
     let volumes = placement::volumes(table)?;
-    let run = RunSpec {
-        persistent: table.read("persistent", Value::boolean)?.unwrap_or(!volumes.is_empty()),
-        volumes,
+    let mut run = RunSpec {
+        persistent: !volumes.own.is_empty() || environment.cluster,
+        volumes: volumes.own,
+        borrowed: volumes.borrowed,
+        cluster: environment.cluster,
         limits: placement::limits(table)?,
         command: table.read("command", |value| command::read(value, names))?.unwrap_or_default(),
         tls: table.read("backend_tls", |value| traffic::backend_tls(value, attachments))?,
@@ -128,9 +153,12 @@ pub fn run(
         },
         stop_grace: table.amount_or("stop_grace", Period::seconds(10))?,
         stop_signal: table.read("stop_signal", Value::parsed)?,
-        http2: table.read("protocol", traffic::protocol)?.and_then(|(_, http2)| http2),
+        http2: traffic::main_protocol(table, &ports)?.1,
+        ports,
         artifact,
         container,
     };
+    let usual = run.persistent || !run.fixed_ports().is_empty();
+    run.persistent = table.read("persistent", Value::boolean)?.unwrap_or(usual);
     Ok((run, declared))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::interpolate::Names;
+use super::ports;
 use super::program::{self, Environment};
 use super::source::Located;
 use super::value::{Table, Value};
@@ -13,7 +14,7 @@ use crate::spec::group::Share;
 use crate::spec::job::{BeforeDeploy, DEFAULT_TIME_LIMIT};
 use crate::spec::release::{Autoscale, Canary};
 use crate::spec::service::{
-    Count, DEFAULT_DRAIN, MAX_REPLICAS, Role, ServiceSpec, UpdatePolicy, default_queue,
+    Count, DEFAULT_DRAIN, MAX_REPLICAS, ServiceSpec, UpdatePolicy, default_queue,
 };
 use crate::spec::volume::MountPath;
 
@@ -26,6 +27,8 @@ const PROCESS_KEYS: &[&str] = &[
     "memory",
     "env",
     "port",
+    "ports",
+    "cluster",
     "stop_grace",
     "stop_signal",
     "limits",
@@ -45,7 +48,7 @@ pub fn read(
     value: &Value,
     attachments: &mut dyn Attachments,
 ) -> Result<(ServiceSpec, BTreeSet<MountPath>), Located> {
-    let name = value.parsed_key()?;
+    let name = super::own_name(value)?;
     let table = value.table().map_err(|_| value.expected("a table such as [service.web]"))?;
     let runs = table.get("command").or(table.get("image")).is_some();
     if !runs {
@@ -55,25 +58,25 @@ pub fn read(
                 .blame(key, "this needs a `command`; an external server is not run by Tidewall"));
         }
     }
-    let environment = Environment::read(&table, attachments)?;
-    let listening = table.read("port", |value| port(value, table.get("image").is_some()))?;
+    let listening = ports::read(&table)?;
+    let environment = Environment::read(&table, &listening.ports, attachments)?;
     let (count, autoscale) =
         table.read("replicas", count)?.unwrap_or((Count::Fixed(runs.into()), None));
-    let (run, declared) =
-        program::run(&table, &environment, listening.unwrap_or((Role::Server, None)), attachments)?;
+    let (run, declared) = program::run(&table, &environment, listening, attachments)?;
     let spec = ServiceSpec {
         name,
         scratch: table.each("scratch", Value::parsed)?.into_iter().collect(),
         count,
         autoscale,
         job: None,
-        separate_data: table.read("separate_data", Value::boolean)?.unwrap_or(false),
+        separate_data: table.read("separate_data", Value::boolean)?.unwrap_or(run.cluster),
+        aliases: table.each("aliases", Value::parsed)?.into_iter().collect(),
         architectures: declared.architectures,
         open_to: table.each("open_to", Value::parsed)?.into_iter().collect(),
         before_deploy: table
             .read("before_deploy", |value| before_deploy(value, &environment.names))?,
-        routes: table.each("route", traffic::route)?,
-        traffic: traffic::read(&table)?,
+        routes: table.each("route", |value| traffic::route(value, &run.ports))?,
+        traffic: traffic::read(&table, &run.ports)?,
         drain: table.amount_or("drain", DEFAULT_DRAIN)?,
         queue: table.read("queue", Value::time_or_false)?.unwrap_or(default_queue()),
         restart_with: table.each("restart_with", Value::parsed)?.into_iter().collect(),
@@ -100,19 +103,6 @@ fn before_deploy(value: &Value, names: &Names) -> Result<BeforeDeploy, Located> 
         timeout: table.amount_or("timeout", DEFAULT_TIME_LIMIT)?,
         each_slot: table.read("each_slot", Value::boolean)?,
     })
-}
-
-fn port(value: &Value, has_image: bool) -> Result<(Role, Option<u16>), Located> {
-    let text = value.scalar("a port or false")?;
-    match text.trim().parse::<i64>().map(u16::try_from) {
-        Err(_) => Ok((if value.boolean()? { Role::Server } else { Role::Worker }, None)),
-        Ok(_) if !has_image => Err(value.blame(
-            "Tidewall gives each replica its own port: listen on ${PORT}. Only `port = false`, \
-             for a worker, can be set",
-        )),
-        Ok(Ok(port @ 1..)) => Ok((Role::Server, Some(port))),
-        Ok(_) => Err(value.blame("use 1 to 65535")),
-    }
 }
 
 fn count(value: &Value) -> Result<(Count, Option<Autoscale>), Located> {

@@ -4,12 +4,13 @@ use super::Attachments;
 use super::source::Located;
 use super::value::{Table, Value};
 use crate::base::text::quoted;
+use crate::spec::port::{Port, Ports};
 use crate::spec::route::{HttpRoute, Prefix, Route, Tls};
 use crate::spec::traffic::{
     BackendTls, DEFAULT_WEIGHT, External, Http2, MAX_RETRIES, MAX_WEIGHT, Protocol, Traffic, Tuning,
 };
 
-pub fn read(table: &Table) -> Result<Traffic, Located> {
+pub fn read(table: &Table, ports: &Ports) -> Result<Traffic, Located> {
     let default = Tuning::default();
     let timeouts = table.section("timeouts")?;
     Ok(Traffic {
@@ -24,10 +25,25 @@ pub fn read(table: &Table) -> Result<Traffic, Located> {
         },
         weight: weight(table)?,
         snippet: table.read("snippet", Value::parsed)?,
-        protocol: table.read("protocol", protocol)?.map(|(protocol, _)| protocol),
+        protocol: main_protocol(table, ports)?.0,
         sticky: table.read("sticky", Value::boolean)?.unwrap_or(false),
         externals: table.each("external", external)?,
     })
+}
+
+/// The service's own key, or that of its main port.
+pub fn main_protocol(
+    table: &Table,
+    ports: &Ports,
+) -> Result<(Option<Protocol>, Option<Http2>), Located> {
+    let of_port = ports.main().map(Port::protocol).unwrap_or_default();
+    match table.read("protocol", protocol)? {
+        Some(_) if of_port.0.is_some() => {
+            Err(table.blame("protocol", "the first of `ports` has one already"))
+        }
+        Some((protocol, http2)) => Ok((Some(protocol), http2)),
+        None => Ok(of_port),
+    }
 }
 
 pub fn protocol(value: &Value) -> Result<(Protocol, Option<Http2>), Located> {
@@ -64,17 +80,20 @@ fn external(value: &Value) -> Result<External, Located> {
     Ok(External { address: address(&table.required("address")?)?, weight: weight(&table)? })
 }
 
-pub fn route(value: &Value) -> Result<Route, Located> {
+pub fn route(value: &Value, ports: &Ports) -> Result<Route, Located> {
     if !value.is_table() {
         return value.parsed();
     }
     let table = value.table()?;
+    let main = ports.main().map(|it| &it.name);
+    let port = table.read("port", Value::parsed)?.filter(|it| Some(it) != main);
     if let Some(tcp) = table.read("tcp", Value::amount)? {
-        return match table.values().iter().find(|value| value.key() != "tcp") {
+        return match table.values().iter().find(|value| !matches!(value.key(), "tcp" | "port")) {
             Some(other) => {
-                Err(other.blame("a `tcp` route takes a whole port, and has no other key"))
+                Err(other
+                    .blame("a `tcp` route takes a whole port, and has no other key but `port`"))
             }
-            None => Ok(Route::Tcp { tcp }),
+            None => Ok(Route::Tcp { tcp, port }),
         };
     }
     let flag = |key| table.read(key, Value::boolean);
@@ -89,6 +108,7 @@ pub fn route(value: &Value) -> Result<Route, Located> {
         path: table.read("path", Value::parsed)?.unwrap_or_default(),
         prefix: if flag("strip")? == Some(true) { Prefix::Stripped } else { Prefix::Kept },
         tls,
+        port,
     }))
 }
 

@@ -2,12 +2,12 @@
 //!
 //! | Name | Is |
 //! |---|---|
-//! | `svc.SERVICE`, `svc.SERVICE:PORT` | The backend of a service's only port, or of a named one |
+//! | `svc.SERVICE`, `svc.SERVICE:PORT` | The backend of a service's main port, or of a further one |
 //! | `REPLICA`, `REPLICA:PORT` | A replica's server in it |
 //! | `ext-DIGEST` | An external server |
 //! | `SERVER.last` | That server's last resort |
 //! | `successor`, `successor-…` | Backends by which an old worker reaches the newest |
-//! | `tcp-PORT`, `call-SERVICE` | The frontends of a TCP route, and of a node's calls to a service |
+//! | `tcp-PORT`, `call-SERVICE[:PORT]` | The frontends of a TCP route, and of a node's calls to a service |
 //!
 //! Any other name is the operator's.
 
@@ -54,15 +54,21 @@ pub fn tcp_frontend(port: u16) -> String {
     format!("{TCP_FRONTEND_PREFIX}{port}")
 }
 
-pub fn calls_frontend(service: &ServiceName) -> String {
-    format!("{CALLS_FRONTEND_PREFIX}{service}")
+/// A socket is named after it, so a long one is cut to a digest.
+pub fn calls_frontend(called: &ServicePort) -> String {
+    const LONGEST: usize = 63;
+    let name = with_port(&called.service, called.port.as_ref());
+    if name.as_str().len() > LONGEST {
+        return format!("{CALLS_FRONTEND_PREFIX}{}", Digest::of(name.as_str()).short());
+    }
+    format!("{CALLS_FRONTEND_PREFIX}{name}")
 }
 
 /// One port of one replica.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub replica: ReplicaId,
-    /// `None` is its only port.
+    /// `None` is its main port.
     pub port: Option<PortName>,
 }
 
@@ -87,7 +93,7 @@ impl Endpoint {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServicePort {
     pub service: ServiceName,
-    /// `None` is its only port.
+    /// `None` is its main port.
     pub port: Option<PortName>,
 }
 
@@ -119,6 +125,11 @@ fn split_port<Owner: std::str::FromStr>(name: &str) -> Option<(Owner, Option<Por
         Some((owner, port)) => Some((owner.parse().ok()?, Some(port.parse().ok()?))),
         None => Some((name.parse().ok()?, None)),
     }
+}
+
+/// That of the same service's main port.
+pub fn main_backend(backend: &str) -> &str {
+    backend.split_once(PORT_SEPARATOR).map_or(backend, |(main, _)| main)
 }
 
 /// Quicker than [`ServicePort::of_backend`], for a scan of every backend.

@@ -197,7 +197,7 @@ impl ProxySpec {
     /// Why proxies with this table could not serve the route, to follow "the service".
     pub fn objection_to(&self, route: &Route) -> Option<String> {
         match route {
-            Route::Tcp { tcp } => {
+            Route::Tcp { tcp, .. } => {
                 let (port, mut own) =
                     (tcp.0.port(), [Some(self.http), self.https].into_iter().flatten());
                 own.any(|own| own.0.port() == port)

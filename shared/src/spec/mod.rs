@@ -9,6 +9,7 @@ pub mod host_mount;
 pub mod image;
 pub mod job;
 pub mod placement;
+pub mod port;
 pub mod release;
 pub mod route;
 pub mod rule;

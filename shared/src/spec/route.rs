@@ -7,8 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Listen;
+use crate::base::ids::PortName;
 use crate::base::text::{Invalid, checked_text, quoted};
 use crate::invalid;
+use crate::spec::traffic::Protocol;
 
 const MAX_HOST_LENGTH: usize = 253;
 /// What a health check sends in the place of a wildcard.
@@ -116,6 +118,9 @@ pub enum Route {
     /// Every connection to a port of the edge proxies.
     Tcp {
         tcp: Listen,
+        /// `None` is the service's main port.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        port: Option<PortName>,
     },
 }
 
@@ -127,6 +132,9 @@ pub struct HttpRoute {
     pub prefix: Prefix,
     #[serde(default)]
     pub tls: Tls,
+    /// `None` is the service's main port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<PortName>,
 }
 
 #[derive(
@@ -157,8 +165,18 @@ impl Route {
     pub fn claim(&self) -> String {
         match self {
             Self::Http(route) => format!("{}{}", route.host, route.path),
-            Self::Tcp { tcp } => format!("tcp:{}", tcp.0.port()),
+            Self::Tcp { tcp, .. } => format!("tcp:{}", tcp.0.port()),
         }
+    }
+
+    /// `None` is the service's main port.
+    pub fn port(&self) -> Option<&PortName> {
+        let (Self::Http(HttpRoute { port, .. }) | Self::Tcp { port, .. }) = self;
+        port.as_ref()
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        if self.tcp().is_some() { Protocol::Tcp } else { Protocol::Http }
     }
 
     pub fn http(&self) -> Option<&HttpRoute> {
@@ -171,7 +189,7 @@ impl Route {
     pub fn tcp(&self) -> Option<Listen> {
         match self {
             Self::Http(_) => None,
-            Self::Tcp { tcp } => Some(*tcp),
+            Self::Tcp { tcp, .. } => Some(*tcp),
         }
     }
 }
@@ -192,15 +210,16 @@ impl FromStr for Route {
             return Err(invalid!("a route starts with a host, as in \"example.com/api\""));
         }
         let (host, path) = (host.parse()?, path.parse()?);
-        Ok(Self::Http(HttpRoute { host, path, prefix: Prefix::Kept, tls: Tls::Off }))
+        Ok(Self::Http(HttpRoute { host, path, prefix: Prefix::Kept, tls: Tls::Off, port: None }))
     }
 }
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let HttpRoute { host, path, prefix, tls } = match self {
+        let port = self.port().map(|it| format!(" (port {it})")).unwrap_or_default();
+        let HttpRoute { host, path, prefix, tls, port: _ } = match self {
             Self::Http(route) => route,
-            Self::Tcp { tcp } => return write!(f, "tcp {tcp}"),
+            Self::Tcp { tcp, port: _ } => return write!(f, "tcp {tcp}{port}"),
         };
         let scheme = match tls {
             Tls::Off => "",
@@ -211,6 +230,6 @@ impl fmt::Display for Route {
             Prefix::Kept => "",
             Prefix::Stripped => " (stripped)",
         };
-        write!(f, "{scheme}{host}{path}{stripped}")
+        write!(f, "{scheme}{host}{path}{stripped}{port}")
     }
 }

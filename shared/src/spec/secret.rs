@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::service::Artifact;
+use crate::base::ids::ProjectName;
 use crate::base::ids::SecretVersion;
 use crate::base::text::{Invalid, checked_text};
 use crate::base::units::Size;
@@ -18,16 +19,48 @@ pub const MAX_FILES: usize = 64;
 /// Of the text that one service's definition holds for its files.
 pub const MAX_FILES_SIZE: Size = Size(256 << 10);
 
-checked_text!(SecretName, |text| {
-    let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
-    if text.len() <= 128 && text.starts_with(char::is_alphanumeric) && text.bytes().all(plain) {
-        return Ok(text.to_owned());
+checked_text!(
+    /// `NAME`, or `PROJECT/NAME` for a project's own.
+    SecretName,
+    |text| {
+        let (project, name) = text.split_once('/').map_or((None, text), |(a, b)| (Some(a), b));
+        let plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
+        if name.len() <= 128
+            && name.starts_with(char::is_alphanumeric)
+            && name.bytes().all(plain)
+            && project.is_none_or(|it| it.parse::<ProjectName>().is_ok())
+        {
+            return Ok(text.to_owned());
+        }
+        // It is not repeated, since it may be a value that was typed in the wrong place.
+        Err(invalid!(
+            "a secret's name is up to 128 of A-Z, a-z, 0-9 and \"-_.\", starting with a letter or digit"
+        ))
     }
-    // It is not repeated, since it may be a value that was typed in the wrong place.
-    Err(invalid!(
-        "a secret's name is up to 128 of A-Z, a-z, 0-9 and \"-_.\", starting with a letter or digit"
-    ))
-});
+);
+
+impl SecretName {
+    /// Without any project.
+    #[must_use]
+    pub fn bare(&self) -> Self {
+        self.0.split_once('/').map_or_else(|| self.clone(), |(_, bare)| Self(bare.into()))
+    }
+
+    /// The one that it spells out.
+    pub fn project(&self) -> Option<ProjectName> {
+        self.0.split_once('/')?.0.parse().ok()
+    }
+
+    #[must_use]
+    pub fn within(&self, project: &ProjectName) -> Self {
+        Self(format!("{project}/{}", self.bare()).into())
+    }
+
+    /// As `tidewall secret` takes it.
+    pub fn arguments(&self) -> String {
+        self.project().map_or(self.to_string(), |it| format!("{} --project {it}", self.bare()))
+    }
+}
 
 /// Bytes that no log or error shows. Hex in JSON.
 #[derive(Clone, PartialEq, Eq)]

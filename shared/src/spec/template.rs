@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::secret::{EnvPiece, Opaque, SecretName};
 use crate::base::digest::Digest;
-use crate::base::ids::ServiceName;
+use crate::base::ids::{PortName, ServiceName};
 use crate::base::text::joined;
 use crate::base::url;
 
@@ -53,6 +53,14 @@ pub enum Hole {
     /// From an `env_file`. The coordinator seals it before it plans.
     Private(String),
     Sealed(Opaque),
+    /// Where the replica is to listen for one of its named ports.
+    Port(PortName),
+    /// The names of all slots of a cluster.
+    Peers,
+}
+
+fn shouted(name: &str) -> String {
+    name.to_uppercase().replace(['-', '.'], "_")
 }
 
 impl Hole {
@@ -60,14 +68,22 @@ impl Hole {
         [Self::HostOf(service.clone()), Self::PortOf(service.clone())]
     }
 
+    /// The variables for the service, if it is called `spelled`.
+    pub fn address_variables(service: &ServiceName, spelled: &ServiceName) -> [(String, Self); 2] {
+        let ([host, port], stem) = (Self::address_of(service), shouted(spelled.as_str()));
+        [(format!("{stem}_HOST"), host), (format!("{stem}_PORT"), port)]
+    }
+
     pub fn name(&self) -> String {
-        let stem = |service: &ServiceName| service.as_str().to_uppercase().replace('-', "_");
+        let stem = |service: &ServiceName| shouted(service.bare().as_str());
         match self {
             Self::Variable(variable) => variable.name().into(),
             Self::HostOf(service) => format!("{}_HOST", stem(service)),
             Self::PortOf(service) => format!("{}_PORT", stem(service)),
             Self::Secret(name) => format!("secret {name}"),
             Self::SecretInUrl(name) => format!("secret {name}|url"),
+            Self::Port(name) => format!("PORT_{}", shouted(name.as_str())),
+            Self::Peers => "TIDEWALL_PEERS".into(),
             Self::Private(_) => "hidden".into(),
             Self::Sealed(sealed) => format!("hidden {}", Digest::of(&sealed.0).short()),
         }
@@ -121,6 +137,8 @@ impl Template {
             Hole::Variable(_)
             | Hole::HostOf(_)
             | Hole::PortOf(_)
+            | Hole::Port(_)
+            | Hole::Peers
             | Hole::Private(_)
             | Hole::Sealed(_) => None,
         })
@@ -143,6 +161,15 @@ impl Template {
             });
         }
         mapped
+    }
+
+    #[must_use]
+    pub fn map_holes(&self, map: impl Fn(&Hole) -> Hole) -> Self {
+        let part = |part: &Part| match part {
+            Part::Hole(hole) => Part::Hole(map(hole)),
+            Part::Text(_) => part.clone(),
+        };
+        Self(self.0.iter().map(part).collect())
     }
 
     /// Fit to stand anywhere in a URL.

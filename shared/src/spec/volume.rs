@@ -91,14 +91,38 @@ pub struct Mount {
     pub at: MountPath,
     /// A folder that the host already has. It is never created or deleted.
     pub host_path: Option<HostPath>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
 }
 
-pub(crate) fn check(volumes: &BTreeMap<VolumeName, Mount>) -> Result<(), BrokenRule> {
+/// A volume of another service, the *lender*, which has it under the same name.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Borrowed {
+    pub at: MountPath,
+    pub from: ServiceName,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
+}
+
+/// A lender has no other.
+pub const LENDING_SLOT: Slot = Slot(1);
+
+impl Borrowed {
+    pub fn as_mount(&self) -> Mount {
+        Mount { at: self.at.clone(), host_path: None, read_only: self.read_only }
+    }
+}
+
+/// Docker mounts one within another; a process has links, which cannot be.
+pub(crate) fn check(
+    volumes: &BTreeMap<VolumeName, Mount>,
+    in_container: bool,
+) -> Result<(), BrokenRule> {
     require(volumes.len() <= MAX_VOLUMES, "volumes", format_args!("the limit is {MAX_VOLUMES}"))?;
     for (outer, mount) in volumes {
         for (inner, other) in volumes.iter().filter(|(name, _)| *name != outer) {
             require(
-                !other.at.is_within(&mount.at),
+                other.at != mount.at && (in_container || !other.at.is_within(&mount.at)),
                 "volumes",
                 format_args!("{inner} is at or within the path of {outer}"),
             )?;

@@ -147,6 +147,11 @@ pub enum Feature {
     /// It loads a shipped image from its layers.
     ImageLayers,
     ShippedFiles,
+    /// It takes the full names of services and secrets.
+    Projects,
+    /// It gives replicas host names, and several ports.
+    Names,
+    SharedVolumes,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -157,7 +162,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 18] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -173,6 +178,9 @@ impl Feature {
         Self::HostMounts,
         Self::ImageLayers,
         Self::ShippedFiles,
+        Self::Projects,
+        Self::Names,
+        Self::SharedVolumes,
     ];
 }
 
@@ -217,6 +225,12 @@ pub struct HostReport {
     pub firewall_sources: BTreeSet<std::net::IpAddr>,
     /// Why its firewall is not in force.
     pub firewall_problem: Option<String>,
+    /// Why its processes get no host names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_names_problem: Option<String>,
+    /// The same for its containers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_names_problem: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

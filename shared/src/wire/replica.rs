@@ -13,6 +13,7 @@ use crate::base::digest::Digest;
 use crate::base::ids::{
     BackupNumber, Epoch, RebootId, ReplicaId, ServiceName, Slot, StandbyId, VolumeName,
 };
+use crate::base::proxy_text::Token;
 use crate::base::signal::StopSignal;
 use crate::base::units::{Period, Size};
 use crate::spec::host_mount::HostMounts;
@@ -20,7 +21,9 @@ use crate::spec::route::{Host, RequestPath};
 use crate::spec::secret::{EnvPiece, Piece};
 use crate::spec::service::{Limits, StatusRange};
 use crate::spec::traffic::Http2;
+use crate::spec::volume::LENDING_SLOT;
 use crate::spec::volume::{Mount, MountPath, SlotId, VolumeId};
+use crate::wire::names::NamedAddress;
 
 /// The body of `PUT /v1/replicas`. Whatever it leaves out is stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -50,6 +53,9 @@ pub struct WantedSet {
     /// Services whose replicas and traffic it is to measure.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gauged: Vec<ServiceName>,
+    /// The backends of their further ports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gauged_backends: Vec<Token>,
     /// False has a node that is no edge stop its HAProxy.
     #[serde(default)]
     pub local_proxy: bool,
@@ -117,13 +123,17 @@ impl WantedReplica {
         self.artifact.into_iter().chain(layers.chain(files).map(|it| it.digest))
     }
 
+    /// Each TCP address that it takes on the node.
+    pub fn tcp_addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        let further = self.further_ports.iter().filter(|it| it.purpose != PortPurpose::Udp);
+        self.listen.into_iter().chain(further.map(|it| it.listen))
+    }
+
     pub fn stored_volumes(&self) -> impl Iterator<Item = (MovedVolume, &Mount)> {
         self.volumes.iter().map(|(name, mount)| {
-            let id = VolumeId {
-                service: self.service.clone(),
-                slot: self.slot,
-                name: name.clone(),
-                copy: None,
+            let id = match self.lenders.get(name) {
+                Some(lender) => SlotId::new(lender, LENDING_SLOT).volume(name),
+                None => SlotId::new(&self.service, self.slot).volume(name),
             };
             let own = || id.in_folder(self.volume_folders.get(name).copied().unwrap_or(0));
             let stored_as = self.volume_origins.get(name).cloned().unwrap_or_else(own);
@@ -181,6 +191,36 @@ pub struct WantedReplica {
     pub calls: Vec<SocketAddr>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: HostMounts,
+    /// Beside `listen`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further_ports: Vec<WantedPort>,
+    /// Where they lead may change while it runs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<NamedAddress>,
+    /// In a cluster, the one of `names` that is its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot_name: Option<Host>,
+    /// For each of `volumes` that is another service's, whose.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub lenders: BTreeMap<VolumeName, ServiceName>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct WantedPort {
+    /// On the node.
+    pub listen: SocketAddr,
+    /// Inside a container.
+    pub number: u16,
+    pub purpose: PortPurpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PortPurpose {
+    /// The replica is ready only while it accepts there.
+    RequiredTcp,
+    OptionalTcp,
+    Udp,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

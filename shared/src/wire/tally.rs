@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{OperationId, ServiceName};
+use crate::base::proxy_text::Token;
 
 /// A TCP connection counts as one request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +42,9 @@ pub struct TallyOrder {
     pub add: Option<Counted>,
     /// The operation is ending, and waits for the counts.
     pub is_final: bool,
+    /// The backends of the services' further ports, which count with their main ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further_backends: Vec<Token>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use shared::api::access::{AuditEntry, MAX_TOKEN_SERVICES, Role};
+use shared::base::ids::ServiceName;
 use shared::base::ids::{OperationId, TokenName};
 use shared::base::units::Now;
 use shared::wire::{Problem, ProblemCode};
@@ -19,7 +20,15 @@ impl Fleet {
         self.access_tokens.values()
     }
 
-    pub fn add_access_token(&mut self, token: AccessToken, now: Now) -> Result<(), Problem> {
+    pub fn add_access_token(&mut self, mut token: AccessToken, now: Now) -> Result<(), Problem> {
+        if let Role::Deploy { services } = &mut token.access.role {
+            // A bare name in a token is a stored one, so a later namesake never becomes its own.
+            let pinned = |typed: &ServiceName| match typed.project() {
+                Some(_) => Ok(typed.clone()),
+                None => self.find_service(typed),
+            };
+            *services = services.iter().map(pinned).collect::<Result<_, _>>()?;
+        }
         let access = &token.access;
         let is_valid = |token: &&AccessToken| token.access.expires_at > now.wall;
         if matches!(&access.role, Role::Deploy { services } if !(1..=MAX_TOKEN_SERVICES).contains(&services.len()))

@@ -156,6 +156,7 @@ impl Fleet {
                     self.dirty.wanted_sets.insert(volume.node);
                     self.mark_room_of(&id.service);
                     self.mark_standbys_of(&id.service);
+                    self.mark_borrowers_of(&id.service);
                 }
             }
             Key::Task(_) => self.mark_task(versions!(Task)),
@@ -197,6 +198,12 @@ impl Fleet {
     fn mark_room_of(&mut self, service: &ServiceName) {
         self.claims.invalidate(service);
         self.dirty.services.insert(service.clone());
+    }
+
+    fn mark_borrowers_of(&mut self, lender: &ServiceName) {
+        self.dirty
+            .services
+            .extend(self.index.borrowers_of.get(lender).into_iter().flatten().cloned());
     }
 
     /// The node's local ports, and the services behind them.
@@ -245,6 +252,22 @@ impl Fleet {
         {
             self.dirty.wanted_sets.extend(new.slots.iter().map(|slot| slot.node));
         }
+        // Where its name leads, for those that call it.
+        let is_named_alike = |old: &Service, new: &Service| {
+            (old.run_revision, old.older_runs.len(), &old.spec.aliases)
+                == (new.run_revision, new.older_runs.len(), &new.spec.aliases)
+                && (new.spec.run.ports.udp().next().is_none() || old.slots == new.slots)
+        };
+        let has_numbers = |it: &Service| {
+            it.runs().any(|run| run.port_number().is_some() || !run.ports.is_empty())
+        };
+        if let (Some(old), Some(new)) = (old, new)
+            && (has_numbers(old) || has_numbers(new) || old.spec.aliases != new.spec.aliases)
+            && !is_named_alike(old, new)
+        {
+            self.dirty.wanted_sets.extend(self.callers_of(name).collect::<Vec<_>>());
+        }
+        self.mark_borrowers_of(name);
         // A roll-back changes which artifact comes next.
         if let Some((service, slot)) = new.zip(self.queueing(name).and_then(|it| it.slot)) {
             self.dirty.wanted_sets.extend(service.home_of(slot));
@@ -276,6 +299,14 @@ impl Fleet {
         if old.is_some_and(|old| old.stale_pid.is_some()) {
             self.dirty.services.extend(self.index.planned_queueings.iter().cloned());
         }
+        let joint = self.planned_queueing_of(&replica.service).filter(|it| !it.party.is_empty());
+        self.dirty.services.extend(joint.map(|it| it.service.clone()));
+        if was_wanted != is_wanted
+            && self.service(&replica.service).is_some_and(|it| it.runs().any(|run| run.cluster))
+        {
+            let peers: Vec<_> = self.replicas_of(&replica.service).map(|it| it.node).collect();
+            self.dirty.wanted_sets.extend(peers);
+        }
         if was_wanted != is_wanted || replica.phase == Phase::Stopping || has_new_order {
             self.dirty.wanted_sets.insert(replica.node);
         }
@@ -305,6 +336,9 @@ impl Fleet {
         self.dirty
             .wanted_sets
             .extend(before.migration.iter().chain(&after.migration).map(|it| it.from));
+        for name in before.migrations().chain(after.migrations()).flat_map(|it| &it.party) {
+            self.dirty.services.insert(name.clone());
+        }
         for migration in before.migrations().chain(after.migrations()) {
             self.mark_standbys_of(&migration.service);
         }

@@ -56,6 +56,8 @@ pub struct Index {
     pub queued_for: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
     /// Who has each service in its `restart_with`.
     pub restarted_with: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
+    /// Who borrows a volume of each service, in any revision that runs.
+    pub borrowers_of: BTreeMap<ServiceName, BTreeSet<ServiceName>>,
     /// Who has a local port for each service, and the reverse.
     pub callers_of: BTreeMap<ServiceName, BTreeSet<NodeId>>,
     pub called_on: BTreeMap<NodeId, BTreeSet<ServiceName>>,
@@ -146,7 +148,9 @@ impl Index {
             Record::LocalPort(port) => {
                 presence.mark_under(&mut self.callers_of, port.service.clone(), port.node);
                 presence.mark_under(&mut self.called_on, port.node, port.service.clone());
-                presence.mark(&mut self.contents.entry(port.node).or_default().ports, port.port);
+                for (_, number) in port.ports() {
+                    presence.mark(&mut self.contents.entry(port.node).or_default().ports, number);
+                }
             }
             Record::Queueing(it) if it.is_planned() => {
                 presence.mark(&mut self.planned_queueings, it.service.clone());
@@ -188,6 +192,10 @@ impl Index {
                         service.name().clone(),
                     );
                 }
+                for volume in service.runs().flat_map(|run| run.borrowed.values()) {
+                    let (lender, own) = (volume.from.clone(), service.name().clone());
+                    presence.mark_under(&mut self.borrowers_of, lender, own);
+                }
                 if service.spec.autoscale.is_some() {
                     presence.mark(&mut self.autoscaled, service.name().clone());
                 }
@@ -203,7 +211,7 @@ impl Index {
                 presence.mark_under(&mut self.replicas_of, replica.service.clone(), replica.id);
                 let contents = self.contents.entry(replica.node).or_default();
                 presence.mark(&mut contents.replicas, replica.id);
-                if let Some(port) = replica.port {
+                for port in replica.ports() {
                     presence.mark(&mut contents.ports, port);
                 }
                 if replica.phase != Phase::Gone {

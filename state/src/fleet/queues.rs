@@ -55,11 +55,11 @@ impl Fleet {
                 (scope, Some(if scope.is_some() { WatchKind::Later } else { WatchKind::Earlier }))
             }
             QueueStep::Down => {
-                let closes = queueing.slot.is_some() && queueing.service == *name;
+                let closes = queueing.slot.is_some() && queueing.stops(name);
                 (scope_in(layers), closes.then_some(WatchKind::Close))
             }
             QueueStep::Releasing => {
-                let closes = spec.restart_with.contains(&queueing.service);
+                let closes = spec.restart_with.iter().any(|it| queueing.stops(it));
                 (scope_in(layers), closes.then_some(WatchKind::Close))
             }
             QueueStep::Returning => (scope_in(layers), None),
@@ -83,26 +83,25 @@ impl Fleet {
         runs.filter(|(_, run)| run.uses.contains(name)).map(|(user, _)| user).collect()
     }
 
-    /// Who is queued when the service is, outermost first: a request in flight must still be able to
+    /// Who is queued when those services stop, outermost first: a request in flight must still be able to
     /// call inwards. Services that call each other share a layer, in which only public requests wait.
-    pub fn queue_layers(&self, name: &ServiceName) -> Vec<Vec<Queued>> {
+    pub fn queue_layers(&self, stopping: &[&ServiceName]) -> Vec<Vec<Queued>> {
         let is_queued = |name: &ServiceName| {
             self.service(name).is_some_and(|it| it.spec.queue.is_some() && self.is_proxied(it))
         };
-        if !is_queued(name) {
+        if !stopping.iter().any(|it| is_queued(it)) {
             return Vec::new();
         }
-        let (mut users, mut open) = (BTreeMap::new(), vec![name]);
+        let (mut users, mut open) = (BTreeMap::new(), stopping.to_vec());
         while let Some(next) = open.pop() {
             if !users.contains_key(next) {
                 open.extend(users.entry(next).or_insert(self.users_of(next)).iter());
             }
         }
         let mut layers = layers_of(&users);
-        let itself = Queued { service: name.clone(), scope: Scope::All };
-        if layers.last().is_none_or(|last| *last != [itself.clone()]) {
-            layers.push(vec![itself]);
-        }
+        let whole = stopping.iter().map(|it| Queued { service: (*it).clone(), scope: Scope::All });
+        let in_circles = whole.filter(|it| !layers.iter().flatten().any(|known| known == it));
+        layers.push(in_circles.collect());
         for layer in &mut layers {
             layer.retain(|it| is_queued(&it.service));
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::api::secrets::SecretStatus;
+use shared::base::ids::ProjectName;
 use shared::base::ids::SecretVersion;
 use shared::base::units::{Now, Period};
 use shared::spec::secret::{MAX_SECRETS, Opaque, SecretName};
@@ -37,22 +38,39 @@ impl Fleet {
         self.services().filter(move |service| service.spec.run.secret_versions.contains_key(name))
     }
 
+    /// Also those that have the shared secret of that name, if it is their project's own.
+    pub fn services_to_get_secret<'a>(
+        &'a self,
+        name: &'a SecretName,
+    ) -> impl Iterator<Item = &'a Arc<Service>> {
+        let (bare, project) = (name.bare(), name.project());
+        self.services().filter(move |service| {
+            let has = |name| service.spec.run.secret_versions.contains_key(name);
+            has(name) || (project.as_ref() == Some(&service.project) && has(&bare))
+        })
+    }
+
     pub fn secret_statuses(&self) -> Vec<SecretStatus> {
         let status = |secret: &Arc<Secret>| SecretStatus {
-            name: secret.name.clone(),
+            name: secret.name.bare(),
             project: secret.project.clone(),
             version: secret.current.unwrap_or_default(),
             set_at: secret.set_at,
             services: self
                 .services_with_secret(&secret.name)
-                .map(|user| user.name().clone())
+                .map(|user| self.unique_name(user.name()))
                 .collect(),
         };
         self.secrets().map(status).collect()
     }
 
-    /// The definition with the version in force of each secret that it names.
-    pub fn with_current_secrets(&self, spec: &Arc<ServiceSpec>) -> Arc<ServiceSpec> {
+    /// The definition with the secrets that its names mean in the project now, each in the version in force.
+    pub fn with_current_secrets(
+        &self,
+        project: &ProjectName,
+        spec: &Arc<ServiceSpec>,
+    ) -> Arc<ServiceSpec> {
+        let spec = &spec.with_secrets_renamed(|name| self.secret_in(project, name));
         let current = |name: &SecretName| Some((name.clone(), self.secret(name)?.current?));
         let secret_versions = spec.secrets().into_iter().filter_map(current).collect();
         if spec.run.secret_versions == secret_versions {
@@ -97,7 +115,7 @@ impl Fleet {
             }
             None => Secret {
                 name: name.clone(),
-                project: None,
+                project: name.project(),
                 current: None,
                 set_at: now.wall,
                 earlier: Vec::new(),

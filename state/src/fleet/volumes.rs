@@ -161,7 +161,9 @@ impl Fleet {
             VolumeState::Purging
         } else if self.node(volume.node).is_none() {
             VolumeState::Lost
-        } else if volume.id.copy.is_none() && self.uses(&volume.id.service, volume) {
+        } else if volume.id.copy.is_none()
+            && (self.uses(&volume.id.service, volume) || self.borrower_of(&volume.id).is_some())
+        {
             VolumeState::InUse
         } else {
             VolumeState::Unused

@@ -13,6 +13,7 @@ use shared::api::status::Failure;
 use shared::base::ids::{BackupNumber, GroupName, NodeId, NodeName, ReplicaId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Moment;
+use shared::haproxy::names::main_backend;
 use shared::haproxy::names::{Endpoint, ServicePort};
 use shared::haproxy::op::ServerRef;
 use shared::haproxy::queue::Watch;
@@ -157,11 +158,17 @@ impl NodeView {
         self.unrouted.get(&replica).map(String::as_str)
     }
 
-    /// `None` until its proxy has taken that order.
-    pub fn activity_of(&self, service: &ServiceName, watch: Watch) -> Option<&Activity> {
+    /// For each of the service's backends. There is none until its proxy has taken that order.
+    pub fn activity_of(
+        &self,
+        service: &ServiceName,
+        watch: Watch,
+    ) -> impl Iterator<Item = &Activity> {
         let backend = ServicePort::of(service).backend_name();
-        let mut all = self.proxy().filter(|_| self.answers())?.activity.iter();
-        all.find(|it| it.watch == watch && it.backend == backend)
+        let all = self.proxy().filter(|_| self.answers()).into_iter().flat_map(|it| &it.activity);
+        all.filter(move |it| {
+            it.watch == watch && main_backend(it.backend.as_str()) == backend.as_str()
+        })
     }
 
     pub fn drain_state_of(&self, replica: ReplicaId) -> Option<DrainState> {
@@ -356,14 +363,24 @@ impl Coordinator {
 pub struct Needs {
     docker: bool,
     haproxy: bool,
+    /// A cluster's slots have no other way to each other. On the host's network they get those of processes.
+    container_names: bool,
+    process_names: bool,
     /// Any one of them, if there are any.
     architectures: BTreeSet<String>,
 }
 
 impl Needs {
     pub fn of(run: &RunSpec, spec: Option<&ServiceSpec>) -> Self {
+        let is_apart = run.container.as_ref().is_some_and(|it| !it.options.uses_host_network());
         let architectures = spec.map(|it| it.architectures.clone()).unwrap_or_default();
-        Self { docker: run.container.is_some(), haproxy: !run.uses.is_empty(), architectures }
+        Self {
+            docker: run.container.is_some(),
+            haproxy: !run.uses.is_empty(),
+            container_names: run.cluster && is_apart,
+            process_names: run.cluster && !is_apart,
+            architectures,
+        }
     }
 
     /// To follow the node's name.
@@ -374,8 +391,11 @@ impl Needs {
             .architecture
             .as_ref()
             .filter(|own| !self.architectures.is_empty() && !self.architectures.contains(*own));
+        let names = host.container_names_problem.as_ref().filter(|_| self.container_names);
+        let names = names.or(host.process_names_problem.as_ref().filter(|_| self.process_names));
         (docker.map(|why| format!("has no Docker ({why})")))
             .or(haproxy.map(|why| format!("has no HAProxy for `uses` ({why})")))
+            .or(names.map(|why| format!("cannot give a cluster its names ({why})")))
             .or(other.map(|own| {
                 format!("is {own}, and the image is for {}", joined(&self.architectures, " or "))
             }))

@@ -24,6 +24,12 @@ pub struct Gates {
     /// Services that a proxy could not serve when the operation began, and that are not its to mend.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excused: Option<BTreeSet<ServiceName>>,
+    /// Those of the present migration's party that are to stop by now.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub stopped: BTreeSet<ServiceName>,
+    /// The one of them whose handover queues the requests of all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue_leader: Option<ServiceName>,
 }
 
 impl Gates {
@@ -80,6 +86,9 @@ pub struct Migration {
     /// The source is lost or removed, and someone has given their word that it runs nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub source_is_off: bool,
+    /// If the slot's service shares volumes: all that stop together. Their migrations end in one commit.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub party: BTreeSet<ServiceName>,
 }
 
 /// Where a migration's new copies get their data from.
@@ -122,6 +131,8 @@ pub enum MigrationStep {
     Stopping,
     /// The source has stored an order without the replica, and has no process of it.
     CopyingTheRest,
+    /// The target has all of it, and others of its party have yet to get as far.
+    Verified,
     /// The target owns the data, so there is no way back.
     HandedOver,
 }
@@ -132,6 +143,8 @@ pub struct TransferId {
     pub operation: OperationId,
     /// Tells the migrations of one operation apart.
     pub later_count: usize,
+    /// And those of one party, which take turns.
+    pub slot: u64,
     pub step: MigrationStep,
 }
 
@@ -145,7 +158,7 @@ impl Migration {
             MigrationStep::Copying if self.origin.is_past() => Some(Pass::Last),
             MigrationStep::Copying => Some(Pass::First),
             MigrationStep::CopyingTheRest => Some(Pass::Last),
-            MigrationStep::Stopping | MigrationStep::HandedOver => None,
+            MigrationStep::Stopping | MigrationStep::Verified | MigrationStep::HandedOver => None,
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Nodes, and the volumes on them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use shared::base::digest::Digest;
+use shared::base::ids::PortName;
 use shared::base::ids::{NodeId, NodeName, ProjectName, ServiceName};
 use shared::base::units::{Period, Timestamp};
 use shared::spec::service::{Count, RunSpec};
@@ -53,7 +54,7 @@ impl Admission {
     pub fn stops(self, service: &Service) -> bool {
         match service.count {
             Count::Global => self == Self::Emptied,
-            Count::Fixed(_) => service.spec.run.persistent && self >= Self::PersistentStopped,
+            Count::Fixed(_) => service.is_tied() && self >= Self::PersistentStopped,
         }
     }
 }
@@ -154,12 +155,21 @@ pub struct LocalPort {
     pub port: u16,
     /// Where containers reach it, on a node whose own address is loopback.
     pub gateway: Option<IpAddr>,
+    /// `port` leads to the service's main one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub further_ports: BTreeMap<PortName, u16>,
 }
 
 impl LocalPort {
-    pub fn listeners(&self, node: &Node) -> Vec<SocketAddr> {
+    /// Each with the name of the port that it leads to. The main one is first.
+    pub fn ports(&self) -> impl Iterator<Item = (Option<&PortName>, u16)> {
+        let further = self.further_ports.iter().map(|(name, port)| (Some(name), *port));
+        [(None, self.port)].into_iter().chain(further)
+    }
+
+    pub fn listeners(&self, node: &Node, port: u16) -> Vec<SocketAddr> {
         let addresses = [node.replica_ip()].into_iter().chain(self.gateway);
-        addresses.map(|ip| SocketAddr::new(ip, self.port)).collect()
+        addresses.map(|ip| SocketAddr::new(ip, port)).collect()
     }
 
     pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {

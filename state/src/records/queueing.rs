@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use shared::base::ids::{QueueId, ServiceName, Slot};
 use shared::haproxy::queue::Scope;
+use std::collections::BTreeSet;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queueing {
@@ -14,6 +15,9 @@ pub struct Queueing {
     /// Who is queued, outermost first. The service itself is last.
     pub layers: Vec<Vec<Queued>>,
     pub step: QueueStep,
+    /// If it stops with others for the sake of volumes that they share: all of them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub party: BTreeSet<ServiceName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +46,15 @@ pub enum QueueStep {
 impl Queueing {
     pub fn members(&self) -> impl Iterator<Item = &ServiceName> {
         self.layers.iter().flatten().map(|it| &it.service)
+    }
+
+    /// Those whose replicas it is for.
+    pub fn stopping(&self) -> impl Iterator<Item = &ServiceName> {
+        self.party.iter().chain(self.party.is_empty().then_some(&self.service))
+    }
+
+    pub fn stops(&self, name: &ServiceName) -> bool {
+        self.stopping().any(|it| it == name)
     }
 
     /// Whether its replica has yet to be stopped.

@@ -1,10 +1,12 @@
 //! The servers of a service, as far as a proxy cares: its replicas and its external addresses.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shared::base::digest::Digest;
+use shared::base::ids::PortName;
 use shared::base::ids::{ReplicaId, Slot};
 use shared::base::proxy_text::Token;
 use shared::haproxy::names::{Endpoint, external_server};
@@ -21,7 +23,7 @@ pub fn origin_of(spec: &ServiceSpec) -> Origin {
         Probe::Http { host, .. } => host.as_ref(),
         Probe::Implicit | Probe::Command { .. } | Probe::Image => None,
     };
-    let first = spec.routes.first().and_then(Route::http);
+    let first = spec.routes_to(None).next().and_then(Route::http);
     let scheme =
         if first.is_some_and(|route| route.tls != Tls::Off) { Scheme::Https } else { Scheme::Http };
     Origin { host: own.or(first.map(|route| &route.host)).map(|host| host.example()), scheme }
@@ -52,6 +54,12 @@ pub struct ProxyServer {
     /// It may get requests while it fails its checks, if all the others do too.
     #[serde(skip)]
     pub is_last_resort: bool,
+    /// Where it listens beside `address`.
+    #[serde(skip)]
+    pub further_ports: BTreeMap<PortName, u16>,
+    /// Where HAProxy checks it, if not at `address`.
+    #[serde(skip)]
+    pub check_port: Option<u16>,
 }
 
 impl ProxyServer {
@@ -66,6 +74,13 @@ impl ProxyServer {
             state: ServerState::Enabled,
             slot: Some(Slot(0)),
             is_last_resort: true,
+            further_ports: spec
+                .run
+                .ports
+                .further()
+                .map(|it| (it.name.clone(), it.number))
+                .collect(),
+            check_port: None,
         }
     }
 
@@ -88,6 +103,8 @@ impl ProxyServer {
             origin: replica.origin.clone(),
             slot: Some(replica.slot),
             is_last_resort: !replica.has_exited,
+            further_ports: replica.further_ports.clone(),
+            check_port: None,
             state: match replica.phase {
                 Phase::Routing | Phase::Serving => ServerState::Enabled,
                 Phase::Benched => ServerState::Disabled,
@@ -121,6 +138,8 @@ impl ProxyServer {
                 state: ServerState::Enabled,
                 slot: None,
                 is_last_resort: false,
+                further_ports: BTreeMap::new(),
+                check_port: None,
             }
         };
         spec.traffic.externals.iter().map(server).collect()

@@ -7,10 +7,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shared::api::plan::{Mode, Move};
 use shared::base::digest::Digest;
+use shared::base::ids::PortName;
 use shared::base::ids::{
     NodeId, NodeName, OperationId, ProjectName, ReplicaId, Revision, ServiceName, Slot,
 };
+use shared::base::proxy_text::Token;
 use shared::base::units::Resources;
+use shared::haproxy::names::ServicePort;
+use shared::spec::port::Port;
 use shared::spec::route::Route;
 use shared::spec::service::{Count, RunSpec, ServiceSpec};
 use shared::spec::volume::VolumeId;
@@ -79,9 +83,24 @@ impl Service {
         }
     }
 
+    /// Whether its slots leave their node only by a migration: its own, or that of a volume that it borrows.
+    pub fn is_tied(&self) -> bool {
+        self.spec.run.persistent || !self.spec.run.borrowed.is_empty()
+    }
+
+    /// Those of every revision that runs, by name. The wanted revision's win.
+    pub fn further_ports(&self) -> BTreeMap<&PortName, &Port> {
+        self.runs().flat_map(|run| run.ports.further()).map(|it| (&it.name, it)).collect()
+    }
+
+    pub fn further_backends(&self) -> impl Iterator<Item = Token> {
+        let names = self.further_ports().into_keys().cloned();
+        names.map(|it| ServicePort { service: self.name().clone(), port: Some(it) }.backend_name())
+    }
+
     /// Whether a plan, or the loss of a node, can put one of its slots elsewhere.
     pub fn can_move(&self) -> bool {
-        self.count != Count::Global && !self.spec.run.persistent
+        self.count != Count::Global && !self.is_tied()
     }
 
     pub fn has_standby(&self) -> bool {
@@ -194,9 +213,16 @@ pub struct Replica {
     pub lost_callers: BTreeSet<NodeId>,
     /// The operation that started it, which fails if it does.
     pub operation: Option<OperationId>,
+    /// On its node, as `port` is.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub further_ports: BTreeMap<PortName, u16>,
 }
 
 impl Replica {
+    pub fn ports(&self) -> impl Iterator<Item = u16> {
+        self.port.into_iter().chain(self.further_ports.values().copied())
+    }
+
     /// The stale process, once its node may restart it.
     pub fn drained_stale_pid(&self) -> Option<u32> {
         self.stale_pid.filter(|_| self.phase == Phase::Starting && self.restart_pid.is_some())

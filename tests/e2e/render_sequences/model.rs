@@ -189,6 +189,7 @@ impl Model {
             let route =
                 |(&(host, path), &(_, prefix, tls)): (&(usize, usize), &(usize, Prefix, Tls))| {
                     Route::Http(HttpRoute {
+                        port: None,
                         host: HOSTS[host].parse().unwrap(),
                         path: PATHS[path].parse().unwrap(),
                         prefix,

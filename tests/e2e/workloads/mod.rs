@@ -6,8 +6,11 @@ mod calls;
 mod containers;
 mod jobs;
 mod migration;
+mod network;
+mod projects;
 mod releases;
 mod secrets;
+mod sharing;
 mod stack;
 
 use kit::Scratch;

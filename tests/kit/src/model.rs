@@ -345,6 +345,7 @@ impl Model {
                     lost_callers: Default::default(),
                     restart_pid: None,
                     stale_pid: None,
+                    further_ports: Default::default(),
                     operation: None,
                 };
                 self.fleet.set_replica(replica);

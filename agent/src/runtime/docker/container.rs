@@ -34,6 +34,9 @@ pub struct Handle {
     /// The command of its image's `HEALTHCHECK`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_check: Option<Vec<String>>,
+    /// The name of the container whose network it joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) holder: Option<String>,
 }
 
 /// Written by the shim once the container runs.
@@ -52,10 +55,18 @@ impl Handle {
         disk::load(&dir.join(HANDLE_FILE)).ok().flatten()
     }
 
-    /// Also its `scratch` volumes.
+    pub(super) fn holder(&self) -> Option<Self> {
+        Some(Self { name: self.holder.clone()?, holder: None, ..self.clone() })
+    }
+
+    /// Also its `scratch` volumes, and its holder.
     pub(super) async fn remove(&self, docker: &Docker) -> anyhow::Result<()> {
-        let path = format!("/containers/{}?force=1&v=1", self.name);
-        docker.find(docker.request(Method::DELETE, &path)).await.map(drop)
+        for name in [&self.name].into_iter().chain(&self.holder) {
+            docker
+                .find(docker.request(Method::DELETE, &format!("/containers/{name}?force=1&v=1")))
+                .await?;
+        }
+        Ok(())
     }
 }
 

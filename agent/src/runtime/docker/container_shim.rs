@@ -34,7 +34,13 @@ async fn run(dir: &Path) -> anyhow::Result<Cause> {
     let (docker, name) = (Docker::new(&handle.socket)?, &handle.name);
     let output = attach(&docker, name).await?;
     docker.send(docker.request(Method::POST, &format!("/containers/{name}/start"))).await?;
-    let running = docker.inspect("containers", name).await?.as_ref().and_then(running);
+    let container = docker.inspect("containers", name).await?;
+    let network = match &handle.holder {
+        Some(holder) => docker.inspect("containers", holder).await?,
+        None => container.clone(),
+    };
+    let running =
+        container.zip(network).and_then(|(container, network)| running(&container, &network));
     if let Some(running) = &running {
         disk::save(&dir.join(RUNNING_FILE), running, Survives::Crash)?;
     }
@@ -66,14 +72,12 @@ async fn attach(docker: &Docker, name: &str) -> anyhow::Result<Upgraded> {
     docker.hijack(docker.lengthy(Method::POST, &path)).await
 }
 
-fn running(container: &Value) -> Option<RunningContainer> {
+/// `network` is the container that has its network name space.
+fn running(container: &Value, network: &Value) -> Option<RunningContainer> {
     let address = match container["HostConfig"]["NetworkMode"].as_str() {
         Some("host") => None,
         _ => Some(
-            container["NetworkSettings"]["Networks"]["bridge"]["IPAddress"]
-                .as_str()?
-                .parse()
-                .ok()?,
+            network["NetworkSettings"]["Networks"]["bridge"]["IPAddress"].as_str()?.parse().ok()?,
         ),
     };
     Some(RunningContainer {

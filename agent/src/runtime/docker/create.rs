@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -12,11 +13,12 @@ use serde_json::{Value, json};
 use shared::spec::container::ContainerOptions;
 use shared::spec::secret::Piece;
 use shared::spec::volume::{Mount, MountPath};
-use shared::wire::replica::WantedReplica;
+use shared::wire::replica::{PortPurpose, WantedReplica};
 use shared::wire::workload::WantedContainer;
 
 use super::container::{HANDLE_FILE, Handle};
-use super::{Docker, image_check, image_volumes, sandbox, shipped_files};
+use super::{Docker, bridge_address, image_check, image_volumes, network, sandbox, shipped_files};
+use crate::names;
 use crate::runtime::secrets;
 use crate::storage::volumes::sources;
 
@@ -36,6 +38,8 @@ pub struct Creation<'a> {
     env: BTreeMap<String, String>,
     binds: Vec<Bind>,
     image_volumes: BTreeMap<MountPath, String>,
+    /// Whether the host can make its names lead anywhere.
+    has_names: bool,
 }
 
 impl<'a> Creation<'a> {
@@ -47,6 +51,7 @@ impl<'a> Creation<'a> {
         replica: &'a WantedReplica,
         container: &'a WantedContainer,
         image_id: &str,
+        has_names: bool,
     ) -> anyhow::Result<Self> {
         let image = docker.inspect("images", image_id).await?.context("its image is gone")?;
         let user = user_of(container, &image);
@@ -60,7 +65,7 @@ impl<'a> Creation<'a> {
         let env = secrets::environment(replica)?;
         image_volumes::pin(dir).await?;
         let image_volumes = image_volumes::name(state_dir, replica, &image)?;
-        Ok(Self { replica, container, image, env, binds, image_volumes })
+        Ok(Self { replica, container, image, env, binds, image_volumes, has_names })
     }
 
     pub fn user(&self) -> &str {
@@ -71,24 +76,38 @@ impl<'a> Creation<'a> {
         !self.image_volumes.is_empty()
     }
 
+    fn holder(&self) -> Option<String> {
+        let is_needed =
+            self.has_names && !self.replica.names.is_empty() && !self.replica.is_on_host_network();
+        is_needed.then(|| format!("tidewall-{}-network", self.replica.id))
+    }
+
     /// All that belongs to its network name space, as a part of a request to create a container.
     fn network(&self) -> Value {
         let WantedContainer { port, options, .. } = self.container;
         let is_on_host = options.uses_host_network();
-        let published = self.replica.listen.filter(|_| !is_on_host);
-        let published = published.map(|at| (format!("{}/tcp", port.unwrap_or(at.port())), at));
-        let ports = |of: fn(std::net::SocketAddr) -> Value| -> BTreeMap<_, _> {
-            published.iter().map(|(port, at)| (port, of(*at))).collect()
-        };
+        let (mut exposed, mut published) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+        for (port, at) in bindings(self.replica, *port, bridge_address()).filter(|_| !is_on_host) {
+            exposed.insert(port.clone(), json!({}));
+            published
+                .entry(port)
+                .or_default()
+                .push(json!({ "HostIp": at.ip(), "HostPort": at.port().to_string() }));
+        }
+        // Docker maps its host name to its own address, on which it can also listen.
+        let slot_name = self.replica.slot_name.as_ref().filter(|_| !is_on_host);
+        let names = names::hosts(&self.replica.names)
+            .filter(|(name, _)| self.has_names && Some(*name) != slot_name);
+        let names = names.map(|(name, address)| json!(format!("{name}:{address}")));
         let sandbox = &options.sandbox;
         let sysctls = sandbox.sysctls.iter().filter(|(name, _)| name.is_of_network());
         json!({
-            "Hostname": sandbox.hostname,
-            "ExposedPorts": ports(|_| json!({})),
+            "Hostname": slot_name.map_or(json!(sandbox.hostname), |it| json!(it)),
+            "ExposedPorts": exposed,
             "HostConfig": {
                 "NetworkMode": if is_on_host { "host" } else { "bridge" },
-                "PortBindings": ports(|at| json!([{ "HostIp": at.ip(), "HostPort": at.port().to_string() }])),
-                "ExtraHosts": sandbox.extra_hosts,
+                "PortBindings": published,
+                "ExtraHosts": sandbox.extra_hosts.iter().map(|it| json!(it)).chain(names).collect::<Vec<_>>(),
                 "Dns": sandbox.dns,
                 "Sysctls": sysctls.collect::<BTreeMap<_, _>>(),
             },
@@ -142,7 +161,10 @@ impl<'a> Creation<'a> {
             },
         });
         merge(&mut request, sandbox::request(sandbox));
-        merge(&mut request, self.network());
+        let joined = self
+            .holder()
+            .map(|it| json!({ "HostConfig": { "NetworkMode": format!("container:{it}") } }));
+        merge(&mut request, joined.unwrap_or_else(|| self.network()));
         request
     }
 
@@ -156,14 +178,46 @@ impl<'a> Creation<'a> {
             keeps_volumes: true,
             has_terminal: self.container.options.sandbox.tty,
             image_check: image_check::command(&self.image["Config"]),
+            holder: self.holder(),
         };
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
         let request = self.to_json();
         shipped_files::make_mount_points(dir, self.replica, &self.image, &request)?;
-        let create = docker.request(Method::POST, "/containers/create");
-        docker.send(create.query(&[("name", &handle.name)]).json(&request)).await.map(drop)
+        let create = async |name: &str, request: &Value| {
+            let create = docker.request(Method::POST, "/containers/create");
+            docker.send(create.query(&[("name", name)]).json(request)).await.map(drop)
+        };
+        if let Some(name) = &handle.holder {
+            let mut holder = network::holder_request(docker, self.replica).await?;
+            merge(&mut holder, self.network());
+            create(name, &holder).await?;
+        }
+        create(&handle.name, &request).await
     }
+}
+
+/// Each port inside, as Docker spells it, with where it is published. Other containers cannot reach
+/// the host's loopback, so what they are to reach directly is on the `bridge` too.
+fn bindings(
+    replica: &WantedReplica,
+    port: Option<u16>,
+    bridge: Option<IpAddr>,
+) -> impl Iterator<Item = (String, SocketAddr)> {
+    let main = replica.listen.map(|at| (port.unwrap_or(at.port()), false, at));
+    let further = replica
+        .further_ports
+        .iter()
+        .map(|it| (it.number, it.purpose == PortPurpose::Udp, it.listen));
+    main.into_iter().chain(further).flat_map(move |(number, is_udp, at)| {
+        let twin =
+            bridge.filter(|_| at.ip().is_loopback() && (is_udp || replica.slot_name.is_some()));
+        let port = format!("{number}/{}", if is_udp { "udp" } else { "tcp" });
+        [at.ip()]
+            .into_iter()
+            .chain(twin)
+            .map(move |ip| (port.clone(), SocketAddr::new(ip, at.port())))
+    })
 }
 
 /// Adds a part of a request to the whole, table by table.
@@ -190,21 +244,24 @@ fn bind_volumes(
     replica: &WantedReplica,
     user: &str,
 ) -> anyhow::Result<Vec<Bind>> {
-    let bind = |(source, mount): (PathBuf, &Mount)| {
+    let bind = |((source, mount), name): ((PathBuf, &Mount), _)| {
         if mount.host_path.is_none()
             && fs::read_dir(&source).is_ok_and(|mut entries| entries.next().is_none())
         {
             let mut ids = user.split(':').map(|id| id.parse().ok());
             let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
-            let is_given = uid.is_some() && chown(&source, uid, gid).is_ok();
+            // Its lender has the say.
+            let is_given = uid.is_some()
+                && !replica.lenders.contains_key(name)
+                && chown(&source, uid, gid).is_ok();
             let _ = fs::set_permissions(
                 &source,
-                Permissions::from_mode(if is_given { 0o700 } else { 0o777 }),
+                Permissions::from_mode(if is_given { 0o755 } else { 0o777 }),
             );
         }
-        Bind { source, at: mount.at.to_string(), read_only: false }
+        Bind { source, at: mount.at.to_string(), read_only: mount.read_only }
     };
-    Ok(sources(state_dir, replica)?.into_iter().map(bind).collect())
+    Ok(sources(state_dir, replica)?.into_iter().zip(replica.volumes.keys()).map(bind).collect())
 }
 
 /// Any user in the container can read them; on the host, the folder keeps others out.

@@ -12,6 +12,7 @@ pub(crate) mod exec;
 mod image_check;
 pub(crate) mod image_volumes;
 mod images;
+mod network;
 mod sandbox;
 pub(super) mod shipped_files;
 
@@ -20,6 +21,7 @@ use std::net::IpAddr;
 pub(super) use create::Creation;
 pub use engine::{DEFAULT_SOCKET, Docker};
 pub use images::{Images, Receipt};
+pub use network::Holders;
 
 /// The host's address on Docker's default bridge.
 pub fn bridge_address() -> Option<IpAddr> {

@@ -7,12 +7,14 @@ use std::path::Path;
 use std::process::Stdio;
 
 pub use folder::working_folder;
+use shared::base::text::joined;
 use shared::base::text::quoted;
 use shared::wire::replica::WantedReplica;
 
 use super::secrets;
 use crate::keeper::accounts::{self, UnixUser};
 use crate::keeper::{self, Keepers, ProcessGroup, inherited_env};
+use crate::names;
 use crate::storage::artifacts::Artifacts;
 
 /// Fills the working folder. Returns the user to run as, if that is not the agent's. This blocks.
@@ -27,6 +29,10 @@ pub fn prepare(
     folder::create(dir, replica.artifact.map(|digest| (artifacts, digest)), account.as_ref())?;
     folder::mount(state_dir, replica, &work, account.as_ref())?;
     if account.is_some() {
+        keeper::give_hosts(
+            dir,
+            &joined(names::hosts(&replica.names).map(|(name, at)| format!("{at} {name}\n")), ""),
+        )?;
         let of_volumes =
             replica.volumes.values().filter_map(|it| Some(it.host_path.as_ref()?.as_str()));
         keeper::reveal(

@@ -193,6 +193,7 @@ pub async fn follow(
     name: Path<ServiceName>,
     Json(request): Json<FollowRequest>,
 ) -> Answer<HttpResponse> {
+    let name = super::stored_name(&api, name.into_inner()).await?;
     let (service, query, role) = (name.clone(), request.query, caller.role.clone());
     api.fleet
         .read(move |engine, _| {
@@ -204,7 +205,7 @@ pub async fn follow(
         commits: api.fleet.commits(),
         api,
         caller: caller.into_inner(),
-        service: name.into_inner(),
+        service: name,
         request,
         followed: BTreeMap::new(),
         agents: BTreeMap::new(),

@@ -144,12 +144,17 @@ async fn add_gone(
     }
 }
 
+async fn stored_name(api: &ApiState, typed: ServiceName) -> Result<ServiceName, Problem> {
+    api.fleet.read(move |engine, _| engine.fleet().find_service(&typed)).await
+}
+
 async fn of_service(
     api: Data<ApiState>,
     caller: ReqData<Caller>,
     name: Path<ServiceName>,
     Query(query): Query<LogQuery>,
 ) -> Answer<Json<ServiceLog>> {
+    let name = stored_name(&api, name.into_inner()).await?;
     let (service, role) = (name.clone(), caller.into_inner().role);
     let listing = api.fleet.read(move |engine, _| {
         may_read(&role, engine.fleet(), &service)?;

@@ -5,7 +5,7 @@
 
 mod prepare;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub(super) use prepare::may_stop;
@@ -56,13 +56,13 @@ fn proxies_of<'a>(
     edges.chain(observed.callers_of(fleet, name))
 }
 
-/// Who is queued for a planned stop of the service. The error is a proxy that cannot queue.
+/// Who is queued for a planned stop of the services. The error is a proxy that cannot queue.
 pub(crate) fn layers(
     fleet: &Fleet,
     observed: &Observed,
-    name: &ServiceName,
+    stopping: &[&ServiceName],
 ) -> Result<Vec<Vec<Queued>>, NodeId> {
-    let layers = fleet.queue_layers(name);
+    let layers = fleet.queue_layers(stopping);
     let lacks_script = |proxy: &NodeId| {
         let running = observed.node(*proxy).proxy().filter(|it| it.basis.worker.is_some());
         fleet.settings().render_format < RenderFormat::V2
@@ -82,7 +82,7 @@ fn limits(fleet: &Fleet, queueing: &Queueing) -> impl Iterator<Item = Duration> 
 pub(super) fn drain_of(fleet: &Fleet, service: &Service) -> Period {
     let is_quiet = fleet
         .planned_queueing_of(service.name())
-        .is_some_and(|it| it.step == QueueStep::Down && it.service == *service.name());
+        .is_some_and(|it| it.step == QueueStep::Down && it.stops(service.name()));
     if is_quiet { service.spec.drain.min(LAST_DRAIN) } else { service.spec.drain }
 }
 
@@ -90,7 +90,8 @@ pub(super) fn drain_of(fleet: &Fleet, service: &Service) -> Period {
 /// for its start.
 pub(super) fn restart_drain_of(fleet: &Fleet, service: &Service) -> Period {
     let is_quiet = fleet.planned_queueing_of(service.name()).is_some_and(|it| {
-        it.step == QueueStep::Releasing && service.spec.restart_with.contains(&it.service)
+        it.step == QueueStep::Releasing
+            && service.spec.restart_with.iter().any(|used| it.stops(used))
     });
     let is_awaited = fleet.queueing(service.name()).is_some_and(|it| it.step == QueueStep::Down);
     let half = service.spec.queue.filter(|_| is_awaited).map(|it| Period::from(it.duration() / 2));
@@ -100,7 +101,7 @@ pub(super) fn restart_drain_of(fleet: &Fleet, service: &Service) -> Period {
 
 /// Whether the service's requests are waiting for one that it calls.
 pub(super) fn is_queued_caller(fleet: &Fleet, name: &ServiceName) -> bool {
-    fleet.planned_queueing_of(name).is_some_and(|it| it.service != *name && !it.is_preparing())
+    fleet.planned_queueing_of(name).is_some_and(|it| !it.stops(name) && !it.is_preparing())
 }
 
 /// Whether proxies can get an answer from it, as far as anyone knows.
@@ -164,7 +165,8 @@ fn is_expected(handover: &Handover, service: &Service, queueing: &Queueing) -> b
             && (service.can_move() || !observed.is_absent(fleet, it.node))
             && !observed.is_dormant(fleet, service, it.node)
     };
-    !service.leaving && fleet.is_proxied(service) && service.slots.iter().any(can_run)
+    let has_requests = fleet.is_proxied(service) || !queueing.party.is_empty();
+    !service.leaving && has_requests && service.slots.iter().any(can_run)
 }
 
 fn begin_if_down(handover: &mut Handover, service: &Service) {
@@ -182,6 +184,7 @@ fn begin_if_down(handover: &mut Handover, service: &Service) {
         slot: None,
         layers: vec![vec![Queued { service: handover.name.clone(), scope: Scope::All }]],
         step: QueueStep::Down,
+        party: Default::default(),
     };
     if service.spec.queue.is_some()
         && fleet.settings().render_format >= RenderFormat::V2
@@ -198,6 +201,8 @@ fn begin_if_down(handover: &mut Handover, service: &Service) {
 fn follow(handover: &mut Handover, service: &Service, queueing: Queueing) {
     let (fleet, facts) = (&*handover.step.fleet, handover.facts());
     let is_back = fleet.replicas_of(handover.name).any(|it| match queueing.slot {
+        // The others may have to serve before it can, so each layer waits for its own.
+        Some(_) if !queueing.party.is_empty() => !it.phase.is_retiring(),
         // Any replica will do in place of a stateless one.
         Some(slot) => (it.slot == slot || !service.spec.run.persistent) && facts.is_available(it),
         None => is_usable(it) && handover.step.observed.condition(it) == Condition::Ready,
@@ -207,7 +212,7 @@ fn follow(handover: &mut Handover, service: &Service, queueing: Queueing) {
     let step = match queueing.step {
         QueueStep::Releasing => return release(handover, queueing, since + limit),
         QueueStep::Down | QueueStep::RunOut if is_back && is_planned => {
-            restart_stale_callers(handover);
+            restart_stale_callers(handover, &queueing);
             let has_run_out = queueing.step == QueueStep::RunOut;
             let until = if has_run_out { since } else { since + limit };
             return release(handover, Queueing { step: QueueStep::Releasing, ..queueing }, until);
@@ -232,10 +237,17 @@ fn follow(handover: &mut Handover, service: &Service, queueing: Queueing) {
     handover.step.fleet.set_queueing(Queueing { id, step, ..queueing });
 }
 
+/// Those that stop with it start afresh anyway.
+fn callers_to_restart<'a>(fleet: &'a Fleet, queueing: &'a Queueing) -> BTreeSet<&'a ServiceName> {
+    let callers = queueing.stopping().flat_map(|it| fleet.restarted_with(it));
+    callers.filter(|it| !queueing.stops(it)).collect()
+}
+
 /// Their pools still have connections to the replica that has gone.
-fn restart_stale_callers(handover: &mut Handover) {
+fn restart_stale_callers(handover: &mut Handover, queueing: &Queueing) {
     let (fleet, observed) = (&*handover.step.fleet, handover.step.observed);
-    let callers = fleet.restarted_with(handover.name).flat_map(|name| fleet.replicas_of(name));
+    let callers =
+        callers_to_restart(fleet, queueing).into_iter().flat_map(|name| fleet.replicas_of(name));
     let stale = |replica: &Replica| {
         let is_running = !replica.phase.is_retiring() && !observed.node(replica.node).lost;
         let stale_pid = Some(observed.replica(replica)?.pid.filter(|_| is_running)?);
@@ -266,15 +278,19 @@ fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
     let back_at = *handover.queue_clock().back_at.get_or_insert(now);
     let is_impatient = handover.has_reached(back_at + STRAGGLER_TIME);
     let (fleet, facts) = (&*handover.step.fleet, handover.facts());
+    let party = queueing.party.clone();
     let restarting_in = |layer: &[Queued]| {
         let is_served =
             |it: &&Queued| fleet.replicas_of(&it.service).any(|it| facts.is_available(it));
         let awaited = layer.iter().filter(|it| !(is_impatient && is_served(it)));
-        node_of_stale_replica(fleet, awaited.map(|it| &it.service))
+        let moved = layer.iter().filter(|it| party.contains(&it.service) && !is_served(it));
+        let moved =
+            moved.filter_map(|it| Some(fleet.service(&it.service)?.slots.first()?.node)).next();
+        moved.or_else(|| node_of_stale_replica(fleet, awaited.map(|it| &it.service)))
     };
     while queueing.layers.pop_if(|layer| restarting_in(layer).is_none()).is_some() {}
     let awaited = queueing.layers.last().and_then(|layer| restarting_in(layer));
-    let restarting = node_of_stale_replica(fleet, fleet.restarted_with(handover.name));
+    let restarting = node_of_stale_replica(fleet, callers_to_restart(fleet, &queueing).into_iter());
     let awaited = awaited.filter(|_| !handover.has_reached(until)).or_else(|| {
         queueing.layers.clear();
         restarting.filter(|_| !handover.has_reached(back_at + RESTART_TIME))

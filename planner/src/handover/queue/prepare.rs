@@ -6,10 +6,10 @@ use std::time::Duration;
 use shared::base::ids::NodeId;
 use shared::base::text::joined;
 use shared::haproxy::queue::{Scope, Watch, WatchKind};
-use shared::spec::traffic::Protocol;
 use state::records::{QueueStep, Queued, Queueing, Replica, Service};
 
 use super::{is_expected, is_usable, layers, limits, proxies_of};
+use crate::handover::JointStop;
 use crate::handover::pass::Handover;
 use crate::handover::{Wait, WaitKind};
 
@@ -28,9 +28,14 @@ pub(in crate::handover) fn may_stop(
         return true;
     }
     let known = handover.step.fleet.queueing(handover.name).cloned();
+    let is_own = |it: &Queueing| it.slot == Some(replica.slot) || !it.party.is_empty();
     let queueing = match known {
-        Some(it) if it.slot == Some(replica.slot) && it.is_preparing() => it,
-        Some(it) if it.slot == Some(replica.slot) && it.step != QueueStep::Releasing => {
+        // In a party, the first replica of a pass takes the step for all.
+        Some(it) if it.is_preparing() && !it.party.is_empty() && handover.is_stop_prepared => {
+            return false;
+        }
+        Some(it) if is_own(&it) && it.is_preparing() => it,
+        Some(it) if is_own(&it) && it.step != QueueStep::Releasing => {
             return true;
         }
         Some(it) if it.step != QueueStep::RunOut => {
@@ -65,21 +70,31 @@ fn needs_queue(handover: &Handover, service: &Service, replica: &Replica) -> boo
     };
     let is_pooled = service.run_of(replica.revision).persistent
         && fleet.is_called(handover.name)
-        && service.spec.protocol() == Protocol::Tcp;
+        && service.spec.has_plain_tcp();
     is_usable(replica)
         && !handover.step.observed.node(replica.node).lost
-        && (is_pooled || is_last())
+        && match handover.constraints.joint_stop {
+            Some(JointStop::Leads(_)) => true,
+            Some(JointStop::Follows) => false,
+            None => is_pooled || is_last(),
+        }
 }
 
 /// Returns whether the stop has to wait.
 fn begin(handover: &mut Handover, service: &Service, replica: &Replica) -> bool {
-    let layers = layers(handover.step.fleet, handover.step.observed, handover.name);
+    let party = match &handover.constraints.joint_stop {
+        Some(JointStop::Leads(party)) => party.clone(),
+        Some(JointStop::Follows) | None => Default::default(),
+    };
+    let stopping: Vec<_> = party.iter().chain(party.is_empty().then_some(handover.name)).collect();
+    let layers = layers(handover.step.fleet, handover.step.observed, &stopping);
     let queueing = Queueing {
         service: handover.name.clone(),
         id: handover.new_queue_id(),
         slot: Some(replica.slot),
         layers: layers.unwrap_or_default(),
         step: QueueStep::Watching,
+        party,
     };
     let fleet = &*handover.step.fleet;
     let is_of_use =
@@ -122,7 +137,8 @@ fn holdup<'a>(
         let calls_wait = *scope == Scope::All && watch.kind == WatchKind::Later;
         for proxy in proxies_of(fleet, observed, service) {
             let activity = observed.node(proxy).activity_of(service, watch);
-            match activity.filter(|it| it.calls_wait || !calls_wait).map(|it| it.in_flight) {
+            let counts = activity.filter(|it| it.calls_wait || !calls_wait).map(|it| it.in_flight);
+            match counts.reduce(u32::saturating_add) {
                 None => return Some(Holdup::Proxy(proxy)),
                 Some(0) => {}
                 Some(count) => busy = Some(Holdup::Requests(proxy, count)),

@@ -4,6 +4,7 @@
 //! Ownership changes in one commit. A failure before it leaves the slot on the source, and one after
 //! it on the target.
 
+pub(super) mod party;
 mod plan;
 mod restore;
 mod steps;

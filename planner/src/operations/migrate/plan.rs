@@ -1,20 +1,24 @@
 //! The plans that copy data to a node: a persistent slot's from another node, or a folder of its own.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::api::plan::{Blocker, BlockerCode, Change, Edit};
 use shared::base::ids::{NodeId, NodeName, ServiceName, Slot};
 use shared::base::units::Now;
 use shared::spec::service::Count;
+use shared::spec::volume::LENDING_SLOT;
 use shared::spec::volume::{HostPath, VolumeId};
 use shared::wire::node::{Feature, NodeRole};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
+use state::records::Replica;
 use state::records::{
     Assignment, DataOrigin, Lifecycle, Migration, MigrationStep, Node, Operation, Phase, Service,
     Target, Volume,
 };
 
+use super::party;
 use super::steps::becomes_standby;
 use crate::placement::movement::move_of;
 use crate::placement::{Room, Rule};
@@ -136,6 +140,7 @@ pub(crate) fn attach(
         step: MigrationStep::CopyingTheRest,
         origin: DataOrigin::Folder(from.clone()),
         source_is_off: false,
+        party: BTreeSet::new(),
     };
     proposer.drafts.rules.explains_outage = true;
     proposer.drafts.own = Some(Box::new(MigrationDraft {
@@ -159,23 +164,45 @@ pub(crate) fn migrate(
     })?;
     if service.count == Count::Global {
         return Err(bad_request(format_args!("{name} is global, so its slots never move")));
-    } else if !service.spec.run.persistent {
+    } else if !service.is_tied() {
         return Err(bad_request(format_args!(
             "{name} has no volume; `tidewall node drain` and `tidewall rebalance` move it"
         )));
-    } else if from == target.id && fleet.operation_on_service(name).is_none() {
-        return Ok(());
     }
-    let mut room = Room::new(fleet, proposer.observed);
-    let assignment = Assignment { slot, node: from };
-    claim_destination(proposer, &mut room, service, slot, target);
-    let mut draft = Draft::moving(service);
-    draft.new.rehome(slot, target.id);
-    proposer.drafts.services.push(draft);
-    proposer.moves.push(move_of(fleet, &room, service, assignment, Some(target.id)));
+    let (mut room, party) = (Room::new(fleet, proposer.observed), party::members(fleet, name));
+    if party.is_empty() {
+        if from == target.id && fleet.operation_on_service(name).is_none() {
+            return Ok(());
+        }
+        send(proposer, &mut room, service, &[Assignment { slot, node: from }], target);
+    }
+    for member in party {
+        let leaving: Vec<_> =
+            member.slots.iter().copied().filter(|it| it.node != target.id).collect();
+        if !leaving.is_empty() || fleet.operation_on_service(member.name()).is_some() {
+            send(proposer, &mut room, member, &leaving, target);
+        }
+    }
     proposer.drafts.rules.explains_outage = true;
     with_moves(proposer);
     Ok(())
+}
+
+/// Drafts the move of those slots.
+pub(super) fn send(
+    proposer: &mut Proposer,
+    room: &mut Room,
+    service: &Arc<Service>,
+    slots: &[Assignment],
+    target: &Node,
+) {
+    let mut draft = Draft::moving(service);
+    for slot in slots {
+        claim_destination(proposer, room, service, slot.slot, target);
+        draft.new.rehome(slot.slot, target.id);
+        proposer.moves.push(move_of(proposer.fleet, room, service, *slot, Some(target.id)));
+    }
+    proposer.drafts.services.push(draft);
 }
 
 /// Has each persistent slot among the plan's moves take its volumes along.
@@ -195,8 +222,47 @@ pub(crate) fn with_moves(proposer: &mut Proposer) {
     }
     // Those that are down go first, since others may need them in order to move.
     draft.migrations.sort_by_key(|it| {
-        fleet.replicas_of(&it.service).any(|own| own.slot == it.slot && own.phase != Phase::Gone)
+        let runs = |own: &Replica| own.slot == it.slot && own.phase != Phase::Gone;
+        (
+            !it.party.is_empty() || fleet.replicas_of(&it.service).any(runs),
+            it.party.first().cloned(),
+        )
     });
+    let parties: BTreeSet<_> = draft.migrations.iter().flat_map(|it| &it.party).collect();
+    for idle in
+        parties.into_iter().filter_map(|it| fleet.service(it)).filter(|it| it.slots.is_empty())
+    {
+        if let Some(volume) = fleet.data_of(idle, LENDING_SLOT).next() {
+            let name = fleet.unique_name(idle.name());
+            let message = format!(
+                "{} is shared, and moves only with a slot; first `tidewall scale {name} 1`",
+                volume.id
+            );
+            proposer.block(BlockerCode::VolumeUnavailable, name, message);
+        }
+    }
+    let mut borrowers = proposer
+        .moves
+        .iter()
+        .filter(|it| it.to.is_some())
+        .filter_map(|it| fleet.service(&it.service));
+    let is_left_out = |it: &&Arc<Service>| {
+        it.is_tied()
+            && !it.spec.run.persistent
+            && draft.migrations.iter().all(|migration| !migration.party.contains(it.name()))
+            && fleet.node_of_borrowed(&it.spec.run)
+                != proposer
+                    .drafts
+                    .service(it.name())
+                    .and_then(|it| it.new.slots.first())
+                    .map(|it| it.node)
+    };
+    if let Some(name) = borrowers.find(is_left_out).map(|it| it.name()) {
+        let message = format!(
+            "{name} moves only with the volumes that it shares, and their service has no slot to take them along"
+        );
+        proposer.block(BlockerCode::VolumeUnavailable, name, message);
+    }
     if !draft.migrations.is_empty() {
         proposer.drafts.own = Some(Box::new(draft));
     }
@@ -205,7 +271,9 @@ pub(crate) fn with_moves(proposer: &mut Proposer) {
 /// Nothing but the slot's own replica may have its data.
 pub(super) fn check_unshared(proposer: &mut Proposer, service: &Service, slot: Slot) {
     let (fleet, name) = (proposer.fleet, service.name());
-    if let Some(task) = fleet.active_tasks_of(name).find(|it| it.slot == Some(slot)) {
+    let of_borrowers = fleet.borrowers_of(name).flat_map(|it| fleet.active_tasks_of(it.name()));
+    let own = fleet.active_tasks_of(name).filter(|it| it.slot == Some(slot));
+    if let Some(task) = own.chain(of_borrowers).next() {
         let message = format!(
             "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
             task.id
@@ -256,6 +324,7 @@ fn add_slot(
         step: MigrationStep::Copying,
         origin: DataOrigin::Owner,
         source_is_off: false,
+        party: party::names(&party::members(fleet, name)),
     };
     let kept = fleet.data_of(service, slot).filter(|_| !becomes_standby(fleet, &migration));
     proposer.warnings.extend(kept.map(|volume| {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use shared::api::backups::StoredBackup;
 use shared::api::plan::BlockerCode;
+use shared::base::ids::ServiceName;
 use shared::base::ids::{NodeId, NodeName, VolumeName};
 use shared::base::text::joined;
 use shared::base::units::Timestamp;
@@ -16,6 +17,8 @@ use shared::wire::{Problem, ProblemCode};
 use state::fleet::{Fleet, bad_request};
 use state::records::{Assignment, DataOrigin, Migration, MigrationStep, Node, Service, Volume};
 
+use super::party;
+use super::plan::send;
 use super::plan::{MigrationDraft, check_unshared, claim_destination};
 use crate::placement::movement::move_of;
 use crate::placement::{Room, Rule};
@@ -66,7 +69,8 @@ pub(crate) fn restore(
     if backup.subject != Subject::Slot(slot.clone()) {
         return Err(bad_request(format_args!("backup {id} is of {}, not {slot}", backup.subject)));
     }
-    let restic = format!("restic -r {}", spec.repository.repository_of(&backup.subject));
+    let filed = Subject::Slot(SlotId::new(&fleet.name_in_backups(&slot.service), slot.slot));
+    let restic = format!("restic -r {}", spec.repository.repository_of(&filed));
     let mounts = &service.spec.run.volumes;
     if backup.volumes.is_empty() {
         return Err(bad_request(format_args!(
@@ -189,6 +193,44 @@ fn check_names(proposer: &mut Proposer, slot: &SlotId, service: &Service, past: 
     }
 }
 
+/// They stop while the data is replaced. Returns them with the lender, if there are any.
+fn take_borrowers_along(
+    proposer: &mut Proposer,
+    room: &mut Room,
+    lender: &Service,
+    target: &Node,
+) -> BTreeSet<ServiceName> {
+    let (fleet, name) = (proposer.fleet, lender.name());
+    for other in party::members(fleet, name)
+        .into_iter()
+        .filter(|it| it.name() != name && it.spec.run.persistent)
+    {
+        let is_away =
+            |it: &&Assignment| it.node != target.id && !proposer.observed.is_absent(fleet, it.node);
+        if let Some(slot) = other.slots.iter().find(is_away) {
+            let (other, node) = (other.name(), fleet.node_name(slot.node));
+            let message = format!(
+                "{name} shares volumes with {other}, which is on {node}, so it must be there too"
+            );
+            proposer.block(BlockerCode::NoDestination, name, message);
+        }
+    }
+    let borrowers: Vec<_> = fleet.borrowers_of(name).filter(|it| it.spec.job.is_none()).collect();
+    for borrower in &borrowers {
+        // One with data of its own follows by a restore of its own.
+        let leaves = |it: &Assignment| it.node != target.id && !borrower.spec.run.persistent;
+        let leaving: Vec<_> = borrower.slots.iter().copied().filter(leaves).collect();
+        send(proposer, room, borrower, &leaving, target);
+        proposer
+            .warnings
+            .push(format!("{} shares the data, and stops while that is replaced", borrower.name()));
+    }
+    proposer.drafts.services.sort_by(|a, b| a.new.name().cmp(b.new.name()));
+    let mut party = party::names(&borrowers);
+    party.extend((!borrowers.is_empty()).then(|| name.clone()));
+    party
+}
+
 fn go_back(
     proposer: &mut Proposer,
     slot: &SlotId,
@@ -202,7 +244,7 @@ fn go_back(
     check_unshared(proposer, service, slot.slot);
     check_names(proposer, slot, service, &past);
 
-    let mut draft = Draft::moving(service);
+    let (mut draft, mut room) = (Draft::moving(service), Room::new(fleet, proposer.observed));
     if target.id == from {
         draft.restarted_slot = Some(slot.slot);
         if source_is_off {
@@ -214,13 +256,13 @@ fn go_back(
             slot.service
         )));
     } else {
-        let mut room = Room::new(fleet, proposer.observed);
         claim_destination(proposer, &mut room, service, slot.slot, target);
         draft.new.rehome(slot.slot, target.id);
         let leaving = Assignment { slot: slot.slot, node: from };
         proposer.moves.push(move_of(fleet, &room, service, leaving, Some(target.id)));
     }
     proposer.drafts.services.push(draft);
+    let party = take_borrowers_along(proposer, &mut room, service, target);
     (proposer.drafts.rules.explains_outage, proposer.drafts.rules.never_adds_nodes) = (true, true);
     proposer.data_as_of = Some(past.at);
 
@@ -251,6 +293,7 @@ fn go_back(
         step: MigrationStep::Copying,
         origin: past.origin,
         source_is_off,
+        party,
     });
     proposer.drafts.own = Some(Box::new(own));
     Ok(())

@@ -1,8 +1,10 @@
 //! The steps of a migration, and the copies that nodes make for them.
 
+use super::party;
 use std::sync::Arc;
 
 use shared::api::status::Failure;
+use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, ServiceName};
 use shared::base::units::Now;
 use shared::spec::volume::VolumeId;
@@ -11,6 +13,7 @@ use shared::wire::node::Feature;
 use shared::wire::standby::Seed;
 use state::fleet::Fleet;
 use state::observed::Observed;
+use state::records::Service;
 use state::records::{
     Assignment, DataOrigin, Gates, Migration, MigrationStep, Node, Operation, Phase, Replica,
     Standby, TransferId, Volume,
@@ -29,12 +32,21 @@ pub struct Transfer {
 
 fn transfer_id(operation: &Operation, migration: &Migration) -> TransferId {
     let later_count = operation.gates.later_migrations.len();
-    TransferId { operation: operation.id, later_count, step: migration.step }
+    let slot = Digest::of(migration.slot_id().to_string()).first_bits();
+    TransferId { operation: operation.id, later_count, slot, step: migration.step }
 }
 
 /// A slot runs on the source, and then nowhere until the target owns its data.
 pub(crate) fn detours(operation: &Operation, service: &ServiceName) -> Vec<Detour> {
-    let own = operation.gates.unfinished_migrations().filter(|it| it.service == *service);
+    let gates = &operation.gates;
+    if gates.unfinished_migrations().any(|it| it.party.contains(service)) {
+        let slots = operation.previous.services.get(service).into_iter().flat_map(|it| &it.slots);
+        let runs_on = !gates.stopped.contains(service);
+        return slots
+            .map(|it| Detour { slot: it.slot, node: runs_on.then_some(it.node) })
+            .collect();
+    }
+    let own = gates.unfinished_migrations().filter(|it| it.service == *service);
     let detour = |it: &Migration| Detour {
         slot: it.slot,
         node: (it.step == MigrationStep::Copying).then_some(it.from),
@@ -86,7 +98,7 @@ fn source_of(fleet: &Fleet, migration: &Migration) -> Option<Source> {
 
 /// What other nodes may read of this one's volumes.
 pub(crate) fn grants(fleet: &Fleet, node: NodeId) -> impl Iterator<Item = ReadGrant> {
-    let migrations = fleet.running_operations().filter_map(|it| it.gates.migration.as_ref());
+    let migrations = fleet.running_operations().flat_map(|it| party::migrations(&it.gates));
     let own = migrations.filter(move |it| {
         it.from == node && it.origin.is_owner() && it.step < MigrationStep::HandedOver
     });
@@ -130,7 +142,10 @@ pub(crate) fn advance(
         gates.migration = Some(gates.later_migrations.remove(0));
         return Ok(());
     }
-    let Some(migration) = gates.migration.as_mut().filter(|it| it.step < MigrationStep::HandedOver)
+    if party::pass_turn(gates) {
+        return Ok(());
+    }
+    let Some(migration) = &gates.migration.clone().filter(|it| it.step < MigrationStep::HandedOver)
     else {
         return Ok(());
     };
@@ -141,9 +156,17 @@ pub(crate) fn advance(
     }
     let copied = observed.transfers.get(&transfer_id(operation, migration)).cloned().transpose();
     let copied = copied.map_err(|why| Failure::because(format!("the copy failed: {why}")))?;
+    let is_joint = !migration.party.is_empty();
+    if is_joint && migration.step == MigrationStep::Stopping {
+        party::stop_next(fleet, gates, &migration.party);
+    }
     let has_stopped = || {
+        if is_joint {
+            return party::has_stopped(fleet, gates, &migration.party);
+        }
         fleet.replicas_of(&migration.service).all(|it| it.slot != slot || it.phase == Phase::Gone)
     };
+    let is_last = party::migrations(gates).skip(1).all(|it| it.step == MigrationStep::Verified);
     let (is_past, target) = (migration.origin.is_past(), fleet.node_name(to));
     let (next, news) = match (migration.step, copied) {
         (MigrationStep::Copying, Some(_)) if migration.source_is_off => {
@@ -168,6 +191,9 @@ pub(crate) fn advance(
         (MigrationStep::Stopping, _) if has_stopped() => {
             (MigrationStep::CopyingTheRest, "copying the rest".into())
         }
+        (MigrationStep::CopyingTheRest, Some(copied)) if !is_last => {
+            (MigrationStep::Verified, format!("sent {} more", copied.sent))
+        }
         (MigrationStep::CopyingTheRest, Some(copied)) => {
             let whole = copied.size.map(|size| format!(", of {size}")).unwrap_or_default();
             (
@@ -178,17 +204,25 @@ pub(crate) fn advance(
         _ => return Ok(()),
     };
     if next == MigrationStep::HandedOver {
+        let is_own = |it: &&mut Migration| is_joint && it.party == migration.party;
+        for other in gates.later_migrations.iter_mut().filter(is_own) {
+            hand_over(fleet, other, step.now);
+            other.step = next;
+        }
         hand_over(fleet, migration, step.now);
+        (gates.stopped, gates.queue_leader) = Default::default();
     }
     fleet.log(step.now, Some(operation.id), format!("{}/{slot}: {news}", migration.service));
-    migration.step = next;
+    gates.migration = Some(Migration { step: next, ..migration.clone() });
     Ok(())
 }
 
 /// On someone's word that the source is off. If it returns, its first orders lack the replica.
 fn write_off(fleet: &mut Fleet, migration: &Migration) {
     let own = fleet.replicas_of(&migration.service).filter(|it| it.slot == migration.slot);
-    for replica in own.cloned().collect::<Vec<_>>() {
+    let others = migration.party.iter().filter(|it| **it != migration.service);
+    let others = others.flat_map(|it| fleet.replicas_of(it)).filter(|it| it.node == migration.from);
+    for replica in own.chain(others).cloned().collect::<Vec<_>>() {
         fleet.set_replica(Replica { phase: Phase::Gone, ..replica });
     }
 }
@@ -248,11 +282,16 @@ pub(crate) fn call_off(fleet: &mut Fleet, operation: &Operation) -> Operation {
             Arc::make_mut(&mut service).rehome(migration.slot, migration.from);
             fleet.set_service(service);
         }
+        for old in migration.party.iter().filter_map(|it| operation.previous.services.get(it)) {
+            if let Some(service) = fleet.service(old.name()) {
+                fleet.set_service(Service { slots: old.slots.clone(), ..Service::clone(service) });
+            }
+        }
     }
     let mut operation = operation.clone();
     (operation.gates.migration, operation.gates.later_migrations) = (None, Vec::new());
     for (name, old) in &mut Arc::make_mut(&mut operation.previous).services {
-        if let Some(now) = fleet.service(name).filter(|it| it.spec.run.persistent) {
+        if let Some(now) = fleet.service(name).filter(|it| it.is_tied()) {
             let old = Arc::make_mut(old);
             let has_moved = |slot: &&Assignment| old.home_of(slot.slot) != Some(slot.node);
             for Assignment { slot, node } in
@@ -274,6 +313,6 @@ pub(crate) fn describe(fleet: &Fleet, operation: &Operation) -> Option<String> {
         MigrationStep::CopyingTheRest => {
             Some(format!("the rest of the data of {service}/{slot} to reach {to}, and be verified"))
         }
-        MigrationStep::Stopping | MigrationStep::HandedOver => None,
+        MigrationStep::Stopping | MigrationStep::Verified | MigrationStep::HandedOver => None,
     }
 }

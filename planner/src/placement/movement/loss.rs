@@ -63,11 +63,7 @@ pub fn forecast_loss(
         lost_count: slots.len(),
         remaining_count: service.slots.iter().filter(|slot| runs(service, slot)).count()
             - slots.len(),
-        stuck_slots: slots
-            .iter()
-            .map(|slot| slot.slot)
-            .filter(|_| service.spec.run.persistent)
-            .collect(),
+        stuck_slots: slots.iter().map(|slot| slot.slot).filter(|_| service.is_tied()).collect(),
     };
     let mut services: Vec<_> = hit.iter().map(loss).collect();
 
@@ -125,7 +121,7 @@ fn judge_services(
     let (mut reasons, mut warnings) = (Vec::new(), Vec::new());
     for (Evacuee { service, slots }, loss) in hit.iter().zip(services) {
         let name = service.name();
-        if service.spec.run.persistent {
+        if service.is_tied() {
             let waits = |slot: &Assignment| {
                 format!(
                     "{name}/{} is persistent, and would wait for {} to return",

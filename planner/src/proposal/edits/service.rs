@@ -18,6 +18,7 @@ use shared::spec::service::{
 };
 use shared::spec::template::quoted_words;
 use shared::spec::traffic::{BackendTls, External, Http2, Traffic, Tuning};
+use shared::spec::volume::Borrowed;
 use shared::spec::volume::{Mount, MountPath};
 
 use super::keys::Keys;
@@ -62,6 +63,7 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         separate_data,
         scratch,
         open_to,
+        aliases,
     } = spec;
     let RunSpec {
         command,
@@ -82,6 +84,9 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
         files,
         secret_versions,
         mounts,
+        ports,
+        cluster,
+        borrowed,
     } = &**run;
     let UpdatePolicy { surge, unavailable, deadline, canary } = update;
 
@@ -99,6 +104,12 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     }
     keys.add_each("uses", uses);
     keys.add_each("open_to", open_to);
+    keys.add_each("aliases", aliases);
+    for port in &ports.0 {
+        keys.add(format!("ports.{}", port.name), port);
+    }
+    keys.add_some("main port", ports.further().next().and(ports.main()).map(|it| &it.name));
+    keys.add_unless("cluster", *cluster, false);
     add_files(&mut keys, files);
     for (name, version) in secret_versions {
         keys.add(format!("secret {name}"), format_args!("version {version}"));
@@ -120,10 +131,10 @@ pub fn of_service(spec: &ServiceSpec, count: Count) -> Keys {
     keys.add_unless("persistent", *persistent, false);
     keys.add_unless("separate_data", *separate_data, false);
     keys.add_each("scratch", scratch);
-    add_volumes(&mut keys, volumes);
     for (at, mount) in mounts {
         keys.add(format!("mounts {at}"), mount);
     }
+    add_volumes(&mut keys, volumes, borrowed);
     add_copies(&mut keys, copies);
     for (name, value) in env {
         keys.add(format!("env.{name}"), value.quoted());
@@ -219,10 +230,19 @@ fn add_placement(keys: &mut Keys, placement: &Placement) {
     keys.add_some("placement.spread", spread.as_ref());
 }
 
-fn add_volumes(keys: &mut Keys, volumes: &BTreeMap<VolumeName, Mount>) {
-    for (name, Mount { at, host_path }) in volumes {
-        let host = host_path.as_ref().map(|path| format!(" (the host's {path})"));
-        keys.add(format!("volumes.{name}"), format_args!("{at}{}", host.unwrap_or_default()));
+fn add_volumes(
+    keys: &mut Keys,
+    own: &BTreeMap<VolumeName, Mount>,
+    borrowed: &BTreeMap<VolumeName, Borrowed>,
+) {
+    let mode = |read_only: &bool| if *read_only { ", read-only" } else { "" };
+    for (name, Mount { at, host_path, read_only }) in own {
+        let host =
+            host_path.as_ref().map(|path| format!(" (the host's {path})")).unwrap_or_default();
+        keys.add(format!("volumes.{name}"), format_args!("{at}{host}{}", mode(read_only)));
+    }
+    for (name, Borrowed { at, from, read_only }) in borrowed {
+        keys.add(format!("volumes.{name}"), format_args!("{at} (from {from}){}", mode(read_only)));
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use shared::base::digest::Digest;
+use shared::base::ids::PortName;
 use shared::base::ids::ServiceName;
 use shared::base::proxy_text::{FileName, Token};
 use shared::haproxy::names::{ServicePort, last_resort_of};
@@ -18,6 +19,7 @@ use shared::wire::replica::Origin;
 use state::fleet::Fleet;
 use state::records::{ProxyServer, Replica, ServerState, Service, origin_of};
 
+use super::further::{self, FurtherPort};
 use super::profile::Profile;
 use super::{file_name, token};
 
@@ -26,6 +28,11 @@ const WEIGHT_IN_A_DRAW: u16 = 8;
 
 pub fn backend_name(service: &ServiceName) -> Token {
     ServicePort::of(service).backend_name()
+}
+
+/// `None` is its main port.
+pub(super) fn port_backend_name(service: &ServiceName, port: Option<&PortName>) -> Token {
+    ServicePort { service: service.clone(), port: port.cloned() }.backend_name()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,6 +44,8 @@ pub struct Contribution {
     balance: Balance,
     /// The weight of all its servers, if they have [`WEIGHT_IN_A_DRAW`] in its place.
     true_weight: Option<u16>,
+    /// Those of the service's further ports, by backend.
+    pub(super) further: BTreeMap<Token, Self>,
 }
 
 /// What a backend needs in the rest of the render.
@@ -81,17 +90,35 @@ impl Contribution {
 
     /// `None` for a service that no edge serves.
     pub fn new(spec: &ServiceSpec, published: &[Route], servers: &[ProxyServer]) -> Option<Self> {
-        let is_tcp = published.first().or(spec.routes.first())?.tcp().is_some();
-        Some(Self::build(spec, if is_tcp { Mode::Tcp } else { Mode::Http }, published, servers))
+        published.first().or(spec.routes.first())?;
+        Some(Self::with_all_ports(spec, published, servers))
     }
 
     /// Without its routes, and without its snippet, which may need the edges' maps.
     pub fn for_calls(spec: &ServiceSpec, servers: &[ProxyServer]) -> Self {
-        let mode = if spec.protocol() == Protocol::Tcp { Mode::Tcp } else { Mode::Http };
-        let mut part = Self::build(spec, mode, &[], servers);
+        let mut part = Self::with_all_ports(spec, &[], servers);
+        for further in part.further.values_mut() {
+            further.needs.tcp.clear();
+        }
         part.needs.tcp.clear();
         Arc::make_mut(&mut part.backend).snippet = None;
         part
+    }
+
+    fn with_all_ports(spec: &ServiceSpec, published: &[Route], servers: &[ProxyServer]) -> Self {
+        let ports = further::ports(spec, servers);
+        let routes_to = |port: Option<&PortName>| {
+            let own =
+                published.iter().filter(|it| further::port_of(spec, &ports, it) == Some(port));
+            own.cloned().collect::<Vec<_>>()
+        };
+        let mut main = Self::build(spec, None, &routes_to(None), servers);
+        for port in ports.values() {
+            let it = FurtherPort::of(spec, port, routes_to(Some(&port.name)), servers);
+            let part = Self::build(&it.spec, Some(&it.name), &it.published, &it.servers);
+            main.further.insert(port_backend_name(&spec.name, Some(&it.name)), part);
+        }
+        main
     }
 
     /// All that its shard's files follow from.
@@ -128,8 +155,17 @@ impl Contribution {
         Arc::new(part)
     }
 
-    fn build(spec: &ServiceSpec, mode: Mode, published: &[Route], servers: &[ProxyServer]) -> Self {
-        let name = backend_name(&spec.name);
+    fn build(
+        spec: &ServiceSpec,
+        port: Option<&PortName>,
+        published: &[Route],
+        servers: &[ProxyServer],
+    ) -> Self {
+        let name = port_backend_name(&spec.name, port);
+        let mode = match published.first().map_or(spec.protocol(), Route::protocol) {
+            Protocol::Http => Mode::Http,
+            Protocol::Tcp => Mode::Tcp,
+        };
         let checks = servers.iter().map(|server| &server.run.health);
         let profile = Profile::new(mode, spec, checks);
         let rendered = || servers.iter().filter(|server| server.state != ServerState::Draining);
@@ -168,13 +204,13 @@ impl Contribution {
         let bundles = rendered().filter_map(|server| server.run.tls.as_ref()?.ca.as_ref());
         // A port is bound from the start of an operation, so that a conflict shows before any
         // replica is replaced.
-        let port = |route: &Route, upcoming| {
+        let listener = |route: &Route, upcoming| {
             route.tcp().map(|listen| TcpPort { number: listen.0.port(), upcoming, listen })
         };
         let tcp = published
             .iter()
-            .filter_map(|route| port(route, false))
-            .chain(spec.routes.iter().filter_map(|route| port(route, true)));
+            .filter_map(|route| listener(route, false))
+            .chain(spec.routes_to(port).filter_map(|route| listener(route, true)));
         let needs = BackendNeeds {
             profiles: [profile].into(),
             tcp: tcp.collect(),
@@ -188,6 +224,7 @@ impl Contribution {
             checks,
             balance: spec.traffic.tuning.balance,
             true_weight,
+            further: BTreeMap::new(),
         }
     }
 }
@@ -250,11 +287,15 @@ fn backend_servers<'a>(
     let usual = Options::of(&spec.run);
     let (mut written, mut ids) = (BTreeMap::new(), BTreeSet::new());
     for server in servers {
-        let options = if Arc::ptr_eq(&server.run, &spec.run) {
+        let mut options = if Arc::ptr_eq(&server.run, &spec.run) {
             usual.clone()
         } else {
             Options::of(&server.run)
         };
+        if let Some(port) = server.check_port {
+            let elsewhere = [token("port"), token(port.to_string())];
+            options.checked = options.checked.iter().cloned().chain(elsewhere).collect();
+        }
         // Two external servers may draw the same one, which HAProxy would refuse.
         let id = (server_id(server.name.as_str(), server.slot)..LAST_RESORT_ID)
             .find(|id| ids.insert(*id));

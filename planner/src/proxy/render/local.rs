@@ -2,17 +2,41 @@
 
 use std::net::SocketAddr;
 
+use shared::base::ids::PortName;
 use shared::base::ids::ServiceName;
+use shared::base::proxy_text::Token;
+use shared::haproxy::names::ServicePort;
 use shared::haproxy::names::calls_frontend;
 use shared::haproxy::render::{Mode, RenderFormat};
+use state::records::{LocalPort, Node};
 
 use super::core::Writer;
-use super::{backend_name, forwarding};
+use super::forwarding;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LocalService {
     pub service: ServiceName,
+    /// `None` is its main one.
+    pub port: Option<PortName>,
     pub listeners: Vec<SocketAddr>,
+}
+
+impl LocalService {
+    pub fn all_of(local: &LocalPort, node: &Node) -> impl Iterator<Item = Self> {
+        local.ports().map(|(name, port)| Self {
+            service: local.service.clone(),
+            port: name.cloned(),
+            listeners: local.listeners(node, port),
+        })
+    }
+
+    fn called(&self) -> ServicePort {
+        ServicePort { service: self.service.clone(), port: self.port.clone() }
+    }
+
+    pub(super) fn backend_name(&self) -> Token {
+        self.called().backend_name()
+    }
 }
 
 /// The keep-alive time outlasts that of common client pools, so that the client closes first.
@@ -35,10 +59,10 @@ pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
     let forward = out.since_v2(&forwarding::calls_rule()).to_owned();
     if receives {
         let (mut queues, mut backends) = (String::new(), String::new());
-        for LocalService { service, listeners } in of_mode(Mode::Http) {
-            if let Some(at) = listeners.first() {
+        for call in of_mode(Mode::Http) {
+            if let Some(at) = call.listeners.first() {
                 let (backend, is_own) =
-                    (backend_name(service), format!(" {{ dst_port {} }}", at.port()));
+                    (call.backend_name(), format!(" {{ dst_port {} }}", at.port()));
                 queues += out.since_v2(&out.queue.of_http_calls(&backend, &is_own));
                 backends += &format!("  use_backend {backend} if{is_own}\n");
             }
@@ -47,29 +71,29 @@ pub fn write(out: &mut Writer, calls: &[(&LocalService, Mode)]) {
         out.section("frontend forwarded-calls from calls-http", &body);
     }
     for call in of_mode(Mode::Http) {
-        let queue = out.queue.of_http_calls(&backend_name(&call.service), "");
+        let queue = out.queue.of_http_calls(&call.backend_name(), "");
         frontend(out, call, Mode::Http, &[out.since_v2(&queue), &forward].concat());
     }
     if of_mode(Mode::Tcp).next().is_some() {
         out.section("defaults calls-tcp", out.tcp_defaults());
     }
     for call in of_mode(Mode::Tcp) {
-        let queue = out.queue.of_tcp_calls(&backend_name(&call.service));
-        let rules = forwarding::of_connections(out, &calls_frontend(&call.service), &queue);
+        let queue = out.queue.of_tcp_calls(&call.backend_name());
+        let rules = forwarding::of_connections(out, &calls_frontend(&call.called()), &queue);
         frontend(out, call, Mode::Tcp, &rules);
     }
 }
 
 fn frontend(
     out: &mut Writer,
-    LocalService { service, listeners }: &LocalService,
+    call @ LocalService { listeners, .. }: &LocalService,
     mode: Mode,
     rules: &str,
 ) {
     out.core.binds.extend(listeners);
     let binds: String = listeners.iter().map(|at| format!("  bind {at}\n")).collect();
     out.section(
-        &format!("frontend {} from calls-{mode}", calls_frontend(service)),
-        &format!("{binds}{rules}  default_backend {}\n", backend_name(service)),
+        &format!("frontend {} from calls-{mode}", calls_frontend(&call.called())),
+        &format!("{binds}{rules}  default_backend {}\n", call.backend_name()),
     );
 }

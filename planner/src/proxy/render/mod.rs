@@ -7,6 +7,7 @@ mod contribution;
 mod core;
 mod edge;
 mod forwarding;
+mod further;
 mod local;
 mod map_part;
 mod profile;
@@ -50,10 +51,7 @@ pub struct Site {
 
 impl Site {
     pub fn of(fleet: &Fleet, node: &Node) -> Self {
-        let calls = fleet.local_ports_on(node.id).map(|port| LocalService {
-            service: port.service.clone(),
-            listeners: port.listeners(node),
-        });
+        let calls = fleet.local_ports_on(node.id).flat_map(|port| LocalService::all_of(port, node));
         Self {
             listen: node.host.listen,
             out_of_service: node.duty == Duty::OutOfService,
@@ -187,7 +185,19 @@ impl Renderer {
 
     /// Returns whether that changed anything.
     pub fn set_service(&mut self, service: &ServiceName, new: Option<Contribution>) -> bool {
-        let name = backend_name(service);
+        let known = self.backend(service).into_iter().flat_map(|it| it.further.keys());
+        let mut further: BTreeMap<_, _> = known.map(|name| (name.clone(), None)).collect();
+        further.extend(
+            new.iter().flat_map(|it| it.further.clone()).map(|(name, it)| (name, Some(it))),
+        );
+        // The main one has them all, so it has changed if any of them has.
+        for (name, part) in further {
+            self.set_backend(name, part);
+        }
+        self.set_backend(backend_name(service), new)
+    }
+
+    fn set_backend(&mut self, name: Token, new: Option<Contribution>) -> bool {
         let part = &mut self.shards[shard_of(name.as_str())];
         let old = part.services.get(&name).cloned();
         let (old, borrowed) = (old.as_deref(), new.as_ref());
@@ -252,8 +262,11 @@ impl Renderer {
     }
 
     fn backend(&self, service: &ServiceName) -> Option<&Contribution> {
-        let name = backend_name(service);
-        self.shards[shard_of(name.as_str())].services.get(&name).map(|part| &**part)
+        self.backend_named(&backend_name(service))
+    }
+
+    fn backend_named(&self, name: &Token) -> Option<&Contribution> {
+        self.shards[shard_of(name.as_str())].services.get(name).map(|part| &**part)
     }
 
     pub fn render(&mut self, site: Site) -> Arc<Render> {
@@ -299,10 +312,9 @@ impl Renderer {
     }
 
     fn write(&mut self, site: &Site) -> Arc<Render> {
-        let calls = site
-            .calls
-            .iter()
-            .filter_map(|call| Some((call, self.backend(&call.service)?.backend.mode)));
+        let calls = site.calls.iter().filter_map(|call| {
+            Some((call, self.backend_named(&call.backend_name())?.backend.mode))
+        });
         let calls: Vec<_> = calls.collect();
         let format = self.format();
         let Settings { proxy, outgoing_certificates, keyring, .. } = &*self.settings;
@@ -330,8 +342,12 @@ impl Renderer {
             (file_name(CHECKS_MAP), map_file(&mut self.checks)),
         ]);
         if format >= RenderFormat::V2 {
-            let served = self.queues.iter().filter(|(name, _)| self.backend(name).is_some());
-            let map = queue_map(served.map(|(name, order)| (backend_name(name), *order)));
+            let served = self.queues.iter().filter_map(|(name, order)| {
+                let backends =
+                    self.backend(name)?.further.keys().cloned().chain([backend_name(name)]);
+                Some(backends.map(|backend| (backend, *order)))
+            });
+            let map = queue_map(served.flatten());
             files.insert(file_name(QUEUE_MAP), map);
             files.insert(file_name(queue::SCRIPT_FILE), queue::SCRIPT.clone());
         }

@@ -35,6 +35,10 @@ pub enum Intent {
     Remove {
         service: ServiceName,
     },
+    /// Its services and jobs, and its secrets unless it leaves data.
+    RemoveProject {
+        project: ProjectName,
+    },
     DrainProxy {
         proxy: NodeName,
     },
@@ -136,10 +140,14 @@ pub enum Intent {
     },
     RemoveSecret {
         name: SecretName,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        project: Option<ProjectName>,
     },
     /// Returns to the value before.
     RollbackSecret {
         name: SecretName,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        project: Option<ProjectName>,
     },
     Migrate {
         service: ServiceName,
@@ -242,7 +250,7 @@ impl Intent {
             Self::Apply { .. } => Mode::Apply,
             Self::Scale { .. } => Mode::Scale,
             Self::Restart { .. } => Mode::Restart,
-            Self::Remove { .. } => Mode::Remove,
+            Self::Remove { .. } | Self::RemoveProject { .. } => Mode::Remove,
             Self::DrainProxy { .. } => Mode::DrainProxy,
             Self::ReturnProxy { .. } => Mode::ReturnProxy,
             Self::UpgradeProxies => Mode::UpgradeProxies,

@@ -224,7 +224,6 @@ pub enum BlockerCode {
     NoRoomToSurge,
     NoRoomToRollBack,
     RouteTaken,
-    OwnedByAnotherProject,
     OperationInProgress,
     BadAssignment,
     NoCertificate,
@@ -253,6 +252,8 @@ pub enum BlockerCode {
     UnlistedVolume,
     HookNeedsSlots,
     NotOpen,
+    PortTaken,
+    PortsReordered,
     #[serde(other)]
     Other,
 }

@@ -1,5 +1,7 @@
 //! What an operator wants of one service.
 
+mod network_rules;
+mod references;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,15 +24,19 @@ use super::template::{Template, Variable};
 use super::traffic::{BackendTls, Http2, Protocol, Traffic};
 use super::volume::{Mount, MountPath};
 use crate::base::digest::Digest;
+use crate::base::ids::PortName;
 use crate::base::ids::{ProjectName, SecretVersion, ServiceName, VolumeName};
 use crate::base::signal::StopSignal;
 use crate::base::text::{checked_text, quoted};
 use crate::base::units::{Cpu, Period, Resources, Size};
 use crate::invalid;
+use crate::spec::port::{Port, Ports};
+use crate::spec::volume::{Borrowed, LENDING_SLOT, SlotId, VolumeId};
 
 pub const MAX_REPLICAS: u32 = 10_000;
 pub const MAX_ROUTES: usize = 10_000;
 pub const MAX_USES: usize = 64;
+pub const MAX_CLUSTER_SLOTS: u32 = 32;
 /// For commands and environment together; Linux allows a single argument no more.
 pub const MAX_LAUNCH_BYTES: usize = 128 * 1024;
 pub const MAX_ARTIFACT_SIZE: Size = Size(4 << 30);
@@ -80,6 +86,9 @@ pub struct ServiceSpec {
     /// Those that its image is built for. Empty if that is not known.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub architectures: BTreeSet<String>,
+    /// Further host names by which its own project's services reach it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub aliases: BTreeSet<Host>,
 }
 
 pub const fn default_queue() -> Option<Period> {
@@ -125,6 +134,14 @@ pub struct RunSpec {
     pub secret_versions: BTreeMap<SecretName, SecretVersion>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub mounts: HostMounts,
+    /// Empty for a service whose one port has no name.
+    #[serde(default, skip_serializing_if = "Ports::is_empty")]
+    pub ports: Ports,
+    /// Its slots reach each other by name, ready or not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cluster: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub borrowed: BTreeMap<VolumeName, Borrowed>,
 }
 
 /// Caps on a replica's whole process tree.
@@ -324,11 +341,29 @@ impl Default for UpdatePolicy {
 }
 
 impl ServiceSpec {
-    /// How a proxy speaks to it.
+    /// `None` is its main port.
+    pub fn routes_to<'a>(&'a self, port: Option<&'a PortName>) -> impl Iterator<Item = &'a Route> {
+        self.routes.iter().filter(move |it| it.port() == port)
+    }
+
+    /// How a proxy speaks to a further port.
+    pub fn protocol_of(&self, port: &Port) -> Protocol {
+        match self.routes_to(Some(&port.name)).next() {
+            Some(route) => route.protocol(),
+            None => port.protocol().0.unwrap_or(Protocol::Tcp),
+        }
+    }
+
+    /// Whether callers may keep connections to it open.
+    pub fn has_plain_tcp(&self) -> bool {
+        let further = self.run.ports.further().map(|it| self.protocol_of(it));
+        further.chain([self.protocol()]).any(|it| it == Protocol::Tcp)
+    }
+
+    /// How a proxy speaks to its main port.
     pub fn protocol(&self) -> Protocol {
-        match (self.routes.first(), &self.run.health.probe) {
-            (Some(route), _) if route.tcp().is_some() => Protocol::Tcp,
-            (Some(_), _) => Protocol::Http,
+        match (self.routes_to(None).next(), &self.run.health.probe) {
+            (Some(route), _) => route.protocol(),
             (None, Probe::Http { .. }) => self.traffic.protocol.unwrap_or(Protocol::Http),
             (None, _) => self.traffic.protocol.unwrap_or(Protocol::Tcp),
         }
@@ -359,6 +394,37 @@ impl ServiceSpec {
 }
 
 impl RunSpec {
+    /// That of its main port, as callers know it. A process need not have one.
+    pub fn port_number(&self) -> Option<u16> {
+        let own = self.container.as_ref().and_then(|it| it.port);
+        own.or(self.ports.main().map(|it| it.number))
+    }
+
+    /// Whether its TCP ports have the same numbers on the node, in place of ones that are given out.
+    pub fn has_host_ports(&self) -> bool {
+        self.container
+            .as_ref()
+            .is_some_and(|it| it.port.is_some() && it.options.uses_host_network())
+    }
+
+    /// What no two replicas on one node can both have, such as `53/udp`.
+    pub fn fixed_ports(&self) -> BTreeSet<String> {
+        let tcp = self.port_number().into_iter().chain(self.ports.further().map(|it| it.number));
+        let tcp = tcp.filter(|_| self.has_host_ports()).map(|it| it.to_string());
+        tcp.chain(self.ports.0.iter().filter_map(Port::published).map(|it| format!("{it}/udp")))
+            .collect()
+    }
+
+    pub fn borrowed_volumes(&self) -> impl Iterator<Item = VolumeId> {
+        self.borrowed.iter().map(|(name, it)| SlotId::new(&it.from, LENDING_SLOT).volume(name))
+    }
+
+    /// Its own and those that it borrows.
+    pub fn all_volumes(&self) -> BTreeMap<VolumeName, Mount> {
+        let borrowed = self.borrowed.iter().map(|(name, it)| (name.clone(), it.as_mount()));
+        self.volumes.clone().into_iter().chain(borrowed).collect()
+    }
+
     pub fn is_runnable(&self) -> bool {
         !self.command.is_empty() || self.container.is_some()
     }

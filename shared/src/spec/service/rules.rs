@@ -15,6 +15,7 @@ use crate::spec::rule::{BrokenRule, require, require_period};
 use crate::spec::secret::{MAX_FILES, MAX_FILES_SIZE, Piece};
 use crate::spec::template::{Hole, Template, Variable};
 use crate::spec::traffic::{Balance, Protocol};
+use crate::spec::volume::Borrowed;
 use crate::spec::{host_mount, volume};
 
 const MAX_OPEN_TO: usize = 256;
@@ -24,6 +25,8 @@ impl ServiceSpec {
     pub fn check(&self) -> Result<(), BrokenRule> {
         self.run.check()?;
         self.check_traffic()?;
+        self.check_network()?;
+        self.check_borrowing()?;
         self.placement.check()?;
         self.check_count(self.count)?;
         self.check_release()?;
@@ -38,7 +41,7 @@ impl ServiceSpec {
         for at in &self.scratch {
             at.check(true, "scratch")?;
         }
-        for mount in self.run.volumes.values() {
+        for mount in self.run.all_volumes().values() {
             require(
                 !self.scratch.contains(&mount.at),
                 "scratch",
@@ -76,6 +79,37 @@ impl ServiceSpec {
         )?;
         require_period("drain", self.drain, 0)?;
         require_period("update.deadline", self.update.deadline, 100)
+    }
+
+    fn check_borrowing(&self) -> Result<(), BrokenRule> {
+        let run = &self.run;
+        for (name, Borrowed { from, .. }) in &run.borrowed {
+            require(
+                *from != self.name,
+                "volumes",
+                format_args!("{name} is its own; leave out `from`"),
+            )?;
+            require(
+                !run.volumes.contains_key(name),
+                "volumes",
+                format_args!("{name} is listed twice"),
+            )?;
+            require(
+                self.count != Count::Global,
+                "replicas",
+                format_args!("it runs only beside {from}"),
+            )?;
+            require(
+                run.container.is_some() || run.borrowed.values().all(|it| it.from == *from),
+                "volumes",
+                "a process runs as the user of the service whose volumes it shares, so that must be one",
+            )?;
+        }
+        require(
+            run.container.is_some() || run.all_volumes().values().all(|it| !it.read_only),
+            "volumes",
+            "`read_only` needs an `image`",
+        )
     }
 
     fn check_queue(&self) -> Result<(), BrokenRule> {
@@ -167,6 +201,7 @@ impl ServiceSpec {
                 format_args!("it scales by itself, from {min} to {max}"),
             )?;
         }
+        self.check_count_for_network(count)?;
         require(count <= MAX_REPLICAS, "replicas", format_args!("the limit is {MAX_REPLICAS}"))?;
         require(
             count <= 1 || self.run.volumes.values().all(|mount| mount.host_path.is_none()),
@@ -195,12 +230,6 @@ impl ServiceSpec {
                 || !matches!(self.run.health.probe, Probe::Command { .. } | Probe::Image),
             "health.command",
             "an external server cannot be checked by a command",
-        )?;
-        let tcp = self.routes.iter().filter(|route| route.tcp().is_some()).count();
-        require(
-            tcp == 0 || tcp == self.routes.len(),
-            "route",
-            "a service has HTTP routes or `tcp` routes, not both",
         )?;
         require(
             self.protocol() == Protocol::Http || self.traffic.tuning.balance != Balance::Uri,
@@ -276,6 +305,11 @@ impl RunSpec {
             Hole::HostOf(used) | Hole::PortOf(used) => {
                 require(self.uses.contains(used), key, format_args!("`uses` lacks {used}"))
             }
+            Hole::Port(name) => {
+                let is_known = self.ports.0.iter().any(|it| it.name == *name);
+                require(is_known, key, format_args!("`ports` lacks {name}"))
+            }
+            Hole::Peers => require(self.cluster, key, "only a cluster has peers"),
             Hole::Private(_) | Hole::Sealed(_) => {
                 require(key == "env", key, "a hidden value can only be in a variable")
             }
@@ -313,6 +347,9 @@ impl RunSpec {
             uses: _,
             secret_versions: _,
             mounts: _,
+            ports: _,
+            cluster: _,
+            borrowed: _,
         } = self;
         let probe_command = match probe {
             Probe::Command { command } => &command[..],
@@ -326,7 +363,7 @@ impl RunSpec {
 
     fn check_mounts_and_uses(&self) -> Result<(), BrokenRule> {
         let in_container = self.container.is_some();
-        for mount in self.volumes.values() {
+        for mount in self.all_volumes().values() {
             mount.at.check(in_container, "volumes")?;
         }
         let layers = self.container.as_ref().map_or(0, |it| it.image.layers().len());
@@ -344,7 +381,8 @@ impl RunSpec {
             // Docker mounts the outer one first. A process has only links and plain files.
             let may_hold = |outer: &Piece| in_container && outer.is_folder();
             let mut others = self.files.iter().filter(|(other, _)| *other != at);
-            let mut volumes = self.volumes.values().map(|mount| &mount.at);
+            let volumes = self.all_volumes();
+            let mut volumes = volumes.values().map(|mount| &mount.at);
             let clashes = others.any(|(other, outer)| at.is_within(other) && !may_hold(outer))
                 || volumes.any(|volume| {
                     volume == at
@@ -361,24 +399,18 @@ impl RunSpec {
         )?;
         require(self.uses.len() <= MAX_USES, "uses", format_args!("the limit is {MAX_USES}"))?;
         let mut names = BTreeSet::new();
-        for hole in self.uses.iter().flat_map(Hole::address_of) {
-            let name = hole.name();
-            // As in `DB_HOST = "${DB_HOST}:${DB_PORT}"`.
-            let builds_on_it = |own: &Template| own.holes().any(|it| *it == hole);
-            let is_free =
-                self.env.get(name.as_str()).is_none_or(builds_on_it) && names.insert(name.clone());
-            require(
-                is_free,
-                "uses",
-                format_args!("it sets {name}, which the service has already"),
-            )?;
+        for (name, _) in self.uses.iter().flat_map(|it| Hole::address_variables(it, it)) {
+            let is_new = names.insert(name.clone());
+            require(is_new, "uses", format_args!("two of them would set {name}"))?;
         }
         Ok(())
     }
 
     fn check_sandbox_and_host_mounts(&self) -> Result<(), BrokenRule> {
-        let mut taken: Vec<_> =
-            self.volumes.values().map(|it| &it.at).chain(self.files.keys()).collect();
+        let mut taken: Vec<_> = (self.volumes.values().map(|it| &it.at))
+            .chain(self.borrowed.values().map(|it| &it.at))
+            .chain(self.files.keys())
+            .collect();
         if let Some(sandbox) = self.container.as_ref().map(|it| &it.options.sandbox) {
             sandbox.check()?;
             for at in sandbox.tmpfs.keys() {
@@ -397,7 +429,7 @@ impl RunSpec {
         self.check_sandbox_and_host_mounts()?;
         self.check_mounts_and_uses()?;
         self.limits.check(self.reserve)?;
-        volume::check(&self.volumes)?;
+        volume::check(&self.all_volumes(), self.container.is_some())?;
         require(
             self.persistent || self.volumes.is_empty(),
             "persistent",
