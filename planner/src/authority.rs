@@ -345,8 +345,9 @@ impl<'a> AdminParts<'a> {
         };
         // The whole mount is compared. Its `at` is absolute only in a container, so a token cannot
         // turn a process into a container, which could open the folder as root.
-        let mounts =
-            volumes.values().filter(|Mount { host_path, at: _, read_only: _ }| host_path.is_some());
+        let mounts = volumes
+            .values()
+            .filter(|Mount { host_path, at: _, read_only: _, from_image: _ }| host_path.is_some());
         let host_paths: Vec<_> = mounts.map(|mount| (mount, placement, is_global)).collect();
         let keys =
             |reach| container.as_ref().map(|it| it.keys_that_reach(reach)).unwrap_or_default();

@@ -4,10 +4,10 @@
 //! Environment: `VERSION` starts each answer. `CRASH` is printed before an exit with status 3.
 //! While the file named by `GATE` does not exist, `/healthz` answers 503. The file named by
 //! `LOCK` is locked for as long as it runs; if it is locked already, `LOCK.twice` is made.
-//! With `FAIL_EVERY=N`, each Nth request for `/` gets a 500.
+//! With `FAIL_EVERY=N`, each Nth request for `/` gets a 500. On `ECHO_PORT` it returns each datagram.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -30,6 +30,15 @@ fn main() -> io::Result<()> {
     let lock = env::var("LOCK").ok().map(fs::File::create).transpose()?;
     if lock.as_ref().is_some_and(|lock| lock.try_lock().is_err()) {
         fs::write(var("LOCK") + ".twice", "")?;
+    }
+    if let Ok(port) = env::var("ECHO_PORT") {
+        let (socket, mut datagram) =
+            (UdpSocket::bind(format!("{}:{port}", var("HOST")))?, [0; 512]);
+        thread::spawn(move || {
+            while let Ok((length, sender)) = socket.recv_from(&mut datagram) {
+                let _ = socket.send_to(&datagram[..length], sender);
+            }
+        });
     }
     for stream in TcpListener::bind(format!("{}:{}", var("HOST"), var("PORT")))?.incoming() {
         let stream = stream?;

@@ -29,7 +29,8 @@ fn features_of(spec: &ServiceSpec) -> impl Iterator<Item = (Feature, &'static st
         (run.cluster, Feature::Names, "cluster"),
         (!spec.aliases.is_empty(), Feature::Names, "aliases"),
         (
-            !run.borrowed.is_empty() || run.volumes.values().any(|it| it.read_only),
+            !run.borrowed.is_empty()
+                || run.volumes.values().any(|it| it.read_only || it.from_image),
             Feature::SharedVolumes,
             "volumes",
         ),

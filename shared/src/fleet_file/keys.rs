@@ -70,6 +70,7 @@ const PROGRAM: &[Key] = &[
         Key("host_path", Text, "Existing data on the host, which is never purged."),
         Key("from", Text, "The service whose volume of this name it shares. The two stay on one node."),
         Key("read_only", Flag, "The container cannot write to it."),
+        Key("from_image", Flag, "While it is empty, it is filled with what the image has at that path."),
     ])])), "Each slot's data, by name. A volume makes the service persistent."),
     host_mount::KEY,
     Key("uses", OneOrList(&Text), "Services that it calls. It reaches each by its name, or at NAME_HOST and NAME_PORT."),

@@ -49,20 +49,24 @@ pub fn volumes(service: &Table) -> Result<Volumes, Located> {
     for value in service.entries("volumes")? {
         let name = value.parsed_key()?;
         if !value.is_table() {
-            volumes
-                .own
-                .insert(name, Mount { at: value.parsed()?, host_path: None, read_only: false });
+            volumes.own.insert(
+                name,
+                Mount { at: value.parsed()?, host_path: None, read_only: false, from_image: false },
+            );
             continue;
         }
         let table = value.table()?;
         let at = table.required("at")?.parsed()?;
         let read_only = table.read("read_only", Value::boolean)?.unwrap_or(false);
+        let from_image = table.read("from_image", Value::boolean)?.unwrap_or(false);
         match (table.read("from", Value::parsed)?, table.read("host_path", Value::parsed)?) {
             (Some(_), Some(_)) => return Err(value.blame("give `from` or `host_path`, not both")),
             (Some(from), None) => {
-                drop(volumes.borrowed.insert(name, Borrowed { at, from, read_only }))
+                drop(volumes.borrowed.insert(name, Borrowed { at, from, read_only, from_image }))
             }
-            (None, host_path) => drop(volumes.own.insert(name, Mount { at, host_path, read_only })),
+            (None, host_path) => {
+                drop(volumes.own.insert(name, Mount { at, host_path, read_only, from_image }))
+            }
         }
     }
     Ok(volumes)

@@ -93,6 +93,9 @@ pub struct Mount {
     pub host_path: Option<HostPath>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub read_only: bool,
+    /// While it is empty, it is filled with what the container's image has at that path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub from_image: bool,
 }
 
 /// A volume of another service, the *lender*, which has it under the same name.
@@ -102,6 +105,9 @@ pub struct Borrowed {
     pub from: ServiceName,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub read_only: bool,
+    /// While it is empty, it is filled with what the container's image has at that path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub from_image: bool,
 }
 
 /// A lender has no other.
@@ -109,7 +115,8 @@ pub const LENDING_SLOT: Slot = Slot(1);
 
 impl Borrowed {
     pub fn as_mount(&self) -> Mount {
-        Mount { at: self.at.clone(), host_path: None, read_only: self.read_only }
+        let Self { at, read_only, from_image, from: _ } = self.clone();
+        Mount { at, host_path: None, read_only, from_image }
     }
 }
 

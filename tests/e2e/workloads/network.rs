@@ -70,9 +70,8 @@ fn a_container_finds_what_it_uses_by_name_also_with_every_daemon_down() {
     let table = |name: &str, more: &str| {
         format!("[service.{name}]\nimage.local = {:?}\n{more}\n", image.name)
     };
-    let listen = shell(
-        "PORT=9187 VERSION=metrics /bin/workload & busybox nc -u -l -p 514 >/heard & exec /bin/workload",
-    );
+    let listen =
+        shell("PORT=9187 VERSION=metrics /bin/workload & ECHO_PORT=$PORT_LOG exec /bin/workload");
     let ports = format!(
         "ports = {{ pg = 5432, metrics = 9187, log = {{ port = 514, protocol = \"udp\", published = {} }} }}",
         udp.first
@@ -102,11 +101,12 @@ fn a_container_finds_what_it_uses_by_name_also_with_every_daemon_down() {
     }
     inside(&fleet, "web", "busybox wget -qO- http://db:5433/").exits(1).says("refused");
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    eventually("the datagram has arrived", || {
+    socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+    let echoed = eventually("the datagram has come back", || {
         socket.send_to(b"hello", ("127.0.0.1", udp.first)).unwrap();
-        let heard = inside(&fleet, "db", "busybox cat /heard");
-        heard.stdout.contains("hello").then_some(()).ok_or(heard)
+        socket.recv(&mut [0; 512])
     });
+    assert_eq!(echoed, "hello".len());
     let namesake = format!("project = \"other\"\n{db}");
     fleet.apply(&namesake).exits(1).says(&format!("needs the port {}/udp of node-1", udp.first));
 

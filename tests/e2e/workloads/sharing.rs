@@ -1,5 +1,6 @@
 //! Volumes that several services share.
 
+use kit::docker::{self, Image};
 use kit::{Load, service};
 
 use super::shell;
@@ -59,4 +60,30 @@ fn services_that_share_a_volume_stay_on_one_node_and_move_together() {
         .apply(&own)
         .exits(1)
         .says("thumbs would find thumbs/1/uploads where it has had web/1/uploads");
+}
+
+#[test]
+fn a_shared_volume_begins_with_what_the_image_has_and_can_be_read_only() {
+    if !docker::is_available() {
+        return;
+    }
+    let fill = r#"RUN ["/bin/sh", "-c", "busybox mkdir /static && echo built >/static/site.css && busybox chown -R 33 /static"]"#;
+    let (app, plain) = (Image::of_workload("v1", fill), Image::of_workload("v1", ""));
+    let fleet = fleet().nodes(2).start();
+    let file = format!(
+        "[service.app]\nimage.local = {:?}\nuser = \"33\"\nvolumes.static = {{ at = \"/static\", from_image = true }}\n\
+         [service.front]\nimage.local = {:?}\nuser = \"101\"\nroute = \"front.test\"\nuses = \"app\"\n\
+         volumes.static = {{ at = \"/srv\", from = \"app\", read_only = true }}\n",
+        app.name, plain.name
+    );
+    fleet.apply(&file).ok();
+    let served = || fleet.get("front.test", "/read?/srv/site.css").body;
+    let write = |name, path| {
+        fleet.run(&["exec", name, "--", "/bin/sh", "-c", &format!("echo edited >{path}")])
+    };
+    assert_eq!(served(), "built\n");
+    write("front", "/srv/site.css").exits(1).says("Read-only");
+    write("app", "/static/site.css").ok();
+    run(&fleet, "restart app --yes").ok();
+    assert_eq!(served(), "edited\n");
 }

@@ -168,6 +168,21 @@ impl<'a> Creation<'a> {
         request
     }
 
+    /// Docker fills an empty volume of its own when it creates a container. So this one, which is never
+    /// started, has our folders as such volumes.
+    fn filler(&self) -> Option<Value> {
+        let is_filled = |bind: &&Bind| {
+            self.replica.volumes.values().any(|it| it.from_image && it.at.as_str() == bind.at)
+                && is_empty(&bind.source)
+        };
+        let volume = |bind: &Bind| {
+            let options = json!({ "type": "none", "o": "bind", "device": bind.source });
+            json!({ "Type": "volume", "Target": bind.at, "VolumeOptions": { "DriverConfig": { "Name": "local", "Options": options } } })
+        };
+        let mounts: Vec<_> = self.binds.iter().filter(is_filled).map(volume).collect();
+        (!mounts.is_empty()).then(|| json!({ "Image": self.image["Id"], "Cmd": ["none"], "HostConfig": { "Mounts": mounts } }))
+    }
+
     /// In place of any that a crash or a reboot has left.
     pub async fn create(&self, docker: &Docker, dir: &Path) -> anyhow::Result<()> {
         let handle = Handle {
@@ -183,6 +198,12 @@ impl<'a> Creation<'a> {
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
         let request = self.to_json();
+        if let Some(filler) = self.filler() {
+            let create = docker.lengthy(Method::POST, "/containers/create");
+            let filled = docker.send(create.query(&[("name", &handle.name)]).json(&filler)).await;
+            filled.context("cannot fill its volumes from the image")?;
+            handle.remove(docker).await?;
+        }
         shipped_files::make_mount_points(dir, self.replica, &self.image, &request)?;
         let create = async |name: &str, request: &Value| {
             let create = docker.request(Method::POST, "/containers/create");
@@ -238,6 +259,10 @@ fn user_of<'a>(container: &'a WantedContainer, image: &'a Value) -> &'a str {
     user.or(image["Config"]["User"].as_str()).unwrap_or_default()
 }
 
+fn is_empty(folder: &Path) -> bool {
+    fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none())
+}
+
 /// An empty volume is opened to the container's `user`. The folders above it keep the host's users out.
 fn bind_volumes(
     state_dir: &Path,
@@ -245,9 +270,7 @@ fn bind_volumes(
     user: &str,
 ) -> anyhow::Result<Vec<Bind>> {
     let bind = |((source, mount), name): ((PathBuf, &Mount), _)| {
-        if mount.host_path.is_none()
-            && fs::read_dir(&source).is_ok_and(|mut entries| entries.next().is_none())
-        {
+        if mount.host_path.is_none() && is_empty(&source) {
             let mut ids = user.split(':').map(|id| id.parse().ok());
             let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
             // Its lender has the say.

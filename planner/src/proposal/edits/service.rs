@@ -235,14 +235,23 @@ fn add_volumes(
     own: &BTreeMap<VolumeName, Mount>,
     borrowed: &BTreeMap<VolumeName, Borrowed>,
 ) {
-    let mode = |read_only: &bool| if *read_only { ", read-only" } else { "" };
-    for (name, Mount { at, host_path, read_only }) in own {
+    let mode = |read_only: &bool, from_image: &bool| {
+        let notes = [(*read_only, ", read-only"), (*from_image, ", first filled from the image")];
+        notes.into_iter().filter(|(is_set, _)| *is_set).map(|(_, note)| note).collect::<String>()
+    };
+    for (name, Mount { at, host_path, read_only, from_image }) in own {
         let host =
             host_path.as_ref().map(|path| format!(" (the host's {path})")).unwrap_or_default();
-        keys.add(format!("volumes.{name}"), format_args!("{at}{host}{}", mode(read_only)));
+        keys.add(
+            format!("volumes.{name}"),
+            format_args!("{at}{host}{}", mode(read_only, from_image)),
+        );
     }
-    for (name, Borrowed { at, from, read_only }) in borrowed {
-        keys.add(format!("volumes.{name}"), format_args!("{at} (from {from}){}", mode(read_only)));
+    for (name, Borrowed { at, from, read_only, from_image }) in borrowed {
+        keys.add(
+            format!("volumes.{name}"),
+            format_args!("{at} (from {from}){}", mode(read_only, from_image)),
+        );
     }
 }
 

@@ -106,9 +106,15 @@ impl ServiceSpec {
             )?;
         }
         require(
-            run.container.is_some() || run.all_volumes().values().all(|it| !it.read_only),
+            run.container.is_some()
+                || run.all_volumes().values().all(|it| !it.read_only && !it.from_image),
             "volumes",
-            "`read_only` needs an `image`",
+            "`read_only` and `from_image` need an `image`",
+        )?;
+        require(
+            run.volumes.values().all(|it| !it.from_image || it.host_path.is_none()),
+            "volumes",
+            "Tidewall never fills a `host_path`, so it cannot have `from_image`",
         )
     }
 
