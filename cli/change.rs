@@ -1,7 +1,7 @@
 //! The path of every changing command: plan, show, ask, start, follow.
 
 use std::fs::Permissions;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -105,13 +105,17 @@ async fn review_and_run(
     if let Some(path) = &flags.out {
         upload(connection, plan, bundle.as_ref()).await?;
         save(path, &json!(text))?;
-        output.say(format_args!("Saved. Carry it out with: tidewall apply {}", path.display()));
+        if plan.executable {
+            output.say(format_args!("Saved. Carry it out with: tidewall apply {}", path.display()));
+        } else {
+            output.say(format_args!("Saved in {}, for reading only.", path.display()));
+        }
     }
-    if !plan.executable {
-        // On a terminal the reasons stand just above. Standard error alone must have them too.
-        let seen = output == Output::Text && std::io::stdout().is_terminal();
+    if !plan.executable && output == Output::Text {
+        let failure = Failure::new("blocked", "the plan is blocked, and nothing was changed");
+        return Err(failure.with_details(output::plan::blockers(plan)));
+    } else if !plan.executable {
         let reasons = joined(plan.blockers.iter().map(|blocker| &blocker.message), "; ");
-        let reasons = if seen { "nothing was changed" } else { &reasons };
         return Err(Failure::new("blocked", format_args!("the plan is blocked: {reasons}")));
     }
     if plan.changes_nothing() || flags.dry_run || (flags.out.is_some() && !flags.yes) {

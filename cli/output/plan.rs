@@ -29,6 +29,12 @@ fn removed<T>(text: T) -> StyledObject<T> {
     style(text).red()
 }
 
+/// A line for each. They are the command's error, so [`describe`] leaves them out.
+pub fn blockers(plan: &Plan) -> String {
+    let label = removed("blocked:").bold().for_stderr();
+    joined(plan.blockers.iter().map(|it| format!("{label} {}", printable(&it.message))), "\n")
+}
+
 pub fn describe(plan: &Plan) -> String {
     let mut blocks: Vec<Vec<String>> =
         plan.changes.iter().map(|change| change_lines(plan, change)).collect();
@@ -54,11 +60,6 @@ pub fn describe(plan: &Plan) -> String {
         let more = if more > 0 { format!(" and {more} more") } else { String::new() };
         notes.push(format!("Not in the file, and kept unless you pass --prune: {names}{more}"));
     }
-    notes.extend(
-        plan.blockers
-            .iter()
-            .map(|blocker| format!("{} {}", removed("blocked:").bold(), blocker.message)),
-    );
     blocks.push(notes);
     if plan.executable {
         blocks.push(vec![summary(plan)]);

@@ -12,7 +12,9 @@ fn plans_read_as_recorded() {
         if path.extension().is_some_and(|it| it == "json") {
             let plan = Plan::verified(&fs::read_to_string(&path).unwrap()).unwrap();
             // Colours depend on whether the tests run in a terminal.
-            let text = format!("{}\n", console::strip_ansi_codes(&super::plan::describe(&plan)));
+            let shown =
+                format!("{}\n\n{}", super::plan::describe(&plan), super::plan::blockers(&plan));
+            let text = format!("{}\n", console::strip_ansi_codes(shown.trim_end()));
             expect_file![path.with_extension("txt")].assert_eq(&text);
         }
     }

@@ -108,3 +108,59 @@ fn no_one_can_push_anothers_entries_out_of_the_audit_log() {
         (20_000, "admin")
     );
 }
+
+#[test]
+fn power_over_the_host_is_an_administrators_to_give_and_to_bound() {
+    let web = |keys: &str| file(&format!("[service.web]\nimage = 'web:1'\n{keys}"));
+    let refusal = |given: &str, wanted: &str| {
+        let mut model = Model::of("ash");
+        model.put("web", "", "1:ash");
+        let spec = web(given).services.remove(0);
+        model.fleet.set_service(state::records::Service { spec, ..model.service("web").clone() });
+        let intent = Intent::Apply { file: web(wanted), prune: false, start_empty: false };
+        may_plan(&deployer(), &model.fleet, &intent).err().map(|problem| problem.detail)
+    };
+    let bounds = [
+        "cap_add = 'CHOWN'",
+        "cap_drop = 'ALL'",
+        "group_add = 999",
+        "security_opt = 'no-new-privileges'",
+        "placement.nodes = 'ash'",
+    ];
+    let harmless = "ulimits = { nofile = 65536, nproc = -1, memlock = 65536 }\nsysctls = 'net.core.somaxconn=9'\n\
+                    tmpfs = '/run'\nread_only = true\nshm_size = '1g'\nextra_hosts = 'host=host-gateway'";
+    assert_eq!(refusal("", &format!("{harmless}\n{}", bounds.join("\n"))), None);
+
+    let key = |line: &str| format!("`{}`", line.split([' ', '.']).next().unwrap());
+    for power in [
+        "privileged = true",
+        "cap_add = 'NET_ADMIN'",
+        "cap_add = 'all'",
+        "devices = '/dev/dri'",
+        "gpus = 1",
+        "pid = 'host'",
+        "network_mode = 'host'",
+        "security_opt = 'apparmor:unconfined'",
+        "ulimits.memlock = -1",
+        "ulimits.rtprio = { soft = 0, hard = 1 }",
+        "sysctls = 'net.netfilter.nf_conntrack_max=9'",
+        "mounts.'/host' = { host_path = '/', read_only = true }",
+    ] {
+        assert_eq!(refusal(power, &format!("{power}\ncommand = ['other']")), None, "{power}");
+        for refused in [refusal("", power), refusal(power, "")] {
+            assert!(refused.is_some_and(|it| it.contains(&key(power))), "{power}");
+        }
+        for bound in bounds.into_iter().filter(|it| key(it) != key(power)) {
+            let both = format!("{power}\n{bound}");
+            for refused in [refusal(power, &both), refusal(&both, power)] {
+                assert!(refused.is_some_and(|it| it.contains(&key(bound))), "{both}");
+            }
+        }
+    }
+    let folder = "volumes.data = { at = '/data', host_path = '/srv' }";
+    assert!(refusal(folder, &format!("{folder}\ngroup_add = 0")).is_some());
+    assert!(
+        refusal("mounts.'/a' = { host_path = '/a', read_only = true }", "mounts.'/a' = '/a'")
+            .is_some()
+    );
+}

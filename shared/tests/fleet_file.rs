@@ -399,3 +399,89 @@ fn the_example_of_any_wildcard_is_a_host() {
     assert_eq!(longest.example().as_str().parse(), Ok(longest.example()));
     assert!(wildcard(241).parse::<shared::spec::route::Host>().is_err());
 }
+
+#[test]
+fn a_key_or_a_variable_is_suggested_only_when_it_is_near() {
+    for (lines, near) in [
+        ("comand = 1", Some("`command`")),
+        ("Replicas = 1", Some("`replicas`")),
+        ("limits.mem = 1", Some("`memory`")),
+        ("stop_grace_period = 1", Some("`stop_grace`")),
+        ("env.A = '${PROT}'", Some("${PORT}")),
+        ("affinity = 1", None),
+        ("labels = 1", None),
+        ("update.sticky = 1", None),
+        ("x = 1", None),
+        ("env.A = '${DATABASE_URL}'", None),
+        ("env.A = '${HOME}'", None),
+    ] {
+        let error = read(web(lines)).expect_err(lines).to_string();
+        let hint = error.split_once("nearest").map(|(_, hint)| hint);
+        assert_eq!(hint.is_some(), near.is_some(), "{error}");
+        assert!(hint.unwrap_or_default().contains(near.unwrap_or_default()), "{error}");
+    }
+}
+
+#[test]
+fn each_of_composes_forms_of_a_container_option_means_the_same() {
+    let run = |lines: &str| spec(&format!("image = 'web:1'\n{lines}")).run;
+    for (one, other) in [
+        ("shm_size = 1048576", "shm_size = '1mb'"),
+        ("ulimits.nproc = -1", "ulimits.nproc = { soft = -1, hard = '-1' }"),
+        ("tmpfs = '/run/'", "tmpfs = ['/run']"),
+        ("sysctls = ['net.core.somaxconn=9']", "sysctls.'net.core.somaxconn' = 9"),
+        ("cap_add = 'cap_net_admin'", "cap_add = ['NET_ADMIN']"),
+        ("extra_hosts = ['a:::1', 'a=10.0.0.1']", "extra_hosts.a = ['[::1]', '10.0.0.1']"),
+        ("security_opt = 'no-new-privileges'", "security_opt = ['no-new-privileges:true']"),
+        ("gpus = 'all'", "gpus = [{ count = -1 }]"),
+        ("mounts.'/a' = '/'", "mounts.'/a/' = { host_path = '/' }"),
+    ] {
+        assert_eq!(run(one), run(other));
+        assert!(run(one) != run("") && !run(one).persistent, "{one}");
+        let stored = serde_json::to_string(&run(one)).unwrap();
+        assert_eq!(run(one), serde_json::from_str(&stored).unwrap());
+    }
+    assert_eq!(run("network_mode = 'bridge'\nprivileged = false\nhealth.image = false"), run(""));
+}
+
+#[test]
+fn refusals_of_container_options_and_mounts_name_the_key_and_the_cause() {
+    let many = format!("dns = [{}]", "'10.0.0.1',".repeat(65));
+    let in_container = [
+        ("working_dir = 'app'", "working_dir: \"app\" is not an absolute path"),
+        ("hostname = 'a b'", "is not a host name"),
+        ("shm_size = 0", "shm_size: it must be more than 0"),
+        ("ulimits.files = 1", "\"files\" is not one of core"),
+        ("ulimits.nofile = { soft = -1, hard = 9 }", "nofile has `soft` above `hard`"),
+        ("ulimits.nofile = -2", "or -1 for no limit"),
+        ("tmpfs = '/run:rw,bind'", "\"bind\" is not an option"),
+        ("tmpfs = ['/run', '/run/:ro']", "is listed twice"),
+        ("tmpfs = '/a'\nvolumes.a = '/a'", "tmpfs: /a is a volume or a file too"),
+        ("sysctls = 'vm.max_map_count=9'", "set it on the host"),
+        ("sysctls.net.core.somaxconn = 9", "in quotes"),
+        ("sysctls = 'net.core.somaxconn=9'\nnetwork_mode = 'host'", "is the host's own"),
+        ("cap_add = 'NET_ADMN'", "did you mean NET_ADMIN?"),
+        ("devices = '/dev/a:/dev/b:x'", "is not a device"),
+        ("gpus = 0", "ask for 1 to 64"),
+        ("gpus = { count = 1, device_ids = 0 }", "not both"),
+        ("security_opt = 'seccomp:chrome.json'", "a profile is not shipped"),
+        ("extra_hosts = 'db=db.lan'", "is not an IP address"),
+        (&many, "dns: the limit is 64"),
+        ("network_mode = 'service:vpn'", "is not \"host\" or \"bridge\""),
+        ("mounts.data = '/srv'", "must be an absolute path within the container"),
+        ("mounts.'/a' = '/srv'\nvolumes.a = '/a'", "mounts: /a overlaps"),
+        ("health = { image = true, path = '/' }", "the image says how it is checked"),
+    ];
+    let in_process = [
+        ("privileged = true", "privileged: this needs an `image`"),
+        ("health.image = true", "health.image: this needs an `image`"),
+        ("mounts.a = { host_path = '/srv', read_only = true }", "`read_only` needs an `image`"),
+        ("mounts = { a = '/srv', 'a/b' = '/srv' }", "overlaps"),
+    ];
+    for (image, cases) in [("image = 'web:1'", &in_container[..]), ("", &in_process)] {
+        for (lines, expected) in cases {
+            let error = read(web(&format!("{image}\n{lines}"))).expect_err(lines).to_string();
+            assert!(error.contains(expected), "{lines}: {error}");
+        }
+    }
+}

@@ -66,6 +66,9 @@ fn a_blocked_plan_is_saved_and_shown_but_never_applied() {
         (&false.into(), &"no_room".into())
     );
     fleet.run(&["apply", "blocked.plan", "--yes"]).exits(1).says("blocked");
+    let shown = fleet.run(&["plan", "--out", "blocked.plan"]).exits(1);
+    let counts = [&shown.stdout, &shown.stderr].map(|it| it.matches("no room for web/1").count());
+    assert!(counts == [0, 1] && !shown.stdout.contains("tidewall apply"), "{shown:?}");
 
     fleet.apply(&service("web", "v1", "cpu = 3")).ok();
     fleet

@@ -60,7 +60,7 @@ fn a_container_gets_its_stop_signal_and_its_kill_is_reported() {
     let file = |name: &str, more: &str| {
         format!(
             "[service.{name}]\nimage.local = {:?}\nport = false\n{more}\n\
-             command = ['sh', '-c', 'trap exit USR1; : >/up; while :; do busybox sleep 0.1; done']\n\
+             command = ['sh', '-c', 'trap exit USR1; trap : TERM; : >/up; while :; do busybox sleep 0.1; done']\n\
              health = {{ min_uptime = '0s', command = ['busybox', 'test', '-e', '/up'] }}\n",
             image.name
         )

@@ -30,7 +30,8 @@ use shared::base::units::Period;
 use shared::spec::volume::VolumeId;
 use shared::wire::replica::Cause;
 pub use tree::{
-    boot_id, cpu_time, descendants, is_suspended, running, signal_descendants, signal_session,
+    boot_id, children, cpu_time, descendants, is_still, is_suspended, running, signal_descendants,
+    signal_session,
 };
 pub use unit::{Keepers, Unit, give_hosts, reveal};
 

@@ -108,6 +108,14 @@ pub fn running(hidden: &'static str) -> impl Iterator<Item = (u32, PathBuf)> {
     })
 }
 
+/// Those that have not ended. One whose first thread has looks like a zombie, while the others run on.
+pub fn children(of: u32) -> Vec<i32> {
+    let has_threads =
+        |pid| fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|it| it.count() > 1);
+    let all = all_entries().into_iter().filter(|it| it.parent as u32 == of);
+    all.filter(|it| !it.zombie || has_threads(it.pid)).map(|it| it.pid).collect()
+}
+
 pub fn descendants(of: u32) -> BTreeSet<i32> {
     trees(|entry| entry.parent as u32 == of)
 }
@@ -194,7 +202,7 @@ impl Drop for Suspended {
 }
 
 /// A thread stops only once its system call has returned.
-fn is_still(pid: i32) -> bool {
+pub fn is_still(pid: i32) -> bool {
     let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.all(|thread| {
         let thread = thread.file_name().to_str().and_then(|it| entry(it.parse().ok()?));

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Add;
 
-use shared::api::plan::{BlockerCode, Destination};
+use shared::api::plan::{BlockerCode, Destination, Intent};
 use shared::api::status::Failure;
 use shared::base::ids::ServiceName;
 use shared::base::ids::{NodeId, NodeName, Slot};
@@ -75,18 +75,17 @@ pub(super) fn propose(
             continue;
         }
         if proposer.observed.node(node.id).lost {
-            let message = format!(
-                "{0} is lost, so nothing can be seen to stop there. If it is \
-                 gone for good, `tidewall node rm {0}`",
-                node.name
-            );
+            let advice = super::removal_advice(proposer.adviser, &node.name);
+            let message =
+                format!("{} is lost, so nothing can be seen to stop there{advice}", node.name);
             proposer.block(BlockerCode::NodeLost, &node.name, message);
         }
         if fleet.edges().any(|edge| edge.id == node.id && edge.duty == Duty::InService) {
-            proposer.warnings.push(format!(
-                "the proxy on {0} goes on serving; `tidewall proxy drain {0}` takes it out",
-                node.name
-            ));
+            let (name, intent) = (&node.name, Intent::DrainProxy { proxy: node.name.clone() });
+            let advice = proposer
+                .adviser
+                .if_taken(&intent, format!("; `tidewall proxy drain {name}` takes it out"));
+            proposer.warnings.push(format!("the proxy on {name} goes on serving{advice}"));
         }
         let new = Node { admission: Admission::Emptied, ..Node::clone(node) };
         // Its stages stop the rest.
@@ -265,7 +264,14 @@ fn stop_in_place(
                 .warnings
                 .push(format!("{name}/{slot} stays stopped until `tidewall node uncordon {node}`"));
         } else {
-            let or_move = if can_migrate(service) {
+            let rule = Rule::of(&service.spec);
+            let target = room.candidates(&rule).find(|it| it.fits(service.spec.run.reserve));
+            let migration = target.map(|it| Intent::Migrate {
+                service: name.clone(),
+                slot,
+                to: it.node.name.clone(),
+            });
+            let or_move = if migration.is_some_and(|it| proposer.adviser.would_take(&it)) {
                 format!(
                     "--move-volumes or `tidewall volume migrate {name}/{slot} --to NODE` moves it; "
                 )

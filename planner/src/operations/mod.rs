@@ -17,6 +17,7 @@ mod runner;
 mod secret;
 mod upgrade;
 
+pub(crate) use nodes::removal_advice;
 use runner::{Advance, Turn};
 pub(crate) use runner::{Context, Runner};
 use shared::api::plan::{Intent, Mode, Plan, PlanKind};
@@ -29,6 +30,7 @@ use state::observed::Observed;
 use state::records::{Duty, Gates, Operation, Stage};
 
 use crate::handover::Constraints;
+use crate::proposal::advice::Adviser;
 use crate::proposal::{self, Inputs, Proposal, Proposer, blockers, growth};
 use crate::proxy::render::Renderer;
 use crate::step::Step;
@@ -197,6 +199,10 @@ pub(crate) fn propose_within(
     now: Now,
 ) -> Result<Proposal, Problem> {
     proposal::propose_within(Inputs { fleet, observed, renderer, now, draft }, intent)
+}
+
+pub(crate) fn adviser<'a>(fleet: &'a Fleet, observed: &'a Observed, now: Now) -> Adviser<'a> {
+    Adviser { fleet, observed, now, draft: Some(draft) }
 }
 
 /// What the operation that changes a service, if there is one, asks of its handover.

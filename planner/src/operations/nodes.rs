@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shared::api::plan::{BlockerCode, Impact, Mode};
+use shared::api::plan::{BlockerCode, Impact, Intent, Mode};
 use shared::api::status::Failure;
 use shared::base::ids::NodeName;
 use shared::base::text::{counted, joined};
@@ -17,6 +17,7 @@ use super::{Kind, runner};
 use crate::placement::movement::{Evacuee, Turns, evacuate};
 use crate::placement::{Room, cover};
 use crate::proposal::Proposer;
+use crate::proposal::advice::Adviser;
 use crate::proposal::drafts::{Draft, NodeDraft};
 use crate::proposal::moves::moved;
 use crate::step::Step;
@@ -175,6 +176,35 @@ pub(super) fn remove(
     Ok(())
 }
 
+/// The command that removes a lost node, as the end of a message. Empty if none would be taken.
+pub(crate) fn removal_advice(adviser: Adviser, name: &NodeName) -> String {
+    let is_taken =
+        |force| adviser.would_take(&Intent::RemoveNodes { nodes: vec![name.clone()], force });
+    let flag = [(false, ""), (true, "--force ")].into_iter().find(|(force, _)| is_taken(*force));
+    flag.map(|(_, flag)| format!("; if it is gone for good, `tidewall node rm {flag}{name}`"))
+        .unwrap_or_default()
+}
+
+/// The mildest drain that would be taken, or else why none would.
+fn drain_advice(adviser: Adviser, name: &NodeName) -> String {
+    let mut objection = String::new();
+    for (flags, move_volumes, stop_persistent) in
+        [("", false, false), (" --move-volumes", true, false), (" --stop-persistent", false, true)]
+    {
+        let (nodes, destinations) = (vec![name.clone()], Vec::new());
+        match adviser.objection_to(&Intent::Drain {
+            nodes,
+            stop_persistent,
+            move_volumes,
+            destinations,
+        }) {
+            Some(why) => objection = why,
+            None => return format!("first `tidewall node drain {name}{flags}`"),
+        }
+    }
+    format!("nor can it be drained: {objection}")
+}
+
 fn check_removal(proposer: &mut Proposer, node: &Node, force: bool) {
     let (fleet, name, view) = (proposer.fleet, &node.name, proposer.observed.node(node.id));
     let running = fleet.replicas_on(node.id).filter(|replica| replica.phase != Phase::Gone).count();
@@ -182,8 +212,9 @@ fn check_removal(proposer: &mut Proposer, node: &Node, force: bool) {
     let is_dead = view.lost || node.lifecycle != Lifecycle::Ready;
     if !is_dead && view.answers() && running > 0 {
         let message = format!(
-            "{name} answers, and runs {}; first `tidewall node drain {name}`",
-            counted(running, "replica")
+            "{name} answers, and runs {}; {}",
+            counted(running, "replica"),
+            drain_advice(proposer.adviser, name)
         );
         return proposer.block(BlockerCode::NodeInUse, name, message);
     }
@@ -195,10 +226,9 @@ fn check_removal(proposer: &mut Proposer, node: &Node, force: bool) {
         ));
     }
     if !is_dead && serves {
-        risks.push(format!(
-            "{name} is a proxy in service, and its requests will fail \
-             unless `tidewall proxy drain {name}` comes first"
-        ));
+        let unless = format!(" unless `tidewall proxy drain {name}` comes first");
+        let unless = proposer.adviser.if_taken(&Intent::DrainProxy { proxy: name.clone() }, unless);
+        risks.push(format!("{name} is a proxy in service, and its requests will fail{unless}"));
     }
     let volumes = joined(fleet.volumes_on(node.id).map(|volume| &volume.id), ", ");
     if !volumes.is_empty() {

@@ -1,6 +1,6 @@
 //! What stands in a plan's way, other than room, and what its reviewer should know.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shared::api::plan::{ActionKind, Blocker, BlockerCode, ChangeKind};
 use shared::base::units::Now;
@@ -16,8 +16,20 @@ pub fn blocker(code: BlockerCode, target: impl ToString, message: String) -> Blo
     Blocker { code, target: target.to_string(), message }
 }
 
+/// Several checks, or several slots, can come upon one obstacle.
+pub fn distinct(mut blockers: Vec<Blocker>) -> Vec<Blocker> {
+    let mut seen = BTreeSet::new();
+    blockers.retain(|blocker| seen.insert(blocker.message.clone()));
+    blockers
+}
+
 pub fn in_progress(first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
+    if first.failure.is_some() {
+        return format!(
+            "operation {id} ({mode}) is still changing {target}, after it failed; `tidewall op watch {id}` follows it"
+        );
+    }
     let canary = first.gates.canaries.first();
     let promote = canary.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
     format!(
@@ -207,5 +219,5 @@ pub fn interference(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
         };
         Some(blocker(BlockerCode::NodeIsLeaving, name, message))
     });
-    blockers.collect()
+    distinct(blockers.collect())
 }

@@ -1,6 +1,6 @@
 //! No plan leaves a service on empty data unasked, or spreads its clients over several sets.
 
-use shared::api::plan::{Blocker, BlockerCode, ChangeKind};
+use shared::api::plan::{Blocker, BlockerCode, ChangeKind, Intent};
 use shared::api::status::VolumeState;
 use shared::base::ids::VolumeName;
 use shared::fleet_file::FleetFile;
@@ -155,11 +155,17 @@ fn renamed(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
         own.chain(others).filter(holds_data).find_map(|it| Some((&it.id, heir(it)?)))?;
     let what =
         if fleet.volume(&id).is_some() { "go on from what it held earlier" } else { "start empty" };
+    let rename = Intent::RenameVolume { from: old.clone(), to: id.clone() };
     let (old, id) = (fleet.unique_volume(old), fleet.unique_volume(&id));
-    let message = format!(
-        "{id} would {what}, and the data of {old} be left behind. \
-             `tidewall volume rename {old} {id}` takes it along; `--start-empty` does not"
-    );
+    let advice = match proposer.adviser.objection_to(&rename) {
+        None => {
+            format!("`tidewall volume rename {old} {id}` takes it along; `--start-empty` does not")
+        }
+        Some(why) => {
+            format!("`--start-empty` accepts that. It cannot be renamed as things are: {why}")
+        }
+    };
+    let message = format!("{id} would {what}, and the data of {old} be left behind. {advice}");
     Some(blocker(BlockerCode::DataLeftBehind, new.name(), message))
 }
 
@@ -208,7 +214,9 @@ fn shared_with_twin(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<
         let message = if has_slot && will_be_named(proposer, twin) {
             format!("{id} is the data of {}, which stays in use; leave that out of the file, and pass --prune", twin.id)
         } else if other != name && draft.runs_hook(rules) && fleet.volume_state(twin) == VolumeState::InUse {
-            format!("`before_deploy` of {name} needs {id}, on which {other} runs; first `tidewall scale {other} 0`")
+            let scale = Intent::Scale { service: other.clone(), count: 0 };
+            let advice = proposer.adviser.if_taken(&scale, format!("; first `tidewall scale {other} 0`"));
+            format!("`before_deploy` of {name} needs {id}, on which {other} runs{advice}")
         } else { return None; };
         Some(blocker(BlockerCode::VolumeInUse, name, message))
     })

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shared::api::status::RevisionStatus;
 use shared::base::ids::{Revision, ServiceName};
+use shared::spec::secret::SecretName;
 use shared::spec::service::ServiceSpec;
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Fleet;
@@ -25,9 +26,12 @@ pub fn rollback_target(
         None => !past.failed && fleet.with_current_secrets(&service.project, &past.spec) != present,
     };
     let past = fleet.revisions_of(name).rev().find(is_target).ok_or_else(|| {
+        let has_earlier = present.run.secret_versions.keys().any(|it| has_earlier_value(fleet, it));
+        let or_secret =
+            if has_earlier { ", and `tidewall secret rollback` takes a secret back" } else { "" };
         let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));
         let detail =
-            format_args!("{name} has no {which}; `tidewall history {name}` lists them, and `tidewall secret rollback` takes a secret back");
+            format_args!("{name} has no {which}; `tidewall history {name}` lists them{or_secret}");
         Problem::new(ProblemCode::NotFound, detail)
     })?;
     let since = fleet
@@ -38,14 +42,23 @@ pub fn rollback_target(
     if let Some((secret, _)) = then.into_iter().find(|(secret, version)| {
         present.run.secret_versions.get(*secret).is_some_and(|now| now != *version)
     }) {
+        let undo = has_earlier_value(fleet, secret)
+            .then(|| format!("`tidewall secret rollback {secret}` undoes that; "));
+        let undo = undo.unwrap_or_default();
         let detail = format_args!(
-            "the secret {secret} has changed since {name} did. `tidewall secret rollback {secret}` undoes that; \
+            "the secret {secret} has changed since {name} did. {undo}\
 `tidewall rollback {name} --to {}` returns to the earlier definition, with today's secrets",
             past.revision
         );
         return Err(Problem::new(ProblemCode::Conflict, detail));
     }
     Ok(past.spec.clone())
+}
+
+fn has_earlier_value(fleet: &Fleet, name: &SecretName) -> bool {
+    fleet
+        .secret(name)
+        .is_some_and(|it| it.earlier.last().is_some_and(|last| it.sealed.contains_key(last)))
 }
 
 /// Oldest first.

@@ -2,6 +2,7 @@
 //! Which drafts an intent leads to is up to its kind, in [`crate::operations`].
 
 mod accept;
+pub(crate) mod advice;
 pub(crate) mod blockers;
 mod certificates;
 pub(crate) mod changes;
@@ -27,6 +28,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use accept::{Approval, accept};
+use advice::Adviser;
 use drafts::{Draft, Drafts};
 pub use forecast::offline;
 pub(crate) use growth::room_to_grow;
@@ -58,9 +60,11 @@ pub(crate) struct Inputs<'a> {
     pub observed: &'a Observed,
     pub renderer: &'a Renderer,
     pub now: Now,
-    /// Fills in the drafts, by the intent's kind.
-    pub draft: for<'p> fn(&mut Proposer<'p>, &'p Intent) -> Result<(), Problem>,
+    pub draft: DraftFn,
 }
+
+/// Fills in the drafts, by the intent's kind.
+pub(crate) type DraftFn = for<'p> fn(&mut Proposer<'p>, &'p Intent) -> Result<(), Problem>;
 
 /// Where the drafted definitions come from, which decides how their data is checked.
 #[derive(Clone, Copy)]
@@ -75,6 +79,7 @@ pub(crate) struct Proposer<'a> {
     pub fleet: &'a Fleet,
     pub observed: &'a Observed,
     pub now: Now,
+    pub adviser: Adviser<'a>,
     pub drafts: Drafts,
     pub source: DraftSource<'a>,
     pub moves: Vec<Move>,
@@ -88,11 +93,12 @@ pub(crate) struct Proposer<'a> {
 }
 
 impl<'a> Proposer<'a> {
-    fn new(Inputs { fleet, observed, now, .. }: Inputs<'a>) -> Self {
+    fn new(adviser @ Adviser { fleet, observed, now, .. }: Adviser<'a>) -> Self {
         Self {
             fleet,
             observed,
             now,
+            adviser,
             drafts: Drafts::default(),
             source: DraftSource::Present,
             moves: Vec::new(),
@@ -103,6 +109,17 @@ impl<'a> Proposer<'a> {
             unnamed: Vec::new(),
             unnamed_count: 0,
         }
+    }
+
+    fn draft_and_check(&mut self, draft: DraftFn, intent: &'a Intent) -> Result<(), Problem> {
+        draft(self, intent)?;
+        needs::check_needs(self);
+        data::check_data(self);
+        sharing::check_sharing(self);
+        ports::check_ports(self);
+        versions::check_versions(self);
+        self.blockers.splice(..0, blockers::conflicts(self.fleet, &self.drafts));
+        Ok(())
     }
 
     pub fn block(&mut self, code: BlockerCode, target: impl ToString, message: String) {
@@ -140,18 +157,13 @@ impl<'a> Proposer<'a> {
 pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal, Problem> {
     let Inputs { fleet, observed, renderer, now, draft } = inputs;
     let resolved = crate::names::resolve(fleet, &intent)?;
-    let mut proposer = Proposer::new(inputs);
-    draft(&mut proposer, &resolved)?;
-    needs::check_needs(&mut proposer);
-    data::check_data(&mut proposer);
-    sharing::check_sharing(&mut proposer);
-    ports::check_ports(&mut proposer);
-    versions::check_versions(&mut proposer);
+    let mut proposer = Proposer::new(Adviser { fleet, observed, now, draft: Some(draft) });
+    proposer.draft_and_check(draft, &resolved)?;
     let Proposer {
         drafts,
         mut moves,
         impacts,
-        blockers: found,
+        mut blockers,
         mut warnings,
         data_as_of,
         unnamed,
@@ -161,12 +173,11 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
     let (mode, kind) = (intent.mode(), intent.mode().kind());
     let running = changes::as_they_run(fleet, observed, &drafts, &moves);
     let changes = changes::of(fleet, &drafts, &running);
-    let mut blockers = blockers::conflicts(fleet, &drafts);
-    blockers.extend(found);
     let certificates = certificates::planned(fleet, &drafts, now);
     blockers.extend(certificates::excess(fleet, &drafts, &certificates));
     warnings.extend(certificates::over_weekly_limit(&certificates));
     blockers.extend(blockers::unreachable_data(fleet, observed, &running));
+    let blockers = blockers::distinct(blockers);
     warnings.extend(blockers::warnings(fleet, observed, &drafts, &running, now));
     let (queues, unqueued) = queues::planned(fleet, observed, &running);
     warnings.extend(unqueued);

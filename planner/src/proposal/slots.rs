@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shared::api::plan::{Blocker, BlockerCode, Move};
+use shared::api::plan::{Blocker, BlockerCode, Intent, Move};
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Resources;
 use shared::spec::service::Count;
@@ -12,6 +12,7 @@ use state::observed::Observed;
 use state::records::{Admission, Assignment, Phase, Service};
 
 use super::Proposer;
+use super::advice::Adviser;
 use super::blockers::blocker;
 use super::drafts::{Draft, Drafts, Rules};
 use crate::placement::Load;
@@ -20,7 +21,7 @@ use crate::placement::{self, Room, Rule, Shortage};
 
 pub(crate) fn assign_slots(proposer: &mut Proposer) {
     let rules = proposer.drafts.rules;
-    let Proposer { fleet, observed, drafts, blockers, .. } = proposer;
+    let Proposer { fleet, observed, adviser, drafts, blockers, .. } = proposer;
     let delayed = delayed(fleet, drafts, rules);
     if drafts.services.iter().all(|draft| draft.new.leaving) {
         return;
@@ -33,6 +34,7 @@ pub(crate) fn assign_slots(proposer: &mut Proposer) {
     let mut placer = Placer {
         fleet,
         observed,
+        adviser: *adviser,
         rules,
         room,
         homes,
@@ -78,6 +80,7 @@ fn delayed(fleet: &Fleet, drafts: &Drafts, rules: Rules) -> BTreeSet<ServiceName
 struct Placer<'a> {
     fleet: &'a Fleet,
     observed: &'a Observed,
+    adviser: Adviser<'a>,
     rules: Rules,
     room: Room,
     /// The one node of each service that shares volumes.
@@ -173,17 +176,24 @@ impl Placer<'_> {
     ) -> Result<(), Blocker> {
         for volume in self.fleet.data_of(service, slot) {
             let (id, owner) = (&volume.id, self.fleet.node_name(volume.node));
-            let afresh = format!("`tidewall volume purge {id}` lets the slot start empty");
+            let afresh = |joint: &str| {
+                let advice =
+                    format!("{joint} `tidewall volume purge {id}` lets the slot start empty");
+                self.adviser
+                    .if_taken(&Intent::PurgeVolumes { volumes: vec![id.to_string()] }, advice)
+            };
             let message = if volume.purging {
                 format!("the volume {id} is still being purged on {owner}")
             } else if self.fleet.node(volume.node).is_none() {
                 format!(
-                    "the volume {id} was on {owner}, which has been removed; `tidewall volume attach` brings its data back, and {afresh}"
+                    "the volume {id} was on {owner}, which has been removed; `tidewall volume attach` brings its data back{}",
+                    afresh(", and")
                 )
             } else if volume.node != node {
                 format!(
-                    "the volume {id} is on {owner}, and its slot on {}; {afresh}",
-                    self.fleet.node_name(node)
+                    "the volume {id} is on {owner}, and its slot on {}{}",
+                    self.fleet.node_name(node),
+                    afresh(";")
                 )
             } else {
                 continue;
@@ -431,9 +441,17 @@ fn no_room_to_roll_back(
 ) -> Blocker {
     let name = service.name();
 
+    // This is asked for each slot, so the scaling is not tried in full.
+    let may_scale = service.count != Count::Global
+        && service.spec.check_count(Count::Fixed(count as u32)).is_ok();
+    let or_scale = if may_scale {
+        format!(", or first `tidewall scale {name} {count}`")
+    } else {
+        String::new()
+    };
     let message = format!(
         "if this failed, there would be no room to start the old {name}/{slot} beside the new one: {shortage}. \
-Add room, or first `tidewall scale {name} {count}`"
+Add room{or_scale}"
     );
     blocker(BlockerCode::NoRoomToRollBack, name, message)
 }

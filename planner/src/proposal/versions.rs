@@ -103,9 +103,11 @@ pub(crate) fn check_versions(proposer: &mut Proposer) {
     let is_v1 = fleet.settings().render_format < RenderFormat::V2
         || fleet.running_operations().any(|it| it.previous.render_format.is_some());
     let due = |target: &dyn std::fmt::Display, key| {
-        let message = format!(
-            "`{key}` of {target} needs the proxies' new configuration; run `tidewall proxy upgrade` first"
-        );
+        let advice = match lacking(nodes(), Feature::Forwarding) {
+            Some(why) => format!(", which {why}, and then run `tidewall proxy upgrade`"),
+            None => "; run `tidewall proxy upgrade` first".into(),
+        };
+        let message = format!("`{key}` of {target} needs the proxies' new configuration{advice}");
         blocker(BlockerCode::UpgradeDue, target, message)
     };
 

@@ -18,6 +18,7 @@ use super::runs::run_status;
 use super::services::{replica_status, service_status};
 use super::status::View;
 use crate::handover::WaitKind;
+use crate::operations::{adviser, removal_advice};
 
 /// For a whole service. Those in trouble come first.
 const MAX_SLOTS: usize = 20;
@@ -223,8 +224,9 @@ fn why_node(view: &View, node: &Node) -> Subject {
     let mut reasons: Vec<_> = seen.trouble(name).into_iter().collect();
     if seen.lost {
         reasons.push(format!(
-            "it has been silent for over {}; if it is gone for good, `tidewall node rm {name}`",
-            fleet.settings().fleet.lost_after
+            "it has been silent for over {}{}",
+            fleet.settings().fleet.lost_after,
+            removal_advice(adviser(fleet, view.observed, view.now), name)
         ));
         reasons.extend(
             view.observed

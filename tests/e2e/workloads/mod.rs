@@ -7,6 +7,7 @@ mod containers;
 mod jobs;
 mod migration;
 mod network;
+mod options;
 mod projects;
 mod releases;
 mod secrets;

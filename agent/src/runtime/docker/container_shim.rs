@@ -1,6 +1,7 @@
 //! The container shim, which stands for a container under its keeper. It starts the container, passes
 //! on its output and a SIGTERM, and ends when it does.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
@@ -11,9 +12,10 @@ use reqwest::{Method, Upgraded};
 use serde_json::Value;
 use shared::wire::replica::Cause;
 use tokio::io::AsyncReadExt;
+use tokio::time::Instant;
 
-use super::Docker;
 use super::container::{CAUSE_FILE, Handle, RUNNING_FILE, RunningContainer};
+use super::{Docker, deaf};
 
 /// The hidden command of the `tidewall` binary that runs one.
 /// Stored launches name it, so its spelling must stay.
@@ -44,8 +46,20 @@ async fn run(dir: &Path) -> anyhow::Result<Cause> {
     if let Some(running) = &running {
         disk::save(&dir.join(RUNNING_FILE), running, Survives::Crash)?;
     }
+    let is_wound_down = Cell::new(false);
     let stop = async {
         terminated.await;
+        let deadline = Instant::now() + handle.stop_grace.duration();
+        if let Some(running) = &running
+            && deaf::wind_down(&docker, &handle, running, deadline).await.is_some()
+        {
+            is_wound_down.set(Instant::now() < deadline);
+            let kill = || docker.request(Method::POST, &format!("/containers/{name}/kill"));
+            while docker.find(kill()).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            return std::future::pending().await;
+        }
         // Docker sends the image's own stop signal, and SIGKILL after that many seconds.
         let grace = handle.stop_grace.as_millis().div_ceil(1000);
         let stop = || docker.lengthy(Method::POST, &format!("/containers/{name}/stop?t={grace}"));
@@ -62,6 +76,8 @@ async fn run(dir: &Path) -> anyhow::Result<Cause> {
     let _ = handle.remove(&docker).await;
     Ok(match (state["ExitCode"].as_i64(), handle.memory_limit) {
         (Some(1..), Some(limit)) if state["OOMKilled"] == true => Cause::OutOfMemory { limit },
+        // Status 137 would say that it had outlasted its grace time.
+        (Some(_), _) if is_wound_down.get() => Cause::Killed { signal: "its stop signal".into() },
         (Some(code), _) => Cause::Exited { code: code as i32 },
         (None, _) => Cause::ContainerLost,
     })

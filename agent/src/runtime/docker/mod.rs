@@ -7,6 +7,7 @@ pub mod archive;
 pub mod container;
 pub mod container_shim;
 mod create;
+mod deaf;
 mod engine;
 pub(crate) mod exec;
 mod image_check;

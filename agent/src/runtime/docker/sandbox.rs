@@ -92,3 +92,63 @@ fn gpu_request(GpuRequest { which, driver, capabilities, options }: &GpuRequest)
     // The outer list has alternatives.
     json!({ "Driver": driver, "Count": count, "DeviceIDs": ids, "Capabilities": [all], "Options": options })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    fn asked_for(keys: &str) -> Value {
+        let file = kit::model::file(&format!("[service.web]\nimage = 'web:1'\n{keys}"));
+        let container = file.services[0].run.container.as_ref().unwrap();
+        super::request(&container.options.sandbox)["HostConfig"].take()
+    }
+
+    #[test]
+    fn gpus_and_named_devices_are_requests_to_their_drivers() {
+        let gpus = |count: i64| json!({ "Driver": null, "Count": count, "DeviceIDs": null, "Capabilities": [["gpu"]], "Options": {} });
+        for (keys, request) in [
+            ("gpus = 'all'", gpus(-1)),
+            ("gpus = 2", gpus(2)),
+            ("gpus = [{ capabilities = ['gpu'] }]", gpus(-1)),
+            (
+                "gpus = [{ driver = 'nvidia', device_ids = [0, '3'], capabilities = ['video'], options.a = 'b' }]",
+                json!({ "Driver": "nvidia", "Count": 0, "DeviceIDs": ["0", "3"], "Capabilities": [["video", "gpu"]], "Options": { "a": "b" } }),
+            ),
+            (
+                "devices = 'nvidia.com/gpu=0'",
+                json!({ "Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0"] }),
+            ),
+        ] {
+            assert_eq!(asked_for(keys)["DeviceRequests"], json!([request]), "{keys}");
+        }
+    }
+
+    #[test]
+    fn a_device_has_its_own_path_and_every_permission_unless_it_says_otherwise() {
+        let device = |at, may| json!({ "PathOnHost": "/dev/a", "PathInContainer": at, "CgroupPermissions": may });
+        assert_eq!(
+            asked_for(
+                "devices = ['/dev/a', '/dev/a:r', { source = '/dev/a', target = '/b', permissions = 'rw' }]"
+            )["Devices"],
+            json!([device("/dev/a", "rwm"), device("/dev/a", "r"), device("/b", "rw")])
+        );
+    }
+
+    #[test]
+    fn a_container_is_unconfined_only_when_it_asks() {
+        let rights = |keys| {
+            let asked = asked_for(keys);
+            json!(
+                ["Privileged", "SecurityOpt", "MaskedPaths", "ReadonlyPaths"]
+                    .map(|key| &asked[key])
+            )
+        };
+        assert_eq!(rights(""), json!([false, [], null, null]));
+        assert_eq!(
+            rights(
+                "privileged = true\nsecurity_opt = ['seccomp:unconfined', 'systempaths=unconfined']"
+            ),
+            json!([true, ["seccomp=unconfined"], [], []])
+        );
+    }
+}

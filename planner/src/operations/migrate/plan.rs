@@ -76,14 +76,11 @@ pub(crate) fn attach(
         return Err(bad_request(format_args!("{id} is not a name that a slot's volume can have")));
     }
     if let Some(owner) = fleet.volume(id).and_then(|it| fleet.node(it.node)) {
-        proposer.block(
-            BlockerCode::VolumeInUse,
-            id,
-            format!(
-                "{id} is on {0}. If that is gone for good, first `tidewall node rm --force {0}`",
-                owner.name
-            ),
-        );
+        let is_lost = proposer.observed.node(owner.id).lost;
+        let advice =
+            is_lost.then(|| crate::operations::removal_advice(proposer.adviser, &owner.name));
+        let message = format!("{id} is on {}{}", owner.name, advice.unwrap_or_default());
+        proposer.block(BlockerCode::VolumeInUse, id, message);
     }
     if !proposer.observed.node(target.id).answers() {
         proposer.block(BlockerCode::NodeLost, id, format!("{to} does not answer"));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shared::api::backups::StoredBackup;
-use shared::api::plan::BlockerCode;
+use shared::api::plan::{BlockerCode, Intent};
 use shared::base::ids::ServiceName;
 use shared::base::ids::{NodeId, NodeName, VolumeName};
 use shared::base::text::joined;
@@ -104,9 +104,10 @@ pub(crate) fn restore(
         .standbys_of(slot)
         .filter(|it| observed.is_absent(fleet, from) && observed.node(it.node).answers());
     if let Some(newer) = usable.filter_map(|it| observed.copy_of(it)).find(|it| it.at > backup.at) {
+        let flag = host_is_off_flag(fleet, from);
         let message = format!(
             "{slot} has a standby copy of {}, which is newer and which a restore would replace. \
-             First `tidewall volume promote {slot}`; a restore after that keeps its data",
+             First `tidewall volume promote {slot}{flag}`; a restore after that keeps its data",
             newer.at
         );
         proposer.block(BlockerCode::DataLeftBehind, slot, message);
@@ -124,13 +125,21 @@ pub(crate) fn promote(
     host_is_off: bool,
 ) -> Result<(), Problem> {
     let (fleet, observed) = (proposer.fleet, proposer.observed);
-    let (_, from) = home(fleet, slot)?;
+    let (service, from) = home(fleet, slot)?;
     let conflict = |why: String| Problem::new(ProblemCode::Conflict, why);
     if !observed.is_absent(fleet, from) {
-        return Err(conflict(format!(
-            "{slot} is on {}, which is not lost. `tidewall volume migrate {slot} --to NODE` moves it, and loses nothing",
-            fleet.node_name(from)
-        )));
+        let (room, rule) = (Room::new(fleet, observed), Rule::of(&service.spec));
+        let target = room
+            .candidates(&rule)
+            .find(|it| it.node.id != from && it.fits(service.spec.run.reserve));
+        let advice = target.map(|it| {
+            let (service, to) = (slot.service.clone(), it.node.name.clone());
+            let advice =
+                format!(". `tidewall volume migrate {slot} --to {to}` moves it, and loses nothing");
+            proposer.adviser.if_taken(&Intent::Migrate { service, slot: slot.slot, to }, advice)
+        });
+        let (node, advice) = (fleet.node_name(from), advice.unwrap_or_default());
+        return Err(conflict(format!("{slot} is on {node}, which is not lost{advice}")));
     }
     let chosen = to.map(|name| fleet.existing_node(name)).transpose()?.map(|it| it.id);
     let usable =
@@ -143,7 +152,13 @@ pub(crate) fn promote(
             let place = to.map_or("a node that answers".into(), ToString::to_string);
             let remedy = match others.first() {
                 Some((.., node)) => format!("{} has one", node.name),
-                None => format!("`tidewall volume restore {slot}` goes on from a backup"),
+                None if fleet.restorable(slot).is_none() => {
+                    "Nor is a backup known that could be restored".into()
+                }
+                None => format!(
+                    "`tidewall volume restore {slot}{}` goes on from a backup",
+                    host_is_off_flag(fleet, from)
+                ),
             };
             conflict(format!("{slot} has no complete standby copy on {place}. {remedy}"))
         })?;
@@ -161,6 +176,11 @@ pub(crate) fn promote(
         volumes: &copy.volumes,
     };
     go_back(proposer, slot, target, past, host_is_off)
+}
+
+/// What a command needs to go on without a node that is absent.
+fn host_is_off_flag(fleet: &Fleet, node: NodeId) -> &'static str {
+    if fleet.node(node).is_some() { " --host-is-off" } else { "" }
 }
 
 /// Returns whether the slot's node is taken to be off.
