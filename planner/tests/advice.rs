@@ -196,3 +196,15 @@ fn an_agent_that_would_ignore_a_key_is_to_be_upgraded_first() {
         assert!(said.contains(&format!("`{name}` of web needs a newer agent")), "{said}");
     }
 }
+
+#[test]
+fn only_a_borrower_that_can_move_is_to_join_its_lender() {
+    for (keys, can_move) in [(DATA, true), (HOST_DATA, false)] {
+        let mut model = with_db("ash elm", DATA);
+        let own = keys.replace("volumes.data", "volumes.own");
+        model.put("web", &own, "1:elm");
+        let borrower =
+            table("web", &format!("{own}\nvolumes.data = {{ at = 'lent', from = 'db' }}"));
+        assert_advises(&said(&model, apply(&borrower)), "volume migrate web/1 --to ash`", can_move);
+    }
+}

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Add;
 
-use shared::api::plan::{Blocker, BlockerCode, ChangeKind};
+use shared::api::plan::{Blocker, BlockerCode, ChangeKind, Intent};
 use shared::base::ids::{NodeId, ServiceName};
 use shared::base::text::joined;
 use shared::base::units::Resources;
@@ -13,6 +13,7 @@ use shared::spec::volume::{LENDING_SLOT, VolumeId};
 use state::fleet::Fleet;
 use state::records::{Service, Target};
 
+use super::advice::Adviser;
 use super::blockers::{blocker, in_progress};
 use super::drafts::{Draft, Drafts};
 use super::{DraftSource, Proposer};
@@ -61,7 +62,7 @@ impl<'a> Planned<'a> {
 
 /// The node of each drafted service that shares volumes. A party that can have none is blocked.
 pub(super) fn homes(
-    fleet: &Fleet,
+    adviser @ Adviser { fleet, .. }: Adviser,
     drafts: &Drafts,
     room: &Room,
     blockers: &mut Vec<Blocker>,
@@ -71,7 +72,7 @@ pub(super) fn homes(
     for service in drafts.services.iter().map(|it| &it.new).filter(|it| !it.leaving) {
         let party = planned.party_of(service);
         if party.first().is_some_and(|it| seen.insert(it.name())) {
-            match home_of(fleet, room, &party) {
+            match home_of(adviser, room, &party) {
                 Ok(node) => homes.extend(party.iter().map(|it| (it.name().clone(), node))),
                 Err(why) => blockers.push(why),
             }
@@ -80,7 +81,11 @@ pub(super) fn homes(
     homes
 }
 
-fn home_of(fleet: &Fleet, room: &Room, party: &[&Service]) -> Result<NodeId, Blocker> {
+fn home_of(
+    adviser @ Adviser { fleet, .. }: Adviser,
+    room: &Room,
+    party: &[&Service],
+) -> Result<NodeId, Blocker> {
     let names = joined(party.iter().map(|it| it.name()), ", ");
     let mut tied = party.iter().flat_map(|service| {
         let old = fleet.service(service.name()).filter(|old| old.spec.run.persistent);
@@ -95,11 +100,14 @@ fn home_of(fleet: &Fleet, room: &Room, party: &[&Service]) -> Result<NodeId, Blo
     let Some((other, away)) = tied.find(|(_, it)| it.node != home.node) else {
         return Ok(home.node);
     };
-    let (there, other) = (fleet.node_name(home.node), fleet.unique_name(other));
+    let (there, slot) = (fleet.node_name(home.node), away.slot);
+    let migration = Intent::Migrate { service: other.clone(), slot, to: there.clone() };
+    let other = fleet.unique_name(other);
+    let advice = format!("; first `tidewall volume migrate {other}/{slot} --to {there}`");
     let message = format!(
-        "{names} share volumes, but {first} is on {there} and {other} on {}; first `tidewall volume migrate {other}/{} --to {there}`",
+        "{names} share volumes, but {first} is on {there} and {other} on {}{}",
         fleet.node_name(away.node),
-        away.slot
+        adviser.if_taken(&migration, advice)
     );
     Err(blocker(BlockerCode::NeedsVolumeMigration, other, message))
 }

@@ -27,7 +27,7 @@ pub(crate) fn assign_slots(proposer: &mut Proposer) {
         return;
     }
     let room = Room::new(fleet, observed);
-    let homes = super::sharing::homes(fleet, drafts, &room, blockers);
+    let homes = super::sharing::homes(*adviser, drafts, &room, blockers);
     // A service that is leaving keeps its room until the others serve.
     let mut staying: Vec<_> =
         drafts.services.iter_mut().filter(|draft| !draft.new.leaving).collect();
