@@ -15,6 +15,7 @@ test: haproxies hosts playground released
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
 	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr restic btrfs-progs
 	@scripts/install-conda-packages target/seaweedfs seaweedfs=4.18
+	@scripts/install-conda-packages target/buildx docker-buildx=0.34.1
 	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
@@ -57,6 +58,8 @@ playground:
 ## Measures the figures in docs/performance.md. Run it as root, on an otherwise idle machine.
 bench: haproxies
 	@scripts/install-packages build-essential haproxy iproute2 wrk rsync btrfs-progs e2fsprogs
+	@scripts/install-packages busybox-static
+	@command -v docker >/dev/null || scripts/install-packages docker.io
 	@scripts/install-conda-packages target/peers nomad=1.11.3 traefik=3.7.1
 	cargo build --locked --release
 	TIDEWALL_BINARY=$$(realpath $${CARGO_TARGET_DIR:-target}/release/tidewall) \

@@ -5,6 +5,7 @@ mod artifact;
 mod disk;
 mod failover;
 mod fleet;
+mod image;
 mod pause;
 mod peers;
 mod placement;
@@ -30,6 +31,7 @@ fn main() {
         ("peers", peers::side_by_side),
         ("large", scale::large_fleet),
         ("artifact", artifact::large_artifact),
+        ("image", image::one_line_change),
         ("throughput", throughput::against_hand_written),
         ("queue", queue::pause_and_capacity),
         ("migration", queue::pause_of_a_migration),

@@ -111,6 +111,10 @@ pub fn pack_as_it_is(
     Ok((pack_with(path, add)?, FileKind::File))
 }
 
+pub fn pack_tar(name: &str, archive: impl Read) -> anyhow::Result<Packed> {
+    pack_with(name.as_ref(), |packer| packer.add_tar(archive))
+}
+
 /// A folder is packed without the `private` files.
 pub fn pack(path: &Path, private: &BTreeSet<PathBuf>) -> anyhow::Result<Packed> {
     let metadata = metadata(path)?;

@@ -25,7 +25,7 @@ use shared::spec::image::ImageName;
 use super::artifact::{self, Packed};
 
 /// Each is packed once, however many services name it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
     Local(ImageName),
     Archive(PathBuf),
@@ -59,15 +59,15 @@ impl Images {
                 Source::Build(build)
             }
         };
-        let saved = match self.saved.entry(source) {
+        let saved = match self.saved.entry(source.clone()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let saved = save(new.key(), fleet_file)?;
-                new.insert(saved)
-            }
+            Entry::Vacant(new) => new.insert(save(&source, fleet_file)?),
         };
-        if self.destination.as_ref().is_some_and(|to| !to.takes_layers) {
-            saved.make_whole()?;
+        if saved.has_layers() && self.destination.as_ref().is_some_and(|to| !to.takes_layers) {
+            let whole = pack_whole(&source, saved);
+            saved.make_whole(
+                whole.context("until every agent is upgraded, it goes as one archive")?,
+            );
         }
         Ok(saved.shipped())
     }
@@ -79,6 +79,15 @@ fn save(source: &Source, fleet_file: &Path) -> anyhow::Result<SavedImage> {
         Source::Local(name) => read(download(name)?),
         Source::Archive(path) => read(File::open(&artifact::pack(path, &BTreeSet::new())?.file)?),
         Source::Build(build) => build::run(build, fleet_file),
+    }
+}
+
+/// Byte for byte as the first release packs it, since to its coordinator another archive is a change.
+fn pack_whole(source: &Source, saved: &SavedImage) -> anyhow::Result<Packed> {
+    match source {
+        Source::Local(name) => artifact::pack_tar(name.as_str(), BufReader::new(download(name)?)),
+        Source::Archive(path) => artifact::pack(path, &BTreeSet::new()),
+        Source::Build(_) => saved.join(),
     }
 }
 

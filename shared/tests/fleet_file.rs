@@ -7,6 +7,7 @@ use shared::base::text::Invalid;
 use shared::base::units::{Cpu, Period, Size};
 use shared::fleet_file::{self, Attachments, FileError, FleetFile, NoAttachments, Vars};
 use shared::spec::edge::Certificate;
+use shared::spec::secret::FileKind;
 use shared::spec::service::{Artifact, Count, Limits, Probe, Role, ServiceSpec};
 use shared::spec::traffic::CaBundle;
 
@@ -483,5 +484,71 @@ fn refusals_of_container_options_and_mounts_name_the_key_and_the_cause() {
             let error = read(web(&format!("{image}\n{lines}"))).expect_err(lines).to_string();
             assert!(error.contains(expected), "{lines}: {error}");
         }
+    }
+}
+
+/// Each file is made up from its name.
+struct Shipping;
+
+impl Attachments for Shipping {
+    fn artifact(&mut self, path: &str) -> Result<Artifact, Invalid> {
+        Ok(Artifact { digest: Digest::of(path), size: Size(1) })
+    }
+
+    fn certificate(&mut self, chain: &str, key: Option<&str>) -> Result<Certificate, Invalid> {
+        fleet_file::NoAttachments.certificate(chain, key)
+    }
+
+    fn ca_bundle(&mut self, path: &str) -> Result<CaBundle, Invalid> {
+        fleet_file::NoAttachments.ca_bundle(path)
+    }
+
+    fn file(&mut self, path: &str, _limit: Size) -> Result<Vec<u8>, Invalid> {
+        Ok(if path == "binary" { vec![0xff] } else { vec![b'a'; 100 << 10] })
+    }
+
+    fn needs_shipping(&mut self, path: &str) -> bool {
+        path == "folder"
+    }
+
+    fn ship(&mut self, path: &str) -> Result<(Artifact, FileKind), Invalid> {
+        Ok((self.artifact(path)?, if path == "folder" { FileKind::Folder } else { FileKind::File }))
+    }
+}
+
+fn read_shipping(keys: &str) -> Result<fleet_file::FleetFile, String> {
+    let text = format!("[service.web]\n{keys}");
+    fleet_file::read("", text.as_bytes(), &Default::default(), &mut Shipping)
+        .map_err(|it| it.message)
+}
+
+#[test]
+fn a_containers_files_are_shipped_unless_they_are_text_that_fits() {
+    let file = read_shipping(
+        "image = 'web'\n[service.web.files]\n'/a' = 'text'\n'/b' = { from = 'text' }\n'/c' = 'text'\n\
+         '/d' = 'binary'\n'/e' = 'folder'\n'/e/f' = { from = 'text', writable = true }",
+    );
+    let run = file.unwrap().services.remove(0).run.clone();
+    let writable: Vec<_> = run.files.values().map(|it| Some(it.shipped()?.writable)).collect();
+    assert_eq!(writable, [None, None, Some(false), Some(false), Some(false), Some(true)]);
+}
+
+#[test]
+fn builds_and_files_that_cannot_work_are_refused() {
+    for (keys, complaint) in [
+        ("image = { build = '.', local = 'web' }", "give one of"),
+        ("image.build = 'https://example.com/web.git'", "only files on this machine"),
+        ("image.build.args.'A=B' = 1", "not the name of an ARG"),
+        ("image.build.platform = 'windows/amd64'", "a platform such as"),
+        ("image = 'web'\nfiles.'/a' = { secret = 'key', writable = true }", "give `secret`, or"),
+        ("image = 'web'\nfiles = { '/a' = 'binary', '/a/b' = 'text' }", "overlaps"),
+        ("image = 'web'\nfiles.'/a' = 'text'\nvolumes.data = '/a/b'", "overlaps"),
+        ("image = 'web'\nfiles.'/a' = 'folder'\nvolumes.data = '/a'", "overlaps"),
+        ("command = ['web']\nfiles.'a/b' = 'text'\nvolumes.data = 'a'", "overlaps"),
+        ("command = ['web']\nfiles.a = 'binary'", "put it in the artifact"),
+        ("command = ['web']\nfiles.a = { from = 'text', writable = true }", "needs an `image`"),
+    ] {
+        let message = read_shipping(keys).unwrap_err();
+        assert!(message.contains(complaint), "{keys}: {message}");
     }
 }

@@ -13,6 +13,7 @@ use super::context::{BuildContext, SENT_DOCKERFILE};
 use super::saved::{Origin, SavedImage};
 use crate::output::complain;
 
+#[derive(Clone, Copy)]
 enum Builder {
     BuildKit,
     Classic,
@@ -98,7 +99,8 @@ fn options(build: &Build, tag: &str) -> Vec<String> {
 fn make(build: &Build, context: &BuildContext, tag: &str) -> anyhow::Result<()> {
     let mut command = docker(&[]);
     command.stdout(io::stderr());
-    let (status, sent) = match builder() {
+    let builder = builder();
+    let (status, sent) = match builder {
         Builder::BuildKit => {
             let dir = tempfile::tempdir().context("cannot make a temporary folder")?;
             command.args(["buildx", "build", "--load"]).args(options(build, tag));
@@ -130,18 +132,19 @@ fn make(build: &Build, context: &BuildContext, tag: &str) -> anyhow::Result<()> 
             (child.wait()?, sent)
         }
     };
-    if status.success() { sent } else { Err(failure(build)) }
+    if status.success() { sent } else { Err(failure(build, builder)) }
 }
 
-fn failure(build: &Build) -> anyhow::Error {
-    let own = agent::docker::architecture();
-    match architecture(build).filter(|wanted| *wanted != own) {
-        Some(wanted) => anyhow!(
-            "`docker build` failed, as it says above. It builds for {wanted} and this machine is {own}, \
-             so a RUN needs emulation, or a buildx builder on {wanted}"
-        ),
-        None => anyhow!("`docker build` failed, as it says above"),
-    }
+fn failure(build: &Build, builder: Builder) -> anyhow::Error {
+    let (own, failed) = (agent::docker::architecture(), "`docker build` failed, as it says above");
+    let Some(wanted) = architecture(build).filter(|wanted| *wanted != own) else {
+        return anyhow!(failed);
+    };
+    let advice = match builder {
+        Builder::BuildKit => "a RUN needs emulation, or a buildx builder of that architecture",
+        Builder::Classic => "it needs Docker's buildx",
+    };
+    anyhow!("{failed}. It builds for {wanted} and this machine is {own}, so {advice}")
 }
 
 fn save(tag: &str) -> anyhow::Result<SavedImage> {

@@ -2,13 +2,13 @@
 //! give a new image at each apply, and one that holds the fleet's keys.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use shared::base::text;
 use shared::fleet_file::{Build, MAX_FILE_SIZE};
-use shared::spec::service::MAX_ARTIFACT_ENTRIES;
+use walkdir::WalkDir;
 
 use super::ignore::{Ignore, line_for};
 use crate::dev_dir;
@@ -20,11 +20,17 @@ pub const SENT_DOCKERFILE: &str = ".tidewall.Dockerfile";
 
 pub struct BuildContext {
     root: PathBuf,
+    fleet_file: Option<PathBuf>,
     dockerfile: Vec<u8>,
-    /// The user's, and then Tidewall's own.
     ignore_lines: String,
-    /// Relative to the root, each folder before its content.
-    entries: Vec<PathBuf>,
+    ignore: Ignore,
+}
+
+/// Paths are relative to the root.
+enum Found<'a> {
+    Wanted(&'a Path),
+    Tidewalls(&'a Path),
+    Unreadable(walkdir::Error),
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
@@ -46,58 +52,73 @@ impl BuildContext {
         let lines = text::decode(&bytes).ok().context("it is not text").with_context(in_file)?;
         let ignore = Ignore::parse(&lines).with_context(in_file)?;
 
-        let dockerfile = read(build.dockerfile.as_ref())?;
-        let mut context =
-            Self { root, dockerfile, ignore_lines: format!("{lines}\n"), entries: Vec::new() };
-        context.walk(&ignore, fleet_file.canonicalize().ok().as_deref())?;
-        Ok(context)
+        Ok(Self {
+            fleet_file: fleet_file.canonicalize().ok(),
+            dockerfile: read(build.dockerfile.as_ref())?,
+            ignore_lines: format!("{lines}\n"),
+            ignore,
+            root,
+        })
     }
 
-    fn walk(&mut self, ignore: &Ignore, fleet_file: Option<&Path>) -> anyhow::Result<()> {
-        let mut walk =
-            walkdir::WalkDir::new(&self.root).min_depth(1).sort_by_file_name().into_iter();
+    /// Each folder comes before its content.
+    fn walk(&self, mut visit: impl FnMut(Found) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let mut walk = WalkDir::new(&self.root).min_depth(1).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
-            let entry = entry.context("cannot read the context")?;
+            let entry = match entry {
+                Ok(entry) => entry,
+                Err(error) => {
+                    visit(Found::Unreadable(error))?;
+                    continue;
+                }
+            };
             let (path, kind) = (entry.path(), entry.file_type());
             let name = path.strip_prefix(&self.root)?;
-            let is_own = Some(path) == fleet_file
+            let is_own = Some(path) == self.fleet_file.as_deref()
                 || entry.file_name() == dev_dir::DEFAULT
                 || (kind.is_dir() && dev_dir::is_fleet_dir(path));
-            if is_own {
-                self.ignore_lines += &line_for(name);
-            }
-            let is_ignored = ignore.covers(name);
-            if kind.is_dir() && (is_own || (is_ignored && !ignore.reaches_into(name))) {
+            let is_ignored = self.ignore.covers(name);
+            if kind.is_dir() && (is_own || (is_ignored && !self.ignore.reaches_into(name))) {
                 walk.skip_current_dir();
             }
-            if !is_own && !is_ignored && (kind.is_dir() || kind.is_file() || kind.is_symlink()) {
-                ensure!(
-                    self.entries.len() < MAX_ARTIFACT_ENTRIES,
-                    "the context has more than {MAX_ARTIFACT_ENTRIES} entries; list some in {IGNORE_FILE}"
-                );
-                self.entries.push(name.to_owned());
+            if is_own {
+                visit(Found::Tidewalls(name))?;
+            } else if !is_ignored && (kind.is_dir() || kind.is_file() || kind.is_symlink()) {
+                visit(Found::Wanted(name))?;
             }
         }
         Ok(())
     }
 
-    /// For BuildKit, which prefers the list beside a Dockerfile to the context's. Returns the Dockerfile.
-    pub fn write_recipe(&self, dir: &Path) -> io::Result<PathBuf> {
+    /// For BuildKit, which prefers the list beside a Dockerfile to the context's, and reads only
+    /// what is copied. Returns the Dockerfile.
+    pub fn write_recipe(&self, dir: &Path) -> anyhow::Result<PathBuf> {
+        let mut lines = self.ignore_lines.clone();
+        self.walk(|found| {
+            if let Found::Tidewalls(name) = found {
+                lines += &line_for(name);
+            }
+            Ok(())
+        })?;
         fs::write(dir.join("Dockerfile"), &self.dockerfile)?;
-        fs::write(dir.join(format!("Dockerfile{IGNORE_FILE}")), &self.ignore_lines)?;
+        fs::write(dir.join(format!("Dockerfile{IGNORE_FILE}")), lines)?;
         Ok(dir.join("Dockerfile"))
     }
 
-    /// For the classic builder, which has no such thing. Docker drops the two files that are added.
+    /// For the classic builder, which has no such list. Docker drops the two files that are added.
     pub fn write_tar(&self, to: impl Write) -> anyhow::Result<()> {
         let mut tar = tar::Builder::new(to);
         tar.follow_symlinks(false);
         tar.sparse(false);
-        for name in self.entries.iter().filter(|name| *name != Path::new(IGNORE_FILE)) {
-            let path = self.root.join(name);
-            (tar.append_path_with_name(&path, name))
-                .with_context(|| format!("cannot send {}", path.display()))?;
-        }
+        self.walk(|found| match found {
+            Found::Wanted(name) if name != Path::new(IGNORE_FILE) => {
+                let path = self.root.join(name);
+                (tar.append_path_with_name(&path, name))
+                    .with_context(|| format!("cannot send {}", path.display()))
+            }
+            Found::Unreadable(error) => bail!("{error}; list it in {IGNORE_FILE}"),
+            Found::Wanted(_) | Found::Tidewalls(_) => Ok(()),
+        })?;
         let added = format!("{SENT_DOCKERFILE}\n{IGNORE_FILE}\n");
         for (name, bytes) in
             [(SENT_DOCKERFILE, &self.dockerfile[..]), (IGNORE_FILE, added.as_bytes())]

@@ -22,12 +22,13 @@ pub fn of_image(configuration: &[u8], layers: &[&Packed]) -> anyhow::Result<Dige
     let mut settings = all["config"].as_object().cloned().unwrap_or_default();
     settings.retain(|key, value| {
         let is_unset = value.is_null() || *value == false || *value == "";
+        let is_unset = is_unset || (key == "WorkingDir" && *value == "/");
         !is_unset && !INCIDENTAL_SETTINGS.contains(&key.as_str())
     });
     // One in a form that is not read here counts byte for byte.
     let layers: Vec<_> =
         layers.iter().map(|it| of_layer(it).unwrap_or(it.artifact.digest)).collect();
-    Ok(Digest::of_json(&json!([all["os"], all["architecture"], all["variant"], settings, layers])))
+    Ok(Digest::of_json(&json!([all["os"], all["architecture"], settings, layers])))
 }
 
 fn of_layer(layer: &Packed) -> io::Result<Digest> {

@@ -142,22 +142,24 @@ impl SavedImage {
         })
     }
 
-    /// Puts the layers back into the archive.
-    pub fn make_whole(&mut self) -> anyhow::Result<()> {
-        if self.layers.is_empty() {
-            return Ok(());
-        }
+    pub fn has_layers(&self) -> bool {
+        !self.layers.is_empty()
+    }
+
+    /// Its layers and its archive as one.
+    pub fn join(&self) -> anyhow::Result<Packed> {
         let layers = self.layers.iter().map(|it| (it.artifact.digest, it.file.to_path_buf()));
         let parts = archive::parts(layers.collect(), self.archive.file.to_path_buf())?;
-        let whole = artifact::store(|sink| {
+        artifact::store(|sink| {
             Ok(parts.iter().try_for_each(|part| match part {
                 Part::Bytes(bytes) => sink.write_all(bytes),
                 Part::File(file) => io::copy(&mut File::open(file)?, sink).map(drop),
             })?)
-        });
-        self.archive = whole.context("until every agent is upgraded, it goes as one archive")?;
-        self.layers.clear();
-        Ok(())
+        })
+    }
+
+    pub fn make_whole(&mut self, archive: Packed) {
+        (self.archive, self.layers) = (archive, Vec::new());
     }
 
     pub fn blobs(&self) -> impl Iterator<Item = &Packed> {

@@ -40,6 +40,8 @@ fn an_images_data_outlives_an_exit_a_drain_a_roll_back_and_being_listed() {
         fleet.restart_agent(name);
     }
     run(&fleet.cli, "status").ok().says("db/1 has data in /data");
+    // The release stored it as one archive, and this version would send its layers.
+    fleet.cli.apply(&table("other", "")).ok().says("No changes");
 
     // The first exit is under the release's container shim, and the second under this version's.
     for next in ["2", "3"] {

@@ -2,6 +2,7 @@
 
 mod autoscaling;
 mod backups;
+mod builds;
 mod calls;
 mod containers;
 mod jobs;

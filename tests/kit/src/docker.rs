@@ -1,10 +1,10 @@
 //! The real Docker Engine, images built here `FROM scratch`, and a registry on loopback.
 
 use std::net::{SocketAddr, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::environment::skip;
+use crate::environment::{repository, skip};
 use crate::ports::Ports;
 use crate::run::{Run, Running, Scratch};
 use crate::wait::eventually;
@@ -24,6 +24,30 @@ pub fn is_available() -> bool {
         skip("Docker");
     }
     answers
+}
+
+/// Settings for `DOCKER_CONFIG`, with which `docker` has the BuildKit client that `make test` installs.
+pub fn settings_with_buildx(scratch: &Scratch) -> Option<PathBuf> {
+    let buildx = repository().join("target/buildx/bin/docker-buildx");
+    if !buildx.exists() {
+        skip("buildx");
+        return None;
+    }
+    let plugins = serde_json::json!({ "cliPluginsExtraDirs": [buildx.parent()] });
+    scratch.write("docker/config.json", plugins.to_string());
+    Some(scratch.path("docker"))
+}
+
+/// Removes the images with this label when dropped, and so the classic builder's cache of them.
+pub struct Labelled(pub String);
+
+impl Drop for Labelled {
+    fn drop(&mut self) {
+        let found = run(&["images", "--quiet", "--filter", &format!("label=test={}", self.0)]);
+        for id in found.stdout.lines() {
+            run(&["image", "rm", "--force", id]);
+        }
+    }
 }
 
 pub fn has_image(name: &str) -> bool {
