@@ -137,7 +137,7 @@ async fn start_workloads(
     let blobs = Blobs::open(dir.join("blobs"))?;
     let images = Images::new(&settings.docker_socket, dir, blobs.clone(), reporter.clone());
     let (wanted, next_poll) = (WantedSender::new(None), watch::Sender::new(Instant::now()));
-    let holders = Holders::new(dir, wanted.subscribe());
+    let holders = Holders::new(dir, wanted.subscribe(), reporter.clone());
     tokio::spawn(holders.clone().follow());
     let runtime = Runtime {
         holders,

@@ -54,10 +54,16 @@ export function signOut(refusal = null) {
 
 export const isAdmin = () => state.me.role === "admin";
 
+function isListed(name) {
+  const service = state.status.services.find((it) => it.name === name || it.stored_name === name);
+  const full = service && `${name.split(".")[0]}.${service.project}`;
+  return [service?.stored_name ?? name, full].some((it) => state.me.services.includes(it));
+}
+
 /** Only decides which buttons to show: the coordinator checks each call itself. */
 export const mayChange = (services) =>
   isAdmin() ||
-  (state.me.role === "deploy" && services.every((name) => state.me.services.includes(name)));
+  (state.me.role === "deploy" && services.every(isListed));
 
 function take(status) {
   status.nodes.sort((a, b) => naturally(a.group, b.group) || naturally(a.name, b.name));

@@ -109,6 +109,25 @@ pub fn may_read(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Pr
     }
 }
 
+/// As [`Fleet::find_service`]. A service that has gone is the one that a token lists by that name.
+pub fn find_service(
+    role: &Role,
+    fleet: &Fleet,
+    typed: &ServiceName,
+) -> Result<ServiceName, Problem> {
+    let found = fleet.find_service(typed)?;
+    let (Role::Deploy { services }, None) = (role, fleet.service(&found)) else { return Ok(found) };
+    Ok(services.iter().find(|it| it.bare() == *typed).cloned().unwrap_or(found))
+}
+
+/// Whose logs of replicas that have gone are meant. A bare name would give those of any project.
+pub fn name_in_kept_logs(role: &Role, fleet: &Fleet, name: &ServiceName) -> Option<ServiceName> {
+    match fleet.project_of(name) {
+        Some(project) => Some(name.within(&project)),
+        None => Some(name.clone()).filter(|_| !matches!(role, Role::Deploy { .. })),
+    }
+}
+
 /// For a name as an answer has it.
 fn may_read_shown(role: &Role, fleet: &Fleet, name: &ServiceName) -> Result<(), Problem> {
     match role {

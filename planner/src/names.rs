@@ -6,7 +6,8 @@ use std::sync::Arc;
 use shared::api::plan::Intent;
 use shared::base::ids::{ProjectName, ServiceName};
 use shared::fleet_file::FleetFile;
-use shared::spec::backup::Subject;
+use shared::spec::backup::{BackupSpec, BackupTable, Subject};
+use shared::spec::secret::SecretName;
 use shared::spec::service::ServiceSpec;
 use shared::wire::Problem;
 use state::fleet::{Fleet, bad_request};
@@ -44,9 +45,13 @@ pub fn resolve(fleet: &Fleet, intent: &Intent) -> Result<Intent, Problem> {
                 }
             }
         }
-        // Its name comes from the upload.
-        Intent::SetSecret { .. }
-        | Intent::RemoveProject { .. }
+        Intent::SetSecret { name, version, project } => {
+            // The upload has said which it is, but a caller may repeat the name that it gave there.
+            if !fleet.secret(name).is_some_and(|it| it.sealed.contains_key(version)) {
+                *name = fleet.find_secret(name, project.as_ref())?;
+            }
+        }
+        Intent::RemoveProject { .. }
         | Intent::DrainProxy { .. }
         | Intent::ReturnProxy { .. }
         | Intent::UpgradeProxies
@@ -68,7 +73,13 @@ pub fn resolve(fleet: &Fleet, intent: &Intent) -> Result<Intent, Problem> {
 }
 
 fn resolve_file(fleet: &Fleet, file: &mut FleetFile) -> Result<(), Problem> {
-    let FleetFile { project, services, image_volumes, .. } = file;
+    let FleetFile { project, services, image_volumes, backup, .. } = file;
+    if let Some(BackupTable::On(spec)) = backup {
+        let BackupSpec { password, secrets, .. } = Arc::make_mut(spec);
+        for name in secrets.values_mut().chain([password]) {
+            *name = backup_secret(fleet, project, name);
+        }
+    }
     if !services.is_sorted_by(|a, b| a.name < b.name) {
         return Err(bad_request("services must be listed once each, in order of name"));
     } else if let Some(spec) = services.iter().find(|it| it.name.project().is_some()) {
@@ -90,6 +101,17 @@ fn resolve_file(fleet: &Fleet, file: &mut FleetFile) -> Result<(), Problem> {
     let stored = |(name, paths)| (fleet.name_in(project, &name), paths);
     *image_volumes = std::mem::take(image_volumes).into_iter().map(stored).collect();
     Ok(())
+}
+
+/// The table is the whole fleet's, so the file of another project does not switch it to a namesake.
+fn backup_secret(fleet: &Fleet, project: &ProjectName, typed: &SecretName) -> SecretName {
+    let mut in_use =
+        fleet.settings().backup_table().spec().into_iter().flat_map(|it| it.all_secrets());
+    match in_use.find(|it| it.bare() == *typed) {
+        Some(known) => known.clone(),
+        None if fleet.secret(typed).is_some_and(|it| it.current.is_some()) => typed.clone(),
+        None => fleet.secret_in(project, typed),
+    }
 }
 
 /// A bare name means the project's own service. Failing that, it is the one of that name which `user`

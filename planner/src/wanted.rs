@@ -179,6 +179,7 @@ fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<Wa
         names: Vec::new(),
         slot_name: None,
         lenders: Default::default(),
+        project: None,
     })
 }
 
@@ -263,6 +264,7 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
             .filter(|_| *cluster)
             .and_then(|_| slot_name(program.service, program.slot)),
         lenders: borrowed.iter().map(|(name, it)| (name.clone(), it.from.clone())).collect(),
+        project: program.fleet.project_of(program.service),
         volumes: run.all_volumes(),
         volume_folders: folders.collect(),
         volume_origins: origins.collect(),

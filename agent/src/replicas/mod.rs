@@ -373,7 +373,12 @@ impl Replicas {
         // For what failed while Docker was down.
         let running = self.runs.keys().map(|id| replica_dir(&self.runtime.state_dir, *id));
         let (running, collection) = (Vec::from_iter(running), self.collect_image_volumes());
+        let runtime = self.runtime.clone();
         actix::spawn(async move {
+            if let Ok(docker) = runtime.images.docker() {
+                // Most hosts without Docker never had it.
+                let _ = runtime.holders.sweep(&docker).await;
+            }
             for dir in running {
                 image_volumes::pin_or_warn(&dir).await;
             }

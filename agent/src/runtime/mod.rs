@@ -63,6 +63,7 @@ impl Runtime {
             mounts,
             // They name its user, its volumes, its container's labels and its archived log.
             service: _,
+            project: _,
             slot: _,
             // `replicas::launch` waits for these, and `replicas::probe` connects to `listen`.
             listen: _,
@@ -102,6 +103,10 @@ impl Runtime {
             true => host.process_names_problem.is_none(),
             false => host.container_names_problem.is_none(),
         };
+        anyhow::ensure!(
+            has_names || replica.slot_name.is_none(),
+            "this node cannot give a cluster its names"
+        );
         if let Some((container, image_id)) = container.as_ref().zip(image_id) {
             let (docker, state_dir) = (self.images.docker()?, &self.state_dir);
             let creation = docker::Creation::prepare(

@@ -36,7 +36,8 @@ pub struct Label {
 
 /// For a replica that is about to be stopped.
 pub fn label(state_dir: &Path, replica: &WantedReplica) {
-    let label = Label { service: replica.service.clone(), slot: replica.slot };
+    let full_name = replica.project.as_ref().map(|it| replica.service.within(it));
+    let label = Label { service: full_name.unwrap_or(replica.service.clone()), slot: replica.slot };
     // It fails for one that was never started, and so has no log.
     let _ =
         disk::save(&replica_dir(state_dir, replica.id).join(LABEL_FILE), &label, Survives::Crash);
@@ -86,7 +87,7 @@ fn logs(state_dir: &Path) -> Vec<(SystemTime, Option<ReplicaId>, PathBuf)> {
     logs
 }
 
-/// The last lines of a service's replicas, all together.
+/// The last lines of a service's replicas, all together. A bare name stands for any project.
 pub fn read(state_dir: &Path, service: &ServiceName, query: LogQuery) -> KeptLogs {
     let (most, mut found, mut times) = (line_count(query.tail), Vec::new(), Vec::new());
     for (added, replica, folder) in logs(state_dir) {
@@ -100,7 +101,9 @@ pub fn read(state_dir: &Path, service: &ServiceName, query: LogQuery) -> KeptLog
         else {
             continue;
         };
-        if owner == *service && query.slot.is_none_or(|it| it == slot) {
+        if (owner == *service || owner.bare() == *service || owner == service.bare())
+            && query.slot.is_none_or(|it| it == slot)
+        {
             let mut lines = Reader::open(&folder).last(most).lines;
             lines.retain(|line| floor.is_none_or(|floor| line.at >= floor));
             times.extend(lines.iter().map(|line| line.at));

@@ -242,8 +242,11 @@ impl Wait {
     }
 
     fn describe_absence(&self, name: &ServiceName, fleet: &Fleet, observed: &Observed) -> String {
-        let (slot, on, service) =
-            (format!("{name}/{}", self.slot), fleet.node_name(self.on), fleet.service(name));
+        let (slot, on, service) = (
+            format!("{}/{}", fleet.unique_name(name), self.slot),
+            fleet.node_name(self.on),
+            fleet.service(name),
+        );
         let data = service.and_then(|service| fleet.data_of(service, self.slot).next());
         let elsewhere = format!("room for {slot} on another node");
         let id = SlotId::new(name, self.slot);
@@ -260,7 +263,7 @@ impl Wait {
             (None, Some(volume), None) => format!(
                 "`tidewall volume attach {0}`, or `tidewall volume purge {0}`, after which {slot} starts empty; \
                  {on} had its data, and has been removed",
-                volume.id
+                fleet.unique_volume(&volume.id)
             ),
             (None, None, _) => format!("{elsewhere}; {on} has been removed"),
             (Some(_), ..) if !observed.node(self.on).lost => {

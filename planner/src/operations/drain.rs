@@ -131,7 +131,7 @@ pub(super) fn propose(
         });
         match (busy, evacuee) {
             (Some(first), _) => {
-                let message = in_progress(first, &Target::Service(service.name().clone()));
+                let message = in_progress(fleet, first, &Target::Service(service.name().clone()));
                 proposer.block(BlockerCode::OperationInProgress, service.name(), message);
             }
             (None, evacuee) => evacuees.extend(evacuee),
@@ -266,6 +266,7 @@ fn stop_in_place(
         } else {
             let rule = Rule::of(&service.spec);
             let target = room.candidates(&rule).find(|it| it.fits(service.spec.run.reserve));
+            let name = fleet.unique_name(name);
             let migration = target.map(|it| Intent::Migrate {
                 service: name.clone(),
                 slot,

@@ -77,7 +77,7 @@ fn check_purge(proposer: &mut Proposer, volume: &Volume) {
         proposer.block(
             BlockerCode::OperationInProgress,
             id,
-            in_progress(first, &Target::Service(id.service.clone())),
+            in_progress(fleet, first, &Target::Service(id.service.clone())),
         );
     } else if !proposer.observed.node(volume.node).answers() {
         proposer.block(

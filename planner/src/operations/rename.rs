@@ -74,7 +74,7 @@ pub(super) fn propose(
             proposer.block(
                 BlockerCode::OperationInProgress,
                 from,
-                in_progress(first, &Target::Service(name.clone())),
+                in_progress(fleet, first, &Target::Service(name.clone())),
             );
         }
     }

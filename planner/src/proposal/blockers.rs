@@ -23,14 +23,14 @@ pub fn distinct(mut blockers: Vec<Blocker>) -> Vec<Blocker> {
     blockers
 }
 
-pub fn in_progress(first: &Operation, target: &Target) -> String {
+pub fn in_progress(fleet: &Fleet, first: &Operation, target: &Target) -> String {
     let (id, mode) = (first.id, first.mode);
     if first.failure.is_some() {
         return format!(
             "operation {id} ({mode}) is still changing {target}, after it failed; `tidewall op watch {id}` follows it"
         );
     }
-    let canary = first.gates.canaries.first();
+    let canary = first.gates.canaries.first().map(|it| fleet.unique_name(it));
     let promote = canary.map(|name| format!("`tidewall promote {name}` lets it go on, and "));
     format!(
         "operation {id} ({mode}) is still changing {target}; {}`tidewall op abort {id}` rolls it back",
@@ -42,7 +42,7 @@ pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     for target in drafts.targets() {
         if let Some(first) = fleet.operation_on(&target) {
-            let message = in_progress(first, &target);
+            let message = in_progress(fleet, first, &target);
             blockers.push(blocker(BlockerCode::OperationInProgress, target, message));
         }
     }
@@ -84,7 +84,7 @@ fn edge_conflict(fleet: &Fleet, drafts: &Drafts) -> Option<Blocker> {
     };
     let (first, target) =
         fleet.running_operations().find_map(|it| Some((it, it.targets.iter().find(opposed)?)))?;
-    Some(blocker(BlockerCode::OperationInProgress, target, in_progress(first, target)))
+    Some(blocker(BlockerCode::OperationInProgress, target, in_progress(fleet, first, target)))
 }
 
 fn taken_routes(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {

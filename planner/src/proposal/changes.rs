@@ -174,10 +174,10 @@ fn preludes(fleet: &Fleet, draft: &Draft, rules: Rules) -> Vec<String> {
     let spec = &draft.new.spec;
     let hook = spec.before_deploy.as_ref().filter(|_| draft.runs_hook(rules));
     let canary = spec.update.canary.filter(|_| draft.has_canary(fleet, rules)).map(|rule| {
-        let end =
-            rule.promote_after.map_or(format!("until `tidewall promote {}`", spec.name), |time| {
-                format!("for {time}")
-            });
+        let end = rule.promote_after.map_or(
+            format!("until `tidewall promote {}`", fleet.unique_name(&spec.name)),
+            |time| format!("for {time}"),
+        );
         format!(
             "give a canary {} of the traffic {end}; over {} errors roll it back",
             rule.traffic, rule.max_errors

@@ -114,7 +114,7 @@ fn being_attached(proposer: &Proposer, draft: &Draft) -> Option<Blocker> {
     Some(blocker(
         BlockerCode::OperationInProgress,
         name,
-        super::blockers::in_progress(first, &Target::Service(name.clone())),
+        super::blockers::in_progress(proposer.fleet, first, &Target::Service(name.clone())),
     ))
 }
 
@@ -214,6 +214,7 @@ fn shared_with_twin(proposer: &Proposer, draft: &Draft, rules: Rules) -> Option<
         let message = if has_slot && will_be_named(proposer, twin) {
             format!("{id} is the data of {}, which stays in use; leave that out of the file, and pass --prune", twin.id)
         } else if other != name && draft.runs_hook(rules) && fleet.volume_state(twin) == VolumeState::InUse {
+            let other = fleet.unique_name(other);
             let scale = Intent::Scale { service: other.clone(), count: 0 };
             let advice = proposer.adviser.if_taken(&scale, format!("; first `tidewall scale {other} 0`"));
             format!("`before_deploy` of {name} needs {id}, on which {other} runs{advice}")

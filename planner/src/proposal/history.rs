@@ -29,6 +29,7 @@ pub fn rollback_target(
         let has_earlier = present.run.secret_versions.keys().any(|it| has_earlier_value(fleet, it));
         let or_secret =
             if has_earlier { ", and `tidewall secret rollback` takes a secret back" } else { "" };
+        let name = fleet.unique_name(name);
         let which = to.map_or("earlier revision".into(), |to| format!("revision {to}"));
         let detail =
             format_args!("{name} has no {which}; `tidewall history {name}` lists them{or_secret}");
@@ -45,6 +46,7 @@ pub fn rollback_target(
         let undo = has_earlier_value(fleet, secret)
             .then(|| format!("`tidewall secret rollback {secret}` undoes that; "));
         let undo = undo.unwrap_or_default();
+        let name = fleet.unique_name(name);
         let detail = format_args!(
             "the secret {secret} has changed since {name} did. {undo}\
 `tidewall rollback {name} --to {}` returns to the earlier definition, with today's secrets",

@@ -63,7 +63,10 @@ fn obstacle_to_secret(
     let (fleet, target) = (proposer.fleet, Target::Secret(secret.clone()));
     if is_known {
         let first = fleet.operation_on(&target)?;
-        return Some((BlockerCode::OperationInProgress, in_progress(first, &target)));
+        return Some((
+            BlockerCode::OperationInProgress,
+            in_progress(proposer.fleet, first, &target),
+        ));
     }
     let hint = hint(secret.as_str(), fleet.secrets().map(|it| it.name.as_str()));
     // Without a project, the command would set a namesake that some project has.
@@ -118,7 +121,10 @@ fn check_uses(proposer: &Proposer, draft: &Draft, block: &mut impl FnMut(Blocker
                 });
                 let Some(first) = making else { continue };
                 let target = Target::Service(used.clone());
-                block(BlockerCode::OperationInProgress, in_progress(first, &target));
+                block(
+                    BlockerCode::OperationInProgress,
+                    in_progress(proposer.fleet, first, &target),
+                );
                 continue;
             }
             None => {

@@ -160,7 +160,11 @@ pub(super) fn check_sharing(proposer: &mut Proposer) {
             let (first, target) =
                 (proposer.fleet.operation_on_service(other), Target::Service(other.clone()));
             found.extend(first.map(|it| {
-                blocker(BlockerCode::OperationInProgress, name, in_progress(it, &target))
+                blocker(
+                    BlockerCode::OperationInProgress,
+                    name,
+                    in_progress(proposer.fleet, it, &target),
+                )
             }));
         }
         if !matches!(proposer.source, DraftSource::File { start_empty: true, .. }) {

@@ -175,7 +175,8 @@ impl Placer<'_> {
         Assignment { slot, node }: Assignment,
     ) -> Result<(), Blocker> {
         for volume in self.fleet.data_of(service, slot) {
-            let (id, owner) = (&volume.id, self.fleet.node_name(volume.node));
+            let (id, owner) =
+                (self.fleet.unique_volume(&volume.id), self.fleet.node_name(volume.node));
             let afresh = |joint: &str| {
                 let advice =
                     format!("{joint} `tidewall volume purge {id}` lets the slot start empty");
@@ -270,7 +271,13 @@ impl Placer<'_> {
                 && let Err(shortage) = self.room.grow(kept.node, need - now, overlap)
             {
                 let refusal = if must_overlap && spec.update.unavailable > 0 {
-                    no_room_to_roll_back(&old, kept.slot, &shortage, draft.new.slots.len())
+                    no_room_to_roll_back(
+                        &old,
+                        &self.fleet.unique_name(name),
+                        kept.slot,
+                        &shortage,
+                        draft.new.slots.len(),
+                    )
                 } else {
                     no_room_to_replace(&old, kept.slot, &shortage, must_overlap)
                 };
@@ -435,12 +442,11 @@ fn no_room_to_replace(
 
 fn no_room_to_roll_back(
     service: &Service,
+    name: &ServiceName,
     slot: Slot,
     shortage: &Shortage,
     count: usize,
 ) -> Blocker {
-    let name = service.name();
-
     // This is asked for each slot, so the scaling is not tried in full.
     let may_scale = service.count != Count::Global
         && service.spec.check_count(Count::Fixed(count as u32)).is_ok();

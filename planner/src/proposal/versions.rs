@@ -131,10 +131,18 @@ pub(crate) fn check_versions(proposer: &mut Proposer) {
             blocker(BlockerCode::AgentTooOld, name, format!("a new volume of {name} {why}"))
         }));
         // A fail-over, or a new label, may put it on any worker.
-        let workers = || nodes().filter(|it| it.has_role(NodeRole::Worker));
+        let workers =
+            nodes().filter(|it| it.has_role(NodeRole::Worker) && !service.spec.run.uses.is_empty());
+        let nameless = lacking(workers, Feature::Names);
+        proposer
+            .warnings
+            .extend(nameless.map(|why| format!("for {name} to reach services by name, it {why}")));
         let standby = service.has_standby().then_some((Feature::Copies, "standby"));
         for (feature, key) in features_of(&service.spec).chain(standby) {
-            if let Some(why) = lacking(workers(), feature) {
+            // Edges are sent names too.
+            let concerned =
+                nodes().filter(|it| feature == Feature::Projects || it.has_role(NodeRole::Worker));
+            if let Some(why) = lacking(concerned, feature) {
                 found.push(blocker(
                     BlockerCode::AgentTooOld,
                     name,

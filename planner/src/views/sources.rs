@@ -95,6 +95,7 @@ pub(super) fn replica_to_enter(
             not_found(format_args!("{name} has no slot {slot}"))
         }
         _ => {
+            let name = fleet.unique_name(name);
             let name = slot.map_or(name.to_string(), |slot| format!("{name}/{slot}"));
             let detail = format_args!("{name} is not running; see `tidewall why {name}`");
             Problem::new(ProblemCode::Conflict, detail)

@@ -56,9 +56,10 @@ impl<'a> Environment<'a> {
             // It may build on the value that Tidewall gives its name.
             let refers_to_itself =
                 ["}", "|"].iter().any(|end| text.contains(&format!("${{{}{end}", entry.key())));
-            if !(refers_to_itself && given.contains_key(entry.key())) {
-                names.insert(entry.key().into(), Name::Written(text));
-            }
+            let built_on = given.get(entry.key()).filter(|_| refers_to_itself);
+            let meaning =
+                built_on.map_or(Name::Written(text), |hole| Name::Fixed(hole.clone().into()));
+            names.insert(entry.key().into(), meaning);
         }
         for entry in &entries {
             fixed.insert(entry.parsed_key()?, entry.template(&names)?);

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::workload::{Deliveries, Pull, WantedContainer};
 use super::{Fence, Problem, ProblemCode};
 use crate::base::digest::Digest;
+use crate::base::ids::ProjectName;
 use crate::base::ids::{
     BackupNumber, Epoch, RebootId, ReplicaId, ServiceName, Slot, StandbyId, VolumeName,
 };
@@ -203,6 +204,9 @@ pub struct WantedReplica {
     /// For each of `volumes` that is another service's, whose.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub lenders: BTreeMap<VolumeName, ServiceName>,
+    /// Its log outlasts the service, whose stored name may then go to another project.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<ProjectName>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -20,6 +20,20 @@ impl Fleet {
         self.access_tokens.values()
     }
 
+    /// For a service that is about to be deleted, and whose stored name may then go to another project.
+    pub(super) fn spell_out_in_tokens(&mut self, name: &ServiceName) {
+        let full = self.full_name(name);
+        for mut token in self.access_tokens().cloned().collect::<Vec<_>>() {
+            if let Role::Deploy { services } = &mut token.access.role
+                && full != *name
+                && services.remove(name)
+            {
+                services.insert(full.clone());
+                self.put(Record::AccessToken(token));
+            }
+        }
+    }
+
     pub fn add_access_token(&mut self, mut token: AccessToken, now: Now) -> Result<(), Problem> {
         if let Role::Deploy { services } = &mut token.access.role {
             // A bare name in a token is a stored one, so a later namesake never becomes its own.

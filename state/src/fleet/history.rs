@@ -81,6 +81,7 @@ impl Fleet {
 
     pub fn delete_service(&mut self, name: &ServiceName) {
         self.note_volumes_left(name);
+        self.spell_out_in_tokens(name);
         self.delete(Key::Service(name.clone()));
         self.forget_runs(name);
         self.forget_revisions(name, 0, &[]);

@@ -79,4 +79,11 @@ fn two_projects_have_their_own_services_data_secrets_and_tokens() {
     run(&fleet, "project rm live --yes").ok().says("secret live/KEY");
     assert_eq!(each(&run(&fleet, "project ls --json").ok().json()["projects"], "name"), ["trial"]);
     run(&fleet, "exec db -- ls data/mark").ok();
+
+    // The stored name `web` is free again, and whoever gets it inherits neither the token nor the logs.
+    run(&fleet, "rm web --yes").ok();
+    fleet.apply(&format!("project = \"blog\"\n{}", service("web", "of-blog", ""))).ok();
+    assert_eq!(each(&fleet.status()["services"], "stored_name"), ["db.trial", "web"]);
+    as_ci("restart web --yes").says("this token may not");
+    assert!(!run(&fleet, "logs web").ok().says("of-blog").stdout.contains("v1"));
 }

@@ -210,7 +210,7 @@ impl<'a> Creation<'a> {
             docker.send(create.query(&[("name", name)]).json(request)).await.map(drop)
         };
         if let Some(name) = &handle.holder {
-            let mut holder = network::holder_request(docker, self.replica).await?;
+            let mut holder = network::holder_request(docker, dir).await?;
             merge(&mut holder, self.network());
             create(name, &holder).await?;
         }

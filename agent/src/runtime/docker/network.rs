@@ -12,11 +12,11 @@ use anyhow::Context;
 use reqwest::Method;
 use serde_json::{Value, json};
 use shared::base::ids::ReplicaId;
-use shared::wire::replica::WantedReplica;
 
 use super::container::{Handle, RunningContainer};
 use super::{Docker, bridge_address, exec};
 use crate::layout::replica_dir;
+use crate::reports::Reporter;
 use crate::wanted::WantedReceiver;
 use crate::{names, nft};
 
@@ -24,13 +24,12 @@ const EMPTY_IMAGE: &str = "tidewall-network";
 /// Two blocks of zeros are a tar file with nothing in it.
 const EMPTY_TAR: &[u8] = &[0; 1024];
 const PROGRAM_FOLDERS: [&str; 5] = ["/usr", "/bin", "/sbin", "/lib", "/lib64"];
+/// Says whose it is, by the replica's folder.
+const FOLDER_LABEL: &str = "tidewall.network-of";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// The holder's own part of the request to create it. Its image is made if Docker lacks that.
-pub(super) async fn holder_request(
-    docker: &Docker,
-    replica: &WantedReplica,
-) -> anyhow::Result<Value> {
+pub(super) async fn holder_request(docker: &Docker, replica_dir: &Path) -> anyhow::Result<Value> {
     if docker.inspect("images", EMPTY_IMAGE).await?.is_none() {
         let import = docker.request(Method::POST, "/images/create");
         docker
@@ -42,7 +41,7 @@ pub(super) async fn holder_request(
     Ok(json!({
         "Image": EMPTY_IMAGE,
         "Cmd": ["/bin/sleep", "infinity"],
-        "Labels": { "tidewall.network-of": replica.id },
+        "Labels": { FOLDER_LABEL: replica_dir },
         "HostConfig": {
             "Mounts": folders.map(mount).collect::<Vec<_>>(),
             "CapDrop": ["ALL"],
@@ -59,12 +58,13 @@ type Loaded = Arc<tokio::sync::Mutex<Option<String>>>;
 pub struct Holders {
     state_dir: PathBuf,
     wanted: WantedReceiver,
+    reporter: Reporter,
     loaded: Arc<Mutex<BTreeMap<ReplicaId, Loaded>>>,
 }
 
 impl Holders {
-    pub fn new(state_dir: &Path, wanted: WantedReceiver) -> Self {
-        Self { state_dir: state_dir.to_owned(), wanted, loaded: Arc::default() }
+    pub fn new(state_dir: &Path, wanted: WantedReceiver, reporter: Reporter) -> Self {
+        Self { state_dir: state_dir.to_owned(), wanted, reporter, loaded: Arc::default() }
     }
 
     fn loaded(&self, id: ReplicaId) -> Loaded {
@@ -83,7 +83,13 @@ impl Holders {
             .send(docker.request(Method::POST, &format!("/containers/{}/start", holder.name)))
             .await?;
         *self.loaded(id).lock().await = None;
-        self.load(id, &holder).await.context("cannot give it its host names")
+        let loaded = self.load(id, &holder).await;
+        if let Err(error) = &loaded {
+            // Until the host is next looked at, containers start without. Many need only NAME_HOST.
+            self.reporter
+                .edit_host(|host| host.container_names_problem = Some(format!("{error:#}")));
+        }
+        loaded.context("cannot give it its host names")
     }
 
     async fn load(&self, id: ReplicaId, holder: &Handle) -> anyhow::Result<()> {
@@ -106,6 +112,25 @@ impl Holders {
                 .ok()
                 .context("nft refuses its rules; the kernel may lack NAT for nftables")?;
             *loaded = Some(rules);
+        }
+        Ok(())
+    }
+
+    /// Removes those whose replica has gone while Docker did not answer.
+    pub async fn sweep(&self, docker: &Docker) -> anyhow::Result<()> {
+        let filters = json!({ "label": [FOLDER_LABEL] }).to_string();
+        let list = docker
+            .request(Method::GET, "/containers/json")
+            .query(&[("all", "1"), ("filters", &filters)]);
+        for holder in docker.send(list).await?.json::<Vec<Value>>().await? {
+            let dir = Path::new(holder["Labels"][FOLDER_LABEL].as_str().unwrap_or_default());
+            if let Some(id) =
+                holder["Id"].as_str().filter(|_| dir.starts_with(&self.state_dir) && !dir.exists())
+            {
+                docker
+                    .find(docker.request(Method::DELETE, &format!("/containers/{id}?force=1")))
+                    .await?;
+            }
         }
         Ok(())
     }

@@ -193,7 +193,7 @@ pub async fn follow(
     name: Path<ServiceName>,
     Json(request): Json<FollowRequest>,
 ) -> Answer<HttpResponse> {
-    let name = super::stored_name(&api, name.into_inner()).await?;
+    let name = super::stored_name(&api, name.into_inner(), caller.role.clone()).await?;
     let (service, query, role) = (name.clone(), request.query, caller.role.clone());
     api.fleet
         .read(move |engine, _| {

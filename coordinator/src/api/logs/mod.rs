@@ -11,6 +11,7 @@ use follow::follow;
 use futures_util::{StreamExt, stream};
 use planner::authority::may_read;
 use planner::views::sources::LogSource;
+use shared::api::access::Role;
 use shared::base::ids::{NodeId, ServiceName, Slot};
 use shared::base::units::Timestamp;
 use shared::wire::Problem;
@@ -144,8 +145,14 @@ async fn add_gone(
     }
 }
 
-async fn stored_name(api: &ApiState, typed: ServiceName) -> Result<ServiceName, Problem> {
-    api.fleet.read(move |engine, _| engine.fleet().find_service(&typed)).await
+async fn stored_name(
+    api: &ApiState,
+    typed: ServiceName,
+    role: Role,
+) -> Result<ServiceName, Problem> {
+    api.fleet
+        .read(move |engine, _| planner::authority::find_service(&role, engine.fleet(), &typed))
+        .await
 }
 
 async fn of_service(
@@ -154,8 +161,9 @@ async fn of_service(
     name: Path<ServiceName>,
     Query(query): Query<LogQuery>,
 ) -> Answer<Json<ServiceLog>> {
-    let name = stored_name(&api, name.into_inner()).await?;
-    let (service, role) = (name.clone(), caller.into_inner().role);
+    let role = caller.into_inner().role;
+    let name = stored_name(&api, name.into_inner(), role.clone()).await?;
+    let service = name.clone();
     let listing = api.fleet.read(move |engine, _| {
         may_read(&role, engine.fleet(), &service)?;
         let view = engine.view();
@@ -163,11 +171,13 @@ async fn of_service(
             view.check_log_query(&service, query),
             view.log_sources(&service, query),
             view.nodes_with_logs(),
+            planner::authority::name_in_kept_logs(&role, engine.fleet(), &service),
         ))
     });
-    let ((is_known, sources, nodes), mut log) = (listing.await?, ServiceLog::default());
+    let ((is_known, sources, nodes, in_kept_logs), mut log) =
+        (listing.await?, ServiceLog::default());
     let warned_of = add_listed(&api, &name, query, sources, &mut log).await?;
-    if query.run.is_none() {
+    if let Some(name) = in_kept_logs.filter(|_| query.run.is_none()) {
         add_gone(&api, &name, query, nodes, &warned_of, &mut log).await;
     }
     // A first deploy that was rolled back leaves nothing but its output.

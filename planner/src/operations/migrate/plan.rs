@@ -325,7 +325,7 @@ fn add_slot(
     };
     let kept = fleet.data_of(service, slot).filter(|_| !becomes_standby(fleet, &migration));
     proposer.warnings.extend(kept.map(|volume| {
-        let kept = volume.id.numbered(volume.folder);
+        let kept = fleet.unique_volume(&volume.id.numbered(volume.folder));
         format!("{source} keeps its copy until `tidewall volume purge {kept}`")
     }));
     draft.migrations.push(migration);

@@ -104,7 +104,7 @@ pub(crate) fn restore(
         .standbys_of(slot)
         .filter(|it| observed.is_absent(fleet, from) && observed.node(it.node).answers());
     if let Some(newer) = usable.filter_map(|it| observed.copy_of(it)).find(|it| it.at > backup.at) {
-        let flag = host_is_off_flag(fleet, from);
+        let (slot, flag) = (fleet.unique_slot(slot), host_is_off_flag(fleet, from));
         let message = format!(
             "{slot} has a standby copy of {}, which is newer and which a restore would replace. \
              First `tidewall volume promote {slot}{flag}`; a restore after that keeps its data",
@@ -132,6 +132,7 @@ pub(crate) fn promote(
         let target = room
             .candidates(&rule)
             .find(|it| it.node.id != from && it.fits(service.spec.run.reserve));
+        let slot = fleet.unique_slot(slot);
         let advice = target.map(|it| {
             let (service, to) = (slot.service.clone(), it.node.name.clone());
             let advice =
@@ -149,12 +150,11 @@ pub(crate) fn promote(
         complete.partition(|(it, ..)| chosen.is_none_or(|node| node == it.node));
     let (standby, copy, target) =
         fitting.into_iter().max_by_key(|it| it.1.at).ok_or_else(|| {
+            let (has_backup, slot) = (fleet.restorable(slot).is_some(), fleet.unique_slot(slot));
             let place = to.map_or("a node that answers".into(), ToString::to_string);
             let remedy = match others.first() {
                 Some((.., node)) => format!("{} has one", node.name),
-                None if fleet.restorable(slot).is_none() => {
-                    "Nor is a backup known that could be restored".into()
-                }
+                None if !has_backup => "Nor is a backup known that could be restored".into(),
                 None => format!(
                     "`tidewall volume restore {slot}{}` goes on from a backup",
                     host_is_off_flag(fleet, from)
@@ -297,7 +297,8 @@ fn go_back(
             format!("empty, since {name} lacks it")
         };
         if let Some(old) = fleet.volume(&id).filter(|it| fleet.node(it.node).is_some()) {
-            let (node, kept) = (fleet.node_name(old.node), id.numbered(old.folder));
+            let (node, kept) =
+                (fleet.node_name(old.node), fleet.unique_volume(&id.numbered(old.folder)));
             proposer.warnings.push(format!(
                 "{node} keeps the present data until `tidewall volume purge {kept}`"
             ));

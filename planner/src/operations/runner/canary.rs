@@ -84,6 +84,7 @@ pub(crate) fn describe(fleet: &Fleet, observed: &Observed, operation: &Operation
         let tally = Tally::of(fleet, observed, name).filter(|tally| tally.is_serving)?;
         let Canary { traffic, min_requests, promote_after, .. } = tally.rule;
         let or = promote_after.map(|wait| format!(", or {wait} and {min_requests} requests"));
+        let name = fleet.unique_name(name);
         Some(format!(
             "`tidewall promote {name}`{} (the canary has {traffic} of the traffic; {})",
             or.unwrap_or_default(),
