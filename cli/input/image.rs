@@ -15,7 +15,6 @@ use std::path::{Path, PathBuf};
 
 use agent::docker::{DEFAULT_SOCKET, Docker};
 use anyhow::{Context, ensure};
-pub use build::check as check_build;
 pub use destination::Destination;
 use reqwest::Method;
 use saved::{MAX_IMAGE_SIZE, Origin, SavedImage};

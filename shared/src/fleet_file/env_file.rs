@@ -22,7 +22,6 @@ pub fn read_for_compose(text: &str) -> Result<Vec<(String, Option<String>)>, Inv
 }
 
 fn entries(text: &str, dialect: Dialect) -> Result<Vec<(String, Option<String>)>, Invalid> {
-    let dollar = if dialect == Dialect::Compose { "$$" } else { "$" };
     let (mut entries, mut lines) = (Vec::new(), text.lines().zip(1..));
     while let Some((line, number)) = lines.next() {
         let line = line.trim_start();
@@ -30,7 +29,9 @@ fn entries(text: &str, dialect: Dialect) -> Result<Vec<(String, Option<String>)>
             continue;
         }
         let line = line.strip_prefix("export ").unwrap_or(line);
-        let Some((name, value)) = line.split_once('=') else {
+        // Compose also takes `NAME: value`.
+        let is_separator = |c| c == '=' || (c == ':' && dialect == Dialect::Compose);
+        let Some((name, value)) = line.split_once(is_separator) else {
             if dialect == Dialect::Plain || line.trim().contains(char::is_whitespace) {
                 return Err(invalid!("line {number} is not NAME=value"));
             }
@@ -41,7 +42,7 @@ fn entries(text: &str, dialect: Dialect) -> Result<Vec<(String, Option<String>)>
         let value = match trimmed.chars().next() {
             Some(quote @ ('"' | '\'')) => {
                 let rest = lines.by_ref().map(|(line, _)| line);
-                unquote(quote, dollar, std::iter::once(&trimmed[1..]).chain(rest))
+                unquote(quote, dialect, std::iter::once(&trimmed[1..]).chain(rest))
                     .map_err(|why| invalid!("line {number}: the value of {} {why}", quoted(name)))?
             }
             _ => value.split(" #").next().unwrap_or_default().trim().to_owned(),
@@ -54,9 +55,10 @@ fn entries(text: &str, dialect: Dialect) -> Result<Vec<(String, Option<String>)>
 /// Reads on until the closing quote. Only double quotes know escapes.
 fn unquote<'a>(
     quote: char,
-    dollar: &str,
+    dialect: Dialect,
     lines: impl Iterator<Item = &'a str>,
 ) -> Result<String, &'static str> {
+    let dollar = if dialect == Dialect::Compose { "$$" } else { "$" };
     let mut value = String::new();
     for line in lines {
         let mut rest = line.chars();
@@ -68,6 +70,12 @@ fn unquote<'a>(
                     return is_end.then_some(value).ok_or("goes on after its closing quote");
                 }
                 '$' if quote == '\'' => value.push_str(dollar),
+                '\\' if dialect == Dialect::Compose
+                    && quote == '\''
+                    && rest.as_str().starts_with('\'') =>
+                {
+                    value.extend(rest.next());
+                }
                 '\\' if quote == '"' => match rest.next() {
                     Some('n') => value.push('\n'),
                     Some('t') => value.push('\t'),

@@ -30,6 +30,7 @@ services:
     expose: [3000, 9394]
     stop_grace_period: 1m30s
     cap_add: [NET_ADMIN]
+    ipc: host
     depends_on:
       db: { condition: service_healthy }
       migrate: { condition: service_completed_successfully }
@@ -45,8 +46,6 @@ services:
       placement:
         constraints: [node.labels.zone == a, node.role == worker]
     volumes:
-      - .:/app
-      - /app/node_modules
       - ./nginx.conf:/etc/nginx/nginx.conf:ro
     secrets:
       - master_key
@@ -86,6 +85,7 @@ services:
       - target: 80
         published: 8081
       - 53:53/udp
+    volumes: ["./admin/src:/var/www/html"]
 
   db:
     image: postgres:17

@@ -224,7 +224,11 @@ fn import_lists_the_volumes_of_an_image_that_it_can_read() {
         std::fs::read_to_string(scratch.path("fleet.toml")).unwrap().parse().unwrap();
     assert_eq!(
         file["service"]["db"]["volumes"],
-        toml::toml! { data = "/var/lib/data" own = "/listed" }.into()
+        toml::toml! {
+            data = { at = "/var/lib/data", from_image = true }
+            own = { at = "/listed", from_image = true }
+        }
+        .into()
     );
     assert_eq!(file["service"]["db"]["scratch"], vec!["/cache"].into());
 }

@@ -1,14 +1,16 @@
 //! One table of the fleet file as it is put together, with the notes on what did not carry over.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use shared::base::text::printable;
 use toml::Value;
 
-use super::variables::MARK;
-use super::yaml::YamlNode;
+use super::Target;
+use crate::import::load::node::Node;
+use crate::import::load::source::Position;
+use crate::import::load::variables::MARK;
 
 /// Of one table, and of its notes. Each key may have to be checked by itself.
 pub const MAX_KEYS: usize = 1000;
@@ -26,8 +28,21 @@ pub struct Note {
     pub kind: NoteKind,
     /// As the Compose file names it.
     pub service: Option<String>,
+    pub file: String,
     pub line: usize,
     pub message: String,
+}
+
+impl Note {
+    pub fn new(
+        kind: NoteKind,
+        service: Option<&str>,
+        at: &Position,
+        message: impl Display,
+    ) -> Self {
+        let (file, line) = (at.source.file.to_string_lossy().into(), at.line);
+        Self { kind, service: service.map(String::from), file, line, message: message.to_string() }
+    }
 }
 
 impl Display for Note {
@@ -45,8 +60,7 @@ pub struct DraftEntry {
     /// As TOML, such as `env.MODE`.
     pub key: String,
     pub value: Value,
-    /// Where it came from.
-    pub line: usize,
+    pub from: Position,
 }
 
 #[derive(Default)]
@@ -57,12 +71,9 @@ pub struct TableDraft {
     pub table: String,
     pub entries: Vec<DraftEntry>,
     pub notes: Vec<Note>,
-    /// The services that it uses, each with the port that it called, if that is known.
-    pub calls: BTreeMap<String, Option<u16>>,
-    /// Those whose address was found in its settings.
-    pub addressed: BTreeSet<String>,
-    /// Something that is not carried over may have kept strangers from its routes.
-    pub is_guarded: bool,
+    pub project: String,
+    /// What the Compose file had inline and a fleet file must name: each file's path, and its text.
+    pub attachments: Vec<(String, String)>,
 }
 
 /// As a fleet file has it, where `${` would begin a variable.
@@ -72,6 +83,11 @@ pub fn text(text: &str) -> Value {
         _ => format!("${{{part}}}"),
     };
     text.split(MARK).enumerate().map(part).collect::<String>().into()
+}
+
+pub fn number(amount: &str) -> Value {
+    let fraction = || amount.parse::<f64>().map_or_else(|_| text(amount), Value::from);
+    amount.parse::<i64>().map_or_else(|_| fraction(), Value::from)
 }
 
 pub fn table<const N: usize>(entries: [(&str, Value); N]) -> Value {
@@ -99,10 +115,10 @@ pub fn name(text: &str) -> String {
 
 impl TableDraft {
     /// The first value for a key stands.
-    pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>, from: &YamlNode) {
+    pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>, from: &Node) {
         let key = key.into();
-        if !self.is_overfull() && !self.has(&key) {
-            self.entries.push(DraftEntry { key, value: value.into(), line: from.line });
+        if !self.is_overfull() && self.get(&key).is_none() {
+            self.entries.push(DraftEntry { key, value: value.into(), from: from.position.clone() });
         }
     }
 
@@ -110,25 +126,54 @@ impl TableDraft {
         self.entries.len().max(self.notes.len()) > MAX_KEYS
     }
 
-    pub fn has(&self, key: &str) -> bool {
-        self.entries.iter().any(|entry| entry.key == key)
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
-    pub fn note(&mut self, kind: NoteKind, about: &YamlNode, message: impl Display) {
-        self.note_line(kind, about.line, message);
+    pub fn remove(&mut self, key: &str) {
+        self.entries.retain(|entry| entry.key != key);
     }
 
-    pub fn note_line(&mut self, kind: NoteKind, line: usize, message: impl Display) {
-        let (service, message) = (Some(self.origin.clone()), message.to_string());
-        if !self.is_overfull() && !self.notes.iter().any(|note| note.message == message) {
-            self.notes.push(Note { kind, service, line, message });
+    /// Onto the list at `key`.
+    pub fn push(&mut self, key: &str, item: impl Into<Value>, from: &Node) {
+        self.set(key, Value::Array(Vec::new()), from);
+        let (item, entry) = (item.into(), self.entries.iter_mut().find(|entry| entry.key == key));
+        if let Some(list) =
+            entry.and_then(|it| it.value.as_array_mut()).filter(|it| !it.contains(&item))
+        {
+            list.push(item);
+        }
+    }
+
+    /// Returns where that file will be.
+    pub fn attach(&mut self, out: &Target, wish: &str, text: String) -> PathBuf {
+        let (stem, number) = (&out.stem, self.attachments.len() + 1);
+        let path = format!("{stem}.files/{}.{number}.{}", name(&self.origin), name(wish));
+        self.attachments.push((path.clone(), text));
+        out.dir.join(path)
+    }
+
+    pub fn secret_command(&self, arguments: &str) -> String {
+        format!("`tidewall secret set {arguments} --project {}`", self.project)
+    }
+
+    pub fn note(&mut self, kind: NoteKind, about: &Node, message: impl Display) {
+        self.note_at(kind, &about.position, message);
+    }
+
+    pub fn note_at(&mut self, kind: NoteKind, at: &Position, message: impl Display) {
+        let note = Note::new(kind, Some(&self.origin), at, message);
+        if !self.is_overfull() && !self.notes.iter().any(|it| it.message == note.message) {
+            self.notes.push(note);
         }
     }
 
     /// Notes every key of the map at `path` but those that are `known`.
-    pub fn drop_others(&mut self, service: &YamlNode, path: &str, known: &[&str]) {
-        let entries = service.at(path).map_or(&[][..], YamlNode::entries);
-        for (key, node) in entries.iter().filter(|(key, _)| !known.contains(&&**key)) {
+    pub fn drop_others(&mut self, service: &Node, path: &str, known: &[&str]) {
+        let entries = service.entries_at(path);
+        for (key, node) in
+            entries.iter().filter(|(key, _)| !known.contains(&&**key) && !key.starts_with("x-"))
+        {
             self.note(NoteKind::Dropped, node, format_args!("`{path}.{key}`"));
         }
     }

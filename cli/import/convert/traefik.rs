@@ -2,20 +2,29 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use toml::Value;
+use shared::base::text::joined;
+use shared::fleet_file::FileError;
 
-use super::compose::Compose;
 use super::draft::{NoteKind, TableDraft, text};
-use super::yaml::{self, LineError, YamlNode};
+use super::service::Service;
+use crate::import::load::node::Node;
 
 const ROUTERS: &str = "traefik.http.routers.";
+
+#[derive(Default)]
+pub struct TraefikRoutes {
+    pub routes: Vec<TraefikRoute>,
+    /// Something that is not carried over may have kept strangers from them.
+    pub is_guarded: bool,
+}
 
 pub struct TraefikRoute {
     host: String,
     path: String,
     is_stripped: bool,
     has_tls: bool,
-    pub line: usize,
+    pub port: Option<u16>,
+    pub from: Node,
 }
 
 impl TraefikRoute {
@@ -23,20 +32,23 @@ impl TraefikRoute {
         format!("{}{}", self.host, self.path)
     }
 
-    pub fn to_toml(&self) -> Value {
-        if !self.is_stripped && !self.has_tls {
-            return text(&self.claim());
-        }
+    pub fn keys(&self) -> toml::Table {
         let keys = [
             ("host", Some(text(&self.host))),
             ("path", (!self.path.is_empty()).then(|| text(&self.path))),
             ("strip", self.is_stripped.then_some(true.into())),
             ("tls", self.has_tls.then_some(true.into())),
         ];
-        Value::Table(
-            keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect(),
-        )
+        keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
+}
+
+fn labels_of(service: &Node) -> impl Iterator<Item = &(String, Node)> {
+    service.entries_at("labels").iter().chain(service.entries_at("deploy.labels"))
+}
+
+pub fn has_router(service: &Node) -> bool {
+    labels_of(service).any(|(name, _)| name.to_lowercase().starts_with(ROUTERS))
 }
 
 /// Splits at an operator that is outside all brackets and quotes.
@@ -93,18 +105,18 @@ fn targets(rule: &str, depth: usize) -> Option<Vec<Target<'_>>> {
     Some(all).filter(|all| all.len() <= MOST)
 }
 
-struct Labels<'a> {
-    compose: &'a Compose,
+struct Labels {
     /// By their names in lower case.
-    all: BTreeMap<String, YamlNode>,
+    all: BTreeMap<String, Node>,
     used: BTreeSet<String>,
+    is_guarded: bool,
 }
 
-impl Labels<'_> {
-    fn take(&mut self, name: &str) -> Result<Option<String>, LineError> {
+impl Labels {
+    fn take(&mut self, name: &str) -> Result<Option<String>, FileError> {
         self.used.insert(name.into());
-        let node = self.all.get(name).filter(|node| !matches!(node.value, yaml::YamlValue::Null));
-        node.map(|node| self.compose.text(node)).transpose()
+        let node = self.all.get(name).filter(|node| !node.is_null());
+        node.map(Node::text).transpose()
     }
 
     fn names(&self, start: &str, end: &str) -> Vec<String> {
@@ -115,7 +127,7 @@ impl Labels<'_> {
         &mut self,
         rule_label: &str,
         draft: &mut TableDraft,
-    ) -> Result<Vec<TraefikRoute>, LineError> {
+    ) -> Result<Vec<TraefikRoute>, FileError> {
         let (router, node) = (rule_label.trim_end_matches("rule"), self.all[rule_label].clone());
         let rule = self.take(rule_label)?.unwrap_or_default();
         let entry_points = self.take(&format!("{router}entrypoints"))?.unwrap_or_default();
@@ -123,7 +135,12 @@ impl Labels<'_> {
         for name in self.names(&format!("{router}tls"), "") {
             has_tls |= self.take(&name)?.is_some_and(|value| value != "false");
         }
-        self.take(&format!("{router}service"))?;
+        let called = self.take(&format!("{router}service"))?.unwrap_or_default().to_lowercase();
+        let ports = self.names("traefik.http.services.", ".loadbalancer.server.port");
+        let own = format!("traefik.http.services.{}.", called.trim_end_matches("@docker"));
+        let label = ports.iter().find(|it| it.starts_with(&own)).or(ports.first());
+        let port =
+            label.map(|it| self.take(it)).transpose()?.flatten().and_then(|it| it.parse().ok());
         let (mut stripped, mut is_guarded) = (String::new(), false);
         let middlewares = self.take(&format!("{router}middlewares"))?.unwrap_or_default();
         for middleware in middlewares.split(',').map(str::trim).filter(|it| !it.is_empty()) {
@@ -146,21 +163,34 @@ impl Labels<'_> {
                 }
             }
         }
+        // A rule without a host took every host. Its stand-in has to be looked at anyway, so
+        // only there may a path become a prefix.
+        let any_host = format!("{}.localhost", draft.project.replace('_', "-"));
+        let is_hostless = !rule.contains("Host");
+        let rule = if is_hostless { rule.replace("Path(", "PathPrefix(") } else { rule };
         let route = |(host, path): Target| {
             let path = path.unwrap_or_default().trim_end_matches('/');
             let is_it = |prefix: &str| prefix.trim().trim_end_matches('/') == path;
             let is_stripped = !path.is_empty() && stripped.split(',').any(is_it);
-            Some(TraefikRoute {
-                host: host?.into(),
+            TraefikRoute {
+                host: host.unwrap_or(&any_host).into(),
                 path: path.into(),
                 is_stripped,
                 has_tls,
-                line: node.line,
-            })
+                port,
+                from: node.clone(),
+            }
         };
         let routes: Option<Vec<_>> =
-            targets(&rule, 8).and_then(|all| all.into_iter().map(route).collect());
-        draft.is_guarded |= is_guarded;
+            targets(&rule, 8).map(|all| all.into_iter().map(route).collect());
+        self.is_guarded |= is_guarded;
+        for route in routes.iter().flatten().filter(|it| it.host == any_host) {
+            let message = format!(
+                "a rule without a host is now the route {}, with every path beneath it. Put your own host there",
+                route.claim()
+            );
+            draft.note(NoteKind::ToDo, &node, message);
+        }
         if routes.is_none() {
             draft.note(
                 NoteKind::Dropped,
@@ -178,21 +208,12 @@ impl Labels<'_> {
     }
 }
 
-/// With the port that Traefik was told to call.
-pub fn read(
-    compose: &Compose,
-    service: &YamlNode,
-    draft: &mut TableDraft,
-) -> Result<(Option<u16>, Vec<TraefikRoute>), LineError> {
-    let mut labels = Labels { compose, all: BTreeMap::new(), used: BTreeSet::new() };
-    for (name, node) in [service.pairs_at("labels")?, service.pairs_at("deploy.labels")?].concat() {
-        labels.all.insert(name.to_lowercase(), node);
-    }
-    let (mut port, mut routes) = (None, Vec::<TraefikRoute>::new());
+pub fn read(service: &Service, draft: &mut TableDraft) -> Result<TraefikRoutes, FileError> {
+    let all = labels_of(service.node).map(|(name, node)| (name.to_lowercase(), node.clone()));
+    let mut labels = Labels { all: all.collect(), used: BTreeSet::new(), is_guarded: false };
+    let mut routes = Vec::new();
+    labels.take("traefik.docker.network")?;
     if labels.take("traefik.enable")?.is_none_or(|value| value != "false") {
-        for name in labels.names("traefik.http.services.", ".loadbalancer.server.port") {
-            port = port.or(labels.take(&name)?.and_then(|port| port.parse().ok()));
-        }
         for name in labels.names(ROUTERS, ".rule") {
             routes.extend(labels.routes_of(&name, draft)?);
         }
@@ -200,10 +221,12 @@ pub fn read(
     // Of a plain router and a secure one for the same host, the secure one stands.
     routes.sort_by_key(|route| (route.claim(), !route.has_tls));
     routes.dedup_by_key(|route| route.claim());
-    for (name, node) in labels.all.iter().filter(|(name, _)| !labels.used.contains(*name)) {
-        draft.note(NoteKind::Dropped, node, format_args!("the label {name}"));
+    let left: Vec<_> = labels.all.iter().filter(|(name, _)| !labels.used.contains(*name)).collect();
+    if let Some((_, first)) = left.first() {
+        let names = joined(left.iter().map(|(name, _)| name), ", ");
+        draft.note(NoteKind::Dropped, first, format_args!("the labels {names}"));
     }
-    Ok((port, routes))
+    Ok(TraefikRoutes { routes, is_guarded: labels.is_guarded })
 }
 
 #[cfg(test)]

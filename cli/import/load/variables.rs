@@ -4,36 +4,43 @@ use std::collections::BTreeMap;
 
 use shared::base::text::{Invalid, quoted};
 use shared::invalid;
-use shared::spec::secret::is_secret;
+use shared::spec::secret::{is_secret, looks_secret};
 
-/// A pair of these encloses the name of a replica's variable. No value of Compose's holds one.
+/// A pair of these encloses the name of a secret. No value of Compose's holds one.
 pub const MARK: char = '\0';
-/// Begins such a name if it is a secret's.
-pub const SECRET: char = '!';
 const MAX_DEPTH: usize = 16;
 const MAX_FILLED_BYTES: usize = 1 << 20;
 
-pub fn hole(name: &str) -> String {
-    format!("{MARK}{name}{MARK}")
-}
-
 pub fn secret_hole(name: &str) -> String {
-    hole(&format!("{SECRET}{name}"))
+    format!("{MARK}{name}{MARK}")
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
-    /// A variable without a value, or with one that looks secret, becomes a secret.
+    /// A variable that looks secret becomes a secret.
     Environment,
     /// The value of a setting whose own name looks secret: every variable in it becomes one.
     Secret,
-    /// A variable without a value is empty.
-    EnvFile,
+    /// `PWD` and `HOME` have values, as a shell would give them to Compose.
+    Path,
     Elsewhere,
 }
 
+impl Place {
+    pub fn of_variable(name: &str) -> Self {
+        if looks_secret(name) { Self::Secret } else { Self::Environment }
+    }
+}
+
+/// A variable without a value or a default, which was taken as empty.
+pub struct Unset {
+    pub name: String,
+    /// The text after its `?`, if the file insists on a value.
+    pub demand: Option<String>,
+}
+
 /// From `.env` and `--var`. The caller's own environment is never read.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Variables(pub BTreeMap<String, String>);
 
 fn name_at_start(text: &str) -> (&str, &str) {
@@ -52,11 +59,23 @@ fn enclosed(text: &str) -> Option<(&str, &str)> {
 }
 
 impl Variables {
-    pub fn fill(&self, text: &str, place: Place) -> Result<String, Invalid> {
-        self.fill_within(text, place, MAX_DEPTH)
+    pub fn trace(&self, text: &str, place: Place) -> Result<(String, Vec<Unset>), Invalid> {
+        let mut filling = Filling { variables: self, unset: Vec::new() };
+        Ok((filling.fill(text, place, MAX_DEPTH)?, filling.unset))
     }
 
-    fn fill_within(&self, mut text: &str, place: Place, depth: usize) -> Result<String, Invalid> {
+    pub fn fill(&self, text: &str, place: Place) -> Result<String, Invalid> {
+        Ok(self.trace(text, place)?.0)
+    }
+}
+
+struct Filling<'a> {
+    variables: &'a Variables,
+    unset: Vec<Unset>,
+}
+
+impl Filling<'_> {
+    fn fill(&mut self, mut text: &str, place: Place, depth: usize) -> Result<String, Invalid> {
         let depth = depth.checked_sub(1).ok_or(invalid!("its variables are nested too deeply"))?;
         let mut filled = String::new();
         while let Some((before, after)) = text.split_once('$') {
@@ -86,28 +105,38 @@ impl Variables {
         Ok(filled + text)
     }
 
-    fn evaluate(&self, expression: &str, place: Place, depth: usize) -> Result<String, Invalid> {
+    fn evaluate(
+        &mut self,
+        expression: &str,
+        place: Place,
+        depth: usize,
+    ) -> Result<String, Invalid> {
         let (name, rest) = name_at_start(expression);
         let operation = rest.strip_prefix(':').unwrap_or(rest);
-        let value = self.0.get(name).filter(|value| !(value.is_empty() && rest.starts_with(':')));
-        let is_sound =
-            !name.is_empty() && (rest.is_empty() || operation.starts_with(['-', '+', '?']));
-        let argument = || self.fill_within(&operation[1..], place, depth);
-        match (operation.chars().next(), value, place) {
-            _ if !is_sound => {
-                Err(invalid!("{} is not a variable", quoted(&format!("${{{expression}}}"))))
-            }
-            (Some('+'), Some(_), _) | (Some('-'), None, _) => argument(),
-            (Some('+'), None, _) => Ok(String::new()),
-            (_, Some(value), Place::Environment) if is_secret(name, value) => Ok(secret_hole(name)),
-            (_, Some(value), Place::Secret) if !value.is_empty() => Ok(secret_hole(name)),
-            (_, Some(value), _) => Ok(value.replace(MARK, "")),
-            (_, None, Place::Environment | Place::Secret) => Ok(secret_hole(name)),
-            (None, None, Place::EnvFile) => Ok(String::new()),
-            (_, None, Place::EnvFile | Place::Elsewhere) => Err(invalid!(
-                "${{{name}}} has no value; pass --var {name}=VALUE, or set it in .env"
-            )),
+        let value = self.variables.0.get(name);
+        let value = value.filter(|value| !(value.is_empty() && rest.starts_with(':')));
+        if name.is_empty() || !(rest.is_empty() || operation.starts_with(['-', '+', '?'])) {
+            return Err(invalid!("{} is not a variable", quoted(&format!("${{{expression}}}"))));
         }
+        Ok(match (operation.chars().next(), value, place) {
+            (Some('+'), Some(_), _) | (Some('-'), None, _) => {
+                self.fill(&operation[1..], place, depth)?
+            }
+            (Some('+'), None, _) => String::new(),
+            (_, Some(value), Place::Environment) if is_secret(name, value) => secret_hole(name),
+            (_, Some(value), Place::Secret) if !value.is_empty() => secret_hole(name),
+            (_, Some(value), _) => value.replace(MARK, ""),
+            // An empty password could leave a door open.
+            (_, None, Place::Secret) => secret_hole(name),
+            (_, None, Place::Environment) if looks_secret(name) => secret_hole(name),
+            (_, None, Place::Path) if name == "PWD" => ".".into(),
+            (_, None, Place::Path) if name == "HOME" => "~".into(),
+            (demand, None, _) => {
+                let demand = demand.map(|_| operation[1..].to_owned());
+                self.unset.push(Unset { name: name.into(), demand });
+                String::new()
+            }
+        })
     }
 }
 
@@ -145,9 +174,12 @@ mod tests {
         let fill = |text| known.fill(text, Place::Elsewhere).map_err(|why| why.0);
         let text = "$A/${A}/$$A/$${A}/${B:-${C:-${A}}}/${EMPTY:-d}/${EMPTY-d}/${A:+y}/${B+y}/$1/é$";
         assert_eq!(fill(text).unwrap(), "a/a/$A/${A}/a/d//y//$1/é$");
-        for bad in ["${A", "${}", "${A/x/y}", "${Aé}", "${B}", "${EMPTY:?set it}"] {
+        for bad in ["${A", "${}", "${A/x/y}", "${Aé}"] {
             assert!(fill(bad).is_err(), "{bad}");
         }
+        let (_, unset) = known.trace("$B ${EMPTY?} ${EMPTY:?set it}", Place::Elsewhere).unwrap();
+        let unset: Vec<_> = unset.iter().map(|it| (&*it.name, it.demand.as_deref())).collect();
+        assert_eq!(unset, [("B", None), ("EMPTY", Some("set it"))]);
     }
 
     #[test]
