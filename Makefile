@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies released samples
+.PHONY: deb hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -8,7 +8,7 @@ demo:
 
 ## Runs every test. Most wait for daemons much of the time, so more run at once than there are cores.
 TEST_THREADS ?= 4
-test: haproxies hosts playground released
+test: haproxies hosts playground programs released
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
@@ -40,7 +40,7 @@ record:
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed lua-check
 	scripts/check-layers
-	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image
+	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image tests/e2e/workloads/compose/images/build tests/e2e/workloads/compose/images/*/usr/bin/*
 	scripts/remove-safeguards --check
 	luacheck --quiet --std lua53 --read-globals core act Map -- planner/src/proxy/render/queue.lua
 	pyflakes3 scripts/check-layers examples tests/e2e
@@ -101,6 +101,17 @@ hosts:
 haproxies:
 	@scripts/install-packages patchelf
 	@scripts/unpack-haproxies target/haproxy
+
+## Unpacks the programs of the tests' Compose stacks into target/programs.
+programs:
+	@scripts/install-packages busybox-static
+	@scripts/unpack-packages target/programs/nginx nginx
+	@scripts/unpack-packages target/programs/mariadb mariadb-server-core mariadb-client-core
+	@scripts/unpack-packages target/programs/wordpress php-fpm php-mysql wordpress wordpress-theme-twentytwentythree
+	@scripts/unpack-packages target/programs/python python3-django gunicorn python3-celery python3-redis python3-psycopg2
+	@scripts/unpack-packages target/programs/postgres postgresql
+	@scripts/unpack-packages target/programs/redis redis-server
+	@scripts/unpack-packages target/programs/prometheus prometheus prometheus-node-exporter
 
 ## Builds the released commit as target/released/tidewall, for the test that upgrades a fleet of it.
 released:

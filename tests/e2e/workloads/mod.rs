@@ -4,6 +4,7 @@ mod autoscaling;
 mod backups;
 mod builds;
 mod calls;
+mod compose;
 mod containers;
 mod jobs;
 mod migration;

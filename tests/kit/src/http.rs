@@ -80,8 +80,26 @@ impl<S: Read + Write> Connection<S> {
         let mut body =
             vec![0; response.header("content-length").and_then(|n| n.parse().ok()).unwrap_or(0)];
         self.0.read_exact(&mut body)?;
+        if response.header("transfer-encoding") == Some("chunked") {
+            body = self.chunks()?;
+        }
         response.body = String::from_utf8_lossy(&body).into_owned();
         Ok(response)
+    }
+
+    fn chunks(&mut self) -> io::Result<Vec<u8>> {
+        let mut body = Vec::new();
+        loop {
+            let mut line = String::new();
+            self.0.read_line(&mut line)?;
+            let size = usize::from_str_radix(line.trim(), 16).map_err(io::Error::other)?;
+            let mut chunk = vec![0; size + "\r\n".len()];
+            self.0.read_exact(&mut chunk)?;
+            if size == 0 {
+                return Ok(body);
+            }
+            body.extend(&chunk[..size]);
+        }
     }
 
     pub fn request(
