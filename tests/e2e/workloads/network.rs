@@ -157,9 +157,14 @@ fn three_members_of_etcd_form_a_cluster_and_keep_their_quorum_through_an_update_
     let call = |path: &str, body: &str| {
         let mut connection = kit::http::Connection::open(fleet.proxy(0)).unwrap();
         let answer = connection.request("POST", "etcd.test", path, body).unwrap();
-        (answer.status == 200)
-            .then(|| serde_json::from_str::<serde_json::Value>(&answer.body).unwrap())
-            .ok_or(answer.body)
+        if answer.status == 200 {
+            return Ok(serde_json::from_str::<serde_json::Value>(&answer.body).unwrap());
+        }
+        // etcd sends its own errors as one chunk, after a line with its size.
+        Err(match answer.header("transfer-encoding") {
+            Some(_) => format!("etcd: {:?}", std::io::BufRead::lines(connection.0).nth(1)),
+            None => format!("{answer:?}"),
+        })
     };
     let members = || call("/v3/cluster/member/list", "{}").unwrap()["members"].clone();
     let before = members();
@@ -175,21 +180,32 @@ fn three_members_of_etcd_form_a_cluster_and_keep_their_quorum_through_an_update_
         }
         outcomes
     };
-    let (outcomes, changes) = std::thread::scope(|scope| {
-        let writer = scope.spawn(write);
+    let fewest_running = || {
+        let filter = format!("label=test={}", image.name);
+        let running =
+            || docker::run(&["ps", "--quiet", "--filter", &filter]).ok().stdout.lines().count();
+        let samples = (0..3_000).take_while(|_| !is_over.load(Ordering::Relaxed));
+        samples.map(|_| running()).inspect(|_| std::thread::sleep(Duration::from_millis(100))).min()
+    };
+    let (outcomes, fewest, changes) = std::thread::scope(|scope| {
+        let (writer, counter) = (scope.spawn(write), scope.spawn(fewest_running));
         let update = fleet.apply(&etcd_file(&image, "env.ETCD_SNAPSHOT_COUNT = 5000"));
         let drain = run(&fleet, "node drain node-1 --move-volumes --yes");
         is_over.store(true, Ordering::Relaxed);
-        (writer.join().unwrap(), [update, drain])
+        (writer.join().unwrap(), counter.join().unwrap(), [update, drain])
     });
     for change in changes {
         change.ok();
     }
-    let failures: Vec<_> = outcomes.iter().filter(|it| it.is_err()).collect();
-    assert!(failures.is_empty(), "of {}: {failures:?}", outcomes.len());
+    assert!(fewest >= Some(2), "{fewest:?} members ran");
+    // A leader that hands over drops a write that is on its way to it. The next one must pass.
+    let failures: Vec<_> = outcomes.iter().filter_map(|it| it.as_ref().err()).collect();
+    assert!(failures.iter().all(|it| it.starts_with("etcd: ")), "{failures:?}");
+    assert!(outcomes.windows(2).all(|pair| pair.iter().any(Result::is_ok)), "{failures:?}");
     let key = call("/v3/kv/range", r#"{"key": "aw=="}"#).unwrap();
-    assert_eq!(key["kvs"][0]["version"], outcomes.len().to_string());
+    let stored: usize = key["kvs"][0]["version"].as_str().unwrap().parse().unwrap();
+    assert!((outcomes.len() - failures.len()..=outcomes.len()).contains(&stored), "{stored}");
     assert_eq!(members(), before);
     assert!(!homes(&fleet, "etcd").contains(&"node-1".into()));
-    println!("{} writes, and none failed", outcomes.len());
+    println!("{} writes; etcd dropped {failures:?}", outcomes.len());
 }
