@@ -32,7 +32,7 @@ fn free_port(step: &Step, rng: &mut SmallRng, node: NodeId, chosen: &[u16]) -> O
 
 type FurtherPorts = BTreeMap<PortName, u16>;
 
-/// A port beside `main` for each name. One that has a port in `known` keeps it.
+/// Those in `known`, and a port beside `main` for each other name.
 fn further_ports<'a>(
     step: &Step,
     rng: &mut SmallRng,
@@ -46,7 +46,8 @@ fn further_ports<'a>(
         chosen.push(port);
         Some((name.clone(), port))
     };
-    names.map(choose).collect()
+    let named: FurtherPorts = names.map(choose).collect::<Option<_>>()?;
+    Some(known.clone().into_iter().chain(named).collect())
 }
 
 /// A new replica's main port and its further ones. `None` if the node is out of ports.
@@ -67,11 +68,13 @@ pub(crate) fn of_replica(
     Some((Some(main), further_ports(step, rng, (node, main), names, &FurtherPorts::new())?))
 }
 
-/// Its callers' proxies get a port for each that the service gains, and drop those that it has lost.
+/// Its callers' proxies get a port for each that the service gains. One that it has lost is closed,
+/// and kept from other use, since a running caller may still have it in a variable.
 pub(crate) fn follow_further_ports(step: &mut Step, rng: &mut SmallRng, service: &Service) {
     let (name, wanted) = (service.name(), service.further_ports());
     let known = step.fleet.callers_of(name).filter_map(|node| step.fleet.local_port(node, name));
-    let outdated = known.filter(|it| !it.further_ports.keys().eq(wanted.keys().copied()));
+    let outdated =
+        known.filter(|it| wanted.keys().any(|name| !it.further_ports.contains_key(*name)));
     for old in outdated.cloned().collect::<Vec<_>>() {
         let (at, names) = ((old.node, old.port), wanted.keys().copied());
         if let Some(further_ports) = further_ports(step, rng, at, names, &old.further_ports) {

@@ -79,7 +79,8 @@ impl Program<'_> {
         let [_, (of_port, _)] = &variables;
         let further =
             self.fleet.local_port(self.node.id, used).into_iter().flat_map(|it| &it.further_ports);
-        for (name, port) in further {
+        let present = self.fleet.service(used).map(|it| it.further_ports()).unwrap_or_default();
+        for (name, port) in further.filter(|(name, _)| present.contains_key(name)) {
             let suffix = Hole::Port(name.clone()).name();
             given.insert(format!("{}{suffix}", of_port.trim_end_matches("PORT")), port.to_string());
         }

@@ -124,6 +124,10 @@ impl WaitKind {
     }
 }
 
+fn lender_elsewhere(fleet: &Fleet, name: &ServiceName, node: NodeId) -> Option<NodeId> {
+    fleet.node_of_borrowed(&fleet.service(name)?.spec.run).filter(|home| *home != node)
+}
+
 impl Wait {
     pub fn ends_at(&self) -> Option<Moment> {
         match self.kind {
@@ -219,6 +223,13 @@ impl Wait {
             WaitKind::Restart { .. } => {
                 return format!(
                     "the replica that was restarted last to be ready, before {slot} is restarted too"
+                );
+            }
+            WaitKind::Room if let Some(home) = lender_elsewhere(fleet, service, self.on) => {
+                let slot = fleet.unique_slot(&SlotId::new(service, self.slot));
+                return format!(
+                    "`tidewall volume migrate {slot} --to {}`, where the volumes that it shares are",
+                    fleet.node_name(home)
                 );
             }
             WaitKind::Room => return format!("room for {slot} on {on}"),

@@ -181,7 +181,10 @@ fn send_parties(
         };
         let rank = |space: &&Space| {
             let mut standbys = fleet.standbys_on(space.node.id).map(|it| &it.slot.service);
-            (!standbys.any(|name| party.iter().any(|it| it.name() == name)), space.claimed.replicas)
+            let has_standby = standbys.any(|name| party.iter().any(|it| it.name() == name));
+            // A promotion may have left some of them apart.
+            let has_member = slots().any(|(it, slot)| it.home_of(slot) == Some(space.node.id));
+            (!has_member, !has_standby, space.claimed.replicas)
         };
         let home = room.spaces().iter().filter(can_take).min_by_key(rank).map(|it| it.node.id);
         if let Some(node) = home.filter(|_| may_move) {

@@ -49,8 +49,13 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
         }
         let node =
             fleet.node_of_borrowed(&task.run).ok_or_else(|| format!("{id} is not to be had"))?;
-        if task.slot.is_none() {
-            return Ok(node);
+        let Some(slot) = task.slot else { return Ok(node) };
+        if node_with_data(fleet, observed, &task.service, slot)? != node {
+            return Err(format!(
+                "{id} is on {}, and the data of {}/{slot} is not",
+                fleet.node_name(node),
+                task.service
+            ));
         }
     }
     if let Some(slot) = task.slot {

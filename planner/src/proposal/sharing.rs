@@ -171,7 +171,36 @@ pub(super) fn check_sharing(proposer: &mut Proposer) {
             found.extend(switched_data(proposer.fleet, draft));
         }
     }
+    found.extend(busy_beside_a_migration(proposer));
+    let uncopied = proposer.drafts.services.iter().filter_map(|it| uncopied(&planned, &it.new));
+    proposer.warnings.extend(uncopied);
     proposer.blockers.extend(found);
+}
+
+/// Backups and standbys are a slot's, and the borrowers write on without one.
+fn uncopied(planned: &Planned, lender: &Service) -> Option<String> {
+    let (name, copies) = (lender.name(), &lender.spec.copies);
+    let is_owed =
+        lender.has_standby() || (copies.backup.is_some() && planned.fleet.backup_spec().is_ok());
+    let borrower =
+        planned.borrowers_of(name).next().filter(|_| is_owed && lender.count == Count::Fixed(0))?;
+    Some(format!(
+        "while {name} has no replica, what {} writes to its volumes gets no backup and no standby",
+        borrower.name()
+    ))
+}
+
+/// Two operations on one party could each take a part of it to another node, or wait for the other.
+fn busy_beside_a_migration(Proposer { fleet, drafts, .. }: &Proposer) -> Option<Blocker> {
+    let moving =
+        drafts.services.iter().filter(|it| it.kind == ChangeKind::Move && drafts.own.is_some());
+    let mut members = moving.flat_map(|it| fleet.party_of(it.new.name()));
+    members.find_map(|name| {
+        let first =
+            fleet.operation_on_service(&name).filter(|_| drafts.service(&name).is_none())?;
+        let message = in_progress(fleet, first, &Target::Service(name.clone()));
+        Some(blocker(BlockerCode::OperationInProgress, name, message))
+    })
 }
 
 fn obstacle(planned: &Planned, borrower: &Service, id: &VolumeId) -> Option<String> {

@@ -46,7 +46,9 @@ pub fn volume_status(fleet: &Fleet, observed: &Observed, volume: &Volume) -> Vol
     let standbys: Vec<_> = fleet.standbys_of(&slot).filter(|_| is_live).collect();
     let complete =
         standbys.iter().filter(|it| observed.copy_of(it).is_some() && !observed.node(it.node).lost);
-    let asked = service.and_then(|it| it.spec.copies.standby).map_or(0, |rule| rule.count);
+    // Borrowers keep a volume in use while its lender has no slot, and so no standby.
+    let owner = service.filter(|it| it.home_of(slot.slot).is_some());
+    let asked = owner.and_then(|it| it.spec.copies.standby).map_or(0, |rule| rule.count);
     let backups = fleet.backups_of(&Subject::Slot(slot.clone())).filter(|_| is_live);
     VolumeStatus {
         name: fleet.unique_volume(&volume.id),

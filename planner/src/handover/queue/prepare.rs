@@ -159,6 +159,12 @@ fn wait_for(handover: &mut Handover, replica: &Replica, holdup: Holdup) -> Optio
     None
 }
 
+/// The requests to all of a party get their time here, and no more once they are withdrawn.
+fn longest_drain(handover: &Handover, service: &Service, queueing: &Queueing) -> Duration {
+    let party = queueing.party.iter().filter_map(|it| handover.step.fleet.service(it));
+    party.map(|it| it.spec.drain).fold(service.spec.drain, Ord::max).duration()
+}
+
 /// Nothing waits meanwhile. A request that outlasts `drain` is not waited for again.
 fn await_quiet_moment(
     handover: &mut Handover,
@@ -170,7 +176,8 @@ fn await_quiet_moment(
         return wait_for(handover, replica, Holdup::Artifact(node));
     }
     let watch = Watch { id: queueing.id, kind: WatchKind::Earlier };
-    let (clock, drain) = (*handover.queue_clock(), service.spec.drain.duration());
+    let drain = longest_drain(handover, service, queueing);
+    let clock = *handover.queue_clock();
     let drain_ends = (clock.began + drain).max(clock.since + drain.min(BACKLOG_TIME));
     match holdup(handover, queueing.layers.iter().flatten(), watch) {
         Some(Holdup::Requests(..)) if handover.has_reached(drain_ends) => {}
@@ -204,7 +211,7 @@ fn await_layer(
     layer: usize,
 ) -> Option<QueueStep> {
     let limit = limits(handover.step.fleet, queueing).min().unwrap_or_default().max(LEAST_LIMIT);
-    let clock = *handover.queue_clock();
+    let (drain, clock) = (longest_drain(handover, service, queueing), *handover.queue_clock());
     let watch = Watch { id: queueing.id, kind: WatchKind::Later };
     let holdup = holdup(handover, queueing.layers.get(layer).into_iter().flatten(), watch);
     let is_too_late = clock.since + limit * 3 / 4 <= handover.step.now.moment;
@@ -214,7 +221,7 @@ fn await_layer(
         Some(holdup) if !handover.has_reached(clock.since + limit / 2) => {
             return wait_for(handover, replica, holdup);
         }
-        Some(Holdup::Requests(..)) if handover.has_reached(clock.began + service.spec.drain) => {
+        Some(Holdup::Requests(..)) if handover.has_reached(clock.began + drain) => {
             return Some(shut(handover, queueing, layer + 1));
         }
         // A proxy that is only a round trip behind gets a little longer.

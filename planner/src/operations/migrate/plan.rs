@@ -225,10 +225,9 @@ pub(crate) fn with_moves(proposer: &mut Proposer) {
             it.party.first().cloned(),
         )
     });
-    let parties: BTreeSet<_> = draft.migrations.iter().flat_map(|it| &it.party).collect();
-    for idle in
-        parties.into_iter().filter_map(|it| fleet.service(it)).filter(|it| it.slots.is_empty())
-    {
+    let moving = draft.migrations.iter().filter(|it| !it.party.is_empty());
+    let parties: BTreeSet<_> = moving.flat_map(|it| fleet.party_of(&it.service)).collect();
+    for idle in parties.iter().filter_map(|it| fleet.service(it)).filter(|it| it.slots.is_empty()) {
         if let Some(volume) = fleet.data_of(idle, LENDING_SLOT).next() {
             let name = fleet.unique_name(idle.name());
             let message = format!(
@@ -312,6 +311,9 @@ fn add_slot(
     };
     let copies: Vec<_> = fleet.data_of(service, slot).map(copy_of).collect();
     proposer.warnings.push(format!("{name}/{slot} is down while the last changes are copied"));
+    // After a promotion some may be elsewhere. They have nothing of this slot, and run on.
+    let mut party = party::members(fleet, name);
+    party.retain(|it| proposer.drafts.service(it.name()).is_some());
     let migration = Migration {
         service: name.clone(),
         slot,
@@ -321,7 +323,7 @@ fn add_slot(
         step: MigrationStep::Copying,
         origin: DataOrigin::Owner,
         source_is_off: false,
-        party: party::names(&party::members(fleet, name)),
+        party: party::names(&party),
     };
     let kept = fleet.data_of(service, slot).filter(|_| !becomes_standby(fleet, &migration));
     proposer.warnings.extend(kept.map(|volume| {

@@ -90,7 +90,9 @@ pub(crate) fn restore(
         None => {
             let (room, rule) = (Room::new(fleet, observed), Rule::of(&service.spec));
             let mut others = room.candidates(&rule).filter(|it| it.fits(service.spec.run.reserve));
-            let own = fleet.node(from).filter(|_| !observed.is_absent(fleet, from));
+            let homes = fleet.node_of_borrowed(&service.spec.run).into_iter().chain([from]);
+            let own =
+                homes.filter(|it| !observed.is_absent(fleet, *it)).find_map(|it| fleet.node(it));
             own.or_else(|| Some(&others.next()?.node)).cloned().ok_or_else(|| {
                 let why = room.shortage(&rule, service.spec.run.reserve);
                 Problem::new(
@@ -237,9 +239,19 @@ fn take_borrowers_along(
     }
     let borrowers: Vec<_> = fleet.borrowers_of(name).filter(|it| it.spec.job.is_none()).collect();
     for borrower in &borrowers {
-        // One with data of its own follows by a restore of its own.
-        let leaves = |it: &Assignment| it.node != target.id && !borrower.spec.run.persistent;
-        let leaving: Vec<_> = borrower.slots.iter().copied().filter(leaves).collect();
+        let leaving: Vec<_> =
+            borrower.slots.iter().copied().filter(|it| it.node != target.id).collect();
+        // It cannot start until its own data has followed, so the operation does not wait for it.
+        if let Some(left) = leaving.first().filter(|_| borrower.spec.run.persistent) {
+            let (slot, to) =
+                (fleet.unique_slot(&SlotId::new(borrower.name(), left.slot)), &target.name);
+            proposer.warnings.push(format!(
+                "{slot} has data of its own on {}, and stays down until `tidewall volume restore {slot}`, \
+                 or `tidewall volume migrate {slot} --to {to}` if that node returns",
+                fleet.node_name(left.node)
+            ));
+            continue;
+        }
         send(proposer, room, borrower, &leaving, target);
         proposer
             .warnings

@@ -109,7 +109,7 @@ impl Contribution {
         let ports = further::ports(spec, servers);
         let routes_to = |port: Option<&PortName>| {
             let own =
-                published.iter().filter(|it| further::port_of(spec, &ports, it) == Some(port));
+                published.iter().filter(|it| further::port_of(spec, servers, it) == Some(port));
             own.cloned().collect::<Vec<_>>()
         };
         let mut main = Self::build(spec, None, &routes_to(None), servers);

@@ -10,7 +10,7 @@ use shared::spec::port::Port;
 use shared::spec::route::Route;
 use shared::spec::service::{Health, Probe, RunSpec, ServiceSpec};
 use shared::spec::traffic::{Balance, Protocol, Traffic};
-use state::records::ProxyServer;
+use state::records::{ProxyServer, ServerState};
 
 pub struct FurtherPort {
     pub name: PortName,
@@ -19,15 +19,17 @@ pub struct FurtherPort {
     pub servers: Vec<ProxyServer>,
 }
 
-/// The port that serves a published route. Once no replica has the one that it names, that is the
-/// port of its successor, if it has any. The inner `None` is the main port.
+/// The port that serves a published route. Once no replica that takes requests has the one that it
+/// names, that is the port of its successor, if it has any. The inner `None` is the main port.
 pub fn port_of<'a>(
     spec: &'a ServiceSpec,
-    ports: &BTreeMap<&PortName, &Port>,
+    servers: &[ProxyServer],
     route: &'a Route,
 ) -> Option<Option<&'a PortName>> {
+    let offered = servers.iter().filter(|it| it.state != ServerState::Draining).map(|it| &it.run);
+    let mut ports = offered.chain([&spec.run]).flat_map(|run| run.ports.further());
     match route.port() {
-        Some(name) if !ports.contains_key(name) => {
+        Some(name) if !ports.any(|it| it.name == *name) => {
             spec.routes.iter().find(|it| it.claim() == route.claim()).map(Route::port)
         }
         port => Some(port),
