@@ -55,10 +55,13 @@ fn fleet_file(site: &Site, version: u64, edition: u64) -> String {
         );
         service(name, &version.to_string(), &more)
     };
+    let api = "replicas = 2\nports = { http = 80, admin = 9090 }\n\
+               route = [\"api.test\", { host = \"admin.test\", port = \"admin\" }]";
+    let on_both_ports = r#"["sh", "-c", "PORT=$PORT_ADMIN ./workload & exec ./workload"]"#;
     format!(
         "[fleet]\nlost_after = \"{}s\"\n[group.pool]\nmax = 5\ndeadline = \"60s\"\nback_off = \"5s\"\n{}{}{}",
         LOST_AFTER.as_secs(),
-        table("api", "replicas = 2"),
+        table("api", api).replace("[\"./workload\"]", on_both_ports),
         table("web", "replicas = 3\nuses = [\"api\"]"),
         table("solo", "update.surge = 0\nupdate.unavailable = 1\nqueue = \"80s\""),
     )

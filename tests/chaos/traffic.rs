@@ -33,15 +33,17 @@ pub enum Kind {
     AfterIdling,
     /// To an only replica that stops before it starts again.
     Queued,
+    /// To a second port of `api`, which has a route and a process of its own.
+    FurtherPort,
     Http2,
     /// A whole conversation, of about a second.
     WebSocket,
 }
 
 impl Kind {
-    const ALL: [Self; 8] = {
+    const ALL: [Self; 9] = {
         use Kind::*;
-        [Get, Post, SlowPost, Call, AfterIdling, Queued, Http2, WebSocket]
+        [Get, Post, SlowPost, Call, AfterIdling, Queued, FurtherPort, Http2, WebSocket]
     };
 
     pub fn leaves_a_receipt(self) -> bool {
@@ -130,6 +132,7 @@ impl Client {
             Kind::SlowPost => request(kept, "POST", WEB, &format!("{path},400")),
             Kind::Call => request(kept, "POST", WEB, &format!("/call?API{path},50")),
             Kind::Queued => request(kept, "POST", "solo.test", &format!("{path},50")),
+            Kind::FurtherPort => request(kept, "POST", "admin.test", &format!("{path},50")),
             Kind::Http2 => self.http2.get_or_insert_with(|| Http2::start(PROXY, WEB)).post(&path),
             Kind::WebSocket => converse(number),
         }

@@ -15,6 +15,7 @@ use state::records::{Key, Migration, Record};
 
 use crate::agents::HostEvent;
 use crate::hosts::Host;
+use crate::parties::mounts;
 use crate::volumes::TRIES;
 use crate::world::{Happening, World};
 
@@ -185,14 +186,9 @@ impl World {
             assert_ne!(held, TORN, "{copy} is torn");
             self.ledger.writes.insert(copy.original(), held);
         }
-        let is_own =
-            |it: &WantedReplica| (&it.service, it.slot) == (&migration.service, migration.slot);
-        // An earlier owner that has just returned runs on data that is no longer the slot's.
-        let counts = |it: &WantedReplica| is_own(it) && !self.ledger.written_off.contains(&it.id);
-        assert!(
-            !self.processes().any(|(_, it)| counts(&it.replica)),
-            "its data is replaced while it runs"
-        );
+        let is_own = |it: &WantedReplica| {
+            mounts(it, &migration.slot_id()) || migration.party.contains(&it.service)
+        };
         let source = self.hosts.get(&migration.from).and_then(|it| it.wanted.as_ref());
         let left =
             source.filter(|_| migration.source_is_off).into_iter().flat_map(|it| &it.replicas);

@@ -44,6 +44,7 @@ impl World {
         self.check_patience(began);
         self.wake_idle_clients();
         self.check_nothing_is_orphaned();
+        self.check_names();
         self.check_acknowledged();
     }
 
@@ -83,6 +84,8 @@ impl World {
             return Some(None);
         } else if !nodes.is_empty() {
             return Some(Some(Intent::Uncordon { nodes }));
+        } else if let Some(migration) = crate::parties::reunion(fleet) {
+            return Some(Some(migration));
         } else if let Some(service) = fleet.services().find(|it| is_boxed_in(fleet, it)) {
             return Some(Some(Intent::Scale { service: service.name().clone(), count: 1 }));
         }
@@ -90,7 +93,7 @@ impl World {
         let is_used = |name| fleet.services().any(|it| it.spec.run.uses.contains(name));
         let users = fleet.services().filter(|it| fleet.needs_of(it.name()).contains(broken));
         let first = users.map(|user| user.name()).find(|name| !is_used(*name));
-        Some(Some(Intent::Remove { service: first.unwrap_or(broken).clone() }))
+        Some(Some(Intent::Remove { service: fleet.unique_name(first.unwrap_or(broken)) }))
     }
 
     fn check_patience(&self, since: Moment) {

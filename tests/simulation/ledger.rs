@@ -9,7 +9,7 @@ use shared::api::status::OperationState;
 use shared::base::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
 use shared::base::units::{Moment, Period, Resources, Timestamp};
 use shared::spec::job::Trigger;
-use shared::spec::volume::VolumeId;
+use shared::spec::volume::{SlotId, VolumeId};
 use shared::wire::copy::BackupId;
 use shared::wire::replica::{Cause, Trouble};
 use state::fleet::Write;
@@ -36,6 +36,14 @@ pub struct Ledger {
     pub backups: BTreeMap<BackupId, (StoredBackup, Content)>,
     /// Replicas whose slot went on elsewhere while their host was off.
     pub written_off: BTreeSet<ReplicaId>,
+    /// Those of clusters that a plan has stopped, and that have not started since.
+    pub down_slots: BTreeSet<SlotId>,
+    /// Those whose roll-back began when no replica had the further port of a route any more.
+    pub lost_ports: BTreeSet<ServiceName>,
+    /// Replicas that were withdrawn with their slot, which a roll-back may bring back.
+    pub dropped: BTreeSet<ReplicaId>,
+    /// Those whose queue has run out, and that have not served since.
+    pub run_out: BTreeSet<ServiceName>,
     served: BTreeSet<ReplicaId>,
     pub stopped: BTreeMap<ReplicaId, Moment>,
     pub restarts: BTreeMap<ReplicaId, Restart>,
@@ -142,6 +150,9 @@ impl World {
                     self.ledger.writes.remove(&old.id);
                 }
                 (_, Some(Record::Queueing(it))) => {
+                    self.ledger
+                        .run_out
+                        .extend(it.stopping().filter(|_| it.step == QueueStep::RunOut).cloned());
                     self.ledger.queued.extend(it.slot.is_none().then(|| it.service.clone()))
                 }
                 (_, Some(Record::NodeUpkeep(_))) => self.check_deletions(),
@@ -167,8 +178,23 @@ impl World {
         self.ledger.has_asked_for_upgrade |= new.mode == Mode::UpgradeProxies;
         let Some(Record::Operation(old)) = old else { return };
         let step = |it: &Operation| it.gates.migration.as_ref().map(|migration| migration.step);
+        // By the volumes, since an operation that ends in the same commit has no gates left.
+        for migration in old.gates.unfinished_migrations() {
+            let is_live = |copy: &VolumeId| {
+                self.engine
+                    .fleet()
+                    .volume(&copy.original())
+                    .is_some_and(|it| it.stored_as() == *copy)
+            };
+            // The end of a hold only learns of a handover that came after its backup.
+            let is_news = !self.ledger.is_restoring || step(new) == Some(MigrationStep::HandedOver);
+            if is_news && migration.copies.iter().any(is_live) {
+                self.note_handover(migration);
+            }
+        }
         if old.failure.is_none() && new.failure.is_some() {
             self.count("roll-back");
+            self.note_lost_ports(new);
         } else if new.mode == Mode::UpgradeProxies && new.state() == OperationState::Succeeded {
             self.count("proxies upgraded");
         } else if step(&old) != step(new) && step(new) == Some(MigrationStep::HandedOver) {
@@ -178,9 +204,6 @@ impl World {
                 Mode::Promote => "standby promoted",
                 _ => "volume handed over",
             });
-            if let Some(migration) = new.gates.migration.as_ref().filter(|it| it.origin.is_past()) {
-                self.note_going_back(migration);
-            }
         }
     }
 
@@ -219,14 +242,19 @@ impl World {
             let specs = service.as_deref().into_iter().chain(self.stored_service(&new.service));
             let drain = specs.map(|service| service.spec.drain).min().unwrap_or_default();
             // Behind a queue, its requests have had their time before it was withdrawn.
-            let queueing = self.engine.fleet().queueing(&new.service);
-            let is_quiet = queueing.is_some_and(|it| it.is_planned() && it.step == QueueStep::Down);
+            let mut queueings = self.engine.fleet().planned_queueings();
+            let is_quiet = queueings.any(|it| it.stops(&new.service) && it.step == QueueStep::Down);
             let drain = if is_quiet { drain.min(Period::seconds(1)) } else { drain };
             self.ledger.drains.entry(new.id).or_insert(drain);
         }
 
         if new.phase == Phase::Serving {
             self.ledger.served.insert(new.id);
+            self.ledger.run_out.remove(&new.service);
+        } else if service.as_ref().is_none_or(|it| it.leaving || it.home_of(new.slot).is_none())
+            && new.phase.is_retiring()
+        {
+            self.ledger.dropped.insert(new.id);
         }
         let is_bound = self.engine.fleet().operation_on_service(&new.service).is_none_or(|it| {
             // Steps that one commit holds together with a roll-back had the other budget.

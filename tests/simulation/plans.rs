@@ -19,8 +19,9 @@ use shared::wire::node::Feature;
 use shared::wire::node::NodeRole::{Edge, Worker};
 
 use crate::groups::{self, MINUTE, reboot, recycle, scale, serving};
-use crate::standbys;
+use crate::stacks::service;
 use crate::world::World;
+use crate::{parties, standbys};
 
 fn record(name: &str, plan: &Plan) {
     assert_eq!(plan.executable, !name.starts_with("blocked"), "{name}: {:?}", plan.blockers);
@@ -199,6 +200,20 @@ fn going_back_is_planned_as_recorded() {
     world.lose_the_owner(10 * MINUTE);
     world.record("blocked-promote", standbys::promote(false));
     world.record("promote", standbys::promote(true));
+}
+
+#[test]
+fn changes_to_stacks_are_planned_as_recorded() {
+    let mut world = parties::with_a_party(2);
+    world.record("migrate-party", parties::migrate("app", "host-3"));
+    let ring = "cluster = true\nreplicas = 3\nvolumes.data = \"data\"\naliases = [\"store\"]\n\
+                ports = { client = 2379, peer = 2380 }";
+    let app = "uses = [\"ring\"]\nports = { http = 80, admin = 9090 }\n\
+               route = [\"app.shop.test\", { host = \"app-admin.shop.test\", port = \"admin\" }]";
+    let file =
+        format!("project = \"shop\"\n{}{}", service("ring", 1, ring), service("app", 1, app));
+    world.record_and_complete("apply-network", apply(&file));
+    world.record("remove-project", Intent::RemoveProject { project: named("shop") });
 }
 
 #[test]

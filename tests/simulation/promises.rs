@@ -2,11 +2,13 @@
 
 use shared::base::ids::{NodeId, ReplicaId, ServiceName};
 use shared::base::units::{Moment, Resources};
+use shared::haproxy::names::{ServicePort, main_backend};
 use shared::spec::job::Trigger;
-use shared::spec::template::Hole;
-use state::records::{Key, QueueStep, Record, Service, Task};
+use shared::spec::volume::SlotId;
+use state::records::{Key, Record, Service, Task};
 
 use crate::hosts::{Host, Process};
+use crate::naming::{listeners, variable_of};
 use crate::proxy::{Proxy, service_of};
 use crate::worker::{Reach, Server, Worker};
 use crate::world::{CAPACITY, World};
@@ -104,7 +106,7 @@ impl World {
         }
         let listening: Vec<_> = self
             .processes()
-            .filter_map(|(_, it)| Some((it.replica.listen?, &it.replica)))
+            .flat_map(|(_, it)| listeners(&it.replica).map(|at| (at, &it.replica)))
             .collect();
         for (host, server) in self.reachable() {
             for (address, replica) in listening.iter().filter(|(at, _)| *at == server.spec.address)
@@ -132,24 +134,25 @@ impl World {
         let callers = self.counted(host).filter(|it| !host.overlooked.contains(&it.replica.id));
         for Process { replica, .. } in callers {
             let (id, name) = (replica.id, &host.name);
+            self.check_further_calls(host, replica);
             for call in &replica.calls {
                 let proxy = host.proxy.as_ref().unwrap();
                 let Some(backend) = proxy.called_at(call) else {
                     let port = call.port().to_string();
-                    let is_gone = |used: &&str| {
-                        let used = used.parse().unwrap();
-                        replica.env.get(&Hole::PortOf(Clone::clone(&used)).name()) == Some(&port)
-                            && self.ledger.removed.contains(&used)
-                    };
+                    let is_gone =
+                        |used| replica.env.get(&variable_of(&ServicePort::of(used))) == Some(&port);
                     // A service can be removed while a user is out of reach.
                     assert!(
-                        host.was_silent && ["api", "db"].iter().any(is_gone),
+                        host.was_silent && self.ledger.removed.iter().any(is_gone),
                         "the proxy on {name} has closed {call}, which {id} calls"
                     );
                     continue;
                 };
                 let used = service_of(backend.as_str());
-                let given = replica.env.get(&Hole::PortOf(used.clone()).name());
+                let given = replica
+                    .env
+                    .get(&variable_of(&ServicePort::of_backend(backend.as_str()).unwrap()));
+                self.check_project(replica, &used);
                 assert_eq!(given, Some(&call.port().to_string()), "{id} reaches {used} by mistake");
                 let is_stateless = self.stored_service(&used).is_some_and(Service::can_move);
                 assert!(
@@ -169,21 +172,42 @@ impl World {
     fn check_routes(&self, node: NodeId, proxy: &Proxy) {
         let Some(worker) = &proxy.worker else { return };
         for (route, backend) in worker.routes() {
-            assert!(route.starts_with(service_of(backend).as_str()), "{route} leads to {backend}");
-            let waits = worker.queue_map().any(|(key, _)| key == format!("edge:{backend}"));
-            // A fault can keep a persistent slot down for longer than its queue lasts.
-            let queueing = self.store.get(&Key::Queueing(service_of(backend)));
-            let has_run_out = self.faults_end > Moment::default()
-                && matches!(queueing, Some(Record::Queueing(it)) if it.step == QueueStep::RunOut);
-            let stored = self.stored_service(&service_of(backend));
-            // Its owner may have been that host, and it is down until a promotion has ended.
-            let has_lost_owner = stored.is_some_and(|it| !it.can_move())
-                && self.hosts.values().any(|it| it.was_silent);
+            let name = service_of(backend);
+            let project = self.stored_service(&name).map(|it| &it.project);
+            let named = project.filter(|it| **it != Default::default());
             assert!(
-                waits || has_run_out || has_lost_owner || self.is_served(proxy, backend),
+                route.starts_with(name.bare().as_str())
+                    && named.is_none_or(|it| route.contains(it.as_str())),
+                "{route} leads to {backend}"
+            );
+            let waits = worker.queue_map().any(|(key, _)| key == format!("edge:{backend}"));
+            let has_lost_port =
+                main_backend(backend) != backend && self.ledger.lost_ports.contains(&name);
+            assert!(
+                waits
+                    || has_lost_port
+                    || self.is_served(proxy, backend)
+                    || self.has_run_out(&name)
+                    || self.has_lost_owner(&name),
                 "nothing serves {route} on {node}"
             );
         }
+    }
+
+    /// A fault can keep a persistent slot down for longer than its queue lasts.
+    fn has_run_out(&self, name: &ServiceName) -> bool {
+        self.faults_end > Moment::default() && self.ledger.run_out.contains(name)
+    }
+
+    /// A slot that is tied to a silent node is down until that returns, or a promotion has ended.
+    fn has_lost_owner(&self, name: &ServiceName) -> bool {
+        let Some(service) = self.stored_service(name).filter(|it| !it.can_move()) else {
+            return false;
+        };
+        let operation = self.engine.fleet().operation_on_service(name);
+        let before = operation.and_then(|it| it.previous.services.get(name));
+        let mut slots = service.slots.iter().chain(before.into_iter().flat_map(|it| &it.slots));
+        slots.any(|it| self.hosts.get(&it.node).is_none_or(|host| host.was_silent))
     }
 
     /// No promise is made for a service that has had a crash, or that a backup takes back.
@@ -211,6 +235,8 @@ impl World {
         }
         if process.is_task() {
             assert!(self.ledger.spent.insert(id), "task {id} runs a second time");
+        } else {
+            self.ledger.down_slots.remove(&SlotId::new(&replica.service, replica.slot));
         }
         assert!(
             self.ledger.reserves.contains_key(&id) || replica.service.as_str() == "maintenance",
@@ -221,8 +247,12 @@ impl World {
                 && !process.is_task()
                 && !beside.is_task()
                 && [id, other.id].iter().all(|it| !self.ledger.written_off.contains(it));
-            assert!(!is_twin || replica.volumes.is_empty(), "a persistent slot runs twice: {id}");
-            assert!(other.listen.is_none() || other.listen != replica.listen, "{id} shares a port");
+            let has_own_volume = replica.volumes.len() > replica.lenders.len();
+            assert!(!(is_twin && has_own_volume), "a persistent slot runs twice: {id}");
+            assert!(
+                !listeners(other).any(|at| listeners(replica).any(|it| it == at)),
+                "{id} shares a port"
+            );
         }
         match self.ledger.triggers.get(&id).cloned() {
             Some(Trigger::Schedule { due }) => {
@@ -249,6 +279,7 @@ impl World {
             return;
         }
         self.trace(format_args!("{node} stops {id}"));
+        self.check_cluster_stop(node, &process.replica.clone());
         let (drain, mut has_expired) = (self.ledger.drains.get(&id).copied(), false);
         for (host, server) in self.reachable().filter(|(_, server)| server.replica == id) {
             has_expired = matches!((server.reach, drain),

@@ -5,7 +5,8 @@ use std::collections::btree_map::Entry;
 use planner::operations::migrate::Transfer;
 use shared::base::ids::NodeId;
 use shared::spec::volume::VolumeId;
-use shared::wire::copy::{Copied, CopyOrder, Purpose, Source};
+use shared::wire::copy::{Copied, CopyOrder, Pass, Purpose, Source};
+use shared::wire::replica::MovedVolume;
 
 use crate::hosts::Process;
 use crate::world::{Happening, World};
@@ -23,14 +24,21 @@ pub enum Copy {
 impl World {
     /// A program writes when it starts and when it ends, and must find its last write each time.
     pub fn write_to_volumes(&mut self, node: NodeId, process: &Process) {
-        for folder in process.replica.stored_volumes().map(|(it, _)| it.stored_as) {
+        for (MovedVolume { name, stored_as: folder }, _) in process.replica.stored_volumes() {
+            // One that was written off may have only the data that was left behind.
+            let is_live = self.is_live(node, &name, &folder);
+            let counts = is_live || !self.ledger.written_off.contains(&process.replica.id);
+            assert!(
+                is_live || !counts || self.ledger.is_restoring,
+                "{} has {folder} on {node}, which is not where {name} is",
+                process.replica.id
+            );
             let host = self.hosts.get_mut(&node).unwrap();
             host.tear_standby_sharing(&folder);
             self.ledger.write_count += 1;
             let held =
                 host.volumes.insert(folder.clone(), self.ledger.write_count).unwrap_or_default();
-            // One that was written off has only the data that was left behind.
-            if !self.ledger.written_off.contains(&process.replica.id) {
+            if counts {
                 let last = self.ledger.writes.insert(folder.original(), self.ledger.write_count);
                 assert_eq!(held, last.unwrap_or_default(), "{folder} on {node} lacks a write");
             }
@@ -63,6 +71,11 @@ impl World {
         let leads = run == self.term.run;
         if leads && !self.term.copies.contains_key(&transfer.id) {
             return;
+        }
+        let is_last =
+            |it: &&CopyOrder| it.pass == Pass::Last && matches!(it.source, Source::Node { .. });
+        for order in transfer.orders.iter().filter(is_last).filter(|_| leads) {
+            self.check_unused(&order.copy.slot_id(), "has its last copy made");
         }
         let next = match copy {
             Copy::Read(transfer) => match self.read_source(&transfer) {

@@ -92,6 +92,7 @@ pub struct World {
     /// The commits right after which the coordinator is killed, before it can act on them.
     pub kill_after: BTreeSet<usize>,
     join_count: u32,
+    port_range: &'static str,
 }
 
 impl World {
@@ -122,12 +123,19 @@ impl World {
             commit_count: 0,
             kill_after: BTreeSet::new(),
             join_count: 0,
+            // Few ports, so that one given out too early is soon given out again.
+            port_range: "20000-20023",
         }
     }
 
     /// Three workers and two edges, with no operator and no faults.
     pub fn calm(seed: u64) -> Self {
         Self::empty(seed).with_five_nodes()
+    }
+
+    /// The same, for services that have several ports each.
+    pub fn roomy(seed: u64) -> Self {
+        Self { port_range: "20000-20047", ..Self::empty(seed) }.with_five_nodes()
     }
 
     fn with_five_nodes(self) -> Self {
@@ -177,8 +185,7 @@ impl World {
             expires_at: now.wall + Period::seconds(1),
         };
         self.engine.add_join_token(token, now).unwrap();
-        // Few ports, so that one given out too early is soon given out again.
-        let port_range = "20000-20023".parse().unwrap();
+        let port_range = self.port_range.parse().unwrap();
         let address = (((127 << 24) + self.join_count).to_be_bytes(), 1).into();
         let host =
             HostFacts { address, capacity: CAPACITY, port_range, listen: Default::default() };

@@ -44,10 +44,11 @@ pub fn deploy(site: &Site) {
         site.fleet.path(LOCK_FILE)
     );
     let file = format!(
-        "[fleet]\nlost_after = \"{}s\"\n[backup]\nrepository = {:?}\npassword = \"backup-password\"\n{}",
+        "[fleet]\nlost_after = \"{}s\"\n[backup]\nrepository = {:?}\npassword = \"backup-password\"\n{}{}",
         LOST_AFTER.as_secs(),
         site.fleet.path("repository"),
-        service("db", "1", &more)
+        service("db", "1", &more),
+        service("files", "1", "volumes.data = { at = \"data\", from = \"db\" }\nqueue = \"20s\"")
     );
     site.fleet.apply(&file).ok();
     site.fleet.converged();

@@ -1,7 +1,7 @@
 //! One client that writes numbers, one after the other, and reads back which of them the replica has.
 //!
-//! Most are lines of a ledger, and some are files of their own. A copy that is not of one instant has
-//! a line without an earlier file, or the other way round.
+//! Most are lines of a ledger, and some are files of their own, which a borrower of the volume writes. A
+//! copy that is not of one instant has a line without an earlier file, or the other way round.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -85,9 +85,12 @@ impl<'a> Writer<'a> {
         let (number, sent_at) = (log.sent, SystemTime::now().into());
         let is_line = !number.is_multiple_of(WRITES_PER_FILE);
         // A line of eight bytes is never in two pages, where a kill could cut it.
-        let path =
-            if is_line { format!("/receipt?{number:07}") } else { format!("/count?data/{number}") };
-        let post = || Connection::open(PROXY)?.request("POST", "db.test", &path, "x");
+        let (host, path) = if is_line {
+            ("db.test", format!("/receipt?{number:07}"))
+        } else {
+            ("files.test", format!("/count?data/{number}"))
+        };
+        let post = || Connection::open(PROXY)?.request("POST", host, &path, "x");
         let response = self.site.network.host(edge).within(post)?;
         if response.status != 200 {
             return Err(io::Error::other(format!("status {}", response.status)));
