@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use shared::api::plan::{Intent, MAX_PLAN_SIZE, Plan};
 use shared::api::requests::Submission;
 use shared::api::status::OperationStatus;
-use shared::base::ids::RequestId;
+use shared::base::ids::{RequestId, ServiceName};
 use shared::base::text::joined;
 use transport::routes::coordinator::{CheckPlan, CreatePlan, PlanText, SubmitPlan};
 
@@ -63,13 +63,19 @@ pub async fn run(
     flags: &ChangeFlags,
     output: Output,
 ) -> Result<(), Failure> {
-    let (text, bundle): (Box<RawValue>, _) = match request.into() {
+    let (text, fresh): (Box<RawValue>, _) = match request.into() {
         ChangeRequest::Saved(json) => (json, None),
         ChangeRequest::Fresh(intent, bundle) => {
-            (connection.execute(CreatePlan::request(&intent).verbatim()).await?, Some(*bundle))
+            let text = connection.execute(CreatePlan::request(&intent).verbatim()).await?;
+            (text, Some((intent, *bundle)))
         }
     };
     let (plan, mut started) = (Plan::verified(text.get())?, None);
+    let (sent, bundle) = fresh.unzip();
+    if let Some((service, key)) = sent.and_then(|it| ignored_key(&it, &plan.intent)) {
+        let why = format!("the coordinator is too old for `{key}` of {service}; upgrade it first");
+        return Err(anyhow::anyhow!(why).into());
+    }
     let outcome =
         review_and_run(connection, &plan, &text, &mut started, bundle, flags, output).await;
     // The tree of a large plan takes long to build, and only programs see it.
@@ -81,6 +87,24 @@ pub async fn run(
         document["operation"] = json!(operation);
     }
     outcome.map(|()| output.document(&document)).map_err(|failure| failure.within(document))
+}
+
+/// An older coordinator drops the keys that it does not know, so its plan comes back without them.
+fn ignored_key(sent: &Intent, planned: &Intent) -> Option<(ServiceName, String)> {
+    fn missing(sent: &Value, planned: &Value) -> Option<String> {
+        // The coordinator pins the one, and seals parts of the other.
+        let mut keys = sent.as_object()?.iter().filter(|it| !["image", "env"].contains(&&**it.0));
+        keys.find_map(|(key, value)| match planned.get(key) {
+            Some(planned) => missing(value, planned),
+            None => Some(key.clone()),
+        })
+    }
+    let (Intent::Apply { file: sent, .. }, Intent::Apply { file: planned, .. }) = (sent, planned)
+    else {
+        return None;
+    };
+    let mut changed = sent.services.iter().zip(&planned.services).filter(|(a, b)| a != b);
+    changed.find_map(|(a, b)| Some((a.name.clone(), missing(&json!(a), &json!(b))?)))
 }
 
 /// Sets `started`, if it gets that far. There is no bundle for a saved plan.

@@ -208,3 +208,14 @@ fn only_a_borrower_that_can_move_is_to_join_its_lender() {
         assert_advises(&said(&model, apply(&borrower)), "volume migrate web/1 --to ash`", can_move);
     }
 }
+
+#[test]
+fn a_job_does_not_follow_a_volume_to_a_node_that_its_placement_leaves_out() {
+    for (node, is_blocked) in [("ash", false), ("elm", true)] {
+        let keys =
+            format!("placement.nodes = ['{node}']\nvolumes.data = {{ at = 'lent', from = 'db' }}");
+        let job = format!("[job.report]\ncommand = ['true']\n{keys}");
+        let said = said(&with_db("ash elm", DATA), apply(&job));
+        assert_advises(&said, "on ash, which the placement of report does not permit", is_blocked);
+    }
+}

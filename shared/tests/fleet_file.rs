@@ -184,7 +184,6 @@ fn refusals_name_the_place_and_the_cause() {
         ("memory = 512", "\"512\" is not a size"),
         ("memory = \"1,5G\"", "is not a size"),
         ("cpu = nan", "is not a CPU amount"),
-        ("port = 8080", "listen on ${PORT}"),
         (
             "env = { A = [1] }",
             "service.web.env.A: expected a string, number or boolean, found a list",

@@ -64,9 +64,13 @@ pub fn run(build: &Build, fleet_file: &Path) -> anyhow::Result<SavedImage> {
     let Build { context: root, dockerfile, args, target, platform } = build;
     let recipe = Digest::of_json(&(root, dockerfile, args, target, platform));
     let tag = format!("tidewall-build:{}", recipe.short());
-    make(build, &context, &tag)?;
+    // Another build on the same Docker may take that tag meanwhile, so this one has its own too.
+    let own_tag = format!("{tag}-{:x}", files::random::random_bits());
+    make(build, &context, &[&tag, &own_tag])?;
+    let image = save(&own_tag);
+    docker(&["image", "rm", "--no-prune", &own_tag]).output()?;
 
-    let image = save(&tag)?;
+    let image = image?;
     let built_for = &image.declared.architectures;
     if let Some(wanted) = architecture(build).filter(|it| !built_for.contains(*it)) {
         bail!(
@@ -86,31 +90,31 @@ fn architecture(build: &Build) -> Option<&str> {
     })
 }
 
-fn options(build: &Build, tag: &str) -> Vec<String> {
+fn options(build: &Build, tags: &[&str]) -> Vec<String> {
     let Build { context: _, dockerfile: _, args, target, platform } = build;
     (args.iter().map(|(name, value)| format!("--build-arg={name}={value}")))
         .chain(target.iter().map(|stage| format!("--target={stage}")))
         .chain(platform.iter().map(|platform| format!("--platform={platform}")))
-        .chain([format!("--tag={tag}")])
+        .chain(tags.iter().map(|tag| format!("--tag={tag}")))
         .collect()
 }
 
 /// Docker's output goes to standard error, since standard output may be JSON.
-fn make(build: &Build, context: &BuildContext, tag: &str) -> anyhow::Result<()> {
+fn make(build: &Build, context: &BuildContext, tags: &[&str]) -> anyhow::Result<()> {
     let mut command = docker(&[]);
     command.stdout(io::stderr());
     let builder = builder();
     let (status, sent) = match builder {
         Builder::BuildKit => {
             let dir = tempfile::tempdir().context("cannot make a temporary folder")?;
-            command.args(["buildx", "build", "--load"]).args(options(build, tag));
+            command.args(["buildx", "build", "--load"]).args(options(build, tags));
             command.arg("--file").arg(context.write_recipe(dir.path())?).arg(&build.context);
             // They differ each time, and no node would get them.
             command.env("BUILDX_NO_DEFAULT_ATTESTATIONS", "1");
             (start(&mut command)?.wait()?, Ok(()))
         }
         Builder::Classic => {
-            command.args(["build", "--force-rm"]).args(options(build, tag));
+            command.args(["build", "--force-rm"]).args(options(build, tags));
             command.args(["--file", SENT_DOCKERFILE, "-"]).env("DOCKER_BUILDKIT", "0");
             let mut child = start(command.stdin(Stdio::piped()))?;
             let mut input = BufWriter::new(child.stdin.take().context("docker has no input")?);

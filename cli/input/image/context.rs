@@ -93,7 +93,8 @@ impl BuildContext {
     /// For BuildKit, which prefers the list beside a Dockerfile to the context's, and reads only
     /// what is copied. Returns the Dockerfile.
     pub fn write_recipe(&self, dir: &Path) -> anyhow::Result<PathBuf> {
-        let mut lines = self.ignore_lines.clone();
+        // The classic builder drops the list itself, and both must give the same image.
+        let mut lines = self.ignore_lines.clone() + &line_for(Path::new(IGNORE_FILE));
         self.walk(|found| {
             if let Found::Tidewalls(name) = found {
                 lines += &line_for(name);

@@ -49,6 +49,10 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
         }
         let node =
             fleet.node_of_borrowed(&task.run).ok_or_else(|| format!("{id} is not to be had"))?;
+        if !fleet.node(node).is_some_and(|it| task.placement.permits(&it.name, &it.grant.labels)) {
+            let node = fleet.node_name(node);
+            return Err(format!("{id} is on {node}, which its placement does not permit"));
+        }
         let Some(slot) = task.slot else { return Ok(node) };
         if node_with_data(fleet, observed, &task.service, slot)? != node {
             return Err(format!(

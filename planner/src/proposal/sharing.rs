@@ -98,7 +98,18 @@ fn home_of(
         return new_home(room, party).ok_or_else(|| blocker(BlockerCode::NoRoom, &names, why));
     };
     let Some((other, away)) = tied.find(|(_, it)| it.node != home.node) else {
-        return Ok(home.node);
+        // Those that have slots are checked as they are placed.
+        let is_barred = |it: &&&Service| {
+            it.spec.job.is_some() && fleet.node(home.node).is_some_and(|node| !it.permits(node))
+        };
+        let Some(job) = party.iter().find(is_barred).map(|it| it.name()) else {
+            return Ok(home.node);
+        };
+        let node = fleet.node_name(home.node);
+        let why = format!(
+            "{names} share volumes on {node}, which the placement of {job} does not permit"
+        );
+        return Err(blocker(BlockerCode::NoEligibleNode, job, why));
     };
     let (there, slot) = (fleet.node_name(home.node), away.slot);
     let migration = Intent::Migrate { service: other.clone(), slot, to: there.clone() };

@@ -33,6 +33,8 @@ fn an_images_data_outlives_an_exit_a_drain_a_roll_back_and_being_listed() {
     assert_eq!([count("db"), count("other")], ["1", "1"]);
 
     fleet.cli.binary = BINARY.into();
+    let mounted = table("other", "mounts.'/media' = '/tmp'");
+    fleet.cli.apply(&mounted).exits(1).says("too old for `mounts` of other");
     fleet.restart_coordinator();
     let listed = "volumes.data = '/data'\nscratch = '/empty'";
     fleet.cli.apply(&table("db", listed)).exits(1).says("needs a newer agent");

@@ -44,7 +44,7 @@ fn a_build_and_its_folders_are_shipped_and_only_what_has_changed_is_new() {
         images.0
     );
     fleet.write("Dockerfile", recipe);
-    fleet.write(".dockerignore", "docker\nfiles\n.dockerignore\n");
+    fleet.write(".dockerignore", "docker\nfiles\n");
     fleet.write("greeting", "hello");
     fleet.write("files/app.conf", "green");
     fleet.write("files/site/.git/HEAD", "private");

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use reqwest::Method;
 use serde_json::{Value, json};
+use shared::base::digest::Digest;
 use shared::base::ids::ReplicaId;
 
 use super::container::{Handle, RunningContainer};
@@ -28,18 +29,35 @@ const PROGRAM_FOLDERS: [&str; 5] = ["/usr", "/bin", "/sbin", "/lib", "/lib64"];
 const FOLDER_LABEL: &str = "tidewall.network-of";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// The holder's own part of the request to create it. Its image is made if Docker lacks that.
-pub(super) async fn holder_request(docker: &Docker, replica_dir: &Path) -> anyhow::Result<Value> {
-    if docker.inspect("images", EMPTY_IMAGE).await?.is_none() {
-        let import = docker.request(Method::POST, "/images/create");
-        docker
-            .follow(import.query(&[("fromSrc", "-"), ("repo", EMPTY_IMAGE)]).body(EMPTY_TAR))
-            .await?;
+/// Whether it has no file and no setting. A shipped archive can claim any tag, so the name proves nothing.
+fn is_empty(image: &Value) -> bool {
+    let is_unset =
+        |it: &Value| [Value::Null, json!(""), json!(false), json!([]), json!({})].contains(it);
+    let layer = format!("sha256:{}", Digest::of(EMPTY_TAR).hex());
+    image["RootFS"]["Layers"] == json!([layer])
+        && image["Config"].as_object().is_none_or(|settings| settings.values().all(is_unset))
+}
+
+/// Its id. It is made if Docker lacks it.
+async fn empty_image(docker: &Docker) -> anyhow::Result<Value> {
+    let find = async || {
+        let image = docker.inspect("images", EMPTY_IMAGE).await?;
+        anyhow::Ok(image.filter(is_empty).map(|it| it["Id"].clone()))
+    };
+    if let Some(id) = find().await? {
+        return Ok(id);
     }
+    let import = docker.request(Method::POST, "/images/create");
+    docker.follow(import.query(&[("fromSrc", "-"), ("repo", EMPTY_IMAGE)]).body(EMPTY_TAR)).await?;
+    find().await?.with_context(|| format!("the image {EMPTY_IMAGE} is not empty"))
+}
+
+/// The holder's own part of the request to create it.
+pub(super) async fn holder_request(docker: &Docker, replica_dir: &Path) -> anyhow::Result<Value> {
     let folders = PROGRAM_FOLDERS.into_iter().filter(|it| Path::new(it).exists());
     let mount = |it| json!({ "Type": "bind", "Source": it, "Target": it, "ReadOnly": true });
     Ok(json!({
-        "Image": EMPTY_IMAGE,
+        "Image": empty_image(docker).await?,
         "Cmd": ["/bin/sleep", "infinity"],
         "Labels": { FOLDER_LABEL: replica_dir },
         "HostConfig": {
@@ -163,5 +181,19 @@ impl Holders {
                 () = tokio::time::sleep(RETRY_PAUSE), if has_failed => {}
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_with_a_file_or_a_setting_is_not_taken_for_the_empty_one() {
+        let empty = "sha256:5f70bf18a086007016e948b04aed3b82103a36bea41755b6cddfaf10ace3c6ef";
+        let image = |layers, config| json!({ "RootFS": { "Layers": layers }, "Config": config });
+        assert!(is_empty(&image(json!([empty]), json!({ "Env": null, "User": "", "Tty": false }))));
+        assert!(!is_empty(&image(json!([empty]), json!({ "Entrypoint": ["/bin/sh"] }))));
+        assert!(!is_empty(&image(json!([empty, "sha256:0"]), json!({}))));
     }
 }
