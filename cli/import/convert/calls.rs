@@ -39,8 +39,10 @@ pub struct Calls {
     declared: BTreeSet<(usize, usize)>,
 }
 
-/// Each with the alias that a link gives it.
-fn dependencies(node: &Node) -> Result<Vec<(String, Option<String>, &Node)>, FileError> {
+/// A service's name, the alias that a link gives it, and where that is written.
+type Dependency<'a> = (String, Option<String>, &'a Node);
+
+fn dependencies(node: &Node) -> Result<Vec<Dependency<'_>>, FileError> {
     let awaited =
         node.entries_at("depends_on").iter().map(|(name, from)| (name.clone(), None, from));
     let mut all: Vec<_> = awaited.collect();

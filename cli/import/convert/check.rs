@@ -3,7 +3,7 @@
 use shared::base::digest::Digest;
 use shared::base::text::Invalid;
 use shared::base::units::Size;
-use shared::fleet_file::{self, Attachments, ImageFile, NoAttachments, ShippedImage};
+use shared::fleet_file::{self, Attachments, FileError, ImageFile, NoAttachments, ShippedImage};
 use shared::invalid;
 use shared::spec::edge::Certificate;
 use shared::spec::secret::FileKind;
@@ -86,19 +86,22 @@ pub fn first_error(
     read.err().map(|error| error.message)
 }
 
-/// Takes out each key that the reader refuses, and notes why.
-pub fn keep_what_is_valid(draft: &mut TableDraft, out: &Target) {
+/// Takes out each key that the reader refuses, and notes why. It cannot do without its image.
+pub fn keep_what_is_valid(draft: &mut TableDraft, out: &Target) -> Result<(), FileError> {
     let rank = |key: &str| ORDER.iter().position(|it| key.split('.').next() == Some(it));
     draft.entries.sort_by_key(|entry| rank(&entry.key).unwrap_or(ORDER.len()));
     if first_error(&draft.to_toml(), out, &draft.attachments).is_none() {
-        return;
+        return Ok(());
     }
     for entry in std::mem::take(&mut draft.entries) {
         let from = entry.from.clone();
         draft.entries.push(entry);
         if let Some(why) = first_error(&draft.to_toml(), out, &draft.attachments) {
-            draft.entries.pop();
+            if draft.entries.pop().is_some_and(|entry| entry.key == "image") {
+                return Err(from.error(why));
+            }
             draft.note_at(NoteKind::Dropped, &from, why);
         }
     }
+    Ok(())
 }

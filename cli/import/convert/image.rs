@@ -235,8 +235,9 @@ impl Image {
             Origin::Registry(name) => draft.set("image", name.as_str(), service),
             Origin::Local(name) => {
                 draft.set("image", table([("local", name.as_str().into())]), service);
-                let message =
-                    format!("{name} is from no registry, so `apply` ships this machine's");
+                let message = format!(
+                    "{name} is not pulled, so this machine's Docker must have it for `apply` to ship"
+                );
                 draft.note(NoteKind::Changed, service.get("image").unwrap_or(service), message);
             }
             Origin::Build(build) => build.write(platform, out, draft),

@@ -184,7 +184,7 @@ pub async fn convert(compose: &Project, out: &Target) -> Result<Imported, FileEr
                 .node
                 .error(format_args!("the limit is {MAX_KEYS} settings for a service")));
         }
-        check::keep_what_is_valid(draft, out);
+        check::keep_what_is_valid(draft, out)?;
         draft.notes.sort_by_key(|note| (note.kind, note.line));
     }
     let imported = Imported { project, tables: drafts, notes };

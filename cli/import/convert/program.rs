@@ -102,12 +102,16 @@ impl Program {
         draft: &mut TableDraft,
     ) -> Result<(), FileError> {
         let node = service.node.get("healthcheck").unwrap_or(service.node);
+        let is_unheard_of = service.image.health_check == HealthCheck::Unknown
+            && service.node.get("healthcheck").is_none();
         match &self.check {
             Check::Off => return Ok(()),
             Check::OfImage if service.image.health_check == HealthCheck::None => return Ok(()),
             // The image's check is for the server that it no longer runs. Compose lets such a
             // container be unhealthy for ever, and here it would never be ready.
             Check::OfImage if !listens && !service.runs_image_program() => return Ok(()),
+            // No request and no other service waits for such a worker, which seldom has a check.
+            Check::OfImage if !listens && is_unheard_of => return Ok(()),
             Check::OfImage => draft.set("health.image", true, node),
             Check::Command(words) => {
                 note_secrets(node.items_at("test"), "a command", draft);

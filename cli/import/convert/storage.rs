@@ -144,7 +144,9 @@ pub fn write(
         let rank = |it: &&Use| {
             let is_single =
                 drafts[it.service].get("replicas").is_none_or(|it| it.as_integer() == Some(1));
-            (!is_single, it.mount.is_read_only, Reverse(shares[it.service]))
+            // An owner's updates pause it, which a worker minds least.
+            let is_routed = drafts[it.service].get("route").is_some();
+            (!is_single, it.mount.is_read_only, Reverse(shares[it.service]), is_routed)
         };
         let owner = uses.iter().filter(|it| !services[it.service].is_job).min_by_key(rank);
         write_volume(data, uses, owner, (services, out), drafts);
@@ -184,11 +186,12 @@ fn named(name: &str, root: &Node, draft: &mut TableDraft) -> Result<Data, FileEr
     Ok(Data::Named(name.into()))
 }
 
-fn free_name(wish: &str, draft: &TableDraft) -> String {
+/// One that none of those tables has.
+fn free_name(wish: &str, drafts: &[&TableDraft]) -> String {
     let name = draft::name(wish);
     let numbered = (2..).map(|number| format!("{name}-{number}"));
-    let mut names = std::iter::once(name.clone()).chain(numbered);
-    names.find(|name| draft.get(&key("volumes", name)).is_none()).unwrap_or_default()
+    let is_free = |name: &String| drafts.iter().all(|it| it.get(&key("volumes", name)).is_none());
+    std::iter::once(name.clone()).chain(numbered).find(is_free).unwrap_or_default()
 }
 
 fn set_volume(name: &str, mount: &VolumeMount, mut keys: Table, draft: &mut TableDraft) {
@@ -232,13 +235,7 @@ fn write_volume(
         owner.mount.target.rsplit('/').next().unwrap_or_default()
     };
     // A borrower knows it by the same name.
-    let numbered = (1..).map(|number| {
-        if number == 1 { wish.into() } else { format!("{}-{number}", draft::name(wish)) }
-    });
-    let mut names = numbered.map(|wish: String| free_name(&wish, &drafts[owner.service]));
-    let is_free =
-        |name: &String| uses.iter().all(|it| free_name(name, &drafts[it.service]) == *name);
-    let name = names.find(is_free).unwrap_or_default();
+    let name = free_name(wish, &uses.iter().map(|it| &drafts[it.service]).collect::<Vec<_>>());
 
     let (draft, mut keys) = (&mut drafts[owner.service], Table::new());
     match data {
@@ -411,7 +408,7 @@ pub fn write_image_volumes(service: &Service, draft: &mut TableDraft) -> Result<
             draft.push("scratch", text(at), node);
             continue;
         }
-        let name = free_name(at.rsplit('/').next().unwrap_or_default(), draft);
+        let name = free_name(at.rsplit('/').next().unwrap_or_default(), &[draft]);
         draft.set(
             key("volumes", &name),
             table([("at", text(at)), ("from_image", true.into())]),

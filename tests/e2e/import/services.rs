@@ -55,7 +55,7 @@ services:
         flower = { port = false, uses = ["web"] }
         checked = { port = 7000, protocol = "http" }
         backup = { port = false }
-        agent = { port = false, persistent = true, health.image = true }
+        agent = { port = false, persistent = true, health = "absent" }
         [web]
         image.build = "."
         health.image = true

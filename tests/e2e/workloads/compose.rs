@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kit::docker::{self, Image};
+use kit::docker::{self, Labelled};
 use kit::http::Connection;
 use kit::{DevFleet, Load, Running, eventually, repository};
 
@@ -12,7 +12,8 @@ const HOST: &str = "example.test";
 
 struct Stack {
     fleet: DevFleet,
-    _images: Vec<Image>,
+    /// With all that is built on them.
+    _images: Labelled,
 }
 
 impl Stack {
@@ -23,13 +24,13 @@ impl Stack {
         }
         let (stacks, prefix) =
             (repository().join("tests/e2e/workloads/compose"), docker::unique(name));
-        let build = |part: &&str| {
+        let _images = Labelled(prefix.clone());
+        for part in parts {
             let mut build = Command::new(stacks.join("images/build"));
             build.args([&prefix, *part]);
             Running::start(build).wait().ok();
-            Image::named(format!("{prefix}-{part}"))
-        };
-        let (_images, fleet) = (parts.iter().map(build).collect(), fleet().nodes(2).start());
+        }
+        let fleet = fleet().nodes(2).start();
         let mut copy = Command::new("cp");
         copy.arg("-rT").args([stacks.join(name), fleet.path(".")]);
         Running::start(copy).wait().ok();
@@ -114,7 +115,8 @@ fn django_and_its_worker_share_their_uploads() {
 
     stack.edit("app/gallery.py", "RELEASE = 1", "RELEASE = 2");
     let sent = stack.update_under_load(("POST", "/upload"), ["web", "worker"]);
-    stack.await_answer("/report", &format!("release 2: {sent} stored, {sent} converted"));
+    stack
+        .await_answer("/report", &format!("release 2: {sent} rows, {sent} files, converted: True"));
 }
 
 #[test]

@@ -51,8 +51,9 @@ def upload(request):
 
 
 def report(request):
-    stored, converted = query("select count(*) from uploads"), len(list(UPLOADS.glob("*.small")))
-    return HttpResponse(f"release {RELEASE}: {stored} stored, {converted} converted")
+    rows, files = query("select count(*) from uploads"), len(list(UPLOADS.glob("*.original")))
+    last = UPLOADS / f"{query('select max(id) from uploads')}.small"
+    return HttpResponse(f"release {RELEASE}: {rows} rows, {files} files, converted: {last.exists()}")
 
 
 urlpatterns = [path("upload", upload), path("report", report)]
