@@ -134,7 +134,7 @@ pub fn probed(check: &str, own_names: &[String]) -> Vec<Address> {
                 && word.before.ends_with(' ')
                 && !word.after.starts_with(':')
         };
-        found.extend(words.iter().any(is_bare).then(|| own(80)));
+        found.extend((found.is_empty() && words.iter().any(is_bare)).then(|| own(80)));
         found.iter_mut().for_each(|it| _ = it.scheme.get_or_insert("http".into()));
     }
     found

@@ -29,9 +29,11 @@ struct Reader<'a> {
 /// The file's documents, but for empty ones.
 pub fn read(text: &str, source: Rc<Source>) -> Result<Vec<Node>, FileError> {
     documents(&indent_continuations(text), source).map_err(|mut error| {
-        let mut near = text.lines().skip(error.line.unwrap_or(0).saturating_sub(2)).take(2);
-        if near.any(|line| line.contains('\u{a0}')) {
-            error.message.push_str(" (there is a no-break space here; use a plain one)");
+        let mut so_far = text.lines().zip(1..).take(error.line.unwrap_or(0));
+        if let Some((_, line)) = so_far.find(|(line, _)| line.contains('\u{a0}')) {
+            error
+                .message
+                .push_str(&format!(" (line {line} has a no-break space; use a plain one)"));
         }
         error
     })
