@@ -233,6 +233,10 @@ fn a_run_of_a_borrower_that_was_left_behind_never_gets_the_old_copy() {
     world.round(false);
     world.pass(MINUTE);
     assert!(!world.ledger.spent.contains(&id));
+    // It waits for this migration, and so must not block it.
+    world.complete(reunion(world.engine.fleet()).unwrap());
+    world.settle();
+    assert!(world.ledger.spent.contains(&id));
 }
 
 #[test]

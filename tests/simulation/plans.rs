@@ -95,7 +95,7 @@ fn changes_to_services_are_planned_as_recorded() {
     let rival = "[service.rival]\ncommand = [\"works\"]\nroute = \"web.test\"";
     world.record("blocked-route-taken", apply(rival));
     world.record("blocked-unknown-names", apply(&web(2, "secrets = [\"KEY\"]\nuses = [\"none\"]")));
-    world.record("blocked-other-project", apply(&format!("project = \"other\"\n{}", web(2, ""))));
+    world.record("blocked-namesakes-route", apply(&format!("project = \"other\"\n{}", web(2, ""))));
     world.record_and_complete("apply-update", apply(&web(2, "")));
     world.record("rollback", Intent::Rollback { service: named("web"), to: None });
     world.begin(apply(&web(3, "")));

@@ -269,7 +269,8 @@ pub(super) fn check_unshared(proposer: &mut Proposer, service: &Service, slot: S
     let (fleet, name) = (proposer.fleet, service.name());
     let of_borrowers = fleet.borrowers_of(name).flat_map(|it| fleet.active_tasks_of(it.name()));
     let own = fleet.active_tasks_of(name).filter(|it| it.slot == Some(slot));
-    if let Some(task) = own.chain(of_borrowers).next() {
+    // One that has no node yet may be waiting for this very migration, and does not start during it.
+    if let Some(task) = own.chain(of_borrowers).find(|it| it.occupies().is_some()) {
         let message = format!(
             "run {0} has the volumes of {name}/{slot}; wait for it, or `tidewall job stop {0}`",
             task.id
