@@ -49,7 +49,7 @@ pub async fn run(flags: ImportFlags, output: Output) -> Result<(), Failure> {
         ([one], _) => Some(one.clone()),
         _ => None,
     };
-    let (files, variables) = ([files, exact_files].concat(), Variables(vars.into_iter().collect()));
+    let (files, variables) = ([files, exact_files].concat(), Variables::from_iter(vars));
     let compose = load::load(&load::Request { found_at, files, env_files, profiles, variables })?;
     let refuse = |path: &Path, why: &dyn std::fmt::Display| {
         Failure::bad_input(format_args!("{} {why}", path.display()))

@@ -30,6 +30,15 @@ const PROGRAM_FILES: [&str; 26] = [
     "html", "css", "js", "jsx", "ts", "tsx", "vue", "py", "php", "rb", "go", "rs", "java",
 ];
 
+/// What is written there is no data.
+const CHANNEL_PATHS: [&str; 6] = ["/dev", "/proc", "/sys", "/run", "/var/run", "/tmp/.X11-unix"];
+/// A folder that is named after a site ends in one of these.
+#[rustfmt::skip]
+const DOMAIN_ENDS: [&str; 26] = [
+    "com", "org", "net", "edu", "gov", "info", "biz", "io", "co", "dev", "app", "me", "eu", "de",
+    "fr", "uk", "nl", "ch", "ru", "cn", "jp", "br", "au", "ca", "us", "xyz",
+];
+
 pub enum Purpose {
     /// A socket, a device or a folder of whichever host it runs on.
     OfHost,
@@ -75,7 +84,7 @@ fn has_program_files(top: &Path) -> bool {
 
 impl Bind {
     pub fn of(written: &str, mount: &VolumeMount, image: &Image) -> Self {
-        let (path, project) = (mount.from.resolve(written), &mount.from.position.source.dir);
+        let path = mount.from.resolve(written);
         if written.starts_with('~') {
             let is_data = !mount.is_read_only && !written.contains('.');
             let lost = Purpose::Lost("nodes do not have your home folder");
@@ -84,34 +93,52 @@ impl Bind {
                 purpose: if is_data { Purpose::Data } else { lost },
             };
         }
-        let is_project_own = path.starts_with(project) && project.parent().is_some();
-        let purpose = if !written.starts_with('/') || is_project_own {
+        let purpose = if mount.from.position.source.owns(written) {
             of_project(&path, mount, image)
         } else {
-            let is_system =
-                path.parent().is_none() || SYSTEM_PATHS.iter().any(|it| path.starts_with(it));
-            let is_file = looks_like_file(&path) && looks_like_file(mount.target.as_ref());
-            if mount.is_read_only || is_system || is_file {
-                Purpose::OfHost
-            } else {
-                Purpose::HostData
-            }
+            of_host(&path, mount, image)
         };
         Self { path, purpose }
     }
 }
 
 /// By its name alone, so that the result is the same on every machine.
-fn looks_like_file(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|end| end != "d" && end.to_string_lossy().starts_with(char::is_alphabetic))
+pub fn looks_like_file(path: &Path) -> bool {
+    let end = path.extension().unwrap_or_default().to_string_lossy();
+    end != "d" && end.starts_with(char::is_alphabetic) && !DOMAIN_ENDS.contains(&&*end)
+}
+
+pub fn is_socket_or_device(path: &Path) -> bool {
+    CHANNEL_PATHS.iter().any(|it| path.starts_with(it))
+        || path.extension().is_some_and(|end| end == "sock" || end == "socket")
+}
+
+pub fn is_system(path: &Path) -> bool {
+    path.parent().is_none() || SYSTEM_PATHS.iter().any(|it| path.starts_with(it))
+}
+
+fn of_host(path: &Path, mount: &VolumeMount, image: &Image) -> Purpose {
+    let at = Path::new(&mount.target);
+    let is_file = looks_like_file(path) && looks_like_file(at);
+    let is_docker_volume =
+        path.parent().is_some_and(|it| it.starts_with("/var/lib/docker/volumes"));
+    let is_for_data =
+        image.volumes.contains(&mount.target) || (at.starts_with("/var/lib") && !is_system(at));
+    let is_data = !is_system(path)
+        || is_docker_volume
+        || (is_for_data && path.parent().is_some_and(is_system) && at != path);
+    if is_data && !mount.is_read_only && !is_file && !is_socket_or_device(path) {
+        Purpose::HostData
+    } else {
+        Purpose::OfHost
+    }
 }
 
 /// In doubt it is data: a volume that starts empty is noticed at once, and lost writes are not.
 fn of_project(path: &Path, mount: &VolumeMount, image: &Image) -> Purpose {
     let (at, is_read_only) = (Path::new(&mount.target), mount.is_read_only);
     let is_source = image.build().is_some_and(|it| it.context.starts_with(path))
-        || *path == mount.from.position.source.dir;
+        || mount.from.position.source.folders().any(|it| it == path);
     let is_empty = path.read_dir().map_or(!path.exists(), |mut entries| entries.next().is_none());
     let is_kept_by_image = image.volumes.iter().any(|volume| at.starts_with(volume));
     let is_data = || {

@@ -57,7 +57,9 @@ fn dependencies(node: &Node) -> Result<Vec<Dependency<'_>>, FileError> {
 /// What is mounted into it from the project, or shipped as a config.
 pub fn mounted_paths(service: &Service, root: &Node) -> Vec<PathBuf> {
     let binds = service.mounts.iter().filter_map(|mount| match &mount.source {
-        MountSource::Bind(path) if !path.starts_with(['/', '~']) => Some(mount.from.resolve(path)),
+        MountSource::Bind(path) if mount.from.position.source.owns(path) => {
+            Some(mount.from.resolve(path))
+        }
         _ => None,
     });
     let configs = definitions(service, root).filter_map(|it| it.get("file")?.path().ok());

@@ -80,15 +80,15 @@ impl Stage {
         let mut operands = self.operands(rest);
         match keyword {
             "ENV" if operands.first().is_some_and(|name| !name.contains('=')) => {
-                self.variables.0.insert(operands.remove(0), operands.join(" "));
+                self.variables.values.insert(operands.remove(0), operands.join(" "));
             }
             "ENV" | "ARG" => {
                 for pair in &operands {
                     let (name, own) = pair.split_once('=').unzip();
                     let name = name.unwrap_or(pair);
                     let given = args.get(name).filter(|_| keyword == "ARG").map(String::as_str);
-                    let value = given.or(own).or(global.0.get(name).map(String::as_str));
-                    self.variables.0.extend(value.map(|value| (name.into(), value.into())));
+                    let value = given.or(own).or(global.values.get(name).map(String::as_str));
+                    self.variables.values.extend(value.map(|value| (name.into(), value.into())));
                 }
             }
             "EXPOSE" => self.exposed.extend(operands),

@@ -108,8 +108,14 @@ pub fn key(outer: &str, name: &str) -> String {
 pub fn name(text: &str) -> String {
     let plain =
         |c: char| if c.is_ascii_alphanumeric() || c == '_' { c.to_ascii_lowercase() } else { '-' };
-    let name: String = text.chars().map(plain).collect();
-    let name: String = name.trim_matches(['-', '_']).chars().take(60).collect();
+    // A letter with an accent is one character, however it is encoded.
+    let is_accent = |c: &char| ('\u{300}'..='\u{36f}').contains(c);
+    let followers = text.chars().skip(1).map(Some).chain([None]);
+    let letters =
+        text.chars().zip(followers).filter(|(_, next)| !next.as_ref().is_some_and(is_accent));
+    let name: String = letters.map(|(c, _)| plain(c)).collect();
+    let name: String = name.trim_start_matches(['-', '_']).chars().take(60).collect();
+    let name = name.trim_end_matches(['-', '_']).to_owned();
     if name.is_empty() { "default".into() } else { name }
 }
 

@@ -1,24 +1,30 @@
 //! `environment` and `env_file`: as variables, and as secrets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use shared::base::text::joined;
 use shared::fleet_file::{FileError, env_file};
-use shared::spec::secret::{MAX_FILES_SIZE, is_secret};
+use shared::spec::secret::MAX_FILES_SIZE;
 use shared::spec::template::Variable;
 
 use super::Target;
 use super::draft::{NoteKind, TableDraft, key, text};
+use super::secrets::{Secret, SecretNames};
 use crate::import::load::node::Node;
 use crate::import::load::source::{read_text, read_variables};
-use crate::import::load::variables::{MARK, Place, Variables, secret_hole};
+use crate::import::load::variables::{
+    MARK, MAX_FILLED_BYTES, Place, Variables, holes, is_secret, refuse_demanded, secret_hole,
+};
 
+#[derive(Clone)]
 struct Setting {
     /// With holes for its secrets.
     value: String,
     /// As Compose would give it.
     plain: String,
+    /// One for each hole.
+    secrets: Vec<Secret>,
     from: Node,
 }
 
@@ -30,6 +36,9 @@ pub struct Environment {
     files: Vec<(PathBuf, Node)>,
     of_files: Settings,
     own: Settings,
+    /// What an entry of a file can refer to.
+    known: Variables,
+    size: usize,
 }
 
 impl Setting {
@@ -42,11 +51,13 @@ impl Setting {
         let fill = |place| {
             variables.fill(written, place).map_err(|why| from.error(format_args!("{name}: {why}")))
         };
-        Ok(Self {
-            value: fill(Place::of_variable(name))?,
-            plain: fill(Place::Elsewhere)?,
-            from: from.clone(),
-        })
+        let (value, plain) = (fill(Place::of_variable(name))?, fill(Place::Elsewhere)?);
+        Ok(Self::of(variables, value, plain, from))
+    }
+
+    fn of(variables: &Variables, value: String, plain: String, from: &Node) -> Self {
+        let secret = |name: &str| Secret::new(name, variables.values.get(name).map(String::as_str));
+        Self { secrets: holes(&value).map(secret).collect(), value, plain, from: from.clone() }
     }
 }
 
@@ -70,7 +81,7 @@ impl Environment {
         }
         for (name, node) in service.entries_at("environment") {
             let variables = &node.position.source.variables;
-            let setting = match variables.0.contains_key(name) {
+            let setting = match variables.values.contains_key(name) {
                 _ if !node.is_null() => Setting::new(variables, name, node.raw()?, node)?,
                 true => inherited(variables, name, node),
                 false => {
@@ -78,6 +89,7 @@ impl Environment {
                     continue;
                 }
             };
+            all.count(&setting)?;
             all.own.insert(name.clone(), setting);
         }
         if let Some(node) = service.get("environment").filter(|_| !unset.is_empty()) {
@@ -90,6 +102,16 @@ impl Environment {
         Ok(all)
     }
 
+    fn count(&mut self, setting: &Setting) -> Result<(), FileError> {
+        self.size += setting.plain.len();
+        if self.size > MAX_FILLED_BYTES {
+            return Err(setting
+                .from
+                .error("filled in, the variables together are over the limit of 1MiB"));
+        }
+        Ok(())
+    }
+
     fn read_file(&mut self, node: &Node, draft: &mut TableDraft) -> Result<(), FileError> {
         let named = node.get("path").unwrap_or(node);
         let path = named.path()?;
@@ -97,7 +119,7 @@ impl Environment {
             if node.flag_at("required")? != Some(false) {
                 let message = format!(
                     "`env_file` {}, which is not there. Make it, and import again",
-                    named.text()?
+                    named.filled(Place::Path)?
                 );
                 draft.note(NoteKind::Dropped, node, message);
             }
@@ -106,20 +128,41 @@ impl Environment {
         let is_raw = node.text_at("format")?.is_some_and(|it| it == "raw");
         // An entry can refer to those before it, unless the project has that name too.
         let project = &*node.position.source.variables;
-        let mut known = Variables(
-            self.of_files.iter().map(|(name, it)| (name.clone(), it.plain.clone())).collect(),
-        );
-        known.0.extend(project.0.clone());
+        self.known.overlay(project);
+        let mut left_empty = BTreeSet::new();
         for (name, value) in if is_raw { read_raw(&path) } else { read_variables(&path) }? {
-            let setting = match value {
-                Some(value) => Setting::new(&known, &name, &value.replace(MARK, ""), node)?,
-                None if project.0.contains_key(&name) => inherited(project, &name, node),
-                None => continue,
+            let file = path.file_name().unwrap_or_default().display();
+            let refuse = |why| node.error(format_args!("{file}: {name}: {why}"));
+            let is_of_project = project.values.contains_key(&name);
+            let (setting, unset) = match value.map(|it| it.replace(MARK, "")) {
+                Some(value) => {
+                    let setting = Setting::new(&self.known, &name, &value, node)?;
+                    let (_, unset) =
+                        self.known.trace(&value, Place::of_variable(&name)).map_err(refuse)?;
+                    if !is_of_project {
+                        self.known.define(&name, &value).map_err(refuse)?;
+                    }
+                    (setting, unset)
+                }
+                None if !is_of_project => continue,
+                None if project.holds_secret(&name) => {
+                    (inherited(project, &name, node), Vec::new())
+                }
+                None => {
+                    (inherited(project, &name, node), project.unset_within(&name, Place::Elsewhere))
+                }
             };
-            if !project.0.contains_key(&name) {
-                known.0.insert(name.clone(), setting.plain.clone());
-            }
+            refuse_demanded(&unset).map_err(refuse)?;
+            left_empty.extend(unset.into_iter().map(|it| it.name));
+            self.count(&setting)?;
             self.of_files.insert(name, setting);
+        }
+        if !left_empty.is_empty() {
+            let message = format!(
+                "left empty in `env_file`, since neither .env nor --var has them: {}",
+                joined(left_empty, ", ")
+            );
+            draft.note(NoteKind::Changed, node, message);
         }
         self.files.push((path, node.clone()));
         Ok(())
@@ -139,21 +182,39 @@ impl Environment {
         self.get(name)?.plain.trim().parse().ok()
     }
 
-    pub fn write(&self, main_port: Option<u16>, out: &Target, draft: &mut TableDraft) {
-        let of_files = self.of_files.iter().filter(|(name, _)| !self.own.contains_key(*name));
-        let is_written_out = !self.name_files(out, draft);
-        for (name, setting) in self.own.iter().chain(of_files.filter(|_| is_written_out)) {
-            let Setting { value, plain, from } = setting;
-            let is_as_given = match Variable::named(name) {
-                None if !self.own.contains_key(name)
-                    && is_secret(name, plain)
-                    && !value.contains(MARK) =>
-                {
-                    write_variable(name, &secret_hole(name), from, draft);
-                    continue;
+    /// Those that go into the fleet file itself.
+    fn written(&self) -> Vec<(&String, Setting)> {
+        let mut all: Vec<_> = self.own.iter().map(|(name, it)| (name, it.clone())).collect();
+        if self.obstacle().is_some() {
+            for (name, setting) in self.of_files.iter().filter(|it| !self.own.contains_key(it.0)) {
+                let mut setting = setting.clone();
+                if setting.secrets.is_empty() && is_secret(name, &setting.plain) {
+                    setting.value = secret_hole(name);
+                    setting.secrets.push(Secret::new(name, Some(&setting.plain)));
                 }
+                all.push((name, setting));
+            }
+        }
+        all
+    }
+
+    pub fn secrets(&self) -> Vec<Secret> {
+        self.written().into_iter().flat_map(|(_, setting)| setting.secrets).collect()
+    }
+
+    pub fn write(
+        &self,
+        main_port: Option<u16>,
+        names: &SecretNames,
+        out: &Target,
+        draft: &mut TableDraft,
+    ) {
+        self.name_files(out, draft);
+        for (name, setting) in &self.written() {
+            let Setting { plain, from, .. } = setting;
+            let is_as_given = match Variable::named(name) {
                 None => {
-                    write_variable(name, value, from, draft);
+                    self.write_variable(name, setting, names, draft);
                     continue;
                 }
                 Some(Variable::Host) => plain == "0.0.0.0",
@@ -170,54 +231,80 @@ impl Environment {
         }
     }
 
-    /// Unless a fleet file would read them otherwise than Compose.
-    fn name_files(&self, out: &Target, draft: &mut TableDraft) -> bool {
-        let Some((_, first)) = self.files.first() else { return true };
+    /// An entry of its files that a fleet file would read otherwise than Compose.
+    fn obstacle(&self) -> Option<&String> {
         let as_text = |path| env_file::read(&read_text(path, MAX_FILES_SIZE).ok()?).ok();
         let on_disk: Option<Vec<_>> = self.files.iter().map(|(path, _)| as_text(path)).collect();
         let on_disk: BTreeMap<_, _> = on_disk.into_iter().flatten().flatten().collect();
-        let obstacle = self.of_files.iter().find(|(name, setting)| {
+        let found = self.of_files.iter().find(|(name, setting)| {
             Variable::named(name).is_some() || on_disk.get(*name) != Some(&setting.value)
         });
-        if let Some((obstacle, _)) = obstacle {
+        found.map(|(name, _)| name)
+    }
+
+    fn name_files(&self, out: &Target, draft: &mut TableDraft) {
+        let Some((_, first)) = self.files.first() else { return };
+        if let Some(obstacle) = self.obstacle() {
             let message = format!(
                 "{obstacle} cannot stay as `env_file` has it, so that file's variables are written out here. Look for passwords among them"
             );
             draft.note(NoteKind::Changed, first, message);
-        } else if !on_disk.is_empty() {
+        } else if !self.of_files.is_empty() {
             let paths = self.files.iter().map(|(path, _)| text(&out.way_to(path)));
             draft.set("env_file", paths.collect::<Vec<_>>(), first);
         }
-        obstacle.is_none()
+    }
+
+    fn write_variable(
+        &self,
+        name: &str,
+        setting: &Setting,
+        names: &SecretNames,
+        draft: &mut TableDraft,
+    ) {
+        let Setting { value, secrets, from, .. } = setting;
+        let mut parts: Vec<_> = value.split(MARK).map(String::from).collect();
+        if parts.iter().step_by(2).rev().skip(1).any(|before_hole| before_hole.ends_with('$')) {
+            let message = format_args!(
+                "{name}, since a fleet file cannot have a \"$\" just before a variable"
+            );
+            return draft.note(NoteKind::Dropped, from, message);
+        }
+        for (hole, secret) in parts.iter_mut().skip(1).step_by(2).zip(secrets) {
+            let stored = names.of(secret);
+            let mut message = format!("{hole} is a secret now: {}", draft.secret_command(stored));
+            if stored != hole.as_str() {
+                message.push_str(&format!(". It is renamed, since {hole} has several values"));
+            }
+            if secret.is_unset() {
+                message
+                    .push_str(&format!(". If it is meant to be empty, import with --var {hole}="));
+            }
+            draft.note(NoteKind::ToDo, from, message);
+            if *value == secret_hole(hole) {
+                return draft.set(key("secrets", name), stored, from);
+            }
+            // The variable that carries it must not replace one of the service's own.
+            let is_other = |own: &Setting| {
+                let is_it = own.value == secret_hole(stored) && own.secrets.first() == Some(secret);
+                let is_its_source = !self.own.contains_key(stored)
+                    && own.secrets.is_empty()
+                    && Secret::new(stored, Some(&own.plain)) == *secret;
+                !is_it && !is_its_source
+            };
+            *hole = stored.into();
+            if self.get(stored).is_some_and(is_other) {
+                hole.push_str("_SECRET");
+            }
+            draft.set(key("secrets", hole), stored, from);
+        }
+        draft.set(key("env", name), text(&parts.join(&MARK.to_string())), from);
     }
 }
 
 /// A name that stands alone has the project's value. It may be one that `${…}` cannot hold.
 fn inherited(variables: &Variables, name: &str, from: &Node) -> Setting {
-    let plain = variables.0.get(name).map(|it| it.replace(MARK, "")).unwrap_or_default();
-    let value = if is_secret(name, &plain) { secret_hole(name) } else { plain.clone() };
-    Setting { value, plain, from: from.clone() }
-}
-
-fn write_variable(name: &str, value: &str, from: &Node, draft: &mut TableDraft) {
-    let parts: Vec<_> = value.split(MARK).collect();
-    if parts.iter().step_by(2).rev().skip(1).any(|before_hole| before_hole.ends_with('$')) {
-        let message =
-            format_args!("{name}, since a fleet file cannot have a \"$\" just before a variable");
-        return draft.note(NoteKind::Dropped, from, message);
-    }
-    for &secret in parts.iter().skip(1).step_by(2) {
-        let mut message = format!("{secret} is a secret now: {}", draft.secret_command(secret));
-        let is_unset = from.raw().is_ok_and(|it| it.contains(secret))
-            && !from.position.source.variables.0.contains_key(secret);
-        message.extend(
-            is_unset.then(|| format!(". If it is meant to be empty, import with --var {secret}=")),
-        );
-        draft.note(NoteKind::ToDo, from, message);
-        if value == secret_hole(secret) {
-            return draft.set(key("secrets", name), secret, from);
-        }
-        draft.set(key("secrets", secret), secret, from);
-    }
-    draft.set(key("env", name), text(value), from);
+    let plain = variables.values.get(name).map(|it| it.replace(MARK, "")).unwrap_or_default();
+    let value = if variables.holds_secret(name) { secret_hole(name) } else { plain.clone() };
+    Setting::of(variables, value, plain, from)
 }

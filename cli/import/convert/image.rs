@@ -9,7 +9,6 @@ use serde_json::Value;
 use shared::base::units::Size;
 use shared::fleet_file::FileError;
 use shared::spec::image::ImageName;
-use shared::spec::secret::looks_secret;
 use shared::spec::volume::MountPath;
 
 use super::Target;
@@ -18,7 +17,8 @@ use super::draft::{NoteKind, TableDraft, table, text};
 use super::known::KnownImage;
 use crate::import::load::forms::PortMapping;
 use crate::import::load::node::Node;
-use crate::import::load::source::{plain, read_text, relative};
+use crate::import::load::source::{plain, read_text, relative, with_home};
+use crate::import::load::variables::{MARK, Place, looks_secret};
 
 const DOCKER_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_DOCKERFILE_SIZE: Size = Size(256 << 10);
@@ -83,11 +83,13 @@ impl Build {
         let context = from.get("context").map_or(Ok(from.resolve(".")), Node::path)?;
         let mut args = BTreeMap::new();
         for (name, node) in from.entries_at("args") {
-            let inherited = node.position.source.variables.0.get(name).cloned();
+            let inherited = node.position.source.variables.values.get(name).cloned();
             let value = if node.is_null() { inherited } else { Some(node.text()?) };
             args.extend(value.map(|value| (name.clone(), value)));
         }
-        let dockerfile = from.text_at("dockerfile")?.map(|file| plain(&context.join(file)));
+        let dockerfile = from.get("dockerfile").map(|it| it.filled(Place::Path)).transpose()?;
+        let dockerfile =
+            dockerfile.filter(|it| !it.is_empty()).map(|it| plain(&context.join(with_home(&it))));
         let (inline, target) = (from.text_at("dockerfile_inline")?, from.text_at("target")?);
         let file = Some(dockerfile.clone().unwrap_or(context.join("Dockerfile")));
         let on_disk = || read_text(&file.filter(|it| it.is_file())?, MAX_DOCKERFILE_SIZE).ok();
@@ -108,7 +110,14 @@ impl Build {
             let args = self.args.iter().map(|(name, value)| (name.clone(), text(value)));
             keys.insert("args".into(), toml::Value::Table(args.collect()));
         }
-        for name in self.args.keys().filter(|name| looks_secret(name)) {
+        super::program::note_secrets(from.items_at("dockerfile_inline"), "a Dockerfile", draft);
+        let is_secret = |(name, node): &&(String, Node)| {
+            looks_secret(name)
+                || (node.is_null() && node.position.source.variables.holds_secret(name))
+                || node.filled(Place::Environment).is_ok_and(|it| it.contains(MARK))
+        };
+        let args = from.entries_at("args").iter().filter(|(name, _)| self.args.contains_key(name));
+        for (name, _) in args.filter(is_secret) {
             let message = format!("the build's {name} is written out here, and may be a password");
             draft.note(NoteKind::ToDo, from, message);
         }

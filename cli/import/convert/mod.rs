@@ -12,15 +12,18 @@ mod grants;
 mod image;
 mod jobs;
 mod known;
+mod nested;
 mod options;
 mod ports;
 mod program;
 mod resources;
 mod routes;
 mod scan;
+mod secrets;
 mod service;
 mod storage;
 mod traefik;
+mod traefik_setup;
 mod unread;
 
 use std::collections::BTreeSet;
@@ -32,8 +35,10 @@ use environment::Environment;
 use image::{Image, LocalImages};
 use ports::Ports;
 use program::Program;
+use secrets::SecretNames;
 use service::Service;
 use shared::fleet_file::FileError;
+use traefik_setup::TraefikSetup;
 
 use super::load::Project;
 use super::load::source::relative;
@@ -92,9 +97,7 @@ async fn read_services<'a>(
             let message = format!("the service {origin}: {why}");
             notes.push(Note::new(NoteKind::Dropped, Some(origin), &node.position, message));
         };
-        if has_routers
-            && node.text_at("image")?.is_some_and(|it| known::name_and_tag(&it).0 == "traefik")
-        {
+        if has_routers && traefik_setup::is_traefik(node)? {
             leave_out("Tidewall's proxies take Traefik's place");
             continue;
         }
@@ -133,9 +136,10 @@ fn connect(
     drafts: &mut [TableDraft],
 ) -> Result<(), FileError> {
     let calls = Calls::find(services, &compose.root, out, drafts)?;
+    let setup = TraefikSetup::read(compose)?;
     let (mut all_ports, mut claims) = (Vec::new(), BTreeSet::new());
     for (index, (service, draft)) in services.iter().zip(&mut *drafts).enumerate() {
-        let traefik = traefik::read(service, draft)?;
+        let traefik = traefik::read(service, &setup, draft)?;
         let labelled: Vec<_> = traefik.routes.iter().map(|route| route.port).collect();
         let ports = Ports::of((index, service), &calls, &labelled, &compose.root, draft)?;
         if !service.is_job {
@@ -146,10 +150,12 @@ fn connect(
         all_ports.push(ports);
     }
     let uses = calls.uses(services, &all_ports, drafts);
+    let secrets =
+        SecretNames::choose(services.iter().map(|it| (&*it.name, it.environment.secrets())));
     let main_port = |index: usize| all_ports[index].tcp().next().map(|port| port.number);
     for (index, (service, draft)) in services.iter().zip(drafts).enumerate() {
         calls.write_names(index, service, all_ports[index].may_listen(), draft);
-        service.environment.write(main_port(index), out, draft);
+        service.environment.write(main_port(index), &secrets, out, draft);
         for &used in &uses[index] {
             draft.push("uses", services[used].name.as_str(), service.node);
         }

@@ -42,6 +42,7 @@ pub fn write(service: &Node, draft: &mut TableDraft) -> Result<(), FileError> {
     {
         let Some(node) = service.get(from) else { continue };
         if let Some(value) = value(node, if from == "ulimits" { number } else { text })? {
+            super::program::note_secrets(node.items(), &format!("`{to}`"), draft);
             draft.set(to, value, node);
         }
     }

@@ -1,13 +1,12 @@
 //! What a service runs, and how it is checked.
 
 use shared::fleet_file::FileError;
-use shared::spec::secret::looks_secret;
 
 use super::draft::{NoteKind, TableDraft, key, text};
 use super::image::HealthCheck;
 use super::service::Service;
 use crate::import::load::node::{Content, Node};
-use crate::import::load::variables::words;
+use crate::import::load::variables::{Place, holes, words};
 
 enum Check {
     Off,
@@ -45,14 +44,14 @@ fn check(node: &Node) -> Result<Check, FileError> {
 /// For values that go where a secret cannot.
 pub fn note_secrets(written: &[Node], place: &str, draft: &mut TableDraft) {
     for node in written {
-        let text = node.raw().unwrap_or_default().replace("$$", "");
-        for name in node.position.source.variables.0.keys().filter(|name| looks_secret(name)) {
-            if text.contains(&format!("${name}")) || text.contains(&format!("${{{name}")) {
-                let message = format!(
-                    "the value of {name} is written into {place}, where a secret cannot go. Have the program read a variable"
-                );
-                draft.note(NoteKind::ToDo, node, message);
-            }
+        node.children().for_each(|it| note_secrets(std::slice::from_ref(it), place, draft));
+        let (text, variables) = (node.filled(Place::Environment), &node.position.source.variables);
+        for name in holes(&text.unwrap_or_default()).filter(|it| variables.values.contains_key(*it))
+        {
+            let message = format!(
+                "the value of {name} is written into {place}, where a secret cannot go. Have the program read a variable"
+            );
+            draft.note(NoteKind::ToDo, node, message);
         }
     }
 }

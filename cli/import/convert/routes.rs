@@ -77,7 +77,7 @@ pub fn write(
     }
     if !kept.is_empty() && traefik.is_guarded {
         let message = format!(
-            "a middleware may have guarded it, so it has no route yet. Once it is safe without, add `route = {}`",
+            "a middleware or an entry point may have guarded it, so it has no route yet. Once it is safe without, add `route = {}`",
             Value::from(kept)
         );
         draft.note(NoteKind::ToDo, service.node, message);

@@ -8,13 +8,22 @@ use shared::fleet_file::FileError;
 use toml::Table;
 
 use super::Target;
-use super::binds::{Bind, Purpose, data_file};
+use super::binds::{Bind, Purpose, data_file, is_socket_or_device};
 use super::draft::{self, NoteKind, TableDraft, key, table, text};
+use super::nested::{self, ServiceBind};
 use super::service::Service;
-use crate::import::load::forms::{MountSource, VolumeMount};
+use crate::import::load::forms::{MountSource, VolumeMount, bound_device};
 use crate::import::load::node::Node;
+use crate::import::load::variables::Place;
 
 const MAX_VOLUMES_FROM: usize = 8;
+/// Others' code, and what a build leaves.
+#[rustfmt::skip]
+const BUILT_FOLDERS: [&str; 24] = [
+    "node_modules", "bower_components", "vendor", "bundle", ".bundle", "deps", ".venv", "venv",
+    "site-packages", "__pycache__", "target", "build", "_build", "dist", "bin", "obj", ".gradle",
+    ".next", ".nuxt", ".svelte-kit", ".angular", ".turbo", ".parcel-cache", ".pnpm-store",
+];
 
 /// Mounts that have the same see the same data.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,10 +97,17 @@ pub fn write(
             draft.drop_others(from, "volume", &["nocopy"]);
             let data = match &mount.source {
                 MountSource::Named(name) => named(name, root, draft)?,
-                MountSource::Anonymous if hides_part_of_bind(mount, service) => continue,
+                MountSource::Anonymous if hides_part_of_bind(mount, service) => {
+                    let message = format!(
+                        "{target} is no volume, since it holds dependencies or a build's output. Each replica has the image's"
+                    );
+                    draft.note(NoteKind::Changed, from, message);
+                    continue;
+                }
                 MountSource::Anonymous => Data::Own(index, target.clone()),
                 MountSource::Bind(written) => {
-                    binds.push((Bind::of(written, mount, &service.image), used));
+                    let bind = Bind::of(written, mount, &service.image);
+                    binds.push(ServiceBind { service: index, bind, mount: mount.clone() });
                     continue;
                 }
                 MountSource::Tmpfs => {
@@ -115,19 +131,24 @@ pub fn write(
             kept.entry(data).or_default().push(used);
         }
     }
+    let added = nested::share(&binds, services, out, drafts);
+    binds.extend(added);
     // What one service writes, another that only reads it must see.
     let data_of = |bind: &Bind| match bind.purpose {
         Purpose::Data => Some(Data::Folder(bind.path.clone())),
         Purpose::HostData => Some(Data::OfHost(bind.path.clone())),
         _ => None,
     };
-    let written: BTreeMap<_, _> =
-        binds.iter().filter_map(|(bind, _)| Some((bind.path.clone(), data_of(bind)?))).collect();
-    for (bind, used) in binds {
+    let written: BTreeMap<_, _> = binds
+        .iter()
+        .filter_map(|ServiceBind { bind, .. }| Some((bind.path.clone(), data_of(bind)?)))
+        .collect();
+    for ServiceBind { service, bind, mount } in &binds {
+        let used = Use { service: *service, mount };
         match written.get(&bind.path) {
             Some(data) => kept.entry(data.clone()).or_default().push(used),
             None => write_bind(
-                &bind,
+                bind,
                 used.mount,
                 &services[used.service],
                 out,
@@ -159,6 +180,7 @@ fn hides_part_of_bind(mount: &VolumeMount, service: &Service) -> bool {
     let is_bind = |it: &&VolumeMount| matches!(it.source, MountSource::Bind(_));
     mount.target.ends_with("/node_modules")
         || (service.image.build().is_some()
+            && mount.target.rsplit('/').next().is_some_and(|it| BUILT_FOLDERS.contains(&it))
             && service.mounts.iter().filter(is_bind).any(|it| is_within(&mount.target, &it.target)))
 }
 
@@ -166,11 +188,9 @@ fn named(name: &str, root: &Node, draft: &mut TableDraft) -> Result<Data, FileEr
     let Some(volume) = root.get("volumes").and_then(|all| all.get(name)) else {
         return Ok(Data::Named(name.into()));
     };
-    let is_bind =
-        volume.text_at("driver_opts.o")?.is_some_and(|it| it.split(',').any(|it| it == "bind"));
-    if let Some(device) = volume.at("driver_opts.device").filter(|_| is_bind) {
+    if let Some(device) = bound_device(volume)? {
         let path = device.path()?;
-        return Ok(if path.starts_with(&device.position.source.dir) {
+        return Ok(if device.position.source.owns(&device.filled(Place::Path)?) {
             Data::Folder(path)
         } else {
             Data::OfHost(path)
@@ -218,7 +238,7 @@ fn write_volume(
     let Some(owner) = owner else {
         for Use { service, mount } in uses {
             match data {
-                Data::OfHost(path) => set_mount(path, mount, &mut drafts[*service]),
+                Data::OfHost(path) => set_unpinned_mount(path, mount, &mut drafts[*service]),
                 _ => leave_out(
                     mount,
                     "a job can only share a service's volume",
@@ -273,10 +293,16 @@ fn write_volume(
         Some(_) => {
             draft.remove("replicas");
             let message = format!(
-                "it has one replica, since its replicas shared the volume {name}. For more, put that on NFS and in `mounts`"
+                "it has one replica, and each update pauses it, since its replicas shared the volume {name}. For more, put that on NFS and in `mounts`"
             );
             draft.note(NoteKind::Changed, from, message);
         }
+    }
+    if !matches!(data, Data::OfHost(_)) && uses.iter().any(|it| it.service != owner.service) {
+        let message = format!(
+            "others share its volume {name}, so it is limited to one replica, and each update pauses it"
+        );
+        draft.note(NoteKind::Changed, from, message);
     }
     let mut served = BTreeSet::from([owner.service]);
     for Use { service, mount } in uses.iter().filter(|it| !std::ptr::eq(*it, owner)) {
@@ -326,6 +352,17 @@ fn set_mount(path: &Path, mount: &VolumeMount, draft: &mut TableDraft) {
     draft.set(key("mounts", &mount.target), value, &mount.from);
 }
 
+fn set_unpinned_mount(path: &Path, mount: &VolumeMount, draft: &mut TableDraft) {
+    set_mount(path, mount, draft);
+    if !mount.is_read_only && !is_socket_or_device(path) {
+        let message = format!(
+            "what it writes to {} stays on whichever node it runs on. If that is data, pin it with `placement`",
+            path.display()
+        );
+        draft.note(NoteKind::ToDo, &mount.from, message);
+    }
+}
+
 fn write_bind(
     bind: &Bind,
     mount: &VolumeMount,
@@ -337,7 +374,7 @@ fn write_bind(
     match bind.purpose {
         Purpose::Lost(why) => return leave_out(mount, &format!("{shown}: {why}"), draft),
         Purpose::OfHost | Purpose::HostData | Purpose::Data => {
-            return set_mount(&bind.path, mount, draft);
+            return set_unpinned_mount(&bind.path, mount, draft);
         }
         Purpose::InImage => {
             let message = format!(

@@ -7,6 +7,7 @@ use shared::fleet_file::FileError;
 
 use super::draft::{NoteKind, TableDraft, text};
 use super::service::Service;
+use super::traefik_setup::{TraefikSetup, is_off};
 use crate::import::load::node::Node;
 
 const ROUTERS: &str = "traefik.http.routers.";
@@ -126,6 +127,7 @@ impl Labels {
     fn routes_of(
         &mut self,
         rule_label: &str,
+        setup: &TraefikSetup,
         draft: &mut TableDraft,
     ) -> Result<Vec<TraefikRoute>, FileError> {
         let (router, node) = (rule_label.trim_end_matches("rule"), self.all[rule_label].clone());
@@ -141,7 +143,7 @@ impl Labels {
         let label = ports.iter().find(|it| it.starts_with(&own)).or(ports.first());
         let port =
             label.map(|it| self.take(it)).transpose()?.flatten().and_then(|it| it.parse().ok());
-        let (mut stripped, mut is_guarded) = (String::new(), false);
+        let (mut stripped, mut is_guarded) = (String::new(), setup.may_guard(&entry_points));
         let middlewares = self.take(&format!("{router}middlewares"))?.unwrap_or_default();
         for middleware in middlewares.split(',').map(str::trim).filter(|it| !it.is_empty()) {
             let own = middleware.trim_end_matches("@docker").to_lowercase();
@@ -208,14 +210,20 @@ impl Labels {
     }
 }
 
-pub fn read(service: &Service, draft: &mut TableDraft) -> Result<TraefikRoutes, FileError> {
+pub fn read(
+    service: &Service,
+    setup: &TraefikSetup,
+    draft: &mut TableDraft,
+) -> Result<TraefikRoutes, FileError> {
     let all = labels_of(service.node).map(|(name, node)| (name.to_lowercase(), node.clone()));
     let mut labels = Labels { all: all.collect(), used: BTreeSet::new(), is_guarded: false };
     let mut routes = Vec::new();
     labels.take("traefik.docker.network")?;
-    if labels.take("traefik.enable")?.is_none_or(|value| value != "false") {
+    let is_enabled =
+        labels.take("traefik.enable")?.map(|value| !value.is_empty() && !is_off(&value));
+    if is_enabled.unwrap_or(setup.exposes_by_default()) {
         for name in labels.names(ROUTERS, ".rule") {
-            routes.extend(labels.routes_of(&name, draft)?);
+            routes.extend(labels.routes_of(&name, setup, draft)?);
         }
     }
     // Of a plain router and a secure one for the same host, the secure one stands.

@@ -207,3 +207,10 @@ pub fn granted(kind: &str, node: &Node) -> Result<(String, String), FileError> {
     let folder = if kind == "secrets" { "/run/secrets/" } else { "/" };
     Ok((name, if target.starts_with('/') { target } else { format!("{folder}{target}") }))
 }
+
+/// Of an entry of the top-level `volumes`: the folder that it stands for, if any.
+pub fn bound_device(volume: &Node) -> Result<Option<&Node>, FileError> {
+    let options = volume.text_at("driver_opts.o")?.unwrap_or_default();
+    let is_bind = options.split(',').any(|it| matches!(it.trim(), "bind" | "rbind"));
+    Ok(volume.at("driver_opts.device").filter(|_| is_bind))
+}

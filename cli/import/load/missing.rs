@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use shared::base::text::{joined, printable};
 use shared::fleet_file::FileError;
 use shared::spec::image::ImageName;
-use shared::spec::secret::looks_secret;
 
 use super::node::Node;
 use super::source::Position;
-use super::variables::{Place, Unset};
+use super::variables::{Place, Unset, looks_secret};
 
 #[derive(Default)]
 pub struct Missing {
@@ -21,6 +20,15 @@ pub struct Missing {
 impl Missing {
     /// `path` leads from a service, or from the top of the file.
     pub fn search(&mut self, node: &Node, path: &[&str]) -> Result<(), FileError> {
+        let variables = &node.position.source.variables;
+        // A name that stands alone has the project's value.
+        match path {
+            ["environment", name] if variables.holds_secret(name) && node.is_null() => {}
+            ["environment", name] | ["build", "args", name] if node.is_null() => {
+                self.add(variables.unset_within(name, Place::Elsewhere), false, node);
+            }
+            _ => {}
+        }
         let Ok(text) = node.raw() else {
             for (key, node) in node.entries().iter().filter(|(key, _)| !key.starts_with("x-")) {
                 self.search(node, &[path, &[key]].concat())?;
@@ -39,7 +47,6 @@ impl Missing {
             _ if is_path => Place::Path,
             _ => Place::Elsewhere,
         };
-        let variables = &node.position.source.variables;
         let (filled, unset) = variables.trace(text, place).map_err(|why| node.error(why))?;
         // Without its variables, such a value is no value, or means something else.
         let is_spoilt = match path {
@@ -48,6 +55,11 @@ impl Missing {
             [.., "labels", name] => name.ends_with(".rule"),
             _ => is_path,
         };
+        self.add(unset, is_spoilt, node);
+        Ok(())
+    }
+
+    fn add(&mut self, unset: Vec<Unset>, is_spoilt: bool, node: &Node) {
         for Unset { name, demand } in unset {
             let position = node.position.clone();
             if demand.is_some() || is_spoilt || looks_secret(&name) {
@@ -56,7 +68,6 @@ impl Missing {
                 self.left_empty.entry(name).or_insert(position);
             }
         }
-        Ok(())
     }
 
     pub fn has_needed(&self) -> bool {

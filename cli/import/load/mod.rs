@@ -2,17 +2,19 @@
 //! followed. Nothing here knows of fleet files.
 
 pub mod forms;
+mod keys;
 mod merge;
 mod missing;
 pub mod node;
 pub mod source;
 pub mod variables;
-mod yaml;
+pub mod yaml;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use forms::{MountSource, VolumeMount};
 use missing::Missing;
 use node::{Content, Node};
 use shared::base::units::Size;
@@ -27,6 +29,7 @@ const MAX_CHAIN: usize = 16;
 const MAX_SERVICES: usize = 200;
 const USUAL_NAMES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
+const PROJECT_NAME: &str = "COMPOSE_PROJECT_NAME";
 const SECTIONS: [&str; 5] = ["services", "volumes", "networks", "secrets", "configs"];
 
 pub struct Request {
@@ -57,12 +60,23 @@ pub fn load(request: &Request) -> Result<Project, FileError> {
         [] => source::dot_env(folder),
         named => named.to_vec(),
     };
-    let variables = source::variables(&request.variables, &env_files)?;
+    let mut given = request.variables.clone();
+    let working_dir = if request.found_at.is_some() { folder } else { Path::new(".") };
+    given.working_dir = working_dir.canonicalize().ok();
+    let mut variables = source::variables(&given, &env_files)?;
     let files = match &request.found_at {
         Some(place) => find_files(place, &variables),
         None => request.files.clone(),
     };
     let dir = real_folder_of(files.first().map_or(folder, PathBuf::as_path))?;
+    let name = match variables.values.get(PROJECT_NAME).filter(|it| !it.is_empty()) {
+        Some(name) => name.clone(),
+        None => {
+            let name = project_name(&files, &dir, &variables)?;
+            Rc::make_mut(&mut variables).values.insert(PROJECT_NAME.into(), as_in_compose(&name));
+            name
+        }
+    };
     let mut loader = Loader::default();
     let root = loader.project(&files, &dir, &variables, &[]);
     // A file that a variable should have named is not the first thing to complain of.
@@ -74,15 +88,19 @@ pub fn load(request: &Request) -> Result<Project, FileError> {
     } else if all.len() > MAX_SERVICES {
         return Err(root.error(format_args!("the limit is {MAX_SERVICES} services")));
     }
-    let profiles = match (&request.profiles[..], variables.0.get("COMPOSE_PROFILES")) {
+    let profiles = match (&request.profiles[..], variables.values.get("COMPOSE_PROFILES")) {
         ([], Some(listed)) => listed.split(',').map(|it| it.trim().to_owned()).collect(),
         (given, _) => given.to_vec(),
     };
     let (mut services, mut switched_off) = (Vec::new(), Vec::new());
     for (name, node) in all {
+        keys::refuse_unknown(node)?;
         let own = node.texts_at("profiles")?;
         if own.is_empty() || profiles.iter().any(|it| it == "*" || own.contains(it)) {
             loader.missing.search(node, &[])?;
+            for device in node.items_at("volumes").iter().filter_map(|it| bound_device(it, &root)) {
+                loader.missing.search(device, &["volumes"])?;
+            }
             services.push((name.clone(), node.clone()));
         } else {
             switched_off.push((name.clone(), node.clone()));
@@ -93,19 +111,44 @@ pub fn load(request: &Request) -> Result<Project, FileError> {
     }
     loader.missing.refuse_needed()?;
 
-    let named = variables.0.get("COMPOSE_PROJECT_NAME").filter(|it| !it.is_empty()).cloned();
-    let folder = || dir.file_name().unwrap_or_default().to_string_lossy().into();
-    let name = named.or(root.text_at("name")?).unwrap_or_else(folder);
     let Loader { files, missing: Missing { left_empty, .. }, .. } = loader;
     Ok(Project { name, root, files, services, switched_off, left_empty })
 }
 
+/// It is read ahead of the rest, which may refer to it.
+fn project_name(
+    files: &[PathBuf],
+    dir: &Path,
+    variables: &Rc<Variables>,
+) -> Result<String, FileError> {
+    let (mut loader, mut name) = (Loader::default(), None);
+    for file in files {
+        let source = Source { file: file.clone(), dir: dir.into(), variables: variables.clone() };
+        for document in loader.documents(source)? {
+            name = document.text_at("name")?.or(name);
+        }
+    }
+    Ok(name.unwrap_or_else(|| dir.file_name().unwrap_or_default().to_string_lossy().into()))
+}
+
+fn as_in_compose(project: &str) -> String {
+    let is_left_out = |c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c);
+    project.to_lowercase().replace(is_left_out, "").trim_start_matches(['-', '_']).into()
+}
+
+/// The folder that a mount's named volume stands for.
+fn bound_device<'a>(mount: &Node, root: &'a Node) -> Option<&'a Node> {
+    let MountSource::Named(name) = VolumeMount::read(mount).ok()?.source else { return None };
+    forms::bound_device(root.get("volumes")?.get(&name)?).ok()?
+}
+
 /// The file, and the override file beside it.
 fn find_files(place: &Path, variables: &Variables) -> Vec<PathBuf> {
-    let file = match variables.0.get("COMPOSE_FILE").filter(|it| !it.is_empty()) {
+    let file = match variables.values.get("COMPOSE_FILE").filter(|it| !it.is_empty()) {
         _ if !place.is_dir() => place.to_owned(),
         Some(listed) => {
-            let separator = variables.0.get("COMPOSE_PATH_SEPARATOR").filter(|it| !it.is_empty());
+            let separator =
+                variables.values.get("COMPOSE_PATH_SEPARATOR").filter(|it| !it.is_empty());
             let names = listed.split(separator.map_or(":", String::as_str));
             return names.map(|name| plain(&place.join(name))).collect();
         }

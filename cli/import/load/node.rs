@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use shared::fleet_file::FileError;
 
-use super::source::{Position, plain};
+use super::source::{Position, plain, with_home};
 use super::variables::Place;
 
 #[derive(Clone)]
@@ -124,7 +124,7 @@ impl Node {
 
     /// A path that this value holds.
     pub fn resolve(&self, path: &str) -> PathBuf {
-        plain(&self.position.source.dir.join(path.replace('\\', "/")))
+        plain(&self.position.source.dir.join(with_home(&path.replace('\\', "/"))))
     }
 
     pub fn path(&self) -> Result<PathBuf, FileError> {

@@ -7,7 +7,7 @@ use shared::base::units::Size;
 use shared::fleet_file::{FileError, env_file, to_text};
 use shared::spec::secret::MAX_FILES_SIZE;
 
-use super::variables::{Place, Variables};
+use super::variables::{Place, Variables, refuse_demanded};
 use crate::input::read_named;
 
 /// What a value keeps of its file through every merge.
@@ -16,6 +16,21 @@ pub struct Source {
     /// What its paths are relative to, without links.
     pub dir: PathBuf,
     pub variables: Rc<Variables>,
+}
+
+impl Source {
+    /// Its own folder, and the one where Compose would be run.
+    pub fn folders(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.dir].into_iter().chain(&self.variables.working_dir)
+    }
+
+    /// Whether that path, as written, belongs to the project and not to a host.
+    pub fn owns(&self, written: &str) -> bool {
+        let path = Path::new(written);
+        let has = |dir: &PathBuf| path.starts_with(dir) || plain(path).starts_with(dir);
+        !written.starts_with(['/', '~'])
+            || self.folders().any(|it| it.parent().is_some() && has(it))
+    }
 }
 
 #[derive(Clone)]
@@ -51,13 +66,22 @@ pub fn variables(given: &Variables, files: &[PathBuf]) -> Result<Rc<Variables>, 
     let mut all = given.clone();
     for file in files {
         for (name, value) in read_variables(file)? {
-            let Some(value) = value.filter(|_| !given.0.contains_key(&name)) else { continue };
-            let filled = all.fill(&value, Place::Elsewhere);
-            let filled = filled.map_err(|why| error_in(file, format_args!("{name}: {why}")))?;
-            all.0.insert(name, filled);
+            let Some(value) = value.filter(|_| !given.values.contains_key(&name)) else { continue };
+            all.trace(&value, Place::Path)
+                .and_then(|(_, unset)| refuse_demanded(&unset))
+                .and_then(|()| all.define(&name, &value))
+                .map_err(|why| error_in(file, format_args!("{name}: {why}")))?;
         }
     }
     Ok(Rc::new(all))
+}
+
+/// With the user's home folder for a leading `~`.
+pub fn with_home(written: &str) -> PathBuf {
+    match (Path::new(written).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => written.into(),
+    }
 }
 
 pub fn dot_env(dir: &Path) -> Vec<PathBuf> {
