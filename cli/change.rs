@@ -92,8 +92,9 @@ pub async fn run(
 /// An older coordinator drops the keys that it does not know, so its plan comes back without them.
 fn ignored_key(sent: &Intent, planned: &Intent) -> Option<(ServiceName, String)> {
     fn missing(sent: &Value, planned: &Value) -> Option<String> {
-        // The coordinator pins the one, and seals parts of the other.
-        let mut keys = sent.as_object()?.iter().filter(|it| !["image", "env"].contains(&&**it.0));
+        // The coordinator works out the first two, and seals parts of the last.
+        let is_rewritten = |key: &str| ["image", "architectures", "env"].contains(&key);
+        let mut keys = sent.as_object()?.iter().filter(|(key, _)| !is_rewritten(key));
         keys.find_map(|(key, value)| match planned.get(key) {
             Some(planned) => missing(value, planned),
             None => Some(key.clone()),

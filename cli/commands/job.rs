@@ -163,7 +163,7 @@ pub fn jobs_table(jobs: &[JobStatus]) -> String {
     let mut rows = Vec::new();
     for job in jobs {
         rows.push(vec![
-            job.unique_name.to_string(),
+            job.unique_name.as_ref().unwrap_or(&job.name).to_string(),
             or_dash(job.schedule.as_ref()),
             or_dash(job.next_run_at),
             or_dash(job.last_run.as_ref().map(|run| format!("{} {}", run.created_at, state(run)))),

@@ -84,7 +84,7 @@ fn service(service: &ServiceStatus) -> String {
         serving + service.externals.iter().filter(|external| external.problem.is_none()).count();
     let mut heading = format!(
         "{}  {serving}/{} serving, project {}",
-        style(&service.unique_name).bold(),
+        style(service.unique_name.as_ref().unwrap_or(&service.name)).bold(),
         service.wanted + service.externals.len(),
         service.project
     );

@@ -98,7 +98,8 @@ fn change_lines(plan: &Plan, change: &Change) -> Vec<String> {
         ChangeKind::Restart => changed(format!("~ {target} (restart)")),
         ChangeKind::Remove => removed(format!("- {target} (remove)")),
     };
-    let mut lines = vec![heading.bold().to_string()];
+    let project = change.project.as_ref().map(|it| format!(" in project {it}")).unwrap_or_default();
+    let mut lines = vec![format!("{}{project}", heading.bold())];
     lines.extend(change.edits.iter().flat_map(edit_lines));
     lines.extend(change.preludes.iter().map(|step| format!("    first {}", printable(step))));
     let limit = plan.stop_limits.binary_search_by(|it| it.service.as_str().cmp(target));

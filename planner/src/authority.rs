@@ -169,7 +169,7 @@ impl Printed for OperationStatus {
 impl Printed for Status {
     fn withhold(&mut self, role: &Role, fleet: &Fleet) {
         for service in
-            self.services.iter_mut().filter(|it| may_read(role, fleet, &it.stored_name).is_err())
+            self.services.iter_mut().filter(|it| may_read(role, fleet, it.stored_name()).is_err())
         {
             for replica in &mut service.replicas {
                 replica.output.clear();

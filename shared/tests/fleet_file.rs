@@ -156,6 +156,8 @@ fn refusals_name_the_place_and_the_cause() {
             "update = { serge = 1 }",
             "3:12: service.web.update.serge: unknown key; the nearest valid key is `surge`",
         ),
+        ("depends_on = []", "unknown key; write `uses`"),
+        ("restart = \"always\"", "unknown key; a replica that exits is always started again"),
         ("uses = [\"web\"]", "3:8: service.web.uses: a service cannot use itself"),
         (
             "[job.nightly]\ncommand = [\"x\"]\ntimezone = \"UTC\"",

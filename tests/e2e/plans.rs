@@ -161,8 +161,7 @@ fn a_file_changes_only_its_own_tables() {
     let shop = |services: String| format!("project = \"shop\"\n{services}");
     fleet.apply(&shop(service("web", "v1", "") + &service("api", "v1", ""))).ok();
     fleet.apply(&service("blog", "v1", "")).ok();
-    // It would be a second `web`, and the route is the first one's.
-    fleet.apply(&service("web", "v1", "")).exits(1).says("web.test");
+    fleet.apply(&service("web", "v1", "")).exits(1).says("web.default wants web.test");
 
     fleet.run(&["scale", "web", "3", "--yes"]).ok();
     fleet.apply(&shop(service("web", "v2", ""))).ok().says("kept unless you pass --prune: api");

@@ -80,7 +80,7 @@ fn fleet(page: &mut MetricsPage, status: &Status, last_failure: Option<Timestamp
 fn services(page: &mut MetricsPage, status: &Status, disruptions: &Disruptions) {
     use ReplicaState::{Draining, Failed, Pending, Serving, Starting, Stopping, Unhealthy};
     let services =
-        || status.services.iter().map(|service| (label("service", &service.stored_name), service));
+        || status.services.iter().map(|service| (label("service", service.stored_name()), service));
     let wanted = services().map(|(labels, service)| (labels, service.wanted as f64));
     page.gauge("service_replicas_wanted", "Replicas that a service should have", wanted);
     let by_state = services().flat_map(|(labels, service)| {
@@ -94,7 +94,7 @@ fn services(page: &mut MetricsPage, status: &Status, disruptions: &Disruptions) 
     // Each starts at 0, or `increase` would miss the first.
     let mut counter = |name, help, disruption: fn(ServiceName) -> Disruption| {
         let counts = services().map(|(labels, service)| {
-            (labels, disruptions.count(&disruption(service.stored_name.clone())))
+            (labels, disruptions.count(&disruption(service.stored_name().clone())))
         });
         page.counter(name, help, counts);
     };

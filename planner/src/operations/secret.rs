@@ -6,7 +6,7 @@ use shared::api::plan::{BlockerCode, Change, ChangeKind, Edit};
 use shared::api::status::Failure;
 use shared::base::digest::Digest;
 use shared::base::ids::{ProjectName, SecretVersion};
-use shared::base::text::joined;
+use shared::base::text::{joined, nearest};
 use shared::base::units::Now;
 use shared::spec::secret::SecretName;
 use shared::spec::service::{RunSpec, ServiceSpec};
@@ -43,6 +43,15 @@ pub(super) fn set(
         Problem::new(ProblemCode::StalePlan, detail)
     })?;
     let project = name.project().or(project.or(old.project.as_ref()).cloned());
+    let is_empty = |project: &ProjectName| fleet.services().all(|it| it.project != *project);
+    if let Some(project) = project.as_ref().filter(|it| old.current.is_none() && is_empty(it)) {
+        let known = fleet.services().map(|it| it.project.as_str());
+        if let Some(near) = nearest(project.as_str(), known) {
+            proposer
+                .warnings
+                .push(format!("no service is in project {project}; the nearest is {near}"));
+        }
+    }
     let mut earlier = old.earlier.clone();
     earlier.extend(old.current.filter(|it| *it != version));
     earlier.drain(..earlier.len().saturating_sub(KEPT_VALUES));
@@ -152,6 +161,7 @@ impl OwnDraft for SecretDraft {
                 .and_then(|new| Some(Digest::of(&new.sealed.get(&new.current?)?.0))),
             edits: edits.into_iter().flatten().collect(),
             preludes: Vec::new(),
+            project: None,
             actions: Vec::new(),
         }]
     }

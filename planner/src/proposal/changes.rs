@@ -76,6 +76,7 @@ pub fn update(target: Target, edits: Vec<Edit>) -> Change {
         edits,
         actions: Vec::new(),
         preludes: Vec::new(),
+        project: None,
     }
 }
 
@@ -167,6 +168,7 @@ fn of_service(fleet: &Fleet, draft: &Draft, rules: Rules) -> Change {
         edits,
         preludes: preludes(fleet, draft, rules),
         actions: draft.steps().into_iter().map(action).collect(),
+        project: fleet.unique_name(new.name()).project().filter(|_| new.name().project().is_none()),
     }
 }
 

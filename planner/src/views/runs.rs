@@ -39,7 +39,7 @@ pub(super) fn job_statuses(fleet: &Fleet, observed: &Observed) -> Vec<JobStatus>
         let schedule = job.spec.job.as_ref().and_then(|spec| spec.schedule.as_ref());
         JobStatus {
             name: job.name().bare(),
-            unique_name: fleet.unique_name(job.name()),
+            unique_name: Some(fleet.unique_name(job.name())),
             project: job.project.clone(),
             schedule: schedule.map(ToString::to_string),
             next_run_at: fleet.next_run(job.name()).and_then(|next| next.due),

@@ -99,8 +99,8 @@ pub(super) fn service_status(view: &View, service: &Service) -> ServiceStatus {
     });
     ServiceStatus {
         name: name.bare(),
-        stored_name: name.clone(),
-        unique_name: view.fleet.unique_name(name),
+        stored_name: Some(name.clone()),
+        unique_name: Some(view.fleet.unique_name(name)),
         project: service.project.clone(),
         revision: service.revision,
         wanted: service

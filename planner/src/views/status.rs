@@ -114,7 +114,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
         service.replicas.len() == service.wanted
             && service.waits.is_empty()
             && service.replicas.iter().all(|replica| replica.state == ReplicaState::Serving)
-            && view.fleet.replicas_of(&service.stored_name).all(answering)
+            && view.fleet.replicas_of(service.stored_name()).all(answering)
     };
     let is_steady = view.fleet.active_upkeeps().next().is_none()
         && view.fleet.groups().all(|group| group.launch.is_none() && group.to_terminate.is_empty());

@@ -26,7 +26,7 @@ pub struct RunStatus {
 pub struct JobStatus {
     pub name: ServiceName,
     /// As that of a service.
-    pub unique_name: ServiceName,
+    pub unique_name: Option<ServiceName>,
     pub project: ProjectName,
     pub schedule: Option<String>,
     pub next_run_at: Option<Timestamp>,

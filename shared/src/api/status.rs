@@ -87,9 +87,10 @@ pub enum VolumeState {
 pub struct ServiceStatus {
     pub name: ServiceName,
     /// What commands take: `name`, or `NAME.PROJECT` if another project has that too.
-    pub unique_name: ServiceName,
+    /// A coordinator that has yet to be upgraded gives neither this nor `stored_name`.
+    pub unique_name: Option<ServiceName>,
     /// What its backend, its user, its folders and its metrics go by. It never changes.
-    pub stored_name: ServiceName,
+    pub stored_name: Option<ServiceName>,
     pub project: ProjectName,
     pub revision: Revision,
     pub wanted: usize,
@@ -99,6 +100,12 @@ pub struct ServiceStatus {
     pub waits: Vec<String>,
     /// What is not as the fleet file says and is no fault, such as a slot that a drain has stopped.
     pub notes: Vec<String>,
+}
+
+impl ServiceStatus {
+    pub fn stored_name(&self) -> &ServiceName {
+        self.stored_name.as_ref().unwrap_or(&self.name)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

@@ -36,6 +36,17 @@ pub enum Shape {
 /// A program and its arguments.
 pub const WORDS: Shape = Shape::List(&Shape::Scalar);
 
+/// Keys that other tools have: each with a key of the tables where it is likely, and what to write.
+const HABITS: [(&str, &str, &str); 7] = [
+    ("environment", "env", "write `env`"),
+    ("depends_on", "uses", "write `uses`"),
+    ("build", "image", "write `image = { build = … }`"),
+    ("healthcheck", "health", "write `health`"),
+    ("canary", "update", "write `update.canary`"),
+    ("cron", "schedule", "write `schedule`"),
+    ("restart", "replicas", "a replica that exits is always started again"),
+];
+
 impl Shape {
     /// The one of this shape's forms that has the value's TOML type.
     fn form_of(&self, value: &Value) -> Option<&Self> {
@@ -109,9 +120,14 @@ impl Shape {
                 Err(value.blame_key("`project` belongs at the top of the file, before any table"))
             }
             None => {
-                let known = within.valid_keys().map(|key| key.0);
-                let hint = nearest(value.key(), known)
-                    .map(|it| format!("; the nearest valid key is `{it}`"));
+                let known = || within.valid_keys().map(|key| key.0);
+                let habit = HABITS.iter().find(|(habit, beside, _)| {
+                    *habit == value.key() && known().any(|it| it == *beside)
+                });
+                let hint = habit.map(|(.., advice)| format!("; {advice}")).or_else(|| {
+                    nearest(value.key(), known())
+                        .map(|it| format!("; the nearest valid key is `{it}`"))
+                });
                 Err(value.blame_key(format_args!("unknown key{}", hint.unwrap_or_default())))
             }
         })

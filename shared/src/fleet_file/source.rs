@@ -59,7 +59,9 @@ impl SourceText<'_> {
         let mut message = format!("not valid TOML: {}", error.message());
         let (before, after) = self.line_around(span.start);
         let line = format!("{before}{after}");
-        if line.contains(['“', '”', '‘', '’']) {
+        if self.text.lines().any(|it| it.trim_end() == "services:") {
+            message.push_str(" (this looks like a Compose file, which `tidewall import` converts)");
+        } else if line.contains(['“', '”', '‘', '’']) {
             message.push_str(" (this line has typographic quotes; use straight ones)");
         } else if line.contains('\u{a0}') {
             message.push_str(" (this line has a no-break space; use a plain one)");

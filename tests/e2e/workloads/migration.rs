@@ -232,5 +232,6 @@ fn a_folder_is_attached_as_a_new_volume_and_left_as_it_is() {
     run(&fleet, "rm db --yes").ok();
     let theirs =
         format!("project = 'other'\n{}", kit::service("db", "v1", "volumes.data = \"data\""));
-    fleet.apply(&theirs).exits(1).says("holds the data of project default");
+    fleet.apply(&theirs).ok().says("db.other is new, and starts empty");
+    assert_eq!(write(&fleet), "1");
 }

@@ -160,11 +160,7 @@ fn three_members_of_etcd_form_a_cluster_and_keep_their_quorum_through_an_update_
         if answer.status == 200 {
             return Ok(serde_json::from_str::<serde_json::Value>(&answer.body).unwrap());
         }
-        // etcd sends its own errors as one chunk, after a line with its size.
-        Err(match answer.header("transfer-encoding") {
-            Some(_) => format!("etcd: {:?}", std::io::BufRead::lines(connection.0).nth(1)),
-            None => format!("{answer:?}"),
-        })
+        Err(answer.body)
     };
     let members = || call("/v3/cluster/member/list", "{}").unwrap()["members"].clone();
     let before = members();
@@ -200,7 +196,7 @@ fn three_members_of_etcd_form_a_cluster_and_keep_their_quorum_through_an_update_
     assert!(fewest >= Some(2), "{fewest:?} members ran");
     // A leader that hands over drops a write that is on its way to it. The next one must pass.
     let failures: Vec<_> = outcomes.iter().filter_map(|it| it.as_ref().err()).collect();
-    assert!(failures.iter().all(|it| it.starts_with("etcd: ")), "{failures:?}");
+    assert!(failures.iter().all(|it| it.starts_with(r#"{"error":"#)), "{failures:?}");
     assert!(outcomes.windows(2).all(|pair| pair.iter().any(Result::is_ok)), "{failures:?}");
     let key = call("/v3/kv/range", r#"{"key": "aw=="}"#).unwrap();
     let stored: usize = key["kvs"][0]["version"].as_str().unwrap().parse().unwrap();

@@ -52,6 +52,8 @@ fn two_projects_have_their_own_services_data_secrets_and_tokens() {
         let refused = run(&fleet, command).says("say db.live or db.trial");
         assert_ne!(refused.code, Some(0), "{refused:?}");
     }
+    run(&fleet, "secret set OTHER --file value --project trail --yes").says("the nearest is trial");
+    run(&fleet, "project rm trail --yes").ok();
     set_key(&fleet, "whose", "").says("give --project live or trial");
     set_key(&fleet, "newer", " --project trial").ok();
     assert_eq!([get("live", "/env?KEY"), get("trial", "/env?KEY")], ["of-live", "newer"]);
@@ -65,7 +67,7 @@ fn two_projects_have_their_own_services_data_secrets_and_tokens() {
         command.env("TIDEWALL_CONFIG", &settings);
         kit::Running::start(command).wait()
     };
-    as_ci("restart web.live --yes").ok();
+    as_ci("restart web.live --yes").ok().says("~ web (restart) in project live");
     as_ci("restart web.trial --yes").says("this token may not change the service web.trial");
     as_ci("logs web.trial").says("another project's");
 

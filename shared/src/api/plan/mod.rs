@@ -11,7 +11,9 @@ use serde_json::Value;
 
 use crate::base::canonical;
 use crate::base::digest::Digest;
-use crate::base::ids::{FleetId, GroupName, NodeId, NodeName, Revision, ServiceName, Slot};
+use crate::base::ids::{
+    FleetId, GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName, Slot,
+};
 use crate::base::units::{Period, Resources, Size, Timestamp};
 use crate::haproxy::decision::ReloadDecision;
 use crate::spec::service::Artifact;
@@ -117,6 +119,9 @@ pub struct Change {
     #[serde(default)]
     pub preludes: Vec<String>,
     pub actions: Vec<Action>,
+    /// Of a service whose `target` is a bare name that another project has too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<ProjectName>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
