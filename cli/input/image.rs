@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use agent::docker::{DEFAULT_SOCKET, Docker};
 use anyhow::{Context, ensure};
+pub use context::is_ignored;
 pub use destination::Destination;
 use reqwest::Method;
 use saved::{MAX_IMAGE_SIZE, Origin, SavedImage};

@@ -118,10 +118,6 @@ fn a_bad_compose_file_is_refused_with_its_line_and_nothing_is_written() {
             service("image: a\n    enviroment: {A: b}"),
             "compose.yaml:4: a Compose service has no key \"enviroment\"; did you mean \"environment\"?",
         ),
-        (
-            service("image: a\n    x-mine: 1\n    zzz:"),
-            "compose.yaml:5: a Compose service has no key \"zzz\"",
-        ),
         (laughs, "with its aliases written out"),
         ("#".repeat(2 << 20), "over the limit of 1MiB"),
     ] {

@@ -25,9 +25,21 @@ pub struct Stage {
     variables: Variables,
 }
 
+/// The word that ends one, from what follows its `<<`.
+fn here_document_end(rest: &str) -> Option<&str> {
+    Some(rest.trim_start_matches('-').split_whitespace().next()?.trim_matches(['"', '\'']))
+}
+
 fn instructions(text: &str) -> Vec<String> {
     let mut all = vec![String::new()];
-    for line in text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#')) {
+    let mut lines = text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+    while let Some(line) = lines.next() {
+        for end in line.split("<<").skip(1).filter_map(here_document_end) {
+            // Without such a line it was no here-document, but perhaps a shift.
+            if lines.clone().take(MAX_INSTRUCTIONS).any(|it| it == end) {
+                lines.find(|it| *it == end);
+            }
+        }
         let continued = line.strip_suffix('\\');
         all.last_mut().into_iter().for_each(|last| last.extend([continued.unwrap_or(line), " "]));
         all.extend(continued.is_none().then(String::new));
@@ -133,6 +145,9 @@ mod tests {
         );
         let has = |stage: &Stage, at: &str| stage.has_copy("src/a".as_ref(), false, at.as_ref());
         assert!(has(&dev, "/code/src/a") && !has(&dev, "/code/a"));
+        let script = "FROM python\nRUN python - <<-'END'\nfrom os import path\nEND\nEXPOSE 80\n";
+        let scripted = Stage::read(script, None, &args).unwrap();
+        assert_eq!([&scripted.base, &scripted.exposed[0]], ["python", "80"]);
         let last = Stage::read(text, None, &args).unwrap();
         assert!(last.base == "nginx" && last.exposed.is_empty() && !has(&last, "/code/src/a"));
     }

@@ -218,7 +218,10 @@ impl Image {
     /// Whether the build copies that file or folder to that place.
     pub fn has_copy(&self, path: &Path, at: &str) -> bool {
         let found = self.build().and_then(|build| {
-            Some((build.stage.as_ref()?, path.strip_prefix(&build.context).ok()?))
+            let within = path.strip_prefix(&build.context).ok()?;
+            let dockerfile = build.dockerfile.clone().unwrap_or(build.context.join("Dockerfile"));
+            let is_ignored = crate::input::image::is_ignored(&build.context, &dockerfile, within);
+            Some((build.stage.as_ref().filter(|_| !is_ignored)?, within))
         });
         found.is_some_and(|(stage, within)| stage.has_copy(within, path.is_file(), at.as_ref()))
     }

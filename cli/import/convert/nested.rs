@@ -34,8 +34,7 @@ pub fn share(
     for inner in binds {
         let (path, at) = (&inner.bind.path, &inner.mount.target);
         let is_file = path.is_file() || (!path.exists() && looks_like_file(path));
-        // A server's own files are in a mount of the whole project only by chance.
-        let is_private =
+        let is_servers_own =
             at.starts_with("/var/lib/") || services[inner.service].image.volumes.contains(at);
         for outer in around(path).into_iter().filter(|it| it.bind.path != *path) {
             let Ok(within) = path.strip_prefix(&outer.bind.path) else { continue };
@@ -49,6 +48,12 @@ pub fn share(
             let (shown, whole) = (out.way_to(path), out.way_to(&outer.bind.path));
             let other = &services[outer.service].name;
             let is_in_volume = around(&outer.bind.path).iter().any(is_data);
+            // A server's own files are in a mount of the whole project only by chance.
+            let is_code = |it: &Service| {
+                it.image.build().is_some_and(|it| it.context.starts_with(&outer.bind.path))
+            };
+            let is_project = outer.mount.from.position.source.dir.starts_with(&outer.bind.path);
+            let is_by_chance = is_servers_own && (is_project || services.iter().any(is_code));
             let message = if is_in_volume
                 && !is_file
                 && outer.service != inner.service
@@ -63,7 +68,7 @@ pub fn share(
                     });
                 }
                 continue;
-            } else if is_in_volume || (is_data(&inner) && !is_private) {
+            } else if is_in_volume || (is_data(&inner) && !is_by_chance) {
                 format!(
                     "{shown} is within {whole}, which {other} has, and neither sees the other's changes any more. Give both one volume for it"
                 )

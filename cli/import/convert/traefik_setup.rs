@@ -11,17 +11,22 @@ use super::draft::TableDraft;
 use super::environment::Environment;
 use super::known::name_and_tag;
 use super::program::Program;
-use crate::import::load::forms::{MountSource, VolumeMount, granted};
+use crate::import::load::forms::{MountSource, PortMapping, VolumeMount, granted};
 use crate::import::load::node::Node;
 use crate::import::load::source::{Source, read_text};
 use crate::import::load::{Project, yaml};
 
 const PUBLIC_ENTRY_POINTS: [&str; 4] = ["web", "websecure", "http", "https"];
+/// That of the entry point which it has if none is declared.
+const DEFAULT_PORT: u16 = 80;
 const FILE_NAMES: [&str; 3] = ["traefik.yml", "traefik.yaml", "traefik.toml"];
 
-/// From its flags, its variables and its file, by dotted names in lower case.
 #[derive(Default)]
-pub struct TraefikSetup(BTreeMap<String, String>);
+pub struct TraefikSetup {
+    /// From its flags, its variables and its file, by dotted names in lower case.
+    settings: BTreeMap<String, String>,
+    published: Vec<PortMapping>,
+}
 
 pub fn is_traefik(service: &Node) -> Result<bool, FileError> {
     Ok(service.text_at("image")?.is_some_and(|it| name_and_tag(&it).0 == "traefik"))
@@ -65,6 +70,9 @@ impl TraefikSetup {
                 self.add(&name.replace('_', "."), value);
             }
         }
+        for port in service.items_at("ports") {
+            self.published.push(PortMapping::read(port)?);
+        }
         let words = Program::read(service)?.words();
         for (index, word) in words.iter().enumerate() {
             let Some(flag) = word.strip_prefix("--") else { continue };
@@ -74,7 +82,8 @@ impl TraefikSetup {
         }
         let usual = ["/etc/traefik", "/"].map(|dir| FILE_NAMES.map(|it| Path::new(dir).join(it)));
         let places =
-            [usual.concat(), Vec::from_iter(self.0.get("configfile").map(PathBuf::from))].concat();
+            [usual.concat(), Vec::from_iter(self.settings.get("configfile").map(PathBuf::from))]
+                .concat();
         for (at, path) in mounted(service, root)? {
             for place in &places {
                 let Ok(within) = place.strip_prefix(&at) else { continue };
@@ -88,7 +97,7 @@ impl TraefikSetup {
     }
 
     fn add(&mut self, name: &str, value: &str) {
-        self.0.insert(name.trim_start_matches('.').to_lowercase(), value.into());
+        self.settings.insert(name.trim_start_matches('.').to_lowercase(), value.into());
     }
 
     fn add_file(&mut self, file: PathBuf, place: &Path, service: &Node) -> Result<(), FileError> {
@@ -130,15 +139,26 @@ impl TraefikSetup {
 
     /// Whether it heeds the labels of a service without `traefik.enable`.
     pub fn exposes_by_default(&self) -> bool {
-        !self.0.iter().any(|(name, value)| name.ends_with(".exposedbydefault") && is_off(value))
+        !self
+            .settings
+            .iter()
+            .any(|(name, value)| name.ends_with(".exposedbydefault") && is_off(value))
+    }
+
+    fn is_published_on_one_address(&self, port: u16) -> bool {
+        let mut mappings = self.published.iter().filter(|it| it.inner.contains(&port)).peekable();
+        mappings.peek().is_some() && mappings.all(|it| it.address.is_some())
     }
 
     /// It has a middleware, or listens on one address only.
     fn is_restricted(&self, entry_point: &str) -> bool {
         let start = format!("entrypoints.{entry_point}.");
-        let address = self.0.get(&format!("{start}address")).and_then(|it| it.rsplit_once(':'));
+        let address =
+            self.settings.get(&format!("{start}address")).and_then(|it| it.rsplit_once(':'));
+        let port = address.and_then(|(_, port)| port.split('/').next()?.parse().ok());
         address.is_some_and(|(host, _)| !["", "0.0.0.0", "[::]"].contains(&host))
-            || self.0.keys().any(|it| it.starts_with(&format!("{start}http.middlewares")))
+            || self.is_published_on_one_address(port.unwrap_or(DEFAULT_PORT))
+            || self.settings.keys().any(|it| it.starts_with(&format!("{start}http.middlewares")))
     }
 
     /// Whether a router on those entry points may have been kept from strangers. None means all.
@@ -148,8 +168,10 @@ impl TraefikSetup {
             listed.split(',').map(str::trim).filter(|it| !it.is_empty()).collect();
         let is_public = |name: &&str| PUBLIC_ENTRY_POINTS.contains(name);
         if names.is_empty() {
-            let all =
-                self.0.keys().filter_map(|it| it.strip_prefix("entrypoints.")?.split('.').next());
+            let all = self
+                .settings
+                .keys()
+                .filter_map(|it| it.strip_prefix("entrypoints.")?.split('.').next());
             names = all.collect();
             names.dedup();
         } else if !names.iter().any(is_public) {
@@ -159,5 +181,6 @@ impl TraefikSetup {
             names.retain(is_public);
         }
         names.iter().any(|it| self.is_restricted(it))
+            || (names.is_empty() && self.is_published_on_one_address(DEFAULT_PORT))
     }
 }

@@ -94,7 +94,7 @@ pub fn load(request: &Request) -> Result<Project, FileError> {
     };
     let (mut services, mut switched_off) = (Vec::new(), Vec::new());
     for (name, node) in all {
-        keys::refuse_unknown(node)?;
+        keys::refuse_misspelt(node)?;
         let own = node.texts_at("profiles")?;
         if own.is_empty() || profiles.iter().any(|it| it == "*" || own.contains(it)) {
             loader.missing.search(node, &[])?;

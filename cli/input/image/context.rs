@@ -41,21 +41,29 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+fn read_ignore_file(root: &Path, dockerfile: &Path) -> anyhow::Result<(String, Ignore)> {
+    let own = PathBuf::from(format!("{}{IGNORE_FILE}", dockerfile.display()));
+    let file = if own.is_file() { own } else { root.join(IGNORE_FILE) };
+    let in_file = || format!("in {}", file.display());
+    let bytes = if file.is_file() { read(&file)? } else { Vec::new() };
+    let lines = text::decode(&bytes).ok().context("it is not text").with_context(in_file)?;
+    Ok((format!("{lines}\n"), Ignore::parse(&lines).with_context(in_file)?))
+}
+
+/// Whether a build leaves out that path of its context.
+pub fn is_ignored(root: &Path, dockerfile: &Path, path: &Path) -> bool {
+    read_ignore_file(root, dockerfile).is_ok_and(|(_, ignore)| ignore.covers(path))
+}
+
 impl BuildContext {
     /// `build` has whole paths.
     pub fn survey(build: &Build, fleet_file: &Path) -> anyhow::Result<Self> {
         let root = PathBuf::from(&build.context);
-        let own = PathBuf::from(format!("{}{IGNORE_FILE}", build.dockerfile));
-        let file = if own.is_file() { own } else { root.join(IGNORE_FILE) };
-        let in_file = || format!("in {}", file.display());
-        let bytes = if file.is_file() { read(&file)? } else { Vec::new() };
-        let lines = text::decode(&bytes).ok().context("it is not text").with_context(in_file)?;
-        let ignore = Ignore::parse(&lines).with_context(in_file)?;
-
+        let (ignore_lines, ignore) = read_ignore_file(&root, build.dockerfile.as_ref())?;
         Ok(Self {
             fleet_file: fleet_file.canonicalize().ok(),
             dockerfile: read(build.dockerfile.as_ref())?,
-            ignore_lines: format!("{lines}\n"),
+            ignore_lines,
             ignore,
             root,
         })

@@ -183,3 +183,33 @@ fn long_names_and_accents_give_valid_names() {
         assert_has(&imported(&scratch, "import"), &expected);
     }
 }
+
+#[test]
+fn a_traefik_that_is_published_on_one_address_gives_no_route() {
+    for (ports, route) in [("127.0.0.1:80:80", "absent"), ("80:80", "a.test")] {
+        let compose = format!(
+            "services:
+  edge: {{image: traefik, ports: ['{ports}', '127.0.0.1:8080:8080']}}
+  a: {{image: 'a:1', labels: ['traefik.http.routers.a.rule=Host(`a.test`)']}}"
+        );
+        let scratch = project_of(&[("compose.yaml", &compose)]);
+        assert_has(&imported(&scratch, "import"), &format!("a.route = '{route}'"));
+    }
+}
+
+#[test]
+fn a_file_that_the_build_ignores_is_shipped_and_a_frozen_copy_of_data_has_a_note() {
+    let compose = "services:
+  app: {build: src, volumes: ['./src/app.ini:/app/app.ini:ro'], later_key: 1}
+  db: {image: 'db:1', volumes: ['./data/pg:/var/lib/postgresql/data']}
+  backup: {image: 'backup:1', volumes: ['./data:/backup:ro']}";
+    let scratch = project_of(&[
+        ("compose.yaml", compose),
+        ("src/Dockerfile", "FROM scratch\nCOPY . /app\n"),
+        ("src/.dockerignore", "*.ini\n"),
+        ("src/app.ini", "[app]\n"),
+        ("data/pg/PG_VERSION", "17\n"),
+    ]);
+    run(&scratch, "import").ok().says("To do: data/pg is within data").says("`later_key`");
+    assert_has(&imported(&scratch, "import"), "app.files = { '/app/app.ini' = 'src/app.ini' }");
+}
