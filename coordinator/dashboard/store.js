@@ -62,8 +62,7 @@ function isListed(name) {
 
 /** Only decides which buttons to show: the coordinator checks each call itself. */
 export const mayChange = (services) =>
-  isAdmin() ||
-  (state.me.role === "deploy" && services.every(isListed));
+  isAdmin() || (state.me.role === "deploy" && services.every(isListed));
 
 function take(status) {
   status.nodes.sort((a, b) => naturally(a.group, b.group) || naturally(a.name, b.name));
