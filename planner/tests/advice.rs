@@ -216,6 +216,7 @@ fn a_job_does_not_follow_a_volume_to_a_node_that_its_placement_leaves_out() {
             format!("placement.nodes = ['{node}']\nvolumes.data = {{ at = 'lent', from = 'db' }}");
         let job = format!("[job.report]\ncommand = ['true']\n{keys}");
         let said = said(&with_db("ash elm", DATA), apply(&job));
-        assert_advises(&said, "on ash, which the placement of report does not permit", is_blocked);
+        let why = "db, report share volumes on ash, which the placement of report does not permit";
+        assert_eq!(said, if is_blocked { why } else { "" });
     }
 }

@@ -11,7 +11,7 @@ window.pretend = (nodeCount, suffix) => {
     const [service] = status.services;
     const services = SERVICES.map((name) => ({
       ...service,
-      name: name + suffix,
+      unique_name: name + suffix,
       project: `shop${suffix}`,
       routes: [`${name}.example.com${suffix}`],
       replicas: [],
