@@ -2,13 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::Context;
 use clap::Args;
-use serde::Deserialize;
 use shared::api::plan::{Intent, MAX_PLAN_SIZE};
-use shared::api::status::NodeStatus;
 use shared::fleet_file::FileError;
-use transport::routes::coordinator::GetStatus;
 
 use crate::change::{self, ChangeFlags, ChangeRequest};
 use crate::connection::Connection;
@@ -44,17 +40,6 @@ pub async fn run(flags: ApplyFlags, config: Option<&Path>, output: Output) -> Re
     change::run(&Connection::open(config)?, request, &flags.change, output).await
 }
 
-/// The rest of the status is not read, since an older coordinator's may differ.
-async fn nodes(connection: &Connection) -> Result<Vec<NodeStatus>, Failure> {
-    #[derive(Deserialize)]
-    struct Nodes {
-        nodes: Vec<NodeStatus>,
-    }
-    let status = connection.execute(GetStatus::request().verbatim()).await?;
-    let read = serde_json::from_str::<Nodes>(status.get());
-    Ok(read.context("cannot read the fleet's nodes")?.nodes)
-}
-
 /// A saved plan is JSON, so it starts with a brace, which no TOML file can.
 async fn read(source: &SourceFlags, config: Option<&Path>) -> Result<ChangeRequest, Failure> {
     let SourceFlags { file: ref flags, prune, start_empty } = *source;
@@ -63,7 +48,7 @@ async fn read(source: &SourceFlags, config: Option<&Path>) -> Result<ChangeReque
     if !json.trim_ascii_start().starts_with(b"{") {
         let (mut file, mut bundle) = input::parse(&flags.file, &bytes, &flags.vars)?;
         if bundle.ships_images() {
-            let nodes = nodes(&Connection::open(config)?).await?;
+            let nodes = Connection::open(config)?.status().await?.nodes;
             file = bundle.read_for(Destination::of(&nodes), &bytes, &flags.vars)?;
         }
         return Ok(ChangeRequest::Fresh(Intent::Apply { file, prune, start_empty }, bundle.into()));

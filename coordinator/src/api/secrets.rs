@@ -65,7 +65,7 @@ write its reference with the `url` filter, as in ${{PASSWORD|url}}",
         let mut users = fleet
             .services_to_get_secret(name)
             .filter(|_| fleet.secret(name).is_some_and(|it| it.current != version));
-        let own = |it: &SecretName| if it.bare() == name.bare() { name } else { it }.clone();
+        let own = |it: &SecretName| name.in_place_of(it);
         users.try_for_each(|user| {
             check(&user.spec.with_secrets_renamed(own), &|_, secret| secret == name, version)
         })

@@ -81,7 +81,7 @@ fn put_in_force(proposer: &mut Proposer, old: &Arc<Secret>, new: Secret, version
     let (fleet, name) = (proposer.fleet, &old.name);
     let revision = proposer.revision();
     for user in fleet.services_to_get_secret(name).filter(|user| !user.leaving) {
-        let own = |it: &SecretName| if it.bare() == name.bare() { name } else { it }.clone();
+        let own = |it: &SecretName| name.in_place_of(it);
         let spec = user.spec.with_secrets_renamed(own);
         let mut run = RunSpec::clone(&spec.run);
         run.secret_versions.retain(|it, _| own(it) == *it);

@@ -61,6 +61,7 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
                 task.service
             ));
         }
+        return Ok(node);
     }
     if let Some(slot) = task.slot {
         return node_with_data(fleet, observed, &task.service, slot);

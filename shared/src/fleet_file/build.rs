@@ -6,7 +6,7 @@ use super::shape::Shape::*;
 use super::shape::{Key, Shape};
 use super::source::Located;
 use super::value::Value;
-use crate::base::text::quoted;
+use crate::base::text::{is_made_of, quoted};
 use crate::spec::image::is_architecture;
 use crate::spec::service::MAX_LAUNCH_BYTES;
 
@@ -79,8 +79,8 @@ fn argument(value: &Value) -> Result<(String, String), Located> {
 }
 
 fn target(value: &Value) -> Result<String, Located> {
-    let (name, plain) = (value.string()?, |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-    if !(1..=128).contains(&name.len()) || !name.bytes().all(plain) {
+    let name = value.string()?;
+    if !is_made_of(&name, "-_.", 128) {
         return Err(value.blame("a stage's name is up to 128 of A-Z, a-z, 0-9 and \"-_.\""));
     }
     Ok(name)

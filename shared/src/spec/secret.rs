@@ -56,6 +56,12 @@ impl SecretName {
         Self(format!("{project}/{}", self.bare()).into())
     }
 
+    /// This one if `other` is its namesake, and else `other`.
+    #[must_use]
+    pub fn in_place_of(&self, other: &Self) -> Self {
+        if other.bare() == self.bare() { self } else { other }.clone()
+    }
+
     /// As `tidewall secret` takes it.
     pub fn arguments(&self) -> String {
         self.project().map_or(self.to_string(), |it| format!("{} --project {it}", self.bare()))

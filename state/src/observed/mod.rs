@@ -372,7 +372,7 @@ pub struct Needs {
 
 impl Needs {
     pub fn of(run: &RunSpec, spec: Option<&ServiceSpec>) -> Self {
-        let is_apart = run.container.as_ref().is_some_and(|it| !it.options.uses_host_network());
+        let is_apart = run.is_on_bridge();
         let architectures = spec.map(|it| it.architectures.clone()).unwrap_or_default();
         Self {
             docker: run.container.is_some(),

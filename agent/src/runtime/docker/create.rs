@@ -271,8 +271,7 @@ fn bind_volumes(
 ) -> anyhow::Result<Vec<Bind>> {
     let bind = |((source, mount), name): ((PathBuf, &Mount), _)| {
         if mount.host_path.is_none() && is_empty(&source) {
-            let mut ids = user.split(':').map(|id| id.parse().ok());
-            let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
+            let (uid, gid) = super::numeric_ids(user);
             // Its lender has the say.
             let is_given = uid.is_some()
                 && !replica.lenders.contains_key(name)

@@ -41,3 +41,9 @@ pub fn architecture() -> &'static str {
         same => same,
     }
 }
+
+/// Of a container's `user`, the parts that are numbers. Only its image knows what a name means.
+fn numeric_ids(user: &str) -> (Option<u32>, Option<u32>) {
+    let mut ids = user.split(':').map(|id| id.parse().ok());
+    (ids.next().flatten(), ids.next().flatten())
+}

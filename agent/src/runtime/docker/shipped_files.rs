@@ -80,8 +80,7 @@ fn make_folder(path: &Path) -> std::io::Result<()> {
 
 /// A file is opened to all only as a last resort, since programs such as MySQL ignore one that is.
 fn open_to(user: &str, copy: &Path) -> anyhow::Result<()> {
-    let mut ids = user.split(':').map(|id| id.parse().ok());
-    let (uid, gid) = (ids.next().flatten(), ids.next().flatten());
+    let (uid, gid) = super::numeric_ids(user);
     let is_root = matches!(user.split(':').next(), Some("" | "0" | "root"));
     for entry in walkdir::WalkDir::new(copy) {
         let entry = entry?;

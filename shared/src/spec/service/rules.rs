@@ -369,7 +369,8 @@ impl RunSpec {
 
     fn check_mounts_and_uses(&self) -> Result<(), BrokenRule> {
         let in_container = self.container.is_some();
-        for mount in self.all_volumes().values() {
+        let volumes = self.all_volumes();
+        for mount in volumes.values() {
             mount.at.check(in_container, "volumes")?;
         }
         let layers = self.container.as_ref().map_or(0, |it| it.image.layers().len());
@@ -387,7 +388,6 @@ impl RunSpec {
             // Docker mounts the outer one first. A process has only links and plain files.
             let may_hold = |outer: &Piece| in_container && outer.is_folder();
             let mut others = self.files.iter().filter(|(other, _)| *other != at);
-            let volumes = self.all_volumes();
             let mut volumes = volumes.values().map(|mount| &mount.at);
             let clashes = others.any(|(other, outer)| at.is_within(other) && !may_hold(outer))
                 || volumes.any(|volume| {
