@@ -46,9 +46,13 @@ impl Images {
         self.saved.values().flat_map(SavedImage::blobs)
     }
 
-    pub fn pack(&mut self, image: &ImageFile, fleet_file: &Path) -> anyhow::Result<ShippedImage> {
+    pub fn pack(
+        &mut self,
+        image: &ImageFile,
+        base: &Path,
+        left_out: &BTreeSet<PathBuf>,
+    ) -> anyhow::Result<ShippedImage> {
         self.are_named = true;
-        let base = fleet_file.parent().unwrap_or(Path::new(""));
         let source = match image {
             ImageFile::Local(name) => Source::Local(name.clone()),
             ImageFile::Archive(path) => Source::Archive(base.join(path)),
@@ -61,7 +65,7 @@ impl Images {
         };
         let saved = match self.saved.entry(source.clone()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(save(&source, fleet_file)?),
+            Entry::Vacant(new) => new.insert(save(&source, left_out)?),
         };
         if saved.has_layers() && self.destination.as_ref().is_some_and(|to| !to.takes_layers) {
             let whole = pack_whole(&source, saved);
@@ -73,12 +77,12 @@ impl Images {
     }
 }
 
-fn save(source: &Source, fleet_file: &Path) -> anyhow::Result<SavedImage> {
+fn save(source: &Source, left_out: &BTreeSet<PathBuf>) -> anyhow::Result<SavedImage> {
     let read = |file: File| SavedImage::read(BufReader::new(file), Origin::Given);
     match source {
         Source::Local(name) => read(download(name)?),
         Source::Archive(path) => read(File::open(&artifact::pack(path, &BTreeSet::new())?.file)?),
-        Source::Build(build) => build::run(build, fleet_file),
+        Source::Build(build) => build::run(build, left_out),
     }
 }
 

@@ -114,6 +114,12 @@ impl Bundle {
         self.read(bytes, vars)
     }
 
+    /// Of a container's folders and its build. With the fleet file in them, each edit of that would
+    /// replace the replicas.
+    fn left_out(&self) -> BTreeSet<PathBuf> {
+        self.private.iter().cloned().chain(self.fleet_file.canonicalize()).collect()
+    }
+
     fn locate(&self, path: &str) -> Result<PathBuf, Invalid> {
         if path.is_empty() {
             return Err(invalid!("the path is empty; \".\" is the fleet file's own folder"));
@@ -141,7 +147,8 @@ impl Attachments for Bundle {
     }
 
     fn image(&mut self, image: &ImageFile) -> Result<ShippedImage, Invalid> {
-        self.images.pack(image, &self.fleet_file).map_err(|error| invalid!("{error:#}"))
+        let left_out = self.left_out();
+        self.images.pack(image, &self.base, &left_out).map_err(|error| invalid!("{error:#}"))
     }
 
     fn needs_shipping(&mut self, path: &str) -> bool {
@@ -151,10 +158,7 @@ impl Attachments for Bundle {
     fn ship(&mut self, path: &str) -> Result<(Artifact, FileKind), Invalid> {
         let path = self.locate(path)?;
         if !self.shipped.contains_key(&path) {
-            // With the fleet file in it, each edit of that would replace the replicas.
-            let mut left_out = self.private.clone();
-            left_out.extend(self.fleet_file.canonicalize());
-            let packed = artifact::pack_as_it_is(&path, &left_out);
+            let packed = artifact::pack_as_it_is(&path, &self.left_out());
             self.shipped.insert(path.clone(), packed.map_err(|error| invalid!("{error:#}"))?);
         }
         let (packed, kind) = &self.shipped[&path];

@@ -1,7 +1,8 @@
 //! Builds an image with the user's own `docker` command, and so with their builder, cache and logins.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufReader, BufWriter};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -56,10 +57,17 @@ fn builder() -> Builder {
 }
 
 /// `build` comes from [`check`].
-pub fn run(build: &Build, fleet_file: &Path) -> anyhow::Result<SavedImage> {
-    let context = BuildContext::survey(build, fleet_file)?;
+pub fn run(build: &Build, left_out: &BTreeSet<PathBuf>) -> anyhow::Result<SavedImage> {
+    let context = BuildContext::survey(build, left_out)?;
     let platform = build.platform.as_ref().map(|it| format!(" for {it}")).unwrap_or_default();
     complain(format_args!("Building {}{platform}", build.dockerfile));
+    // A build that reads an `env_file` would otherwise go without it in silence.
+    let withheld = joined(context.withheld().map(Path::display), ", ");
+    if !withheld.is_empty() {
+        complain(format_args!(
+            "Its context is without {withheld}; give it what it needs as `args`"
+        ));
+    }
     // It keeps the classic builder's cache from being pruned, and passes to the next build.
     let Build { context: root, dockerfile, args, target, platform } = build;
     let recipe = Digest::of_json(&(root, dockerfile, args, target, platform));

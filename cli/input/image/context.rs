@@ -1,6 +1,7 @@
-//! A build's context without the fleet file and any `dev` fleet's folder. With them, `COPY . .` would
-//! give a new image at each apply, and one that holds the fleet's keys.
+//! A build's context without the fleet file, its files of secrets, and any `dev` fleet's folder. With
+//! them, `COPY . .` would give a new image at each apply, and one that holds passwords and keys.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ pub const SENT_DOCKERFILE: &str = ".tidewall.Dockerfile";
 
 pub struct BuildContext {
     root: PathBuf,
-    fleet_file: Option<PathBuf>,
+    left_out: BTreeSet<PathBuf>,
     dockerfile: Vec<u8>,
     ignore_lines: String,
     ignore: Ignore,
@@ -57,16 +58,22 @@ pub fn is_ignored(root: &Path, dockerfile: &Path, path: &Path) -> bool {
 
 impl BuildContext {
     /// `build` has whole paths.
-    pub fn survey(build: &Build, fleet_file: &Path) -> anyhow::Result<Self> {
+    pub fn survey(build: &Build, left_out: &BTreeSet<PathBuf>) -> anyhow::Result<Self> {
         let root = PathBuf::from(&build.context);
         let (ignore_lines, ignore) = read_ignore_file(&root, build.dockerfile.as_ref())?;
         Ok(Self {
-            fleet_file: fleet_file.canonicalize().ok(),
+            left_out: left_out.clone(),
             dockerfile: read(build.dockerfile.as_ref())?,
             ignore_lines,
             ignore,
             root,
         })
+    }
+
+    /// The files that Docker by itself would have sent.
+    pub fn withheld(&self) -> impl Iterator<Item = &Path> {
+        let within = self.left_out.iter().filter_map(|it| it.strip_prefix(&self.root).ok());
+        within.filter(|it| !self.ignore.covers(it))
     }
 
     /// Each folder comes before its content.
@@ -82,7 +89,7 @@ impl BuildContext {
             };
             let (path, kind) = (entry.path(), entry.file_type());
             let name = path.strip_prefix(&self.root)?;
-            let is_own = Some(path) == self.fleet_file.as_deref()
+            let is_own = self.left_out.contains(path)
                 || entry.file_name() == dev_dir::DEFAULT
                 || (kind.is_dir() && dev_dir::is_fleet_dir(path));
             let is_ignored = self.ignore.covers(name);

@@ -15,6 +15,7 @@ image = { build = { args = { VERSION = "v1" }, target = "app" } }
 entrypoint = ["/start.sh"]
 route = "web.test"
 init = true
+env_file = "web.env"
 volumes.data = "/site/uploads"
 [service.web.files]
 "/start.sh" = "files/start.sh"
@@ -46,6 +47,7 @@ fn a_build_and_its_folders_are_shipped_and_only_what_has_changed_is_new() {
     fleet.write("Dockerfile", recipe);
     fleet.write(".dockerignore", "docker\nfiles\n");
     fleet.write("greeting", "hello");
+    fleet.write("web.env", "PASSWORD=hunter2\n");
     fleet.write("files/app.conf", "green");
     fleet.write("files/site/.git/HEAD", "private");
     let page = fleet.write("files/site/index.html", "first");
@@ -67,7 +69,12 @@ fn a_build_and_its_folders_are_shipped_and_only_what_has_changed_is_new() {
     };
 
     assert!(!run(&fleet, "validate").ok().stderr.contains("Building"));
-    assert_eq!(apply("0").stderr.matches("Building").count(), 1);
+    let first = apply("0").says("Its context is without fleet.toml, web.env");
+    assert_eq!(first.stderr.matches("Building").count(), 1);
+    assert_eq!(
+        [fleet.get("web.test", "/env?PASSWORD").body, read("/app/web.env")],
+        ["hunter2", ""]
+    );
     assert_eq!(fleet.get("web.test", "/env?VERSION").body, "v1");
     assert_eq!(
         ["/app/greeting", "/site/index.html", "/site/conf/app.conf", "/site/uploads/app.conf"]
