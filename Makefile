@@ -1,4 +1,4 @@
-.PHONY: deb hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
+.PHONY: deb test-arm64 hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -10,7 +10,7 @@ demo:
 TEST_THREADS ?= 4
 test: haproxies hosts playground programs released
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
-	@scripts/install-packages chromium chromium-driver
+	@scripts/install-packages chromium chromium-driver lintian
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
 	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr restic btrfs-progs
@@ -40,7 +40,7 @@ record:
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed lua-check
 	scripts/check-layers
-	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/* examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image tests/e2e/workloads/compose/images/build tests/e2e/workloads/compose/images/*/usr/bin/*
+	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/p* examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image tests/e2e/workloads/compose/images/build tests/e2e/workloads/compose/images/*/usr/bin/*
 	scripts/remove-safeguards --check
 	luacheck --quiet --std lua53 --read-globals core act Map -- planner/src/proxy/render/queue.lua
 	pyflakes3 scripts/check-layers examples tests/e2e
@@ -86,11 +86,18 @@ chaos:
 	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync restic
 	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --profile optimised --test chaos -- --nocapture
 
-## Builds the Debian package, in target/deb.
+## Builds the Debian package, in target/deb. With ARCH=arm64 on an amd64 machine, it cross-builds.
+ARCH ?= $(shell dpkg --print-architecture)
+PROFILE ?= release
 deb:
 	@scripts/install-packages build-essential
-	cargo build --locked --release
-	@scripts/build-deb $${CARGO_TARGET_DIR:-target}/release/tidewall target/deb
+	@binary=$$(scripts/build-for $(ARCH) $(PROFILE)) && scripts/build-deb "$$binary" target/deb
+
+## Cross-builds the package for arm64, checks it with lintian, and runs its binary under QEMU.
+test-arm64:
+	@scripts/install-packages build-essential lintian qemu-user
+	@binary=$$(scripts/build-for arm64 $(PROFILE)) && package=$$(scripts/build-deb "$$binary" target/deb) && \
+		scripts/check-arm64 "$$package"
 
 ## Makes target/host, the Debian root that the tests of the package boot.
 hosts:

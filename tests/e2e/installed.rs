@@ -7,6 +7,7 @@ mod ha;
 mod isolation;
 mod lifecycle;
 mod names;
+mod policy;
 mod recovery;
 mod units;
 
