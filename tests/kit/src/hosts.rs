@@ -35,6 +35,7 @@ pub struct Hosts {
 
 pub struct Host {
     pub name: String,
+    root: Root,
     container: Option<Running>,
     /// As this machine knows it.
     init: u64,
@@ -43,20 +44,38 @@ pub struct Host {
     dir: TempDir,
 }
 
-fn base() -> PathBuf {
-    repository().join("target/host")
+/// What a host has when it first boots.
+#[derive(Clone, Copy)]
+pub enum Root {
+    /// All that the package depends on.
+    Prepared,
+    /// None of that, but sshd and sudo.
+    Blank,
+}
+
+impl Root {
+    pub fn path(self) -> PathBuf {
+        repository().join(match self {
+            Self::Prepared => "target/host",
+            Self::Blank => "target/blank-host",
+        })
+    }
 }
 
 impl Hosts {
     /// They are named `host-1`, `host-2` and so on. `None`, with a word that the test is skipped, if
     /// they cannot be had here.
     pub fn boot(count: usize) -> Option<Self> {
-        let network = Network::new(count)?;
-        if !base().join("bootstrapped").exists() {
-            skip("target/host, which `make hosts` makes");
+        Self::boot_on(Network::new(count)?, Root::Prepared)
+    }
+
+    /// One on each of the network's hosts.
+    pub fn boot_on(network: Network, root: Root) -> Option<Self> {
+        if !root.path().join("bootstrapped").exists() {
+            skip(format_args!("{}, which `make hosts` makes", root.path().display()));
             return None;
         }
-        let mut hosts: Vec<_> = (1..=count).map(Host::new).collect();
+        let mut hosts: Vec<_> = (1..=network.host_count()).map(|it| Host::new(it, root)).collect();
         for (index, host) in hosts.iter_mut().enumerate() {
             host.power_on(network.host(index));
         }
@@ -72,6 +91,10 @@ impl Hosts {
 
     pub fn network(&self, index: usize) -> &Namespace {
         self.network.host(index)
+    }
+
+    pub fn wiring(&self) -> &Network {
+        &self.network
     }
 
     /// Returns once a host that has been told to reboot is down.
@@ -121,7 +144,7 @@ fn first_child(pid: u64) -> Option<u64> {
 }
 
 impl Host {
-    fn new(number: usize) -> Self {
+    fn new(number: usize, root: Root) -> Self {
         let dir = tempfile::Builder::new().prefix("tidewall-host-").tempdir().unwrap();
         for part in ["upper", "work", "root"] {
             fs::create_dir(dir.path().join(part)).unwrap();
@@ -130,6 +153,7 @@ impl Host {
             own_cgroups().into_iter().map(|own| own.join(dir.path().file_name().unwrap()));
         Self {
             name: format!("host-{number}"),
+            root,
             container: None,
             init: 0,
             cgroups: cgroups.collect(),
@@ -144,7 +168,7 @@ impl Host {
         }
         let mut boot = Command::new("unshare");
         boot.args(["--mount", "sh", "-ec", BOOT, "boot", &self.name])
-            .arg(base())
+            .arg(self.root.path())
             .arg(self.dir.path());
         boot.args(&self.cgroups).env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1").stdin(Stdio::null());
         self.container = Some(network.within(|| Running::start(boot)));
