@@ -99,10 +99,11 @@ test-arm64:
 	@binary=$$(scripts/build-for arm64 $(PROFILE)) && package=$$(scripts/build-deb "$$binary" target/deb) && \
 		scripts/check-arm64 "$$package"
 
-## Makes target/host, the Debian root that the tests of the package boot.
+## Makes the Debian roots that the tests of the package and of `up` boot, and an apt repository for the second.
 hosts:
-	@scripts/install-packages debootstrap debian-archive-keyring systemd-container
+	@scripts/install-packages debootstrap debian-archive-keyring systemd-container dpkg-dev
 	@scripts/bootstrap-host target/host
+	@scripts/bootstrap-blank-host target/blank-host
 
 ## Unpacks every supported HAProxy branch into target/haproxy.
 haproxies:
