@@ -69,6 +69,26 @@ fn whatever_the_socket_changes_is_put_back() {
 }
 
 #[test]
+fn an_optional_port_is_still_checked_at_the_main_one_after_a_repair() {
+    let Some(fleet) = fleet_on(&BRANCHES) else { return };
+    let fleet = fleet.nodes(1).agents("drift_interval", "300ms").start();
+    let ports = "ports = { http = 80, debug = { port = 9229, optional = true } }\n\
+                 route = ['web.test', { host = 'debug.test', port = 'debug' }]";
+    fleet.apply(&service("web", "v1", ports)).ok();
+    let replica = fleet.replicas("web").remove(0);
+    let server = format!("{}:debug", crate::text(&replica["id"]));
+    let main_port = crate::text(&replica["address"]).rsplit(':').next();
+    for dir in (0..fleet.proxies().len()).map(|index| fleet.proxy_dir(index)) {
+        haproxy::admin(&dir, &format!("set server svc.web:debug/{server} check-port 1"));
+        kit::eventually("it is undone", || {
+            let listing = haproxy::admin(&dir, "show servers state svc.web:debug");
+            let row = listing.lines().find(|row| row.contains(&format!(" {server} "))).unwrap();
+            (row.split(' ').nth(21) == main_port).then_some(()).ok_or(row.to_owned())
+        });
+    }
+}
+
+#[test]
 fn a_full_proxy_is_not_converged() {
     let fleet = fleet().nodes(1).start();
     let table =

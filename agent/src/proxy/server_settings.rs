@@ -50,8 +50,12 @@ impl ServerSettings {
             if row.check_ip.is_some_and(|it| it != ip) {
                 repairs.push(format!("set server {at} check-addr {ip}"));
             }
-            if row.check_port != 0 && row.check_port != port {
-                repairs.push(format!("set server {at} check-port 0"));
+            let checked_at = if row.check_port == 0 { port } else { row.check_port };
+            if checked_at != server.check_port().unwrap_or(port) {
+                repairs.push(format!(
+                    "set server {at} check-port {}",
+                    server.check_port().unwrap_or(0)
+                ));
             }
             if row.speaks_tls != server.has_option("ssl") {
                 repairs.push(format!(

@@ -170,6 +170,11 @@ impl Server {
         self.has_option("backup")
     }
 
+    /// Where it is checked, if that is not at its own port.
+    pub fn check_port(&self) -> Option<u16> {
+        self.options.iter().skip_while(|word| word.as_str() != "port").nth(1)?.as_str().parse().ok()
+    }
+
     pub fn has_option(&self, keyword: &str) -> bool {
         self.options.iter().any(|word| word.as_str() == keyword)
     }
