@@ -141,7 +141,13 @@ fn a_new_worker_sends_nothing_to_a_replica_that_is_not_ready() {
 
 #[test]
 fn a_render_that_passes_the_check_and_fails_to_load_is_taken_back() {
-    let Some(fleet) = fleet_on(&["2.6"]).map(|fleet| fleet.nodes(1).start()) else { return };
+    for branch in BRANCHES {
+        a_failed_load_is_taken_back(branch);
+    }
+}
+
+fn a_failed_load_is_taken_back(branch: &str) {
+    let Some(fleet) = fleet_on(&[branch]).map(|fleet| fleet.nodes(1).start()) else { return };
     fleet.apply(&service("web", "v1", "")).ok();
     let (pids, main) = (fleet.workload_pids(), || {
         fs::read_to_string(fleet.proxy_dir(0).join("current/00-main.cfg")).unwrap()
@@ -152,6 +158,21 @@ fn a_render_that_passes_the_check_and_fails_to_load_is_taken_back() {
     fleet.apply(file).exits(1).says("the reload failed").says("/absent/folder/socket");
     assert_eq!((main(), fleet.workload_pids()), (before, pids));
     assert_eq!(fleet.get("web.test", "/").status, 200);
+}
+
+#[test]
+fn a_master_that_dies_in_a_reload_is_not_waited_for() {
+    let Some(fleet) = fleet_on(&["2.6"]).map(|fleet| fleet.nodes(1).start()) else { return };
+    fleet.apply(&service("web", "v1", "")).ok();
+    // Here the master itself loads the script. `haproxy -c` has no such variable.
+    let script = "if os.getenv('HAPROXY_MWORKER_REEXEC') then os.execute('kill -KILL $PPID') end";
+    fs::write(fleet.path("fatal.lua"), script).unwrap();
+    let file =
+        format!("[proxy]\nsnippets.global = 'lua-load {}'", fleet.path("fatal.lua").display());
+    fleet.apply(&file).exits(1).says("the reload failed, and HAProxy exited");
+    kit::until("it serves again", || {
+        kit::http::get(fleet.proxy(0), "web.test", "/").is_ok_and(|it| it.status == 200)
+    });
 }
 
 /// The round that the files in force are of. Panics unless they load, and are all of one render.

@@ -13,6 +13,7 @@ use shared::wire::proxy::{Basis, Rejection, WorkerId};
 
 use super::applied::AppliedFiles;
 use super::binary::Haproxy;
+use super::binds;
 use super::health_state::HealthStateFile;
 use super::master_process::{MasterContact, MasterProcess};
 use super::old_workers::OldWorkers;
@@ -23,7 +24,6 @@ use super::tallies::Tallies;
 use super::tunables::Tunables;
 use super::worker::Worker;
 use super::worker_record::WorkerRecord;
-use super::{binds, master};
 use crate::keeper::{Ending, Kept};
 use crate::settings::Settings;
 
@@ -290,7 +290,8 @@ impl ProxyInstance {
             let outgoing = session.worker.clone();
             self.tallies.hold_on_to(session).await;
             self.surveyed = false;
-            master::reload(self.master.sockets())
+            self.master
+                .reload()
                 .await
                 .map_err(|error| self.master.with_alerts(error, since.into()))?;
             self.await_worker(Some(&outgoing)).await
@@ -325,7 +326,7 @@ impl ProxyInstance {
         if self.master.is_left_stopping(known).await? && self.may_reload() {
             self.next_reload = Instant::now() + self.reload_interval;
             self.faults.note_drift(vec!["HAProxy's worker was told to finish".into()]);
-            master::reload(self.master.sockets()).await?;
+            self.master.reload().await?;
         }
         Ok(())
     }

@@ -168,6 +168,15 @@ impl MasterProcess {
         Ok(MasterContact::Ended(ending))
     }
 
+    /// A reload can end the master, as one that fails to bind does on 2.8.0. Nothing serves until it is started again.
+    pub async fn reload(&self) -> anyhow::Result<()> {
+        let Some(kept) = &self.kept else { bail!("HAProxy is not running") };
+        tokio::select! {
+            reloaded = master::reload(&self.sockets) => reloaded,
+            () = kept.ended() => bail!("the reload failed, and HAProxy exited"),
+        }
+    }
+
     pub async fn await_worker(&self, other_than: Option<&WorkerId>) -> anyhow::Result<Session> {
         let Some(kept) = &self.kept else { bail!("HAProxy did not start") };
         let deadline = Instant::now() + master::RELOAD_TIMEOUT;
