@@ -11,6 +11,7 @@ TEST_THREADS ?= 4
 test: haproxies hosts playground programs released
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver lintian
+	@scripts/install-packages nftables tcpdump wireguard-go wireguard-tools
 	@scripts/install-packages prometheus libfaketime etcd-server etcd-client
 	@scripts/install-packages docker-registry busybox-static postgresql redis-server python3-psycopg2 python3-redis
 	@scripts/install-packages gunicorn python3-django python3-celery nodejs node-ws rsync acl attr restic btrfs-progs

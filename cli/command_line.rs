@@ -8,8 +8,8 @@ use clap_complete::Shell;
 
 use crate::commands::{
     apply, audit, backup, cert, daemons, dashboard, diff, events, exec, firewall, freeze, group,
-    ha, job, logs, manuals, node, op, plan, project, proxy, rebalance, resume, schema, secret,
-    service, status, token, validate, volume, why,
+    ha, job, logs, manuals, mesh, node, op, plan, project, proxy, rebalance, resume, schema,
+    secret, service, status, token, validate, volume, why,
 };
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -81,6 +81,9 @@ enum Command {
     /// List volumes, move them to another node, or delete their data
     #[command(subcommand)]
     Volume(volume::VolumeCommand),
+    /// Encrypt the traffic between nodes, and look at its tunnels
+    #[command(subcommand)]
+    Mesh(mesh::MeshCommand),
     /// Keep other hosts of the network from the replicas
     #[command(subcommand)]
     Firewall(firewall::FirewallCommand),
@@ -177,6 +180,7 @@ async fn dispatch(command: Command, config: Option<&Path>, output: Output) -> Re
         Command::Group(command) => group::run(&connect()?, command, output).await,
         Command::Rebalance(flags) => rebalance::run(&connect()?, flags, output).await,
         Command::Volume(command) => volume::run(&connect()?, command, output).await,
+        Command::Mesh(command) => mesh::run(&connect()?, command, output).await,
         Command::Firewall(command) => firewall::run(&connect()?, command, output).await,
         Command::Freeze(_) => freeze::run(&connect()?, output).await,
         Command::Resume(flags) => resume::run(&connect()?, flags, output).await,

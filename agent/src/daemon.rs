@@ -15,6 +15,8 @@ use transport::pki::tls::{self, Strangers};
 
 use crate::api::{self, ApiState};
 use crate::keeper::cgroups::Cgroups;
+use crate::mesh::Mesh;
+use crate::mesh::offer::Offers;
 use crate::node::host_monitor::HostMonitor;
 use crate::node::manual::ManualMode;
 use crate::node::membership::{MEMBERSHIP_FILE, Membership};
@@ -32,7 +34,7 @@ use crate::runtime::exec_sessions::ExecSessions;
 use crate::settings::Settings;
 use crate::storage::artifacts::Artifacts;
 use crate::transfer::standby::Standbys;
-use crate::wanted::WantedSender;
+use crate::wanted::{WantedSender, stored_wanted_set};
 use crate::{keeper, layout, transfer};
 
 /// Why an agent has ended.
@@ -65,16 +67,35 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let reboots = Reboots::load(&dir, &settings, reporter.clone())?;
     tokio::spawn(HostMonitor::new(&settings, host.address.ip(), reporter.clone()).run());
     let (reboot_order, reboot_orders) = watch::channel(None);
+    let offers = Offers { membership: &membership, settings: &settings, state_dir: &dir };
+    let mut mesh = Mesh::new(&dir, host.address, settings.keepers, reporter.clone());
+    let stored = stored_wanted_set(&dir).ok().flatten();
+    mesh.start(stored.as_ref(), if stored.is_none() { offers.first().await } else { None }).await;
+    drop(stored);
     let state = start_workloads(&dir, &settings, &membership, reporter, reboot_order).await?;
+    let answers = watch::Sender::default();
+    tokio::spawn(mesh.run(state.wanted.clone(), answers.subscribe()));
+    let offering = offers.keep_making(state.wanted.clone(), state.next_poll.subscribe(), answers);
     let (next_poll, coordinators) = (state.next_poll.subscribe(), state.trust.coordinators());
 
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
-    let server =
-        server::serve(listener, tls, api::table, api::admit, state, settings.request_rate)?;
+    let serve_on = |listener| {
+        server::serve(
+            listener,
+            tls.clone(),
+            api::table,
+            api::admit,
+            state.clone(),
+            settings.request_rate,
+        )
+    };
+    let server = serve_on(listener)?;
     tracing::info!("node {} listening on {}", membership.node, host.address);
     transport::systemd::ready();
     let removal = tokio::select! {
         ended = server => return Ok(ended.map(|()| Exit::Stopped)?),
+        failure = serve_in_mesh(serve_on, host.address.port(), &state.reporter) => return Err(failure),
+        never = offering => never,
         () = reboots.obey(reboot_orders) => {
             tracing::warn!("stopping, with its replicas and its proxy, in place of a reboot");
             return Ok(Exit::StopWorkloads);
@@ -85,6 +106,30 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
     membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
     Ok(Exit::StopWorkloads)
+}
+
+/// Other nodes fetch copies of volumes there, and the coordinator calls a node behind NAT.
+async fn serve_in_mesh(
+    serve_on: impl Fn(TcpListener) -> std::io::Result<actix_web::dev::Server>,
+    port: u16,
+    reporter: &Reporter,
+) -> anyhow::Error {
+    let (mut reports, mut present) = (reporter.watch(), None::<(_, server::Running)>);
+    loop {
+        let own = reports.borrow_and_update().host.mesh.as_ref().map(|it| it.address);
+        if let Some(own) = own.filter(|own| present.as_ref().is_none_or(|(old, _)| old != own)) {
+            match address::listen((own, port).into()).and_then(|it| Ok(serve_on(it)?)) {
+                Ok(server) => {
+                    if let Some((_, old)) = present.replace((own, server::Running::start(server))) {
+                        old.stop_accepting().await;
+                    }
+                }
+                Err(error) => return error,
+            }
+        }
+        // The reporter has the sender, so the channel cannot close.
+        let _ = reports.changed().await;
+    }
 }
 
 /// Confirms the node's identity, or joins to get one. Also returns the socket for its API.

@@ -21,3 +21,8 @@ pub fn proxy_dir(state_dir: &Path) -> PathBuf {
 pub fn master_dir(proxy_dir: &Path) -> PathBuf {
     proxy_dir.join("haproxy")
 }
+
+/// It has the node's WireGuard key, and is that of the keeper of `wireguard-go`.
+pub fn mesh_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join("mesh")
+}

@@ -1,5 +1,6 @@
 //! An agent's settings, and the facts about its host that follow from them.
 
+use shared::wire::mesh::MeshFitness;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::path::PathBuf;
 
@@ -26,6 +27,8 @@ pub struct Settings {
     pub address: Option<IpAddr>,
     /// The address that the node has had. With it, the node keeps its identity at `address`.
     pub moved_from: Option<IpAddr>,
+    /// Where other nodes reach this host, if it does not have that address itself.
+    pub public_address: Option<IpAddr>,
     pub port: u16,
     pub replica_ports: Option<PortRange>,
     #[serde(deserialize_with = "parsed")]
@@ -71,6 +74,7 @@ impl Default for Settings {
             name: None,
             address: None,
             moved_from: None,
+            public_address: None,
             port: 7401,
             replica_ports: None,
             cpu: None,
@@ -119,6 +123,12 @@ impl Settings {
     pub(crate) fn host_facts(&self, joined_with: Option<IpAddr>) -> anyhow::Result<HostFacts> {
         let address =
             self.address.or(joined_with).map_or_else(|| self.address_towards_coordinator(), Ok)?;
+        if let Some(public) = self.public_address {
+            ensure!(
+                !(public.is_unspecified() || public.is_loopback() || public.is_multicast()),
+                "`public_address` {public} is not one at which another host could reach this one"
+            );
+        }
         let port_range = self.replica_port_range()?;
         ensure!(
             !port_range.ports().contains(&self.port),
@@ -141,6 +151,14 @@ impl Settings {
         })
     }
 
+    pub(crate) fn mesh_fitness(&self, address: IpAddr) -> MeshFitness {
+        match crate::mesh::unfitness(address) {
+            Some(why) => MeshFitness::Unable(why),
+            None if self.address.is_none() && !is_private(address) => MeshFitness::Needed,
+            None => MeshFitness::Able,
+        }
+    }
+
     /// Connecting a UDP socket picks a source address without sending anything.
     fn address_towards_coordinator(&self) -> anyhow::Result<IpAddr> {
         let name = self.coordinator_address()?;
@@ -155,8 +173,8 @@ impl Settings {
         socket.connect(target).with_context(|| format!("no route to the coordinator {name}"))?;
         let address = socket.local_addr()?.ip();
         ensure!(
-            is_private(address),
-            "this host reaches the coordinator from the public address {address}, and traffic to \
+            is_private(address) || crate::mesh::unfitness(address).is_none(),
+            "this host reaches the coordinator from the public address {address}, and without a mesh, traffic to \
              replicas is not encrypted. Use a private network, or insist with --address"
         );
         Ok(address)

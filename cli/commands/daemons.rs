@@ -56,6 +56,9 @@ pub struct AgentFlags {
     /// it reaches the coordinator]
     #[arg(long)]
     address: Option<IpAddr>,
+    /// Where other nodes reach this host, if it does not have that address itself
+    #[arg(long, value_name = "ADDRESS")]
+    public_address: Option<IpAddr>,
     /// [default: 7401]
     #[arg(long)]
     port: Option<u16>,

@@ -17,6 +17,7 @@ pub mod ha;
 pub mod job;
 pub mod logs;
 pub mod manuals;
+pub mod mesh;
 pub mod node;
 pub mod op;
 pub mod plan;

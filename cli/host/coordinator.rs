@@ -35,7 +35,8 @@ pub async fn add(
     let mut file = SettingsFile::open(settings_file::COORDINATOR)?;
     let old: coordinator::Settings = file.parse()?;
     let known = address.or(file.get("address").map(|_| old.address));
-    let address = known.map_or_else(address::private, Ok)?;
+    let address = known
+        .map_or_else(if address::is_in_mesh() { address::any } else { address::private }, Ok)?;
     address::check_own(address)?;
     let has_new_keys = fetch_keys(connection, &old.state_dir).await?;
     file.set("address", address.to_string());

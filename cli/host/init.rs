@@ -1,12 +1,16 @@
 //! `tidewall init`: starts the coordinator, and joins its host to the new fleet.
 
+use shared::api::plan::Intent;
+use shared::api::requests::Submission;
+use shared::wire::mesh::MeshNetwork;
 use std::net::{IpAddr, SocketAddr};
+use transport::routes::coordinator::{CreatePlan, SubmitPlan};
 
 use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::api::absence::OwnStatus;
-use shared::base::ids::{GroupName, NodeName};
+use shared::base::ids::{GroupName, NodeName, RequestId};
 use shared::base::units::Period;
 use shared::spec::placement::Label;
 use shared::wire::node::{Grant, NodeRole};
@@ -25,9 +29,18 @@ const OWN_JOIN: Period = Period::seconds(120);
 
 #[derive(Args)]
 pub struct InitFlags {
-    /// The address at which other hosts reach this one [default: its one private address]
+    /// The address at which other hosts reach this one [default: its one private address, else its one public one]
     #[arg(long)]
     address: Option<IpAddr>,
+    /// Where other nodes reach this host, if it does not have that address itself
+    #[arg(long, value_name = "ADDRESS")]
+    public_address: Option<IpAddr>,
+    /// Leave the traffic between nodes unencrypted, on a private network that you trust
+    #[arg(long, conflicts_with_all = ["mesh_network", "public_address"])]
+    no_mesh: bool,
+    /// A private network for the mesh, which no host uses [default: 10.213.0.0/16]
+    #[arg(long, value_name = "CIDR")]
+    mesh_network: Option<MeshNetwork>,
     /// This host's name as a node [default: the host's]
     #[arg(long)]
     name: Option<NodeName>,
@@ -71,14 +84,23 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
             return Err(Failure::new("conflict", message));
         }
         (Some(address), _) | (None, Some(address)) => address,
-        (None, None) => address::private()?,
+        (None, None) if flags.no_mesh => address::private()?,
+        (None, None) => address::any()?,
     };
     address::check_own(address)?;
+    let mesh =
+        (!flags.no_mesh && !address.is_loopback()).then(|| flags.mesh_network.unwrap_or_default());
+    if let Some(network) = mesh.filter(|_| !has_fleet) {
+        address::check_outside(network)?;
+    }
     file.set("address", address.to_string());
     systemd::bring_up(systemd::COORDINATOR, file.save()?)?;
 
     let client_file = old.state_dir.join(coordinator::CLIENT_FILE);
     let connection = Connection::open(Some(&client_file))?;
+    if let Some(network) = mesh {
+        give_mesh_if_new(&connection, network).await?;
+    }
     let workers = Grant {
         roles: vec![NodeRole::Worker],
         group: Default::default(),
@@ -92,7 +114,8 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
         Some(join_own_fleet(&connection, listens_at, &flags).await?)
     };
 
-    let command = format!("tidewall join {listens_at} --token {}", issued.token);
+    let reached_at = SocketAddr::new(flags.public_address.unwrap_or(address), old.port);
+    let command = format!("tidewall join {reached_at} --token {}", issued.token);
     output.say(format_args!("The coordinator is running at {listens_at}."));
     if let Some(own) = &own {
         output.say(join::summary(own));
@@ -110,6 +133,18 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
         "expires_at": issued.expires_at,
         "join_command": command,
     }));
+    Ok(())
+}
+
+/// A fleet that has nodes gets one only by `mesh enable`, whose plan its operator has seen.
+async fn give_mesh_if_new(connection: &Connection, network: MeshNetwork) -> Result<(), Failure> {
+    let status = connection.status().await?;
+    if status.nodes.is_empty() && status.mesh.is_none() && status.hold.is_none() {
+        let intent = Intent::EnableMesh { network: Some(network) };
+        let plan = connection.execute(CreatePlan::request(&intent).verbatim()).await?;
+        let request = RequestId::from_bits(files::random::random_bits());
+        connection.execute(SubmitPlan::request(&Submission { request, plan })).await?;
+    }
     Ok(())
 }
 
@@ -134,6 +169,7 @@ async fn join_own_fleet(
         token: text,
         name: flags.name.clone(),
         address: Some(coordinator.ip()),
+        public_address: flags.public_address,
         wait: OWN_JOIN,
         yes: true,
     };

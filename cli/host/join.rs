@@ -37,6 +37,9 @@ pub struct JoinFlags {
     /// The fleet address [default: the one from which it reaches the coordinator]
     #[arg(long)]
     pub address: Option<IpAddr>,
+    /// Where other nodes reach this host, if it does not have that address itself
+    #[arg(long, value_name = "ADDRESS")]
+    pub public_address: Option<IpAddr>,
     /// How long to wait for the coordinator
     #[arg(long, value_name = "TIME", default_value = "5m")]
     pub wait: Period,
@@ -111,6 +114,10 @@ pub async fn await_contact(
         let status =
             status.map_err(|problem| format!("the coordinator to accept it ({problem})"))?;
         match (&status.problem, status.state) {
+            (Some(problem), _) if status.mesh.is_some() => Err(format!(
+                "the fleet to reach TCP and UDP port {} here ({problem})",
+                settings.port
+            )),
             (Some(problem), _) => {
                 Err(format!("the coordinator to reach port {} here ({problem})", settings.port))
             }
@@ -136,6 +143,9 @@ fn settings_for(
     }
     if let Some(address) = flags.address {
         file.set("address", address.to_string());
+    }
+    if let Some(address) = flags.public_address {
+        file.set("public_address", address.to_string());
     }
     if file.get("reboot").is_none() {
         file.set("reboot", vec!["systemctl", "reboot"]);

@@ -154,7 +154,7 @@ fn erase(
     }
     let kept = agent::erase(&settings.state_dir)?;
     if was_member {
-        for key in ["coordinator", "name", "address"] {
+        for key in ["coordinator", "name", "address", "public_address"] {
             file.remove(key);
         }
         file.save()?;

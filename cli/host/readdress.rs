@@ -44,7 +44,9 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
         .map(|it| Token::parse(Purpose::Join, it))
         .transpose()
         .map_err(Failure::bad_input)?;
-    let new = flags.address.map_or_else(address::private, Ok)?;
+    let new = flags
+        .address
+        .map_or_else(if address::is_in_mesh() { address::any } else { address::private }, Ok)?;
     address::check_own(new)?;
     let (mut coordinator_file, mut file) = (
         SettingsFile::open(settings_file::COORDINATOR)?,

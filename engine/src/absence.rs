@@ -18,6 +18,10 @@ const MOST_UPSTREAMS: usize = 64;
 const MOST_PEERS_ASKED: usize = 8;
 
 pub fn own_status(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Problem> {
+    let behind_nat =
+        status.nodes.iter().filter(|it| it.mesh.as_ref().is_some_and(|it| it.endpoint.is_none()));
+    let behind_nat: Vec<_> = behind_nat.map(|it| it.name.clone()).collect();
+    let is_behind_nat = |name: &_| behind_nat.contains(name);
     let node = status.nodes.into_iter().find(|node| node.id == id);
     let node = node.ok_or_else(|| Problem::new(ProblemCode::NotFound, "no such node"))?;
     let proxy = status.proxies.into_iter().find(|proxy| proxy.name == node.name);
@@ -25,6 +29,9 @@ pub fn own_status(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Pro
         .filter(|service| proxy.is_some() && !service.routes.is_empty())
         .flat_map(|service| &service.replicas)
         .filter(|replica| replica.state == ReplicaState::Serving)
+        .filter(|replica| {
+            !is_behind_nat(&node.name) || replica.node == node.name || !is_behind_nat(&replica.node)
+        })
         .filter_map(|replica| Some((&replica.node, replica.address?)))
         .collect();
     Ok(OwnStatus {
@@ -34,6 +41,7 @@ pub fn own_status(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Pro
         problem: node.problem,
         proxy_problem: proxy.and_then(|proxy| proxy.problem),
         upstreams: upstreams.into_values().take(MOST_UPSTREAMS).collect(),
+        mesh: node.mesh,
         time: now.wall,
     })
 }
@@ -45,15 +53,19 @@ pub fn peers_to_ask(
     fleet: &Fleet,
     observed: &Observed,
 ) -> Result<Vec<Arc<Node>>, Problem> {
-    let host = &fleet.member(id)?.host;
-    if address.ip() != host.address.ip() || !host.port_range.ports().contains(&address.port()) {
+    let node = fleet.member(id)?;
+    let is_own = [Some(node.host_ip()), node.mesh_ip()].contains(&Some(address.ip()));
+    if !is_own || !node.host.port_range.ports().contains(&address.port()) {
         return Err(Problem::new(
             ProblemCode::BadRequest,
             format_args!("{address} is no replica port of this node"),
         ));
     }
     let can_ask = |it: &&Arc<Node>| {
-        it.id != id && observed.node(it.id).answers() && it.features.contains(&Feature::Firewall)
+        it.id != id
+            && it.can_reach(node)
+            && observed.node(it.id).answers()
+            && it.features.contains(&Feature::Firewall)
     };
     let mut peers: Vec<_> = fleet.members().filter(can_ask).cloned().collect();
     peers.sort_by_key(|it| (!fleet.has_proxy(it), it.name.clone()));

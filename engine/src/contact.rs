@@ -154,7 +154,11 @@ impl Contact {
         for &node in &self.arrived {
             if observed.node(node).silence.is_none() {
                 set_lost(node, false, fleet, observed, now);
-                fleet.welcome(node);
+                let is_in_mesh =
+                    observed.node(node).report().is_some_and(|it| it.host.mesh.is_some());
+                if is_in_mesh || fleet.plane().is_host() {
+                    fleet.welcome(node);
+                }
                 if let Some(report) = observed.node(node).report() {
                     fleet.note_abilities(node, &report.host);
                     fleet.note_image_volumes(node, &report.host.image_volumes, now);

@@ -39,7 +39,9 @@ impl ReportIntake<'_> {
         let runtimes =
             |it: &NodeReport| (it.host.docker_problem.is_some(), it.host.haproxy_problem.is_some());
         let has_news = old.as_ref().is_some_and(|old| {
-            old.host.image_volumes != report.host.image_volumes || runtimes(old) != runtimes(report)
+            old.host.image_volumes != report.host.image_volumes
+                || old.host.mesh.is_some() != report.host.mesh.is_some()
+                || runtimes(old) != runtimes(report)
         });
         if self.fleet.node(node).is_some_and(|record| !record.agrees_with(&report.host)) || has_news
         {

@@ -1,7 +1,7 @@
 //! The host names that a program gets, and where each leads now.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use shared::base::ids::{ServiceName, Slot};
 use shared::spec::port::{Port, PortKind};
@@ -10,7 +10,7 @@ use shared::spec::service::MAX_CLUSTER_SLOTS;
 use shared::wire::names::{Dialled, Forward, NamedAddress, address_of_peer, address_of_service};
 use shared::wire::node::Feature;
 use state::fleet::Fleet;
-use state::records::{Node, Replica, Service};
+use state::records::{Replica, Service};
 
 use crate::variables::{Program, slot_name};
 
@@ -59,6 +59,10 @@ fn of_used(program: &Program, used: &ServiceName) -> Option<NamedAddress> {
     // Of a global service, the replica on the same node will do.
     let home =
         service.slots.iter().min_by_key(|it| it.node != node.id).and_then(|it| fleet.node(it.node));
+    let home = home.filter(|_| service.spec.run.ports.udp().next().is_some()).map(|home| {
+        let running = fleet.replicas_on(home.id).find(|it| it.service == *used);
+        home.ip_on(running.map_or(fleet.plane(), |it| it.plane))
+    });
     for port in service.spec.run.ports.udp() {
         forwards.extend(
             home.and_then(|home| Some((Dialled::Udp(port.number), reach_udp(port, home)?))),
@@ -80,15 +84,15 @@ fn of_used(program: &Program, used: &ServiceName) -> Option<NamedAddress> {
     })
 }
 
-/// Where the node publishes it. `None` for TCP.
-pub(crate) fn published(port: &Port, node: &Node) -> Option<SocketAddr> {
+/// Where a replica that listens at `own` publishes it. `None` for TCP.
+pub(crate) fn published(port: &Port, own: IpAddr) -> Option<SocketAddr> {
     let PortKind::Udp { address, published } = port.kind else { return None };
-    Some(SocketAddr::new(address.unwrap_or(node.replica_ip()), published))
+    Some(SocketAddr::new(address.unwrap_or(own), published))
 }
 
-fn reach_udp(port: &Port, node: &Node) -> Option<SocketAddr> {
-    let at = published(port, node)?;
-    Some(if at.ip().is_unspecified() { SocketAddr::new(node.replica_ip(), at.port()) } else { at })
+fn reach_udp(port: &Port, own: IpAddr) -> Option<SocketAddr> {
+    let at = published(port, own)?;
+    Some(if at.ip().is_unspecified() { SocketAddr::new(own, at.port()) } else { at })
 }
 
 /// A running program cannot be given a new name, so it has those of all slots that there could be.

@@ -56,6 +56,7 @@ pub fn resolve(fleet: &Fleet, intent: &Intent) -> Result<Intent, Problem> {
         | Intent::ReturnProxy { .. }
         | Intent::UpgradeProxies
         | Intent::EnableFirewall
+        | Intent::EnableMesh { .. }
         | Intent::Cordon { .. }
         | Intent::Uncordon { .. }
         | Intent::Drain { .. }

@@ -11,6 +11,7 @@ use shared::base::ids::{NodeId, ServiceName};
 use shared::spec::service::Role;
 use shared::spec::service::RunSpec;
 use shared::wire::node::NodeRole;
+use state::fleet::nat::NatSites;
 use state::records::LocalPort;
 use state::records::Service;
 
@@ -112,10 +113,11 @@ pub(crate) fn prepare_new_edges(step: &mut Step, rng: &mut SmallRng) {
 
 /// While a proxy has yet to start, they cost no reload.
 fn open_ports_of_jobs(step: &mut Step, rng: &mut SmallRng, id: NodeId) {
-    let jobs = step
-        .fleet
-        .jobs()
-        .filter(|job| step.fleet.node(id).is_some_and(|node| job.may_run_on(node)));
+    let sites = std::cell::LazyCell::new(|| NatSites::of(step.fleet, |_| true));
+    let jobs = step.fleet.jobs().filter(|job| {
+        step.fleet.node(id).is_some_and(|node| job.may_run_on(node))
+            && sites.out_of_reach(&job.spec, id).is_none()
+    });
     for run in jobs.map(|job| job.spec.run.clone()).collect::<Vec<_>>() {
         open_ports_of(step, rng, id, &run);
     }
@@ -138,8 +140,8 @@ fn open_ports_of(step: &mut Step, rng: &mut SmallRng, node: NodeId, run: &RunSpe
         let further_ports =
             further_ports(step, rng, (node, port), names, &kept.unwrap_or_default());
         let Some(further_ports) = further_ports else { return false };
-        let service = service.clone();
-        step.fleet.set_local_port(LocalPort { node, service, port, gateway, further_ports });
+        let (service, plane) = (service.clone(), known.map_or(step.fleet.plane(), |it| it.plane));
+        step.fleet.set_local_port(LocalPort { node, service, port, gateway, further_ports, plane });
     }
     true
 }

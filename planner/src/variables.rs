@@ -24,6 +24,11 @@ pub struct Program<'a> {
 }
 
 impl Program<'_> {
+    /// Where it is to listen.
+    pub fn ip(&self) -> std::net::IpAddr {
+        self.node.ip_on(self.replica.map_or(self.fleet.plane(), |it| it.plane))
+    }
+
     pub fn port(&self) -> Option<u16> {
         self.replica?.port
     }
@@ -93,7 +98,7 @@ impl Program<'_> {
         let inner_port = run.container.as_ref().and_then(|container| container.port);
         let text = match hole {
             Hole::Variable(Variable::Host) if run.is_on_bridge() => Some("0.0.0.0".into()),
-            Hole::Variable(Variable::Host) => Some(node.replica_ip().to_string()),
+            Hole::Variable(Variable::Host) => Some(self.ip().to_string()),
             Hole::Variable(Variable::Port) => {
                 inner_port.or(self.port()).map(|port| port.to_string())
             }

@@ -55,6 +55,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         dropped_standbys: dropped.map(|it| it.id).collect(),
         backups: backups::running_on(fleet, node),
         firewall: fleet.firewall_of(node),
+        mesh: fleet.mesh_of(node),
         reboot,
         revocations: fleet.revocations(),
         recovery_snapshot: state::fleet::snapshots::snapshot_for(fleet, node),
@@ -148,7 +149,7 @@ fn maintenance(fleet: &Fleet, node: NodeId) -> Option<WantedReplica> {
 
 /// An operator's command, which the node runs at most once.
 fn task(id: ReplicaId, name: &str, node: &Node, command: &[String]) -> Option<WantedReplica> {
-    let env = [("HOST", node.replica_ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
+    let env = [("HOST", node.host_ip().to_string()), ("TIDEWALL_NODE", node.name.to_string())];
 
     Some(WantedReplica {
         id,
@@ -227,7 +228,7 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
         id: program.id,
         service: program.service.clone(),
         slot: program.slot,
-        listen: program.port().map(|port| (program.node.replica_ip(), port).into()),
+        listen: program.port().map(|port| (program.ip(), port).into()),
         command: program.fill(command),
         env: program.given().into_iter().chain(plain).collect(),
         secret_env: secret
@@ -271,13 +272,13 @@ fn wanted(program: &Program, check: Check, restart: Restart) -> WantedReplica {
     }
 }
 
-fn further_ports(Program { node, replica, run, .. }: &Program) -> Vec<WantedPort> {
+fn further_ports(program @ Program { replica, run, .. }: &Program) -> Vec<WantedPort> {
     let Some(replica) = replica else { return Vec::new() };
     let wanted = |port: &Port| {
-        let (listen, purpose) = match host_names::published(port, node) {
+        let (listen, purpose) = match host_names::published(port, program.ip()) {
             Some(at) => (at, PortPurpose::Udp),
             None => (
-                (node.replica_ip(), *replica.further_ports.get(&port.name)?).into(),
+                (program.ip(), *replica.further_ports.get(&port.name)?).into(),
                 if port.is_optional() {
                     PortPurpose::OptionalTcp
                 } else {

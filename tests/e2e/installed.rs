@@ -6,6 +6,7 @@ mod guide;
 mod ha;
 mod isolation;
 mod lifecycle;
+mod mesh;
 mod names;
 mod policy;
 mod recovery;

@@ -43,6 +43,7 @@ fn recording_of(mode: Mode) -> &'static str {
         Mode::PurgeVolumes => "purge-volumes",
         Mode::RenameVolume => "rename-volume",
         Mode::AttachVolume => "attach-volume",
+        Mode::EnableMesh => "enable-mesh",
         Mode::EnableFirewall => "enable-firewall",
         Mode::Recycle => "recycle",
         Mode::Reboot => "reboot",

@@ -31,6 +31,7 @@ pub enum HostEvent {
     Upgrade,
     Proxy(ProxyEvent),
     Measure,
+    Mesh,
     Refresh(u64, Box<WantedStandby>, Refresh),
 }
 
@@ -91,6 +92,7 @@ impl World {
         let Some(set) = self.hosts[&node].wanted.clone() else { return };
         self.purge(node, &set.purge);
         self.follow_standbys(node);
+        self.follow_mesh(node);
         let host = self.host(node);
         if set.local_proxy {
             host.proxy.get_or_insert_with(|| Proxy::new(host.setup));
@@ -123,6 +125,7 @@ impl World {
             HostEvent::AgentStarts => self.start_agent(node),
             HostEvent::Proxy(event) => self.in_the_proxy(node, event),
             HostEvent::Upgrade => self.upgrade_agent(node),
+            HostEvent::Mesh => self.look_at_mesh(node),
             HostEvent::Measure => self.measure(node),
             HostEvent::Refresh(boot, standby, step) => self.refresh(node, boot, *standby, step),
         }
@@ -202,6 +205,7 @@ impl World {
         host.folders.entry(id).or_default().history.spent = replica.restart == Restart::Never;
         let process = Process { replica, pid, health: Default::default() };
         self.check_start(node, &process);
+        self.check_address(node, &process);
         self.write_to_volumes(node, &process);
         let crashes = process.does("crashes")
             || process.does(&format!("crashes-in-slot-{}", process.replica.slot));

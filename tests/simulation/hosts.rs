@@ -67,6 +67,8 @@ pub struct Host {
     pub facts: HostReport,
     pub reboot_count: usize,
     pub is_cut_off: bool,
+    /// So no tunnel to it comes up.
+    pub drops_udp: bool,
     pub was_silent: bool,
     /// The replicas that were given up while this node was lost, when its local proxy did not count.
     pub overlooked: BTreeSet<ReplicaId>,

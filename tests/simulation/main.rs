@@ -17,6 +17,7 @@ mod illness;
 mod interleavings;
 mod ledger;
 mod machines;
+mod mesh;
 mod messages;
 mod naming;
 mod network;

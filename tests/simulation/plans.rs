@@ -140,6 +140,9 @@ fn upgrades_are_planned_as_recorded() {
     world.pass(MINUTE);
     world.record("upgrade-proxies", Intent::UpgradeProxies);
     world.record("enable-firewall", Intent::EnableFirewall);
+    world.record("blocked-mesh-upgrade-due", crate::mesh::ENABLE);
+    world.complete(Intent::UpgradeProxies);
+    world.record("enable-mesh", crate::mesh::ENABLE);
 }
 
 #[test]

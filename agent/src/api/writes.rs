@@ -82,8 +82,8 @@ fn stored_set(state: &ApiState) -> Result<WantedSet, Problem> {
 async fn set_wanted(state: &ApiState, mut set: WantedSet) -> Result<NodeReport, Problem> {
     if set.fence.is_by_hand() {
         check_written_by_hand(&set.replicas)?;
-        (set.recovery_snapshot, set.firewall) = stored_set(state)
-            .map(|stored| (stored.recovery_snapshot, stored.firewall))
+        (set.recovery_snapshot, set.firewall, set.mesh) = stored_set(state)
+            .map(|stored| (stored.recovery_snapshot, stored.firewall, stored.mesh))
             .unwrap_or_default();
     }
     state.replicas.send(Want(set)).await.map_err(stopping)??;

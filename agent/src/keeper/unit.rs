@@ -34,6 +34,7 @@ pub enum Unit {
     /// An administrator's command. It is not confined, and can start while the host shuts down.
     Task,
     Haproxy,
+    Mesh,
 }
 
 impl Unit {
@@ -43,6 +44,7 @@ impl Unit {
             Self::Replica => format!("tidewall-replica@{id}.service"),
             Self::Task => format!("tidewall-task@{id}.service"),
             Self::Haproxy => "tidewall-haproxy.service".into(),
+            Self::Mesh => "tidewall-mesh.service".into(),
         }
     }
 

@@ -35,6 +35,7 @@ pub async fn join(dir: &Path, settings: &Settings, host: &HostFacts) -> anyhow::
     let client = Client::for_joining(&coordinator, token.ca)?;
     let request = JoinRequest {
         features: Feature::ALL.into(),
+        mesh: settings.mesh_fitness(host.address.ip()),
         secret: token.secret,
         name: settings.node_name()?,
         csr: ca::signing_request(&key)?,
@@ -79,6 +80,7 @@ pub async fn rejoin(
     }
     let request = JoinRequest {
         features: Feature::ALL.into(),
+        mesh: settings.mesh_fitness(host.address.ip()),
         secret: token.secret.clone(),
         name: settings.node_name().map_err(internal)?,
         csr: ca::signing_request(&credential.key).map_err(internal)?,

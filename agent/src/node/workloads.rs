@@ -18,7 +18,7 @@ pub fn runs_replicas(state_dir: &Path) -> bool {
     replica_dirs(state_dir).any(|dir| keeper::runs_in(&dir))
 }
 
-/// Stops HAProxy and every replica of a node whose agent is not running, and waits until they are gone.
+/// Stops HAProxy, every replica and the mesh of a node whose agent is not running, and waits until they are gone.
 pub async fn stop_workloads(state_dir: &Path) {
     let dirs = replica_dirs(state_dir).chain([master_dir(&proxy_dir(state_dir))]);
     // One at a time, so that a failure under one does not hide the other's.
@@ -32,4 +32,5 @@ pub async fn stop_workloads(state_dir: &Path) {
         runtime::collect(&dir).await;
     }))
     .await;
+    crate::mesh::remove(&crate::layout::mesh_dir(state_dir)).await;
 }

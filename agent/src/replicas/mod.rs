@@ -138,6 +138,8 @@ impl Replicas {
             recovery_snapshot: _,
             // The rest are for those that watch `self.wanted`. `Images::pull_as_wanted`:
             pulls: _,
+            // `Mesh::run`:
+            mesh: _,
             // `gauges::measure`:
             gauged: _,
             gauged_backends: _,

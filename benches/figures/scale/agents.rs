@@ -79,6 +79,7 @@ async fn join(client: &Client, token: &Token, number: u32, all: &ByAddress) {
     let address = IpAddr::from(Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 1).to_bits() + number));
     let key = ca::new_key().unwrap();
     let request = JoinRequest {
+        mesh: Default::default(),
         features: Feature::ALL.into(),
         secret: token.secret.clone(),
         name: format!("n{number}").parse().unwrap(),

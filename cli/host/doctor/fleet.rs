@@ -1,5 +1,7 @@
 //! The checks that call other hosts: the coordinator, and from an edge the workers.
 
+use shared::api::status::NodeMeshStatus;
+use shared::wire::mesh::INTERFACE;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -31,9 +33,10 @@ pub async fn examine(host: &HostSetup, config: Option<&Path>) -> Vec<Finding> {
             Ok(status) => {
                 findings.push(skew(asked, status.time, SystemTime::now().into()));
                 findings.extend(as_the_fleet_sees_it(&status, host.agent.port));
+                findings.extend(status.mesh.as_ref().and_then(|it| tunnels(it, host.agent.port)));
                 findings.extend(upstreams(&status.upstreams).await);
                 if status.roles.contains(&NodeRole::Worker) {
-                    findings.extend(replica_ports(host).await);
+                    findings.extend(replica_ports(host, status.mesh.as_ref()).await);
                 }
                 own_name = Some(status.name);
             }
@@ -100,9 +103,21 @@ fn as_the_fleet_sees_it(status: &OwnStatus, port: u16) -> Vec<Finding> {
     proxy.chain([reached]).collect()
 }
 
+fn tunnels(mesh: &NodeMeshStatus, port: u16) -> Option<Finding> {
+    let (wireguard, check) = (mesh.wireguard?, DoctorCheck::Reachability);
+    Some(match &mesh.unreached[..] {
+        [] => check.ok(format_args!("this node has {} ({wireguard})", counted(mesh.peer_count, "tunnel"))),
+        others => check.warning(
+            format_args!("this node has no tunnel to {}", joined(others, ", ")),
+            format_args!("unless they are down, open UDP {port} between the nodes, also in any security group"),
+        ),
+    })
+}
+
 /// Listens on a free one, and has other nodes connect to it.
-async fn replica_ports(host: &HostSetup) -> Option<Finding> {
-    let (own, range) = (host.member.as_ref()?.address.ip(), host.agent.replica_port_range().ok()?);
+async fn replica_ports(host: &HostSetup, mesh: Option<&NodeMeshStatus>) -> Option<Finding> {
+    let own = mesh.map_or(host.member.as_ref()?.address.ip(), |it| it.address.into());
+    let range = host.agent.replica_port_range().ok()?;
     let listener =
         range.ports().rev().find_map(|port| std::net::TcpListener::bind((own, port)).ok())?;
     let request = ReachRequest { address: listener.local_addr().ok()? };
@@ -117,9 +132,10 @@ async fn replica_ports(host: &HostSetup) -> Option<Finding> {
         ))),
         failed => Some(DoctorCheck::Reachability.problem(
             format_args!("a firewall keeps {failed} from this node's replica ports"),
-            format_args!(
-                "open TCP {range} to the other nodes, on this host and in any security group"
-            ),
+            match mesh {
+                Some(_) => format!("open TCP {range} on this host's interface {INTERFACE}, and UDP {} to the other nodes", host.agent.port),
+                None => format!("open TCP {range} to the other nodes, on this host and in any security group"),
+            },
         )),
     }
 }

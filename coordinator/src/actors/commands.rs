@@ -1,6 +1,7 @@
 //! Every change that a request can make. Each is one step of the Fleet actor, and answers once it is
 //! on disk.
 
+use shared::wire::mesh::{MeshFitness, MeshOffer, WantedMesh};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -288,6 +289,7 @@ impl FleetHandle {
         applicant: Applicant,
         rejoins: Option<Rejoining>,
         features: BTreeSet<Feature>,
+        fitness: MeshFitness,
     ) -> Result<(Arc<Node>, FleetId), Problem> {
         self.command(move |engine, now| {
             if !planner::proposal::features_in_use(engine.fleet()).is_subset(&features) {
@@ -296,7 +298,10 @@ impl FleetHandle {
             }
             let node = match rejoins {
                 Some(node) => engine.rejoin(node, applicant, now)?,
-                None => engine.join(applicant, now)?,
+                None => {
+                    engine.fleet().check_mesh_fitness(applicant.host.address.ip(), &fitness)?;
+                    engine.join(applicant, now)?
+                }
             };
             Ok((node, engine.fleet().counters().fleet))
         })
@@ -305,6 +310,15 @@ impl FleetHandle {
 
     pub async fn hello(&self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
         self.command(move |engine, _| engine.hello(node, host)).await
+    }
+
+    pub async fn offer_to_mesh(
+        &self,
+        node: NodeId,
+        offer: MeshOffer,
+        source: Option<std::net::IpAddr>,
+    ) -> Result<Option<WantedMesh>, Problem> {
+        self.command(move |engine, now| engine.offer_to_mesh(node, offer, source, now)).await
     }
 
     pub async fn readdress(&self, node: NodeId, host: HostFacts) -> Result<(), Problem> {

@@ -43,12 +43,8 @@ async fn reach(
     let (node, address) = (calling_node(&request)?, asked.address);
     let peers = api.fleet.read(move |engine, _| engine.peers_to_ask(node, address)).await?;
     let tries = peers.iter().map(async |peer| {
-        let problem = api
-            .agent(peer.id, &peer.host)
-            .ok()?
-            .execute(agent_routes::TryReach::request(&asked))
-            .await
-            .ok()?;
+        let problem =
+            api.agent(peer).ok()?.execute(agent_routes::TryReach::request(&asked)).await.ok()?;
         Some(Reach { from: peer.name.clone(), problem })
     });
     Ok(Json(futures_util::future::join_all(tries).await.into_iter().flatten().collect()))

@@ -70,7 +70,7 @@ async fn begin(
     // Arguments are left out, since people put passwords in them.
     let (who, program) = (caller.name.clone(), quoted(&request.command[0]));
     let replica = api.fleet.begin_exec(name, request.slot, program, who).await?;
-    let agent = api.agent(replica.node.id, &replica.node.host)?;
+    let agent = api.agent(&replica.node)?;
     let session = api.exec.open(request.id, &caller, &agent)?;
     let begin = agent_routes::BeginExec::request(&replica.id, &request);
     let output = agent.open_stream(begin).await.map_err(|problem| {

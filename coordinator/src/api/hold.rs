@@ -44,12 +44,23 @@ fn unseal(api: &ApiState, id: NodeId, snapshot: &RecoverySnapshot) -> Result<Nod
     })
 }
 
+/// Of a node that the store lacks, only what it has said of its host is known.
+async fn agent(
+    api: &ApiState,
+    id: NodeId,
+    host: &HostFacts,
+) -> Result<transport::client::Client, Problem> {
+    let known = api.fleet.read(move |engine, _| Ok(engine.fleet().node(id).cloned())).await?;
+    let known = known.filter(|it| it.host == *host).map(|it| it.control_address());
+    api.agent_at(id, known.unwrap_or(host.address))
+}
+
 async fn ask_node(
     api: &ApiState,
     id: NodeId,
     host: HostFacts,
 ) -> Result<(NodeAnswer, Revocations), Problem> {
-    let agent = api.agent(id, &host)?;
+    let agent = agent(api, id, &host).await?;
     let mut report = current_report(&agent, CALL_TIMEOUT).await?;
     let proxy = report.proxy.as_mut().map(|proxy| &mut proxy.acknowledged);
     for fence in proxy.into_iter().chain([&mut report.workloads.fence]) {
@@ -100,7 +111,10 @@ async fn fetch(
     host: &HostFacts,
     digest: Digest,
 ) -> Result<(), Problem> {
-    api.agent(id, host)?.download_blob(agent_routes::GetBlob, digest, &api.blobs, RESERVE).await
+    agent(api, id, host)
+        .await?
+        .download_blob(agent_routes::GetBlob, digest, &api.blobs, RESERVE)
+        .await
 }
 
 /// Those that were uploaded after the backup. Returns what could not be had.

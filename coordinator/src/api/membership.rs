@@ -1,5 +1,6 @@
 //! A node's joining, its certificate, its address, and its greeting when it starts.
 
+use shared::wire::mesh::{MeshAnswer, MeshOffer};
 use std::time::Duration;
 
 use actix_web::HttpRequest;
@@ -16,7 +17,7 @@ use transport::pki::ca::SigningRequest;
 use transport::pki::identity::Identity;
 use transport::routes::agent as agent_routes;
 use transport::routes::content::NoContent;
-use transport::routes::coordinator::{Hello, Join, Readdress, RenewNode, Who};
+use transport::routes::coordinator::{Hello, Join, OfferToMesh, Readdress, RenewNode, Who};
 
 use super::caller::calling_node;
 use super::{ApiState, bad_request, internal};
@@ -30,6 +31,7 @@ pub fn routes() -> Vec<Handled<Who>> {
         handle(RenewNode, renew),
         handle(Readdress, readdress),
         handle(Hello, hello),
+        handle(OfferToMesh, offer_to_mesh),
     ]
 }
 
@@ -43,7 +45,8 @@ async fn join(api: Data<ApiState>, Json(request): Json<JoinRequest>) -> Answer<J
         host: request.host,
         haproxy_problem: request.haproxy_problem,
     };
-    let (node, fleet) = api.fleet.join(applicant, request.rejoins, request.features).await?;
+    let (node, fleet) =
+        api.fleet.join(applicant, request.rejoins, request.features, request.mesh).await?;
     let certificate =
         (api.authority.sign(&Identity::Node(node.id), Some(node.host.address.ip()), &signing))
             .map_err(internal)?;
@@ -61,6 +64,22 @@ async fn hello(
     Ok(NoContent)
 }
 
+async fn offer_to_mesh(
+    api: Data<ApiState>,
+    request: HttpRequest,
+    Json(offer): Json<MeshOffer>,
+) -> Answer<Json<MeshAnswer>> {
+    let (node, coordinators) = (calling_node(&request)?, api.coordinators.addresses());
+    // What a standby has passed on comes from that standby. The node calls the leader next time.
+    let is_relayed = |source: &_| {
+        !offer.own_addresses.contains(source)
+            && coordinators.iter().skip(1).any(|it| it.ip() == *source)
+    };
+    let source = request.peer_addr().map(|it| it.ip()).filter(|it| !is_relayed(it));
+    let mesh = api.fleet.offer_to_mesh(node, offer, source).await?;
+    Ok(Json(MeshAnswer { mesh, coordinators }))
+}
+
 async fn readdress(
     api: Data<ApiState>,
     request: HttpRequest,
@@ -68,7 +87,7 @@ async fn readdress(
 ) -> Answer<NoContent> {
     let node = calling_node(&request)?;
     let known = api.fleet.read(move |engine, _| engine.fleet().member(node).cloned()).await?;
-    let old = api.agent(node, &known.host)?;
+    let old = api.agent(&known)?;
     if old.execute(agent_routes::Health::request().timeout(OLD_ADDRESS_TIMEOUT)).await.is_ok() {
         let detail = format_args!(
             "{} is running at {}, so this is a copy of it",

@@ -35,7 +35,6 @@ use caller::Caller;
 pub use caller::admit;
 use files::blobs::Blobs;
 use shared::base::ids::NodeId;
-use shared::wire::node::HostFacts;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
 use transport::http::handlers::Api;
@@ -104,8 +103,12 @@ pub struct ApiState {
 }
 
 impl ApiState {
-    fn agent(&self, node: NodeId, host: &HostFacts) -> Result<Client, Problem> {
-        Client::renewing(host.address, &Identity::Node(node), &self.credential).map_err(internal)
+    fn agent(&self, node: &state::records::Node) -> Result<Client, Problem> {
+        self.agent_at(node.id, node.control_address())
+    }
+
+    fn agent_at(&self, node: NodeId, address: std::net::SocketAddr) -> Result<Client, Problem> {
+        Client::renewing(address, &Identity::Node(node), &self.credential).map_err(internal)
     }
 
     async fn audit(&self, caller: &Caller, action: String) -> Result<(), Problem> {

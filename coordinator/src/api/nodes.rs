@@ -34,7 +34,7 @@ pub fn routes() -> Vec<Handled<Who>> {
 async fn agent(api: &ApiState, name: NodeName) -> Result<Client, Problem> {
     let node =
         api.fleet.read(move |engine, _| engine.fleet().existing_node(&name).cloned()).await?;
-    api.agent(node.id, &node.host)
+    api.agent(&node)
 }
 
 async fn differences(api: Data<ApiState>, name: Path<NodeName>) -> Answer<Json<HandBack>> {
@@ -101,7 +101,7 @@ async fn targets(
         let all = ExporterQuery::default();
         let (address, of_agent, of_haproxy) = if query.direct {
             (
-                node.host.address.to_string(),
+                node.control_address().to_string(),
                 agent_routes::GetMetrics::request(),
                 agent_routes::GetHaproxyMetrics::request(&all),
             )

@@ -31,7 +31,7 @@ pub async fn lengthy<A: Readable>(
     request: impl Fn() -> Request<A>,
 ) -> Result<A::Value, Problem> {
     const TRIES: u32 = 5;
-    let agent = Client::renewing(node.host.address, &Identity::Node(node.id), credential);
+    let agent = Client::renewing(node.control_address(), &Identity::Node(node.id), credential);
     let agent = agent.map_err(|error| Problem::new(ProblemCode::Internal, error))?;
     for _ in 1..TRIES {
         match agent.execute(request().timeout(UNTIMED)).await {

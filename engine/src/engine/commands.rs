@@ -339,6 +339,20 @@ impl Engine {
         self.fleet.readdress(node, host, |other| self.observed.node(other).answers(), now)
     }
 
+    /// Returns the node's part of the mesh.
+    pub fn offer_to_mesh(
+        &mut self,
+        node: NodeId,
+        offer: shared::wire::mesh::MeshOffer,
+        source: Option<std::net::IpAddr>,
+        now: Now,
+    ) -> Result<Option<shared::wire::mesh::WantedMesh>, Problem> {
+        // The store may know fewer peers than the node does.
+        self.refuse_on_hold()?;
+        self.fleet.take_mesh_offer(node, offer, source, now)?;
+        Ok(self.fleet.mesh_of(node))
+    }
+
     /// An agent has started, so its Link need not wait out a back-off.
     pub fn hello(&mut self, node: NodeId, host: HostFacts) -> Result<(), Problem> {
         if self.hold.note_stranger(node, &host, &self.fleet) {

@@ -89,9 +89,11 @@ fn review(step: &mut Step, slot: &SlotId) {
     }
     let is_complete = |it: &Standby| observed.copy_of(it).is_some();
     standbys.sort_by_key(|it| !is_complete(it));
-    let (mut staying, mut leaving): (Vec<_>, Vec<_>) = standbys
-        .into_iter()
-        .partition(|it| Some(it.node) != owner && may_stay(fleet, observed, &service, it.node));
+    let (mut staying, mut leaving): (Vec<_>, Vec<_>) = standbys.into_iter().partition(|it| {
+        Some(it.node) != owner
+            && may_stay(fleet, observed, &service, it.node)
+            && reaches_owner(fleet, slot, it.node)
+    });
     let count = rule.count as usize;
     leaving.extend(staying.drain(count.min(staying.len())..));
     let complete_count = staying.iter().filter(|it| is_complete(it)).count();
@@ -131,6 +133,11 @@ fn suits(observed: &Observed, service: &Service, node: &Node) -> bool {
         && observed.node(node.id).cannot_run(&needs).is_none()
 }
 
+fn reaches_owner(fleet: &Fleet, slot: &SlotId, node: NodeId) -> bool {
+    let owner = fleet.owner_of(slot).and_then(|it| fleet.node(it));
+    owner.zip(fleet.node(node)).is_none_or(|(owner, node)| node.can_reach(owner))
+}
+
 /// A node that is away for a reboot or a shutdown comes back with its copy.
 fn may_stay(fleet: &Fleet, observed: &Observed, service: &Service, id: NodeId) -> bool {
     let (Some(node), upkeep) = (fleet.node(id), fleet.upkeep(id)) else { return false };
@@ -167,7 +174,8 @@ fn best_node(
         *counts.entry(standby.node).or_default() += 1;
         taken.extend((standby.slot == *slot).then_some(standby.node));
     }
-    let free = open_nodes(fleet, observed, service).filter(|it| !taken.contains(&it.id));
+    let free = open_nodes(fleet, observed, service)
+        .filter(|it| !taken.contains(&it.id) && reaches_owner(fleet, slot, it.id));
     let best = free.min_by_key(|node| {
         let room = node.host.capacity - fleet.claims().on(node.id).resources;
         (
@@ -194,7 +202,7 @@ pub(crate) fn slot_that_needs(fleet: &Fleet, observed: &Observed, node: NodeId) 
 fn refresh_of(fleet: &Fleet, standby: &Standby) -> Option<Refresh> {
     let rule = fleet.service(&standby.slot.service)?.spec.copies.standby?;
     let owner = fleet.node(fleet.owner_of(&standby.slot)?)?;
-    let peer = Peer { node: owner.id, address: owner.control_address() };
+    let peer = Peer { node: owner.id, address: fleet.copy_address(owner) };
     let is_on = owner.id != standby.node && fleet.migration_of(&standby.slot).is_none();
     is_on.then_some(Refresh { owner: peer, every: rule.every })
 }

@@ -186,6 +186,7 @@ fn start(
         node,
         port,
         further_ports,
+        plane: handover.step.fleet.plane(),
         revision: service.run_revision,
         reserve: run.reserve,
         origin: origin_of(&service.spec),

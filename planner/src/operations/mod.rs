@@ -7,6 +7,7 @@ mod deploy;
 mod drain;
 pub(crate) mod edge;
 pub(crate) mod host;
+mod mesh;
 pub mod migrate;
 mod nodes;
 mod project;
@@ -52,6 +53,7 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::RemoveSecret { name, .. } => secret::remove(proposer, name)?,
         Intent::UpgradeProxies => upgrade::proxies(proposer),
         Intent::EnableFirewall => upgrade::firewall(proposer),
+        Intent::EnableMesh { network } => mesh::propose(proposer, *network),
         Intent::DrainProxy { proxy } => edge::propose(proposer, proxy, Duty::OutOfService)?,
         Intent::ReturnProxy { proxy } => edge::propose(proposer, proxy, Duty::InService)?,
         Intent::Cordon { nodes } => nodes::cordon(proposer, nodes)?,
@@ -92,6 +94,7 @@ fn kind_of(mode: Mode) -> &'static dyn Kind {
         }
         Mode::SetSecret | Mode::RollbackSecret | Mode::RemoveSecret => &secret::Secrets,
         Mode::UpgradeProxies | Mode::EnableFirewall => &upgrade::Upgrade,
+        Mode::EnableMesh => &mesh::EnableMesh,
         Mode::DrainProxy | Mode::ReturnProxy => &edge::Edge,
         Mode::Cordon | Mode::Uncordon | Mode::Label | Mode::RemoveNodes => &nodes::Nodes,
         Mode::Drain => &drain::Drain,

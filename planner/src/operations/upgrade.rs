@@ -55,6 +55,21 @@ pub(super) fn firewall(proposer: &mut Proposer) {
     }
 }
 
+/// What [`close_ports`] changes.
+pub(super) fn firewall_edits(settings: &Settings) -> Vec<Edit> {
+    let [from, to] =
+        ["any host", "nodes, their containers and `allow_from`"].map(|it| Some(it.into()));
+    Vec::from_iter((!settings.has_firewall).then(|| Edit {
+        key: "who can reach replicas".into(),
+        from,
+        to,
+    }))
+}
+
+pub(super) fn close_ports(fleet: &mut Fleet) {
+    fleet.set_settings(Settings { has_firewall: true, ..fleet.settings().clone() });
+}
+
 struct FirewallDraft;
 
 impl OwnDraft for FirewallDraft {
@@ -64,25 +79,17 @@ impl OwnDraft for FirewallDraft {
 
     fn changes(&self, fleet: &Fleet) -> Vec<Change> {
         let settings = fleet.settings();
-        let [from, to] =
-            ["any host", "nodes, their containers and `allow_from`"].map(|it| Some(it.into()));
         vec![Change {
             input_revision: settings.fleet_revision,
             result: Some(Digest::of_json(&settings.fleet)),
-            ..update(
-                Target::FleetTable,
-                vec![Edit { key: "who can reach replicas".into(), from, to }],
-            )
+            ..update(Target::FleetTable, firewall_edits(settings))
         }]
     }
 
     fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, _: Now) {
         let fleet_revision = fleet.counters().revision;
-        fleet.set_settings(Settings {
-            has_firewall: true,
-            fleet_revision,
-            ..fleet.settings().clone()
-        });
+        fleet.set_settings(Settings { fleet_revision, ..fleet.settings().clone() });
+        close_ports(fleet);
         Arc::make_mut(&mut operation.previous).lacked_firewall = true;
     }
 }

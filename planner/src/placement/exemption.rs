@@ -79,7 +79,7 @@ fn vital_program(
     upkeep: &NodeUpkeep,
     is_requested: bool,
 ) -> Option<String> {
-    let is_coordinator = observed.coordinator == Some(node.control_address().ip())
+    let is_coordinator = observed.coordinator == Some(node.host_ip())
         || observed.coordinators.iter().any(|it| it.is_hosted_by(node));
     let is_spared = || is_requested && can_spare(fleet, &observed.coordinators, node);
     let reported = upkeep.vital_programs.iter().map(String::as_str);

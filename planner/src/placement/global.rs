@@ -28,7 +28,9 @@ pub fn cover(
     if lacks_global_slot(service, observed, node)
         && let Ok(slots) = global([node.id], &service.slots, &fleet.slots_with_data(service))
     {
+        room.nat_obstacle(&service.spec, node.id).map_or(Ok(()), Err)?;
         room.claim_on(node.id, service.spec.run.reserve)?;
+        room.nat.add(&service.spec, node.id);
         service.slots = slots;
     }
     Ok(())

@@ -68,6 +68,7 @@ impl Pool {
 
 /// How one service's slots are spread over the nodes of a room.
 pub struct Load {
+    spec: Arc<ServiceSpec>,
     rule: Rule,
     need: Resources,
     /// By position.
@@ -146,7 +147,14 @@ impl Room {
                 domains[domain].slots += 1;
             }
         }
-        Load { rule, need: spec.run.reserve, on_node, domains, searched_at: self.freed }
+        Load {
+            spec: spec.clone(),
+            rule,
+            need: spec.run.reserve,
+            on_node,
+            domains,
+            searched_at: self.freed,
+        }
     }
 
     /// Claims room for one more slot. Of the eligible nodes that are permitted and have room, it
@@ -155,25 +163,30 @@ impl Room {
     /// fewest replicas, the first name.
     pub fn place(&mut self, load: &mut Load) -> Result<NodeId, Shortage> {
         let need = load.need;
-        let (domain, at) = self.best(load, need).ok_or_else(|| self.shortage(&load.rule, need))?;
+        let (domain, at) =
+            self.best(load, need).ok_or_else(|| self.shortage_for(&load.spec, &load.rule, need))?;
         *load.on_node.entry(at).or_default() += 1;
         load.domains[domain].slots += 1;
         let node = self.spaces[at].node.id;
         self.claim(node, Claim::one(need));
-
+        self.nat.add(&load.spec, node);
         Ok(node)
     }
 
     fn best(&mut self, load: &mut Load, need: Resources) -> Option<(usize, usize)> {
         let pool = self.pool(&load.rule);
-        let Load { on_node, domains, searched_at, .. } = load;
+        let Load { spec, on_node, domains, searched_at, .. } = load;
         if std::mem::replace(searched_at, self.freed) != self.freed {
             for domain in domains.iter_mut() {
                 *domain = DomainLoad { slots: domain.slots, ..DomainLoad::default() };
             }
         }
-        let slots_on =
-            |at: usize| self.spaces[at].fits(need).then(|| on_node.get(&at).copied().unwrap_or(0));
+        let is_cut_off =
+            |it: &Space| !self.nat.is_empty() && self.nat.out_of_reach(spec, it.node.id).is_some();
+        let slots_on = |at: usize| {
+            let suits = self.spaces[at].fits(need) && !is_cut_off(&self.spaces[at]);
+            suits.then(|| on_node.get(&at).copied().unwrap_or(0))
+        };
         // A try that finds no node marks at least one domain as full.
         for _ in 0..domains.len() {
             let fewest =

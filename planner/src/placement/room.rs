@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use shared::base::ids::NodeId;
 use shared::base::units::Resources;
+use shared::spec::service::ServiceSpec;
 use shared::wire::node::{NodeReport, NodeRole};
+use state::fleet::nat::NatSites;
 use state::fleet::{Claim, Fleet};
 use state::observed::Observed;
 use state::records::{Admission, Lifecycle, Node, RemovalPhase};
@@ -87,6 +89,7 @@ pub struct Room {
     pub(super) pools: Vec<Pool>,
     /// How often an eligible node has gained room.
     pub(super) freed: usize,
+    pub(super) nat: NatSites,
 }
 
 impl Room {
@@ -114,7 +117,8 @@ impl Room {
             fleet.nodes_by_name().inspect(|node| positions.push((node.id, positions.len())));
         let spaces: Vec<_> = nodes.map(space).collect();
         positions.sort_unstable_by_key(|(id, _)| *id);
-        Self { spaces, positions, changes: Vec::new(), pools: Vec::new(), freed: 0 }
+        let nat = NatSites::of(fleet, |node| !observed.node(node).lost);
+        Self { spaces, positions, changes: Vec::new(), pools: Vec::new(), freed: 0, nat }
     }
 
     /// In order of name.
@@ -218,6 +222,20 @@ impl Room {
     pub fn limit_headroom(&mut self, node: NodeId, earlier: Resources) {
         self.update(node, |space| space.headroom = earlier);
         self.freed += 1;
+    }
+
+    /// Why NAT keeps the service off the node, if it does.
+    pub fn nat_obstacle(&self, spec: &ServiceSpec, node: NodeId) -> Option<Shortage> {
+        let other = &self.space(self.nat.out_of_reach(spec, node)?)?.node.name;
+        let lack = format!("is behind NAT, and so is {other}, which it would have to reach");
+        Some(Shortage::Unable { node: self.space(node)?.node.name.clone(), lack })
+    }
+
+    /// For a service that has found no node.
+    pub fn shortage_for(&self, spec: &ServiceSpec, rule: &Rule, need: Resources) -> Shortage {
+        let mut fitting = self.candidates(rule).filter(|it| it.fits(need));
+        let obstacle = fitting.find_map(|it| self.nat_obstacle(spec, it.node.id));
+        obstacle.unwrap_or_else(|| self.shortage(rule, need))
     }
 
     pub fn shortage(&self, rule: &Rule, need: Resources) -> Shortage {

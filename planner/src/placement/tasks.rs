@@ -71,13 +71,15 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
         let contents = fleet.contents(space.node.id);
         contents.map(|contents| (contents.reserved, contents.tasks.len())).unwrap_or_default()
     };
+    let spec = fleet.service(&task.service).map(|it| &*it.spec);
     let has_room = |space: &&Space| {
         space.node.lifecycle == Lifecycle::Ready
+            && spec.is_none_or(|it| room.nat_obstacle(it, space.node.id).is_none())
             && observed.node(space.node.id).report().is_some()
             && space.fits(need)
             && need.fits_in(space.node.host.capacity - reserved(space).0)
     };
-    let needs = Needs::of(&task.run, fleet.service(&task.service).map(|it| &*it.spec));
+    let needs = Needs::of(&task.run, spec);
     let rule = Rule { placement: task.placement.clone(), needs };
     let best = room.candidates(&rule).filter(has_room).min_by_key(|space| {
         let new_ports = lacks_ports(fleet, task, space.node.id);
@@ -89,5 +91,7 @@ pub fn node_for(fleet: &Fleet, observed: &Observed, task: &Task) -> Result<NodeI
             share(resources, space.node.host.capacity),
         )
     });
-    best.map(|space| space.node.id).ok_or_else(|| room.shortage(&rule, need).to_string())
+    let shortage =
+        || spec.map_or_else(|| room.shortage(&rule, need), |it| room.shortage_for(it, &rule, need));
+    best.map(|space| space.node.id).ok_or_else(|| shortage().to_string())
 }

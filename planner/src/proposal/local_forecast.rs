@@ -69,7 +69,7 @@ pub fn callers(
             let new = |port| LocalService {
                 service: service.clone(),
                 port,
-                listeners: vec![SocketAddr::new(node.replica_ip(), 0)],
+                listeners: vec![SocketAddr::new(node.ip_on(fleet.plane()), 0)],
             };
             let call = |port| {
                 known.iter().find(|it| it.port == port).cloned().unwrap_or_else(|| new(port))

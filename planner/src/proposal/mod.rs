@@ -15,6 +15,7 @@ pub(crate) mod growth;
 pub mod history;
 mod local_forecast;
 pub(crate) mod moves;
+mod nat;
 mod needs;
 mod order;
 mod ports;
@@ -117,6 +118,7 @@ impl<'a> Proposer<'a> {
         data::check_data(self);
         sharing::check_sharing(self);
         ports::check_ports(self);
+        nat::check_nat(self);
         versions::check_versions(self);
         self.blockers.splice(..0, blockers::conflicts(self.fleet, &self.drafts));
         Ok(())

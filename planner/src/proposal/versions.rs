@@ -93,6 +93,7 @@ pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
     let is_upgraded = fleet.settings().render_format > RenderFormat::V1;
     own.chain(is_upgraded.then_some(Feature::Forwarding))
         .chain(fleet.settings().has_firewall.then_some(Feature::Firewall))
+        .chain(fleet.settings().mesh.map(|_| Feature::Mesh))
         .collect()
 }
 

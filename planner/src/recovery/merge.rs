@@ -45,6 +45,7 @@ pub fn resolve(
         take_automatic_certificates(fleet, &later);
         take_render_format(fleet, &later);
         take_firewall(fleet, &later);
+        take_mesh(fleet, &later);
         if resolution == Resolution::Adopt {
             end_operations(fleet, now);
             take_proxy_table(fleet, &later);
@@ -210,6 +211,17 @@ fn take_firewall(fleet: &mut Fleet, later: &[&NodeRecords]) {
         (settings.has_firewall, settings.fleet.allow_from) = (true, allow_from);
         fleet.set_settings(settings);
     }
+}
+
+/// Whichever way the hold ends, replicas listen where they do, and no tunnel is cut.
+fn take_mesh(fleet: &mut Fleet, later: &[&NodeRecords]) {
+    let Some(mesh) = later.iter().rev().find_map(|records| records.mesh) else { return };
+    for NodeRecords { node: theirs, .. } in later.iter().filter(|it| it.node.mesh.is_some()) {
+        if let Some(node) = fleet.node(theirs.id).filter(|it| it.mesh != theirs.mesh) {
+            fleet.set_node(Node { mesh: theirs.mesh.clone(), ..Node::clone(node) });
+        }
+    }
+    fleet.set_mesh(Some(mesh));
 }
 
 /// The store's may have expired, and a CA limits how often it issues them.

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod explain;
+mod mesh;
 mod nodes;
 pub mod offline;
 mod operations;

@@ -24,7 +24,7 @@ pub(super) fn node_status(view: &View, node: &Node) -> NodeStatus {
             }
             Lifecycle::Ready => NodeState::Cordoned,
         },
-        address: node.control_address(),
+        address: node.host.address,
         roles: node.grant.roles.clone(),
         group: node.grant.group.clone(),
         labels: shared::spec::placement::shown_labels(&node.grant.labels),
@@ -38,7 +38,10 @@ pub(super) fn node_status(view: &View, node: &Node) -> NodeStatus {
         agent_version: seen.report().map(|report| report.agent_version.clone()),
         architecture: seen.report().and_then(|report| report.host.architecture.clone()),
         features: node.features.clone(),
-        problem: seen.silence.clone().or(seen.refusal.clone()),
+        problem: super::mesh::problem(view.fleet, view.observed, node)
+            .or(seen.silence.clone())
+            .or(seen.refusal.clone()),
+        mesh: super::mesh::status(view.fleet, view.observed, node),
         manual: seen.manual().cloned(),
         upkeep: upkeep_status(view, node),
     }

@@ -54,7 +54,7 @@ pub fn warnings(fleet: &Fleet, observed: &Observed) -> Vec<String> {
 
     if !fleet.settings().has_firewall && hosts().any(|(_, host)| !host.firewall_sources.is_empty())
     {
-        warnings.push("any host on the network can reach the replicas. Once every agent is upgraded, run `tidewall firewall enable`".into());
+        warnings.push("any host on the network can reach the replicas. Once every agent is upgraded, run `tidewall mesh enable`, or `tidewall firewall enable` for no mesh".into());
     }
     let open = hosts().filter_map(|(name, host)| {
         Some(format!(
@@ -63,5 +63,6 @@ pub fn warnings(fleet: &Fleet, observed: &Observed) -> Vec<String> {
         ))
     });
     warnings.extend(open.take(SHOWN));
+    warnings.extend(super::mesh::warnings(fleet, observed));
     warnings
 }

@@ -141,6 +141,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
         fleet: view.fleet.counters().fleet,
         converged,
         brake,
+        mesh: view.fleet.settings().mesh.map(|it| it.network),
         frozen: view.fleet.settings().frozen.is_some(),
         hold: view.fleet.hold().map(|hold| hold.cause.to_string()),
         jobs: job_statuses(view.fleet, view.observed),

@@ -23,6 +23,8 @@ pub struct OwnStatus {
     /// For an edge: one serving replica on each of some workers, which it should be able to reach.
     pub upstreams: Vec<SocketAddr>,
     /// The coordinator's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<super::status::NodeMeshStatus>,
     pub time: Timestamp,
 }
 

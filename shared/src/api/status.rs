@@ -50,6 +50,9 @@ pub struct Status {
     #[serde(default)]
     pub backups: Vec<BackupStatus>,
     pub groups: Vec<GroupStatus>,
+    /// The network of the fleet's mesh, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<crate::wire::mesh::MeshNetwork>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -180,6 +183,20 @@ pub struct NodeStatus {
     pub manual: Option<crate::wire::manual::Manual>,
     #[serde(flatten)]
     pub upkeep: UpkeepStatus,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<NodeMeshStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct NodeMeshStatus {
+    pub address: std::net::Ipv4Addr,
+    /// Where other nodes call it. `None` behind NAT.
+    pub endpoint: Option<SocketAddr>,
+    /// `None` while its interface is not known to be up.
+    pub wireguard: Option<crate::wire::mesh::Implementation>,
+    pub peer_count: usize,
+    /// Those of its peers to which it has no tunnel now.
+    pub unreached: Vec<NodeName>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -84,6 +84,10 @@ macro_rules! random_id {
             pub const fn from_bits(bits: u64) -> Self {
                 Self(bits & (u64::MAX >> (64 - 4 * $digits)))
             }
+
+            pub const fn bits(self) -> u64 {
+                self.0
+            }
         }
 
         impl fmt::Display for $name {

@@ -7,6 +7,7 @@ pub mod exec;
 pub mod firewall;
 pub mod logs;
 pub mod manual;
+pub mod mesh;
 pub mod names;
 pub mod node;
 pub mod provider;

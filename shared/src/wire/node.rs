@@ -61,6 +61,8 @@ pub struct JoinRequest {
     pub rejoins: Option<Rejoining>,
     #[serde(default)]
     pub features: BTreeSet<Feature>,
+    #[serde(default)]
+    pub mesh: super::mesh::MeshFitness,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -152,6 +154,7 @@ pub enum Feature {
     /// It gives replicas host names, and several ports.
     Names,
     SharedVolumes,
+    Mesh,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -162,7 +165,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -181,6 +184,7 @@ impl Feature {
         Self::Projects,
         Self::Names,
         Self::SharedVolumes,
+        Self::Mesh,
     ];
 }
 
@@ -231,6 +235,11 @@ pub struct HostReport {
     /// The same for its containers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container_names_problem: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<super::mesh::MeshReport>,
+    /// Why it is not in the mesh, or could not be in one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mesh_problem: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

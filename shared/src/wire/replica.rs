@@ -75,6 +75,8 @@ pub struct WantedSet {
     pub backups: BTreeMap<SlotId, BackupNumber>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub firewall: Option<super::firewall::Firewall>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<super::mesh::WantedMesh>,
 }
 
 /// The agent keeps a live volume at the path of its name, and a copy away from there.

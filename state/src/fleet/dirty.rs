@@ -131,6 +131,7 @@ impl Fleet {
             };
         }
         self.mark_firewalls(old, new);
+        self.mark_mesh(old, new);
         match key {
             Key::Settings => self.mark_settings(versions!(Settings)),
             Key::AcmeHost(host) => self.mark_acme_host(host, versions!(AcmeHost)),

@@ -12,10 +12,13 @@ impl Fleet {
             .node(id)
             .filter(|it| self.settings.has_firewall && !it.firewall_sources.is_empty())?;
         let members = self.nodes().filter(|it| it.lifecycle != Lifecycle::Expected);
-        let members =
-            members.flat_map(|it| it.firewall_sources.iter().copied().chain([it.replica_ip()]));
+        let is_meshed = self.mesh_stage() == Some(crate::records::MeshStage::Complete);
+        let members = members.flat_map(|it| {
+            let plain = it.firewall_sources.iter().copied().chain([it.host_ip()]);
+            plain.filter(move |_| !is_meshed).chain(it.mesh_ip())
+        });
         Some(Firewall {
-            address: node.replica_ip(),
+            address: node.host_ip(),
             ports: self
                 .contents(id)
                 .map(|it| it.ports.iter().copied().collect())
@@ -32,8 +35,7 @@ impl Fleet {
                     != (new.has_firewall, &new.fleet.allow_from)
             }
             (Some(Record::Node(old)), Some(Record::Node(new))) => {
-                (old.replica_ip(), &old.firewall_sources)
-                    != (new.replica_ip(), &new.firewall_sources)
+                (old.host_ip(), &old.firewall_sources) != (new.host_ip(), &new.firewall_sources)
             }
             _ => matches!(old.or(new), Some(Record::Node(_))),
         };

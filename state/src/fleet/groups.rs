@@ -144,6 +144,7 @@ impl Fleet {
             features: Feature::ALL.into(),
             has_ipv6: false,
             firewall_sources: Default::default(),
+            mesh: None,
             duty: Default::default(),
             admission: Default::default(),
             joined_at: now.wall,

@@ -95,7 +95,7 @@ impl Fleet {
                     "the fleet is at its limit of {MAX_NODES} nodes"
                 )));
             }
-            None => self.check_host(id, &host)?,
+            None => self.check_host(id, &host).and_then(|()| self.check_mesh_room())?,
         }
         self.log(now, None, format!("{name} joined from {}", host.address));
         let lifecycle = Lifecycle::Joining;
@@ -113,8 +113,10 @@ impl Fleet {
             features: Feature::ALL.into(),
             has_ipv6: false,
             firewall_sources: Default::default(),
+            mesh: None,
         };
         self.fill_vacancy(&mut node, now);
+        node.mesh = self.new_mesh_member(node.id);
         let node = Arc::new(node);
         self.put(Record::Node(node.clone()));
         Ok(node)
@@ -176,7 +178,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// Its replicas listen at the old address, so each is replaced where it is.
+    /// Each replica that listens at the old address is replaced where it is.
     pub fn readdress(
         &mut self,
         id: NodeId,
@@ -198,7 +200,8 @@ impl Fleet {
             None,
             format!("{} has moved from {} to {}", node.name, node.host.address, host.address),
         );
-        let running = self.replicas_on(id).filter(|it| it.phase.is_wanted_on_node());
+        let running =
+            self.replicas_on(id).filter(|it| it.phase.is_wanted_on_node() && it.plane.is_host());
         for replica in running.cloned().collect::<Vec<_>>() {
             self.put(Record::Replica(Replica { phase: Phase::Stopping, ..replica }));
         }
@@ -229,11 +232,28 @@ impl Fleet {
         }
     }
 
-    /// Nodes that share an address must not share ports.
+    /// Nodes that share an address must not share ports. In a mesh, each needs a host of its own.
     fn check_host(&self, id: NodeId, host: &HostFacts) -> Result<(), Problem> {
         let ports = host.port_range.ports();
         let neighbours = self.nodes().filter(|other| other.host.address.ip() == host.address.ip());
         for other in neighbours.filter(|other| other.id != id) {
+            match &other.mesh {
+                // Private addresses repeat from one site to the next.
+                Some(it) if it.is_translated || it.key.is_none() => continue,
+                Some(_)
+                    if self.node(id).is_some_and(|it| it.control_address() != it.host.address) =>
+                {
+                    continue;
+                }
+                Some(_) => {
+                    return Err(conflict(format_args!(
+                        "{} already has the address {}",
+                        other.name,
+                        other.host_ip()
+                    )));
+                }
+                None => {}
+            }
             let theirs = other.host.port_range.ports();
             let overlap = ports.start() <= theirs.end() && theirs.start() <= ports.end();
             if overlap || other.host.address == host.address {

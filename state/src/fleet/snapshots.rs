@@ -89,6 +89,7 @@ pub fn snapshot_for(fleet: &Fleet, id: NodeId) -> Option<RecoverySnapshot> {
         format: SNAPSHOT_FORMAT,
         allow_from: (fleet.settings().has_firewall && !node.firewall_sources.is_empty())
             .then(|| fleet.settings().fleet.allow_from.clone()),
+        mesh: fleet.settings().mesh,
         counters: fleet.counters(),
         services: services.collect(),
         replicas,

@@ -342,8 +342,7 @@ pub struct Coordinator {
 
 impl Coordinator {
     pub fn is_hosted_by(&self, node: &Node) -> bool {
-        node.name == self.name
-            || (!self.address.is_loopback() && node.control_address().ip() == self.address)
+        node.name == self.name || (!self.address.is_loopback() && node.host_ip() == self.address)
     }
 
     /// A drain, a recycle, a reboot and a shutdown all begin with a cordon.

@@ -30,6 +30,9 @@ pub struct Gates {
     /// The one of them whose handover queues the requests of all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue_leader: Option<ServiceName>,
+    /// No gate opens until the mesh has all its tunnels.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_tunnels: bool,
 }
 
 impl Gates {

@@ -6,6 +6,7 @@ mod copies;
 mod gates;
 mod group;
 mod hold;
+mod mesh;
 mod node;
 mod operation;
 mod queueing;
@@ -24,6 +25,7 @@ pub use copies::*;
 pub use gates::*;
 pub use group::*;
 pub use hold::*;
+pub use mesh::*;
 pub use node::*;
 pub use operation::*;
 pub use queueing::*;
@@ -87,6 +89,8 @@ pub struct Settings {
     /// Once a file has had the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<(Revision, BackupTable)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<Mesh>,
 }
 
 impl Settings {

@@ -12,7 +12,7 @@ use shared::spec::service::{Count, RunSpec};
 use shared::spec::volume::{HostPath, VolumeId};
 use shared::wire::node::{Feature, Grant, HostFacts, HostReport, NodeRole};
 
-use super::Service;
+use super::{MeshMember, Plane, Service};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
@@ -34,6 +34,8 @@ pub struct Node {
     /// Empty for a host that has no firewall.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub firewall_sources: BTreeSet<std::net::IpAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<MeshMember>,
 }
 
 /// What a node may run. Each step also forbids what those before it do.
@@ -121,14 +123,38 @@ pub enum Lifecycle {
 }
 
 impl Node {
-    /// Where its agent takes orders.
+    /// Where its agent takes orders. That is outside the mesh if it can be, so that a broken tunnel can be mended.
     pub fn control_address(&self) -> SocketAddr {
-        self.host.address
+        let translated = self.mesh.as_ref().filter(|it| it.is_translated);
+        let ip = translated.map(|it| it.public_address.unwrap_or(it.address.into()));
+        SocketAddr::new(ip.unwrap_or(self.host_ip()), self.host.address.port())
     }
 
-    /// Where its replicas and its local proxy listen.
-    pub fn replica_ip(&self) -> IpAddr {
+    pub fn host_ip(&self) -> IpAddr {
         self.host.address.ip()
+    }
+
+    pub fn mesh_ip(&self) -> Option<IpAddr> {
+        self.mesh.as_ref().map(|it| it.address.into())
+    }
+
+    pub fn ip_on(&self, plane: Plane) -> IpAddr {
+        self.mesh_ip().filter(|_| plane == Plane::Mesh).unwrap_or(self.host_ip())
+    }
+
+    /// Nothing can call it first.
+    pub fn is_behind_nat(&self) -> bool {
+        self.mesh.as_ref().is_some_and(|it| it.is_translated && it.public_address.is_none())
+    }
+
+    pub fn can_reach(&self, other: &Self) -> bool {
+        self.id == other.id || !(self.is_behind_nat() && other.is_behind_nat())
+    }
+
+    /// Where its WireGuard is called. That has the number of the agent's port, for UDP.
+    pub fn mesh_endpoint(&self) -> Option<SocketAddr> {
+        let ip = self.mesh.as_ref()?.public_address.unwrap_or(self.host_ip());
+        (!self.is_behind_nat()).then(|| SocketAddr::new(ip, self.host.address.port()))
     }
 
     /// A clock that has been set back far must not keep it new until the clock has caught up.
@@ -158,6 +184,8 @@ pub struct LocalPort {
     /// `port` leads to the service's main one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub further_ports: BTreeMap<PortName, u16>,
+    #[serde(default, skip_serializing_if = "Plane::is_host")]
+    pub plane: Plane,
 }
 
 impl LocalPort {
@@ -168,12 +196,12 @@ impl LocalPort {
     }
 
     pub fn listeners(&self, node: &Node, port: u16) -> Vec<SocketAddr> {
-        let addresses = [node.replica_ip()].into_iter().chain(self.gateway);
+        let addresses = [node.ip_on(self.plane)].into_iter().chain(self.gateway);
         addresses.map(|ip| SocketAddr::new(ip, port)).collect()
     }
 
     pub fn address_for(&self, node: &Node, run: &RunSpec) -> SocketAddr {
         let gateway = self.gateway.filter(|_| run.is_on_bridge());
-        SocketAddr::new(gateway.unwrap_or(node.replica_ip()), self.port)
+        SocketAddr::new(gateway.unwrap_or(node.ip_on(self.plane)), self.port)
     }
 }

@@ -216,6 +216,8 @@ pub struct Replica {
     /// On its node, as `port` is.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub further_ports: BTreeMap<PortName, u16>,
+    #[serde(default, skip_serializing_if = "super::Plane::is_host")]
+    pub plane: super::Plane,
 }
 
 impl Replica {
@@ -229,7 +231,7 @@ impl Replica {
     }
 
     pub fn listen(&self, node: &Node) -> Option<SocketAddr> {
-        self.port.map(|port| SocketAddr::new(node.replica_ip(), port))
+        self.port.map(|port| SocketAddr::new(node.ip_on(self.plane), port))
     }
 }
 

@@ -31,6 +31,8 @@ pub struct NodeRecords {
     /// Whom its firewall admits beside the nodes, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allow_from: Option<Vec<Network>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<super::Mesh>,
 }
 
 /// Only an edge gets these, which has the keys anyway.

@@ -329,6 +329,7 @@ impl Model {
             for &Assignment { slot, node } in &service.slots {
                 let taken = self.fleet.contents(node).map_or(0, |contents| contents.ports.len());
                 let replica = Replica {
+                    plane: Default::default(),
                     internal_only: false,
                     id: ReplicaId::from_bits(self.next_id().wrapping_mul(0x9e37_79b9_7f4b)),
                     service: service.name().clone(),

@@ -1,5 +1,6 @@
 //! Every route of the coordinator, and who may call it.
 
+use shared::wire::mesh::{MeshAnswer, MeshOffer};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -321,6 +322,9 @@ routes! {
 
     /// Has other nodes connect to a replica port of the calling node
     CheckReach: Node, POST "/v1/node/reach", body(Json<ReachRequest>) => Json<Vec<Reach>>;
+
+    /// Gives the calling node's WireGuard key, and gets its peers
+    OfferToMesh: Node, POST "/v1/node/mesh", body(Json<MeshOffer>) => Json<MeshAnswer>;
 
     /// Tells that an agent has started, or hears no calls
     Hello: Node, POST "/v1/hello", body(Json<HostFacts>) => NoContent;

@@ -106,7 +106,7 @@ impl Follower {
         for (node, all) in by_node.into_iter().filter(|(node, _)| self.asked.insert(*node)) {
             let agent = match self.agents.get(&node) {
                 Some(agent) => agent.clone(),
-                None => self.api.agent(all[0].source.node.id, &all[0].source.node.host)?,
+                None => self.api.agent(&all[0].source.node)?,
             };
             self.agents.insert(node, agent.clone());
             let FollowRequest { query, positions } = &self.request;

@@ -85,7 +85,7 @@ async fn add_listed(
     let mut agents = BTreeMap::<NodeId, Client>::new();
     for LogSource { node, .. } in &sources {
         if let std::collections::btree_map::Entry::Vacant(entry) = agents.entry(node.id) {
-            entry.insert(api.agent(node.id, &node.host)?);
+            entry.insert(api.agent(node)?);
         }
     }
     let last = ReplicaLogQuery { tail: query.tail, since: query.since, after: None };
@@ -117,7 +117,7 @@ async fn add_gone(
     log: &mut ServiceLog,
 ) {
     let fetch = async |node: &Node| -> Result<KeptLogs, Problem> {
-        let agent = api.agent(node.id, &node.host)?;
+        let agent = api.agent(node)?;
         agent.execute(agent_routes::GetKeptLogs::request(name, &query).timeout(CALL_TIMEOUT)).await
     };
     let mut answers =

@@ -27,10 +27,7 @@ impl<'a> Matcher<'a> {
     pub fn new(fleet: &'a Fleet) -> Self {
         let mut by_address = BTreeMap::new();
         for node in fleet.nodes() {
-            by_address
-                .entry(node.control_address().ip())
-                .and_modify(|only| *only = None)
-                .or_insert(Some(node));
+            by_address.entry(node.host_ip()).and_modify(|only| *only = None).or_insert(Some(node));
         }
         Self { fleet, by_address }
     }

@@ -299,6 +299,13 @@ fn add_slot(
         let message = format!("{name}/{slot} has its data on {source}, which does not answer");
         proposer.block(BlockerCode::NodeLost, name, message);
     }
+    if fleet.node(from).zip(fleet.node(to)).is_some_and(|(from, to)| !to.can_reach(from)) {
+        let message = format!(
+            "{name}/{slot} cannot be copied from {source} to {}, since both are behind NAT; move it by way of another node",
+            fleet.node_name(to)
+        );
+        proposer.block(BlockerCode::BehindNat, name, message);
+    }
     check_rsync(proposer, name, &[from, to]);
     let mut mounts = service.spec.run.volumes.values();
     if let Some(path) = mounts.find_map(|mount| mount.host_path.as_ref()) {

@@ -83,7 +83,7 @@ fn source_of(fleet: &Fleet, migration: &Migration) -> Option<Source> {
         DataOrigin::Owner => Source::Node {
             owner: Peer {
                 node: migration.from,
-                address: fleet.node(migration.from)?.control_address(),
+                address: fleet.copy_address(fleet.node(migration.from)?),
             },
             seed: fleet
                 .standbys_on(migration.to)

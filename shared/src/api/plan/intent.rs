@@ -49,6 +49,11 @@ pub enum Intent {
     UpgradeProxies,
     /// Closes replicas' ports to all but members, in a fleet from before there was a firewall.
     EnableFirewall,
+    /// Joins the nodes by WireGuard, and replaces every replica with one that listens only there.
+    EnableMesh {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        network: Option<crate::wire::mesh::MeshNetwork>,
+    },
     Cordon {
         nodes: Vec<NodeName>,
     },
@@ -207,6 +212,7 @@ pub enum Mode {
     Migrate,
     Restore,
     Promote,
+    EnableMesh,
 }
 
 impl fmt::Display for Mode {
@@ -239,6 +245,7 @@ impl fmt::Display for Mode {
             Self::RenameVolume => "volume rename",
             Self::AttachVolume => "volume attach",
             Self::EnableFirewall => "firewall enable",
+            Self::EnableMesh => "mesh enable",
             Self::RollbackSecret => "secret rollback",
         })
     }
@@ -276,6 +283,7 @@ impl Intent {
             Self::RenameVolume { .. } => Mode::RenameVolume,
             Self::AttachVolume { .. } => Mode::AttachVolume,
             Self::EnableFirewall => Mode::EnableFirewall,
+            Self::EnableMesh { .. } => Mode::EnableMesh,
             Self::RollbackSecret { .. } => Mode::RollbackSecret,
         }
     }
@@ -305,6 +313,7 @@ impl Mode {
             | Self::ReturnProxy
             | Self::UpgradeProxies
             | Self::EnableFirewall
+            | Self::EnableMesh
             | Self::Rollback
             | Self::SetSecret
             | Self::RollbackSecret

@@ -259,6 +259,8 @@ pub enum BlockerCode {
     NotOpen,
     PortTaken,
     PortsReordered,
+    BehindNat,
+    NetworkInUse,
     #[serde(other)]
     Other,
 }
