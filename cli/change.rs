@@ -147,7 +147,8 @@ async fn review_and_run(
         return Ok(());
     }
     if !flags.yes {
-        confirm("Apply this plan?", output)?;
+        let fleet = plan.fleet_name.as_ref().map_or(plan.fleet.to_string(), ToString::to_string);
+        confirm(&format!("Apply this plan to the fleet {fleet}?"), output)?;
     }
     upload(connection, plan, bundle.as_ref()).await?;
     let submission = Submission {

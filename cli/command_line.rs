@@ -1,21 +1,23 @@
 //! The top level of the command line, in the order of its help, and where each command goes. The
 //! doc comments here are that help.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
+use shared::base::ids::FleetName;
 
 use crate::commands::{
-    apply, audit, backup, cert, daemons, dashboard, diff, events, exec, firewall, freeze, group,
-    ha, job, logs, manuals, mesh, node, op, plan, project, proxy, rebalance, resume, schema,
+    apply, audit, backup, cert, context, daemons, dashboard, diff, events, exec, firewall, freeze,
+    group, ha, job, logs, manuals, mesh, node, op, plan, project, proxy, rebalance, resume, schema,
     secret, service, status, token, validate, volume, why,
 };
 use crate::connection::Connection;
+use crate::contexts::Choice;
 use crate::failure::Failure;
 use crate::flags::FileFlags;
 use crate::output::Output;
-use crate::{dev, host, import};
+use crate::{dev, host, import, up};
 
 /// Runs services on plain Linux hosts behind HAProxy. Every change is planned first, and no
 /// planned change drops a request.
@@ -27,9 +29,12 @@ pub struct Cli {
     /// Print one JSON document, also for an error
     #[arg(long, global = true, display_order = 100)]
     json: bool,
-    /// The client's settings file [default: .tidewall/client.toml, then
-    /// ~/.config/tidewall/client.toml, then that of this host's coordinator]
-    #[arg(long, global = true, env = "TIDEWALL_CONFIG", value_name = "FILE", display_order = 101)]
+    /// The fleet, by its name in `tidewall context ls` [env: TIDEWALL_CONTEXT]
+    #[arg(long, global = true, value_name = "NAME", display_order = 101)]
+    context: Option<FleetName>,
+    /// The client's settings file [env: TIDEWALL_CONFIG] [default: .tidewall/client.toml, then the
+    /// current context's, then that of this host's coordinator]
+    #[arg(long, global = true, value_name = "FILE", display_order = 102)]
     config: Option<PathBuf>,
 }
 
@@ -37,6 +42,8 @@ pub struct Cli {
 enum Command {
     /// Run a whole fleet on this machine, until Ctrl-C
     Dev(dev::DevFlags),
+    /// Make a fleet of hosts that you reach with SSH, or add hosts to one
+    Up(up::UpFlags),
     /// Check a fleet file, without a fleet
     Validate(FileFlags),
     /// Write a fleet file from a Compose file, and list what did not carry over
@@ -114,6 +121,9 @@ enum Command {
     /// Make, list or revoke tokens
     #[command(subcommand)]
     Token(token::TokenCommand),
+    /// List the fleets that you are signed in to, or choose one
+    #[command(subcommand)]
+    Context(context::ContextCommand),
     /// Make this host the first of a new fleet, and print the command with which others join it
     Init(host::init::InitFlags),
     /// Make this host a node of a fleet
@@ -153,14 +163,18 @@ impl Cli {
         if let Command::Agent(flags) = &self.command {
             return daemons::agent(flags);
         }
-        actix::System::new().block_on(dispatch(self.command, self.config.as_deref(), output))
+        let choice = Choice::of(self.config, self.context)?;
+        actix::System::new().block_on(dispatch(self.command, &choice, output))
     }
 }
 
-async fn dispatch(command: Command, config: Option<&Path>, output: Output) -> Result<(), Failure> {
+async fn dispatch(command: Command, choice: &Choice, output: Output) -> Result<(), Failure> {
+    let file = choice.file()?;
+    let config = file.as_deref();
     let connect = || Connection::open(config);
     match command {
         Command::Dev(flags) => dev::run(flags, output).await,
+        Command::Up(flags) => up::run(flags, choice, Cli::command(), output).await,
         Command::Validate(flags) => validate::run(&flags, output),
         Command::Import(flags) => import::run(flags, output).await,
         Command::Diff(flags) => diff::run(&flags, output),
@@ -193,6 +207,7 @@ async fn dispatch(command: Command, config: Option<&Path>, output: Output) -> Re
         Command::Proxy(command) => proxy::run(&connect()?, command, output).await,
         Command::Cert(command) => cert::run(&connect()?, command, output).await,
         Command::Token(command) => token::run(&connect()?, command, output).await,
+        Command::Context(command) => context::run(command, output),
         Command::Init(flags) => host::init::run(flags, output).await,
         Command::Join(flags) => host::join::run(&flags, output).await,
         Command::Readdress(flags) => host::readdress::run(&flags, output).await,

@@ -48,6 +48,11 @@ impl Failure {
         Self { document, ..self }
     }
 
+    /// For a failure that is only a part of another.
+    pub fn into_error(self) -> anyhow::Error {
+        anyhow::anyhow!("{}", self.error["message"].as_str().unwrap_or_default())
+    }
+
     pub fn report(mut self, output: Output) -> ExitCode {
         if self.error.is_null() {
             return self.exit.into();

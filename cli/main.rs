@@ -4,6 +4,7 @@ mod change;
 mod command_line;
 mod commands;
 mod connection;
+mod contexts;
 mod dev;
 mod dev_dir;
 mod failure;
@@ -14,7 +15,10 @@ mod import;
 mod input;
 mod logging;
 mod output;
+mod package;
 mod prompt;
+mod ssh;
+mod up;
 mod upload;
 
 use std::process::ExitCode;

@@ -155,7 +155,7 @@ async fn enable(
         "The store is in etcd. To add a coordinator, make a token here:\n\n  \
          tidewall token create --role admin --name ha --valid-for 1h\n\n\
          and run this on its host as root:\n\n  tidewall ha join {} --token TOKEN",
-        connection.client.address()
+        connection.addresses().preferred()
     ));
     output.document(&json!({ "leader": status.leader, "coordinators": status.coordinators }));
     Ok(())

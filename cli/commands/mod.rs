@@ -5,6 +5,7 @@ pub mod apply;
 pub mod audit;
 pub mod backup;
 pub mod cert;
+pub mod context;
 pub mod daemons;
 pub mod dashboard;
 pub mod diff;

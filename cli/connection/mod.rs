@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use coordinator::CLIENT_FILE;
 use renewal::CredentialFiles;
 use serde::Deserialize;
 use shared::api::requests::{IssuedToken, TokenRequest};
@@ -21,8 +20,10 @@ use transport::pki::token::{Purpose, Token};
 use transport::routes::Request;
 use transport::routes::coordinator::{CreateJoinToken, GetStatus};
 
+use crate::contexts::{self, Contexts};
 use crate::failure::Failure;
-use crate::{dev_dir, input};
+use crate::input;
+use crate::ssh::{self, Destination};
 
 /// Long enough for a coordinator that has died to be started again.
 pub const BRIEFLY: Duration = Duration::from_secs(2);
@@ -33,8 +34,10 @@ const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 /// It has a token, or three paths, which are relative to the settings file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct ClientSettings {
-    coordinator: CoordinatorAddresses,
+pub struct ClientSettings {
+    pub coordinator: CoordinatorAddresses,
+    /// The host from which those addresses are reached, if this machine cannot reach them.
+    pub ssh: Option<Destination>,
     token: Option<String>,
     ca: Option<PathBuf>,
     certificate: Option<PathBuf>,
@@ -43,25 +46,32 @@ struct ClientSettings {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "`coordinator` is an address, or a list of them")]
-enum CoordinatorAddresses {
+pub enum CoordinatorAddresses {
     One(String),
     Several(Vec<String>),
+}
+
+impl ClientSettings {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let bytes = input::read_up_to(path, MAX_SETTINGS_BYTES)?;
+        toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))
+    }
+}
+
+impl CoordinatorAddresses {
+    pub fn all(self) -> Vec<String> {
+        match self {
+            Self::One(address) => vec![address],
+            Self::Several(all) => all,
+        }
+    }
 }
 
 pub struct Connection {
     pub client: Client,
     files: Option<CredentialFiles>,
-}
-
-fn default_settings() -> Option<PathBuf> {
-    let home = std::env::home_dir().map(|home| home.join(".config"));
-    let own = std::env::var_os("XDG_CONFIG_HOME")
-        .map(PathBuf::from)
-        .or(home)
-        .map(|dir| dir.join("tidewall"));
-    let dirs =
-        [Some(dev_dir::DEFAULT.into()), own, Some(coordinator::Settings::default().state_dir)];
-    dirs.into_iter().flatten().map(|dir: PathBuf| dir.join(CLIENT_FILE)).find(|file| file.exists())
+    /// What the settings name, where `client` has the near ends of a tunnel.
+    beyond_tunnel: Option<Addresses>,
 }
 
 /// Between two tries of something that `began` then. It adds at most an eighth to the wait.
@@ -71,24 +81,34 @@ pub async fn pause(began: Instant, longest: Duration) {
 
 impl Connection {
     pub fn open(settings: Option<&Path>) -> Result<Self, Failure> {
-        let path = settings.map(Path::to_owned).or_else(default_settings).ok_or_else(|| {
+        let path = settings.map_or_else(contexts::usual_file, |path| Ok(Some(path.into())))?;
+        let path = path.ok_or_else(|| {
             Failure::bad_input(
-                "no fleet is known: start one with `tidewall dev`, or set \
-                 TIDEWALL_CONFIG to the client.toml in its coordinator's state \
-                 folder",
+                "no fleet is known: start one with `tidewall up` or `tidewall dev`, or set \
+                 TIDEWALL_CONFIG to the client.toml in its coordinator's state folder",
             )
         })?;
+        if let Ok(contexts) = Contexts::of_user() {
+            contexts.check_known(&path)?;
+        }
+        let unusable = |error: anyhow::Error| {
+            let place = format!("cannot use the client settings {}", path.display());
+            Failure::bad_input(error.context(place))
+        };
+        let settings = ClientSettings::read(&path).map_err(unusable)?;
+        let mut addresses = Addresses::any_of(settings.coordinator.all())
+            .context("`coordinator` names no address")
+            .map_err(unusable)?;
+        let mut beyond_tunnel = None;
+        if let Some(host) = &settings.ssh {
+            let near_ends = ssh::tunnel::open(host, addresses.all()).map_err(|error| {
+                Failure::new("unavailable", error.context(format!("cannot reach {host}")))
+            })?;
+            let near_ends = Addresses::any_of(near_ends).expect("there is one for each address");
+            beyond_tunnel = Some(std::mem::replace(&mut addresses, near_ends));
+        }
         let open = || -> anyhow::Result<Self> {
-            let bytes = input::read_up_to(&path, MAX_SETTINGS_BYTES)?;
-            let settings: ClientSettings =
-                toml::from_slice(&bytes).map_err(|error| anyhow::anyhow!("{}", error.message()))?;
             let beside = |file: &Path| path.parent().unwrap_or(Path::new("")).join(file);
-            let addresses = match settings.coordinator {
-                CoordinatorAddresses::One(address) => address.into(),
-                CoordinatorAddresses::Several(all) => {
-                    Addresses::any_of(all).context("`coordinator` names no address")?
-                }
-            };
             let mut files = None;
             let client = match (settings.token, settings.ca, settings.certificate, settings.key) {
                 (Some(token), None, None, None) => {
@@ -105,18 +125,22 @@ impl Connection {
                 }
                 _ => anyhow::bail!("give either `token`, or all of `ca`, `certificate` and `key`"),
             };
-            Ok(Self { client, files })
+            Ok(Self { client, files, beyond_tunnel })
         };
-        open()
-            .with_context(|| format!("cannot use the client settings {}", path.display()))
-            .map_err(Failure::bad_input)
+        open().map_err(unusable)
+    }
+
+    /// Where others find the coordinators.
+    pub fn addresses(&self) -> &Addresses {
+        self.beyond_tunnel.as_ref().unwrap_or(self.client.addresses())
     }
 
     /// `address` is as people give it, with or without a port.
     pub fn with_token(address: &str, token: &str) -> Result<Self, Failure> {
         let given = agent::Settings { coordinator: Some(address.into()), ..Default::default() };
         let token = Token::parse(Purpose::Access, token).map_err(Failure::bad_input)?;
-        Ok(Self { client: Client::with_token(given.coordinator_address()?, &token)?, files: None })
+        let client = Client::with_token(given.coordinator_address()?, &token)?;
+        Ok(Self { client, files: None, beyond_tunnel: None })
     }
 
     /// For a command that uses `client` itself, and may run for longer than a certificate lasts.

@@ -10,6 +10,7 @@ mod wait;
 
 use std::path::Path;
 use std::time::Duration;
+use transport::routes::coordinator::NameFleet;
 
 use agent::proxy::Haproxy;
 use coordinator::CLIENT_FILE;
@@ -144,6 +145,10 @@ async fn bring_up(
                 && status.proxies.iter().all(|proxy| proxy.in_sync))
     };
     daemons.unless_one_dies(await_status(&connection, JOIN_DEADLINE, joined)).await?;
+    if connection.status().await.is_ok_and(|it| it.fleet_name.is_none() && it.hold.is_none()) {
+        let name = "dev".parse().expect("it is a valid name");
+        connection.execute(NameFleet::request(&name)).await?;
+    }
     daemons.restart_from_now_on(output);
     Ok(connection)
 }

@@ -13,6 +13,10 @@ use crate::failure::Failure;
 const INNER_INTERFACES: [&str; 8] =
     [mesh::INTERFACE, "docker", "br-", "veth", "virbr", "lxcbr", "lxdbr", "podman"];
 
+pub fn is_inner(interface: &str) -> bool {
+    INNER_INTERFACES.iter().any(|prefix| interface.starts_with(prefix))
+}
+
 pub fn check_own(address: IpAddr) -> Result<(), Failure> {
     if address.is_unspecified() || !address::is_own(address) {
         return Err(Failure::bad_input(format_args!("{address} is not an address of this host")));
@@ -52,7 +56,7 @@ fn choose(
         !address.is_loopback()
             && !matches!(address, IpAddr::V4(v4) if v4.is_link_local())
             && !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
-            && !INNER_INTERFACES.iter().any(|prefix| interface.starts_with(prefix))
+            && !is_inner(interface)
     });
     let (private, public): (Vec<_>, _) =
         usable.map(|(_, it)| it).partition(|it| address::is_private(*it));

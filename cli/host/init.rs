@@ -4,13 +4,13 @@ use shared::api::plan::Intent;
 use shared::api::requests::Submission;
 use shared::wire::mesh::MeshNetwork;
 use std::net::{IpAddr, SocketAddr};
-use transport::routes::coordinator::{CreatePlan, SubmitPlan};
+use transport::routes::coordinator::{CreatePlan, NameFleet, SubmitPlan};
 
 use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::api::absence::OwnStatus;
-use shared::base::ids::{GroupName, NodeName, RequestId};
+use shared::base::ids::{FleetName, GroupName, NodeName, RequestId};
 use shared::base::units::Period;
 use shared::spec::placement::Label;
 use shared::wire::node::{Grant, NodeRole};
@@ -29,6 +29,9 @@ const OWN_JOIN: Period = Period::seconds(120);
 
 #[derive(Args)]
 pub struct InitFlags {
+    /// The fleet's name, which its plans show. It renames one that exists [default: this node's]
+    #[arg(long, value_name = "NAME")]
+    fleet: Option<FleetName>,
     /// The address at which other hosts reach this one [default: its one private address, else its one public one]
     #[arg(long)]
     address: Option<IpAddr>,
@@ -98,6 +101,10 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
 
     let client_file = old.state_dir.join(coordinator::CLIENT_FILE);
     let connection = Connection::open(Some(&client_file))?;
+    if let Some(name) = flags.fleet.clone().or_else(|| default_name(&flags).filter(|_| !has_fleet))
+    {
+        connection.execute(NameFleet::request(&name)).await?;
+    }
     if let Some(network) = mesh {
         give_mesh_if_new(&connection, network).await?;
     }
@@ -134,6 +141,11 @@ pub async fn run(flags: InitFlags, output: Output) -> Result<(), Failure> {
         "join_command": command,
     }));
     Ok(())
+}
+
+fn default_name(flags: &InitFlags) -> Option<FleetName> {
+    let of_host = || Some(nix::unistd::gethostname().ok()?.to_str()?.to_lowercase());
+    flags.name.as_ref().map(NodeName::to_string).or_else(of_host)?.parse().ok()
 }
 
 /// A fleet that has nodes gets one only by `mesh enable`, whose plan its operator has seen.

@@ -1,6 +1,6 @@
 //! The commands that set up, check and retire the host that they run on.
 
-mod address;
+pub mod address;
 pub mod coordinator;
 pub mod doctor;
 pub mod handover;

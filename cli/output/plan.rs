@@ -35,6 +35,11 @@ pub fn blockers(plan: &Plan) -> String {
     joined(plan.blockers.iter().map(|it| format!("{label} {}", printable(&it.message))), "\n")
 }
 
+/// What every plan begins with.
+pub fn fleet_line(label: &str) -> String {
+    format!("Fleet {}", style(label).bold())
+}
+
 pub fn describe(plan: &Plan) -> String {
     let mut blocks: Vec<Vec<String>> =
         plan.changes.iter().map(|change| change_lines(plan, change)).collect();
@@ -45,6 +50,7 @@ pub fn describe(plan: &Plan) -> String {
             .to_string()
     };
     blocks.insert(0, plan.new_nodes.iter().map(new_node).collect());
+    blocks.insert(0, vec![fleet_line(&plan.fleet_label())]);
     blocks.push(staying_lines(plan));
     blocks.push(certificate_lines(&plan.certificates));
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());

@@ -69,3 +69,6 @@ const COMMANDS = new Map([
 ]);
 
 export const modeName = (mode) => capitalised(COMMANDS.get(mode) ?? words(mode));
+
+/** Of a plan or a status. */
+export const fleetLabel = ({ fleet, fleet_name: name }) => (name ? `${name} (${fleet})` : fleet);

@@ -3,7 +3,7 @@
 import { hasCredential, keepCredential } from "./api.js";
 import { draw, h } from "./dom.js";
 import { events } from "./events.js";
-import { capitalised, clock, number, sentence } from "./format.js";
+import { capitalised, clock, fleetLabel, number, sentence } from "./format.js";
 import { logs } from "./logs.js";
 import { node, nodes } from "./nodes.js";
 import { operation, operations } from "./operations.js";
@@ -129,6 +129,12 @@ function sidebar() {
   return h(
     "aside.sidebar",
     h("a.brand", { href: "#/" }, logo(), "Tidewall"),
+    state.status &&
+      h(
+        "div.fleet-name.muted",
+        { title: fleetLabel(state.status) },
+        `Fleet ${state.status.fleet_name ?? state.status.fleet}`,
+      ),
     h("nav", { "aria-label": "Pages" }, [...SECTIONS.keys()].map(link)),
     h(
       "div.account",

@@ -3,7 +3,7 @@
 
 import { call, url } from "./api.js";
 import { h } from "./dom.js";
-import { listed, modeName, short, size } from "./format.js";
+import { fleetLabel, listed, modeName, short, size } from "./format.js";
 import { badge, button, empty, field, notice, select } from "./parts.js";
 import { planDetails, planPicture, planSummary } from "./review.js";
 import { isAdmin, mayChange, redraw, remember, state } from "./store.js";
@@ -176,6 +176,7 @@ function decision(draft) {
         !plan.executable && badge("blocked"),
       ),
       h("p.muted", h("code", short(plan.plan_id)), " · ", planSummary(plan)),
+      h("p.muted", "For the fleet ", h("strong", fleetLabel(plan))),
     ),
     h(
       "div.row.actions",

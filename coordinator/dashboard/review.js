@@ -116,7 +116,7 @@ function forecast(proxy) {
 // A plan's other keys are shown as they are, so that no one approves what the page has left out.
 const KNOWN_KEYS = `version kind mode plan_id created_at fleet input_revision targets executable
   requires_review blockers changes moves services impacts new_nodes certificates proxies queues
-  unnamed_services unnamed_service_count warnings artifacts intent`.split(/\s+/);
+  unnamed_services unnamed_service_count warnings artifacts intent fleet_name`.split(/\s+/);
 
 function leftovers(plan) {
   const says = ([key, value]) => !KNOWN_KEYS.includes(key) && value && value.length !== 0;

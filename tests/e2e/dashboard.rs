@@ -124,6 +124,8 @@ fn plans_are_drawn_approved_and_aborted() {
     browser.click(".tile", "node-1");
     browser.click("a.button", "Drain");
     browser.sees(".badge", "2 to move");
+    browser.sees("p.muted", "For the fleet dev (");
+    browser.sees(".fleet-name", "Fleet dev");
     let (from, to) = (pictured(&browser, "from"), pictured(&browser, "to"));
     assert_eq!(places(&fleet), before);
     browser.click("button", "Approve");

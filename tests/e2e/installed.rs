@@ -11,6 +11,7 @@ mod names;
 mod policy;
 mod recovery;
 mod units;
+mod up;
 
 use std::collections::BTreeMap;
 use std::fs;

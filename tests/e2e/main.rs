@@ -7,6 +7,7 @@ mod bad_input;
 mod browser_ports;
 mod by_hand;
 mod cloud;
+mod contexts;
 mod daemon;
 mod daemon_crashes;
 mod damaged_files;

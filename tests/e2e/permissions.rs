@@ -115,6 +115,7 @@ const COORDINATOR: &[(&str, &[Kind])] = &[
     ("POST /v1/administrators", ADMINS),
     ("POST /v1/administrators/renew", ADMINS),
     ("DELETE /v1/administrators/{name}", ADMINS),
+    ("PUT /v1/fleet/{name}", ADMINS),
     ("POST /v1/freeze", ADMINS),
     ("POST /v1/resume", ADMINS),
 ];

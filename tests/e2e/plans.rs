@@ -85,6 +85,7 @@ fn an_edited_plan_is_refused_even_if_it_is_hashed_again() {
         ("/changes/0/edits", json!([])),
         ("/changes", json!([])),
         ("/targets", json!([])),
+        ("/fleet_name", json!("staging")),
     ] {
         let mut edited = plan.clone();
         *edited.pointer_mut(pointer).unwrap() = value;
@@ -115,6 +116,20 @@ fn a_plan_that_the_fleet_has_outgrown_is_refused() {
     fleet.run(&["restart", "big", "--yes"]).ok();
     apply_plan(&fleet, &plan).ok();
     apply_plan(&crate::fleet().nodes(1).start(), &plan).exits(1);
+}
+
+#[test]
+fn a_plan_names_its_fleet_and_one_from_before_there_were_names_still_runs() {
+    let fleet = fleet().nodes(1).start();
+    let label = format!("dev ({})", crate::text(&fleet.status()["fleet"]));
+    let cordon = fleet.run(&["node", "cordon", "node-1", "--dry-run", "--json"]).ok().json();
+    assert_eq!(cordon["fleet_name"], "dev");
+    let shown = fleet.run(&["node", "cordon", "node-1", "--dry-run"]).ok().stdout;
+    assert!(shown.starts_with(&format!("Fleet {label}\n")), "{shown}");
+
+    let plan: shared::api::plan::Plan = serde_json::from_value(cordon).unwrap();
+    let nameless = shared::api::plan::Plan { fleet_name: None, ..plan }.sealed();
+    apply_plan(&fleet, &nameless.to_json()).ok();
 }
 
 #[test]

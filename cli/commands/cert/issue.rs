@@ -71,8 +71,8 @@ pub async fn run(
     let AdminCertificate { certificate, ca, expires_at } =
         connection.execute(IssueAdministrator::request(&request)).await?;
 
-    let address = connection.client.address();
-    let settings = client_settings(connection.client.addresses().clone(), Path::new(""));
+    let address = connection.addresses().preferred();
+    let settings = client_settings(connection.addresses().clone(), Path::new(""));
     let texts = [ca, certificate, key, curl_settings(&dir), settings];
     for (file, text) in FILES.iter().zip(texts) {
         disk::replace(&dir.join(file), text.as_bytes(), Survives::PowerLoss)?;

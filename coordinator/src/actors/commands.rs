@@ -19,7 +19,9 @@ use shared::api::requests::{Frozen, Resumed, TokenRequest};
 use shared::api::runs::RunRequest;
 use shared::api::secrets::{SecretUpload, StagedSecret};
 use shared::base::digest::Digest;
-use shared::base::ids::{FleetId, NodeId, OperationId, ReplicaId, ServiceName, Slot, TokenName};
+use shared::base::ids::{
+    FleetId, FleetName, NodeId, OperationId, ReplicaId, ServiceName, Slot, TokenName,
+};
 use shared::base::units::Timestamp;
 use shared::spec::edge::Keyring;
 use shared::spec::route::Host;
@@ -91,6 +93,10 @@ impl FleetHandle {
 
     pub async fn promote(&self, service: ServiceName, who: String) -> Result<OperationId, Problem> {
         self.command(move |engine, now| engine.promote(&service, &who, now)).await
+    }
+
+    pub async fn name_fleet(&self, name: FleetName, who: String) -> Result<(), Problem> {
+        self.command(move |engine, now| engine.name_fleet(name, &who, now)).await
     }
 
     pub async fn freeze(&self, who: String) -> Result<Frozen, Problem> {

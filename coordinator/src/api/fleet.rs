@@ -4,13 +4,14 @@ use actix_web::web::{self, Data, Json, ReqData};
 use planner::authority::Printed;
 use shared::api::requests::{Frozen, Resumed};
 use shared::api::status::Status;
-use shared::base::ids::NodeName;
+use shared::base::ids::{FleetName, NodeName};
 use shared::base::proxy_text::FileKind;
 use shared::wire::proxy::{ProxyDiff, WireRender};
 use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
+use transport::routes::content::NoContent;
 use transport::routes::coordinator::{
-    FreezeFleet, GetProxyConfig, GetStatus, ListProxyDiffs, ResumeFleet, Who,
+    FreezeFleet, GetProxyConfig, GetStatus, ListProxyDiffs, NameFleet, ResumeFleet, Who,
 };
 
 use super::{ApiState, Caller};
@@ -20,6 +21,7 @@ pub fn routes() -> Vec<Handled<Who>> {
         handle(GetStatus, status),
         handle(ListProxyDiffs, proxy_diffs),
         handle(GetProxyConfig, proxy_config),
+        handle(NameFleet, name),
         handle(FreezeFleet, freeze),
         handle(ResumeFleet, resume),
     ]
@@ -31,6 +33,15 @@ async fn status(api: Data<ApiState>, caller: ReqData<Caller>) -> Answer<Json<Sta
         api.fleet.read(move |engine, _| Ok(engine.status().seen_by(&role, engine.fleet()))).await?;
     api.coordinators.describe(&mut status);
     Ok(Json(status))
+}
+
+async fn name(
+    api: Data<ApiState>,
+    caller: ReqData<Caller>,
+    name: web::Path<FleetName>,
+) -> Answer<NoContent> {
+    api.fleet.name_fleet(name.into_inner(), caller.into_inner().name).await?;
+    Ok(NoContent)
 }
 
 async fn freeze(api: Data<ApiState>, caller: ReqData<Caller>) -> Answer<Json<Frozen>> {

@@ -16,7 +16,8 @@ use shared::api::recovery::{HoldReport, Resolution};
 use shared::api::runs::RunRequest;
 use shared::api::status::{Failure, OperationState};
 use shared::base::ids::{
-    GroupName, NodeId, NodeName, OperationId, ReplicaId, SecretVersion, ServiceName, TokenName,
+    FleetName, GroupName, NodeId, NodeName, OperationId, ReplicaId, SecretVersion, ServiceName,
+    TokenName,
 };
 use shared::base::text::quoted;
 use shared::base::units::{Now, Timestamp};
@@ -222,6 +223,15 @@ impl Engine {
 
 /// The fleet as a whole.
 impl Engine {
+    pub fn name_fleet(&mut self, name: FleetName, who: &str, now: Now) -> Result<(), Problem> {
+        if self.fleet.settings().name.as_ref() != Some(&name) {
+            self.refuse_on_hold()?;
+            self.audit(who, format!("named the fleet {name}"), None, now);
+            self.fleet.set_settings(Settings { name: Some(name), ..self.fleet.settings().clone() });
+        }
+        Ok(())
+    }
+
     /// With `None`, it thaws. Returns whether it was frozen.
     pub fn set_frozen(&mut self, by: Option<String>, now: Now) -> bool {
         let was_frozen = self.fleet.is_frozen();

@@ -192,6 +192,7 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
         plan_id: Digest::of([]),
         created_at: now.wall,
         fleet: fleet.counters().fleet,
+        fleet_name: fleet.settings().name.clone(),
         input_revision: running
             .iter()
             .filter_map(|draft| Some(draft.old.as_ref()?.revision))

@@ -18,7 +18,12 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
         ))
     };
     if reviewed.fleet != fresh.fleet {
-        return Err(Problem::new(ProblemCode::StalePlan, "the plan was made for another fleet"));
+        let (theirs, ours) = (reviewed.fleet_label(), fresh.fleet_label());
+        let detail = format_args!("the plan was made for another fleet, {theirs}; this is {ours}");
+        return Err(Problem::new(ProblemCode::StalePlan, detail));
+    }
+    if reviewed.fleet_name.is_some() && reviewed.fleet_name != fresh.fleet_name {
+        return stale(format!("the fleet is now {}", fresh.fleet_label()));
     }
     if reviewed.intent.mode().kind() == PlanKind::Movement
         && let Err(fault) = movement::validate(reviewed)
@@ -77,8 +82,10 @@ pub fn confirm(reviewed: &Plan, fresh: &Plan) -> Result<(), Problem> {
     let Plan { plan_id, created_at, .. } = *reviewed;
     // These follow from the services' revisions, which have been compared.
     let (stop_limits, queues) = (reviewed.stop_limits.clone(), reviewed.queues.clone());
+    let fleet_name = reviewed.fleet_name.clone();
     if fresh.kind == PlanKind::Movement
-        && *reviewed != (Plan { plan_id, created_at, stop_limits, queues, ..fresh.clone() })
+        && *reviewed
+            != (Plan { plan_id, created_at, fleet_name, stop_limits, queues, ..fresh.clone() })
     {
         return stale("it no longer says what a new plan would".into());
     }

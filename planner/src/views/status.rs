@@ -139,6 +139,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
         leader: None,
         coordinators: Vec::new(),
         fleet: view.fleet.counters().fleet,
+        fleet_name: view.fleet.settings().name.clone(),
         converged,
         brake,
         mesh: view.fleet.settings().mesh.map(|it| it.network),

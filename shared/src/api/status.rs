@@ -11,8 +11,8 @@ use super::plan::{Edit, Mode};
 use super::upkeep::{GroupStatus, UpkeepStatus};
 use crate::base::digest::Digest;
 use crate::base::ids::{
-    EventId, FleetId, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId, Revision,
-    ServiceName, Slot,
+    EventId, FleetId, FleetName, GroupName, NodeId, NodeName, OperationId, ProjectName, ReplicaId,
+    Revision, ServiceName, Slot,
 };
 use crate::base::text::{counted, joined};
 use crate::base::units::{Resources, Timestamp};
@@ -53,6 +53,8 @@ pub struct Status {
     /// The network of the fleet's mesh, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mesh: Option<crate::wire::mesh::MeshNetwork>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet_name: Option<FleetName>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

@@ -41,6 +41,7 @@ checked_text!(GroupName, |text| name("group", text, "-_"));
 checked_text!(TokenName, |text| name("token", text, "-_.@"));
 checked_text!(VolumeName, |text| name("volume", text, "-_"));
 checked_text!(PortName, |text| name("port", text, "-_"));
+checked_text!(FleetName, |text| name("fleet", text, "-_."));
 checked_text!(NodeName, |text| name("node", text, "-_."));
 
 impl ServiceName {

@@ -38,8 +38,8 @@ use shared::api::plan::Plan;
 use shared::api::status::Event;
 use shared::base::digest::Digest;
 use shared::base::ids::{
-    AuditId, Epoch, EventId, FleetId, GroupName, NodeId, OperationId, ReplicaId, Revision,
-    ServiceName, StandbyId, TokenName,
+    AuditId, Epoch, EventId, FleetId, FleetName, GroupName, NodeId, OperationId, ReplicaId,
+    Revision, ServiceName, StandbyId, TokenName,
 };
 use shared::base::units::{Moment, Timestamp};
 use shared::haproxy::render::RenderFormat;
@@ -91,6 +91,8 @@ pub struct Settings {
     pub backup: Option<(Revision, BackupTable)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<FleetName>,
 }
 
 impl Settings {

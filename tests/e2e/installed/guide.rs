@@ -8,12 +8,17 @@ use crate::each;
 /// The page's one placeholder.
 const TOKEN: &str = "tw1.…";
 
+/// The shell commands of one section.
+pub fn blocks_under(heading: &str) -> Vec<String> {
+    let page = std::fs::read_to_string(kit::repository().join("docs/install.md")).unwrap();
+    let section = page.split("\n## ").find(|it| it.starts_with(heading)).unwrap();
+    section.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
+}
+
 /// Returns the command that `init` has printed.
 pub fn follow(hosts: &Hosts) -> String {
-    let page = std::fs::read_to_string(kit::repository().join("docs/install.md")).unwrap();
-    let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let (mut printed, mut join) = (String::new(), String::new());
-    for block in blocks {
+    for block in blocks_under("By hand") {
         let (place, commands) = block.split_once('\n').unwrap();
         let place = match place {
             "# On every host:" => hosts.all(),

@@ -190,12 +190,16 @@ impl Host {
 
     /// Runs a script as root, in /root, with nothing of this machine's environment.
     pub fn try_sh(&self, script: &str) -> Run {
+        self.start(script).wait()
+    }
+
+    pub fn start(&self, script: &str) -> Running {
         assert!(self.container.is_some(), "{} is down", self.name);
         let mut command = Command::new("nsenter");
         command.args(["--all", "--target", &self.init.to_string(), "bash", "-ec"]);
         command.arg(format!("cd /root\n{script}")).stdin(Stdio::null()).env_clear();
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", "/root");
-        Running::start(command).wait()
+        Running::start(command)
     }
 
     #[track_caller]

@@ -223,6 +223,13 @@ impl Network {
         &self.switch
     }
 
+    /// Gives the switch of [`Network::internet`] an address, for servers that all hosts reach.
+    pub fn address_the_switch(&self) -> Ipv4Addr {
+        let address = Ipv4Addr::new(203, 0, 113, 100);
+        self.switch.ip(&format!("address add {address}/24 dev switch"));
+        address
+    }
+
     /// Its packets vanish. Its link stays up, so neither side is told.
     pub fn cut_off(&self, host: usize) {
         self.switch.ip(&format!("link set port{host} nomaster"));

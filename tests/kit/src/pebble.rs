@@ -1,7 +1,7 @@
 //! Pebble, the ACME test CA, on loopback with a DNS server of its own. Every name resolves to
 //! 127.0.0.1 until a test says otherwise.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -91,16 +91,29 @@ impl Pebble {
         format!("directory = \"{directory}\"\nca = \"pebble-ca.pem\"\n")
     }
 
-    /// For clients of the certificates that it issues.
-    pub fn trust(&self) -> Arc<TestCa> {
+    pub fn address(&self) -> SocketAddr {
+        address(&self.ports, ACME)
+    }
+
+    /// Of the certificates that it issues, in PEM.
+    pub fn root(&self) -> String {
         let management = address(&self.ports, MANAGEMENT);
         let (mut connection, _) = self.front.connect(management, "127.0.0.1").unwrap();
-        TestCa::trusting(&connection.request("GET", "127.0.0.1", "/roots/0", "").unwrap().body)
+        connection.request("GET", "127.0.0.1", "/roots/0", "").unwrap().body
+    }
+
+    /// For clients of those.
+    pub fn trust(&self) -> Arc<TestCa> {
+        TestCa::trusting(&self.root())
+    }
+
+    pub fn direct(&self, host: &str, to: Ipv4Addr) {
+        self.tell_dns("/add-a", &json!({ "host": host, "addresses": [to] }).to_string());
     }
 
     /// To another address on loopback, where no proxy listens.
     pub fn misdirect(&self, host: &str) {
-        self.tell_dns("/add-a", &json!({ "host": host, "addresses": ["127.0.0.2"] }).to_string());
+        self.direct(host, Ipv4Addr::new(127, 0, 0, 2));
     }
 
     pub fn mend(&self, host: &str) {

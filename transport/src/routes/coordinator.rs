@@ -23,7 +23,9 @@ use shared::api::runs::{RunQuery, RunRequest, RunStatus};
 use shared::api::secrets::{SecretStatus, SecretUpload, StagedSecret};
 use shared::api::status::{Event, OperationStatus, RevisionStatus, Status};
 use shared::base::digest::Digest;
-use shared::base::ids::{NodeName, OperationId, ReplicaId, RequestId, ServiceName, TokenName};
+use shared::base::ids::{
+    FleetName, NodeName, OperationId, ReplicaId, RequestId, ServiceName, TokenName,
+};
 use shared::base::units::Size;
 use shared::spec::route::Host;
 use shared::spec::secret::SecretName;
@@ -209,6 +211,9 @@ routes! {
 
     /// Ends a node's manual mode
     HandBackNode: Admin, POST "/v1/nodes/{name}/resume", path(NodeName) => NoContent;
+
+    /// Gives the fleet the name that its plans show
+    NameFleet: Admin, PUT "/v1/fleet/{name}", path(FleetName) => NoContent;
 
     /// Stops automatic change
     FreezeFleet: Admin, POST "/v1/freeze" => Json<Frozen>;

@@ -9,7 +9,9 @@ use reqwest::Method;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use shared::base::digest::Digest;
-use shared::base::ids::{NodeName, OperationId, ReplicaId, RequestId, ServiceName, TokenName};
+use shared::base::ids::{
+    FleetName, NodeName, OperationId, ReplicaId, RequestId, ServiceName, TokenName,
+};
 use shared::spec::route::Host;
 use shared::spec::secret::SecretName;
 
@@ -22,6 +24,7 @@ pub trait PathParameter: Display {
     }
 }
 
+impl PathParameter for FleetName {}
 impl PathParameter for Host {}
 impl PathParameter for NodeName {}
 impl PathParameter for OperationId {}

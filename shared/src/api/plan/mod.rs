@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::base::canonical;
 use crate::base::digest::Digest;
 use crate::base::ids::{
-    FleetId, GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName, Slot,
+    FleetId, FleetName, GroupName, NodeId, NodeName, ProjectName, Revision, ServiceName, Slot,
 };
 use crate::base::units::{Period, Resources, Size, Timestamp};
 use crate::haproxy::decision::ReloadDecision;
@@ -76,6 +76,9 @@ pub struct Plan {
     /// What the coordinator must hold before the plan can run.
     pub artifacts: Vec<Artifact>,
     pub intent: Intent,
+    /// Absent if the fleet has been given none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet_name: Option<FleetName>,
 }
 
 /// How long a replica that is stopped may take.
@@ -283,7 +286,16 @@ pub struct OpCount {
     pub count: usize,
 }
 
+/// How people are told which fleet is meant.
+pub fn fleet_label(id: FleetId, name: Option<&FleetName>) -> String {
+    name.map_or_else(|| id.to_string(), |name| format!("{name} ({id})"))
+}
+
 impl Plan {
+    pub fn fleet_label(&self) -> String {
+        fleet_label(self.fleet, self.fleet_name.as_ref())
+    }
+
     pub fn changes_nothing(&self) -> bool {
         self.changes.is_empty() && self.blockers.is_empty()
     }
