@@ -105,6 +105,8 @@ hosts:
 	@scripts/install-packages debootstrap debian-archive-keyring systemd-container dpkg-dev
 	@scripts/bootstrap-host target/host
 	@scripts/bootstrap-blank-host target/blank-host
+	@scripts/install-packages busybox-static
+	@scripts/unpack-packages target/docker docker.io
 
 ## Unpacks every supported HAProxy branch into target/haproxy.
 haproxies:

@@ -32,6 +32,8 @@ struct Rig {
     engine: Engine,
     answers: VecDeque<(NodeId, News)>,
     sequence: u64,
+    /// Whether its hosts have firewalls.
+    is_installed: bool,
 }
 
 impl Rig {
@@ -57,7 +59,7 @@ impl Rig {
                 .join(Applicant { secret, id, name, key, host, haproxy_problem: None }, now)
                 .unwrap();
         }
-        let mut rig = Self { engine, answers: VecDeque::new(), sequence: 0 };
+        let mut rig = Self { engine, answers: VecDeque::new(), sequence: 0, is_installed: false };
         rig.settle();
         rig
     }
@@ -103,7 +105,12 @@ impl Rig {
             }
             for (node, order) in self.round(now, &mut cost) {
                 self.sequence += 1;
-                let report = |set| Arc::new(instant_report(self.sequence, set));
+                let report = |set| {
+                    let mut report = instant_report(self.sequence, set);
+                    let own = self.engine.fleet().node(node).filter(|_| self.is_installed);
+                    report.host.firewall_sources.extend(own.map(|it| it.control_address().ip()));
+                    Arc::new(report)
+                };
                 let news = match &order {
                     Order::Watch { .. } => News::Heard(Some(report(None))),
                     Order::PutReplicas(set) => {
@@ -136,6 +143,23 @@ fn a_rolling_update_costs_the_same_in_a_fleet_ten_times_the_size() {
     assert_eq!(counts(small), counts(large));
     assert!(large.commits <= 8 && large.records <= 50 && large.messages <= 11, "{large:?}");
     assert!(large.stored_bytes < 20_000 && large.sent_bytes < 80_000, "{large:?}");
+}
+
+#[test]
+fn with_isolation_a_change_is_told_only_to_the_nodes_of_a_small_service() {
+    let messages = |nodes| {
+        let mut rig = Rig::of(nodes);
+        rig.is_installed = true;
+        let large = |count| table("large", &format!("replicas = {count}"));
+        rig.change(&(table("everywhere", "replicas = \"global\"") + &large(nodes)));
+        assert!(rig.engine.fleet().firewall_of(NodeId::from_bits(1)).unwrap().isolation.is_some());
+        [table("s7", "replicas = 3\nenv.VERSION = 2"), large(nodes + 1)]
+            .map(|it| rig.change(&it).messages)
+    };
+    let [small, large] = [20, 200].map(messages);
+    println!("{small:?} {large:?}");
+    assert!(small[0] == large[0] && large[0] <= 20, "{small:?} {large:?}");
+    assert_eq!((small[1], large[1]), (20, 1));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::output::Output;
 
 #[derive(Subcommand)]
 pub enum FirewallCommand {
-    /// In a fleet of the first release, close replicas' ports to all but the nodes and `allow_from`
+    /// In a fleet of the first release, close replicas' ports to strangers, and to services that do not use them
     Enable {
         #[command(flatten)]
         flags: ChangeFlags,

@@ -9,6 +9,7 @@ mod lifecycle;
 mod mesh;
 mod names;
 mod policy;
+mod reach;
 mod recovery;
 mod units;
 mod up;

@@ -15,6 +15,7 @@ mod groups;
 mod hosts;
 mod illness;
 mod interleavings;
+mod isolation;
 mod ledger;
 mod machines;
 mod mesh;

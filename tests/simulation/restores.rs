@@ -22,7 +22,7 @@ impl World {
         self.pass(Duration::from_secs(seconds));
     }
 
-    fn restore(&mut self, backup: Store, resolution: Resolution) {
+    pub fn restore(&mut self, backup: Store, resolution: Resolution) {
         // The orders under way arrive, and every node comes within reach.
         self.calm_down();
         self.await_repairs();

@@ -1,5 +1,6 @@
 //! On an installed host each service has a user of its own, made when it first runs there.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
@@ -15,6 +16,7 @@ use shared::wire::replica::{RunAs, WantedReplica};
 
 use super::{Keepers, inherited_env};
 
+const DESCRIPTION: &str = "Tidewall service";
 const LONGEST_NAME: usize = 31;
 /// Above people's ids and systemd's, and below those that `useradd` sets aside for containers.
 const ID_RANGE: &str = "r - 70000-99999";
@@ -57,6 +59,10 @@ impl UnixUser {
         Ok(Some(Self { name, uid, gid }))
     }
 
+    pub fn uid(&self) -> u32 {
+        self.uid
+    }
+
     /// Call it before the replica's own variables are set, which may replace these.
     pub fn assume(&self, command: &mut Command, home: &Path) {
         command.uid(self.uid).gid(self.gid).env("HOME", home);
@@ -86,6 +92,16 @@ impl UnixUser {
     pub fn let_through(&self, dir: &Path) -> anyhow::Result<()> {
         open_to_group(dir, self.gid)
     }
+}
+
+/// The ids of the users that have been made for services, which are never deleted.
+pub fn service_users() -> BTreeSet<u32> {
+    let uid = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+        [_, _, uid, _, DESCRIPTION, ..] => uid.parse().ok().filter(|it| *it != 0),
+        _ => None,
+    };
+    let users = fs::read("/etc/passwd").unwrap_or_default();
+    String::from_utf8_lossy(&users).lines().filter_map(uid).collect()
 }
 
 /// Lets a group, and no other, pass through one of the agent's folders.
@@ -123,7 +139,7 @@ fn create(name: &str) -> anyhow::Result<()> {
     let output = Command::new("systemd-sysusers")
         .arg("--inline")
         .args(has_all_ids.then_some(ID_RANGE))
-        .arg(format!("u {name} - \"Tidewall service\""))
+        .arg(format!("u {name} - \"{DESCRIPTION}\""))
         .env_clear()
         .envs(inherited_env())
         .stdin(Stdio::null())

@@ -1,62 +1,144 @@
-//! An installed host's own nftables table. It drops strangers' connections to the fleet's ports, and
-//! accepts nothing on another table's behalf.
+//! An installed host's own nftables tables. They keep strangers from the fleet's ports, and each replica from
+//! the services that it does not use. They accept nothing on another table's behalf.
 
-use std::collections::BTreeSet;
+mod bridge;
+mod isolation;
+mod rules;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use shared::base::text::joined;
-use shared::wire::firewall::Firewall;
+use anyhow::bail;
+use shared::base::ids::ReplicaId;
+use shared::wire::firewall::{Destination, Firewall, Rights};
 use shared::wire::replica::WantedReplica;
 
+use crate::keeper::{Launch, accounts};
 use crate::nft;
 use crate::reports::Reporter;
+use crate::runtime::docker::attachment::Attachment;
+use crate::runtime::docker::container::Handle;
 
 /// How soon it is back after another program has flushed all rules.
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(10);
-/// Making it first means that deleting it never fails.
-const DELETE: &str = "table inet tidewall\ndelete table inet tidewall\n";
 
-/// Docker's published ports never reach the `input` hook, so they are filtered ahead of its translation.
-fn rules(Firewall { address, ports, members, allow_from }: &Firewall) -> String {
-    let networks =
-        members.iter().map(ToString::to_string).chain(allow_from.iter().map(ToString::to_string));
-    let (v6, v4): (Vec<_>, Vec<_>) = networks.partition(|it| it.contains(':'));
-    let elements =
-        |all: String| if all.is_empty() { all } else { format!("elements = {{ {all} }}") };
-    let [ports, v4, v6] = [joined(ports, ", "), joined(v4, ", "), joined(v6, ", ")].map(elements);
-    let family = if address.is_ipv4() { "ip" } else { "ip6" };
-    let begins = "tcp flags & (syn | ack) == syn tcp dport @ports jump admit";
-    format!(
-        r#"{DELETE}table inet tidewall {{
-  set ports {{ type inet_service; {ports}
-  }}
-  set admitted4 {{ type ipv4_addr; flags interval; auto-merge; {v4}
-  }}
-  set admitted6 {{ type ipv6_addr; flags interval; auto-merge; {v6}
-  }}
-  chain admit {{
-    iifname {{ "lo", "docker0" }} return
-    ip saddr @admitted4 return
-    ip6 saddr @admitted6 return
-    drop
-  }}
-  chain published {{
-    type filter hook prerouting priority mangle;
-    {family} daddr {address} {begins}
-  }}
-  chain input {{
-    type filter hook input priority filter;
-    {begins}
-  }}
-}}
-"#
-    )
+/// How the kernel can tell a replica's packets from others.
+#[derive(Debug, Clone)]
+pub enum Caller {
+    User(u32),
+    Container(Attachment),
+    /// It cannot: an administrator's command, or a container on the host's network.
+    Host,
+    /// It runs, and its folder has yet to tell.
+    Unknown {
+        dir: PathBuf,
+        why: String,
+    },
+}
+
+impl Caller {
+    fn in_folder(dir: &Path) -> Self {
+        let found = match Handle::in_folder(dir) {
+            Some(_) => Attachment::in_folder(dir).map(|it| it.map(Self::Container)),
+            None => Launch::in_folder(dir).map(|it| it.account.map(|it| Self::User(it.uid()))),
+        };
+        match found {
+            Ok(caller) => caller.unwrap_or(Self::Host),
+            Err(error) => Self::Unknown { dir: dir.to_owned(), why: format!("{error:#}") },
+        }
+    }
+}
+
+#[derive(Default)]
+struct Callers {
+    running: BTreeMap<ReplicaId, Caller>,
+    /// Also those with no replica here. A process that one has left behind has no rights.
+    users: BTreeSet<u32>,
+}
+
+impl Callers {
+    fn insert(&mut self, id: ReplicaId, caller: Caller) {
+        match &caller {
+            Caller::User(uid) => drop(self.users.insert(*uid)),
+            // Docker gives an address out again before the end of its last container is heard of.
+            Caller::Container(new) => self.running.retain(|_, other| {
+                !matches!(other, Caller::Container(old) if old.addresses().any(|it| new.addresses().any(|own| own == it)))
+            }),
+            Caller::Host | Caller::Unknown { .. } => {}
+        }
+        self.running.insert(id, caller);
+    }
+
+    fn containers(&self) -> impl Iterator<Item = (ReplicaId, &Attachment)> {
+        self.running.iter().filter_map(|(id, caller)| match caller {
+            Caller::Container(attachment) => Some((*id, attachment)),
+            _ => None,
+        })
+    }
+
+    fn unknown(&self) -> impl Iterator<Item = (ReplicaId, &PathBuf, &String)> {
+        self.running.iter().filter_map(|(id, caller)| match caller {
+            Caller::Unknown { dir, why } => Some((*id, dir, why)),
+            _ => None,
+        })
+    }
+}
+
+struct Table {
+    name: &'static str,
+    /// One that it always has.
+    chain: &'static str,
+    /// What it was last to hold. Empty if it is not to exist.
+    body: Option<String>,
+    problem: Option<String>,
+}
+
+impl Table {
+    const INET: Self = Self { name: "inet tidewall", chain: "admit", body: None, problem: None };
+    const BRIDGE: Self =
+        Self { name: "bridge tidewall", chain: "entering", body: None, problem: None };
+
+    /// In one step. Making it first means that deleting it never fails.
+    fn replace(&self, body: &str) -> anyhow::Result<()> {
+        let name = self.name;
+        let new =
+            if body.is_empty() { String::new() } else { format!("table {name} {{\n{body}}}\n") };
+        nft::run(&format!("table {name}\ndelete table {name}\n{new}"))
+    }
+
+    fn load(&mut self) {
+        let Some(body) = &self.body else { return };
+        let failure = self.replace(body).err().filter(|_| !body.is_empty());
+        self.problem = failure.map(|error| format!("{error:#}"));
+    }
+
+    fn is_whole(&self) -> bool {
+        let is_listed = || nft::run(&format!("list chain {} {}\n", self.name, self.chain)).is_ok();
+        self.body.as_ref().is_none_or(String::is_empty) || (self.problem.is_none() && is_listed())
+    }
+
+    fn hold(&mut self, body: String, check: Check) {
+        if self.body.as_ref() != Some(&body) || (check == Check::Kernel && !self.is_whole()) {
+            self.body = Some(body);
+            self.load();
+        }
+    }
+}
+
+/// Whether what was loaded is taken to be there still.
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    Memory,
+    Kernel,
 }
 
 pub fn remove() -> anyhow::Result<()> {
     super::host_names::remove();
-    nft::run(DELETE)
+    // The kernel may have no such family.
+    let _ = Table::BRIDGE.replace("");
+    Table::INET.replace("")
 }
 
 /// Those of the interface that has `own`. A connection to another node may come from any of them.
@@ -76,43 +158,101 @@ pub fn sources(own: IpAddr) -> BTreeSet<IpAddr> {
         .collect()
 }
 
+/// A set that was written by hand has the coordinator's last firewall, which does not know its replicas.
+fn cover(firewall: &mut Firewall, replica: &WantedReplica) {
+    let ports = || replica.tcp_addresses().map(|it| it.port());
+    firewall.ports.extend(ports());
+    let Some(isolation) = &mut firewall.isolation else { return };
+    let service = replica.service.clone();
+    isolation.slots.entry(service.clone()).or_default().extend(ports().map(Destination::local));
+    let rights = isolation.rights.entry(replica.id);
+    let rights = rights.or_insert(Rights { service, uses: BTreeSet::new() });
+    rights.uses.extend(replica.calls.iter().map(|it| Destination::local(it.port())));
+}
+
 pub struct FirewallTable {
     reporter: Reporter,
-    /// The script that the last wanted set called for.
-    script: Option<String>,
+    /// Until then the tables stay as the last agent left them.
+    has_wanted_set: bool,
+    firewall: Option<Firewall>,
+    callers: Callers,
+    inet: Table,
+    bridge: Table,
 }
 
 impl FirewallTable {
     pub fn new(reporter: Reporter) -> Self {
-        Self { reporter, script: None }
+        Self {
+            reporter,
+            has_wanted_set: false,
+            firewall: None,
+            callers: Callers { users: accounts::service_users(), ..Callers::default() },
+            inet: Table::INET,
+            bridge: Table::BRIDGE,
+        }
     }
 
     /// Before any of these replicas starts.
     pub fn follow(&mut self, mut firewall: Option<Firewall>, replicas: &[WantedReplica]) {
-        let listening = replicas.iter().flat_map(WantedReplica::tcp_addresses).map(|it| it.port());
         if let Some(firewall) = &mut firewall {
-            firewall.ports.extend(listening);
+            replicas.iter().for_each(|replica| cover(firewall, replica));
         }
-        let script = firewall.as_ref().map_or(DELETE.into(), rules);
-        if self.script.as_ref() != Some(&script) {
-            self.script = Some(script);
-            self.load();
+        (self.firewall, self.has_wanted_set) = (firewall, true);
+        self.update(Check::Memory);
+    }
+
+    /// Fails if the replica would run without the rules that it is to have.
+    pub fn admit(&mut self, id: ReplicaId, caller: Caller) -> anyhow::Result<()> {
+        let is_container = matches!(caller, Caller::Container(_));
+        self.callers.insert(id, caller);
+        if !self.isolates() {
+            return Ok(());
+        }
+        self.update(Check::Kernel);
+        match self.inet.problem.as_ref().or(self.bridge.problem.as_ref().filter(|_| is_container)) {
+            Some(problem) => bail!("{problem}"),
+            None => Ok(()),
         }
     }
 
-    pub fn repair(&self) {
-        let has_failed = self.reporter.current().host.firewall_problem.is_some();
-        if self.script.as_ref().is_some_and(|it| it != DELETE)
-            && (has_failed || nft::run("list chain inet tidewall admit\n").is_err())
-        {
-            self.load();
+    /// For one that runs, and may have started under another agent or before there was isolation.
+    pub fn find(&mut self, id: ReplicaId, dir: &Path) {
+        if !self.callers.running.contains_key(&id) {
+            self.callers.insert(id, Caller::in_folder(dir));
+            self.update(Check::Memory);
         }
     }
 
-    fn load(&self) {
-        let Some(script) = &self.script else { return };
-        let problem =
-            nft::run(script).err().filter(|_| script != DELETE).map(|error| format!("{error:#}"));
+    pub fn forget(&mut self, id: ReplicaId) {
+        if self.callers.running.remove(&id).is_some() {
+            self.update(Check::Memory);
+        }
+    }
+
+    pub fn repair(&mut self) {
+        let unknown: Vec<_> =
+            self.callers.unknown().map(|(id, dir, _)| (id, dir.clone())).collect();
+        for (id, dir) in unknown {
+            self.callers.insert(id, Caller::in_folder(&dir));
+        }
+        self.update(Check::Kernel);
+    }
+
+    fn isolates(&self) -> bool {
+        self.firewall.as_ref().is_some_and(|it| it.isolation.is_some())
+    }
+
+    fn update(&mut self, check: Check) {
+        if !self.has_wanted_set {
+            return;
+        }
+        let links = if self.isolates() { bridge::table(&self.callers) } else { String::new() };
+        let inet = self.firewall.as_ref().map(|it| rules::table(it, &self.callers));
+        self.bridge.hold(links, check);
+        self.inet.hold(inet.unwrap_or_default(), check);
+        let unknown = self.callers.unknown().next().filter(|_| self.isolates());
+        let unknown = unknown.map(|(id, _, why)| format!("it cannot isolate replica {id}: {why}"));
+        let problem = self.inet.problem.clone().or(self.bridge.problem.clone()).or(unknown);
         self.reporter.edit_host(|host| host.firewall_problem = problem);
     }
 }

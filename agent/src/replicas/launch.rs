@@ -7,12 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use files::disk;
 use shared::wire::node::NodeReport;
 use shared::wire::replica::{Cause, Restart, WantedReplica, WantedSet};
 
 use super::history::{self, History};
 use crate::keeper::{Ending, Kept};
+use crate::node::firewall::Caller;
+use crate::runtime::docker::attachment::Attachment;
 use crate::runtime::{self, Runtime};
 use crate::wanted::WantedReceiver;
 
@@ -28,6 +31,7 @@ pub async fn launch(
     dir: &Path,
     runtime: Runtime,
     mut wanted: WantedReceiver,
+    admit: impl AsyncFnOnce(Caller) -> anyhow::Result<()>,
 ) -> Result<Kept, Ending> {
     // The last agent may have started a keeper in the instant before it died.
     if let Some(kept) = runtime::find(dir).await {
@@ -43,7 +47,9 @@ pub async fn launch(
         image = await_needs(&replica, &runtime) => image.map_err(cannot_start)?,
         _ = wanted.wait_for(lacks_it) => return Err(Ending::Stopped),
     };
-    let launch = runtime.prepare(&replica, image, dir).await.map_err(cannot_start)?;
+    let is_isolated =
+        wanted.borrow().iter().flat_map(|it| &it.firewall).any(|it| it.isolation.is_some());
+    let launch = runtime.prepare(&replica, image, is_isolated, dir).await.map_err(cannot_start)?;
 
     if replica.restart == Restart::Never {
         let spent = History { spent: true, ..History::default() };
@@ -65,6 +71,18 @@ pub async fn launch(
         return runtime::find(dir).await.ok_or(Ending::Failed(cause));
     }
     runtime.holders.start(replica.id).await.map_err(cannot_start)?;
+    let isolate = async {
+        let caller = match &launch.account {
+            Some(account) => Some(Caller::User(account.uid())),
+            None if is_isolated => Attachment::of_holder(dir).await?.map(Caller::Container),
+            None => None,
+        };
+        match caller {
+            Some(caller) => admit(caller).await,
+            None => Ok(()),
+        }
+    };
+    isolate.await.context("the firewall cannot isolate it").map_err(cannot_start)?;
     match runtime::start(&replica, dir, &launch).await.map_err(cannot_start)? {
         Some(kept) => Ok(kept),
         None => Err(runtime::collect(dir).await),

@@ -108,8 +108,9 @@ impl Replicas {
             started,
         };
         Ok(Self::create(|ctx| {
-            for id in actor.runs.keys() {
-                actor.await_end(*id, ctx);
+            for id in Vec::from_iter(actor.runs.keys().copied()) {
+                actor.tell_firewall(id);
+                actor.await_end(id, ctx);
             }
             actor.feed(Event::Blobs(actor.runtime.artifacts.blobs.list()), ctx);
             if let Some(set) = stored {
@@ -170,6 +171,17 @@ impl Replicas {
         self.sweep_logs_soon(ctx);
         self.wanted.send_replace(Some(Arc::new(set.clone())));
         self.feed(Event::Wanted(set.into()), ctx);
+    }
+
+    /// That a replica runs, or no longer does.
+    fn tell_firewall(&mut self, id: ReplicaId) {
+        let Some(table) = &mut self.firewall else { return };
+        let dir = replica_dir(&self.runtime.state_dir, id);
+        if self.runs.contains_key(&id) {
+            table.find(id, &dir);
+        } else if !crate::keeper::runs_in(&dir) {
+            table.forget(id);
+        }
     }
 
     fn follow_names(&mut self, replicas: &[WantedReplica]) {
@@ -285,8 +297,10 @@ impl Replicas {
         let (runtime, wanted) = (self.runtime.clone(), self.wanted.subscribe());
         // Log lines are stamped to the millisecond, rounded down.
         let since = Timestamp::from(SystemTime::now() - Duration::from_millis(1));
+        let actor = ctx.address();
+        let admit = async move |caller| actor.send(Admit(id, caller)).await?;
         let launch = async move {
-            launch::launch(replica, &dir, runtime, wanted)
+            launch::launch(replica, &dir, runtime, wanted, admit)
                 .await
                 .map_err(|end| trouble(end, &dir, since))
         };
@@ -294,10 +308,12 @@ impl Replicas {
             Ok(kept) => {
                 let pid = kept.pid;
                 actor.runs.insert(id, Run::new(kept, since));
+                actor.tell_firewall(id);
                 actor.await_end(id, ctx);
                 actor.feed(Event::Launched { id, pid }, ctx);
             }
             Err(trouble) => {
+                actor.tell_firewall(id);
                 // Its artifact may have turned out to be gone, or damaged.
                 actor.feed(Event::Blobs(actor.runtime.artifacts.blobs.list()), ctx);
                 actor.feed(Event::Ended { id, trouble }, ctx);
@@ -319,6 +335,7 @@ impl Replicas {
                 actor.feed(Event::Killed { id }, ctx);
             }
             actor.runs.remove(&id);
+            actor.tell_firewall(id);
             actor.feed(Event::Ended { id, trouble }, ctx);
         }));
     }
@@ -399,7 +416,7 @@ impl Actor for Replicas {
     fn started(&mut self, ctx: &mut Context<Self>) {
         if self.firewall.is_some() {
             ctx.run_interval(firewall::CHECK_INTERVAL, |actor, _| {
-                if let Some(table) = &actor.firewall {
+                if let Some(table) = &mut actor.firewall {
                     table.repair();
                 }
                 if let Some(table) = &actor.host_names {
@@ -427,6 +444,19 @@ impl Handler<Want> for Replicas {
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
         self.want(set, ctx);
         Ok(())
+    }
+}
+
+/// A replica is about to start. It may once the firewall knows it.
+#[derive(Message)]
+#[rtype("anyhow::Result<()>")]
+struct Admit(ReplicaId, firewall::Caller);
+
+impl Handler<Admit> for Replicas {
+    type Result = anyhow::Result<()>;
+
+    fn handle(&mut self, Admit(id, caller): Admit, _: &mut Context<Self>) -> Self::Result {
+        self.firewall.as_mut().map_or(Ok(()), |table| table.admit(id, caller))
     }
 }
 

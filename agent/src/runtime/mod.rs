@@ -47,6 +47,7 @@ impl Runtime {
         &self,
         replica: &Arc<WantedReplica>,
         image_id: Option<String>,
+        is_isolated: bool,
         dir: &Path,
     ) -> anyhow::Result<Launch> {
         // No `..`, so that a new key does not compile until something acts on it. For a container,
@@ -112,7 +113,7 @@ impl Runtime {
             let creation = docker::Creation::prepare(
                 &docker, state_dir, dir, replica, container, &image_id, has_names,
             );
-            let creation = creation.await?;
+            let creation = creation.await?.isolated(is_isolated);
             if creation.has_image_volumes() {
                 self.report_image_volumes();
             }

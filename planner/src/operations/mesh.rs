@@ -16,8 +16,8 @@ use state::records::{
     Lifecycle, Mesh, MeshStage, Node, Operation, Service, Settings, Stage, Target,
 };
 
-use super::Kind;
 use super::runner::{self, Advance, Turn};
+use super::{Kind, firewall};
 use crate::proposal::Proposer;
 use crate::proposal::changes::update;
 use crate::proposal::drafts::{Draft, OwnDraft};
@@ -44,6 +44,7 @@ pub(super) fn propose(proposer: &mut Proposer, asked: Option<MeshNetwork>) {
     }
     proposer.drafts.own = Some(Box::new(MeshDraft { network }));
     check_hosts(proposer, network);
+    firewall::check(proposer);
     let revision = proposer.revision();
     for old in fleet.services().filter(|it| !it.leaving && !it.slots.is_empty()) {
         let new = Service { revision, run_revision: revision, ..Service::clone(old) };
@@ -124,7 +125,7 @@ impl OwnDraft for MeshDraft {
             "in clear",
             format!("through WireGuard, on {}", self.network),
         )];
-        edits.extend(super::upgrade::firewall_edits(settings));
+        edits.extend(firewall::edits(fleet));
         let ports: std::collections::BTreeSet<_> =
             hosts(fleet).map(|it| it.host.address.port()).collect();
         let tunnels = format!(
@@ -242,7 +243,7 @@ impl Kind for EnableMesh {
         match (stage, &operation.failure) {
             (Stage::Counting, None) => {
                 set_stage(fleet, MeshStage::Complete);
-                super::upgrade::close_ports(fleet);
+                firewall::switch_on(fleet);
             }
             (Stage::Counting, Some(_)) if !is_in_use(fleet) => fleet.set_mesh(None),
             _ => {}

@@ -6,6 +6,7 @@
 mod deploy;
 mod drain;
 pub(crate) mod edge;
+mod firewall;
 pub(crate) mod host;
 mod mesh;
 pub mod migrate;
@@ -52,8 +53,8 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::RollbackSecret { name, .. } => secret::return_to_earlier(proposer, name)?,
         Intent::RemoveSecret { name, .. } => secret::remove(proposer, name)?,
         Intent::UpgradeProxies => upgrade::proxies(proposer),
-        Intent::EnableFirewall => upgrade::firewall(proposer),
         Intent::EnableMesh { network } => mesh::propose(proposer, *network),
+        Intent::EnableFirewall => firewall::enable(proposer),
         Intent::DrainProxy { proxy } => edge::propose(proposer, proxy, Duty::OutOfService)?,
         Intent::ReturnProxy { proxy } => edge::propose(proposer, proxy, Duty::InService)?,
         Intent::Cordon { nodes } => nodes::cordon(proposer, nodes)?,

@@ -94,6 +94,7 @@ pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
     own.chain(is_upgraded.then_some(Feature::Forwarding))
         .chain(fleet.settings().has_firewall.then_some(Feature::Firewall))
         .chain(fleet.settings().mesh.map(|_| Feature::Mesh))
+        .chain(fleet.settings().isolates_replicas.then_some(Feature::Isolation))
         .collect()
 }
 

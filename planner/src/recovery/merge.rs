@@ -209,6 +209,7 @@ fn take_firewall(fleet: &mut Fleet, later: &[&NodeRecords]) {
     if let Some(allow_from) = later.iter().rev().find_map(|records| records.allow_from.clone()) {
         let mut settings = fleet.settings().clone();
         (settings.has_firewall, settings.fleet.allow_from) = (true, allow_from);
+        settings.isolates_replicas |= later.iter().any(|records| records.isolates_replicas);
         fleet.set_settings(settings);
     }
 }

@@ -54,11 +54,11 @@ pub fn warnings(fleet: &Fleet, observed: &Observed) -> Vec<String> {
 
     if !fleet.settings().has_firewall && hosts().any(|(_, host)| !host.firewall_sources.is_empty())
     {
-        warnings.push("any host on the network can reach the replicas. Once every agent is upgraded, run `tidewall mesh enable`, or `tidewall firewall enable` for no mesh".into());
+        warnings.push("any host on the network can reach the replicas, and each replica every other. Once every agent is upgraded, run `tidewall mesh enable`, or `tidewall firewall enable` for no mesh".into());
     }
     let open = hosts().filter_map(|(name, host)| {
         Some(format!(
-            "any host on the network can reach the replicas on {name}: {}",
+            "the firewall of {name} is not in force, so replicas may be open to strangers and to each other: {}",
             host.firewall_problem.as_ref()?
         ))
     });

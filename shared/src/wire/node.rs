@@ -155,6 +155,8 @@ pub enum Feature {
     Names,
     SharedVolumes,
     Mesh,
+    /// It keeps each replica from the services that it does not use.
+    Isolation,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -165,7 +167,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -185,6 +187,7 @@ impl Feature {
         Self::Names,
         Self::SharedVolumes,
         Self::Mesh,
+        Self::Isolation,
     ];
 }
 

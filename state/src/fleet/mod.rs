@@ -13,6 +13,7 @@ mod history;
 mod hold;
 mod image_volumes;
 mod index;
+mod isolation;
 mod lookup;
 mod membership;
 mod mesh;
@@ -148,7 +149,9 @@ impl Fleet {
             fleet.swap(&record.key(), Some(record));
         }
         if is_new {
-            fleet.put(Record::Settings(Settings { has_firewall: true, ..Settings::default() }));
+            let settings =
+                Settings { has_firewall: true, isolates_replicas: true, ..Settings::default() };
+            fleet.put(Record::Settings(settings));
         }
         fleet.begin_epoch(fleet.counters);
         fleet.refresh_claims();

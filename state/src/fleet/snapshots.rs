@@ -90,6 +90,7 @@ pub fn snapshot_for(fleet: &Fleet, id: NodeId) -> Option<RecoverySnapshot> {
         allow_from: (fleet.settings().has_firewall && !node.firewall_sources.is_empty())
             .then(|| fleet.settings().fleet.allow_from.clone()),
         mesh: fleet.settings().mesh,
+        isolates_replicas: fleet.settings().isolates_replicas,
         counters: fleet.counters(),
         services: services.collect(),
         replicas,

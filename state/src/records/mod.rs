@@ -93,6 +93,9 @@ pub struct Settings {
     pub mesh: Option<Mesh>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<FleetName>,
+    /// Whether a replica reaches only what it uses. It counts only with `has_firewall`, and is false as that is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub isolates_replicas: bool,
 }
 
 impl Settings {

@@ -113,6 +113,8 @@ pub struct Previous {
     pub nodes: BTreeMap<NodeId, Admission>,
     pub groups: BTreeMap<GroupName, Option<Arc<GroupSpec>>>,
     pub secret: Option<Arc<Secret>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacked_isolation: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -33,6 +33,8 @@ pub struct NodeRecords {
     pub allow_from: Option<Vec<Network>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mesh: Option<super::Mesh>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub isolates_replicas: bool,
 }
 
 /// Only an edge gets these, which has the keys anyway.

@@ -25,7 +25,19 @@ const BOOT: &str = r#"
     mount -t tmpfs tmpfs /run
     exec timeout --kill-after=30 1200 systemd-nspawn --boot --register=no --keep-unit --console=passive \
         --directory="$dir/root" --machine="$name" --resolv-conf=off --timezone=off --link-journal=no \
-        --capability=CAP_NET_ADMIN
+        --capability=CAP_NET_ADMIN --system-call-filter='add_key keyctl bpf'
+"#;
+
+/// Does what the package's scripts would. Only the settings of the host's own network become writable,
+/// and an overlay cannot hold another.
+const START_DOCKER: &str = r#"
+    mount --bind /proc/sys/net /proc/sys/net
+    mount -o remount,bind,rw /proc/sys/net
+    mkdir -p /var/lib/docker
+    mount -t tmpfs tmpfs /var/lib/docker
+    for name in iptables ip6tables; do ln -s "$name-nft" "/usr/sbin/$name"; done
+    groupadd --system docker
+    systemctl start docker
 "#;
 
 pub struct Hosts {
@@ -51,14 +63,25 @@ pub enum Root {
     Prepared,
     /// None of that, but sshd and sudo.
     Blank,
+    /// As `Prepared`, over the files of Docker Engine. [`Host::start_docker`] starts that.
+    WithDocker,
 }
 
 impl Root {
     pub fn path(self) -> PathBuf {
         repository().join(match self {
-            Self::Prepared => "target/host",
+            Self::Prepared | Self::WithDocker => "target/host",
             Self::Blank => "target/blank-host",
         })
+    }
+
+    /// As the overlay takes them.
+    fn layers(self) -> String {
+        let own = self.path().display().to_string();
+        match self {
+            Self::Prepared | Self::Blank => own,
+            Self::WithDocker => format!("{own}:{}", repository().join("target/docker").display()),
+        }
     }
 }
 
@@ -168,7 +191,7 @@ impl Host {
         }
         let mut boot = Command::new("unshare");
         boot.args(["--mount", "sh", "-ec", BOOT, "boot", &self.name])
-            .arg(self.root.path())
+            .arg(self.root.layers())
             .arg(self.dir.path());
         boot.args(&self.cgroups).env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1").stdin(Stdio::null());
         self.container = Some(network.within(|| Running::start(boot)));
@@ -205,6 +228,13 @@ impl Host {
     #[track_caller]
     pub fn sh(&self, script: &str) -> Run {
         self.try_sh(script).ok()
+    }
+
+    /// With these settings in its `daemon.json`.
+    pub fn start_docker(&self, settings: &serde_json::Value) {
+        fs::create_dir_all(self.path("/etc/docker")).unwrap();
+        fs::write(self.path("/etc/docker/daemon.json"), settings.to_string()).unwrap();
+        self.sh(START_DOCKER);
     }
 
     /// Where this machine finds one of the host's files.

@@ -37,6 +37,9 @@ pub struct Handle {
     /// The name of the container whose network it joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) holder: Option<String>,
+    /// Its holder is there only for the firewall, and gets no rules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) lacks_names: bool,
 }
 
 /// Written by the shim once the container runs.

@@ -16,6 +16,7 @@ use shared::spec::volume::{Mount, MountPath};
 use shared::wire::replica::{PortPurpose, WantedReplica};
 use shared::wire::workload::WantedContainer;
 
+use super::attachment::ATTACHMENT_FILE;
 use super::container::{HANDLE_FILE, Handle};
 use super::{Docker, bridge_address, image_check, image_volumes, network, sandbox, shipped_files};
 use crate::names;
@@ -40,6 +41,7 @@ pub struct Creation<'a> {
     image_volumes: BTreeMap<MountPath, String>,
     /// Whether the host can make its names lead anywhere.
     has_names: bool,
+    is_isolated: bool,
 }
 
 impl<'a> Creation<'a> {
@@ -65,7 +67,21 @@ impl<'a> Creation<'a> {
         let env = secrets::environment(replica)?;
         image_volumes::pin(dir).await?;
         let image_volumes = image_volumes::name(state_dir, replica, &image)?;
-        Ok(Self { replica, container, image, env, binds, image_volumes, has_names })
+        Ok(Self {
+            replica,
+            container,
+            image,
+            env,
+            binds,
+            image_volumes,
+            has_names,
+            is_isolated: false,
+        })
+    }
+
+    /// The firewall must know an isolated one's link before its program starts, so it gets a holder.
+    pub fn isolated(self, is_isolated: bool) -> Self {
+        Self { is_isolated, ..self }
     }
 
     pub fn user(&self) -> &str {
@@ -76,9 +92,13 @@ impl<'a> Creation<'a> {
         !self.image_volumes.is_empty()
     }
 
+    fn gets_names(&self) -> bool {
+        self.has_names && !self.replica.names.is_empty()
+    }
+
     fn holder(&self) -> Option<String> {
         let is_needed =
-            self.has_names && !self.replica.names.is_empty() && !self.replica.is_on_host_network();
+            (self.is_isolated || self.gets_names()) && !self.replica.is_on_host_network();
         is_needed.then(|| format!("tidewall-{}-network", self.replica.id))
     }
 
@@ -194,7 +214,9 @@ impl<'a> Creation<'a> {
             has_terminal: self.container.options.sandbox.tty,
             image_check: image_check::command(&self.image["Config"]),
             holder: self.holder(),
+            lacks_names: self.is_isolated && !self.gets_names(),
         };
+        let _ = fs::remove_file(dir.join(ATTACHMENT_FILE));
         disk::save(&dir.join(HANDLE_FILE), &handle, Survives::PowerLoss)?;
         handle.remove(docker).await?;
         let request = self.to_json();

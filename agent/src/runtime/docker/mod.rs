@@ -4,6 +4,7 @@
 //! as they do for a process.
 
 pub mod archive;
+pub mod attachment;
 pub mod container;
 pub mod container_shim;
 mod create;

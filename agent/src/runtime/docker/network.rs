@@ -1,6 +1,6 @@
-//! A container that has host names gets a second one, the *holder*, and joins its network name space.
-//! So the rules for the names are in place before the program starts, touch nothing of the host, and
-//! go with the replica. The holder runs the host's own `sleep` and `nft` in an empty image.
+//! A container that has host names or is isolated gets a second one, the *holder*, and joins its network
+//! name space. So the firewall knows it before the program starts, and the rules for the names are in place,
+//! touch nothing of the host, and go with the replica. The holder runs the host's own `sleep` and `nft` in an empty image.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -111,6 +111,9 @@ impl Holders {
     }
 
     async fn load(&self, id: ReplicaId, holder: &Handle) -> anyhow::Result<()> {
+        if holder.lacks_names {
+            return Ok(());
+        }
         let loaded = self.loaded(id);
         let mut loaded = loaded.lock().await;
         let set = self.wanted.borrow().clone();

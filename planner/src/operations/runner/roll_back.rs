@@ -123,6 +123,7 @@ fn restore_settings(fleet: &mut Fleet, previous: &Previous, revision: Revision) 
         settings.backup = Some((revision, table));
     }
     settings.has_firewall &= !previous.lacked_firewall;
+    settings.isolates_replicas &= !previous.lacked_isolation;
     if let Some(spec) = previous.proxy.clone() {
         settings.replace_proxy(spec, revision);
     }

@@ -47,7 +47,7 @@ pub enum Intent {
     },
     /// Reloads every proxy into this version's format of configuration.
     UpgradeProxies,
-    /// Closes replicas' ports to all but members, in a fleet from before there was a firewall.
+    /// Closes replicas' ports to strangers and to services that do not use them, in a fleet from before there was a firewall.
     EnableFirewall,
     /// Joins the nodes by WireGuard, and replaces every replica with one that listens only there.
     EnableMesh {
