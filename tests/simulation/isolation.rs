@@ -98,7 +98,7 @@ fn every_change_to_a_replicas_rights_reaches_its_node() {
             service(
                 "web",
                 version,
-                &format!("replicas = 3\nbefore_deploy = ['works']\nuses = [{uses}]"),
+                &format!("replicas = 3\nbefore_deploy = ['works', {version}]\nuses = [{uses}]"),
             )
         };
         let api =
