@@ -57,7 +57,7 @@ playground:
 	@echo "To try it: python3 -m http.server --bind 127.0.0.1 --directory target/playground"
 
 ## Measures the figures in docs/performance.md. Run it as root, on an otherwise idle machine.
-bench: haproxies
+bench: haproxies hosts
 	@scripts/install-packages build-essential haproxy iproute2 wrk rsync btrfs-progs e2fsprogs
 	@scripts/install-packages busybox-static
 	@command -v docker >/dev/null || scripts/install-packages docker.io
@@ -84,7 +84,7 @@ safeguards:
 ## The two fault campaigns, for MINUTES each, on real daemons in network namespaces. It needs root.
 MINUTES ?= 30
 chaos:
-	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync restic
+	@scripts/install-packages build-essential haproxy iproute2 etcd-server nodejs rsync restic nftables wireguard-go wireguard-tools
 	CI=1 TIDEWALL_CHAOS_SECONDS=$$((60 * $(MINUTES))) cargo test --locked --profile optimised --test chaos -- --nocapture
 
 ## Builds the Debian package, in target/deb. With ARCH=arm64 on an amd64 machine, it cross-builds.

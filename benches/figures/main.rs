@@ -6,6 +6,7 @@ mod disk;
 mod failover;
 mod fleet;
 mod image;
+mod mesh;
 mod pause;
 mod peers;
 mod placement;
@@ -33,6 +34,7 @@ fn main() {
         ("artifact", artifact::large_artifact),
         ("image", image::one_line_change),
         ("throughput", throughput::against_hand_written),
+        ("mesh", mesh::with_and_without),
         ("queue", queue::pause_and_capacity),
         ("migration", queue::pause_of_a_migration),
         ("standby", standby::pause_of_a_move),

@@ -58,7 +58,7 @@ fn requests_a_second(proxy: SocketAddr, host: &str) -> f64 {
     rate.unwrap().trim().parse().unwrap()
 }
 
-fn spread(mut values: Vec<f64>) -> [f64; 3] {
+pub fn spread(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     [values[values.len() / 2], values[0], values[values.len() - 1]]
 }

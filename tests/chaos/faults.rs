@@ -35,6 +35,8 @@ pub enum Fault {
     WorkerLost,
     /// A replica fails its checks and goes on serving, until it is restarted or replaced.
     ReplicaSick,
+    /// A node's `wireguard-go`. Where the kernel has WireGuard, there is nothing to kill.
+    TunnelsKilled,
     /// Every process of a worker. This one alone may fail requests.
     HostKilled,
 }
@@ -50,6 +52,7 @@ impl std::fmt::Display for Fault {
             Self::Edge(harm) => ("edge's agent", harm),
             Self::WorkerLost => return f.pad("worker cut off until lost"),
             Self::ReplicaSick => return f.pad("replica failing its checks"),
+            Self::TunnelsKilled => return f.pad("wireguard-go killed"),
             Self::HostKilled => return f.pad("host killed"),
         };
         let harm = match harm {
@@ -70,7 +73,7 @@ pub fn deck(store: Store, rng: &mut SmallRng) -> Vec<Fault> {
     use Fault::*;
     use Harm::*;
     let mut deck = vec![Leader(CutOff), Worker(Paused), Edge(Paused), Edge(CutOff)];
-    deck.extend([Worker(CutOff), WorkerLost, HostKilled]);
+    deck.extend([Worker(CutOff), WorkerLost, HostKilled, TunnelsKilled]);
     if store == Store::Etcd {
         deck.extend([Standby(Killed), Standby(CutOff), EtcdMember(Killed), EtcdMember(Paused)]);
         deck.extend([EtcdQuorum(Killed), EtcdQuorum(Paused)]);
@@ -161,7 +164,7 @@ pub fn choose(site: &Site, fault: Fault, rng: &mut SmallRng) -> Vec<String> {
         Fault::Standby(_) => ("coordinator-", 1, leader()),
         Fault::EtcdMember(_) => ("etcd-", 1, String::new()),
         Fault::EtcdQuorum(_) => ("etcd-", 2, String::new()),
-        Fault::Edge(_) => ("edge-", 1, String::new()),
+        Fault::Edge(_) | Fault::TunnelsKilled => ("edge-", 1, String::new()),
         Fault::Worker(_) | Fault::WorkerLost | Fault::HostKilled => ("node-", 1, String::new()),
     };
     let mut names: Vec<_> =
@@ -178,7 +181,7 @@ fn harm_of(fault: Fault) -> Harm {
         Leader(harm) | Standby(harm) | EtcdMember(harm) | EtcdQuorum(harm) => harm,
         Worker(harm) | Edge(harm) => harm,
         WorkerLost => Harm::CutOff,
-        HostKilled => Harm::Killed,
+        HostKilled | TunnelsKilled => Harm::Killed,
         ReplicaSick => unreachable!("it harms no daemon"),
     }
 }
@@ -188,15 +191,23 @@ fn begin(site: &Site, fault: Fault, victim: &str) -> Option<usize> {
     let mut daemons = site.daemons();
     let daemon = daemons.get_mut(victim)?;
     match harm_of(fault) {
+        Harm::Killed if fault == Fault::TunnelsKilled => kill_tunnels(site, victim),
         Harm::Killed => daemon.kill(),
         Harm::Paused => daemon.signal(Signal::SIGSTOP),
         Harm::CutOff if COORDINATORS.contains(&daemon.host) => site.network.cut_off(daemon.host),
         Harm::CutOff => COORDINATORS.for_each(|other| site.network.sever(daemon.host, other)),
     }
     if fault == Fault::HostKilled {
-        site.network.host(daemon.host).kill_all();
+        site.cut_power(daemon.host);
     }
     Some(daemon.host)
+}
+
+fn kill_tunnels(site: &Site, node: &str) {
+    let keeper = files::disk::lock_holder(&site.fleet.path(node).join("mesh"));
+    for pid in keeper.into_iter().flat_map(agent::keeper::children) {
+        kit::signal(pid as u64, Signal::SIGKILL);
+    }
 }
 
 fn revive(site: &Site, victim: &str) {

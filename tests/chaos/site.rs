@@ -23,6 +23,9 @@ pub const EDGES: Range<usize> = 4..6;
 pub const HOST_COUNT: usize = 12;
 pub const PROXY_PORT: u16 = 8080;
 const WORKER_COUNT: u32 = 3;
+/// The hosts share one file system, and each needs a folder of its own for the socket of `wireguard-go`.
+const WITH_OWN_SOCKETS: &str =
+    r#"mkdir -p "$0" /run/wireguard; mount --bind "$0" /run/wireguard; exec "$@""#;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Store {
@@ -108,12 +111,16 @@ impl<'a> Site<'a> {
 
     /// A new host is given a coordinator that is up, as a name in DNS would be.
     fn add_agent(&self, name: &str, host: usize, token: &str) {
-        let mut command = self.command(&format!(
+        let agent = self.command(&format!(
             "agent --state-dir {name} --name {name} --token {token} --coordinator {} --address {} \
              --cpu 4 --memory 4GiB --http 127.0.0.1:{PROXY_PORT}",
             Network::address(COORDINATORS.start),
             Network::address(host),
         ));
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", WITH_OWN_SOCKETS, &format!("{name}-sockets")]);
+        command.arg(agent.get_program()).args(agent.get_args()).current_dir(self.fleet.path(""));
+        command.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command.env("TIDEWALL_AGENT_SHARES_HOST", "true");
         command.env("TIDEWALL_AGENT_DOCKER_SOCKET", self.fleet.path("no-docker.sock"));
         self.add(name, host, command);
@@ -131,6 +138,7 @@ impl<'a> Site<'a> {
         if self.store == Store::Etcd {
             self.move_to_etcd();
         }
+        self.run("mesh enable --yes").ok();
         let token = |flags: &str| {
             let run = self.run(&format!("token create --valid-for 25h {flags}"));
             run.ok().stdout.trim().to_owned()
@@ -184,6 +192,14 @@ impl<'a> Site<'a> {
         });
     }
 
+    /// Ends the host's processes, and with them its end of the mesh.
+    pub fn cut_power(&self, host: usize) {
+        self.network.host(host).kill_all();
+        let mut delete = Command::new("ip");
+        delete.args(["link", "delete", "tidewall0"]);
+        self.network.host(host).start(delete).wait();
+    }
+
     fn follow_orders(&self, pool: &mut Pool) {
         let orders: Orders = disk::load(&self.fleet.path(ORDERS_FILE)).unwrap().unwrap();
         let before = pool.workers.clone();
@@ -191,7 +207,7 @@ impl<'a> Site<'a> {
         for worker in pool.workers.extract_if(.., is_doomed) {
             let mut daemon = self.daemons().remove(worker.name.as_str()).unwrap();
             daemon.kill();
-            self.network.host(daemon.host).kill_all();
+            self.cut_power(daemon.host);
             pool.free.push_back(daemon.host);
         }
         let attached =

@@ -1,5 +1,6 @@
 //! `mesh enable`: tunnels first, then every replica is replaced by one that listens only in the mesh.
 
+use shared::spec::service::Count;
 use std::sync::Arc;
 
 use shared::api::plan::{BlockerCode, Change, ChangeKind, Edit};
@@ -46,7 +47,19 @@ pub(super) fn propose(proposer: &mut Proposer, asked: Option<MeshNetwork>) {
     check_hosts(proposer, network);
     firewall::check(proposer);
     let revision = proposer.revision();
-    for old in fleet.services().filter(|it| !it.leaving && !it.slots.is_empty()) {
+    let may_run = |it: &&Arc<Service>| {
+        !it.slots.is_empty()
+            || it.count == Count::Global
+            || fleet.operation_on_service(it.name()).is_some()
+            || fleet.replicas_of(it.name()).next().is_some()
+    };
+    for old in fleet.services().filter(may_run) {
+        // It could yet be kept, with replicas outside the mesh.
+        if old.leaving {
+            let message = format!("{} is being removed; wait until it has gone", old.name());
+            proposer.block(BlockerCode::OperationInProgress, old.name(), message);
+            continue;
+        }
         let new = Service { revision, run_revision: revision, ..Service::clone(old) };
         proposer.drafts.services.push(Draft::after(old, ChangeKind::Restart, new));
         let mut ports = old.spec.run.ports.0.iter();

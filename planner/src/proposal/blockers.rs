@@ -46,6 +46,12 @@ pub fn conflicts(fleet: &Fleet, drafts: &Drafts) -> Vec<Blocker> {
             blockers.push(blocker(BlockerCode::OperationInProgress, target, message));
         }
     }
+    // Its replicas would start outside the mesh, and nothing would move them there.
+    let forming = fleet.running_operations().find(|it| it.gates.awaits_tunnels);
+    if let Some(first) = forming.filter(|_| blockers.is_empty() && !drafts.services.is_empty()) {
+        let message = in_progress(fleet, first, &Target::FleetTable);
+        blockers.push(blocker(BlockerCode::OperationInProgress, Target::FleetTable, message));
+    }
     blockers.extend(taken_routes(fleet, drafts));
     blockers.extend(unservable_routes(fleet, drafts));
     blockers.extend(edge_conflict(fleet, drafts));

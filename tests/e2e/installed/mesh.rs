@@ -120,8 +120,7 @@ fn nothing_crosses_the_switch_in_clear(hosts: &Hosts) {
     apply(hosts, &file("", ON_TWO));
 
     // A user's own request is in clear, which shows that the capture would find one.
-    let edge = (hosts.wiring().outer_address(0), 80).into();
-    hosts.network(STRANGER).within(|| http::get(edge, "nobody.test", "/from-a-user")).unwrap();
+    hosts[STRANGER].sh("curl --silent --max-time 20 203.0.113.1/from-a-user");
     let has = |all: &[u8], word: &str| all.windows(word.len()).any(|it| it == word.as_bytes());
     let captured = eventually("the last request is captured", || {
         Some(std::fs::read(&path).unwrap()).filter(|it| has(it, "/from-a-user")).ok_or("not yet")
@@ -147,9 +146,11 @@ fn a_stranger_reaches_only_listeners_and_credentials(hosts: &Hosts) {
         let (outer, inner) = (hosts.wiring().outer_address(index), mesh_address(&status, name));
         let open = ports.iter().copied().filter(|port| reaches(hosts, STRANGER, (outer, *port)));
         assert_eq!(open.collect::<Vec<_>>(), expected);
-        // A neighbour can send packets for any address to the host.
-        hosts[STRANGER].sh(&format!("ip route add {inner} via {outer}"));
-        assert!(!ports.iter().any(|port| reaches(hosts, STRANGER, (inner, *port))));
+        // A neighbour can send packets for any address to a host that has no router in front of it.
+        if outer == hosts.wiring().own_address(index) {
+            hosts[STRANGER].sh(&format!("ip route add {inner} via {outer}"));
+            assert!(!ports.iter().any(|port| reaches(hosts, STRANGER, (inner, *port))));
+        }
     }
 
     let replicas = kit::DevFleet::replicas_in(&status, "web");
