@@ -24,6 +24,9 @@ use super::systemd;
 use crate::failure::Failure;
 use crate::output::{Output, complain};
 
+/// WireGuard tries a handshake every 5 s.
+const TUNNEL_PATIENCE: Duration = Duration::from_secs(12);
+
 #[derive(Args)]
 pub struct JoinFlags {
     /// The coordinator, as HOST or HOST:PORT
@@ -53,7 +56,28 @@ pub async fn run(flags: &JoinFlags, output: Output) -> Result<(), Failure> {
     let _host = systemd::take_host("join")?;
     let status = join(flags, &token).await?;
     output.say(summary(&status));
+    if status.mesh.is_some() {
+        await_tunnels(output).await?;
+    }
     output.document(&json!({ "node": status.name, "roles": status.roles, "state": status.state }));
+    Ok(())
+}
+
+/// One that is missing is no failure, since the other node may be down.
+async fn await_tunnels(output: Output) -> Result<(), Failure> {
+    let (settings, began) = (SettingsFile::of_agent(None)?, Instant::now());
+    while let Ok(OwnStatus { mesh: Some(mesh), .. }) = own_status(&settings).await {
+        if mesh.unreached.is_empty() {
+            break;
+        } else if began.elapsed() > TUNNEL_PATIENCE {
+            let (others, port) = (joined(&mesh.unreached, ", "), settings.port);
+            output.say(format_args!(
+                "warning: it has no tunnel to {others}. Unless they are down, open UDP port {port} between the nodes."
+            ));
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
     Ok(())
 }
 

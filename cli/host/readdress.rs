@@ -22,6 +22,9 @@ pub struct ReaddressFlags {
     /// The new address [default: the host's one private address]
     #[arg(long)]
     address: Option<IpAddr>,
+    /// Where other nodes reach this host now, if it does not have that address itself
+    #[arg(long, value_name = "ADDRESS")]
+    public_address: Option<IpAddr>,
     /// The coordinator, as HOST or HOST:PORT, if that has moved too
     #[arg(long, value_name = "HOST")]
     coordinator: Option<String>,
@@ -69,6 +72,9 @@ pub async fn run(flags: &ReaddressFlags, output: Output) -> Result<(), Failure> 
     }
     if old.is_some() {
         file.set("address", new.to_string());
+        if let Some(it) = flags.public_address {
+            file.set("public_address", it.to_string());
+        }
         if let Some(it) = flags.coordinator.clone().or(own_coordinator.map(|it| it.to_string())) {
             file.set("coordinator", it);
         }

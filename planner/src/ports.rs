@@ -113,7 +113,7 @@ pub(crate) fn prepare_new_edges(step: &mut Step, rng: &mut SmallRng) {
 
 /// While a proxy has yet to start, they cost no reload.
 fn open_ports_of_jobs(step: &mut Step, rng: &mut SmallRng, id: NodeId) {
-    let sites = std::cell::LazyCell::new(|| NatSites::of(step.fleet, |_| true));
+    let sites = std::cell::LazyCell::new(|| NatSites::of(step.fleet, |_| false));
     let jobs = step.fleet.jobs().filter(|job| {
         step.fleet.node(id).is_some_and(|node| job.may_run_on(node))
             && sites.out_of_reach(&job.spec, id).is_none()

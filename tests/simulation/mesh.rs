@@ -50,10 +50,7 @@ impl World {
         });
         let lacks_key = wanted.is_some_and(|it| it.key.is_none());
         if lacks_key && host.answers() && self.has_leader() {
-            let key = format!("{node:A>42}A=", node = node.to_string()).parse().unwrap();
-            let offer = MeshOffer { key, public_address: None, own_addresses: Default::default() };
-            let source = host.name.starts_with("nat").then_some(IpAddr::from(ROUTER));
-            let _ = self.engine.offer_to_mesh(node, offer, source, self.clock());
+            self.offer(node);
             self.round(true);
         }
         if lacks_key || report.as_ref().is_some_and(|it| !it.unreached.is_empty()) {
@@ -62,6 +59,16 @@ impl World {
         if std::mem::replace(&mut self.host(node).facts.mesh, report.clone()) != report {
             self.publish(node);
         }
+    }
+
+    /// The calls of a host whose name begins with "nat" pass a router.
+    pub fn offer(&mut self, node: NodeId) {
+        let name = &self.hosts[&node].name;
+        let key = format!("{node:A>42}A=", node = node.to_string()).parse().unwrap();
+        let public_address = name.starts_with("public").then_some([203, 0, 113, 2].into());
+        let offer = MeshOffer { key, public_address, own_addresses: Default::default() };
+        let source = name.starts_with("nat").then_some(IpAddr::from(ROUTER));
+        let _ = self.engine.offer_to_mesh(node, offer, source, self.clock());
     }
 
     /// A program can listen only at an address that its host has.
@@ -177,8 +184,8 @@ fn an_aborted_move_takes_every_replica_back() {
 fn with_two_behind_nat() -> World {
     let mut world = World::empty(1);
     world.complete(ENABLE);
-    world.join("edge", "default", &[Edge]);
-    for name in ["nat-1", "nat-2", "open"] {
+    world.join("public-edge", "default", &[Edge]);
+    for name in ["nat-1", "nat-2", "public"] {
         world.join(name, "default", &[Worker]);
     }
     world.pass(MINUTE);
@@ -197,9 +204,9 @@ fn what_talks_to_each_other_is_never_put_on_two_nodes_behind_nat() {
     world.complete(shop("", ""));
     assert_eq!(world.homes_of("db"), ["nat-1"]);
     assert!(!world.homes_of("web").contains(&"nat-2".into()));
-    world.complete(drain("open"));
+    world.complete(drain("public"));
     assert_eq!(world.homes_of("web"), ["nat-1"; 3]);
-    world.complete(Intent::Uncordon { nodes: names("open") });
+    world.complete(Intent::Uncordon { nodes: names("public") });
 
     // A service that is there already cannot begin to use one that it does not reach.
     world.complete(apply(&table("api", "placement.nodes = 'nat-2'")));
@@ -212,9 +219,44 @@ fn what_talks_to_each_other_is_never_put_on_two_nodes_behind_nat() {
 fn a_fail_over_goes_only_where_the_service_reaches_what_it_uses() {
     let mut world = with_two_behind_nat();
     world.complete(shop("placement.nodes = 'nat-1'", ""));
-    let open = world.engine.fleet().node_named("open").unwrap().id;
-    assert!(world.homes_of("web").contains(&"open".into()));
+    let open = world.engine.fleet().node_named("public").unwrap().id;
+    assert!(world.homes_of("web").contains(&"public".into()));
     world.set_cut_off(open, true);
     world.pass(3 * MINUTE);
     assert_eq!(world.homes_of("web"), ["nat-1"; 3]);
+}
+
+#[test]
+fn a_caller_waits_for_its_lost_node_rather_than_go_where_it_could_never_reach_its_data() {
+    let mut world = with_two_behind_nat();
+    world.complete(shop("placement.nodes = 'nat-1'", "placement.nodes = ['nat-1', 'nat-2']"));
+    let home = world.engine.fleet().node_named("nat-1").unwrap().id;
+    world.set_cut_off(home, true);
+    world.pass(3 * MINUTE);
+    assert_eq!(world.homes_of("web"), ["nat-1"; 3]);
+}
+
+#[test]
+fn a_node_across_the_internet_does_not_reach_one_that_has_only_a_private_address() {
+    let mut world = with_two_behind_nat();
+    world.join("private", "default", &[Worker]);
+    world.pass(MINUTE);
+    assert!(
+        world
+            .blocker_of(shop("placement.nodes = 'private'", "placement.nodes = 'nat-1'"))
+            .is_some()
+    );
+    assert_eq!(
+        world.blocker_of(shop("placement.nodes = 'private'", "placement.nodes = 'public'")),
+        None
+    );
+}
+
+#[test]
+fn a_node_that_answers_at_its_own_address_is_not_taken_to_be_behind_nat() {
+    let mut world = World::calm(1);
+    world.join("nat-only-outwards", "default", &[Worker]);
+    world.settle();
+    world.complete(ENABLE);
+    assert!(world.engine.fleet().nodes().all(|it| !it.is_behind_nat()));
 }

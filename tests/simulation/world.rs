@@ -205,6 +205,9 @@ impl World {
         let mut host = Host::new(name, roles.contains(&NodeRole::Edge), setup);
         host.facts.features.extend(Feature::ALL.into_iter().filter(|_| !self.joins_old_agents));
         self.hosts.insert(id, host);
+        if self.engine.fleet().settings().mesh.is_some() {
+            self.offer(id);
+        }
         self.round(false);
     }
 

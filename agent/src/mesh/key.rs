@@ -38,7 +38,7 @@ impl Key {
     }
 
     /// Empty if the device has it all: setting the port again would drop the packets on their way.
-    pub fn section_for(&self, device: &Device, port: u16) -> String {
+    pub(super) fn section_for(&self, device: &Device, port: u16) -> String {
         if device.is_own(&self.public, port) {
             return String::new();
         }

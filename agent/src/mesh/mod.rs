@@ -3,7 +3,6 @@
 
 mod interface;
 mod key;
-pub mod offer;
 mod peers;
 mod rules;
 
@@ -12,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 pub use interface::remove;
-use key::Key;
+pub use key::Key;
 use peers::{Device, Liveness};
 use rules::Doors;
 use shared::wire::mesh::{INTERFACE, MeshReport, WantedMesh};

@@ -95,7 +95,7 @@ impl Membership {
     }
 
     /// `told` is where the coordinator listens, and then its standbys.
-    pub(crate) fn follow(&self, dir: &Path, told: &[SocketAddr]) {
+    pub(super) fn follow(&self, dir: &Path, told: &[SocketAddr]) {
         let Some((leader, standbys)) = told.split_first() else { return };
         let standbys: Vec<_> = standbys.iter().map(ToString::to_string).collect();
         let has_moved = self.coordinator.replace(leader.to_string()) != leader.to_string();

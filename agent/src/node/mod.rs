@@ -9,6 +9,7 @@ pub mod joining;
 pub mod manual;
 pub mod member;
 pub mod membership;
+pub mod mesh_offers;
 mod programs;
 pub mod reboot;
 pub mod renewal;

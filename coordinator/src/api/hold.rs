@@ -25,6 +25,7 @@ use crate::effects::agent::{current_report, fetch_render};
 
 const CALLS_AT_ONCE: usize = 64;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const MESH_TIMEOUT: Duration = Duration::from_secs(2);
 /// Taking on a higher one could leave no number above it.
 const HIGHEST_CREDIBLE_COUNT: u64 = 1 << 48;
 
@@ -44,15 +45,26 @@ fn unseal(api: &ApiState, id: NodeId, snapshot: &RecoverySnapshot) -> Result<Nod
     })
 }
 
-/// Of a node that the store lacks, only what it has said of its host is known.
+/// A node that the store lacks may be behind NAT. Its address in the mesh follows from its id.
 async fn agent(
     api: &ApiState,
     id: NodeId,
     host: &HostFacts,
 ) -> Result<transport::client::Client, Problem> {
-    let known = api.fleet.read(move |engine, _| Ok(engine.fleet().node(id).cloned())).await?;
-    let known = known.filter(|it| it.host == *host).map(|it| it.control_address());
-    api.agent_at(id, known.unwrap_or(host.address))
+    let read = api.fleet.read(move |engine, _| {
+        Ok((engine.fleet().node(id).cloned(), engine.fleet().settings().mesh))
+    });
+    let (known, mesh) = read.await?;
+    if let Some(node) = known.filter(|it| it.host == *host) {
+        return api.agent(&node);
+    }
+    if let Some(address) = mesh.and_then(|it| it.network.addresses_for(id).next()) {
+        let agent = api.agent_at(id, (address, host.address.port()).into())?;
+        if agent.execute(agent_routes::Health::request().timeout(MESH_TIMEOUT)).await.is_ok() {
+            return Ok(agent);
+        }
+    }
+    api.agent_at(id, host.address)
 }
 
 async fn ask_node(

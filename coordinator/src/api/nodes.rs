@@ -101,7 +101,7 @@ async fn targets(
         let all = ExporterQuery::default();
         let (address, of_agent, of_haproxy) = if query.direct {
             (
-                node.control_address().to_string(),
+                node.host.address.to_string(),
                 agent_routes::GetMetrics::request(),
                 agent_routes::GetHaproxyMetrics::request(&all),
             )

@@ -359,6 +359,11 @@ impl Engine {
     ) -> Result<Option<shared::wire::mesh::WantedMesh>, Problem> {
         // The store may know fewer peers than the node does.
         self.refuse_on_hold()?;
+        // One that answers at its own address is not behind NAT, whatever is done to its calls.
+        let view = self.observed.node(node);
+        let is_direct =
+            self.fleet.node(node).is_some_and(|it| it.control_address() == it.host.address);
+        let source = source.filter(|_| !(is_direct && view.answers() && view.report().is_some()));
         self.fleet.take_mesh_offer(node, offer, source, now)?;
         Ok(self.fleet.mesh_of(node))
     }

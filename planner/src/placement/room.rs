@@ -21,6 +21,8 @@ pub fn is_eligible(node: &Node, observed: &Observed) -> bool {
         && node.admission == Admission::Open
         && observed.node(node.id).answers()
         && observed.node(node.id).manual().is_none()
+        && (node.mesh.is_none()
+            || observed.node(node.id).report().is_none_or(|it| it.host.mesh_problem.is_none()))
 }
 
 /// Millionths of the scarcer resource.
@@ -117,7 +119,7 @@ impl Room {
             fleet.nodes_by_name().inspect(|node| positions.push((node.id, positions.len())));
         let spaces: Vec<_> = nodes.map(space).collect();
         positions.sort_unstable_by_key(|(id, _)| *id);
-        let nat = NatSites::of(fleet, |node| !observed.node(node).lost);
+        let nat = NatSites::of(fleet, |node| observed.node(node).lost);
         Self { spaces, positions, changes: Vec::new(), pools: Vec::new(), freed: 0, nat }
     }
 

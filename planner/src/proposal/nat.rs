@@ -11,15 +11,15 @@ use super::drafts::Draft;
 
 pub(super) fn check_nat(proposer: &mut Proposer) {
     let (fleet, drafts) = (proposer.fleet, &proposer.drafts);
-    let is_present = |node| !proposer.observed.node(node).lost;
-    let mut meanwhile = NatSites::of(fleet, is_present);
+    let is_lost = |node| proposer.observed.node(node).lost;
+    let mut meanwhile = NatSites::of(fleet, is_lost);
     if meanwhile.is_empty() {
         return;
     }
     let all =
         || drafts.services.iter().chain(&drafts.bystanders).filter(|it| it.changes_anything());
     let drafted: BTreeSet<_> = all().map(|it| it.new.name()).collect();
-    let mut finally = NatSites::vacant(fleet, is_present);
+    let mut finally = NatSites::vacant(fleet, is_lost);
     finally.add_services(fleet, |name| !drafted.contains(name));
     for draft in all() {
         for slot in draft.final_slots() {

@@ -1,5 +1,6 @@
 //! Ids, units and checked text, which everything else is built from.
 
+pub mod address;
 pub mod backoff;
 pub(crate) mod canonical;
 pub mod digest;

@@ -97,7 +97,7 @@ impl Fleet {
     /// The nodes that may get a run of the job, and whose proxy a new port would reload.
     pub fn proxies_for_job<'a>(&'a self, job: &'a Service) -> impl Iterator<Item = NodeId> {
         let nodes = self.edges().chain(self.local_proxies());
-        let sites = std::cell::LazyCell::new(|| super::nat::NatSites::of(self, |_| true));
+        let sites = std::cell::LazyCell::new(|| super::nat::NatSites::of(self, |_| false));
         let nodes = nodes.filter(|node| job.may_run_on(node)).map(|node| node.id);
         nodes.filter(move |node| sites.out_of_reach(&job.spec, *node).is_none())
     }

@@ -178,7 +178,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// Each replica that listens at the old address is replaced where it is.
+    /// Each replica that listens at the old address, or calls its proxy there, is replaced where it is.
     pub fn readdress(
         &mut self,
         id: NodeId,
@@ -200,8 +200,14 @@ impl Fleet {
             None,
             format!("{} has moved from {} to {}", node.name, node.host.address, host.address),
         );
-        let running =
-            self.replicas_on(id).filter(|it| it.phase.is_wanted_on_node() && it.plane.is_host());
+        let calls_there = |replica: &Replica| {
+            let uses = self.service(&replica.service).map(|it| &it.run_of(replica.revision).uses);
+            uses.into_iter()
+                .flatten()
+                .any(|used| self.local_port(id, used).is_some_and(|it| it.plane.is_host()))
+        };
+        let running = self.replicas_on(id).filter(|it| it.phase.is_wanted_on_node());
+        let running = running.filter(|it| it.plane.is_host() || calls_there(it));
         for replica in running.cloned().collect::<Vec<_>>() {
             self.put(Record::Replica(Replica { phase: Phase::Stopping, ..replica }));
         }
@@ -239,7 +245,7 @@ impl Fleet {
         for other in neighbours.filter(|other| other.id != id) {
             match &other.mesh {
                 // Private addresses repeat from one site to the next.
-                Some(it) if it.is_translated || it.key.is_none() => continue,
+                Some(it) if it.translated_to.is_some() || it.key.is_none() => continue,
                 Some(_)
                     if self.node(id).is_some_and(|it| it.control_address() != it.host.address) =>
                 {

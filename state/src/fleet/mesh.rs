@@ -1,5 +1,6 @@
 //! Who is in the mesh, at which address, and with which peers.
 
+use shared::base::address::is_private;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -50,7 +51,7 @@ impl Fleet {
         let taken: BTreeSet<Ipv4Addr> =
             self.nodes().filter_map(|it| Some(it.mesh.as_ref()?.address)).collect();
         let address = network.addresses_for(id).find(|it| !taken.contains(it))?;
-        Some(MeshMember { address, key: None, public_address: None, is_translated: false })
+        Some(MeshMember { address, key: None, public_address: None, translated_to: None })
     }
 
     /// Whether a new host suits the fleet, with its mesh or without one.
@@ -60,7 +61,7 @@ impl Fleet {
         fitness: &MeshFitness,
     ) -> Result<(), Problem> {
         match (self.settings.mesh, fitness) {
-            (None, MeshFitness::Needed) => Err(conflict(format_args!(
+            (_, MeshFitness::Needed) if self.plane().is_host() => Err(conflict(format_args!(
                 "this host's address {address} is public, and the fleet has no mesh, so traffic to replicas is not \
                  encrypted. Run `tidewall mesh enable`, use a private network, or insist with --address"
             ))),
@@ -85,7 +86,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// `source` is where the offer came from, if that is known.
+    /// `source` is where the offer came from, if that says anything about the node.
     pub fn take_mesh_offer(
         &mut self,
         id: NodeId,
@@ -102,8 +103,12 @@ impl Fleet {
         if let Some(other) = self.nodes().find(has_it) {
             return Err(conflict(format_args!("{} has that WireGuard key", other.name)));
         }
-        let is_translated = source.map_or(old.is_translated, |it| !own_addresses.contains(&it));
-        let new = MeshMember { key: Some(key), public_address, is_translated, ..*old };
+        let seen = source.map(|it| Some(it).filter(|it| !own_addresses.contains(it)));
+        // A router with several addresses must not have every node's peers sent again at each call.
+        let is_alike =
+            |new: &Option<IpAddr>| new.map(is_private) == old.translated_to.map(is_private);
+        let translated_to = seen.filter(|it| !is_alike(it)).unwrap_or(old.translated_to);
+        let new = MeshMember { key: Some(key), public_address, translated_to, ..*old };
         if new != *old {
             let new = Node { mesh: Some(new), ..Node::clone(&node) };
             if new.is_behind_nat() && !node.is_behind_nat() {

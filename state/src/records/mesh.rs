@@ -28,8 +28,8 @@ pub struct MeshMember {
     pub key: Option<PublicKey>,
     /// Where others reach it, if its operator has said so.
     pub public_address: Option<IpAddr>,
-    /// Its calls reach the coordinator from an address that its host does not have.
-    pub is_translated: bool,
+    /// Where its calls to the coordinator come from, if its host does not have that address.
+    pub translated_to: Option<IpAddr>,
 }
 
 /// Which of its node's addresses something listens at. That is fixed when it starts.

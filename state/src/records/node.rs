@@ -1,5 +1,6 @@
 //! Nodes, and the volumes on them.
 
+use shared::base::address::is_private;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
@@ -125,7 +126,7 @@ pub enum Lifecycle {
 impl Node {
     /// Where its agent takes orders. That is outside the mesh if it can be, so that a broken tunnel can be mended.
     pub fn control_address(&self) -> SocketAddr {
-        let translated = self.mesh.as_ref().filter(|it| it.is_translated);
+        let translated = self.mesh.as_ref().filter(|it| it.translated_to.is_some());
         let ip = translated.map(|it| it.public_address.unwrap_or(it.address.into()));
         SocketAddr::new(ip.unwrap_or(self.host_ip()), self.host.address.port())
     }
@@ -144,11 +145,22 @@ impl Node {
 
     /// Nothing can call it first.
     pub fn is_behind_nat(&self) -> bool {
-        self.mesh.as_ref().is_some_and(|it| it.is_translated && it.public_address.is_none())
+        self.mesh
+            .as_ref()
+            .is_some_and(|it| it.translated_to.is_some() && it.public_address.is_none())
     }
 
+    /// One that is behind NAT, and across the internet, does not reach a private address either.
+    fn can_call(&self, other: &Self) -> bool {
+        let source = self.mesh.as_ref().and_then(|it| it.translated_to);
+        let is_far = source.is_some_and(|it| !is_private(it));
+        other.mesh.is_none()
+            || other.mesh_endpoint().is_some_and(|it| !(is_far && is_private(it.ip())))
+    }
+
+    /// A tunnel needs only one end to call the other.
     pub fn can_reach(&self, other: &Self) -> bool {
-        self.id == other.id || !(self.is_behind_nat() && other.is_behind_nat())
+        self.id == other.id || self.can_call(other) || other.can_call(self)
     }
 
     /// Where its WireGuard is called. That has the number of the agent's port, for UDP.

@@ -3,17 +3,7 @@
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
 use anyhow::{Context, ensure};
-
-pub fn is_private(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(v4) => {
-            // 100.64.0.0/10 is what carrier-grade NAT and several overlay networks use.
-            let shared = v4.octets()[0] == 100 && v4.octets()[1] & 0xC0 == 64;
-            v4.is_private() || v4.is_loopback() || v4.is_link_local() || shared
-        }
-        IpAddr::V6(v6) => v6.is_loopback() || v6.is_unique_local(),
-    }
-}
+pub use shared::base::address::is_private;
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     ensure!(

@@ -8,9 +8,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use transport::routes::coordinator::OfferToMesh;
 
-use super::key::Key;
+use super::membership::Membership;
 use crate::layout::mesh_dir;
-use crate::node::membership::Membership;
+use crate::mesh::{Key, unfitness};
 use crate::settings::Settings;
 use crate::wanted::WantedReceiver;
 
@@ -45,7 +45,7 @@ impl Offers<'_> {
     }
 
     fn is_fit(&self) -> bool {
-        super::unfitness(self.membership.address).is_none()
+        unfitness(self.membership.address).is_none()
     }
 
     /// For a node that has no wanted set yet.
