@@ -76,7 +76,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
     let answers = watch::Sender::default();
     tokio::spawn(mesh.run(state.wanted.clone(), answers.subscribe()));
     let offering = offers.keep_making(state.wanted.clone(), state.next_poll.subscribe(), answers);
-    let (next_poll, coordinators) = (state.next_poll.subscribe(), state.trust.coordinators());
+    let (next_poll, trust) = (state.next_poll.subscribe(), state.trust.clone());
 
     let tls = tls::server_config(&membership.credential, Strangers::Refused)?;
     let serve_on = |listener| {
@@ -101,7 +101,7 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
             return Ok(Exit::StopWorkloads);
         }
         removal = greeting::until_removed(&membership, &dir, &settings, &host, next_poll) => removal,
-        removal = renewal::keep_current(&membership, &dir, &settings, &host, coordinators) => removal,
+        removal = renewal::keep_current(&membership, &dir, &settings, &host, &trust) => removal,
     };
     tracing::warn!("{removal}; stopping its replicas and its proxy. Its volumes are kept");
     membership.note_removal(&dir).unwrap_or_else(|error| tracing::error!("{error:#}"));
@@ -220,7 +220,7 @@ async fn start_workloads(
         ProxySlot::on_demand(proxy_dir, settings, reporter.clone(), wanted.subscribe())
     };
     Ok(ApiState {
-        trust: Trust::load(dir),
+        trust: Trust::load(dir, membership.credential.clone(), reporter.clone()),
         wanted: wanted.subscribe(),
         next_poll,
         exec: ExecSessions::default(),

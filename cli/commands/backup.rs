@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
-use coordinator::backup::{self, Summary};
+use coordinator::backup::{self, Restored, RestoredKeys, Summary};
 use files::envelope::{Decrypting, Encrypting, MAGIC};
 use reqwest::Response;
 use serde_json::json;
@@ -53,6 +53,10 @@ pub struct RestoreFlags {
     /// Let the backup's tokens work again, also any that you have revoked since
     #[arg(long)]
     keep_tokens: bool,
+    /// Make a new CA and new sealing keys, as a backup from before `cert rotate-ca` needs on a new
+    /// host. Every node then needs a fresh join token
+    #[arg(long, conflicts_with = "keep_tokens")]
+    new_ca: bool,
     file: PathBuf,
     /// Only read it through, and say what it holds
     #[arg(long, alias = "dry-run")]
@@ -240,10 +244,23 @@ pub fn restore(flags: RestoreFlags, output: Output) -> Result<(), Failure> {
         confirm(&format!("Restore into {}{aside}?", dir.display()), output)?;
     }
     let tokens = if flags.keep_tokens { backup::Tokens::Kept } else { backup::Tokens::Dropped };
-    let aside =
-        open(&flags.file, &mut passphrase).and_then(|input| backup::restore(input, &dir, tokens));
-    let aside = aside.with_context(|| format!("cannot restore into {}", dir.display()))?;
-    if !flags.keep_tokens {
+    let options = backup::Options { tokens, wants_new_ca: flags.new_ca };
+    let restored =
+        open(&flags.file, &mut passphrase).and_then(|input| backup::restore(input, &dir, options));
+    let Restored { set_aside: aside, keys } =
+        restored.with_context(|| format!("cannot restore into {}", dir.display()))?;
+    match keys {
+        RestoredKeys::Backup => {}
+        RestoredKeys::Folder => output.say(
+            "The backup is from before a `cert rotate-ca`. The folder's later keys stay, so no \
+             certificate in the backup works again.",
+        ),
+        RestoredKeys::New => output.say(
+            "The fleet has a new CA, so no certificate in the backup works again. Before you resume, \
+             run `tidewall join` on each node, with a token from `tidewall token create`.",
+        ),
+    }
+    if !flags.keep_tokens || keys != RestoredKeys::Backup {
         output.say("Its tokens were dropped; make new ones with `tidewall token create`.");
     }
     if let Some(aside) = &aside {
@@ -255,6 +272,7 @@ pub fn restore(flags: RestoreFlags, output: Output) -> Result<(), Failure> {
         dir.display()
     ));
     document["restored"] = true.into();
+    document["keys"] = json!(keys);
     document["state_dir"] = dir.to_string_lossy().into();
     document["set_aside"] = json!(aside.map(|aside| aside.to_string_lossy().into_owned()));
     output.document(&document);

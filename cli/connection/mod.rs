@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use renewal::CredentialFiles;
+use coordinator::CLIENT_FILE;
+pub use renewal::CredentialFiles;
 use serde::Deserialize;
 use shared::api::requests::{IssuedToken, TokenRequest};
 use shared::api::status::Status;
@@ -150,8 +151,15 @@ impl Connection {
         }
     }
 
-    fn certificate(&self) -> Option<transport::pki::certificate::Certified> {
-        self.files.as_ref().map(|files| files.credential.certified())
+    /// `None` with a token.
+    pub fn files(&self) -> Option<&CredentialFiles> {
+        self.files.as_ref()
+    }
+
+    /// With the CAs that it trusts.
+    fn certificate(&self) -> Option<(String, String)> {
+        let current = self.files.as_ref()?.credential.current();
+        Some((current.certificate.clone(), current.ca.clone()))
     }
 
     /// Repeats an attempt for as long as `patience` while no answer comes. It must be safe to repeat.
@@ -167,7 +175,7 @@ impl Connection {
             self.keep_current().await;
             let presented = self.certificate();
             match attempt(&self.client).await {
-                // A coordinator that has been off for long renews its folder's files as it starts.
+                // A coordinator writes its folder's files anew after a long time off, and in a rotation.
                 Err(problem) if problem.code == ProblemCode::Unauthenticated => {
                     self.keep_current().await;
                     if self.certificate() == presented {

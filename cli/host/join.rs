@@ -14,6 +14,7 @@ use shared::base::ids::NodeName;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
 use shared::wire::ProblemCode;
+use shared::wire::node::ANOTHER_FLEET;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use transport::pki::token::{Purpose, Token};
@@ -91,7 +92,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
     let (file, settings) = settings_for(flags, token)?;
     let member = JoinedNode::load(&settings)?;
     if let Some(member) = &member {
-        check_same_fleet(member, flags, token)?;
+        check_same_node(member, flags)?;
     }
     let coordinator = settings.coordinator_address()?;
     wait_for(flags.wait, deadline, async || {
@@ -100,6 +101,10 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
         connected.map(drop).map_err(|error| format!("the coordinator at {coordinator} ({error})"))
     })
     .await?;
+
+    if let Some(member) = &member {
+        check_same_fleet(member, &settings, token).await?;
+    }
 
     let mut env_file = None;
     if member.is_none() {
@@ -117,7 +122,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
             }
             Ok(_) => {}
             Err(problem) if problem.code == ProblemCode::Removed => return Err(removed()),
-            // Its certificate may have expired. With a token, the agent gets itself a new one.
+            // Its certificate may have expired, or its CA been replaced. With a token, the agent gets itself a new one.
             Err(_) => env_file = Some(AgentEnvFile::write(Some(token), None)?),
         }
     }
@@ -195,12 +200,32 @@ fn removed() -> Failure {
     conflict("was removed from its fleet")
 }
 
-fn check_same_fleet(member: &JoinedNode, flags: &JoinFlags, token: &Token) -> Result<(), Failure> {
+/// A token of another CA is this fleet's only if its coordinator says so.
+async fn check_same_fleet(
+    member: &JoinedNode,
+    settings: &agent::Settings,
+    token: &Token,
+) -> Result<(), Failure> {
+    if transport::pki::tls::fingerprint(&member.credential.ca)? == token.ca {
+        return Ok(());
+    }
+    match member.check_rejoining(settings).await {
+        Ok(()) => Ok(()),
+        Err(problem) if problem.code == ProblemCode::Removed => Err(removed()),
+        Err(problem) if problem.detail == ANOTHER_FLEET => Err(conflict("is in another fleet")),
+        Err(problem) if problem.code == ProblemCode::Unauthenticated => Err(conflict(
+            format_args!("is in another fleet, or the token does not work ({problem})"),
+        )),
+        Err(problem) => {
+            Err(Failure::new("conflict", format_args!("this host cannot rejoin: {problem}")))
+        }
+    }
+}
+
+fn check_same_node(member: &JoinedNode, flags: &JoinFlags) -> Result<(), Failure> {
     let address = member.address.ip();
     if member.is_removed {
         Err(removed())
-    } else if transport::pki::tls::fingerprint(&member.credential.ca)? != token.ca {
-        Err(conflict("is in another fleet"))
     } else if flags.address.is_some_and(|given| given != address) {
         Err(Failure::new(
             "conflict",

@@ -1,37 +1,36 @@
 //! The first administrator's credential, and the client settings that point to it.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use files::ballast;
 use files::disk::{self, Survives};
 use shared::wire::credentials::{FIRST_ADMINISTRATOR, Revocations};
 use transport::client::address_list::Addresses;
-use transport::pki::ca::{self, Authority, CA_FILE, SigningRequest};
+use transport::pki::ca::{self, CA_FILE, SigningRequest};
+use transport::pki::certificate::Certified;
 use transport::pki::identity::{Credential, Identity};
 use transport::pki::live::LiveCredential;
 
 use crate::coordinators::Coordinators;
+use crate::keys::Keys;
 
 pub const CLIENT_FILE: &str = "client.toml";
 const CERTIFICATE_FILE: &str = "admin.pem";
 const KEY_FILE: &str = "admin.key";
-
-/// Whether each coordinator makes the file for itself.
-pub fn is_own_file(name: &str) -> bool {
-    [CERTIFICATE_FILE, KEY_FILE].contains(&name)
-}
+/// Each coordinator makes these for itself.
+pub const OWN_FILES: [&str; 2] = [CERTIFICATE_FILE, KEY_FILE];
 
 pub struct ClientFiles {
     dir: PathBuf,
-    authority: Arc<Authority>,
+    keys: Keys,
     coordinators: Coordinators,
     writing: Mutex<()>,
 }
 
 impl ClientFiles {
-    pub fn new(dir: PathBuf, authority: Arc<Authority>, coordinators: Coordinators) -> Self {
-        Self { dir, authority, coordinators, writing: Mutex::new(()) }
+    pub fn new(dir: PathBuf, keys: Keys, coordinators: Coordinators) -> Self {
+        Self { dir, keys, coordinators, writing: Mutex::new(()) }
     }
 
     fn write(&self, name: &str, text: &str) -> anyhow::Result<()> {
@@ -39,26 +38,28 @@ impl ClientFiles {
         disk::replace(&self.dir.join(name), text.as_bytes(), Survives::PowerLoss)
     }
 
-    /// Writes only what is missing, revoked or due.
+    /// Writes only what is missing, revoked or due. Under a new CA the key is new too, since backups have it.
     pub fn refresh(&self, revocations: &Revocations) -> anyhow::Result<()> {
         let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let [ca, certificate, key] =
             [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|it| self.dir.join(it));
         let present = Credential::read(&ca, &certificate, &key).and_then(LiveCredential::new);
         let identity = Identity::Admin(FIRST_ADMINISTRATOR.into());
-        match present.ok().filter(|it| !it.certified().is_revoked(revocations)) {
+        let authority = self.keys.authority();
+        let counts = |it: Certified| authority.has_issued(&it) && !it.is_revoked(revocations);
+        match present.ok().filter(|it| counts(it.certified())) {
             None => {
-                let admin = self.authority.issue(&identity, None)?;
+                let admin = authority.issue(&identity, None)?;
                 self.write(KEY_FILE, &admin.key)?;
                 self.write(CERTIFICATE_FILE, &admin.certificate)?;
             }
             // The key stays, so that a command never reads half of a new pair.
             Some(old)
                 if old.certified().is_due()
-                    || old.certified().life() > self.authority.life().duration() =>
+                    || old.certified().life() > authority.life().duration() =>
             {
                 let request = SigningRequest::parse(&ca::signing_request(&old.current().key)?)?;
-                self.write(CERTIFICATE_FILE, &self.authority.sign(&identity, None, &request)?)?;
+                self.write(CERTIFICATE_FILE, &authority.sign(&identity, None, &request)?)?;
             }
             Some(_) => {}
         }

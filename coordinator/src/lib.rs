@@ -10,6 +10,7 @@ mod daemon;
 mod effects;
 pub mod etcd;
 mod ha;
+mod keys;
 pub mod lease;
 mod settings;
 mod state_dir;

@@ -13,9 +13,10 @@ use shared::base::ids::{NodeId, SecretVersion, ServiceName};
 use shared::fleet_file::FleetFile;
 use shared::spec::backup::Subject;
 use shared::spec::secret::{EnvPiece, Opaque, SecretName};
+use shared::spec::service::EnvName;
 use shared::spec::template::{Hole, Template};
 use shared::wire::replica::WantedSet;
-use state::fleet::Fleet;
+use state::fleet::{Fleet, Resealer};
 
 pub const KEY_FILE: &str = "secrets.key";
 /// The first byte of a sealed value. A random nonce and the ciphertext follow.
@@ -38,23 +39,25 @@ fn owner(service: &ServiceName) -> Aad<String> {
     Aad::from(format!("env_file {service}"))
 }
 
+/// Makes it, unless the store has secrets that it would not open.
+pub(crate) fn load_key(dir: &Path, has_secrets: bool) -> anyhow::Result<Opaque> {
+    let file = dir.join(KEY_FILE);
+    if let Some(key) = disk::load(&file)? {
+        return Ok(key);
+    }
+    ensure!(!has_secrets, "the store holds secrets but {} is missing; restore it", file.display());
+    let key = Opaque(random_bytes::<32>().into());
+    disk::save(&file, &key, Survives::PowerLoss)?;
+    Ok(key)
+}
+
 impl Vault {
     pub fn open(dir: &Path, has_secrets: bool) -> anyhow::Result<Self> {
-        let file = dir.join(KEY_FILE);
-        let key: Opaque = match disk::load(&file)? {
-            Some(key) => key,
-            None => {
-                ensure!(
-                    !has_secrets,
-                    "the store holds secrets but {} is missing; restore it",
-                    file.display()
-                );
-                let key = Opaque(random_bytes::<32>().into());
-                disk::save(&file, &key, Survives::PowerLoss)?;
-                key
-            }
-        };
-        let damaged = |_| anyhow!("{} is damaged", file.display());
+        Self::of(&load_key(dir, has_secrets)?)
+    }
+
+    pub(crate) fn of(key: &Opaque) -> anyhow::Result<Self> {
+        let damaged = |_| anyhow!("{KEY_FILE} is damaged");
         let derive = |purpose: &[u8]| {
             let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, purpose).extract(&key.0);
             secret.expand(&[], hmac::HMAC_SHA256).map(hmac::Key::from).map_err(damaged)
@@ -71,19 +74,33 @@ impl Vault {
     }
 
     /// So that no plan or history holds them. An unchanged value seals alike, and so changes nothing.
-    /// `owners` are the stored names of the file's services.
-    pub fn seal_env_files(&self, file: &mut FleetFile, owners: &[ServiceName]) {
-        let specs = file.services.iter_mut().zip(owners);
-        for (spec, name) in specs.filter(|(it, _)| it.run.env.values().any(Template::is_hidden)) {
+    pub fn seal_env_files(&self, fleet: &Fleet, file: &mut FleetFile) {
+        for spec in
+            file.services.iter_mut().filter(|it| it.run.env.values().any(Template::is_hidden))
+        {
+            let name = &fleet.name_in(&file.project, &spec.name);
             for (variable, text) in &mut Arc::make_mut(&mut Arc::make_mut(spec).run).env {
                 *text = text.map_private(|value| {
-                    let tag =
-                        hmac::sign(&self.nonces, format!("{name} {variable} {value}").as_bytes());
-                    let nonce = std::array::from_fn(|at| tag.as_ref()[at]);
-                    Hole::Sealed(self.lock(nonce, owner(name), value.as_bytes())).into()
+                    Hole::Sealed(self.seal_variable(name, variable, value)).into()
                 });
             }
         }
+    }
+
+    fn seal_variable(&self, service: &ServiceName, variable: &EnvName, value: &str) -> Opaque {
+        let tag = hmac::sign(&self.nonces, format!("{service} {variable} {value}").as_bytes());
+        self.lock(std::array::from_fn(|at| tag.as_ref()[at]), owner(service), value.as_bytes())
+    }
+
+    /// Whether the file's sealed values are all under this key.
+    pub(crate) fn opens_env_files(&self, fleet: &Fleet, file: &FleetFile) -> bool {
+        file.services.iter().all(|spec| {
+            let name = &fleet.name_in(&file.project, &spec.name);
+            spec.run.env.values().flat_map(Template::holes).all(|hole| match hole {
+                Hole::Sealed(sealed) => self.unlock(sealed, owner(name)).is_some(),
+                _ => true,
+            })
+        })
     }
 
     fn unlock(&self, sealed: &Opaque, binding: Aad<String>) -> Option<Opaque> {
@@ -125,6 +142,11 @@ impl Vault {
         Opaque(Digest::of(tag).hex().into_bytes().into())
     }
 
+    /// Names this key's passwords in a repository, and tells nothing of them.
+    pub(crate) fn series(&self) -> String {
+        Digest::of(hmac::sign(&self.repository_keys, b"series")).short()
+    }
+
     /// The version in force, or else the newest, if it has this value.
     pub(crate) fn version_of(
         &self,
@@ -156,5 +178,23 @@ impl Vault {
             let value = self.reveal(fleet, name, Some(delivery.version));
             delivery.value = value.inspect_err(|error| tracing::error!("{error:#}")).ok();
         }
+    }
+}
+
+/// From any of the keys `from`, to the key `to`.
+pub(crate) struct Rekeying {
+    pub from: Vec<Arc<Vault>>,
+    pub to: Arc<Vault>,
+}
+
+impl Resealer for Rekeying {
+    fn secret(&self, name: &SecretName, version: SecretVersion, sealed: &Opaque) -> Option<Opaque> {
+        let value = self.from.iter().find_map(|old| old.unlock(sealed, binding(name, version)))?;
+        Some(self.to.seal(name, version, &value))
+    }
+
+    fn variable(&self, service: &ServiceName, name: &EnvName, sealed: &Opaque) -> Option<Opaque> {
+        let value = self.from.iter().find_map(|old| old.unlock(sealed, owner(service)))?;
+        Some(self.to.seal_variable(service, name, str::from_utf8(&value.0).ok()?))
     }
 }

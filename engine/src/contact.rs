@@ -159,6 +159,7 @@ impl Contact {
                 if is_in_mesh || fleet.plane().is_host() {
                     fleet.welcome(node);
                 }
+                fleet.note_in_touch(node);
                 if let Some(report) = observed.node(node).report() {
                     fleet.note_abilities(node, &report.host);
                     fleet.note_image_volumes(node, &report.host.image_volumes, now);

@@ -57,6 +57,7 @@ pub fn resolve(fleet: &Fleet, intent: &Intent) -> Result<Intent, Problem> {
         | Intent::UpgradeProxies
         | Intent::EnableFirewall
         | Intent::EnableMesh { .. }
+        | Intent::RotateCa { .. }
         | Intent::Cordon { .. }
         | Intent::Uncordon { .. }
         | Intent::Drain { .. }

@@ -57,6 +57,7 @@ pub fn wanted_set(fleet: &Fleet, node: NodeId, fence: Fence) -> WantedSet {
         firewall: fleet.firewall_of(node),
         mesh: fleet.mesh_of(node),
         reboot,
+        ca_trust: fleet.ca().trust,
         revocations: fleet.revocations(),
         recovery_snapshot: state::fleet::snapshots::snapshot_for(fleet, node),
     }

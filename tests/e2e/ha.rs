@@ -2,6 +2,7 @@
 
 mod failover;
 mod growth;
+mod rotation;
 
 use std::path::PathBuf;
 

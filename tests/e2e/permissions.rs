@@ -61,6 +61,7 @@ const COORDINATOR: &[(&str, &[Kind])] = &[
     ("GET /v1/openapi.json", READERS),
     ("GET /v1/fleet-file.schema.json", READERS),
     ("GET /v1/whoami", READERS),
+    ("GET /v1/ca", READERS),
     ("GET /v1/targets", READERS),
     ("GET /v1/nodes/{name}/metrics", READERS),
     ("GET /v1/nodes/{name}/metrics/haproxy", READERS),
@@ -116,6 +117,8 @@ const COORDINATOR: &[(&str, &[Kind])] = &[
     ("POST /v1/administrators/renew", ADMINS),
     ("DELETE /v1/administrators/{name}", ADMINS),
     ("PUT /v1/fleet/{name}", ADMINS),
+    ("POST /v1/ca/certificate", ADMINS),
+    ("POST /v1/ca/confirm", ADMINS),
     ("POST /v1/freeze", ADMINS),
     ("POST /v1/resume", ADMINS),
 ];

@@ -55,6 +55,7 @@ fn recording_of(mode: Mode) -> &'static str {
         Mode::RollbackSecret => "rollback-secret",
         Mode::Migrate => "migrate",
         Mode::Restore => "restore",
+        Mode::RotateCa => "rotate-ca",
         Mode::Promote => "promote",
     }
 }

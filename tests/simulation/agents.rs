@@ -29,6 +29,7 @@ pub enum HostEvent {
     Probe { boot: u64, id: ReplicaId, pid: Option<u32>, attempt: LaunchNumber },
     AgentStarts,
     Upgrade,
+    Renew,
     Proxy(ProxyEvent),
     Measure,
     Mesh,
@@ -93,6 +94,9 @@ impl World {
         self.purge(node, &set.purge);
         self.follow_standbys(node);
         self.follow_mesh(node);
+        if set.ca_trust.is_some_and(|it| Some(it) != self.hosts[&node].facts.ca_trust) {
+            self.after(300, Happening::Host(node, HostEvent::Renew));
+        }
         let host = self.host(node);
         if set.local_proxy {
             host.proxy.get_or_insert_with(|| Proxy::new(host.setup));
@@ -126,6 +130,7 @@ impl World {
             HostEvent::Proxy(event) => self.in_the_proxy(node, event),
             HostEvent::Upgrade => self.upgrade_agent(node),
             HostEvent::Mesh => self.look_at_mesh(node),
+            HostEvent::Renew => self.renew_certificate(node),
             HostEvent::Measure => self.measure(node),
             HostEvent::Refresh(boot, standby, step) => self.refresh(node, boot, *standby, step),
         }

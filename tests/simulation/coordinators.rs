@@ -174,7 +174,11 @@ impl World {
 
     pub fn round(&mut self, may_fail: bool) -> Answer {
         match Engine::round(self, Self::clock, |world, writes| world.try_commit(writes, may_fail)) {
-            Continue(effects) => self.carry_out(effects),
+            Continue(effects) => {
+                let answer = self.carry_out(effects);
+                self.tend_keys(may_fail);
+                answer
+            }
             Break(Death::Crash) => self.crash(),
             Break(Death::Killed) => {
                 self.restart_coordinator();

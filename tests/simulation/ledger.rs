@@ -6,7 +6,7 @@ use planner::controllers::groups::Deletions;
 use shared::api::backups::StoredBackup;
 use shared::api::plan::Mode;
 use shared::api::status::OperationState;
-use shared::base::ids::{OperationId, ReplicaId, RequestId, ServiceName, Slot};
+use shared::base::ids::{NodeId, OperationId, ReplicaId, RequestId, ServiceName, Slot};
 use shared::base::units::{Moment, Period, Resources, Timestamp};
 use shared::spec::job::Trigger;
 use shared::spec::volume::{SlotId, VolumeId};
@@ -23,6 +23,8 @@ use crate::world::World;
 
 #[derive(Default)]
 pub struct Ledger {
+    /// The nodes that a plan for a new CA has named.
+    pub left_out: BTreeSet<NodeId>,
     /// The changes that an operator was told are stored.
     pub acknowledged: BTreeMap<OperationId, RequestId>,
     requests: BTreeMap<RequestId, OperationId>,

@@ -34,6 +34,7 @@ mod queues;
 mod restarts;
 mod restores;
 mod returns;
+mod rotation;
 mod seeds;
 mod stacks;
 mod standbys;

@@ -146,6 +146,21 @@ fn upgrades_are_planned_as_recorded() {
 }
 
 #[test]
+fn a_new_ca_is_planned_as_recorded() {
+    let rotate = Intent::RotateCa { awaits_approver: true };
+    let mut world = World::calm(2);
+    world.set_cut_off(*world.hosts.keys().next().unwrap(), true);
+    world.pass(MINUTE);
+    world.record("rotate-ca", rotate.clone());
+
+    let mut world = World::empty(2);
+    world.go_back_to_the_release();
+    world.join("worker", "default", &[Worker]);
+    world.settle();
+    world.record("blocked-rotation", rotate);
+}
+
+#[test]
 fn changes_to_nodes_are_planned_as_recorded() {
     let mut world = with_a_shop();
     let home = home_of_db(&world);

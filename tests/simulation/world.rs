@@ -10,6 +10,7 @@ use rand::{Rng, SeedableRng};
 use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, ServiceName};
 use shared::base::units::{Cpu, Moment, Now, Period, Resources, Size, Timestamp};
+use shared::wire::credentials::CaTrust;
 use shared::wire::node::{Feature, Grant, HostFacts, NodeRole};
 use state::fleet::Applicant;
 use state::records::JoinToken;
@@ -88,6 +89,8 @@ pub struct World {
     pub ledger: Ledger,
     pub tally: BTreeMap<&'static str, u64>,
     pub joins_old_agents: bool,
+    /// What the coordinator's key files have.
+    pub keys: CaTrust,
     pub commit_count: usize,
     /// The commits right after which the coordinator is killed, before it can act on them.
     pub kill_after: BTreeSet<usize>,
@@ -120,6 +123,7 @@ impl World {
             ledger: Ledger::default(),
             tally: BTreeMap::new(),
             joins_old_agents: false,
+            keys: crate::rotation::first_ca(),
             commit_count: 0,
             kill_after: BTreeSet::new(),
             join_count: 0,

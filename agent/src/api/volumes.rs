@@ -14,7 +14,13 @@ use transport::pki::identity::Identity;
 use super::state::ApiState;
 use crate::transfer::{backup, source, target};
 
-pub async fn copy(state: Data<ApiState>, Json(order): Json<CopyOrder>) -> Answer<Json<Copied>> {
+pub async fn copy(
+    state: Data<ApiState>,
+    request: HttpRequest,
+    Json(order): Json<CopyOrder>,
+) -> Answer<Json<Copied>> {
+    // The body may have come long after the headers.
+    state.trust.check_caller(&request)?;
     Ok(Json(target::copy(&state.dir, state.wanted.clone(), order).await?))
 }
 
@@ -27,8 +33,10 @@ fn reader_of(request: &HttpRequest) -> Answer<NodeId> {
 
 pub async fn back_up(
     state: Data<ApiState>,
+    request: HttpRequest,
     Json(order): Json<BackupOrder>,
 ) -> Answer<Json<BackedUp>> {
+    state.trust.check_caller(&request)?;
     Ok(Json(backup::run(&state.dir, state.wanted.clone(), &state.exec, order).await?))
 }
 

@@ -44,6 +44,8 @@ async fn write<T: 'static>(
     claimed: Fence,
     work: impl AsyncFnOnce(&ApiState, Fence) -> Result<T, Problem> + 'static,
 ) -> Result<T, Problem> {
+    // The body may have come long after the headers.
+    state.trust.check_caller(request)?;
     let (state, administrator) = (state.clone(), administrator(request));
     let written = actix_web::rt::spawn(async move {
         let Some(by) = administrator else {
@@ -127,7 +129,9 @@ pub async fn put_replicas(
     let claimed = set.fence;
     // Also in manual mode, so that no administrator can shut out their own revocation.
     if administrator(&request).is_none() {
+        state.trust.check_caller(&request)?;
         check_fence(&state, claimed)?;
+        state.trust.order_cas(set.ca_trust);
         state.trust.revoke(&set.revocations)?;
     }
     let work =

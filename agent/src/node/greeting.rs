@@ -13,7 +13,7 @@ use transport::routes::Request;
 use transport::routes::content::NoContent;
 use transport::routes::coordinator::{Hello, Readdress};
 
-use super::joining::rejoin;
+use super::joining::{advice_on_ca, has_token_of_new_ca, rejoin};
 use super::membership::{Membership, until_answered};
 use super::renewal::renew;
 use crate::settings::Settings;
@@ -21,6 +21,10 @@ use crate::settings::Settings;
 /// While the coordinator answers greetings and yet does not poll.
 const GREETING_INTERVAL: Duration = Duration::from_secs(10);
 pub const ELSEWHERE: &str = "If this is that node, `tidewall readdress`, or the setting `moved_from`, keeps its identity and data. Only a clone needs an empty state folder";
+
+fn needs_token(membership: &Membership, settings: &Settings) -> bool {
+    membership.credential.certified().has_expired() || has_token_of_new_ca(membership, settings)
+}
 
 /// Returns the coordinator's answer, whenever that comes.
 async fn greet(
@@ -50,9 +54,9 @@ pub async fn confirm_address(
     );
     if !has_moved && host.address.port() == membership.port {
         return Ok(());
-    } else if membership.credential.certified().has_expired() {
+    } else if needs_token(membership, settings) {
         let rejoined = until_answered(async || rejoin(membership, dir, settings, host).await).await;
-        rejoined.context("the node's certificate has expired, and it cannot rejoin")?;
+        rejoined.context("the node needs a new certificate, and cannot rejoin")?;
     }
     let request = if has_moved { Readdress::request(host) } else { Hello::request(host) };
     match greet(membership, settings, request).await {
@@ -89,7 +93,11 @@ pub async fn until_removed(
                 }
             }
             // That is for `keep_current` to repair, or to report.
-            Err(_) if membership.credential.certified().has_expired() => {}
+            Err(_) if needs_token(membership, settings) => {}
+            Err(problem) if problem.code == ProblemCode::Unauthenticated => {
+                let advice = advice_on_ca(membership, settings);
+                tracing::error!("the coordinator refused this node: {problem}. {advice}");
+            }
             Err(problem) => tracing::error!("the coordinator refused this node: {problem}"),
             Ok(()) => {}
         }

@@ -14,7 +14,7 @@ use transport::client::Client;
 use transport::pki::identity::Credential;
 
 use super::joining;
-use super::membership::Membership;
+use super::membership::{Membership, internal};
 use crate::keeper::cgroups::Cgroups;
 use crate::settings::Settings;
 use crate::storage::volumes::VOLUMES_DIR;
@@ -45,6 +45,12 @@ impl JoinedNode {
         let host = settings.host_facts(None)?;
         drop(transport::http::address::listen(host.address)?);
         joining::join(&settings.state_dir, settings, &host).await.map(drop)
+    }
+
+    /// Whether the coordinator would take the node back with the token of `settings`.
+    pub async fn check_rejoining(&self, settings: &Settings) -> Result<(), Problem> {
+        let host = settings.host_facts(Some(self.membership.address)).map_err(internal)?;
+        joining::ask_to_rejoin(&self.membership, settings, &host).await.map(drop)
     }
 
     /// One request to the coordinator, as this node.

@@ -1,6 +1,7 @@
 //! The node's stored identity, and reaching the coordinator with it.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use files::disk::{self, Survives};
 use serde::{Deserialize, Serialize};
 use shared::base::backoff::Backoff;
+use shared::base::digest::Digest;
 use shared::base::ids::{FleetId, NodeId};
 use shared::base::units::Timestamp;
 use shared::wire::node::NodeRole;
@@ -32,6 +34,13 @@ pub struct Membership {
     pub coordinator: RefCell<String>,
     pub standbys: RefCell<Vec<String>>,
     pub credential: LiveCredential,
+    /// Those that it has had certificates of. Their keys may have leaked, so no token leads back to one.
+    #[serde(default, skip_serializing_if = "is_empty")]
+    pub(super) former_cas: RefCell<BTreeSet<Digest>>,
+}
+
+fn is_empty(cas: &RefCell<BTreeSet<Digest>>) -> bool {
+    cas.borrow().is_empty()
 }
 
 pub(super) fn internal(error: anyhow::Error) -> Problem {
@@ -87,8 +96,19 @@ impl Membership {
         self.reach(settings, at).await
     }
 
-    pub(super) fn take_certificate(&self, dir: &Path, certificate: String) -> Result<(), Problem> {
-        self.credential.renew(certificate).map_err(internal)?;
+    pub(super) fn take_certificate(
+        &self,
+        dir: &Path,
+        certificate: String,
+        ca: Option<String>,
+    ) -> Result<(), Problem> {
+        let old = self.credential.trust().issuer;
+        self.credential.renew(certificate, ca).map_err(internal)?;
+        let new = self.credential.trust().issuer;
+        if new != old {
+            self.former_cas.borrow_mut().insert(old);
+            tracing::info!("the node's CA is now {}", new.short());
+        }
         let until = Timestamp::from(self.credential.certified().expires_at);
         tracing::info!("renewed the node's certificate, until {until}");
         self.save(dir).map_err(|error| Problem::new(ProblemCode::Storage, error))

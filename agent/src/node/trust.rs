@@ -7,9 +7,14 @@ use std::time::SystemTime;
 use actix_web::HttpRequest;
 use files::ballast;
 use files::disk::{self, Survives};
-use shared::wire::credentials::Revocations;
+use shared::wire::credentials::{CaTrust, Revocations};
 use shared::wire::{Problem, ProblemCode};
 use tokio::sync::watch;
+use transport::pki::certificate::Certified;
+use transport::pki::live::LiveCredential;
+
+use crate::reports::Reporter;
+use crate::wanted::stored_wanted_set;
 
 /// Apart from the wanted set, which an administrator can replace by hand.
 const REVOKED_FILE: &str = "revoked.json";
@@ -19,23 +24,53 @@ pub struct Trust {
     dir: PathBuf,
     revocations: watch::Sender<Revocations>,
     coordinators: watch::Sender<Vec<SocketAddr>>,
+    ca_orders: watch::Sender<Option<CaTrust>>,
+    credential: LiveCredential,
+    reporter: Reporter,
 }
 
 impl Trust {
-    pub fn load(dir: &Path) -> Self {
+    pub fn load(dir: &Path, credential: LiveCredential, reporter: Reporter) -> Self {
         let revocations = disk::load(&dir.join(REVOKED_FILE)).unwrap_or_else(|error| {
             tracing::error!("{error:#}; revocations come again with the next wanted set");
             None
         });
-        Self {
+        let ordered = stored_wanted_set(dir).ok().flatten().and_then(|set| set.ca_trust);
+        let trust = Self {
+            ca_orders: watch::Sender::new(ordered),
+            credential,
+            reporter,
             dir: dir.to_owned(),
             revocations: watch::Sender::new(revocations.unwrap_or_default()),
             coordinators: watch::Sender::default(),
-        }
+        };
+        trust.report_cas();
+        trust
     }
 
     pub fn check_caller(&self, request: &HttpRequest) -> Result<(), Problem> {
-        transport::pki::certificate::check_caller(request, &self.revocations.borrow())
+        self.credential.check_caller(request, &self.revocations.borrow())
+    }
+
+    /// For a stream, which may outlast its caller's CA. It may outlast the certificate itself.
+    pub fn takes_ca_of(&self, caller: &Certified) -> bool {
+        self.credential.takes_ca_of(caller)
+    }
+
+    /// It only makes the node ask the leader, so a late order does no harm.
+    pub fn order_cas(&self, wanted: Option<CaTrust>) {
+        if wanted.is_some_and(|wanted| wanted != self.credential.trust()) {
+            self.ca_orders.send_replace(wanted);
+        }
+    }
+
+    pub fn ca_orders(&self) -> watch::Receiver<Option<CaTrust>> {
+        self.ca_orders.subscribe()
+    }
+
+    /// Once the credential is on disk.
+    pub fn report_cas(&self) {
+        self.reporter.edit_host(|host| host.ca_trust = Some(self.credential.trust()));
     }
 
     pub fn revocations(&self) -> Revocations {

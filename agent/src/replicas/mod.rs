@@ -135,6 +135,7 @@ impl Replicas {
             upcoming_artifacts: _,
             // `api::writes::put_replicas` has taken these, which count in manual mode too.
             revocations: _,
+            ca_trust: _,
             // It is stored with the set, for `api::reads::recovery_snapshot`.
             recovery_snapshot: _,
             // The rest are for those that watch `self.wanted`. `Images::pull_as_wanted`:

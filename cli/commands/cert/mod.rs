@@ -2,6 +2,7 @@
 
 mod administrators;
 mod issue;
+mod rotate;
 
 use clap::Subcommand;
 use console::style;
@@ -11,6 +12,7 @@ use shared::base::text::joined;
 use shared::spec::route::Host;
 use transport::routes::coordinator::RenewHostCertificate;
 
+use crate::change::ChangeFlags;
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
@@ -32,6 +34,11 @@ pub enum CertCommand {
         /// Accepted for scripts; it never asks
         #[arg(long, short, hide = true)]
         yes: bool,
+    },
+    /// Replace the fleet's CA and the keys that seal its secrets, or go on with that
+    RotateCa {
+        #[command(flatten)]
+        flags: ChangeFlags,
     },
     /// Order a host's automatic certificate now, even during the pause after a failure
     Renew {
@@ -58,6 +65,7 @@ pub async fn run(
         CertCommand::Revoke { administrator, .. } => {
             administrators::revoke(connection, administrator, output).await?
         }
+        CertCommand::RotateCa { flags } => rotate::run(connection, &flags, output).await?,
         CertCommand::Renew { host, .. } => {
             let certificate = connection.execute(RenewHostCertificate::request(&host)).await?;
             output.say(format_args!(

@@ -2,7 +2,7 @@
 //! on disk.
 
 use shared::wire::mesh::{MeshFitness, MeshOffer, WantedMesh};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use planner::authority::{may_plan, may_run, may_steer};
@@ -20,20 +20,21 @@ use shared::api::runs::RunRequest;
 use shared::api::secrets::{SecretUpload, StagedSecret};
 use shared::base::digest::Digest;
 use shared::base::ids::{
-    FleetId, FleetName, NodeId, OperationId, ReplicaId, ServiceName, Slot, TokenName,
+    FleetId, FleetName, NodeId, NodeName, OperationId, ReplicaId, ServiceName, Slot, TokenName,
 };
 use shared::base::units::Timestamp;
 use shared::spec::edge::Keyring;
 use shared::spec::route::Host;
 use shared::spec::secret::SecretName;
-use shared::wire::credentials::Revocations;
+use shared::wire::credentials::{CaTrust, Revocations};
 use shared::wire::node::{Feature, HostFacts, Rejoining};
 use shared::wire::{Problem, ProblemCode};
 use state::fleet::Applicant;
 use state::records::{AccessToken, JoinToken, Node};
 
 use super::handle::FleetHandle;
-use crate::vault::Vault;
+use super::keys::reseal_strays;
+use crate::keys::Keys;
 
 #[derive(Clone, Copy)]
 pub enum Steering {
@@ -58,9 +59,14 @@ impl FleetHandle {
         keys: Keyring,
         role: Role,
         approval: Approval,
+        fleet_keys: Keys,
     ) -> Result<Option<OperationId>, Problem> {
         self.command(move |engine, now| {
             may_plan(&role, engine.fleet(), &plan.intent)?;
+            let is_repeated = engine.fleet().operations().any(|it| it.request == approval.request);
+            if !is_repeated {
+                fleet_keys.check_sealed_values(engine.fleet(), &plan.intent)?;
+            }
             engine.submit(plan, keys, approval, now)
         })
         .await
@@ -126,11 +132,31 @@ impl FleetHandle {
         revocations: Revocations,
         resolution: Resolution,
         who: String,
+        keys: Keys,
     ) -> Result<HoldReport, Problem> {
         self.command(move |engine, now| {
-            Ok(engine.end_hold(&answers, &revocations, resolution, &who, now))
+            let report = engine.end_hold(&answers, &revocations, resolution, &who, now);
+            reseal_strays(&keys, engine);
+            Ok(report)
         })
         .await
+    }
+
+    pub async fn observe_keys(
+        &self,
+        reports: BTreeMap<NodeName, Result<CaTrust, String>>,
+    ) -> Result<(), Problem> {
+        self.command(move |engine, _| {
+            for (name, report) in reports {
+                engine.observe_keys(name, report);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn carry_over(&self, who: String, name: String) -> Result<(), Problem> {
+        self.command(move |engine, now| engine.carry_over(&who, name, now)).await
     }
 
     pub async fn begin_run(
@@ -195,10 +221,11 @@ impl FleetHandle {
         &self,
         typed: SecretName,
         SecretUpload { value, project }: SecretUpload,
-        vault: Arc<Vault>,
+        keys: Keys,
     ) -> Result<StagedSecret, Problem> {
         self.command(move |engine, now| {
             let name = engine.fleet().find_secret(&typed, project.as_ref())?;
+            let vault = keys.vault(engine.fleet());
             let version = match vault.version_of(engine.fleet(), &name, &value) {
                 Some(version) => version,
                 None => engine.stage_secret(&name, |it| vault.seal(&name, it, &value), now)?,

@@ -24,12 +24,12 @@ use state::fleet::Write;
 use state::records::{Record, TransferId};
 
 use super::heap;
+use super::keys::{self, KeyTender, Next};
 use super::link::{FromLink, Links};
 use super::published::{self, Published, Publisher};
 use super::resources::{ActorResources, Threads};
 use crate::artifacts::retention::Retention;
 use crate::backup::Contents;
-use crate::coordinators::Coordinators;
 use crate::effects::providers::GroupProvider;
 use crate::effects::repositories::Repositories;
 use crate::effects::underway::Underway;
@@ -46,6 +46,8 @@ const LARGE_COMMIT: usize = 1000;
 const SHRINK_DELAY: Duration = Duration::from_secs(5);
 /// From the start of leading. A node that has not answered by then delays no more plans.
 const LONGEST_WAIT_FOR_REPORTS: Duration = Duration::from_secs(3);
+/// After the key files could not be written.
+const KEYS_RETRY: Duration = Duration::from_secs(1);
 
 pub struct FleetActor {
     pub(super) engine: Engine,
@@ -61,6 +63,7 @@ pub struct FleetActor {
     backups: Underway<(Subject, BackupNumber)>,
     publisher: Publisher,
     retention: Retention,
+    key_tender: KeyTender,
     sweep_queued: bool,
     round_queued: bool,
     alarm: Option<SpawnHandle>,
@@ -71,7 +74,7 @@ pub struct FleetActor {
 fn begin_epoch(
     Opened { mut store, records, damage }: Opened,
     hold: Option<HoldCause>,
-    coordinators: &Coordinators,
+    ActorResources { coordinators, keys, .. }: &ActorResources,
     providers: &[GroupProvider],
 ) -> anyhow::Result<(Engine, Box<dyn Store>)> {
     // Those that were saved from a damaged store are not in the new one yet.
@@ -86,6 +89,7 @@ fn begin_epoch(
     for provider in providers {
         engine = engine.with_provider(provider.group.clone(), provider.kind);
     }
+    keys::match_store(keys, &mut engine)?;
     if !coordinators.others().is_empty() {
         engine.note_election(&coordinators.own().name, now);
     }
@@ -116,7 +120,10 @@ impl FleetActor {
         providers: Vec<GroupProvider>,
         threads: &Threads,
     ) -> anyhow::Result<(Addr<Self>, Published)> {
-        let (engine, store) = begin_epoch(opened, hold, &resources.coordinators, &providers)?;
+        let (mut engine, store) = begin_epoch(opened, hold, &resources, &providers)?;
+        // Before the API answers. The first round tries again if it fails.
+        let mut key_tender = KeyTender::default();
+        key_tender.follow(&mut engine, &resources);
         let (publisher, published) = published::channel(engine.fleet());
         let retention = Retention::new(resources.blobs.clone(), &engine.fleet().artifacts_in_use());
         let link_thread = threads.links.handle();
@@ -137,6 +144,7 @@ impl FleetActor {
             backups: Underway::new(),
             publisher,
             retention,
+            key_tender,
             sweep_queued: false,
             round_queued: false,
             alarm: None,
@@ -159,6 +167,7 @@ impl FleetActor {
                 ControlFlow::Continue(effects) => effects,
                 ControlFlow::Break(answer) => return answer,
             };
+        let followed = self.key_tender.follow(&mut self.engine, &self.resources);
         for (node, order) in orders {
             self.send_to_node(node, order);
         }
@@ -173,7 +182,14 @@ impl FleetActor {
         for request in acme_requests {
             self.send_to_ca(request, ctx);
         }
-        self.set_alarm(self.engine.wake_at(), ctx);
+        let (now, keys) = (self.now(), &self.resources.keys);
+        let next =
+            [followed, self.key_tender.switch(&mut self.engine, &mut *self.store, keys, now)];
+        if next.contains(&Next::AtOnce) {
+            self.queue_round(ctx);
+        }
+        let retry_at = next.contains(&Next::Soon).then(|| now.moment + KEYS_RETRY);
+        self.set_alarm(self.engine.wake_at().into_iter().chain(retry_at).min(), ctx);
         commit.map_err(|cause| {
             let detail = format_args!("the coordinator cannot store the change: {cause}");
             Problem::new(ProblemCode::Storage, detail)
@@ -224,13 +240,14 @@ impl FleetActor {
 
     fn send_to_node(&mut self, node: NodeId, mut order: Order) {
         if let Order::PutReplicas(set) = &mut order {
-            self.resources.vault.fill(self.engine.fleet(), set);
+            self.resources.keys.vault(self.engine.fleet()).fill(self.engine.fleet(), set);
         }
         self.links.send(node, order);
     }
 
     fn repositories(&self) -> anyhow::Result<Repositories> {
-        Repositories::of(self.engine.fleet(), &self.resources.vault, &self.resources.state_dir)
+        let fleet = self.engine.fleet();
+        Repositories::of(fleet, &self.resources.keys.vault(fleet), &self.resources.state_dir)
     }
 
     fn run_transfers(&mut self, wanted: Vec<Transfer>, ctx: &mut Context<Self>) {
@@ -279,6 +296,7 @@ impl FleetActor {
     pub(super) fn contents(&mut self) -> anyhow::Result<Contents> {
         Ok(Contents {
             state_dir: self.resources.state_dir.clone(),
+            keys: self.resources.keys.files()?,
             records: self.store.snapshot()?,
             blobs: self.resources.blobs.clone(),
             artifacts: self.engine.fleet().artifacts_in_use(),

@@ -112,7 +112,7 @@ impl Handler<LinkOrder> for Link {
 }
 
 async fn carry_out(parts: LinkParts, agent: Client, order: Order) {
-    let ActorResources { lease, authority, artifacts, blobs, .. } = &parts.resources;
+    let ActorResources { lease, keys, artifacts, blobs, .. } = &parts.resources;
     if lease.ending().is_some() {
         return;
     }
@@ -120,7 +120,7 @@ async fn carry_out(parts: LinkParts, agent: Client, order: Order) {
         Order::Watch { .. } | Order::Forget => return,
         Order::PutReplicas(mut set) => {
             if let Some(snapshot) = &mut set.recovery_snapshot {
-                snapshot.seal = Some(authority.seal(parts.node, &snapshot.text));
+                snapshot.seal = Some(keys.authority().seal(parts.node, &snapshot.text));
             }
             let request = PutWantedSet::request(&set);
             drop(set);

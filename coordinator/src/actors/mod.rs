@@ -4,6 +4,7 @@ mod commands;
 mod fleet;
 mod handle;
 mod heap;
+mod keys;
 mod link;
 mod published;
 mod resources;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use actix::Arbiter;
 use files::blobs::Blobs;
-use transport::pki::ca::Authority;
 use transport::pki::live::LiveCredential;
 
 use crate::artifacts::replication::Replicator;
+use crate::client_files::ClientFiles;
 use crate::coordinators::Coordinators;
+use crate::keys::Keys;
 use crate::lease::Lease;
-use crate::vault::Vault;
 
 #[derive(Clone)]
 pub struct ActorResources {
@@ -19,11 +19,11 @@ pub struct ActorResources {
     /// Each agent is told their addresses.
     pub coordinators: Coordinators,
     pub lease: Lease,
-    pub authority: Arc<Authority>,
+    pub keys: Keys,
     pub credential: LiveCredential,
     pub blobs: Blobs,
     pub artifacts: Replicator,
-    pub vault: Arc<Vault>,
+    pub client_files: Arc<ClientFiles>,
 }
 
 /// With them end the actors, and every request that is under way.

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json, Path, ReqData};
+use anyhow::Context;
 use shared::base::units::{Period, Timestamp};
 use shared::wire::credentials::{
     Administrator, FIRST_ADMINISTRATOR, LONGEST_CERTIFICATE_LIFE, RenewalRequest, Renewed,
@@ -13,7 +14,6 @@ use shared::wire::{Problem, ProblemCode};
 use transport::http::handlers::{Handled, handle};
 use transport::http::server::Answer;
 use transport::pki::ca::SigningRequest;
-use transport::pki::certificate::check_caller;
 use transport::pki::identity::Identity;
 use transport::routes::content::NoContent;
 use transport::routes::coordinator::{
@@ -49,14 +49,15 @@ async fn issue(
         .map_err(bad_request)?;
     let signing = SigningRequest::parse(&request.csr).map_err(bad_request)?;
     // The body may have come long after the headers.
-    check_caller(&http, &api.fleet.revocations())?;
+    api.credential.check_caller(&http, &api.fleet.revocations())?;
     let who = caller.confirmed(&api)?.name;
 
-    let certificate = (api.authority.sign_for(life, &Identity::Admin(name.clone()), &signing))
-        .map_err(internal)?;
+    let authority = api.keys.authority();
+    let certificate =
+        (authority.sign_for(life, &Identity::Admin(name.clone()), &signing)).map_err(internal)?;
     let expires_at = Timestamp::from(SystemTime::now()) + life;
     api.fleet.note_administrator(name, expires_at, who).await?;
-    Ok(Json(AdminCertificate { certificate, ca: api.authority.pem().into(), expires_at }))
+    Ok(Json(AdminCertificate { certificate, ca: authority.pem().into(), expires_at }))
 }
 
 /// Others are issued for a time that someone has chosen, and so end then.
@@ -71,11 +72,14 @@ async fn renew(
         return Err(Problem::new(ProblemCode::Forbidden, detail).into());
     }
     let signing = SigningRequest::parse(&renewal.csr).map_err(bad_request)?;
-    let certificate = api.authority.sign(&first, None, &signing);
+    // Under the CA that it has, so that no renewal takes a certificate through a rotation.
+    let issuer = request.conn_data().and_then(|it| api.keys.issuer_of(it));
+    let certificate =
+        issuer.context("its CA was replaced").and_then(|it| it.sign(&first, None, &signing));
     // Asked of the actor after signing: a revocation either shows here, or covers the new one too.
     let revocations = api.fleet.read(|engine, _| Ok(engine.fleet().revocations())).await?;
-    check_caller(&request, &revocations)?;
-    Ok(Json(Renewed { certificate: certificate.map_err(internal)? }))
+    api.credential.check_caller(&request, &revocations)?;
+    Ok(Json(Renewed { certificate: certificate.map_err(internal)?, ca: None }))
 }
 
 async fn list(api: Data<ApiState>) -> Answer<Json<Vec<Administrator>>> {

@@ -40,7 +40,7 @@ impl Caller {
     /// Once the body has come, which may be long after the headers.
     pub fn confirmed(&self, api: &ApiState) -> Result<Self, Problem> {
         if let Some(certificate) = &self.certificate {
-            certificate.check(&api.fleet.revocations())?;
+            api.credential.check(certificate, &api.fleet.revocations())?;
         }
         if self.secret.is_some() {
             Self::with_secret(self.secret, &api.fleet)
@@ -63,7 +63,7 @@ fn bearer(request: &HttpRequest, fleet: &FleetHandle) -> Result<Caller, Problem>
 
 /// Before any of the body is read, and with no call to the Fleet actor.
 pub fn admit(request: &HttpRequest, who: Who, api: &ApiState) -> Result<(), Problem> {
-    transport::pki::certificate::check_caller(request, &api.fleet.revocations())?;
+    api.credential.check_caller(request, &api.fleet.revocations())?;
     let caller = match (request.conn_data(), who) {
         (_, Who::Anyone) => return Ok(()),
         (None, Who::Applicant) | (Some(Identity::Node(_)), Who::Node) => return Ok(()),

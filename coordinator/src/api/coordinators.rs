@@ -69,7 +69,7 @@ async fn move_to_etcd(
 async fn keys(api: Data<ApiState>, caller: ReqData<Caller>) -> Answer<Json<CoordinatorFiles>> {
     etcd_of(&api)?;
     api.audit(&caller, "took the keys for a new coordinator".into()).await?;
-    Ok(Json(enabling::files_for_newcomer(&api.state_dir).map_err(internal)?))
+    Ok(Json(enabling::files_for_newcomer(&api.state_dir, &api.keys).map_err(internal)?))
 }
 
 async fn remove(

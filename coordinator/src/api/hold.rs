@@ -35,10 +35,11 @@ pub fn routes() -> Vec<Handled<Who>> {
 
 fn unseal(api: &ApiState, id: NodeId, snapshot: &RecoverySnapshot) -> Result<NodeRecords, Problem> {
     let records = match snapshot.seal {
-        Some(seal) if api.authority.has_sealed(id, &snapshot.text, seal) => {
-            NodeRecords::read(snapshot)
+        Some(seal) if api.keys.has_sealed(id, &snapshot.text, seal) => NodeRecords::read(snapshot),
+        _ => {
+            Err("they have been altered, or were sealed with keys that this coordinator lacks"
+                .into())
         }
-        _ => Err("they have been altered".into()),
     };
     records.map_err(|why| {
         Problem::new(ProblemCode::Conflict, format_args!("its records cannot be used: {why}"))
@@ -154,7 +155,8 @@ async fn end(
     let (answers, revocations) = ask_all_nodes(&api).await?;
     let missing = recover_artifacts(&api, &answers).await;
     let who = caller.confirmed(&api)?.name;
-    let mut report = api.fleet.end_hold(answers, revocations, resolution, who).await?;
+    let mut report =
+        api.fleet.end_hold(answers, revocations, resolution, who, api.keys.clone()).await?;
     report.warnings.extend(missing);
     // The first administrator may be among those revoked since the backup.
     report.warnings.extend(

@@ -36,9 +36,13 @@ async fn look_up(
 ) -> anyhow::Result<Pin> {
     let cache = registry::PinCache::in_folder(&api.state_dir);
     let Some(login) = login.clone() else { return registry::pin(name, None, &cache).await };
-    let vault = api.vault.clone();
+    let keys = api.keys.clone();
     let value = api.fleet.read(move |engine, _| {
-        Ok(vault.reveal(engine.fleet(), &engine.fleet().secret_in(&project, &login), None))
+        Ok(keys.vault(engine.fleet()).reveal(
+            engine.fleet(),
+            &engine.fleet().secret_in(&project, &login),
+            None,
+        ))
     });
     registry::pin(name, Some(value.await??.as_text().unwrap_or_default().into()), &cache).await
 }

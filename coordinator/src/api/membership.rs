@@ -47,10 +47,11 @@ async fn join(api: Data<ApiState>, Json(request): Json<JoinRequest>) -> Answer<J
     };
     let (node, fleet) =
         api.fleet.join(applicant, request.rejoins, request.features, request.mesh).await?;
+    let authority = api.keys.authority();
     let certificate =
-        (api.authority.sign(&Identity::Node(node.id), Some(node.host.address.ip()), &signing))
+        (authority.sign(&Identity::Node(node.id), Some(node.host.address.ip()), &signing))
             .map_err(internal)?;
-    let (roles, ca) = (node.grant.roles.clone(), api.authority.pem().to_owned());
+    let (roles, ca) = (node.grant.roles.clone(), authority.pem().to_owned());
     Ok(Json(Joined { fleet, node: node.id, roles, certificate, ca }))
 }
 
@@ -107,12 +108,18 @@ async fn renew(
 ) -> Answer<Json<Renewed>> {
     let id = calling_node(&request)?;
     let signing = SigningRequest::parse(&renewal.csr).map_err(bad_request)?;
-    let node = api.fleet.read(move |engine, _| engine.fleet().member(id).cloned()).await?;
+    let keys = api.keys.clone();
+    let read = api.fleet.read(move |engine, _| {
+        Ok((engine.fleet().member(id)?.clone(), keys.authority_for_nodes(engine.fleet())?))
+    });
+    let (node, authority) = read.await?;
     if node.key != signing.key_digest() {
         let detail = "this is not the key that the node joined with";
         return Err(Problem::new(ProblemCode::Forbidden, detail).into());
     }
-    let certificate =
-        api.authority.sign(&Identity::Node(id), Some(node.host.address.ip()), &signing);
-    Ok(Json(Renewed { certificate: certificate.map_err(internal)? }))
+    let certificate = authority.sign(&Identity::Node(id), Some(node.host.address.ip()), &signing);
+    Ok(Json(Renewed {
+        certificate: certificate.map_err(internal)?,
+        ca: Some(authority.pem().into()),
+    }))
 }

@@ -24,6 +24,7 @@ mod operations;
 mod plans;
 mod releases;
 mod repositories;
+mod rotation;
 mod runs;
 mod secrets;
 mod tokens;
@@ -38,7 +39,6 @@ use shared::base::ids::NodeId;
 use shared::wire::{Problem, ProblemCode};
 use transport::client::Client;
 use transport::http::handlers::Api;
-use transport::pki::ca::Authority;
 use transport::pki::identity::Identity;
 use transport::pki::live::LiveCredential;
 use transport::routes::coordinator::{Who, declarations};
@@ -48,7 +48,7 @@ use crate::artifacts::replication::Replicator;
 use crate::client_files::ClientFiles;
 use crate::coordinators::Coordinators;
 use crate::etcd::Etcd;
-use crate::vault::Vault;
+use crate::keys::Keys;
 
 pub fn api() -> Api<Who> {
     let handled = [
@@ -73,6 +73,7 @@ pub fn api() -> Api<Who> {
         plans::routes(),
         releases::routes(),
         repositories::routes(),
+        rotation::routes(),
         runs::routes(),
         secrets::routes(),
         tokens::routes(),
@@ -89,13 +90,12 @@ pub fn openapi() -> serde_json::Value {
 #[derive(Clone)]
 pub struct ApiState {
     pub fleet: FleetHandle,
-    pub authority: Arc<Authority>,
+    pub keys: Keys,
     pub credential: LiveCredential,
     pub client_files: Arc<ClientFiles>,
     pub state_dir: PathBuf,
     pub blobs: Blobs,
     pub exec: exec::Sessions,
-    pub vault: Arc<Vault>,
     pub coordinators: Coordinators,
     pub artifacts: Replicator,
     /// If the store is there.

@@ -39,17 +39,13 @@ async fn plan(
     }
     if let Intent::Apply { file, .. } = &mut intent {
         super::images::pin(&api, file).await?;
-        let (project, specs) = (file.project.clone(), file.services.clone());
-        let owners = api.fleet.read(move |engine, _| {
-            Ok(specs
-                .iter()
-                .map(|it| engine.fleet().name_in(&project, &it.name))
-                .collect::<Vec<_>>())
-        });
-        api.vault.seal_env_files(file, &owners.await?);
     }
-    let vault = api.vault.clone();
+    let keys = api.keys.clone();
     let plan = api.fleet.read(move |engine, now| {
+        let vault = keys.vault(engine.fleet());
+        if let Intent::Apply { file, .. } = &mut intent {
+            vault.seal_env_files(engine.fleet(), file);
+        }
         may_plan(&role, engine.fleet(), &intent)?;
         super::secrets::check_urls(&vault, engine.fleet(), &intent)?;
         engine.preview(intent, now)
@@ -64,10 +60,11 @@ async fn check(
     Json(plan): Json<PlanText>,
 ) -> Answer<NoContent> {
     let plan = runnable(&api, plan.0).await?;
-    let role = caller.confirmed(&api)?.role;
+    let (role, keys) = (caller.confirmed(&api)?.role, api.keys.clone());
     api.fleet
         .read(move |engine, now| {
             may_plan(&role, engine.fleet(), &plan.intent)?;
+            keys.check_sealed_values(engine.fleet(), &plan.intent)?;
             engine.replan(&plan, now).map(drop)
         })
         .await?;
@@ -144,7 +141,7 @@ async fn submit(
     spread_new_artifacts(&api, &plan).await?;
     let Caller { name: approver, role, .. } = caller.confirmed(&api)?;
     let approval = Approval { approver, request: submission.request };
-    let started = api.fleet.submit(plan, keys, role, approval).await?;
+    let started = api.fleet.submit(plan, keys, role, approval, api.keys.clone()).await?;
     let Some(id) = started else { return Ok(Json(None)) };
     Ok(Json(Some(api.fleet.read(move |engine, _| engine.operation(id, EventId(0))).await?)))
 }

@@ -28,7 +28,7 @@ async fn list(
     api: Data<ApiState>,
     Query(query): Query<BackupQuery>,
 ) -> Answer<Json<StoredBackups>> {
-    let (vault, state_dir) = (api.vault.clone(), api.state_dir.clone());
+    let (keys, state_dir) = (api.keys.clone(), api.state_dir.clone());
     let known = api.fleet.read(move |engine, _| {
         let fleet = engine.fleet();
         fleet.backup_spec()?;
@@ -41,7 +41,7 @@ async fn list(
         });
         Ok((
             subjects.collect::<Vec<_>>(),
-            Repositories::of(fleet, &vault, &state_dir).map_err(internal)?,
+            Repositories::of(fleet, &keys.vault(fleet), &state_dir).map_err(internal)?,
         ))
     });
     let (subjects, repositories) = &known.await?;

@@ -34,7 +34,7 @@ async fn stage(
         let detail = format_args!("the value is over the limit of {MAX_SECRET_SIZE}");
         return Err(Problem::new(ProblemCode::TooLarge, detail).into());
     }
-    Ok(Json(api.fleet.stage_secret(name.into_inner(), upload, api.vault.clone()).await?))
+    Ok(Json(api.fleet.stage_secret(name.into_inner(), upload, api.keys.clone()).await?))
 }
 
 /// Refuses a new variable, or a new value, with which a secret breaks the URL that it stands in.

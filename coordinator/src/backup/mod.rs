@@ -9,11 +9,13 @@
 //! | `checksum` | The digest of the names and digests of all the others, last of all |
 
 mod read;
+mod rekey;
 mod restore;
 mod write;
 
 pub use read::{BackedUpCredential, Summary, check};
-pub use restore::{Tokens, ensure_not_interrupted, holds_a_fleet, restore};
+pub use rekey::RestoredKeys;
+pub use restore::{Options, Restored, Tokens, ensure_not_interrupted, holds_a_fleet, restore};
 use serde::{Deserialize, Serialize};
 use shared::base::digest::{Digest, Hasher};
 use shared::base::units::Timestamp;

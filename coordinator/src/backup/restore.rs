@@ -14,6 +14,7 @@ use state::records::{Mark, Record};
 use transport::pki::ca::Authority;
 
 use super::read::{Sink, read};
+use super::rekey::{RestoredKeys, choose_keys};
 use crate::state_dir::{BLOBS_DIR, STORE_FILE, give_to, is_key_file};
 use crate::store::{Sqlite, Store};
 
@@ -67,7 +68,26 @@ pub enum Tokens {
     Kept,
 }
 
-fn unpack(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<()> {
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub tokens: Tokens,
+    /// For a backup from before a rotation whose keys are lost, or one that has leaked.
+    pub wants_new_ca: bool,
+}
+
+pub struct Restored {
+    /// Where the folder's earlier state now is, if it had any.
+    pub set_aside: Option<PathBuf>,
+    pub keys: RestoredKeys,
+}
+
+/// Into `dir`, which is to take the place of what `state_dir` has.
+fn unpack(
+    input: impl Read,
+    dir: &Path,
+    state_dir: &Path,
+    Options { tokens, wants_new_ca }: Options,
+) -> anyhow::Result<RestoredKeys> {
     disk::create_private_dir(&dir.join(BLOBS_DIR))?;
     let mut sink = Unpacking { dir: dir.to_owned(), store: Sqlite::open(&dir.join(STORE_FILE))? };
     let (summary, mut fleet) = read(input, &mut sink)?;
@@ -76,9 +96,11 @@ fn unpack(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<()> {
     if tokens == Tokens::Dropped {
         fleet.forget_tokens();
     }
+    let keys = choose_keys((&mut fleet, &mut sink.store), dir, state_dir, wants_new_ca)?;
     fleet.begin_hold(cause, Mark::of(fleet.counters()), now);
     sink.store.commit(&fleet.uncommitted()).context("cannot write the store")?;
-    Ok(disk::sync_dir(&dir.join(BLOBS_DIR))?)
+    disk::sync_dir(&dir.join(BLOBS_DIR))?;
+    Ok(keys)
 }
 
 fn move_entries(from: &Path, to: &Path, which: impl Fn(&str) -> bool) -> io::Result<()> {
@@ -90,14 +112,14 @@ fn move_entries(from: &Path, to: &Path, which: impl Fn(&str) -> bool) -> io::Res
     disk::sync_dir(to)
 }
 
-/// Returns where the folder's earlier state now is, if it had any.
-pub fn restore(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<Option<PathBuf>> {
+pub fn restore(input: impl Read, dir: &Path, options: Options) -> anyhow::Result<Restored> {
     let _lock = Lock::on_state_dir(dir).context("the coordinator must be stopped first")?;
     let (unpacking, swapping) = (dir.join(UNPACKING_DIR), dir.join(SWAPPING_DIR));
     let owner = fs::metadata(dir)?;
     give_to(&owner, &dir.join("lock"))?;
     disk::remove_tree(&unpacking)?;
-    unpack(input, &unpacking, tokens).inspect_err(|_| drop(disk::remove_tree(&unpacking)))?;
+    let keys = unpack(input, &unpacking, dir, options)
+        .inspect_err(|_| drop(disk::remove_tree(&unpacking)))?;
     give_to(&owner, &unpacking).context("cannot give the files to the folder's owner")?;
 
     let swap = || -> anyhow::Result<Option<PathBuf>> {
@@ -118,5 +140,7 @@ pub fn restore(input: impl Read, dir: &Path, tokens: Tokens) -> anyhow::Result<O
         // It can be removed only if it is empty.
         Ok(fs::remove_dir(&aside).is_err().then_some(aside))
     };
-    swap().with_context(|| format!("cannot put the restored state in {}", dir.display()))
+    let set_aside =
+        swap().with_context(|| format!("cannot put the restored state in {}", dir.display()))?;
+    Ok(Restored { set_aside, keys })
 }

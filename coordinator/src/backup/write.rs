@@ -1,7 +1,7 @@
 //! Writes a backup, with no room needed on the coordinator's disk.
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -11,7 +11,6 @@ use files::blobs::Blobs;
 use shared::base::digest::Digest;
 
 use super::{CHECKSUM, Checksum, FORMAT, MANIFEST, Manifest};
-use crate::state_dir::is_key_file;
 use crate::store::{self, Snapshot};
 
 /// A tar entry states its size first, so records are gathered into batches of about this much.
@@ -19,6 +18,8 @@ const BATCH_BYTES: usize = 1 << 20;
 
 pub struct Contents {
     pub state_dir: PathBuf,
+    /// By file name. They are those that the records are sealed with.
+    pub keys: BTreeMap<String, Vec<u8>>,
     pub records: Box<dyn Snapshot>,
     pub blobs: Blobs,
     pub artifacts: BTreeSet<Digest>,
@@ -54,14 +55,8 @@ impl Contents {
             created_at: SystemTime::now().into(),
         };
         archive.add(MANIFEST, &serde_json::to_vec(&manifest)?)?;
-        for entry in fs::read_dir(&self.state_dir)? {
-            let path = entry?.path();
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if is_key_file(&name) {
-                let key =
-                    fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
-                archive.add(&format!("keys/{name}"), &key?)?;
-            }
+        for (name, key) in &self.keys {
+            archive.add(&format!("keys/{name}"), key)?;
         }
 
         let (mut batch, mut count) = (Vec::new(), 0);

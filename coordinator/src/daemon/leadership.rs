@@ -1,7 +1,5 @@
 //! What a coordinator starts when it begins to lead, and stops when that ends.
 
-use std::sync::Arc;
-
 use anyhow::Context;
 use shared::api::recovery::HoldCause;
 use state::records::Record;
@@ -13,10 +11,10 @@ use crate::actors::{ActorResources, FleetHandle, Threads};
 use crate::api::{self, ApiState};
 use crate::artifacts::replication::Replicator;
 use crate::etcd::Etcd;
+use crate::ha::key_sharing::keep_keys_shared;
 use crate::ha::updates::keep_standbys_current;
 use crate::lease::{Lease, LeaseEnd};
 use crate::store::Opened;
-use crate::vault::Vault;
 
 pub struct Leadership {
     server: server::Running,
@@ -24,11 +22,11 @@ pub struct Leadership {
     _threads: Threads,
 }
 
-fn has_secrets(record: &Record) -> bool {
-    match record {
+pub fn has_secrets(opened: &Opened) -> bool {
+    opened.records.iter().any(|record| match record {
         Record::Service(service) => service.spec.run.env.values().any(|it| it.is_hidden()),
         other => matches!(other, Record::Secret(_)),
-    }
+    })
 }
 
 impl Leadership {
@@ -42,7 +40,7 @@ impl Leadership {
     ) -> anyhow::Result<Self> {
         let Daemon {
             settings,
-            authority,
+            keys,
             credential,
             blobs,
             client_files,
@@ -51,17 +49,17 @@ impl Leadership {
             listener,
         } = daemon.clone();
         let state_dir = settings.state_dir.clone();
-        let vault = Arc::new(Vault::open(&state_dir, opened.records.iter().any(has_secrets))?);
+        keys.check_files(has_secrets(&opened))?;
         let artifacts = Replicator::new(blobs.clone(), coordinators.clone(), credential.clone());
         let resources = ActorResources {
             state_dir: state_dir.clone(),
             coordinators: coordinators.clone(),
             lease: lease.clone(),
-            authority: authority.clone(),
+            keys: keys.clone(),
             credential: credential.clone(),
             blobs: blobs.clone(),
             artifacts: artifacts.clone(),
-            vault: vault.clone(),
+            client_files: client_files.clone(),
         };
         let threads = Threads::start();
         let fleet = FleetHandle::launch(opened, hold, resources, providers, &threads)?;
@@ -69,7 +67,11 @@ impl Leadership {
 
         let renewal = renewal::keep_client_files_current(daemon.clone(), fleet.clone());
         let standbys = (coordinators.clone(), artifacts.clone(), fleet.clone());
+        let sharing = (etcd.clone(), keys.clone(), coordinators.clone(), fleet.clone());
         threads.links.spawn_fn(move || {
+            if let (Some(etcd), keys, coordinators, fleet) = sharing {
+                actix::spawn(keep_keys_shared(etcd, keys, coordinators, fleet));
+            }
             let (coordinators, artifacts, fleet) = standbys;
             actix::spawn(renewal);
             actix::spawn(keep_standbys_current(coordinators, artifacts, fleet));
@@ -78,12 +80,11 @@ impl Leadership {
         let state = ApiState {
             exec: Default::default(),
             fleet,
-            authority,
+            keys,
             credential,
             client_files,
             state_dir,
             blobs,
-            vault,
             coordinators,
             artifacts,
             etcd,

@@ -18,12 +18,12 @@ use shared::api::recovery::HoldCause;
 use shared::base::ids::NodeName;
 use transport::http::{address, server};
 use transport::pki::ca::{self, Authority};
-use transport::pki::identity::Identity;
 use transport::pki::live::LiveCredential;
 
 use crate::client_files::{CLIENT_FILE, ClientFiles};
 use crate::coordinators::{Coordinators, Member};
 use crate::effects::providers::GroupProvider;
+use crate::keys::Keys;
 use crate::lease::Lease;
 use crate::settings::Settings;
 use crate::state_dir::{BLOBS_DIR, STORE_FILE};
@@ -56,7 +56,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         let mut opened = store::open(&dir.join(STORE_FILE))?;
         Some((check_against_ca(&mut opened, dir)?, opened))
     };
-    let daemon = Daemon::open(settings, listener, providers)?;
+    let has_secrets = sqlite.as_ref().is_none_or(|(_, opened)| leadership::has_secrets(opened));
+    let daemon = Daemon::open(settings, listener, providers, has_secrets)?;
     tokio::spawn(renewal::keep_renewed(daemon.clone()));
     if let Some((hold, opened)) = sqlite {
         let leadership = Leadership::begin(&daemon, opened, hold, Lease::endless(), None)?;
@@ -99,7 +100,7 @@ fn ensure_shared_keys(dir: &Path) -> anyhow::Result<()> {
 struct Daemon {
     settings: Arc<Settings>,
     listener: Arc<TcpListener>,
-    authority: Arc<Authority>,
+    keys: Keys,
     credential: LiveCredential,
     blobs: Blobs,
     client_files: Arc<ClientFiles>,
@@ -117,6 +118,7 @@ impl Daemon {
         settings: Settings,
         listener: TcpListener,
         providers: Vec<GroupProvider>,
+        has_secrets: bool,
     ) -> anyhow::Result<Self> {
         let (dir, life) = (&settings.state_dir, settings.certificate_life);
         let peer_port = settings.port.saturating_add(PEER_PORT_OFFSET);
@@ -126,18 +128,17 @@ impl Daemon {
             peer_address: (settings.address, settings.peer_port.unwrap_or(peer_port)).into(),
             groups: BTreeSet::from_iter(settings.groups.keys().cloned()),
         });
-        let authority = Arc::new(Authority::open_or_create(dir)?.with_life(life));
-        let credential = authority.issue(&Identity::Coordinator, [settings.address])?;
+        let keys = Keys::open(dir, has_secrets, life, settings.address)?;
         Ok(Self {
             listener: Arc::new(listener),
-            credential: LiveCredential::new(credential)?,
+            credential: keys.credential().clone(),
             blobs: Blobs::open(dir.join(BLOBS_DIR))?,
             client_files: Arc::new(ClientFiles::new(
                 dir.clone(),
-                authority.clone(),
+                keys.clone(),
                 coordinators.clone(),
             )),
-            authority,
+            keys,
             coordinators,
             providers,
             settings: Arc::new(settings),

@@ -1,32 +1,21 @@
 //! Renews the coordinator's own certificate, and the first administrator's files.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use tokio::time::timeout;
-use transport::pki::identity::Identity;
 
 use super::Daemon;
 use crate::actors::FleetHandle;
 
 /// It names every coordinator's address, for clients such as curl that come through a standby.
-pub async fn keep_renewed(
-    Daemon { authority, credential, coordinators, .. }: Daemon,
-) -> Infallible {
-    let (mut named, mut changes) =
-        (BTreeSet::from([coordinators.own().address.ip()]), coordinators.changes());
+pub async fn keep_renewed(Daemon { keys, credential, coordinators, .. }: Daemon) -> Infallible {
+    let mut changes = coordinators.changes();
     loop {
         let _ = timeout(credential.certified().check_interval(), changes.changed()).await;
-        let addresses: BTreeSet<_> = coordinators.addresses().iter().map(|it| it.ip()).collect();
-        if credential.certified().is_due() || addresses != named {
-            let fresh = authority.issue(&Identity::Coordinator, addresses.clone());
-            match fresh.and_then(|fresh| credential.replace(fresh)) {
-                Ok(()) => {
-                    named = addresses;
-                    tracing::info!("renewed the coordinator's certificate");
-                }
-                Err(error) => tracing::error!("cannot renew the certificate: {error:#}"),
-            }
+        match keys.renew_if_due(coordinators.addresses().iter().map(|it| it.ip()).collect()) {
+            Ok(true) => tracing::info!("renewed the coordinator's certificate"),
+            Ok(false) => {}
+            Err(error) => tracing::error!("cannot renew the certificate: {error:#}"),
         }
     }
 }

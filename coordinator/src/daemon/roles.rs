@@ -30,13 +30,16 @@ pub async fn take_part(
     let etcd = Etcd::new(access).context("bad settings in etcd.toml")?;
     // So that it is never taken for the fleet's state again.
     crate::store::set_aside(&daemon.settings.state_dir.join(STORE_FILE), "replaced")?;
-    let state =
-        PeerState { blobs: daemon.blobs.clone(), client_files: daemon.client_files.clone() };
+    let state = PeerState {
+        blobs: daemon.blobs.clone(),
+        keys: daemon.keys.clone(),
+        client_files: daemon.client_files.clone(),
+    };
     let (address, rate) = (daemon.coordinators.own().peer_address, daemon.settings.request_rate);
     let peers = peer_api::serve(address, &daemon.credential, rate, state)?;
     let life = daemon.settings.lease.duration();
     let mut election =
-        Election::join(&etcd, daemon.coordinators.clone(), daemon.authority.fingerprint(), life);
+        Election::join(&etcd, daemon.coordinators.clone(), daemon.keys.clone(), life);
     daemon.announce();
     let ended = tokio::select! {
         failed = follow_elections(daemon, &etcd, &mut election) => failed,

@@ -87,8 +87,9 @@ impl Repositories {
         keys: &[Key],
     ) -> Result<Repository, ResticError> {
         let password = self.vault.repository_key(subject, node);
-        if keys.iter().all(|key| key.node() != Some(node)) {
-            self.restic(subject).add_key(node, &password).await?;
+        let series = self.vault.series();
+        if !keys.iter().any(|key| key.is_for(node, &series)) {
+            self.restic(subject).add_key(node, &series, &password).await?;
         }
         Ok(self.with_password(subject, password))
     }
@@ -98,7 +99,8 @@ impl Repositories {
         self.add_key(subject, node, &self.restic(subject).keys().await?).await
     }
 
-    /// For the node that has the slot. Those that had it before lose their keys.
+    /// For the node that has the slot. Those that had it before lose their keys, and a key from before
+    /// a rotation goes too.
     pub async fn hand_to(
         &self,
         subject: &Subject,
@@ -106,7 +108,8 @@ impl Repositories {
         may_create: bool,
     ) -> anyhow::Result<Repository> {
         let keys = self.open(subject, may_create).await?;
-        for key in keys.iter().filter(|key| key.node().is_some_and(|other| other != node)) {
+        let series = self.vault.series();
+        for key in keys.iter().filter(|key| key.node().is_some() && !key.is_for(node, &series)) {
             if let Err(error) = self.restic(subject).remove_key(key).await {
                 tracing::warn!("an earlier node keeps its key until the next backup: {error}");
             }

@@ -7,7 +7,6 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use shared::base::digest::Digest;
 use shared::base::ids::NodeName;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
@@ -16,6 +15,7 @@ use tokio::time::sleep;
 use super::enrolment::{LEADER, Leader, Registrations, put, up_key};
 use crate::coordinators::{Coordinators, Member};
 use crate::etcd::{CALL_TIMEOUT, Error, Etcd, LeaseId, Txn};
+use crate::keys::Keys;
 use crate::lease::{Lease, LeaseEnd};
 use crate::store::Term;
 
@@ -88,12 +88,12 @@ pub struct Election {
 }
 
 impl Election {
-    pub fn join(etcd: &Etcd, coordinators: Coordinators, ca: Digest, life: Duration) -> Self {
+    pub fn join(etcd: &Etcd, coordinators: Coordinators, keys: Keys, life: Duration) -> Self {
         let ((publish, role), (leave, left)) =
             (watch::channel(ElectionRole::Undecided), oneshot::channel());
         let task = etcd.spawn(|etcd| async move {
             let mut candidate =
-                ElectionCandidate { etcd, coordinators, ca, life, role: publish, granted: None };
+                ElectionCandidate { etcd, coordinators, keys, life, role: publish, granted: None };
             tokio::select! {
                 _ = candidate.run() => {}
                 _ = left => {}
@@ -127,7 +127,7 @@ impl Election {
 struct ElectionCandidate {
     etcd: Etcd,
     coordinators: Coordinators,
-    ca: Digest,
+    keys: Keys,
     life: Duration,
     role: watch::Sender<ElectionRole>,
     /// The last that it was granted.
@@ -158,8 +158,11 @@ impl ElectionCandidate {
         let blocked = |error: Error| ElectionRole::Blocked(Obstacle::Etcd(error));
         let own = self.coordinators.own();
         let mut registrations = Registrations::read(&self.etcd).await.map_err(blocked)?;
-        if let Some(objection) = registrations.objection(own, self.ca) {
+        if let Some(objection) = registrations.objection(own, &self.keys.current()) {
             return Err(ElectionRole::Excluded(objection));
+        }
+        if let Some(Err(error)) = registrations.ca().map(|ca| self.keys.catch_up(ca)) {
+            return Err(ElectionRole::Blocked(Obstacle::Unfit(format!("{error:#}"))));
         }
         if let Some(twin) = registrations.running(&own.name).filter(|it| it.address != own.address)
         {
@@ -174,7 +177,7 @@ impl ElectionCandidate {
         let (id, life) = self.etcd.grant(self.life).await.map_err(blocked)?;
         let lease = Lease::until(asked_at + life);
         self.granted = Some((id, lease.clone()));
-        let enrolment = registrations.enrolment(own, self.ca, id);
+        let enrolment = registrations.enrolment(own, self.keys.trust().issuer, id);
         let enrolled = self.etcd.txn(&enrolment, CALL_TIMEOUT).await.map_err(blocked)?;
         if enrolled.succeeded { Ok((id, lease)) } else { Err(ElectionRole::Undecided) }
     }

@@ -6,13 +6,14 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use files::disk::{self, Lock, Survives};
 use shared::api::coordinators::{CoordinatorFiles, EtcdAccess};
-use shared::base::digest::Digest;
 use shared::spec::secret::Opaque;
 use state::records::Record;
 use transport::pki::ca::{self, Authority, CA_FILE};
 
 use super::enrolment::{FOLDER, LEADER};
 use crate::etcd::{CALL_TIMEOUT, Etcd, Range, Revision, Unchanged, access};
+use crate::keys::Keys;
+use crate::keys::folder::{self, FORMER_FILE, ROTATION_FILE};
 use crate::lease::Lease;
 use crate::state_dir::{give_to, is_key_file};
 use crate::store::{EtcdStore, Store, Term};
@@ -57,16 +58,14 @@ pub fn copy_to_etcd(
 }
 
 /// Every key but the first administrator's, which each coordinator makes for itself.
-pub fn files_for_newcomer(dir: &Path) -> anyhow::Result<CoordinatorFiles> {
+pub fn files_for_newcomer(dir: &Path, keys: &Keys) -> anyhow::Result<CoordinatorFiles> {
     let access = access::load(dir)?.context("there is no etcd.toml")?;
-    let mut files = std::collections::BTreeMap::new();
-    for entry in fs::read_dir(dir)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        if is_key_file(&name) && !client_files::is_own_file(&name) {
-            let key = fs::read(dir.join(&name)).with_context(|| format!("cannot read {name}"))?;
-            files.insert(name, Opaque(key.into()));
-        }
-    }
+    let shared = keys
+        .files()?
+        .into_iter()
+        .filter(|(name, _)| !client_files::OWN_FILES.contains(&name.as_str()));
+    let mut files: std::collections::BTreeMap<_, _> =
+        shared.map(|(name, key)| (name, Opaque(key.into()))).collect();
     files.extend(access::files(&access)?);
     Ok(CoordinatorFiles { files })
 }
@@ -80,18 +79,25 @@ pub fn take_in_files(
         ensure!(files.contains_key(needed), "the coordinator did not send {needed}");
     }
     if Authority::exists_in(dir) {
-        let is_same = Digest::of(fs::read(dir.join(CA_FILE))?) == Digest::of(&files[CA_FILE].0);
-        ensure!(is_same, "it belongs to the coordinator of another fleet");
+        let text =
+            |name| files.get(name).map(|it| String::from_utf8_lossy(&it.0)).unwrap_or_default();
+        let own_ca = fs::read_to_string(dir.join(CA_FILE))?;
+        let is_ours = [CA_FILE, FORMER_FILE].iter().any(|it| folder::is_among(&text(*it), &own_ca));
+        ensure!(is_ours, "it belongs to the coordinator of another fleet");
         // After a restore the fleet has a new prefix, and the old one would have a leader of its own.
         let prefix = |text: &[u8]| toml::from_slice::<toml::Table>(text).ok()?.remove("prefix");
         let own = fs::read(dir.join(access::FILE)).unwrap_or_default();
         if prefix(&own) == prefix(&files[access::FILE].0)
+            && own_ca == text(CA_FILE)
+            && files.contains_key(ROTATION_FILE) == dir.join(ROTATION_FILE).exists()
             && NEEDED.iter().all(|name| dir.join(name).exists())
         {
             return Ok(false);
         }
     }
     let _lock = Lock::on_state_dir(dir)?;
+    // It would count instead of the files that follow.
+    disk::remove_any(&dir.join(ROTATION_FILE))?;
     // With the first, no new fleet can begin here. Without the last, no coordinator starts.
     let mut files: Vec<_> = files.iter().collect();
     files.sort_by_key(|(name, _)| (*name != access::FILE, *name == CA_FILE));

@@ -2,7 +2,7 @@
 //!
 //! | Key under `coordinators/` | Has | Lasts |
 //! |---|---|---|
-//! | `ca` | The fingerprint of the fleet's CA | For ever |
+//! | `ca` | The fingerprint of the fleet's CA | Until the CA is replaced |
 //! | `members/NAME` | A [`Member`] | Until it is removed |
 //! | `up/NAME` | The same | As long as its lease |
 //! | `leader` | A [`Leader`] | As long as the leader's lease |
@@ -14,6 +14,7 @@ use shared::base::digest::Digest;
 use shared::base::ids::NodeName;
 use shared::wire::node::MAX_COORDINATORS;
 use shared::wire::{Problem, ProblemCode};
+use transport::pki::key_set::{FleetKeys, KeySet};
 
 use crate::coordinators::{KnownMember, Member};
 use crate::etcd::{CALL_TIMEOUT, Error, Etcd, KeyValue, LeaseId, Range, Txn, TxnOp, Unchanged};
@@ -66,6 +67,10 @@ impl Registrations {
         Unchanged(key.into(), self.0.get(key).map(|entry| entry.written_at).unwrap_or_default())
     }
 
+    pub fn ca(&self) -> Option<Digest> {
+        self.value(CA)
+    }
+
     pub fn leader(&self) -> Option<Leader> {
         self.value(LEADER)
     }
@@ -82,10 +87,15 @@ impl Registrations {
     }
 
     /// Why this coordinator can never take part as it is.
-    pub fn objection(&self, own: &Member, ca: Digest) -> Option<String> {
+    pub fn objection(&self, own: &Member, keys: &FleetKeys) -> Option<String> {
         let others = self.members().into_iter().filter(|known| known.member.name != own.name);
-        if self.value(CA).is_some_and(|theirs: Digest| theirs != ca) {
-            Some("the prefix in etcd.toml belongs to another fleet".into())
+        if self
+            .ca()
+            .is_some_and(|theirs| !keys.trust().includes(theirs) && !keys.own.succeeds(theirs))
+        {
+            let why = "the prefix in etcd.toml belongs to another fleet, or the CA was replaced while \
+                       this coordinator was down. If it was, run `tidewall ha join` again";
+            Some(why.into())
         } else if others.count() >= MAX_COORDINATORS {
             Some(format!("the fleet has {MAX_COORDINATORS} coordinators, which is the most"))
         } else {
@@ -100,6 +110,20 @@ impl Registrations {
         ];
         then.extend((!self.0.contains_key(CA)).then(|| put(CA, &ca, LeaseId::default())));
         Txn { provided: vec![self.unchanged(CA), self.unchanged(&up_key(&own.name))], then }
+    }
+}
+
+/// From then on, a coordinator that has only the old keys takes no part. It never goes back.
+pub async fn note_ca(etcd: Etcd, keys: KeySet) -> Result<(), String> {
+    let registrations = Registrations::read(&etcd).await.map_err(|error| error.to_string())?;
+    if !registrations.ca().is_some_and(|known| keys.succeeds(known)) {
+        return Ok(());
+    }
+    let then = vec![put(CA, &keys.id, LeaseId::default())];
+    match etcd.txn(&Txn { provided: vec![registrations.unchanged(CA)], then }, CALL_TIMEOUT).await {
+        Ok(outcome) if outcome.succeeded => Ok(()),
+        Ok(_) => Err("another coordinator has written to etcd".into()),
+        Err(error) => Err(error.to_string()),
     }
 }
 

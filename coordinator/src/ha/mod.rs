@@ -3,6 +3,7 @@
 pub mod election;
 pub mod enabling;
 pub mod enrolment;
+pub mod key_sharing;
 pub mod peer_api;
 pub mod standby;
 pub mod updates;

@@ -9,7 +9,7 @@ use actix_web::web::{Data, Json, Path, Payload};
 use actix_web::{HttpRequest, HttpResponse};
 use files::blobs::Blobs;
 use shared::base::digest::Digest;
-use shared::wire::credentials::Revocations;
+use shared::wire::credentials::{CaTrust, Revocations};
 use shared::wire::{Problem, ProblemCode};
 use transport::http::handlers::{Api, handle};
 use transport::http::server::{self, Answer};
@@ -17,14 +17,18 @@ use transport::pki::identity::Identity;
 use transport::pki::live::LiveCredential;
 use transport::pki::tls::{self, Strangers};
 use transport::routes::content::{Exists, NoContent};
-use transport::routes::peer::{self, GetBlob, HasBlob, PutBlob, StandbyUpdate, UpdateStandby, Who};
+use transport::routes::peer::{
+    self, GetBlob, HasBlob, KeyUpdate, PutBlob, PutKeys, StandbyUpdate, UpdateStandby, Who,
+};
 
 use crate::artifacts::{RESERVE, retention};
 use crate::client_files::ClientFiles;
+use crate::keys::Keys;
 
 #[derive(Clone)]
 pub struct PeerState {
     pub blobs: Blobs,
+    pub keys: Keys,
     pub client_files: Arc<ClientFiles>,
 }
 
@@ -45,12 +49,13 @@ fn api() -> Api<Who> {
         handle(GetBlob, get_blob),
         handle(PutBlob, put_blob),
         handle(UpdateStandby, take_update),
+        handle(PutKeys, take_keys),
     ];
     Api::new(peer::declarations(), handled)
 }
 
-fn admit(request: &HttpRequest, _: Who, _: &PeerState) -> Result<(), Problem> {
-    transport::pki::certificate::check_caller(request, &Revocations::default())?;
+fn admit(request: &HttpRequest, _: Who, state: &PeerState) -> Result<(), Problem> {
+    state.keys.credential().check_caller(request, &Revocations::default())?;
     match request.conn_data() {
         Some(Identity::Coordinator) => Ok(()),
         other => Err(server::denial(other)),
@@ -87,4 +92,17 @@ async fn take_update(
     // One that has come since the update was written is within the grace of spare ones.
     state.blobs.sweep(&in_use, retention::SPARE);
     Json(in_use.difference(&state.blobs.list()).copied().collect())
+}
+
+async fn take_keys(
+    state: Data<PeerState>,
+    request: HttpRequest,
+    Json(KeyUpdate { keys, epoch, sequence, revocations }): Json<KeyUpdate>,
+) -> Answer<Json<CaTrust>> {
+    // The body may have come long after the headers.
+    admit(&request, Who::Coordinator, &state)?;
+    let taken = state.keys.take(keys, (epoch, sequence));
+    let taken = taken.and_then(|()| state.client_files.refresh(&revocations));
+    taken.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
+    Ok(Json(state.keys.trust()))
 }

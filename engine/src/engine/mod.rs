@@ -1,6 +1,7 @@
 //! The type that owns the fleet and the engine's parts, and runs the round.
 
 mod commands;
+mod keys;
 mod queries;
 
 use std::net::IpAddr;

@@ -19,7 +19,7 @@ use shared::wire::copy::{BackupId, Repository};
 use crate::disk;
 
 const CACHE_DIR: &str = "restic-cache";
-/// The user name of every node's key. Its host name is the node's id.
+/// How the user name of every node's key begins. Its host name is the node's id.
 const NODE_USER: &str = "tidewall-node";
 /// Followed by a volume's name, on each backup that has that volume.
 pub const VOLUME_TAG: &str = "volume=";
@@ -50,8 +50,17 @@ pub struct Key {
 impl Key {
     /// `None` for one that a person has.
     pub fn node(&self) -> Option<NodeId> {
-        self.host_name.parse().ok().filter(|_| self.user_name == NODE_USER)
+        self.host_name.parse().ok().filter(|_| self.user_name.starts_with(NODE_USER))
     }
+
+    /// `series` tells apart the passwords that a node has had.
+    pub fn is_for(&self, node: NodeId, series: &str) -> bool {
+        self.node() == Some(node) && self.user_name == node_user(series)
+    }
+}
+
+fn node_user(series: &str) -> String {
+    format!("{NODE_USER}-{series}")
 }
 
 #[derive(Deserialize)]
@@ -85,18 +94,15 @@ impl Restic {
         self.read(Call::brief(&["key", "list", "--no-lock", "--json"])).await
     }
 
-    pub async fn add_key(&self, node: NodeId, password: &Opaque) -> Result<(), ResticError> {
-        let node = node.to_string();
-        let words = [
-            "key",
-            "add",
-            "--user",
-            NODE_USER,
-            "--host",
-            &node,
-            "--new-password-file",
-            "/dev/stdin",
-        ];
+    pub async fn add_key(
+        &self,
+        node: NodeId,
+        series: &str,
+        password: &Opaque,
+    ) -> Result<(), ResticError> {
+        let (node, user) = (node.to_string(), node_user(series));
+        let words =
+            ["key", "add", "--user", &user, "--host", &node, "--new-password-file", "/dev/stdin"];
         self.run(Call { input: Some(&password.0), ..Call::brief(&words) }).await.map(drop)
     }
 

@@ -15,6 +15,7 @@ mod project;
 pub(crate) mod purge;
 mod rebalance;
 pub(crate) mod rename;
+pub mod rotation;
 mod runner;
 mod secret;
 mod upgrade;
@@ -55,6 +56,7 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::UpgradeProxies => upgrade::proxies(proposer),
         Intent::EnableMesh { network } => mesh::propose(proposer, *network),
         Intent::EnableFirewall => firewall::enable(proposer),
+        Intent::RotateCa { awaits_approver } => rotation::propose(proposer, *awaits_approver),
         Intent::DrainProxy { proxy } => edge::propose(proposer, proxy, Duty::OutOfService)?,
         Intent::ReturnProxy { proxy } => edge::propose(proposer, proxy, Duty::InService)?,
         Intent::Cordon { nodes } => nodes::cordon(proposer, nodes)?,
@@ -98,6 +100,7 @@ fn kind_of(mode: Mode) -> &'static dyn Kind {
         Mode::EnableMesh => &mesh::EnableMesh,
         Mode::DrainProxy | Mode::ReturnProxy => &edge::Edge,
         Mode::Cordon | Mode::Uncordon | Mode::Label | Mode::RemoveNodes => &nodes::Nodes,
+        Mode::RotateCa => &rotation::Rotate,
         Mode::Drain => &drain::Drain,
         Mode::Rebalance => &rebalance::Rebalance,
         Mode::Recycle | Mode::Reboot => &host::HostRequest,

@@ -95,6 +95,7 @@ pub fn features_in_use(fleet: &Fleet) -> BTreeSet<Feature> {
         .chain(fleet.settings().has_firewall.then_some(Feature::Firewall))
         .chain(fleet.settings().mesh.map(|_| Feature::Mesh))
         .chain(fleet.settings().isolates_replicas.then_some(Feature::Isolation))
+        .chain(fleet.ca().rotation.is_some().then_some(Feature::CaRotation))
         .collect()
 }
 

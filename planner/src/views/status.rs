@@ -128,6 +128,7 @@ fn fleet_status(view: &View, mut warnings: Vec<String>) -> Status {
         && proxies.iter().all(|proxy| proxy.in_sync);
     let brake = view.observed.brake.cause().map(|cause| cause.to_string());
     warnings.extend(fleet_warnings(view.fleet, brake.as_deref()));
+    warnings.extend(crate::operations::rotation::warnings(view.fleet));
     warnings.extend(super::risks::warnings(view.fleet, view.observed));
     let certificates = certificate_statuses(view);
     warnings.extend(certificate_warnings(view.now, &certificates));

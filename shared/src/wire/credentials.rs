@@ -1,5 +1,6 @@
 //! Renewing certificates, and revoking those of administrators.
 
+use crate::base::digest::Digest;
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -21,6 +22,29 @@ pub struct RenewalRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Renewed {
     pub certificate: String,
+    /// In PEM: the CA that has issued it, and during a rotation the other one after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
+}
+
+/// The CAs that a daemon goes by, each as its fingerprint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct CaTrust {
+    /// That of its own certificate.
+    pub issuer: Digest,
+    /// During a rotation it also takes the certificates of this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other: Option<Digest>,
+}
+
+impl CaTrust {
+    pub fn only(issuer: Digest) -> Self {
+        Self { issuer, other: None }
+    }
+
+    pub fn includes(self, ca: Digest) -> bool {
+        self.issuer == ca || self.other == Some(ca)
+    }
 }
 
 /// A name under which certificates have been issued.

@@ -69,6 +69,9 @@ pub struct JoinRequest {
 pub struct Rejoining {
     pub node: NodeId,
     pub roles: Vec<NodeRole>,
+    /// From a node whose CA is not the token's, so that no other fleet takes it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -157,6 +160,8 @@ pub enum Feature {
     Mesh,
     /// It keeps each replica from the services that it does not use.
     Isolation,
+    /// It goes over to a new CA.
+    CaRotation,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -167,7 +172,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 21] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -188,6 +193,7 @@ impl Feature {
         Self::SharedVolumes,
         Self::Mesh,
         Self::Isolation,
+        Self::CaRotation,
     ];
 }
 
@@ -243,6 +249,9 @@ pub struct HostReport {
     /// Why it is not in the mesh, or could not be in one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh_problem: Option<String>,
+    /// As it has stored them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_trust: Option<super::credentials::CaTrust>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -280,3 +289,6 @@ impl Workloads {
 
 /// How `vital_programs` names a coordinator. Nodes' records have it too.
 pub const COORDINATOR_PROGRAM: &str = "a coordinator";
+
+/// Why a node cannot rejoin.
+pub const ANOTHER_FLEET: &str = "its join token is for another fleet";

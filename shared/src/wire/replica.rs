@@ -77,6 +77,9 @@ pub struct WantedSet {
     pub firewall: Option<super::firewall::Firewall>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mesh: Option<super::mesh::WantedMesh>,
+    /// A node that goes by other CAs renews its certificate, and gets these with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_trust: Option<super::credentials::CaTrust>,
 }
 
 /// The agent keeps a live volume at the path of its name, and a copy away from there.

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use shared::base::digest::Digest;
 use shared::base::ids::{NodeId, NodeName};
 use shared::base::units::Now;
-use shared::wire::node::{Feature, Grant, HostFacts, HostReport, NodeRole, Rejoining};
+use shared::wire::node::{
+    ANOTHER_FLEET, Feature, Grant, HostFacts, HostReport, NodeRole, Rejoining,
+};
 use shared::wire::{Problem, ProblemCode};
 
 use super::Fleet;
@@ -53,12 +55,14 @@ impl Fleet {
     /// grants. One that the store has lost is admitted anew under its own id.
     pub fn readmit(
         &mut self,
-        Rejoining { node: id, roles }: Rejoining,
+        Rejoining { node: id, roles, fleet }: Rejoining,
         applicant: Applicant,
         now: Now,
     ) -> Result<Arc<Node>, Problem> {
         let granted = self.grant_of(applicant.secret, now)?.roles;
-        if self.knows_node(id) {
+        if fleet.is_some_and(|theirs| theirs != self.counters.fleet) {
+            return Err(conflict(ANOTHER_FLEET));
+        } else if self.knows_node(id) {
             let node = self.member(id)?.clone();
             if node.key != applicant.key {
                 let detail = format_args!("this is not the key that {} joined with", node.name);

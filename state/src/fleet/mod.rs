@@ -2,6 +2,7 @@
 
 mod access;
 mod administrators;
+mod ca;
 mod calls;
 mod claims;
 mod copies;
@@ -31,6 +32,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+pub use ca::Resealer;
 pub use claims::{Claim, Claims};
 use dirty::Dirty;
 use index::Index;

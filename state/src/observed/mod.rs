@@ -23,6 +23,7 @@ use shared::spec::volume::SlotId;
 use shared::wire::Fence;
 use shared::wire::backup::BackedUp;
 use shared::wire::copy::Copied;
+use shared::wire::credentials::CaTrust;
 use shared::wire::manual::Manual;
 use shared::wire::node::{HostReport, NodeReport};
 use shared::wire::provider::{Call, Instance, InstanceId, Inventory};
@@ -259,7 +260,17 @@ pub struct Observed {
     pub transfers: BTreeMap<TransferId, Result<Copied, String>>,
     /// How the last backup of each subject that this coordinator ran has ended.
     pub backups: BTreeMap<Subject, (BackupNumber, Result<BackedUp, String>)>,
+    pub keys: KeyReports,
     unheard: NodeView,
+}
+
+/// The CAs that coordinators have the keys of, or why they lack the leader's.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct KeyReports {
+    /// The leader's.
+    pub own: Option<Result<CaTrust, String>>,
+    /// Of each, if there are several.
+    pub by_name: BTreeMap<NodeName, Result<CaTrust, String>>,
 }
 
 impl Observed {

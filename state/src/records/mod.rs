@@ -2,6 +2,7 @@
 
 mod absence;
 mod acme;
+mod ca;
 mod copies;
 mod gates;
 mod group;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 pub use absence::*;
 pub use acme::*;
+pub use ca::*;
 pub use copies::*;
 pub use gates::*;
 pub use group::*;
@@ -96,6 +98,8 @@ pub struct Settings {
     /// Whether a replica reaches only what it uses. It counts only with `has_firewall`, and is false as that is.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub isolates_replicas: bool,
+    #[serde(default, skip_serializing_if = "CaRecord::is_untouched")]
+    pub ca: Arc<CaRecord>,
 }
 
 impl Settings {

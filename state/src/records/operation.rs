@@ -21,7 +21,7 @@ use shared::spec::settings::FleetSpec;
 use shared::spec::volume::VolumeId;
 use shared::wire::tally::RequestCounts;
 
-use super::{Admission, Gates, Secret, Service};
+use super::{Admission, Gates, RotationStep, Secret, Service};
 
 /// What a plan changes, and nothing else may change until its operation ends.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +39,7 @@ pub enum Target {
     Host(NodeName),
     Protection(NodeName),
     Secret(SecretName),
+    Ca,
 }
 
 impl Target {
@@ -66,6 +67,7 @@ impl fmt::Display for Target {
             }
             Self::Volume(id) => id.fmt(f),
             Self::Secret(name) => write!(f, "secret {name}"),
+            Self::Ca => f.write_str("the fleet's keys"),
         }
     }
 }
@@ -143,6 +145,8 @@ pub enum Stage {
     Hook(ReplicaId),
     /// For an edge: until its traffic has ceased.
     Quieting,
+    /// For a new CA: until every daemon has taken this step.
+    Rotating(RotationStep),
     /// Its outcome is settled. Until the proxies have given their counts of its requests.
     Counting,
     Ended,

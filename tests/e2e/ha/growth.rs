@@ -7,7 +7,7 @@ use super::{artifact_count, await_seat, release, seat};
 use crate::daemon::{Daemon, Proof};
 use crate::{Paused, each, finish, fleet, run, text};
 
-fn start_coordinator(fleet: &DevFleet, dir: &str, name: &str, port: u16) -> Running {
+pub(super) fn start_coordinator(fleet: &DevFleet, dir: &str, name: &str, port: u16) -> Running {
     let port = port.to_string();
     let flags = ["--state-dir", dir, "--name", name, "--address", "127.0.0.2", "--port", &port];
     fleet.spawn(&[&["coordinator"][..], &flags].concat())

@@ -18,7 +18,7 @@ use super::Hosts;
 use crate::{await_node, finish, node, run, text};
 
 /// As an administrator would to another machine, whose settings are `laptop/client.toml`.
-fn copy_client_files(hosts: &Hosts) -> Credential {
+pub(super) fn copy_client_files(hosts: &Hosts) -> Credential {
     for name in ["client.toml", "ca.pem", "admin.pem", "admin.key"] {
         hosts.write(&format!("laptop/{name}"), fs::read(hosts.path("fleet").join(name)).unwrap());
     }
@@ -26,7 +26,7 @@ fn copy_client_files(hosts: &Hosts) -> Credential {
     Credential::read(&file("ca.pem"), &file("admin.pem"), &file("admin.key")).unwrap()
 }
 
-fn node_credential(hosts: &Hosts, name: &str) -> Credential {
+pub(super) fn node_credential(hosts: &Hosts, name: &str) -> Credential {
     serde_json::from_value(hosts.membership(name)["credential"].clone()).unwrap()
 }
 

@@ -5,6 +5,7 @@ mod certificates;
 mod disaster;
 mod disks;
 mod hold;
+mod rotation;
 mod standbys;
 
 use std::collections::BTreeMap;

@@ -22,7 +22,10 @@ pub fn unanswered(error: &reqwest::Error, addresses: &Addresses) -> Problem {
     if let Some(fault) = fault {
         return Problem::new(ProblemCode::Unauthenticated, format_args!("{address} {fault}"));
     } else if cause.contains("invalid peer certificate") || cause.contains("fatal alert") {
-        let detail = format_args!("{address} does not belong to this credential's fleet: {cause}");
+        let detail = format_args!(
+            "{address} does not belong to this credential's fleet, or one of the two has missed a \
+             `cert rotate-ca`: {cause}"
+        );
         return Problem::new(ProblemCode::Unauthenticated, detail);
     }
     Problem::unanswered(&address, &cause)

@@ -83,7 +83,7 @@ impl Client {
     ) -> anyhow::Result<Self> {
         Self::with(
             address,
-            tls::client_config(tls::fingerprint(&credential.ca)?, server, Some(credential))?,
+            tls::client_config_under(tls::trust_of(&credential.ca)?, server, Some(credential))?,
         )
     }
 

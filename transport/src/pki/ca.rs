@@ -21,6 +21,7 @@ use shared::base::units::Period;
 use shared::wire::credentials::LONGEST_CERTIFICATE_LIFE;
 use time::{Duration, OffsetDateTime};
 
+use super::certificate::Certified;
 use super::identity::{Credential, Identity};
 
 pub const CA_FILE: &str = "ca.pem";
@@ -33,6 +34,8 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pem: String,
     fingerprint: Digest,
+    /// The digest of its subject.
+    name: Digest,
     sealing_key: hmac::Key,
     /// Of the certificates that it issues.
     life: Period,
@@ -47,6 +50,18 @@ fn parameters(unit: &str, name: &str) -> CertificateParams {
     parameters
 }
 
+/// Its certificate and its key, in PEM.
+pub(super) fn new_ca() -> anyhow::Result<(String, String)> {
+    let pair = key_pair()?;
+    let mut ca = parameters("ca", &format!("fleet CA {:016x}", files::random::random_bits()));
+    // Every token and node pins it, so it has the dates that RFC 5280 gives for "no end".
+    ca.not_before = rcgen::date_time_ymd(2000, 1, 1);
+    ca.not_after = rcgen::date_time_ymd(9999, 12, 31) + Duration::seconds(86_399);
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok((ca.self_signed(&pair)?.pem(), pair.serialize_pem()))
+}
+
 impl Authority {
     pub fn exists_in(dir: &Path) -> bool {
         dir.join(CA_FILE).exists()
@@ -59,20 +74,9 @@ impl Authority {
     pub fn open_or_create(dir: &Path) -> anyhow::Result<Self> {
         let (certificate, key) = (dir.join(CA_FILE), dir.join(KEY_FILE));
         if !Self::exists_in(dir) {
-            let pair = key_pair()?;
-            let mut ca =
-                parameters("ca", &format!("fleet CA {:016x}", files::random::random_bits()));
-            // Every token and node pins it, so it has the dates that RFC 5280 gives for "no end".
-            ca.not_before = rcgen::date_time_ymd(2000, 1, 1);
-            ca.not_after = rcgen::date_time_ymd(9999, 12, 31) + Duration::seconds(86_399);
-            ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            ca.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-            disk::replace(&key, pair.serialize_pem().as_bytes(), Survives::PowerLoss)?;
-            disk::replace(
-                &certificate,
-                ca.self_signed(&pair)?.pem().as_bytes(),
-                Survives::PowerLoss,
-            )?;
+            let (new_certificate, new_key) = new_ca()?;
+            disk::replace(&key, new_key.as_bytes(), Survives::PowerLoss)?;
+            disk::replace(&certificate, new_certificate.as_bytes(), Survives::PowerLoss)?;
         }
         let load = || Self::of_pem(fs::read_to_string(&certificate)?, &fs::read_to_string(&key)?);
         load().with_context(|| {
@@ -80,13 +84,16 @@ impl Authority {
         })
     }
 
+    /// During a rotation, `pem` has the other CA after this one.
     pub fn of_pem(pem: String, key: &str) -> anyhow::Result<Self> {
         let key = KeyPair::from_pem(key)?;
         let secret = hmac::Key::new(hmac::HMAC_SHA256, key.serialized_der());
         let sealing_key = hmac::sign(&secret, b"tidewall deposits");
+        let certificate = CertificateDer::from_pem_slice(pem.as_bytes())?;
         Ok(Self {
-            issuer: Issuer::from_ca_cert_pem(&pem, key)?,
-            fingerprint: Digest::of(CertificateDer::from_pem_slice(pem.as_bytes())?),
+            issuer: Issuer::from_ca_cert_der(&certificate, key)?,
+            fingerprint: Digest::of(&certificate),
+            name: super::certificate::subject_of(&certificate)?,
             pem,
             sealing_key: hmac::Key::new(hmac::HMAC_SHA256, sealing_key.as_ref()),
             life: DEFAULT_CERTIFICATE_LIFE,
@@ -112,8 +119,14 @@ impl Authority {
         Digest::of(self.seal(node, text).as_bytes()) == Digest::of(seal.as_bytes())
     }
 
+    /// The CAs that the holders of its certificates are to trust. Its own is first.
     pub fn pem(&self) -> &str {
         &self.pem
+    }
+
+    /// For a certificate that TLS has verified.
+    pub fn has_issued(&self, certified: &Certified) -> bool {
+        certified.issuer == self.name
     }
 
     /// What a join token pins.

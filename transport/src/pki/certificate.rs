@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use actix_web::HttpRequest;
 use anyhow::Context;
+use shared::base::digest::Digest;
 use shared::base::units::Timestamp;
 use shared::wire::credentials::Revocations;
 use shared::wire::{Problem, ProblemCode};
@@ -18,6 +18,14 @@ pub struct Certified {
     pub identity: Identity,
     pub issued_at: SystemTime,
     pub expires_at: SystemTime,
+    /// The digest of its CA's subject.
+    pub(crate) issuer: Digest,
+}
+
+/// As the certificates of that CA have it for their `issuer`.
+pub(crate) fn subject_of(ca: &[u8]) -> anyhow::Result<Digest> {
+    let (_, ca) = x509_parser::parse_x509_certificate(ca).context("not a certificate")?;
+    Ok(Digest::of(ca.subject().as_raw()))
 }
 
 /// It holds the time of issue to the millisecond, which a certificate's own dates cannot. So one
@@ -37,6 +45,7 @@ impl Certified {
             identity: Identity::of_certificate(der)?,
             issued_at: UNIX_EPOCH.checked_add(Duration::from_millis(milliseconds))?,
             expires_at: UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?,
+            issuer: Digest::of(certificate.issuer().as_raw()),
         })
     }
 
@@ -70,7 +79,7 @@ impl Certified {
         matches!(&self.identity, Identity::Admin(name) if revocations.covers(name, self.issued_at.into()))
     }
 
-    pub fn check(&self, revocations: &Revocations) -> Result<(), Problem> {
+    pub(crate) fn check(&self, revocations: &Revocations) -> Result<(), Problem> {
         let fault = if self.is_revoked(revocations) {
             "has been revoked".into()
         } else if self.has_expired() {
@@ -81,9 +90,4 @@ impl Certified {
         let detail = format_args!("the certificate of {} {fault}", self.identity);
         Err(Problem::new(ProblemCode::Unauthenticated, detail))
     }
-}
-
-/// For each request, since a connection or a resumed session can outlast the check in its handshake.
-pub fn check_caller(request: &HttpRequest, revocations: &Revocations) -> Result<(), Problem> {
-    request.conn_data::<Certified>().map_or(Ok(()), |certified| certified.check(revocations))
 }

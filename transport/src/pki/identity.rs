@@ -58,8 +58,9 @@ impl fmt::Display for Identity {
 }
 
 /// All in PEM. There is no `Debug`, so that the key cannot end up in a log.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credential {
+    /// The CA of `certificate`, and during a rotation the other one after it.
     pub ca: String,
     pub certificate: String,
     pub key: String,

@@ -3,6 +3,7 @@
 pub mod ca;
 pub mod certificate;
 pub mod identity;
+pub mod key_set;
 pub mod live;
 pub mod site_certificate;
 pub mod tls;

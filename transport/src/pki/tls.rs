@@ -1,6 +1,6 @@
 //! TLS 1.3 under the fleet's CA, with both ends checked by identity and not by address.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
 use rustls::client::WebPkiServerVerifier;
@@ -9,11 +9,13 @@ use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig,
-    SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore,
+    ServerConfig, SignatureScheme,
 };
 use shared::base::digest::Digest;
+use shared::wire::credentials::CaTrust;
 
 use super::identity::{Credential, Identity};
 use super::live::LiveCredential;
@@ -39,6 +41,18 @@ pub fn fingerprint(pem: &str) -> anyhow::Result<Digest> {
     certificate(pem).map(Digest::of)
 }
 
+/// The one or two CAs of a [`Credential`].
+pub(crate) fn trusted(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let other = CertificateDer::pem_slice_iter(pem.as_bytes()).nth(1).transpose();
+    let other = other.context("not a certificate in PEM")?;
+    Ok([certificate(pem)?].into_iter().chain(other).collect())
+}
+
+pub fn trust_of(pem: &str) -> anyhow::Result<CaTrust> {
+    let cas = trusted(pem)?;
+    Ok(CaTrust { issuer: Digest::of(&cas[0]), other: cas.get(1).map(Digest::of) })
+}
+
 /// The chain includes the CA, so that a client which knows only its fingerprint can verify.
 pub(crate) fn chain_and_key(
     credential: &Credential,
@@ -48,13 +62,21 @@ pub(crate) fn chain_and_key(
     Ok((vec![certificate(&credential.certificate)?, certificate(&credential.ca)?], key))
 }
 
-fn roots(ca: CertificateDer) -> Result<Arc<RootCertStore>, rustls::Error> {
+fn roots<'a>(
+    cas: impl IntoIterator<Item = CertificateDer<'a>>,
+) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
-    roots.add(ca)?;
+    cas.into_iter().try_for_each(|ca| roots.add(ca))?;
     Ok(Arc::new(roots))
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) fn client_verifier(
+    cas: Vec<CertificateDer>,
+) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    Ok(WebPkiClientVerifier::builder_with_provider(roots(cas)?, provider()).build()?)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strangers {
     /// They fail the handshake.
     Refused,
@@ -66,18 +88,68 @@ pub fn server_config(
     credential: &LiveCredential,
     strangers: Strangers,
 ) -> anyhow::Result<ServerConfig> {
-    let clients = WebPkiClientVerifier::builder_with_provider(
-        roots(certificate(&credential.current().ca)?)?,
-        provider(),
-    );
-    let clients = match strangers {
-        Strangers::Refused => clients,
-        Strangers::Heard => clients.allow_unauthenticated(),
-    };
+    let clients = Clients { own: credential.clone(), strangers, hints: Mutex::new(&[]) };
     Ok(ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(clients.build()?)
+        .with_client_cert_verifier(Arc::new(clients))
         .with_cert_resolver(Arc::new(credential.clone())))
+}
+
+/// The standard verification, under the CAs that the server's credential has at the time.
+#[derive(Debug)]
+struct Clients {
+    own: LiveCredential,
+    strangers: Strangers,
+    hints: Mutex<&'static [DistinguishedName]>,
+}
+
+impl ClientCertVerifier for Clients {
+    fn client_auth_mandatory(&self) -> bool {
+        self.strangers == Strangers::Refused
+    }
+
+    /// rustls only borrows them, so each change of the CAs leaks their names.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        let verifier = self.own.client_verifier();
+        let current = verifier.root_hint_subjects();
+        let mut hints = self.hints.lock().unwrap_or_else(PoisonError::into_inner);
+        if !hints.iter().map(AsRef::as_ref).eq(current.iter().map(AsRef::<[u8]>::as_ref)) {
+            *hints = current.to_vec().leak();
+        }
+        *hints
+    }
+
+    /// With no intermediates, so that the issuer which a certificate names is the CA that signed it.
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer,
+        _: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.own.client_verifier().verify_client_cert(leaf, &[], now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.own.client_verifier().verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.own.client_verifier().verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.own.client_verifier().supported_verify_schemes()
+    }
 }
 
 /// Accepts only `server` under the CA with the fingerprint `ca`.
@@ -86,8 +158,16 @@ pub fn client_config(
     server: &Identity,
     credential: Option<&Credential>,
 ) -> anyhow::Result<ClientConfig> {
+    client_config_under(CaTrust::only(ca), server, credential)
+}
+
+pub(crate) fn client_config_under(
+    cas: CaTrust,
+    server: &Identity,
+    credential: Option<&Credential>,
+) -> anyhow::Result<ClientConfig> {
     let name = server.server_name().with_context(|| format!("{server} is not a server"))?;
-    let verifier = Verifier { ca, name: name.try_into()?, provider: provider() };
+    let verifier = Verifier { cas, name: name.try_into()?, provider: provider() };
     // Offered more, a rustls server picks P-384, which costs several times the rest of a handshake.
     let kx_groups = vec![ring::kx_group::X25519];
     let offer = CryptoProvider { kx_groups, ..CryptoProvider::clone(&provider()) };
@@ -103,7 +183,7 @@ pub fn client_config(
 /// The standard verification, with the root found by its fingerprint and the name fixed in advance.
 #[derive(Debug)]
 struct Verifier {
-    ca: Digest,
+    cas: CaTrust,
     name: ServerName<'static>,
     provider: Arc<CryptoProvider>,
 }
@@ -119,9 +199,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let ca = rest
             .iter()
-            .find(|ca| Digest::of(ca) == self.ca)
+            .find(|ca| self.cas.includes(Digest::of(ca)))
             .ok_or(CertificateError::UnknownIssuer)?;
-        WebPkiServerVerifier::builder_with_provider(roots(ca.clone())?, self.provider.clone())
+        WebPkiServerVerifier::builder_with_provider(roots([ca.clone()])?, self.provider.clone())
             .build()
             .map_err(|error| rustls::Error::General(error.to_string()))?
             .verify_server_cert(leaf, &[], &self.name, ocsp, now)

@@ -260,6 +260,15 @@ routes! {
     RenewAdministrator: Admin, POST "/v1/administrators/renew", body(Json<RenewalRequest>)
         => Json<Renewed>;
 
+    /// In PEM: the fleet's CA, and during a rotation the other one after it
+    GetCa: Reader, GET "/v1/ca" => Json<String>;
+
+    /// For the approver of a rotation: a certificate of the new CA
+    CarryOver: Admin, POST "/v1/ca/certificate", body(Json<RenewalRequest>) => Json<Renewed>;
+
+    /// With that certificate: lets the rotation go on
+    ConfirmCarryOver: Admin, POST "/v1/ca/confirm" => NoContent;
+
     /// Revokes every certificate that a name has now
     RevokeAdministrator: Admin, DELETE "/v1/administrators/{name}", path(String) => NoContent;
 

@@ -54,6 +54,12 @@ pub enum Intent {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         network: Option<crate::wire::mesh::MeshNetwork>,
     },
+    /// Replaces the CA and the sealing keys, or goes on with a rotation that has stopped.
+    RotateCa {
+        /// The old CA stays in use until the approver has a certificate of the new one.
+        #[serde(default)]
+        awaits_approver: bool,
+    },
     Cordon {
         nodes: Vec<NodeName>,
     },
@@ -213,6 +219,7 @@ pub enum Mode {
     Restore,
     Promote,
     EnableMesh,
+    RotateCa,
 }
 
 impl fmt::Display for Mode {
@@ -247,6 +254,7 @@ impl fmt::Display for Mode {
             Self::EnableFirewall => "firewall enable",
             Self::EnableMesh => "mesh enable",
             Self::RollbackSecret => "secret rollback",
+            Self::RotateCa => "cert rotate-ca",
         })
     }
 }
@@ -285,6 +293,7 @@ impl Intent {
             Self::EnableFirewall => Mode::EnableFirewall,
             Self::EnableMesh { .. } => Mode::EnableMesh,
             Self::RollbackSecret { .. } => Mode::RollbackSecret,
+            Self::RotateCa { .. } => Mode::RotateCa,
         }
     }
 }
@@ -317,6 +326,7 @@ impl Mode {
             | Self::Rollback
             | Self::SetSecret
             | Self::RollbackSecret
+            | Self::RotateCa
             | Self::RemoveSecret => PlanKind::Deployment,
             Self::Cordon
             | Self::Uncordon
