@@ -122,7 +122,7 @@ pub async fn join(flags: &JoinFlags, token: &Token) -> Result<OwnStatus, Failure
             }
             Ok(_) => {}
             Err(problem) if problem.code == ProblemCode::Removed => return Err(removed()),
-            // Its certificate may have expired, or its CA been replaced. With a token, the agent gets itself a new one.
+            // Its certificate may have expired, or be of an old CA. With a token, it gets a new one.
             Err(_) => env_file = Some(AgentEnvFile::write(Some(token), None)?),
         }
     }

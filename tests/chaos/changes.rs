@@ -1,4 +1,4 @@
-//! The operator, who deploys, reloads, drains and recycles without a break, and notes what was acknowledged.
+//! The operator, who deploys, reloads, drains, recycles and replaces the CA without a break, and notes what was acknowledged.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -24,6 +24,7 @@ pub enum Change {
     Drain,
     Uncordon,
     Recycle,
+    Rotate,
 }
 
 #[derive(Debug, Default)]
@@ -103,9 +104,9 @@ pub fn ended_operations(site: &Site) -> Vec<Value> {
 pub fn make(site: &Site, end: Instant) -> Changes {
     use Change::*;
     let (mut changes, mut edition) = (Changes::default(), 0);
-    let turns = (1..).zip([Reload, Drain, Uncordon, Deploy, Recycle].into_iter().cycle());
+    let turns = (1..).zip([Reload, Drain, Uncordon, Deploy, Recycle, Rotate].into_iter().cycle());
     // Even a run that is short of time has one of each.
-    for (turn, change) in turns.take_while(|(turn, _)| *turn <= 5 || Instant::now() < end) {
+    for (turn, change) in turns.take_while(|(turn, _)| *turn <= 6 || Instant::now() < end) {
         let status = site.fleet.status_once("a coordinator answers", |_| true);
         let mut workers: Vec<_> =
             items(&status["nodes"]).iter().filter(|node| node["group"] == "pool").collect();
@@ -123,13 +124,24 @@ pub fn make(site: &Site, end: Instant) -> Changes {
             Drain => format!("node drain {busiest}"),
             Uncordon => format!("node uncordon {}", names.join(" ")),
             Recycle => format!("node recycle {busiest}"),
+            Rotate => plan_a_rotation(site),
         };
         if changes.carry_out(site, change, &line) && matches!(change, Deploy | Reload) {
             changes.version = turn;
             changes.check_version(site);
+        } else if change == Rotate {
+            site.renew_worker_token();
         }
     }
     changes
+}
+
+/// Returns the command for one that leaves no daemon out, since that would need a token to return.
+fn plan_a_rotation(site: &Site) -> String {
+    kit::eventually("every daemon answers", || match site.run("cert rotate-ca --out ca.plan") {
+        run if run.code == Some(0) && !run.stdout.contains("left out") => Ok("apply ca.plan".into()),
+        run => Err(run),
+    })
 }
 
 impl Changes {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use files::disk::{self, Survives};
@@ -26,6 +26,8 @@ const WORKER_COUNT: u32 = 3;
 /// The hosts share one file system, and each needs a folder of its own for the socket of `wireguard-go`.
 const WITH_OWN_SOCKETS: &str =
     r#"mkdir -p "$0" /run/wireguard; mount --bind "$0" /run/wireguard; exec "$@""#;
+/// It has the join token, as a launch template would.
+const WORKER_SETTINGS: &str = "worker.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Store {
@@ -56,7 +58,6 @@ pub struct Site<'a> {
     pub fleet: Scratch,
     pub store: Store,
     daemons: Mutex<BTreeMap<String, Daemon>>,
-    worker_token: OnceLock<String>,
 }
 
 impl<'a> Site<'a> {
@@ -67,7 +68,7 @@ impl<'a> Site<'a> {
         let orders = Orders { desired: WORKER_COUNT, ..Orders::default() };
         disk::save(&fleet.path(ORDERS_FILE), &orders, Survives::Crash).unwrap();
         disk::save(&fleet.path(HOSTS_FILE), &Vec::<Host>::new(), Survives::Crash).unwrap();
-        Self { network, fleet, store, daemons: Mutex::default(), worker_token: OnceLock::new() }
+        Self { network, fleet, store, daemons: Mutex::default() }
     }
 
     pub fn daemons(&self) -> MutexGuard<'_, BTreeMap<String, Daemon>> {
@@ -113,6 +114,9 @@ impl<'a> Site<'a> {
     fn add_agent(&self, name: &str, host: usize, token: &str) {
         let agent = self.command(&format!(
             "agent --state-dir {name} --name {name} --token {token} --coordinator {} --address {} \
+    fn add_agent(&self, name: &str, host: usize, flags: &str) {
+        let mut command = self.command(&format!(
+            "agent --state-dir {name} --name {name} {flags} --coordinator {} --address {} \
              --cpu 4 --memory 4GiB --http 127.0.0.1:{PROXY_PORT}",
             Network::address(COORDINATORS.start),
             Network::address(host),
@@ -144,13 +148,25 @@ impl<'a> Site<'a> {
             run.ok().stdout.trim().to_owned()
         };
         for (number, host) in (1..).zip(EDGES) {
-            self.add_agent(&format!("edge-{number}"), host, &token("--edge"));
+            self.add_agent(&format!("edge-{number}"), host, &format!("--token {}", self.token("--edge")));
         }
-        self.worker_token.set(token("--worker --group pool")).unwrap();
+        self.renew_worker_token();
         self.fleet.status_once("every node is ready", |status| {
             let ready = items(&status["nodes"]).iter().filter(|node| node["state"] == "ready");
             ready.count() == EDGES.len() + WORKER_COUNT as usize
         });
+    }
+
+    fn token(&self, flags: &str) -> String {
+        eventually("a token is made", || match self.run(&format!("token create --valid-for 25h {flags}")) {
+            run if run.code == Some(0) => Ok(run.stdout.trim().to_owned()),
+            run => Err(run),
+        })
+    }
+
+    pub fn renew_worker_token(&self) {
+        let settings = format!("token = {:?}", self.token("--worker --group pool"));
+        disk::replace(&self.fleet.path(WORKER_SETTINGS), settings.as_bytes(), Survives::Crash).unwrap();
     }
 
     fn move_to_etcd(&self) {
@@ -212,14 +228,14 @@ impl<'a> Site<'a> {
         }
         let attached =
             pool.workers.iter().filter(|it| orders.state_of(it) == InstanceState::Attached);
-        if let Some(token) = self.worker_token.get()
+        if self.fleet.path(WORKER_SETTINGS).exists()
             && attached.count() < orders.desired as usize
             && let Some(host) = pool.free.pop_front()
         {
             pool.launch_count += 1;
             let (name, launched_at) =
                 (format!("node-{}", pool.launch_count), SystemTime::now().into());
-            self.add_agent(&name, host, token);
+            self.add_agent(&name, host, &format!("--settings {WORKER_SETTINGS}"));
             pool.workers.push(Host { name: name.parse().unwrap(), launched_at });
         }
         if pool.workers != before {

@@ -67,6 +67,7 @@ fn hosts_keep_strangers_out_and_recover_from_new_addresses_and_a_dead_first_host
     firewall::doctor_finds_another_firewall(&hosts);
     recovery::a_node_gets_a_new_address(&hosts);
     recovery::a_volume_that_has_left_is_attached_again(&hosts, text(&join));
+    recovery::a_node_that_has_missed_a_new_ca_joins_again(&hosts);
     recovery::the_first_host_gets_a_new_address(&hosts);
     recovery::the_restore_guide_ends_with_served_traffic(&mut hosts);
 }

@@ -40,9 +40,7 @@ fn variable(hosts: &Hosts, name: &str) -> String {
 fn sealed_values(hosts: &Hosts) -> BTreeSet<String> {
     fn gather(json: &Value, is_sealed: bool, found: &mut BTreeSet<String>) {
         match json {
-            Value::String(text) if is_sealed && !text.is_empty() => {
-                drop(found.insert(text.clone()))
-            }
+            Value::String(text) if is_sealed && !text.is_empty() => found.extend([text.clone()]),
             Value::Array(all) => all.iter().for_each(|it| gather(it, is_sealed, found)),
             Value::Object(all) => {
                 all.iter().for_each(|(key, it)| gather(it, is_sealed || key == "sealed", found));
@@ -52,7 +50,7 @@ fn sealed_values(hosts: &Hosts) -> BTreeSet<String> {
     }
     let (mut store, mut found) =
         (Sqlite::open(&hosts.path("fleet/fleet.db")).unwrap(), BTreeSet::new());
-    let mut take = |json: &str| Ok(gather(&serde_json::from_str(json)?, false, &mut found));
+    let mut take = |json: &str| Ok(serde_json::from_str(json).map(|it| gather(&it, false, &mut found))?);
     store.snapshot().unwrap().for_each(&mut take).unwrap();
     found
 }
@@ -60,9 +58,7 @@ fn sealed_values(hosts: &Hosts) -> BTreeSet<String> {
 fn restic_keys(hosts: &Hosts) -> BTreeSet<String> {
     let mut restic = std::process::Command::new("restic");
     restic.args(["--no-cache", "key", "list", "--json", "--no-lock", "-r"]);
-    restic
-        .arg(hosts.path("repository/volumes/db/1"))
-        .env("RESTIC_PASSWORD", BACKUP_PASSWORD);
+    restic.arg(hosts.path("repository/volumes/db/1")).env("RESTIC_PASSWORD", BACKUP_PASSWORD);
     let keys = Running::start(restic).wait().ok().json();
     let of_nodes =
         items(&keys).iter().filter(|it| text(&it["userName"]).starts_with("tidewall-node"));
