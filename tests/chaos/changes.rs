@@ -139,7 +139,9 @@ pub fn make(site: &Site, end: Instant) -> Changes {
 /// Returns the command for one that leaves no daemon out, since that would need a token to return.
 fn plan_a_rotation(site: &Site) -> String {
     kit::eventually("every daemon answers", || match site.run("cert rotate-ca --out ca.plan") {
-        run if run.code == Some(0) && !run.stdout.contains("left out") => Ok("apply ca.plan".into()),
+        run if run.code == Some(0) && !run.stdout.contains("left out") => {
+            Ok("apply ca.plan".into())
+        }
         run => Err(run),
     })
 }

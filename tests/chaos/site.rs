@@ -148,7 +148,11 @@ impl<'a> Site<'a> {
             run.ok().stdout.trim().to_owned()
         };
         for (number, host) in (1..).zip(EDGES) {
-            self.add_agent(&format!("edge-{number}"), host, &format!("--token {}", self.token("--edge")));
+            self.add_agent(
+                &format!("edge-{number}"),
+                host,
+                &format!("--token {}", self.token("--edge")),
+            );
         }
         self.renew_worker_token();
         self.fleet.status_once("every node is ready", |status| {
@@ -158,15 +162,18 @@ impl<'a> Site<'a> {
     }
 
     fn token(&self, flags: &str) -> String {
-        eventually("a token is made", || match self.run(&format!("token create --valid-for 25h {flags}")) {
-            run if run.code == Some(0) => Ok(run.stdout.trim().to_owned()),
-            run => Err(run),
+        eventually("a token is made", || {
+            match self.run(&format!("token create --valid-for 25h {flags}")) {
+                run if run.code == Some(0) => Ok(run.stdout.trim().to_owned()),
+                run => Err(run),
+            }
         })
     }
 
     pub fn renew_worker_token(&self) {
         let settings = format!("token = {:?}", self.token("--worker --group pool"));
-        disk::replace(&self.fleet.path(WORKER_SETTINGS), settings.as_bytes(), Survives::Crash).unwrap();
+        disk::replace(&self.fleet.path(WORKER_SETTINGS), settings.as_bytes(), Survives::Crash)
+            .unwrap();
     }
 
     fn move_to_etcd(&self) {

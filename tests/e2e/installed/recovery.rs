@@ -57,11 +57,15 @@ pub fn a_node_that_has_missed_a_new_ca_joins_again(hosts: &Hosts) {
     let (host, before) = (&hosts[1], settled(hosts));
     let old_token = hosts[0].sh("tidewall token create").stdout;
     host.sh("systemctl stop tidewall-agent");
-    kit::until("it is silent", || !crate::node(&super::status(hosts), "host-2")["problem"].is_null());
+    kit::until("it is silent", || {
+        !crate::node(&super::status(hosts), "host-2")["problem"].is_null()
+    });
     hosts[0].sh("tidewall cert rotate-ca --yes").says("host-2 missed the change of CA");
     let token = hosts[0].sh("tidewall token create").stdout;
     host.sh(&format!("tidewall join 10.0.0.1 --token {token}")).says("the node host-2");
-    host.try_sh(&format!("tidewall join 10.0.0.1 --token {old_token}")).exits(1).says("has been replaced");
+    host.try_sh(&format!("tidewall join 10.0.0.1 --token {old_token}"))
+        .exits(1)
+        .says("has been replaced");
     let after = settled(hosts);
     assert_eq!(each(&after["nodes"], "id"), each(&before["nodes"], "id"));
     let of_db = |status| super::replicas(status).into_values().find(|(name, ..)| name == "db");

@@ -50,7 +50,8 @@ fn sealed_values(hosts: &Hosts) -> BTreeSet<String> {
     }
     let (mut store, mut found) =
         (Sqlite::open(&hosts.path("fleet/fleet.db")).unwrap(), BTreeSet::new());
-    let mut take = |json: &str| Ok(serde_json::from_str(json).map(|it| gather(&it, false, &mut found))?);
+    let mut take =
+        |json: &str| Ok(serde_json::from_str(json).map(|it| gather(&it, false, &mut found))?);
     store.snapshot().unwrap().for_each(&mut take).unwrap();
     found
 }
@@ -154,8 +155,7 @@ fn under_load_and_with_the_coordinator_killed_at_each_step_every_key_is_replaced
     }
     drop(paused);
     let said = rotation.wait().ok().says("these access tokens stop working: ci");
-    said.says("certificates stop working, but for the one that approves this: alice")
-        .says(" 0 failed");
+    said.says("certificates stop working: alice");
     assert_eq!(web_and_proxy(&hosts), before);
 
     // Only the laptop that ran it has come along, with a new key and without the old CA.

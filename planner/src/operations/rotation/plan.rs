@@ -61,7 +61,7 @@ fn warn_of_credentials(proposer: &mut Proposer, awaits_approver: bool) {
     let others = fleet.administrators().into_iter();
     let others = others.filter(|it| it.name != FIRST_ADMINISTRATOR && it.has_access(now));
     let (but_yours, but_this) =
-        if awaits_approver { (", but for the one that approves this", " other") } else { ("", "") };
+        if awaits_approver { (", and the files that approve this plan get one by themselves", " other") } else { ("", "") };
     let warnings = [
         listed(access.map(|it| &it.name)).map(|names| {
             format!("these access tokens stop working: {names}. Make new ones afterwards")
@@ -73,7 +73,7 @@ fn warn_of_credentials(proposer: &mut Proposer, awaits_approver: bool) {
             format!("a provider's new hosts cannot join until its launch template or settings have a new token: {names}")
         }),
         listed(others.map(|it| it.name)).map(|names| {
-            format!("these administrators' certificates stop working{but_yours}: {names}. `tidewall cert issue` makes new ones")
+            format!("these administrators' certificates stop working: {names}. `tidewall cert issue` makes new ones{but_yours}")
         }),
         Some(format!(
             "every{but_this} copy of admin.pem, admin.key and ca.pem stops working, such as a laptop's or \
