@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use coordinator::CLIENT_FILE;
 pub use renewal::CredentialFiles;
 use serde::Deserialize;
 use shared::api::requests::{IssuedToken, TokenRequest};

@@ -60,8 +60,11 @@ fn warn_of_credentials(proposer: &mut Proposer, awaits_approver: bool) {
     let groups: BTreeSet<_> = joining.map(|it| &it.grant.group).collect();
     let others = fleet.administrators().into_iter();
     let others = others.filter(|it| it.name != FIRST_ADMINISTRATOR && it.has_access(now));
-    let (but_yours, but_this) =
-        if awaits_approver { (", and the files that approve this plan get one by themselves", " other") } else { ("", "") };
+    let (but_yours, but_this) = if awaits_approver {
+        (", and the files that approve this plan get one by themselves", " other")
+    } else {
+        ("", "")
+    };
     let warnings = [
         listed(access.map(|it| &it.name)).map(|names| {
             format!("these access tokens stop working: {names}. Make new ones afterwards")
