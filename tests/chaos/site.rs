@@ -111,11 +111,8 @@ impl<'a> Site<'a> {
     }
 
     /// A new host is given a coordinator that is up, as a name in DNS would be.
-    fn add_agent(&self, name: &str, host: usize, token: &str) {
-        let agent = self.command(&format!(
-            "agent --state-dir {name} --name {name} --token {token} --coordinator {} --address {} \
     fn add_agent(&self, name: &str, host: usize, flags: &str) {
-        let mut command = self.command(&format!(
+        let agent = self.command(&format!(
             "agent --state-dir {name} --name {name} {flags} --coordinator {} --address {} \
              --cpu 4 --memory 4GiB --http 127.0.0.1:{PROXY_PORT}",
             Network::address(COORDINATORS.start),
