@@ -1,4 +1,4 @@
-.PHONY: deb test-arm64 hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
+.PHONY: deb test-arm64 test-debian test-kernel hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -93,6 +93,21 @@ PROFILE ?= release
 deb:
 	@scripts/install-packages build-essential
 	@binary=$$(scripts/build-for $(ARCH) $(PROFILE)) && scripts/build-deb "$$binary" target/deb
+
+## Runs the tests of installed hosts on another release of Debian. It needs root.
+DEBIAN ?= trixie
+test-debian: released
+	@scripts/install-packages build-essential debootstrap debian-archive-keyring systemd-container iproute2 lintian
+	@scripts/install-conda-packages target/seaweedfs seaweedfs=4.18
+	@TIDEWALL_DEBIAN=$(DEBIAN) scripts/bootstrap-host target/host-$(DEBIAN)
+	CI=1 TIDEWALL_DEBIAN=$(DEBIAN) cargo test --locked --workspace --test e2e -- --test-threads 2 installed::$(ONLY)
+
+## Boots Debian's own kernel under QEMU, for its WireGuard, nftables and cgroup v2, and for power cuts. It needs root, on amd64.
+KERNEL ?= bookworm
+test-kernel:
+	@scripts/install-packages build-essential debootstrap debian-archive-keyring qemu-system-x86 e2fsprogs iproute2 openssh-client curl
+	@TIDEWALL_DEBIAN=$(KERNEL) MORE_PACKAGES=linux-image-cloud-amd64,udev,e2fsprogs,openssh-server scripts/bootstrap-host target/kernel-$(KERNEL)
+	TIDEWALL_KERNEL_ROOT=target/kernel-$(KERNEL) cargo test --locked --workspace --test kernel -- --ignored --nocapture
 
 ## Cross-builds the package for arm64, checks it with lintian, and runs its binary under QEMU.
 test-arm64:

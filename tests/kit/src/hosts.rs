@@ -68,11 +68,14 @@ pub enum Root {
 }
 
 impl Root {
+    /// `make test-debian` names another release than this machine's.
     pub fn path(self) -> PathBuf {
-        repository().join(match self {
-            Self::Prepared | Self::WithDocker => "target/host",
-            Self::Blank => "target/blank-host",
-        })
+        let name = match self {
+            Self::Prepared | Self::WithDocker => "host",
+            Self::Blank => "blank-host",
+        };
+        let release = std::env::var("TIDEWALL_DEBIAN").map(|it| format!("-{it}"));
+        repository().join("target").join(name.to_owned() + &release.unwrap_or_default())
     }
 
     /// As the overlay takes them.
