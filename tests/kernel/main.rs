@@ -45,6 +45,8 @@ fn a_fleet_runs_on_debians_own_kernel() {
     firewall::a_stranger_reaches_no_replica(machines, &outside);
     firewall::a_replica_reaches_only_what_it_uses(machines);
     passed("the firewall and isolation, after those");
+    wireguard::without_the_module_wireguard_go_takes_over(machines);
+    passed("wireguard-go, where the kernel has no WireGuard");
 }
 
 type Machines = [Machine; 2];

@@ -49,3 +49,18 @@ pub fn it_is_back_after_a_reboot_without_the_coordinator(machines: &mut Machines
     machines[0].sh("systemctl start tidewall-coordinator tidewall-agent");
     settled(machines);
 }
+
+/// The agent's unit may load no module itself, so the kernel must load that of TUN for it.
+pub fn without_the_module_wireguard_go_takes_over(machines: &mut Machines) {
+    machines[1].sh(
+        "test ! -e /sys/module/tun; echo 'install wireguard /bin/false' >/etc/modprobe.d/none.conf",
+    );
+    machines[1].reboot();
+    eventually("a request reaches the database again", || {
+        let answer = get(machines, "web", "/call?DB/");
+        if answer.stdout.starts_with("v1 db") { Ok(()) } else { Err(answer) }
+    });
+    settled(machines);
+    machines[1].sh("test ! -e /sys/module/wireguard; systemctl is-active tidewall-mesh");
+    machines[0].sh("tidewall mesh status").says("kernel").says("wireguard-go");
+}
