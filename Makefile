@@ -1,4 +1,4 @@
-.PHONY: deb test-arm64 test-debian test-kernel hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
+.PHONY: deb test-arm64 test-debian test-kernel test-tools hosts demo playground test check record lint bench simulate endurance safeguards chaos haproxies programs released samples
 
 ## Starts a fleet, deploys an example, updates it under load, and counts the requests.
 demo:
@@ -8,7 +8,11 @@ demo:
 
 ## Runs every test. Most wait for daemons much of the time, so more run at once than there are cores.
 TEST_THREADS ?= 4
-test: haproxies hosts playground programs released
+test: haproxies hosts playground programs released test-tools
+	RUST_TEST_THREADS=$(TEST_THREADS) cargo test --locked --workspace --no-fail-fast
+
+## Installs the programs that the tests run.
+test-tools:
 	@scripts/install-packages build-essential haproxy nginx python3 python3-venv curl strace iproute2 pebble
 	@scripts/install-packages chromium chromium-driver lintian
 	@scripts/install-packages nftables tcpdump wireguard-go wireguard-tools
@@ -21,7 +25,6 @@ test: haproxies hosts playground programs released
 	@scripts/install-moto target/moto
 	@scripts/install-python-packages target/validators openapi-spec-validator==0.9.0
 	@scripts/install-python-packages target/grpc grpcio==1.76.0 grpcio-health-checking==1.76.0 protobuf==6.33.1
-	RUST_TEST_THREADS=$(TEST_THREADS) cargo test --locked --workspace --no-fail-fast
 
 ## For use between commits: formatting, layers, clippy, and the tests that start no daemon and take seconds.
 QUICK_TESTS = authority costs diff fleet_file groups parsers placement recorded reviews upkeep
@@ -96,10 +99,8 @@ deb:
 
 ## Runs the tests of installed hosts on another release of Debian. It needs root.
 DEBIAN ?= trixie
-test-debian: released
-	@scripts/install-packages build-essential debootstrap debian-archive-keyring systemd-container iproute2 lintian
-	@scripts/install-conda-packages target/seaweedfs seaweedfs=4.18
-	@TIDEWALL_DEBIAN=$(DEBIAN) scripts/bootstrap-host target/host-$(DEBIAN)
+test-debian: released test-tools
+	@$(MAKE) --no-print-directory hosts TIDEWALL_DEBIAN=$(DEBIAN)
 	CI=1 TIDEWALL_DEBIAN=$(DEBIAN) cargo test --locked --workspace --test e2e -- --test-threads 2 installed::$(ONLY)
 
 ## Boots Debian's own kernel under QEMU, for its WireGuard, nftables and cgroup v2, and for power cuts. It needs root, on amd64.
@@ -118,8 +119,8 @@ test-arm64:
 ## Makes the Debian roots that the tests of the package and of `up` boot, and an apt repository for the second.
 hosts:
 	@scripts/install-packages debootstrap debian-archive-keyring systemd-container dpkg-dev
-	@scripts/bootstrap-host target/host
-	@scripts/bootstrap-blank-host target/blank-host
+	@scripts/bootstrap-host target/host$(TIDEWALL_DEBIAN:%=-%)
+	@scripts/bootstrap-blank-host target/blank-host$(TIDEWALL_DEBIAN:%=-%)
 	@scripts/install-packages busybox-static
 	@scripts/unpack-packages target/docker docker.io
 
