@@ -146,20 +146,21 @@ fn a_rolling_update_costs_the_same_in_a_fleet_ten_times_the_size() {
 }
 
 #[test]
-fn with_isolation_a_change_is_told_only_to_the_nodes_of_a_small_service() {
-    let messages = |nodes| {
-        let mut rig = Rig::of(nodes);
-        rig.is_installed = true;
-        let large = |count| table("large", &format!("replicas = {count}"));
-        rig.change(&(table("everywhere", "replicas = \"global\"") + &large(nodes)));
-        assert!(rig.engine.fleet().firewall_of(NodeId::from_bits(1)).unwrap().isolation.is_some());
-        [table("s7", "replicas = 3\nenv.VERSION = 2"), large(nodes + 1)]
-            .map(|it| rig.change(&it).messages)
+fn with_isolation_a_change_still_costs_by_its_size() {
+    let messages = |nodes, is_installed, update: &str| {
+        let mut rig = Rig { is_installed, ..Rig::of(nodes) };
+        rig.change(&table("everywhere", "replicas = \"global\""));
+        let firewall = rig.engine.fleet().firewall_of(NodeId::from_bits(1));
+        assert_eq!(firewall.and_then(|it| it.isolation).is_some(), is_installed);
+        rig.change(update).messages
     };
-    let [small, large] = [20, 200].map(messages);
-    println!("{small:?} {large:?}");
-    assert!(small[0] == large[0] && large[0] <= 20, "{small:?} {large:?}");
-    assert_eq!((small[1], large[1]), (20, 1));
+    let small = table("s7", "replicas = 3\nenv.VERSION = 2");
+    let [few, many] = [20, 120].map(|nodes| messages(nodes, true, &small));
+    assert!(few == many && many <= 20, "{few} {many}");
+    // Its slots are too many to be told of each other.
+    let large = table("everywhere", "replicas = \"global\"\nenv.VERSION = 2");
+    let [without, with] = [false, true].map(|is_installed| messages(120, is_installed, &large));
+    assert!(with <= without + 120, "{without} {with}");
 }
 
 #[test]

@@ -98,6 +98,12 @@ impl World {
             self.after(300, Happening::Host(node, HostEvent::Renew));
         }
         let host = self.host(node);
+        let isolates = host.facts.firewall_problem.is_none()
+            && set.firewall.as_ref().is_some_and(|it| it.isolation.is_some());
+        if std::mem::replace(&mut host.facts.isolates_replicas, isolates) != isolates {
+            self.publish(node);
+        }
+        let host = self.host(node);
         if set.local_proxy {
             host.proxy.get_or_insert_with(|| Proxy::new(host.setup));
         } else if let Some(proxy) = host.proxy.as_mut().filter(|_| !host.is_edge) {

@@ -159,8 +159,19 @@ fn a_released_fleet_is_isolated_only_by_its_plan_and_stays_so_after_a_restore() 
     let backup = world.store.clone();
     assert_eq!(world.isolations().count(), 0);
 
-    world.complete(Intent::EnableFirewall);
+    // No replica could start on a node that cannot load the rules.
+    let node = *world.hosts.keys().next().unwrap();
+    world.host(node).facts.firewall_problem = Some("nft says: no".into());
+    let id = world.begin(Intent::EnableFirewall);
+    world.end_of(id);
     world.settle();
+    let failure = format!("{:?}", world.engine.fleet().operation(id).unwrap().failure);
+    assert!(failure.contains("worker to load its firewall (nft says: no)"), "{failure}");
+    assert!(world.engine.fleet().firewall_of(node).is_none());
+    assert!(!world.engine.fleet().settings().isolates_replicas);
+    world.host(node).facts.firewall_problem = None;
+
+    world.complete(Intent::EnableFirewall);
     assert_eq!(world.isolations().count(), 1);
     world.restore(backup, Resolution::Enforce);
     world.pass(MINUTE);

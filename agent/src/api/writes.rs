@@ -21,7 +21,7 @@ use transport::routes::content::NoContent;
 
 use super::state::{ApiState, stopping};
 use crate::proxy::Apply;
-use crate::replicas::{BlobStored, Want};
+use crate::replicas::{BlobStored, Guard, Want};
 use crate::wanted::stored_wanted_set;
 
 /// No artifact may take the room that the ballast gives up.
@@ -94,6 +94,12 @@ async fn set_wanted(state: &ApiState, mut set: WantedSet) -> Result<NodeReport, 
 
 async fn apply_render(state: &ApiState, request: ApplyRequest) -> Result<ApplyAck, Problem> {
     let by_hand = request.fence.is_by_hand();
+    let wanted = state.wanted.borrow().clone();
+    let firewall = wanted.as_ref().and_then(|it| it.firewall.as_ref());
+    if firewall.is_some_and(|it| request.local_ports.iter().any(|port| !it.ports.contains(port))) {
+        let guard = Guard { fence: request.fence, ports: request.local_ports.clone() };
+        state.replicas.send(guard).await.map_err(stopping)?;
+    }
     match state.proxy()?.send(Apply(request)).await.map_err(stopping)?? {
         Outcome::Rejected { message } if by_hand => Err(bad_request(message)),
         outcome => Ok(ApplyAck { outcome, report: state.reporter.current() }),
@@ -223,6 +229,7 @@ pub async fn edit_render(
             chunks: ops.unwrap_or_default().chunks(MAX_OPS_PER_CHUNK).map(<[_]>::to_vec).collect(),
             in_place: None,
             tallies: None,
+            local_ports: Vec::new(),
             reload_decision: ReloadDecision {
                 verdict,
                 ..ReloadDecision::reload(Reason::new(ReasonCode::ByHand, ""))

@@ -3,6 +3,7 @@
 
 mod bridge;
 mod isolation;
+mod ports;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
+use ports::GuardedPorts;
 use shared::base::ids::ReplicaId;
+use shared::wire::Fence;
 use shared::wire::firewall::{Destination, Firewall, Rights};
 use shared::wire::replica::WantedReplica;
 
@@ -175,6 +178,7 @@ pub struct FirewallTable {
     /// Until then the tables stay as the last agent left them.
     has_wanted_set: bool,
     firewall: Option<Firewall>,
+    ports: GuardedPorts,
     callers: Callers,
     inet: Table,
     bridge: Table,
@@ -186,6 +190,7 @@ impl FirewallTable {
             reporter,
             has_wanted_set: false,
             firewall: None,
+            ports: GuardedPorts::default(),
             callers: Callers { users: accounts::service_users(), ..Callers::default() },
             inet: Table::INET,
             bridge: Table::BRIDGE,
@@ -193,11 +198,23 @@ impl FirewallTable {
     }
 
     /// Before any of these replicas starts.
-    pub fn follow(&mut self, mut firewall: Option<Firewall>, replicas: &[WantedReplica]) {
+    pub fn follow(
+        &mut self,
+        fence: Fence,
+        mut firewall: Option<Firewall>,
+        replicas: &[WantedReplica],
+    ) {
         if let Some(firewall) = &mut firewall {
             replicas.iter().for_each(|replica| cover(firewall, replica));
+            self.ports.want(fence, firewall.ports.clone());
         }
         (self.firewall, self.has_wanted_set) = (firewall, true);
+        self.update(Check::Memory);
+    }
+
+    /// Before the proxy listens on them.
+    pub fn guard(&mut self, fence: Fence, ports: Vec<u16>) {
+        self.ports.announce(fence, ports);
         self.update(Check::Memory);
     }
 
@@ -246,6 +263,11 @@ impl FirewallTable {
         if !self.has_wanted_set {
             return;
         }
+        if let Some(firewall) = &mut self.firewall {
+            let reports = self.reporter.watch();
+            let listeners = reports.borrow().proxy.as_ref().map(|it| it.listeners.clone());
+            firewall.ports.clone_from(self.ports.settle(&listeners.unwrap_or_default()));
+        }
         let links = if self.isolates() { bridge::table(&self.callers) } else { String::new() };
         let inet = self.firewall.as_ref().map(|it| rules::table(it, &self.callers));
         self.bridge.hold(links, check);
@@ -253,6 +275,9 @@ impl FirewallTable {
         let unknown = self.callers.unknown().next().filter(|_| self.isolates());
         let unknown = unknown.map(|(id, _, why)| format!("it cannot isolate replica {id}: {why}"));
         let problem = self.inet.problem.clone().or(self.bridge.problem.clone()).or(unknown);
-        self.reporter.edit_host(|host| host.firewall_problem = problem);
+        self.reporter.edit_host(|host| {
+            host.isolates_replicas = self.isolates() && problem.is_none();
+            host.firewall_problem = problem;
+        });
     }
 }

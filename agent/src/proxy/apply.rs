@@ -36,8 +36,18 @@ impl AdmittedChange {
         request: ApplyRequest,
     ) -> Result<Self, Problem> {
         check_limits(&request)?;
-        let ApplyRequest { fence, basis, render, mode, chunks, in_place, reload_decision, tallies } =
-            request;
+        // `api::writes::apply_render` has had the firewall guard the local ports.
+        let ApplyRequest {
+            fence,
+            basis,
+            render,
+            mode,
+            chunks,
+            in_place,
+            reload_decision,
+            tallies,
+            local_ports: _,
+        } = request;
         let session = instance.contact().await.map_err(|error| {
             instance.went_wrong(&error);
             Problem::new(ProblemCode::Unavailable, error)

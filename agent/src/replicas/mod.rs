@@ -23,7 +23,7 @@ use shared::base::ids::{RebootId, ReplicaId};
 use shared::base::units::{Moment, Timestamp};
 use shared::spec::volume::VolumeId;
 use shared::wire::replica::{Restart, WantedReplica, WantedSet};
-use shared::wire::{Problem, ProblemCode};
+use shared::wire::{Fence, Problem, ProblemCode};
 use supervisor::{Effect, Event, LaunchNumber, Supervisor};
 use tokio::sync::watch;
 
@@ -129,8 +129,7 @@ impl Replicas {
             moved_volumes,
             reboot,
             firewall,
-            // The handler of `Want` has admitted it.
-            fence: _,
+            fence,
             // The supervisor reports those that are missing, and keeps the others.
             upcoming_artifacts: _,
             // `api::writes::put_replicas` has taken these, which count in manual mode too.
@@ -160,7 +159,7 @@ impl Replicas {
         self.label_leaving(replicas);
         volumes::arrange(&self.runtime.state_dir, moved_volumes);
         if let Some(table) = &mut self.firewall {
-            table.follow(firewall.clone(), replicas);
+            table.follow(*fence, firewall.clone(), replicas);
         }
         self.follow_names(replicas);
         self.purges.clone_from(purge);
@@ -445,6 +444,24 @@ impl Handler<Want> for Replicas {
         stored.map_err(|error| Problem::new(ProblemCode::Storage, error))?;
         self.want(set, ctx);
         Ok(())
+    }
+}
+
+/// The proxy is about to listen on these ports, for calls.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Guard {
+    pub fence: Fence,
+    pub ports: Vec<u16>,
+}
+
+impl Handler<Guard> for Replicas {
+    type Result = ();
+
+    fn handle(&mut self, Guard { fence, ports }: Guard, _: &mut Context<Self>) {
+        if let Some(table) = &mut self.firewall {
+            table.guard(fence, ports);
+        }
     }
 }
 

@@ -46,6 +46,7 @@ pub struct AnsweringProxy<'a> {
     is_manual: bool,
     need: Need,
     tallies: Vec<TallyOrder>,
+    local_ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,6 +115,8 @@ impl ProxyCalls {
         let has_worker = report.basis.worker.is_some();
         let tallies =
             if need == Need::Apply { all_tallies.orders(fleet, node, report) } else { Vec::new() };
+        let local = fleet.local_ports_on(node.id).take_while(|_| need == Need::Apply);
+        let local_ports = local.flat_map(|it| it.ports()).map(|(_, port)| port).collect();
         Some(AnsweringProxy {
             node: node.id,
             report,
@@ -124,6 +127,7 @@ impl ProxyCalls {
             is_manual,
             need,
             tallies,
+            local_ports,
         })
     }
 
@@ -142,6 +146,7 @@ impl ProxyCalls {
                 let request = decision.request(fence, proxy.report.basis.clone());
                 Order::Apply(Box::new(ApplyRequest {
                     tallies: Some(proxy.tallies.clone()),
+                    local_ports: proxy.local_ports.clone(),
                     ..request
                 }))
             }

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use shared::api::plan::{BlockerCode, Change, Edit};
+use shared::api::status::Failure;
 use shared::base::digest::Digest;
 use shared::base::text::joined;
 use shared::base::units::Now;
 use shared::wire::node::Feature;
 use state::fleet::Fleet;
+use state::observed::Observed;
 use state::records::{Lifecycle, Operation, Settings, Target};
 
+use super::{Kind, runner};
 use crate::proposal::Proposer;
 use crate::proposal::changes::update;
 use crate::proposal::drafts::OwnDraft;
 use crate::proposal::versions::lacking;
+use crate::step::Step;
 
 pub(super) fn enable(proposer: &mut Proposer) {
     if !edits(proposer.fleet).is_empty() {
@@ -66,6 +70,29 @@ pub(super) fn edits(fleet: &Fleet) -> Vec<Edit> {
 pub(super) fn switch_on(fleet: &mut Fleet) {
     let settings = fleet.settings().clone();
     fleet.set_settings(Settings { has_firewall: true, isolates_replicas: true, ..settings });
+}
+
+pub(super) struct EnableFirewall;
+
+impl Kind for EnableFirewall {
+    fn give_up(&self, step: &mut Step, operation: &Operation, failure: Failure) {
+        runner::roll_back(step, operation, failure);
+    }
+
+    /// A lost node loads the rules when it returns.
+    fn awaited_cleanup(&self, fleet: &Fleet, observed: &Observed, _: &Operation) -> Option<String> {
+        let installed = fleet.nodes_by_name().filter(|it| !it.firewall_sources.is_empty());
+        installed.take_while(|_| fleet.settings().isolates_replicas).find_map(|node| {
+            let view = observed.node(node.id);
+            let host = view.report().map(|it| &it.host);
+            if view.lost || host.is_some_and(|it| it.isolates_replicas) {
+                return None;
+            }
+            let why = view.trouble(&node.name).or_else(|| host?.firewall_problem.clone());
+            let why = why.map(|it| format!(" ({it})")).unwrap_or_default();
+            Some(format!("{} to load its firewall{why}", node.name))
+        })
+    }
 }
 
 struct FirewallDraft;

@@ -96,7 +96,8 @@ fn kind_of(mode: Mode) -> &'static dyn Kind {
             &deploy::Deploy
         }
         Mode::SetSecret | Mode::RollbackSecret | Mode::RemoveSecret => &secret::Secrets,
-        Mode::UpgradeProxies | Mode::EnableFirewall => &upgrade::Upgrade,
+        Mode::UpgradeProxies => &upgrade::Upgrade,
+        Mode::EnableFirewall => &firewall::EnableFirewall,
         Mode::EnableMesh => &mesh::EnableMesh,
         Mode::DrainProxy | Mode::ReturnProxy => &edge::Edge,
         Mode::Cordon | Mode::Uncordon | Mode::Label | Mode::RemoveNodes => &nodes::Nodes,

@@ -252,6 +252,9 @@ pub struct HostReport {
     /// As it has stored them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_trust: Option<super::credentials::CaTrust>,
+    /// Whether each of its replicas reaches only what it may.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub isolates_replicas: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

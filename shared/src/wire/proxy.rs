@@ -140,6 +140,9 @@ pub struct ApplyRequest {
     /// Every operation that it is to count requests for. Without the list, it goes on as it was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tallies: Option<Vec<TallyOrder>>,
+    /// Those on which it takes calls. The firewall must guard them first, and the wanted set may come later.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub local_ports: Vec<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

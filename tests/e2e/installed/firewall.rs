@@ -26,11 +26,10 @@ pub fn only_members_reach_the_fleets_ports(hosts: &Hosts) {
     }
     // A neighbour can send to any address of a host, also to the one in the mesh.
     for (address, home) in [(&database[..], 2), (local_port.trim(), home_of_web)] {
-        stranger.sh(&format!(
-            "ip route replace {} via 10.0.0.{home}",
-            address.split_once(':').unwrap().0
-        ));
+        let ip = address.split_once(':').unwrap().0;
+        stranger.sh(&format!("ip route add {ip} via 10.0.0.{home}"));
         assert!(!reaches(stranger, address), "{address}");
+        stranger.sh(&format!("ip route delete {ip}"));
     }
     let on_host = format!("10.0.0.2:{port}");
     assert!(!reaches(stranger, &on_host));

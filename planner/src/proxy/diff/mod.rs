@@ -112,6 +112,7 @@ impl Decision {
             in_place: self.in_place.as_ref().map(in_place),
             reload_decision: self.reload_decision.clone(),
             tallies: None,
+            local_ports: Vec::new(),
         }
     }
 }
