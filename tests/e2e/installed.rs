@@ -7,6 +7,7 @@ mod ha;
 mod isolation;
 mod lifecycle;
 mod mesh;
+mod mesh_enable;
 mod names;
 mod policy;
 mod reach;
