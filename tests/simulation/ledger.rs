@@ -165,6 +165,9 @@ impl World {
     }
 
     fn note_event(&mut self, message: &str) {
+        if let Some((name, _)) = message.split_once(": not every proxy has it back in time") {
+            self.ledger.run_out.insert(name.parse().unwrap());
+        }
         if let Some((name, _)) = message.split_once(": the canary is promoted after") {
             let service = self.stored_service(&name.parse().unwrap()).unwrap();
             assert!(service.spec.run.command[0].to_string() != "errs", "a bad canary is promoted");

@@ -207,31 +207,44 @@ const EXERCISED: &[&str] = &[
     "namesake called",
 ];
 
+fn run_stacks(seed: u64) -> World {
+    let stacks: &[Stack] = match seed % 4 {
+        0 | 2 => &[Stack::Party],
+        1 => &[Stack::Project("shop"), Stack::Project("blog")],
+        _ => &[Stack::Cluster],
+    };
+    let mut world = World::roomy(seed);
+    world.turn_on_backups();
+    for stack in stacks {
+        let file = stack.file(1.0, &mut world.rng);
+        world.complete(file);
+    }
+    let mishaps = [Partition, Crash, Pause, AgentCrash, FullStore, FullNode, ReplicaCrash];
+    world.stir_with(4 * MINUTE, &mishaps[..if has_outages(seed) { 7 } else { 6 }]);
+    while world.now.moment < world.faults_end {
+        if world.has_leader() {
+            world.change_a_stack(stacks);
+        }
+        let time = world.up_to(10_000);
+        world.pass(time);
+    }
+    world.run();
+    world
+}
+
+/// The target of a shared volume's move is lost while all are down; a roll-back ends before a port is back.
+#[test]
+fn a_roll_back_leaves_no_route_without_a_server_or_a_queue() {
+    for seed in [330, 493] {
+        assert!(run_stacks(seed).roll_backs() > 0);
+    }
+}
+
 #[test]
 fn random_stacks_under_faults_keep_every_promise_and_converge() {
     let mut tally = BTreeMap::<_, u64>::new();
     let count = seeds::each("stacks", 16, |seed| {
-        let stacks: &[Stack] = match seed % 4 {
-            0 | 2 => &[Stack::Party],
-            1 => &[Stack::Project("shop"), Stack::Project("blog")],
-            _ => &[Stack::Cluster],
-        };
-        let mut world = World::roomy(seed);
-        world.turn_on_backups();
-        for stack in stacks {
-            let file = stack.file(1.0, &mut world.rng);
-            world.complete(file);
-        }
-        let mishaps = [Partition, Crash, Pause, AgentCrash, FullStore, FullNode, ReplicaCrash];
-        world.stir_with(4 * MINUTE, &mishaps[..if has_outages(seed) { 7 } else { 6 }]);
-        while world.now.moment < world.faults_end {
-            if world.has_leader() {
-                world.change_a_stack(stacks);
-            }
-            let time = world.up_to(10_000);
-            world.pass(time);
-        }
-        world.run();
+        let world = run_stacks(seed);
         for (what, count) in &world.tally {
             *tally.entry(*what).or_default() += count;
         }

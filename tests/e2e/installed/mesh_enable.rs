@@ -41,11 +41,17 @@ fn a_released_fleet_moves_onto_the_mesh_without_a_failed_request() {
     released::step_by_apt(&hosts, [1, 2]);
     first.try_sh("tidewall mesh enable --yes").exits(1).says("tidewall proxy upgrade");
     first.sh("tidewall proxy upgrade --yes");
-    first.try_sh("tidewall mesh enable --network 10.0.0.0/16 --yes").exits(1).says("host-1 has the address 10.0.0.1");
+    first
+        .try_sh("tidewall mesh enable --network 10.0.0.0/16 --yes")
+        .exits(1)
+        .says("host-1 has the address 10.0.0.1");
 
     let write = [("POST", "/call?DB/count?data/count")];
-    let (reads, writes) = (load(&hosts), hosts.network(0).within(|| Load::of(&[PROXY], "web.test", &write)));
-    let calls = hosts.network(0).within(|| Load::of(&[PROXY], "box.test", &[("POST", "/call?DB/"), ("POST", "/slow?200")]));
+    let (reads, writes) =
+        (load(&hosts), hosts.network(0).within(|| Load::of(&[PROXY], "web.test", &write)));
+    let calls = hosts
+        .network(0)
+        .within(|| Load::of(&[PROXY], "box.test", &[("POST", "/call?DB/"), ("POST", "/slow?200")]));
     let enabled = first.sh("tidewall mesh enable --yes");
     enabled.says("through WireGuard").says("what it `uses`").says("every tunnel is up");
     calls.await_more(50);

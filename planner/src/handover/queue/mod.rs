@@ -5,6 +5,7 @@
 
 mod prepare;
 
+use shared::spec::volume::SlotId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use shared::haproxy::queue::Scope;
 use shared::haproxy::render::RenderFormat;
 use state::fleet::Fleet;
 use state::observed::{Condition, Observed};
-use state::records::{Assignment, QueueStep, Queued, Queueing, Replica, Service};
+use state::records::{Assignment, MigrationStep, QueueStep, Queued, Queueing, Replica, Service};
 
 use super::WaitKind;
 use super::pass::Handover;
@@ -160,9 +161,15 @@ pub(super) fn advance(handover: &mut Handover, service: Option<&Service>) {
 /// on a lost node is about to fail over.
 fn is_expected(handover: &Handover, service: &Service, queueing: &Queueing) -> bool {
     let (fleet, observed) = (&*handover.step.fleet, handover.step.observed);
+    // A migration whose target is lost goes back to where the data still is.
+    let can_go_back = |slot| {
+        fleet.migration_of(&SlotId::new(service.name(), slot)).is_some_and(|it| {
+            it.step < MigrationStep::HandedOver && !observed.is_absent(fleet, it.from)
+        })
+    };
     let can_run = |it: &Assignment| {
         queueing.slot.is_none_or(|slot| slot == it.slot)
-            && (service.can_move() || !observed.is_absent(fleet, it.node))
+            && (service.can_move() || !observed.is_absent(fleet, it.node) || can_go_back(it.slot))
             && !observed.is_dormant(fleet, service, it.node)
     };
     let has_requests = fleet.is_proxied(service) || !queueing.party.is_empty();
@@ -291,7 +298,17 @@ fn release(handover: &mut Handover, mut queueing: Queueing, until: Moment) {
     while queueing.layers.pop_if(|layer| restarting_in(layer).is_none()).is_some() {}
     let awaited = queueing.layers.last().and_then(|layer| restarting_in(layer));
     let restarting = node_of_stale_replica(fleet, callers_to_restart(fleet, &queueing).into_iter());
+    let is_unserved = |name: &&ServiceName| {
+        party.contains(*name) && !fleet.replicas_of(name).any(|it| facts.is_available(it))
+    };
+    let unserved: Vec<_> = queueing.members().filter(is_unserved).cloned().collect();
     let awaited = awaited.filter(|_| !handover.has_reached(until)).or_else(|| {
+        for name in unserved {
+            let message = format!(
+                "{name}: not every proxy has it back in time, so its requests wait no longer"
+            );
+            handover.step.fleet.log(handover.step.now, handover.constraints.operation, message);
+        }
         queueing.layers.clear();
         restarting.filter(|_| !handover.has_reached(back_at + RESTART_TIME))
     });

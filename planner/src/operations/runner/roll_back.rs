@@ -1,5 +1,6 @@
 //! Turning an operation round, and ending a roll-back that cannot finish.
 
+use shared::spec::route::Route;
 use std::sync::Arc;
 
 use shared::api::plan::PlanKind;
@@ -178,14 +179,16 @@ pub fn abandon(step: &mut Step, operation: &Operation, leftovers: Vec<String>) {
     let failure = operation.failure.clone().map(|first| Failure { leftovers, ..first });
     let operation = Operation { failure, ..operation.clone() };
     let can_switch = services_of(step.fleet, &operation).iter().all(|service| {
-        let gains = !service.leaving
-            && service.spec.routes.iter().any(|route| !service.published.contains(route));
-        !gains
-            || service.slots.is_empty()
-            || step
-                .fleet
-                .replicas_of(service.name())
-                .any(|replica| Facts::of(step).is_healthy(replica))
+        let mut gained = service.spec.routes.iter().filter(|it| !service.published.contains(it));
+        // A replica of the failed version may lack the port that a route leads to.
+        let is_served = |route: &Route| {
+            step.fleet.replicas_of(service.name()).any(|replica| {
+                let ports = &service.run_of(replica.revision).ports;
+                Facts::of(step).is_healthy(replica)
+                    && route.port().is_none_or(|name| ports.0.iter().any(|it| it.name == *name))
+            })
+        };
+        service.leaving || service.slots.is_empty() || gained.all(is_served)
     });
     if can_switch && operation.targets.contains(&Target::ProxyTable) {
         let outgoing_certificates = Vec::new();
