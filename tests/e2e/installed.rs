@@ -12,6 +12,7 @@ mod names;
 mod policy;
 mod reach;
 mod recovery;
+mod released;
 mod units;
 mod up;
 
