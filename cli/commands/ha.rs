@@ -143,6 +143,7 @@ async fn enable(
 ) -> Result<(), Failure> {
     connection.status().await?;
     let place = format!("etcd at {}, under {}", joined(&access.endpoints, ", "), access.prefix);
+    connection.name_the_fleet(output).await?;
     output.say(format_args!("The store moves to {place}. No replica or proxy is touched."));
     if access.ca.is_none() {
         complain("warning: without https, whoever reaches etcd controls the fleet");

@@ -77,6 +77,7 @@ pub async fn run(
         OpCommand::Abort { id, yes } => {
             let mut operation = fetch(id).await?;
             if !yes && !operation.state.has_ended() {
+                connection.name_the_fleet(output).await?;
                 confirm(
                     &format!("Return {} to how it was?", joined(&operation.targets, ", ")),
                     output,

@@ -46,6 +46,7 @@ async fn forecast_loss(
     output: Output,
 ) -> Result<(), Failure> {
     let forecast = connection.execute(ForecastLoss::request(&LossQuery { lose })).await?;
+    connection.name_the_fleet(output).await?;
     output.say(format_args!("If {} fell silent for good:", joined(&forecast.nodes, ", ")));
     for service in &forecast.services {
         let all = counted(service.lost_count + service.remaining_count, "replica");

@@ -55,6 +55,7 @@ pub async fn run(
         output.document(&report);
         return Ok(());
     };
+    connection.name_the_fleet(output).await?;
     describe(cause, &report, output);
     if flags.dry_run {
         output.document(&report);

@@ -1,6 +1,7 @@
 //! `tidewall status`: the services, and the table of each other noun.
 
 use console::style;
+use shared::api::plan::fleet_label;
 use shared::api::status::{ReplicaState, ServiceStatus, Status};
 use shared::base::text::{counted, joined, printable};
 
@@ -8,13 +9,15 @@ use super::{cert, ha, job, node, proxy, volume};
 use crate::connection::Connection;
 use crate::failure::Failure;
 use crate::output::Output;
+use crate::output::plan::fleet_line;
 use crate::output::table::{note, or_dash, table};
 
 const OUTPUT_LINES: usize = 3;
 
 pub async fn run(connection: &Connection, output: Output) -> Result<(), Failure> {
     let status = connection.status().await?;
-    output.say(describe(&status));
+    let fleet = fleet_line(&fleet_label(status.fleet, status.fleet_name.as_ref()));
+    output.say(format_args!("{fleet}\n\n{}", describe(&status)));
     output.document(&status);
     Ok(())
 }

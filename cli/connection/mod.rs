@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 pub use renewal::CredentialFiles;
 use serde::Deserialize;
+use shared::api::plan::fleet_label;
 use shared::api::requests::{IssuedToken, TokenRequest};
 use shared::api::status::Status;
 use shared::base::units::Period;
@@ -23,6 +24,8 @@ use transport::routes::coordinator::{CreateJoinToken, GetStatus};
 use crate::contexts::{self, Contexts};
 use crate::failure::Failure;
 use crate::input;
+use crate::output::Output;
+use crate::output::plan::fleet_line;
 use crate::ssh::{self, Destination};
 
 /// Long enough for a coordinator that has died to be started again.
@@ -207,6 +210,15 @@ impl Connection {
 
     pub async fn status(&self) -> Result<Status, Problem> {
         self.execute(GetStatus::request()).await
+    }
+
+    /// Above a plan that the command line has put together itself.
+    pub async fn name_the_fleet(&self, output: Output) -> Result<(), Problem> {
+        if output == Output::Text {
+            let Status { fleet, fleet_name, .. } = self.status().await?;
+            output.say(format_args!("{}\n", fleet_line(&fleet_label(fleet, fleet_name.as_ref()))));
+        }
+        Ok(())
     }
 
     pub async fn join_token(

@@ -7,15 +7,18 @@ use agent::JoinedNode;
 use clap::Args;
 use serde_json::json;
 use shared::api::absence::{Goal, Progress};
+use shared::api::plan::fleet_label;
 use shared::base::text::{joined, printable};
 use shared::base::units::Period;
 use shared::wire::ProblemCode;
 
 use super::handover::follow_to;
+use super::node_client::own_status;
 use super::settings_file::{self, SettingsFile};
 use super::{node_client, systemd};
 use crate::failure::Failure;
 use crate::output::Output;
+use crate::output::plan::fleet_line;
 use crate::prompt::confirm;
 
 const BY_HAND: &str = "the fleet still lists this node; remove it with `tidewall node rm`";
@@ -52,7 +55,12 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         None => None,
     };
     let Progress { mut steps, blockers, .. } = plan.clone().unwrap_or_default();
-    if member.is_some() {
+    let mut fleet_name = None;
+    if let Some(member) = &member {
+        if plan.is_some() {
+            fleet_name = own_status(&settings).await.ok().and_then(|it| it.fleet_name);
+        }
+        output.say(fleet_line(&fleet_label(member.fleet(), fleet_name.as_ref())));
         steps.push(
             "stop all that Tidewall runs here as a node, and delete the node's identity".into(),
         );
@@ -61,7 +69,7 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
         output.say(format_args!("  {}", printable(step)));
     }
     let mut document =
-        json!({ "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
+        json!({ "fleet": member.as_ref().map(JoinedNode::fleet), "fleet_name": fleet_name, "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
     if !blockers.is_empty() && !flags.force {
         return Err(blocked(&blockers).within(document));
     }

@@ -94,7 +94,7 @@ pub fn plan(hosts: &[Host], plan: &Plan, sign_in: Option<&SignIn>) -> String {
         let instead =
             sign_in.displaces.as_ref().map(|it| format!(" instead of {it}")).unwrap_or_default();
         closing.push(format!(
-            "You are signed in with the new context {}, which becomes the current one{instead}.",
+            "This machine gets the context {}, as its current one{instead}.",
             sign_in.context
         ));
     }

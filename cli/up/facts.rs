@@ -40,6 +40,8 @@ pub struct Facts {
     pub addresses: Vec<IpAddr>,
     /// The TCP ports that are taken, each with its program if that is known.
     pub listeners: BTreeMap<u16, String>,
+    /// ufw is on, and has no rule for the agent's port.
+    pub has_closed_ufw: bool,
     pub version: Option<String>,
     pub has_first_release: bool,
     pub membership: Option<Membership>,
@@ -160,6 +162,7 @@ impl Facts {
                 .filter_map(|(_, address)| address.parse().ok())
                 .collect(),
             listeners: lines.all("listener").filter_map(listener).collect(),
+            has_closed_ufw: lines.text("has_closed_ufw").is_some(),
             version: text("tidewall"),
             has_first_release: lines.text("tidewall").is_some() && lines.text("knows_up").is_none(),
             membership: lines.membership(),

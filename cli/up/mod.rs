@@ -10,6 +10,9 @@ mod progress;
 mod sign_in;
 mod steps;
 
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
 use anyhow::Context;
 use carry_out::Member;
 use console::style;
@@ -220,6 +223,9 @@ impl Run<'_> {
             self.plan.hosts.iter().flatten().filter_map(|work| work.package.as_ref());
         let own = packages.find(|package| package.file.is_none()).map(|it| it.make(definition));
         let own = own.transpose().context("cannot make a package of this program")?;
+        // Without a name, it does not outlast a run that is interrupted.
+        let own = own.map(tempfile::NamedTempFile::into_file);
+        let own = own.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
 
         let taking_part = self.plan.hosts.iter().enumerate().filter_map(|(index, work)| {
             Some((index, work.as_ref().ok()?, self.shells[index].as_ref()?))
@@ -232,7 +238,7 @@ impl Run<'_> {
                 let package = work
                     .package
                     .as_ref()
-                    .and_then(|it| it.file.as_deref().or(own.as_ref().map(|it| it.path())));
+                    .and_then(|it| it.file.as_deref().or(own.as_deref()));
                 let has_haproxy = self.hosts[index].facts.as_ref().is_ok_and(|it| it.has_haproxy);
                 Member { index, shell, work, package, has_haproxy, line }
             },

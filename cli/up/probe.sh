@@ -36,6 +36,7 @@ else
     say listener "$((0x$port))"
   done
 fi
+grep -qx ENABLED=yes /etc/ufw/ufw.conf && ! grep -q 7401 /etc/ufw/user.rules && say has_closed_ufw yes
 
 say tidewall "$(installed tidewall)"
 tidewall help up >/dev/null && say knows_up yes

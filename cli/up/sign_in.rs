@@ -80,7 +80,8 @@ impl SignIn {
         address: SocketAddr,
     ) -> anyhow::Result<Connection> {
         if !self.is_new
-            && let Ok((connection, _)) = try_out(&contexts.file(&self.context)).await
+            && let Ok((connection, fleet)) = try_out(&contexts.file(&self.context)).await
+            && Origin::of(contexts, &self.context).is_some_and(|origin| origin.fleet == fleet)
         {
             return Ok(connection);
         }

@@ -53,6 +53,10 @@ impl JoinedNode {
         joining::ask_to_rejoin(&self.membership, settings, &host).await.map(drop)
     }
 
+    pub fn fleet(&self) -> shared::base::ids::FleetId {
+        self.membership.fleet
+    }
+
     /// One request to the coordinator, as this node.
     pub async fn call<T>(
         &self,

@@ -45,6 +45,7 @@ pub async fn run(
     }
     // Proxies go first, so that none routes to a replica that the next node stops.
     nodes.sort_by_key(|node| node.proxy.is_none());
+    connection.name_the_fleet(output).await?;
     for node in &nodes {
         show(node, output);
     }

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use shared::api::plan::fleet_label;
 use shared::api::status::NodeState;
 use shared::base::ids::{FleetId, FleetName, NodeName};
-use shared::wire::mesh::MeshNetwork;
+use shared::wire::mesh::{self, MeshNetwork};
 use shared::wire::node::NodeRole;
 use transport::http::address::is_private;
 
@@ -112,7 +112,11 @@ pub fn draw(request: &Request) -> Plan {
             return Plan { fleet: Err(blocker), hosts: facts.iter().map(untouched).collect() };
         }
     };
-    let hosts: Vec<_> = (0..facts.len()).map(|index| drafter.work(index)).collect();
+    let mut hosts: Vec<_> = (0..facts.len()).map(|index| drafter.work(index)).collect();
+    let is_hidden = |it: &&mut Work| matches!(it.set_up, Some(SetUp::Join { is_behind_nat: true, .. }));
+    for work in hosts.iter_mut().flatten().filter(is_hidden).skip(1) {
+        work.warnings.push("it will have no tunnel to other hosts behind NAT, so its services cannot use theirs".into());
+    }
     let fleet = drafter.check(&hosts).map(|()| drafter.fleet());
     Plan { fleet, hosts }
 }
@@ -362,10 +366,12 @@ impl<'a> Drafter<'a> {
             is_coordinator,
             ..Work::default()
         };
-        if facts.has_first_release || facts.version.is_none() {
+        if facts.version.is_none() {
+            return Err("it is in the fleet without the package, so `up` does not know how it is run".into());
+        } else if facts.has_first_release {
             let package = self.package_for(facts)?;
             self.check_version(package)?;
-            (work.package, work.is_upgrade) = (Some(package.clone()), facts.has_first_release);
+            (work.package, work.is_upgrade) = (Some(package.clone()), true);
         } else if index == self.lead
             && let Some(offered) = self.request.packages.first()
             && let Some(running) = &facts.version
@@ -385,6 +391,10 @@ impl<'a> Drafter<'a> {
                 "it keeps its name and roles, which change only if it leaves and joins again"
                     .into(),
             );
+        }
+        let Given { address, public_address } = host.given;
+        if work.set_up.is_some() && address.or(public_address).is_some() {
+            work.warnings.push("it keeps the addresses that it has joined with; `tidewall readdress` on it changes them".into());
         }
         Ok(work)
     }
@@ -411,6 +421,13 @@ impl<'a> Drafter<'a> {
             facts.check_free(self.address.port(), "the coordinator")?;
         }
         let mut warnings = Vec::new();
+        if facts.has_closed_ufw {
+            let ports = if is_edge { "80,443,7400,7401" } else { "7400,7401" };
+            warnings.push(format!(
+                "ufw will shut the fleet out. First run there: ufw allow {ports}/tcp; ufw allow 7401/udp; ufw allow in on {}",
+                mesh::INTERFACE
+            ));
+        }
         if is_edge {
             facts.check_free(HTTP_PORT, "an edge")?;
             warnings.extend(facts.check_free(HTTPS_PORT, "HTTPS").err());

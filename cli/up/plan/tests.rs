@@ -93,6 +93,7 @@ fn an_unfit_host_is_left_out_with_its_cause_and_the_others_go_on() {
         ("address=eth1 10.213.4.4", "within the mesh's"),
         ("boot=a", "the same host as root@a"),
         (&stranger, "in another fleet, 00000000000000bb"),
+        (&member(2).replace("tidewall=1.0", ""), "without the package"),
         (&member(3), "was removed"),
     ] {
         let hosts = [
@@ -120,6 +121,15 @@ fn only_an_edge_needs_port_80_and_a_way_in() {
     assert_eq!(work(&plan, 0).roles, [NodeRole::Worker, NodeRole::Edge]);
     assert_eq!(work(&plan, 1).roles, [NodeRole::Worker]);
     assert!(plan.hosts[2].as_ref().is_err_and(|it| it.contains("behind NAT")));
+}
+
+#[test]
+fn what_will_not_work_afterwards_is_said_beforehand() {
+    let first = host("a", "203.0.113.1", "has_closed_ufw=yes; listener=443 caddy");
+    let plan = plan(&[first, host("b", "192.168.1.2", ""), host("c", "192.168.1.3", "")]);
+    let said = |index| work(&plan, index).warnings.concat();
+    assert!(said(0).contains("ufw allow 80,443") && said(0).contains("caddy"), "{}", said(0));
+    assert!(said(1).is_empty() && said(2).contains("no tunnel"));
 }
 
 #[test]

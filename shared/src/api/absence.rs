@@ -23,9 +23,11 @@ pub struct OwnStatus {
     /// For an edge: one serving replica on each of some workers, which it should be able to reach.
     pub upstreams: Vec<SocketAddr>,
     /// The coordinator's clock.
+    pub time: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mesh: Option<super::status::NodeMeshStatus>,
-    pub time: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet_name: Option<crate::base::ids::FleetName>,
 }
 
 /// The body of `POST /v1/node/absence`. Each call takes the next step, so it is repeated until done.
