@@ -35,7 +35,7 @@ pub fn own_status(id: NodeId, status: Status, now: Now) -> Result<OwnStatus, Pro
         .filter_map(|replica| Some((&replica.node, replica.address?)))
         .collect();
     Ok(OwnStatus {
-        fleet_name: fleet.settings().name.clone(),
+        fleet_name: status.fleet_name,
         name: node.name,
         state: node.state,
         roles: node.roles,

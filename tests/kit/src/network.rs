@@ -223,11 +223,9 @@ impl Network {
         &self.switch
     }
 
-    /// Gives the switch of [`Network::internet`] an address, for servers that all hosts reach.
-    pub fn address_the_switch(&self) -> Ipv4Addr {
-        let address = Ipv4Addr::new(203, 0, 113, 100);
+    /// For servers that all hosts reach.
+    pub fn address_the_switch(&self, address: Ipv4Addr) {
         self.switch.ip(&format!("address add {address}/24 dev switch"));
-        address
     }
 
     /// Its packets vanish. Its link stays up, so neither side is told.

@@ -1,5 +1,6 @@
 //! `tidewall up`, from a laptop to hosts that have nothing but sshd.
 
+mod first_release;
 mod world;
 
 use std::collections::BTreeSet;
@@ -25,7 +26,7 @@ const UPLINKS: [Uplink; 5] =
 fn a_laptop_follows_the_guide_from_blank_hosts_to_https() {
     let Some(network) = Network::internet(&UPLINKS) else { return };
     let Some(hosts) = Hosts::boot_on(network, Root::Blank) else { return };
-    let mut servers = Servers::with_archive(&hosts);
+    let mut servers = Servers::with_archive(&hosts, [203, 0, 113, 100].into());
     let user = User::on(&hosts[4]);
     let _pebble =
         servers.add_pebble(&hosts, &hosts[0], user.host, SITE, hosts.wiring().own_address(0));

@@ -25,8 +25,8 @@ pub struct Servers {
 
 impl Servers {
     /// The hosts' apt gets this as its only source.
-    pub fn with_archive(hosts: &Hosts) -> Self {
-        let address = hosts.wiring().address_the_switch();
+    pub fn with_archive(hosts: &Hosts, address: Ipv4Addr) -> Self {
+        hosts.wiring().address_the_switch(address);
         let mut servers = Self { address, running: Vec::new(), files: scratch() };
         let mut python = Command::new("python3");
         python.args(["-m", "http.server", "--bind", &address.to_string(), "80", "--directory"]);
