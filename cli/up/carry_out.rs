@@ -26,7 +26,7 @@ pub struct Member<'a> {
 pub async fn run(fleet: &Fleet, members: &[Member<'_>]) -> Vec<anyhow::Result<Vec<Finding>>> {
     let lead = members.iter().find(|it| it.index == fleet.lead).expect("a plan has its lead");
     for member in members {
-        member.line.step("waiting");
+        member.line.detail("waiting");
     }
     // No agent may be newer than a coordinator, and one of several keeps leading meanwhile.
     for first in members.iter().filter(|it| it.is_upgraded_first()) {

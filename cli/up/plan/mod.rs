@@ -145,9 +145,10 @@ fn find_lead(request: &Request, facts: &[Result<&Facts, String>]) -> Result<usiz
     let reached = || facts.iter().enumerate().filter_map(|(at, it)| Some((at, *it.as_ref().ok()?)));
     let coordinators =
         || reached().filter_map(|(at, it)| Some((at, &it.running_coordinator()?.status)));
-    let found = coordinators().find(|(at, status)| match (request.fleet, request.fleet_name) {
+    let of_first = facts[0].as_ref().ok().and_then(|it| it.fleet());
+    let found = coordinators().find(|(_, status)| match (request.fleet, request.fleet_name) {
         (Some(id), _) => status.fleet == id,
-        (_, Some(name)) => status.fleet_name.as_ref().map_or(*at == 0, |its| its == name),
+        (_, Some(name)) => status.fleet_name.as_ref().map_or(of_first == Some(status.fleet), |its| its == name),
         _ => true,
     });
     let first = &request.hosts[0].destination;
@@ -173,7 +174,7 @@ fn find_lead(request: &Request, facts: &[Result<&Facts, String>]) -> Result<usiz
              run `tidewall leave` on the node",
             request.hosts[at].destination
         ))
-    } else if reached().next().is_some_and(|(_, it)| it.fleet().is_some()) {
+    } else if of_first.is_some() {
         Err(format!(
             "{first} is in another fleet; `tidewall init --fleet` on its coordinator renames that"
         ))
