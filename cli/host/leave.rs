@@ -68,8 +68,7 @@ pub async fn run(flags: &LeaveFlags, output: Output) -> Result<(), Failure> {
     for step in &steps {
         output.say(format_args!("  {}", printable(step)));
     }
-    let mut document =
-        json!({ "fleet": member.as_ref().map(JoinedNode::fleet), "fleet_name": fleet_name, "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
+    let mut document = json!({ "fleet": member.as_ref().map(JoinedNode::fleet), "fleet_name": fleet_name, "steps": steps, "blockers": blockers, "warnings": warnings, "kept_volumes": null });
     if !blockers.is_empty() && !flags.force {
         return Err(blocked(&blockers).within(document));
     }

@@ -225,7 +225,8 @@ impl Run<'_> {
         let own = own.transpose().context("cannot make a package of this program")?;
         // Without a name, it does not outlast a run that is interrupted.
         let own = own.map(tempfile::NamedTempFile::into_file);
-        let own = own.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
+        let own =
+            own.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
 
         let taking_part = self.plan.hosts.iter().enumerate().filter_map(|(index, work)| {
             Some((index, work.as_ref().ok()?, self.shells[index].as_ref()?))
@@ -235,10 +236,8 @@ impl Run<'_> {
             Vec::from_iter(taking_part.iter().map(|it| self.hosts[it.0].destination.to_string()));
         let members = taking_part.into_iter().zip(progress::lines(&names)).map(
             |((index, work, shell), line)| {
-                let package = work
-                    .package
-                    .as_ref()
-                    .and_then(|it| it.file.as_deref().or(own.as_deref()));
+                let package =
+                    work.package.as_ref().and_then(|it| it.file.as_deref().or(own.as_deref()));
                 let has_haproxy = self.hosts[index].facts.as_ref().is_ok_and(|it| it.has_haproxy);
                 Member { index, shell, work, package, has_haproxy, line }
             },

@@ -28,8 +28,9 @@ const JOIN_WAIT: Period = Period::seconds(60);
 /// For a daemon that has just started to be all there.
 const SETTLING: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_secs(1);
-/// The coordinator verifies Let's Encrypt with it.
-const RECOMMENDED: &str = "ca-certificates";
+/// The coordinator verifies Let's Encrypt with it. A private archive may well lack it.
+const RECOMMENDED: &str =
+    "$(apt-cache policy ca-certificates | grep -q 'Candidate: [0-9]' && echo ca-certificates)";
 
 pub async fn probe(shell: &mut Shell, packages: &[String]) -> anyhow::Result<Facts> {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();

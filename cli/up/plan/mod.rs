@@ -113,9 +113,13 @@ pub fn draw(request: &Request) -> Plan {
         }
     };
     let mut hosts: Vec<_> = (0..facts.len()).map(|index| drafter.work(index)).collect();
-    let is_hidden = |it: &&mut Work| matches!(it.set_up, Some(SetUp::Join { is_behind_nat: true, .. }));
+    let is_hidden =
+        |it: &&mut Work| matches!(it.set_up, Some(SetUp::Join { is_behind_nat: true, .. }));
     for work in hosts.iter_mut().flatten().filter(is_hidden).skip(1) {
-        work.warnings.push("it will have no tunnel to other hosts behind NAT, so its services cannot use theirs".into());
+        work.warnings.push(
+            "it will have no tunnel to other hosts behind NAT, so its services cannot use theirs"
+                .into(),
+        );
     }
     let fleet = drafter.check(&hosts).map(|()| drafter.fleet());
     Plan { fleet, hosts }
@@ -148,7 +152,9 @@ fn find_lead(request: &Request, facts: &[Result<&Facts, String>]) -> Result<usiz
     let of_first = facts[0].as_ref().ok().and_then(|it| it.fleet());
     let found = coordinators().find(|(_, status)| match (request.fleet, request.fleet_name) {
         (Some(id), _) => status.fleet == id,
-        (_, Some(name)) => status.fleet_name.as_ref().map_or(of_first == Some(status.fleet), |its| its == name),
+        (_, Some(name)) => {
+            status.fleet_name.as_ref().map_or(of_first == Some(status.fleet), |its| its == name)
+        }
         _ => true,
     });
     let first = &request.hosts[0].destination;
@@ -368,7 +374,10 @@ impl<'a> Drafter<'a> {
             ..Work::default()
         };
         if facts.version.is_none() {
-            return Err("it is in the fleet without the package, so `up` does not know how it is run".into());
+            return Err(
+                "it is in the fleet without the package, so `up` does not know how it is run"
+                    .into(),
+            );
         } else if facts.has_first_release {
             let package = self.package_for(facts)?;
             self.check_version(package)?;
