@@ -97,7 +97,7 @@ pub fn is_beside(host: &Facts, address: IpAddr) -> bool {
 
 /// The first host's address in a private network that all the others are in too.
 pub fn shared_network(first: &Facts, others: &[&Facts]) -> Option<IpAddr> {
-    let mut own = first.addresses.iter().copied();
+    let mut own = first.addresses.iter().copied().filter(|address| is_private(*address));
     own.find(|address| others.iter().all(|other| is_beside(other, *address)))
 }
 

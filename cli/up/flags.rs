@@ -35,7 +35,10 @@ pub struct UpFlags {
     pub more_packages: Vec<String>,
     /// A private network for a new fleet's mesh, which no host uses [default: 10.213.0.0/16]
     #[arg(long, value_name = "CIDR")]
-    pub mesh_network: Option<MeshNetwork>,
+    mesh_network: Option<MeshNetwork>,
+    /// Leave the traffic between a new fleet's nodes unencrypted, on a private network that you trust
+    #[arg(long, conflicts_with_all = ["mesh_network", "public_addresses"])]
+    no_mesh: bool,
     /// This host faces users; may be repeated [default: the first of a new fleet]
     #[arg(long = "edge", value_name = "HOST", help_heading = "For single hosts")]
     edges: Vec<String>,
@@ -88,6 +91,10 @@ impl UpFlags {
             return Err(Failure::bad_input(format_args!("{} {why}", quoted(given))));
         }
         Ok(())
+    }
+
+    pub fn mesh_network(&self) -> Option<MeshNetwork> {
+        (!self.no_mesh).then(|| self.mesh_network.unwrap_or_default())
     }
 
     pub fn packages(&self) -> Result<Vec<Package>, Failure> {

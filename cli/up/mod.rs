@@ -60,7 +60,7 @@ pub async fn run(
         packages: &packages,
         fleet_name,
         fleet,
-        mesh_network: flags.mesh_network,
+        mesh_network: flags.mesh_network(),
     });
     plan.fleet = plan.fleet.and_then(|fleet| refuse_a_twin(&contexts, &hosts, fleet));
     let sign_in = plan.fleet.as_ref().ok().map(|fleet| {

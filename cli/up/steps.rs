@@ -146,7 +146,7 @@ pub async fn init(shell: &mut Shell, fleet: &Fleet, work: &Work) -> anyhow::Resu
         flag("name", work.node.as_ref()),
         flag("address", Some(reach.own())),
         flag("public-address", reach.mapping()),
-        flag("mesh-network", fleet.mesh_network),
+        fleet.mesh_network.map_or(" --no-mesh".into(), |it| flag("mesh-network", Some(it))),
         role_flags(&work.roles),
     ];
     // Nobody gets the token that it prints.

@@ -37,6 +37,7 @@ pub struct Request<'a> {
     pub fleet_name: Option<&'a FleetName>,
     /// That of the context which the user has asked for.
     pub fleet: Option<FleetId>,
+    /// For a new fleet. `None` if that is to have no mesh.
     pub mesh_network: Option<MeshNetwork>,
 }
 
@@ -254,6 +255,11 @@ impl<'a> Drafter<'a> {
         let (places, others): (Vec<_>, Vec<_>) = self.others(self.lead).unzip();
         let has_private_host = places.iter().any(|at| self.reach(*at).is_ok_and(Reach::is_private));
         let reach = self.reach(self.lead)?;
+        if self.request.mesh_network.is_none() && address.is_none() {
+            let shared = addresses::shared_network(self.lead_facts, &others).map(Reach::Private);
+            return shared
+                .ok_or("--no-mesh needs a private network that all the hosts are in".into());
+        }
         let may_choose = has_private_host && address.or(public_address).is_none();
         let is_good =
             reach.is_private() && others.iter().all(|it| addresses::is_beside(it, reach.own()));
@@ -263,7 +269,7 @@ impl<'a> Drafter<'a> {
     }
 
     fn mesh_network(&self) -> Option<MeshNetwork> {
-        let new = self.init.map(|_| self.request.mesh_network.unwrap_or_default());
+        let new = self.init.and(self.request.mesh_network);
         self.coordinator.and_then(|it| it.status.mesh).or(new)
     }
 

@@ -49,6 +49,10 @@ fn coordinator(more: &str) -> Host {
 }
 
 fn plan_named(hosts: &[Host], fleet_name: Option<&str>) -> Plan {
+    plan_with(hosts, fleet_name, Some(MeshNetwork::default()))
+}
+
+fn plan_with(hosts: &[Host], fleet_name: Option<&str>, mesh_network: Option<MeshNetwork>) -> Plan {
     let glibc = Some(Release(2, 34));
     let packages =
         [Package { version: "1.0".into(), architecture: "amd64".into(), glibc, file: None }];
@@ -58,7 +62,7 @@ fn plan_named(hosts: &[Host], fleet_name: Option<&str>) -> Plan {
         packages: &packages,
         fleet_name: name.as_ref(),
         fleet: None,
-        mesh_network: None,
+        mesh_network,
     })
 }
 
@@ -179,6 +183,10 @@ fn addresses_follow_from_where_the_hosts_are() {
     let behind_a_bastion = [both(), host("b", "10.1.0.2", ""), host("c", "10.1.7.3", "")];
     let expected = [init(Reach::Private(ip("10.1.0.1"))), join(None, false), join(None, false)];
     assert_eq!(set_ups(&behind_a_bastion), expected);
+
+    let plain = |hosts: &[Host]| plan_with(hosts, None, None).fleet.map(|it| it.address.ip());
+    assert_eq!(plain(&[both()]), Ok(ip("10.1.0.1")));
+    assert!(plain(&anywhere).is_err_and(|it| it.contains("--no-mesh needs")));
 
     let from_home = plan(&[home(), both()]);
     assert!(from_home.hosts[1].as_ref().is_err_and(|it| it.contains("not in the private network")));
