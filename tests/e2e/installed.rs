@@ -2,6 +2,7 @@
 
 mod absence;
 mod firewall;
+mod firewall_enable;
 mod guide;
 mod ha;
 mod isolation;
