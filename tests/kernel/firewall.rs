@@ -1,7 +1,7 @@
 //! The agent's nftables rules, on a kernel that has each part of nftables as a module.
 
 use crate::machines::{Outside, eventually};
-use crate::{Machines, get, replica_on, settled, text};
+use crate::{Machines, exec, get, replica_on, settled, text};
 
 pub fn a_stranger_reaches_no_replica(machines: &Machines, outside: &Outside) {
     let (status, worker) = (settled(machines), &machines[1]);
@@ -36,7 +36,7 @@ pub fn a_replica_reaches_only_what_it_uses(machines: &Machines) {
     for machine in machines {
         let from = |service: &str, command: &str| {
             let slot = &replica_on(&status, service, machine)["slot"];
-            machines[0].try_sh(&format!("tidewall exec {service}/{slot} -- {command}"))
+            exec(machines, &format!("{service}/{slot}"), command)
         };
         from("web", "curl -fsS -m 60 db").ok().says("v1 db");
         let proxy = from("web", "sh -c 'echo $DB_HOST:$DB_PORT'").ok().stdout;

@@ -121,6 +121,14 @@ fn replica_on(status: &Value, service: &str, machine: &Machine) -> Value {
     found.unwrap_or_else(|| panic!("{} has no {service}: {status}", machine.name))
 }
 
+/// The command may run twice: on a busy host, an emulated machine can be too slow for a TLS handshake's time limit.
+fn exec(machines: &Machines, replica: &str, command: &str) -> Run {
+    eventually("the coordinator answers", || {
+        let run = machines[0].try_sh(&format!("tidewall exec {replica} -- {command}"));
+        if run.stderr.contains("no answer from") { Err(run) } else { Ok(run) }
+    })
+}
+
 /// Through the edge.
 fn get(machines: &Machines, service: &str, path: &str) -> Run {
     machines[0].try_sh(&format!("curl -fsS -m 60 -H 'host: {service}.test' 'localhost{path}'"))

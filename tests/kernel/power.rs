@@ -4,7 +4,7 @@ use kit::{DevFleet, items};
 use serde_json::Value;
 
 use crate::machines::{Machine, eventually};
-use crate::{Machines, apply, get, replica_on, settled, status_once, web};
+use crate::{Machines, apply, exec, get, replica_on, settled, status_once, web};
 
 /// A new replica is ready only on a machine that has the gate.
 const GATED: &str =
@@ -41,7 +41,7 @@ fn ends_with_only(machines: &Machines, operation: &str, version: &str) {
 }
 
 pub fn both_machines_lose_it_half_way_through_a_deploy(machines: &mut Machines) {
-    machines[0].sh("tidewall exec db -- sh -c 'echo kept >data/row; sync data/row data/'");
+    exec(machines, "db", "sh -c 'echo kept >data/row; sync data/row data/'").ok();
     machines[0]
         .sh("touch /srv/gate; sync /srv/gate /srv; printf hush | tidewall secret set WORD --yes");
     let operation = apply(machines, &web("v2", GATED), "--no-wait").stdout;

@@ -1,7 +1,7 @@
 //! The mesh, where the kernel has WireGuard as a module.
 
 use crate::machines::{Machine, Outside, eventually};
-use crate::{Machines, get, replica_on, settled};
+use crate::{Machines, exec, get, replica_on, settled};
 
 fn is_the_kernels(machine: &Machine) {
     let link = machine.sh("ip -json -details link show tidewall0").json();
@@ -16,7 +16,7 @@ pub fn the_kernel_carries_requests_encrypted(machines: &Machines, outside: &Outs
         machines[0].sh("wg show tidewall0 transfer | cut -f 2").stdout.trim().parse().unwrap()
     };
     let (before, row) = (received(), "a-row-of-the-database");
-    machines[0].sh(&format!("tidewall exec db -- sh -c 'yes {row} | head -n 10000 >data/table'"));
+    exec(machines, "db", &format!("sh -c 'yes {row} | head -n 10000 >data/table'")).ok();
     // The edge takes it from the other machine, whichever replica of `web` asks, in packets of full size.
     let table = get(machines, "web", "/call?DB/read?data/table").ok().stdout;
     assert_eq!(table, format!("{row}\n").repeat(10_000));
