@@ -44,7 +44,7 @@ record:
 lint:
 	@scripts/install-packages shellcheck mypy pyflakes3 python3-typeshed lua-check
 	scripts/check-layers
-	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/p* cli/up/probe.sh examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image tests/e2e/workloads/compose/images/build tests/e2e/workloads/compose/images/*/usr/bin/*
+	shellcheck .ci/run $(filter-out scripts/check-layers,$(wildcard scripts/*)) packaging/installer packaging/p* cli/up/probe.sh examples/stack/build-images examples/stack/app/start-postgres tests/e2e/real_programs/build-ledger-image tests/e2e/workloads/compose/images/build tests/e2e/workloads/compose/images/*/usr/bin/*
 	scripts/remove-safeguards --check
 	luacheck --quiet --std lua53 --read-globals core act Map -- planner/src/proxy/render/queue.lua
 	pyflakes3 scripts/check-layers examples tests/e2e

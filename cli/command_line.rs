@@ -10,7 +10,7 @@ use shared::base::ids::FleetName;
 use crate::commands::{
     apply, audit, backup, cert, context, daemons, dashboard, diff, events, exec, firewall, freeze,
     group, ha, job, logs, manuals, mesh, node, op, plan, project, proxy, rebalance, resume, schema,
-    secret, service, status, token, validate, volume, why,
+    secret, service, status, token, upgrade, validate, volume, why,
 };
 use crate::connection::Connection;
 use crate::contexts::Choice;
@@ -94,6 +94,8 @@ enum Command {
     /// Keep other hosts of the network from the replicas
     #[command(subcommand)]
     Firewall(firewall::FirewallCommand),
+    /// Take every host to a new package of Tidewall, and put it back if one does not return
+    Upgrade(upgrade::UpgradeFlags),
     /// Stop all automatic change: fail-over, scaling of groups, recycling and reboots
     Freeze(freeze::FreezeFlags),
     /// Let automatic change go on: after a freeze, a restore or a failed reboot, or under the brake
@@ -196,6 +198,7 @@ async fn dispatch(command: Command, choice: &Choice, output: Output) -> Result<(
         Command::Volume(command) => volume::run(&connect()?, command, output).await,
         Command::Mesh(command) => mesh::run(&connect()?, command, output).await,
         Command::Firewall(command) => firewall::run(&connect()?, command, output).await,
+        Command::Upgrade(flags) => upgrade::run(&connect()?, flags, Cli::command(), output).await,
         Command::Freeze(_) => freeze::run(&connect()?, output).await,
         Command::Resume(flags) => resume::run(&connect()?, flags, output).await,
         Command::Backup(flags) => backup::take(&connect()?, flags, output).await,

@@ -1,7 +1,10 @@
 //! Sends the coordinator those of a plan's artifacts that it lacks, with a bar on a terminal.
 
+use std::path::Path;
+
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use shared::api::plan::Plan;
+use shared::spec::service::Artifact;
 use shared::wire::Problem;
 use transport::routes::coordinator::{HasBlob, PutBlob};
 
@@ -27,10 +30,13 @@ pub async fn upload(
             lacking.push((artifact, file));
         }
     }
-    if lacking.is_empty() {
-        return Ok(());
-    }
+    if lacking.is_empty() { Ok(()) } else { send(connection, lacking).await }
+}
 
+pub async fn send(
+    connection: &Connection,
+    lacking: Vec<(&Artifact, &Path)>,
+) -> Result<(), Problem> {
     let (bar, mut done) = (bar(lacking.iter().map(|(artifact, _)| artifact.size.0).sum()), 0);
     for (artifact, file) in lacking {
         let bar = bar.clone();

@@ -64,6 +64,8 @@ async fn serve(settings: Settings) -> anyhow::Result<Exit> {
 
     // The first report already tells of everything that outlived the last agent.
     let reporter = Reporter::new();
+    let installation = files::installer::installation(&dir);
+    reporter.edit_host(|host| host.installation = Some(installation));
     let reboots = Reboots::load(&dir, &settings, reporter.clone())?;
     tokio::spawn(HostMonitor::new(&settings, host.address.ip(), reporter.clone()).run());
     let (reboot_order, reboot_orders) = watch::channel(None);

@@ -31,6 +31,7 @@ pub mod secret;
 pub mod service;
 pub mod status;
 pub mod token;
+pub mod upgrade;
 pub mod validate;
 pub mod volume;
 pub mod why;

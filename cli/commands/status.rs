@@ -1,7 +1,7 @@
 //! `tidewall status`: the services, and the table of each other noun.
 
 use console::style;
-use shared::api::plan::fleet_label;
+use shared::api::plan::{Mode, fleet_label};
 use shared::api::status::{ReplicaState, ServiceStatus, Status};
 use shared::base::text::{counted, joined, printable};
 
@@ -62,7 +62,11 @@ pub fn describe(status: &Status) -> String {
         );
         closing.push(format!(
             "Operation {id} ({mode} {targets}) is {state}: {done} of {all} {} done.",
-            if mode.is_upkeep() { "nodes" } else { "slots" }
+            match mode {
+                Mode::Upgrade => "hosts",
+                _ if mode.is_upkeep() => "nodes",
+                _ => "slots",
+            }
         ));
         closing.extend(
             operation.waits.iter().map(|wait| format!("  waiting for {}", printable(wait))),

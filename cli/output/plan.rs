@@ -222,6 +222,13 @@ fn summary(plan: &Plan) -> String {
     if plan.changes_nothing() {
         return "No changes: the fleet is already as asked.".into();
     }
+    if plan.mode == shared::api::plan::Mode::Upgrade {
+        return format!(
+            "Plan {}: {} to upgrade, in this order; no replica or proxy restarts. If one does not return, all are put back.",
+            plan.plan_id.short(),
+            counted(plan.changes.len(), "host")
+        );
+    }
     if plan.mode.is_upkeep() {
         let verb = if plan.mode == shared::api::plan::Mode::Reboot { "reboot" } else { "replace" };
         return format!(

@@ -9,7 +9,9 @@ use shared::api::coordinators::{CoordinatorState, CoordinatorStatus};
 use shared::api::status::Status;
 use shared::base::ids::{GroupName, NodeName};
 use shared::base::text::joined;
+use shared::wire::package::Installation;
 use state::observed::Coordinator;
+use state::observed::installers::CoordinatorHost;
 use tokio::sync::watch;
 
 /// What a coordinator tells the others of itself.
@@ -21,6 +23,8 @@ pub struct Member {
     pub peer_address: SocketAddr,
     /// Those that its settings give a provider.
     pub groups: BTreeSet<GroupName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installation: Option<Installation>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -74,6 +78,18 @@ impl Coordinators {
             is_up: *is_up,
         };
         members.iter().filter(|_| members.len() > 1).map(describe).collect()
+    }
+
+    /// For the leader's planner.
+    pub fn hosts(&self) -> Vec<CoordinatorHost> {
+        let host = |member: &Member, is_up, is_leader| CoordinatorHost {
+            name: member.name.clone(),
+            installation: member.installation.clone(),
+            is_up,
+            is_leader,
+        };
+        let others = self.others().into_iter().map(|it| host(&it.member, it.is_up, false));
+        others.chain([host(&self.own, true, true)]).collect()
     }
 
     /// For the leader to call.

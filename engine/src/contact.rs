@@ -15,6 +15,9 @@ use state::records::Lifecycle;
 
 use crate::providers::Providers;
 
+/// Enough for an agent that hangs at its start to be given up by systemd, and put back.
+const UPGRADE_GRACE: Period = Period::seconds(5 * 60);
+
 pub struct Contact {
     /// Members whose last call failed.
     silent: BTreeSet<NodeId>,
@@ -190,7 +193,8 @@ impl Contact {
 }
 
 fn lost_at(node: NodeId, fleet: &Fleet, observed: &Observed) -> Moment {
-    observed.node(node).heard + fleet.settings().fleet.lost_after
+    let grace = if fleet.is_restarting_for_upgrade(node) { UPGRADE_GRACE } else { Period::ZERO };
+    observed.node(node).heard + fleet.settings().fleet.lost_after + grace
 }
 
 fn restart_silences(observed: &mut Observed, now: Moment) {

@@ -4,5 +4,7 @@ pub mod ballast;
 pub mod blobs;
 pub mod disk;
 pub mod envelope;
+pub mod installer;
+pub mod package;
 pub mod random;
 pub mod restic;

@@ -58,6 +58,7 @@ pub fn resolve(fleet: &Fleet, intent: &Intent) -> Result<Intent, Problem> {
         | Intent::EnableFirewall
         | Intent::EnableMesh { .. }
         | Intent::RotateCa { .. }
+        | Intent::Upgrade { .. }
         | Intent::Cordon { .. }
         | Intent::Uncordon { .. }
         | Intent::Drain { .. }

@@ -16,6 +16,7 @@ mod recovery;
 mod released;
 mod units;
 mod up;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::fs;

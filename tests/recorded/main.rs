@@ -34,6 +34,7 @@ fn recording_of(mode: Mode) -> &'static str {
         Mode::DrainProxy => "drain-proxy",
         Mode::ReturnProxy => "return-proxy",
         Mode::UpgradeProxies => "upgrade-proxies",
+        Mode::Upgrade => "upgrade",
         Mode::Cordon => "cordon",
         Mode::Uncordon => "uncordon",
         Mode::Drain => "drain",

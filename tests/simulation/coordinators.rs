@@ -173,6 +173,7 @@ impl World {
     }
 
     pub fn round(&mut self, may_fail: bool) -> Answer {
+        self.engine.observe_coordinator_hosts(self.installers.coordinator_hosts());
         match Engine::round(self, Self::clock, |world, writes| world.try_commit(writes, may_fail)) {
             Continue(effects) => {
                 let answer = self.carry_out(effects);
@@ -188,14 +189,22 @@ impl World {
     }
 
     fn carry_out(&mut self, effects: Effects) -> Answer {
-        let Effects { commit, orders, transfers, backups, provider_requests, acme_requests } =
-            effects;
+        let Effects {
+            commit,
+            orders,
+            transfers,
+            backups,
+            installers,
+            provider_requests,
+            acme_requests,
+        } = effects;
         assert!(acme_requests.is_empty(), "no service has an automatic certificate");
         for (_, request) in provider_requests {
             self.soon(50, CloudEvent::ProviderRequest(self.term.run, request));
         }
         self.begin_copies(transfers);
         self.begin_backups(backups);
+        self.call_installers(installers);
         if let Some(time) = self.term.pause_due.take_if(|_| !orders.is_empty()) {
             self.pause(time);
         }

@@ -24,6 +24,7 @@ mod naming;
 mod network;
 mod old_worker;
 mod operator;
+mod packages;
 mod parties;
 mod plans;
 mod promises;

@@ -161,6 +161,13 @@ fn a_new_ca_is_planned_as_recorded() {
 }
 
 #[test]
+fn an_upgrade_is_planned_as_recorded() {
+    let world = World::installed(2);
+    world.record("upgrade", crate::packages::upgrade("2"));
+    world.record("blocked-older-package", crate::packages::upgrade("0.9"));
+}
+
+#[test]
 fn changes_to_nodes_are_planned_as_recorded() {
     let mut world = with_a_shop();
     let home = home_of_db(&world);

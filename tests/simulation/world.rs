@@ -48,6 +48,7 @@ pub enum Happening {
     /// With the tries that it has had.
     Backup(u64, Box<BackupJob>, u32),
     Host(NodeId, HostEvent),
+    Installer(crate::packages::InstallerEvent),
 }
 
 impl Happening {
@@ -81,6 +82,7 @@ pub struct World {
     pub hosts_changed: bool,
     /// Until when each service fails its checks.
     pub outages: BTreeMap<ServiceName, Moment>,
+    pub installers: crate::packages::Installers,
     pub cloud: Cloud,
     pub cloud_roles: Vec<NodeRole>,
     pub weather: Weather,
@@ -115,6 +117,7 @@ impl World {
             hosts: BTreeMap::new(),
             hosts_changed: false,
             outages: BTreeMap::new(),
+            installers: Default::default(),
             cloud: Cloud::default(),
             cloud_roles: Vec::new(),
             weather: Weather::default(),
@@ -269,6 +272,7 @@ impl World {
         }
         match happening {
             Happening::Cloud(event) => self.in_the_cloud(event),
+            Happening::Installer(event) => self.in_an_installer(event),
             Happening::Operator => self.operate(),
             Happening::Retry(request) => self.submit(*request),
             Happening::Mishap(mishap) => self.suffer(mishap),

@@ -51,6 +51,7 @@ pub fn table() -> Api<Who> {
         handle(agent::TakeInstant, volumes::take_instant),
         handle(agent::BackUpSlot, volumes::back_up),
         handle(agent::TryReach, reads::reach),
+        handle(agent::InstructInstaller, writes::instruct_installer),
         handle(agent::GetRender, reads::render),
         handle(agent::EditRender, writes::edit_render),
         handle(agent::EndManualMode, writes::hand_back),

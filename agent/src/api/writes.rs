@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, Json, Path, Payload};
+use files::installer::Installer;
 use shared::base::digest::Digest;
 use shared::base::ids::ReplicaId;
 use shared::base::units::Size;
@@ -12,6 +13,7 @@ use shared::haproxy::decision::{Reason, ReasonCode, ReloadDecision, Verdict};
 use shared::haproxy::edit::{Edited, RenderEdit};
 use shared::haproxy::op::MAX_OPS_PER_CHUNK;
 use shared::wire::node::NodeReport;
+use shared::wire::package::{InstallerOrder, InstallerReport};
 use shared::wire::proxy::{ApplyAck, ApplyMode, ApplyRequest, Outcome, WireRender};
 use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::{Fence, Problem, ProblemCode};
@@ -195,6 +197,13 @@ pub async fn put_blob(
         None => announce.await?,
     }
     Ok(NoContent)
+}
+
+pub async fn instruct_installer(
+    state: Data<ApiState>,
+    Json(order): Json<InstallerOrder>,
+) -> Answer<Json<InstallerReport>> {
+    Ok(Json(Installer::new(&state.dir, state.blobs.clone()).instruct(&order)?))
 }
 
 pub async fn apply(

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant, SystemTime};
 use actix::prelude::*;
 use anyhow::Context as _;
 use engine::{Effects, Engine, Order, ProviderRequest};
+use files::installer::Installer;
 use futures_util::future::BoxFuture;
 use planner::controllers::acme::AcmeRequest;
 use planner::controllers::backups::{BackupJob, BackupWork};
 use planner::operations::migrate::Transfer;
+use planner::operations::package::InstallerCall;
 use shared::api::recovery::HoldCause;
-use shared::base::ids::{BackupNumber, GroupName, NodeId};
+use shared::base::ids::{BackupNumber, GroupName, NodeId, OperationId};
 use shared::base::units::{Moment, Now};
 use shared::spec::backup::Subject;
 use shared::wire::backup::BackedUp;
@@ -30,12 +32,13 @@ use super::published::{self, Published, Publisher};
 use super::resources::{ActorResources, Threads};
 use crate::artifacts::retention::Retention;
 use crate::backup::Contents;
+use crate::effects::installers::Installers;
 use crate::effects::providers::GroupProvider;
 use crate::effects::repositories::Repositories;
 use crate::effects::underway::Underway;
 use crate::effects::{acme, backups, transfers};
 use crate::lease::LeaseEnd;
-use crate::store::{Opened, Store};
+use crate::store::{Opened, Store, raise_format_when_due};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// From the commit that frees an artifact, so that a run of deploys shares a sweep.
@@ -61,6 +64,7 @@ pub struct FleetActor {
     providers: BTreeMap<GroupName, GroupProvider>,
     transfers: Underway<TransferId>,
     backups: Underway<(Subject, BackupNumber)>,
+    installers: Underway<(OperationId, usize, u64)>,
     publisher: Publisher,
     retention: Retention,
     key_tender: KeyTender,
@@ -94,6 +98,7 @@ fn begin_epoch(
         engine.note_election(&coordinators.own().name, now);
     }
     writes.extend(engine.fleet().uncommitted());
+    raise_format_when_due(&mut *store, engine.fleet()).context("cannot migrate the store")?;
     store.commit(&writes).context("cannot store a new epoch")?;
     if let Some(hold) = engine.fleet().hold() {
         tracing::warn!("holding, because {}; see `tidewall resume`", hold.cause);
@@ -142,6 +147,7 @@ impl FleetActor {
             link_thread,
             transfers: Underway::new(),
             backups: Underway::new(),
+            installers: Underway::new(),
             publisher,
             retention,
             key_tender,
@@ -162,11 +168,18 @@ impl FleetActor {
         self.confirm_lead()?;
         let round =
             Engine::round(self, Self::now, |actor, writes| actor.commit_as_leader(writes, ctx));
-        let Effects { commit, orders, transfers, backups, provider_requests, acme_requests } =
-            match round {
-                ControlFlow::Continue(effects) => effects,
-                ControlFlow::Break(answer) => return answer,
-            };
+        let Effects {
+            commit,
+            orders,
+            transfers,
+            backups,
+            installers,
+            provider_requests,
+            acme_requests,
+        } = match round {
+            ControlFlow::Continue(effects) => effects,
+            ControlFlow::Break(answer) => return answer,
+        };
         let followed = self.key_tender.follow(&mut self.engine, &self.resources);
         for (node, order) in orders {
             self.send_to_node(node, order);
@@ -176,6 +189,7 @@ impl FleetActor {
         }
         self.run_transfers(transfers, ctx);
         self.run_backups(backups, ctx);
+        self.call_installers(installers, ctx);
         for (group, request) in provider_requests {
             self.send_to_provider(group, request, ctx);
         }
@@ -222,6 +236,7 @@ impl FleetActor {
     fn confirm_lead(&mut self) -> Result<(), Problem> {
         self.resources.lease.check()?;
         self.engine.observe_coordinators(self.resources.coordinators.for_planner());
+        self.engine.observe_coordinator_hosts(self.resources.coordinators.hosts());
         Ok(())
     }
 
@@ -234,6 +249,9 @@ impl FleetActor {
             return Err(error.to_string());
         }
         log_events(writes);
+        if let Err(error) = raise_format_when_due(&mut *self.store, self.engine.fleet()) {
+            tracing::error!("cannot migrate the store: {error:#}");
+        }
         self.publisher.note_commit(writes, self.engine.fleet());
         Ok(())
     }
@@ -272,6 +290,24 @@ impl FleetActor {
                     engine.take_backup(subject, number, result.map_err(|why| format!("{why:#}")));
                 }
             });
+        }
+    }
+
+    fn call_installers(&mut self, wanted: Vec<InstallerCall>, ctx: &mut Context<Self>) {
+        for (call, permit) in self.installers.reconcile(wanted, InstallerCall::id) {
+            let ActorResources { state_dir, coordinators, credential, artifacts, blobs, .. } =
+                self.resources.clone();
+            let own = Installer::new(&state_dir, blobs.clone());
+            let installers = Installers { own, coordinators, credential, artifacts, blobs };
+            self.delegate(
+                permit.cover(installers.call(call.clone())),
+                ctx,
+                move |engine, result, _| {
+                    if let Some(result) = result {
+                        engine.take_installer_answer(&call, result);
+                    }
+                },
+            );
         }
     }
 

@@ -21,6 +21,7 @@ mod meta;
 mod metrics;
 mod nodes;
 mod operations;
+mod packages;
 mod plans;
 mod releases;
 mod repositories;
@@ -70,6 +71,7 @@ pub fn api() -> Api<Who> {
         metrics::routes(),
         nodes::routes(),
         operations::routes(),
+        packages::routes(),
         plans::routes(),
         releases::routes(),
         repositories::routes(),

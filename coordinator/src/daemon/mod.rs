@@ -53,7 +53,9 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         ensure_shared_keys(dir)?;
         None
     } else {
-        let mut opened = store::open(&dir.join(STORE_FILE))?;
+        // What a new version takes for damage may be its own fault, and it can still be put back.
+        let open = if files::installer::is_on_trial(dir) { store::open_whole } else { store::open };
+        let mut opened = open(&dir.join(STORE_FILE))?;
         Some((check_against_ca(&mut opened, dir)?, opened))
     };
     let has_secrets = sqlite.as_ref().is_none_or(|(_, opened)| leadership::has_secrets(opened));
@@ -127,6 +129,7 @@ impl Daemon {
             address: SocketAddr::new(settings.address, settings.port),
             peer_address: (settings.address, settings.peer_port.unwrap_or(peer_port)).into(),
             groups: BTreeSet::from_iter(settings.groups.keys().cloned()),
+            installation: Some(files::installer::installation(dir)),
         });
         let keys = Keys::open(dir, has_secrets, life, settings.address)?;
         Ok(Self {

@@ -33,6 +33,10 @@ pub async fn take_part(
     let state = PeerState {
         blobs: daemon.blobs.clone(),
         keys: daemon.keys.clone(),
+        installer: files::installer::Installer::new(
+            &daemon.settings.state_dir,
+            daemon.blobs.clone(),
+        ),
         client_files: daemon.client_files.clone(),
     };
     let (address, rate) = (daemon.coordinators.own().peer_address, daemon.settings.request_rate);

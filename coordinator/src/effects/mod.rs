@@ -3,6 +3,7 @@
 pub mod acme;
 pub mod agent;
 pub mod backups;
+pub mod installers;
 pub mod providers;
 pub mod registry;
 pub mod repositories;

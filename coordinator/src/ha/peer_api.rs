@@ -8,8 +8,10 @@ use actix_web::dev::Server;
 use actix_web::web::{Data, Json, Path, Payload};
 use actix_web::{HttpRequest, HttpResponse};
 use files::blobs::Blobs;
+use files::installer::Installer;
 use shared::base::digest::Digest;
 use shared::wire::credentials::{CaTrust, Revocations};
+use shared::wire::package::{InstallerOrder, InstallerReport};
 use shared::wire::{Problem, ProblemCode};
 use transport::http::handlers::{Api, handle};
 use transport::http::server::{self, Answer};
@@ -29,6 +31,7 @@ use crate::keys::Keys;
 pub struct PeerState {
     pub blobs: Blobs,
     pub keys: Keys,
+    pub installer: Installer,
     pub client_files: Arc<ClientFiles>,
 }
 
@@ -48,6 +51,7 @@ fn api() -> Api<Who> {
         handle(HasBlob, has_blob),
         handle(GetBlob, get_blob),
         handle(PutBlob, put_blob),
+        handle(peer::InstructInstaller, instruct_installer),
         handle(UpdateStandby, take_update),
         handle(PutKeys, take_keys),
     ];
@@ -79,6 +83,13 @@ async fn put_blob(
 ) -> Answer<NoContent> {
     state.blobs.receive(*digest, body, RESERVE).await?;
     Ok(NoContent)
+}
+
+async fn instruct_installer(
+    state: Data<PeerState>,
+    Json(order): Json<InstallerOrder>,
+) -> Answer<Json<InstallerReport>> {
+    Ok(Json(state.installer.instruct(&order)?))
 }
 
 async fn take_update(

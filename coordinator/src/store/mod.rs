@@ -5,9 +5,9 @@ mod opening;
 mod sqlite;
 
 pub use etcd::{EtcdStore, Term};
-pub use opening::{Opened, open, set_aside};
+pub use opening::{Opened, open, open_whole, set_aside};
 pub use sqlite::{FORMAT, Sqlite};
-use state::fleet::Write;
+use state::fleet::{Fleet, Write};
 use state::records::{Key, Record};
 
 /// Every record as of one commit. Reading it delays no later one.
@@ -30,4 +30,12 @@ pub trait Store: Send {
     /// All or nothing, and on disk before it returns. After an error it is nothing, unless the
     /// store's lease has ended: then only the next leader will know.
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()>;
+
+    /// Takes it to this version's format, which earlier ones refuse. Until then it keeps the one it has.
+    fn raise_format(&mut self) -> anyhow::Result<()>;
+}
+
+/// Unless an upgrade may yet put the version before back. `fleet` is what the store holds.
+pub fn raise_format_when_due(store: &mut dyn Store, fleet: &Fleet) -> anyhow::Result<()> {
+    if fleet.may_go_back() { Ok(()) } else { store.raise_format() }
 }

@@ -31,7 +31,8 @@ fn is_damage(error: &anyhow::Error) -> bool {
     })
 }
 
-fn load(path: &Path) -> anyhow::Result<Opened> {
+/// A damaged store is an error, and is left as it is.
+pub fn open_whole(path: &Path) -> anyhow::Result<Opened> {
     let mut store = Sqlite::open(path)?;
     store.verify()?;
     Ok(Opened { records: store.load()?, store: Box::new(store), damage: None })
@@ -56,7 +57,7 @@ pub fn set_aside(path: &Path, label: &str) -> anyhow::Result<PathBuf> {
 
 /// A damaged store is set aside, and a new one begins with the records that can still be read.
 pub fn open(path: &Path) -> anyhow::Result<Opened> {
-    let error = match load(path) {
+    let error = match open_whole(path) {
         Err(error) if is_damage(&error) => error,
         other => return other,
     };

@@ -12,7 +12,8 @@ use state::records::{Key, Record};
 use super::opening::Damage;
 use super::{Snapshot, Store};
 
-/// Append only: a store's `user_version` is the number of these that it has had.
+/// Append only: a store's `user_version` is the number of these that it has had. While an upgrade runs,
+/// the store lacks the new ones, so the queries below must work without those too.
 const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/001-records.sql"))];
 
 pub const FORMAT: u32 = MIGRATIONS.len() as u32;
@@ -20,27 +21,37 @@ pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 const LOG_BYTES: u32 = 4 << 20;
 const BATCH: usize = 256;
 
-pub struct Sqlite(Connection, PathBuf);
+/// The last has every migration, until the store has had them.
+pub struct Sqlite(Connection, PathBuf, Option<Migrations<'static>>);
 
 impl Sqlite {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
+        Self::open_with(path, MIGRATIONS)
+    }
+
+    fn open_with(path: &Path, all: &[M<'static>]) -> anyhow::Result<Self> {
+        let latest = all.len() as u32;
         let open = || -> anyhow::Result<Self> {
             let has_log = path.with_extension("db-wal").exists();
-            let mut connection = Connection::open(path)?;
+            let connection = Connection::open(path)?;
             // Closing would fold the log into the file, and a store that is refused must not change.
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log)?;
             let version: u32 =
                 connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             ensure!(
-                version <= FORMAT,
-                "it has format {version}, from a newer Tidewall; this one reads up to {FORMAT}"
+                version <= latest,
+                "it has format {version}, from a newer Tidewall; this one reads up to {latest}"
             );
             connection.pragma_update(None, "journal_mode", "WAL")?;
             connection.pragma_update(None, "journal_size_limit", LOG_BYTES)?;
             connection.pragma_update(None, "synchronous", "FULL")?;
-            Migrations::from_slice(MIGRATIONS).to_latest(&mut connection)?;
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-            Ok(Self(connection, path.to_owned()))
+            let due = (version < latest).then(|| Migrations::new(all.to_vec()));
+            let mut store = Self(connection, path.to_owned(), due);
+            if version == 0 {
+                store.raise_format()?;
+            }
+            Ok(store)
         };
         open().with_context(|| format!("cannot open the store {}", path.display()))
     }
@@ -127,6 +138,14 @@ impl Store for Sqlite {
         }
         committed
     }
+
+    fn raise_format(&mut self) -> anyhow::Result<()> {
+        if let Some(migrations) = &self.2 {
+            migrations.to_latest(&mut self.0)?;
+            self.2 = None;
+        }
+        Ok(())
+    }
 }
 
 impl Sqlite {
@@ -170,4 +189,51 @@ fn for_each_encoded(
         let mut pairs = writes.iter().zip(encoded.into_iter().flatten());
         pairs.try_for_each(|(write, value)| take(write, value?))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use shared::base::digest::Digest;
+    use shared::base::ids::{FleetId, RequestId};
+    use shared::base::units::Timestamp;
+    use state::fleet::Fleet;
+    use state::records::{Gates, Operation, Previous, Stage, Upgrade};
+
+    use super::*;
+    use crate::store::raise_format_when_due;
+
+    fn an_upgrade() -> Operation {
+        let upgrade = Upgrade { packages: vec![], hosts: vec![], baseline: Default::default() };
+        let operation = json!({
+            "id": 1, "request": RequestId::from_bits(1), "mode": "upgrade", "plan_id": Digest::of(""),
+            "approver": "", "targets": [], "stage": "rolling", "paused": false, "impact": "none",
+            "holds": Gates { upgrade: Some(upgrade), ..Gates::default() },
+            "previous": Previous::default(), "started_at": Timestamp::default(),
+        });
+        serde_json::from_value(operation).unwrap()
+    }
+
+    #[test]
+    fn a_later_version_migrates_the_store_only_once_its_upgrade_has_ended() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, id) = (dir.path().join("fleet.db"), FleetId::from_bits(1));
+        let later = [MIGRATIONS, &[M::up("CREATE TABLE more (value TEXT)")]].concat();
+        let lead = |store: &mut Sqlite, operation: Operation| {
+            let mut fleet = Fleet::open(id, store.load().unwrap());
+            fleet.set_operation(operation);
+            store.commit(&fleet.uncommitted()).unwrap();
+            raise_format_when_due(store, &fleet).unwrap();
+        };
+        lead(&mut Sqlite::open(&path).unwrap(), an_upgrade());
+
+        let mut newer = Sqlite::open_with(&path, &later).unwrap();
+        lead(&mut newer, an_upgrade().at(Stage::Closing, Timestamp::default()));
+        assert_eq!(Sqlite::open(&path).unwrap().load().unwrap(), newer.load().unwrap());
+
+        lead(&mut newer, an_upgrade().at(Stage::Ended, Timestamp::default()));
+        newer.0.execute("INSERT INTO more VALUES ('')", []).unwrap();
+        let refusal = format!("{:#}", Sqlite::open(&path).err().unwrap());
+        assert!(refusal.contains("from a newer Tidewall"), "{refusal}");
+    }
 }

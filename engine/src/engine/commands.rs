@@ -72,6 +72,10 @@ impl Engine {
         self.refuse_on_hold()?;
         let operation = self.existing_operation(id)?.clone();
         match operation.outcome().unwrap_or(operation.state()) {
+            OperationState::Running | OperationState::Paused if operation.is_past_return() => {
+                let detail = format_args!("operation {id} has upgraded its hosts, and is ending");
+                Err(Problem::new(ProblemCode::Conflict, detail))
+            }
             OperationState::Running | OperationState::Paused => {
                 let failure = Failure::because("it was aborted");
                 let Self { fleet, observed, fence, .. } = self;

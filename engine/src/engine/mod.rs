@@ -11,17 +11,20 @@ use std::time::Duration;
 use planner::controllers::acme::{self, AcmeRequest, Answer, Fault};
 use planner::controllers::backups::{self, BackupJob};
 use planner::operations::migrate::{self, Transfer};
+use planner::operations::package::{self, InstallerCall};
 use planner::round::Planner;
 use planner::step::Step;
 use shared::api::recovery::HoldCause;
 use shared::base::ids::{BackupNumber, FleetId, Generation, GroupName, NodeId};
 use shared::base::units::{Moment, Now};
 use shared::spec::backup::Subject;
-use shared::wire::Fence;
 use shared::wire::backup::BackedUp;
 use shared::wire::copy::Copied;
+use shared::wire::package::InstallerReport;
+use shared::wire::{Fence, Problem};
 use state::fleet::disruptions::Disruptions;
 use state::fleet::{Fleet, Write};
+use state::observed::installers::{CoordinatorHost, InstallerAnswer};
 use state::observed::{Coordinator, Observed};
 use state::records::{Record, TransferId};
 
@@ -69,6 +72,8 @@ pub struct Effects {
     pub transfers: Vec<Transfer>,
     /// Likewise for backups.
     pub backups: Vec<BackupJob>,
+    /// And for an upgrade's calls.
+    pub installers: Vec<InstallerCall>,
     pub provider_requests: Vec<(GroupName, ProviderRequest)>,
     pub acme_requests: Vec<AcmeRequest>,
 }
@@ -204,6 +209,21 @@ impl Engine {
         self.fleet.mark_copies();
     }
 
+    pub fn take_installer_answer(
+        &mut self,
+        call: &InstallerCall,
+        result: Result<InstallerReport, Problem>,
+    ) {
+        let (operation, host, number) = call.id();
+        let answers = &mut self.observed.installers;
+        answers.retain(|(earlier, _), _| *earlier >= operation);
+        answers.insert((operation, host), InstallerAnswer { count: number + 1, result });
+    }
+
+    pub fn observe_coordinator_hosts(&mut self, all: Vec<CoordinatorHost>) {
+        self.observed.coordinator_hosts = all;
+    }
+
     pub fn observe_coordinators(&mut self, all: Vec<Coordinator>) {
         if self.observed.coordinators != all {
             self.fleet.mark_upkeep();
@@ -232,6 +252,7 @@ impl Engine {
             orders: engine.act(commit.clone(), now),
             transfers: engine.transfers(),
             backups: engine.backups(),
+            installers: engine.installer_calls(),
             provider_requests: engine.provider_requests(now),
             acme_requests: engine.acme_requests(now),
             commit,
@@ -333,6 +354,13 @@ impl Engine {
             return Vec::new();
         }
         backups::jobs(&self.fleet, &self.observed)
+    }
+
+    fn installer_calls(&self) -> Vec<InstallerCall> {
+        if !self.hold.allows_orders(&self.fleet) {
+            return Vec::new();
+        }
+        package::installer_calls(&self.fleet, &self.observed)
     }
 
     fn provider_requests(&mut self, now: Now) -> Vec<(GroupName, ProviderRequest)> {

@@ -11,6 +11,7 @@ pub(crate) mod host;
 mod mesh;
 pub mod migrate;
 mod nodes;
+pub mod package;
 mod project;
 pub(crate) mod purge;
 mod rebalance;
@@ -57,6 +58,7 @@ fn draft<'a>(proposer: &mut Proposer<'a>, intent: &'a Intent) -> Result<(), Prob
         Intent::EnableMesh { network } => mesh::propose(proposer, *network),
         Intent::EnableFirewall => firewall::enable(proposer),
         Intent::RotateCa { awaits_approver } => rotation::propose(proposer, *awaits_approver),
+        Intent::Upgrade { packages } => package::propose(proposer, packages)?,
         Intent::DrainProxy { proxy } => edge::propose(proposer, proxy, Duty::OutOfService)?,
         Intent::ReturnProxy { proxy } => edge::propose(proposer, proxy, Duty::InService)?,
         Intent::Cordon { nodes } => nodes::cordon(proposer, nodes)?,
@@ -99,6 +101,7 @@ fn kind_of(mode: Mode) -> &'static dyn Kind {
         Mode::UpgradeProxies => &upgrade::Upgrade,
         Mode::EnableFirewall => &firewall::EnableFirewall,
         Mode::EnableMesh => &mesh::EnableMesh,
+        Mode::Upgrade => &package::PackageUpgrade,
         Mode::DrainProxy | Mode::ReturnProxy => &edge::Edge,
         Mode::Cordon | Mode::Uncordon | Mode::Label | Mode::RemoveNodes => &nodes::Nodes,
         Mode::RotateCa => &rotation::Rotate,
@@ -125,6 +128,11 @@ trait Kind {
     /// For a failure of its roll-back, which still waited for `waits`.
     fn abandon(&self, step: &mut Step, operation: &Operation, _: Failure, waits: Vec<String>) {
         runner::abandon(step, operation, waits);
+    }
+
+    /// Whether [`Self::advance`] is also called while it is paused.
+    fn pauses_by_itself(&self) -> bool {
+        false
     }
 
     /// What a step of its own waits for, to follow "it waits for".
@@ -179,7 +187,11 @@ pub fn propose(
     now: Now,
 ) -> Result<Proposal, Problem> {
     let mut proposal = propose_growing(fleet, observed, renderer, intent, now)?;
-    let blockers = blockers::interference(fleet, &proposal.drafts);
+    let mut blockers = blockers::interference(fleet, &proposal.drafts);
+    // A host that has the package may yet be put back.
+    if !proposal.plan.changes_nothing() || proposal.plan.mode == Mode::Upgrade {
+        blockers.extend(package::upgrade_in_the_way(fleet, proposal.plan.mode));
+    }
     if !blockers.is_empty() {
         proposal.plan =
             Plan { blockers, executable: false, requires_review: true, ..proposal.plan }.sealed();

@@ -60,6 +60,11 @@ pub trait OwnDraft: Send {
         false
     }
 
+    /// What the coordinator must hold for it.
+    fn artifacts(&self) -> Vec<shared::spec::service::Artifact> {
+        Vec::new()
+    }
+
     /// For each feature that it needs and an agent lacks.
     fn version_blockers(&self, _: &Fleet) -> Vec<Blocker> {
         Vec::new()

@@ -233,6 +233,7 @@ pub(crate) fn propose_within(inputs: Inputs, intent: Intent) -> Result<Proposal,
 fn artifacts(fleet: &Fleet, drafts: &Drafts) -> Vec<Artifact> {
     let artifacts = drafts.services.iter().filter(|draft| !draft.new.leaving);
     let artifacts = artifacts.flat_map(|draft| draft.new.spec.run.artifacts());
+    let artifacts = artifacts.chain(drafts.own.iter().flat_map(|own| own.artifacts()));
     let certificates = drafts.proxy.iter().flat_map(|spec| &spec.certificates).map(|c| c.pem);
     let certificates =
         certificates.filter(|pem| !fleet.settings().keyring.contains_key(&pem.digest));

@@ -75,8 +75,12 @@ impl Tallies {
 
 impl Tally {
     fn cover(&mut self, fleet: &Fleet, operation: &Operation) {
-        let is_for_edges =
-            |it: &Target| matches!(it, Target::ProxyTable | Target::Edge(_) | Target::Host(_));
+        let is_for_edges = |it: &Target| {
+            matches!(
+                it,
+                Target::ProxyTable | Target::Edge(_) | Target::Host(_) | Target::Package(_)
+            )
+        };
         self.is_for_edges = operation.targets.iter().any(is_for_edges);
         let nodes = operation.targets.iter().filter_map(|target| match target {
             Target::Node(name) => fleet.node_named(name.as_str()),

@@ -36,6 +36,7 @@ pub(super) fn node_status(view: &View, node: &Node) -> NodeStatus {
             .unwrap_or_default(),
         replica_count: view.fleet.replicas_on(node.id).filter(|r| r.phase != Phase::Gone).count(),
         agent_version: seen.report().map(|report| report.agent_version.clone()),
+        package: seen.report().and_then(|it| it.host.installation.as_ref()?.build().cloned()),
         architecture: seen.report().and_then(|report| report.host.architecture.clone()),
         features: node.features.clone(),
         problem: super::mesh::problem(view.fleet, view.observed, node)

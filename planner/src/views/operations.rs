@@ -6,6 +6,7 @@ use state::records::{Operation, Stage};
 
 use super::status::View;
 use super::upkeep::request_waits;
+use crate::operations::package;
 
 /// With `after`, it also lists the operation's later events.
 pub(super) fn operation_status(
@@ -24,6 +25,8 @@ pub(super) fn operation_status(
     let node_waits = request_waits(view, operation);
     let (slot_count, to_go) = if operation.mode.is_upkeep() {
         (operation.targets.len(), node_waits.len())
+    } else if let Some((done, all)) = operation.gates.upgrade.as_ref().map(package::progress) {
+        (all, all - done)
     } else {
         (slot_count, to_go)
     };

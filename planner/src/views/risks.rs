@@ -52,6 +52,17 @@ pub fn warnings(fleet: &Fleet, observed: &Observed) -> Vec<String> {
     };
     warnings.extend(unlisted.take(SHOWN).map(warning));
 
+    let leader = observed.coordinator_hosts.iter().find(|it| it.is_leader && !fleet.may_go_back());
+    if let Some(own) = leader.and_then(|it| it.installation.as_ref()?.build()) {
+        let behind = hosts().filter_map(|(name, host)| {
+            let (theirs, own) = (&host.installation.as_ref()?.build()?.version, &own.version);
+            theirs.is_older_than(own).then(|| {
+                format!("{name} has Tidewall {theirs}, and the coordinator {own}; run `tidewall upgrade` with that package")
+            })
+        });
+        warnings.extend(behind.take(SHOWN));
+    }
+
     if !fleet.settings().has_firewall && hosts().any(|(_, host)| !host.firewall_sources.is_empty())
     {
         warnings.push("any host on the network can reach the replicas, and each replica every other. Once every agent is upgraded, run `tidewall mesh enable`, or `tidewall firewall enable` for no mesh".into());

@@ -173,6 +173,9 @@ pub struct NodeStatus {
     pub reserved: Resources,
     pub replica_count: usize,
     pub agent_version: Option<String>,
+    /// The package that its agent runs from, on an installed host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub package: Option<crate::wire::package::PackageBuild>,
     /// As images name it, such as `amd64`.
     #[serde(default)]
     pub architecture: Option<String>,
@@ -256,7 +259,7 @@ pub struct OperationStatus {
     pub state: OperationState,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    /// Slots that are as the operation wants them, out of `slot_count`. A recycle or a reboot counts nodes.
+    /// Slots that are as the operation wants them, out of `slot_count`. A recycle or a reboot counts nodes, and an upgrade hosts.
     pub done_count: usize,
     pub slot_count: usize,
     pub waits: Vec<String>,

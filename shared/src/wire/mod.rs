@@ -10,6 +10,7 @@ pub mod manual;
 pub mod mesh;
 pub mod names;
 pub mod node;
+pub mod package;
 pub mod provider;
 pub mod proxy;
 pub mod replica;

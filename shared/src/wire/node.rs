@@ -162,6 +162,8 @@ pub enum Feature {
     Isolation,
     /// It goes over to a new CA.
     CaRotation,
+    /// It passes orders to its host's installer.
+    Installer,
     /// From a newer version.
     #[serde(other)]
     Other,
@@ -172,7 +174,7 @@ const _: () = assert!(Feature::ALL.len() == Feature::Other as usize);
 
 impl Feature {
     /// Those of this version.
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 22] = [
         Self::Forwarding,
         Self::RestartAfter,
         Self::StopSignal,
@@ -194,6 +196,7 @@ impl Feature {
         Self::Mesh,
         Self::Isolation,
         Self::CaRotation,
+        Self::Installer,
     ];
 }
 
@@ -255,6 +258,8 @@ pub struct HostReport {
     /// Whether each of its replicas reaches only what it may.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub isolates_replicas: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub installation: Option<super::package::Installation>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -131,12 +131,14 @@ impl Fleet {
         }
     }
 
-    /// The artifacts of every service and of every revision that is kept.
+    /// The artifacts of every service and of every revision that is kept, and an upgrade's packages.
     pub fn artifacts_in_use(&self) -> BTreeSet<Digest> {
         let previous = self.running_operations().flat_map(|op| op.previous.services.values());
         let runs = self.services().chain(previous).flat_map(|service| service.runs());
         let runs = runs.chain(self.revisions.values().map(|past| &past.spec.run));
         let runs = runs.chain(self.active_tasks().map(|task| &task.run));
-        runs.flat_map(|run| run.artifacts()).map(|it| it.digest).collect()
+        let packages = self.upgrade().into_iter().flat_map(|(_, upgrade)| &upgrade.packages);
+        let all = runs.flat_map(|run| run.artifacts()).chain(packages.map(|it| it.artifact));
+        all.map(|it| it.digest).collect()
     }
 }

@@ -233,12 +233,21 @@ impl Fleet {
     /// Renders and plans go by these, also while the node is silent.
     pub fn note_abilities(&mut self, id: NodeId, host: &HostReport) {
         if let Some(node) = self.node(id).filter(|node| !node.agrees_with(host)) {
-            self.put(Record::Node(Arc::new(Node {
-                features: host.features.clone(),
+            let mut features = host.features.clone();
+            // An agent that is put back would find its files written for a feature that it lacks.
+            if self.may_go_back() && !node.features.is_empty() {
+                features.retain(|it| node.features.contains(it));
+            }
+            let noted = Node {
+                features,
                 has_ipv6: host.has_ipv6,
                 firewall_sources: host.firewall_sources.clone(),
                 ..Node::clone(node)
-            })));
+            };
+            // A write sends the node its orders again, whose answer would lead back here.
+            if noted != **node {
+                self.put(Record::Node(Arc::new(noted)));
+            }
         }
     }
 

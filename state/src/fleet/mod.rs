@@ -25,6 +25,7 @@ mod secrets;
 mod sharing;
 pub mod snapshots;
 mod tasks;
+mod upgrade;
 mod volumes;
 mod writes;
 

@@ -2,6 +2,7 @@
 
 pub mod brake;
 mod image_volumes;
+pub mod installers;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -261,6 +262,10 @@ pub struct Observed {
     /// How the last backup of each subject that this coordinator ran has ended.
     pub backups: BTreeMap<Subject, (BackupNumber, Result<BackedUp, String>)>,
     pub keys: KeyReports,
+    /// All the coordinators, also if there is one.
+    pub coordinator_hosts: Vec<installers::CoordinatorHost>,
+    /// For an upgrade, by each host's place in it.
+    pub installers: BTreeMap<(shared::base::ids::OperationId, usize), installers::InstallerAnswer>,
     unheard: NodeView,
 }
 

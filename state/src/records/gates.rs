@@ -33,6 +33,8 @@ pub struct Gates {
     /// No gate opens until the mesh has all its tunnels.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_tunnels: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<super::Upgrade>,
 }
 
 impl Gates {

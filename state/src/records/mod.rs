@@ -16,6 +16,7 @@ mod server;
 mod service;
 mod snapshot;
 mod task;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,6 +58,7 @@ use shared::wire::credentials::Administrator;
 use shared::wire::node::Grant;
 pub use snapshot::*;
 pub use task::*;
+pub use upgrade::*;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {

@@ -19,6 +19,7 @@ use shared::spec::group::GroupSpec;
 use shared::spec::secret::SecretName;
 use shared::spec::settings::FleetSpec;
 use shared::spec::volume::VolumeId;
+use shared::wire::package::PackageVersion;
 use shared::wire::tally::RequestCounts;
 
 use super::{Admission, Gates, RotationStep, Secret, Service};
@@ -40,6 +41,7 @@ pub enum Target {
     Protection(NodeName),
     Secret(SecretName),
     Ca,
+    Package(PackageVersion),
 }
 
 impl Target {
@@ -66,6 +68,7 @@ impl fmt::Display for Target {
                 name.fmt(f)
             }
             Self::Volume(id) => id.fmt(f),
+            Self::Package(version) => write!(f, "tidewall {version}"),
             Self::Secret(name) => write!(f, "secret {name}"),
             Self::Ca => f.write_str("the fleet's keys"),
         }
@@ -170,6 +173,11 @@ impl Operation {
     /// Whether nothing can change its outcome any more.
     pub fn is_settled(&self) -> bool {
         matches!(self.stage, Stage::Counting | Stage::Ended)
+    }
+
+    /// Whether it is an upgrade whose hosts are giving up their way back.
+    pub fn is_past_return(&self) -> bool {
+        self.gates.upgrade.is_some() && self.stage == Stage::Closing
     }
 
     /// Once it is settled, which is a moment before it ends.

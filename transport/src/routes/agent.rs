@@ -18,6 +18,7 @@ use shared::wire::exec::{ExecRequest, MAX_FRAME_SIZE};
 use shared::wire::firewall::ReachRequest;
 use shared::wire::logs::{KeptLogs, LogQuery, ReplicaLog, ReplicaLogQuery};
 use shared::wire::node::{NodeReport, StateQuery};
+use shared::wire::package::{InstallerOrder, InstallerReport};
 use shared::wire::proxy::{ApplyAck, ApplyRequest, WireRender};
 use shared::wire::replica::{WantedReplica, WantedSet};
 use shared::wire::snapshot::KeptSnapshot;
@@ -140,6 +141,10 @@ routes! {
 
     /// Why a port of another node cannot be reached, if so
     TryReach: Coordinator, POST "/v1/reach", body(Json<ReachRequest>) => Json<Option<String>>;
+
+    /// Gives the host's installer an order, and says how far it has come
+    InstructInstaller: Coordinator, POST "/v1/installer", body(Json<InstallerOrder>)
+        => Json<InstallerReport>;
 
     /// The files of the applied render
     GetRender: CoordinatorOrAdmin, GET "/v1/render" => Json<WireRender>;

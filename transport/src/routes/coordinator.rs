@@ -36,6 +36,7 @@ use shared::wire::firewall::{Reach, ReachRequest};
 use shared::wire::logs::{FollowRequest, LogQuery, ServiceLog};
 use shared::wire::manual::{AdminCertificate, AdminCertificateRequest, HandBack};
 use shared::wire::node::{HostFacts, JoinRequest, Joined};
+use shared::wire::package::Package;
 use shared::wire::proxy::{ProxyDiff, WireRender};
 
 use super::content::{Exists, Json, NoContent, OPEN_METRICS, Raw};
@@ -175,7 +176,10 @@ routes! {
     HasBlob: Deployer, HEAD "/v1/blobs/{digest}", path(Digest)
         => Exists, or_status(404, "It does not.");
 
-    /// Stores an artifact as a plain tar file, or a certificate with its key
+    /// What a package among the artifacts would install; `null` if it has not been stored
+    InspectPackage: Admin, GET "/v1/packages/{digest}", path(Digest) => Json<Option<Package>>;
+
+    /// Stores an artifact as a plain tar file, a package, or a certificate with its key
     PutBlob: Deployer, PUT "/v1/blobs/{digest}", path(Digest), body(Raw)
         => NoContent, body_up_to(MAX_ARTIFACT_SIZE);
 

@@ -9,6 +9,7 @@ use shared::base::ids::Epoch;
 use shared::base::units::Size;
 use shared::spec::service::MAX_ARTIFACT_SIZE;
 use shared::wire::credentials::{CaTrust, Revocations};
+use shared::wire::package::{InstallerOrder, InstallerReport};
 
 use super::content::{Exists, Json, NoContent, Raw};
 use super::declaration::{Audience, Proof, routes};
@@ -46,6 +47,10 @@ routes! {
     /// Stores an artifact
     PutBlob: Coordinator, PUT "/v1/blobs/{digest}", path(Digest), body(Raw)
         => NoContent, body_up_to(MAX_ARTIFACT_SIZE);
+
+    /// Gives the host's installer an order, and says how far it has come
+    InstructInstaller: Coordinator, POST "/v1/installer", body(Json<InstallerOrder>)
+        => Json<InstallerReport>;
 
     /// Answers with the artifacts in use that it lacks
     UpdateStandby: Coordinator, POST "/v1/briefing", body(Json<StandbyUpdate>)

@@ -50,6 +50,8 @@ pub struct Term {
 pub struct EtcdStore {
     etcd: Etcd,
     term: Term,
+    /// The one that the head names.
+    format: u32,
     /// When the head was written.
     head: Revision,
     /// A revision at which the store was as it is now.
@@ -79,6 +81,7 @@ impl EtcdStore {
         let mut store = Self {
             etcd,
             term,
+            format,
             head: entry.unwrap_or_default().written_at,
             current,
             unfolded: Arc::default(),
@@ -128,7 +131,7 @@ impl EtcdStore {
     /// One transaction. After an error it has not taken effect and never will, or the term is over.
     fn transact(&mut self, mut ops: Vec<TxnOp>, has_journal: bool) -> anyhow::Result<()> {
         self.term.lease.check()?;
-        let head = Head { format: FORMAT, id: files::random::random_bits(), has_journal };
+        let head = Head { format: self.format, id: files::random::random_bits(), has_journal };
         let head = serde_json::to_vec(&head)?;
         ops.push(TxnOp::put(HEAD, head.clone()));
         self.history.1 += ops.iter().map(TxnOp::size).sum::<usize>();
@@ -254,5 +257,11 @@ impl Store for EtcdStore {
             _ => self.trim_history(),
         }
         written
+    }
+
+    fn raise_format(&mut self) -> anyhow::Result<()> {
+        // The next transaction's head says so.
+        self.format = FORMAT;
+        Ok(())
     }
 }

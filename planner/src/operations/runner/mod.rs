@@ -82,7 +82,10 @@ impl Runner {
         operation: &Operation,
     ) -> Result<Advance, Failure> {
         let known = self.clocks.remove(&operation.id);
-        if operation.paused && !operation.is_settled() {
+        if operation.paused
+            && !operation.is_settled()
+            && !kind_of(operation.mode).pauses_by_itself()
+        {
             let casualty = progress::casualty(context, operation);
             return casualty
                 .or_else(|| canary::failure(step, operation))

@@ -60,6 +60,10 @@ pub enum Intent {
         #[serde(default)]
         awaits_approver: bool,
     },
+    /// Takes every host to one of these, each as `GET /v1/packages/{digest}` has given it.
+    Upgrade {
+        packages: Vec<crate::wire::package::Package>,
+    },
     Cordon {
         nodes: Vec<NodeName>,
     },
@@ -197,6 +201,7 @@ pub enum Mode {
     DrainProxy,
     ReturnProxy,
     UpgradeProxies,
+    Upgrade,
     Cordon,
     Uncordon,
     Drain,
@@ -232,6 +237,7 @@ impl fmt::Display for Mode {
             Self::DrainProxy => "proxy drain",
             Self::ReturnProxy => "proxy return",
             Self::UpgradeProxies => "proxy upgrade",
+            Self::Upgrade => "upgrade",
             Self::Cordon => "node cordon",
             Self::Uncordon => "node uncordon",
             Self::Drain => "node drain",
@@ -269,6 +275,7 @@ impl Intent {
             Self::DrainProxy { .. } => Mode::DrainProxy,
             Self::ReturnProxy { .. } => Mode::ReturnProxy,
             Self::UpgradeProxies => Mode::UpgradeProxies,
+            Self::Upgrade { .. } => Mode::Upgrade,
             Self::Cordon { .. } => Mode::Cordon,
             Self::Uncordon { .. } => Mode::Uncordon,
             Self::Drain { .. } => Mode::Drain,
@@ -318,6 +325,7 @@ impl Mode {
             | Self::Scale
             | Self::Restart
             | Self::Remove
+            | Self::Upgrade
             | Self::DrainProxy
             | Self::ReturnProxy
             | Self::UpgradeProxies

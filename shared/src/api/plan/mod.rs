@@ -255,6 +255,7 @@ pub enum BlockerCode {
     NodeCannotRun,
     AgentTooOld,
     UpgradeDue,
+    CannotUpgrade,
     DataLeftBehind,
     DataWouldSplit,
     UnlistedVolume,
