@@ -74,7 +74,8 @@ pub struct Contexts {
 impl Contexts {
     pub fn of_user() -> Result<Self, Failure> {
         let home = std::env::home_dir().map(|home| home.join(".config"));
-        let dir = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(home);
+        let dir = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+        let dir = dir.filter(|dir| dir.is_absolute()).or(home);
         let dir = dir.ok_or_else(|| Failure::bad_input("there is no home folder; set HOME"))?;
         Ok(Self { dir: dir.join("tidewall") })
     }

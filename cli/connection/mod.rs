@@ -188,6 +188,7 @@ impl Connection {
                     if problem.code == ProblemCode::Unavailable && began.elapsed() < patience =>
                 {
                     pause(began, Duration::from_secs(1)).await;
+                    ssh::tunnel::mend();
                 }
                 answer => return answer,
             }

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::process::Child;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, bail};
@@ -19,7 +20,7 @@ struct Tunnel {
     targets: Vec<String>,
     near_ends: Vec<SocketAddr>,
     /// It ends when its input does, which is when this process ends, however that happens.
-    _ssh: std::process::Child,
+    ssh: Child,
 }
 
 /// Returns a local address for each target. They work for as long as this process runs.
@@ -33,6 +34,28 @@ pub fn open(host: &Destination, targets: &[String]) -> anyhow::Result<Vec<Socket
     let near_ends: Vec<_> = held.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;
     drop(held);
 
+    let ssh = connect(host, targets, &near_ends)?;
+    let (host, targets) = (host.clone(), targets.to_vec());
+    open.push(Tunnel { host, targets, near_ends: near_ends.clone(), ssh });
+    Ok(near_ends)
+}
+
+/// Tries to open again, at the same local addresses, those whose ssh has ended.
+pub fn mend() {
+    for tunnel in OPEN.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+        if tunnel.ssh.try_wait().is_ok_and(|status| status.is_some())
+            && let Ok(ssh) = connect(&tunnel.host, &tunnel.targets, &tunnel.near_ends)
+        {
+            tunnel.ssh = ssh;
+        }
+    }
+}
+
+fn connect(
+    host: &Destination,
+    targets: &[String],
+    near_ends: &[SocketAddr],
+) -> anyhow::Result<Child> {
     // A connection that the user shares among commands would keep the ports open afterwards.
     let mut options = vec!["-oControlPath=none".into(), "-oClearAllForwardings=no".into()];
     options.extend(near_ends.iter().zip(targets).map(|(near, far)| format!("-L{near}:{far}")));
@@ -47,7 +70,5 @@ pub fn open(host: &Destination, targets: &[String]) -> anyhow::Result<Vec<Socket
         let _ = ssh.wait();
         bail!("{}", cause(&complaints.text()));
     }
-    let (host, targets) = (host.clone(), targets.to_vec());
-    open.push(Tunnel { host, targets, near_ends: near_ends.clone(), _ssh: ssh });
-    Ok(near_ends)
+    Ok(ssh)
 }

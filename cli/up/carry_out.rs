@@ -28,8 +28,10 @@ pub async fn run(fleet: &Fleet, members: &[Member<'_>]) -> Vec<anyhow::Result<Ve
     for member in members {
         member.line.detail("waiting");
     }
-    // No agent may be newer than a coordinator, and one of several keeps leading meanwhile.
-    for first in members.iter().filter(|it| it.is_upgraded_first()) {
+    // No agent may be newer than a coordinator. The leader goes last, so that it changes only once.
+    let mut coordinators: Vec<_> = members.iter().filter(|it| it.is_upgraded_first()).collect();
+    coordinators.sort_by_key(|it| it.work.is_leader);
+    for first in coordinators {
         if let Err(error) = first.upgrade_coordinator().await {
             let mut error = Some(error);
             let outcome = |member: &Member| {
@@ -80,7 +82,7 @@ impl Member<'_> {
         let shell = &mut *self.shell.lock().await;
         steps::install(shell, self.work, self.package, self.has_haproxy, &self.line).await?;
         self.line.step("waiting for its coordinator");
-        steps::await_coordinator(shell).await.map(drop)
+        steps::await_coordinator(shell).await
     }
 
     async fn install(&self) -> anyhow::Result<()> {

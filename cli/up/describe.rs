@@ -16,9 +16,11 @@ fn steps(fleet: &Fleet, work: &Work) -> Vec<String> {
             package.file.as_ref().map_or("this program".into(), |it| it.display().to_string());
         let version = &package.version;
         steps.push(match (work.is_upgrade, work.is_coordinator) {
-            (false, _) => format!("install tidewall {version} from {source}, and what it depends on"),
+            (false, _) => {
+                format!("install tidewall {version} from {source}, and what it depends on")
+            }
             (true, is_first) => format!(
-                "replace the first release with {version} from {source}{}; no replica or proxy restarts",
+                "replace its package with {version} from {source}{}; no replica or proxy restarts",
                 if is_first { ", before other hosts" } else { "" }
             ),
         });

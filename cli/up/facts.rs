@@ -30,6 +30,7 @@ pub struct Facts {
     kernel: Option<Release>,
     systemd: Option<Release>,
     pub glibc: Option<Release>,
+    /// From a package, or as a unit of the user's own.
     pub has_haproxy: bool,
     /// The newest that it has, or that apt is known to offer.
     haproxy: Option<Release>,
@@ -44,6 +45,9 @@ pub struct Facts {
     pub has_closed_ufw: bool,
     pub version: Option<String>,
     pub has_first_release: bool,
+    pub is_half_installed: bool,
+    /// `up` has started `init` there, and has not seen it end.
+    pub has_begun_init: bool,
     pub membership: Option<Membership>,
     /// The error says why a coordinator that is set up there gave no status.
     pub coordinator: Option<Result<Coordinator, String>>,
@@ -71,10 +75,18 @@ pub struct Coordinator {
 pub struct FleetStatus {
     pub fleet: FleetId,
     pub fleet_name: Option<FleetName>,
+    leader: Option<NodeName>,
     #[serde(default)]
     pub coordinators: Vec<NamedCoordinator>,
     pub nodes: Vec<FleetNode>,
     pub mesh: Option<MeshNetwork>,
+}
+
+impl FleetStatus {
+    pub fn is_led_from(&self, addresses: &[IpAddr]) -> bool {
+        let leader = self.coordinators.iter().find(|it| Some(&it.name) == self.leader.as_ref());
+        leader.is_some_and(|it| addresses.contains(&it.address.ip()))
+    }
 }
 
 #[derive(Deserialize)]
@@ -153,7 +165,7 @@ impl Facts {
             kernel: lines.release("kernel"),
             systemd: lines.text("systemd").and_then(|it| Release::of(it.split(' ').next()?)),
             glibc: lines.release("glibc"),
-            has_haproxy: lines.text("haproxy").is_some(),
+            has_haproxy: lines.text("haproxy").or(lines.text("has_haproxy_unit")).is_some(),
             haproxy: lines.release("haproxy").max(lines.release("haproxy_candidate")),
             free_mib: lines.parsed("free_kib").map(|kib: u64| kib >> 10),
             skew_seconds: lines.parsed("time").map_or(0, |time| now.abs_diff(time)),
@@ -163,8 +175,10 @@ impl Facts {
                 .collect(),
             listeners: lines.all("listener").filter_map(listener).collect(),
             has_closed_ufw: lines.text("has_closed_ufw").is_some(),
-            version: text("tidewall"),
+            version: text("tidewall").or(text("half_installed")),
             has_first_release: lines.text("tidewall").is_some() && lines.text("knows_up").is_none(),
+            is_half_installed: lines.text("half_installed").is_some(),
+            has_begun_init: lines.text("has_begun_init").is_some(),
             membership: lines.membership(),
             coordinator: lines.text("is_coordinator").map(|_| lines.coordinator()),
             reached_at: None,

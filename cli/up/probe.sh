@@ -5,7 +5,8 @@ set +e
 exec 2>/dev/null
 say() { printf '%s=%s\n' "$1" "$2"; }
 # shellcheck disable=SC2016 # dpkg-query expands these, not the shell
-installed() { dpkg-query -W -f '${db:Status-Status} ${Version}\n' "$1" | sed -n 's/^installed //p'; }
+version_if() { dpkg-query -W -f '${db:Status-Status} ${Version}\n' "$2" | sed -En "s/^($1) //p"; }
+installed() { version_if installed "$1"; }
 setting() { sed -En "/^ *\\[/q; s/^ *$2 *= *[\"']?([0-9a-fA-F.:]+).*/\\1/p" "/etc/tidewall/$1.toml"; }
 
 say time "$(date +%s)"
@@ -18,6 +19,7 @@ command -v apt-get >/dev/null && say architecture "$(dpkg --print-architecture)"
 [ -d /run/systemd/system ] && say systemd "$(systemctl --version | sed -n '1s/^systemd //p')"
 say glibc "$(getconf GNU_LIBC_VERSION | cut -d ' ' -f 2)"
 say haproxy "$(installed haproxy)"
+systemctl cat haproxy.service >/dev/null && say has_haproxy_unit yes
 say haproxy_candidate "$(apt-cache policy haproxy | sed -n 's/^ *Candidate: //p')"
 say free_kib "$(df -Pk /usr /var/lib /var/tmp | awk 'NR > 1 { print $4 }' | sort -n | head -n 1)"
 for package in "$@"; do
@@ -39,6 +41,8 @@ fi
 grep -qx ENABLED=yes /etc/ufw/ufw.conf && ! grep -q 7401 /etc/ufw/user.rules && say has_closed_ufw yes
 
 say tidewall "$(installed tidewall)"
+say half_installed "$(version_if 'unpacked|half-[a-z]+|triggers-[a-z]+' tidewall)"
+[ -e /var/lib/tidewall/init-is-unfinished ] && say has_begun_init yes
 tidewall help up >/dev/null && say knows_up yes
 systemctl --quiet is-enabled tidewall-agent && say agent_is_enabled yes
 # Only these, since the file has the node's key too.

@@ -31,6 +31,8 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// The coordinator verifies Let's Encrypt with it. A private archive may well lack it.
 const RECOMMENDED: &str =
     "$(apt-cache policy ca-certificates | grep -q 'Candidate: [0-9]' && echo ca-certificates)";
+/// By this, the probe tells an `init` that was cut off from one that was to make no node.
+const UNFINISHED: &str = "/var/lib/tidewall/init-is-unfinished";
 
 pub async fn probe(shell: &mut Shell, packages: &[String]) -> anyhow::Result<Facts> {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -150,14 +152,21 @@ pub async fn init(shell: &mut Shell, fleet: &Fleet, work: &Work) -> anyhow::Resu
         role_flags(&work.roles),
     ];
     // Nobody gets the token that it prints.
-    tidewall(shell, &format!("tidewall init --valid-for 1s{}", flags.concat())).await.map(drop)
+    let init = format!("touch {UNFINISHED}; tidewall init --valid-for 1s{}", flags.concat());
+    tidewall(shell, &init).await?;
+    shell.run(&format!("rm {UNFINISHED}"), QUICK).await.map(drop)
 }
 
-/// Waits for a coordinator that has just been restarted, and returns its status.
-pub async fn await_coordinator(shell: &mut Shell) -> anyhow::Result<Value> {
+/// Waits for a coordinator that has just been restarted. A status alone could be another one's.
+pub async fn await_coordinator(shell: &mut Shell) -> anyhow::Result<()> {
     let began = Instant::now();
     loop {
-        match as_administrator(shell, "status").await {
+        let unit = shell.run("systemctl is-active tidewall-coordinator", QUICK).await?;
+        let answer = match unit.is_ok {
+            true => as_administrator(shell, "status").await.map(drop),
+            false => Err(anyhow::anyhow!("see `journalctl -u tidewall-coordinator`")),
+        };
+        match answer {
             Err(_) if began.elapsed() < SETTLING => tokio::time::sleep(PAUSE).await,
             answer => return answer.context("its coordinator does not answer"),
         }

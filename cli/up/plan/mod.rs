@@ -69,8 +69,10 @@ pub struct Work {
     pub roles: Vec<NodeRole>,
     pub is_coordinator: bool,
     pub package: Option<Package>,
-    /// The package replaces the first release, on a host that is in the fleet.
+    /// The package replaces the first release, or a half-installed one, on a host that is in the fleet.
     pub is_upgrade: bool,
+    /// Its coordinator leads, and is not a standby.
+    pub is_leader: bool,
     pub more_packages: Vec<String>,
     pub set_up: Option<SetUp>,
     pub warnings: Vec<String>,
@@ -163,8 +165,15 @@ fn find_lead(request: &Request, facts: &[Result<&Facts, String>]) -> Result<usiz
     let stray = reached().find_map(|(at, it)| Some((at, it.fleet().filter(|id| !is_led(*id))?)));
     let silent = (request.hosts.iter())
         .find(|it| it.facts.as_ref().is_ok_and(|it| matches!(it.coordinator, Some(Err(_)))));
-    if let Some((at, _)) = found {
-        Ok(at)
+    let nameless = coordinators().find(|(_, status)| status.fleet_name.is_none());
+    if let Some((at, status)) = found {
+        match status.fleet_name.as_ref().zip(request.fleet_name).filter(|(its, asked)| its != asked)
+        {
+            Some((its, asked)) => {
+                Err(format!("the context is for the fleet {its}, and not for {asked}"))
+            }
+            None => Ok(at),
+        }
     } else if let Some(id) = request.fleet {
         Err(format!(
             "the context is for the fleet {id}, whose coordinator answers on none of these hosts"
@@ -180,6 +189,11 @@ fn find_lead(request: &Request, facts: &[Result<&Facts, String>]) -> Result<usiz
             "{} is a node of the fleet {fleet}; name the host of that fleet's coordinator too, or \
              run `tidewall leave` on the node",
             request.hosts[at].destination
+        ))
+    } else if let Some((at, _)) = nameless {
+        let host = &request.hosts[at].destination;
+        Err(format!(
+            "the fleet on {host} has no name yet; to give it this one, name that host first"
         ))
     } else if of_first.is_some() {
         Err(format!(
@@ -226,7 +240,9 @@ impl<'a> Drafter<'a> {
         let no_lead =
             |why| format!("{} cannot be the coordinator: {why}", request.hosts[lead].destination);
         // With a coordinator, this is an `init` that was cut off before its own host had joined.
-        if nodes.is_empty() && lead_facts.membership.is_none() {
+        let is_unfinished =
+            lead_facts.has_begun_init && nodes.is_empty() && lead_facts.membership.is_none();
+        if coordinator.is_none() || is_unfinished {
             let mut reach = drafter.reach_of_lead().map_err(no_lead)?;
             if let Some(own) = coordinator.map(|it| it.address.ip()).filter(|it| *it != reach.own())
             {
@@ -265,6 +281,14 @@ impl<'a> Drafter<'a> {
             reach.is_private() && others.iter().all(|it| addresses::is_beside(it, reach.own()));
         let shared =
             addresses::shared_network(self.lead_facts, &others).filter(|_| may_choose && !is_good);
+        let unknown = self.request.hosts.iter().find(|host| host.facts.is_err());
+        if let Some((private, unknown)) = shared.zip(unknown).filter(|_| !reach.is_private()) {
+            return Err(format!(
+                "its address would be {private} for good, and {} may not be in that network; \
+                 reach that host first, or give this one's --address",
+                unknown.destination
+            ));
+        }
         Ok(shared.map_or(reach, Reach::Private))
     }
 
@@ -377,6 +401,7 @@ impl<'a> Drafter<'a> {
             node: node.map(|it| it.name.clone()),
             roles: node.map(|it| it.roles.clone()).unwrap_or_default(),
             is_coordinator,
+            is_leader: self.coordinator.is_some_and(|it| it.status.is_led_from(&facts.addresses)),
             ..Work::default()
         };
         if facts.version.is_none() {
@@ -384,7 +409,7 @@ impl<'a> Drafter<'a> {
                 "it is in the fleet without the package, so `up` does not know how it is run"
                     .into(),
             );
-        } else if facts.has_first_release {
+        } else if facts.has_first_release || facts.is_half_installed {
             let package = self.package_for(facts)?;
             self.check_version(package)?;
             (work.package, work.is_upgrade) = (Some(package.clone()), true);

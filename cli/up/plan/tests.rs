@@ -155,6 +155,22 @@ fn no_second_fleet_begins_where_the_first_may_have_been_meant() {
     assert!(apart.hosts[1].as_ref().is_err_and(|it| it.contains("another fleet, shop")));
     assert_eq!(apart.fleet.unwrap().label(), "staging (new)");
     assert!(plan_named(&hosts[1..], Some("staging")).fleet.is_err());
+
+    let (staging, fleet) = ("staging".parse().ok(), FLEET.parse().ok());
+    let request = Request {
+        hosts: &hosts,
+        packages: &[],
+        fleet_name: staging.as_ref(),
+        fleet,
+        mesh_network: None,
+    };
+    assert!(draw(&request).fleet.is_err_and(|it| it.contains("not for staging")));
+    let nameless = coordinator(&format!("status={}", json!({ "fleet": FLEET, "nodes": [] })));
+    assert!(
+        plan_named(&[blank(), nameless], Some("shop"))
+            .fleet
+            .is_err_and(|it| it.contains("no name yet"))
+    );
 }
 
 #[test]
@@ -187,6 +203,9 @@ fn addresses_follow_from_where_the_hosts_are() {
     let plain = |hosts: &[Host]| plan_with(hosts, None, None).fleet.map(|it| it.address.ip());
     assert_eq!(plain(&[both()]), Ok(ip("10.1.0.1")));
     assert!(plain(&anywhere).is_err_and(|it| it.contains("--no-mesh needs")));
+
+    let unsure = plan(&[both(), host("b", "10.1.0.2", ""), unreachable("c")]);
+    assert!(unsure.fleet.is_err_and(|it| it.contains("root@c may not be in that network")));
 
     let from_home = plan(&[home(), both()]);
     assert!(from_home.hosts[1].as_ref().is_err_and(|it| it.contains("not in the private network")));
@@ -227,10 +246,19 @@ fn only_the_first_release_is_replaced() {
 fn a_run_that_was_cut_off_is_finished() {
     let status = json!({ "fleet": FLEET, "nodes": [] });
     let lines = format!(
-        "tidewall=1.0; knows_up=yes; is_coordinator=yes; coordinator_address=10.0.0.1; status={status}"
+        "tidewall=1.0; knows_up=yes; has_begun_init=yes; is_coordinator=yes; coordinator_address=10.0.0.1; status={status}"
     );
     let plan_of_init = plan(&[host("a", "10.0.0.1", &lines)]);
     assert!(matches!(work(&plan_of_init, 0).set_up, Some(SetUp::Init(_))));
+
+    let only_coordinates = plan(&[host("a", "10.0.0.1", &lines.replace("has_begun_init=yes", ""))]);
+    assert!(work(&only_coordinates, 0).changes_nothing());
+
+    let unpacked = member(2).replace("tidewall=", "half_installed=");
+    assert!(
+        work(&plan(&[coordinator("knows_up=yes"), host("b", "203.0.113.2", &unpacked)]), 1)
+            .is_upgrade
+    );
 
     let idle = member(2).replace("agent_is_enabled", "knows_up");
     let plan = plan(&[coordinator("knows_up=yes"), host("b", "203.0.113.2", &idle)]);

@@ -169,6 +169,18 @@ fn a_closed_port_is_reached_through_ssh(hosts: &Hosts, user: &User) {
         items(&listed["contexts"]).iter().map(|it| text(&it["ssh"])).collect::<Vec<_>>(),
         ["root@a"]
     );
+    // A command that runs for long outlives its first connection.
+    let mut logs = user.start("echo $$ >logs.pid; exec tidewall logs hello --follow");
+    await_output(&mut logs, |run| run.stdout.contains("listening"));
+    user.sh(r#"kill $(grep -slx "PPid:.$(cat logs.pid)" /proc/[0-9]*/status | cut -d / -f 3)"#)
+        .ok();
+    let fetch = format!("curl -fsS https://{SITE}/afterwards");
+    eventually("the logs go on", || {
+        user.sh(&fetch);
+        Some(logs.so_far()).filter(|run| !run.stdout.contains("/afterwards")).map_or(Ok(()), Err)
+    });
+    user.sh("kill $(cat logs.pid)").ok();
+    finish(logs);
     eventually("no ssh is left", || {
         let run = user.host.try_sh("grep -sx ssh /proc/*/comm");
         if run.stdout.is_empty() { Ok(()) } else { Err(run) }
