@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 /// Only root has its folder in `PATH`.
 pub fn path() -> Option<&'static str> {
@@ -13,7 +14,8 @@ pub fn path() -> Option<&'static str> {
 
 /// All of the script takes effect at once, or none of it.
 pub fn run(script: &str) -> anyhow::Result<()> {
-    let mut file = tempfile::tempfile()?;
+    // In memory, since a replica can fill /tmp.
+    let mut file = std::fs::File::from(memfd_create("nft", MemfdFlags::CLOEXEC)?);
     file.write_all(script.as_bytes())?;
     file.rewind()?;
     let mut nft = Command::new("nft");

@@ -95,13 +95,21 @@ struct Table {
     chain: &'static str,
     /// What it was last to hold. Empty if it is not to exist.
     body: Option<String>,
+    /// By this agent. A failure to delete one that never was is no problem.
+    is_loaded: bool,
     problem: Option<String>,
 }
 
 impl Table {
-    const INET: Self = Self { name: "inet tidewall", chain: "admit", body: None, problem: None };
-    const BRIDGE: Self =
-        Self { name: "bridge tidewall", chain: "entering", body: None, problem: None };
+    const INET: Self =
+        Self { name: "inet tidewall", chain: "admit", body: None, is_loaded: false, problem: None };
+    const BRIDGE: Self = Self {
+        name: "bridge tidewall",
+        chain: "entering",
+        body: None,
+        is_loaded: false,
+        problem: None,
+    };
 
     /// In one step. Making it first means that deleting it never fails.
     fn replace(&self, body: &str) -> anyhow::Result<()> {
@@ -113,13 +121,17 @@ impl Table {
 
     fn load(&mut self) {
         let Some(body) = &self.body else { return };
-        let failure = self.replace(body).err().filter(|_| !body.is_empty());
+        let failure = self.replace(body).err();
+        if failure.is_none() {
+            self.is_loaded = !body.is_empty();
+        }
+        let failure = failure.filter(|_| self.is_loaded || !body.is_empty());
         self.problem = failure.map(|error| format!("{error:#}"));
     }
 
     fn is_whole(&self) -> bool {
         let is_listed = || nft::run(&format!("list chain {} {}\n", self.name, self.chain)).is_ok();
-        self.body.as_ref().is_none_or(String::is_empty) || (self.problem.is_none() && is_listed())
+        self.problem.is_none() && (self.body.as_ref().is_none_or(String::is_empty) || is_listed())
     }
 
     fn hold(&mut self, body: String, check: Check) {

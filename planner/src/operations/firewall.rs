@@ -67,8 +67,11 @@ pub(super) fn edits(fleet: &Fleet) -> Vec<Edit> {
     firewall.into_iter().chain(isolation).collect()
 }
 
-pub(super) fn switch_on(fleet: &mut Fleet) {
-    let settings = fleet.settings().clone();
+/// A roll-back of the operation switches off what was off.
+pub(super) fn switch_on(fleet: &mut Fleet, operation: &mut Operation) {
+    let (settings, previous) = (fleet.settings().clone(), Arc::make_mut(&mut operation.previous));
+    previous.lacked_firewall = !settings.has_firewall;
+    previous.lacked_isolation = !settings.isolates_replicas;
     fleet.set_settings(Settings { has_firewall: true, isolates_replicas: true, ..settings });
 }
 
@@ -114,9 +117,6 @@ impl OwnDraft for FirewallDraft {
     fn accept(self: Box<Self>, fleet: &mut Fleet, operation: &mut Operation, _: Now) {
         let fleet_revision = fleet.counters().revision;
         fleet.set_settings(Settings { fleet_revision, ..fleet.settings().clone() });
-        let previous = Arc::make_mut(&mut operation.previous);
-        previous.lacked_firewall = !fleet.settings().has_firewall;
-        previous.lacked_isolation = !fleet.settings().isolates_replicas;
-        switch_on(fleet);
+        switch_on(fleet, operation);
     }
 }

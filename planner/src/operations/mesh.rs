@@ -158,6 +158,7 @@ impl OwnDraft for MeshDraft {
         fleet.set_settings(Settings { fleet_revision, ..fleet.settings().clone() });
         // The first node of a new fleet may join before this operation has ended.
         if hosts(fleet).next().is_none() {
+            firewall::switch_on(fleet, operation);
             return fleet
                 .set_mesh(Some(Mesh { network: self.network, stage: MeshStage::Complete }));
         }
@@ -228,6 +229,7 @@ impl Kind for EnableMesh {
                 set_stage(step.fleet, MeshStage::Moving);
                 let mut operation = operation.clone();
                 operation.gates.awaits_tunnels = false;
+                firewall::switch_on(step.fleet, &mut operation);
                 step.fleet.set_operation(operation);
                 (clock.began, clock.active_at) = (step.now.moment, step.now.moment);
                 Ok(Advance::Changed)
@@ -251,13 +253,21 @@ impl Kind for EnableMesh {
         operation.gates.awaits_tunnels.then(|| awaited_tunnel(fleet, observed))?
     }
 
+    fn awaited_cleanup(
+        &self,
+        fleet: &Fleet,
+        observed: &Observed,
+        operation: &Operation,
+    ) -> Option<String> {
+        firewall::EnableFirewall
+            .awaited_cleanup(fleet, observed, operation)
+            .filter(|_| !operation.gates.awaits_tunnels)
+    }
+
     fn on_stage(&self, step: &mut Step, operation: &Operation, stage: Stage) {
         let fleet = &mut *step.fleet;
         match (stage, &operation.failure) {
-            (Stage::Counting, None) => {
-                set_stage(fleet, MeshStage::Complete);
-                firewall::switch_on(fleet);
-            }
+            (Stage::Counting, None) => set_stage(fleet, MeshStage::Complete),
             (Stage::Counting, Some(_)) if !is_in_use(fleet) => fleet.set_mesh(None),
             _ => {}
         }

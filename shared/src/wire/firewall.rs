@@ -32,6 +32,8 @@ pub struct Isolation {
     pub slots: BTreeMap<ServiceName, BTreeSet<Destination>>,
     /// The node's UDP ports that are not published for all.
     pub udp: BTreeSet<SocketAddr>,
+    /// The numbers of those whose program is on the host's network, where it may listen at every address.
+    pub host_udp: BTreeSet<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

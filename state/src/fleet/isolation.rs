@@ -31,8 +31,19 @@ fn private_udp(port: &Port, own: IpAddr) -> Option<SocketAddr> {
     is_private.then(|| SocketAddr::new(address.unwrap_or(own), published))
 }
 
-fn destination(transport: Transport, at: SocketAddr, home: NodeId, from: NodeId) -> Destination {
-    Destination { transport, ip: (home != from).then_some(at.ip()), port: at.port() }
+/// `None` for another node's loopback, which would stand for this one's.
+fn destination(
+    transport: Transport,
+    at: SocketAddr,
+    home: NodeId,
+    from: NodeId,
+) -> Option<Destination> {
+    let ip = (home != from).then_some(at.ip());
+    (transport == Transport::Tcp || ip.is_none_or(|it| !it.is_loopback())).then_some(Destination {
+        transport,
+        ip,
+        port: at.port(),
+    })
 }
 
 impl Fleet {
@@ -49,7 +60,13 @@ impl Fleet {
             isolation.slots.entry(service.clone()).or_insert_with(|| self.slots_of(service, node));
         }
         let replicas = self.replicas_on(node).filter(may_run);
-        isolation.udp = replicas.flat_map(|it| self.private_udp_of(it)).collect();
+        for replica in replicas {
+            let is_on_host = self.run_of(replica).is_some_and(|it| !it.is_on_bridge());
+            for at in self.private_udp_of(replica) {
+                isolation.udp.insert(at);
+                isolation.host_udp.extend(is_on_host.then_some(at.port()));
+            }
+        }
         isolation
     }
 
@@ -73,7 +90,7 @@ impl Fleet {
         if let Some(home) = home {
             for own in home.mesh_ip().into_iter().chain([home.host_ip()]) {
                 let all = ports.iter().filter_map(|port| private_udp(port, own));
-                ways.extend(all.map(|at| destination(Transport::Udp, at, home.id, from)));
+                ways.extend(all.filter_map(|at| destination(Transport::Udp, at, home.id, from)));
             }
         }
         ways
@@ -92,7 +109,9 @@ impl Fleet {
             let tcp = replica.ports().filter_map(|port| Some(SocketAddr::new(main?.ip(), port)));
             let udp = self.private_udp_of(replica).map(|at| (Transport::Udp, at));
             let both = tcp.map(|at| (Transport::Tcp, at)).chain(udp);
-            all.extend(both.map(|(transport, at)| destination(transport, at, replica.node, from)));
+            all.extend(
+                both.filter_map(|(transport, at)| destination(transport, at, replica.node, from)),
+            );
         }
         all
     }

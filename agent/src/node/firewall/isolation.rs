@@ -20,9 +20,15 @@ const MARK: u8 = 32;
 
 pub fn add(body: &mut Body, isolation: &Isolation, callers: &Callers) {
     let containers = || callers.containers().map(|(_, it)| it);
-    let udp_ports: BTreeSet<_> = isolation.udp.iter().map(|it| it.port()).collect();
+    let udp_ports = &isolation.host_udp;
     body.addresses("nodes", isolation.nodes.iter().copied());
-    body.set("udp-ports", "inet_service", &udp_ports);
+    body.set("udp-ports", "inet_service", udp_ports);
+    for family in FAMILIES {
+        let own = isolation.udp.iter().filter(|it| family.has(&it.ip()));
+        let (name, kind) =
+            (format!("udp-at-{}", family.name), format!("{} . inet_service", family.kind));
+        body.set(&name, &kind, own.map(|it| format!("{} . {}", it.ip(), it.port())));
+    }
     body.addresses("udp", isolation.udp.iter().map(|it| it.ip()).collect::<BTreeSet<_>>());
     body.addresses("containers", containers().flat_map(|it| it.addresses()));
     let bridges: BTreeSet<_> = containers().map(|it| it.bridge).collect();
@@ -30,7 +36,7 @@ pub fn add(body: &mut Body, isolation: &Isolation, callers: &Callers) {
     body.chain("refuse", ["meta l4proto tcp reject with tcp reset", "reject"]);
 
     // Tracking connections costs memory and has a limit, so a host that can do without it does.
-    let is_tracked = !bridges.is_empty() || !udp_ports.is_empty();
+    let is_tracked = !bridges.is_empty() || !isolation.udp.is_empty();
     let answers = match is_tracked {
         true => "ct direction reply accept",
         false => "tcp sport @ports tcp flags & (syn | ack) != syn accept",
@@ -59,6 +65,7 @@ pub fn add(body: &mut Body, isolation: &Isolation, callers: &Callers) {
         let marked = format!("{ip} {hops} <= {MARK} {ip} daddr @own-{ip}");
         arriving.push(format!("{marked} tcp dport @ports goto refuse"));
         arriving.push(format!("{marked} udp dport @udp-ports goto refuse"));
+        arriving.push(format!("{marked} {ip} daddr . udp dport @udp-at-{ip} goto refuse"));
     }
     body.hook("arriving", "prerouting priority mangle", arriving);
 
@@ -87,6 +94,7 @@ fn without_rights(answers: &str) -> Vec<String> {
         ]
         .map(String::from),
     );
+    rules.extend(for_both(|ip| format!("{ip} daddr . udp dport @udp-at-{ip} goto refuse")));
     rules.extend(for_both(|ip| format!("{ip} daddr @containers-{ip} goto refuse")));
     rules.extend(FAMILIES.map(|Family { name: ip, hops, .. }| {
         format!("{ip} daddr @nodes-{ip} {ip} {hops} > {MARK} {ip} {hops} set {MARK}")

@@ -16,7 +16,7 @@ use super::{Callers, isolation};
 pub struct Family {
     pub name: &'static str,
     pub hops: &'static str,
-    kind: &'static str,
+    pub kind: &'static str,
 }
 
 pub const FAMILIES: [Family; 2] = [
