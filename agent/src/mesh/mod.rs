@@ -85,7 +85,10 @@ impl Mesh {
             let is_eager = self.liveness.awaits_new_peer(Instant::now());
             let pause = if is_eager { EAGER_INTERVAL } else { LOOK_INTERVAL };
             tokio::select! {
+                biased;
                 Ok(()) = sets.changed() => {
+                    // An answer that has waited beside it may be the older of the two.
+                    answers.mark_unchanged();
                     let Some(set) = sets.borrow_and_update().clone() else { continue };
                     let doors = Doors::of(&set);
                     if set.mesh.is_none() {
