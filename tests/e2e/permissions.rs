@@ -55,6 +55,7 @@ const COORDINATOR: &[(&str, &[Kind])] = &[
     ("GET /v1/node", NODES),
     ("POST /v1/node/absence", NODES),
     ("POST /v1/node/address", NODES),
+    ("POST /v1/node/mesh", NODES),
     ("POST /v1/node/reach", NODES),
     ("GET /healthz", READERS),
     ("GET /metrics", READERS),

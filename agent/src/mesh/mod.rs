@@ -81,6 +81,7 @@ impl Mesh {
         mut sets: WantedReceiver,
         mut answers: watch::Receiver<Option<WantedMesh>>,
     ) {
+        let mut looked_at = tokio::time::Instant::now();
         loop {
             let is_eager = self.liveness.awaits_new_peer(Instant::now());
             let pause = if is_eager { EAGER_INTERVAL } else { LOOK_INTERVAL };
@@ -100,11 +101,12 @@ impl Mesh {
                     (self.wanted, self.doors) = (set.mesh.clone(), doors);
                 }
                 Ok(()) = answers.changed() => self.wanted.clone_from(&answers.borrow_and_update()),
-                () = tokio::time::sleep(pause) => {}
+                () = tokio::time::sleep_until(looked_at + pause) => {}
                 // The agent starts it again at once.
                 () = interface::ended(&self.dir), if self.applied.is_some() => {}
             }
             self.look().await;
+            looked_at = tokio::time::Instant::now();
         }
     }
 
