@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::Args;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use shared::api::plan::{Intent, MAX_PLAN_SIZE, Plan};
+use shared::api::plan::{Intent, MAX_PLAN_SIZE, Mode, Plan};
 use shared::api::requests::Submission;
 use shared::api::status::OperationStatus;
 use shared::base::ids::{RequestId, ServiceName};
@@ -71,6 +71,13 @@ pub async fn run(
         }
     };
     let (plan, mut started) = (Plan::verified(text.get())?, None);
+    // Only `cert rotate-ca` itself takes a copy of the files along to the new CA.
+    let is_saved = fresh.is_none() || flags.out.is_some();
+    if plan.mode == Mode::RotateCa && is_saved && connection.files().is_none_or(|it| it.is_copy()) {
+        return Err(Failure::bad_input(
+            "a saved plan for a new CA would lock you out; run `tidewall cert rotate-ca` without --out",
+        ));
+    }
     let (sent, bundle) = fresh.unzip();
     if let Some((service, key)) = sent.and_then(|it| ignored_key(&it, &plan.intent)) {
         let why = format!("the coordinator is too old for `{key}` of {service}; upgrade it first");

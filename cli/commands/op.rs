@@ -2,6 +2,7 @@
 
 use clap::Subcommand;
 use serde_json::json;
+use shared::api::plan::Mode;
 use shared::api::requests::WatchQuery;
 use shared::api::status::OperationStatus;
 use shared::base::ids::OperationId;
@@ -78,10 +79,11 @@ pub async fn run(
             let mut operation = fetch(id).await?;
             if !yes && !operation.state.has_ended() {
                 connection.name_the_fleet(output).await?;
-                confirm(
-                    &format!("Return {} to how it was?", joined(&operation.targets, ", ")),
-                    output,
-                )?;
+                let question = match operation.mode {
+                    Mode::RotateCa => "Stop the rotation where it is?".into(),
+                    _ => format!("Return {} to how it was?", joined(&operation.targets, ", ")),
+                };
+                confirm(&question, output)?;
             }
             connection.execute(AbortOperation::request(&OperationId(id))).await?;
             follow::watch(connection, &mut operation, output).await?;

@@ -140,10 +140,6 @@ impl<'a> Site<'a> {
             self.move_to_etcd();
         }
         self.run("mesh enable --yes").ok();
-        let token = |flags: &str| {
-            let run = self.run(&format!("token create --valid-for 25h {flags}"));
-            run.ok().stdout.trim().to_owned()
-        };
         for (number, host) in (1..).zip(EDGES) {
             self.add_agent(
                 &format!("edge-{number}"),

@@ -30,7 +30,7 @@ pub async fn run(
     })?;
     // A coordinator writes the files of its own folder.
     let copy = Some(files).filter(|files| files.is_copy());
-    let only_plans = flags.dry_run || (flags.out.is_some() && !flags.yes);
+    let only_plans = flags.dry_run || flags.out.is_some();
     let under_way = if only_plans { None } else { running(connection).await? };
     let change = async {
         match under_way {

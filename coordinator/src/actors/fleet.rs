@@ -125,10 +125,11 @@ impl FleetActor {
         providers: Vec<GroupProvider>,
         threads: &Threads,
     ) -> anyhow::Result<(Addr<Self>, Published)> {
-        let (mut engine, store) = begin_epoch(opened, hold, &resources, &providers)?;
+        let (mut engine, mut store) = begin_epoch(opened, hold, &resources, &providers)?;
         // Before the API answers. The first round tries again if it fails.
         let mut key_tender = KeyTender::default();
-        key_tender.follow(&mut engine, &resources);
+        let now = Now { moment: engine.fleet().counters().clock, wall: SystemTime::now().into() };
+        key_tender.follow(&mut engine, &mut *store, &resources, now);
         let (publisher, published) = published::channel(engine.fleet());
         let retention = Retention::new(resources.blobs.clone(), &engine.fleet().artifacts_in_use());
         let link_thread = threads.links.handle();
@@ -180,7 +181,9 @@ impl FleetActor {
             ControlFlow::Continue(effects) => effects,
             ControlFlow::Break(answer) => return answer,
         };
-        let followed = self.key_tender.follow(&mut self.engine, &self.resources);
+        let now = self.now();
+        let followed =
+            self.key_tender.follow(&mut self.engine, &mut *self.store, &self.resources, now);
         for (node, order) in orders {
             self.send_to_node(node, order);
         }
@@ -196,7 +199,7 @@ impl FleetActor {
         for request in acme_requests {
             self.send_to_ca(request, ctx);
         }
-        let (now, keys) = (self.now(), &self.resources.keys);
+        let keys = &self.resources.keys;
         let next =
             [followed, self.key_tender.switch(&mut self.engine, &mut *self.store, keys, now)];
         if next.contains(&Next::AtOnce) {

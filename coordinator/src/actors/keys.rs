@@ -2,7 +2,7 @@
 
 use engine::Engine;
 use shared::base::units::Now;
-use state::records::CaRecord;
+use state::records::{CaRecord, RotationStep};
 
 use super::resources::ActorResources;
 use crate::keys::{Keys, records};
@@ -41,7 +41,13 @@ pub struct KeyTender {
 
 impl KeyTender {
     /// After a round, and before its orders go out.
-    pub fn follow(&mut self, engine: &mut Engine, resources: &ActorResources) -> Next {
+    pub fn follow(
+        &mut self,
+        engine: &mut Engine,
+        store: &mut dyn Store,
+        resources: &ActorResources,
+        now: Now,
+    ) -> Next {
         let (ActorResources { keys, client_files, .. }, fleet) = (resources, engine.fleet());
         if self.followed.as_ref() == Some(fleet.ca()) {
             return Next::NoSooner;
@@ -50,6 +56,17 @@ impl KeyTender {
         let followed = followed.and_then(|()| client_files.refresh(&fleet.revocations()));
         self.followed = followed.is_ok().then(|| fleet.ca().clone());
         let is_awaited = fleet.ca().rotation.is_some();
+        if followed.is_ok()
+            && fleet.ca().step() == Some(RotationStep::Retiring)
+            && engine.has_yet_to_report(keys.trust())
+            && let Err(error) = store.forget_history()
+        {
+            let warning = format!(
+                "warning: the store's history still has values under the old key ({error:#}). \
+                 Another rotation clears them"
+            );
+            engine.note_in_rotation(warning, now);
+        }
         match followed {
             Ok(()) if engine.observe_own_keys(Ok(keys.trust())) && is_awaited => Next::AtOnce,
             Ok(()) => Next::NoSooner,

@@ -50,7 +50,7 @@ async fn issue(
     let signing = SigningRequest::parse(&request.csr).map_err(bad_request)?;
     // The body may have come long after the headers.
     api.credential.check_caller(&http, &api.fleet.revocations())?;
-    let who = caller.confirmed(&api)?.name;
+    let who = caller.confirmed_as_maker(&api)?;
 
     let authority = api.keys.authority();
     let certificate =

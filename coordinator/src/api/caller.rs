@@ -37,6 +37,19 @@ impl Caller {
         Ok(Self { name: format!("token {name}"), role, secret, certificate: None })
     }
 
+    pub fn has_token(&self) -> bool {
+        self.secret.is_some()
+    }
+
+    /// Its name. A certificate of a CA that is on its way out gets no credential of the new one.
+    pub fn confirmed_as_maker(&self, api: &ApiState) -> Result<String, Problem> {
+        if self.certificate.as_ref().is_some_and(|it| api.keys.is_retiring(it)) {
+            let detail = "this certificate is from the CA that is being replaced";
+            return Err(Problem::new(ProblemCode::Forbidden, detail));
+        }
+        Ok(self.confirmed(api)?.name)
+    }
+
     /// Once the body has come, which may be long after the headers.
     pub fn confirmed(&self, api: &ApiState) -> Result<Self, Problem> {
         if let Some(certificate) = &self.certificate {

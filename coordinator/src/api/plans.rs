@@ -128,6 +128,10 @@ async fn submit(
     Json(submission): Json<Submission>,
 ) -> Answer<Json<Option<OperationStatus>>> {
     let plan = runnable(&api, submission.plan).await?;
+    if matches!(plan.intent, Intent::RotateCa { .. }) && caller.has_token() {
+        let detail = "every token ends with the old CA, so a rotation needs a certificate";
+        return Err(Problem::new(ProblemCode::Forbidden, detail).into());
+    }
     let keys = uploaded_keys(&api, &plan)?;
     let is_full =
         files::ballast::free_space(&api.state_dir).is_some_and(|free| free < ROOM_TO_DEPLOY);

@@ -37,7 +37,7 @@ async fn create_access_token(
 ) -> Answer<Json<IssuedToken>> {
     check_validity(request.valid_for)?;
     let token = Token::generate(Purpose::Access, api.keys.trust().issuer);
-    let (secret, who) = (Digest::of(&token.secret), caller.confirmed(&api)?.name);
+    let (secret, who) = (Digest::of(&token.secret), caller.confirmed_as_maker(&api)?);
     let expires_at = api.fleet.add_access_token(request, secret, who).await?;
     Ok(Json(IssuedToken { expires_at, token: token.to_string() }))
 }
@@ -79,7 +79,7 @@ async fn create_join_token(
         return Err(bad_request("a token needs at least one role").into());
     }
     let token = Token::generate(Purpose::Join, api.keys.trust().issuer);
-    let (secret, who) = (Digest::of(&token.secret), caller.confirmed(&api)?.name);
+    let (secret, who) = (Digest::of(&token.secret), caller.confirmed_as_maker(&api)?);
     let expires_at = api.fleet.add_join_token(request, secret, who).await?;
     Ok(Json(IssuedToken { expires_at, token: token.to_string() }))
 }

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Context;
 use files::disk;
 use serde::Serialize;
+use shared::wire::credentials::CaTrust;
 use state::fleet::Fleet;
-use state::records::CaRecord;
+use state::records::{CaRecord, RotationStep};
 use transport::pki::key_set::FleetKeys;
 
 use crate::keys::{folder, records};
@@ -24,6 +26,20 @@ pub enum RestoredKeys {
     New,
 }
 
+/// Without an old CA that it has yet to retire, since the nodes may have dropped that by now.
+fn keep_own_keys(fleet: &mut Fleet, unpacked: &Path) -> anyhow::Result<RestoredKeys> {
+    let record = fleet.ca().clone();
+    if let Some(rotation) = record.rotation.filter(|it| it.step >= RotationStep::Switching) {
+        let held = folder::read(unpacked, true)?;
+        let keys = record.trust.and_then(|it| held.arranged_as(CaTrust::only(it.issuer)));
+        let keys = keys.context("it lacks the keys that its records name")?;
+        fleet.end_certificates_of_old_ca(&rotation.carried_over);
+        fleet.set_ca(CaRecord { left_out: record.left_out, ..records::describing(&keys) });
+        folder::save(unpacked, &keys)?;
+    }
+    Ok(RestoredKeys::Backup)
+}
+
 /// `unpacked` has the backup's files, and `dir` those that it is to replace.
 pub fn choose_keys(
     (fleet, store): (&mut Fleet, &mut dyn Store),
@@ -33,12 +49,12 @@ pub fn choose_keys(
 ) -> anyhow::Result<RestoredKeys> {
     let present = folder::read(dir, true).ok().filter(|it| !it.own.former.is_empty());
     if present.is_none() && !wants_new {
-        return Ok(RestoredKeys::Backup);
+        return keep_own_keys(fleet, unpacked);
     }
     let old = folder::read(unpacked, fleet.has_secrets())?;
     let later = present.filter(|it| it.are_later_than(Some(old.trust())));
     let (keys, choice) = match (later, wants_new) {
-        (None, false) => return Ok(RestoredKeys::Backup),
+        (None, false) => return keep_own_keys(fleet, unpacked),
         (Some(later), false) => (later, RestoredKeys::Folder),
         (later, true) => {
             let latest = later.as_ref().unwrap_or(&old).sets().max_by_key(|it| it.former.len());
@@ -52,7 +68,8 @@ pub fn choose_keys(
     for (operation, plan) in records::plans_without_sealed_values(fleet, store)? {
         fleet.keep_plan(operation, plan);
     }
-    fleet.forget_credentials_of_old_ca(&Default::default());
+    fleet.forget_tokens();
+    fleet.end_certificates_of_old_ca(&Default::default());
     let left_out = fleet.nodes().map(|it| it.id).filter(|_| wants_new).collect();
     fleet.set_ca(CaRecord { left_out, ..records::describing(&keys) });
     folder::save(unpacked, &keys)?;

@@ -99,6 +99,9 @@ fn unpack(
     let keys = choose_keys((&mut fleet, &mut sink.store), dir, state_dir, wants_new_ca)?;
     fleet.begin_hold(cause, Mark::of(fleet.counters()), now);
     sink.store.commit(&fleet.uncommitted()).context("cannot write the store")?;
+    if keys != RestoredKeys::Backup {
+        sink.store.forget_history().context("cannot write the store")?;
+    }
     disk::sync_dir(&dir.join(BLOBS_DIR))?;
     Ok(keys)
 }

@@ -142,6 +142,12 @@ impl Keys {
         self.held().sets.iter().map(|it| &it.authority).find(|it| it.has_issued(certified)).cloned()
     }
 
+    /// Whether it is of the old CA, after the switch.
+    pub fn is_retiring(&self, certified: &Certified) -> bool {
+        let own = self.current().own;
+        self.issuer_of(certified).is_some_and(|it| own.succeeds(it.fingerprint()))
+    }
+
     /// During a rotation, either key will do.
     pub fn has_sealed(&self, node: NodeId, text: &str, seal: Digest) -> bool {
         self.held().sets.iter().any(|it| it.authority.has_sealed(node, text, seal))

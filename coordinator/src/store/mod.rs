@@ -31,6 +31,9 @@ pub trait Store: Send {
     /// store's lease has ended: then only the next leader will know.
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()>;
 
+    /// Drops what it still has of records that were replaced or deleted.
+    fn forget_history(&mut self) -> anyhow::Result<()>;
+
     /// Takes it to this version's format, which earlier ones refuse. Until then it keeps the one it has.
     fn raise_format(&mut self) -> anyhow::Result<()>;
 }

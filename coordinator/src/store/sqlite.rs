@@ -139,6 +139,14 @@ impl Store for Sqlite {
         committed
     }
 
+    fn forget_history(&mut self) -> anyhow::Result<()> {
+        self.0.execute_batch("VACUUM")?;
+        let is_busy: bool =
+            self.0.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        ensure!(!is_busy, "a backup is reading it");
+        Ok(())
+    }
+
     fn raise_format(&mut self) -> anyhow::Result<()> {
         if let Some(migrations) = &self.2 {
             migrations.to_latest(&mut self.0)?;

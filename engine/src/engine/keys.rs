@@ -10,7 +10,7 @@ use shared::base::units::Now;
 use shared::wire::Problem;
 use shared::wire::credentials::CaTrust;
 use state::fleet::Resealer;
-use state::records::CaRecord;
+use state::records::{CaRecord, Target};
 
 use super::Engine;
 
@@ -18,6 +18,16 @@ impl Engine {
     /// Returns whether that is news.
     pub fn observe_own_keys(&mut self, report: Result<CaTrust, String>) -> bool {
         self.observed.keys.own.replace(report.clone()) != Some(report)
+    }
+
+    pub fn has_yet_to_report(&self, trust: CaTrust) -> bool {
+        self.observed.keys.own != Some(Ok(trust))
+    }
+
+    /// As an event of the rotation's operation.
+    pub fn note_in_rotation(&mut self, message: String, now: Now) {
+        let operation = self.fleet.operation_on(&Target::Ca).map(|it| it.id);
+        self.fleet.log(now, operation, message);
     }
 
     /// Of one among several coordinators, which may be this one.

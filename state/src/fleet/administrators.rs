@@ -55,6 +55,7 @@ impl Fleet {
         for old in over {
             self.delete(Key::Administrator(old.name));
         }
+        self.note_certified(name);
         let known = self.administrator(name);
         let expires_at = known.expires_at.max(Some(expires_at));
         self.put(Record::Administrator(Administrator { expires_at, ..known }));

@@ -11,7 +11,7 @@ use shared::spec::template::{Hole, Template};
 use shared::wire::credentials::Administrator;
 
 use super::Fleet;
-use crate::records::{Backups, CaRecord, Record, Secret, Service, Settings};
+use crate::records::{Backups, CaRecord, Record, RotationStep, Secret, Service, Settings};
 
 /// Opens a value with an earlier key, and seals it with the one in force. `None` leaves it as it is.
 pub trait Resealer {
@@ -108,9 +108,19 @@ impl Fleet {
         }
     }
 
-    /// Every token pins the old CA, and it has issued the certificates of all but `carried_over`.
-    pub fn forget_credentials_of_old_ca(&mut self, carried_over: &BTreeSet<String>) {
-        self.forget_tokens();
+    /// For one that is given a certificate. After the switch, that is of the new CA.
+    pub(super) fn note_certified(&mut self, name: &str) {
+        if self.ca().step() == Some(RotationStep::Switching) {
+            let mut settings = self.settings.clone();
+            if let Some(rotation) = &mut Arc::make_mut(&mut settings.ca).rotation {
+                rotation.carried_over.insert(name.into());
+            }
+            self.put(Record::Settings(settings));
+        }
+    }
+
+    /// Once the old CA is no longer trusted. It has issued those of all but `carried_over`.
+    pub fn end_certificates_of_old_ca(&mut self, carried_over: &BTreeSet<String>) {
         let ended = self.administrators.values().filter(|it| !carried_over.contains(&it.name));
         for old in ended.cloned().collect::<Vec<_>>() {
             self.put(Record::Administrator(Administrator { expires_at: None, ..old }));

@@ -60,6 +60,7 @@ fn leaders_die_at_each_step_and_a_coordinator_that_was_down_joins_again() {
     run(&fleet, &format!("op watch {id}"))
         .ok()
         .says("the coordinator fourth was down; run `tidewall ha join`");
+    assert!(!run(&fleet, &format!("op watch {id}")).stdout.contains("warning"));
     let new = keys_of("fleet/coordinator-1");
     assert!(new.iter().zip(&old).all(|(new, old)| new != old));
     assert!(COORDINATORS.iter().all(|name| keys_of(&format!("fleet/{name}")) == new));

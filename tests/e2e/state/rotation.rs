@@ -110,6 +110,9 @@ fn under_load_and_with_the_coordinator_killed_at_each_step_every_key_is_replaced
     let to_edge = |it: &Credential| Client::new(text(&edge["address"]), &edge_id, it).unwrap();
     let open = to_edge(&old_admin);
 
+    run(&hosts, "cert rotate-ca --out ca.plan").ok().says("first give [backup] a new repository");
+    run(&hosts, "apply ca.plan --yes --config laptop/client.toml").exits(2).says("lock you out");
+
     // The first step is held up by a file that cannot be written, and each other by a node.
     fs::create_dir(hosts.path("fleet/rotation.key.new")).unwrap();
     let rotation = hosts.spawn(&["cert", "rotate-ca", "--yes", "--config", "laptop/client.toml"]);
@@ -139,6 +142,12 @@ fn under_load_and_with_the_coordinator_killed_at_each_step_every_key_is_replaced
             let thief = Credential { ca: cas_in(&hosts, "fleet"), ..old_admin.clone() };
             let client = Client::new(hosts.address, &Identity::Coordinator, &thief).unwrap();
             assert_eq!(call(coordinator_client.insert(client)), Ok(()));
+        }
+        if deed == "get a certificate of the new CA" {
+            run(&hosts, "backup midway.backup --plain").ok();
+            hosts.write("alice/ca.pem", cas_in(&hosts, "fleet"));
+            let by_alice = run(&hosts, "token create --config alice/client.toml");
+            by_alice.exits(1).says("the CA that is being replaced");
         }
         paused = Paused::new(agent);
         run(&hosts, &format!("op resume {id}")).ok();
@@ -170,9 +179,14 @@ fn under_load_and_with_the_coordinator_killed_at_each_step_every_key_is_replaced
     for dir in ["fleet", "laptop"] {
         assert!(fs::read_to_string(hosts.path(dir).join("admin.key")).unwrap() != old_admin.key);
     }
-    for settings in ["ci.toml", "alice/client.toml"] {
-        run(&hosts, &format!("status --config {settings}")).exits(1).says("cert rotate-ca");
-    }
+    run(&hosts, "status --config ci.toml").exits(1).says("cert rotate-ca");
+    run(&hosts, "status --config alice/client.toml").exits(1);
+    run(&hosts, "restore midway.backup --state-dir elsewhere --yes").ok();
+    assert_eq!(
+        cas_in(&hosts, "elsewhere"),
+        new_ca,
+        "it would have the nodes trust the old one again"
+    );
     assert!(!run(&hosts, "token ls").ok().stdout.contains("deploy"));
     for old in [&old_admin, &old_node] {
         let old = Credential { ca: new_ca.clone(), ..old.clone() };
@@ -188,6 +202,10 @@ fn under_load_and_with_the_coordinator_killed_at_each_step_every_key_is_replaced
     let (fleet, key) = (Fleet::open(FleetId::from_bits(0), records), "key".parse().unwrap());
     assert!(Vault::open(&hosts.path("old"), true).unwrap().reveal(&fleet, &key, None).is_err());
     assert!(!hosts.path("fleet/rotation.key").exists());
+    let on_disk =
+        ["fleet/fleet.db", "fleet/fleet.db-wal"].map(|it| fs::read(hosts.path(it)).unwrap());
+    let on_disk = String::from_utf8_lossy(&on_disk.concat()).into_owned();
+    assert!(!sealed.iter().any(|old| on_disk.contains(old)), "a free page has one");
 
     hosts.apply(&file).ok().says("No changes");
     run(&hosts, "apply saved.plan --yes").exits(1).says("has been replaced. Plan again");

@@ -259,6 +259,13 @@ impl Store for EtcdStore {
         written
     }
 
+    fn forget_history(&mut self) -> anyhow::Result<()> {
+        ensure!(Arc::strong_count(&self.readers) == 1, "a backup is reading it");
+        let revision = self.current;
+        self.etcd.wait(|etcd| async move { etcd.compact(revision).await })?;
+        Ok(())
+    }
+
     fn raise_format(&mut self) -> anyhow::Result<()> {
         // The next transaction's head says so.
         self.format = FORMAT;

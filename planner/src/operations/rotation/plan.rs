@@ -46,11 +46,35 @@ pub(in crate::operations) fn propose(proposer: &mut Proposer, awaits_approver: b
     if is_before_switch {
         warn_of_credentials(proposer, awaits_approver);
     }
+    warn_of_leaks(proposer);
     proposer.drafts.own = Some(Box::new(RotationDraft(CaRecord {
         trust: fleet.ca().trust,
         rotation: Some(rotation),
         left_out: silent.iter().map(|it| it.id).collect(),
     })));
+}
+
+/// Of the ways in which whoever has an earlier backup would get the new keys too.
+fn warn_of_leaks(proposer: &mut Proposer) {
+    let fleet = proposer.fleet;
+    let warnings = [
+        (
+            fleet.settings().backup_table().spec().is_some(),
+            "the new keys go into [backup]'s repository, which a leaked backup opens. After a leak, \
+             first give [backup] a new repository, password and credentials",
+        ),
+        (
+            !proposer.observed.coordinators.is_empty(),
+            "backups also hold the coordinators' key to etcd, which stays. After a leak, first replace that",
+        ),
+        (
+            fleet.ca().rotation.is_some(),
+            "it goes on with the keys that it has made, which any backup since then holds. If one of \
+             those has leaked, run it once more afterwards",
+        ),
+    ];
+    let due = warnings.into_iter().filter(|(applies, _)| *applies);
+    proposer.warnings.extend(due.map(|(_, text)| text.to_owned()));
 }
 
 fn warn_of_credentials(proposer: &mut Proposer, awaits_approver: bool) {
@@ -82,6 +106,7 @@ fn warn_of_credentials(proposer: &mut Proposer, awaits_approver: bool) {
             "every{but_this} copy of admin.pem, admin.key and ca.pem stops working, such as a laptop's or \
              Prometheus's. Copy them again from a coordinator afterwards"
         )),
+        Some("earlier backups lack the new keys, so on a new host they need `restore --new-ca`".into()),
     ];
     proposer.warnings.extend(warnings.into_iter().flatten());
 }

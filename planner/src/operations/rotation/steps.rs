@@ -106,6 +106,8 @@ pub(super) fn advance(Turn { step, operation, clock, .. }: Turn) -> Result<Advan
             fleet.log(now, Some(id), "every daemon has a certificate of the new CA".into());
             let trust = fleet.ca().trust.map(|it| CaTrust::only(it.issuer));
             enter(fleet, RotationStep::Retiring, trust);
+            let rotation = fleet.ca().rotation.clone().unwrap_or_default();
+            fleet.end_certificates_of_old_ca(&rotation.carried_over);
         }
         (None, RotationStep::Retiring) => finish(fleet, observed, operation, now),
         // The step from `Trusting` is `switch`, which needs the keys.
@@ -164,13 +166,14 @@ pub fn due_switch(fleet: &Fleet, observed: &Observed) -> Option<Digest> {
 
 /// In one commit, so that the store is always under the keys that its record names.
 pub fn switch(fleet: &mut Fleet, resealer: &dyn Resealer, now: Now) {
-    let (Some(operation), Some(rotation), Some(CaTrust { issuer: old, other: Some(new) })) =
-        (active(fleet).cloned(), fleet.ca().rotation.clone(), fleet.ca().trust)
+    let (Some(operation), Some(CaTrust { issuer: old, other: Some(new) })) =
+        (active(fleet).cloned(), fleet.ca().trust)
     else {
         return;
     };
     fleet.reseal(resealer);
-    fleet.forget_credentials_of_old_ca(&rotation.carried_over);
+    // Each pins the old CA.
+    fleet.forget_tokens();
     enter(fleet, RotationStep::Switching, Some(CaTrust { issuer: new, other: Some(old) }));
     let message =
         "every daemon trusts the new CA. Secrets are sealed anew, and all tokens have ended";
