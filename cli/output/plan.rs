@@ -52,6 +52,11 @@ pub fn describe(plan: &Plan) -> String {
     blocks.insert(0, plan.new_nodes.iter().map(new_node).collect());
     blocks.insert(0, vec![fleet_line(&plan.fleet_label())]);
     blocks.push(staying_lines(plan));
+    if let shared::api::plan::Intent::Upgrade { packages } = &plan.intent {
+        let files = packages.iter().map(|it| (&it.build.architecture, it.artifact.digest));
+        blocks
+            .push(files.map(|(of, digest)| format!("The package for {of} is {digest}")).collect());
+    }
     blocks.push(certificate_lines(&plan.certificates));
     blocks.push(plan.proxies.iter().flat_map(proxy_lines).collect());
     let mut notes: Vec<_> =

@@ -71,6 +71,14 @@ pub fn is_on_trial(state_dir: &Path) -> bool {
     })
 }
 
+/// Whether this host has a new package, and still the old one to return to.
+pub fn has_way_back(state_dir: &Path) -> bool {
+    use InstallerPhase::*;
+    last_state(state_dir).is_some_and(|(_, report)| {
+        matches!(report.phase, Installing | OnTrial | Kept | PuttingBack)
+    })
+}
+
 impl Installer {
     pub fn new(state_dir: &Path, blobs: Blobs) -> Self {
         Self { state_dir: state_dir.into(), blobs }

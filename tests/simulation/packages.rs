@@ -358,6 +358,21 @@ fn a_node_that_is_off_is_left_out_and_taken_by_the_next_run() {
 }
 
 #[test]
+fn a_node_that_falls_silent_once_something_is_new_puts_all_back() {
+    for (silent, reason, versions) in [
+        ("host-4", "host-4 is lost to a coordinator on 2", "111111"),
+        ("host-1", "host-1 is lost since it went to 2", "121111"),
+    ] {
+        let mut world = World::installed(1);
+        let id = world.begin(upgrade(NEW));
+        world.until_phase(world.place_of("host-2"), Installing);
+        world.set_cut_off(world.place_of(silent).unwrap(), true);
+        assert_eq!(world.end_of(id).failure.unwrap().reason, reason);
+        assert_eq!(world.versions(), versions);
+    }
+}
+
+#[test]
 fn a_host_that_cannot_be_put_back_is_named() {
     let mut world = World::installed(1);
     let id = world.begin(upgrade(NEW));

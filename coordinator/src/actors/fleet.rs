@@ -78,7 +78,7 @@ pub struct FleetActor {
 fn begin_epoch(
     Opened { mut store, records, damage }: Opened,
     hold: Option<HoldCause>,
-    ActorResources { coordinators, keys, .. }: &ActorResources,
+    ActorResources { coordinators, keys, state_dir, .. }: &ActorResources,
     providers: &[GroupProvider],
 ) -> anyhow::Result<(Engine, Box<dyn Store>)> {
     // Those that were saved from a damaged store are not in the new one yet.
@@ -98,7 +98,8 @@ fn begin_epoch(
         engine.note_election(&coordinators.own().name, now);
     }
     writes.extend(engine.fleet().uncommitted());
-    raise_format_when_due(&mut *store, engine.fleet()).context("cannot migrate the store")?;
+    raise_format_when_due(&mut *store, engine.fleet(), state_dir)
+        .context("cannot migrate the store")?;
     store.commit(&writes).context("cannot store a new epoch")?;
     if let Some(hold) = engine.fleet().hold() {
         tracing::warn!("holding, because {}; see `tidewall resume`", hold.cause);
@@ -252,7 +253,8 @@ impl FleetActor {
             return Err(error.to_string());
         }
         log_events(writes);
-        if let Err(error) = raise_format_when_due(&mut *self.store, self.engine.fleet()) {
+        let (fleet, state_dir) = (self.engine.fleet(), &self.resources.state_dir);
+        if let Err(error) = raise_format_when_due(&mut *self.store, fleet, state_dir) {
             tracing::error!("cannot migrate the store: {error:#}");
         }
         self.publisher.note_commit(writes, self.engine.fleet());

@@ -61,6 +61,7 @@ async fn check(
 ) -> Answer<NoContent> {
     let plan = runnable(&api, plan.0).await?;
     let (role, keys) = (caller.confirmed(&api)?.role, api.keys.clone());
+    super::packages::confirm(&api, &role, &plan).await?;
     api.fleet
         .read(move |engine, now| {
             may_plan(&role, engine.fleet(), &plan.intent)?;
@@ -142,6 +143,7 @@ async fn submit(
         );
         return Err(Problem::new(ProblemCode::Storage, detail).into());
     }
+    super::packages::confirm(&api, &caller.role, &plan).await?;
     spread_new_artifacts(&api, &plan).await?;
     let Caller { name: approver, role, .. } = caller.confirmed(&api)?;
     let approval = Approval { approver, request: submission.request };

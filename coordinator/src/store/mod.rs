@@ -4,6 +4,8 @@ mod etcd;
 mod opening;
 mod sqlite;
 
+use std::path::Path;
+
 pub use etcd::{EtcdStore, Term};
 pub use opening::{Opened, open, open_whole, set_aside};
 pub use sqlite::{FORMAT, Sqlite};
@@ -39,6 +41,13 @@ pub trait Store: Send {
 }
 
 /// Unless an upgrade may yet put the version before back. `fleet` is what the store holds.
-pub fn raise_format_when_due(store: &mut dyn Store, fleet: &Fleet) -> anyhow::Result<()> {
-    if fleet.may_go_back() { Ok(()) } else { store.raise_format() }
+pub fn raise_format_when_due(
+    store: &mut dyn Store,
+    fleet: &Fleet,
+    state_dir: &Path,
+) -> anyhow::Result<()> {
+    // The operation has given up on putting this host back, and its installer has not.
+    let is_stranded =
+        || fleet.has_last_upgrade_failed() && files::installer::has_way_back(state_dir);
+    if fleet.may_go_back() || is_stranded() { Ok(()) } else { store.raise_format() }
 }

@@ -231,13 +231,23 @@ mod tests {
             let mut fleet = Fleet::open(id, store.load().unwrap());
             fleet.set_operation(operation);
             store.commit(&fleet.uncommitted()).unwrap();
-            raise_format_when_due(store, &fleet).unwrap();
+            raise_format_when_due(store, &fleet, &dir.path().join("coordinator")).unwrap();
         };
         lead(&mut Sqlite::open(&path).unwrap(), an_upgrade());
 
         let mut newer = Sqlite::open_with(&path, &later).unwrap();
         lead(&mut newer, an_upgrade().at(Stage::Closing, Timestamp::default()));
         assert_eq!(Sqlite::open(&path).unwrap().load().unwrap(), newer.load().unwrap());
+
+        // Its roll-back has ended, and this host's installer still tries.
+        std::fs::create_dir(dir.path().join("upgrade")).unwrap();
+        std::fs::write(dir.path().join("upgrade/state"), "1-1 putting_back\n").unwrap();
+        let failure = Some(shared::api::status::Failure::because("it was aborted"));
+        lead(
+            &mut newer,
+            Operation { failure, ..an_upgrade().at(Stage::Ended, Timestamp::default()) },
+        );
+        Sqlite::open(&path).unwrap();
 
         lead(&mut newer, an_upgrade().at(Stage::Ended, Timestamp::default()));
         newer.0.execute("INSERT INTO more VALUES ('')", []).unwrap();

@@ -1,5 +1,6 @@
 //! What holds while an upgrade runs.
 
+use shared::api::plan::Mode;
 use shared::base::ids::NodeId;
 
 use super::Fleet;
@@ -13,6 +14,12 @@ impl Fleet {
     /// Whether a daemon of the version before may yet have to read what is stored now.
     pub fn may_go_back(&self) -> bool {
         self.upgrade().is_some()
+    }
+
+    pub fn has_last_upgrade_failed(&self) -> bool {
+        self.operations()
+            .rfind(|it| it.mode == Mode::Upgrade)
+            .is_some_and(|it| it.failure.is_some())
     }
 
     pub fn is_restarting_for_upgrade(&self, node: NodeId) -> bool {

@@ -59,6 +59,11 @@ impl HostStep {
     pub fn restarts_daemons(self) -> bool {
         matches!(self, Self::Installing | Self::Keeping | Self::PuttingBack)
     }
+
+    /// Whether a roll-back has work there.
+    pub fn may_have_the_new(self) -> bool {
+        self.restarts_daemons() || self == Self::Kept
+    }
 }
 
 impl Upgrade {

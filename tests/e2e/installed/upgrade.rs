@@ -162,6 +162,12 @@ fn unfit_packages_change_nothing(first: &Host) {
         .says("apt cannot install what the package depends on")
         .says("not-to-be-had");
 
+    let mut plan = first.sh("tidewall upgrade 92.deb --dry-run --json").json();
+    plan["intent"]["packages"][0]["build"]["version"] = "93".into();
+    let forged = serde_json::from_value::<shared::api::plan::Plan>(plan).unwrap().sealed();
+    std::fs::write(first.path("/root/forged.json"), forged.to_json().to_string()).unwrap();
+    first.try_sh("tidewall apply forged.json --yes").exits(2).says("is not what the plan says");
+
     let token = first.sh("tidewall token create --role deploy --name ci --service web").stdout;
     first.sh(&format!(
         "printf 'coordinator = \"10.0.0.1:7400\"\ntoken = \"{}\"' >ci.toml",
@@ -235,6 +241,10 @@ fn a_host_goes_back_by_itself(hosts: &Hosts) {
     });
     settled(hosts);
 
+    // Nor does the package's own script restart anything there.
+    third.sh(
+        "printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d",
+    );
     third.sh("touch mute; systemctl set-environment TIDEWALL_TRIAL_SECONDS=2");
     outcome(first, &begin(first, "90.3")).exits(1).says("had not returned to the fleet after 2 s");
 

@@ -65,12 +65,24 @@ fn awaited<'a>(hosts: &'a [Host<'a>]) -> Option<&'a Host<'a>> {
 }
 
 /// For a step that is under way.
-fn go_on(host: &Host, upgrade: &Upgrade) -> Result<Option<Move>, Failure> {
+fn go_on(
+    host: &Host,
+    upgrade: &Upgrade,
+    is_coordinator_new: bool,
+) -> Result<Option<Move>, Failure> {
     use HostStep::*;
     let is_refused = host.problem().is_some_and(|it| it.code != ProblemCode::Unavailable);
     Ok(match (host.record.step, host.phase()) {
         (Due | Preparing | Prepared | Installing | Keeping, _) if host.is_removed() => {
             Some(host.goes_to(Unchanged, "left out, since it has been removed"))
+        }
+        // The new package may be the cause, here or on the coordinator.
+        (Prepared, _) if host.is_lost() && is_coordinator_new => {
+            let (name, version) = (&host.record.name, host.new_version());
+            return Err(Failure::because(format!("{name} is lost to a coordinator on {version}")));
+        }
+        (Kept, _) if host.is_lost() && !host.is_removed() => {
+            return Err(host.failure("is lost since it went to"));
         }
         (Due | Preparing | Prepared, _) if host.is_lost() => Some(host.goes_to(
             Unchanged,
@@ -109,7 +121,11 @@ fn go_on(host: &Host, upgrade: &Upgrade) -> Result<Option<Move>, Failure> {
 
 fn forwards(hosts: &[Host], upgrade: &Upgrade, is_paused: bool) -> Result<Move, Failure> {
     use HostStep::*;
-    if let Some(next) = hosts.iter().find_map(|it| go_on(it, upgrade).transpose()) {
+    let is_coordinator_new =
+        upgrade.hosts.iter().any(|it| it.has_coordinator && it.step.may_have_the_new());
+    if let Some(next) =
+        hosts.iter().find_map(|it| go_on(it, upgrade, is_coordinator_new).transpose())
+    {
         return next;
     }
     let at = |step| hosts.iter().filter(move |it| it.record.step == step);
@@ -130,7 +146,7 @@ fn forwards(hosts: &[Host], upgrade: &Upgrade, is_paused: bool) -> Result<Move, 
 
 fn backwards(hosts: &[Host], is_overdue: bool) -> Move {
     use HostStep::*;
-    let is_changed = |it: &&Host| it.record.step.restarts_daemons() || it.record.step == Kept;
+    let is_changed = |it: &&Host| it.record.step.may_have_the_new();
     let Some(host) = hosts.iter().rfind(is_changed) else { return Move::Stage(Stage::Closing) };
     let is_given_up = is_overdue || host.is_lost();
     match (host.record.step, host.phase()) {
