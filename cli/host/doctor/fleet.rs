@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use transport::routes::coordinator::CheckReach;
 
-use super::finding::{DoctorCheck, Finding, HostSetup};
+use super::finding::{DoctorCheck, Finding, HostSetup, Level};
 use crate::connection::Connection;
 use crate::host::node_client;
 
@@ -33,11 +33,11 @@ pub async fn examine(host: &HostSetup, config: Option<&Path>) -> Vec<Finding> {
             Ok(status) => {
                 findings.push(skew(asked, status.time, SystemTime::now().into()));
                 findings.extend(as_the_fleet_sees_it(&status, host.agent.port));
-                findings.extend(status.mesh.as_ref().and_then(|it| tunnels(it, host.agent.port)));
-                findings.extend(upstreams(&status.upstreams).await);
+                let mut reached = upstreams(&status.upstreams).await;
                 if status.roles.contains(&NodeRole::Worker) {
-                    findings.extend(replica_ports(host, status.mesh.as_ref()).await);
+                    reached.extend(replica_ports(host, status.mesh.as_ref()).await);
                 }
+                findings.extend(with_tunnels(reached, status.mesh.as_ref(), host.agent.port));
                 own_name = Some(status.name);
             }
             Err(problem) => findings.push(DoctorCheck::Reachability.problem(
@@ -57,6 +57,17 @@ pub async fn examine(host: &HostSetup, config: Option<&Path>) -> Vec<Finding> {
     match connection.status().await {
         Ok(status) => {
             let others = status.nodes.iter().filter(|node| Some(&node.name) != own_name.as_ref());
+            findings.extend(others.clone().filter_map(|node| {
+                let mesh = node.mesh.as_ref().filter(|it| !it.unreached.is_empty())?;
+                Some(DoctorCheck::Reachability.warning(
+                    format_args!(
+                        "{} has no tunnel to {}",
+                        node.name,
+                        joined(&mesh.unreached, ", ")
+                    ),
+                    udp_advice(node.address.port()),
+                ))
+            }));
             findings.extend(others.filter_map(|node| {
                 Some(DoctorCheck::Reachability.warning(
                     format_args!(
@@ -93,7 +104,12 @@ fn as_the_fleet_sees_it(status: &OwnStatus, port: u16) -> Vec<Finding> {
             .ok(format_args!("the coordinator and {name} reach each other; it is {state}")),
         Some(problem) => DoctorCheck::Reachability.problem(
             format_args!("the coordinator cannot reach this node: {problem}"),
-            format_args!("start the agent, or open port {port} to the coordinator"),
+            match &status.mesh {
+                Some(mesh) if mesh.endpoint.is_none() => {
+                    format!("start the agent, or let this host reach UDP {port} of the other nodes")
+                }
+                _ => format!("start the agent, or open port {port} to the coordinator"),
+            },
         ),
     };
     let proxy = proxy_problem.iter().filter(|_| problem.is_none()).map(|problem| {
@@ -103,15 +119,25 @@ fn as_the_fleet_sees_it(status: &OwnStatus, port: u16) -> Vec<Finding> {
     proxy.chain([reached]).collect()
 }
 
-fn tunnels(mesh: &NodeMeshStatus, port: u16) -> Option<Finding> {
-    let (wireguard, check) = (mesh.wireguard?, DoctorCheck::Reachability);
-    Some(match &mesh.unreached[..] {
-        [] => check.ok(format_args!("this node has {} ({wireguard})", counted(mesh.peer_count, "tunnel"))),
-        others => check.warning(
-            format_args!("this node has no tunnel to {}", joined(others, ", ")),
-            format_args!("unless they are down, open UDP {port} between the nodes, also in any security group"),
-        ),
-    })
+/// A tunnel that is down is the cause of what `reached` has found, and not the ports behind it.
+fn with_tunnels(reached: Vec<Finding>, mesh: Option<&NodeMeshStatus>, port: u16) -> Vec<Finding> {
+    let Some((mesh, wireguard)) = mesh.and_then(|it| Some((it, it.wireguard?))) else {
+        return reached;
+    };
+    let (check, fix) = (DoctorCheck::Reachability, udp_advice(port));
+    let lack = format!("this node has no tunnel to {}", joined(&mesh.unreached, ", "));
+    let tunnels = if mesh.unreached.is_empty() {
+        check.ok(format_args!("this node has {} ({wireguard})", counted(mesh.peer_count, "tunnel")))
+    } else if reached.iter().any(|it| it.level == Level::Problem) {
+        return vec![check.problem(lack, fix)];
+    } else {
+        check.warning(lack, fix)
+    };
+    [tunnels].into_iter().chain(reached).collect()
+}
+
+fn udp_advice(port: u16) -> String {
+    format!("unless they are down, open UDP {port} between the nodes, also in any security group")
 }
 
 /// Listens on a free one, and has other nodes connect to it.
@@ -145,7 +171,7 @@ async fn upstreams(addresses: &[SocketAddr]) -> Vec<Finding> {
         let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
         let error = connected.unwrap_or_else(|elapsed| Err(elapsed.into())).err()?;
         Some(DoctorCheck::Reachability.problem(
-            format_args!("this edge cannot reach the replica at {address}: {error}"),
+            format_args!("this node's proxy cannot reach the replica at {address}: {error}"),
             "open that worker's replica ports to this host",
         ))
     };

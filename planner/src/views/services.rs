@@ -140,17 +140,18 @@ pub(super) fn replica_status(
     let node = fleet.node(replica.node)?;
     let report = observed.replica(replica);
     let unknown = observed.condition(replica) == Condition::Unknown;
-    let routed = || {
-        observed
-            .proxies_of(fleet, replica)
-            .all(|it| observed.node(it).why_unrouted(replica.id).is_none())
-    };
+    let is_ready = report.is_some_and(|it| it.state == RunState::Ready);
+    let mut proxies = is_ready.then(|| observed.proxies_of(fleet, replica)).into_iter().flatten();
+    let unrouted = proxies.find_map(|proxy| {
+        let why = observed.node(proxy).why_unrouted(replica.id)?;
+        Some(format!("is ready, but {} does not route to it ({why})", fleet.node_name(proxy)))
+    });
     let state = match (replica.phase, report.map(|report| report.state)) {
         (Phase::Gone, _) => return None,
         (Phase::Stopping, _) | (_, Some(RunState::Stopping)) => ReplicaState::Stopping,
         (Phase::Withdrawn | Phase::Restarting, _) => ReplicaState::Draining,
         _ if unknown => ReplicaState::Pending,
-        (Phase::Serving, Some(RunState::Ready)) if routed() => ReplicaState::Serving,
+        (Phase::Serving, Some(RunState::Ready)) if unrouted.is_none() => ReplicaState::Serving,
         (_, Some(RunState::Ready | RunState::Starting | RunState::Launching)) => {
             ReplicaState::Starting
         }
@@ -173,7 +174,10 @@ pub(super) fn replica_status(
         state,
         address: replica.listen(node),
         failure_count: report.map_or(0, |report| report.failure_count),
-        reason: unheard.or(trouble.map(|trouble| trouble.cause.to_string())),
+        reason: unheard
+            .or(unrouted
+                .filter(|_| replica.phase == Phase::Serving && state == ReplicaState::Starting))
+            .or(trouble.map(|trouble| trouble.cause.to_string())),
         output: trouble.map(|trouble| trouble.output.clone()).unwrap_or_default(),
     })
 }

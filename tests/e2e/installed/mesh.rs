@@ -29,6 +29,7 @@ fn hosts_anywhere_form_a_private_encrypted_fleet() {
     a_stranger_reaches_only_listeners_and_credentials(&hosts);
     two_hosts_behind_nat_cannot_be_made_to_talk(&hosts);
     it_carries_traffic_with_every_daemon_down(&hosts);
+    a_closed_udp_port_is_named(&hosts);
     it_comes_back_without_the_coordinator(&mut hosts);
     a_removed_node_is_shut_out(&hosts);
 }
@@ -191,6 +192,25 @@ fn it_carries_traffic_with_every_daemon_down(hosts: &Hosts) {
     hosts[1].sh("ip link delete tidewall0; nft flush ruleset");
     until("the agents have mended it", || (0..6).all(|_| get(hosts, "/call?DB/").is_some()));
     hosts[1].sh("nft list table ip tidewall-mesh");
+}
+
+fn a_closed_udp_port_is_named(hosts: &Hosts) {
+    await_tunnels(hosts);
+    settled(hosts);
+    // A new interface has no session, which would otherwise take half a minute to fall silent.
+    hosts[1].sh("nft 'table ip closed { chain in { type filter hook input priority 0; udp dport 7401 drop; }; }'
+                 ip link delete tidewall0");
+    eventually("status names the tunnel, and the replica behind it", || {
+        let said = hosts[0].try_sh("tidewall status").stdout;
+        let is_told = said.contains("host-2 has no tunnel to host-1")
+            && said.contains("does not route to it");
+        is_told.then_some(()).ok_or(said)
+    });
+    let doctor =
+        hosts[1].try_sh("tidewall doctor").exits(1).says("this node has no tunnel to host-1");
+    assert!(!doctor.stdout.contains("open TCP"), "{doctor:?}");
+    hosts[0].try_sh("tidewall doctor").says("host-2 has no tunnel to host-1");
+    hosts[1].sh("nft delete table ip closed");
 }
 
 fn it_comes_back_without_the_coordinator(hosts: &mut Hosts) {
