@@ -1,5 +1,7 @@
 //! The mesh, for people.
 
+use std::collections::BTreeSet;
+
 use shared::api::status::NodeMeshStatus;
 use shared::base::ids::NodeId;
 use shared::base::text::joined;
@@ -62,7 +64,8 @@ pub(super) fn warnings(fleet: &Fleet, observed: &Observed) -> Vec<String> {
     let warning = |node: &std::sync::Arc<Node>| {
         // A node that is down has its own warning.
         let others = report(node.id)?.unreached.iter().filter(|it| report(**it).is_some());
-        let others = joined(others.take(SHOWN).map(|it| fleet.node_name(*it)), ", ");
+        let others: BTreeSet<_> = others.map(|it| fleet.node_name(*it)).collect();
+        let others = joined(others.iter().take(SHOWN), ", ");
         let (name, port) = (&node.name, node.host.address.port());
         (!others.is_empty()).then(|| {
             format!("{name} has no tunnel to {others}; UDP port {port} must be open between them")

@@ -158,7 +158,10 @@ fn without_a_quorum_traffic_flows_changes_are_refused_and_all_resumes() {
     kit::eventually("the leader gives up", || {
         let logs = COORDINATORS.map(|name| fleet.path(format!("fleet/{name}/output.log")));
         let logs = logs.map(|log| std::fs::read_to_string(log).unwrap());
-        let is_adrift = |log: &String| log.lines().last().unwrap().contains("has no quorum");
+        // A commit that was on its way may fail after that.
+        let is_of_role = |line: &&str| line.contains("leading") || line.contains("standing by");
+        let is_adrift =
+            |log: &String| log.lines().rfind(is_of_role).unwrap().contains("has no quorum");
         logs.iter().all(is_adrift).then_some(()).ok_or(logs)
     });
     run(&fleet, "scale other 2 --yes").exits(1).says("has no quorum");
